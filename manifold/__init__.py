@@ -1,0 +1,85 @@
+"""A store and retrieval service for transformer residual-stream activations.
+
+    store = manifold.open("lab")
+    store.ingest("signals/")
+    for hit in store.neighbors("Manifold Ghost"):
+        print(hit.state, hit.score, hit.percentile)
+
+Whatever is not named in `__all__` is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from manifold.schemas.errors import (
+    Conflict,
+    Damaged,
+    Forbidden,
+    Incompatible,
+    InvalidInput,
+    ManifoldError,
+    NoAncestry,
+    NotFound,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+)
+
+if TYPE_CHECKING:
+    from manifold.api.client import RemoteStore, connect
+    from manifold.schemas.ingest import IngestReport
+    from manifold.schemas.lineage import Edge, Walk
+    from manifold.schemas.search import Comparison, Hit, Hits, Pair
+    from manifold.schemas.states import Model, State
+    from manifold.store import Store, open
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Comparison",
+    "Conflict",
+    "Damaged",
+    "Edge",
+    "Forbidden",
+    "Hit",
+    "Hits",
+    "Incompatible",
+    "IngestReport",
+    "InvalidInput",
+    "ManifoldError",
+    "Model",
+    "NoAncestry",
+    "NotFound",
+    "Pair",
+    "RemoteStore",
+    "State",
+    "Store",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "Walk",
+    "connect",
+    "open",
+]
+
+# Imported on first use, so that `manifold --help` does not wait for numpy or a server.
+_HOMES = {
+    "api.client": ("RemoteStore", "connect"),
+    "schemas.ingest": ("IngestReport",),
+    "schemas.lineage": ("Edge", "Walk"),
+    "schemas.search": ("Comparison", "Hit", "Hits", "Pair"),
+    "schemas.states": ("Model", "State"),
+    "store": ("Store", "open"),
+}
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"manifold.{home}"), name)
+        raise AttributeError(f"module 'manifold' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

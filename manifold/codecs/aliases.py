@@ -1,0 +1,28 @@
+"""The engine's alias file: `{"aliases": {"<name>": "<deposit file name>"}}`."""
+
+import re
+
+from manifold.codecs import text
+from manifold.schemas import checks
+from manifold.schemas.errors import InvalidInput
+
+_OPENING = re.compile(r'"aliases"\s*:\s*(\{|$)')
+
+
+def looks_like(preview: str) -> bool:
+    return _OPENING.search(preview) is not None
+
+
+def decode(data: bytes) -> dict[str, str]:
+    """Each alias, with the base name of its deposit."""
+    records = [record for _, record in text.json_records(text.decode(data))]
+    aliases = records[0].get("aliases") if len(records) == 1 and type(records[0]) is dict else None
+    if not isinstance(aliases, dict):
+        raise InvalidInput(
+            'An alias file is one object, {"aliases": {"<name>": "<deposit file name>"}}. '
+            "If the engine was rewriting it, ingest it again."
+        )
+    return {
+        name: re.split(r"[/\\]", checks.label(file, f"The file of {checks.quoted(name)}"))[-1]
+        for name, file in aliases.items()
+    }

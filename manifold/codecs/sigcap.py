@@ -1,0 +1,216 @@
+"""sigcap-v1: the safetensors deposit that the patched vLLM writes for each request.
+
+`residual` holds the rows and `residual.index` their (token, layer). Layers are numbered as
+Manifold numbers them, except that -1 means unknown here. Files that Manifold writes carry the
+rest of the id's inputs in `manifold.*` metadata, so that they ingest as the same State.
+"""
+
+import json
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from manifold.codecs import safetensors
+from manifold.schemas import checks, identity, limits, tensors
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.states import Draft, Payload, State
+from manifold.schemas.tensors import Array
+from manifold.schemas.words import Policy, Site
+
+FORMAT = "sigcap-v1"
+
+_UNKNOWN_LAYER = -1
+_POLICIES: dict[str, Policy] = {
+    "last": "last",
+    "first": "first",
+    "mean": "mean",
+    "all": "all",
+    "built": "derived",
+}
+_FILE_NAME = re.compile(r"(?:\d{8}T\d{6}\.\d{3}-)?(.+)\.safetensors")
+
+
+@dataclass(frozen=True, slots=True)
+class Deposit:
+    tensors: dict[str, Array]
+    metadata: dict[str, str]
+    origin: str
+    """The request id; for a file that has none, its content."""
+
+    @property
+    def model(self) -> str | None:
+        return self.metadata.get("model", "").strip() or None
+
+    @property
+    def has_states(self) -> bool:
+        """Tiers `logit` and `layer_stats` are valid, and hold no residual."""
+        return "residual" in self.tensors and len(self.tensors["residual"].shape) > 0
+
+
+def is_deposit(header: dict[str, Any]) -> bool:
+    metadata = header.get("__metadata__")
+    stated = metadata.get("format") if isinstance(metadata, dict) else None
+    return "residual" in header or str(stated).startswith("sigcap")
+
+
+def request_in(file_name: str) -> str | None:
+    """The request id that a deposit's file name holds, under either of the engine's namings."""
+    match = _FILE_NAME.fullmatch(file_name)
+    return match[1] if match else None
+
+
+def decode(data: bytes) -> Deposit:
+    found, metadata = safetensors.decode(data)
+    stated = metadata.get("format", FORMAT)
+    if stated.startswith("sigcap") and stated != FORMAT:
+        raise InvalidInput(
+            f"Its format is {checks.quoted(stated)}, and this Manifold reads {FORMAT}. "
+            "Upgrade Manifold."
+        )
+    origin = (
+        metadata.get("manifold.origin")
+        or metadata.get("request_id")
+        or f"content:{identity.content_hash(data)}"
+    )
+    return Deposit(found, metadata, checks.label(origin, "Its request id"))
+
+
+def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | None) -> list[Draft]:
+    """A State for each layer. `model` and `layer` stand in only for what the file omits."""
+    metadata = deposit.metadata
+    residual = tensors.as_matrix(deposit.tensors["residual"])
+    policy = _policy(metadata)
+    positions, rows_by_layer = _index(deposit, len(residual))
+    stated_time = metadata.get("created_at")
+    created_at = checks.unix_seconds(stated_time, "created_at") if stated_time else time.time()
+    site = checks.one_of(metadata.get("manifold.site", "residual"), Site, "site")
+
+    result = []
+    for recorded, rows in rows_by_layer.items():
+        tensor = residual[rows]
+        if policy != "all" and len(tensor) > 1:
+            raise InvalidInput(
+                f"It has {len(tensor)} rows at one layer, but its policy {policy!r} means one. "
+                "If it is a trace, set token_reduce to 'all'; if the rows are layers, add "
+                "residual.index."
+            )
+        payload = Payload(
+            tensor,
+            origin=deposit.origin,
+            source_model=deposit.model or model,
+            metadata=_engine_metadata(metadata),
+            positions=None if positions is None else positions[rows],
+            logits=deposit.tensors.get("logit"),
+            logit_positions=deposit.tensors.get("logit.index"),
+        )
+        result.append(
+            Draft(
+                payload,
+                layer=_layer(recorded, layer, metadata),
+                policy=policy,
+                site=site,
+                created_at=created_at,
+                request_id=_optional(metadata, "request_id"),
+                session=_optional(metadata, "session"),
+                tier=_optional(metadata, "tier"),
+                truncated=metadata.get("truncated", "").lower() == "true",
+                source=source,
+            )
+        )
+    return result
+
+
+def _optional(metadata: dict[str, str], key: str) -> str | None:
+    value = metadata.get(key, "")
+    return checks.label(value, f"Its {key}") if value.strip() else None
+
+
+def _engine_metadata(metadata: dict[str, str]) -> dict[str, str]:
+    if "manifold.metadata" not in metadata:
+        return metadata
+    try:
+        return TypeAdapter(dict[str, str]).validate_json(metadata["manifold.metadata"])
+    except ValidationError:
+        raise InvalidInput("Its manifold.metadata is broken. Download the State again.") from None
+
+
+def _policy(metadata: dict[str, str]) -> Policy:
+    if "manifold.policy" in metadata:
+        policy: Policy = checks.one_of(metadata["manifold.policy"], Policy, "policy")
+        return policy
+    stated = metadata.get("token_reduce")
+    if stated and stated not in _POLICIES:
+        raise InvalidInput(
+            f"Its token_reduce is {checks.quoted(stated)}, which is none of "
+            f"{', '.join(_POLICIES)}. Upgrade Manifold, or correct the file."
+        )
+    return _POLICIES[stated] if stated else "unspecified"
+
+
+def _index(deposit: Deposit, rows: int) -> tuple[Array | None, dict[int, list[int]]]:
+    """Each row's token, and each layer's rows in file order. (token, layer) is not unique."""
+    index = deposit.tensors.get("residual.index")
+    if index is None:
+        return None, {_UNKNOWN_LAYER: list(range(rows))}
+    if index.shape != (rows, 2):
+        raise InvalidInput(
+            f"Its residual.index is {list(index.shape)}, but {rows} rows need [{rows}, 2]. "
+            "Check the program that wrote it."
+        )
+    rows_by_layer: dict[int, list[int]] = {}
+    for row, (token, layer) in enumerate(index.astype(np.float64).tolist()):
+        whole = token.is_integer() and layer.is_integer()
+        if not (whole and abs(token) < 2**31 and -1 <= layer <= limits.LAYER):
+            raise InvalidInput(
+                f"Row {row} of its residual.index is ({token}, {layer}), which is not a token "
+                "and a layer. Check the program that wrote it."
+            )
+        rows_by_layer.setdefault(int(layer), []).append(row)
+    counted = deposit.metadata.get("manifold.positions") == "counted"
+    return None if counted else index[:, 0].astype(np.int32), dict(sorted(rows_by_layer.items()))
+
+
+def _layer(recorded: int, given: int | None, metadata: dict[str, str]) -> int:
+    if recorded == _UNKNOWN_LAYER and metadata.get("manifold.layer") != "-1":
+        if given is None:
+            raise InvalidInput("It does not say which layer it is from. Give --layer.")
+        return given
+    if given is not None and given != recorded:
+        raise InvalidInput(
+            f"It holds layer {recorded}, but --layer says {given}. --layer only fills in a "
+            "missing layer, so leave it out for this file."
+        )
+    return recorded
+
+
+def encode(state: State, payload: Payload) -> bytes:
+    """One State as a deposit that the engine accepts as a `source`."""
+    metadata = {
+        "format": FORMAT,
+        "tier": "residual_raw",
+        "token_reduce": state.policy if state.policy in _POLICIES else "built",
+        "created_at": f"{state.created_at.timestamp():.6f}",
+        **payload.metadata,
+        "model": payload.source_model,
+        "manifold.metadata": json.dumps(payload.metadata),
+        "manifold.positions": "counted" if payload.positions is None else "recorded",
+        "manifold.id": state.id,
+        "manifold.origin": payload.origin,
+        "manifold.policy": state.policy,
+        "manifold.site": state.site,
+        "manifold.layer": str(state.layer),
+    }
+    positions = np.arange(state.rows) if payload.positions is None else payload.positions
+    index = np.column_stack([positions, np.full(state.rows, state.layer)]).astype(np.float32)
+    content = {
+        "residual": payload.tensor,
+        "residual.index": index,
+        "logit": payload.logits,
+        "logit.index": payload.logit_positions,
+    }
+    present = {name: tensor for name, tensor in content.items() if tensor is not None}
+    return safetensors.encode(present, metadata)

@@ -1,0 +1,71 @@
+"""Text files, however they were saved."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from manifold.schemas.errors import InvalidInput
+
+# What editors and `cat` leave between records: space, byte-order marks, commas, DOS's EOF.
+_BETWEEN = re.compile(r"[\s\ufeff\u200b\x1a,]*")
+# A raw tab inside a string has one possible meaning, so it is let through.
+_DECODER = json.JSONDecoder(strict=False)
+
+
+class UnfinishedRecord(InvalidInput):
+    """The text stops inside its last record, as it does while a writer is at work."""
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with line ends as LF."""
+    encoding = json.detect_encoding(data)
+    try:
+        return _one_line_end(data.decode(encoding))
+    except UnicodeDecodeError as error:
+        line = _one_line_end(data[: error.start].decode(encoding, "ignore")).count("\n") + 1
+        # A legacy code page cannot be told from another, and a wrong guess would alter the text.
+        raise InvalidInput(
+            f"Line {line} is not valid {encoding.upper().removesuffix('-SIG')}. "
+            "Save the file as UTF-8."
+        ) from None
+
+
+def preview(head: bytes) -> str:
+    """The start of a file as text, good enough to tell what kind of file it is."""
+    return head.decode(json.detect_encoding(head), "ignore")
+
+
+def _one_line_end(text: str) -> str:
+    return re.sub(r"\r*\n|\r", "\n", text) if "\r" in text else text
+
+
+def json_records(text: str) -> Iterator[tuple[int, object]]:
+    """Each JSON value with its line: from JSON Lines, indented records, or one array of them."""
+    offset = _skip(text, 0)
+    end = len(text)
+    if text.startswith("[", offset) and text.rstrip().endswith("]"):
+        offset, end = _skip(text, offset + 1), len(text.rstrip()) - 1
+    line = text.count("\n", 0, offset) + 1
+    while offset < end:
+        try:
+            value, after = _DECODER.raw_decode(text, offset)
+        except (ValueError, RecursionError) as error:
+            raise _malformed(error, line, is_last="\n" not in text[offset:]) from None
+        yield line, value
+        after = _skip(text, after)
+        line += text.count("\n", offset, after)
+        offset = after
+
+
+def _skip(text: str, offset: int) -> int:
+    match = _BETWEEN.match(text, offset)
+    return match.end() if match else offset
+
+
+def _malformed(error: Exception, line: int, *, is_last: bool) -> InvalidInput:
+    if not isinstance(error, json.JSONDecodeError):
+        return InvalidInput(f"Line {line} is nested too deeply, or holds a huge number. Mend it.")
+    place = "" if error.lineno == line else f"line {error.lineno}, "
+    problem = f"Line {line} is not valid JSON ({error.msg}: {place}column {error.colno})."
+    cure = "Mend it, or if the file is still being written, ingest it again later."
+    return (UnfinishedRecord if is_last else InvalidInput)(f"{problem} {cure}")

@@ -1,0 +1,72 @@
+"""The transcript file: JSON Lines, a turn a line. docs/ingest.md lists the fields."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from manifold.codecs import text, u24
+from manifold.schemas import checks, limits
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.turns import TurnDraft
+
+_OPENING = re.compile(r"""["'](conversation|speaker|role)\s*["']\s*:\s*[^\s\[{]""", re.IGNORECASE)
+_OTHER_SPELLINGS = {"role": "speaker", "content": "text"}
+
+
+def looks_like(preview: str) -> bool:
+    return _OPENING.search(preview) is not None
+
+
+def decode(data: bytes) -> Iterator[TurnDraft]:
+    for line, record in text.json_records(text.decode(data)):
+        try:
+            yield _turn(line, _fields(record))
+        except InvalidInput as error:
+            raise type(error)(f"Line {line}: {error}") from None
+
+
+def _fields(record: object) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise InvalidInput(f"A turn is a JSON object, not {checks.quoted(record)}. Mend the line.")
+    fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    for other, usual in _OTHER_SPELLINGS.items():
+        if other in fields:
+            fields.setdefault(usual, fields[other])
+    missing = [key for key in ("conversation", "speaker", "text") if key not in fields]
+    if missing:
+        raise InvalidInput(
+            f"The turn has no {' or '.join(map(repr, missing))}. Every turn needs "
+            "'conversation', 'speaker' (or 'role') and 'text' (or 'content')."
+        )
+    return fields
+
+
+def _turn(line: int, fields: dict[str, Any]) -> TurnDraft:
+    requests = fields.get("request_id")
+    passes = [
+        _optional(request, "request_id")
+        for request in (requests if isinstance(requests, list) else [requests])
+    ]
+    return TurnDraft(
+        line=line,
+        conversation=_label(fields["conversation"], "conversation"),
+        speaker=_label(fields["speaker"], "speaker"),
+        text=checks.text(fields["text"], "'text'", limits.TEXT_LENGTH),
+        id=_optional(fields.get("id"), "id"),
+        time=_optional(fields.get("time"), "time"),
+        request_ids=tuple(dict.fromkeys(filter(None, passes))),
+        parent=_optional(fields.get("parent"), "parent"),
+        tokenizer=_optional(fields.get("tokenizer"), "tokenizer"),
+        tokens=u24.encode(fields["token_ids"]) if "token_ids" in fields else None,
+    )
+
+
+def _label(value: object, key: str) -> str:
+    """Labels are often written as numbers: conversation 7, turn 12, a Unix time."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return checks.label(str(value) if type(value) in (int, float) else value, repr(key)).strip()
+
+
+def _optional(value: object, key: str) -> str | None:
+    return None if value is None or value == "" else _label(value, key)

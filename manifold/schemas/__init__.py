@@ -1,0 +1,1 @@
+"""Records, rules and errors. Nothing here does I/O."""

@@ -1,0 +1,97 @@
+"""Checks on plain arguments, shared by every way in."""
+
+import math
+import operator
+from datetime import UTC, datetime
+from typing import Any, cast, get_args
+
+from manifold.schemas import limits
+from manifold.schemas.errors import InvalidInput, TooLarge
+
+When = datetime | float | str
+"""A moment: a datetime, Unix seconds, or ISO 8601 text. Without a zone it is UTC."""
+
+_LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+
+def quoted(value: object) -> str:
+    """A user's value as it appears in a message: escaped, and cut if it is long."""
+    shown = repr(value)
+    return shown if len(shown) <= 240 else f"{shown[:240]}..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def whole_number(value: object, what: str, low: int, high: int) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(cast(Any, value))
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        raise InvalidInput(
+            f"{what} must be a whole number from {low} to {high:,}, not {quoted(value)}."
+        )
+    return number
+
+
+def layer_number(value: object) -> int:
+    return whole_number(value, "The layer", -1, limits.LAYER)
+
+
+def one_of(value: object, choices: Any, what: str) -> Any:
+    """`value`, if the Literal type `choices` allows it."""
+    allowed = get_args(choices)
+    if not isinstance(value, str) or value not in allowed:
+        raise InvalidInput(f"{quoted(value)} is not a {what}. Use one of: {', '.join(allowed)}.")
+    return value
+
+
+def text(value: object, what: str, limit: int = limits.LABEL_LENGTH) -> str:
+    """`value`, if it is text that can be stored and sent."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be text, not {quoted(value)}.")
+    if len(value) > limit:
+        raise TooLarge(f"{what} has {len(value):,} characters; the limit is {limit:,}. Shorten it.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(
+            f"{what} holds a broken character, {value[error.start]!r}. Remove it or save the "
+            "text as UTF-8."
+        ) from None
+    return value
+
+
+def label(value: object, what: str) -> str:
+    """Text that identifies something, so it is not blank and holds no NUL."""
+    checked = text(value, what)
+    if not checked.strip() or "\0" in checked:
+        raise InvalidInput(f"{what} cannot be {quoted(checked)}. Give some printable text.")
+    return checked
+
+
+def unix_seconds(value: When, what: str) -> float:
+    try:
+        seconds = _seconds(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
+    if not abs(seconds) < _LAST_MOMENT:
+        raise InvalidInput(
+            f"{what} must be Unix seconds or an ISO 8601 time such as 2026-08-29T19:45:00Z, "
+            f"not {quoted(value)}."
+        )
+    return seconds
+
+
+def _seconds(value: When) -> float:
+    if isinstance(value, str):
+        try:
+            # Eight digits are a compact date, not a moment in 1970.
+            value = datetime.fromisoformat(value) if len(value) == 8 else float(value)
+        except ValueError:
+            value = datetime.fromisoformat(str(value).strip())
+    if isinstance(value, datetime):
+        return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
+    return float(value)

@@ -1,0 +1,76 @@
+"""The JSON documents that wrap several records. Routes and `--json` print the same ones."""
+
+from collections.abc import Callable
+
+from pydantic import Field
+
+from manifold.schemas.errors import ManifoldError
+from manifold.schemas.lineage import Edge
+from manifold.schemas.records import Record
+from manifold.schemas.search import Hit, Hits, Pair
+from manifold.schemas.states import Model, State
+from manifold.schemas.words import Metric
+
+
+class StatePage(Record):
+    states: list[State]
+    total: int = Field(description="How many States fit the filters, on all pages.")
+    next: str | None = Field(description="Pass as `after` for the next page; null on the last.")
+
+
+class ModelList(Record):
+    models: list[Model]
+
+
+class Neighbors(Record):
+    neighbors: list[Hit]
+    pool: int = Field(description="How many States the filters left to choose from.")
+    metric: Metric
+
+    @classmethod
+    def of(cls, hits: Hits) -> "Neighbors":
+        return cls(neighbors=hits, pool=hits.pool, metric=hits.metric)
+
+    def hits(self) -> Hits:
+        return Hits(self.neighbors, self.pool, self.metric)
+
+
+class PairList(Record):
+    pairs: list[Pair]
+
+
+class IdList(Record):
+    ids: list[str]
+
+
+class EdgeList(Record):
+    edges: list[Edge]
+
+
+class Graph(Record):
+    states: list[State]
+    edges: list[Edge]
+
+
+class Problem(Record):
+    code: str
+    message: str
+    candidates: list[str] = Field(default=[], description="What the caller may have meant.")
+
+
+class Failure(Record):
+    error: Problem
+
+    @classmethod
+    def of(cls, error: ManifoldError) -> "Failure":
+        message = str(error).encode(errors="backslashreplace").decode()
+        return cls(error=Problem(code=error.code, message=message, candidates=error.candidates))
+
+
+def all_pages(fetch: Callable[[str | None], StatePage]) -> list[State]:
+    page = fetch(None)
+    states = list(page.states)
+    while page.next is not None:
+        page = fetch(page.next)
+        states += page.states
+    return states

@@ -1,0 +1,29 @@
+"""What every record has in common."""
+
+from typing import TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from manifold.schemas import checks, limits
+from manifold.schemas.errors import InvalidInput
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Record(BaseModel):
+    """An immutable value, with one JSON form for the command line and HTTP."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+def validated(kind: type[M], /, **fields: object) -> M:
+    """Build a record from a caller's arguments, with a refusal in Manifold's own terms."""
+    for name, value in fields.items():
+        if isinstance(value, str):
+            checks.text(value, name, limits.TEXT_LENGTH)
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        shown = checks.quoted(problem["input"])
+        raise InvalidInput(f"{problem['loc'][0]} cannot be {shown}. {problem['msg']}.") from None

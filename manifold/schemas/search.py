@@ -1,0 +1,91 @@
+"""What a search takes and returns."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypedDict
+
+from pydantic import Field
+
+from manifold.schemas import checks
+from manifold.schemas.checks import When
+from manifold.schemas.records import Record
+from manifold.schemas.states import State
+from manifold.schemas.words import Metric, Policy
+
+
+class Filters(TypedDict, total=False):
+    """Keyword arguments that narrow a search before the cut at k."""
+
+    policy: Policy | None
+    session: str | None
+    since: When | None
+    """Captured at or after this moment."""
+    until: When | None
+    """Captured before this moment."""
+
+
+class Selection(NamedTuple):
+    """Filters, checked."""
+
+    named_only: bool
+    policy: Policy | None
+    session: str | None
+    since: float | None
+    until: float | None
+
+    @classmethod
+    def of(cls, named_only: bool, filters: Filters) -> "Selection":
+        if unknown := filters.keys() - Filters.__annotations__.keys():
+            raise TypeError(
+                f"Unknown filter {unknown.pop()!r}; use {', '.join(Filters.__annotations__)}."
+            )
+        policy, session = filters.get("policy"), filters.get("session")
+        since, until = filters.get("since"), filters.get("until")
+        return cls(
+            named_only,
+            None if policy is None else checks.one_of(policy, Policy, "policy"),
+            None if session is None else checks.text(session, "The session"),
+            None if since is None else checks.unix_seconds(since, "since"),
+            None if until is None else checks.unix_seconds(until, "until"),
+        )
+
+
+class Hit(Record):
+    state: State
+    score: float
+    percentile: float | None = Field(
+        description="The score's place, 0 to 100, among pairs in the space. Null below 20 States."
+    )
+
+
+class Hits(list[Hit]):
+    """Hits, best first. `pool` counts the States that they were chosen from."""
+
+    def __init__(self, hits: Iterable[Hit] = (), pool: int = 0, metric: Metric = "cosine") -> None:
+        super().__init__(hits)
+        self.pool = pool
+        self.metric = metric
+
+
+class Score(Record):
+    score: float
+    percentile: float | None
+
+
+class Pair(Score):
+    """Two States, each among the other's nearest."""
+
+    a: State
+    b: State
+
+
+class Comparison(Record):
+    """Two States under every metric."""
+
+    a: State
+    b: State
+    cosine: Score
+    standardized: Score | None = Field(description="Null below 20 States, or where undefined.")
+    dot: Score
+    norms: tuple[float, float]
+    distance: float = Field(description="Euclidean.")
+    identical: bool = Field(description="The two tensors are the same, bit for bit.")

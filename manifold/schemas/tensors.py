@@ -1,0 +1,125 @@
+"""Tensors where they enter the store, and the float32 vector that stands for each."""
+
+import sys
+from functools import cache
+from typing import Any, Literal, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from manifold.schemas import limits
+from manifold.schemas.errors import InvalidInput, TooLarge
+
+Array = NDArray[Any]
+Flag = Literal["zero", "overflow"]
+
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+@cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # Its import takes longer than a whole search command.
+
+        return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
+    return np.dtype(name)
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """`dtype.name`, which numpy works out in Python on every use."""
+    return dtype.name
+
+
+def as_array(value: object) -> Array:
+    """A numpy view of a numpy array, a torch tensor or nested lists, with the bits unchanged."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch is not None and isinstance(value, torch.Tensor):
+            tensor = value.detach().cpu()
+            if tensor.dtype == torch.bfloat16:
+                return cast(Array, tensor.view(torch.int16).numpy().view(dtype_named("bfloat16")))
+            return cast(Array, tensor.numpy())
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidInput(f"That is not a dense array of numbers: {error}") from None
+    if isinstance(value, list | tuple) and array.dtype.kind in "iu":
+        return array.astype(np.float64)  # Python's numbers have no dtype to keep.
+    if array.dtype.byteorder == ">":
+        return array.astype(array.dtype.newbyteorder("<"))
+    return array
+
+
+def as_matrix(value: object) -> Array:
+    """`value` as [rows, width] in one of the four float dtypes. Its values are not checked."""
+    array = as_array(value)
+    if dtype_name(array.dtype) not in DTYPES:
+        raise InvalidInput(
+            f"A tensor must be {', '.join(DTYPES)}; this one is {array.dtype}. Cast it, or if it "
+            "holds BF16 bit patterns, view it as ml_dtypes.bfloat16."
+        )
+    if array.ndim not in (1, 2) or array.size == 0:
+        raise InvalidInput(
+            f"A tensor must be [width] or [rows, width] and not empty; this one is "
+            f"{list(array.shape)}. Pick one sample and one layer."
+        )
+    if array.shape[-1] > limits.WIDTH:
+        raise TooLarge(
+            f"The tensor is {array.shape[-1]:,} wide; the limit is {limits.WIDTH:,}. "
+            "Check that its last axis is the model's width."
+        )
+    return array.reshape(-1, array.shape[-1])
+
+
+def has_no_rows(value: object) -> bool:
+    shape: tuple[int, ...] = getattr(value, "shape", ())
+    return len(shape) == 2 and shape[0] == 0
+
+
+def require_finite(matrix: Array, first_row: int = 0) -> None:
+    if dtype_name(matrix.dtype) == "bfloat16":
+        # Reading the exponent bits is many times faster than ml_dtypes' isfinite.
+        finite = (matrix.view(np.uint16) & 0x7F80) != 0x7F80
+    else:
+        finite = np.isfinite(matrix)
+    if finite.all():
+        return
+    row, column = np.argwhere(~finite)[0]
+    cure = (
+        "F16 overflows above 65,504, so capture again in BF16 or F32."
+        if matrix.dtype == np.float16
+        else "Capture it again, and check the run that produced it."
+    )
+    raise InvalidInput(
+        f"The tensor is not finite in {finite.size - finite.sum():,} of {finite.size:,} values, "
+        f"first {float(matrix[row, column])} at row {first_row + row}, column {column}. {cure}"
+    )
+
+
+def search_vector(tensor: Array) -> tuple[Array, Flag | None]:
+    """The float32 vector that scores are defined on, and why it cannot be searched, if so."""
+    if len(tensor) == 1 and tensor.itemsize < 8:
+        vector = tensor[0].astype(np.float32)
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            vector = tensor.mean(axis=0, dtype=np.float64).astype(np.float32)
+        if not np.isfinite(vector).all():
+            return np.zeros_like(vector), "overflow"
+    return vector, None if vector.any() else "zero"
+
+
+def fits_in_vector(rows: int, dtype: str) -> bool:
+    """Whether the float32 vector gives the tensor back exactly."""
+    return rows == 1 and dtype != "float64"
+
+
+def as_query(value: object) -> Array:
+    """A query vector in float64."""
+    array = as_array(value)
+    matrix = as_matrix(array.astype(np.float64) if array.dtype.kind in "iu" else array)
+    if len(matrix) != 1:
+        raise InvalidInput(f"A query is one vector; this has {len(matrix)} rows. Pick one.")
+    query = matrix.astype(np.float64)
+    if not np.isfinite(query).all():
+        raise InvalidInput("The query holds NaN or infinity, so it has no score. Check its source.")
+    return cast(Array, query[0])

@@ -1,0 +1,10 @@
+"""The fixed vocabularies. The command line reads them before it has loaded anything heavy."""
+
+from typing import Literal
+
+Policy = Literal["last", "first", "mean", "derived", "unspecified", "all"]
+Site = Literal["residual", "final_norm"]
+Ancestry = Literal["root", "unknown", "broken", "partial", "recorded"]
+EdgeKind = Literal["declared", "turn", "mount", "derived", "mapped"]
+Metric = Literal["cosine", "standardized", "dot"]
+Conversation = Literal["same", "other"]

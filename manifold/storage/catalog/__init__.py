@@ -1,0 +1,1 @@
+"""The SQLite catalog: what is relational or changes. Its commit is when a write exists."""

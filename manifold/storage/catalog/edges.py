@@ -1,0 +1,105 @@
+"""Edges, roots and cuts."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from manifold.schemas.words import Ancestry, EdgeKind
+from manifold.storage.catalog.database import EACH, Database, each
+
+GapCode = Literal["late", "unrecorded", "ambiguous", "cycle", "model"]
+Direction = Literal["up", "down"]
+
+_ENDS = {"up": ("child", "parent"), "down": ("parent", "child")}
+
+
+class EdgeRow(NamedTuple):
+    child: str
+    parent: str
+    kind: EdgeKind
+    gap: GapCode | None = None
+
+
+class Edges:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def into(self, child: str) -> list[EdgeRow]:
+        return self._select("child = ?", child)
+
+    def out_of(self, parents: Iterable[str]) -> list[EdgeRow]:
+        return self._select(f"parent IN {EACH}", each(parents))
+
+    def in_a_cycle(self) -> list[EdgeRow]:
+        return self._select("gap = 'cycle'")
+
+    def between_present_states(self) -> list[EdgeRow]:
+        present = "IN (SELECT id FROM states)"
+        return self._select(f"gap IS NULL AND parent {present} AND child {present}")
+
+    def next_to(self, node: str, direction: Direction) -> list[str]:
+        """Parents or children, removed and awaited ones included."""
+        near, far = _ENDS[direction]
+        return self._db.column(f"SELECT {far} FROM edges WHERE {near} = ? AND gap IS NULL", node)
+
+    def reach(
+        self, start: str, direction: Direction, kinds: Iterable[str]
+    ) -> list[tuple[EdgeRow, bool]]:
+        """Every edge that a walk meets, and whether it leads to a State that is there."""
+        near, far = _ENDS[direction]
+        step = f"reached CROSS JOIN edges e ON e.{near} = reached.id AND +e.kind IN {EACH}"
+        rows = self._db.all(
+            f"""WITH RECURSIVE reached(id) AS (
+                    VALUES (?)
+                    UNION SELECT s.id FROM {step} CROSS JOIN states s ON s.id = e.{far}
+                    WHERE e.gap IS NULL)
+                SELECT e.*, e.gap IS NULL AND s.id NOT NULL
+                FROM {step} LEFT JOIN states s ON s.id = e.{far}""",
+            start,
+            each(kinds),
+            each(kinds),
+        )
+        return [(EdgeRow(*row[:4]), bool(row[4])) for row in rows]
+
+    def put(self, edge: EdgeRow) -> None:
+        self._db.run("INSERT OR REPLACE INTO edges VALUES (?, ?, ?, ?)", *edge)
+
+    def delete(self, edge: EdgeRow) -> None:
+        self._db.run("DELETE FROM edges WHERE child = ? AND parent = ? AND kind = ?", *edge[:3])
+
+    def cut(self, edge: EdgeRow) -> None:
+        """Delete an edge so that ingest does not bring it back."""
+        self.delete(edge)
+        self._db.run("INSERT OR IGNORE INTO cuts VALUES (?, ?)", edge.child, edge.parent)
+
+    def cuts(self, children: Iterable[str]) -> list[tuple[str, str]]:
+        """(child, parent)."""
+        return self._db.all(f"SELECT * FROM cuts WHERE child IN {EACH}", each(children))
+
+    def forget_cuts(self, children: Iterable[str]) -> None:
+        self._db.run(f"DELETE FROM cuts WHERE child IN {EACH}", each(children))
+
+    def mark_root(self, state_id: str, kind: EdgeKind, is_root: bool = True) -> None:
+        if is_root:
+            self._db.run("INSERT OR IGNORE INTO roots VALUES (?, ?)", state_id, kind)
+        else:
+            self._db.run("DELETE FROM roots WHERE state = ? AND kind = ?", state_id, kind)
+
+    def is_marked_root(self, state_id: str) -> bool:
+        return bool(self._db.value("SELECT 1 FROM roots WHERE state = ?", state_id))
+
+    def parent_ancestries(self, child: str) -> list[Ancestry | None]:
+        """Each parent's ancestry, or None where there is a gap."""
+        return self._db.column(
+            "SELECT s.ancestry FROM edges e "
+            "LEFT JOIN states s ON s.id = e.parent AND e.gap IS NULL WHERE e.child = ?",
+            child,
+        )
+
+    def set_ancestry(self, state_id: str, ancestry: Ancestry) -> bool:
+        """Whether that changed it."""
+        sql = "UPDATE states SET ancestry = ? WHERE id = ? AND ancestry != ?"
+        return self._db.run(sql, ancestry, state_id, ancestry) > 0
+
+    def _select(self, where: str, *parameters: object) -> list[EdgeRow]:
+        rows = self._db.all(f"SELECT * FROM edges WHERE {where}", *parameters)
+        return [EdgeRow(*row) for row in rows]

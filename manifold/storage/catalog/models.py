@@ -1,0 +1,217 @@
+"""Models, the strings that mean them, and their spaces. Models are never merged by guess."""
+
+import difflib
+import re
+import shlex
+from typing import NamedTuple
+
+from manifold.schemas import checks, identity, limits, names
+from manifold.schemas.errors import Conflict, Incompatible, NotFound
+from manifold.schemas.states import LayerCount, Model, Space
+from manifold.storage.catalog.database import Database
+
+
+class ModelRow(NamedTuple):
+    key: int
+    name: str
+    width: int
+    blocks: int | None
+    architecture: str | None
+    table_name: str
+    table_version: int
+
+    def require_fit(self, width: int, layer: int | None = None) -> None:
+        if width != self.width:
+            raise Incompatible(
+                f"The tensor is {width} wide, but {self.name} is {self.width} wide. If it comes "
+                "from another model, give that model a name of its own (--as-model)."
+            )
+        if layer is not None and self.blocks is not None and layer >= self.blocks:
+            raise Incompatible(
+                f"{self.name} has {self.blocks} blocks, so it has no layer {layer}. Layers count "
+                "from 0; check the number, or correct it with `manifold model declare`."
+            )
+
+
+class SpaceRow(NamedTuple):
+    key: int
+    size: int
+    last_seq: int
+    removals: int
+    renames: int
+
+
+class Models:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def find(self, model: str) -> ModelRow | None:
+        """The model that this name or path means, or None if it would be a new one."""
+        if row := self._known_as(model):
+            return row
+        short = names.short_model_name(model)
+        row = self._known_as(short) if short != model else None
+        if row is None:
+            return None
+        for path in self._aliases(row.key):
+            if names.is_host_path(path) and names.short_model_name(path) == short:
+                raise Conflict(
+                    f"The path {model!r} has the same short name as {path!r}, but may be another "
+                    "model. If it is another, ingest it with --as-model NAME. If it is the same, "
+                    f"run `manifold model alias {shlex.quote(model)} {shlex.quote(row.name)}`"
+                )
+        return row
+
+    def get(self, model: str) -> ModelRow:
+        if row := self.find(names.model_string(model)):
+            return row
+        known = self._db.column("SELECT name FROM models ORDER BY name")
+        close = difflib.get_close_matches(model, known, n=5, cutoff=0)
+        hint = f"The store has: {', '.join(close)}." if close else "The store has no models yet."
+        raise NotFound(f"There is no model {checks.quoted(model)}. {hint}", close)
+
+    def name_of(self, model: str) -> str:
+        """The name that a model string has, or would get."""
+        row = self._known_as(model) or self._known_as(names.short_model_name(model))
+        return row.name if row else names.short_model_name(model)
+
+    def admit(self, model: str, width: int, layer: int | None = None) -> ModelRow:
+        """The model for a tensor of this width and layer, created at its first State."""
+        row = self.find(model) or self._create(names.short_model_name(model), width)
+        row.require_fit(width, layer)
+        if model != row.name:
+            self._db.run("INSERT OR IGNORE INTO model_aliases VALUES (?, ?)", model, row.key)
+        return row
+
+    def declare(
+        self, model: str, width: int, blocks: int | None, architecture: str | None
+    ) -> Model:
+        """Create a model ahead of its States, or add to what is known of one."""
+        checks.whole_number(width, "The width", 1, limits.WIDTH)
+        row = self.admit(names.model_string(model), int(width))
+        if blocks is not None:
+            blocks = checks.whole_number(blocks, "The block count", 1, limits.LAYER)
+            deepest = self._db.value(
+                "SELECT max(layer) FROM spaces WHERE model = ? AND size > 0", row.key
+            )
+            if deepest is not None and deepest >= blocks:
+                raise Incompatible(
+                    f"{row.name} has States at layer {deepest}, so it has more than {blocks} "
+                    "blocks. Layers count from 0; check the block count."
+                )
+            self._db.run("UPDATE models SET blocks = ? WHERE key = ?", blocks, row.key)
+        if architecture is not None:
+            checks.label(architecture, "The architecture")
+            self._db.run("UPDATE models SET architecture = ? WHERE key = ?", architecture, row.key)
+        return self.describe(self.by_key(row.key))
+
+    def alias(self, alias: str, model: str) -> Model:
+        row, alias = self.get(model), names.model_string(alias)
+        self._require_free(alias, row)
+        if alias != row.name:
+            self._db.run("INSERT OR IGNORE INTO model_aliases VALUES (?, ?)", alias, row.key)
+        return self.describe(self.by_key(row.key))
+
+    def rename(self, model: str, name: str) -> Model:
+        """The old name stays as an alias, so that the same files still find their model."""
+        row, name = self.get(model), names.short_model_name(names.model_string(name))
+        self._require_free(name, row)
+        self._db.run("INSERT OR IGNORE INTO model_aliases VALUES (?, ?)", row.name, row.key)
+        self._db.run("DELETE FROM model_aliases WHERE alias = ?", name)
+        self._db.run("UPDATE models SET name = ? WHERE key = ?", name, row.key)
+        return self.describe(self.by_key(row.key))
+
+    def delete(self, row: ModelRow) -> None:
+        self._db.run("DELETE FROM model_aliases WHERE model = ?", row.key)
+        self._db.run("DELETE FROM spaces WHERE model = ?", row.key)
+        self._db.run("DELETE FROM models WHERE key = ?", row.key)
+
+    def describe(self, row: ModelRow) -> Model:
+        layers = [
+            LayerCount(layer=layer, site=site, states=size)
+            for layer, site, size in self._db.all(
+                "SELECT layer, site, size FROM spaces WHERE model = ? AND size > 0 "
+                "ORDER BY layer, site DESC",
+                row.key,
+            )
+        ]
+        return Model(
+            name=row.name,
+            width=row.width,
+            blocks=row.blocks,
+            architecture=row.architecture,
+            aliases=self._aliases(row.key),
+            table=row.table_name,
+            states=sum(layer.states for layer in layers),
+            layers=layers,
+        )
+
+    def all(self) -> list[ModelRow]:
+        return [ModelRow(*row) for row in self._db.all("SELECT * FROM models ORDER BY name")]
+
+    def by_key(self, key: int) -> ModelRow:
+        return ModelRow(*self._db.all("SELECT * FROM models WHERE key = ?", key)[0])
+
+    def set_table_version(self, key: int, version: int) -> None:
+        self._db.run("UPDATE models SET table_version = ? WHERE key = ?", version, key)
+
+    def space(self, model: ModelRow, layer: int, site: str) -> SpaceRow | None:
+        rows = self._db.all(
+            "SELECT key, size, last_seq, removals, renames FROM spaces "
+            "WHERE model = ? AND layer = ? AND site = ?",
+            model.key,
+            layer,
+            site,
+        )
+        return SpaceRow(*rows[0]) if rows else None
+
+    def space_keys(self, model: ModelRow) -> list[int]:
+        return self._db.column("SELECT key FROM spaces WHERE model = ?", model.key)
+
+    def occupied_spaces(self) -> list[Space]:
+        rows = self._db.all(
+            "SELECT name, layer, site FROM spaces JOIN models ON models.key = spaces.model "
+            "WHERE size > 0 ORDER BY name, layer, site DESC"
+        )
+        return [Space(*row) for row in rows]
+
+    def ensure_space(self, model: ModelRow, layer: int, site: str) -> int:
+        if row := self.space(model, layer, site):
+            return row.key
+        self._db.run(
+            "INSERT INTO spaces (model, layer, site) VALUES (?, ?, ?)", model.key, layer, site
+        )
+        return self.ensure_space(model, layer, site)
+
+    def _known_as(self, model: str) -> ModelRow | None:
+        rows = self._db.all(
+            "SELECT * FROM models "
+            "WHERE name = ? OR key = (SELECT model FROM model_aliases WHERE alias = ?)",
+            model,
+            model,
+        )
+        return ModelRow(*rows[0]) if rows else None
+
+    def _aliases(self, key: int) -> list[str]:
+        return self._db.column("SELECT alias FROM model_aliases WHERE model = ? ORDER BY 1", key)
+
+    def _require_free(self, text: str, row: ModelRow) -> None:
+        other = self._known_as(text)
+        if other is not None and other.key != row.key:
+            raise Conflict(
+                f"{text!r} already means the model {other.name}, and models are never merged. "
+                "Choose another name, or remove that model first."
+            )
+
+    def _create(self, name: str, width: int) -> ModelRow:
+        # LanceDB allows few characters, and a file system may ignore case; the hash keeps apart
+        # what the slug would not.
+        slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:80] or "model"
+        digest = identity.content_hash(f"{width} {name}".encode())[:12]
+        self._db.run(
+            "INSERT INTO models (name, width, table_name) VALUES (?, ?, ?)",
+            name,
+            width,
+            f"{slug}-{digest}",
+        )
+        return self.get(name)

@@ -1,0 +1,159 @@
+-- Format 1. docs/storage.md explains how the catalog and the Lance tables fit together.
+
+CREATE TABLE models (
+    key           INTEGER PRIMARY KEY AUTOINCREMENT,
+    name          TEXT NOT NULL UNIQUE,
+    width         INTEGER NOT NULL,
+    blocks        INTEGER,
+    architecture  TEXT,
+    table_name    TEXT NOT NULL UNIQUE,
+    -- The Lance version known to hold exactly this model's States; any other calls for a sweep.
+    table_version INTEGER NOT NULL DEFAULT 0
+);
+
+CREATE TABLE model_aliases (
+    alias TEXT PRIMARY KEY,
+    model INTEGER NOT NULL
+) WITHOUT ROWID;
+
+-- The counters tell a search cache, in one read, whether it is current.
+CREATE TABLE spaces (
+    key      INTEGER PRIMARY KEY AUTOINCREMENT,
+    model    INTEGER NOT NULL,
+    layer    INTEGER NOT NULL,
+    site     TEXT NOT NULL,
+    size     INTEGER NOT NULL DEFAULT 0,
+    last_seq INTEGER NOT NULL DEFAULT 0,
+    removals INTEGER NOT NULL DEFAULT 0,
+    renames  INTEGER NOT NULL DEFAULT 0,
+    UNIQUE (model, layer, site)
+);
+
+CREATE TABLE states (
+    seq             INTEGER PRIMARY KEY AUTOINCREMENT,  -- order of arrival; finds the Lance row
+    id              TEXT NOT NULL UNIQUE,
+    space           INTEGER NOT NULL,
+    name            TEXT,
+    name_key        TEXT,
+    policy          TEXT NOT NULL,
+    dtype           TEXT NOT NULL,
+    rows            INTEGER NOT NULL,
+    request_id      TEXT,
+    completion_id   TEXT,
+    session         TEXT,
+    created_at      REAL NOT NULL,
+    tier            TEXT,
+    truncated       INTEGER NOT NULL,
+    flag            TEXT,
+    hash            TEXT NOT NULL,
+    vector_checksum INTEGER NOT NULL,
+    source          TEXT,
+    -- Follows from edges and roots, and is recomputed in the commit that changes them.
+    ancestry        TEXT NOT NULL DEFAULT 'unknown'
+);
+CREATE INDEX states_by_space ON states (space);
+CREATE INDEX searchable_states ON states (space, id) WHERE flag IS NULL;
+CREATE UNIQUE INDEX states_by_name ON states (name_key) WHERE name_key IS NOT NULL;
+CREATE INDEX states_by_completion ON states (completion_id) WHERE completion_id IS NOT NULL;
+-- Most files are found by the request id in their name; this finds the rest.
+CREATE INDEX states_by_odd_source ON states (source)
+    WHERE source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0;
+
+-- The rest of a State's payload, apart so that listing States stays quick.
+CREATE TABLE details (
+    seq          INTEGER PRIMARY KEY,
+    origin       TEXT NOT NULL,
+    source_model TEXT NOT NULL,
+    metadata     TEXT,  -- JSON
+    positions    BLOB,  -- little-endian int32
+    logits       BLOB   -- safetensors: `logit` and `logit.index`
+);
+
+CREATE TABLE tombstones (
+    id            TEXT PRIMARY KEY,
+    space         INTEGER NOT NULL,
+    name          TEXT,
+    name_key      TEXT,
+    request_id    TEXT,
+    completion_id TEXT
+) WITHOUT ROWID;
+CREATE INDEX tombstones_by_name ON tombstones (name_key) WHERE name_key IS NOT NULL;
+CREATE INDEX tombstones_by_completion ON tombstones (completion_id);
+
+-- Edges outlive their States, so that a removed parent stays a gap.
+CREATE TABLE edges (
+    child  TEXT NOT NULL,
+    parent TEXT NOT NULL,  -- an id; with a gap, it may be a request or a turn instead
+    kind   TEXT NOT NULL,
+    gap    TEXT,           -- why this recorded relation cannot be followed
+    PRIMARY KEY (child, parent, kind)
+) WITHOUT ROWID;
+CREATE INDEX edges_by_parent ON edges (parent);
+CREATE INDEX edges_in_a_cycle ON edges (child) WHERE gap = 'cycle';
+
+CREATE TABLE cuts (
+    child  TEXT NOT NULL,
+    parent TEXT NOT NULL,
+    PRIMARY KEY (child, parent)
+) WITHOUT ROWID;
+
+CREATE TABLE roots (
+    state TEXT NOT NULL,
+    kind  TEXT NOT NULL,  -- 'declared', or 'turn' for a conversation's first reply
+    PRIMARY KEY (state, kind)
+) WITHOUT ROWID;
+
+CREATE TABLE turns (
+    key          INTEGER PRIMARY KEY AUTOINCREMENT,
+    conversation TEXT NOT NULL,
+    position     INTEGER NOT NULL,
+    id           TEXT,
+    speaker      TEXT NOT NULL,
+    text         TEXT NOT NULL,
+    time         TEXT,
+    parent       TEXT,     -- the ref as the transcript gave it
+    tokenizer    TEXT,
+    tokens       BLOB,     -- U24
+    reply        INTEGER,  -- the turn whose States this one is bound to: itself or the next reply
+    previous     INTEGER,  -- on a reply, the reply before it
+    UNIQUE (conversation, position)
+);
+CREATE INDEX turns_by_previous ON turns (previous) WHERE previous IS NOT NULL;
+CREATE INDEX turns_by_reply ON turns (reply) WHERE reply IS NOT NULL;
+
+CREATE TABLE turn_requests (
+    turn    INTEGER NOT NULL,
+    pass    INTEGER NOT NULL,
+    request TEXT NOT NULL,  -- a request id or a completion id
+    PRIMARY KEY (turn, pass)
+) WITHOUT ROWID;
+CREATE INDEX turns_by_request ON turn_requests (request);
+
+-- What a turn's `parent` ref resolved to, once: a request, or a State that has none.
+CREATE TABLE branches (
+    turn    INTEGER PRIMARY KEY,
+    request TEXT,
+    state   TEXT
+);
+CREATE INDEX branches_by_request ON branches (request, state);
+
+CREATE TABLE bindings (
+    state TEXT NOT NULL,
+    turn  INTEGER NOT NULL,
+    space INTEGER NOT NULL,
+    PRIMARY KEY (state, turn)
+) WITHOUT ROWID;
+CREATE INDEX bindings_by_turn ON bindings (turn, space);
+
+-- Entries of the engine's alias file. Each is applied once, when its deposit is there.
+CREATE TABLE aliases (
+    name_key TEXT NOT NULL,
+    deposit  TEXT NOT NULL,
+    name     TEXT NOT NULL,
+    waiting  INTEGER NOT NULL,
+    PRIMARY KEY (name_key, deposit)
+);
+CREATE INDEX waiting_aliases ON aliases (waiting) WHERE waiting;
+
+-- States whose name the user set or took away. An alias file does not name them again.
+CREATE TABLE renamed (state TEXT PRIMARY KEY) WITHOUT ROWID;

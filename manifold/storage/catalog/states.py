@@ -1,0 +1,279 @@
+"""Which States exist, and which once did."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from manifold.codecs import safetensors
+from manifold.schemas import identity, names, tensors
+from manifold.schemas.states import Draft, Loader, Payload, State
+from manifold.schemas.tensors import Array, Flag
+from manifold.storage.catalog.database import EACH, Database, Row, each
+
+_FIELDS = {
+    "id": "s.id",
+    "name": "s.name",
+    "model": "m.name",
+    "architecture": "m.architecture",
+    "layer": "p.layer",
+    "site": "p.site",
+    "policy": "s.policy",
+    "dtype": "s.dtype",
+    "rows": "s.rows",
+    "width": "m.width",
+    "request_id": "s.request_id",
+    "session": "s.session",
+    "conversation": "(SELECT conversation FROM bindings b JOIN turns t ON t.key = b.turn "
+    "WHERE b.state = s.id ORDER BY b.turn LIMIT 1)",
+    "created_at": "s.created_at",
+    "tier": "s.tier",
+    "truncated": "s.truncated",
+    "flag": "s.flag",
+    "hash": "s.hash",
+    "source": "s.source",
+    "ancestry": "s.ancestry",
+}
+_FROM = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
+_SELECT = f"SELECT {', '.join(_FIELDS.values())} FROM {_FROM}"
+
+
+class Entry(NamedTuple):
+    """A draft with its place in the store."""
+
+    seq: int
+    space: int
+    draft: Draft
+    vector: Array
+    flag: Flag | None
+    hash: str
+
+    @classmethod
+    def of(cls, seq: int, space: int, draft: Draft) -> "Entry":
+        tensor = draft.payload.tensor
+        vector, flag = tensors.search_vector(tensor)
+        return cls(seq, space, draft, vector, flag, identity.content_hash(tensor.tobytes()))
+
+
+class Place(NamedTuple):
+    """Where a State's vector is, and how to know it."""
+
+    seq: int
+    id: str
+    vector_checksum: int
+
+
+class Tombstone(NamedTuple):
+    id: str
+    name: str | None
+
+
+class States:
+    def __init__(self, db: Database, load: Loader) -> None:
+        self._db = db
+        self._load = load
+
+    def count(self) -> int:
+        return int(self._db.value("SELECT total(size) FROM spaces"))
+
+    def by_id(self, state_id: str) -> State | None:
+        return next(iter(self._select("s.id = ?", state_id)), None)
+
+    def by_ids(self, ids: Sequence[str]) -> list[State]:
+        """Those that exist, in the order asked."""
+        found = {state.id: state for state in self._select(f"s.id IN {EACH}", each(ids))}
+        return [found[state_id] for state_id in ids if state_id in found]
+
+    def by_prefix(self, prefix: str) -> list[State]:
+        return self._select("s.id >= ? AND s.id < ? ORDER BY s.id LIMIT 100", prefix, f"{prefix}g")
+
+    def by_name(self, name: str) -> State | None:
+        return next(iter(self._select("s.name_key = ?", names.name_key(name))), None)
+
+    def by_request(self, request: str) -> list[State]:
+        """The States of a request id; failing that, of every request under a completion id."""
+        found = self._select(
+            "s.completion_id IN (?, ?) ORDER BY s.seq", request, names.completion_id(request)
+        )
+        exact = [state for state in found if state.request_id == request]
+        return exact or [s for s in found if names.completion_id(s.request_id or "") == request]
+
+    def by_odd_source(self, file_name: str) -> list[State]:
+        """The States of a file whose name does not hold their request id."""
+        return self._select(
+            "source = ? AND source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0",
+            file_name,
+        )
+
+    def page(
+        self, spaces: list[int] | None, named_only: bool, after: int, limit: int
+    ) -> tuple[list[State], int | None, int]:
+        """States in order of arrival, the cursor for the next page, and the total."""
+        where = "name_key IS NOT NULL" if named_only else "1"
+        parameters = []
+        if spaces is not None:
+            # The plus keeps SQLite from sorting a whole model for each page.
+            where += f" AND +space IN {EACH}"
+            parameters.append(each(spaces))
+        source = "states INDEXED BY states_by_name" if named_only else "states"
+        seqs = self._db.column(
+            f"SELECT seq FROM {source} WHERE {where} AND seq > ? ORDER BY seq LIMIT ?",
+            *parameters,
+            after,
+            limit + 1,
+        )
+        if named_only:
+            total = self._db.value(f"SELECT count(*) FROM {source} WHERE {where}", *parameters)
+        else:
+            sizes: dict[int, int] = dict(self._db.all("SELECT key, size FROM spaces"))
+            total = sum(sizes[key] for key in (sizes if spaces is None else spaces))
+        states = self._select(f"s.seq IN {EACH} ORDER BY s.seq", each(seqs[:limit]))
+        return states, seqs[limit - 1] if len(seqs) > limit else None, total
+
+    def all(self) -> list[State]:
+        return self._select("1 ORDER BY s.seq")
+
+    def names(self, limit: int) -> dict[str, str]:
+        """Names by their keys."""
+        return dict(
+            self._db.all("SELECT name_key, name FROM states WHERE name_key NOT NULL LIMIT ?", limit)
+        )
+
+    def present(self, ids: Iterable[str]) -> set[str]:
+        return set(self._db.column(f"SELECT id FROM states WHERE id IN {EACH}", each(ids)))
+
+    def ids_in(self, spaces: list[int]) -> list[str]:
+        return self._db.column(f"SELECT id FROM states WHERE space IN {EACH}", each(spaces))
+
+    def seqs_in(self, spaces: list[int]) -> list[int]:
+        return self._db.column(f"SELECT seq FROM states WHERE space IN {EACH}", each(spaces))
+
+    def place(self, state_id: str) -> Place | None:
+        rows = self._db.all("SELECT seq, id, vector_checksum FROM states WHERE id = ?", state_id)
+        return Place(*rows[0]) if rows else None
+
+    def payload(self, seq: int, tensor: Array) -> Payload:
+        origin, source_model, metadata, positions, logits = self._db.all(
+            "SELECT origin, source_model, metadata, positions, logits FROM details WHERE seq = ?",
+            seq,
+        )[0]
+        logit_tensors = safetensors.decode(logits)[0] if logits else {}
+        return Payload(
+            tensor,
+            origin=origin,
+            source_model=source_model,
+            metadata=json.loads(metadata or "{}"),
+            positions=None if positions is None else np.frombuffer(positions, "<i4"),
+            logits=logit_tensors.get("logit"),
+            logit_positions=logit_tensors.get("logit.index"),
+        )
+
+    def next_seq(self) -> int:
+        return int(self._db.value("SELECT seq FROM sqlite_sequence WHERE name = 'states'") or 0) + 1
+
+    def insert(self, entries: Sequence[Entry]) -> None:
+        self._db.run_many(
+            "INSERT INTO states (seq, id, space, policy, dtype, rows, request_id, completion_id, "
+            "session, created_at, tier, truncated, flag, hash, vector_checksum, source) "
+            f"VALUES ({', '.join('?' * 16)})",
+            map(_state_row, entries),
+        )
+        self._db.run_many("INSERT INTO details VALUES (?, ?, ?, ?, ?, ?)", map(_details, entries))
+        self._db.run_many(
+            "UPDATE spaces SET size = size + ?, last_seq = ? WHERE key = ?",
+            [
+                (added, entries[-1].seq, space)
+                for space, added in Counter(entry.space for entry in entries).items()
+            ],
+        )
+
+    def set_name(self, state_id: str, name: str | None) -> None:
+        key = None if name is None else names.name_key(name)
+        self._db.run("UPDATE states SET name = ?, name_key = ? WHERE id = ?", name, key, state_id)
+        self._db.run(
+            "UPDATE spaces SET renames = renames + 1 "
+            "WHERE key = (SELECT space FROM states WHERE id = ?)",
+            state_id,
+        )
+
+    def bury(self, ids: Sequence[str]) -> None:
+        """Replace States with tombstones."""
+        these, values = f"FROM states WHERE id IN {EACH}", each(ids)
+        self._db.run_many(
+            "UPDATE spaces SET size = size - ?, removals = removals + 1 WHERE key = ?",
+            self._db.all(f"SELECT count(*), space {these} GROUP BY space", values),
+        )
+        self._db.run(
+            "INSERT INTO tombstones "
+            f"SELECT id, space, name, name_key, request_id, completion_id {these}",
+            values,
+        )
+        self._db.run(f"DELETE FROM details WHERE seq IN (SELECT seq {these})", values)
+        self._db.run(f"DELETE {these}", values)
+
+    def tombstones(self, ids: Iterable[str]) -> list[Tombstone]:
+        rows = self._db.all(f"SELECT id, name FROM tombstones WHERE id IN {EACH}", each(ids))
+        return [Tombstone(*row) for row in rows]
+
+    def tombstones_called(self, ref: str) -> list[Tombstone]:
+        prefix = ref.lower() if names.ID_PREFIX.fullmatch(ref) else "none"
+        rows = self._db.all(
+            "SELECT id, name FROM tombstones WHERE name_key = ? OR (id >= ? AND id < ?) "
+            "OR completion_id = ? OR (completion_id = ? AND request_id = ?)",
+            *(names.name_key(ref), prefix, f"{prefix}g", ref, names.completion_id(ref), ref),
+        )
+        return [Tombstone(*row) for row in rows]
+
+    def drop_tombstones(self, ids: Iterable[str]) -> None:
+        self._db.run(f"DELETE FROM tombstones WHERE id IN {EACH}", each(ids))
+
+    def file_hashes(self) -> set[str]:
+        """The hashes of the tensors that are kept as files."""
+        return set(self._db.column("SELECT hash FROM states WHERE rows > 1 OR dtype = 'float64'"))
+
+    def _select(self, where: str, *parameters: object) -> list[State]:
+        return [self._state(row) for row in self._db.all(f"{_SELECT} WHERE {where}", *parameters)]
+
+    def _state(self, row: Row) -> State:
+        fields = dict(zip(_FIELDS, row, strict=True))
+        fields["created_at"] = datetime.fromtimestamp(fields["created_at"], UTC)
+        return State.model_validate(fields, context=self._load)
+
+
+def _state_row(entry: Entry) -> Row:
+    draft, tensor = entry.draft, entry.draft.payload.tensor
+    return (
+        entry.seq,
+        draft.id,
+        entry.space,
+        draft.policy,
+        tensors.dtype_name(tensor.dtype),
+        len(tensor),
+        draft.request_id,
+        draft.request_id and names.completion_id(draft.request_id),
+        draft.session,
+        draft.created_at,
+        draft.tier,
+        draft.truncated,
+        entry.flag,
+        entry.hash,
+        identity.checksum(entry.vector.tobytes()),
+        draft.source,
+    )
+
+
+def _details(entry: Entry) -> Row:
+    payload = entry.draft.payload
+    logits = {"logit": payload.logits, "logit.index": payload.logit_positions}
+    present = {name: tensor for name, tensor in logits.items() if tensor is not None}
+    return (
+        entry.seq,
+        payload.origin,
+        payload.source_model,
+        json.dumps(payload.metadata, separators=(",", ":")) if payload.metadata else None,
+        None if payload.positions is None else payload.positions.astype("<i4").tobytes(),
+        safetensors.encode(present) if present else None,
+    )

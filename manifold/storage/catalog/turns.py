@@ -1,0 +1,152 @@
+"""Turns, the requests that produced them, and the States that they are bound to."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from manifold.schemas import names
+from manifold.schemas.turns import TurnDraft
+from manifold.storage.catalog.database import EACH, Database, each
+
+
+class TurnRow(NamedTuple):
+    key: int
+    conversation: str
+    position: int
+    id: str | None
+    speaker: str
+    text: str
+    time: str | None
+    parent: str | None
+    tokenizer: str | None
+    tokens: bytes | None
+    reply: int | None
+    previous: int | None
+
+
+class Capture(NamedTuple):
+    """A State of some request, present or removed."""
+
+    id: str
+    space: int
+    model: int
+    request_id: str
+    present: bool
+
+
+class Branch(NamedTuple):
+    ref: str
+    request: str | None
+    state: str | None
+
+
+class Turns:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def of_conversation(self, conversation: str) -> list[TurnRow]:
+        sql = "SELECT * FROM turns WHERE conversation = ? ORDER BY position"
+        return [TurnRow(*row) for row in self._db.all(sql, conversation)]
+
+    def put(self, conversation: str, position: int, turn: TurnDraft) -> None:
+        """Store a turn, or fill in what the stored one lacks."""
+        fillable = ("id", "time", "parent", "tokenizer", "tokens")
+        key = self._db.value(
+            "INSERT INTO turns (conversation, position, speaker, text, "
+            f"{', '.join(fillable)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+            f"{', '.join(f'{name} = coalesce({name}, excluded.{name})' for name in fillable)} "
+            "RETURNING key",
+            *(conversation, position, turn.speaker, turn.text),
+            *(getattr(turn, name) for name in fillable),
+        )
+        self._db.run_many(
+            "INSERT OR IGNORE INTO turn_requests VALUES (?, ?, ?)",
+            [(key, number, request) for number, request in enumerate(turn.request_ids)],
+        )
+        if turn.parent is not None:
+            self._db.run("INSERT OR IGNORE INTO branches (turn) VALUES (?)", key)
+
+    def set_order(self, key: int, reply: int | None, previous: int | None) -> None:
+        self._db.run("UPDATE turns SET reply = ?, previous = ? WHERE key = ?", reply, previous, key)
+
+    def requests(self, turn: int) -> list[str]:
+        sql = "SELECT request FROM turn_requests WHERE turn = ? ORDER BY pass"
+        return self._db.column(sql, turn)
+
+    def replies_naming(self, requests: Iterable[str]) -> list[tuple[int, str]]:
+        """(turn, request) for each of these request or completion ids that a transcript gave."""
+        sql = f"SELECT turn, request FROM turn_requests WHERE request IN {EACH} ORDER BY turn"
+        return self._db.all(sql, each(requests))
+
+    def previous(self, turn: int) -> int | None:
+        previous: int | None = self._db.value("SELECT previous FROM turns WHERE key = ?", turn)
+        return previous
+
+    def following(self, turns: Iterable[int]) -> list[int]:
+        return self._db.column(f"SELECT key FROM turns WHERE previous IN {EACH}", each(turns))
+
+    def label(self, turn: int) -> str:
+        sql = "SELECT conversation || '#' || position FROM turns WHERE key = ?"
+        return str(self._db.value(sql, turn))
+
+    def captures(self, request: str) -> list[Capture]:
+        """The States of a request id; failing that, of every request under a completion id."""
+        part = (
+            "SELECT id, space, model, request_id, {present}, completion_id FROM {table} "
+            "CROSS JOIN spaces ON spaces.key = space WHERE completion_id IN (?, ?)"
+        )
+        keys = (request, names.completion_id(request))
+        rows = self._db.all(
+            f"{part.format(table='states', present=1)} "
+            f"UNION ALL {part.format(table='tombstones', present=0)}",
+            *keys,
+            *keys,
+        )
+        exact = [row for row in rows if row[3] == request]
+        return [Capture(*row[:5]) for row in exact or [row for row in rows if row[5] == request]]
+
+    def branches(self, reply: int) -> list[Branch]:
+        """The `parent` refs on a reply and on the prompts that lead to it."""
+        rows = self._db.all(
+            "SELECT t.parent, b.request, b.state FROM turns t "
+            "CROSS JOIN branches b ON b.turn = t.key WHERE t.reply = ?",
+            reply,
+        )
+        return [Branch(*row) for row in rows]
+
+    def unresolved_branches(self) -> list[tuple[int, int | None, str]]:
+        """(turn, its reply, ref)."""
+        return self._db.all(
+            "SELECT t.key, t.reply, t.parent FROM branches b CROSS JOIN turns t ON t.key = b.turn "
+            "WHERE b.request IS NULL AND b.state IS NULL"
+        )
+
+    def resolve_branch(self, turn: int, request: str | None, state: str | None) -> None:
+        sql = "UPDATE branches SET request = ?, state = ? WHERE turn = ?"
+        self._db.run(sql, request, state, turn)
+
+    def replies_branching_from(self, requests: Iterable[str]) -> list[int]:
+        return self._db.column(
+            "SELECT t.reply FROM branches b CROSS JOIN turns t ON t.key = b.turn "
+            f"WHERE b.request IN {EACH} AND t.reply NOT NULL",
+            each(requests),
+        )
+
+    def bind(self, capture: Capture, turns: Sequence[int]) -> None:
+        self._db.run("DELETE FROM bindings WHERE state = ?", capture.id)
+        self._db.run_many(
+            "INSERT INTO bindings VALUES (?, ?, ?)",
+            [(capture.id, turn, capture.space) for turn in turns],
+        )
+
+    def bound_states(self, turns: Iterable[int]) -> list[str]:
+        sql = f"SELECT DISTINCT state FROM bindings WHERE turn IN {EACH}"
+        return self._db.column(sql, each(turns))
+
+    def replies_without_state_after(self, states: Iterable[str]) -> list[tuple[str, int]]:
+        """(State, the next reply) where that reply has no State in the same space."""
+        return self._db.all(
+            "SELECT b.state, t.key FROM bindings b CROSS JOIN turns t ON t.previous = b.turn "
+            f"WHERE b.state IN {EACH} AND NOT EXISTS "
+            "(SELECT 1 FROM bindings next WHERE next.turn = t.key AND next.space = b.space)",
+            each(states),
+        )

@@ -1,0 +1,261 @@
+"""The catalog, the tables and the tensor files, kept in agreement.
+
+A write holds the lock, puts tensors on disk, and then commits the catalog. A kill before that
+commit leaves rows that the catalog does not know: no read finds them, and the next writer to
+that table sweeps them.
+"""
+
+import logging
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from manifold.schemas import identity, tensors
+from manifold.schemas.errors import Damaged, ManifoldError, NotFound
+from manifold.schemas.states import Draft, Payload, State
+from manifold.schemas.tensors import Array
+from manifold.storage import layout
+from manifold.storage.catalog.aliases import Aliases
+from manifold.storage.catalog.edges import Edges
+from manifold.storage.catalog.members import Member, Members
+from manifold.storage.catalog.models import ModelRow, Models
+from manifold.storage.catalog.states import Entry, Place, States
+from manifold.storage.catalog.turns import Turns
+from manifold.storage.tensor_files import TensorFiles
+
+if TYPE_CHECKING:
+    from manifold.storage.tables import Table
+
+T = TypeVar("T")
+
+_log = logging.getLogger("manifold")
+_NEEDS_SWEEP = -1
+_READ_ATTEMPTS = 3
+
+
+class _Write(threading.local):
+    afterwards: list[Callable[[], None]] | None = None
+
+
+class Storage:
+    def __init__(self, root: Path, *, create: bool = True) -> None:
+        self.root = root
+        self._db = layout.open_catalog(root, create=create)
+        self._catalog_file = self._db.path.stat().st_ino
+        self._files = TensorFiles(root / layout.TENSORS)
+        self._tables: dict[int, Table] = {}
+        self._write = _Write()
+        self._keeps_tensors = True
+        self.models = Models(self._db)
+        self.states = States(self._db, self.payload)
+        self.members = Members(self._db)
+        self.edges = Edges(self._db)
+        self.turns = Turns(self._db)
+        self.aliases = Aliases(self._db)
+
+    def close(self) -> None:
+        self._db.close()
+        self._tables.clear()
+
+    def read(self) -> AbstractContextManager[object]:
+        """One snapshot of the catalog, for reads that must agree with each other."""
+        return self._db.transaction()
+
+    def read_tensors(self, reader: Callable[[], T]) -> T:
+        """Run `reader` on one snapshot; on a newer one if a State is removed under its hands."""
+        for _ in range(_READ_ATTEMPTS - 1):
+            with suppress(Damaged), self.read():
+                return reader()
+        with self.read():
+            return reader()
+
+    @contextmanager
+    def write(self) -> Iterator[None]:
+        """One atomic, durable change. Inside another write, it is part of that one."""
+        if self._write.afterwards is not None:
+            yield
+            return
+        self._require_catalog()
+        with layout.disk_errors(self.root), layout.locked(self.root / layout.WRITE_LOCK):
+            chores = self._write.afterwards = []
+            try:
+                with self._db.transaction(write=True):
+                    yield
+            finally:
+                self._write.afterwards = None
+            for chore in chores:
+                try:
+                    chore()
+                except (OSError, ManifoldError) as error:
+                    # The write is safe by now, and a later one takes up what is left.
+                    _log.warning("Upkeep of %s was put off: %s", self.root, error)
+
+    def attempt(self) -> AbstractContextManager[None]:
+        """A part of a write that leaves the catalog as it was if it is refused."""
+        return self._db.savepoint()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator["Storage"]:
+        """A throwaway copy of the catalog that takes writes and keeps no tensors."""
+        with layout.disk_errors(self.root), tempfile.TemporaryDirectory() as folder:
+            self._db.copy_to(Path(folder, layout.CATALOG))
+            copy = Storage(Path(folder))
+            copy._keeps_tensors = False
+            try:
+                yield copy
+            finally:
+                copy.close()
+
+    def append(self, model: ModelRow, drafts: Sequence[Draft]) -> None:
+        """Store new States of one model, inside a write."""
+        spaces = {
+            place: self.models.ensure_space(model, *place)
+            for place in dict.fromkeys((draft.layer, draft.site) for draft in drafts)
+        }
+        entries = [
+            Entry.of(seq, spaces[draft.layer, draft.site], draft)
+            for seq, draft in enumerate(drafts, self.states.next_seq())
+        ]
+        if self._keeps_tensors:
+            for entry in entries:
+                tensor = entry.draft.payload.tensor
+                if not tensors.fits_in_vector(len(tensor), tensors.dtype_name(tensor.dtype)):
+                    self._files.write(entry.hash, tensor.tobytes())
+            version = self._swept(model).append(entries)
+            self.models.set_table_version(model.key, version)
+            self._afterwards(lambda: self._tidy(model, version))
+        self.states.insert(entries)
+
+    def remove(self, state: State) -> None:
+        """Replace a State with a tombstone, inside a write. Its data goes after the commit."""
+        model = self.models.get(state.model)
+        seq = self.place(state).seq
+        self.states.bury([state.id])
+        self.models.set_table_version(model.key, _NEEDS_SWEEP)
+
+        def delete_data() -> None:
+            table = self._table(model)
+            if table.version() == model.table_version:
+                table.delete([seq])
+            else:
+                self._swept(model)
+            self._tidy(model, _NEEDS_SWEEP)
+            if not tensors.fits_in_vector(state.rows, state.dtype):
+                self._delete_files({state.hash})
+
+        self._afterwards(delete_data)
+
+    def remove_model(self, model: ModelRow) -> list[str]:
+        """Remove a model with all its States, inside a write. Returns their ids."""
+        spaces = self.models.space_keys(model)
+        ids, hashes = self.states.ids_in(spaces), self.states.file_hashes()
+        self.states.bury(ids)
+        self.models.delete(model)
+
+        def delete_data() -> None:
+            self._table(model).drop()
+            self._delete_files(hashes)
+            for space in spaces:
+                shutil.rmtree(self.cache_folder(space), ignore_errors=True)
+
+        self._afterwards(delete_data)
+        return ids
+
+    def payload(self, state: State) -> Payload:
+        return self.read_tensors(lambda: self._payload(state))
+
+    def vectors(self, model: ModelRow, places: Sequence[Place | Member]) -> Array:
+        """The float32 vectors of these States, each checked against the catalog."""
+        table = self._table(model)
+        for _ in range(_READ_ATTEMPTS - 1):
+            try:
+                return _checked(table, places)
+            except Damaged:  # Or upkeep has retired the version that was being read.
+                table.forget()
+        return _checked(table, places)
+
+    def place(self, state: State) -> Place:
+        if place := self.states.place(state.id):
+            return place
+        raise NotFound(f"{state} has been removed. Ingest its file with --restore to revive it.")
+
+    def cache_folder(self, space: int) -> Path:
+        return self.root / layout.CACHE / f"space-{space}"
+
+    def _payload(self, state: State) -> Payload:
+        place = self.place(state)
+        dtype = tensors.dtype_named(state.dtype)
+        if tensors.fits_in_vector(state.rows, state.dtype):
+            data = self.vectors(self.models.get(state.model), [place]).astype(dtype).tobytes()
+        else:
+            data = self._files.read(state.hash)
+        if identity.content_hash(data) != state.hash:
+            raise _damaged(state.id)
+        tensor = np.frombuffer(data, dtype).reshape(state.rows, state.width)
+        return self.states.payload(place.seq, tensor)
+
+    def _table(self, model: ModelRow) -> "Table":
+        if model.key not in self._tables or self._tables[model.key].path.stem != model.table_name:
+            from manifold.storage.tables import Table  # Only commands that need Lance pay for it.
+
+            path = self.root / layout.TABLES / f"{model.table_name}.lance"
+            self._tables[model.key] = Table(path, model.width)
+        return self._tables[model.key]
+
+    def _swept(self, model: ModelRow) -> "Table":
+        """The model's table, without rows that a killed or refused write left in it."""
+        table = self._table(model)
+        if table.version() != self.models.by_key(model.key).table_version:
+            table.forget()
+            known = self.states.seqs_in(self.models.space_keys(model))
+            if known or table.version():
+                table.sweep(known)
+        return table
+
+    def _tidy(self, model: ModelRow, recorded: int) -> None:
+        table = self._table(model)
+        table.tidy()
+        if (version := table.version()) != recorded:
+            with self._db.transaction(write=True):
+                self.models.set_table_version(model.key, version)
+
+    def _delete_files(self, hashes: set[str]) -> None:
+        for unused in hashes - self.states.file_hashes():
+            self._files.delete(unused)
+
+    def _afterwards(self, chore: Callable[[], None]) -> None:
+        """Run after the commit, still under the lock."""
+        assert self._write.afterwards is not None, "changes belong inside Storage.write()"
+        self._write.afterwards.append(chore)
+
+    def _require_catalog(self) -> None:
+        """SQLite would go on writing to a deleted file, and every such write would be lost."""
+        path = self._db.path
+        if not path.exists() or path.stat().st_ino != self._catalog_file:
+            raise Damaged(
+                f"The catalog {path} was removed or replaced while the store was open. Open the "
+                "store again."
+            )
+
+
+def _checked(table: "Table", places: Sequence[Place | Member]) -> Array:
+    vectors = table.vectors([place.seq for place in places])
+    for vector, place in zip(vectors, places, strict=True):
+        if identity.checksum(vector.tobytes()) != place.vector_checksum:
+            raise _damaged(place.id)
+    return vectors
+
+
+def _damaged(state_id: str) -> Damaged:
+    return Damaged(
+        f"The tensor of {state_id[:8]} is missing from the disk or no longer matches its hash. "
+        f"Run `manifold rm {state_id[:8]}` and ingest its file again with --restore, or restore "
+        "the store from a backup.",
+        [state_id],
+    )

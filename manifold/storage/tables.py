@@ -1,0 +1,182 @@
+"""A model's LanceDB table.
+
+It is written through pylance, the engine inside LanceDB, because that imports five times faster
+and takes the fsync option in one place. The files are the same, and `lancedb` opens them.
+"""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+
+from manifold.schemas import tensors
+from manifold.schemas.arrow import state_schema
+from manifold.schemas.errors import Damaged
+from manifold.schemas.tensors import Array
+from manifold.storage import layout
+from manifold.storage.catalog.states import Entry
+
+# Without this Lance never calls fsync, and it gives no warning.
+_OPTIONS = {"local_fsync": "true"}
+_COMMITS_BETWEEN_UPKEEP = 32
+# Fragments at least this large are left alone, which bounds the work of each compaction.
+_FRAGMENT_BYTES = 8 * 2**20
+_VERSIONS_KEPT = 2
+
+
+class Table:
+    """Anyone may read. `append`, `delete`, `sweep`, `tidy` and `drop` need the write lock."""
+
+    def __init__(self, path: Path, width: int) -> None:
+        self.path = path
+        self._width = width
+        self._dataset: Any = None
+        self._offsets: tuple[Any, Array, Array] | None = None
+
+    def version(self) -> int:
+        """The newest version on disk, or 0 if there is no table yet."""
+        if not any((self.path / "_versions").glob("*.manifest")):
+            return 0
+        with self._reading():
+            return int(self._open().version)
+
+    def vectors(self, seqs: Sequence[int]) -> Array:
+        """[len(seqs), width] float32. Lance does not notice damage, so the caller checks it."""
+        with self._reading():
+            dataset = self._open()
+            known, offsets = self._seq_offsets(dataset)
+            slots = np.searchsorted(known, seqs).clip(max=len(known) - 1)
+            if not len(known) or (known[slots] != seqs).any():
+                raise LookupError("it lacks rows that the catalog lists")
+            column = dataset.take(offsets[slots], columns=["vector"])["vector"]
+            vectors: Array = column.combine_chunks().flatten().to_numpy()
+            return vectors.reshape(-1, self._width)
+
+    def append(self, entries: Sequence[Entry]) -> int:
+        """Returns the new version."""
+        records = self._records(entries)
+        with self._writing():
+            if self.version():
+                self._dataset = lance.write_dataset(
+                    records, self._open(), mode="append", storage_options=_OPTIONS
+                )
+            else:
+                layout.make_folder(self.path)
+                self._dataset = lance.write_dataset(records, self.path, storage_options=_OPTIONS)
+        return int(self._dataset.version)
+
+    def delete(self, seqs: Sequence[int]) -> None:
+        self._delete("seq", seqs)
+
+    def sweep(self, known: Sequence[int]) -> None:
+        """Delete every row but the first for each seq that the catalog knows."""
+        with self._reading():
+            rows = self._open().to_table(columns=["seq"], with_row_id=True)
+        seqs = rows["seq"].to_numpy()
+        keep = np.zeros(len(seqs), bool)
+        keep[np.unique(seqs, return_index=True)[1]] = True
+        keep &= np.isin(seqs, known)
+        self._delete("_rowid", rows["_rowid"].to_numpy()[~keep].tolist())
+
+    def tidy(self) -> None:
+        """Merge small fragments and drop old versions, once enough commits have piled up."""
+        if len(list((self.path / "_versions").iterdir())) < _COMMITS_BETWEEN_UPKEEP:
+            return
+        with self._writing():
+            dataset = self._fresh()
+            rows = max(256, _FRAGMENT_BYTES // (4 * self._width))
+            dataset.optimize.compact_files(target_rows_per_fragment=rows, num_threads=1)
+            # Under the write lock no other write is in flight, so stray files are a crash's.
+            # A reader whose version goes away opens the newest and reads again.
+            self._fresh().cleanup_old_versions(
+                retain_versions=_VERSIONS_KEPT,
+                delete_unverified=True,
+                error_if_tagged_old_versions=False,
+            )
+
+    def drop(self) -> None:
+        if self.path.exists():
+            # Renamed first, because half a table under its own name would read as damage.
+            doomed = self.path.with_suffix(".dropped")
+            shutil.rmtree(doomed, ignore_errors=True)
+            shutil.rmtree(self.path.replace(doomed))
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop the open handle, and with it whatever Lance has cached."""
+        self._dataset = None
+
+    def _fresh(self) -> Any:
+        return lance.dataset(self.path, storage_options=_OPTIONS)
+
+    def _open(self) -> Any:
+        """The newest version. Threads share the handle, so it is replaced and never changed."""
+        dataset = self._dataset
+        if dataset is None:
+            dataset = self._fresh()
+        elif dataset.version != (latest := dataset.latest_version):
+            dataset = dataset.checkout_version(latest)
+        self._dataset = dataset
+        return dataset
+
+    def _seq_offsets(self, dataset: Any) -> tuple[Array, Array]:
+        """The seqs in order, and each one's offset in this version."""
+        cached = self._offsets
+        if cached is None or cached[0] is not dataset:
+            seqs = dataset.to_table(columns=["seq"])["seq"].to_numpy()
+            order = np.argsort(seqs, kind="stable")
+            cached = self._offsets = (dataset, seqs[order], order)
+        return cached[1], cached[2]
+
+    def _delete(self, column: str, numbers: Sequence[int]) -> None:
+        if numbers:
+            with self._writing():
+                self._fresh().delete(f"{column} IN ({', '.join(f'{n:d}' for n in numbers)})")
+
+    def _records(self, entries: Sequence[Entry]) -> Any:
+        drafts = [entry.draft for entry in entries]
+        vectors = np.concatenate([entry.vector for entry in entries])
+        columns: dict[str, Any] = {
+            name: [getattr(draft, name) for draft in drafts]
+            for name in ("id", "layer", "site", "policy", "request_id", "session", "tier")
+        }
+        columns.update(
+            seq=[entry.seq for entry in entries],
+            hash=[entry.hash for entry in entries],
+            created_at=[draft.created_at for draft in drafts],
+            model=[draft.payload.source_model for draft in drafts],
+            origin=[draft.payload.origin for draft in drafts],
+            dtype=[tensors.dtype_name(draft.payload.tensor.dtype) for draft in drafts],
+            rows=[len(draft.payload.tensor) for draft in drafts],
+            vector=pa.FixedSizeListArray.from_arrays(pa.array(vectors), self._width),
+        )
+        return pa.table(columns, schema=state_schema(self._width))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, RuntimeError, LookupError, pa.ArrowException) as error:
+            self.forget()
+            raise Damaged(
+                f"The table {self.path} cannot be read ({_first_sentence(error)}). Restore the "
+                "store from a backup, or ingest the captures into a new store."
+            ) from error
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, RuntimeError) as error:
+            self.forget()
+            raise OSError(_first_sentence(error)) from error
+
+
+def _first_sentence(error: Exception) -> str:
+    """Lance appends the Rust source location to its messages."""
+    return str(error).split(", /")[0].split(", location:")[0]
