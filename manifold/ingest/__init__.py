@@ -1,0 +1,1 @@
+"""Getting States, names and turns into the store, and out of it again."""

@@ -1,0 +1,69 @@
+"""Giving States the names in the engine's alias file. Everything here runs inside a write."""
+
+from manifold.codecs import aliases, sigcap
+from manifold.ingest.sources import Skip, Source, note
+from manifold.lineage import turn_edges
+from manifold.schemas import names
+from manifold.schemas.errors import Conflict, InvalidInput
+from manifold.schemas.ingest import IngestReport
+from manifold.schemas.states import State
+from manifold.storage import Storage, refs
+
+
+def store(storage: Storage, source: Source, report: IngestReport, *, restore: bool) -> None:
+    for name, deposit in aliases.decode(source.data).items():
+        try:
+            if not _is_only_an_id(name, deposit):
+                _apply(storage, names.valid_name(name), deposit, restore=restore)
+                report.named.append(name)
+        except (Skip, Conflict, InvalidInput) as problem:
+            note(report, source.path, problem)
+    turn_edges.resolve_branches(storage)
+
+
+def apply_waiting(storage: Storage, report: IngestReport) -> None:
+    """Name the States whose aliases came before them."""
+    for name, deposit in storage.aliases.waiting():
+        if _states_of(storage, deposit):
+            try:
+                _apply(storage, name, deposit, restore=False)
+                report.named.append(name)
+            except (Skip, Conflict, InvalidInput) as problem:
+                storage.aliases.put(name, deposit, waiting=False)
+                note(report, deposit, problem)
+    turn_edges.resolve_branches(storage)
+
+
+def _is_only_an_id(name: str, deposit: str) -> bool:
+    """The engine's tools alias an unnamed capture by its completion id."""
+    request = sigcap.request_in(deposit) or ""
+    return names.is_completion_id(name) or name in (request, names.completion_id(request))
+
+
+def _states_of(storage: Storage, deposit: str) -> list[State]:
+    request = sigcap.request_in(deposit)
+    found = storage.states.by_request(request) if request else []
+    return found or storage.states.by_odd_source(deposit)
+
+
+def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
+    states = _states_of(storage, deposit)
+    holder = storage.states.by_name(name)
+    if holder in states:
+        storage.aliases.put(name, deposit, waiting=False)
+        raise Skip("present", f"The name {name!r} is already given.")
+    if storage.aliases.is_settled(name, deposit) and not restore:
+        raise Skip(
+            "changed", f"The name {name!r} was changed or removed. --restore brings it back."
+        )
+    if not states:
+        storage.aliases.put(name, deposit, waiting=True)
+        raise Skip("waiting", f"The name {name!r} waits for its deposit, {deposit}.")
+    state = refs.only(refs.deepest(states), deposit)
+    by_hand = storage.aliases.was_renamed(state.id)
+    if (state.name or by_hand) and not (restore and by_hand):
+        raise Skip(
+            "changed", f"The name {name!r} is not given to {state}, whose name was set before."
+        )
+    refs.give_name(storage, state, name)
+    storage.aliases.put(name, deposit, waiting=False)

@@ -1,0 +1,91 @@
+"""Ingesting sigcap deposits, many to a commit."""
+
+from dataclasses import dataclass
+
+from manifold.codecs import sigcap
+from manifold.ingest import arrivals
+from manifold.ingest.sources import Skip, Source, note
+from manifold.schemas import names
+from manifold.schemas.errors import Conflict, Incompatible, InvalidInput
+from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.states import Draft
+from manifold.storage import Storage
+from manifold.storage.catalog.models import ModelRow
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    path: str
+    drafts: list[Draft]
+
+
+def decode(source: Source, options: IngestOptions) -> Decoded:
+    """All the work that needs neither the store nor its lock."""
+    deposit = sigcap.decode(source.data)
+    if not deposit.has_states:
+        tier = deposit.metadata.get("tier", "unknown")
+        raise Skip("no_residual", f"Its tier, {tier!r}, records no residual, so it holds no State.")
+    model = deposit.model or options.model or options.as_model
+    if model is None:
+        raise InvalidInput("It does not say which model it is from. Give --model.")
+    drafts = sigcap.drafts(deposit, model=model, layer=options.layer, source=source.file_name)
+    return Decoded(source.path, drafts)
+
+
+def store(
+    storage: Storage, batch: list[Decoded], options: IngestOptions, report: IngestReport
+) -> None:
+    """Inside a write. A file is taken whole or not at all."""
+    ids = [draft.id for file in batch for draft in file.drafts]
+    present = storage.states.present(ids)
+    removed = set() if options.restore else {t.id for t in storage.states.tombstones(ids)}
+    models = _Admission(storage, options)
+    admitted: list[tuple[ModelRow, Draft]] = []
+    for file in batch:
+        fresh = [d for d in file.drafts if d.id not in present and d.id not in removed]
+        try:
+            models.require_agreement(file.drafts[0])
+            if fresh:
+                model = models.admit(fresh)
+                admitted += [(model, draft) for draft in fresh]
+                present.update(draft.id for draft in fresh)
+            if any(draft.id in removed for draft in file.drafts):
+                raise Skip("removed", "A State from it was removed. --restore brings it back.")
+            if not fresh:
+                raise Skip("present", "It is already in the store.")
+        except (Skip, Conflict, Incompatible, InvalidInput) as problem:
+            note(report, file.path, problem)
+    arrivals.store(storage, admitted)
+    report.added += [draft.id for _, draft in admitted]
+
+
+class _Admission:
+    """Which model each file goes to. A folder's files mostly agree, so answers are kept."""
+
+    def __init__(self, storage: Storage, options: IngestOptions) -> None:
+        self._storage = storage
+        self._options = options
+        self._admitted: dict[tuple[str, int, int], ModelRow] = {}
+
+    def require_agreement(self, draft: Draft) -> None:
+        given, stated = self._options.model, draft.payload.source_model
+        if given is None or given == stated or self._options.as_model:
+            return
+        models, stated = self._storage.models, names.model_string(stated)
+        if names.is_host_path(given) and names.is_host_path(stated) and given != stated:
+            agree = (known := models.find(given)) is not None and known == models.find(stated)
+        else:
+            agree = models.name_of(given) == models.name_of(stated)
+        if not agree:
+            raise Incompatible(
+                f"It is from {stated!r}, but --model says {given!r}. --model only fills in a "
+                "missing model; leave it out, or override the file with --as-model."
+            )
+
+    def admit(self, drafts: list[Draft]) -> ModelRow:
+        payload = drafts[0].payload
+        model = self._options.as_model or payload.source_model
+        key = (model, payload.tensor.shape[1], max(draft.layer for draft in drafts))
+        if key not in self._admitted:
+            self._admitted[key] = self._storage.models.admit(names.model_string(model), *key[1:])
+        return self._admitted[key]

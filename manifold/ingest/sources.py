@@ -1,0 +1,151 @@
+"""Finding files and telling what they are. Nothing here changes a file or knows of a store."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from manifold.codecs import aliases, safetensors, sigcap, text, transcript
+from manifold.schemas import limits
+from manifold.schemas.errors import InvalidInput, ManifoldError, NotFound, TooLarge
+from manifold.schemas.ingest import IngestReport, Notice
+from manifold.storage import layout
+
+Kind = Literal["deposit", "aliases", "transcript"]
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_HEAD_BYTES = 2**16
+
+
+class Skip(Exception):
+    """This file adds nothing, and that is no fault."""
+
+    def __init__(self, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    path: str
+    by_name: bool = False
+    """The user named this very file, so it is refused, not skipped, if it is of no known kind."""
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    path: str
+    kind: Kind
+    data: bytes
+
+    @property
+    def file_name(self) -> str:
+        return self.path.replace("\\", "/").rpartition("/")[2]
+
+
+def note(report: IngestReport, path: str, problem: Skip | ManifoldError | OSError) -> None:
+    """Put what became of a file into the report."""
+    if isinstance(problem, OSError):
+        problem = InvalidInput(f"It cannot be read ({problem.strerror}). Check its permissions.")
+    notices = report.skipped if isinstance(problem, Skip) else report.failed
+    notices.append(Notice(path=shown_path(path), reason=str(problem), code=problem.code))
+
+
+def shown_path(path: str) -> str:
+    """A file name need not be valid text, but what is stored and sent must be."""
+    return path if path.isascii() else os.fsencode(path).decode(errors="replace")
+
+
+def find(paths: Paths, report: IngestReport) -> list[Found]:
+    """Every file under these paths, by name within each folder."""
+    found = []
+    walked: set[tuple[int, int]] = set()
+    for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        path = os.path.expanduser(given)  # noqa: PTH111 - keeps the path as the user spelled it
+        if path and Path(path).is_dir():
+            found += [Found(file) for file in _walk(path, walked, report)]
+        elif os.path.lexists(path):
+            found.append(Found(path, by_name=True))
+        else:
+            note(report, path, NotFound("There is no such file or folder. Check the path."))
+    return found
+
+
+def _walk(top: str, walked: set[tuple[int, int]], report: IngestReport) -> Iterator[str]:
+    def unreadable(error: OSError) -> None:
+        note(report, str(error.filename), error)
+
+    for folder, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
+        try:
+            status = Path(folder).stat()
+        except OSError:
+            continue
+        if (status.st_dev, status.st_ino) in walked or layout.is_store(Path(folder)):
+            folders.clear()
+            continue
+        walked.add((status.st_dev, status.st_ino))
+        folders.sort()
+        prefix = folder.rstrip(os.sep) + os.sep
+        yield from (prefix + file for file in sorted(files))
+
+
+def read_all(files: Iterable[Found], report: IngestReport) -> Iterator[Source]:
+    for file in files:
+        try:
+            yield _read_file(file)
+        except (Skip, ManifoldError, OSError) as problem:
+            note(report, file.path, problem)
+
+
+def _read_file(file: Found) -> Source:
+    try:
+        status = os.stat(file.path)  # noqa: PTH116 - a Path costs as much as the read
+        if not stat.S_ISREG(status.st_mode):
+            raise _unknown(file)
+        with open(file.path, "rb") as stream:  # noqa: PTH123
+            return read(file, stream, status.st_size)
+    except FileNotFoundError:
+        raise Skip("vanished", "It was moved or deleted before it could be read.") from None
+
+
+def read(file: Found, stream: BinaryIO, size: int) -> Source:
+    """Only the start of a file is read, unless it is of a known kind."""
+    if file.path.endswith(".partial"):
+        raise Skip("unfinished", "The engine is still writing it.")
+    data = stream.read(_HEAD_BYTES)
+    if (header_end := safetensors.header_end(data) or 0) > len(data):
+        data += stream.read(header_end - len(data))
+    kind = _kind(file.path, data)
+    if kind is None:
+        raise _unknown(file)
+    if size > limits.FILE_BYTES:
+        raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
+    return Source(shown_path(file.path), kind, data + stream.read())
+
+
+def _kind(path: str, head: bytes) -> Kind | None:
+    if head.startswith(b"\0\5\26\7"):
+        return None  # macOS keeps attributes in a `._` twin with the same suffix.
+    if safetensors.header_end(head):
+        try:
+            return "deposit" if sigcap.is_deposit(safetensors.read_header(head)) else None
+        except InvalidInput:
+            return "deposit"  # A broken one must be reported, not passed over.
+    if path.endswith(".safetensors"):
+        return "deposit"
+    preview = text.preview(head).lstrip("\ufeff \t\r\n")
+    if preview.startswith(("{", "[")) or path.lower().endswith((".jsonl", ".ndjson", ".json")):
+        if transcript.looks_like(preview):
+            return "transcript"
+        if aliases.looks_like(preview):
+            return "aliases"
+    return None
+
+
+def _unknown(file: Found) -> Skip | InvalidInput:
+    reason = "It is not a sigcap deposit, an alias file or a transcript."
+    if file.by_name:
+        return InvalidInput(f"{reason} docs/ingest.md describes each.")
+    return Skip("unknown_kind", reason)

@@ -1,0 +1,73 @@
+"""Files on their way to a server, as a tar archive. It is read in memory and never unpacked."""
+
+import io
+import tarfile
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, cast
+
+from manifold.ingest import sources
+from manifold.ingest.sources import Found, Skip, Source, note
+from manifold.schemas import limits
+from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.ingest import IngestReport
+
+_ARCHIVE_BYTES = 32 * 2**20
+_LARGEST_FILE = limits.BODY_BYTES - 2**16
+
+
+def pack(files: Iterable[Source], report: IngestReport) -> Iterator[bytes]:
+    """Archives of a size that a server takes. As in a local ingest, deposits go first."""
+    texts: list[Source] = []
+    members: list[Source] = []
+    size = 0
+    for source in _deposits_first(files, texts):
+        if len(source.data) > _LARGEST_FILE:
+            limit = f"It is over the {limits.BODY_BYTES:,} bytes that one request may carry."
+            note(report, source.path, TooLarge(f"{limit} Ingest it on the server's machine."))
+            continue
+        if members and size + len(source.data) > _ARCHIVE_BYTES:
+            yield _archive(members)
+            members, size = [], 0
+        members.append(source)
+        size += len(source.data) + 4 * tarfile.BLOCKSIZE
+    if members:
+        yield _archive(members)
+
+
+def _deposits_first(files: Iterable[Source], texts: list[Source]) -> Iterator[Source]:
+    for source in files:
+        if source.kind == "deposit":
+            yield source
+        else:
+            texts.append(source)
+    yield from texts
+
+
+def _archive(members: list[Source]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:") as archive:
+        for source in members:
+            entry = tarfile.TarInfo(source.path)
+            entry.size = len(source.data)
+            archive.addfile(entry, io.BytesIO(source.data))
+    return buffer.getvalue()
+
+
+def unpack(body: bytes, report: IngestReport) -> Iterator[Source]:
+    """The files in an uncompressed tar archive, or else the body as one file."""
+    for file, stream, size in _members(body):
+        try:
+            yield sources.read(file, stream, size)
+        except (Skip, InvalidInput) as problem:
+            note(report, file.path, problem)
+
+
+def _members(body: bytes) -> list[tuple[Found, BinaryIO, int]]:
+    if body[257:263] not in (b"ustar\0", b"ustar "):
+        return [(Found("upload", by_name=True), io.BytesIO(body), len(body))]
+    try:
+        archive = tarfile.open(fileobj=io.BytesIO(body), mode="r:")  # noqa: SIM115 - in memory
+        entries = [entry for entry in archive if entry.isreg() and not entry.issparse()]
+    except (tarfile.TarError, ValueError) as error:
+        raise InvalidInput(f"The tar archive is broken ({error}). Send it again.") from None
+    return [(Found(e.name), cast(BinaryIO, archive.extractfile(e)), e.size) for e in entries]

@@ -1,0 +1,62 @@
+"""Following folders that an engine is still writing to."""
+
+import os
+import time
+from collections.abc import Iterator
+
+from manifold.ingest import batch, sources
+from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
+from manifold.storage import Storage
+
+Stamp = tuple[int, int, int]
+
+
+def watch(
+    storage: Storage, paths: list[str], options: IngestOptions, interval: float
+) -> Iterator[IngestReport]:
+    """A report for each look, without end. Each file is read again only when it changes.
+
+    Every look lists the whole folder, because deposits are named for when their request began
+    and appear when it ends: a cursor on names would lose some.
+    """
+    read: dict[str, Stamp | None] = {}
+    refused: set[str] = set()
+    told: set[Notice] = set()
+    unconfirmed: set[Notice] = set()
+    settings = None
+    while True:
+        if (current := _model_settings(storage)) != settings:
+            # `manifold model alias` or `declare` may have settled a refusal.
+            read = {path: stamp for path, stamp in read.items() if path not in refused}
+            settings, refused = current, set()
+        report = IngestReport()
+        found = sources.find(paths, report)
+        stamps = {file.path: _stamp(file.path) for file in found}
+        due = [file for file in found if read.get(file.path, ()) != stamps[file.path]]
+        batch.ingest(storage, sources.read_all(due, report), options, report)
+        read = stamps
+
+        # Alias files and built vectors are written in place, so a failure counts the second time.
+        failures = [notice for notice in report.failed if notice not in told]
+        report.failed = [notice for notice in failures if notice in unconfirmed]
+        unconfirmed = set(failures) - unconfirmed
+        told.update(report.failed)
+        refused.update(notice.path for notice in told)
+        for notice in unconfirmed:
+            read.pop(notice.path, None)
+        yield report
+        time.sleep(interval)
+
+
+def _stamp(path: str) -> Stamp | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 - once a second for every file
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _model_settings(storage: Storage) -> list[object]:
+    with storage.read():
+        models = map(storage.models.describe, storage.models.all())
+        return [(model.name, model.width, model.blocks, model.aliases) for model in models]

@@ -1,0 +1,112 @@
+"""Turn edges. A transcript joins requests; this shows that on their States, layer by layer.
+
+A State's turn edges are worked out afresh from the transcript whenever either side changes, so
+the order in which deposits and transcripts arrive makes no difference.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from manifold.lineage import ancestry, links
+from manifold.schemas import names
+from manifold.schemas.errors import Conflict, NotFound
+from manifold.storage import Storage, refs
+from manifold.storage.catalog.edges import EdgeRow
+from manifold.storage.catalog.turns import Capture
+
+
+def relink_requests(storage: Storage, request_ids: Iterable[str]) -> None:
+    """These requests have new States: relink their replies, and the replies that follow."""
+    requests = set(request_ids)
+    named = storage.turns.replies_naming(requests | {names.completion_id(r) for r in requests})
+    own = [turn for turn, _ in named]
+    later = storage.turns.following(own) + storage.turns.replies_branching_from(requests)
+    relink_replies(storage, own + later)
+
+
+def relink_replies(storage: Storage, replies: Iterable[int]) -> None:
+    linker = _Linker(storage)
+    captures = {
+        capture.id: capture
+        for reply in sorted(set(replies))
+        for request in storage.turns.requests(reply)
+        for capture in linker.captures(request)
+    }
+    for capture in captures.values():
+        linker.relink(capture)
+    ancestry.refresh(storage, captures)
+
+
+def resolve_branches(storage: Storage) -> None:
+    """Pin each `parent` ref that now means a State. Later renames do not move it."""
+    replies = []
+    for turn, reply, ref in storage.turns.unresolved_branches():
+        with contextlib.suppress(Conflict, NotFound):
+            if state := refs.lookup(storage, ref):
+                only_state = None if state.request_id else state.id
+                storage.turns.resolve_branch(turn, state.request_id, only_state)
+                replies.append(reply)
+    relink_replies(storage, filter(None, replies))
+
+
+class _Linker:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._turns = storage.turns
+        self.captures = lru_cache(maxsize=1024)(storage.turns.captures)
+
+    def relink(self, child: Capture) -> None:
+        edges = self._storage.edges
+        spellings = {child.request_id, names.completion_id(child.request_id)}
+        replies = dict.fromkeys(
+            turn
+            for turn, request in self._turns.replies_naming(spellings)
+            if self._request_ids(request, child.model) == {child.request_id}
+        )
+        self._turns.bind(child, list(replies))
+
+        recorded = [pair for reply in replies for pair in self._parents(reply, child)]
+        edges.mark_root(child.id, "turn", is_root=bool(replies) and not recorded)
+        cut = {parent for _, parent in edges.cuts([child.id])}
+        wanted = {
+            edge.parent: edge for said, edge in recorded if cut.isdisjoint((said, edge.parent))
+        }
+        for edge in edges.into(child.id):
+            if edge == wanted.get(edge.parent):
+                del wanted[edge.parent]
+            elif edge.kind == "turn":
+                edges.delete(edge)
+        for edge in wanted.values():
+            if edge.gap:
+                edges.put(edge)
+            else:
+                links.record(self._storage, edge)
+
+    def _request_ids(self, request: str, model: int) -> set[str]:
+        """More than one means that a completion id is ambiguous, as it is with `n` above 1."""
+        return {c.request_id for c in self.captures(request) if c.model == model}
+
+    def _parents(self, reply: int, child: Capture) -> Iterator[tuple[str, EdgeRow]]:
+        """Each edge that the transcript calls for, after what the transcript said."""
+        if (previous := self._turns.previous(reply)) is not None:
+            label = self._turns.label(previous)
+            requests = self._turns.requests(previous)
+            if not requests:
+                yield label, EdgeRow(child.id, label, "turn", "unrecorded")
+            for request in requests:
+                yield from ((request, edge) for edge in self._from_request(request, child))
+        for branch in self._turns.branches(reply):
+            if branch.request:
+                yield from ((branch.ref, e) for e in self._from_request(branch.request, child))
+            elif branch.state:
+                yield branch.ref, EdgeRow(child.id, branch.state, "turn")
+            else:
+                yield branch.ref, EdgeRow(child.id, branch.ref, "turn", "late")
+
+    def _from_request(self, request: str, child: Capture) -> list[EdgeRow]:
+        if len(self._request_ids(request, child.model)) > 1:
+            return [EdgeRow(child.id, request, "turn", "ambiguous")]
+        beside = [capture for capture in self.captures(request) if capture.space == child.space]
+        edges = [EdgeRow(child.id, parent.id, "turn") for parent in beside]
+        return edges or [EdgeRow(child.id, request, "turn", "late")]

@@ -1,0 +1,101 @@
+"""All that a process keeps in order to search one space."""
+
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from manifold.schemas.tensors import Array
+from manifold.schemas.words import Metric
+from manifold.search import background, metrics
+from manifold.search.background import Background
+from manifold.search.metrics import Moments, Query
+from manifold.search.row_cache import RowCache
+from manifold.search.rows import Rows
+from manifold.storage import Storage, layout
+from manifold.storage.catalog.models import ModelRow, SpaceRow
+
+
+@dataclass(eq=False)
+class View:
+    """A space at one moment, with what has been worked out about it so far."""
+
+    space: SpaceRow
+    rows: Rows
+    moments: Moments | None = None
+    named: Array | None = None
+    pairs: dict[Metric, Array] = field(default_factory=dict)
+
+
+class SpaceIndex:
+    """Thread-safe: the lock covers catching up, and searches run outside it."""
+
+    def __init__(self, storage: Storage, model: ModelRow, space: int) -> None:
+        self._storage = storage
+        self._model = model
+        self._lock = threading.RLock()
+        self._cache = RowCache(storage, model, storage.cache_folder(space))
+        self._spare_folder: tempfile.TemporaryDirectory[str] | None = None
+        self._view: View | None = None
+        self._background: Background | None = None
+
+    def view(self, space: SpaceRow) -> View:
+        with self._lock:
+            rows, view = self._rows(space), self._view
+            if view is None or view.rows is not rows:
+                view = View(space, rows)
+            elif view.space != space:  # Only names have changed.
+                view = View(space, rows, view.moments, None, view.pairs)
+            self._view = view
+            return view
+
+    def query(self, view: View, vector: Array, metric: Metric) -> Query:
+        if metric == "standardized":
+            return metrics.Standardized(vector, self._moments(view))
+        return metrics.Cosine(vector) if metric == "cosine" else metrics.Dot(vector)
+
+    def top(self, view: View, query: Query, pool: Array, k: int) -> tuple[Array, Array]:
+        """The best k rows among those that `pool` marks, and their scores."""
+        return metrics.best(query, view.rows, np.flatnonzero(pool), k)
+
+    def named(self, view: View) -> Array:
+        if view.named is None:
+            named = np.zeros(len(view.rows.live), bool)
+            named[view.rows.numbers(self._storage.members.named(view.space.key))] = True
+            view.named = named
+        return view.named
+
+    def percentiles(self, view: View, scores: Array, metric: Metric) -> list[float] | list[None]:
+        if view.rows.size < metrics.FEWEST_FOR_STATISTICS:
+            return [None] * len(scores)
+        if metric not in view.pairs:
+            with self._lock:
+                view.pairs[metric] = self._pair_scores(view, metric)
+        return background.percentiles(view.pairs[metric], scores)
+
+    def _rows(self, space: SpaceRow) -> Rows:
+        try:
+            return self._cache.current(space)
+        except OSError:
+            # The store's disk is full or read-only, which must not keep anyone from searching.
+            with layout.disk_errors(self._storage.root):
+                self._spare_folder = tempfile.TemporaryDirectory(prefix="manifold-cache-")
+                self._cache = RowCache(self._storage, self._model, Path(self._spare_folder.name))
+                return self._cache.current(space)
+
+    def _moments(self, view: View) -> Moments:
+        with self._lock:
+            view.moments = view.moments or Moments.of(view.rows)
+            return view.moments
+
+    def _pair_scores(self, view: View, metric: Metric) -> Array:
+        rows = view.rows
+        seqs = self._storage.members.with_lowest_ids(view.space.key, background.SAMPLE)
+        sample = rows.numbers(seqs)
+        if metric == "standardized":
+            return background.standardized_pair_scores(rows, sample, self._moments(view))
+        if self._background is None or self._background.generation != rows.generation:
+            self._background = Background(rows)
+        return self._background.pair_scores(rows, sample, metric)

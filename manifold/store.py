@@ -1,0 +1,217 @@
+"""The one way in. It wires the parts together and holds no logic of its own."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Self, Unpack
+
+from manifold.ingest import batch, edits
+from manifold.ingest.batch import Progress
+from manifold.ingest.sources import Paths
+from manifold.lineage.lineage import Lineage
+from manifold.schemas import limits
+from manifold.schemas.documents import StatePage, all_pages
+from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.search import Comparison, Filters, Hits, Pair, Selection
+from manifold.schemas.states import Model, Ref, Space, State
+from manifold.schemas.words import Conversation, Metric, Policy, Site
+from manifold.search.searcher import Searcher
+from manifold.storage import Storage, listing, refs
+
+
+def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
+    """Open the store in the folder `path`, creating it if it is missing."""
+    return Store(Storage(Path(path).expanduser().resolve(), create=create))
+
+
+class Store:
+    """A folder of States. Any number of threads and processes may use one at once.
+
+    A call that returns has put its change on disk. Get one with `manifold.open`.
+    """
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._searcher = Searcher(storage)
+        self.path = storage.root
+        self.lineage = Lineage(storage)
+
+    def __repr__(self) -> str:
+        return f"<Store {self.path}>"
+
+    def __len__(self) -> int:
+        return self._storage.states.count()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Let go of files and memory. There is nothing to flush."""
+        self._searcher.close()
+        self._storage.close()
+
+    def ingest(
+        self,
+        paths: Paths,
+        model: str | None = None,
+        layer: int | None = None,
+        *,
+        as_model: str | None = None,
+        conversation_prefix: str = "",
+        restore: bool = False,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> IngestReport:
+        """Read deposits, alias files and transcripts from files and folders.
+
+        A bad file goes into the report's `failed` and the rest go on. `model` and `layer` only
+        fill in what a file omits, and `as_model` overrides it. `restore` revives what you removed.
+        """
+        options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
+        report = IngestReport()
+        return batch.ingest(
+            self._storage, batch.read_paths(paths, report, progress), options, report
+        )
+
+    def add(
+        self,
+        tensor: object,
+        model: str,
+        layer: int,
+        name: str | None = None,
+        parents: Ref | Iterable[Ref] = (),
+        policy: Policy | None = None,
+        origin: str | None = None,
+        *,
+        site: Site = "residual",
+        session: str | None = None,
+    ) -> State:
+        """Store a numpy or torch tensor, [width] or [rows, width]; more than one row is a trace.
+
+        Each call makes a new State, unless it repeats an earlier call's tensor and `origin`.
+        """
+        provenance = edits.Provenance(model, layer, policy, origin, site, session)
+        return edits.add(self._storage, tensor, provenance, name, parents)
+
+    def add_many(
+        self,
+        matrix: object,
+        model: str,
+        layer: int,
+        *,
+        policy: Policy | None = None,
+        origin: str | None = None,
+        site: Site = "residual",
+        session: str | None = None,
+    ) -> list[str]:
+        """Store a State for each row, all or none, and return their ids in order."""
+        provenance = edits.Provenance(model, layer, policy, origin, site, session)
+        return edits.add_many(self._storage, matrix, provenance)
+
+    def get(self, ref: Ref) -> State:
+        """The State with this name, id, id prefix or request id. `REF@31` picks a layer."""
+        return refs.resolve(self._storage, ref)
+
+    def states(self, model: str | None = None, named_only: bool = False) -> list[State]:
+        """Every State, in order of arrival."""
+        return all_pages(lambda after: self.page(model, named_only, after=after, limit=limits.PAGE))
+
+    def page(
+        self,
+        model: str | None = None,
+        named_only: bool = False,
+        *,
+        after: str | None = None,
+        limit: int = 1000,
+    ) -> StatePage:
+        """One page of `states`. Pass its `next` as `after` to get the following one."""
+        return listing.page(self._storage, model, named_only, after, limit)
+
+    def name(self, ref: Ref, name: str | None) -> State:
+        """Name or rename a State; None takes its name away. Raises Conflict if it is in use."""
+        return edits.rename(self._storage, ref, name)
+
+    def remove(self, ref: Ref) -> State:
+        """Remove a State. Its children become `broken`, and ingest does not bring it back."""
+        return edits.remove(self._storage, ref)
+
+    def neighbors(
+        self,
+        ref: Ref,
+        k: int = 10,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        conversation: Conversation | None = None,
+        **filters: Unpack[Filters],
+    ) -> Hits:
+        """The k nearest States in the same space, exactly. The State itself is never among them."""
+        among = Selection.of(named_only, filters)
+        return self._searcher.neighbors(ref, k, metric, among, conversation)
+
+    def search(
+        self,
+        vector: object,
+        model: str,
+        layer: int,
+        k: int = 10,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        site: Site = "residual",
+        **filters: Unpack[Filters],
+    ) -> Hits:
+        """The k States nearest to a vector, exactly."""
+        among = Selection.of(named_only, filters)
+        return self._searcher.search(vector, Space(model, layer, site), k, metric, among)
+
+    def mutual_neighbors(
+        self,
+        model: str | None = None,
+        layer: int | None = None,
+        k: int = 1,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        site: Site = "residual",
+        **filters: Unpack[Filters],
+    ) -> list[Pair]:
+        """Pairs in which each State is among the other's k nearest, best first.
+
+        `model` and `layer` may be left out where the store has only one that fits.
+        """
+        space = self._searcher.only_space(model, layer, site)
+        return self._searcher.mutual_neighbors(space, k, metric, Selection.of(named_only, filters))
+
+    def compare(self, a: Ref, b: Ref) -> Comparison:
+        """Two States of one space, under every metric."""
+        return self._searcher.compare(a, b)
+
+    def models(self) -> list[Model]:
+        """Every model, with its width, aliases and States per layer."""
+        with self._storage.read():
+            return [self._storage.models.describe(row) for row in self._storage.models.all()]
+
+    def declare_model(
+        self, name: str, width: int, blocks: int | None = None, architecture: str | None = None
+    ) -> Model:
+        """Fix a model's width before its first State, or record its blocks and architecture."""
+        with self._storage.write():
+            return self._storage.models.declare(name, width, blocks, architecture)
+
+    def alias_model(self, alias: str, model: str) -> Model:
+        """Say that a path or another name means `model`. No id changes."""
+        with self._storage.write():
+            return self._storage.models.alias(alias, model)
+
+    def rename_model(self, model: str, name: str) -> Model:
+        """Give a model a new name. The old one stays as an alias, and no id changes."""
+        with self._storage.write():
+            return self._storage.models.rename(model, name)
+
+    def remove_model(self, model: str) -> Model:
+        """Remove a model and every State of it."""
+        return edits.remove_model(self._storage, model)
