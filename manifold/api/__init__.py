@@ -1,0 +1,1 @@
+"""The HTTP faces: the server, its guards, and the client."""

@@ -1,0 +1,214 @@
+"""`manifold.connect`: a store's calls, over HTTP. A test holds its signatures to Store's."""
+
+from collections.abc import Iterable
+from typing import Any, Self, Unpack
+
+from manifold.api import bodies
+from manifold.api.remote_lineage import RemoteLineage
+from manifold.api.transport import Transport, state_path
+from manifold.codecs import safetensors
+from manifold.ingest import batch, uploads
+from manifold.ingest.batch import Progress
+from manifold.ingest.sources import Paths
+from manifold.schemas import documents, limits, tensors
+from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.records import validated
+from manifold.schemas.search import Comparison, Filters, Hits, Pair, Selection
+from manifold.schemas.states import Model, Ref, State, ref_list, ref_text
+from manifold.schemas.words import Conversation, Metric, Policy, Site
+
+
+def connect(
+    url: str = "http://127.0.0.1:8750", api_key: str | None = None, *, timeout: float = 600
+) -> "RemoteStore":
+    """The store that `manifold serve` offers at `url`."""
+    return RemoteStore(Transport(url, api_key, timeout))
+
+
+class RemoteStore:
+    """The calls, results and errors of `Store`, which documents them. `ingest` uploads."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._call = transport.call
+        self.url = transport.url
+        self.lineage = RemoteLineage(transport)
+
+    def __repr__(self) -> str:
+        return f"<RemoteStore {self.url}>"
+
+    def __len__(self) -> int:
+        return self.page(limit=1).total
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def ingest(
+        self,
+        paths: Paths,
+        model: str | None = None,
+        layer: int | None = None,
+        *,
+        as_model: str | None = None,
+        conversation_prefix: str = "",
+        restore: bool = False,
+        dry_run: bool = False,
+        progress: Progress | None = None,
+    ) -> IngestReport:
+        options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
+        report = IngestReport()
+        for archive in uploads.pack(batch.read_paths(paths, report, progress), report):
+            report.extend(self._call(IngestReport, "POST", "/v1/ingest", options, archive))
+        return report
+
+    def add(
+        self,
+        tensor: object,
+        model: str,
+        layer: int,
+        name: str | None = None,
+        parents: Ref | Iterable[Ref] = (),
+        policy: Policy | None = None,
+        origin: str | None = None,
+        *,
+        site: Site = "residual",
+        session: str | None = None,
+    ) -> State:
+        shared = _provenance(model, layer, policy, origin, site, session)
+        new = validated(bodies.NewState, name=name, parents=ref_list(parents), **dict(shared))
+        return self._call(State, "POST", "/v1/tensors", new, _file(tensor))
+
+    def add_many(
+        self,
+        matrix: object,
+        model: str,
+        layer: int,
+        *,
+        policy: Policy | None = None,
+        origin: str | None = None,
+        site: Site = "residual",
+        session: str | None = None,
+    ) -> list[str]:
+        new = _provenance(model, layer, policy, origin, site, session)
+        if tensors.has_no_rows(matrix):
+            return []
+        return self._call(documents.IdList, "POST", "/v1/tensors/rows", new, _file(matrix)).ids
+
+    def get(self, ref: Ref) -> State:
+        return self._call(State, "GET", state_path(ref))
+
+    def states(self, model: str | None = None, named_only: bool = False) -> list[State]:
+        return documents.all_pages(
+            lambda after: self.page(model, named_only, after=after, limit=limits.PAGE)
+        )
+
+    def page(
+        self,
+        model: str | None = None,
+        named_only: bool = False,
+        *,
+        after: str | None = None,
+        limit: int = 1000,
+    ) -> documents.StatePage:
+        query = {"model": model, "named_only": named_only, "after": after, "limit": limit}
+        return self._call(documents.StatePage, "GET", "/v1/states", query)
+
+    def name(self, ref: Ref, name: str | None) -> State:
+        new = validated(bodies.NewName, name=name)
+        return self._call(State, "PUT", state_path(ref, "/name"), send=new)
+
+    def remove(self, ref: Ref) -> State:
+        return self._call(State, "DELETE", state_path(ref))
+
+    def neighbors(
+        self,
+        ref: Ref,
+        k: int = 10,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        conversation: Conversation | None = None,
+        **filters: Unpack[Filters],
+    ) -> Hits:
+        asked = _asked(k, metric, named_only, filters)
+        question = validated(bodies.NeighborsQuestion, conversation=conversation, **asked)
+        path = state_path(ref, "/neighbors")
+        return self._call(documents.Neighbors, "GET", path, question).hits()
+
+    def search(
+        self,
+        vector: object,
+        model: str,
+        layer: int,
+        k: int = 10,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        site: Site = "residual",
+        **filters: Unpack[Filters],
+    ) -> Hits:
+        asked = _asked(k, metric, named_only, filters, model=model, layer=layer, site=site)
+        question = validated(
+            bodies.VectorQuestion, vector=tensors.as_query(vector).tolist(), **asked
+        )
+        return self._call(documents.Neighbors, "POST", "/v1/search", send=question).hits()
+
+    def mutual_neighbors(
+        self,
+        model: str | None = None,
+        layer: int | None = None,
+        k: int = 1,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        site: Site = "residual",
+        **filters: Unpack[Filters],
+    ) -> list[Pair]:
+        asked = _asked(k, metric, named_only, filters, model=model, layer=layer, site=site)
+        question = validated(bodies.MutualQuestion, **asked)
+        return self._call(documents.PairList, "GET", "/v1/mutual-neighbors", question).pairs
+
+    def compare(self, a: Ref, b: Ref) -> Comparison:
+        return self._call(Comparison, "GET", "/v1/compare", {"a": ref_text(a), "b": ref_text(b)})
+
+    def models(self) -> list[Model]:
+        return self._call(documents.ModelList, "GET", "/v1/models").models
+
+    def declare_model(
+        self, name: str, width: int, blocks: int | None = None, architecture: str | None = None
+    ) -> Model:
+        declaration = validated(
+            bodies.Declaration, name=name, width=width, blocks=blocks, architecture=architecture
+        )
+        return self._call(Model, "POST", "/v1/models", send=declaration)
+
+    def alias_model(self, alias: str, model: str) -> Model:
+        change = validated(bodies.ModelAlias, alias=alias, model=model)
+        return self._call(Model, "POST", "/v1/models/alias", send=change)
+
+    def rename_model(self, model: str, name: str) -> Model:
+        change = validated(bodies.ModelRename, model=model, name=name)
+        return self._call(Model, "POST", "/v1/models/rename", send=change)
+
+    def remove_model(self, model: str) -> Model:
+        return self._call(Model, "DELETE", "/v1/models", {"model": model})
+
+
+def _file(tensor: object) -> bytes:
+    return safetensors.encode({"tensor": tensors.as_matrix(tensor)})
+
+
+def _provenance(*values: object) -> bodies.NewRows:
+    return validated(bodies.NewRows, **dict(zip(bodies.NewRows.model_fields, values, strict=True)))
+
+
+def _asked(
+    k: int, metric: Metric, named_only: bool, filters: Filters, **space: object
+) -> dict[str, Any]:
+    return {"k": k, "metric": metric, **Selection.of(named_only, filters)._asdict(), **space}

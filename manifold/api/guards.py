@@ -1,0 +1,106 @@
+"""Who may reach a server, and how much they may send. Every HTTP face sits behind these."""
+
+import hmac
+import ipaddress
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from manifold.api.replies import refusal
+from manifold.schemas import limits
+from manifold.schemas.errors import Forbidden, ManifoldError, TooLarge, Unauthorized
+
+_OPEN_PATHS = {"/healthz", "/docs", "/openapi.json"}
+_PORT = re.compile(r":\d*$")
+
+
+@dataclass(frozen=True)
+class Keys:
+    write: str | None = field(default=None, repr=False)
+    read: str | None = field(default=None, repr=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.write or self.read)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Guards:
+    def __init__(
+        self, app: ASGIApp, keys: Keys, reading_posts: Collection[str], uploads: Collection[str]
+    ) -> None:
+        """`reading_posts` are POST paths that change nothing; `uploads` may carry large bodies."""
+        self._app = app
+        self._keys = keys
+        self._reading_posts = reading_posts
+        self._uploads = uploads
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        limit = limits.BODY_BYTES if scope["path"] in self._uploads else limits.JSON_BODY_BYTES
+        try:
+            if not self._keys:
+                _require_local_caller(headers)
+            elif scope["path"] not in _OPEN_PATHS:
+                self._require_key(headers, scope)
+            _require_size(int(headers.get("content-length", 0)), limit)
+        except ManifoldError as error:
+            return await refusal(error)(scope, receive, send)
+        return await self._app(scope, _limited(receive, limit), send)
+
+    def _require_key(self, headers: Headers, scope: Scope) -> None:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        may_write, may_read = (
+            scheme.lower() == "bearer"
+            and bool(key)
+            and hmac.compare_digest(given.strip().encode("latin-1"), str(key).encode())
+            for key in (self._keys.write, self._keys.read)
+        )
+        if not (may_write or may_read):
+            raise Unauthorized("This server wants a key. Send `Authorization: Bearer <key>`.")
+        if not (may_write or scope["method"] == "GET" or scope["path"] in self._reading_posts):
+            raise Forbidden("That key may only read. Use the server's write key.")
+
+
+def _require_local_caller(headers: Headers) -> None:
+    """A web page can aim a browser at loopback, directly or by rebinding its own host name."""
+    host = headers.get("host", "localhost")
+    if not is_loopback(_PORT.sub("", host)):
+        raise Forbidden(
+            "A server without a key answers only to localhost. Use that name, or start the "
+            "server with MANIFOLD_API_KEY set."
+        )
+    if headers.get("origin", f"http://{host}") != f"http://{host}":
+        raise Forbidden(
+            "A server without a key does not answer other web pages. Start it with "
+            "MANIFOLD_API_KEY set."
+        )
+
+
+def _require_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"The body is over this route's limit of {limit:,} bytes. Send it in parts.")
+
+
+def _limited(receive: Receive, limit: int) -> Receive:
+    """A chunked body does not announce its length, so it is counted as it comes."""
+    received = 0
+
+    async def counting() -> Message:
+        nonlocal received
+        message = await receive()
+        received += len(message.get("body", b""))
+        _require_size(received, limit)
+        return message
+
+    return counting

@@ -1,0 +1,49 @@
+"""Replies, and the one shape that every error has."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from manifold.schemas.documents import Failure, Problem
+from manifold.schemas.errors import InvalidInput, ManifoldError, NotFound
+
+_PROBLEMS_SHOWN = 5
+
+
+def reply(
+    document: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    """Serialised directly: the records are valid already, and FastAPI would check them again."""
+    return Response(document.model_dump_json(), status, headers, "application/json")
+
+
+def refusal(error: ManifoldError) -> Response:
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
+    return reply(Failure.of(error), error.status, headers)
+
+
+def shape_errors(app: FastAPI) -> None:
+    @app.exception_handler(ManifoldError)
+    async def expected(request: Request, error: ManifoldError) -> Response:
+        return refusal(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        problems = [
+            f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+            for problem in error.errors()[:_PROBLEMS_SHOWN]
+        ]
+        return refusal(InvalidInput(f"{'; '.join(problems)}. /docs describes each route."))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        if isinstance(error.__cause__, ManifoldError):  # A guard stopped the reading of the body.
+            return refusal(error.__cause__)
+        code = {404: NotFound.code, 405: "method_not_allowed"}.get(error.status_code)
+        problem = Problem(
+            code=code or InvalidInput.code, message=f"{error.detail}. /docs lists the routes."
+        )
+        return reply(Failure(error=problem), error.status_code, error.headers)

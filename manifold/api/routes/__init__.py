@@ -1,0 +1,1 @@
+"""The store's routes. Each parses, calls the store, and replies."""

@@ -1,0 +1,71 @@
+"""The store's HTTP service."""
+
+import socket
+
+import uvicorn
+from fastapi import FastAPI, Response
+from fastapi.responses import RedirectResponse
+from starlette.types import ASGIApp
+
+import manifold
+from manifold.api.guards import Guards, Keys, is_loopback
+from manifold.api.replies import shape_errors
+from manifold.api.routes import lineage, models, search, states, uploads
+from manifold.schemas.documents import Failure
+from manifold.schemas.errors import Forbidden, Unavailable
+from manifold.store import Store
+
+
+def create_app(store: Store, keys: Keys) -> FastAPI:
+    app = FastAPI(
+        title="Manifold",
+        summary="A store and retrieval service for residual-stream activations.",
+        version=manifold.__version__,
+        redoc_url=None,
+        responses={"4XX": {"model": Failure, "description": "A refusal, with its cause and cure."}},
+    )
+
+    @app.get("/healthz", tags=["server"])
+    def health() -> dict[str, str | int]:
+        """Whether the catalog answers."""
+        len(store)
+        return {"status": "ok", "version": manifold.__version__}
+
+    @app.get("/", include_in_schema=False)
+    def home() -> Response:
+        return RedirectResponse("/docs")
+
+    # `states` goes last, since its `{ref}` would take the others' suffixes for part of a ref.
+    for part in (search, lineage, uploads, models, states):
+        app.include_router(part.router(store), prefix="/v1")
+    shape_errors(app)
+    app.add_middleware(Guards, keys, search.READING_POSTS, uploads.PATHS)
+    return app
+
+
+def listen(host: str, port: int, keys: Keys) -> socket.socket:
+    """Bind now, so that a port in use is a clear error and port 0 has a known number."""
+    if not keys and not is_loopback(host):
+        raise Forbidden(
+            f"Serving on {host} would open the store to the network. Set MANIFOLD_API_KEY (and, "
+            "for readers, MANIFOLD_READ_KEY), or leave --host out."
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+    except OSError as error:
+        raise Unavailable(
+            f"Cannot listen on {host} port {port} ({error.strerror}). Choose another with --port."
+        ) from None
+    # Without this a reply's body waits 40 ms for the acknowledgement of its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def server_for(app: ASGIApp) -> uvicorn.Server:
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=30))

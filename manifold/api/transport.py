@@ -1,0 +1,96 @@
+"""The client's side of a request. A refusal is raised as the error that the server raised."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from manifold.api.bodies import Body
+from manifold.codecs import sigcap
+from manifold.schemas import checks, identity, limits
+from manifold.schemas.documents import Failure
+from manifold.schemas.errors import Damaged, InvalidInput, TooLarge, Unavailable, error_class
+from manifold.schemas.states import Payload, Ref, State, ref_text
+
+Document = TypeVar("Document", bound=BaseModel)
+
+
+def state_path(ref: Ref, suffix: str = "") -> str:
+    # Dots are escaped too, or a ref of ".." would be read as a step up the path.
+    return f"/v1/states/{quote(ref_text(ref), safe='').replace('.', '%2E')}{suffix}"
+
+
+class Transport:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise InvalidInput(f"{checks.quoted(url)} is not a URL. Try http://127.0.0.1:8750.")
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise InvalidInput("The key holds a line break or a non-ASCII character. Check it.")
+        self.url = url.rstrip("/")
+        self._options: dict[str, Any] = {
+            "base_url": self.url,
+            "headers": {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {},
+            "timeout": httpx.Timeout(timeout, connect=10),
+        }
+        self._client = httpx.Client(**self._options)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def call(
+        self,
+        document: type[Document],
+        method: str,
+        path: str,
+        query: BaseModel | Mapping[str, Any] | None = None,
+        send: Body | bytes | None = None,
+    ) -> Document:
+        content = self._request(method, path, query, send)
+        try:
+            return document.model_validate_json(content, context=self._load)
+        except ValidationError:
+            raise Unavailable(f"{self.url} does not answer as Manifold. Check the URL.") from None
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        query: BaseModel | Mapping[str, Any] | None = None,
+        send: Body | bytes | None = None,
+    ) -> bytes:
+        if self._client.is_closed:  # As with a local store, a State's tensor outlives `close`.
+            self._client = httpx.Client(**self._options)
+        content = send.model_dump_json().encode() if isinstance(send, Body) else send
+        if content and len(content) > limits.BODY_BYTES:
+            raise TooLarge(f"One request may carry {limits.BODY_BYTES:,} bytes. Send it in parts.")
+        try:
+            response = self._client.request(
+                method,
+                path,
+                params={name: v for name, v in dict(query or {}).items() if v is not None},
+                content=content,
+                headers={"Content-Type": "application/json"} if isinstance(send, Body) else None,
+            )
+        except (httpx.TransportError, httpx.InvalidURL) as error:
+            raise Unavailable(
+                f"No answer from {self.url} ({error}). Check that `manifold serve` runs there."
+            ) from error
+        if response.is_success:
+            return response.content
+        try:
+            problem = Failure.model_validate_json(response.content).error
+        except ValidationError:
+            raise Unavailable(
+                f"{self.url} answered {response.status_code} without a reason. Check the URL and "
+                "the server's log."
+            ) from None
+        raise error_class(problem.code)(problem.message, problem.candidates)
+
+    def _load(self, state: State) -> Payload:
+        deposit = sigcap.decode(self._request("GET", state_path(state, "/tensor")))
+        payload = sigcap.drafts(deposit, model=state.model, layer=None, source=None)[0].payload
+        if identity.content_hash(payload.tensor.tobytes()) != state.hash:
+            raise Damaged(f"The tensor of {state} was altered on the way. Fetch it again.")
+        return payload

@@ -1,0 +1,57 @@
+"""The command line: parse, call, print.
+
+Commands import the store only when they run, which keeps `--help` quick.
+"""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import manifold
+from manifold.cli import demo, ingest, lineage, models, search, serve, states
+from manifold.cli.session import JsonOption, Session, StoreOption
+
+app = typer.Typer(
+    help="Store, search and trace a transformer's residual-stream activations (States).",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for part in (demo, ingest, states, search, lineage, serve):
+    app.add_typer(part.app)
+app.add_typer(models.app, name="model")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"manifold {manifold.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _shared_options(
+    context: typer.Context,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    context.obj = Session(store, as_json)
+
+
+def main() -> None:
+    # Lance would print its own log beside the sentence that explains the failure.
+    os.environ.setdefault("LANCE_LOG", "error")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    app(prog_name="manifold")

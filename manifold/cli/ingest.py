@@ -1,0 +1,99 @@
+"""`manifold ingest`."""
+
+import contextlib
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import manifold
+from manifold.cli import terminal
+from manifold.cli.session import Session, command
+from manifold.schemas.checks import counted
+
+if TYPE_CHECKING:
+    from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
+
+app = typer.Typer()
+
+_SHOWN_IN_A_GROUP = 3
+_WATCH_SECONDS = 1.0
+# What differs between two refusals of one kind: their numbers, names and file names.
+_PARTICULARS = re.compile(r"(?<=name )'[^']*'|\S+\.safetensors|\b[\d,.]*\d\b")
+
+
+@command(app)
+def ingest(
+    session: Session,
+    paths: Annotated[list[str], typer.Argument(help="Files or folders.")],
+    model: Annotated[str | None, typer.Option(help="For files that name no model.")] = None,
+    layer: Annotated[int | None, typer.Option(help="For files that name no layer.")] = None,
+    as_model: Annotated[str | None, typer.Option(help="Override the files' model.")] = None,
+    conversation_prefix: Annotated[
+        str, typer.Option(help="Put this before each conversation's name.")
+    ] = "",
+    restore: Annotated[
+        bool, typer.Option("--restore", help="Revive removed States, cut edges and old names.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and store nothing.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep going until Ctrl-C.")] = False,
+) -> None:
+    """Read deposits, alias files and transcripts. Safe to repeat."""
+    from manifold.schemas.ingest import IngestOptions
+
+    options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
+    if watch and (dry_run or restore):
+        raise typer.BadParameter("--watch cannot go with --dry-run or --restore.")
+    if watch:
+        return _watch(session, paths, options)
+    with _target(session, dry_run) as store, terminal.progress("Ingesting") as progress:
+        report = store.ingest(paths, **dict(options), progress=progress)
+    session.show(report, summary(report, dry_run=dry_run))
+    raise typer.Exit(1 if report.failed else 0)
+
+
+@contextlib.contextmanager
+def _target(session: Session, dry_run: bool) -> Iterator["manifold.Store"]:
+    """A dry run writes nothing, so it does not create the store either."""
+    with contextlib.ExitStack() as stack:
+        try:
+            store = session.open(create=not dry_run)
+        except manifold.NotFound:
+            store = manifold.open(stack.enter_context(tempfile.TemporaryDirectory()))
+        yield stack.enter_context(store)
+
+
+def _watch(session: Session, paths: list[str], options: "IngestOptions") -> None:
+    from manifold.ingest.watch import watch
+
+    with session.open(create=True) as store, contextlib.suppress(KeyboardInterrupt):
+        terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
+        for report in watch(store._storage, paths, options, _WATCH_SECONDS):
+            if report.added or report.turns or report.named or report.failed:
+                session.show(report, summary(report))
+
+
+def summary(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:
+    yield (
+        f"{'Would add' if dry_run else 'Added'} {counted(len(report.added), 'State')}, "
+        f"{counted(report.turns, 'turn')} and {counted(len(report.named), 'name')}; "
+        f"{len(report.skipped):,} skipped, {len(report.failed):,} refused."
+    )
+    for group in _grouped(report.skipped):
+        more = f" (and {len(group) - 1:,} more like it)" if len(group) > 1 else ""
+        yield f"  skipped {group[0].path}{more}: {group[0].reason}"
+    for group in _grouped(report.failed):
+        for notice in group[:_SHOWN_IN_A_GROUP]:
+            yield f"  REFUSED {notice.path}: {notice.reason}"
+        if len(group) > _SHOWN_IN_A_GROUP:
+            yield f"  REFUSED {len(group) - _SHOWN_IN_A_GROUP:,} more like that; --json lists all."
+
+
+def _grouped(notices: "list[Notice]") -> "list[list[Notice]]":
+    groups: defaultdict[str, list[Notice]] = defaultdict(list)
+    for notice in notices:
+        groups[_PARTICULARS.sub("", notice.reason)].append(notice)
+    return list(groups.values())

@@ -1,0 +1,98 @@
+"""`manifold model`."""
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import manifold
+from manifold.cli import terminal
+from manifold.cli.session import Session, command
+from manifold.schemas.checks import counted
+
+if TYPE_CHECKING:
+    from manifold.schemas.states import Model
+
+app = typer.Typer(help="List, declare, alias, rename and remove models.", no_args_is_help=True)
+
+ModelArgument = Annotated[str, typer.Argument(help="The model's name, or an alias of it.")]
+
+
+@command(app, "list")
+def list_models(session: Session) -> None:
+    """List models, with their States per layer."""
+    from manifold.schemas.documents import ModelList
+
+    models = session.open().models()
+    lines = [line for model in models for line in _describe(model)]
+    session.show(ModelList(models=models), lines or ["No models yet."])
+
+
+def _describe(model: "Model") -> Iterator[str]:
+    facts = [
+        f"{model.width} wide",
+        model.blocks and counted(model.blocks, "block"),
+        model.architecture,
+        counted(model.states, "State"),
+    ]
+    yield f"{model.name}: {', '.join(str(fact) for fact in facts if fact)}"
+    for alias in model.aliases:
+        yield f"  also {alias}"
+    for count in model.layers:
+        site = "" if count.site == "residual" else f" ({count.site})"
+        yield f"  layer {count.layer}{site}: {count.states:,}"
+
+
+@command(app)
+def declare(
+    session: Session,
+    model: ModelArgument,
+    width: Annotated[int, typer.Option(help="The residual stream's width.")],
+    blocks: Annotated[int | None, typer.Option(help="How many decoder blocks.")] = None,
+    architecture: Annotated[str | None, typer.Option(help="Such as gemma4.")] = None,
+) -> None:
+    """Fix a model's width ahead, or record its blocks and architecture."""
+    declared = session.open(create=True).declare_model(model, width, blocks, architecture)
+    session.show(declared, _describe(declared))
+
+
+@command(app)
+def alias(
+    session: Session,
+    alias: Annotated[str, typer.Argument(help="A path on another host, or another name.")],
+    model: ModelArgument,
+) -> None:
+    """Say that ALIAS means MODEL. No id changes."""
+    changed = session.open().alias_model(alias, model)
+    session.show(changed, _describe(changed))
+
+
+@command(app)
+def rename(
+    session: Session,
+    model: ModelArgument,
+    name: Annotated[str, typer.Argument(help="The new name.")],
+) -> None:
+    """Rename a model. The old name stays as an alias."""
+    changed = session.open().rename_model(model, name)
+    session.show(changed, _describe(changed))
+
+
+@command(app)
+def rm(
+    session: Session,
+    model: ModelArgument,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Remove a model and every State of it."""
+    store = session.open()
+    models = store._storage.models
+    doomed = models.describe(models.get(model))
+    if doomed.states and not yes:
+        loss = f"This removes {doomed.name} and its {counted(doomed.states, 'State')}."
+        if not sys.stdin.isatty():
+            raise manifold.Conflict(f"{loss} Add --yes to go ahead.")
+        typer.confirm(terminal.plain(f"{loss} Go ahead?"), abort=True, err=True)
+    removed = store.remove_model(model)
+    session.show(removed, [f"Removed {removed.name} and {counted(removed.states, 'State')}."])

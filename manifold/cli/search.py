@@ -1,0 +1,113 @@
+"""`manifold neighbors`, `mutual` and `compare`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from manifold.cli import terminal
+from manifold.cli.session import RefArgument, Session, command
+from manifold.schemas.checks import counted
+from manifold.schemas.words import Conversation, Metric, Policy, Site
+
+if TYPE_CHECKING:
+    from manifold.schemas.search import Comparison, Hits, Pair
+
+app = typer.Typer()
+
+MetricOption = Annotated[Metric, typer.Option(help="How to score.")]
+NamedOnly = Annotated[bool, typer.Option("--named-only", help="Only named States.")]
+PolicyOption = Annotated[Policy | None, typer.Option(help="Only this token policy.")]
+SessionOption = Annotated[str | None, typer.Option("--session", help="Only this session label.")]
+Since = Annotated[str | None, typer.Option(metavar="TIME", help="Captured at or after (UTC).")]
+Until = Annotated[str | None, typer.Option(metavar="TIME", help="Captured before (UTC).")]
+
+
+@command(app)
+def neighbors(
+    session: Session,
+    ref: RefArgument,
+    k: Annotated[int, typer.Option("-k", help="How many.")] = 10,
+    metric: MetricOption = "cosine",
+    named_only: NamedOnly = False,
+    conversation: Annotated[
+        Conversation | None, typer.Option(help="Only inside, or outside, REF's conversation.")
+    ] = None,
+    policy: PolicyOption = None,
+    label: SessionOption = None,
+    since: Since = None,
+    until: Until = None,
+) -> None:
+    """Find a State's nearest neighbours, exactly."""
+    from manifold.schemas.documents import Neighbors
+    from manifold.schemas.search import Filters
+
+    filters = Filters(policy=policy, session=label, since=since, until=until)
+    hits = session.open().neighbors(
+        ref, k, metric, named_only, conversation=conversation, **filters
+    )
+    session.show(Neighbors.of(hits), ranking(hits))
+
+
+def ranking(hits: "Hits") -> Iterator[str]:
+    header = ("", hits.metric, "percentile", "State", "conversation", "request")
+    rows = [
+        (rank, *_score(hit.score, hit.percentile), s, s.conversation, s.request_id)
+        for rank, hit in enumerate(hits, 1)
+        for s in [hit.state]
+    ]
+    if rows:
+        yield from terminal.table([header, *rows], right=(0, 1, 2))
+    yield f"From a pool of {counted(hits.pool, 'State')}."
+
+
+def _score(score: float, percentile: float | None) -> tuple[str, str]:
+    return f"{score:.6f}", "-" if percentile is None else f"{percentile:.1f}"
+
+
+@command(app)
+def mutual(
+    session: Session,
+    model: Annotated[str | None, typer.Option(help="Needed if the store has several.")] = None,
+    layer: Annotated[int | None, typer.Option(help="Needed if the model has several.")] = None,
+    site: Annotated[Site, typer.Option(help="Where in the layer.")] = "residual",
+    k: Annotated[int, typer.Option("-k", help="Each is among the other's k nearest.")] = 1,
+    metric: MetricOption = "cosine",
+    named_only: NamedOnly = False,
+    policy: PolicyOption = None,
+    label: SessionOption = None,
+    since: Since = None,
+    until: Until = None,
+) -> None:
+    """Find pairs of States that are each other's nearest."""
+    from manifold.schemas.documents import PairList
+    from manifold.schemas.search import Filters
+
+    filters = Filters(policy=policy, session=label, since=since, until=until)
+    store = session.open()
+    pairs = store.mutual_neighbors(model, layer, k, metric, named_only, site=site, **filters)
+    session.show(PairList(pairs=pairs), _pairs(pairs, metric))
+
+
+def _pairs(pairs: "list[Pair]", metric: Metric) -> Iterator[str]:
+    rows = [(*_score(pair.score, pair.percentile), pair.a, pair.b) for pair in pairs]
+    if rows:
+        yield from terminal.table([(metric, "percentile", "State", "State"), *rows], right=(0, 1))
+    yield f"{counted(len(pairs), 'mutual pair')}."
+
+
+@command(app)
+def compare(session: Session, a: RefArgument, b: RefArgument) -> None:
+    """Score two States under every metric."""
+    comparison = session.open().compare(a, b)
+    session.show(comparison, _comparison(comparison))
+
+
+def _comparison(found: "Comparison") -> Iterator[str]:
+    yield f"{found.a} and {found.b}, in {found.a.space}"
+    scores = {"cosine": found.cosine, "standardized": found.standardized, "dot": found.dot}
+    rows = [(metric, *_score(s.score, s.percentile)) for metric, s in scores.items() if s]
+    yield from terminal.table([("metric", "score", "percentile"), *rows], right=(1, 2))
+    yield f"Norms {found.norms[0]:.6g} and {found.norms[1]:.6g}; distance {found.distance:.6g}."
+    if found.identical:
+        yield "Their tensors are identical, bit for bit."

@@ -1,0 +1,98 @@
+"""What every command shares: which store, whether to print JSON, and how to fail."""
+
+import functools
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import manifold
+from manifold.cli import terminal
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+StoreOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--store",
+        metavar="FOLDER",
+        help="The store. Default: $MANIFOLD_STORE, else your data folder.",
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+RefArgument = Annotated[
+    str,
+    typer.Argument(help="A name, an id (8 digits or more) or a request id; REF@31 for a layer."),
+]
+
+Command = Callable[..., None]
+
+
+def data_folder() -> Path:
+    import platformdirs
+
+    return platformdirs.user_data_path("manifold", appauthor=False)
+
+
+@dataclass(frozen=True)
+class Session:
+    store: Path | None
+    as_json: bool
+
+    @property
+    def store_path(self) -> Path:
+        return Path(self.store or os.environ.get("MANIFOLD_STORE") or data_folder() / "store")
+
+    def open(self, *, create: bool = False) -> "manifold.Store":
+        return manifold.open(self.store_path, create=create)
+
+    def show(self, document: "BaseModel", lines: Iterable[str]) -> None:
+        """Print the document under --json, else the lines."""
+        if self.as_json:
+            print(json.dumps(document.model_dump(mode="json"), allow_nan=False), flush=True)
+        else:
+            terminal.show(lines)
+
+    def fail(self, error: manifold.ManifoldError) -> None:
+        from manifold.schemas.documents import Failure
+
+        self.show(Failure.of(error), [])
+        terminal.warn(str(error))
+        raise typer.Exit(1)
+
+
+def command(app: typer.Typer, name: str | None = None) -> Callable[[Command], Command]:
+    """Register a function whose first parameter is the Session.
+
+    It gains --store and --json, so that they work after the command as well as before it.
+    """
+
+    def register(function: Command) -> Command:
+        def run(
+            context: typer.Context,
+            *,
+            store: StoreOption = None,
+            as_json: JsonOption = False,
+            **arguments: Any,
+        ) -> None:
+            session = Session(store or context.obj.store, as_json or context.obj.as_json)
+            try:
+                function(session, **arguments)
+            except manifold.ManifoldError as error:
+                session.fail(error)
+
+        context, *shared, _ = inspect.signature(run).parameters.values()
+        _, *own = inspect.signature(function).parameters.values()
+        functools.update_wrapper(run, function, assigned=("__name__", "__doc__"))
+        run.__signature__ = inspect.Signature([context, *own, *shared])  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in (context, *own, *shared)}
+        app.command(name)(run)
+        return function
+
+    return register

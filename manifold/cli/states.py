@@ -1,0 +1,95 @@
+"""`manifold ls`, `show`, `name` and `rm`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from manifold.cli import terminal
+from manifold.cli.session import RefArgument, Session, command
+from manifold.schemas.checks import counted
+
+if TYPE_CHECKING:
+    from manifold.schemas.documents import StatePage
+    from manifold.schemas.states import State
+
+app = typer.Typer()
+
+
+@command(app)
+def ls(
+    session: Session,
+    model: Annotated[str | None, typer.Option(help="Only this model's States.")] = None,
+    named_only: Annotated[bool, typer.Option("--named-only", help="Only named States.")] = False,
+    limit: Annotated[int, typer.Option(help="States on a page.")] = 1000,
+    after: Annotated[str | None, typer.Option(help="Go on from the page before.")] = None,
+) -> None:
+    """List States, in order of arrival."""
+    page = session.open().page(model, named_only, after=after, limit=limit)
+    session.show(page, _listing(page))
+
+
+def _listing(page: "StatePage") -> Iterator[str]:
+    header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "captured (UTC)")
+    rows = [
+        (s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s))
+        for s in page.states
+    ]
+    if rows:
+        yield from terminal.table([header, *rows], right=(3, 5))
+    more = f" Showing {len(rows):,}; go on with --after {page.next}." if page.next else ""
+    yield f"{counted(page.total, 'State')}.{more}"
+
+
+@command(app)
+def show(session: Session, ref: RefArgument) -> None:
+    """Show a State's provenance."""
+    state = session.open().get(ref)
+    session.show(state, _details(state))
+
+
+def _details(state: "State") -> Iterator[str]:
+    yield str(state)
+    truncated = ", truncated by the engine" if state.truncated else ""
+    facts = {
+        "id": state.id,
+        "space": state.space,
+        "architecture": state.architecture,
+        "tensor": f"[{state.rows}, {state.width}] {state.dtype}{truncated}",
+        "policy": state.policy,
+        "not searched": state.flag and f"its float32 vector is flagged: {state.flag}",
+        "ancestry": state.ancestry,
+        "conversation": state.conversation,
+        "request": state.request_id,
+        "session": state.session,
+        "captured": f"{_time(state)} UTC",
+        "tier": state.tier,
+        "source": state.source,
+        "hash": state.hash,
+    }
+    yield from terminal.table((f"  {key}", fact) for key, fact in facts.items() if fact)
+
+
+def _time(state: "State") -> str:
+    return f"{state.created_at:%Y-%m-%d %H:%M:%S}"
+
+
+@command(app)
+def name(
+    session: Session,
+    ref: RefArgument,
+    name: Annotated[str | None, typer.Argument(help="The new name.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Take its name away.")] = False,
+) -> None:
+    """Name or rename a State."""
+    if clear == (name is not None):
+        raise typer.BadParameter("Give either a NAME or --clear.")
+    state = session.open().name(ref, name)
+    session.show(state, [f"{state} has no name now." if clear else f"Named {state}."])
+
+
+@command(app)
+def rm(session: Session, ref: RefArgument) -> None:
+    """Remove a State. Its children become `broken`."""
+    state = session.open().remove(ref)
+    session.show(state, [f"Removed {state}."])
