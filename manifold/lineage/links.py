@@ -14,12 +14,9 @@ def link(storage: Storage, parent: Ref, child: Ref, kind: EdgeKind = "declared")
     """A parent that is given by its full id may arrive later."""
     younger = refs.resolve(storage, child)
     parent_text = ref_text(parent).strip()
-    awaited = (
-        names.FULL_ID.fullmatch(parent_text)
-        and not refs.lookup(storage, parent_text)
-        and not storage.states.tombstones([parent_text])
-    )
-    older = None if awaited else refs.resolve(storage, parent)
+    older = refs.lookup(storage, parent_text)
+    if older is None and not _may_arrive(storage, parent_text):
+        raise refs.not_found(storage, parent_text)
     edge = EdgeRow(younger.id, older.id if older else parent_text, kind)
     match obstacle(storage, edge):
         case "model" if older:
@@ -35,6 +32,10 @@ def link(storage: Storage, parent: Ref, child: Ref, kind: EdgeKind = "declared")
     storage.edges.put(edge)
     ancestry.refresh(storage, [edge.child])
     return Edge(parent=edge.parent, child=edge.child, kind=kind)
+
+
+def _may_arrive(storage: Storage, ref: str) -> bool:
+    return bool(names.FULL_ID.fullmatch(ref)) and not storage.states.tombstones([ref])
 
 
 def unlink(storage: Storage, parent: Ref, child: Ref) -> None:
@@ -76,8 +77,7 @@ def record(storage: Storage, edge: EdgeRow) -> GapCode | None:
 
 
 def obstacle(storage: Storage, edge: EdgeRow) -> GapCode | None:
-    models = {state.model for state in storage.states.by_ids([edge.parent, edge.child])}
-    if len(models) > 1 and edge.kind != "mapped":
+    if edge.kind != "mapped" and storage.edges.crosses_models(edge):
         return "model"
     return "cycle" if _descends(storage, edge.parent, edge.child) else None
 

@@ -12,7 +12,7 @@ Layer = Annotated[int, AfterValidator(checks.layer_number)]
 
 
 class IngestOptions(Record):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", defer_build=False)
 
     model: ModelString | None = Field(
         default=None, description="Fills in a model that the source omits."

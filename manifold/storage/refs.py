@@ -19,7 +19,7 @@ def resolve(storage: Storage, ref: Ref) -> State:
     with storage.read():
         if state := lookup(storage, text):
             return state
-        raise _not_found(storage, text)
+        raise not_found(storage, text)
 
 
 def lookup(storage: Storage, text: str) -> State | None:
@@ -83,7 +83,7 @@ def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
     return same_policy if len(found) == 1 and same_policy else at_layer
 
 
-def _not_found(storage: Storage, text: str) -> NotFound:
+def not_found(storage: Storage, text: str) -> NotFound:
     match = _AT_LAYER.fullmatch(text)
     base = match[1] if match else text
     if removed := storage.states.tombstones_called(base):

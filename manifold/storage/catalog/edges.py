@@ -60,6 +60,13 @@ class Edges:
         )
         return [(EdgeRow(*row[:4]), bool(row[4])) for row in rows]
 
+    def crosses_models(self, edge: EdgeRow) -> bool:
+        sql = (
+            "SELECT min(model) != max(model) FROM states CROSS JOIN spaces ON key = space "
+            "WHERE id = ? OR id = ?"
+        )
+        return bool(self._db.value(sql, edge.parent, edge.child))
+
     def put(self, edge: EdgeRow) -> None:
         self._db.run("INSERT OR REPLACE INTO edges VALUES (?, ?, ?, ?)", *edge)
 

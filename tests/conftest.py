@@ -1,0 +1,83 @@
+import json
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from typer.testing import CliRunner
+
+import manifold
+from manifold.cli import app
+from tests.support import ROOT, serving
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI a skipped test is a failed one, unless it needs a GPU."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and "gpu" not in item.keywords:
+        report.outcome = "failed"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    """No test may find, or make, the store of whoever runs it."""
+    monkeypatch.setattr("platformdirs.user_data_path", lambda *_, **__: home / "manifold")
+    home = tmp_path_factory.mktemp("home")
+    for name in ("MANIFOLD_STORE", "MANIFOLD_API_KEY", "MANIFOLD_READ_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    return home
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the evaluation data in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def local(tmp_path):
+    with manifold.open(tmp_path / "store") as store:
+        yield store
+
+
+@pytest.fixture
+def url(local):
+    with serving(local) as address:
+        yield address
+
+
+@pytest.fixture(params=["local", "remote"])
+def store(request, local):
+    """Each test that takes this runs twice: in process, and through a real server."""
+    if request.param == "local":
+        yield local
+    else:
+        with manifold.connect(request.getfixturevalue("url")) as remote:
+            yield remote
+
+
+@pytest.fixture
+def inbox(tmp_path):
+    (tmp_path / "inbox").mkdir()
+    return tmp_path / "inbox"
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run a command on the `local` store's folder, and require its exit status."""
+
+    def run(*arguments, status=0):
+        words = ["--store", tmp_path / "store", *arguments]
+        result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return json.loads(result.stdout) if "--json" in arguments else result.output
+
+    return run

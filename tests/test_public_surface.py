@@ -1,0 +1,75 @@
+"""Programs depend on these names. Add to the pinned list; never take from it."""
+
+import inspect
+import re
+from pathlib import Path
+
+import typer.main
+
+import manifold
+from manifold.api.guards import Keys
+from manifold.api.remote_lineage import RemoteLineage
+from manifold.api.server import create_app
+from manifold.cli import app
+from manifold.lineage.lineage import Lineage
+from tests.support import ROOT
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+
+
+def methods(kind):
+    """Each public method's parameters, without their annotations."""
+    found = {}
+    for name, function in inspect.getmembers(kind, inspect.isfunction):
+        if not name.startswith("_"):
+            parameters = list(inspect.signature(function).parameters.values())[1:]
+            found[name] = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    return found
+
+
+def commands(group=None, prefix="manifold"):
+    for name, command in (group or typer.main.get_command(app)).commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{prefix} {name}")
+        else:
+            yield f"{prefix} {name}", command
+
+
+def routes(store):
+    paths = create_app(store, Keys()).openapi()["paths"]
+    return [f"{method.upper()} {path}" for path in paths for method in paths[path]]
+
+
+def surface(store):
+    for name in manifold.__all__:
+        fields = getattr(getattr(manifold, name), "model_fields", ())
+        yield " ".join([f"manifold.{name}", *fields])
+    for prefix, kind in [("store", manifold.Store), ("store.lineage", Lineage)]:
+        yield from (f"{prefix}.{name}{signature}" for name, signature in methods(kind).items())
+    for name, command in commands():
+        yield " ".join([name, *(opt for p in command.params for opt in p.opts + p.secondary_opts)])
+    yield from routes(store)
+
+
+def test_the_surface_is_the_pinned_one(local, tmp_path):
+    found = "".join(f"{line}\n" for line in surface(local))
+    (tmp_path / PINNED.name).write_text(found)
+    assert found == PINNED.read_text(), f"If the change only adds, copy {tmp_path / PINNED.name}"
+
+
+def test_the_remote_store_has_the_same_calls():
+    assert methods(manifold.RemoteStore) == methods(manifold.Store)
+    assert methods(RemoteLineage) == methods(Lineage)
+
+
+def test_the_manual_mentions_every_call_command_and_route(local):
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    calls = [*methods(manifold.Store), *methods(Lineage)]
+    wanted = [f".{name}(" for name in calls] + [name for name, _ in commands()] + routes(local)
+    assert [name for name in wanted if name not in manual] == []
+
+
+def test_links_in_the_manual_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(p, link) for p in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", p.read_text())]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
