@@ -179,6 +179,18 @@ def test_a_malformed_line_is_reported_by_file_and_line(store, inbox, line, words
     assert refusal.reason.startswith("Line 4") and words in refusal.reason
 
 
+def test_a_broken_alias_file_is_reported_by_line(store, inbox):
+    (inbox / "n.json").write_text(ALIASES.replace('tensors"', 'tensors",'), encoding="utf-8")
+    assert store.ingest(inbox).failed[0].reason.startswith(("Line 3 ", "Line 4 "))
+
+
+def test_null_content_and_a_data_frames_numbers(ingest):
+    turn = {"conversation": 7.0, "role": "assistant", "content": None, "token_ids": [330.0]}
+    assert ingest(turns=[turn]).turns == 1
+    clean = {"conversation": "7", "speaker": "assistant", "text": "", "token_ids": [330]}
+    assert ingest(turns=[clean]).turns == 0
+
+
 def test_a_line_still_being_written_holds_back_only_itself(store, inbox):
     (inbox / "t.jsonl").write_text(CLEAN[:-20], encoding="utf-8")
     report = store.ingest(inbox)

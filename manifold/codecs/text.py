@@ -65,7 +65,9 @@ def _skip(text: str, offset: int) -> int:
 def _malformed(error: Exception, line: int, *, is_last: bool) -> InvalidInput:
     if not isinstance(error, json.JSONDecodeError):
         return InvalidInput(f"Line {line} is nested too deeply, or holds a huge number. Mend it.")
-    place = "" if error.lineno == line else f"line {error.lineno}, "
-    problem = f"Line {line} is not valid JSON ({error.msg}: {place}column {error.colno})."
+    if error.doc.split("\n", line)[line - 1].strip() == "{":
+        line = error.lineno  # The record is indented over many lines.
+    place = f" at column {error.colno}" if error.lineno == line else ""
+    problem = f"Line {line} is not valid JSON ({error.msg.removesuffix(' at')}{place})."
     cure = "Mend it, or if the file is still being written, ingest it again later."
     return (UnfinishedRecord if is_last else InvalidInput)(f"{problem} {cure}")

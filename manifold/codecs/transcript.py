@@ -28,11 +28,13 @@ def decode(data: bytes) -> Iterator[TurnDraft]:
 def _fields(record: object) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise InvalidInput(f"A turn is a JSON object, not {checks.quoted(record)}. Mend the line.")
-    fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    fields = {key.strip().lower(): value for key, value in record.items()}
     for other, usual in _OTHER_SPELLINGS.items():
         if other in fields:
             fields.setdefault(usual, fields[other])
-    missing = [key for key in ("conversation", "speaker", "text") if key not in fields]
+    if fields.get("text", "") is None:
+        fields["text"] = ""  # A reply that only calls a tool has null content.
+    missing = [key for key in ("conversation", "speaker", "text") if fields.get(key) is None]
     if missing:
         raise InvalidInput(
             f"The turn has no {' or '.join(map(repr, missing))}. Every turn needs "
@@ -57,14 +59,24 @@ def _turn(line: int, fields: dict[str, Any]) -> TurnDraft:
         request_ids=tuple(dict.fromkeys(filter(None, passes))),
         parent=_optional(fields.get("parent"), "parent"),
         tokenizer=_optional(fields.get("tokenizer"), "tokenizer"),
-        tokens=u24.encode(fields["token_ids"]) if "token_ids" in fields else None,
+        tokens=_tokens(fields.get("token_ids")),
     )
+
+
+def _tokens(token_ids: object) -> bytes | None:
+    if isinstance(token_ids, list):
+        token_ids = list(map(_without_point, token_ids))
+    return None if token_ids is None else u24.encode(token_ids)
+
+
+def _without_point(value: object) -> object:
+    """Data frames write whole numbers as 7.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _label(value: object, key: str) -> str:
     """Labels are often written as numbers: conversation 7, turn 12, a Unix time."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    value = _without_point(value)
     return checks.label(str(value) if type(value) in (int, float) else value, repr(key)).strip()
 
 

@@ -119,7 +119,7 @@ def read(file: Found, stream: BinaryIO, size: int) -> Source:
         data += stream.read(header_end - len(data))
     kind = _kind(file.path, data)
     if kind is None:
-        raise _unknown(file)
+        raise _unknown(file) if data.strip() else Skip("empty", "It is empty.")
     if size > limits.FILE_BYTES:
         raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
     return Source(shown_path(file.path), kind, data + stream.read())
