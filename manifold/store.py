@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
-from manifold.ingest import batch, edits
+from manifold.ingest import batch, edits, transcripts
 from manifold.ingest.batch import Progress
 from manifold.ingest.sources import Paths
 from manifold.lineage.lineage import Lineage
-from manifold.schemas import limits
+from manifold.schemas import limits, tensors
 from manifold.schemas.documents import StatePage, all_pages
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.search import Comparison, Filters, Hits, Pair, Selection
@@ -138,6 +138,13 @@ class Store:
         """Remove a State. Its children become `broken`, and ingest does not bring it back."""
         return edits.remove(self._storage, ref)
 
+    def forget(self, conversation: str) -> int:
+        """Drop a conversation's turns and turn edges, so that a corrected transcript can be read.
+
+        Its States stay. Returns how many turns went.
+        """
+        return transcripts.forget(self._storage, conversation)
+
     def neighbors(
         self,
         ref: Ref,
@@ -166,7 +173,27 @@ class Store:
     ) -> Hits:
         """The k States nearest to a vector, exactly."""
         among = Selection.of(named_only, filters)
-        return self._searcher.search(vector, Space(model, layer, site), k, metric, among)
+        space = Space(model, layer, site)
+        return self._searcher.search(tensors.as_query(vector), space, k, metric, among)[0]
+
+    def search_many(
+        self,
+        vectors: object,
+        model: str,
+        layer: int,
+        k: int = 10,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        site: Site = "residual",
+        **filters: Unpack[Filters],
+    ) -> list[Hits]:
+        """`search` for each row of `vectors`, all on the same moment of the store."""
+        among = Selection.of(named_only, filters)
+        if tensors.has_no_rows(vectors):
+            return []
+        space = Space(model, layer, site)
+        return self._searcher.search(tensors.as_queries(vectors), space, k, metric, among)
 
     def mutual_neighbors(
         self,

@@ -50,6 +50,9 @@ def test_errors_have_one_shape(web, local):
     assert refusal(web.get("/v1/states/Alone/ancestors")) == (409, "no_ancestry")
     assert refusal(web.get("/v1/states/Alone/neighbors?k=ten")) == (422, "invalid_input")
     assert refusal(web.get("/v1/states/Alone/neighbors?sesion=a")) == (422, "invalid_input")
+    assert refusal(web.delete("/v1/states/Alone?layer=9")) == (422, "invalid_input")
+    assert "Content-Type" in web.post("/v1/search", data={"model": "m"}).text
+    assert "--data-binary" in web.post("/v1/states", files={"file": b"x"}).text
     assert refusal(web.get("/v1/states?after=x")) == (422, "invalid_input")
     assert refusal(web.post("/v1/search", content=nan, headers=json)) == (422, "invalid_input")
     assert refusal(web.post("/v1/search", content="{", headers=json)) == (422, "invalid_input")

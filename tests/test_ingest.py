@@ -146,7 +146,8 @@ def test_what_the_user_did_outlives_ingest_until_restore(store, inbox):
     assert (report.added, report.failed, store.states()) == ([], [], edited)
     assert {"removed", "cut", "changed"} <= set(codes(report.skipped))
 
-    assert store.ingest(inbox, restore=True).added == [original[3].id]
+    report = store.ingest(inbox, restore=True)
+    assert (report.added, report.restored_edges) == ([original[3].id], 1)
     assert store.states() == original
 
 

@@ -76,6 +76,26 @@ def test_renaming_keeps_ids_and_later_files_follow(store, inbox):
     assert (len(report.added), len(report.failed)) == (2, 1)
 
 
+def test_a_file_without_a_model_is_one_state_under_any_of_the_models_names(store, inbox):
+    built = write_deposit(inbox, "", model="", token_reduce="built")
+    first = store.ingest(built, model="org/m")
+    assert first.new_models == ["org/m"]
+    store.rename_model("org/m", "gemma")
+    assert store.ingest(built, model="gemma").added == []
+    store.remove(*first.added)
+    assert store.ingest(built, model="gemma").added == []
+    assert store.ingest(built, model="gemma", restore=True).added == first.added
+
+
+def test_a_wrong_width_or_alias_can_be_corrected(store, inbox):
+    store.declare_model("a", 5), store.declare_model("b", 8)
+    assert store.declare_model("a", 8).width == 8
+    store.alias_model("/x/org/m", "b"), store.alias_model("/x/org/m", "a")
+    path = write_deposit(inbox, "r", model="/x/org/m")
+    assert store.get(*store.ingest(path).added).model == "a"
+    assert "under a" in store.ingest(path, as_model="b").failed[0].reason
+
+
 def test_models_are_never_merged(store):
     store.add([1], model="a", layer=0), store.add([1], model="b", layer=0)
     for merge in (store.alias_model, store.rename_model):

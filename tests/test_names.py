@@ -1,7 +1,7 @@
 import pytest
 
 import manifold
-from tests.support import ids, write_deposit
+from tests.support import ids, write_aliases, write_deposit
 
 
 def add(store, name=None, **options):
@@ -89,6 +89,17 @@ def test_request_refs_and_layers(store, inbox):
 def test_a_completion_id_finds_what_the_engine_made_of_it(store, inbox, request_id):
     (added,) = store.ingest(write_deposit(inbox, request_id)).added
     assert store.get("cmpl-x").id == added
+
+
+def test_a_request_does_not_slide_to_another_layer_after_a_removal(store, inbox):
+    path = write_deposit(inbox, "a", layers=(1, 2))
+    store.ingest(path)
+    store.remove("a\n")
+    for ref in ("a", "a@2"):
+        with pytest.raises(manifold.NotFound, match="was removed"):
+            store.remove(ref)
+    assert store.ingest(write_aliases(inbox / "n.json", {"Ghost": path})).named == []
+    assert store.get("a@1").name is None
 
 
 def test_a_request_id_may_hold_what_a_name_may_not(store, inbox):

@@ -91,6 +91,7 @@ def test_filters_apply_before_the_cut(store, inbox):
         2,
     )
     assert nearest(since=3 * 3600, policy="last") == (["e"], 1)
+    assert (nearest(since="1971"), nearest(until="1971")) == (([], 0), (["b"], 4))
     assert nearest(conversation="same") == (["c"], 1)
     assert nearest(conversation="other") == (["b"], 3)
     with pytest.raises(manifold.InvalidInput, match="no recorded conversation"):

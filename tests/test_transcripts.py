@@ -76,7 +76,7 @@ def test_a_reply_of_several_passes(store, ingest):
 
 def test_a_reply_without_a_request_id_is_a_gap_until_it_gets_one(store, ingest):
     ingest("ab", chat("c", None, "b"))
-    with pytest.raises(manifold.NoAncestry, match="c#1 is a reply with no request id"):
+    with pytest.raises(manifold.NoAncestry, match="c#2 is a reply with no request id"):
         store.lineage.ancestors("b")
     ingest(turns=chat("c", "a", "b"))
     assert above(store, "b") == ["a"]
@@ -87,6 +87,49 @@ def test_a_completion_id_that_fits_two_requests_is_not_guessed(store, ingest):
     assert ancestries(store, "b") == ["recorded"]
     ingest(["1_chatcmpl-a"])
     assert ancestries(store, "0_chatcmpl-a-0123abcd", "b") == ["unknown", "broken"]
+
+
+def test_the_full_request_id_settles_an_ambiguous_one(store, ingest):
+    ingest(["0_chatcmpl-a", "1_chatcmpl-a", "b", "c"], chat("c", "chatcmpl-a", "b"))
+    ingest(turns=chat("c", "1_chatcmpl-a-0123abcd", ["b", "c"]))
+    ingest(turns=chat("c", "chatcmpl-a", "b"))
+    assert above(store, "b") == above(store, "c") == ["1_chatcmpl-a"]
+
+
+def test_a_mistyped_transcript_can_be_forgotten_and_read_again(store, ingest):
+    ingest("ab", chat("c", "typo", "b"))
+    assert store.forget("c") == 4
+    assert (ancestries(store, "b"), store.get("b").conversation) == (["unknown"], None)
+    ingest(turns=chat("c", "a", "b"))
+    assert above(store, "b") == ["a"]
+    with pytest.raises(manifold.NotFound):
+        store.forget("d")
+
+
+@pytest.mark.parametrize(
+    ("speakers", "ancestry"),
+    [("user claude user assistant", "broken"), ("system Ana Bo Gemma", "root")],
+)
+def test_a_turn_that_may_be_a_reply_rules_out_a_root(store, ingest, speakers, ancestry):
+    turns = [{"conversation": "c", "speaker": who, "text": "Hi."} for who in speakers.split()]
+    turns[-1]["request_id"] = "a"
+    ingest("a", turns)
+    assert ancestries(store, "a") == [ancestry]
+
+
+def test_unknown_fields_and_waiting_parents_are_reported(ingest):
+    report = ingest(turns=chat("c", "a", parent_id="x") + chat("d", "b", parent="Nobody"))
+    assert [notice.code for notice in report.skipped] == ["unknown_field", "waiting"]
+    assert "'parent_id'" in report.skipped[0].reason
+
+
+def test_no_state_takes_the_place_of_a_removed_parent(store, ingest):
+    ingest("abc")
+    store.remove(store.name("a", "Fork"))
+    ingest(turns=chat("branch", "b", parent="Fork"))
+    store.name("c", "Fork")
+    with pytest.raises(manifold.NoAncestry, match="was removed"):
+        store.lineage.ancestors("b")
 
 
 def test_a_transcript_cannot_close_a_cycle(store, ingest):

@@ -10,7 +10,7 @@ from manifold.codecs import safetensors
 from manifold.ingest import batch, uploads
 from manifold.ingest.batch import Progress
 from manifold.ingest.sources import Paths
-from manifold.schemas import documents, limits, tensors
+from manifold.schemas import checks, documents, limits, tensors
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.records import validated
 from manifold.schemas.search import Comparison, Filters, Hits, Pair, Selection
@@ -126,6 +126,10 @@ class RemoteStore:
     def remove(self, ref: Ref) -> State:
         return self._call(State, "DELETE", state_path(ref))
 
+    def forget(self, conversation: str) -> int:
+        named = {"conversation": checks.label(conversation, "A name")}
+        return self._call(documents.Forgotten, "DELETE", "/v1/conversations", named).turns
+
     def neighbors(
         self,
         ref: Ref,
@@ -155,7 +159,7 @@ class RemoteStore:
     ) -> Hits:
         asked = _asked(k, metric, named_only, filters, model=model, layer=layer, site=site)
         question = validated(
-            bodies.VectorQuestion, vector=tensors.as_query(vector).tolist(), **asked
+            bodies.VectorQuestion, vector=tensors.as_query(vector)[0].tolist(), **asked
         )
         return self._call(documents.Neighbors, "POST", "/v1/search", send=question).hits()
 
@@ -204,11 +208,19 @@ def _file(tensor: object) -> bytes:
     return safetensors.encode({"tensor": tensors.as_matrix(tensor)})
 
 
-def _provenance(*values: object) -> bodies.NewRows:
-    return validated(bodies.NewRows, **dict(zip(bodies.NewRows.model_fields, values, strict=True)))
+def _provenance(model: str, layer: int, *values: object) -> bodies.NewRows:
+    fields = zip(
+        bodies.NewRows.model_fields, (model, checks.layer_number(layer), *values), strict=True
+    )
+    return validated(bodies.NewRows, **dict(fields))
 
 
 def _asked(
     k: int, metric: Metric, named_only: bool, filters: Filters, **space: object
 ) -> dict[str, Any]:
-    return {"k": k, "metric": metric, **Selection.of(named_only, filters)._asdict(), **space}
+    return {
+        "k": checks.whole_number(k, "k", 1, limits.NEIGHBORS),
+        "metric": metric,
+        **Selection.of(named_only, filters)._asdict(),
+        **space,
+    }

@@ -36,6 +36,8 @@ def shape_errors(app: FastAPI) -> None:
             f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
             for problem in error.errors()[:_PROBLEMS_SHOWN]
         ]
+        if isinstance(error.body, bytes):
+            problems = ["Send the body as JSON, with `Content-Type: application/json`"]
         return refusal(InvalidInput(f"{'; '.join(problems)}. /docs describes each route."))
 
     @app.exception_handler(HTTPException)

@@ -3,7 +3,7 @@
 import socket
 
 import uvicorn
-from fastapi import FastAPI, Response
+from fastapi import Depends, FastAPI, Response
 from fastapi.responses import RedirectResponse
 from starlette.types import ASGIApp
 
@@ -11,6 +11,7 @@ import manifold
 from manifold.api.guards import Guards, Keys, is_loopback
 from manifold.api.replies import shape_errors
 from manifold.api.routes import lineage, models, search, states, uploads
+from manifold.api.strict_query import refuse_unknown_parameters
 from manifold.schemas.documents import Failure
 from manifold.schemas.errors import Forbidden, Unavailable
 from manifold.store import Store
@@ -22,6 +23,7 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         summary="A store and retrieval service for residual-stream activations.",
         version=manifold.__version__,
         redoc_url=None,
+        dependencies=[Depends(refuse_unknown_parameters)],
         responses={"4XX": {"model": Failure, "description": "A refusal, with its cause and cure."}},
     )
 

@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -49,18 +50,30 @@ def ingest(
         raise typer.BadParameter("--watch cannot go with --dry-run or --restore.")
     if watch:
         return _watch(session, paths, options)
-    with _target(session, dry_run) as store, terminal.progress("Ingesting") as progress:
+    writes = not dry_run and any(Path(path).expanduser().exists() for path in paths)
+    with _target(session, create=writes) as store, terminal.progress("Ingesting") as progress:
         report = store.ingest(paths, **dict(options), progress=progress)
     session.show(report, summary(report, dry_run=dry_run))
     raise typer.Exit(1 if report.failed else 0)
 
 
+@command(app)
+def forget(
+    session: Session, conversation: Annotated[str, typer.Argument(help="Its name.")]
+) -> None:
+    """Drop a conversation's turns, to ingest it afresh. Its States stay."""
+    from manifold.schemas.documents import Forgotten
+
+    turns = session.open().forget(conversation)
+    session.show(Forgotten(turns=turns), [f"Forgot {counted(turns, 'turn')}."])
+
+
 @contextlib.contextmanager
-def _target(session: Session, dry_run: bool) -> Iterator["manifold.Store"]:
-    """A dry run writes nothing, so it does not create the store either."""
+def _target(session: Session, *, create: bool) -> Iterator["manifold.Store"]:
+    """An ingest that will write nothing does not create the store either."""
     with contextlib.ExitStack() as stack:
         try:
-            store = session.open(create=not dry_run)
+            store = session.open(create=create)
         except manifold.NotFound:
             store = manifold.open(stack.enter_context(tempfile.TemporaryDirectory()))
         yield stack.enter_context(store)
@@ -82,6 +95,10 @@ def summary(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:
         f"{counted(report.turns, 'turn')} and {counted(len(report.named), 'name')}; "
         f"{len(report.skipped):,} skipped, {len(report.failed):,} refused."
     )
+    for model in report.new_models:
+        yield f"  new model {model}"
+    if report.restored_edges:
+        yield f"  {counted(report.restored_edges, 'cut edge')} restored"
     for group in _grouped(report.skipped):
         more = f" (and {len(group) - 1:,} more like it)" if len(group) > 1 else ""
         yield f"  skipped {group[0].path}{more}: {group[0].reason}"

@@ -30,7 +30,7 @@ def ls(
 
 
 def _listing(page: "StatePage") -> Iterator[str]:
-    header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "captured (UTC)")
+    header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)")
     rows = [
         (s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s))
         for s in page.states
@@ -62,7 +62,7 @@ def _details(state: "State") -> Iterator[str]:
         "conversation": state.conversation,
         "request": state.request_id,
         "session": state.session,
-        "captured": f"{_time(state)} UTC",
+        "time": f"{_time(state)} UTC",
         "tier": state.tier,
         "source": state.source,
         "hash": state.hash,
@@ -92,4 +92,4 @@ def name(
 def rm(session: Session, ref: RefArgument) -> None:
     """Remove a State. Its children become `broken`."""
     state = session.open().remove(ref)
-    session.show(state, [f"Removed {state}."])
+    session.show(state, [f"Removed {state} from {state.space}."])

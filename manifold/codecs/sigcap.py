@@ -85,8 +85,7 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
     residual = tensors.as_matrix(deposit.tensors["residual"])
     policy = _policy(metadata)
     positions, rows_by_layer = _index(deposit, len(residual))
-    stated_time = metadata.get("created_at")
-    created_at = checks.unix_seconds(stated_time, "created_at") if stated_time else time.time()
+    created_at = _time(metadata.get("created_at"))
     site = checks.one_of(metadata.get("manifold.site", "residual"), Site, "site")
 
     result = []
@@ -122,6 +121,15 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
             )
         )
     return result
+
+
+def _time(stated: str | None) -> float:
+    if not stated:
+        return time.time()
+    try:
+        return checks.unix_seconds(float(stated), "Its created_at")
+    except ValueError:
+        return checks.unix_seconds(stated, "Its created_at")
 
 
 def _optional(metadata: dict[str, str], key: str) -> str | None:

@@ -11,6 +11,8 @@ from manifold.schemas.turns import TurnDraft
 
 _OPENING = re.compile(r"""["'](conversation|speaker|role)\s*["']\s*:\s*[^\s\[{]""", re.IGNORECASE)
 _OTHER_SPELLINGS = {"role": "speaker", "content": "text"}
+_FIELDS = {"conversation", "speaker", "text", "id", "time", "request_id", "parent", "tokenizer"}
+_FIELDS |= {"token_ids", *_OTHER_SPELLINGS}
 
 
 def looks_like(preview: str) -> bool:
@@ -60,6 +62,7 @@ def _turn(line: int, fields: dict[str, Any]) -> TurnDraft:
         parent=_optional(fields.get("parent"), "parent"),
         tokenizer=_optional(fields.get("tokenizer"), "tokenizer"),
         tokens=_tokens(fields.get("token_ids")),
+        unknown_fields=frozenset(fields.keys() - _FIELDS),
     )
 
 

@@ -4,7 +4,7 @@ from manifold.codecs import aliases, sigcap
 from manifold.ingest.sources import Skip, Source, note
 from manifold.lineage import turn_edges
 from manifold.schemas import names
-from manifold.schemas.errors import Conflict, InvalidInput
+from manifold.schemas.errors import Conflict, InvalidInput, NotFound
 from manifold.schemas.ingest import IngestReport
 from manifold.schemas.states import State
 from manifold.storage import Storage, refs
@@ -30,7 +30,8 @@ def apply_waiting(storage: Storage, report: IngestReport) -> None:
                 report.named.append(name)
             except (Skip, Conflict, InvalidInput) as problem:
                 storage.aliases.put(name, deposit, waiting=False)
-                note(report, deposit, problem)
+                reason = f"Its alias, {name!r}, was not applied. {problem}"
+                note(report, deposit, Skip("changed", reason))
     turn_edges.resolve_branches(storage)
 
 
@@ -59,7 +60,10 @@ def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
     if not states:
         storage.aliases.put(name, deposit, waiting=True)
         raise Skip("waiting", f"The name {name!r} waits for its deposit, {deposit}.")
-    state = refs.only(refs.deepest(states), deposit)
+    try:
+        state = refs.only(refs.of_request(storage, states), deposit)
+    except NotFound:
+        raise Skip("removed", f"The name {name!r} is for a State that was removed.") from None
     by_hand = storage.aliases.was_renamed(state.id)
     if (state.name or by_hand) and not (restore and by_hand):
         raise Skip(

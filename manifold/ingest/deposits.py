@@ -1,6 +1,6 @@
 """Ingesting sigcap deposits, many to a commit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from manifold.codecs import sigcap
 from manifold.ingest import arrivals
@@ -17,6 +17,7 @@ from manifold.storage.catalog.models import ModelRow
 class Decoded:
     path: str
     drafts: list[Draft]
+    names_its_model: bool
 
 
 def decode(source: Source, options: IngestOptions) -> Decoded:
@@ -29,13 +30,15 @@ def decode(source: Source, options: IngestOptions) -> Decoded:
     if model is None:
         raise InvalidInput("It does not say which model it is from. Give --model.")
     drafts = sigcap.drafts(deposit, model=model, layer=options.layer, source=source.file_name)
-    return Decoded(source.path, drafts)
+    return Decoded(source.path, drafts, deposit.model is not None)
 
 
 def store(
     storage: Storage, batch: list[Decoded], options: IngestOptions, report: IngestReport
 ) -> None:
     """Inside a write. A file is taken whole or not at all."""
+    batch = [file if file.names_its_model else _as_known(storage, file) for file in batch]
+    known_models = {model.key for model in storage.models.all()}
     ids = [draft.id for file in batch for draft in file.drafts]
     present = storage.states.present(ids)
     removed = set() if options.restore else {t.id for t in storage.states.tombstones(ids)}
@@ -52,11 +55,32 @@ def store(
             if any(draft.id in removed for draft in file.drafts):
                 raise Skip("removed", "A State from it was removed. --restore brings it back.")
             if not fresh:
-                raise Skip("present", "It is already in the store.")
+                raise _already_there(storage, file, options)
         except (Skip, Conflict, Incompatible, InvalidInput) as problem:
             note(report, file.path, problem)
     arrivals.store(storage, admitted)
     report.added += [draft.id for _, draft in admitted]
+    report.new_models += [m.name for m in storage.models.all() if m.key not in known_models]
+
+
+def _as_known(storage: Storage, file: Decoded) -> Decoded:
+    """The user's word for the model is in the id, so try each word for it that was used before."""
+    first = file.drafts[0]
+    for word in storage.models.words_for(first.payload.source_model):
+        drafts = [replace(d, payload=replace(d.payload, source_model=word)) for d in file.drafts]
+        if storage.states.present([drafts[0].id]) or storage.states.tombstones([drafts[0].id]):
+            return replace(file, drafts=drafts)
+    return file
+
+
+def _already_there(storage: Storage, file: Decoded, options: IngestOptions) -> Skip | Conflict:
+    state = storage.states.by_id(file.drafts[0].id) if options.as_model else None
+    if state and state.model != storage.models.name_of(options.as_model or ""):
+        return Conflict(
+            f"It is already in the store, under {state.model}. To move it, remove its States and "
+            "ingest it with --restore and --as-model."
+        )
+    return Skip("present", "It is already in the store.")
 
 
 class _Admission:

@@ -1,55 +1,96 @@
 """Storing a transcript's turns, and the lineage that their order records. Inside a write."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress, zip_longest
 
 from manifold.codecs import text, transcript
 from manifold.ingest.sources import Skip, Source, note
 from manifold.lineage import turn_edges
-from manifold.schemas import checks
-from manifold.schemas.errors import Conflict, InvalidInput
+from manifold.schemas import checks, names
+from manifold.schemas.errors import Conflict, InvalidInput, NotFound
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.turns import TurnDraft
 from manifold.storage import Storage
 from manifold.storage.catalog.turns import TurnRow
 
+Requests = tuple[str, ...]
+
 _MODEL_SPEAKERS = {"assistant", "model", "ai", "gpt", "bot"}
+_OTHER_SPEAKERS = {"user", "human", "system", "developer", "tool", "function"}
 _COMPARED = ("speaker", "text", "id", "time", "parent", "tokenizer", "tokens")
 
 
 def store(storage: Storage, source: Source, options: IngestOptions, report: IngestReport) -> None:
     """A turn is its position, so a bad line refuses the file: nothing after it can be placed."""
-    conversations: defaultdict[str, list[TurnDraft]] = defaultdict(list)
-    try:
-        for turn in transcript.decode(source.data):
-            conversations[options.conversation_prefix + turn.conversation].append(turn)
-    except text.UnfinishedRecord as unfinished:
-        if not conversations:
-            raise
-        note(report, source.path, unfinished)  # The lines before it are whole.
-
-    added, changed, replies = 0, [], []
+    conversations = _read(source, options.conversation_prefix, report)
+    added, changed, old_replies, old_requests = 0, [], [], []
     with storage.attempt():
         for name, turns in conversations.items():
             _require_distinct(turns)
             stored = storage.turns.of_conversation(name)
-            added += max(0, len(turns) - len(stored))
-            if _merge(storage, name, stored, turns):
+            requests = [tuple(storage.turns.requests(turn.key)) for turn in stored]
+            if _merge(storage, name, list(zip(stored, requests, strict=True)), turns):
                 changed += _order(storage, name)
-            replies += [turn.key for turn in stored if turn.reply == turn.key]
+                old_requests += [request for passes in requests for request in passes]
+            added += max(0, len(turns) - len(stored))
+            old_replies += [turn.key for turn in stored if turn.reply == turn.key]
     report.turns += added
 
-    bound = storage.turns.bound_states(replies)
-    cuts = storage.edges.cuts(bound)
+    bound = storage.turns.bound_states(old_replies)
+    cuts = len(storage.edges.cuts(bound))
     if cuts and options.restore:
         storage.edges.forget_cuts(bound)
-        changed += replies
+        report.restored_edges += cuts
+        changed += old_replies
     turn_edges.resolve_branches(storage)
     turn_edges.relink_replies(storage, changed)
+    turn_edges.relink(storage, old_requests)
+    if added:
+        for remark in _remarks(storage, [t for turns in conversations.values() for t in turns]):
+            note(report, source.path, remark)
     if cuts and not options.restore:
-        edges = checks.counted(len(cuts), "edge")
+        edges = checks.counted(cuts, "edge")
         raise Skip("cut", f"{edges} that it records had been cut. --restore brings them back.")
     if not changed and not added:
         raise Skip("present", "It is already in the store.")
+
+
+def forget(storage: Storage, conversation: str) -> int:
+    """Drop a conversation's turns and the edges that they record, and count the turns."""
+    with storage.write():
+        keys = [t.key for t in storage.turns.of_conversation(checks.label(conversation, "A name"))]
+        if not keys:
+            raise NotFound(
+                f"There is no conversation {checks.quoted(conversation)}. `manifold show` gives "
+                "a State's conversation."
+            )
+        requests = [request for key in keys for request in storage.turns.requests(key)]
+        storage.turns.delete(keys)
+        turn_edges.relink(storage, requests)
+    return len(keys)
+
+
+def _read(source: Source, prefix: str, report: IngestReport) -> dict[str, list[TurnDraft]]:
+    conversations: defaultdict[str, list[TurnDraft]] = defaultdict(list)
+    try:
+        for turn in transcript.decode(source.data):
+            conversations[prefix + turn.conversation].append(turn)
+    except text.UnfinishedRecord as unfinished:
+        if not conversations:
+            raise
+        note(report, source.path, unfinished)  # The lines before it are whole.
+    return conversations
+
+
+def _remarks(storage: Storage, turns: list[TurnDraft]) -> Iterator[Skip]:
+    if unknown := sorted({name for turn in turns for name in turn.unknown_fields}):
+        listed = ", ".join(map(checks.quoted, unknown[:8]))
+        yield Skip("unknown_field", f"These fields mean nothing here and were not kept: {listed}.")
+    unresolved = {ref for _, _, ref in storage.turns.unresolved_branches()}
+    for ref in sorted(unresolved & {turn.parent for turn in turns if turn.parent}):
+        yield Skip("waiting", f"The parent {ref!r} waits for a State that fits that ref.")
 
 
 def _require_distinct(turns: list[TurnDraft]) -> None:
@@ -66,41 +107,72 @@ def _require_distinct(turns: list[TurnDraft]) -> None:
             first_lines[key, value] = turn.line
 
 
-def _merge(storage: Storage, name: str, stored: list[TurnRow], turns: list[TurnDraft]) -> bool:
+def _merge(
+    storage: Storage, name: str, stored: list[tuple[TurnRow, Requests]], turns: list[TurnDraft]
+) -> bool:
     """Store what is new, and say whether anything was."""
     changed = False
     for position, turn in enumerate(turns):
-        if position >= len(stored) or _adds_to(storage, stored[position], turn):
-            storage.turns.put(name, position, turn)
-            changed = True
+        if position < len(stored):
+            old, old_requests = stored[position]
+            turn = replace(turn, request_ids=_more_exact(old, old_requests, turn))
+            if not _adds_to(old, turn) and turn.request_ids == old_requests:
+                continue
+        storage.turns.put(name, position, turn)
+        changed = True
     return changed
 
 
-def _adds_to(storage: Storage, stored: TurnRow, turn: TurnDraft) -> bool:
+def _adds_to(stored: TurnRow, turn: TurnDraft) -> bool:
     """Whether the line fills in a field that the stored turn lacks. It may contradict none."""
     pairs = {field: (getattr(stored, field), getattr(turn, field)) for field in _COMPARED}
-    requests = tuple(storage.turns.requests(stored.key))
-    pairs["request_id"] = (requests or None, turn.request_ids or None)
     for field, (old, new) in pairs.items():
         if old is not None and new is not None and old != new:
-            raise Conflict(
-                f"Line {turn.line} disagrees in its {field} with turn {stored.position} of "
-                f"{stored.conversation!r} in the store. If it is another conversation with the "
-                "same name, ingest it with --conversation-prefix."
-            )
+            raise _disagreement(stored, turn, field)
     return any(old is None and new is not None for old, new in pairs.values())
 
 
+def _more_exact(stored: TurnRow, old_requests: Requests, turn: TurnDraft) -> Requests:
+    """A line may add passes, or give the full request id where a completion id was stored."""
+    merged = []
+    for old, new in zip_longest(old_requests, turn.request_ids):
+        if old is None or (new is not None and old in (new, names.completion_id(new))):
+            merged.append(new)
+        elif new is None or new == names.completion_id(old):
+            merged.append(old)
+        else:
+            raise _disagreement(stored, turn, "request_id")
+    return tuple(merged)
+
+
+def _disagreement(stored: TurnRow, turn: TurnDraft, field: str) -> Conflict:
+    return Conflict(
+        f"Line {turn.line} disagrees in its {field} with turn {stored.position + 1} of "
+        f"{stored.conversation!r} in the store. If it is another conversation with the same name, "
+        "ingest it with --conversation-prefix. If it is a correction, `manifold forget` the "
+        "conversation first."
+    )
+
+
+def _prompters(turns: list[TurnRow], with_request: set[int]) -> set[str]:
+    """Who is known not to be the model. Anyone else's turn may be an uncaptured reply."""
+    speakers = [turn.speaker.casefold() for turn in turns]
+    captured = [turn.key in with_request for turn in turns]
+    opener = next((speaker for speaker in speakers if speaker != "system"), "system")
+    askers = set(compress(speakers, captured[1:]))
+    return (
+        (_OTHER_SPEAKERS | {opener} | askers) - _MODEL_SPEAKERS - set(compress(speakers, captured))
+    )
+
+
 def _order(storage: Storage, name: str) -> list[int]:
-    """Work out which turns are replies and which follows which. Returns those that may differ."""
+    """Work out which turns are replies and which follows which. Returns the replies."""
     turns = storage.turns.of_conversation(name)
-    with_request = {turn.key for turn in turns if storage.turns.requests(turn.key)}
-    # A reply that has no request id still breaks the chain, so it is known by its speaker.
-    speakers = _MODEL_SPEAKERS | {t.speaker.casefold() for t in turns if t.key in with_request}
+    prompters = _prompters(turns, {turn.key for turn in turns if storage.turns.requests(turn.key)})
     replies: list[int] = []
     prompts: list[TurnRow] = []
     for turn in turns:
-        if turn.speaker.casefold() not in speakers:
+        if turn.speaker.casefold() in prompters:
             prompts.append(turn)
             continue
         for member in [*prompts, turn]:
@@ -109,4 +181,7 @@ def _order(storage: Storage, name: str) -> list[int]:
                 storage.turns.set_order(member.key, turn.key, before)
         replies.append(turn.key)
         prompts = []
+    for unanswered in prompts:
+        if unanswered.reply is not None:
+            storage.turns.set_order(unanswered.key, None, None)
     return replies

@@ -15,7 +15,7 @@ def arrived(storage: Storage, drafts: Sequence[Draft], revived: Collection[str])
         if edge.gap in (None, "model"):
             links.record(storage, edge)  # Only now can its two models be compared.
     ancestry.refresh(storage, [*revived, *(edge.child for edge in edges)])
-    turn_edges.relink_requests(storage, filter(None, (draft.request_id for draft in drafts)))
+    turn_edges.relink_around(storage, filter(None, (draft.request_id for draft in drafts)))
     turn_edges.resolve_branches(storage)
 
 

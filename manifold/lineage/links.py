@@ -13,7 +13,7 @@ from manifold.storage.catalog.edges import Direction, EdgeRow, GapCode
 def link(storage: Storage, parent: Ref, child: Ref, kind: EdgeKind = "declared") -> Edge:
     """A parent that is given by its full id may arrive later."""
     younger = refs.resolve(storage, child)
-    parent_text = ref_text(parent).strip()
+    parent_text = ref_text(parent)
     older = refs.lookup(storage, parent_text)
     if older is None and not _may_arrive(storage, parent_text):
         raise refs.not_found(storage, parent_text)
@@ -40,7 +40,7 @@ def _may_arrive(storage: Storage, ref: str) -> bool:
 
 def unlink(storage: Storage, parent: Ref, child: Ref) -> None:
     """Cut every edge between two States. The parent may be one that is missing."""
-    younger, text = refs.resolve(storage, child), ref_text(parent).strip()
+    younger, text = refs.resolve(storage, child), ref_text(parent)
     incoming = storage.edges.into(younger.id)
     edges = [edge for edge in incoming if edge.parent == text]
     if not edges:

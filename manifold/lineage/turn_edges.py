@@ -4,7 +4,6 @@ A State's turn edges are worked out afresh from the transcript whenever either s
 the order in which deposits and transcripts arrive makes no difference.
 """
 
-import contextlib
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
@@ -16,7 +15,7 @@ from manifold.storage.catalog.edges import EdgeRow
 from manifold.storage.catalog.turns import Capture
 
 
-def relink_requests(storage: Storage, request_ids: Iterable[str]) -> None:
+def relink_around(storage: Storage, request_ids: Iterable[str]) -> None:
     """These requests have new States: relink their replies, and the replies that follow."""
     requests = set(request_ids)
     named = storage.turns.replies_naming(requests | {names.completion_id(r) for r in requests})
@@ -26,13 +25,13 @@ def relink_requests(storage: Storage, request_ids: Iterable[str]) -> None:
 
 
 def relink_replies(storage: Storage, replies: Iterable[int]) -> None:
+    relink(storage, [r for reply in sorted(set(replies)) for r in storage.turns.requests(reply)])
+
+
+def relink(storage: Storage, requests: Iterable[str]) -> None:
+    """Bring the States of these requests in line with what the transcripts say now."""
     linker = _Linker(storage)
-    captures = {
-        capture.id: capture
-        for reply in sorted(set(replies))
-        for request in storage.turns.requests(reply)
-        for capture in linker.captures(request)
-    }
+    captures = {capture.id: capture for request in requests for capture in linker.captures(request)}
     for capture in captures.values():
         linker.relink(capture)
     ancestry.refresh(storage, captures)
@@ -42,12 +41,23 @@ def resolve_branches(storage: Storage) -> None:
     """Pin each `parent` ref that now means a State. Later renames do not move it."""
     replies = []
     for turn, reply, ref in storage.turns.unresolved_branches():
-        with contextlib.suppress(Conflict, NotFound):
-            if state := refs.lookup(storage, ref):
-                only_state = None if state.request_id else state.id
-                storage.turns.resolve_branch(turn, state.request_id, only_state)
-                replies.append(reply)
+        if target := _target(storage, ref):
+            storage.turns.resolve_branch(turn, *target)
+            replies.append(reply)
     relink_replies(storage, filter(None, replies))
+
+
+def _target(storage: Storage, ref: str) -> tuple[str | None, str | None] | None:
+    """(request, None) or (None, State). A removed State counts, lest another take its place."""
+    try:
+        state = refs.lookup(storage, ref)
+    except NotFound:
+        state = None
+    except Conflict:
+        return None
+    found = [state] if state else storage.states.tombstones_called(ref)
+    targets = {(s.request_id, None if s.request_id else s.id) for s in found}
+    return targets.pop() if len(targets) == 1 else None
 
 
 class _Linker:
@@ -102,7 +112,7 @@ class _Linker:
             elif branch.state:
                 yield branch.ref, EdgeRow(child.id, branch.state, "turn")
             else:
-                yield branch.ref, EdgeRow(child.id, branch.ref, "turn", "late")
+                yield branch.ref, EdgeRow(child.id, branch.ref, "turn", "unresolved")
 
     def _from_request(self, request: str, child: Capture) -> list[EdgeRow]:
         if len(self._request_ids(request, child.model)) > 1:

@@ -9,7 +9,7 @@ from manifold.lineage.ancestry import COMPLETE
 from manifold.schemas import checks
 from manifold.schemas.errors import NoAncestry
 from manifold.schemas.lineage import Edge, Gap, Walk, edge_kinds
-from manifold.schemas.states import State, short_label
+from manifold.schemas.states import State
 from manifold.storage import Storage
 from manifold.storage.catalog.edges import Direction, EdgeRow
 
@@ -17,9 +17,10 @@ Kinds = Iterable[str] | None
 
 _GAPS_SHOWN = 3
 _GAP_REASONS = {
-    "late": "has no State at this layer; ingest its deposit",
+    "late": "has no State at this layer of this model; ingest its deposit",
+    "unresolved": "is a transcript's `parent`, and no one State fits it yet; ingest or name it",
     "unrecorded": "is a reply with no request id; add one to the transcript",
-    "ambiguous": "fits several requests; link the right one",
+    "ambiguous": "fits several requests; give the full request id in the transcript",
     "cycle": "would close a cycle; unlink the edge that is wrong",
     "model": "belongs to another model",
 }
@@ -120,7 +121,7 @@ def _gap_reason(storage: Storage, edge: EdgeRow, missing: str) -> str:
     if edge.gap:
         return _GAP_REASONS[edge.gap]
     if removed := storage.states.tombstones([missing]):
-        return f"was removed; ingest {short_label(*removed[0])} again with --restore"
+        return f"was removed; bring {removed[0]} back (--restore)"
     return "has not arrived; ingest it"
 
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from datetime import UTC, datetime
 from typing import Any, cast, get_args
 
@@ -87,11 +88,14 @@ def unix_seconds(value: When, what: str) -> float:
 
 def _seconds(value: When) -> float:
     if isinstance(value, str):
-        try:
-            # Eight digits are a compact date, not a moment in 1970.
-            value = datetime.fromisoformat(value) if len(value) == 8 else float(value)
-        except ValueError:
-            value = datetime.fromisoformat(str(value).strip())
+        moment = value.strip()
+        if re.fullmatch(r"\d{4}(-\d\d)?", moment):
+            moment = f"{moment}-01-01"[:10]
+        # Eight digits are a compact date, not a moment in 1970.
+        is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", moment) and not re.fullmatch(
+            r"\d{8}", moment
+        )
+        value = float(moment) if is_number else datetime.fromisoformat(moment)
     if isinstance(value, datetime):
         return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
     return float(value)

@@ -43,6 +43,10 @@ class IdList(Record):
     ids: list[str]
 
 
+class Forgotten(Record):
+    turns: int
+
+
 class EdgeList(Record):
     edges: list[Edge]
 

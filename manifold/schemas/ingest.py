@@ -45,15 +45,14 @@ class IngestReport(BaseModel):
     added: list[str] = Field(default=[], description="The ids of the new States.")
     turns: int = Field(default=0, description="How many turns were new.")
     named: list[str] = Field(default=[], description="Names given from alias files.")
+    new_models: list[str] = Field(default=[], description="Models that this ingest created.")
+    restored_edges: int = Field(default=0, description="Cut edges that `restore` brought back.")
     skipped: list[Notice] = []
     failed: list[Notice] = []
 
     def extend(self, other: "IngestReport") -> None:
-        self.added += other.added
-        self.turns += other.turns
-        self.named += other.named
-        self.skipped += other.skipped
-        self.failed += other.failed
+        for name, value in other:
+            setattr(self, name, getattr(self, name) + value)
 
     def __repr__(self) -> str:
         return (

@@ -65,6 +65,19 @@ class Hits(list[Hit]):
         self.pool = pool
         self.metric = metric
 
+    @classmethod
+    def of(
+        cls,
+        states: Iterable[State],
+        scores: Iterable[float],
+        percentiles: Iterable[float | None],
+        *,
+        pool: int,
+        metric: Metric,
+    ) -> "Hits":
+        columns = zip(states, scores, percentiles, strict=True)
+        return cls((Hit(state=a, score=b, percentile=c) for a, b, c in columns), pool, metric)
+
 
 class Score(Record):
     score: float

@@ -120,7 +120,7 @@ Ref = str | State
 
 
 def ref_text(ref: Ref) -> str:
-    return ref.id if isinstance(ref, State) else checks.label(ref, "A ref")
+    return ref.id if isinstance(ref, State) else checks.label(ref, "A ref").strip()
 
 
 def ref_list(refs: Ref | Iterable[Ref]) -> list[str]:

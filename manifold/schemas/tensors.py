@@ -113,13 +113,23 @@ def fits_in_vector(rows: int, dtype: str) -> bool:
     return rows == 1 and dtype != "float64"
 
 
-def as_query(value: object) -> Array:
-    """A query vector in float64."""
+def as_queries(value: object) -> Array:
+    """Query vectors as [queries, width] in float64."""
     array = as_array(value)
-    matrix = as_matrix(array.astype(np.float64) if array.dtype.kind in "iu" else array)
-    if len(matrix) != 1:
-        raise InvalidInput(f"A query is one vector; this has {len(matrix)} rows. Pick one.")
-    query = matrix.astype(np.float64)
-    if not np.isfinite(query).all():
+    queries = as_matrix(array.astype(np.float64) if array.dtype.kind in "iu" else array)
+    if len(queries) > limits.QUERIES:
+        raise TooLarge(f"One call takes {limits.QUERIES:,} queries. Send the rest in another.")
+    queries = queries.astype(np.float64)
+    if not np.isfinite(queries).all():
         raise InvalidInput("The query holds NaN or infinity, so it has no score. Check its source.")
-    return cast(Array, query[0])
+    return queries
+
+
+def as_query(value: object) -> Array:
+    """One query vector, as [1, width] in float64."""
+    queries = as_queries(value)
+    if len(queries) != 1:
+        raise InvalidInput(
+            f"A query is one vector, and this has {len(queries)}. Pick one, or use search_many."
+        )
+    return queries

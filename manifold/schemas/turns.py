@@ -18,3 +18,4 @@ class TurnDraft:
     tokenizer: str | None = None
     tokens: bytes | None = None
     """Token ids as U24."""
+    unknown_fields: frozenset[str] = frozenset()

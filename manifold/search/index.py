@@ -2,8 +2,11 @@
 
 import tempfile
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +20,15 @@ from manifold.search.rows import Rows
 from manifold.storage import Storage, layout
 from manifold.storage.catalog.models import ModelRow, SpaceRow
 
+if TYPE_CHECKING:
+    from manifold.search.sketch.keeper import Keeper
+    from manifold.search.sketch.tiers import Sketch
+
+# Loading the sketch's compiled kernels takes about a second. A small space is quicker without
+# them, and so is a middling one for a command that asks a single question.
+_VALUES_WORTH_A_SKETCH = 2**21
+_VALUES_FOR_ONE_QUERY = 2**25
+
 
 @dataclass(eq=False)
 class View:
@@ -28,6 +40,10 @@ class View:
     named: Array | None = None
     pairs: dict[Metric, Array] = field(default_factory=dict)
 
+    @cached_property
+    def every_row(self) -> Array:
+        return np.arange(len(self.rows.live))
+
 
 class SpaceIndex:
     """Thread-safe: the lock covers catching up, and searches run outside it."""
@@ -36,7 +52,10 @@ class SpaceIndex:
         self._storage = storage
         self._model = model
         self._lock = threading.RLock()
-        self._cache = RowCache(storage, model, storage.cache_folder(space))
+        self._folder = storage.cache_folder(space)
+        self._cache = RowCache(storage, model, self._folder)
+        self._keeper: Keeper | None = None
+        self._asked = 0
         self._spare_folder: tempfile.TemporaryDirectory[str] | None = None
         self._view: View | None = None
         self._background: Background | None = None
@@ -56,9 +75,23 @@ class SpaceIndex:
             return metrics.Standardized(vector, self._moments(view))
         return metrics.Cosine(vector) if metric == "cosine" else metrics.Dot(vector)
 
-    def top(self, view: View, query: Query, pool: Array, k: int) -> tuple[Array, Array]:
-        """The best k rows among those that `pool` marks, and their scores."""
-        return metrics.best(query, view.rows, np.flatnonzero(pool), k)
+    def top(
+        self, view: View, queries: Sequence[Query], pool: Array, k: int
+    ) -> list[tuple[Array, Array]]:
+        """For each query, the best k rows among those that `pool` marks, and their scores."""
+        rows = view.rows
+        allowed = view.every_row if pool.all() else np.flatnonzero(pool)
+        candidates = [allowed] * len(queries)
+        if len(allowed) > 2 * k and (sketch := self._sketch(rows, len(queries))):
+            from manifold.search.sketch import pruning
+
+            forms = [query.linear(rows) for query in queries]
+            candidates = pruning.candidates(sketch, forms, allowed, k)
+        return [metrics.best(q, rows, c, k) for q, c in zip(queries, candidates, strict=True)]
+
+    def close(self) -> None:
+        if self._keeper is not None:
+            self._keeper.close()
 
     def named(self, view: View) -> Array:
         if view.named is None:
@@ -82,8 +115,23 @@ class SpaceIndex:
             # The store's disk is full or read-only, which must not keep anyone from searching.
             with layout.disk_errors(self._storage.root):
                 self._spare_folder = tempfile.TemporaryDirectory(prefix="manifold-cache-")
-                self._cache = RowCache(self._storage, self._model, Path(self._spare_folder.name))
+                self._folder, self._keeper = Path(self._spare_folder.name), None
+                self._cache = RowCache(self._storage, self._model, self._folder)
                 return self._cache.current(space)
+
+    def _sketch(self, rows: Rows, queries: int) -> "Sketch | None":
+        values, self._asked = rows.size * rows.width, self._asked + queries
+        if values < _VALUES_WORTH_A_SKETCH or (self._asked == 1 and values < _VALUES_FOR_ONE_QUERY):
+            return None
+        with self._lock:
+            if self._keeper is None:
+                from manifold.search.sketch.keeper import Keeper
+
+                self._keeper = Keeper(self._folder)
+            try:
+                return self._keeper.sketch(rows, wait=values >= 2 * _VALUES_WORTH_A_SKETCH)
+            except OSError:
+                return None  # No room for a sketch: slower, and just as exact.
 
     def _moments(self, view: View) -> Moments:
         with self._lock:

@@ -5,6 +5,7 @@ depends on a row's place in the matrix. So equal vectors get equal scores, and t
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -17,9 +18,35 @@ FEWEST_FOR_STATISTICS = 20
 
 
 @dataclass(frozen=True, eq=False)
+class Linear:
+    """A score as the sketch sees it: `gain * <unit row, direction> - shift * offset`.
+
+    It need only rank as the score does, so a positive factor that all rows share is left out.
+    """
+
+    direction: Array
+    gain: Array | None = None
+    offset: Array | None = None
+    shift: float = 0
+    shift_error: float = 0
+
+    def rescale(self, rows: Array, estimates: Array, ceilings: Array) -> None:
+        """Turn intervals of `<unit row, direction>` into intervals of the score, in place."""
+        if self.gain is not None:
+            gain = self.gain[rows]
+            estimates *= gain
+            ceilings *= gain
+        if self.offset is not None:
+            offset = self.offset[rows]
+            estimates -= self.shift * offset
+            ceilings -= (self.shift - self.shift_error) * offset
+
+
+@dataclass(frozen=True, eq=False)
 class Moments:
     """The mean and deviation of each dimension over a whole space."""
 
+    rows: Rows
     mean: Array
     scale: Array
     """1 / deviation, and 0 for a dimension that is constant."""
@@ -31,29 +58,48 @@ class Moments:
                 f"`standardized` needs {FEWEST_FOR_STATISTICS} States in the space to estimate "
                 f"deviations, and it has {rows.size}. Use `cosine`, or ingest more."
             )
-        live = np.flatnonzero(rows.live)
-        mean = np.asarray(sum(part.sum(axis=0) for part in rows.in_float64(live))) / rows.size
-        squares = sum(np.square(part - mean).sum(axis=0) for part in rows.in_float64(live))
-        deviation = np.sqrt(np.asarray(squares) / rows.size)
-        return cls(mean, np.divide(1, deviation, out=np.zeros_like(mean), where=deviation > 0))
+        live, mean, squares = np.flatnonzero(rows.live), np.zeros(rows.width), np.zeros(rows.width)
+        for part in rows.in_float64(live):
+            mean += part.sum(axis=0)
+        mean /= rows.size
+        for part in rows.in_float64(live):
+            part -= mean
+            squares += np.einsum("ij,ij->j", part, part)
+        deviation = np.sqrt(squares / rows.size)
+        return cls(rows, mean, _inverse(deviation))
 
     def standardize(self, vectors: Array) -> Array:
-        return np.asarray((vectors - self.mean) * self.scale)
+        standard = vectors - self.mean
+        standard *= self.scale
+        return np.asarray(standard)
+
+    @cached_property
+    def gain_and_offset(self) -> tuple[Array, Array]:
+        parts = map(self.standardize, self.rows.in_float64(np.arange(len(self.rows.live))))
+        offset = _inverse(np.sqrt(np.concatenate([np.vecdot(part, part) for part in parts])))
+        return self.rows.norm * offset, offset
 
 
 class Query(Protocol):
     def scores(self, vectors: Array, norms: Array) -> Array:
         """The exact scores of float64 vectors with these norms."""
 
+    def linear(self, rows: Rows) -> Linear: ...
+
 
 class Dot:
     def __init__(self, vector: Array) -> None:
-        if np.abs(vector).max() > 1e250:
-            raise InvalidInput("The query is so large that its scores overflow. Scale it down.")
+        if not 1e-200 < (np.abs(vector).max() or 1) < 1e250:
+            raise InvalidInput(
+                "The query's scores would overflow or vanish in float64. Rescale it."
+            )
         self._vector = vector
 
     def scores(self, vectors: Array, norms: Array) -> Array:
         return np.asarray(np.vecdot(vectors, self._vector))
+
+    def linear(self, rows: Rows) -> Linear:
+        return Linear(_unit(self._vector), gain=rows.norm)
 
 
 class Cosine:
@@ -63,28 +109,46 @@ class Cosine:
                 "The query is all zeros, so its cosine is undefined. Check where it came from."
             )
         self._vector = _near_unit(vector)
-        self._norm = np.linalg.norm(self._vector)
+        self._norm = np.sqrt(self._vector @ self._vector)
 
     def scores(self, vectors: Array, norms: Array) -> Array:
         return np.asarray((np.vecdot(vectors, self._vector) / (norms * self._norm)).clip(-1, 1))
 
+    def linear(self, rows: Rows) -> Linear:
+        return Linear(self._vector / self._norm)
+
 
 class Standardized:
     def __init__(self, vector: Array, moments: Moments) -> None:
-        standard = _near_unit(vector - moments.mean) * moments.scale
-        if not standard.any():
+        self._standard = _near_unit(vector - moments.mean) * moments.scale
+        if not self._standard.any():
             raise InvalidInput(
                 "The query equals the space's mean in every dimension that varies, so its "
                 "standardized score is undefined. Use `cosine`."
             )
         self._moments = moments
-        self._cosine = Cosine(standard)
+        self._cosine = Cosine(self._standard)
 
     def scores(self, vectors: Array, norms: Array) -> Array:
         standard = self._moments.standardize(vectors)
         lengths = np.sqrt(np.vecdot(standard, standard))
         # A State that sits exactly at the mean has no direction, and scores 0.
         return self._cosine.scores(standard, np.where(lengths > 0, lengths, 1))
+
+    def linear(self, rows: Rows) -> Linear:
+        """<z(x), z(q)> = <x, w> - <mean, w>, where w is z(q) scaled once more."""
+        mean, direction = self._moments.mean, _unit(self._standard * self._moments.scale)
+        error = 16 * (len(mean) + 8) * 2.0**-53 * float(np.linalg.norm(mean))
+        return Linear(direction, *self._moments.gain_and_offset, mean @ direction, error)
+
+
+def _inverse(values: Array) -> Array:
+    return np.asarray(np.divide(1, values, out=np.zeros_like(values), where=values > 0))
+
+
+def _unit(vector: Array) -> Array:
+    scaled = _near_unit(vector)
+    return np.asarray(scaled / (np.linalg.norm(scaled) or 1))
 
 
 def _near_unit(vector: Array) -> Array:

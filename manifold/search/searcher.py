@@ -1,21 +1,23 @@
 """The questions that can be asked of a space."""
 
-import functools
+import threading
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from manifold.schemas import checks, limits, tensors
+from manifold.schemas import checks, limits
 from manifold.schemas.errors import Incompatible, InvalidInput, NotFound, TooLarge
-from manifold.schemas.search import Comparison, Hit, Hits, Pair, Score, Selection
+from manifold.schemas.search import Comparison, Hits, Pair, Score, Selection
 from manifold.schemas.states import Ref, Space, State
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Conversation, Metric, Site
 from manifold.search import metrics
 from manifold.search.filters import pool_of
 from manifold.search.index import SpaceIndex, View
+from manifold.search.rows import chunks
 from manifold.storage import Storage, refs
+from manifold.storage.catalog.models import ModelRow, SpaceRow
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,14 +38,14 @@ class Searcher:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
-        @functools.lru_cache(maxsize=_SPACES_KEPT_OPEN)
-        def index(model: int, space: int) -> SpaceIndex:
-            return SpaceIndex(storage, storage.models.by_key(model), space)
-
-        self._index = index
+        self._lock = threading.Lock()
+        self._indexes: dict[int, SpaceIndex] = {}  # the most recently used last
 
     def close(self) -> None:
-        self._index.cache_clear()
+        with self._lock:
+            indexes, self._indexes = self._indexes, {}
+        for index in indexes.values():
+            index.close()
 
     @_on_one_snapshot
     def neighbors(
@@ -56,20 +58,22 @@ class Searcher:
         if conversation is not None:
             pool &= self._conversation_mask(view, state, conversation)
         pool[own] = False
-        return self._hits(index, view, _vector(view, own), pool, k, metric)
+        vectors = view.rows.vectors(np.array([own])).astype(np.float64)
+        return self._hits(index, view, vectors, pool, k, metric)[0]
 
     @_on_one_snapshot
     def search(
-        self, vector: object, space: Space, k: int, metric: Metric, among: Selection
-    ) -> Hits:
-        k, query = _checked(k, metric), tensors.as_query(vector)
-        model = self._storage.models.get(space.model)
-        model.require_fit(len(query), checks.layer_number(space.layer))
-        checks.one_of(space.site, Site, "site")
-        if self._storage.models.space(model, int(space.layer), space.site) is None:
-            return Hits(metric=metric)
-        index, view = self._open(space)
-        return self._hits(index, view, query, pool_of(index, view, among), k, metric)
+        self, queries: Array, space: Space, k: int, metric: Metric, among: Selection
+    ) -> list[Hits]:
+        k, model = _checked(k, metric), self._storage.models.get(space.model)
+        model.require_fit(queries.shape[1], checks.layer_number(space.layer))
+        row = self._storage.models.space(
+            model, int(space.layer), checks.one_of(space.site, Site, "site")
+        )
+        if row is None:
+            return [Hits(metric=metric) for _ in queries]
+        index, view = self._view(model, row)
+        return self._hits(index, view, queries, pool_of(index, view, among), k, metric)
 
     @_on_one_snapshot
     def mutual_neighbors(
@@ -78,19 +82,19 @@ class Searcher:
         k = _checked(k, metric)
         index, view = self._open(space)
         pool = pool_of(index, view, among)
-        members = np.flatnonzero(pool).tolist()
+        members = np.flatnonzero(pool)
         if len(members) * k > limits.MUTUAL:
             raise TooLarge(
                 f"{len(members):,} States times k = {k} is over the limit of {limits.MUTUAL:,}. "
                 "Lower k, or narrow the pool with a filter such as named only."
             )
         nearest: dict[tuple[str, str], float] = {}
-        for row in members:
-            pool[row] = False
-            query = index.query(view, _vector(view, row), metric)
-            for other, score in zip(*index.top(view, query, pool, k), strict=True):
-                nearest[view.rows.state_id(row), view.rows.state_id(other)] = score
-            pool[row] = True
+        for part in chunks(members, view.rows.width):
+            queries = [index.query(view, v, metric) for v in view.rows.vectors(part).astype(float)]
+            for row, found in zip(part, index.top(view, queries, pool, k + 1), strict=True):
+                others = [(other, s) for other, s in zip(*found, strict=True) if other != row]
+                for other, score in others[:k]:
+                    nearest[view.rows.state_id(row), view.rows.state_id(other)] = score
         mutual = sorted((-s, a, b) for (a, b), s in nearest.items() if a < b and (b, a) in nearest)
         ids = [state_id for _, *pair in mutual for state_id in pair]
         states = self._storage.states.by_ids(ids)
@@ -154,8 +158,17 @@ class Searcher:
         row = self._storage.models.space(model, int(space.layer), space.site)
         if row is None:
             raise NotFound(f"No States are in {space}. `manifold model list` shows the layers.")
-        index = self._index(model.key, row.key)
-        return index, index.view(row)
+        return self._view(model, row)
+
+    def _view(self, model: ModelRow, space: SpaceRow) -> tuple[SpaceIndex, View]:
+        with self._lock:
+            index = self._indexes.pop(space.key, None) or SpaceIndex(
+                self._storage, model, space.key
+            )
+            self._indexes[space.key] = index
+            if len(self._indexes) > _SPACES_KEPT_OPEN:
+                del self._indexes[next(iter(self._indexes))]
+        return index, index.view(space)
 
     def _searchable(self, ref: Ref) -> State:
         state = refs.resolve(self._storage, ref)
@@ -183,22 +196,17 @@ class Searcher:
         return same if which == "same" else ~same
 
     def _hits(
-        self, index: SpaceIndex, view: View, vector: Array, pool: Array, k: int, metric: Metric
-    ) -> Hits:
-        rows, scores = index.top(view, index.query(view, vector, metric), pool, k)
-        states = self._storage.states.by_ids([view.rows.state_id(row) for row in rows])
-        places = index.percentiles(view, scores, metric)
-        hits = (
-            Hit(state=state, score=score, percentile=place)
-            for state, score, place in zip(states, scores.tolist(), places, strict=True)
-        )
-        return Hits(hits, int(np.count_nonzero(pool)), metric)
+        self, index: SpaceIndex, view: View, vectors: Array, pool: Array, k: int, metric: Metric
+    ) -> list[Hits]:
+        queries = [index.query(view, vector, metric) for vector in vectors]
+        size, results = int(np.count_nonzero(pool)), []
+        for rows, scores in index.top(view, queries, pool, k):
+            states = self._storage.states.by_ids([view.rows.state_id(row) for row in rows])
+            places = index.percentiles(view, scores, metric)
+            results.append(Hits.of(states, scores.tolist(), places, pool=size, metric=metric))
+        return results
 
 
 def _checked(k: int, metric: Metric) -> int:
     checks.one_of(metric, Metric, "metric")
     return checks.whole_number(k, "k", 1, limits.NEIGHBORS)
-
-
-def _vector(view: View, row: int) -> Array:
-    return np.asarray(view.rows.vectors(np.array([row]))[0], np.float64)

@@ -9,8 +9,8 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,11 @@ Shapes = Mapping[str, tuple[str, tuple[int, ...]]]
 """Each column's dtype and the shape of one row."""
 
 _HEADER = "header.json"
+
+
+def _locked(folder: Path) -> AbstractContextManager[None]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    return layout.locked(folder.with_name(f"{folder.name}.lock"))
 
 
 class _Column:
@@ -78,6 +83,16 @@ class Columns:
         self._recipe = f"{recipe} {json.dumps(shapes)}"
         self._start()
 
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / _HEADER).exists()
+
+    @staticmethod
+    def discard(folders: Iterable[Path]) -> None:
+        for folder in filter(Path.exists, folders):
+            with _locked(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+
     def __getitem__(self, name: str) -> Array:
         return self._columns[name].rows
 
@@ -88,8 +103,7 @@ class Columns:
     @contextmanager
     def editing(self) -> Iterator[None]:
         """Lock the cache, and bring it level with its files; if those are bad, empty it."""
-        self._folder.parent.mkdir(parents=True, exist_ok=True)
-        with layout.locked(self._folder.with_name(f"{self._folder.name}.lock")):
+        with _locked(self._folder):
             try:
                 if not self._adopt():
                     self._start()

@@ -5,8 +5,8 @@ import re
 
 from manifold.schemas import checks, names
 from manifold.schemas.errors import Conflict, InvalidInput, NotFound
-from manifold.schemas.states import Ref, State, ref_text, short_label
-from manifold.storage.storage import Storage
+from manifold.schemas.states import Ref, State, ref_text
+from manifold.storage.storage import Storage, was_removed
 
 _AT_LAYER = re.compile(r"(.+?)\s*@\s*(-?[0-9]{1,6})", re.DOTALL)
 _NAMES_SEARCHED_FOR_TYPOS = 20_000
@@ -15,7 +15,7 @@ _CANDIDATES_SHOWN = 8
 
 def resolve(storage: Storage, ref: Ref) -> State:
     """The one State that `ref` means. Raises NotFound or Conflict rather than choose."""
-    text = ref_text(ref).strip()
+    text = ref_text(ref)
     with storage.read():
         if state := lookup(storage, text):
             return state
@@ -57,16 +57,31 @@ def _depth(state: State) -> tuple[int, bool]:
     return state.layer, state.site == "residual"
 
 
-def _meanings(storage: Storage, text: str) -> list[State]:
+def of_request(storage: Storage, states: list[State]) -> list[State]:
+    """What a bare request means: its deepest layer, even once that has been removed."""
+    found = deepest(states)
+    for state in found:
+        if (removed := max(storage.states.removed_layers(state), default=-1)) > state.layer:
+            raise NotFound(
+                f"The deepest State of {state.request_id}, at layer {removed}, was removed. "
+                f"For another layer, add it to the ref, as in @{state.layer}."
+            )
+    return found
+
+
+def _by_id_or_name(storage: Storage, text: str) -> list[State]:
     by_id = storage.states.by_prefix(text.lower()) if names.ID_PREFIX.fullmatch(text) else []
-    if by_id and len(text) == len(by_id[0].id):
-        return by_id
-    named = storage.states.by_name(text)
-    return [*by_id, *filter(None, [named]), *deepest(storage.states.by_request(text))]
+    return by_id + list(filter(None, [storage.states.by_name(text)]))
+
+
+def _meanings(storage: Storage, text: str) -> list[State]:
+    if names.FULL_ID.fullmatch(text) and (state := storage.states.by_id(text)):
+        return [state]
+    return _by_id_or_name(storage, text) + of_request(storage, storage.states.by_request(text))
 
 
 def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
-    found = _meanings(storage, base)
+    found = _by_id_or_name(storage, base) + deepest(storage.states.by_request(base))
     if not found:
         return []
     if len({state.request_id or state.id for state in found}) > 1:
@@ -77,7 +92,10 @@ def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
     at_layer = deepest([state for state in siblings if state.layer == layer])
     if not at_layer:
         layers = ", ".join(map(str, sorted({state.layer for state in siblings})))
-        raise NotFound(f"{checks.quoted(base)} has no State at layer {layer}. It has: {layers}.")
+        why = ", as it was removed" if layer in storage.states.removed_layers(first) else ""
+        raise NotFound(
+            f"{checks.quoted(base)} has no State at layer {layer}{why}. It has: {layers}."
+        )
     # A State that was picked out by its name or id keeps its policy across layers.
     same_policy = [state for state in at_layer if state.policy == first.policy]
     return same_policy if len(found) == 1 and same_policy else at_layer
@@ -87,9 +105,7 @@ def not_found(storage: Storage, text: str) -> NotFound:
     match = _AT_LAYER.fullmatch(text)
     base = match[1] if match else text
     if removed := storage.states.tombstones_called(base):
-        return NotFound(
-            f"{short_label(*removed[0])} was removed. Ingest its file with --restore to revive it."
-        )
+        return was_removed(str(removed[0]))
     known, key = storage.states.names(_NAMES_SEARCHED_FOR_TYPOS), names.name_key(base)
     close = difflib.get_close_matches(key, known, n=3) or [k for k in known if key in k][:3]
     suggestions = [known[candidate] for candidate in close]

@@ -183,7 +183,7 @@ class Storage:
     def place(self, state: State) -> Place:
         if place := self.states.place(state.id):
             return place
-        raise NotFound(f"{state} has been removed. Ingest its file with --restore to revive it.")
+        raise was_removed(str(state))
 
     def cache_folder(self, space: int) -> Path:
         return self.root / layout.CACHE / f"space-{space}"
@@ -242,6 +242,13 @@ class Storage:
                 f"The catalog {path} was removed or replaced while the store was open. Open the "
                 "store again."
             )
+
+
+def was_removed(label: str) -> NotFound:
+    return NotFound(
+        f"{label} was removed. To revive it, ingest its file with --restore, or if it came from "
+        "`add`, repeat that call with the same origin."
+    )
 
 
 def _checked(table: "Table", places: Sequence[Place | Member]) -> Array:

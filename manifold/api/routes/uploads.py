@@ -27,6 +27,8 @@ _BINARY = {
 
 
 async def _bytes(request: Request) -> bytes:
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        raise InvalidInput("Send the file itself as the body, as `curl --data-binary @FILE` does.")
     return await request.body()
 
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from manifold.schemas.words import Ancestry, EdgeKind
 from manifold.storage.catalog.database import EACH, Database, each
 
-GapCode = Literal["late", "unrecorded", "ambiguous", "cycle", "model"]
+GapCode = Literal["late", "unresolved", "unrecorded", "ambiguous", "cycle", "model"]
 Direction = Literal["up", "down"]
 
 _ENDS = {"up": ("child", "parent"), "down": ("parent", "child")}

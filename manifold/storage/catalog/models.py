@@ -23,8 +23,9 @@ class ModelRow(NamedTuple):
     def require_fit(self, width: int, layer: int | None = None) -> None:
         if width != self.width:
             raise Incompatible(
-                f"The tensor is {width} wide, but {self.name} is {self.width} wide. If it comes "
-                "from another model, give that model a name of its own (--as-model)."
+                f"The tensor is {width} wide, but {self.name} is {self.width} wide. If it is from "
+                "another model, ingest just that file with --as-model. If the model got the wrong "
+                "width from its first file, remove it and declare it (`manifold model`)."
             )
         if layer is not None and self.blocks is not None and layer >= self.blocks:
             raise Incompatible(
@@ -57,7 +58,8 @@ class Models:
             if names.is_host_path(path) and names.short_model_name(path) == short:
                 raise Conflict(
                     f"The path {model!r} has the same short name as {path!r}, but may be another "
-                    "model. If it is another, ingest it with --as-model NAME. If it is the same, "
+                    "model. If it is another, declare that model and alias the path to it. If it "
+                    "is the same, "
                     f"run `manifold model alias {shlex.quote(model)} {shlex.quote(row.name)}`"
                 )
         return row
@@ -75,6 +77,11 @@ class Models:
         row = self._known_as(model) or self._known_as(names.short_model_name(model))
         return row.name if row else names.short_model_name(model)
 
+    def words_for(self, model: str) -> list[str]:
+        """Every string that means the same model."""
+        row = self._known_as(self.name_of(model))
+        return [row.name, *self._aliases(row.key)] if row else []
+
     def admit(self, model: str, width: int, layer: int | None = None) -> ModelRow:
         """The model for a tensor of this width and layer, created at its first State."""
         row = self.find(model) or self._create(names.short_model_name(model), width)
@@ -87,8 +94,8 @@ class Models:
         self, model: str, width: int, blocks: int | None, architecture: str | None
     ) -> Model:
         """Create a model ahead of its States, or add to what is known of one."""
-        checks.whole_number(width, "The width", 1, limits.WIDTH)
-        row = self.admit(names.model_string(model), int(width))
+        width = checks.whole_number(width, "The width", 1, limits.WIDTH)
+        row = self.admit(names.model_string(model), self._settle_width(model, width))
         if blocks is not None:
             blocks = checks.whole_number(blocks, "The block count", 1, limits.LAYER)
             deepest = self._db.value(
@@ -107,6 +114,7 @@ class Models:
 
     def alias(self, alias: str, model: str) -> Model:
         row, alias = self.get(model), names.model_string(alias)
+        self._db.run("DELETE FROM model_aliases WHERE alias = ?", alias)  # It may be repointed.
         self._require_free(alias, row)
         if alias != row.name:
             self._db.run("INSERT OR IGNORE INTO model_aliases VALUES (?, ?)", alias, row.key)
@@ -195,6 +203,19 @@ class Models:
     def _aliases(self, key: int) -> list[str]:
         return self._db.column("SELECT alias FROM model_aliases WHERE model = ? ORDER BY 1", key)
 
+    def _settle_width(self, model: str, width: int) -> int:
+        """A declared width can be corrected until the first State arrives."""
+        row = self.find(names.model_string(model))
+        if row is not None and row.width != width:
+            if self.space_keys(row):
+                raise Incompatible(
+                    f"{row.name} has held States that are {row.width} wide, not {width}. To start "
+                    f"it afresh, run `manifold model rm {shlex.quote(row.name)}` first."
+                )
+            sql = "UPDATE models SET width = ?, table_name = ? WHERE key = ?"
+            self._db.run(sql, width, _table_name(row.name, width), row.key)
+        return width
+
     def _require_free(self, text: str, row: ModelRow) -> None:
         other = self._known_as(text)
         if other is not None and other.key != row.key:
@@ -204,14 +225,12 @@ class Models:
             )
 
     def _create(self, name: str, width: int) -> ModelRow:
-        # LanceDB allows few characters, and a file system may ignore case; the hash keeps apart
-        # what the slug would not.
-        slug = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:80] or "model"
-        digest = identity.content_hash(f"{width} {name}".encode())[:12]
-        self._db.run(
-            "INSERT INTO models (name, width, table_name) VALUES (?, ?, ?)",
-            name,
-            width,
-            f"{slug}-{digest}",
-        )
+        sql = "INSERT INTO models (name, width, table_name) VALUES (?, ?, ?)"
+        self._db.run(sql, name, width, _table_name(name, width))
         return self.get(name)
+
+
+def _table_name(model: str, width: int) -> str:
+    """LanceDB allows few characters, and a file system may ignore case; hence slug and hash."""
+    slug = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")[:80] or "model"
+    return f"{slug}-{identity.content_hash(f'{width} {model}'.encode())[:12]}"

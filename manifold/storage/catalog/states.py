@@ -10,7 +10,7 @@ import numpy as np
 
 from manifold.codecs import safetensors
 from manifold.schemas import identity, names, tensors
-from manifold.schemas.states import Draft, Loader, Payload, State
+from manifold.schemas.states import Draft, Loader, Payload, State, short_label
 from manifold.schemas.tensors import Array, Flag
 from manifold.storage.catalog.database import EACH, Database, Row, each
 
@@ -69,6 +69,10 @@ class Place(NamedTuple):
 class Tombstone(NamedTuple):
     id: str
     name: str | None
+    request_id: str | None
+
+    def __str__(self) -> str:
+        return short_label(self.id, self.name)
 
 
 class States:
@@ -215,17 +219,28 @@ class States:
         self._db.run(f"DELETE {these}", values)
 
     def tombstones(self, ids: Iterable[str]) -> list[Tombstone]:
-        rows = self._db.all(f"SELECT id, name FROM tombstones WHERE id IN {EACH}", each(ids))
+        rows = self._db.all(
+            f"SELECT id, name, request_id FROM tombstones WHERE id IN {EACH}", each(ids)
+        )
         return [Tombstone(*row) for row in rows]
 
     def tombstones_called(self, ref: str) -> list[Tombstone]:
         prefix = ref.lower() if names.ID_PREFIX.fullmatch(ref) else "none"
         rows = self._db.all(
-            "SELECT id, name FROM tombstones WHERE name_key = ? OR (id >= ? AND id < ?) "
-            "OR completion_id = ? OR (completion_id = ? AND request_id = ?)",
+            "SELECT id, name, request_id FROM tombstones WHERE name_key = ? "
+            "OR (id >= ? AND id < ?) OR completion_id = ? OR (completion_id = ? AND request_id = ?)",
             *(names.name_key(ref), prefix, f"{prefix}g", ref, names.completion_id(ref), ref),
         )
         return [Tombstone(*row) for row in rows]
+
+    def removed_layers(self, state: State) -> list[int]:
+        """The layers at which this State's request has had a State removed."""
+        return self._db.column(
+            "SELECT layer FROM tombstones CROSS JOIN spaces ON key = space "
+            "WHERE completion_id = ? AND request_id = ?",
+            state.request_id and names.completion_id(state.request_id),
+            state.request_id,
+        )
 
     def drop_tombstones(self, ids: Iterable[str]) -> None:
         self._db.run(f"DELETE FROM tombstones WHERE id IN {EACH}", each(ids))

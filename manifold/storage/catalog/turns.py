@@ -59,11 +59,16 @@ class Turns:
             *(getattr(turn, name) for name in fillable),
         )
         self._db.run_many(
-            "INSERT OR IGNORE INTO turn_requests VALUES (?, ?, ?)",
+            "INSERT OR REPLACE INTO turn_requests VALUES (?, ?, ?)",
             [(key, number, request) for number, request in enumerate(turn.request_ids)],
         )
         if turn.parent is not None:
             self._db.run("INSERT OR IGNORE INTO branches (turn) VALUES (?)", key)
+
+    def delete(self, turns: Sequence[int]) -> None:
+        for table in ("turn_requests", "branches", "bindings"):
+            self._db.run(f"DELETE FROM {table} WHERE turn IN {EACH}", each(turns))
+        self._db.run(f"DELETE FROM turns WHERE key IN {EACH}", each(turns))
 
     def set_order(self, key: int, reply: int | None, previous: int | None) -> None:
         self._db.run("UPDATE turns SET reply = ?, previous = ? WHERE key = ?", reply, previous, key)
@@ -85,7 +90,7 @@ class Turns:
         return self._db.column(f"SELECT key FROM turns WHERE previous IN {EACH}", each(turns))
 
     def label(self, turn: int) -> str:
-        sql = "SELECT conversation || '#' || position FROM turns WHERE key = ?"
+        sql = "SELECT conversation || '#' || (position + 1) FROM turns WHERE key = ?"
         return str(self._db.value(sql, turn))
 
     def captures(self, request: str) -> list[Capture]:
