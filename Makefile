@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format
+.PHONY: demo test lint format bench
 
-demo: .venv/base  ## Ingest the sample captures, show neighbours and lineage, and serve.
+demo: .venv/base
 	$(BIN)/manifold demo $(ARGS)
 
 test: .venv/dev
@@ -19,6 +19,10 @@ lint: .venv/dev
 format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+bench: .venv/dev
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Manifold needs Python 3.11 or newer. Try: make PYTHON=python3.11")'

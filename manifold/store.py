@@ -12,7 +12,7 @@ from manifold.lineage.lineage import Lineage
 from manifold.schemas import limits, tensors
 from manifold.schemas.documents import StatePage, all_pages
 from manifold.schemas.ingest import IngestOptions, IngestReport
-from manifold.schemas.search import Comparison, Filters, Hits, Pair, Selection
+from manifold.schemas.search import Comparison, Filters, Hits, Pair, Question
 from manifold.schemas.states import Model, Ref, Space, State
 from manifold.schemas.words import Conversation, Metric, Policy, Site
 from manifold.search.searcher import Searcher
@@ -153,11 +153,12 @@ class Store:
         named_only: bool = False,
         *,
         conversation: Conversation | None = None,
+        approximate: bool = False,
         **filters: Unpack[Filters],
     ) -> Hits:
         """The k nearest States in the same space, exactly. The State itself is never among them."""
-        among = Selection.of(named_only, filters)
-        return self._searcher.neighbors(ref, k, metric, among, conversation)
+        ask = Question.of(k, metric, named_only, filters, approximate)
+        return self._searcher.neighbors(ref, ask, conversation)
 
     def search(
         self,
@@ -169,12 +170,13 @@ class Store:
         named_only: bool = False,
         *,
         site: Site = "residual",
+        approximate: bool = False,
         **filters: Unpack[Filters],
     ) -> Hits:
-        """The k States nearest to a vector, exactly."""
-        among = Selection.of(named_only, filters)
+        """The k States nearest to a vector: exactly, unless you ask for `approximate`."""
+        ask = Question.of(k, metric, named_only, filters, approximate)
         space = Space(model, layer, site)
-        return self._searcher.search(tensors.as_query(vector), space, k, metric, among)[0]
+        return self._searcher.search(tensors.as_query(vector), space, ask)[0]
 
     def search_many(
         self,
@@ -186,14 +188,15 @@ class Store:
         named_only: bool = False,
         *,
         site: Site = "residual",
+        approximate: bool = False,
         **filters: Unpack[Filters],
     ) -> list[Hits]:
         """`search` for each row of `vectors`, all on the same moment of the store."""
-        among = Selection.of(named_only, filters)
+        ask = Question.of(k, metric, named_only, filters, approximate)
         if tensors.has_no_rows(vectors):
             return []
         space = Space(model, layer, site)
-        return self._searcher.search(tensors.as_queries(vectors), space, k, metric, among)
+        return self._searcher.search(tensors.as_queries(vectors), space, ask)
 
     def mutual_neighbors(
         self,
@@ -211,7 +214,7 @@ class Store:
         `model` and `layer` may be left out where the store has only one that fits.
         """
         space = self._searcher.only_space(model, layer, site)
-        return self._searcher.mutual_neighbors(space, k, metric, Selection.of(named_only, filters))
+        return self._searcher.mutual_neighbors(space, Question.of(k, metric, named_only, filters))
 
     def compare(self, a: Ref, b: Ref) -> Comparison:
         """Two States of one space, under every metric."""

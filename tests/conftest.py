@@ -65,6 +65,15 @@ def store(request, local):
 
 
 @pytest.fixture
+def sketched(monkeypatch):
+    """Have even small spaces searched through the sketch, on several threads."""
+    monkeypatch.setattr("manifold.search.index._VALUES_WORTH_A_SKETCH", 0)
+    monkeypatch.setattr("manifold.search.index._VALUES_FOR_ONE_QUERY", 0)
+    monkeypatch.setattr("manifold.search.sketch.compiling._BYTES_WORTH_A_THREAD", 2**15)
+    monkeypatch.setattr("manifold.search.sketch.basis._PREFIXES", (8, 24))
+
+
+@pytest.fixture
 def inbox(tmp_path):
     (tmp_path / "inbox").mkdir()
     return tmp_path / "inbox"

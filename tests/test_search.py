@@ -62,14 +62,25 @@ def test_statistics_need_twenty_states(store):
     assert store.neighbors(first, metric="standardized")[0].percentile > 50
 
 
+def test_a_batch_equals_its_single_searches(store, space):
+    vectors, _ = space
+    batch = store.search_many(vectors[:5], "m", 1, k=3)
+    assert batch == [store.search(vector, "m", 1, k=3) for vector in vectors[:5]]
+    assert (batch[0].pool, store.search_many(vectors[:0], "m", 1)) == (60, [])
+
+
 def test_a_trace_is_searched_by_its_mean(store):
     store.add([[2, 0], [0, 6]], model="m", layer=0)
     assert store.search([1, 1], model="m", layer=0, metric="dot")[0].score == 4
 
 
-def test_filters_apply_before_the_cut(store, inbox):
+@pytest.mark.parametrize("approximate", [False, True])
+def test_filters_apply_before_the_cut(store, inbox, approximate):
     for hour, request in enumerate("abcde"):
-        labels = {"session": "late" if hour > 2 else "", "token_reduce": ["last", "mean"][hour % 2]}
+        labels = {
+            "session": "it's late\\" if hour > 2 else "",
+            "token_reduce": ["last", "mean"][hour % 2],
+        }
         write_deposit(
             inbox, request, np.float32([[9, hour]]), created_at=str(3600 * hour), **labels
         )
@@ -77,7 +88,7 @@ def test_filters_apply_before_the_cut(store, inbox):
     store.ingest(inbox)
 
     def nearest(**filters):
-        hits = store.neighbors("a", k=1, **filters)
+        hits = store.neighbors("a", k=1, approximate=approximate, **filters)
         return requests(hit.state for hit in hits), hits.pool
 
     assert nearest() == (["b"], 4)
@@ -85,7 +96,7 @@ def test_filters_apply_before_the_cut(store, inbox):
     store.name("e", "Far")
     assert nearest(named_only=True) == (["e"], 1)
     assert nearest(policy="last") == (["c"], 2)
-    assert nearest(session="late") == (["d"], 2)
+    assert nearest(session="it's late\\") == (["d"], 2)
     assert nearest(since="1970-01-01T02:00", until=datetime(1970, 1, 1, 4, tzinfo=UTC)) == (
         ["c"],
         2,
@@ -97,7 +108,7 @@ def test_filters_apply_before_the_cut(store, inbox):
     with pytest.raises(manifold.InvalidInput, match="no recorded conversation"):
         store.neighbors("e", conversation="same")
     with pytest.raises(TypeError, match="sesion"):
-        nearest(sesion="late")
+        nearest(sesion="it's late\\")
 
 
 @pytest.mark.parametrize("k", [1, 3])

@@ -8,6 +8,8 @@ import pytest
 import manifold
 from tests.support import assert_ranks, brute_force
 
+pytestmark = pytest.mark.usefixtures("sketched")
+
 HARMS = {
     "deleted": lambda path: path.unlink(),
     "emptied": lambda path: path.write_bytes(b""),
@@ -32,7 +34,7 @@ def test_harm_to_any_cache_file_changes_no_result(local, vectors, harm, reopen):
     ids = local.add_many(vectors, model="m", layer=0)
     check(local, vectors, ids)
     files = [path for path in (local.path / "cache").rglob("*") if path.is_file()]
-    assert len(files) > 5
+    assert len(files) > 15
     for path in files:
         if path.exists():
             harm(path)

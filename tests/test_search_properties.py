@@ -3,41 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support import BF16, assert_ranks, brute_force
-
-COUNT, WIDTH = 1500, 96
-
-
-def low_rank(rng):
-    return rng.normal(size=(COUNT, 6)) @ rng.normal(size=(6, WIDTH)) + 0.1 * isotropic(rng)
-
-
-def isotropic(rng):
-    return rng.normal(size=(COUNT, WIDTH))
-
-
-def drifting(rng):
-    return np.concatenate([low_rank(rng)[:500], low_rank(rng)[:500] + 40, isotropic(rng)[:500]])
-
-
-SHAPES = {
-    "low rank": low_rank,
-    "isotropic": isotropic,
-    "bfloat16": lambda rng: low_rank(rng).astype(BF16),
-    "duplicates": lambda rng: low_rank(rng)[rng.integers(0, 40, COUNT)],
-    "scaled twins": lambda rng: (
-        isotropic(rng)[np.arange(COUNT) % 90] * 2.0 ** rng.integers(-9, 9, (COUNT, 1))
-    ),
-    "near ties": lambda rng: isotropic(rng)[np.arange(COUNT) % 9] + 1e-3 * isotropic(rng),
-    "huge offset": lambda rng: isotropic(rng) + 1e3 * rng.normal(size=WIDTH),
-    "outlier dimensions": lambda rng: isotropic(rng) * np.where(np.arange(WIDTH) % 40, 1, 1e4),
-    "tiny and huge norms": lambda rng: low_rank(rng) * 10.0 ** rng.uniform(-35, 35, (COUNT, 1)),
-    "sparse": lambda rng: (
-        (rng.random((COUNT, WIDTH)) < 0.03) + np.eye(WIDTH)[np.arange(COUNT) % WIDTH]
-    ),
-    "drift": drifting,
-}
-
+from tests.hard_vectors import COUNT, SHAPES, WIDTH
+from tests.support import assert_ranks, brute_force
 
 # These hold distinct vectors whose scores differ only by float64 rounding, in no one order.
 TIED_BY_ROUNDING = {"tiny and huge norms", "sparse"}
@@ -46,6 +13,7 @@ TIED_BY_ROUNDING = {"tiny and huge norms", "sparse"}
 def assert_exact(hits, ranking, k, shape):
     if shape not in TIED_BY_ROUNDING:
         assert_ranks(hits, ranking[:k])
+        return
     found = [(hit.state.id, hit.score) for hit in hits]
     assert found == sorted(found, key=lambda hit: (-hit[1], hit[0]))
     scores, true = [score for _, score in found], dict(ranking)
@@ -53,9 +21,11 @@ def assert_exact(hits, ranking, k, shape):
     assert scores == pytest.approx([true[state_id] for state_id, _ in found], rel=1e-12, abs=1e-14)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "way"), [(0, "plain"), (1, "sketched"), (2, "sketched")])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_search_is_exact_through_growth_removals_and_filters(local, shape, seed):
+def test_search_is_exact_through_growth_removals_and_filters(local, request, shape, seed, way):
+    if way == "sketched":
+        request.getfixturevalue(way)
     rng = np.random.default_rng(seed)
     vectors = SHAPES[shape](rng).astype(np.float32)
     ids, sessions, live = [], np.zeros(COUNT), np.zeros(COUNT, bool)
@@ -69,8 +39,10 @@ def test_search_is_exact_through_growth_removals_and_filters(local, shape, seed)
         for metric in ("cosine", "standardized", "dot"):
             k, only = int(rng.choice([1, 10, 60])), int(rng.integers(session + 1))
             stored = here[rng.integers(len(here))]
-            for query in (stored, -stored, rng.normal(size=WIDTH)):
-                hits = local.search(query, "m", 0, k, metric)
+            queries = np.array([stored, -stored, *rng.normal(size=(4, WIDTH))])
+            batch = local.search_many(queries, "m", 0, k, metric)
+            assert batch == [local.search(query, "m", 0, k, metric) for query in queries]
+            for query, hits in zip(queries[:3], batch, strict=False):
                 assert_exact(hits, brute_force(here, here_ids, query, metric, COUNT), k, shape)
                 hits = local.search(query, "m", 0, k, metric, session=str(only))
                 keep = sessions[live] == only

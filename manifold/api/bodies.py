@@ -24,6 +24,7 @@ class Question(Body):
 
 class NeighborsQuestion(Question):
     conversation: Conversation | None = None
+    approximate: bool = False
 
 
 class MutualQuestion(Question):
@@ -33,11 +34,15 @@ class MutualQuestion(Question):
     k: int = 1
 
 
-class VectorQuestion(Question):
-    vector: list[float]
+class SpaceQuestion(Question):
     model: str
     layer: int
     site: Site = "residual"
+    approximate: bool = False
+
+
+class VectorQuestion(SpaceQuestion):
+    vector: list[float]
 
 
 class NewRows(Body):

@@ -13,7 +13,7 @@ from manifold.ingest.sources import Paths
 from manifold.schemas import checks, documents, limits, tensors
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.records import validated
-from manifold.schemas.search import Comparison, Filters, Hits, Pair, Selection
+from manifold.schemas.search import Comparison, Filters, Hits, Pair, Question
 from manifold.schemas.states import Model, Ref, State, ref_list, ref_text
 from manifold.schemas.words import Conversation, Metric, Policy, Site
 
@@ -138,9 +138,10 @@ class RemoteStore:
         named_only: bool = False,
         *,
         conversation: Conversation | None = None,
+        approximate: bool = False,
         **filters: Unpack[Filters],
     ) -> Hits:
-        asked = _asked(k, metric, named_only, filters)
+        asked = _asked(Question.of(k, metric, named_only, filters, approximate))
         question = validated(bodies.NeighborsQuestion, conversation=conversation, **asked)
         path = state_path(ref, "/neighbors")
         return self._call(documents.Neighbors, "GET", path, question).hits()
@@ -155,13 +156,37 @@ class RemoteStore:
         named_only: bool = False,
         *,
         site: Site = "residual",
+        approximate: bool = False,
         **filters: Unpack[Filters],
     ) -> Hits:
-        asked = _asked(k, metric, named_only, filters, model=model, layer=layer, site=site)
+        ask = Question.of(k, metric, named_only, filters, approximate)
+        asked = _asked(ask, model=model, layer=layer, site=site)
         question = validated(
             bodies.VectorQuestion, vector=tensors.as_query(vector)[0].tolist(), **asked
         )
         return self._call(documents.Neighbors, "POST", "/v1/search", send=question).hits()
+
+    def search_many(
+        self,
+        vectors: object,
+        model: str,
+        layer: int,
+        k: int = 10,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        site: Site = "residual",
+        approximate: bool = False,
+        **filters: Unpack[Filters],
+    ) -> list[Hits]:
+        ask = Question.of(k, metric, named_only, filters, approximate)
+        asked = _asked(ask, model=model, layer=layer, site=site)
+        if tensors.has_no_rows(vectors):
+            return []
+        question = validated(bodies.SpaceQuestion, **asked)
+        file = _file(tensors.as_queries(vectors))
+        found = self._call(documents.NeighborsList, "POST", "/v1/search/rows", question, file)
+        return [result.hits() for result in found.results]
 
     def mutual_neighbors(
         self,
@@ -174,7 +199,8 @@ class RemoteStore:
         site: Site = "residual",
         **filters: Unpack[Filters],
     ) -> list[Pair]:
-        asked = _asked(k, metric, named_only, filters, model=model, layer=layer, site=site)
+        ask = Question.of(k, metric, named_only, filters)
+        asked = _asked(ask, model=model, layer=layer, site=site)
         question = validated(bodies.MutualQuestion, **asked)
         return self._call(documents.PairList, "GET", "/v1/mutual-neighbors", question).pairs
 
@@ -215,12 +241,6 @@ def _provenance(model: str, layer: int, *values: object) -> bodies.NewRows:
     return validated(bodies.NewRows, **dict(fields))
 
 
-def _asked(
-    k: int, metric: Metric, named_only: bool, filters: Filters, **space: object
-) -> dict[str, Any]:
-    return {
-        "k": checks.whole_number(k, "k", 1, limits.NEIGHBORS),
-        "metric": metric,
-        **Selection.of(named_only, filters)._asdict(),
-        **space,
-    }
+def _asked(ask: Question, **more: object) -> dict[str, Any]:
+    fields = {"k": ask.k, "metric": ask.metric, **ask.among._asdict(), **more}
+    return fields | ({"approximate": True} if ask.approximate else {})

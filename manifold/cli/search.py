@@ -37,6 +37,9 @@ def neighbors(
     label: SessionOption = None,
     since: Since = None,
     until: Until = None,
+    approximate: Annotated[
+        bool, typer.Option("--approximate", help="Use LanceDB's index, and no cache.")
+    ] = False,
 ) -> None:
     """Find a State's nearest neighbours, exactly."""
     from manifold.schemas.documents import Neighbors
@@ -44,7 +47,7 @@ def neighbors(
 
     filters = Filters(policy=policy, session=label, since=since, until=until)
     hits = session.open().neighbors(
-        ref, k, metric, named_only, conversation=conversation, **filters
+        ref, k, metric, named_only, conversation=conversation, approximate=approximate, **filters
     )
     session.show(Neighbors.of(hits), ranking(hits))
 
@@ -58,7 +61,8 @@ def ranking(hits: "Hits") -> Iterator[str]:
     ]
     if rows:
         yield from terminal.table([header, *rows], right=(0, 1, 2))
-    yield f"From a pool of {counted(hits.pool, 'State')}."
+    caveat = " Approximate: a nearer one may have been missed." if hits.approximate else ""
+    yield f"From a pool of {counted(hits.pool, 'State')}.{caveat}"
 
 
 def _score(score: float, percentile: float | None) -> tuple[str, str]:

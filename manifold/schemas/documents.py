@@ -26,13 +26,20 @@ class Neighbors(Record):
     neighbors: list[Hit]
     pool: int = Field(description="How many States the filters left to choose from.")
     metric: Metric
+    approximate: bool
 
     @classmethod
     def of(cls, hits: Hits) -> "Neighbors":
-        return cls(neighbors=hits, pool=hits.pool, metric=hits.metric)
+        return cls(neighbors=hits, pool=hits.pool, metric=hits.metric, approximate=hits.approximate)
 
     def hits(self) -> Hits:
-        return Hits(self.neighbors, self.pool, self.metric)
+        hits = Hits(self.neighbors, self.pool, self.metric)
+        hits.approximate = self.approximate
+        return hits
+
+
+class NeighborsList(Record):
+    results: list[Neighbors]
 
 
 class PairList(Record):

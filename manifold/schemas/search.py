@@ -5,7 +5,7 @@ from typing import NamedTuple, TypedDict
 
 from pydantic import Field
 
-from manifold.schemas import checks
+from manifold.schemas import checks, limits
 from manifold.schemas.checks import When
 from manifold.schemas.records import Record
 from manifold.schemas.states import State
@@ -26,11 +26,11 @@ class Filters(TypedDict, total=False):
 class Selection(NamedTuple):
     """Filters, checked."""
 
-    named_only: bool
-    policy: Policy | None
-    session: str | None
-    since: float | None
-    until: float | None
+    named_only: bool = False
+    policy: Policy | None = None
+    session: str | None = None
+    since: float | None = None
+    until: float | None = None
 
     @classmethod
     def of(cls, named_only: bool, filters: Filters) -> "Selection":
@@ -49,6 +49,26 @@ class Selection(NamedTuple):
         )
 
 
+class Question(NamedTuple):
+    """How to search, checked."""
+
+    k: int
+    metric: Metric
+    among: Selection
+    approximate: bool
+
+    @classmethod
+    def of(
+        cls, k: int, metric: Metric, named_only: bool, filters: Filters, approximate: bool = False
+    ) -> "Question":
+        return cls(
+            checks.whole_number(k, "k", 1, limits.NEIGHBORS),
+            checks.one_of(metric, Metric, "metric"),
+            Selection.of(named_only, filters),
+            bool(approximate),
+        )
+
+
 class Hit(Record):
     state: State
     score: float
@@ -59,6 +79,9 @@ class Hit(Record):
 
 class Hits(list[Hit]):
     """Hits, best first. `pool` counts the States that they were chosen from."""
+
+    approximate = False
+    """True if an index nominated them, so that a nearer State may have been missed."""
 
     def __init__(self, hits: Iterable[Hit] = (), pool: int = 0, metric: Metric = "cosine") -> None:
         super().__init__(hits)

@@ -4,17 +4,21 @@ The sample is the space's lowest ids. Ids are hashes, so it is a fair sample, ev
 agrees on it, and it seldom changes.
 """
 
+import math
+
 import numpy as np
 
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Metric
-from manifold.search.metrics import Moments
+from manifold.search.metrics import FEWEST_FOR_STATISTICS, Moments
 from manifold.search.rows import Rows
 
 SAMPLE = 1000
 
 
-def percentiles(sorted_pairs: Array, scores: Array) -> list[float]:
+def percentiles(sorted_pairs: Array, scores: Array) -> list[float] | list[None]:
+    if len(sorted_pairs) < math.comb(FEWEST_FOR_STATISTICS, 2):
+        return [None] * len(scores)
     below = np.searchsorted(sorted_pairs, scores, side="left")
     not_above = np.searchsorted(sorted_pairs, scores, side="right")
     places: list[float] = (50 * (below + not_above) / len(sorted_pairs)).round(4).tolist()

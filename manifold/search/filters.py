@@ -2,18 +2,20 @@
 
 import numpy as np
 
-from manifold.schemas.search import Selection
 from manifold.schemas.tensors import Array
-from manifold.search.index import SpaceIndex, View
-from manifold.search.rows import label_code
+from manifold.search.rows import Rows, label_code
+from manifold.storage.catalog.members import Scope
 
 
-def pool_of(index: SpaceIndex, view: View, among: Selection) -> Array:
-    """A new mask over the view's rows."""
-    rows = view.rows
-    pool = np.array(rows.live)
-    if among.named_only:
-        pool &= index.named(view)
+def pool_of(rows: Rows, scope: Scope) -> Array:
+    """A new mask over the rows."""
+    among, pool = scope.among, np.array(rows.live)
+    if scope.only is not None:
+        listed = np.zeros_like(pool)
+        listed[rows.numbers(scope.only)] = True
+        pool &= listed
+    if scope.but:
+        pool[rows.numbers(scope.but)] = False
     if among.policy is not None:
         pool &= rows.policy == label_code(among.policy)
     if among.session is not None:

@@ -37,7 +37,6 @@ class View:
     space: SpaceRow
     rows: Rows
     moments: Moments | None = None
-    named: Array | None = None
     pairs: dict[Metric, Array] = field(default_factory=dict)
 
     @cached_property
@@ -64,10 +63,7 @@ class SpaceIndex:
         with self._lock:
             rows, view = self._rows(space), self._view
             if view is None or view.rows is not rows:
-                view = View(space, rows)
-            elif view.space != space:  # Only names have changed.
-                view = View(space, rows, view.moments, None, view.pairs)
-            self._view = view
+                view = self._view = View(space, rows)
             return view
 
     def query(self, view: View, vector: Array, metric: Metric) -> Query:
@@ -93,16 +89,7 @@ class SpaceIndex:
         if self._keeper is not None:
             self._keeper.close()
 
-    def named(self, view: View) -> Array:
-        if view.named is None:
-            named = np.zeros(len(view.rows.live), bool)
-            named[view.rows.numbers(self._storage.members.named(view.space.key))] = True
-            view.named = named
-        return view.named
-
     def percentiles(self, view: View, scores: Array, metric: Metric) -> list[float] | list[None]:
-        if view.rows.size < metrics.FEWEST_FOR_STATISTICS:
-            return [None] * len(scores)
         if metric not in view.pairs:
             with self._lock:
                 view.pairs[metric] = self._pair_scores(view, metric)

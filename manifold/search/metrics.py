@@ -30,17 +30,6 @@ class Linear:
     shift: float = 0
     shift_error: float = 0
 
-    def rescale(self, rows: Array, estimates: Array, ceilings: Array) -> None:
-        """Turn intervals of `<unit row, direction>` into intervals of the score, in place."""
-        if self.gain is not None:
-            gain = self.gain[rows]
-            estimates *= gain
-            ceilings *= gain
-        if self.offset is not None:
-            offset = self.offset[rows]
-            estimates -= self.shift * offset
-            ceilings -= (self.shift - self.shift_error) * offset
-
 
 @dataclass(frozen=True, eq=False)
 class Moments:
@@ -110,12 +99,13 @@ class Cosine:
             )
         self._vector = _near_unit(vector)
         self._norm = np.sqrt(self._vector @ self._vector)
+        self.direction = self._vector / self._norm
 
     def scores(self, vectors: Array, norms: Array) -> Array:
         return np.asarray((np.vecdot(vectors, self._vector) / (norms * self._norm)).clip(-1, 1))
 
     def linear(self, rows: Rows) -> Linear:
-        return Linear(self._vector / self._norm)
+        return Linear(self.direction)
 
 
 class Standardized:
@@ -139,7 +129,7 @@ class Standardized:
         """<z(x), z(q)> = <x, w> - <mean, w>, where w is z(q) scaled once more."""
         mean, direction = self._moments.mean, _unit(self._standard * self._moments.scale)
         error = 16 * (len(mean) + 8) * 2.0**-53 * float(np.linalg.norm(mean))
-        return Linear(direction, *self._moments.gain_and_offset, mean @ direction, error)
+        return Linear(direction, *self._moments.gain_and_offset, float(mean @ direction), error)
 
 
 def _inverse(values: Array) -> Array:

@@ -3,19 +3,24 @@
 Fetching a few dozen rows from Lance takes longer than a whole search should, hence the copy.
 """
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from manifold.schemas.tensors import Array
 from manifold.search import rows
+from manifold.search.pipeline import ahead
 from manifold.search.rows import Rows
 from manifold.storage import Storage
 from manifold.storage.catalog.members import Member
 from manifold.storage.catalog.models import ModelRow, SpaceRow
 from manifold.storage.columns import Columns
 
-_FILL_BYTES = 32 * 2**20
+Encoded = dict[str, Array]
+
+_FILL_BYTES = 16 * 2**20
 _REMOVED_ROWS_TOLERATED = 1000
 
 
@@ -29,7 +34,8 @@ class RowCache:
     def __init__(self, storage: Storage, model: ModelRow, folder: Path) -> None:
         self._storage = storage
         self._model = model
-        self._columns = Columns(folder / "rows", rows.shapes(model.width), recipe="rows 1")
+        shapes = rows.shapes(model.width)
+        self._columns = Columns(folder / "rows", shapes, "rows 1", shapes.keys() - {"high", "low"})
         self._seen: tuple[SpaceRow, Rows] | None = None
 
     def current(self, space: SpaceRow) -> Rows:
@@ -49,11 +55,11 @@ class RowCache:
     def _catch_up(self, space: SpaceRow) -> Array:
         """Check and add what is new since the last look. Returns which rows are live."""
         after, live = self._already_checked(space)
+        cached = self._columns["seq"]
+        last_cached = cached[-1] if len(cached) else 0
         found = []
-        limit = max(1, _FILL_BYTES // (4 * self._model.width))
-        while members := self._storage.members.after(space.key, after, limit):
-            found.append(self._take_in(members))
-            after = members[-1].seq
+        for old, new in ahead(partial(self._read, last_cached), self._members(space, after)):
+            found += [self._find(old), self._append(new, space.size)]
         count = np.searchsorted(self._columns["seq"], space.last_seq, side="right")
         live = np.concatenate([live, np.zeros(count - len(live), bool)])
         for numbers in found:
@@ -72,16 +78,31 @@ class RowCache:
                 return seen.last_seq, np.isin(snapshot.seq, self._storage.members.seqs(space.key))
         return 0, np.zeros(0, bool)
 
-    def _take_in(self, members: list[Member]) -> Array:
-        """The row numbers of these States, which are appended unless another process did so."""
-        cached = self._columns["seq"]
-        last = cached[-1] if len(cached) else 0
-        old = [member for member in members if member.seq <= last]
-        numbers = np.searchsorted(cached, [member.seq for member in old])
-        same_seqs = cached[numbers].tolist() == [member.seq for member in old]
-        if not same_seqs or (self._columns["id"][numbers] != rows.id_words(old)).any():
+    def _members(self, space: SpaceRow, after: int) -> Iterator[list[Member]]:
+        limit = max(1, _FILL_BYTES // (4 * self._model.width))
+        while members := self._storage.members.after(space.key, after, limit):
+            yield members
+            after = members[-1].seq
+
+    def _read(self, last_cached: int, members: list[Member]) -> tuple[list[Member], Encoded]:
+        """Those that some process has cached already, and the cache's rows for the others."""
+        old = [member for member in members if member.seq <= last_cached]
+        new = members[len(old) :]
+        return old, rows.encode(new, self._storage.vectors(self._model, new)) if new else {}
+
+    def _find(self, members: list[Member]) -> Array:
+        seqs = [member.seq for member in members]
+        numbers = np.searchsorted(self._columns["seq"], seqs)
+        same_seqs = self._columns["seq"][numbers].tolist() == seqs
+        if not same_seqs or (self._columns["id"][numbers] != rows.id_words(members)).any():
             raise _Stale
-        if new := members[len(old) :]:
-            vectors = self._storage.vectors(self._model, new)
-            self._columns.append(**rows.encode(new, vectors, len(self._columns["low"])))
-        return np.concatenate([numbers, len(cached) + np.arange(len(new))])
+        return numbers
+
+    def _append(self, new: Encoded, expected: int) -> Array:
+        first = len(self._columns["seq"])
+        if new:
+            new["low_row"][new["low_row"] >= 0] += len(self._columns["low"])
+            if len(low := new.pop("low")):
+                self._columns.append({"low": low}, expected if len(low) == len(new["seq"]) else 0)
+            self._columns.append(new, expected)
+        return np.arange(first, len(self._columns["seq"]))

@@ -37,20 +37,20 @@ def id_words(members: Sequence[Member]) -> Array:
     return np.frombuffer(bytes.fromhex("".join(m.id for m in members)), ">u8").reshape(-1, 2)
 
 
-def encode(members: Sequence[Member], vectors: Array, low_rows: int) -> dict[str, Array]:
-    """The cache's rows for these States, given how many low halves it already holds."""
-    halves = vectors.view("<u2").reshape(len(vectors), -1, 2)
+def encode(members: Sequence[Member], vectors: Array) -> dict[str, Array]:
+    """The cache's rows for these States. `low_row` counts from the first of them."""
+    halves = vectors.view("<u2").reshape(*vectors.shape, 2)
     has_low = (np.bitwise_or.reduce(vectors.view("<u4"), axis=1) & 0xFFFF) != 0
     wide = (part.astype(np.float64) for part in chunks(vectors, vectors.shape[1]))
     return {
-        "seq": np.array([member.seq for member in members]),
+        "seq": np.array([member.seq for member in members], np.int64),
         "id": id_words(members),
         "policy": np.array([label_code(member.policy) for member in members]),
         "session": np.array([label_code(member.session) for member in members]),
         "created_at": np.array([member.created_at for member in members]),
-        "norm": np.sqrt(np.concatenate([np.vecdot(part, part) for part in wide])),
-        "high": halves[:, :, 1],
-        "low_row": np.where(has_low, low_rows + np.cumsum(has_low) - 1, -1),
+        "norm": np.sqrt(np.concatenate([[], *(np.vecdot(part, part) for part in wide)])),
+        "high": np.ascontiguousarray(halves[:, :, 1]),
+        "low_row": np.where(has_low, np.cumsum(has_low) - 1, -1),
         "low": halves[has_low, :, 0],
     }
 
@@ -96,6 +96,9 @@ class Rows:
         wanted = np.asarray(seqs, np.int64)
         if not len(self.seq):
             return wanted[:0]
+        if self.seq[-1] - self.seq[0] == len(self.seq) - 1:  # One space, and nothing skipped.
+            found = wanted - self.seq[0]
+            return np.asarray(found[(found >= 0) & (found < len(self.seq))])
         found = np.searchsorted(self.seq, wanted).clip(max=len(self.seq) - 1)
         return np.asarray(found[self.seq[found] == wanted])
 

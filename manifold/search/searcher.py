@@ -1,22 +1,25 @@
 """The questions that can be asked of a space."""
 
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from manifold.schemas import checks, limits
 from manifold.schemas.errors import Incompatible, InvalidInput, NotFound, TooLarge
-from manifold.schemas.search import Comparison, Hits, Pair, Score, Selection
+from manifold.schemas.search import Comparison, Hits, Pair, Question, Score, Selection
 from manifold.schemas.states import Ref, Space, State
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Conversation, Metric, Site
 from manifold.search import metrics
+from manifold.search.approximate import ApproximateSearch
 from manifold.search.filters import pool_of
 from manifold.search.index import SpaceIndex, View
 from manifold.search.rows import chunks
 from manifold.storage import Storage, refs
+from manifold.storage.catalog.members import Scope
 from manifold.storage.catalog.models import ModelRow, SpaceRow
 
 P = ParamSpec("P")
@@ -38,8 +41,15 @@ class Searcher:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
+        self._approximate = ApproximateSearch(storage)
         self._lock = threading.Lock()
         self._indexes: dict[int, SpaceIndex] = {}  # the most recently used last
+
+        @functools.lru_cache(maxsize=_SPACES_KEPT_OPEN)
+        def named(space: int, *changes: int) -> Array:
+            return np.sort(np.array(storage.members.named(space), np.int64))
+
+        self._named = named
 
     def close(self) -> None:
         with self._lock:
@@ -47,41 +57,52 @@ class Searcher:
         for index in indexes.values():
             index.close()
 
-    @_on_one_snapshot
-    def neighbors(
-        self, ref: Ref, k: int, metric: Metric, among: Selection, conversation: Conversation | None
-    ) -> Hits:
-        k, state = _checked(k, metric), self._searchable(ref)
-        index, view = self._open(state.space)
-        own = self._row(view, state)
-        pool = pool_of(index, view, among)
-        if conversation is not None:
-            pool &= self._conversation_mask(view, state, conversation)
-        pool[own] = False
-        vectors = view.rows.vectors(np.array([own])).astype(np.float64)
-        return self._hits(index, view, vectors, pool, k, metric)[0]
+    def neighbors(self, ref: Ref, ask: Question, conversation: Conversation | None) -> Hits:
+        if ask.approximate:
+            self._approximate.prepare(refs.resolve(self._storage, ref).model, ask.metric)
+        return self._neighbors(ref, ask, conversation)
 
-    @_on_one_snapshot
-    def search(
-        self, queries: Array, space: Space, k: int, metric: Metric, among: Selection
-    ) -> list[Hits]:
-        k, model = _checked(k, metric), self._storage.models.get(space.model)
-        model.require_fit(queries.shape[1], checks.layer_number(space.layer))
-        row = self._storage.models.space(
-            model, int(space.layer), checks.one_of(space.site, Site, "site")
+    def search(self, queries: Array, space: Space, ask: Question) -> list[Hits]:
+        space = Space(
+            space.model, checks.layer_number(space.layer), checks.one_of(space.site, Site, "site")
         )
-        if row is None:
-            return [Hits(metric=metric) for _ in queries]
-        index, view = self._view(model, row)
-        return self._hits(index, view, queries, pool_of(index, view, among), k, metric)
+        if ask.approximate:
+            self._approximate.prepare(space.model, ask.metric)
+        return self._search(queries, space, ask)
 
     @_on_one_snapshot
-    def mutual_neighbors(
-        self, space: Space, k: int, metric: Metric, among: Selection
-    ) -> list[Pair]:
-        k = _checked(k, metric)
-        index, view = self._open(space)
-        pool = pool_of(index, view, among)
+    def _neighbors(self, ref: Ref, ask: Question, conversation: Conversation | None) -> Hits:
+        state = self._searchable(ref)
+        model, row = self._locate(state.space)
+        place = self._storage.place(state)
+        same = None if conversation is None else self._conversation(state, row, conversation)
+        only = np.array(same, np.int64) if conversation == "same" else None
+        but = [place.seq, *(same if same and conversation == "other" else [])]
+        scope = self._scope(row, ask.among, only, but)
+        if ask.approximate:
+            vectors = self._storage.vectors(model, [place]).astype(np.float64)
+            return self._approximate.hits(vectors, state.space, ask.k, scope)[0]
+        index, view = self._view(model, row)
+        vectors = view.rows.vectors(view.rows.numbers([place.seq])).astype(np.float64)
+        return self._hits(index, view, vectors, ask, scope)[0]
+
+    @_on_one_snapshot
+    def _search(self, queries: Array, space: Space, ask: Question) -> list[Hits]:
+        model = self._storage.models.get(space.model)
+        model.require_fit(queries.shape[1], space.layer)
+        row = self._storage.models.space(model, space.layer, space.site)
+        if row is None:
+            return [Hits(metric=ask.metric) for _ in queries]
+        scope = self._scope(row, ask.among)
+        if ask.approximate:
+            return self._approximate.hits(queries, space, ask.k, scope)
+        return self._hits(*self._view(model, row), queries, ask, scope)
+
+    @_on_one_snapshot
+    def mutual_neighbors(self, space: Space, ask: Question) -> list[Pair]:
+        k, metric = ask.k, ask.metric
+        index, view = self._view(*self._locate(space))
+        pool = pool_of(view.rows, self._scope(view.space, ask.among))
         members = np.flatnonzero(pool)
         if len(members) * k > limits.MUTUAL:
             raise TooLarge(
@@ -113,8 +134,8 @@ class Searcher:
                 f"{first} is in {first.space} and {second} is in {second.space}. States compare "
                 "only within one model, layer and site; REF@LAYER picks another layer."
             )
-        index, view = self._open(first.space)
-        rows = np.array([self._row(view, first), self._row(view, second)])
+        index, view = self._view(*self._locate(first.space))
+        rows = view.rows.numbers([self._storage.place(state).seq for state in (first, second)])
         vectors = view.rows.vectors(rows).astype(np.float64)
 
         def score(metric: Metric) -> Score:
@@ -153,12 +174,12 @@ class Searcher:
             raise InvalidInput(f"Several spaces fit: {listed}. Give the model and the layer.")
         raise NotFound(f"No States are in that space. The store's spaces are: {listed}.")
 
-    def _open(self, space: Space) -> tuple[SpaceIndex, View]:
+    def _locate(self, space: Space) -> tuple[ModelRow, SpaceRow]:
         model = self._storage.models.get(space.model)
         row = self._storage.models.space(model, int(space.layer), space.site)
         if row is None:
             raise NotFound(f"No States are in {space}. `manifold model list` shows the layers.")
-        return self._view(model, row)
+        return model, row
 
     def _view(self, model: ModelRow, space: SpaceRow) -> tuple[SpaceIndex, View]:
         with self._lock:
@@ -180,33 +201,35 @@ class Searcher:
             )
         return state
 
-    def _row(self, view: View, state: State) -> int:
-        return int(view.rows.numbers([self._storage.place(state).seq])[0])
-
-    def _conversation_mask(self, view: View, state: State, which: Conversation) -> Array:
+    def _conversation(self, state: State, space: SpaceRow, which: Conversation) -> list[int]:
         checks.one_of(which, Conversation, "conversation filter")
         if state.conversation is None:
             raise InvalidInput(
                 f"{state} is in no recorded conversation, so there is no same or other. "
                 "Ingest its transcript first."
             )
-        same = np.zeros(len(view.rows.live), bool)
-        seqs = self._storage.members.in_conversation_with(state.id, view.space.key)
-        same[view.rows.numbers(seqs)] = True
-        return same if which == "same" else ~same
+        return self._storage.members.in_conversation_with(state.id, space.key)
+
+    def _scope(
+        self,
+        space: SpaceRow,
+        among: Selection,
+        only: Array | None = None,
+        but: Sequence[int] = (),
+    ) -> Scope:
+        if among.named_only:
+            named = self._named(space.key, space.renames, space.removals)
+            only = named if only is None else np.intersect1d(named, only)
+        return Scope(space.key, among, only, but)
 
     def _hits(
-        self, index: SpaceIndex, view: View, vectors: Array, pool: Array, k: int, metric: Metric
+        self, index: SpaceIndex, view: View, vectors: Array, ask: Question, scope: Scope
     ) -> list[Hits]:
-        queries = [index.query(view, vector, metric) for vector in vectors]
+        queries = [index.query(view, vector, ask.metric) for vector in vectors]
+        pool = pool_of(view.rows, scope)
         size, results = int(np.count_nonzero(pool)), []
-        for rows, scores in index.top(view, queries, pool, k):
-            states = self._storage.states.by_ids([view.rows.state_id(row) for row in rows])
-            places = index.percentiles(view, scores, metric)
-            results.append(Hits.of(states, scores.tolist(), places, pool=size, metric=metric))
+        for rows, scores in index.top(view, queries, pool, ask.k):
+            states = self._storage.states.by_seqs(view.rows.seq[rows].tolist())
+            places = index.percentiles(view, scores, ask.metric)
+            results.append(Hits.of(states, scores.tolist(), places, pool=size, metric=ask.metric))
         return results
-
-
-def _checked(k: int, metric: Metric) -> int:
-    checks.one_of(metric, Metric, "metric")
-    return checks.whole_number(k, "k", 1, limits.NEIGHBORS)

@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ Shapes = Mapping[str, tuple[str, tuple[int, ...]]]
 """Each column's dtype and the shape of one row."""
 
 _HEADER = "header.json"
+_UNUSABLE = (OSError, ValueError, LookupError, TypeError, OverflowError)
 
 
 def _locked(folder: Path) -> AbstractContextManager[None]:
@@ -32,12 +33,14 @@ def _locked(folder: Path) -> AbstractContextManager[None]:
 
 
 class _Column:
-    def __init__(self, path: Path, dtype: str, shape: tuple[int, ...]) -> None:
+    def __init__(self, path: Path, dtype: str, shape: tuple[int, ...], hot: bool) -> None:
         self.path = path
+        self.hot = hot
         self.rows: Array = np.empty((0, *shape), dtype)
-        self.row_bytes = self.rows.itemsize * int(np.prod(shape))
         self.digest = xxhash.xxh3_64()
         self.stamp: tuple[int, int, int] | None = None
+        self._mapped = self._copy = self.rows
+        self._row_bytes = self.rows.itemsize * int(np.prod(shape))
         self._path_text = os.fspath(path)
 
     def stamp_now(self) -> tuple[int, int, int] | None:
@@ -47,45 +50,71 @@ class _Column:
             return None
         return status.st_ino, status.st_size, status.st_ctime_ns
 
-    def map(self, count: int) -> None:
-        self.stamp = self.stamp_now()
-        if count:
-            shape = (count, *self.rows.shape[1:])
-            self.rows = np.asarray(np.memmap(self.path, self.rows.dtype, "r", shape=shape))
-
     def adopt(self, count: int, checksum: str) -> bool:
         """Take in rows that another process appended, if they are what its header says."""
-        known = len(self.rows)
-        # A file that changed without growing was written by something other than a cache.
-        if count < known or (count == known > 0 and self.stamp != self.stamp_now()):
+        known, now = len(self.rows), self.stamp_now()
+        # A file that changed without gaining rows was written by something other than a cache.
+        if count < known or (count == known > 0 and self.stamp != now):
             return False
-        self.map(count)
-        self.digest.update(self.rows[known:].reshape(-1).view(np.uint8).data)
+        if count and (now is None or now[1] < count * self._row_bytes):
+            return False
+        self._extend(count)
         return self.digest.hexdigest() == checksum
 
-    def append(self, rows: Array) -> None:
-        data = np.ascontiguousarray(rows, self.rows.dtype).reshape(-1).view(np.uint8).data
-        self.path.touch()
-        with self.path.open("r+b") as file:
-            file.seek(len(self.rows) * self.row_bytes)  # over whatever a killed writer left
-            file.write(data)
-        self.digest.update(data)
-        self.map(len(self.rows) + len(data) // self.row_bytes)
+    def append(self, rows: Array, expected: int) -> None:
+        """The file is given room to spare, since each new mapping starts with cold page tables."""
+        count = len(self.rows) + len(rows)
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        with os.fdopen(descriptor, "r+b") as file:
+            if os.fstat(descriptor).st_size < count * self._row_bytes:
+                file.truncate(max(expected, count + count // 16) * self._row_bytes)
+            file.seek(len(self.rows) * self._row_bytes)  # over whatever a killed writer left
+            file.write(_bytes(np.ascontiguousarray(rows, self.rows.dtype)))
+        self._extend(count)
+
+    def _extend(self, count: int) -> None:
+        self.stamp = self.stamp_now()
+        if count > len(self._mapped):
+            shape = (self.path.stat().st_size // self._row_bytes, *self.rows.shape[1:])
+            self._mapped = np.asarray(np.memmap(self.path, self.rows.dtype, "r", shape=shape))
+        new = slice(len(self.rows), count)
+        if self.hot:
+            if count > len(self._copy):
+                self._copy = np.empty_like(self._mapped)
+                self._copy[: new.start] = self.rows
+            self._copy[new] = self._mapped[new]
+        self.rows = (self._copy if self.hot else self._mapped)[:count]
+        self.rows.flags.writeable = False
+        self.digest.update(_bytes(self.rows[new]))
+
+
+def _bytes(rows: Array) -> memoryview:
+    return rows.reshape(-1).view(np.uint8).data
 
 
 class Columns:
     """One cache. The arrays that it hands out never change; it is itself not thread-safe."""
 
-    def __init__(self, folder: Path, shapes: Shapes, recipe: str) -> None:
-        """A cache that was written under another `recipe` is not used."""
+    def __init__(
+        self, folder: Path, shapes: Shapes, recipe: str, hot: Collection[str] = ()
+    ) -> None:
+        """A cache that was written under another `recipe` is not used.
+
+        `hot` columns are also copied into memory, where huge pages make a scan twice as fast.
+        """
+        self._hot = hot
         self._folder = folder
         self._shapes = shapes
         self._recipe = f"{recipe} {json.dumps(shapes)}"
         self._start()
 
-    @staticmethod
-    def exists(folder: Path) -> bool:
-        return (folder / _HEADER).exists()
+    def claimed_rows(self, name: str) -> int:
+        """How long the header says that a column is. Nothing is locked or checked."""
+        try:
+            header = json.loads((self._folder / _HEADER).read_bytes())
+            return int(header["columns"][name][0]) if header["recipe"] == self._recipe else 0
+        except _UNUSABLE:
+            return 0
 
     @staticmethod
     def discard(folders: Iterable[Path]) -> None:
@@ -97,8 +126,8 @@ class Columns:
         return self._columns[name].rows
 
     def is_untouched(self) -> bool:
-        """Whether the files are as this object last saw them. Cheap enough for every query."""
-        return all(column.stamp == column.stamp_now() for column in self._columns.values())
+        """Whether the mapped files are as this object last saw them. For every query."""
+        return all(c.hot or c.stamp == c.stamp_now() for c in self._columns.values())
 
     @contextmanager
     def editing(self) -> Iterator[None]:
@@ -114,12 +143,12 @@ class Columns:
                 self._start()  # An append may have stopped between two columns.
                 raise
 
-    def append(self, **rows: Array) -> None:
-        """Add rows to some columns, inside `editing`."""
+    def append(self, rows: Mapping[str, Array], expected: int = 0) -> None:
+        """Add rows to some columns, inside `editing`. They are `expected` to reach that many."""
         self._folder.mkdir(exist_ok=True)
         for name, values in rows.items():
             if len(values):
-                self._columns[name].append(values)
+                self._columns[name].append(values, expected)
         header = {
             "recipe": self._recipe,
             "generation": self.generation,
@@ -141,7 +170,7 @@ class Columns:
         self.generation = uuid.uuid4().hex
         """The same for as long as rows are only appended."""
         self._columns = {
-            name: _Column(self._folder / name, dtype, shape)
+            name: _Column(self._folder / name, dtype, shape, name in self._hot)
             for name, (dtype, shape) in self._shapes.items()
         }
 
@@ -157,5 +186,5 @@ class Columns:
             return all(
                 column.adopt(*header["columns"][name]) for name, column in self._columns.items()
             )
-        except (OSError, ValueError, LookupError, TypeError, OverflowError):
+        except _UNUSABLE:
             return False

@@ -18,12 +18,12 @@ import numpy as np
 
 from manifold.schemas import identity, tensors
 from manifold.schemas.errors import Damaged, ManifoldError, NotFound
-from manifold.schemas.states import Draft, Payload, State
+from manifold.schemas.states import Draft, Payload, Space, State
 from manifold.schemas.tensors import Array
-from manifold.storage import layout
+from manifold.storage import layout, vector_index
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.edges import Edges
-from manifold.storage.catalog.members import Member, Members
+from manifold.storage.catalog.members import Member, Members, Scope
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.states import Entry, Place, States
 from manifold.storage.catalog.turns import Turns
@@ -173,12 +173,22 @@ class Storage:
     def vectors(self, model: ModelRow, places: Sequence[Place | Member]) -> Array:
         """The float32 vectors of these States, each checked against the catalog."""
         table = self._table(model)
-        for _ in range(_READ_ATTEMPTS - 1):
-            try:
-                return _checked(table, places)
-            except Damaged:  # Or upkeep has retired the version that was being read.
-                table.forget()
-        return _checked(table, places)
+        return _patiently(table, lambda: _checked(table, places))
+
+    def ensure_vector_index(self, model: ModelRow) -> None:
+        if _patiently(table := self._table(model), table.index_is_due):
+            with self.write():
+                if self._swept(model).index_is_due():
+                    table.build_index()
+                self.models.set_table_version(model.key, table.version())
+
+    def nominate(
+        self, model: ModelRow, space: Space, vector: Array, count: int, scope: Scope
+    ) -> list[int]:
+        """The seqs of rows that Lance's index takes to be the nearest."""
+        table = self._table(model)
+        where = vector_index.condition(space, scope)
+        return _patiently(table, lambda: table.nominate(vector.astype("f4"), count, where))
 
     def place(self, state: State) -> Place:
         if place := self.states.place(state.id):
@@ -249,6 +259,15 @@ def was_removed(label: str) -> NotFound:
         f"{label} was removed. To revive it, ingest its file with --restore, or if it came from "
         "`add`, repeat that call with the same origin."
     )
+
+
+def _patiently(table: "Table", read: Callable[[], T]) -> T:
+    for _ in range(_READ_ATTEMPTS - 1):
+        try:
+            return read()
+        except Damaged:  # Or upkeep has retired the version that was being read.
+            table.forget()
+    return read()
 
 
 def _checked(table: "Table", places: Sequence[Place | Member]) -> Array:

@@ -18,7 +18,7 @@ from manifold.schemas import tensors
 from manifold.schemas.arrow import state_schema
 from manifold.schemas.errors import Damaged
 from manifold.schemas.tensors import Array
-from manifold.storage import layout
+from manifold.storage import layout, vector_index
 from manifold.storage.catalog.states import Entry
 
 # Without this Lance never calls fsync, and it gives no warning.
@@ -30,7 +30,7 @@ _VERSIONS_KEPT = 2
 
 
 class Table:
-    """Anyone may read. `append`, `delete`, `sweep`, `tidy` and `drop` need the write lock."""
+    """Anyone may read. Whatever changes the table needs the write lock."""
 
     def __init__(self, path: Path, width: int) -> None:
         self.path = path
@@ -56,6 +56,18 @@ class Table:
             column = dataset.take(offsets[slots], columns=["vector"])["vector"]
             vectors: Array = column.combine_chunks().flatten().to_numpy()
             return vectors.reshape(-1, self._width)
+
+    def index_is_due(self) -> bool:
+        with self._reading():
+            return self.path.exists() and vector_index.is_due(self._open())
+
+    def nominate(self, vector: Array, count: int, where: str) -> list[int]:
+        with self._reading():
+            return vector_index.nominate(self._open(), vector, count, where)
+
+    def build_index(self) -> None:
+        with self._writing():
+            vector_index.build(self._fresh())
 
     def append(self, entries: Sequence[Entry]) -> int:
         """Returns the new version."""

@@ -4,13 +4,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from manifold.api.bodies import MutualQuestion, NeighborsQuestion, VectorQuestion
+from manifold.api.bodies import MutualQuestion, NeighborsQuestion, SpaceQuestion, VectorQuestion
+from manifold.api.files import BINARY, Upload, only_tensor
 from manifold.api.replies import reply
-from manifold.schemas.documents import Neighbors, PairList
+from manifold.schemas.documents import Neighbors, NeighborsList, PairList
 from manifold.schemas.search import Comparison
 from manifold.store import Store
 
-READING_POSTS = {"/v1/search"}
+READING_POSTS = {"/v1/search", "/v1/search/rows"}
 
 
 def router(store: Store) -> APIRouter:
@@ -25,6 +26,12 @@ def router(store: Store) -> APIRouter:
     def search(question: VectorQuestion) -> Response:
         """The k States nearest to a vector."""
         return reply(Neighbors.of(store.search(**dict(question))))
+
+    @routes.post("/search/rows", response_model=NeighborsList, openapi_extra=BINARY)
+    def search_many(body: Upload, question: Annotated[SpaceQuestion, Query()]) -> Response:
+        """A search for each row of the one tensor in a safetensors file."""
+        results = store.search_many(only_tensor(body), **dict(question))
+        return reply(NeighborsList(results=[Neighbors.of(hits) for hits in results]))
 
     @routes.get("/mutual-neighbors", response_model=PairList)
     def mutual_neighbors(question: Annotated[MutualQuestion, Query()]) -> Response:

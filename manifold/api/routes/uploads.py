@@ -2,44 +2,28 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Query, Response
 
 from manifold.api.bodies import NewRows, NewState
+from manifold.api.files import BINARY, Upload, only_tensor
 from manifold.api.replies import reply
-from manifold.codecs import safetensors
 from manifold.ingest import batch, uploads
 from manifold.ingest.sources import Source
 from manifold.schemas.documents import IdList
-from manifold.schemas.errors import InvalidInput, error_class
+from manifold.schemas.errors import error_class
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.states import State
-from manifold.schemas.tensors import Array
 from manifold.store import Store
 
-PATHS = {"/v1/states", "/v1/ingest", "/v1/tensors", "/v1/tensors/rows"}
+PATHS = {"/v1/states", "/v1/ingest", "/v1/tensors", "/v1/tensors/rows", "/v1/search/rows"}
 
-_BINARY = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
-    }
-}
-
-
-async def _bytes(request: Request) -> bytes:
-    if request.headers.get("content-type", "").startswith("multipart/"):
-        raise InvalidInput("Send the file itself as the body, as `curl --data-binary @FILE` does.")
-    return await request.body()
-
-
-Upload = Annotated[bytes, Depends(_bytes)]
 Options = Annotated[IngestOptions, Query()]
 
 
 def router(store: Store) -> APIRouter:
     routes = APIRouter(tags=["ingest"])
 
-    @routes.post("/states", response_model=IngestReport, openapi_extra=_BINARY)
+    @routes.post("/states", response_model=IngestReport, openapi_extra=BINARY)
     def upload_deposit(body: Upload, options: Options) -> Response:
         """Ingest one sigcap file. A refusal is an error reply."""
         source = Source("upload", "deposit", body)
@@ -49,7 +33,7 @@ def router(store: Store) -> APIRouter:
                 raise error_class(failure.code)(failure.reason)
         return reply(report)
 
-    @routes.post("/ingest", response_model=IngestReport, openapi_extra=_BINARY)
+    @routes.post("/ingest", response_model=IngestReport, openapi_extra=BINARY)
     def upload_files(body: Upload, options: Options) -> Response:
         """Ingest an uncompressed tar archive, or one file of any known kind.
 
@@ -58,21 +42,14 @@ def router(store: Store) -> APIRouter:
         report = IngestReport()
         return reply(batch.ingest(store._storage, uploads.unpack(body, report), options, report))
 
-    @routes.post("/tensors", response_model=State, openapi_extra=_BINARY)
+    @routes.post("/tensors", response_model=State, openapi_extra=BINARY)
     def add_tensor(body: Upload, new: Annotated[NewState, Query()]) -> Response:
         """Store the one tensor in a safetensors file as a State."""
-        return reply(store.add(_only_tensor(body), **dict(new)))
+        return reply(store.add(only_tensor(body), **dict(new)))
 
-    @routes.post("/tensors/rows", response_model=IdList, openapi_extra=_BINARY)
+    @routes.post("/tensors/rows", response_model=IdList, openapi_extra=BINARY)
     def add_rows(body: Upload, new: Annotated[NewRows, Query()]) -> Response:
         """Store a State for each row of the one tensor in a safetensors file."""
-        return reply(IdList(ids=store.add_many(_only_tensor(body), **dict(new))))
+        return reply(IdList(ids=store.add_many(only_tensor(body), **dict(new))))
 
     return routes
-
-
-def _only_tensor(body: bytes) -> Array:
-    tensors, _ = safetensors.decode(body)
-    if len(tensors) != 1:
-        raise InvalidInput(f"The file has {len(tensors)} tensors. Send exactly one.")
-    return next(iter(tensors.values()))

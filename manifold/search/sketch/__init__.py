@@ -9,5 +9,5 @@ A basis that fits the data badly gives wide intervals, never wrong ones.
     tiers     rows and queries in that basis
     pruning   from intervals to the few candidates
     keeper    the cache on disk, and refitting as a space grows
-    kernels   the compiled loops
+    kernels, scan, compiling   the compiled loops
 """

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from manifold.schemas.errors import ManifoldError
+from manifold.search.pipeline import ahead
 from manifold.search.rows import Rows
 from manifold.search.sketch import pruning, tiers
 from manifold.search.sketch.basis import Basis
@@ -18,7 +19,8 @@ from manifold.search.sketch.tiers import Sketch
 from manifold.storage.columns import Columns
 
 _log = logging.getLogger("manifold")
-_STEP_VALUES = 2**23
+_CHUNK_VALUES = 2**22
+_CHUNKS_IN_A_STEP = 16
 
 
 class _Edition:
@@ -27,8 +29,12 @@ class _Edition:
     def __init__(self, folder: Path, level: int, rows: Rows) -> None:
         self.level = level
         self.generation = rows.generation
-        recipe = f"sketch 1 of {rows.generation}"
-        self.columns = Columns(folder / f"sketch-{level}", tiers.shapes(rows.width), recipe)
+        self.columns = Columns(
+            folder / f"sketch-{level}",
+            tiers.shapes(rows.width),
+            recipe=f"sketch 1 of {rows.generation}",
+            hot=tiers.hot(rows.width),
+        )
         self.sketch: Sketch | None = None
 
     def lacks(self, rows: Rows) -> int:
@@ -36,17 +42,19 @@ class _Edition:
 
     def load(self) -> "_Edition":
         with self.columns.editing():
+            self.sketch = None
             return self
 
     def advance(self, rows: Rows) -> bool:
         """Do one bounded step of the work that `rows` calls for, and say whether more is left."""
         with self.columns.editing():
             if not len(self.columns["axis"]):
-                self.columns.append(**vars(Basis.fit(rows)))
-            done = len(self.columns["along"])
-            step = max(1, _STEP_VALUES // rows.width)
-            if len(numbers := np.arange(done, min(done + step, len(rows.live)))):
-                self.columns.append(**tiers.encode(rows, numbers, Sketch.of(self.columns).frame))
+                self.columns.append(vars(Basis.fit(rows)))
+            frame, size = Sketch.of(self.columns).frame, max(1, _CHUNK_VALUES // rows.width)
+            due = np.arange(len(self.columns["along"]), len(rows.live))[: size * _CHUNKS_IN_A_STEP]
+            chunks = (due[start : start + size] for start in range(0, len(due), size))
+            for encoded in ahead(lambda numbers: tiers.encode(rows, numbers, frame), chunks):
+                self.columns.append(encoded, expected=len(rows.live))
             self.sketch = Sketch.of(self.columns)
         return self.lacks(rows) > 0
 
@@ -88,19 +96,17 @@ class Keeper:
             self._edition, self._refitted = self._refitted, None
             self._edition.sketch = None  # so that it is topped up, and the older ones go
         held = self._edition
-        if held and held.generation == rows.generation and held.columns.is_untouched():
-            return held
-        if held and held.generation == rows.generation and held.load().lacks(rows) <= 0:
-            held.sketch = None
-            return held
-        if self._is_refitting():
-            return None  # It holds the lock of the edition that would be found.
-        on_disk = [
-            _Edition(self._folder, level, rows).load()
-            for level in range(len(rows.live).bit_length() + 1, 0, -1)
-            if Columns.exists(self._folder / f"sketch-{level}")
-        ]
-        return min(on_disk, key=lambda edition: max(0, edition.lacks(rows)), default=None)
+        if held is not None and held.generation == rows.generation:
+            usable = held.columns.is_untouched() or held.load().lacks(rows) <= len(rows.live) // 2
+            if usable:
+                return held
+        levels = range(len(rows.live).bit_length() + 1, 0, -1)
+        editions = [_Edition(self._folder, level, rows) for level in levels]
+        fullest = max(editions, key=lambda edition: edition.columns.claimed_rows("along"))
+        # A refit that is under way holds its edition's lock, and no query should wait for that.
+        if self._is_refitting() or not fullest.columns.claimed_rows("along"):
+            return None
+        return fullest.load()
 
     def _is_refitting(self) -> bool:
         return self._refit is not None and self._refit.is_alive()

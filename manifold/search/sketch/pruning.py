@@ -6,13 +6,14 @@ import numpy as np
 
 from manifold.schemas.tensors import Array
 from manifold.search.metrics import Linear
-from manifold.search.sketch import kernels, tiers
-from manifold.search.sketch.tiers import Sketch
+from manifold.search.sketch import scan, tiers
+from manifold.search.sketch.compiling import in_parallel
+from manifold.search.sketch.tiers import Probe, Sketch, Tier
 
-_SPARE_SEEDS = 6
-_ONE_PASS_SELECTION = 128
+_SPARE_SEEDS = 32
 _QUERIES_WORTH_A_PRODUCT = 4
 _PRODUCT_BYTES = 256 * 2**20
+_NONE_KNOWN = np.zeros(0, np.int32)
 
 
 def candidates(sketch: Sketch, forms: Sequence[Linear], pool: Array, k: int) -> list[Array]:
@@ -42,77 +43,48 @@ def rehearse(sketch: Sketch) -> None:
 
 
 class _Search:
-    def __init__(self, sketch: Sketch, form: Linear, pool: Array, k: int) -> None:
-        self._sketch = sketch
-        self._form = form
+    def __init__(self, sketch: Sketch, linear: Linear, pool: Array, k: int) -> None:
+        self._tiers = sketch.tiers
         self._k = k
         self._floor = -np.inf
-        """k rows are known to score at least this."""
-        self.probes = sketch.probes(form.direction)
+        gain, offset = (_read_only(part) for part in (linear.gain, linear.offset))
+        self._form = (sketch.along, gain, offset, float(linear.shift), float(linear.shift_error))
+        self.probes = sketch.probes(linear.direction)
         self.rows = pool
 
     def narrow_by_prefixes(self) -> None:
-        seeds = self._k + _SPARE_SEEDS
-        for tier in range(len(self.probes) - 1):
-            if len(self.rows) <= 2 * seeds:
-                return
-            estimates, ceilings = self._intervals(tier, self.rows)
-            # A prefix's own lower bounds are weak, so its favourites are measured in full.
-            self._raise_floor(*self._intervals(-1, self.rows[_largest(estimates, seeds)]))
-            self._keep(ceilings)
+        for tier, probe in zip(self._tiers[:-1], self.probes, strict=False):
+            self._narrow(tier, probe, self._k + _SPARE_SEEDS)
 
     def narrow_by_whole_rows(self) -> None:
-        if len(self.rows) > self._k:
-            estimates, ceilings = self._intervals(-1, self.rows)
-            self._raise_floor(estimates, ceilings)
-            self._keep(ceilings)
+        self._narrow(self._tiers[-1], self.probes[-1], self._k + 2)
 
-    def narrow_by_products(self, products: Array, error: float) -> None:
-        """`products` are <code, weights> for all rows, from weights that are off by `error`."""
-        on_axis, size, _, slack = self.probes[-1].factors
-        terms = self._sketch.tiers[-1].terms[: len(products)]
-        estimates = self._sketch.along[: len(products)] * on_axis + terms[:, 0] * products
-        # A code times its step is no longer than its unit vector plus its own error.
-        ceilings = estimates + (terms[:, 1] * np.float64(size + error) + (error + slack))
-        if len(self.rows) > self._k:
-            estimates, ceilings = estimates[self.rows], ceilings[self.rows]
-            self._form.rescale(self.rows, estimates, ceilings)
-            self._raise_floor(estimates, ceilings)
-            self._keep(ceilings)
+    def narrow_by_products(self, probe: Probe, products: Array) -> None:
+        """`products` holds every whole row's product with `probe`."""
+        self._narrow(self._tiers[-1], probe, self._k + _SPARE_SEEDS, products)
 
-    def _intervals(self, tier: int, rows: Array) -> tuple[Array, Array]:
-        (codes, terms), probe = self._sketch.tiers[tier], self.probes[tier]
-        estimates, ceilings = np.empty(len(rows)), np.empty(len(rows))
-
-        def scan(part: slice) -> None:
-            kernels.intervals(
-                codes,
-                terms,
-                self._sketch.along,
-                rows[part],
-                *probe,
-                estimates[part],
-                ceilings[part],
-            )
-
-        kernels.in_parallel(scan, len(rows), codes.shape[1])
-        self._form.rescale(rows, estimates, ceilings)
-        return estimates, ceilings
-
-    def _raise_floor(self, estimates: Array, ceilings: Array) -> None:
-        floors = 2 * estimates - ceilings
-        self._floor = max(self._floor, floors[_largest(floors, self._k)].min())
-
-    def _keep(self, ceilings: Array) -> None:
-        possible = ceilings >= self._floor
-        if not possible.all():
-            self.rows = self.rows[possible]
+    def _narrow(self, tier: Tier, probe: Probe, seeds: int, known: Array = _NONE_KNOWN) -> None:
+        if len(self.rows) <= self._k:
+            return
+        sides = (*tier, *probe), (*self._tiers[-1], *self.probes[-1]), self._form, known
+        parts = in_parallel(
+            lambda part: scan.narrow(*sides, self.rows[part], self._k, seeds, self._floor),
+            len(self.rows),
+            0 if len(known) else len(probe.weights),
+        )
+        rows, ceilings, floors = (
+            parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        )
+        self._floor = max(self._floor, sorted(floors.tolist())[-self._k])
+        # Each part knew only its own floor.
+        self.rows = rows if len(parts) == 1 else rows[ceilings >= self._floor]
 
 
-def _largest(values: Array, count: int) -> Array:
-    if count <= _ONE_PASS_SELECTION:
-        return kernels.largest(values, count)
-    return np.argpartition(values, -count)[-count:]
+def _read_only(values: Array | None) -> Array:
+    """numba compiles anew for each mix of argument types, and being writable is part of a type."""
+    view = np.zeros(0) if values is None else values.view()
+    view.flags.writeable = False
+    return view
 
 
 def _narrow_together(sketch: Sketch, searches: list[_Search]) -> None:
@@ -121,9 +93,8 @@ def _narrow_together(sketch: Sketch, searches: list[_Search]) -> None:
 
     codes = sketch.tiers[-1].codes
     if len(searches) >= _QUERIES_WORTH_A_PRODUCT and codes.shape[1] * 127**2 < 2**31:
-        weights = np.stack([search.probes[-1].weights for search in searches])
-        coarse, steps, errors, _ = tiers.quantized(weights, np.ones(codes.shape[1], np.float32))
-        packed = numkong.dots_pack(coarse)
+        coarse = [tiers.coarser(search.probes[-1]) for search in searches]
+        packed = numkong.dots_pack(np.array([probe.weights for probe in coarse], np.int8))
         products = np.empty((len(searches), len(codes)), np.int32)
 
         def multiply(part: slice) -> None:
@@ -131,8 +102,8 @@ def _narrow_together(sketch: Sketch, searches: list[_Search]) -> None:
                 block = slice(start, min(start + 1024, part.stop))
                 products[:, block] = np.asarray(numkong.dots_packed(codes[block], packed)).T
 
-        kernels.in_parallel(multiply, len(codes), codes.shape[1])
-        for search, row, step, error in zip(searches, products, steps, errors, strict=True):
-            search.narrow_by_products(row * step, error)
+        in_parallel(multiply, len(codes), codes.shape[1])
+        for search, probe, known in zip(searches, coarse, products, strict=True):
+            search.narrow_by_products(probe, known)
     for search in searches:
         search.narrow_by_whole_rows()

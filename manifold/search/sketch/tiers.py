@@ -1,14 +1,16 @@
 """Rows and queries in a basis. The error terms of the two sides are worked out here, together.
 
-For a row's part y across the axis and a query's part w, and each tier:
+Take a row's part y across the axis, and a query's part w. In each tier, <y, w> is within this of
+the product of their integer codes, scaled by their two steps:
 
-    |<y, w> - step * <code, weights>|  <=  error * size  +  row's rest * query's rest
+    row's error * query's size  +  row's size * query's error  +  row's rest * query's rest
 
-`error` covers quantisation and float32 rounding. `rest` is the norm of what a prefix leaves out.
+`error` is the norm of what quantisation lost, and `rest` that of what a prefix leaves out. Each is
+rounded up by as much as float32 arithmetic could have hidden.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +26,7 @@ _ROUND_UP = 1 + 1e-6  # for storing a bound in float32
 class Tier(NamedTuple):
     codes: Array
     terms: Array
-    """For each row: step, error, rest."""
+    """For each row: step, error, rest, size."""
 
 
 class Probe(NamedTuple):
@@ -32,7 +34,7 @@ class Probe(NamedTuple):
 
     weights: Array
     factors: Array
-    """Its length along the axis, size, rest, and an absolute slack for float64 rounding."""
+    """Its length along the axis, step, size, rest, error, and a slack for float64 rounding."""
 
 
 def _lengths(width: int) -> list[int]:
@@ -43,47 +45,72 @@ def shapes(width: int) -> Shapes:
     columns: dict[str, tuple[str, tuple[int, ...]]] = {
         "axis": ("<f8", ()),
         "damping": ("<f4", ()),
-        "directions": ("<f4", (width,)),
+        "prefix_damping": ("<f4", ()),
+        "directions": ("<i2", (width,)),
+        "skew": ("<f8", ()),
         "along": ("<f8", ()),
     }
     for length in _lengths(width):
-        columns |= {f"codes{length}": ("i1", (length,)), f"terms{length}": ("<f4", (3,))}
+        columns |= {f"codes{length}": ("i1", (length,)), f"terms{length}": ("<f4", (4,))}
     return columns
+
+
+def hot(width: int) -> set[str]:
+    """The columns that every query reads widely: all but the whole-row codes."""
+    return set(shapes(width)) - {f"codes{width}"}
 
 
 def encode(rows: Rows, numbers: Array, frame: Basis) -> dict[str, Array]:
     """The cache's rows for these rows of the space."""
     along, across = basis.split(rows, numbers, frame.axis)
     columns = {"along": along}
-    rounding = basis.sum_error(rows.width)
-    norms = np.sqrt(np.vecdot(across, across), dtype=np.float64) * (1 + rounding)
-    projected = across @ frame.directions.T
+    norms = _norms(across) * (1 + basis.sum_error(rows.width))
+    projected = frame.project(across)
     for length in _lengths(rows.width):
         if length == rows.width:
-            codes, step, error, _ = quantized(across, frame.damping)
+            codes, step, error, size = _quantized(across, frame.damping)
             rest = np.zeros(len(numbers))
         else:
-            codes, step, error, kept = quantized(projected, np.ones(length, np.float32))
-            drift = basis.projection_error(length, rows.width)
-            error += 2.1 * drift * norms  # once for the row's projection, once for the query's
-            rest = _left_out(norms, kept * (1 - rounding), drift)
-        columns[f"codes{length}"] = codes
-        columns[f"terms{length}"] = np.column_stack([step, error * _ROUND_UP, rest * _ROUND_UP])
+            codes, step, error, size = _quantized(projected, frame.prefix_damping[:length])
+            kept = _norms(projected[:, :length]) * (1 - basis.sum_error(length))
+            rest = _left_out(norms, kept, frame.drift(length))
+        bounds = np.column_stack([error, rest, size]) * _ROUND_UP
+        columns |= {f"codes{length}": codes, f"terms{length}": np.column_stack([step, bounds])}
     return columns
 
 
-def quantized(values: Array, damping: Array) -> tuple[Array, Array, Array, Array]:
-    """Codes for the first len(damping) columns, with their step, error bound and norm."""
+def _quantized(values: Array, damping: Array) -> tuple[Array, Array, Array, Array]:
+    """Codes for the first len(damping) columns, their step, and bounds on error and size."""
     codes, measures = np.empty((len(values), len(damping)), np.int8), np.empty((len(values), 3))
     kernels.quantize(values, damping, codes, measures)
     step, error, norm = measures.T
-    return codes, step, error + 2 * basis.sum_error(len(damping)) * (norm + error), norm
+    margin = 1 + basis.sum_error(len(damping))
+    error = error * margin + 2.0**-21 * norm
+    return codes, step, error, norm * margin + error
 
 
-def _left_out(norm: Array | float, kept: Array | float, drift: float) -> Array:
-    """By Pythagoras, taking the prefix to be as short as its rounding allows."""
-    surely_kept = np.maximum(kept - drift * np.asarray(norm), 0)
-    return np.asarray(np.sqrt(np.maximum(np.square(norm) - np.square(surely_kept), 0)))
+def _left_out(norm: Any, kept: Any, drift: float) -> Any:
+    """By Pythagoras, taking the prefix to be as short as its rounding allows.
+
+    Rounding also moves the product of two prefixes, by up to drift * (2 + drift) * |y||w|. Adding
+    that under both roots covers it, by Cauchy-Schwarz once more.
+    """
+    surely_kept = np.maximum(kept - drift * norm, 0)
+    return np.sqrt((1 + drift * (2 + drift)) * norm**2 - surely_kept**2)
+
+
+def _norms(vectors: Array) -> Array:
+    return np.asarray(np.sqrt(np.vecdot(vectors, vectors), dtype=np.float64))
+
+
+def coarser(probe: Probe) -> Probe:
+    """The same probe with weights that fit an int8, and the error that this adds."""
+    on_axis, step, size, rest, error, slack = probe.factors
+    shrink = max(np.abs(probe.weights).max() / 127, 1)
+    weights = np.rint(probe.weights / shrink)
+    error += step * _norms(probe.weights - weights * shrink) * _ROUND_UP
+    factors = np.array([on_axis, step * shrink, size, rest, error, slack])
+    return Probe(weights.astype(np.int16), factors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +123,7 @@ class Sketch:
 
     @classmethod
     def of(cls, columns: Columns) -> "Sketch":
-        frame = Basis(columns["axis"], columns["directions"], columns["damping"])
+        frame = Basis(*(columns[field.name] for field in fields(Basis)))
         lengths = _lengths(len(frame.axis))
         tiers = [Tier(columns[f"codes{n}"], columns[f"terms{n}"]) for n in lengths]
         return cls(frame, columns["along"], tiers)
@@ -106,18 +133,15 @@ class Sketch:
         frame, width = self.frame, len(direction)
         on_axis = float(direction @ frame.axis)
         across = direction - on_axis * frame.axis
-        norm, slack = _norm(across), 1e-13 + 16 * width * 2.0**-53
-        projected = frame.directions @ across.astype(np.float32)
+        norm, slack = float(_norms(across)), 1e-13 + 16 * width * 2.0**-53
+        projected = kernels.project(frame.directions, across, basis.BLOCK) * basis.UNIT
+
+        def probe(values: Array, damping: Array, rest: float) -> Probe:
+            weights, step, size, error = kernels.to_weights(values, damping)
+            return Probe(weights, np.array([on_axis, step, size, rest, error, slack]))
+
         probes = []
         for length in basis.prefixes(width):
-            weights, drift = projected[:length], basis.projection_error(length, width)
-            rest = _left_out(norm, _norm(weights), drift)
-            probes.append(Probe(weights, np.array([on_axis, norm * (1 + drift), rest, slack])))
-        weights = (across / frame.damping).astype(np.float32)
-        size = _norm(weights) * _ROUND_UP
-        return [*probes, Probe(weights, np.array([on_axis, size, 0, slack]))]
-
-
-def _norm(vector: Array) -> float:
-    wide = vector.astype(np.float64, copy=False)
-    return float(wide @ wide) ** 0.5
+            rest = _left_out(norm, _norms(projected[:length]), frame.drift(length))
+            probes.append(probe(projected, frame.prefix_damping[:length], rest))
+        return [*probes, probe(across, frame.damping, 0)]

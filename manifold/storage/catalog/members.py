@@ -1,11 +1,13 @@
 """The searchable States of a space, in the forms that search asks for."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from manifold.schemas.search import Selection
 from manifold.schemas.tensors import Array
-from manifold.storage.catalog.database import Database
+from manifold.storage.catalog.database import EACH, Database, each
 
 
 class Member(NamedTuple):
@@ -15,6 +17,16 @@ class Member(NamedTuple):
     policy: str
     session: str | None
     created_at: float
+
+
+class Scope(NamedTuple):
+    """Which of a space's States a search may return."""
+
+    space: int
+    among: Selection = Selection()
+    """Its `named_only` is already worked into `only`."""
+    only: Array | None = None
+    but: Sequence[int] = ()
 
 
 class Members:
@@ -29,6 +41,22 @@ class Members:
             seq,
             limit,
         )
+        return [Member(*row) for row in rows]
+
+    def count(self, scope: Scope) -> int:
+        if scope.only is None and scope.among == Selection():
+            total = self._db.value("SELECT size FROM spaces WHERE key = ?", scope.space)
+            flagged = "SELECT count(*) FROM states WHERE space = ? AND flag IS NOT NULL"
+            left_out = len(self.among(Scope(scope.space), scope.but))
+            return int(total - self._db.value(flagged, scope.space) - left_out)
+        where, values = _where(scope)
+        return int(self._db.value(f"SELECT count(*) FROM states WHERE {where}", *values))
+
+    def among(self, scope: Scope, seqs: Sequence[int]) -> list[Member]:
+        """Those of these States that are in scope, in order of arrival."""
+        where, values = _where(scope)
+        sql = f"SELECT {', '.join(Member._fields)} FROM states NOT INDEXED WHERE seq IN {EACH}"
+        rows = self._db.all(f"{sql} AND {where} ORDER BY seq", each(seqs), *values)
         return [Member(*row) for row in rows]
 
     def seqs(self, space: int) -> Array:
@@ -57,3 +85,18 @@ class Members:
             space,
             state_id,
         )
+
+
+def _where(scope: Scope) -> tuple[str, list[object]]:
+    among = scope.among
+    tests = {
+        "space = ?": scope.space,
+        "policy = ?": among.policy,
+        "session = ?": among.session,
+        "created_at >= ?": among.since,
+        "created_at < ?": among.until,
+        f"seq IN {EACH}": None if scope.only is None else each(scope.only.tolist()),
+        f"seq NOT IN {EACH}": each(scope.but),
+    }
+    used = {test: value for test, value in tests.items() if value is not None}
+    return " AND ".join(["flag IS NULL", *used]), list(used.values())

@@ -53,6 +53,7 @@ CREATE TABLE states (
 );
 CREATE INDEX states_by_space ON states (space);
 CREATE INDEX searchable_states ON states (space, id) WHERE flag IS NULL;
+CREATE INDEX flagged_states ON states (space) WHERE flag IS NOT NULL;
 CREATE UNIQUE INDEX states_by_name ON states (name_key) WHERE name_key IS NOT NULL;
 CREATE INDEX states_by_completion ON states (completion_id) WHERE completion_id IS NOT NULL;
 -- Most files are found by the request id in their name; this finds the rest.

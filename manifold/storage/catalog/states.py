@@ -38,7 +38,7 @@ _FIELDS = {
     "ancestry": "s.ancestry",
 }
 _FROM = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
-_SELECT = f"SELECT {', '.join(_FIELDS.values())} FROM {_FROM}"
+_COLUMNS = f"SELECT {', '.join(_FIELDS.values())}"
 
 
 class Entry(NamedTuple):
@@ -90,6 +90,11 @@ class States:
         """Those that exist, in the order asked."""
         found = {state.id: state for state in self._select(f"s.id IN {EACH}", each(ids))}
         return [found[state_id] for state_id in ids if state_id in found]
+
+    def by_seqs(self, seqs: list[int]) -> list[State]:
+        """In the order asked. It spares a search's hits the look-up by id."""
+        sql = f"{_COLUMNS} FROM json_each(?) CROSS JOIN {_FROM} WHERE s.seq = value"
+        return [self._state(row) for row in self._db.all(sql, each(seqs))]
 
     def by_prefix(self, prefix: str) -> list[State]:
         return self._select("s.id >= ? AND s.id < ? ORDER BY s.id LIMIT 100", prefix, f"{prefix}g")
@@ -228,7 +233,8 @@ class States:
         prefix = ref.lower() if names.ID_PREFIX.fullmatch(ref) else "none"
         rows = self._db.all(
             "SELECT id, name, request_id FROM tombstones WHERE name_key = ? "
-            "OR (id >= ? AND id < ?) OR completion_id = ? OR (completion_id = ? AND request_id = ?)",
+            "OR (id >= ? AND id < ?) OR completion_id = ? "
+            "OR (completion_id = ? AND request_id = ?)",
             *(names.name_key(ref), prefix, f"{prefix}g", ref, names.completion_id(ref), ref),
         )
         return [Tombstone(*row) for row in rows]
@@ -250,7 +256,8 @@ class States:
         return set(self._db.column("SELECT hash FROM states WHERE rows > 1 OR dtype = 'float64'"))
 
     def _select(self, where: str, *parameters: object) -> list[State]:
-        return [self._state(row) for row in self._db.all(f"{_SELECT} WHERE {where}", *parameters)]
+        rows = self._db.all(f"{_COLUMNS} FROM {_FROM} WHERE {where}", *parameters)
+        return [self._state(row) for row in rows]
 
     def _state(self, row: Row) -> State:
         fields = dict(zip(_FIELDS, row, strict=True))

@@ -1,0 +1,36 @@
+"""`python -m benchmarks [PART...]`. Run it while the machine is otherwise idle."""
+
+import subprocess
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks import data
+from benchmarks.measure import HEADER, Report
+
+PARTS = {
+    "real": "search",
+    "isotropic": "search",
+    "deposits": "ingest",
+    "singles": "growth",
+    "startup": "serving",
+    "million": "growth",
+}
+
+
+def run(part: str) -> None:
+    with tempfile.TemporaryDirectory(dir=data.FOLDER) as folder:
+        getattr(import_module(f"benchmarks.{PARTS[part]}"), part)(Report(), Path(folder))
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - PARTS.keys():
+        sys.exit(f"No part is called {unknown.pop()}. The parts are: {', '.join(PARTS)}.")
+    data.activations()
+    print(HEADER, flush=True)
+    for name in sys.argv[1:] or PARTS:
+        # A process for each part, so that none inherits another's memory or threads.
+        subprocess.run(
+            [sys.executable, "-c", f"import benchmarks.__main__ as b; b.run({name!r})"], check=True
+        )

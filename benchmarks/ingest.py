@@ -1,0 +1,86 @@
+"""Ingest of 10,000 deposits, against a loop that only reads, hashes and appends them."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import lance
+import numpy as np
+import pyarrow as pa
+import safetensors.numpy
+import xxhash
+
+import manifold
+from benchmarks import data
+from benchmarks.measure import Report, timed
+
+_FILES = 10_000
+_BATCH = 2_000
+_ROUNDS = 5
+
+
+def deposits(report: Report, folder: Path) -> None:
+    _write_deposits(folder / "signals")
+    ours, bare = [], []
+    for _ in range(_ROUNDS):
+        with manifold.open(folder / "out") as store:
+            seconds, result = timed(lambda store=store: store.ingest(folder / "signals"))
+        assert len(result.added) == _FILES
+        ours.append(_FILES / seconds)
+        shutil.rmtree(folder / "out")
+        bare.append(_FILES / timed(lambda: _bare_loop(folder / "signals", folder / "out"))[0])
+        shutil.rmtree(folder / "out")
+    rates = f"Manifold {np.median(ours):,.0f} files/s, bare loop {np.median(bare):,.0f}"
+    report.note(f"ingest of {_FILES:,} deposits", rates)
+    report.at_least("ingest rate over the bare loop's", np.median(ours) / np.median(bare), 0.4)
+
+
+def _write_deposits(folder: Path) -> None:
+    folder.mkdir()
+    for number, row in enumerate(data.activations()[0][:_FILES]):
+        request = f"chatcmpl-{xxhash.xxh3_64_hexdigest(str(number).encode())}-{number:08x}"
+        tensors = {
+            "residual": np.array(row[None]),
+            "residual.index": np.float32([[81, 59]]),
+            "logit": np.float32([[1.06, 2.89, 0.6]]),
+            "logit.index": np.float32([[81]]),
+        }
+        metadata = {
+            "format": "sigcap-v1",
+            "engine": "vllm",
+            "tier": "residual_raw",
+            "token_reduce": "last",
+            "layer_step": "1",
+            "token_step": "1",
+            "model": "/models/org/bench",
+            "session": "",
+            "request_id": request,
+            "num_captured_positions": "85",
+            "dtypes": "bfloat16,float32",
+            "truncated": "false",
+            "created_at": f"{1788032751.261 + number:.3f}",
+        }
+        path = folder / f"20260829T194551.261-{request}.safetensors"
+        safetensors.numpy.save_file(tensors, path, metadata)
+    os.sync()
+
+
+def _bare_loop(signals: Path, table: Path) -> None:
+    paths = sorted(signals.iterdir())
+    for start in range(0, len(paths), _BATCH):
+        ids, rows = [], []
+        for path in paths[start : start + _BATCH]:
+            content = path.read_bytes()
+            body = 8 + int.from_bytes(content[:8], "little")
+            first, last = json.loads(content[8:body])["residual"]["data_offsets"]
+            rows.append(content[body + first : body + last])
+            ids.append(xxhash.xxh3_128_hexdigest(rows[-1]))
+        bits = np.left_shift(np.frombuffer(b"".join(rows), "<u2"), 16, dtype=np.uint32)
+        vectors = pa.FixedSizeListArray.from_arrays(pa.array(bits.view(np.float32)), data.WIDTH)
+        lance.write_dataset(
+            pa.table({"id": ids, "vector": vectors}),
+            table,
+            mode="append" if start else "create",
+            storage_options={"local_fsync": "true"},
+        )

@@ -1,0 +1,106 @@
+"""Timing, the float64 truth, and the table of targets."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+Contender = tuple[Callable[[Any], Any], Iterable[Any]]
+"""How to ask, and the queries."""
+K = 10
+HEADER = "| what | measured | target | |\n|---|---|---|---|"
+
+
+def timed(work: Callable[[], T]) -> tuple[float, T]:
+    """(seconds, result)."""
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+@dataclass
+class Run:
+    """Queries asked one at a time."""
+
+    milliseconds: np.ndarray
+    results: list[Any]
+
+    @classmethod
+    def of(cls, ask: Callable[[Any], Any], queries: Iterable[Any]) -> "Run":
+        queries = list(queries)
+        for query in queries[:5]:
+            ask(query)
+        seconds, results = zip(*(timed(lambda q=query: ask(q)) for query in queries), strict=True)
+        return cls(1e3 * np.array(seconds), list(results))
+
+    @classmethod
+    def interleaved(cls, contenders: list[Contender], rounds: int = 5) -> list["Run"]:
+        """Each takes its turn in every round, so that a slow spell of the machine hits all."""
+        runs = zip(*([cls.of(*each) for each in contenders] for _ in range(rounds)), strict=True)
+        return [cls(np.concatenate([r.milliseconds for r in own]), own[0].results) for own in runs]
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.milliseconds))
+
+    @property
+    def p95(self) -> float:
+        return float(np.percentile(self.milliseconds, 95))
+
+    def recall(self, truth: np.ndarray) -> float:
+        pairs = zip(self.results, truth, strict=False)
+        return float(np.mean([len(set(found) & set(true)) / K for found, true in pairs]))
+
+    def __str__(self) -> str:
+        return f"median {self.median:.2f} ms, p95 {self.p95:.2f} ms"
+
+
+def true_top(rows: np.ndarray, queries: np.ndarray, metric: str, ids: list[str]) -> np.ndarray:
+    """Row numbers of each query's top K by a float64 brute force, ties by id."""
+
+    def parts() -> Iterable[np.ndarray]:
+        return (part.astype(np.float64) for part in np.array_split(rows, len(rows) // 500 + 1))
+
+    mean, deviation = 0.0, 1.0
+    if metric == "standardized":
+        mean = sum(part.sum(axis=0) for part in parts()) / len(rows)
+        deviation = np.sqrt(sum(((part - mean) ** 2).sum(axis=0) for part in parts()) / len(rows))
+
+    def prepared(vectors: np.ndarray) -> np.ndarray:
+        if metric == "standardized":
+            vectors = (vectors - mean) / deviation
+        return vectors if metric == "dot" else vectors / np.linalg.norm(vectors, axis=1)[:, None]
+
+    asked = prepared(queries.astype(np.float64))
+    rough = np.concatenate([asked @ prepared(part).T for part in parts()], axis=1)
+    top = []
+    for query, scores in zip(asked, rough, strict=True):
+        # A matrix product rounds equal rows differently, so the leaders are scored row by row.
+        bar = np.partition(scores, -K)[-K]
+        leaders = np.flatnonzero(scores >= bar - 1e-9 * abs(bar))
+        exact = (prepared(rows[leaders].astype(np.float64)) * query).sum(axis=1)
+        top.append(leaders[np.lexsort(([ids[row] for row in leaders], -exact))[:K]])
+    return np.array(top)
+
+
+class Report:
+    """Prints a Markdown table, a row at a time."""
+
+    def note(self, what: str, figure: object) -> None:
+        self._add(what, str(figure), "", "")
+
+    def at_least(self, what: str, figure: float, target: float, unit: str = "x") -> None:
+        self._add(what, f"{figure:.3g}{unit}", f">= {target:g}{unit}", _verdict(figure >= target))
+
+    def at_most(self, what: str, figure: float, target: float, unit: str = "x") -> None:
+        self._add(what, f"{figure:.3g}{unit}", f"<= {target:g}{unit}", _verdict(figure <= target))
+
+    def _add(self, *cells: str) -> None:
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "MISSED"

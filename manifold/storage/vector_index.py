@@ -1,0 +1,71 @@
+"""LanceDB's own approximate index on a model's table."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from manifold.schemas.states import Space
+from manifold.schemas.tensors import Array
+from manifold.storage.catalog.members import Scope
+
+_NAME = "vector_idx"
+# Lance scans rows that are not in the index. Up to this many, that is quick enough.
+_UNINDEXED_ROWS = 4096
+_PROBED_SHARE = 0.08
+_REFINE = 2
+
+
+def is_due(dataset: Any) -> bool:
+    indexed = sum(index.num_rows_indexed for index in _indices(dataset))
+    return bool(dataset.count_rows() - indexed > max(_UNINDEXED_ROWS, indexed // 20))
+
+
+def build(dataset: Any) -> None:
+    """Add new rows to the index; train it afresh once they outnumber the old."""
+    rows = dataset.count_rows()
+    if 2 * sum(index.num_rows_indexed for index in _indices(dataset)) > rows:
+        dataset.optimize.optimize_indices()
+    else:
+        options = {"name": _NAME, "metric": "cosine", "num_partitions": _partitions(rows)}
+        dataset.create_index("vector", "IVF_SQ", replace=True, **options)
+
+
+def nominate(dataset: Any, vector: Array, count: int, where: str) -> list[int]:
+    probes = max(8, round(_PROBED_SHARE * _partitions(dataset.count_rows())))
+    nearest = {"column": "vector", "q": vector, "k": count, "metric": "cosine"}
+    # With no maximum, Lance probes further for as long as a filter leaves it short of k.
+    nearest |= {"minimum_nprobes": probes, "maximum_nprobes": None, "refine_factor": _REFINE}
+    found = dataset.to_table(["seq", "_distance"], filter=where, prefilter=True, nearest=nearest)
+    seqs: list[int] = found["seq"].to_pylist()
+    return seqs
+
+
+def condition(space: Space, scope: Scope) -> str:
+    """Lance's SQL has no parameters. Doubling quotes is its one escape; a backslash is plain."""
+    among = scope.among
+    labels = {"site": space.site, "policy": among.policy, "session": among.session}
+    parts = [f"layer = {space.layer:d}"]
+    parts += [f"{column} = {_quoted(text)}" for column, text in labels.items() if text is not None]
+    times = {">=": among.since, "<": among.until}
+    parts += [f"created_at {sign} {time!r}" for sign, time in times.items() if time is not None]
+    if scope.only is not None:
+        parts.append(f"seq IN ({_listed(scope.only.tolist())})")
+    if scope.but:
+        parts.append(f"seq NOT IN ({_listed(scope.but)})")
+    return " AND ".join(parts)
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _listed(seqs: Sequence[int]) -> str:
+    return ", ".join(f"{seq:d}" for seq in [0, *seqs])  # No row has seq 0, and IN () is an error.
+
+
+def _indices(dataset: Any) -> list[Any]:
+    return [index for index in dataset.describe_indices() if index.name == _NAME]
+
+
+def _partitions(rows: int) -> int:
+    return max(1, round(0.4 * math.sqrt(rows)))
