@@ -1,0 +1,133 @@
+"""Scores for any extractor on a file of labelled sentences."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+from pydantic import Field
+
+from manifold.codecs.text import decode, json_records
+from manifold.schemas import checks, limits
+from manifold.schemas.errors import InvalidInput, NotFound
+from manifold.schemas.records import Record
+from manifold.schemas.words import Kind
+
+Label = Literal[Kind, "none"]
+LABELS: tuple[str, ...] = get_args(Label)
+Extractor = Callable[[str], Iterable[Any] | None]
+"""From text to objects with `.kind` and `.negated`. Returning none of them means `none`."""
+
+_TRUTH = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+_EXAMPLE = '{"text": "It failed.", "kind": "fact", "negated": false}'
+
+
+class Row(NamedTuple):
+    line: int
+    text: str
+    kind: str
+    negated: bool
+    origin: str | None
+
+
+class Answer(NamedTuple):
+    kind: str
+    negated: bool
+
+
+class Scores(Record):
+    rows: int
+    macro_f1: float = Field(description="The mean of `f1`, leaving out its nulls.")
+    f1: dict[str, float | None] = Field(description="Null for a label neither given nor predicted.")
+    negation_f1: float | None = Field(description="Null if nothing is negated, or said to be.")
+
+
+class Evaluation(Record):
+    all: Scores
+    real: Scores | None = Field(description="The rows with an `origin` other than `written`.")
+    written: Scores | None
+
+
+def evaluate(extract: Extractor, rows: Sequence[Row]) -> Evaluation:
+    pairs = [(row, _answer(extract, row)) for row in rows]
+    real = [pair for pair in pairs if pair[0].origin not in (None, "written")]
+    written = [pair for pair in pairs if pair[0].origin == "written"]
+    return Evaluation(
+        all=_scores(pairs),
+        real=_scores(real) if real else None,
+        written=_scores(written) if written else None,
+    )
+
+
+def _answer(extract: Extractor, row: Row) -> Answer:
+    """A row is one sentence, so if the extractor finds several propositions, the first counts."""
+    try:
+        first = next(iter(extract(row.text) or ()), None)
+        if first is None:
+            return Answer("none", False)
+        return Answer(checks.one_of(first.kind, Label, "kind"), bool(first.negated))
+    except Exception as error:  # The extractor is the user's code, and may raise anything.
+        raise InvalidInput(
+            f"The extractor failed on line {row.line} ({type(error).__name__}: {error}). It must "
+            "take text and return a list of objects with .kind and .negated."
+        ) from error
+
+
+def _scores(pairs: Sequence[tuple[Row, Answer]]) -> Scores:
+    f1 = {
+        label: _f1([(row.kind == label, answer.kind == label) for row, answer in pairs])
+        for label in LABELS
+    }
+    defined = [score for score in f1.values() if score is not None]
+    return Scores(
+        rows=len(pairs),
+        macro_f1=sum(defined) / len(defined),
+        f1=f1,
+        negation_f1=_f1([(row.negated, answer.negated) for row, answer in pairs]),
+    )
+
+
+def _f1(outcomes: Sequence[tuple[bool, bool]]) -> float | None:
+    hits = sum(given and predicted for given, predicted in outcomes)
+    claims = sum(given + predicted for given, predicted in outcomes)
+    return 2 * hits / claims if claims else None
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The rows of a JSON Lines file with `text`, `kind`, `negated` and, optionally, `origin`."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise NotFound(f"There is no file {checks.quoted(str(path))}. Check the path.") from None
+    except OSError as error:
+        raise InvalidInput(
+            f"{checks.quoted(str(path))} cannot be read ({error.strerror}). Give a readable file."
+        ) from None
+    rows = [_row(line, record) for line, record in json_records(decode(data))]
+    if not rows:
+        raise InvalidInput(f"The file holds no rows. Write one a line, such as {_EXAMPLE}.")
+    return rows
+
+
+def _row(line: int, record: object) -> Row:
+    if not isinstance(record, dict):
+        raise InvalidInput(f"Line {line} is not a JSON object. Write it like {_EXAMPLE}.")
+    fields = {_folded(key): value for key, value in record.items() if value is not None}
+    for name in ("text", "kind", "negated"):
+        if name not in fields:
+            raise InvalidInput(f"Line {line} has no `{name}`. Write it like {_EXAMPLE}.")
+    negated = _TRUTH.get(_folded(fields["negated"]))
+    if negated is None:
+        shown = checks.quoted(fields["negated"])
+        raise InvalidInput(f"Line {line}: `negated` must be true or false, not {shown}.")
+    try:
+        text = checks.text(fields["text"], "`text`", limits.TEXT_LENGTH)
+        kind = checks.one_of(_folded(fields["kind"]), Label, "kind")
+    except InvalidInput as error:
+        raise InvalidInput(f"Line {line}: {error}") from None
+    return Row(line, text, kind, negated, _folded(fields.get("origin", "")) or None)
+
+
+def _folded(value: object) -> str:
+    """Labels get typed by hand, so "Unresolved question" is `unresolved_question`."""
+    return re.sub(r"[\s-]+", "_", str(value).strip().lower())

@@ -1,0 +1,95 @@
+"""Filler: greetings, thanks, praise, assent and stalling, which leave nothing to remember."""
+
+import re
+
+from manifold.propositions.keys import FUNCTION_WORDS
+from manifold.propositions.lexicon import SUBJECT
+from manifold.propositions.wording import WORD, Cues, any_of, gap
+
+_PRAISE = """
+    good great nice cool awesome amazing wonderful fantastic incredible excellent perfect lovely
+    beautiful gorgeous stunning brilliant super superb terrific fabulous impressive inspiring neat
+    interesting exciting fascinating fun funny cute adorable sweet fine fair true right correct
+    clear sharp smart clever helpful useful kind thoughtful special best bad sad terrible awful
+    weird strange crazy wild tough rough delicious yummy peaceful relaxing spot-on insightful
+"""
+_NOISES = """
+    ah aha aw aww oh ooh oops ouch uh um er erm eh hm hmm mm mmm mm-hmm uh-huh huh ha haha lol wow
+    whoa woah woohoo yay phew gosh god yeah yea yep yup yes nope nah okay ok kay alright well anyway
+    anyways hey hi hello bye goodbye cheers thanks congrats sorry please wait sure indeed actually
+    basically exactly absolutely definitely totally certainly honestly seriously
+"""
+_SMALL_TALK = """
+    thank congratulations welcome glad happy proud appreciate appreciated pardon excuse morning
+    afternoon evening night luck see hear know think guess suppose mean say said agree agreed bet
+    doubt understand understood noted got get go going let look looks sound sounds seem seems like
+    make makes sense course problem worries worry thing things stuff idea point question job lot
+    bit one way pretty truly maybe perhaps probably always soon later moment second sec hang hold
+    man dude guys folks buddy friend everyone enough pleasure blast catch kidding long time
+"""
+_EMPTY = FUNCTION_WORDS | frozenset(f"{_PRAISE} {_NOISES} {_SMALL_TALK} \" ( 's".split())
+# These are empty in company ("good one"), yet a whole answer when alone.
+_ANSWERS = frozenset({"one", "second", "morning", "afternoon", "evening", "night"})
+
+_VERY = "(?:(?:so|such|really|very|pretty|super|just|quite|truly|absolutely|totally|a|an) ){0,4}"
+_GOOD = any_of(_PRAISE)
+_FORMULA = Cues(
+    "^(?:many |and |but )?(?:thanks|thank you|congrats|congratulations|kudos)",
+    f"^(?:hi|hey|hello|bye|goodbye|dear|good (?:morning|evening|night)|wow|yeah)(?: {WORD})?$",
+    f"^(?:i am |we are )?{_VERY}(?:glad|sorry|proud of you|happy (?:to|for you|you))",
+    f"^(?:it is |it was )?(?:always )?{_VERY}{_GOOD} (?:to )?(?:hear|see|meet|talk|chat|catch)\\w*",
+    f"^(?:that|this|it|those|these|they|you) (?:\\w+ly )?(?:is|are|sounds?|looks?|must (?:be|have"
+    f" been)) (?:like )?{_VERY}{_GOOD}(?: {WORD}){{0,2}}$",
+    f"^(?:(?:that|it) )?(?:sounds|looks) (?:like )?{_VERY}{_GOOD}",
+    f"^(?:(?:what|such) an?(?: {WORD})?|how {_GOOD}|{_VERY}{_GOOD})(?: {WORD})?$",
+    f"^your{gap(3)}(?:(?:is|are|looks?|sounds?) {_VERY}{_GOOD}$|means? (?:a lot|so much))",
+    "^(?:i |we )?(?:really )?(?:appreciate|hope (?:you|this|that|it|all)|can not wait)",
+    "^(?:good luck|best of luck|best wishes|take care|see (?:you|ya)|talk (?:to you )?(?:soon|later)"
+    "|have (?:fun|a (?:good|great|nice))|keep (?:it up|up the|going$)|well done|way to go|enjoy$"
+    "|you (?:got|can do) (?:this|it)|hang in there|my (?:bad|apologies)|never mind|me too|same here"
+    "|(?:i )?love (?:it|that)$|looking forward|bear with|give me a (?:sec|second|moment|minute)"
+    "|no (?:worries|problem)|let me (?:think|see)|(?:it has|it is) been (?:a while|ages))",
+    f"^(?:let me know|feel free){gap(5)}(?:questions?|anything|more|help|else)",
+    f"^(?:here|below) (?:is|are){gap(12)}:$",
+)
+_RHETORICAL = Cues(
+    "^(?:who (?:does|would|could) not|who (?:knew|cares|would have thought)|guess what|why not$)",
+    "^(?:what can (?:you|i) (?:do|say)|what (?:is not to|could be better|more could))",
+    f"^(?:is not|is|are not) (?:it|that|this|they) (?:not )?(?:just )?{_VERY}{_GOOD}",
+    f"^(?:how {_GOOD} is|can you (?:believe|imagine)|are you (?:kidding|serious))",
+    "^(?:how (?:are you|have you been|is it going|are things)(?: doing| today)?|what is (?:up|new))$",
+    "^(?:how (?:can|may) i (?:help|assist)|(?:is there )?anything else)",
+)
+_CLAUSE_END = re.compile(r"(?<= )[,;:\-](?= .)")
+_FIRST_WORDS = re.compile(
+    rf"(?: (?:{any_of(_NOISES)}|so|and|but|now(?! that)|then|also|plus|i mean)(?= .))*"
+)
+_BARE_STATEMENT = Cues(f"^{SUBJECT} (?:can|could|did|do|does|will) not (?!know|doubt|think)\\w+")
+
+
+def substance(words: str) -> str:
+    """A spelled sentence from its first clause that says something, or "" if it is all filler."""
+    if not words.strip():
+        return ""
+    start, only_names = 0, True
+    for clause in _CLAUSE_END.split(words):
+        if _is_filler(clause):
+            only_names = False
+        elif len(clause.split()) > 1:
+            return _without_first_words(words[start:])
+        elif words.startswith(":", start + len(clause)):
+            return words[start:]
+        start += len(clause) + 1
+    # One word beside filler is a name ("Wow, John"). With no filler it is an answer or a list.
+    return words if only_names else ""
+
+
+def _is_filler(clause: str) -> bool:
+    if _EMPTY.issuperset(clause.split()):
+        return clause.strip() not in _ANSWERS and not _BARE_STATEMENT(clause)
+    rest = _without_first_words(clause)
+    return bool(_FORMULA(clause) or _RHETORICAL(rest) or (rest != clause and _FORMULA(rest)))
+
+
+def _without_first_words(words: str) -> str:
+    return _FIRST_WORDS.sub("", words, count=1)

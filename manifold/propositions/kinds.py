@@ -1,0 +1,234 @@
+"""What a sentence does. Each kind has its constructions, and the first kind that fits wins."""
+
+import re
+
+from manifold.propositions.lexicon import (
+    ACTION,
+    ADVERBS,
+    ASKING,
+    AUXILIARY,
+    BE,
+    DETERMINER,
+    MODAL,
+    PAST,
+    SUBJECT,
+    SUBORDINATOR,
+)
+from manifold.propositions.relationships import states_link
+from manifold.propositions.wording import WORD, Cues, any_of, gap
+from manifold.schemas.words import Kind
+
+_QUESTION_MARK = re.compile("[?\uff1f\u061f\u037e\u1367](?:\\W{0,8})$")
+
+_REQUEST = Cues(
+    f"(?:can|could|would|will) (?:you|someone|somebody) {ADVERBS}"
+    f"(?:please|mind|(?!tell|think|be|see|say|explain|describe|choose|go for){ACTION})",
+    "^(?:please|do you mind)",
+)
+_TAG_QUESTION = Cues(f", (?:right|ok|okay|yeah|huh|eh|you know|{AUXILIARY} not {SUBJECT})$")
+_OPEN_QUESTION = Cues(
+    f"^{ASKING} (?:do|does|did|should|can|could|would|is|are) (?:not )?(?:{SUBJECT}|there)",
+    f"^(?:is|are|does|did|should|shall|can|could|would|will) (?:i|we|you|it|they|there)",
+    "^(?:whether|why (?:is|are|do|does|did)|(?:open )?question :|any idea)",
+    f"(?<!did )(?:not|nobody|no one|none of us) {ADVERBS}(?:yet |quite )?"
+    + any_of(
+        """knows? sure certain clear tell say understands? remember decided figured_out worked_out
+        (?:has_|have_)?(?:checked|established|determined|explained|settled|tested) known obvious"""
+    )
+    + f"(?: yet| about| on| exactly)? (?:{ASKING}|if)",
+    f"(?:no|not have (?:a|any)) (?:idea|clue|explanation)(?<!had no idea)",
+    f"(?:wonder|wondering|curious|unsure|debating|torn)(?: about| as to)? (?:{ASKING}|if|between)",
+    f"(?:is|are|am|remains?|stays?|still|left) {ADVERBS}(?:an? )?"
+    + any_of(
+        """unclear unknown undecided unresolved uncertain unsure unexplained unanswered unsettled
+        undetermined mystery puzzle up_in_the_air up_for_(?:debate|discussion) anyone_'s_guess
+        to_be_(?:seen|decided|determined|settled) under_(?:discussion|debate)"""
+    ),
+    "(?:open (?:question|issue|problem)s?|tbd|(?:still|remains) open|jury is (?:still )?out)",
+    f"(?:question|issue|mystery|puzzle) (?:now |here )?(?:is|remains)(?: ,| :)? (?:{ASKING}|if)",
+    f"(?:have|has) (?:not (?:yet )?(?:been )?decided|yet to (?:be )?(?:decide|determine)d?)",
+    "(?:would (?:like|love)|want) to know",
+)
+
+_REALIZATION = Cues(
+    "(?:reali[sz](?:e|ed|es|ing|ation)|dawned on|occurred to (?:me|us)|eye-open(?:er|ing))",
+    f"(?:it|that|then it) {ADVERBS}(?:hit|struck) (?:me|us)",
+    f"(?:it|something|everything) {ADVERBS}clicked",
+    "(?:turn(?:s|ed) out (?!to be an? |great|well|so|really|amazing|awesome)\\S+|as it turn)",
+    f"(?:i|we) (?:have |had )?{ADVERBS}(?:(?:learn(?:ed|t)|discovered|noticed|understood)"
+    f" (?:that|{SUBJECT}|the|how (?!to)\\w+)|found out|figured out|c[ao]me to (?:see|understand))",
+    "(?:taught|showed|shown|made|helped) (?:me|us) (?:that|how (?!to)\\w+|see|understand|appreciate"
+    "|aware|rethink|the (?:value|importance|power))",
+    f"(?:i|we) (?:had |have |would )?(?:been )?{ADVERBS}"
+    f"(?:thought(?! (?:about|of|i would) )|assumed|assuming|believed|figured|expected|misread"
+    "|misunderstood|misjudged|overlooked|(?:under|over)estimated|used to (?:think|believe|assume))",
+    f"(?:i|we) (?:did not|never|had not) {ADVERBS}(?:know|knew|known|notice|noticed|expect)",
+    f"(?:i|we) (?:was|were) {ADVERBS}(?:wrong|mistaken|unaware|aware|under the impression|sure)",
+    "(?:had (?:it|that|this|them) (?:backwards?|wrong|the wrong way)|had no idea|stand corrected)",
+    "(?:changed (?:my|our) (?:mind|view|perspective)|opened my eyes|in hindsight|in retrospect)",
+    "(?:now (?:i|we) (?:see|understand|get|know)|i (?:see|understand|get it) now|i see why)",
+    "(?:after all$|all along|(?:this|the) whole time|all this time|that explains|no wonder)",
+)
+_SURPRISE = Cues(
+    "^(?:oh|ah|aha|huh|wait|hang on|hold on|oops)(?: ,)?(?: (?:okay|ok|right|i see)(?: ,)?)?"
+    f" (?:so|wait|then|it|that|the|they|we|this|there|those|you)",
+    "^so (?:that|this) is (?:why|how|what|where)",
+)
+
+_DECISION = Cues(
+    "(?:decided|chose|opted|(?:have|has|was|were) chosen|settled on|resolved to|ruled out)",
+    "(?:agreed|voted|elected) (?:to|on|that|against|for|not)",
+    "(?:made (?:up (?:my|our) minds?|(?:a|the|our) (?:\\w+ )?(?:decision|choice|call))|went with)",
+    "(?:decision|verdict|final (?:call|answer|choice)|consensus|our (?:choice|pick)|the plan)"
+    " (?::|is|was)",
+    "^(?:agreed|settled|resolved) :",
+    "(?:is|was|been) (?:settled|rejected|approved|accepted|off the table|the winner)",
+    f"(?:i|we) (?:(?:will|shall|are|am|have|would rather) )?{ADVERBS}(?:going to )?"
+    + any_of(
+        """(?:go|going)_(?:with|for|ahead) stick(?:ing)? stay(?:ing)?_(?:on|with|at) choos(?:e|ing)
+        pick(?:ed|ing)?(?!_up) opt(?:ing)? switch(?:ing)? adopt(?:ed|ing)? drop(?:ping)?
+        skip(?:ping)? scrap(?:ped|ping)? ditch(?:ed|ing)? abandon(?:ed|ing)? keeping
+        standardi[sz]\\w+ shelv(?:e|ed|ing) reject(?:ed|ing)? settle"""
+    ),
+    f"(?:we (?:will|shall|are {ADVERBS}going to)|i will) {ADVERBS}"
+    "(?:use|keep (?!you|an eye|\\w+ing)\\w+|leave|call it|take the)",
+    f"we (?:will|shall) {ADVERBS}(?:have|make it|do|go|stay)(?! to)",
+    f"we are {ADVERBS}going to (?!have to|need)\\w+",
+    "we (?:will not|are not \\w+ing)",
+    f"^let us (?!know|see|say|hope|talk|catch|chat|keep in touch){WORD}",
+    f"^(?:{WORD} ){{1,4}}(?:it is(?: ,)?(?: then)?|wins|stays|is out)$",
+    "(?:from now on|going forward|from here on)(?: ,)? we",
+)
+# A bare noun phrase after a word of assent closes a discussion: "Okay, no backlight."
+_VERDICT = Cues(
+    f"^(?:okay|ok|so|right|alright|fine)(?: ,)?(?: so)? no (?:(?!need |{BE} ){WORD} ){{0,3}}{WORD}$"
+)
+
+_DUTY = Cues(
+    "(?:must(?! (?:have|feel) )|shall|should|ought to|had better|may not)",
+    f"(?:need|needs|have|has|got) {ADVERBS}to(?! (?:say|admit) )",
+    "(?:no need|need not|need you to|want you to|would like you to|please|make sure|be sure to)",
+    f"(?:is|are|am) {ADVERBS}(?:(?:required|supposed|expected|obliged|asked|allowed) to|due"
+    "|mandatory|forbidden|prohibited|(?:dis)?allowed|permitted|required|banned|not to)",
+    "(?:i|we) (?:\\w+ly )?(?:promise|promised|swear|commit|pledge|vow|volunteer)",
+    "(?:owes?|promised to|on the hook|action item|to-?do :|deadline|assigned to|tasked with)",
+    "(?:is (?:on|up to) (?:me|you|us|him|her|them) to|(?:job|task|duty|turn) (?:is )?to)",
+    "(?:leave (?:it|that) (?:to|with) me|count on me|you have my word|i can take)",
+    f"(?:i|we) will {ADVERBS}(?!be |forget|remember|miss|cherish|love){WORD}",
+    f"(?:you will|i am {ADVERBS}going to) {ADVERBS}(?!be |see |find |get ){ACTION}",
+    f"will {ADVERBS}(?:send|write|handle|review|prepare|draft|take care|work on|follow up)",
+    f"will{gap(8)}by (?:\\w+day|tomorrow|tonight|noon|next|the end)",
+)
+_NOT_A_VERB = (
+    f"(?:{DETERMINER}|{AUXILIARY}|{ASKING}|{SUBORDINATOR}|{SUBJECT}|{PAST}|\\w+(?:ing|ly|[^s]s)|"
+    + any_of(
+        """in on at by for with from to of about over under as like into through during without
+        between among across around despite not only even maybe perhaps today yesterday tomorrow
+        tonight here there such both half either neither or yet quite what been love hope wish"""
+    )
+    + ")"
+)
+_COMMAND = Cues(
+    f"^(?:do not|never|always) (?!{PAST} |been ){WORD}",
+    f"^{ADVERBS}{ACTION}(?!{gap(2)}(?:{AUXILIARY}|:) | of | {PAST} ) {WORD}",
+    f"^(?!{_NOT_A_VERB} )[a-z-]+ (?:the|your|me|us|them|every)(?!{gap(3)}{AUXILIARY} )",
+)
+_CONDITION = re.compile(f" (?:{SUBORDINATOR}|to|for|in) [^,]+,(?: then)?")
+
+_TERM = f"(?:(?!{SUBJECT} |{AUXILIARY} |that |which ){WORD} ){{1,5}}?"
+_BARE_TERM = (
+    f"(?!(?:the|this|that|these|those|my|our|your|his|her|its|their|there|here|what) ){_TERM}"
+)
+_DEFINITION = Cues(
+    "(?:(?:is|are) (?:defined|known|referred to) as|is termed|refers? to|denotes?|by definition)",
+    "(?:(?:the|a) (?:term|phrase|notion of|concept of)|we define|speaks? of|(?:term|jargon) for)",
+    f"(?:we|one) (?:say|says|call|calls){gap(8)}(?:when|if|whenever)",
+    "(?:is|are) said to",
+    f"^(?:an? |when |if |such ).* (?:is|are) called",
+    f"^by {_TERM}(?:, )?(?:i|we) mean",
+    f"^(?!this |that |which ){_TERM}{ADVERBS}(?:means(?! (?:a lot|so much|the world|everything))"
+    "|stands for|is short for|describes)",
+    f"^to {_TERM}is to",
+    f'^(?:an? |the )?" {_TERM}" (?:{WORD} )?(?:is|are)',
+    f"^{_BARE_TERM}(?:is|are) {ADVERBS}(?:when|where|what|how|any|anything|something"
+    "|(?:the|an?) (?:\\w+ )?(?:process|practice|act|tendency|ability|technique|method|mechanism"
+    "|measure|ratio|fraction|share|number|amount|degree|property|kind|type|way|set|study|time))",
+)
+_MEMBERSHIP = Cues(
+    f"^an? {_TERM}(?:\\( {_TERM})?(?:is|are) {ADVERBS}(?:an?|the|one)",
+    f"^{_BARE_TERM}(?:is|are) {ADVERBS}(?:an?|the) "
+    "(?!(?:\\w+ )?(?:great|good|big|huge|best|key|bit|lot|little|must|real|bad) )"
+    f"{WORD}{gap(4)}(?:that|which|whose|where|of|for|in|to|with|used|\\w+ed|\\w+ing)",
+    f"^{_BARE_TERM}are {ADVERBS}(?:\\w+ )?\\w+s (?:that|which|whose|used)",
+    f"^(?!note |result |status |update |warning ){_BARE_TERM}[:=-] (?:an?|the|\\w+ing)"
+    f"(?!{gap(5)}(?:{AUXILIARY}) )",
+)
+
+_LESSON = Cues(
+    "(?:the )?(?:key|trick|secret|lesson|moral|takeaway|point|important thing) (?:here )?(?:is|:)",
+    f"the (?:more|less|fewer|\\w+er){gap(12)}(?:, )?the (?:more|less|fewer|worse|\\w+er)(?! of)",
+    "(?:tends? to|trade-?offs?|at the (?:price|cost|expense) of|rule of thumb|in general)",
+    "(?:as a rule|in the long run|goes? a long way|pays? off|pays to|is all about|no substitute)",
+    "(?:makes?|making) (?:a|all the) (?:\\w+ )?difference",
+    f"(?:it is|is) {ADVERBS}(?:so |very |often )?"
+    "(?:important|essential|crucial|vital|key|better to|best to|easier to|harder to|too late)",
+    "it is (?:\\w+ )?(?:tough|hard|easy|difficult|good|amazing) (?:when|how|to)",
+    "^(?:life|sometimes|people|nothing (?:beats|is))",
+    f"(?:if|when|once) you .* (?:you|it|they|things) (?!was |were ){WORD}",
+)
+_GENERALITY = Cues(
+    f"(?:can|may|might) {ADVERBS}{WORD}",
+    any_of(
+        """often usually rarely seldom always never sometimes generally typically matters? beats?
+        outweighs? helps? makes? leads?_to causes? brings? gives? takes builds? improves? hurts?
+        reduces? increases? encourages? prevents? hides? masks? invites? breeds? buys? costs? saves
+        requires? teach(?:es)? fosters? boosts? proves? than worth essential crucial important
+        powerful key because without too only"""
+    ),
+    f"^(?!\\w*thing |during |morning |evening )\\w{{2,}}ing{gap(10)}(?:is|\\w{{2,}}[^s]s)",
+    f"^(?:an?|good|bad|small|large|more|less|fewer|most|simple|every) {_TERM}\\w{{2,}}s",
+)
+# A sentence about a speaker, a time or a measurement is about one case.
+_PARTICULAR = Cues(
+    "(?:i|me|my|he|she|his|her|yesterday|today|tonight|tomorrow|ago|lately|recently|currently)",
+    "(?:(?:last|next|this) (?:week|month|year|night|weekend|morning)|\\d\\S*|was|were|had|did)",
+    "^(?:we|they|this|that|these|those|there|here|our|you|it(?! (?:takes|helps|can) ))",
+    f"^(?:(?!{AUXILIARY} ){WORD} ){{1,4}}{PAST} (?:{DETERMINER}|up|out|to|at|in|on|us)",
+)
+_DEFINITE = Cues("^(?:the|none of|all the|both)(?! (?:best|right|worst|only|simplest) )")
+
+
+def kind_of(sentence: str, words: str, core: str) -> Kind:
+    """The kind of a plain sentence, given its spelling, and that without the opening filler."""
+    if _QUESTION_MARK.search(sentence[-9:]) and not _TAG_QUESTION(words):
+        return "obligation" if _REQUEST(core) else "unresolved_question"
+    if _OPEN_QUESTION(core) and not _REQUEST(core):
+        return "unresolved_question"
+    if _REALIZATION(words) or _SURPRISE(words):
+        return "realization"
+    if _DECISION(core) or _VERDICT(words):
+        return "decision"
+    if _DUTY(core) or _REQUEST(words) or _is_command(core):
+        return "obligation"
+    return _kind_of_statement(core)
+
+
+def _is_command(core: str) -> bool:
+    condition = _CONDITION.match(core)
+    return bool(_COMMAND(core[condition.end() :] if condition else core))
+
+
+def _kind_of_statement(core: str) -> Kind:
+    """Definitions, links and lessons share "X is Y", so the more telling wording is tried first."""
+    is_linked = states_link(core)
+    if _DEFINITION(core) and not (is_linked and _PARTICULAR(core)):
+        return "concept"
+    if is_linked and not core.startswith((" a ", " an ")):
+        return "relationship"
+    if _MEMBERSHIP(core):
+        return "concept"
+    if _PARTICULAR(core):
+        return "fact"
+    if _LESSON(core) or (_GENERALITY(core) and not _DEFINITE(core)):
+        return "insight"
+    return "fact"
