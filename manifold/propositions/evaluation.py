@@ -1,6 +1,7 @@
 """Scores for any extractor on a file of labelled sentences."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -130,4 +131,5 @@ def _row(line: int, record: object) -> Row:
 
 def _folded(value: object) -> str:
     """Labels get typed by hand, so "Unresolved question" is `unresolved_question`."""
-    return re.sub(r"[\s-]+", "_", str(value).strip().lower())
+    typed = unicodedata.normalize("NFKC", str(value)).strip().removesuffix(".")
+    return re.sub(r"[\s-]+", "_", typed.lower())

@@ -3,14 +3,14 @@
 import re
 
 from manifold.propositions.keys import FUNCTION_WORDS
-from manifold.propositions.lexicon import SUBJECT
+from manifold.propositions.lexicon import ASKING, AUXILIARY, SUBJECT
 from manifold.propositions.wording import WORD, Cues, any_of, gap
 
 _PRAISE = """
     good great nice cool awesome amazing wonderful fantastic incredible excellent perfect lovely
     beautiful gorgeous stunning brilliant super superb terrific fabulous impressive inspiring neat
-    interesting exciting fascinating fun funny cute adorable sweet fine fair true right correct
-    clear sharp smart clever helpful useful kind thoughtful special best bad sad terrible awful
+    interesting exciting fascinating fun funny cute adorable sweet fine fair
+    sharp smart clever helpful useful kind thoughtful special sad terrible awful
     weird strange crazy wild tough rough delicious yummy peaceful relaxing spot-on insightful
 """
 _NOISES = """
@@ -26,26 +26,31 @@ _SMALL_TALK = """
     make makes sense course problem worries worry thing things stuff idea point question job lot
     bit one way pretty truly maybe perhaps probably always soon later moment second sec hang hold
     man dude guys folks buddy friend everyone enough pleasure blast catch kidding long time
+    true right correct clear best bad
 """
 _EMPTY = FUNCTION_WORDS | frozenset(f"{_PRAISE} {_NOISES} {_SMALL_TALK} \" ( 's".split())
-# These are empty in company ("good one"), yet a whole answer when alone.
-_ANSWERS = frozenset({"one", "second", "morning", "afternoon", "evening", "night"})
 
 _VERY = "(?:(?:so|such|really|very|pretty|super|just|quite|truly|absolutely|totally|a|an) ){0,4}"
 _GOOD = any_of(_PRAISE)
 _FORMULA = Cues(
-    "^(?:many |and |but )?(?:thanks|thank you|congrats|congratulations|kudos)",
+    "^(?:many |and |but )?(?:thanks(?! to)|thank you|congrats|congratulations|kudos)",
     f"^(?:hi|hey|hello|bye|goodbye|dear|good (?:morning|evening|night)|wow|yeah)(?: {WORD})?$",
     f"^(?:i am |we are )?{_VERY}(?:glad|sorry|proud of you|happy (?:to|for you|you))",
     f"^(?:it is |it was )?(?:always )?{_VERY}{_GOOD} (?:to )?(?:hear|see|meet|talk|chat|catch)\\w*",
     f"^(?:that|this|it|those|these|they|you) (?:\\w+ly )?(?:is|are|sounds?|looks?|must (?:be|have"
     f" been)) (?:like )?{_VERY}{_GOOD}(?: {WORD}){{0,2}}$",
+    f"^that is {_VERY}{_GOOD} (?:about|to hear|that you)",
     f"^(?:(?:that|it) )?(?:sounds|looks) (?:like )?{_VERY}{_GOOD}",
     f"^(?:(?:what|such) an?(?: {WORD})?|how {_GOOD}|{_VERY}{_GOOD})(?: {WORD})?$",
     f"^your{gap(3)}(?:(?:is|are|looks?|sounds?) {_VERY}{_GOOD}$|means? (?:a lot|so much))",
     "^(?:i |we )?(?:really )?(?:appreciate|hope (?:you|this|that|it|all)|can not wait)",
-    "^(?:good luck|best of luck|best wishes|take care|see (?:you|ya)|talk (?:to you )?(?:soon|later)"
-    "|have (?:fun|a (?:good|great|nice))|keep (?:it up|up the|going$)|well done|way to go|enjoy$"
+    f"^{_VERY}{_GOOD} (?:work|job|point|question|idea|catch|stuff)(?! {AUXILIARY} )",
+    f"^(?:you are|you have) {_VERY}(?:doing|done|welcome|rock|inspiration|the best)",
+    "^(?:i|we) (?:am|are|will be) (?:always )?(?:here|there|rooting|cheering) (?:for|to|if)",
+    "^(?:good luck|best of luck|best wishes|take care$|see (?:you|ya)|fingers crossed|love (?:the"
+    "|your)|talk (?:to you|soon|later)|i could not agree|let us (?:move on|get started|begin$)"
+    "|have (?:fun|a (?:good|great|nice|safe))|keep (?:it up|up the|going$)"
+    "|well done|way to go|enjoy$"
     "|you (?:got|can do) (?:this|it)|hang in there|my (?:bad|apologies)|never mind|me too|same here"
     "|(?:i )?love (?:it|that)$|looking forward|bear with|give me a (?:sec|second|moment|minute)"
     "|no (?:worries|problem)|let me (?:think|see)|(?:it has|it is) been (?:a while|ages))",
@@ -53,18 +58,27 @@ _FORMULA = Cues(
     f"^(?:here|below) (?:is|are){gap(12)}:$",
 )
 _RHETORICAL = Cues(
-    "^(?:who (?:does|would|could) not|who (?:knew|cares|would have thought)|guess what|why not$)",
+    "^(?:who (?:does|would|could) not|who (?:knew|cares|would have)|guess what|why not$)",
+    "^(?:you know what|what (?:do you know|else is new)|how about that|who knows)$",
     "^(?:what can (?:you|i) (?:do|say)|what (?:is not to|could be better|more could))",
     f"^(?:is not|is|are not) (?:it|that|this|they) (?:not )?(?:just )?{_VERY}{_GOOD}",
     f"^(?:how {_GOOD} is|can you (?:believe|imagine)|are you (?:kidding|serious))",
-    "^(?:how (?:are you|have you been|is it going|are things)(?: doing| today)?|what is (?:up|new))$",
-    "^(?:how (?:can|may) i (?:help|assist)|(?:is there )?anything else)",
+    "^how (?:are you|have you been|is it going|are things|is everything)(?: doing| today)?$",
+    "^what is (?:up|new)$",
+    "^(?:how (?:can|may) i (?:help|assist)|(?:is there )?anything else(?:$| i can))",
 )
 _CLAUSE_END = re.compile(r"(?<= )[,;:\-](?= .)")
 _FIRST_WORDS = re.compile(
-    rf"(?: (?:{any_of(_NOISES)}|so|and|but|now(?! that)|then|also|plus|i mean)(?= .))*"
+    rf"(?: (?:{any_of(_NOISES)}|so|and|but|now(?! that)|then|also|plus|i mean)"
+    "(?= (?!to |for |until ).))*"
 )
-_BARE_STATEMENT = Cues(f"^{SUBJECT} (?:can|could|did|do|does|will) not (?!know|doubt|think)\\w+")
+# Made of empty words, yet an answer, a question, a promise or a refusal.
+_MEANT = Cues(
+    "^(?:one|second|morning|afternoon|evening|night)$",
+    f"^{ASKING} {AUXILIARY} {WORD}",
+    f"^{SUBJECT} (?:(?:can|could|did|do|does) not|will|must|should) (?!know|doubt|think|see)\\w+",
+    "^let us (?:go (?:with|for)|do|not)",
+)
 
 
 def substance(words: str) -> str:
@@ -85,9 +99,9 @@ def substance(words: str) -> str:
 
 
 def _is_filler(clause: str) -> bool:
-    if _EMPTY.issuperset(clause.split()):
-        return clause.strip() not in _ANSWERS and not _BARE_STATEMENT(clause)
     rest = _without_first_words(clause)
+    if _EMPTY.issuperset(clause.split()) and not _MEANT(rest):
+        return True
     return bool(_FORMULA(clause) or _RHETORICAL(rest) or (rest != clause and _FORMULA(rest)))
 
 

@@ -9,7 +9,6 @@ from manifold.propositions.lexicon import (
     AUXILIARY,
     BE,
     DETERMINER,
-    MODAL,
     PAST,
     SUBJECT,
     SUBORDINATOR,
@@ -25,18 +24,21 @@ _REQUEST = Cues(
     f"(?:please|mind|(?!tell|think|be|see|say|explain|describe|choose|go for){ACTION})",
     "^(?:please|do you mind)",
 )
-_TAG_QUESTION = Cues(f", (?:right|ok|okay|yeah|huh|eh|you know|{AUXILIARY} not {SUBJECT})$")
 _OPEN_QUESTION = Cues(
     f"^{ASKING} (?:do|does|did|should|can|could|would|is|are) (?:not )?(?:{SUBJECT}|there)",
-    f"^(?:is|are|does|did|should|shall|can|could|would|will) (?:i|we|you|it|they|there)",
-    "^(?:whether|why (?:is|are|do|does|did)|(?:open )?question :|any idea)",
+    "^(?:is|are|does|did|should|shall|can|could|would|will) (?:i|we|you|it|they|there)",
+    "^(?:whether|why (?:is|are|do|does|did)|(?:open )?question :|any idea|(?:what|how) about)",
+    f"^(?:tell me|we (?:still )?(?:need|have) to (?:find|figure|work) out) (?:{ASKING}|if)",
+    "(?:not (?:\\w+ly |quite |yet )?(?:sure|clear|known)|can not (?:tell|say) yet|hard to say)",
+    "(?:has|have) not (?:been )?(?:identified|determined|explained|picked|chosen|settled)",
     f"(?<!did )(?:not|nobody|no one|none of us) {ADVERBS}(?:yet |quite )?"
     + any_of(
-        """knows? sure certain clear tell say understands? remember decided figured_out worked_out
+        """knows? sure certain clear tell say understands? remember decided
+        figured?_out work(?:ed)?_out explain
         (?:has_|have_)?(?:checked|established|determined|explained|settled|tested) known obvious"""
     )
     + f"(?: yet| about| on| exactly)? (?:{ASKING}|if)",
-    f"(?:no|not have (?:a|any)) (?:idea|clue|explanation)(?<!had no idea)",
+    "(?:no|not have (?:a|any)) (?:idea|clue|explanation)(?<!had no idea)",
     f"(?:wonder|wondering|curious|unsure|debating|torn)(?: about| as to)? (?:{ASKING}|if|between)",
     f"(?:is|are|am|remains?|stays?|still|left) {ADVERBS}(?:an? )?"
     + any_of(
@@ -44,9 +46,9 @@ _OPEN_QUESTION = Cues(
         undetermined mystery puzzle up_in_the_air up_for_(?:debate|discussion) anyone_'s_guess
         to_be_(?:seen|decided|determined|settled) under_(?:discussion|debate)"""
     ),
-    "(?:open (?:question|issue|problem)s?|tbd|(?:still|remains) open|jury is (?:still )?out)",
+    "(?:open (?:question|issue|problem|point)s?|tbd|(?:still|remains) open|jury is (?:still )?out)",
     f"(?:question|issue|mystery|puzzle) (?:now |here )?(?:is|remains)(?: ,| :)? (?:{ASKING}|if)",
-    f"(?:have|has) (?:not (?:yet )?(?:been )?decided|yet to (?:be )?(?:decide|determine)d?)",
+    "(?:have|has) (?:not (?:yet )?(?:been )?decided|yet to (?:be )?(?:decide|determine)d?)",
     "(?:would (?:like|love)|want) to know",
 )
 
@@ -58,30 +60,41 @@ _REALIZATION = Cues(
     f"(?:i|we) (?:have |had )?{ADVERBS}(?:(?:learn(?:ed|t)|discovered|noticed|understood)"
     f" (?:that|{SUBJECT}|the|how (?!to)\\w+)|found out|figured out|c[ao]me to (?:see|understand))",
     "(?:taught|showed|shown|made|helped) (?:me|us) (?:that|how (?!to)\\w+|see|understand|appreciate"
-    "|aware|rethink|the (?:value|importance|power))",
+    "|to (?:value|appreciate)|aware|rethink|the (?:value|importance|power))",
     f"(?:i|we) (?:had |have |would )?(?:been )?{ADVERBS}"
-    f"(?:thought(?! (?:about|of|i would) )|assumed|assuming|believed|figured|expected|misread"
+    f"(?:thought(?! (?:about|of|i would|it was an?) )|supposed|assumed|assuming|believed"
+    f"|figured|expected|misread"
     "|misunderstood|misjudged|overlooked|(?:under|over)estimated|used to (?:think|believe|assume))",
     f"(?:i|we) (?:did not|never|had not) {ADVERBS}(?:know|knew|known|notice|noticed|expect)",
     f"(?:i|we) (?:was|were) {ADVERBS}(?:wrong|mistaken|unaware|aware|under the impression|sure)",
     "(?:had (?:it|that|this|them) (?:backwards?|wrong|the wrong way)|had no idea|stand corrected)",
     "(?:changed (?:my|our) (?:mind|view|perspective)|opened my eyes|in hindsight|in retrospect)",
     "(?:now (?:i|we) (?:see|understand|get|know)|i (?:see|understand|get it) now|i see why)",
+    "(?:only (?:now|then|later) (?:do|did)|to (?:my|our) surprise|my mistake|scratch that)",
+    "(?:no longer (?:think|believe)|(?:became|is now) (?:clear|obvious)|reminded me that)",
+    "(?:(?:was|am) surprised (?:to|that|how)|never (?:thought|imagined)|(?:a )?wake-up call)",
     "(?:after all$|all along|(?:this|the) whole time|all this time|that explains|no wonder)",
 )
 _SURPRISE = Cues(
     "^(?:oh|ah|aha|huh|wait|hang on|hold on|oops)(?: ,)?(?: (?:okay|ok|right|i see)(?: ,)?)?"
-    f" (?:so|wait|then|it|that|the|they|we|this|there|those|you)",
+    " (?:so|wait|then|it|that|the|they|we|this|there|those|you)",
+    "^(?:apparently|(?:oh|ah) , i see)",
     "^so (?:that|this) is (?:why|how|what|where)",
 )
 
 _DECISION = Cues(
-    "(?:decided|chose|opted|(?:have|has|was|were) chosen|settled on|resolved to|ruled out)",
+    "(?:decided|chose|opted|(?:have|has|was|were) chosen|(?:settled"
+    "|landed) on|resolved to|ruled out)",
     "(?:agreed|voted|elected) (?:to|on|that|against|for|not)",
     "(?:made (?:up (?:my|our) minds?|(?:a|the|our) (?:\\w+ )?(?:decision|choice|call))|went with)",
     "(?:decision|verdict|final (?:call|answer|choice)|consensus|our (?:choice|pick)|the plan)"
     " (?::|is|was)",
-    "^(?:agreed|settled|resolved) :",
+    "^(?:agreed|settled|resolved|approved|rejected) :",
+    f"(?:that settles|(?:approved|vetoed|rejects|rejected|adopts"
+    f"|chooses) {DETERMINER}|in favou?r of)",
+    "(?:(?:we|i) should (?:just )?(?:go (?:for|with)|stick)|(?:i am|we are) taking the)",
+    f"^(?:scrap|ditch|forget about|go with|stick (?:to|with)|no{gap(2)}{WORD} (?:, )?then$)",
+    "(?:is out [,;]|, (?:done|decided|final)$)",
     "(?:is|was|been) (?:settled|rejected|approved|accepted|off the table|the winner)",
     f"(?:i|we) (?:(?:will|shall|are|am|have|would rather) )?{ADVERBS}(?:going to )?"
     + any_of(
@@ -109,7 +122,8 @@ _DUTY = Cues(
     f"(?:need|needs|have|has|got) {ADVERBS}to(?! (?:say|admit) )",
     "(?:no need|need not|need you to|want you to|would like you to|please|make sure|be sure to)",
     f"(?:is|are|am) {ADVERBS}(?:(?:required|supposed|expected|obliged|asked|allowed) to|due"
-    "|mandatory|forbidden|prohibited|(?:dis)?allowed|permitted|required|banned|not to)",
+    "|mandatory|forbidden|prohibited|(?:dis)?allowed|permitted|required"
+    "|banned|not to|to be \\w+ed)",
     "(?:i|we) (?:\\w+ly )?(?:promise|promised|swear|commit|pledge|vow|volunteer)",
     "(?:owes?|promised to|on the hook|action item|to-?do :|deadline|assigned to|tasked with)",
     "(?:is (?:on|up to) (?:me|you|us|him|her|them) to|(?:job|task|duty|turn) (?:is )?to)",
@@ -117,6 +131,8 @@ _DUTY = Cues(
     f"(?:i|we) will {ADVERBS}(?!be |forget|remember|miss|cherish|love){WORD}",
     f"(?:you will|i am {ADVERBS}going to) {ADVERBS}(?!be |see |find |get ){ACTION}",
     f"will {ADVERBS}(?:send|write|handle|review|prepare|draft|take care|work on|follow up)",
+    "(?:is|are) going to (?:work on|handle|take care|look into|prepare|be working)",
+    "^(?:(?:nobody|no one|only \\w+) may|you are on|i will be (?:there|sure|in touch))",
     f"will{gap(8)}by (?:\\w+day|tomorrow|tonight|noon|next|the end)",
 )
 _NOT_A_VERB = (
@@ -143,22 +159,28 @@ _DEFINITION = Cues(
     "(?:(?:is|are) (?:defined|known|referred to) as|is termed|refers? to|denotes?|by definition)",
     "(?:(?:the|a) (?:term|phrase|notion of|concept of)|we define|speaks? of|(?:term|jargon) for)",
     f"(?:we|one) (?:say|says|call|calls){gap(8)}(?:when|if|whenever)",
-    "(?:is|are) said to",
-    f"^(?:an? |when |if |such ).* (?:is|are) called",
+    "(?:(?:is|are) said to|counts? as|(?:this|that|which) is called an?)",
+    f"^{_BARE_TERM}(?:measures|quantifies|involves|consists in) (?:how|the|\\w+ing)",
+    "^(?:an? |when |if |such ).* (?:is|are) called",
     f"^by {_TERM}(?:, )?(?:i|we) mean",
-    f"^(?!this |that |which ){_TERM}{ADVERBS}(?:means(?! (?:a lot|so much|the world|everything))"
+    f"^(?!this |that |which |the ){_TERM}{ADVERBS}(?:means(?! (?:a lot"
+    f"|so much|the world|everything))"
     "|stands for|is short for|describes)",
+    f"^the {_TERM}(?:of an? {_TERM}is|is the (?:\\w+ )?(?:sum|set|number|time|process|part|ratio))",
     f"^to {_TERM}is to",
     f'^(?:an? |the )?" {_TERM}" (?:{WORD} )?(?:is|are)',
     f"^{_BARE_TERM}(?:is|are) {ADVERBS}(?:when|where|what|how|any|anything|something"
     "|(?:the|an?) (?:\\w+ )?(?:process|practice|act|tendency|ability|technique|method|mechanism"
-    "|measure|ratio|fraction|share|number|amount|degree|property|kind|type|way|set|study|time))",
+    "|measure|ratio|fraction|share|number|amount|degree|property|kind|type|set|study|time))",
 )
+_SPEAKER = Cues("(?:i|me|my|our|we call the)")
 _MEMBERSHIP = Cues(
     f"^an? {_TERM}(?:\\( {_TERM})?(?:is|are) {ADVERBS}(?:an?|the|one)",
     f"^{_BARE_TERM}(?:is|are) {ADVERBS}(?:an?|the) "
-    "(?!(?:\\w+ )?(?:great|good|big|huge|best|key|bit|lot|little|must|real|bad) )"
-    f"{WORD}{gap(4)}(?:that|which|whose|where|of|for|in|to|with|used|\\w+ed|\\w+ing)",
+    "(?!(?:\\w+ )?(?:great|good|big|huge|best|key|bit|lot|little|must|real|bad|awesome"
+    "|amazing|perfect|wonderful|fun|nice) )"
+    f"{WORD}{gap(4)}(?:(?:that|which|where) (?!i |we )\\w+|whose|of|for|in|on|to|with|\\w+ed"
+    "|\\w+ing)",
     f"^{_BARE_TERM}are {ADVERBS}(?:\\w+ )?\\w+s (?:that|which|whose|used)",
     f"^(?!note |result |status |update |warning ){_BARE_TERM}[:=-] (?:an?|the|\\w+ing)"
     f"(?!{gap(5)}(?:{AUXILIARY}) )",
@@ -169,11 +191,14 @@ _LESSON = Cues(
     f"the (?:more|less|fewer|\\w+er){gap(12)}(?:, )?the (?:more|less|fewer|worse|\\w+er)(?! of)",
     "(?:tends? to|trade-?offs?|at the (?:price|cost|expense) of|rule of thumb|in general)",
     "(?:as a rule|in the long run|goes? a long way|pays? off|pays to|is all about|no substitute)",
+    "is (?:an?|the) (?:great|good|best|perfect|awesome|powerful) (?:way|tool)",
     "(?:makes?|making) (?:a|all the) (?:\\w+ )?difference",
     f"(?:it is|is) {ADVERBS}(?:so |very |often )?"
     "(?:important|essential|crucial|vital|key|better to|best to|easier to|harder to|too late)",
     "it is (?:\\w+ )?(?:tough|hard|easy|difficult|good|amazing) (?:when|how|to)",
-    "^(?:life|sometimes|people|nothing (?:beats|is))",
+    "^(?:life|sometimes|nothing (?:beats|is)|you (?:can not|can never|never|only|learn))",
+    "(?:ha(?:s|ve) (?:a way of|the power)|is everything|(?:is|are) (?:\\w+ )?part of (?:life|the"
+    " (?:journey|process))|it takes (?:time|courage|patience)|what matters)",
     f"(?:if|when|once) you .* (?:you|it|they|things) (?!was |were ){WORD}",
 )
 _GENERALITY = Cues(
@@ -188,19 +213,35 @@ _GENERALITY = Cues(
     f"^(?!\\w*thing |during |morning |evening )\\w{{2,}}ing{gap(10)}(?:is|\\w{{2,}}[^s]s)",
     f"^(?:an?|good|bad|small|large|more|less|fewer|most|simple|every) {_TERM}\\w{{2,}}s",
 )
-# A sentence about a speaker, a time or a measurement is about one case.
-_PARTICULAR = Cues(
-    "(?:i|me|my|he|she|his|her|yesterday|today|tonight|tomorrow|ago|lately|recently|currently)",
-    "(?:(?:last|next|this) (?:week|month|year|night|weekend|morning)|\\d\\S*|was|were|had|did)",
-    "^(?:we|they|this|that|these|those|there|here|our|you|it(?! (?:takes|helps|can) ))",
-    f"^(?:(?!{AUXILIARY} ){WORD} ){{1,4}}{PAST} (?:{DETERMINER}|up|out|to|at|in|on|us)",
+# English states what always holds with a bare subject and the simple present.
+_BARE_PRESENT = Cues(
+    f"^{_TERM}(?:do|does) not \\w+ {WORD}",
+    f"^{_TERM}(?!{AUXILIARY} |its |this )[a-z]{{3,}}(?<![su])s {WORD}",
 )
-_DEFINITE = Cues("^(?:the|none of|all the|both)(?! (?:best|right|worst|only|simplest) )")
+_STATE_OF_AFFAIRS = Cues(
+    any_of(
+        "is are has have will still now already wants? likes? loves? prefers? pass(?:es)? fails?"
+    )
+)
+_NAME_OR_CODE = re.compile(r".\b[A-Z]|\w[_(]|[^\x00-\u024f\u2010-\u2027]")
+
+# A sentence about a speaker, a time or a measurement is about one case.
+_ONE_OCCASION = Cues(
+    "(?:yesterday|today|tonight|tomorrow|ago|lately|recently|currently|was|were|had|did|\\d\\S*)",
+    "(?:last|next|this) (?:week|month|year|night|weekend|morning)",
+    "^(?:i|my|he|she|his|her)",
+    f"^(?:(?!{AUXILIARY} ){WORD} ){{1,4}}{PAST} (?:{DETERMINER}|up|out|to|at|in|on|us|me)",
+)
+_POINTING = Cues(
+    "(?:i|my|he|she|his|her)",
+    "^(?:we|they|this|that|these|those|there|here|our|your?|it(?! (?:helps|can) ))",
+    "^(?:the|none of|all the|both|thanks)(?! (?:best|right|worst|only|simplest) )",
+)
 
 
 def kind_of(sentence: str, words: str, core: str) -> Kind:
     """The kind of a plain sentence, given its spelling, and that without the opening filler."""
-    if _QUESTION_MARK.search(sentence[-9:]) and not _TAG_QUESTION(words):
+    if _QUESTION_MARK.search(sentence[-9:]):
         return "obligation" if _REQUEST(core) else "unresolved_question"
     if _OPEN_QUESTION(core) and not _REQUEST(core):
         return "unresolved_question"
@@ -210,7 +251,7 @@ def kind_of(sentence: str, words: str, core: str) -> Kind:
         return "decision"
     if _DUTY(core) or _REQUEST(words) or _is_command(core):
         return "obligation"
-    return _kind_of_statement(core)
+    return _kind_of_statement(sentence, core)
 
 
 def _is_command(core: str) -> bool:
@@ -218,17 +259,24 @@ def _is_command(core: str) -> bool:
     return bool(_COMMAND(core[condition.end() :] if condition else core))
 
 
-def _kind_of_statement(core: str) -> Kind:
+def _kind_of_statement(sentence: str, core: str) -> Kind:
     """Definitions, links and lessons share "X is Y", so the more telling wording is tried first."""
-    is_linked = states_link(core)
-    if _DEFINITION(core) and not (is_linked and _PARTICULAR(core)):
+    is_linked, is_dated = states_link(core), bool(_ONE_OCCASION(core))
+    if _DEFINITION(core) and not (is_linked and (is_dated or _SPEAKER(core))):
         return "concept"
-    if is_linked and not core.startswith((" a ", " an ")):
+    is_lesson = not is_dated and _LESSON(core)
+    if is_linked and not is_lesson and not core.startswith((" a ", " an ")):
         return "relationship"
-    if _MEMBERSHIP(core):
+    if _MEMBERSHIP(core) and not _SPEAKER(core):
         return "concept"
-    if _PARTICULAR(core):
-        return "fact"
-    if _LESSON(core) or (_GENERALITY(core) and not _DEFINITE(core)):
-        return "insight"
-    return "fact"
+    return "insight" if is_lesson or (not is_dated and _is_general(sentence, core)) else "fact"
+
+
+def _is_general(sentence: str, core: str) -> bool:
+    if _POINTING(core):
+        return False
+    if _GENERALITY(core):
+        return True
+    return bool(
+        _BARE_PRESENT(core) and not _STATE_OF_AFFAIRS(core) and not _NAME_OR_CODE.search(sentence)
+    )

@@ -50,7 +50,8 @@ PERSON = any_of(
     """(?:grand|step|god)?(?:mother|father|parent|child|son|daughter|ma|pa)s? mom mum dad children
     (?:sister|brother)s?(?:-in-law)? siblings? twins? wife husband spouse partners? fianc[eé]e?
     (?:girl|boy)?friends? aunt uncle cousins? niece nephew neighbou?rs? (?:room|team|class)mates?
-    colleagues? co-?workers? boss manager supervisor advis[eo]r mentor coach teacher student
+    colleagues? co-?workers? boss manager supervisor advis[eo]r mentor coach
+    teacher student pet dog cat puppy
     assistant (?:co-?)?(?:author|founder|owner|maintainer)s? lead leader head chair(?:man|person)?
     director president captain members? reviewer editor designer expert sponsor delegate contact
     collaborators? employer employee client landlord ceo cto"""
@@ -60,5 +61,5 @@ PART = any_of(
     fork branch descendants? ancestors? successor predecessor replacement derivative variant
     version port clone copy wrapper front-?end back-?end extension dependency prerequisite
     subsidiary division offshoot spin-?off counterpart sequel capital home source root basis base
-    reminder gift present fine-tune continuation implementation"""
+    reminder gift present keepsake memento tribute token fine-tune continuation implementation"""
 )

@@ -5,23 +5,23 @@ import re
 from manifold.propositions.lexicon import ADVERBS, ASKING, AUXILIARY, SUBJECT, SUBORDINATOR
 from manifold.propositions.wording import Cues, gap
 
-_NEGATOR = Cues("(?:not|never|no|nothing|neither|nor|none|nobody|nowhere|no-one)")
+_NEGATOR = Cues("(?:not|never|no|nothing|neither|nor|nobody|nowhere|no-one|none of)", "^none")
 _IDIOM = re.compile(
     " (?:not (?:only|just|to mention)|or not|no (?:doubt|wonder|matter)|nothing but"
     "|can not (?:wait|help|believe)|(?:no|not) (?:more|less|fewer) than)(?= )"
 )
 # A frame says how the speaker came by the content. The content follows it.
 _FRAME = Cues(
-    f"(?:did not|never|had not) {ADVERBS}(?:know|knew|known|reali[sz]ed?|noticed?|thought)(?: that)?",
+    f"(?:did not|never|had not) {ADVERBS}(?:kn[eo]wn?|reali[sz]ed?|noticed?|thought)(?: that)?",
     "had no idea(?: that)?",
     "(?:reali[sz](?:e|ed|ing)|learn(?:ed|t)|noticed|discovered|found out|(?:dawned on|hit|struck"
     "|occurred to|taught|showed) (?:me|us)|clicked|turn(?:s|ed) out)(?: that| ,| :)?",
-    f"^(?:i|we) {ADVERBS}(?:agreed|decided|think|know|see|guess|believe) that(?<!not think that)",
+    f"^(?:i|we) {ADVERBS}(?:agreed|decided|think|know|see|guess|believe) that",
     f"^(?:i|we) (?:was|were|had it|stand) (?:wrong|mistaken|backwards?|corrected){gap(5)}[,:;-]",
     f"^(?!no |not |never )(?:(?!{AUXILIARY} )\\S+ ){{1,3}}:",
 )
 _FRONTED_CLAUSE = re.compile(
-    f" (?:{SUBORDINATOR}|no matter|as|for|in|on|at|with|without|from|\\w+ing) [^,;]+,(?= .)"
+    f" (?:{SUBORDINATOR}|no matter|as|for|in|on|at|with|without|from|\\w+(?<!th)ing) [^,;]+,(?= .)"
 )
 _ASIDE = re.compile(r" , (?:which|who) [^,]+,")
 _MAIN_CLAUSE_END = Cues(
@@ -38,7 +38,7 @@ def is_negated(core: str) -> bool:
 
 
 def _main_clause(words: str) -> str:
-    if (frame := _FRAME(words)) and not _NEGATOR(_before_last_clause(words[: frame.start() + 1])):
+    if (frame := _FRAME(words)) and not _NEGATOR(words[: frame.start()].rpartition(",")[0]):
         words = words[frame.end() :]
     if fronted := _FRONTED_CLAUSE.match(words):
         words = words[fronted.end() :]
@@ -49,7 +49,3 @@ def _main_clause(words: str) -> str:
     if (verb := _VERB(words)) and (embedded := _EMBEDDED(words[verb.end() :])):
         words = words[: verb.end() + embedded.start() + 1]
     return words
-
-
-def _before_last_clause(words: str) -> str:
-    return words.rpartition(",")[0]

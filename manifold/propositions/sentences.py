@@ -64,7 +64,7 @@ def _sentence_starts(prose: str) -> Iterator[int]:
 @functools.cache
 def _pipeline() -> "Language":
     import spacy
-    from spacy.tokenizer import Tokenizer
+    from spacy.tokenizer import Tokenizer  # type: ignore[import-not-found]
 
     nlp = spacy.blank("en")
     exceptions = nlp.Defaults.tokenizer_exceptions
@@ -72,8 +72,8 @@ def _pipeline() -> "Language":
     nlp.tokenizer = Tokenizer(
         nlp.vocab,
         rules={word: rule for word, rule in exceptions.items() if word.endswith(".")},
-        prefix_search=re.compile(r"^[\W_]").search,
-        suffix_search=re.compile(r"[\W_]$").search,
+        prefix_search=re.compile(r"^(?:[^\w\s]|_)").search,
+        suffix_search=re.compile(r"(?:[^\w\s]|_)$").search,
         token_match=_SHORTENED.match,
     )
     nlp.add_pipe("sentencizer", config={"punct_chars": [".", "!", "?"]})
