@@ -15,6 +15,7 @@ PARTS = {
     "deposits": "ingest",
     "singles": "growth",
     "startup": "serving",
+    "locomo": "text",
     "million": "growth",
 }
 

@@ -27,10 +27,15 @@ from manifold.schemas.errors import (
 
 if TYPE_CHECKING:
     from manifold.api.client import RemoteStore, connect
+    from manifold.codecs import u24
+    from manifold.propositions.extractor import extract_propositions
     from manifold.schemas.ingest import IngestReport
     from manifold.schemas.lineage import Edge, Walk
+    from manifold.schemas.propositions import Proposition
+    from manifold.schemas.recall import MountPlan, Offer, TextHit
     from manifold.schemas.search import Comparison, Hit, Hits, Pair
     from manifold.schemas.states import Model, State
+    from manifold.schemas.turns import Turn
     from manifold.store import Store, open
 
 __version__ = "0.1.0"
@@ -48,33 +53,46 @@ __all__ = [
     "InvalidInput",
     "ManifoldError",
     "Model",
+    "MountPlan",
     "NoAncestry",
     "NotFound",
+    "Offer",
     "Pair",
+    "Proposition",
     "RemoteStore",
     "State",
     "Store",
+    "TextHit",
     "TooLarge",
+    "Turn",
     "Unauthorized",
     "Unavailable",
     "Walk",
     "connect",
+    "extract_propositions",
     "open",
+    "u24",
 ]
 
 # Imported on first use, so that `manifold --help` does not wait for numpy or a server.
 _HOMES = {
     "api.client": ("RemoteStore", "connect"),
+    "propositions.extractor": ("extract_propositions",),
     "schemas.ingest": ("IngestReport",),
     "schemas.lineage": ("Edge", "Walk"),
+    "schemas.propositions": ("Proposition",),
+    "schemas.recall": ("MountPlan", "Offer", "TextHit"),
     "schemas.search": ("Comparison", "Hit", "Hits", "Pair"),
     "schemas.states": ("Model", "State"),
+    "schemas.turns": ("Turn",),
     "store": ("Store", "open"),
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
 
     def __getattr__(name: str) -> object:
+        if name == "u24":
+            return importlib.import_module("manifold.codecs.u24")
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"manifold.{home}"), name)

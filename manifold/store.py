@@ -5,18 +5,32 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
-from manifold.ingest import batch, edits, transcripts
+from manifold.ingest import batch, edits, sources, transcripts
 from manifold.ingest.batch import Progress
 from manifold.ingest.sources import Paths
 from manifold.lineage.lineage import Lineage
+from manifold.propositions import exchange, indexing
+from manifold.recall.recall import Recall
+from manifold.recall.text_search import TextSearch
 from manifold.schemas import limits, tensors
 from manifold.schemas.documents import StatePage, all_pages
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.propositions import StoredProposition
+from manifold.schemas.recall import (
+    Kinds,
+    Offer,
+    RecallOptions,
+    RecallQuestion,
+    TextHit,
+    TextQuestion,
+)
+from manifold.schemas.records import validated
 from manifold.schemas.search import Comparison, Filters, Hits, Pair, Question
 from manifold.schemas.states import Model, Ref, Space, State
+from manifold.schemas.turns import Tokens, Turn
 from manifold.schemas.words import Conversation, Metric, Policy, Site
 from manifold.search.searcher import Searcher
-from manifold.storage import Storage, listing, refs
+from manifold.storage import Storage, conversations, listing, refs
 
 
 def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
@@ -33,6 +47,8 @@ class Store:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._searcher = Searcher(storage)
+        self._texts = TextSearch(storage)
+        self._recall = Recall(storage, self._searcher, self._texts)
         self.path = storage.root
         self.lineage = Lineage(storage)
 
@@ -219,6 +235,59 @@ class Store:
     def compare(self, a: Ref, b: Ref) -> Comparison:
         """Two States of one space, under every metric."""
         return self._searcher.compare(a, b)
+
+    def search_text(
+        self,
+        text: str,
+        k: int = 10,
+        *,
+        kind: Kinds = None,
+        speaker: str | None = None,
+        conversation: str | None = None,
+        within: Ref | None = None,
+        semantic: bool = False,
+    ) -> list[TextHit]:
+        """The turns that best match plain text, each with its matching propositions and States."""
+        filters = {"kind": kind, "speaker": speaker, "conversation": conversation, "within": within}
+        question = validated(TextQuestion, text=text, k=k, semantic=semantic, **filters)
+        return self._texts.search(question)
+
+    def recall(
+        self,
+        text: str | None = None,
+        model: str | None = None,
+        *,
+        within: Ref | None = None,
+        k: int = 5,
+        **options: Unpack[RecallOptions],
+    ) -> list[Offer]:
+        """States that the caller could mount, each with its evidence and a plan or a reason.
+
+        Ask by text, by `ref=`, by `vector=`, or by text and one of the others. `within` keeps to
+        that State and its recorded ancestors, and raises NoAncestry rather than look further.
+        """
+        question = validated(RecallQuestion, text=text, model=model, within=within, k=k, **options)
+        return self._recall.offers(question)
+
+    def turns(self, conversation: str) -> list[Turn]:
+        """A conversation's turns, in order."""
+        return conversations.turns(self._storage, conversation)
+
+    def tokens(self, conversation: str, position: int) -> Tokens:
+        """A turn's token ids, and their text if the tokenizer is in the Hugging Face cache."""
+        return conversations.tokens(self._storage, conversation, position)
+
+    def propositions(self, conversation: str | None = None) -> list[StoredProposition]:
+        """The stored propositions of one conversation, or of all."""
+        return exchange.stored(self._storage, conversation)
+
+    def import_propositions(self, file: str | os.PathLike[str] | bytes) -> int:
+        """Replace the propositions of the turns that a JSON Lines file names, and count them."""
+        return exchange.load(self._storage, sources.read_whole(file))
+
+    def extract_again(self, *, replace_imported: bool = False) -> int:
+        """Extract every turn's propositions again. A new extractor does this unasked."""
+        return indexing.extract_again(self._storage, replace_imported=replace_imported)
 
     def models(self) -> list[Model]:
         """Every model, with its width, aliases and States per layer."""

@@ -23,9 +23,9 @@ def scored(monkeypatch):
     """How many rows each query went on to score in full."""
     counts, best = [], metrics.best
 
-    def counting(query, rows, candidates, k):
+    def counting(query, rows, candidates, *rest):
         counts.append(len(candidates))
-        return best(query, rows, candidates, k)
+        return best(query, rows, candidates, *rest)
 
     monkeypatch.setattr(metrics, "best", counting)
     return counts
@@ -49,9 +49,8 @@ def test_every_interval_holds_its_score(local, sketched, shape):
         ]
         for tier, probe in pairs:
             form = (sketch.along, nothing, nothing, 0.0, 0.0)
-            middle, top = scan._intervals(
-                (*tier, *probe), form, np.zeros(0, "i4"), np.arange(COUNT)
-            )
+            middle, top, unknown = np.empty(COUNT), np.empty(COUNT), np.zeros(0, "i4")
+            scan.intervals((*tier, *probe), form, unknown, np.arange(COUNT), 0, COUNT, middle, top)
             assert (np.abs(units @ query - middle) <= top - middle).all()
 
 

@@ -1,5 +1,6 @@
 """`manifold.connect`: a store's calls, over HTTP. A test holds its signatures to Store's."""
 
+import os
 from collections.abc import Iterable
 from typing import Any, Self, Unpack
 
@@ -7,14 +8,24 @@ from manifold.api import bodies
 from manifold.api.remote_lineage import RemoteLineage
 from manifold.api.transport import Transport, state_path
 from manifold.codecs import safetensors
-from manifold.ingest import batch, uploads
+from manifold.ingest import batch, sources, uploads
 from manifold.ingest.batch import Progress
 from manifold.ingest.sources import Paths
 from manifold.schemas import checks, documents, limits, tensors
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.propositions import StoredProposition
+from manifold.schemas.recall import (
+    Kinds,
+    Offer,
+    RecallOptions,
+    RecallQuestion,
+    TextHit,
+    TextQuestion,
+)
 from manifold.schemas.records import validated
 from manifold.schemas.search import Comparison, Filters, Hits, Pair, Question
 from manifold.schemas.states import Model, Ref, State, ref_list, ref_text
+from manifold.schemas.turns import Tokens, Turn
 from manifold.schemas.words import Conversation, Metric, Policy, Site
 
 
@@ -127,8 +138,9 @@ class RemoteStore:
         return self._call(State, "DELETE", state_path(ref))
 
     def forget(self, conversation: str) -> int:
-        named = {"conversation": checks.label(conversation, "A name")}
-        return self._call(documents.Forgotten, "DELETE", "/v1/conversations", named).turns
+        return self._call(
+            documents.Count, "DELETE", "/v1/conversations", _named(conversation)
+        ).count
 
     def neighbors(
         self,
@@ -207,6 +219,52 @@ class RemoteStore:
     def compare(self, a: Ref, b: Ref) -> Comparison:
         return self._call(Comparison, "GET", "/v1/compare", {"a": ref_text(a), "b": ref_text(b)})
 
+    def search_text(
+        self,
+        text: str,
+        k: int = 10,
+        *,
+        kind: Kinds = None,
+        speaker: str | None = None,
+        conversation: str | None = None,
+        within: Ref | None = None,
+        semantic: bool = False,
+    ) -> list[TextHit]:
+        filters = {"kind": kind, "speaker": speaker, "conversation": conversation, "within": within}
+        question = validated(TextQuestion, text=text, k=k, semantic=semantic, **filters)
+        return self._call(documents.TextHits, "POST", "/v1/search/text", send=question).hits
+
+    def recall(
+        self,
+        text: str | None = None,
+        model: str | None = None,
+        *,
+        within: Ref | None = None,
+        k: int = 5,
+        **options: Unpack[RecallOptions],
+    ) -> list[Offer]:
+        question = validated(RecallQuestion, text=text, model=model, within=within, k=k, **options)
+        return self._call(documents.OfferList, "POST", "/v1/recall", send=question).offers
+
+    def turns(self, conversation: str) -> list[Turn]:
+        return self._call(documents.TurnList, "GET", "/v1/turns", _named(conversation)).turns
+
+    def tokens(self, conversation: str, position: int) -> Tokens:
+        turn = _named(conversation) | {"position": position}
+        return self._call(Tokens, "GET", "/v1/turns/tokens", turn)
+
+    def propositions(self, conversation: str | None = None) -> list[StoredProposition]:
+        query = None if conversation is None else _named(conversation)
+        return self._call(documents.PropositionList, "GET", "/v1/propositions", query).propositions
+
+    def import_propositions(self, file: str | os.PathLike[str] | bytes) -> int:
+        content = sources.read_whole(file)
+        return self._call(documents.Count, "POST", "/v1/propositions", send=content).count
+
+    def extract_again(self, *, replace_imported: bool = False) -> int:
+        query = {"replace_imported": replace_imported}
+        return self._call(documents.Count, "POST", "/v1/propositions/extract", query).count
+
     def models(self) -> list[Model]:
         return self._call(documents.ModelList, "GET", "/v1/models").models
 
@@ -228,6 +286,10 @@ class RemoteStore:
 
     def remove_model(self, model: str) -> Model:
         return self._call(Model, "DELETE", "/v1/models", {"model": model})
+
+
+def _named(conversation: str) -> dict[str, object]:
+    return {"conversation": checks.label(conversation, "A conversation")}
 
 
 def _file(tensor: object) -> bytes:

@@ -1,5 +1,6 @@
 """Who may reach a server, and how much they may send. Every HTTP face sits behind these."""
 
+import functools
 import hmac
 import ipaddress
 import re
@@ -26,6 +27,7 @@ class Keys:
         return bool(self.write or self.read)
 
 
+@functools.lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp
 import manifold
 from manifold.api.guards import Guards, Keys, is_loopback
 from manifold.api.replies import shape_errors
-from manifold.api.routes import lineage, models, search, states, uploads
+from manifold.api.routes import lineage, models, recall, search, states, uploads
 from manifold.api.strict_query import refuse_unknown_parameters
 from manifold.schemas.documents import Failure
 from manifold.schemas.errors import Forbidden, Unavailable
@@ -38,10 +38,12 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         return RedirectResponse("/docs")
 
     # `states` goes last, since its `{ref}` would take the others' suffixes for part of a ref.
-    for part in (search, lineage, uploads, models, states):
+    for part in (search, recall, lineage, uploads, models, states):
         app.include_router(part.router(store), prefix="/v1")
     shape_errors(app)
-    app.add_middleware(Guards, keys, search.READING_POSTS, uploads.PATHS)
+    app.add_middleware(
+        Guards, keys, search.READING_POSTS | recall.READING_POSTS, uploads.PATHS | recall.UPLOADS
+    )
     return app
 
 
@@ -70,4 +72,6 @@ def url_of(listener: socket.socket) -> str:
 
 
 def server_for(app: ASGIApp) -> uvicorn.Server:
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=30))
+    return uvicorn.Server(
+        uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=30)
+    )

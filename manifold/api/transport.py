@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
-import httpx
+import urllib3
 from pydantic import BaseModel, ValidationError
 
-from manifold.api.bodies import Body
 from manifold.codecs import sigcap
 from manifold.schemas import checks, identity, limits
 from manifold.schemas.documents import Failure
@@ -15,6 +14,8 @@ from manifold.schemas.errors import Damaged, InvalidInput, TooLarge, Unavailable
 from manifold.schemas.states import Payload, Ref, State, ref_text
 
 Document = TypeVar("Document", bound=BaseModel)
+
+_CONNECTIONS_KEPT = 16
 
 
 def state_path(ref: Ref, suffix: str = "") -> str:
@@ -29,15 +30,16 @@ class Transport:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise InvalidInput("The key holds a line break or a non-ASCII character. Check it.")
         self.url = url.rstrip("/")
-        self._options: dict[str, Any] = {
-            "base_url": self.url,
-            "headers": {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {},
-            "timeout": httpx.Timeout(timeout, connect=10),
-        }
-        self._client = httpx.Client(**self._options)
+        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        # urllib3, because httpx takes longer over one request than the server does over a search.
+        self._pool = urllib3.PoolManager(
+            maxsize=_CONNECTIONS_KEPT,
+            retries=False,
+            timeout=urllib3.Timeout(connect=10, read=timeout),
+        )
 
     def close(self) -> None:
-        self._client.close()
+        self._pool.clear()
 
     def call(
         self,
@@ -45,7 +47,7 @@ class Transport:
         method: str,
         path: str,
         query: BaseModel | Mapping[str, Any] | None = None,
-        send: Body | bytes | None = None,
+        send: BaseModel | bytes | None = None,
     ) -> Document:
         content = self._request(method, path, query, send)
         try:
@@ -58,32 +60,29 @@ class Transport:
         method: str,
         path: str,
         query: BaseModel | Mapping[str, Any] | None = None,
-        send: Body | bytes | None = None,
+        send: BaseModel | bytes | None = None,
     ) -> bytes:
-        if self._client.is_closed:  # As with a local store, a State's tensor outlives `close`.
-            self._client = httpx.Client(**self._options)
-        content = send.model_dump_json().encode() if isinstance(send, Body) else send
+        content = send.model_dump_json().encode() if isinstance(send, BaseModel) else send
         if content and len(content) > limits.BODY_BYTES:
             raise TooLarge(f"One request may carry {limits.BODY_BYTES:,} bytes. Send it in parts.")
+        given = {name: value for name, value in dict(query or {}).items() if value is not None}
+        url = f"{self.url}{path}?{urlencode(given, doseq=True, errors='replace')}".rstrip("?")
+        kind = {"Content-Type": "application/json"} if isinstance(send, BaseModel) else {}
         try:
-            response = self._client.request(
-                method,
-                path,
-                params={name: v for name, v in dict(query or {}).items() if v is not None},
-                content=content,
-                headers={"Content-Type": "application/json"} if isinstance(send, Body) else None,
+            response = self._pool.urlopen(
+                method, url, redirect=False, body=content, headers=self._headers | kind
             )
-        except (httpx.TransportError, httpx.InvalidURL) as error:
+        except urllib3.exceptions.HTTPError as error:
             raise Unavailable(
                 f"No answer from {self.url} ({error}). Check that `manifold serve` runs there."
             ) from error
-        if response.is_success:
-            return response.content
+        if response.status == 200:
+            return response.data
         try:
-            problem = Failure.model_validate_json(response.content).error
+            problem = Failure.model_validate_json(response.data).error
         except ValidationError:
             raise Unavailable(
-                f"{self.url} answered {response.status_code} without a reason. Check the URL and "
+                f"{self.url} answered {response.status} without a reason. Check the URL and "
                 "the server's log."
             ) from None
         raise error_class(problem.code)(problem.message, problem.candidates)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import manifold
-from manifold.cli import demo, ingest, lineage, models, search, serve, states
+from manifold.cli import demo, ingest, lineage, models, propositions, recall, search, serve, states
 from manifold.cli.session import JsonOption, Session, StoreOption
 
 app = typer.Typer(
@@ -22,9 +22,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for part in (demo, ingest, states, search, lineage, serve):
+for part in (demo, ingest, states, search, recall, lineage, serve):
     app.add_typer(part.app)
 app.add_typer(models.app, name="model")
+app.add_typer(propositions.app, name="propositions")
 
 
 def _print_version(asked: bool) -> None:

@@ -8,13 +8,15 @@ from urllib.parse import quote
 
 import typer
 
-from manifold.cli import ingest, lineage, search, serve, terminal
+from manifold.cli import ingest, lineage, recall, search, serve, terminal
 from manifold.cli.session import Session, command, data_folder
 
 app = typer.Typer()
 
 SAMPLES = Path(__file__).parents[1] / "samples"
+_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _NAME = "Manifold Ghost"
+_QUESTION = "What was our code word?"
 
 
 @command(app)
@@ -31,11 +33,14 @@ def demo(
     with session.open(create=True) as store:
         report = store.ingest(SAMPLES / "captures", restore=True)
         hits, ancestors = store.neighbors(_NAME, k=5), store.lineage.ancestors(_NAME)
+        store.declare_model(_MODEL, width=576, blocks=30, architecture="llama")
+        offers = store.recall(_QUESTION, _MODEL, k=1)
     lines = [
         "Real activations of SmolLM2-135M, captured on ten short conversations.",
         *_step("ingest captures/", [next(ingest.summary(report))]),
         *_step(f"neighbors '{_NAME}' -k 5", search.ranking(hits)),
         *_step(f"ancestors '{_NAME}'", lineage.ancestor_lines(ancestors)),
+        *_step(f"recall '{_QUESTION}' -k 1", recall.offer_lines(offers)),
         "",
         f"To go on from here: export MANIFOLD_STORE={shlex.quote(str(store.path))}",
     ]

@@ -62,10 +62,10 @@ def forget(
     session: Session, conversation: Annotated[str, typer.Argument(help="Its name.")]
 ) -> None:
     """Drop a conversation's turns, to ingest it afresh. Its States stay."""
-    from manifold.schemas.documents import Forgotten
+    from manifold.schemas.documents import Count
 
     turns = session.open().forget(conversation)
-    session.show(Forgotten(turns=turns), [f"Forgot {counted(turns, 'turn')}."])
+    session.show(Count(count=turns), [f"Forgot {counted(turns, 'turn')}."])
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 from manifold.ingest import aliases, deposits, sources, transcripts
 from manifold.ingest.sources import Found, Paths, Skip, Source, note
+from manifold.propositions import indexing
 from manifold.schemas.errors import Conflict, InvalidInput
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.storage import Storage
@@ -40,6 +41,8 @@ def ingest(
         for source in sorted(texts, key=lambda source: source.kind):
             with target.write():
                 _store_text(target, source, options, report)
+    if report.turns and not options.dry_run:
+        indexing.catch_up_quietly(storage)
     return report
 
 

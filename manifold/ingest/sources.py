@@ -99,6 +99,18 @@ def read_all(files: Iterable[Found], report: IngestReport) -> Iterator[Source]:
             note(report, file.path, problem)
 
 
+def read_whole(file: str | os.PathLike[str] | bytes) -> bytes:
+    """One named file's content, or content that is already at hand."""
+    if isinstance(file, bytes):
+        return file
+    try:
+        if Path(file).stat().st_size > limits.FILE_BYTES:
+            raise TooLarge(f"It is over the limit of {limits.FILE_BYTES:,} bytes. Split it.")
+        return Path(file).read_bytes()
+    except OSError as error:
+        raise InvalidInput(f"It cannot be read ({error.strerror}). Check the path.") from None
+
+
 def _read_file(file: Found) -> Source:
     try:
         status = os.stat(file.path)  # noqa: PTH116 - a Path costs as much as the read

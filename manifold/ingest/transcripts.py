@@ -9,10 +9,10 @@ from manifold.codecs import text, transcript
 from manifold.ingest.sources import Skip, Source, note
 from manifold.lineage import turn_edges
 from manifold.schemas import checks, names
-from manifold.schemas.errors import Conflict, InvalidInput, NotFound
+from manifold.schemas.errors import Conflict, InvalidInput
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.turns import TurnDraft
-from manifold.storage import Storage
+from manifold.storage import Storage, conversations
 from manifold.storage.catalog.turns import TurnRow
 
 Requests = tuple[str, ...]
@@ -24,10 +24,10 @@ _COMPARED = ("speaker", "text", "id", "time", "parent", "tokenizer", "tokens")
 
 def store(storage: Storage, source: Source, options: IngestOptions, report: IngestReport) -> None:
     """A turn is its position, so a bad line refuses the file: nothing after it can be placed."""
-    conversations = _read(source, options.conversation_prefix, report)
+    by_name = _read(source, options.conversation_prefix, report)
     added, changed, old_replies, old_requests = 0, [], [], []
     with storage.attempt():
-        for name, turns in conversations.items():
+        for name, turns in by_name.items():
             _require_distinct(turns)
             stored = storage.turns.of_conversation(name)
             requests = [tuple(storage.turns.requests(turn.key)) for turn in stored]
@@ -48,7 +48,7 @@ def store(storage: Storage, source: Source, options: IngestOptions, report: Inge
     turn_edges.relink_replies(storage, changed)
     turn_edges.relink(storage, old_requests)
     if added:
-        for remark in _remarks(storage, [t for turns in conversations.values() for t in turns]):
+        for remark in _remarks(storage, [t for turns in by_name.values() for t in turns]):
             note(report, source.path, remark)
     if cuts and not options.restore:
         edges = checks.counted(cuts, "edge")
@@ -60,28 +60,24 @@ def store(storage: Storage, source: Source, options: IngestOptions, report: Inge
 def forget(storage: Storage, conversation: str) -> int:
     """Drop a conversation's turns and the edges that they record, and count the turns."""
     with storage.write():
-        keys = [t.key for t in storage.turns.of_conversation(checks.label(conversation, "A name"))]
-        if not keys:
-            raise NotFound(
-                f"There is no conversation {checks.quoted(conversation)}. `manifold show` gives "
-                "a State's conversation."
-            )
+        keys = [turn.key for turn in conversations.rows(storage, conversation)]
         requests = [request for key in keys for request in storage.turns.requests(key)]
         storage.turns.delete(keys)
+        storage.texts.delete(keys)
         turn_edges.relink(storage, requests)
     return len(keys)
 
 
 def _read(source: Source, prefix: str, report: IngestReport) -> dict[str, list[TurnDraft]]:
-    conversations: defaultdict[str, list[TurnDraft]] = defaultdict(list)
+    by_name: defaultdict[str, list[TurnDraft]] = defaultdict(list)
     try:
         for turn in transcript.decode(source.data):
-            conversations[prefix + turn.conversation].append(turn)
+            by_name[prefix + turn.conversation].append(turn)
     except text.UnfinishedRecord as unfinished:
-        if not conversations:
+        if not by_name:
             raise
         note(report, source.path, unfinished)  # The lines before it are whole.
-    return conversations
+    return by_name
 
 
 def _remarks(storage: Storage, turns: list[TurnDraft]) -> Iterator[Skip]:

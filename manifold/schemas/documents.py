@@ -6,9 +6,12 @@ from pydantic import Field
 
 from manifold.schemas.errors import ManifoldError
 from manifold.schemas.lineage import Edge
+from manifold.schemas.propositions import StoredProposition
+from manifold.schemas.recall import Offer, TextHit
 from manifold.schemas.records import Record
 from manifold.schemas.search import Hit, Hits, Pair
 from manifold.schemas.states import Model, State
+from manifold.schemas.turns import Turn
 from manifold.schemas.words import Metric
 
 
@@ -50,8 +53,24 @@ class IdList(Record):
     ids: list[str]
 
 
-class Forgotten(Record):
-    turns: int
+class Count(Record):
+    count: int
+
+
+class TurnList(Record):
+    turns: list[Turn]
+
+
+class PropositionList(Record):
+    propositions: list[StoredProposition]
+
+
+class TextHits(Record):
+    hits: list[TextHit]
+
+
+class OfferList(Record):
+    offers: list[Offer]
 
 
 class EdgeList(Record):

@@ -4,6 +4,8 @@ NAME_LENGTH = 200
 LABEL_LENGTH = 1024
 """Refs, request ids, model strings, sessions, conversations and speakers."""
 TEXT_LENGTH = 1_000_000
+QUERY_LENGTH = 20_000
+TEXT_HITS = 1_000
 WIDTH = 262_144
 LAYER = 10_000
 NEIGHBORS = 10_000

@@ -25,5 +25,7 @@ def validated(kind: type[M], /, **fields: object) -> M:
         return kind.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
+        if problem["type"] == "missing":
+            raise InvalidInput(f"{problem['loc'][0]} is missing. Add it.") from None
         shown = checks.quoted(problem["input"])
         raise InvalidInput(f"{problem['loc'][0]} cannot be {shown}. {problem['msg']}.") from None

@@ -56,6 +56,8 @@ class Question(NamedTuple):
     metric: Metric
     among: Selection
     approximate: bool
+    only: list[int] | None = None
+    """If given, the seqs of the only States that may be returned."""
 
     @classmethod
     def of(

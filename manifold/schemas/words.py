@@ -8,3 +8,15 @@ Ancestry = Literal["root", "unknown", "broken", "partial", "recorded"]
 EdgeKind = Literal["declared", "turn", "mount", "derived", "mapped"]
 Metric = Literal["cosine", "standardized", "dot"]
 Conversation = Literal["same", "other"]
+Kind = Literal[
+    "fact",
+    "realization",
+    "insight",
+    "concept",
+    "decision",
+    "obligation",
+    "relationship",
+    "unresolved_question",
+]
+MountMode = Literal["add", "replace"]
+MountPositions = Literal["first", "all"]

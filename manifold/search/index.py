@@ -77,13 +77,14 @@ class SpaceIndex:
         """For each query, the best k rows among those that `pool` marks, and their scores."""
         rows = view.rows
         allowed = view.every_row if pool.all() else np.flatnonzero(pool)
-        candidates = [allowed] * len(queries)
-        if len(allowed) > 2 * k and (sketch := self._sketch(rows, len(queries))):
-            from manifold.search.sketch import pruning
+        sketch = self._sketch(rows, len(queries)) if len(allowed) > 2 * k else None
+        if sketch is None:
+            return [metrics.best(query, rows, allowed, k) for query in queries]
+        from manifold.search.sketch import pruning
 
-            forms = [query.linear(rows) for query in queries]
-            candidates = pruning.candidates(sketch, forms, allowed, k)
-        return [metrics.best(q, rows, c, k) for q, c in zip(queries, candidates, strict=True)]
+        found = pruning.candidates(sketch, [query.linear(rows) for query in queries], allowed, k)
+        pairs = zip(queries, found, strict=True)
+        return [metrics.best(query, rows, few, k, pruning.widen) for query, few in pairs]
 
     def close(self) -> None:
         if self._keeper is not None:

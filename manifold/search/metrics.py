@@ -4,6 +4,8 @@ Each row is reduced by its own dot product rather than by one matrix product, wh
 depends on a row's place in the matrix. So equal vectors get equal scores, and ties go by id.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -13,6 +15,8 @@ import numpy as np
 from manifold.schemas.errors import InvalidInput
 from manifold.schemas.tensors import Array
 from manifold.search.rows import Rows, chunks
+
+Widen = Callable[[Rows, Array], Array]
 
 FEWEST_FOR_STATISTICS = 20
 
@@ -102,7 +106,8 @@ class Cosine:
         self.direction = self._vector / self._norm
 
     def scores(self, vectors: Array, norms: Array) -> Array:
-        return np.asarray((np.vecdot(vectors, self._vector) / (norms * self._norm)).clip(-1, 1))
+        cosines = np.vecdot(vectors, self._vector) / (norms * self._norm)
+        return np.asarray(np.minimum(np.maximum(cosines, -1), 1))
 
     def linear(self, rows: Rows) -> Linear:
         return Linear(self.direction)
@@ -143,21 +148,22 @@ def _unit(vector: Array) -> Array:
 
 def _near_unit(vector: Array) -> Array:
     """Scaled by a power of two, which changes no cosine and keeps squares from overflowing."""
-    return np.asarray(np.ldexp(vector, -np.frexp(np.abs(vector).max())[1]))
+    return np.asarray(np.ldexp(vector, -math.frexp(np.abs(vector).max())[1]))
 
 
-def exact_scores(query: Query, rows: Rows, numbers: Array) -> Array:
+def exact_scores(query: Query, rows: Rows, numbers: Array, widen: Widen = Rows.wide) -> Array:
     parts = [
-        query.scores(rows.vectors(part).astype(np.float64), rows.norm[part])
-        for part in chunks(numbers, rows.width)
+        query.scores(widen(rows, part), rows.norm[part]) for part in chunks(numbers, rows.width)
     ]
-    return np.concatenate(parts) if parts else np.zeros(0)
+    return parts[0] if len(parts) == 1 else np.concatenate([[], *parts])
 
 
-def best(query: Query, rows: Rows, candidates: Array, k: int) -> tuple[Array, Array]:
+def best(
+    query: Query, rows: Rows, candidates: Array, k: int, widen: Widen = Rows.wide
+) -> tuple[Array, Array]:
     """The top k of these rows and their scores; ties go to the lower id."""
-    scores = exact_scores(query, rows, candidates)
-    if len(scores) > k:
+    scores = exact_scores(query, rows, candidates, widen)
+    if len(scores) > 8 * k:
         contenders = scores >= np.partition(scores, -k)[-k]
         candidates, scores = candidates[contenders], scores[contenders]
     ids = rows.id[candidates].astype(np.uint64)

@@ -115,5 +115,8 @@ class Rows:
             bits[has_low] |= self.low[low_rows[has_low]]
         return np.asarray(bits.view(np.float32))
 
+    def wide(self, rows: Array) -> Array:
+        return self.vectors(rows).astype(np.float64)
+
     def in_float64(self, rows: Array) -> Iterator[Array]:
-        return (self.vectors(part).astype(np.float64) for part in chunks(rows, self.width))
+        return map(self.wide, chunks(rows, self.width))

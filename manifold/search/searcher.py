@@ -9,7 +9,7 @@ import numpy as np
 
 from manifold.schemas import checks, limits
 from manifold.schemas.errors import Incompatible, InvalidInput, NotFound, TooLarge
-from manifold.schemas.search import Comparison, Hits, Pair, Question, Score, Selection
+from manifold.schemas.search import Comparison, Hits, Pair, Question, Score
 from manifold.schemas.states import Ref, Space, State
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Conversation, Metric, Site
@@ -78,7 +78,7 @@ class Searcher:
         same = None if conversation is None else self._conversation(state, row, conversation)
         only = np.array(same, np.int64) if conversation == "same" else None
         but = [place.seq, *(same if same and conversation == "other" else [])]
-        scope = self._scope(row, ask.among, only, but)
+        scope = self._scope(row, ask, only, but)
         if ask.approximate:
             vectors = self._storage.vectors(model, [place]).astype(np.float64)
             return self._approximate.hits(vectors, state.space, ask.k, scope)[0]
@@ -93,7 +93,7 @@ class Searcher:
         row = self._storage.models.space(model, space.layer, space.site)
         if row is None:
             return [Hits(metric=ask.metric) for _ in queries]
-        scope = self._scope(row, ask.among)
+        scope = self._scope(row, ask)
         if ask.approximate:
             return self._approximate.hits(queries, space, ask.k, scope)
         return self._hits(*self._view(model, row), queries, ask, scope)
@@ -102,7 +102,7 @@ class Searcher:
     def mutual_neighbors(self, space: Space, ask: Question) -> list[Pair]:
         k, metric = ask.k, ask.metric
         index, view = self._view(*self._locate(space))
-        pool = pool_of(view.rows, self._scope(view.space, ask.among))
+        pool = pool_of(view.rows, self._scope(view.space, ask))
         members = np.flatnonzero(pool)
         if len(members) * k > limits.MUTUAL:
             raise TooLarge(
@@ -211,16 +211,15 @@ class Searcher:
         return self._storage.members.in_conversation_with(state.id, space.key)
 
     def _scope(
-        self,
-        space: SpaceRow,
-        among: Selection,
-        only: Array | None = None,
-        but: Sequence[int] = (),
+        self, space: SpaceRow, ask: Question, only: Array | None = None, but: Sequence[int] = ()
     ) -> Scope:
-        if among.named_only:
-            named = self._named(space.key, space.renames, space.removals)
-            only = named if only is None else np.intersect1d(named, only)
-        return Scope(space.key, among, only, but)
+        lists = [] if only is None else [only]
+        if ask.only is not None:
+            lists.append(np.array(ask.only, np.int64))
+        if ask.among.named_only:
+            lists.append(self._named(space.key, space.renames, space.removals))
+        shared = functools.reduce(np.intersect1d, lists) if lists else None
+        return Scope(space.key, ask.among, shared, but)
 
     def _hits(
         self, index: SpaceIndex, view: View, vectors: Array, ask: Question, scope: Scope

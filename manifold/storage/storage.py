@@ -18,6 +18,7 @@ import numpy as np
 
 from manifold.schemas import identity, tensors
 from manifold.schemas.errors import Damaged, ManifoldError, NotFound
+from manifold.schemas.search import Selection
 from manifold.schemas.states import Draft, Payload, Space, State
 from manifold.schemas.tensors import Array
 from manifold.storage import layout, vector_index
@@ -26,6 +27,7 @@ from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.members import Member, Members, Scope
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.states import Entry, Place, States
+from manifold.storage.catalog.texts import Texts
 from manifold.storage.catalog.turns import Turns
 from manifold.storage.tensor_files import TensorFiles
 
@@ -57,6 +59,7 @@ class Storage:
         self.members = Members(self._db)
         self.edges = Edges(self._db)
         self.turns = Turns(self._db)
+        self.texts = Texts(self._db)
         self.aliases = Aliases(self._db)
 
     def close(self) -> None:
@@ -187,7 +190,10 @@ class Storage:
     ) -> list[int]:
         """The seqs of rows that Lance's index takes to be the nearest."""
         table = self._table(model)
-        where = vector_index.condition(space, scope)
+        # A filter costs Lance more than the search, and the caller checks each nominee anyway.
+        alone = self.models.space_keys(model) == [scope.space]
+        is_plain = alone and scope.only is None and scope.among == Selection() and len(scope.but) < 2
+        where = None if is_plain else vector_index.condition(space, scope)
         return _patiently(table, lambda: table.nominate(vector.astype("f4"), count, where))
 
     def place(self, state: State) -> Place:

@@ -61,7 +61,7 @@ class Table:
         with self._reading():
             return self.path.exists() and vector_index.is_due(self._open())
 
-    def nominate(self, vector: Array, count: int, where: str) -> list[int]:
+    def nominate(self, vector: Array, count: int, where: str | None) -> list[int]:
         with self._reading():
             return vector_index.nominate(self._open(), vector, count, where)
 

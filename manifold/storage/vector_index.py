@@ -30,7 +30,7 @@ def build(dataset: Any) -> None:
         dataset.create_index("vector", "IVF_SQ", replace=True, **options)
 
 
-def nominate(dataset: Any, vector: Array, count: int, where: str) -> list[int]:
+def nominate(dataset: Any, vector: Array, count: int, where: str | None) -> list[int]:
     probes = max(8, round(_PROBED_SHARE * _partitions(dataset.count_rows())))
     nearest = {"column": "vector", "q": vector, "k": count, "metric": "cosine"}
     # With no maximum, Lance probes further for as long as a filter leaves it short of k.

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query, Response
 
 from manifold.api.bodies import Links
 from manifold.api.replies import reply
-from manifold.schemas.documents import EdgeList, Forgotten, Graph
+from manifold.schemas.documents import Count, EdgeList, Graph
 from manifold.schemas.lineage import Walk
 from manifold.schemas.states import State
 from manifold.schemas.words import EdgeKind
@@ -44,10 +44,10 @@ def router(store: Store) -> APIRouter:
         """Cut the edges between two States. The reply is the child."""
         return reply(lineage.unlink(parent, child))
 
-    @routes.delete("/conversations", response_model=Forgotten)
+    @routes.delete("/conversations", response_model=Count)
     def forget(conversation: str) -> Response:
         """Drop a conversation's turns and turn edges. Its States stay."""
-        return reply(Forgotten(turns=store.forget(conversation)))
+        return reply(Count(count=store.forget(conversation)))
 
     @routes.get("/lineage", response_model=Graph)
     def graph() -> Response:

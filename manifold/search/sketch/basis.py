@@ -16,7 +16,7 @@ _PREFIXES = (64, 384)
 _SAMPLE_VALUES = 2**24
 _SPARE_DIRECTIONS = 32
 _ITERATIONS = 2
-BLOCK = 448
+BLOCK = 384
 
 
 def prefixes(width: int) -> list[int]:

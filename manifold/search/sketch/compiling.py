@@ -41,8 +41,9 @@ def prefetch(typing_context: Any, address: Any) -> Any:
         pointer, int32 = cgutils.voidptr_t, cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        read, keep_near, data = int32(0), int32(3), int32(1)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), read, keep_near, data])
+        # "Used once" keeps a scan from flushing the interpreter out of the processor's caches.
+        read, used_once, data = int32(0), int32(0), int32(1)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), read, used_once, data])
         return context.get_dummy_value()
 
     return numba.void(address), emit

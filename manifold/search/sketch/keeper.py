@@ -118,7 +118,7 @@ class Keeper:
                 while edition.advance(rows):
                     if self._closed or not threading.main_thread().is_alive():
                         return
-                pruning.rehearse(Sketch.of(edition.columns))
+                pruning.rehearse(Sketch.of(edition.columns), rows)
                 self._refitted = edition
             except (OSError, ManifoldError) as error:
                 self._closed = True

@@ -1,4 +1,4 @@
-"""The compiled loops that turn rows and queries into integers."""
+"""The compiled loops that turn rows and queries into integers, and rows back."""
 
 import numpy as np
 
@@ -47,14 +47,15 @@ def quantize(values: Array, damping: Array, codes: Array, measures: Array) -> No
 def project(directions: Array, vector: Array, block: int) -> Array:
     """One query's `Basis.project`. BLAS would leave threads spinning on the cores a scan needs."""
     result, narrow = np.zeros(len(directions)), vector.astype(np.float32)
+    width, address = len(vector), directions.ctypes.data + np.uint64(4096)
     for i in range(len(directions)):
-        for start in range(0, len(vector), block):
-            part, values = directions[i, start : start + block], narrow[start : start + block]
-            for offset in range(0, 2 * len(part), 64):
-                prefetch(part.ctypes.data + np.uint64(4096 + offset))
-            total = np.float32(0)
-            for j in range(len(part)):
-                total += np.float32(part[j]) * values[j]
+        for start in range(0, width, block):
+            length, total = min(block, width - start), np.float32(0)
+            for line in range(0, 2 * length, 64):
+                prefetch(address + np.uint64(2 * (i * width + start) + line))
+            for step in range(length):
+                j = np.uint64(start + step)
+                total += np.float32(directions[i, j]) * narrow[j]
             result[i] += total
     return result
 
@@ -65,13 +66,30 @@ def to_weights(values: Array, damping: Array) -> tuple[Array, float, float, floa
 
     The step keeps any sum of weights times int8 codes inside an int32.
     """
-    wanted = values[: len(damping)] / damping
-    magnitudes = np.abs(wanted)
-    step = max(magnitudes.max() / 32767, magnitudes.sum() * 127 / 2**30, 1e-100)
-    weights, size, error = np.empty(len(wanted), np.int16), 0.0, 0.0
-    for j in range(len(wanted)):
-        rounded = np.rint(wanted[j] / step)
+    largest = total = size = error = 0.0
+    for j in range(len(damping)):
+        wanted = values[j] / damping[j]
+        largest, total, size = max(largest, abs(wanted)), total + abs(wanted), size + wanted**2
+    step = max(largest / 32767, total * 127 / 2**30, 1e-100)
+    weights = np.empty(len(damping), np.int16)
+    for j in range(len(damping)):
+        wanted = values[j] / damping[j]
+        rounded = np.rint(wanted / step)
         weights[j] = rounded
-        size += wanted[j] ** 2
-        error += (wanted[j] - rounded * step) ** 2
+        error += (wanted - rounded * step) ** 2
     return weights, step, size**0.5, error**0.5
+
+
+@compiled
+def widen(high: Array, low_row: Array, low: Array, rows: Array) -> Array:
+    """`Rows.wide`, in one pass."""
+    wide, bits = np.empty((len(rows), high.shape[1])), np.empty(high.shape[1], np.uint32)
+    for i, row in enumerate(rows):
+        for j in range(len(bits)):
+            bits[j] = np.uint32(high[row, j]) << 16
+        for j in range(len(bits) if low_row[row] >= 0 else 0):
+            bits[j] |= low[low_row[row], j]
+        floats = bits.view(np.float32)
+        for j in range(len(bits)):
+            wide[i, j] = floats[j]
+    return wide

@@ -6,13 +6,15 @@ import numpy as np
 
 from manifold.schemas.tensors import Array
 from manifold.search.metrics import Linear
-from manifold.search.sketch import scan, tiers
+from manifold.search.rows import Rows
+from manifold.search.sketch import kernels, scan, tiers
 from manifold.search.sketch.compiling import in_parallel
 from manifold.search.sketch.tiers import Probe, Sketch, Tier
 
 _SPARE_SEEDS = 32
 _QUERIES_WORTH_A_PRODUCT = 4
 _PRODUCT_BYTES = 256 * 2**20
+_ABSENT = np.frombuffer(b"", np.float64)
 _NONE_KNOWN = np.zeros(0, np.int32)
 
 
@@ -37,9 +39,14 @@ def candidates(sketch: Sketch, forms: Sequence[Linear], pool: Array, k: int) -> 
     return found
 
 
-def rehearse(sketch: Sketch) -> None:
+def widen(rows: Rows, numbers: Array) -> Array:
+    return kernels.widen(rows.high, rows.low_row, _read_only(rows.low), numbers)
+
+
+def rehearse(sketch: Sketch, rows: Rows) -> None:
     """Have the kernels compiled or loaded now, so that no query waits for that."""
     candidates(sketch, [Linear(sketch.frame.axis)], np.arange(len(sketch.along[:64])), k=1)
+    widen(rows, np.arange(1))
 
 
 class _Search:
@@ -47,7 +54,8 @@ class _Search:
         self._tiers = sketch.tiers
         self._k = k
         self._floor = -np.inf
-        gain, offset = (_read_only(part) for part in (linear.gain, linear.offset))
+        gain = _ABSENT if linear.gain is None else _read_only(linear.gain)
+        offset = _ABSENT if linear.offset is None else _read_only(linear.offset)
         self._form = (sketch.along, gain, offset, float(linear.shift), float(linear.shift_error))
         self.probes = sketch.probes(linear.direction)
         self.rows = pool
@@ -80,9 +88,9 @@ class _Search:
         self.rows = rows if len(parts) == 1 else rows[ceilings >= self._floor]
 
 
-def _read_only(values: Array | None) -> Array:
+def _read_only(values: Array) -> Array:
     """numba compiles anew for each mix of argument types, and being writable is part of a type."""
-    view = np.zeros(0) if values is None else values.view()
+    view = values.view()
     view.flags.writeable = False
     return view
 

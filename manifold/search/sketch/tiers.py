@@ -9,6 +9,7 @@ the product of their integer codes, scaled by their two steps:
 rounded up by as much as float32 arithmetic could have hidden.
 """
 
+import math
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -95,8 +96,8 @@ def _left_out(norm: Any, kept: Any, drift: float) -> Any:
     Rounding also moves the product of two prefixes, by up to drift * (2 + drift) * |y||w|. Adding
     that under both roots covers it, by Cauchy-Schwarz once more.
     """
-    surely_kept = np.maximum(kept - drift * norm, 0)
-    return np.sqrt((1 + drift * (2 + drift)) * norm**2 - surely_kept**2)
+    surely_kept = (kept - drift * norm) * (kept > drift * norm)
+    return ((1 + drift * (2 + drift)) * norm**2 - surely_kept**2) ** 0.5
 
 
 def _norms(vectors: Array) -> Array:
@@ -133,7 +134,8 @@ class Sketch:
         frame, width = self.frame, len(direction)
         on_axis = float(direction @ frame.axis)
         across = direction - on_axis * frame.axis
-        norm, slack = float(_norms(across)), 1e-13 + 16 * width * 2.0**-53
+        slack = 1e-13 + 16 * width * 2.0**-53
+        norm = math.sqrt(across @ across)
         projected = kernels.project(frame.directions, across, basis.BLOCK) * basis.UNIT
 
         def probe(values: Array, damping: Array, rest: float) -> Probe:
@@ -142,6 +144,7 @@ class Sketch:
 
         probes = []
         for length in basis.prefixes(width):
-            rest = _left_out(norm, _norms(projected[:length]), frame.drift(length))
+            kept = math.sqrt(projected[:length] @ projected[:length])
+            rest = _left_out(norm, kept, frame.drift(length))
             probes.append(probe(projected, frame.prefix_damping[:length], rest))
         return [*probes, probe(across, frame.damping, 0)]

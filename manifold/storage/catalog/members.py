@@ -75,6 +75,13 @@ class Members:
             space,
         )
 
+    def in_conversation(self, conversation: str) -> list[int]:
+        return self._db.column(
+            "SELECT s.seq FROM turns t CROSS JOIN bindings b ON b.turn = t.key "
+            "CROSS JOIN states s ON s.id = b.state WHERE t.conversation = ?",
+            conversation,
+        )
+
     def in_conversation_with(self, state_id: str, space: int) -> list[int]:
         return self._db.column(
             "SELECT s.seq FROM bindings own "

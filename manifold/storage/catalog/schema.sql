@@ -158,3 +158,43 @@ CREATE INDEX waiting_aliases ON aliases (waiting) WHERE waiting;
 
 -- States whose name the user set or took away. An alias file does not name them again.
 CREATE TABLE renamed (state TEXT PRIMARY KEY) WITHOUT ROWID;
+
+CREATE TABLE propositions (
+    turn      INTEGER NOT NULL,
+    start     INTEGER NOT NULL,
+    end       INTEGER NOT NULL,
+    kind      TEXT NOT NULL,
+    negated   INTEGER NOT NULL,
+    keys      TEXT NOT NULL,  -- JSON
+    binds     TEXT,           -- JSON
+    extractor TEXT NOT NULL,
+    version   TEXT NOT NULL
+);
+CREATE INDEX propositions_by_turn ON propositions (turn, start);
+
+-- Turns whose propositions were imported, which extraction leaves alone.
+CREATE TABLE imported_turns (turn INTEGER PRIMARY KEY);
+
+-- A turn joins this queue in the commit that stores it, and is extracted and indexed after.
+CREATE TABLE pending_turns (turn INTEGER PRIMARY KEY);
+CREATE TRIGGER queue_new_turns AFTER INSERT ON turns
+BEGIN
+    INSERT INTO pending_turns VALUES (new.key);
+END;
+
+CREATE TABLE indexed_turns (
+    serial INTEGER PRIMARY KEY AUTOINCREMENT,
+    turn   INTEGER NOT NULL UNIQUE,
+    words  INTEGER NOT NULL
+);
+
+-- A row for each turn. Its terms arrive already analysed, so the tokenizer only splits on spaces.
+CREATE VIRTUAL TABLE turn_terms USING fts5(
+    terms, tokenize = "ascii tokenchars '._'''", detail = none, columnsize = 0
+);
+
+CREATE TABLE text_index (
+    recipe    TEXT NOT NULL,    -- the extractor and the analysis that the index was made with
+    deletions INTEGER NOT NULL
+);
+INSERT INTO text_index VALUES ('', 0);

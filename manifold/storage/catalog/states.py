@@ -160,6 +160,9 @@ class States:
     def seqs_in(self, spaces: list[int]) -> list[int]:
         return self._db.column(f"SELECT seq FROM states WHERE space IN {EACH}", each(spaces))
 
+    def seqs_of(self, ids: Iterable[str]) -> list[int]:
+        return self._db.column(f"SELECT seq FROM states WHERE id IN {EACH}", each(ids))
+
     def place(self, state_id: str) -> Place | None:
         rows = self._db.all("SELECT seq, id, vector_checksum FROM states WHERE id = ?", state_id)
         return Place(*rows[0]) if rows else None

@@ -1,11 +1,17 @@
 """Turns, the requests that produced them, and the States that they are bound to."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from manifold.schemas import names
-from manifold.schemas.turns import TurnDraft
+from manifold.schemas.turns import Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
+
+_BOUND = (
+    "turns t CROSS JOIN bindings b ON b.turn = t.reply CROSS JOIN states s ON s.id = b.state "
+    "CROSS JOIN spaces p ON p.key = s.space"
+)
 
 
 class TurnRow(NamedTuple):
@@ -21,6 +27,18 @@ class TurnRow(NamedTuple):
     tokens: bytes | None
     reply: int | None
     previous: int | None
+
+    def record(self) -> Turn:
+        return Turn(
+            conversation=self.conversation,
+            position=self.position + 1,
+            id=self.id or f"{self.conversation}#{self.position + 1}",
+            speaker=self.speaker,
+            text=self.text,
+            time=self.time,
+            tokenizer=self.tokenizer,
+            token_count=None if self.tokens is None else len(self.tokens) // 3,
+        )
 
 
 class Capture(NamedTuple):
@@ -46,6 +64,39 @@ class Turns:
     def of_conversation(self, conversation: str) -> list[TurnRow]:
         sql = "SELECT * FROM turns WHERE conversation = ? ORDER BY position"
         return [TurnRow(*row) for row in self._db.all(sql, conversation)]
+
+    def conversations(self) -> list[str]:
+        return self._db.column("SELECT conversation FROM turns WHERE position = 0 ORDER BY key")
+
+    def at(self, conversation: str, position: int) -> TurnRow | None:
+        sql = "SELECT * FROM turns WHERE conversation = ? AND position = ?"
+        rows = self._db.all(sql, conversation, position) if 0 <= position < 2**62 else []
+        return TurnRow(*rows[0]) if rows else None
+
+    def by_keys(self, keys: Sequence[int]) -> list[TurnRow]:
+        sql = "SELECT t.* FROM json_each(?) CROSS JOIN turns t WHERE t.key = value"
+        return [TurnRow(*row) for row in self._db.all(sql, each(keys))]
+
+    def reply_of(self, state_id: str) -> TurnRow | None:
+        keys = self._db.column("SELECT turn FROM bindings WHERE state = ? LIMIT 1", state_id)
+        return next(iter(self.by_keys(keys)), None)
+
+    def states_of(self, turns: Iterable[int]) -> defaultdict[int, list[tuple[int, str]]]:
+        """Each turn's States as (seq, id), deepest first. A prompt has those of the next reply."""
+        found: defaultdict[int, list[tuple[int, str]]] = defaultdict(list)
+        sql = f"SELECT t.key, s.seq, s.id FROM {_BOUND} WHERE t.key IN {EACH}"
+        for turn, seq, state_id in self._db.all(f"{sql} ORDER BY layer DESC, s.seq", each(turns)):
+            found[turn].append((seq, state_id))
+        return found
+
+    def with_states_in(self, turns: Iterable[int], model: int, layer: int | None) -> list[int]:
+        sql = f"SELECT t.key FROM {_BOUND} WHERE t.key IN {EACH} AND model = ?"
+        return self._db.column(f"{sql} AND layer = coalesce(?, layer)", each(turns), model, layer)
+
+    def bound_to(self, states: Iterable[str]) -> list[int]:
+        """The replies that these States were captured on, and the prompts that led to them."""
+        sql = "SELECT t.key FROM bindings b CROSS JOIN turns t ON t.reply = b.turn"
+        return self._db.column(f"{sql} WHERE b.state IN {EACH}", each(states))
 
     def put(self, conversation: str, position: int, turn: TurnDraft) -> None:
         """Store a turn, or fill in what the stored one lacks."""

@@ -1,0 +1,174 @@
+"""`manifold recall`, `find` and `turns`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import manifold
+from manifold.cli.session import Session, command
+from manifold.schemas.checks import counted
+from manifold.schemas.words import MountMode, MountPositions
+
+if TYPE_CHECKING:
+    from manifold.schemas.propositions import Proposition
+    from manifold.schemas.recall import Offer, TextHit
+    from manifold.schemas.turns import Turn
+
+app = typer.Typer()
+
+_EXCERPT = 160
+
+Count = Annotated[int, typer.Option("-k", help="How many.")]
+Within = Annotated[str | None, typer.Option(metavar="REF", help="Only it and its ancestors.")]
+Kinds = Annotated[list[str] | None, typer.Option("--kind", help="Only in such propositions.")]
+Speaker = Annotated[str | None, typer.Option(help="Only this speaker's turns.")]
+InConversation = Annotated[str | None, typer.Option(help="Only this conversation.")]
+Semantic = Annotated[bool, typer.Option("--semantic", help="By meaning too (`embed` extra).")]
+
+
+@command(app)
+def recall(
+    session: Session,
+    text: Annotated[str | None, typer.Argument(help="What to recall, in plain words.")] = None,
+    within: Within = None,
+    ref: Annotated[str | None, typer.Option(help="Ask for States near this one.")] = None,
+    vector: Annotated[Path | None, typer.Option(help="Or near the vector in a .npy file.")] = None,
+    model: Annotated[str | None, typer.Option(help="Needed if the store has several.")] = None,
+    layer: Annotated[int | None, typer.Option(help="Default: each turn's deepest.")] = None,
+    width: Annotated[int | None, typer.Option(help="Refuse unless the model is this wide.")] = None,
+    k: Count = 5,
+    kind: Kinds = None,
+    speaker: Speaker = None,
+    conversation: InConversation = None,
+    semantic: Semantic = False,
+    mode: Annotated[MountMode, typer.Option(help="For the plan.")] = "add",
+    positions: Annotated[MountPositions, typer.Option(help="For the plan.")] = "first",
+    alpha: Annotated[float, typer.Option(help="For the plan.")] = 0.5,
+    allow_incomplete: Annotated[
+        bool, typer.Option("--allow-incomplete", help="Plan mounts whatever the ancestry.")
+    ] = False,
+) -> None:
+    """Find the States to mount for a question, with evidence and a plan."""
+    from manifold.schemas.documents import OfferList
+
+    if text is None and ref is None and vector is None:
+        raise typer.BadParameter("Give some TEXT, --ref or --vector.")
+    offers = session.open().recall(
+        text,
+        model,
+        ref=ref,
+        vector=vector and _read_vector(vector),
+        layer=layer,
+        width=width,
+        within=within,
+        k=k,
+        kind=kind or None,
+        speaker=speaker,
+        conversation=conversation,
+        semantic=semantic,
+        mode=mode,
+        positions=positions,
+        alpha=alpha,
+        allow_incomplete=allow_incomplete,
+    )
+    session.show(OfferList(offers=offers), offer_lines(offers))
+
+
+def _read_vector(path: Path) -> object:
+    import numpy as np
+
+    try:
+        return np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise manifold.InvalidInput(
+            f"{path} is not a readable .npy file ({error}). Save the vector with numpy.save."
+        ) from None
+
+
+def offer_lines(offers: "list[Offer]") -> Iterator[str]:
+    for rank, offer in enumerate(offers, 1):
+        evidence, plan = offer.evidence, offer.mount
+        scores = ", ".join(f"{name} {s:.3g}" for name, s in evidence.scores if s is not None)
+        yield f"{rank}. {offer.state}  {offer.state.space}  [{offer.ancestry}]  {scores}"
+        if evidence.turn:
+            yield from _quotes(evidence.turn, evidence.propositions)
+        if plan:
+            yield f"   mount: {plan.mode} at alpha {plan.alpha:g}, {plan.positions}, from {plan.url}"
+            yield from (f"   warning: {warning}" for warning in plan.warnings)
+        else:
+            yield f"   no mount plan: {offer.reason}"
+    if not offers:
+        yield "Nothing matches."
+
+
+def _quotes(turn: "Turn", propositions: "list[Proposition]") -> Iterator[str]:
+    who = f"   {turn.conversation} turn {turn.position}, {turn.speaker}"
+    for found in propositions:
+        yield f"{who}: {_excerpt(found.text)} ({'negated ' if found.negated else ''}{found.kind})"
+    if not propositions:
+        yield f"{who}: {_excerpt(turn.text)}"
+
+
+def _excerpt(text: str) -> str:
+    line = " ".join(text.split())
+    return f'"{line}"' if len(line) <= _EXCERPT else f'"{line[:_EXCERPT]}..."'
+
+
+@command(app)
+def find(
+    session: Session,
+    text: Annotated[str, typer.Argument(help="Plain words; nothing in them is syntax.")],
+    k: Count = 10,
+    within: Within = None,
+    kind: Kinds = None,
+    speaker: Speaker = None,
+    conversation: InConversation = None,
+    semantic: Semantic = False,
+) -> None:
+    """Search the text of turns and their propositions."""
+    from manifold.schemas.documents import TextHits
+
+    hits = session.open().search_text(
+        text,
+        k,
+        kind=kind or None,
+        speaker=speaker,
+        conversation=conversation,
+        within=within,
+        semantic=semantic,
+    )
+    session.show(TextHits(hits=hits), _hit_lines(hits))
+
+
+def _hit_lines(hits: "list[TextHit]") -> Iterator[str]:
+    for rank, hit in enumerate(hits, 1):
+        state = hit.states[0] if hit.states else "no State"
+        yield f"{rank}. {hit.score:.3g}  {state}{'' if hit.direct else '  (beside a match)'}"
+        yield from _quotes(hit.turn, hit.propositions)
+    if not hits:
+        yield "Nothing matches."
+
+
+@command(app)
+def turns(
+    session: Session,
+    conversation: Annotated[str, typer.Argument(help="Its name.")],
+    tokens: Annotated[
+        int | None, typer.Option(metavar="POSITION", help="Show one turn's tokens instead.")
+    ] = None,
+) -> None:
+    """Show a conversation."""
+    from manifold.schemas.documents import TurnList
+
+    if tokens is None:
+        found = session.open().turns(conversation)
+        lines = (f"{turn.position}. {turn.speaker}: {turn.text}" for turn in found)
+        return session.show(TurnList(turns=found), lines)
+    packed = session.open().tokens(conversation, tokens)
+    title = (
+        f"{counted(len(packed.token_ids), 'token')} of {packed.tokenizer or 'no named tokenizer'}"
+    )
+    text = "The tokenizer is not at hand." if packed.text is None else packed.text
+    return session.show(packed, [title, " ".join(map(str, packed.token_ids)), text])

@@ -1,0 +1,114 @@
+"""Ranking turns by their words: BM25F, where the turns around a turn count as weaker fields.
+
+In a conversation, the subject is named once and then spoken of as "it", and a question's words
+are answered by a turn that does not repeat them. FTS5 finds the turns that hold each term, but
+its own ranking sees one row at a time, so the weighing is done here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from manifold.propositions import terms
+from manifold.recall.outline import Outline
+from manifold.schemas.tensors import Array
+from manifold.storage import Storage
+
+# What a term counts for in the turn that holds it, in the ones after, and in the ones before.
+STATED = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
+ASKED = (0.3, (1.0, 0.1, 0.1), (0.2, 0.1))
+SATURATION = 1.0
+PAIR_WEIGHT = 0.25
+NAME_WEIGHT = 0.1
+"""A speaker's name is mostly said to them, by someone else."""
+SPEAKER_BOOST = 1.6
+LENGTH_POWER = 0.1
+"""Longer turns hold more to be asked about."""
+
+
+@dataclass(frozen=True, eq=False)
+class Matches:
+    scores: Array
+    """For every turn; 0 where nothing matches."""
+    direct: Array
+    """Whether the turn itself holds a term."""
+    weights: dict[str, float]
+
+
+def match(
+    storage: Storage,
+    outline: Outline,
+    text: str,
+    kinds: Sequence[str] | None,
+    visible: Array | None,
+) -> Matches:
+    """A turn that is not `visible` lends nothing to its neighbours."""
+    size, weights = len(outline), {}
+    scores, counts, direct = (
+        np.zeros(size, np.float32),
+        np.zeros(size, np.float32),
+        np.zeros(size, bool),
+    )
+    wanted = terms.terms_of(text)
+    for term in wanted:
+        if kinds:
+            found = [
+                (storage.texts.turns_with(terms.of_kind(term, kind) for kind in kinds), STATED)
+            ]
+        else:
+            found = [
+                (storage.texts.turns_with([term]), STATED),
+                (storage.texts.turns_with([terms.asked(term)]), ASKED),
+            ]
+        holders = sum(len(turns) for turns, _ in found)
+        if not holders:
+            continue
+        weights[term] = _importance(outline, term) * np.log1p(
+            (outline.turns - holders + 0.5) / (holders + 0.5)
+        )
+        reached = []
+        for turns, reach in found:
+            turns = turns if visible is None else turns[visible[turns]]
+            direct[turns] = True
+            reached += _spread(outline, counts, turns, reach)
+        touched = np.concatenate(reached)
+        count = counts[touched]
+        scores[touched] += weights[term] * count / (count + SATURATION)  # once for each turn
+        counts[touched] = 0
+    scores[0] = 0
+    return Matches(scores, direct, weights)
+
+
+def favour(outline: Outline, text: str, turns: Array) -> Array:
+    """A factor for each turn: for its length, and for a speaker whom the query names."""
+    named = np.ones(len(outline.speaker_codes) + 1)
+    for term in terms.terms_of(text):
+        named[outline.speakers_by_term.get(term, [])] = SPEAKER_BOOST
+    return np.asarray(
+        named[outline.speaker[turns]] * outline.relative_length[turns] ** LENGTH_POWER
+    )
+
+
+def _importance(outline: Outline, term: str) -> float:
+    if terms.is_pair(term):
+        return PAIR_WEIGHT
+    return NAME_WEIGHT if term in outline.speakers_by_term else 1
+
+
+def _spread(
+    outline: Outline,
+    counts: Array,
+    turns: Array,
+    reach: tuple[float, Sequence[float], Sequence[float]],
+) -> list[Array]:
+    own, later, earlier = reach
+    counts[turns] += own
+    reached = [turns]
+    for step, shares in ((outline.after, later), (outline.before, earlier)):
+        around = turns
+        for share in shares:
+            around = step[around]
+            counts[around] += share
+            reached.append(around)
+    return reached

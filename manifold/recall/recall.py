@@ -1,0 +1,132 @@
+"""The call that an engine makes before it mounts."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from manifold.propositions import indexing
+from manifold.recall import plans, scope
+from manifold.recall.scope import Caller
+from manifold.recall.text_search import TextSearch
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.recall import Evidence, Offer, RecallQuestion, Scores, TextHit, TextQuestion
+from manifold.schemas.search import Hit, Question, Selection
+from manifold.schemas.states import Space, State
+from manifold.search.searcher import Searcher
+from manifold.storage import Storage, refs
+
+_FUSION_DEPTH = 50
+_FUSION_OFFSET = 60  # The usual constant of reciprocal-rank fusion.
+_TURNS_AT_A_TIME = 500
+
+
+class Recall:
+    def __init__(self, storage: Storage, searcher: Searcher, texts: TextSearch) -> None:
+        self._storage = storage
+        self._searcher = searcher
+        self._texts = texts
+
+    def offers(self, question: RecallQuestion) -> list[Offer]:
+        _require_one_question(question)
+        indexing.catch_up(self._storage)
+        return self._storage.read_tensors(lambda: self._offers(question))
+
+    def _offers(self, question: RecallQuestion) -> list[Offer]:
+        caller = scope.caller(self._storage, question)
+        family = scope.family(self._storage, question.within)
+        if caller is None:
+            return []
+        by_vector = question.ref is not None or question.vector is not None
+        fused = by_vector and question.text is not None
+        depth = max(question.k, _FUSION_DEPTH) if fused else question.k
+        said = self._by_text(question, caller, family, depth) if question.text is not None else {}
+        near = self._by_vector(question, caller, family, depth) if by_vector else {}
+        if question.ref is not None:
+            said.pop(refs.resolve(self._storage, question.ref).id, None)
+        if fused and said.keys() - near.keys():
+            # What the text found is ranked by its cosine too, however far it is.
+            near |= self._by_vector(question, caller, list(said), depth)
+            near = dict(sorted(near.items(), key=lambda item: (-item[1].score, item[0])))
+
+        fusion = dict.fromkeys([*said, *near], 0.0)
+        for ranking in (said, near):
+            for rank, state_id in enumerate(ranking, 1):
+                fusion[state_id] += 1 / (_FUSION_OFFSET + rank)
+        offers = []
+        for state_id in sorted(fusion, key=lambda state_id: -fusion[state_id])[: question.k]:
+            text, vector = said.get(state_id), near.get(state_id)
+            scores = Scores(
+                text=text and text[1].score,
+                cosine=vector and vector.score,
+                percentile=vector and vector.percentile,
+                fused=fusion[state_id] if fused else None,
+            )
+            state = text[0] if text else near[state_id].state
+            evidence = self._evidence(state, text[1] if text else None, scores)
+            offers.append(plans.offer(state, evidence, question, caller.model.blocks))
+        return offers
+
+    def _by_text(
+        self, question: RecallQuestion, caller: Caller, family: list[str] | None, count: int
+    ) -> dict[str, tuple[State, TextHit]]:
+        """Each State with its best turn, best first."""
+        shared = {name: getattr(question, name) for name in TextQuestion.model_fields}
+        asked, allowed = TextQuestion.model_construct(**shared), family and set(family)
+        found: dict[str, tuple[State, TextHit]] = {}
+        for hit in self._direct_hits(asked, family, caller):
+            fitting = [
+                s for s in hit.states if caller.can_mount(s) and (not allowed or s.id in allowed)
+            ]
+            for state in refs.deepest(fitting):
+                found.setdefault(state.id, (state, hit))
+            if len(found) >= count:
+                break
+        return found
+
+    def _direct_hits(
+        self, question: TextQuestion, family: list[str] | None, caller: Caller
+    ) -> Iterator[TextHit]:
+        """A turn that only stands beside a match is no evidence for its State."""
+        ranking = self._texts.rank(question, family)
+        order = ranking.best(len(ranking.turns))
+        order = order[ranking.direct[order]]
+        for start in range(0, len(order), _TURNS_AT_A_TIME):
+            places = order[start : start + _TURNS_AT_A_TIME]
+            keys = ranking.turns[places].tolist()
+            bound = self._storage.turns.with_states_in(keys, caller.model.key, caller.layer)
+            for place in places[np.isin(keys, bound)]:
+                yield from self._texts.hits(question, ranking, np.array([place]))
+
+    def _by_vector(
+        self, question: RecallQuestion, caller: Caller, only: list[str] | None, count: int
+    ) -> dict[str, Hit]:
+        assert caller.layer is not None
+        seqs = None if only is None else self._storage.states.seqs_of(only)
+        space = Space(caller.model.name, caller.layer)
+        if question.conversation is not None:
+            spoken = self._storage.members.in_conversation(question.conversation)
+            seqs = spoken if seqs is None else sorted(set(seqs) & set(spoken))
+        ask = Question(count, "cosine", Selection(), approximate=False, only=seqs)
+        if question.ref is not None:
+            hits = self._searcher.neighbors(question.ref, ask, None)
+        else:
+            (hits,) = self._searcher.search(np.array([question.vector]), space, ask)
+        return {hit.state.id: hit for hit in hits}
+
+    def _evidence(self, state: State, hit: TextHit | None, scores: Scores) -> Evidence:
+        if hit is not None:
+            return Evidence(turn=hit.turn, propositions=hit.propositions, scores=scores)
+        reply = self._storage.turns.reply_of(state.id)
+        if reply is None:
+            return Evidence(turn=None, propositions=[], scores=scores)
+        propositions = self._storage.texts.propositions({reply.key: reply.text})[reply.key]
+        return Evidence(turn=reply.record(), propositions=propositions, scores=scores)
+
+
+def _require_one_question(question: RecallQuestion) -> None:
+    by_vector = [asked for asked in (question.ref, question.vector) if asked is not None]
+    if len(by_vector) > 1 or not (by_vector or question.text is not None):
+        raise InvalidInput("Ask by text, by ref or by vector, or by text and one of the others.")
+    about_text = question.kind or question.speaker is not None or question.semantic
+    if about_text and question.text is None:
+        raise InvalidInput("`kind`, `speaker` and `semantic` act on text. Give some, or drop them.")

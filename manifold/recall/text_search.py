@@ -1,0 +1,116 @@
+"""Text search over propositions and whole turns together."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from manifold.propositions import indexing, terms
+from manifold.recall import lexical, scope
+from manifold.recall.outline import Outline
+from manifold.recall.semantic import Embeddings
+from manifold.schemas.recall import TextHit, TextQuestion
+from manifold.schemas.tensors import Array
+from manifold.storage import Storage, conversations
+
+MEANING_WEIGHT = 1.0
+NEAR_IN_MEANING = 0.4
+"""From this cosine up, a turn matches even if it shares no word with the query."""
+_COSINE_FLOOR = 0.15
+NEIGHBOUR_SHARE = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """The turns that match, with their scores, in no order."""
+
+    turns: Array
+    scores: Array
+    direct: Array
+    weights: dict[str, float]
+
+    def best(self, count: int) -> Array:
+        """Places in these arrays, best first. Ties go to the earlier turn."""
+        leaders = np.arange(len(self.turns))
+        if len(leaders) > count:
+            leaders = np.flatnonzero(self.scores >= np.partition(self.scores, -count)[-count])
+        return np.asarray(leaders[np.argsort(-self.scores[leaders], kind="stable")[:count]])
+
+
+class TextSearch:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._outline = Outline()
+        self._embeddings = Embeddings(storage)
+
+    def search(self, question: TextQuestion) -> list[TextHit]:
+        indexing.catch_up(self._storage)
+        with self._storage.read():
+            family = scope.family(self._storage, question.within)
+            ranking = self.rank(question, family)
+            return list(self.hits(question, ranking, ranking.best(question.k)))
+
+    def rank(self, question: TextQuestion, family: list[str] | None) -> Ranking:
+        """Inside a read. `family` holds the States whose turns may be seen."""
+        outline = self._outline = self._outline.updated(self._storage)
+        visible = None
+        if family is not None:
+            visible = np.zeros(len(outline), bool)
+            visible[self._storage.turns.bound_to(family)] = True
+        found = lexical.match(self._storage, outline, question.text, question.kind, visible)
+        allowed = self._allowed(outline, question, visible)
+        scores, direct = found.scores, found.direct
+        if question.kind:
+            allowed &= direct  # A neighbour need not hold a proposition of that kind at all.
+        if question.semantic and terms.terms_of(question.text) and outline.state and outline.turns:
+            cosines = self._embeddings.cosines(question.text, outline.state)
+            cosines *= outline.conversation > 0 if visible is None else visible
+            direct = direct | (cosines >= NEAR_IN_MEANING)
+            scores = _blended(outline, scores, cosines) * (
+                direct[allowed].any() or scores[allowed].any()
+            )
+        turns = np.flatnonzero(allowed & (scores > 0))
+        favoured = scores[turns] * lexical.favour(outline, question.text, turns)
+        return Ranking(turns, favoured, direct[turns], found.weights)
+
+    def hits(self, question: TextQuestion, ranking: Ranking, places: Array) -> Iterator[TextHit]:
+        storage, keys = self._storage, ranking.turns[places].tolist()
+        turns, bound = storage.turns.by_keys(keys), storage.turns.states_of(keys)
+        propositions = storage.texts.propositions({turn.key: turn.text for turn in turns})
+        for place, turn in zip(places, turns, strict=True):
+            own = [
+                p for p in propositions[turn.key] if not question.kind or p.kind in question.kind
+            ]
+            matching = terms.matching(own, ranking.weights)
+            yield TextHit(
+                turn=turn.record(),
+                # A turn that matches by meaning does so as a whole.
+                propositions=matching
+                or (own if question.semantic and ranking.direct[place] else []),
+                states=storage.states.by_seqs([seq for seq, _ in bound[turn.key]])
+                if bound[turn.key]
+                else [],
+                score=ranking.scores[place],
+                direct=ranking.direct[place],
+            )
+
+    def _allowed(self, outline: Outline, question: TextQuestion, visible: Array | None) -> Array:
+        allowed = outline.conversation > 0 if visible is None else visible.copy()
+        if question.conversation is not None:
+            if question.conversation not in outline.conversation_codes:
+                raise conversations.no_such(question.conversation)
+            allowed &= outline.conversation == outline.conversation_codes[question.conversation]
+        if question.speaker is not None:
+            allowed &= outline.speaker == outline.speaker_codes.get(question.speaker.casefold(), -1)
+        return np.asarray(allowed)
+
+
+def _blended(outline: Outline, by_words: Array, cosines: Array) -> Array:
+    """Each kind of score over its own best, summed; a turn borrows from the one before it."""
+    meaning = np.maximum(cosines - _COSINE_FLOOR, 0) ** 2
+    meaning = meaning + NEIGHBOUR_SHARE * np.maximum(
+        meaning[outline.before], meaning[outline.after]
+    )
+    return np.asarray(
+        by_words / (by_words.max() or 1) + MEANING_WEIGHT * meaning / (meaning.max() or 1)
+    )

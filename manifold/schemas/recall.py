@@ -1,0 +1,132 @@
+"""What text search and recall take and return."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, TypedDict
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
+
+from manifold.schemas import checks, limits, names, tensors
+from manifold.schemas.propositions import Proposition
+from manifold.schemas.records import Record
+from manifold.schemas.states import Ref, State, ref_text
+from manifold.schemas.turns import Turn
+from manifold.schemas.words import Ancestry, Kind, MountMode, MountPositions
+
+Kinds = str | Iterable[str] | None
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+QueryText = Annotated[str, AfterValidator(lambda t: checks.text(t, "A query", limits.QUERY_LENGTH))]
+RefText = Annotated[str, BeforeValidator(ref_text)]
+Count = Annotated[int, BeforeValidator(lambda k: checks.whole_number(k, "k", 1, limits.TEXT_HITS))]
+Label = Annotated[str, BeforeValidator(lambda text: checks.text(text, "A filter"))]
+
+
+class _Question(Record):
+    model_config = ConfigDict(extra="forbid", defer_build=False)
+
+    kind: Annotated[list[Kind], BeforeValidator(_listed), Field(min_length=1)] | None = Field(
+        default=None, description="Match only in propositions of these kinds."
+    )
+    speaker: Label | None = None
+    conversation: Label | None = None
+    within: RefText | None = Field(
+        default=None, description="Keep to this State and its recorded ancestors."
+    )
+    semantic: bool = Field(default=False, description="Also match by meaning; needs `embed`.")
+
+
+class TextQuestion(_Question):
+    text: QueryText
+    k: Count = 10
+
+
+class RecallQuestion(_Question):
+    text: QueryText | None = None
+    ref: RefText | None = Field(default=None, description="Ask for States near this one.")
+    vector: (
+        Annotated[list[float], BeforeValidator(lambda v: tensors.as_query(v)[0].tolist())] | None
+    ) = None
+    model: Annotated[str, BeforeValidator(names.model_string)] | None = Field(
+        default=None, description="The caller's. Optional where only one can be meant."
+    )
+    layer: Annotated[int, BeforeValidator(checks.layer_number)] | None = None
+    width: int | None = None
+    k: Count = 5
+    mode: MountMode = "add"
+    positions: MountPositions = "first"
+    alpha: float = Field(default=0.5, allow_inf_nan=False)
+    allow_incomplete: bool = Field(
+        default=False, description="Plan mounts even where ancestry is not `root` or `recorded`."
+    )
+
+
+class RecallOptions(TypedDict, total=False):
+    """`recall`'s further keyword arguments, which RecallQuestion describes."""
+
+    ref: Ref | None
+    vector: object
+    layer: int | None
+    width: int | None
+    kind: Kinds
+    speaker: str | None
+    conversation: str | None
+    semantic: bool
+    mode: MountMode
+    positions: MountPositions
+    alpha: float
+    allow_incomplete: bool
+
+
+class TextHit(Record):
+    turn: Turn
+    propositions: list[Proposition] = Field(description="Those of the turn that match, best first.")
+    states: list[State] = Field(description="The States that the turn is bound to, deepest first.")
+    score: float
+    direct: bool = Field(description="False if it matches only through the turns around it.")
+
+
+class Scores(Record):
+    """Each is null where the question did not call for it."""
+
+    text: float | None = None
+    cosine: float | None = None
+    percentile: float | None = None
+    fused: float | None = None
+
+
+class Evidence(Record):
+    turn: Turn | None
+    propositions: list[Proposition]
+    scores: Scores
+
+
+class Applications(Record):
+    """What the engine's counter must show before the mount counts."""
+
+    per_request: int
+    per_sampled_position: int
+    rule: str
+
+
+class MountPlan(Record):
+    url: str = Field(description="The tensor as a sigcap file, relative to the store's server.")
+    hash: str = Field(description="xxh3-128 of the bytes of that file's `residual`.")
+    layer: int
+    row: int
+    mode: MountMode
+    positions: MountPositions
+    alpha: float
+    expected_applications: Applications
+    warnings: list[str]
+
+
+class Offer(Record):
+    state: State
+    evidence: Evidence
+    ancestry: Ancestry
+    mount: MountPlan | None
+    reason: str | None = Field(description="Why there is no mount plan.")
