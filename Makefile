@@ -33,5 +33,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,torch]'
+	$(INSTALL) --editable '.[dev,torch,embed]'
 	@touch $@ .venv/base

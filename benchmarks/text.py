@@ -18,7 +18,9 @@ _TURNS = 100_000
 
 
 def sessions(sample: dict) -> Iterator[tuple[str, list[dict]]]:
-    return ((name, turns) for name, turns in sample["conversation"].items() if isinstance(turns, list))
+    return (
+        (name, turns) for name, turns in sample["conversation"].items() if isinstance(turns, list)
+    )
 
 
 def questions(sample: dict) -> Iterator[tuple[str, set[str]]]:
@@ -41,7 +43,12 @@ def store_of(turns: list[dict], folder: Path) -> manifold.Store:
 
 def turns_of(sample: dict) -> list[dict]:
     return [
-        {"conversation": name, "id": turn["dia_id"], "speaker": turn["speaker"], "text": turn["text"]}
+        {
+            "conversation": name,
+            "id": turn["dia_id"],
+            "speaker": turn["speaker"],
+            "text": turn["text"],
+        }
         for name, turns in sessions(sample)
         for turn in turns
     ]
@@ -49,7 +56,8 @@ def turns_of(sample: dict) -> list[dict]:
 
 def evidence_recall(store: manifold.Store, sample: dict, **options: object) -> list[float]:
     return [
-        len(evidence & {hit.turn.id for hit in store.search_text(question, K, **options)}) / len(evidence)
+        len(evidence & {hit.turn.id for hit in store.search_text(question, K, **options)})
+        / len(evidence)
         for question, evidence in questions(sample)
     ]
 
@@ -61,7 +69,9 @@ def locomo(report: Report, folder: Path) -> None:
     samples = json.loads(LOCOMO.read_text())
     stores = [store_of(turns_of(sample), folder / sample["sample_id"]) for sample in samples]
     for label, semantic, target in [("base install", False, 0.72), ("semantic", True, 0.78)]:
-        shares = [evidence_recall(*pair, semantic=semantic) for pair in zip(stores, samples, strict=True)]
+        shares = [
+            evidence_recall(*pair, semantic=semantic) for pair in zip(stores, samples, strict=True)
+        ]
         report.at_least(f"evidence recall@10, {label}", np.concatenate(shares).mean(), target, "")
         report.note("  by conversation", ", ".join(f"{np.mean(share):.3f}" for share in shares))
     _speed(report, samples, folder / "large")

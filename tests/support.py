@@ -134,3 +134,14 @@ def output_of(process):
     out, err = process.communicate(timeout=300)
     assert process.returncode == 0, out + err
     return out
+
+
+def dialogue(conversation, *texts, **first_turn):
+    """User and assistant in turn. The replies' request ids are `<conversation>1`, `2` and so on."""
+    turns = [
+        {"conversation": conversation, "speaker": "user", "text": text}
+        | ({"speaker": "assistant", "request_id": f"{conversation}{n // 2 + 1}"} if n % 2 else {})
+        for n, text in enumerate(texts)
+    ]
+    turns[0].update(first_turn)
+    return turns

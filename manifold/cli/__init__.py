@@ -11,7 +11,18 @@ from typing import Annotated
 import typer
 
 import manifold
-from manifold.cli import demo, ingest, lineage, models, propositions, recall, search, serve, states
+from manifold.cli import (
+    demo,
+    eval,
+    ingest,
+    lineage,
+    models,
+    propositions,
+    recall,
+    search,
+    serve,
+    states,
+)
 from manifold.cli.session import JsonOption, Session, StoreOption
 
 app = typer.Typer(
@@ -22,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for part in (demo, ingest, states, search, recall, lineage, serve):
+for part in (demo, ingest, states, search, recall, lineage, eval, serve):
     app.add_typer(part.app)
 app.add_typer(models.app, name="model")
 app.add_typer(propositions.app, name="propositions")

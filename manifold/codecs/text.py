@@ -69,5 +69,5 @@ def _malformed(error: Exception, line: int, *, is_last: bool) -> InvalidInput:
         line = error.lineno  # The record is indented over many lines.
     place = f" at column {error.colno}" if error.lineno == line else ""
     problem = f"Line {line} is not valid JSON ({error.msg.removesuffix(' at')}{place})."
-    cure = "Mend it, or if the file is still being written, ingest it again later."
+    cure = "Mend it, or if the file is still being written, try again later."
     return (UnfinishedRecord if is_last else InvalidInput)(f"{problem} {cure}")

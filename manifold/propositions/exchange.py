@@ -26,7 +26,8 @@ def stored(storage: Storage, conversation: str | None) -> list[StoredProposition
                 place = {"conversation": name, "position": turn.position + 1}
                 ids = [state_id for _, state_id in states[turn.key]]
                 found += [
-                    StoredProposition(**dict(p), **place, states=ids) for p in by_turn[turn.key]
+                    StoredProposition(**p.model_dump(), **place, states=ids)
+                    for p in by_turn[turn.key]
                 ]
     return found
 

@@ -16,14 +16,14 @@ from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 
 # What a term counts for in the turn that holds it, in the ones after, and in the ones before.
-STATED = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
-ASKED = (0.3, (1.0, 0.1, 0.1), (0.2, 0.1))
-SATURATION = 1.0
-PAIR_WEIGHT = 0.25
-NAME_WEIGHT = 0.1
+_STATED = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
+_ASKED = (0.3, (1.0, 0.1, 0.1), (0.2, 0.1))
+_SATURATION = 1.0
+_PAIR_WEIGHT = 0.25
+_NAME_WEIGHT = 0.1
 """A speaker's name is mostly said to them, by someone else."""
-SPEAKER_BOOST = 1.6
-LENGTH_POWER = 0.1
+_SPEAKER_BOOST = 1.6
+_LENGTH_POWER = 0.1
 """Longer turns hold more to be asked about."""
 
 
@@ -54,12 +54,12 @@ def match(
     for term in wanted:
         if kinds:
             found = [
-                (storage.texts.turns_with(terms.of_kind(term, kind) for kind in kinds), STATED)
+                (storage.texts.turns_with(terms.of_kind(term, kind) for kind in kinds), _STATED)
             ]
         else:
             found = [
-                (storage.texts.turns_with([term]), STATED),
-                (storage.texts.turns_with([terms.asked(term)]), ASKED),
+                (storage.texts.turns_with([term]), _STATED),
+                (storage.texts.turns_with([terms.asked(term)]), _ASKED),
             ]
         holders = sum(len(turns) for turns, _ in found)
         if not holders:
@@ -74,7 +74,7 @@ def match(
             reached += _spread(outline, counts, turns, reach)
         touched = np.concatenate(reached)
         count = counts[touched]
-        scores[touched] += weights[term] * count / (count + SATURATION)  # once for each turn
+        scores[touched] += weights[term] * count / (count + _SATURATION)  # once for each turn
         counts[touched] = 0
     scores[0] = 0
     return Matches(scores, direct, weights)
@@ -84,16 +84,16 @@ def favour(outline: Outline, text: str, turns: Array) -> Array:
     """A factor for each turn: for its length, and for a speaker whom the query names."""
     named = np.ones(len(outline.speaker_codes) + 1)
     for term in terms.terms_of(text):
-        named[outline.speakers_by_term.get(term, [])] = SPEAKER_BOOST
+        named[outline.speakers_by_term.get(term, [])] = _SPEAKER_BOOST
     return np.asarray(
-        named[outline.speaker[turns]] * outline.relative_length[turns] ** LENGTH_POWER
+        named[outline.speaker[turns]] * outline.relative_length[turns] ** _LENGTH_POWER
     )
 
 
 def _importance(outline: Outline, term: str) -> float:
     if terms.is_pair(term):
-        return PAIR_WEIGHT
-    return NAME_WEIGHT if term in outline.speakers_by_term else 1
+        return _PAIR_WEIGHT
+    return _NAME_WEIGHT if term in outline.speakers_by_term else 1
 
 
 def _spread(

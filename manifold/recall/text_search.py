@@ -13,11 +13,10 @@ from manifold.schemas.recall import TextHit, TextQuestion
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, conversations
 
-MEANING_WEIGHT = 1.0
-NEAR_IN_MEANING = 0.4
+_NEAR_IN_MEANING = 0.4
 """From this cosine up, a turn matches even if it shares no word with the query."""
 _COSINE_FLOOR = 0.15
-NEIGHBOUR_SHARE = 0.5
+_NEIGHBOUR_SHARE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +64,7 @@ class TextSearch:
         if question.semantic and terms.terms_of(question.text) and outline.state and outline.turns:
             cosines = self._embeddings.cosines(question.text, outline.state)
             cosines *= outline.conversation > 0 if visible is None else visible
-            direct = direct | (cosines >= NEAR_IN_MEANING)
+            direct = direct | (cosines >= _NEAR_IN_MEANING)
             scores = _blended(outline, scores, cosines) * (
                 direct[allowed].any() or scores[allowed].any()
             )
@@ -106,11 +105,9 @@ class TextSearch:
 
 
 def _blended(outline: Outline, by_words: Array, cosines: Array) -> Array:
-    """Each kind of score over its own best, summed; a turn borrows from the one before it."""
+    """Each kind of score over its own best, summed; a turn borrows from its better neighbour."""
     meaning = np.maximum(cosines - _COSINE_FLOOR, 0) ** 2
-    meaning = meaning + NEIGHBOUR_SHARE * np.maximum(
+    meaning = meaning + _NEIGHBOUR_SHARE * np.maximum(
         meaning[outline.before], meaning[outline.after]
     )
-    return np.asarray(
-        by_words / (by_words.max() or 1) + MEANING_WEIGHT * meaning / (meaning.max() or 1)
-    )
+    return np.asarray(by_words / (by_words.max() or 1) + meaning / (meaning.max() or 1))

@@ -192,7 +192,9 @@ class Storage:
         table = self._table(model)
         # A filter costs Lance more than the search, and the caller checks each nominee anyway.
         alone = self.models.space_keys(model) == [scope.space]
-        is_plain = alone and scope.only is None and scope.among == Selection() and len(scope.but) < 2
+        is_plain = (
+            alone and scope.only is None and scope.among == Selection() and len(scope.but) < 2
+        )
         where = None if is_plain else vector_index.condition(space, scope)
         return _patiently(table, lambda: table.nominate(vector.astype("f4"), count, where))
 
