@@ -75,7 +75,7 @@ def test_many_refusals_are_grouped(cli, inbox):
         write_deposit(inbox, f"narrow{number}", np.ones((1, 1 + number % 7), np.float32))
     (inbox / "zz.safetensors").touch()
     lines = cli("ingest", inbox, status=1).splitlines()
-    assert len(lines) == 6
+    assert len(lines) == 7
     assert "301 refused" in lines[0] and "297 more like that" in "".join(lines)
 
 

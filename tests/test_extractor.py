@@ -155,6 +155,27 @@ def test_a_markdown_reply(line_end):
     ]
 
 
+@pytest.mark.parametrize(
+    ("reply", "sentences"),
+    [
+        ("> [!NOTE]\n> Never share it.", ["Never share it."]),
+        ("\\[\nx = 1\n\\]\nThe loss fell.", ["The loss fell."]),
+        ("Steps:\n\n1. Run this:\n\n```\nmake\n```\n**Pros:**\n- It is fast.", ["It is fast."]),
+        ("**Our code word is hamburger**", ["**Our code word is hamburger**"]),
+        (
+            f"Server: {'the big host ' * 5}here\nOwner: Ana",
+            [f"Server: {'the big host ' * 5}here", "Owner: Ana"],
+        ),
+    ],
+)
+def test_labels_and_mathematics_are_not_statements(reply, sentences):
+    assert [found.text for found in extract_propositions(reply)] == sentences
+
+
+def test_lacking_something_is_not_a_denial():
+    assert not extract_propositions("We shipped it with no tests.")[0].negated
+
+
 def test_keys_hold_no_markup_or_urls():
     (found,) = extract_propositions("Use _mean_ <b>[pool](http://a.org/x)</b> at www.b.org/y.")
     assert found.keys == ["use", "mean", "pool", "use mean", "mean pool"]

@@ -93,7 +93,21 @@ def test_by_ref_by_vector_and_fused(branches):
     fused = branches.recall("hamburger", vector=[0, 1, 0.3], layer=5)
     assert offered(fused) == ["left1", "left2", "right1", "trunk1"]
     assert fused[0].evidence.scores.fused == pytest.approx(1 / 61 + 1 / 63)
-    assert fused[1].evidence.scores.text is None
+    assert (fused[1].evidence.scores.text, fused[1].evidence.propositions) == (None, [])
+    assert "vector alone" in fused[1].mount.warnings[0]
+    with pytest.raises(manifold.NotFound):
+        branches.recall(ref="left1", conversation="typo")
+
+
+def test_a_thin_match_is_warned_of(branches):
+    (offer,) = branches.recall("pineapple pizza recipe")
+    assert offer.evidence.scores.coverage == pytest.approx(1 / 3)
+    assert "only 33% of the query's words" in offer.mount.warnings[0]
+
+
+def test_the_shell_tells_a_missing_state_from_no_match(branches, cli):
+    branches.remove("left2@5")
+    assert "left#3 matches, but has no State" in cli("recall", "pineapple", "--layer", 5)
 
 
 def test_only_the_callers_space_is_offered(branches):

@@ -74,8 +74,8 @@ def test_threads_read_and_write_through_upkeep(local):
 
 KILLED_BEFORE_COMMIT = """
 import os, sys, manifold
-from manifold.storage.catalog.states import States
-States.insert = lambda *_: os._exit(9)
+from manifold.storage.catalog.models import Models
+Models.set_table_version = lambda *_: os._exit(9)
 manifold.open(sys.argv[1]).add_many([[7, 7], [8, 8]], model="m", layer=0)
 """
 

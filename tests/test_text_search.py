@@ -77,8 +77,10 @@ def test_a_query_is_never_syntax(store, say, query):
         ("Наш пароль Гамбургер.", "гамбургер"),
         ("हमारा संकेत शब्द हैमबर्गर है।", "संकेत"),
         ("كلمة السر هي همبرغر", "همبرغر"),
+        ("Привет, ёжик.", "ежик"),
         ("We met at the Café.", "cafe"),
         ("The children went running.", "child goes"),
+        ("We deploy on Fridays.", "friday"),
         ("```python\nload_weights(alpha=0.5)\n```", "load_weights 0.5"),
     ],
 )

@@ -55,7 +55,8 @@ def recall(
 
     if text is None and ref is None and vector is None:
         raise typer.BadParameter("Give some TEXT, --ref or --vector.")
-    offers = session.open().recall(
+    store = session.open()
+    offers = store.recall(
         text,
         model,
         ref=ref,
@@ -73,7 +74,14 @@ def recall(
         alpha=alpha,
         allow_incomplete=allow_incomplete,
     )
-    session.show(OfferList(offers=offers), offer_lines(offers))
+    lines = list(offer_lines(offers))
+    if text and not offers:
+        hits = store.search_text(
+            text, kind=kind or None, speaker=speaker, conversation=conversation, within=within
+        )
+        if turn := next((hit.turn for hit in hits if hit.direct), None):
+            lines = [f"The turn {turn.id} matches, but has no State in that space."]
+    session.show(OfferList(offers=offers), lines)
 
 
 def _read_vector(path: Path) -> object:
@@ -95,7 +103,8 @@ def offer_lines(offers: "list[Offer]") -> Iterator[str]:
         if evidence.turn:
             yield from _quotes(evidence.turn, evidence.propositions)
         if plan:
-            yield f"   mount: {plan.mode} at alpha {plan.alpha:g}, {plan.positions}, from {plan.url}"
+            settings = f"{plan.mode}, alpha {plan.alpha:g}, positions {plan.positions}"
+            yield f"   mount: {settings}, from {plan.url}"
             yield from (f"   warning: {warning}" for warning in plan.warnings)
         else:
             yield f"   no mount plan: {offer.reason}"

@@ -16,19 +16,17 @@ _UNLESS_GIVEN = {"negated": False, "extractor": "imported", "extractor_version":
 
 def stored(storage: Storage, conversation: str | None) -> list[StoredProposition]:
     indexing.catch_up(storage)
-    found = []
+    found: list[StoredProposition] = []
     with storage.read():
         for name in storage.turns.conversations() if conversation is None else [conversation]:
             turns = conversations.rows(storage, name)
             by_turn = storage.texts.propositions({turn.key: turn.text for turn in turns})
             states = storage.turns.states_of(by_turn)
             for turn in turns:
-                place = {"conversation": name, "position": turn.position + 1}
                 ids = [state_id for _, state_id in states[turn.key]]
-                found += [
-                    StoredProposition(**p.model_dump(), **place, states=ids)
-                    for p in by_turn[turn.key]
-                ]
+                place = {"conversation": name, "position": turn.position + 1, "states": ids}
+                rows = (proposition.model_dump() | place for proposition in by_turn[turn.key])
+                found += map(StoredProposition.model_validate, rows)
     return found
 
 

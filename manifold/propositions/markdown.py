@@ -11,10 +11,14 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n|[\r\n]|\Z)")
 _MARKERS = re.compile(
     r"[\s\ufeff>]*+(?P<item>(?:(?:[-*+•]|\(?\d{1,3}[.)]|\(?[a-z]\))(?:\s++|$))++(?:\[[ xX]\]\s+)?)?"
 )
-_FENCE = re.compile(r"`{3,}+(?=[^`]*$)|~{3,}|\$\$$")
-_HEADING = re.compile(r"#{1,6}(?:\s|$)|(\*\*|__)[^*_.!?]{1,40}\1:?$")
+_FENCE = re.compile(r"`{3,}+(?=[^`]*$)|~{3,}|\$\$$|\\\[$")
+_HEADING = re.compile(r"#{1,6}(?:\s|$)")
+# A short line in bold, or one that ends in a colon, only introduces what follows.
+_TITLE = re.compile(r"(\*\*|__)[^*_.!?]{1,40}\1:?$|(?:[^\s:]++ ){0,2}[^\s:]++:[*_]*+$")
+_STATEMENT = re.compile(r"\b(?:is|are|was|were|has|have|must|should|will|not|never)\b", re.I)
 _UNDERLINE = re.compile(r"(?:={3,}|-{3,})$")
-_NOT_PROSE = re.compile(r"[-=*_\s]*+$|\[[^\]]++\]:\s*+\S++$|\$\$.*\$\$$")
+_NOT_PROSE = re.compile(r"[-=*_\s]*+$|\[[^\]]++\]:\s*+\S++$|\$\$.*\$\$$|\\\[.*\\\]$|\[![A-Z]++\]$")
+_FIELD = re.compile(r"[*_]*+[A-Z][^\s:]*+(?: [^\s:]++)?:[*_]*+ ")
 _TABLE_DIVIDER = re.compile(r"(?=.*\|)[|:\s]*+-[-|:\s]*+$")
 _WRAPPED_WIDTH = 60
 
@@ -49,7 +53,8 @@ def blocks(source: str) -> list[Block]:
                 found.pop()  # It was a header.
             above, in_table = "", "|" in line
             continue
-        if _HEADING.match(line) or _NOT_PROSE.match(line):
+        is_title = _TITLE.match(line) and not _STATEMENT.search(line)
+        if is_title or _HEADING.match(line) or _NOT_PROSE.match(line):
             above = ""
             continue
         if in_table:
@@ -73,12 +78,12 @@ def _lines_outside_code(source: str) -> Iterator[tuple[int, str, bool]]:
         assert markers is not None
         line, is_item = raw[markers.end() :], bool(markers["item"])
         if fence:
-            if line.startswith(fence) and not line.strip(fence[0]):
+            if line.startswith(fence) and not line.strip(fence):
                 fence = ""
             continue
         in_list = is_item or (in_list and not raw[:1].strip())
         if opening := _FENCE.match(line):
-            fence, line = opening[0], ""
+            fence, line = opening[0].replace("[", "]"), ""
         elif after_gap and not in_list and raw.startswith(("    ", "\t")):
             line = ""
         after_gap = not line
@@ -87,7 +92,8 @@ def _lines_outside_code(source: str) -> Iterator[tuple[int, str, bool]]:
 
 def _runs_on(above: str, line: str) -> bool:
     """In chat a line break ends the thought, unless the text was wrapped to a width."""
-    return "|" not in line and (line[0].islower() or len(above) >= _WRAPPED_WIDTH)
+    was_wrapped = len(above) >= _WRAPPED_WIDTH and not _FIELD.match(line)
+    return "|" not in line and (line[0].islower() or was_wrapped)
 
 
 def masked(prose: str) -> str:

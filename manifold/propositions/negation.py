@@ -7,7 +7,7 @@ from manifold.propositions.wording import Cues, gap
 
 _NEGATOR = Cues("(?:not|never|no|nothing|neither|nor|nobody|nowhere|no-one|none of)", "^none")
 _IDIOM = re.compile(
-    " (?:not (?:only|just|to mention)|or not|no (?:doubt|wonder|matter)|nothing but"
+    " (?:not (?:only|just|to mention)|or not|no (?:doubt|wonder|matter)|nothing but|with no"
     "|can not (?:wait|help|believe)|(?:no|not) (?:more|less|fewer) than)(?= )"
 )
 # A frame says how the speaker came by the content. The content follows it.

@@ -19,14 +19,17 @@ from manifold.schemas.propositions import Proposition
 VERSION = 1
 
 _PAIR = "_"
-_LATIN_ACCENT = regex.compile(r"(?<=\p{Latin}\p{M}*)\p{M}")
+# Marks that people leave out when they type: accents, the dots of Russian's yo, vowel points.
+_OPTIONAL_MARK = regex.compile(
+    r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}]\p{M}*)\p{M}|(?<=\u0435)\u0308"
+)
 _stemmer = Stemmer.Stemmer("english")
 _stemming = threading.Lock()  # A Stemmer keeps state between calls.
 
 
 @functools.lru_cache(maxsize=2**17)
 def term(key: str) -> str:
-    bare = _LATIN_ACCENT.sub("", unicodedata.normalize("NFD", key))
+    bare = _OPTIONAL_MARK.sub("", unicodedata.normalize("NFD", key))
     with _stemming:
         return _PAIR.join(_stemmer.stemWords(unicodedata.normalize("NFC", bare).split()))
 
@@ -49,7 +52,10 @@ def of_kind(term: str, kind: str) -> str:
 
 def entry(text: str, propositions: Sequence[Proposition]) -> tuple[str, int]:
     """A turn's terms, and how many distinct words it has."""
-    by_kind = {(term(key), p.kind) for p in propositions for key in p.keys}
+    # An imported pair may come without its two words.
+    by_kind = {
+        (term(w), p.kind) for p in propositions for key in p.keys for w in (key, *key.split())
+    }
     stated = {word for word, kind in by_kind if kind != "unresolved_question"}
     only_asked = {word for word, _ in by_kind} - stated
     # Filler and code yield no proposition, and can still be found.

@@ -15,9 +15,11 @@ from manifold.recall.outline import Outline
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 
-# What a term counts for in the turn that holds it, in the ones after, and in the ones before.
-_STATED = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
-_ASKED = (0.3, (1.0, 0.1, 0.1), (0.2, 0.1))
+Reach = tuple[float, Sequence[float], Sequence[float]]
+"""What a term counts for in the turn that holds it, in the ones after, and in the ones before."""
+
+_STATED: Reach = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
+_ASKED: Reach = (0.3, (0.7, 0.1, 0.1), (0.2, 0.1))
 _SATURATION = 1.0
 _PAIR_WEIGHT = 0.25
 _NAME_WEIGHT = 0.1
@@ -31,8 +33,9 @@ _LENGTH_POWER = 0.1
 class Matches:
     scores: Array
     """For every turn; 0 where nothing matches."""
-    direct: Array
-    """Whether the turn itself holds a term."""
+    held: Array
+    """How many of the query's `words` the turn itself holds."""
+    words: int
     weights: dict[str, float]
 
 
@@ -44,40 +47,33 @@ def match(
     visible: Array | None,
 ) -> Matches:
     """A turn that is not `visible` lends nothing to its neighbours."""
-    size, weights = len(outline), {}
-    scores, counts, direct = (
-        np.zeros(size, np.float32),
-        np.zeros(size, np.float32),
-        np.zeros(size, bool),
-    )
+    scores, counts = np.zeros((2, len(outline)), np.float32)
+    held, weights = np.zeros(len(outline), np.int16), {}
     wanted = terms.terms_of(text)
     for term in wanted:
-        if kinds:
-            found = [
-                (storage.texts.turns_with(terms.of_kind(term, kind) for kind in kinds), _STATED)
-            ]
-        else:
-            found = [
-                (storage.texts.turns_with([term]), _STATED),
-                (storage.texts.turns_with([terms.asked(term)]), _ASKED),
-            ]
-        holders = sum(len(turns) for turns, _ in found)
-        if not holders:
+        found = _holders(storage, term, kinds)
+        if not (holders := sum(len(turns) for turns, _ in found)):
             continue
-        weights[term] = _importance(outline, term) * np.log1p(
-            (outline.turns - holders + 0.5) / (holders + 0.5)
-        )
+        rarity = np.log1p((outline.turns - holders + 0.5) / (holders + 0.5))
+        weights[term] = _importance(outline, term) * rarity
         reached = []
         for turns, reach in found:
             turns = turns if visible is None else turns[visible[turns]]
-            direct[turns] = True
+            held[turns] += not terms.is_pair(term)
             reached += _spread(outline, counts, turns, reach)
         touched = np.concatenate(reached)
         count = counts[touched]
         scores[touched] += weights[term] * count / (count + _SATURATION)  # once for each turn
         counts[touched] = 0
     scores[0] = 0
-    return Matches(scores, direct, weights)
+    return Matches(scores, held, sum(not terms.is_pair(term) for term in wanted), weights)
+
+
+def _holders(storage: Storage, term: str, kinds: Sequence[str] | None) -> list[tuple[Array, Reach]]:
+    find = storage.texts.turns_with
+    if kinds:
+        return [(find(terms.of_kind(term, kind) for kind in kinds), _STATED)]
+    return [(find([term]), _STATED), (find([terms.asked(term)]), _ASKED)]
 
 
 def favour(outline: Outline, text: str, turns: Array) -> Array:
@@ -85,9 +81,8 @@ def favour(outline: Outline, text: str, turns: Array) -> Array:
     named = np.ones(len(outline.speaker_codes) + 1)
     for term in terms.terms_of(text):
         named[outline.speakers_by_term.get(term, [])] = _SPEAKER_BOOST
-    return np.asarray(
-        named[outline.speaker[turns]] * outline.relative_length[turns] ** _LENGTH_POWER
-    )
+    length = outline.relative_length[turns] ** _LENGTH_POWER
+    return np.asarray(named[outline.speaker[turns]] * length)
 
 
 def _importance(outline: Outline, term: str) -> float:
@@ -96,12 +91,7 @@ def _importance(outline: Outline, term: str) -> float:
     return _NAME_WEIGHT if term in outline.speakers_by_term else 1
 
 
-def _spread(
-    outline: Outline,
-    counts: Array,
-    turns: Array,
-    reach: tuple[float, Sequence[float], Sequence[float]],
-) -> list[Array]:
+def _spread(outline: Outline, counts: Array, turns: Array, reach: Reach) -> list[Array]:
     own, later, earlier = reach
     counts[turns] += own
     reached = [turns]

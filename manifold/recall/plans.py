@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from manifold.lineage.ancestry import COMPLETE
-from manifold.schemas.recall import Applications, Evidence, MountPlan, Offer, RecallQuestion
+from manifold.schemas.recall import Applications, Evidence, MountPlan, Offer, RecallQuestion, Scores
 from manifold.schemas.states import State
 
 _SHORTFALLS = {
@@ -37,7 +37,7 @@ def offer(state: State, evidence: Evidence, question: RecallQuestion, blocks: in
         positions=question.positions,
         alpha=question.alpha,
         expected_applications=_APPLICATIONS[question.positions],
-        warnings=list(_warnings(state, question, blocks)),
+        warnings=[*_doubts(evidence.scores), *_warnings(state, question, blocks)],
     )
     mount = None if reason else plan
     return Offer(
@@ -54,6 +54,16 @@ def _obstacle(state: State, question: RecallQuestion) -> str | None:
             "lineage, or opt in with allow_incomplete."
         )
     return None
+
+
+def _doubts(scores: Scores) -> Iterator[str]:
+    if scores.coverage is not None and scores.text is None:
+        yield "The text did not match this State's turns; it is offered for its vector alone."
+    elif scores.coverage is not None and scores.coverage <= 0.5:
+        yield (
+            f"Its turn holds only {scores.coverage:.0%} of the query's words, so it may be about "
+            "something else. Read the evidence."
+        )
 
 
 def _warnings(state: State, question: RecallQuestion, blocks: int | None) -> Iterator[str]:

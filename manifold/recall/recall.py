@@ -13,7 +13,7 @@ from manifold.schemas.recall import Evidence, Offer, RecallQuestion, Scores, Tex
 from manifold.schemas.search import Hit, Question, Selection
 from manifold.schemas.states import Space, State
 from manifold.search.searcher import Searcher
-from manifold.storage import Storage, refs
+from manifold.storage import Storage, conversations, refs
 
 _FUSION_DEPTH = 50
 _FUSION_OFFSET = 60  # The usual constant of reciprocal-rank fusion.
@@ -56,9 +56,10 @@ class Recall:
         for state_id in sorted(fusion, key=lambda state_id: -fusion[state_id])[: question.k]:
             text, vector = said.get(state_id), near.get(state_id)
             scores = Scores(
-                text=text and text[1].score,
-                cosine=vector and vector.score,
-                percentile=vector and vector.percentile,
+                text=text[1].score if text else None,
+                coverage=text[1].coverage if text else 0 if fused else None,
+                cosine=vector.score if vector else None,
+                percentile=vector.percentile if vector else None,
                 fused=fusion[state_id] if fused else None,
             )
             state = text[0] if text else near[state_id].state
@@ -105,6 +106,8 @@ class Recall:
         space = Space(caller.model.name, caller.layer)
         if question.conversation is not None:
             spoken = self._storage.members.in_conversation(question.conversation)
+            if not spoken:
+                conversations.rows(self._storage, question.conversation)  # Raises on a typo.
             seqs = spoken if seqs is None else sorted(set(seqs) & set(spoken))
         ask = Question(count, "cosine", Selection(), approximate=False, only=seqs)
         if question.ref is not None:
@@ -119,7 +122,9 @@ class Recall:
         reply = self._storage.turns.reply_of(state.id)
         if reply is None:
             return Evidence(turn=None, propositions=[], scores=scores)
-        propositions = self._storage.texts.propositions({reply.key: reply.text})[reply.key]
+        # Beside a text question, sentences that did not match it would pass for ones that did.
+        asked_about = {} if scores.coverage is not None else {reply.key: reply.text}
+        propositions = self._storage.texts.propositions(asked_about)[reply.key]
         return Evidence(turn=reply.record(), propositions=propositions, scores=scores)
 
 

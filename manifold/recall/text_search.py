@@ -26,7 +26,7 @@ class Ranking:
     turns: Array
     scores: Array
     direct: Array
-    weights: dict[str, float]
+    matches: lexical.Matches
 
     def best(self, count: int) -> Array:
         """Places in these arrays, best first. Ties go to the earlier turn."""
@@ -58,38 +58,34 @@ class TextSearch:
             visible[self._storage.turns.bound_to(family)] = True
         found = lexical.match(self._storage, outline, question.text, question.kind, visible)
         allowed = self._allowed(outline, question, visible)
-        scores, direct = found.scores, found.direct
+        scores, direct = found.scores, found.held > 0
         if question.kind:
             allowed &= direct  # A neighbour need not hold a proposition of that kind at all.
-        if question.semantic and terms.terms_of(question.text) and outline.state and outline.turns:
+        if question.semantic and found.words and outline.state and outline.turns:
             cosines = self._embeddings.cosines(question.text, outline.state)
             cosines *= outline.conversation > 0 if visible is None else visible
-            direct = direct | (cosines >= _NEAR_IN_MEANING)
-            scores = _blended(outline, scores, cosines) * (
-                direct[allowed].any() or scores[allowed].any()
-            )
+            direct |= cosines >= _NEAR_IN_MEANING
+            if direct[allowed].any():
+                scores = _blended(outline, scores, cosines)
         turns = np.flatnonzero(allowed & (scores > 0))
         favoured = scores[turns] * lexical.favour(outline, question.text, turns)
-        return Ranking(turns, favoured, direct[turns], found.weights)
+        return Ranking(turns, favoured, direct[turns], found)
 
     def hits(self, question: TextQuestion, ranking: Ranking, places: Array) -> Iterator[TextHit]:
-        storage, keys = self._storage, ranking.turns[places].tolist()
+        storage, keys, matches = self._storage, ranking.turns[places].tolist(), ranking.matches
         turns, bound = storage.turns.by_keys(keys), storage.turns.states_of(keys)
         propositions = storage.texts.propositions({turn.key: turn.text for turn in turns})
         for place, turn in zip(places, turns, strict=True):
-            own = [
-                p for p in propositions[turn.key] if not question.kind or p.kind in question.kind
-            ]
-            matching = terms.matching(own, ranking.weights)
+            own = [p for p in propositions[turn.key] if p.kind in (question.kind or [p.kind])]
+            # A turn that matches only by meaning does so as a whole.
+            by_meaning = ranking.direct[place] and not matches.held[turn.key]
+            seqs = [seq for seq, _ in bound[turn.key]]
             yield TextHit(
                 turn=turn.record(),
-                # A turn that matches by meaning does so as a whole.
-                propositions=matching
-                or (own if question.semantic and ranking.direct[place] else []),
-                states=storage.states.by_seqs([seq for seq, _ in bound[turn.key]])
-                if bound[turn.key]
-                else [],
+                propositions=own if by_meaning else terms.matching(own, matches.weights),
+                states=storage.states.by_seqs(seqs) if seqs else [],
                 score=ranking.scores[place],
+                coverage=matches.held[turn.key] / matches.words,
                 direct=ranking.direct[place],
             )
 
@@ -107,7 +103,5 @@ class TextSearch:
 def _blended(outline: Outline, by_words: Array, cosines: Array) -> Array:
     """Each kind of score over its own best, summed; a turn borrows from its better neighbour."""
     meaning = np.maximum(cosines - _COSINE_FLOOR, 0) ** 2
-    meaning = meaning + _NEIGHBOUR_SHARE * np.maximum(
-        meaning[outline.before], meaning[outline.after]
-    )
+    meaning += _NEIGHBOUR_SHARE * np.maximum(meaning[outline.before], meaning[outline.after])
     return np.asarray(by_words / (by_words.max() or 1) + meaning / (meaning.max() or 1))

@@ -86,6 +86,7 @@ class TextHit(Record):
     propositions: list[Proposition] = Field(description="Those of the turn that match, best first.")
     states: list[State] = Field(description="The States that the turn is bound to, deepest first.")
     score: float
+    coverage: float = Field(description="The share of the query's words that the turn holds.")
     direct: bool = Field(description="False if it matches only through the turns around it.")
 
 
@@ -93,6 +94,7 @@ class Scores(Record):
     """Each is null where the question did not call for it."""
 
     text: float | None = None
+    coverage: float | None = None
     cosine: float | None = None
     percentile: float | None = None
     fused: float | None = None

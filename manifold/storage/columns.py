@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -24,6 +24,7 @@ Shapes = Mapping[str, tuple[str, tuple[int, ...]]]
 """Each column's dtype and the shape of one row."""
 
 _HEADER = "header.json"
+_HEADER_BYTES = 4096
 _UNUSABLE = (OSError, ValueError, LookupError, TypeError, OverflowError)
 
 
@@ -64,9 +65,8 @@ class _Column:
     def append(self, rows: Array, expected: int) -> None:
         """The file is given room to spare, since each new mapping starts with cold page tables."""
         count = len(self.rows) + len(rows)
-        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-        with os.fdopen(descriptor, "r+b") as file:
-            if os.fstat(descriptor).st_size < count * self._row_bytes:
+        with _for_update(self.path) as file:
+            if os.fstat(file.fileno()).st_size < count * self._row_bytes:
                 file.truncate(max(expected, count + count // 16) * self._row_bytes)
             file.seek(len(self.rows) * self._row_bytes)  # over whatever a killed writer left
             file.write(_bytes(np.ascontiguousarray(rows, self.rows.dtype)))
@@ -86,6 +86,10 @@ class _Column:
         self.rows = (self._copy if self.hot else self._mapped)[:count]
         self.rows.flags.writeable = False
         self.digest.update(_bytes(self.rows[new]))
+
+
+def _for_update(path: Path) -> BinaryIO:
+    return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b")
 
 
 def _bytes(rows: Array) -> memoryview:
@@ -157,9 +161,9 @@ class Columns:
                 for name, column in self._columns.items()
             },
         }
-        draft = self._folder / f"{_HEADER}.new"
-        draft.write_text(json.dumps(header))
-        draft.replace(self._folder / _HEADER)
+        # In place and in one write, because ext4 flushes a file that is renamed over another.
+        with _for_update(self._folder / _HEADER) as file:
+            file.write(json.dumps(header).encode().ljust(_HEADER_BYTES))
 
     def clear(self) -> None:
         """Empty the cache, inside `editing`."""

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -125,15 +126,19 @@ class Storage:
             Entry.of(seq, spaces[draft.layer, draft.site], draft)
             for seq, draft in enumerate(drafts, self.states.next_seq())
         ]
-        if self._keeps_tensors:
-            for entry in entries:
-                tensor = entry.draft.payload.tensor
-                if not tensors.fits_in_vector(len(tensor), tensors.dtype_name(tensor.dtype)):
-                    self._files.write(entry.hash, tensor.tobytes())
-            version = self._swept(model).append(entries)
-            self.models.set_table_version(model.key, version)
-            self._afterwards(lambda: self._tidy(model, version))
-        self.states.insert(entries)
+        if not self._keeps_tensors:
+            self.states.insert(entries)
+            return
+        for entry in entries:
+            tensor = entry.draft.payload.tensor
+            if not tensors.fits_in_vector(len(tensor), tensors.dtype_name(tensor.dtype)):
+                self._files.write(entry.hash, tensor.tobytes())
+        with ThreadPoolExecutor(1) as disk:  # The catalog's rows are made while Lance waits.
+            appending = disk.submit(self._swept(model).append, entries)
+            self.states.insert(entries)
+            version = appending.result()
+        self.models.set_table_version(model.key, version)
+        self._afterwards(lambda: self._tidy(model, version))
 
     def remove(self, state: State) -> None:
         """Replace a State with a tombstone, inside a write. Its data goes after the commit."""

@@ -49,11 +49,7 @@ class Table:
         """[len(seqs), width] float32. Lance does not notice damage, so the caller checks it."""
         with self._reading():
             dataset = self._open()
-            known, offsets = self._seq_offsets(dataset)
-            slots = np.searchsorted(known, seqs).clip(max=len(known) - 1)
-            if not len(known) or (known[slots] != seqs).any():
-                raise LookupError("it lacks rows that the catalog lists")
-            column = dataset.take(offsets[slots], columns=["vector"])["vector"]
+            column = self._take(dataset, seqs)
             vectors: Array = column.combine_chunks().flatten().to_numpy()
             return vectors.reshape(-1, self._width)
 
@@ -121,7 +117,7 @@ class Table:
 
     def forget(self) -> None:
         """Drop the open handle, and with it whatever Lance has cached."""
-        self._dataset = None
+        self._dataset = self._offsets = None
 
     def _fresh(self) -> Any:
         return lance.dataset(self.path, storage_options=_OPTIONS)
@@ -135,6 +131,19 @@ class Table:
             dataset = dataset.checkout_version(latest)
         self._dataset = dataset
         return dataset
+
+    def _take(self, dataset: Any, seqs: Sequence[int]) -> Any:
+        cached, count = self._offsets, dataset.count_rows()
+        if cached is not None and cached[0] is not dataset and len(seqs) <= count:
+            # What has just been added is at the end, which spares reading every seq again.
+            last = dataset.take(np.arange(count - len(seqs), count), columns=["seq", "vector"])
+            if last["seq"].to_pylist() == list(seqs):
+                return last["vector"]
+        known, offsets = self._seq_offsets(dataset)
+        slots = np.searchsorted(known, seqs).clip(max=len(known) - 1)
+        if not len(known) or (known[slots] != seqs).any():
+            raise LookupError("it lacks rows that the catalog lists")
+        return dataset.take(offsets[slots], columns=["vector"])["vector"]
 
     def _seq_offsets(self, dataset: Any) -> tuple[Array, Array]:
         """The seqs in order, and each one's offset in this version."""
