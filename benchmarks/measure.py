@@ -1,7 +1,7 @@
 """Timing, the float64 truth, and the table of targets."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -40,7 +40,12 @@ class Run:
     def interleaved(cls, contenders: list[Contender], rounds: int = 5) -> list["Run"]:
         """Each takes its turn in every round, so that a slow spell of the machine hits all."""
         runs = zip(*([cls.of(*each) for each in contenders] for _ in range(rounds)), strict=True)
-        return [cls(np.concatenate([r.milliseconds for r in own]), own[0].results) for own in runs]
+        return [cls.joined(own) for own in runs]
+
+    @classmethod
+    def joined(cls, runs: Sequence["Run"]) -> "Run":
+        """All their times, and the first one's results."""
+        return cls(np.concatenate([run.milliseconds for run in runs]), runs[0].results)
 
     @property
     def median(self) -> float:

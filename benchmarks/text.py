@@ -96,7 +96,13 @@ def _speed(report: Report, samples: list[dict], folder: Path) -> None:
     def ask_peer(question: str) -> object:
         return peer.retrieve(bm25s.tokenize(question, **options), k=K, show_progress=False)
 
-    asked = random.Random(0).sample([q for sample in samples for q, _ in questions(sample)], 200)
-    ours, theirs = Run.interleaved([(store.search_text, asked), (ask_peer, asked)])
+    # No question is timed twice, since Manifold keeps the postings of common terms.
+    asked = [question for sample in samples for question, _ in questions(sample)]
+    random.Random(0).shuffle(asked)
+    turns_taken = [
+        Run.interleaved([(store.search_text, part), (ask_peer, part)], rounds=1)
+        for part in (asked[start::6] for start in range(6))
+    ]
+    ours, theirs = (Run.joined(runs) for runs in zip(*turns_taken, strict=True))
     report.note(f"text search of {_TURNS:,} turns", f"Manifold {ours}; bm25s {theirs}")
     report.at_most("text search time, over bm25s's", ours.median / theirs.median, 5)

@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from manifold.ingest import batch, edits, sources, transcripts
 from manifold.ingest.batch import Progress
 from manifold.ingest.sources import Paths
 from manifold.lineage.lineage import Lineage
-from manifold.propositions import exchange, indexing
-from manifold.recall.recall import Recall
-from manifold.recall.text_search import TextSearch
 from manifold.schemas import limits, tensors
 from manifold.schemas.documents import StatePage, all_pages
 from manifold.schemas.ingest import IngestOptions, IngestReport
@@ -32,6 +30,9 @@ from manifold.schemas.words import Conversation, Metric, Policy, Site
 from manifold.search.searcher import Searcher
 from manifold.storage import Storage, conversations, listing, refs
 
+if TYPE_CHECKING:
+    from manifold.recall.language import Language
+
 
 def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
     """Open the store in the folder `path`, creating it if it is missing."""
@@ -47,10 +48,14 @@ class Store:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._searcher = Searcher(storage)
-        self._texts = TextSearch(storage)
-        self._recall = Recall(storage, self._searcher, self._texts)
         self.path = storage.root
         self.lineage = Lineage(storage)
+
+    @cached_property
+    def _language(self) -> "Language":
+        from manifold.recall.language import Language
+
+        return Language(self._storage, self._searcher)
 
     def __repr__(self) -> str:
         return f"<Store {self.path}>"
@@ -250,7 +255,7 @@ class Store:
         """The turns that best match plain text, each with its matching propositions and States."""
         filters = {"kind": kind, "speaker": speaker, "conversation": conversation, "within": within}
         question = validated(TextQuestion, text=text, k=k, semantic=semantic, **filters)
-        return self._texts.search(question)
+        return self._language.texts.search(question)
 
     def recall(
         self,
@@ -267,7 +272,7 @@ class Store:
         that State and its recorded ancestors, and raises NoAncestry rather than look further.
         """
         question = validated(RecallQuestion, text=text, model=model, within=within, k=k, **options)
-        return self._recall.offers(question)
+        return self._language.recall.offers(question)
 
     def turns(self, conversation: str) -> list[Turn]:
         """A conversation's turns, in order."""
@@ -279,15 +284,15 @@ class Store:
 
     def propositions(self, conversation: str | None = None) -> list[StoredProposition]:
         """The stored propositions of one conversation, or of all."""
-        return exchange.stored(self._storage, conversation)
+        return self._language.propositions(conversation)
 
     def import_propositions(self, file: str | os.PathLike[str] | bytes) -> int:
         """Replace the propositions of the turns that a JSON Lines file names, and count them."""
-        return exchange.load(self._storage, sources.read_whole(file))
+        return self._language.import_propositions(sources.read_whole(file))
 
     def extract_again(self, *, replace_imported: bool = False) -> int:
         """Extract every turn's propositions again. A new extractor does this unasked."""
-        return indexing.extract_again(self._storage, replace_imported=replace_imported)
+        return self._language.extract_again(replace_imported)
 
     def models(self) -> list[Model]:
         """Every model, with its width, aliases and States per layer."""

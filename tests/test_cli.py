@@ -147,5 +147,15 @@ def test_help_and_a_cached_search_load_nothing_slow(cli, local):
         return {line.rpartition("|")[2].strip() for line in process.communicate()[1].splitlines()}
 
     assert "typer" in loaded("--help") and not loaded("--help") & {"numpy", "pydantic"}
-    slow = {"lance", "lancedb", "ml_dtypes", "networkx", "fastapi", "urllib3", "numba", "spacy"}
+    slow = {
+        "lance",
+        "lancedb",
+        "ml_dtypes",
+        "networkx",
+        "fastapi",
+        "urllib3",
+        "numba",
+        "spacy",
+        "regex",
+    }
     assert loaded("neighbors", "hamburger") & {"numpy", *slow} == {"numpy"}

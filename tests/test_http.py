@@ -46,6 +46,7 @@ def test_errors_have_one_shape(web, local):
     json = {"Content-Type": "application/json"}
     nan = '{"vector": [NaN, 1], "model": "m", "layer": 0}'
     assert refusal(web.get("/v1/states/nobody")) == (404, "not_found")
+    assert refusal(web.get("/v1/states/nobody/neighbors")) == (404, "not_found")
     assert refusal(web.get("/v2")) == (404, "not_found")
     assert refusal(web.get("/v1/states/Alone/ancestors")) == (409, "no_ancestry")
     assert refusal(web.get("/v1/states/Alone/neighbors?k=ten")) == (422, "invalid_input")
@@ -95,7 +96,8 @@ def test_an_archive_cannot_point_at_the_servers_disk(web, inbox):
 def test_a_web_page_cannot_reach_a_server_without_a_key(web, url):
     assert web.get("/healthz", headers={"Origin": url}).json()["status"] == "ok"
     for header in ({"Host": "rebound.example"}, {"Origin": "https://page.example"}):
-        assert refusal(web.get("/v1/models", headers=header)) == (403, "forbidden")
+        for path in ("/v1/models", "/v1/states/a/neighbors"):
+            assert refusal(web.get(path, headers=header)) == (403, "forbidden")
 
 
 def test_keys(local):
@@ -107,7 +109,7 @@ def test_keys(local):
             reader.remove_model("m")
         for key in (None, "wrong"):
             with pytest.raises(manifold.Unauthorized):
-                manifold.connect(address, key).models()
+                manifold.connect(address, key).neighbors("a")
         assert httpx.get(f"{address}/healthz").status_code == 200
 
 

@@ -10,7 +10,7 @@ from manifold.search import metrics
 from manifold.search.sketch import scan, tiers
 from manifold.search.sketch.basis import Basis
 from tests.hard_vectors import COUNT, SHAPES, WIDTH, low_rank
-from tests.support import BF16, assert_ranks, brute_force
+from tests.support import BF16, assert_ranks, brute_force, python
 
 
 def only_index(store):
@@ -32,7 +32,8 @@ def scored(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_interval_holds_its_score(local, sketched, shape):
+def test_every_interval_holds_its_score(local, sketched, shape, monkeypatch):
+    monkeypatch.setattr(tiers, "_MOST_LEFT_OUT", 2)
     rng = np.random.default_rng(0)
     vectors = SHAPES[shape](rng).astype(np.float32)
     for part in np.split(vectors, [1100]):  # The later rows meet a basis fitted without them.
@@ -42,12 +43,9 @@ def test_every_interval_holds_its_score(local, sketched, shape):
     units = vectors / np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
     noise = rng.normal(size=(20, WIDTH))
     for query in [*units[::40], *-units[::90], *noise / np.linalg.norm(noise, axis=1)[:, None]]:
-        probes = sketch.probes(query)
-        pairs = [
-            *zip(sketch.tiers, probes, strict=True),
-            (sketch.tiers[-1], tiers.coarser(probes[-1])),
-        ]
-        for tier, probe in pairs:
+        prefixes, whole = sketch.probes(query)
+        probes = [*prefixes, whole, tiers.coarser(whole)]
+        for tier, probe in zip([*sketch.tiers, sketch.tiers[-1]], probes, strict=True):
             form = (sketch.along, nothing, nothing, 0.0, 0.0)
             middle, top, unknown = np.empty(COUNT), np.empty(COUNT), np.zeros(0, "i4")
             scan.intervals((*tier, *probe), form, unknown, np.arange(COUNT), 0, COUNT, middle, top)
@@ -97,6 +95,21 @@ def test_no_query_waits_for_a_refit(local, sketched, scored, monkeypatch):
     assert_ranks(local.search(vectors[5], "m", 0), brute_force(vectors[:1040], ids, vectors[5]))
     sketches = [path.name for path in local.path.glob("cache/*/sketch-*") if path.is_dir()]
     assert sketches == ["sketch-11"]
+
+
+def test_a_process_may_exit_in_the_middle_of_a_refit(local):
+    vectors = np.random.default_rng(0).normal(size=(2050, 5376)).astype(BF16)
+    ids = local.add_many(vectors[:2040], "m", 0)
+    local.search_many(vectors[:2], "m", 0)
+    ids += local.add_many(vectors[2040:], "m", 0)
+    script = (
+        "import sys, manifold; manifold.open(sys.argv[1]).search_many([[1] * 5376] * 2, 'm', 0)"
+    )
+    assert python("-c", script, local.path).communicate() == ("", "")
+    assert list(local.path.glob("cache/*/sketch-12/header.json"))
+    assert_ranks(
+        local.search(vectors[0], "m", 0), brute_force(vectors, ids, vectors[0].astype(float))
+    )
 
 
 def test_two_handles_share_one_growing_cache(local, sketched):

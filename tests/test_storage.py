@@ -90,6 +90,15 @@ def test_rows_of_a_killed_write_are_hidden_and_then_swept(local, earlier):
     assert table_of(local).to_arrow()["id"].to_pylist() == [*kept, after.id]
 
 
+def test_a_state_can_be_saved_as_the_process_exits(local):
+    script = (
+        "import atexit, sys, manifold; store = manifold.open(sys.argv[1])\n"
+        "store.add([1], 'm', 0); atexit.register(store.add, [2], 'm', 0)"
+    )
+    assert python("-c", script, local.path).communicate() == ("", "")
+    assert len(local) == 2
+
+
 def test_a_doubled_row_is_swept(local):
     state = local.add(np.float32([1, 2]), model="m", layer=0)
     table_of(local).add(table_of(local).to_arrow())

@@ -8,6 +8,7 @@ from fastapi.responses import RedirectResponse
 from starlette.types import ASGIApp
 
 import manifold
+from manifold.api.fast_lane import FastLane
 from manifold.api.guards import Guards, Keys, is_loopback
 from manifold.api.replies import shape_errors
 from manifold.api.routes import lineage, models, recall, search, states, uploads
@@ -41,6 +42,8 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
     for part in (search, recall, lineage, uploads, models, states):
         app.include_router(part.router(store), prefix="/v1")
     shape_errors(app)
+    app.add_middleware(FastLane, store)
+    # Added last, so that it runs first.
     app.add_middleware(
         Guards, keys, search.READING_POSTS | recall.READING_POSTS, uploads.PATHS | recall.UPLOADS
     )
@@ -73,5 +76,11 @@ def url_of(listener: socket.socket) -> str:
 
 def server_for(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(
-        uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=30)
+        uvicorn.Config(
+            app,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=30,
+        )
     )

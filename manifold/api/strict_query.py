@@ -9,9 +9,8 @@ from manifold.schemas.errors import InvalidInput
 async def refuse_unknown_parameters(request: Request) -> None:
     if not request.query_params:
         return
-    route = request.scope["route"]
-    known = [described["name"] for described in (route.openapi_extra or {}).get("parameters", [])]
-    for parameter in route.dependant.query_params:
+    known: list[str] = []
+    for parameter in request.scope["route"].dependant.query_params:
         grouped = getattr(parameter.field_info.annotation, "model_fields", None)
         known += grouped or [parameter.alias]
     for name in request.query_params:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
 
 import urllib3
 from pydantic import BaseModel, ValidationError
@@ -31,15 +31,15 @@ class Transport:
             raise InvalidInput("The key holds a line break or a non-ASCII character. Check it.")
         self.url = url.rstrip("/")
         self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
-        # urllib3, because httpx takes longer over one request than the server does over a search.
-        self._pool = urllib3.PoolManager(
-            maxsize=_CONNECTIONS_KEPT,
-            retries=False,
-            timeout=urllib3.Timeout(connect=10, read=timeout),
-        )
+        self._timeout = urllib3.Timeout(connect=10, read=timeout)
+        self._pool: urllib3.HTTPConnectionPool | None = None
+        self._prefix = urlsplit(self.url).path
 
     def close(self) -> None:
-        self._pool.clear()
+        """As with a local store, a later call opens what it needs again."""
+        if (pool := self._pool) is not None:
+            self._pool = None
+            pool.close()
 
     def call(
         self,
@@ -66,12 +66,14 @@ class Transport:
         if content and len(content) > limits.BODY_BYTES:
             raise TooLarge(f"One request may carry {limits.BODY_BYTES:,} bytes. Send it in parts.")
         given = {name: value for name, value in dict(query or {}).items() if value is not None}
-        url = f"{self.url}{path}?{urlencode(given, doseq=True, errors='replace')}".rstrip("?")
+        target = f"{self._prefix}{path}?{urlencode(given, doseq=True, errors='replace')}"
         kind = {"Content-Type": "application/json"} if isinstance(send, BaseModel) else {}
         try:
-            response = self._pool.urlopen(
-                method, url, redirect=False, body=content, headers=self._headers | kind
+            # urllib3, because httpx takes as long over one request as the server over a search.
+            pool = self._pool = self._pool or urllib3.connection_from_url(
+                self.url, maxsize=_CONNECTIONS_KEPT, retries=False, timeout=self._timeout
             )
+            response = pool.urlopen(method, target, content, self._headers | kind, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             raise Unavailable(
                 f"No answer from {self.url} ({error}). Check that `manifold serve` runs there."

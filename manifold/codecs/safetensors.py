@@ -1,9 +1,9 @@
 """The safetensors container, with its metadata, with BF16, and without torch."""
 
-import json
 from typing import Any
 
 import numpy as np
+import pydantic_core
 import safetensors
 import safetensors.numpy
 
@@ -36,8 +36,8 @@ def read_header(data: bytes) -> dict[str, Any]:
     if len(data) < end:
         raise InvalidInput(f"The file ends early, inside its header. {_COPY_AGAIN}")
     try:
-        header: dict[str, Any] = json.loads(data[8:end].decode())
-    except (ValueError, RecursionError):
+        header: dict[str, Any] = pydantic_core.from_json(data[8:end])
+    except ValueError:
         raise InvalidInput(f"Its safetensors header is not valid JSON. {_COPY_AGAIN}") from None
     return header
 

@@ -86,11 +86,13 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
     policy = _policy(metadata)
     positions, rows_by_layer = _index(deposit, len(residual))
     created_at = _time(metadata.get("created_at"))
-    site = checks.one_of(metadata.get("manifold.site", "residual"), Site, "site")
+    stated_site = metadata.get("manifold.site")
+    site: Site = checks.one_of(stated_site, Site, "site") if stated_site else "residual"
 
     result = []
     for recorded, rows in rows_by_layer.items():
-        tensor = residual[rows]
+        whole = len(rows) == len(residual)
+        tensor = residual if whole else residual[rows]
         if policy != "all" and len(tensor) > 1:
             raise InvalidInput(
                 f"It has {len(tensor)} rows at one layer, but its policy {policy!r} means one. "
@@ -102,7 +104,7 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
             origin=deposit.origin,
             source_model=deposit.model or model,
             metadata=_engine_metadata(metadata),
-            positions=None if positions is None else positions[rows],
+            positions=positions if whole or positions is None else positions[rows],
             logits=deposit.tensors.get("logit"),
             logit_positions=deposit.tensors.get("logit.index"),
         )

@@ -5,7 +5,6 @@ from contextlib import nullcontext
 
 from manifold.ingest import aliases, deposits, sources, transcripts
 from manifold.ingest.sources import Found, Paths, Skip, Source, note
-from manifold.propositions import indexing
 from manifold.schemas.errors import Conflict, InvalidInput
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.storage import Storage
@@ -42,6 +41,8 @@ def ingest(
             with target.write():
                 _store_text(target, source, options, report)
     if report.turns and not options.dry_run:
+        from manifold.propositions import indexing
+
         indexing.catch_up_quietly(storage)
     return report
 

@@ -52,7 +52,7 @@ def store(
                 model = models.admit(fresh)
                 admitted += [(model, draft) for draft in fresh]
                 present.update(draft.id for draft in fresh)
-            if any(draft.id in removed for draft in file.drafts):
+            if removed and any(draft.id in removed for draft in file.drafts):
                 raise Skip("removed", "A State from it was removed. --restore brings it back.")
             if not fresh:
                 raise _already_there(storage, file, options)

@@ -116,7 +116,7 @@ def _read_file(file: Found) -> Source:
         status = os.stat(file.path)  # noqa: PTH116 - a Path costs as much as the read
         if not stat.S_ISREG(status.st_mode):
             raise _unknown(file)
-        with open(file.path, "rb") as stream:  # noqa: PTH123
+        with open(file.path, "rb", _HEAD_BYTES) as stream:  # noqa: PTH123
             return read(file, stream, status.st_size)
     except FileNotFoundError:
         raise Skip("vanished", "It was moved or deleted before it could be read.") from None
@@ -134,13 +134,15 @@ def read(file: Found, stream: BinaryIO, size: int) -> Source:
         raise _unknown(file) if data.strip() else Skip("empty", "It is empty.")
     if size > limits.FILE_BYTES:
         raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
-    return Source(shown_path(file.path), kind, data + stream.read())
+    return Source(shown_path(file.path), kind, data + stream.read() if len(data) < size else data)
 
 
 def _kind(path: str, head: bytes) -> Kind | None:
     if head.startswith(b"\0\5\26\7"):
         return None  # macOS keeps attributes in a `._` twin with the same suffix.
-    if safetensors.header_end(head):
+    if header_end := safetensors.header_end(head):
+        if head.find(b'"format":"sigcap-v1"', 0, header_end) > 0:
+            return "deposit"  # The usual case, without parsing the header twice.
         try:
             return "deposit" if sigcap.is_deposit(safetensors.read_header(head)) else None
         except InvalidInput:

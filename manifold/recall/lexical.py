@@ -20,13 +20,13 @@ Reach = tuple[float, Sequence[float], Sequence[float]]
 
 _STATED: Reach = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
 _ASKED: Reach = (0.3, (0.7, 0.1, 0.1), (0.2, 0.1))
+_ALONE: Reach = (1.0, (), ())
 _SATURATION = 1.0
 _PAIR_WEIGHT = 0.25
 _NAME_WEIGHT = 0.1
 """A speaker's name is mostly said to them, by someone else."""
 _SPEAKER_BOOST = 1.6
-_LENGTH_POWER = 0.1
-"""Longer turns hold more to be asked about."""
+_HOLDERS_WORTH_KEEPING = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,47 +42,53 @@ class Matches:
 def match(
     storage: Storage,
     outline: Outline,
-    text: str,
+    wanted: list[str],
     kinds: Sequence[str] | None,
     visible: Array | None,
 ) -> Matches:
     """A turn that is not `visible` lends nothing to its neighbours."""
     scores, counts = np.zeros((2, len(outline)), np.float32)
     held, weights = np.zeros(len(outline), np.int16), {}
-    wanted = terms.terms_of(text)
+    words = sum(not terms.is_pair(term) for term in wanted)
     for term in wanted:
-        found = _holders(storage, term, kinds)
+        found = _holders(storage, outline, term, kinds)
         if not (holders := sum(len(turns) for turns, _ in found)):
             continue
         rarity = np.log1p((outline.turns - holders + 0.5) / (holders + 0.5))
         weights[term] = _importance(outline, term) * rarity
-        reached = []
+        reached, is_name = [], term in outline.speakers_by_term
         for turns, reach in found:
             turns = turns if visible is None else turns[visible[turns]]
             held[turns] += not terms.is_pair(term)
-            reached += _spread(outline, counts, turns, reach)
+            reached += _spread(outline, counts, turns, _ALONE if is_name else reach)
         touched = np.concatenate(reached)
         count = counts[touched]
         scores[touched] += weights[term] * count / (count + _SATURATION)  # once for each turn
         counts[touched] = 0
     scores[0] = 0
-    return Matches(scores, held, sum(not terms.is_pair(term) for term in wanted), weights)
+    return Matches(scores, held, words, weights)
 
 
-def _holders(storage: Storage, term: str, kinds: Sequence[str] | None) -> list[tuple[Array, Reach]]:
-    find = storage.texts.turns_with
+def _holders(
+    storage: Storage, outline: Outline, term: str, kinds: Sequence[str] | None
+) -> list[tuple[Array, Reach]]:
     if kinds:
-        return [(find(terms.of_kind(term, kind) for kind in kinds), _STATED)]
-    return [(find([term]), _STATED), (find([terms.asked(term)]), _ASKED)]
+        return [(storage.texts.turns_with(terms.of_kind(term, kind) for kind in kinds), _STATED)]
+    if (found := outline.postings.get(term)) is None:
+        found = storage.texts.turns_with([term]), storage.texts.turns_with([terms.asked(term)])
+        if sum(map(len, found)) >= _HOLDERS_WORTH_KEEPING:
+            outline.postings[term] = found
+    return [
+        (turns, reach) for turns, reach in zip(found, (_STATED, _ASKED), strict=True) if len(turns)
+    ]
 
 
-def favour(outline: Outline, text: str, turns: Array) -> Array:
+def favour(outline: Outline, wanted: list[str], turns: Array) -> Array:
     """A factor for each turn: for its length, and for a speaker whom the query names."""
-    named = np.ones(len(outline.speaker_codes) + 1)
-    for term in terms.terms_of(text):
+    named = np.ones(len(outline.speaker_codes) + 1, np.float32)
+    for term in wanted:
         named[outline.speakers_by_term.get(term, [])] = _SPEAKER_BOOST
-    length = outline.relative_length[turns] ** _LENGTH_POWER
-    return np.asarray(named[outline.speaker[turns]] * length)
+    return np.asarray(named[outline.speaker[turns]] * outline.length_favour[turns])
 
 
 def _importance(outline: Outline, term: str) -> float:

@@ -10,6 +10,7 @@ from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.texts import IndexState
 
+_LENGTH_POWER = 0.1
 _ROLES = {"user", "human", "assistant", "model", "system", "tool"}
 
 
@@ -39,8 +40,19 @@ class Outline:
         return int(np.count_nonzero(self.conversation))
 
     @cached_property
-    def relative_length(self) -> Array:
-        return np.asarray((self.words + 1) / (self.words.sum() / max(self.turns, 1) + 1))
+    def length_favour(self) -> Array:
+        """Longer turns hold more to be asked about."""
+        relative = (self.words + 1) / (self.words.sum() / max(self.turns, 1) + 1)
+        return np.asarray(relative**_LENGTH_POWER, np.float32)
+
+    @cached_property
+    def exists(self) -> Array:
+        return np.asarray(self.conversation > 0)
+
+    @cached_property
+    def postings(self) -> dict[str, tuple[Array, Array]]:
+        """The turns that state and that ask about each common term that has been looked up."""
+        return {}
 
     @cached_property
     def speakers_by_term(self) -> dict[str, list[int]]:

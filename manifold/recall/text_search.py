@@ -56,19 +56,20 @@ class TextSearch:
         if family is not None:
             visible = np.zeros(len(outline), bool)
             visible[self._storage.turns.bound_to(family)] = True
-        found = lexical.match(self._storage, outline, question.text, question.kind, visible)
+        wanted = terms.terms_of(question.text)
+        found = lexical.match(self._storage, outline, wanted, question.kind, visible)
         allowed = self._allowed(outline, question, visible)
         scores, direct = found.scores, found.held > 0
         if question.kind:
             allowed &= direct  # A neighbour need not hold a proposition of that kind at all.
         if question.semantic and found.words and outline.state and outline.turns:
             cosines = self._embeddings.cosines(question.text, outline.state)
-            cosines *= outline.conversation > 0 if visible is None else visible
+            cosines *= outline.exists if visible is None else visible
             direct |= cosines >= _NEAR_IN_MEANING
             if direct[allowed].any():
                 scores = _blended(outline, scores, cosines)
         turns = np.flatnonzero(allowed & (scores > 0))
-        favoured = scores[turns] * lexical.favour(outline, question.text, turns)
+        favoured = scores[turns] * lexical.favour(outline, wanted, turns)
         return Ranking(turns, favoured, direct[turns], found)
 
     def hits(self, question: TextQuestion, ranking: Ranking, places: Array) -> Iterator[TextHit]:
@@ -90,7 +91,7 @@ class TextSearch:
             )
 
     def _allowed(self, outline: Outline, question: TextQuestion, visible: Array | None) -> Array:
-        allowed = outline.conversation > 0 if visible is None else visible.copy()
+        allowed = np.array(outline.exists if visible is None else visible)
         if question.conversation is not None:
             if question.conversation not in outline.conversation_codes:
                 raise conversations.no_such(question.conversation)

@@ -21,11 +21,8 @@ def state_id(tensor: Array, *, layer: int, site: str, policy: str, model: str, o
         model.encode(),
         origin.encode(),
     )
-    digest = xxhash.xxh3_128()
-    for field in fields:
-        digest.update(len(field).to_bytes(8, "little"))
-        digest.update(field)
-    return digest.hexdigest()
+    prefixed = [part for field in fields for part in (len(field).to_bytes(8, "little"), field)]
+    return content_hash(b"".join(prefixed))
 
 
 def content_hash(data: bytes) -> str:

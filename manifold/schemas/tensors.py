@@ -79,10 +79,11 @@ def has_no_rows(value: object) -> bool:
 def require_finite(matrix: Array, first_row: int = 0) -> None:
     if dtype_name(matrix.dtype) == "bfloat16":
         # Reading the exponent bits is many times faster than ml_dtypes' isfinite.
-        finite = (matrix.view(np.uint16) & 0x7F80) != 0x7F80
-    else:
-        finite = np.isfinite(matrix)
-    if finite.all():
+        exponents = matrix.view(np.uint16) & 0x7F80
+        if exponents.max() != 0x7F80:
+            return
+        finite = exponents != 0x7F80
+    elif (finite := np.isfinite(matrix)).all():
         return
     row, column = np.argwhere(~finite)[0]
     cure = (
@@ -105,7 +106,7 @@ def search_vector(tensor: Array) -> tuple[Array, Flag | None]:
             vector = tensor.mean(axis=0, dtype=np.float64).astype(np.float32)
         if not np.isfinite(vector).all():
             return np.zeros_like(vector), "overflow"
-    return vector, None if vector.any() else "zero"
+    return vector, None if vector[0] or vector.any() else "zero"
 
 
 def fits_in_vector(rows: int, dtype: str) -> bool:

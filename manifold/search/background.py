@@ -52,10 +52,10 @@ class Background:
         return self._sorted[metric]
 
     def _resample(self, rows: Rows, sample: Array) -> None:
-        stays = np.isin(self._members, sample)
+        stays = np.isin(self._members, sample, assume_unique=True)
         if len(sample) < len(self._members):
             self._members, stays = self._members[:0], stays[:0]
-        joining = np.setdiff1d(sample, self._members)
+        joining = np.setdiff1d(sample, self._members, assume_unique=True)
         if not len(joining):
             return
         count = len(sample)

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
 from typing import TypeVar
 
+from manifold.storage import threads
+
 A = TypeVar("A")
 B = TypeVar("B")
 
@@ -17,8 +19,8 @@ def ahead(prepare: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
         yield from map(prepare, first)
         return
     with ThreadPoolExecutor(1, thread_name_prefix="manifold-build") as worker:
-        pending = worker.submit(prepare, first[0])
+        pending = threads.start(worker, prepare, first[0])
         for item in chain(first[1:], remaining):
-            ready, pending = pending, worker.submit(prepare, item)
+            ready, pending = pending, threads.start(worker, prepare, item)
             yield ready.result()
         yield pending.result()

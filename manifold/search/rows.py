@@ -91,6 +91,10 @@ class Rows:
     def size(self) -> int:
         return int(np.count_nonzero(self.live))
 
+    @property
+    def halves(self) -> tuple[Array, Array, Array]:
+        return self.high, self.low_row, self.low
+
     def numbers(self, seqs: Sequence[int] | Array) -> Array:
         """The rows of those of these States that are here."""
         wanted = np.asarray(seqs, np.int64)

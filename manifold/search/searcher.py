@@ -40,7 +40,6 @@ def _on_one_snapshot(
 class Searcher:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-
         self._approximate = ApproximateSearch(storage)
         self._lock = threading.Lock()
         self._indexes: dict[int, SpaceIndex] = {}  # the most recently used last
@@ -63,9 +62,8 @@ class Searcher:
         return self._neighbors(ref, ask, conversation)
 
     def search(self, queries: Array, space: Space, ask: Question) -> list[Hits]:
-        space = Space(
-            space.model, checks.layer_number(space.layer), checks.one_of(space.site, Site, "site")
-        )
+        checks.one_of(space.site, Site, "site")
+        space = space._replace(layer=checks.layer_number(space.layer))
         if ask.approximate:
             self._approximate.prepare(space.model, ask.metric)
         return self._search(queries, space, ask)
@@ -83,7 +81,7 @@ class Searcher:
             vectors = self._storage.vectors(model, [place]).astype(np.float64)
             return self._approximate.hits(vectors, state.space, ask.k, scope)[0]
         index, view = self._view(model, row)
-        vectors = view.rows.vectors(view.rows.numbers([place.seq])).astype(np.float64)
+        vectors = view.rows.wide(view.rows.numbers([place.seq]))
         return self._hits(index, view, vectors, ask, scope)[0]
 
     @_on_one_snapshot
@@ -111,7 +109,7 @@ class Searcher:
             )
         nearest: dict[tuple[str, str], float] = {}
         for part in chunks(members, view.rows.width):
-            queries = [index.query(view, v, metric) for v in view.rows.vectors(part).astype(float)]
+            queries = [index.query(view, v, metric) for v in view.rows.wide(part)]
             for row, found in zip(part, index.top(view, queries, pool, k + 1), strict=True):
                 others = [(other, s) for other, s in zip(*found, strict=True) if other != row]
                 for other, score in others[:k]:
@@ -136,7 +134,7 @@ class Searcher:
             )
         index, view = self._view(*self._locate(first.space))
         rows = view.rows.numbers([self._storage.place(state).seq for state in (first, second)])
-        vectors = view.rows.vectors(rows).astype(np.float64)
+        vectors = view.rows.wide(rows)
 
         def score(metric: Metric) -> Score:
             query = index.query(view, vectors[0], metric)
@@ -183,10 +181,8 @@ class Searcher:
 
     def _view(self, model: ModelRow, space: SpaceRow) -> tuple[SpaceIndex, View]:
         with self._lock:
-            index = self._indexes.pop(space.key, None) or SpaceIndex(
-                self._storage, model, space.key
-            )
-            self._indexes[space.key] = index
+            held = self._indexes.pop(space.key, None)
+            index = self._indexes[space.key] = held or SpaceIndex(self._storage, model, space.key)
             if len(self._indexes) > _SPACES_KEPT_OPEN:
                 del self._indexes[next(iter(self._indexes))]
         return index, index.view(space)

@@ -38,6 +38,7 @@ class _Column:
         self.path = path
         self.hot = hot
         self.rows: Array = np.empty((0, *shape), dtype)
+        self.rows.flags.writeable = False
         self.digest = xxhash.xxh3_64()
         self.stamp: tuple[int, int, int] | None = None
         self._mapped = self._copy = self.rows

@@ -19,10 +19,9 @@ import numpy as np
 
 from manifold.schemas import identity, tensors
 from manifold.schemas.errors import Damaged, ManifoldError, NotFound
-from manifold.schemas.search import Selection
 from manifold.schemas.states import Draft, Payload, Space, State
 from manifold.schemas.tensors import Array
-from manifold.storage import layout, vector_index
+from manifold.storage import layout, threads, vector_index
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.members import Member, Members, Scope
@@ -134,7 +133,7 @@ class Storage:
             if not tensors.fits_in_vector(len(tensor), tensors.dtype_name(tensor.dtype)):
                 self._files.write(entry.hash, tensor.tobytes())
         with ThreadPoolExecutor(1) as disk:  # The catalog's rows are made while Lance waits.
-            appending = disk.submit(self._swept(model).append, entries)
+            appending = threads.start(disk, self._swept(model).append, entries)
             self.states.insert(entries)
             version = appending.result()
         self.models.set_table_version(model.key, version)
@@ -197,9 +196,7 @@ class Storage:
         table = self._table(model)
         # A filter costs Lance more than the search, and the caller checks each nominee anyway.
         alone = self.models.space_keys(model) == [scope.space]
-        is_plain = (
-            alone and scope.only is None and scope.among == Selection() and len(scope.but) < 2
-        )
+        is_plain = alone and scope.is_unfiltered and len(scope.but) < 2
         where = None if is_plain else vector_index.condition(space, scope)
         return _patiently(table, lambda: table.nominate(vector.astype("f4"), count, where))
 

@@ -2,36 +2,29 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Query, Response
 
 from manifold.api.bodies import MutualQuestion, NeighborsQuestion, SpaceQuestion, VectorQuestion
 from manifold.api.files import BINARY, Upload, only_tensor
 from manifold.api.replies import reply
 from manifold.schemas.documents import Neighbors, NeighborsList, PairList
-from manifold.schemas.records import validated
 from manifold.schemas.search import Comparison
 from manifold.store import Store
 
 READING_POSTS = {"/v1/search", "/v1/search/rows"}
 
-# This route is on an engine's request path, and FastAPI's reading of nine parameters would cost as
-# much as a small search. So it reads them itself, and describes them here.
-_QUESTION = {
-    "parameters": [
-        {"name": name, "in": "query", "schema": schema}
-        for name, schema in NeighborsQuestion.model_json_schema()["properties"].items()
-    ]
-}
+
+def answer_neighbors(store: Store, ref: str, question: NeighborsQuestion) -> Response:
+    return reply(Neighbors.of(store.neighbors(ref, **vars(question))))
 
 
 def router(store: Store) -> APIRouter:
     routes = APIRouter(tags=["search"])
 
-    @routes.get("/states/{ref:path}/neighbors", response_model=Neighbors, openapi_extra=_QUESTION)
-    def neighbors(ref: str, request: Request) -> Response:
+    @routes.get("/states/{ref:path}/neighbors", response_model=Neighbors)
+    def neighbors(ref: str, question: Annotated[NeighborsQuestion, Query()]) -> Response:
         """The k nearest States in the same space."""
-        question = validated(NeighborsQuestion, **request.query_params)
-        return reply(Neighbors.of(store.neighbors(ref, **dict(question))))
+        return answer_neighbors(store, ref, question)
 
     @routes.post("/search", response_model=Neighbors)
     def search(question: VectorQuestion) -> Response:

@@ -35,7 +35,7 @@ def sum_error(terms: int) -> float:
 def split(rows: Rows, numbers: Array, axis: Array) -> tuple[Array, Array]:
     """These rows' unit vectors, as their lengths along `axis` and their parts across it."""
     along, across = np.empty(len(numbers)), np.empty((len(numbers), rows.width), np.float32)
-    kernels.split(rows.vectors(numbers), rows.norm[numbers], axis, along, across)
+    kernels.split(rows.halves, rows.norm, numbers, axis, along, across)
     return along, across
 
 
@@ -79,7 +79,7 @@ class Basis:
         total = np.zeros((len(across), len(self.directions)), np.float32)
         for start in range(0, across.shape[1], BLOCK):
             block = slice(start, start + BLOCK)
-            total += across[:, block] @ self.directions[:, block].T.astype(np.float32)
+            total += across[:, block] @ self.directions[:, block].astype(np.float32).T
         return np.asarray(total * np.float32(UNIT))
 
 

@@ -15,12 +15,14 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from manifold.storage import threads
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Waking a thread costs about as much as reading this many bytes.
-_BYTES_WORTH_A_THREAD = 2 * 2**20
+_BYTES_WORTH_A_THREAD = 4 * 2**20
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 
 
@@ -59,6 +61,6 @@ def in_parallel(work: Callable[[slice], T], count: int, bytes_each: int) -> list
     """The results of `work` on slices that together cover `count` items."""
     parts = max(1, min(_CORES, count * bytes_each // _BYTES_WORTH_A_THREAD))
     first, *others = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
-    pending = [(_workers(os.getpid()).submit(work, part), part) for part in others]
+    pending = [(threads.start(_workers(os.getpid()), work, part), part) for part in others]
     # A part that can still be cancelled found the workers busy with other queries.
     return [work(first), *(work(part) if job.cancel() else job.result() for job, part in pending)]

@@ -3,17 +3,33 @@
 import numpy as np
 
 from manifold.schemas.tensors import Array
-from manifold.search.sketch.compiling import compiled, prefetch
+from manifold.search.sketch.compiling import compiled, inlined, prefetch
+
+Halves = tuple[Array, Array, Array]
+
+
+@inlined
+def _unpack(halves: Halves, row: int, bits: Array) -> Array:
+    """`Rows.vectors` for one row, into a buffer that stays in the processor's cache."""
+    high, low_row, low = halves
+    for j in range(len(bits)):
+        bits[j] = np.uint32(high[row, j]) << 16
+    for j in range(len(bits) if low_row[row] >= 0 else 0):
+        bits[j] |= low[low_row[row], j]
+    return bits.view(np.float32)
 
 
 @compiled
-def split(vectors: Array, norms: Array, axis: Array, along: Array, across: Array) -> None:
+def split(
+    halves: Halves, norms: Array, rows: Array, axis: Array, along: Array, across: Array
+) -> None:
     """Each unit vector's length along `axis`, and what is left. The subtraction is in float64."""
-    for row in range(len(vectors)):
-        vector, rest, shrink, total = vectors[row], across[row], 1 / norms[row], 0.0
+    bits = np.empty(len(axis), np.uint32)
+    for i, row in enumerate(rows):
+        vector, rest, shrink, total = _unpack(halves, row, bits), across[i], 1 / norms[row], 0.0
         for j in range(len(axis)):
             total += vector[j] * axis[j]
-        along[row] = total * shrink
+        along[i] = total * shrink
         for j in range(len(axis)):
             rest[j] = (vector[j] - total * axis[j]) * shrink
 
@@ -81,15 +97,12 @@ def to_weights(values: Array, damping: Array) -> tuple[Array, float, float, floa
 
 
 @compiled
-def widen(high: Array, low_row: Array, low: Array, rows: Array) -> Array:
+def widen(halves: Halves, rows: Array) -> Array:
     """`Rows.wide`, in one pass."""
-    wide, bits = np.empty((len(rows), high.shape[1])), np.empty(high.shape[1], np.uint32)
+    bits = np.empty(halves[0].shape[1], np.uint32)
+    wide = np.empty((len(rows), len(bits)))
     for i, row in enumerate(rows):
+        vector = _unpack(halves, row, bits)
         for j in range(len(bits)):
-            bits[j] = np.uint32(high[row, j]) << 16
-        for j in range(len(bits) if low_row[row] >= 0 else 0):
-            bits[j] |= low[low_row[row], j]
-        floats = bits.view(np.float32)
-        for j in range(len(bits)):
-            wide[i, j] = floats[j]
+            wide[i, j] = vector[j]
     return wide

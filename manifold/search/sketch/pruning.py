@@ -40,7 +40,7 @@ def candidates(sketch: Sketch, forms: Sequence[Linear], pool: Array, k: int) -> 
 
 
 def widen(rows: Rows, numbers: Array) -> Array:
-    return kernels.widen(rows.high, rows.low_row, _read_only(rows.low), numbers)
+    return kernels.widen(rows.halves, numbers)
 
 
 def rehearse(sketch: Sketch, rows: Rows) -> None:
@@ -57,15 +57,16 @@ class _Search:
         gain = _ABSENT if linear.gain is None else _read_only(linear.gain)
         offset = _ABSENT if linear.offset is None else _read_only(linear.offset)
         self._form = (sketch.along, gain, offset, float(linear.shift), float(linear.shift_error))
-        self.probes = sketch.probes(linear.direction)
+        self._prefixes, self.whole = sketch.probes(linear.direction)
         self.rows = pool
 
     def narrow_by_prefixes(self) -> None:
-        for tier, probe in zip(self._tiers[:-1], self.probes, strict=False):
-            self._narrow(tier, probe, self._k + _SPARE_SEEDS)
+        for tier, probe in zip(self._tiers[:-1], self._prefixes, strict=True):
+            if probe is not None:
+                self._narrow(tier, probe, self._k + _SPARE_SEEDS)
 
     def narrow_by_whole_rows(self) -> None:
-        self._narrow(self._tiers[-1], self.probes[-1], self._k + 2)
+        self._narrow(self._tiers[-1], self.whole, self._k + 2)
 
     def narrow_by_products(self, probe: Probe, products: Array) -> None:
         """`products` holds every whole row's product with `probe`."""
@@ -74,7 +75,7 @@ class _Search:
     def _narrow(self, tier: Tier, probe: Probe, seeds: int, known: Array = _NONE_KNOWN) -> None:
         if len(self.rows) <= self._k:
             return
-        sides = (*tier, *probe), (*self._tiers[-1], *self.probes[-1]), self._form, known
+        sides = (*tier, *probe), (*self._tiers[-1], *self.whole), self._form, known
         parts = in_parallel(
             lambda part: scan.narrow(*sides, self.rows[part], self._k, seeds, self._floor),
             len(self.rows),
@@ -101,7 +102,7 @@ def _narrow_together(sketch: Sketch, searches: list[_Search]) -> None:
 
     codes = sketch.tiers[-1].codes
     if len(searches) >= _QUERIES_WORTH_A_PRODUCT and codes.shape[1] * 127**2 < 2**31:
-        coarse = [tiers.coarser(search.probes[-1]) for search in searches]
+        coarse = [tiers.coarser(search.whole) for search in searches]
         packed = numkong.dots_pack(np.array([probe.weights for probe in coarse], np.int8))
         products = np.empty((len(searches), len(codes)), np.int32)
 

@@ -22,6 +22,8 @@ from manifold.search.sketch.basis import Basis
 from manifold.storage.columns import Columns, Shapes
 
 _ROUND_UP = 1 + 1e-6  # for storing a bound in float32
+_MOST_LEFT_OUT = 0.95
+"""A prefix that leaves out more of a query than this rules out nothing, and is not scanned."""
 
 
 class Tier(NamedTuple):
@@ -129,8 +131,8 @@ class Sketch:
         tiers = [Tier(columns[f"codes{n}"], columns[f"terms{n}"]) for n in lengths]
         return cls(frame, columns["along"], tiers)
 
-    def probes(self, direction: Array) -> list[Probe]:
-        """A unit vector, made ready for each tier."""
+    def probes(self, direction: Array) -> tuple[list[Probe | None], Probe]:
+        """A unit vector, made ready for each prefix that sees enough of it, and for whole rows."""
         frame, width = self.frame, len(direction)
         on_axis = float(direction @ frame.axis)
         across = direction - on_axis * frame.axis
@@ -142,9 +144,12 @@ class Sketch:
             weights, step, size, error = kernels.to_weights(values, damping)
             return Probe(weights, np.array([on_axis, step, size, rest, error, slack]))
 
-        probes = []
+        probes: list[Probe | None] = []
         for length in basis.prefixes(width):
             kept = math.sqrt(projected[:length] @ projected[:length])
             rest = _left_out(norm, kept, frame.drift(length))
-            probes.append(probe(projected, frame.prefix_damping[:length], rest))
-        return [*probes, probe(across, frame.damping, 0)]
+            is_blind = rest > _MOST_LEFT_OUT * norm
+            probes.append(
+                None if is_blind else probe(projected, frame.prefix_damping[:length], rest)
+            )
+        return probes, probe(across, frame.damping, 0)

@@ -28,6 +28,10 @@ class Scope(NamedTuple):
     only: Array | None = None
     but: Sequence[int] = ()
 
+    @property
+    def is_unfiltered(self) -> bool:
+        return self.only is None and self.among == Selection()
+
 
 class Members:
     def __init__(self, db: Database) -> None:
@@ -44,7 +48,7 @@ class Members:
         return [Member(*row) for row in rows]
 
     def count(self, scope: Scope) -> int:
-        if scope.only is None and scope.among == Selection():
+        if scope.is_unfiltered:
             total = self._db.value("SELECT size FROM spaces WHERE key = ?", scope.space)
             flagged = "SELECT count(*) FROM states WHERE space = ? AND flag IS NOT NULL"
             left_out = len(self.among(Scope(scope.space), scope.but))

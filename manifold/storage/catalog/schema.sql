@@ -62,12 +62,14 @@ CREATE INDEX states_by_odd_source ON states (source)
 
 -- The rest of a State's payload, apart so that listing States stays quick.
 CREATE TABLE details (
-    seq          INTEGER PRIMARY KEY,
-    origin       TEXT NOT NULL,
-    source_model TEXT NOT NULL,
-    metadata     TEXT,  -- JSON
-    positions    BLOB,  -- little-endian int32
-    logits       BLOB   -- safetensors: `logit` and `logit.index`
+    seq             INTEGER PRIMARY KEY,
+    origin          TEXT NOT NULL,
+    source_model    TEXT NOT NULL,
+    metadata        TEXT NOT NULL,  -- JSON
+    -- Arrays: a line such as "float32 1 3", then the little-endian bytes.
+    positions       BLOB,
+    logits          BLOB,
+    logit_positions BLOB
 );
 
 CREATE TABLE tombstones (

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
+import pydantic_core
 
-from manifold.codecs import safetensors
 from manifold.schemas import identity, names, tensors
 from manifold.schemas.states import Draft, Loader, Payload, State, short_label
 from manifold.schemas.tensors import Array, Flag
@@ -168,20 +168,9 @@ class States:
         return Place(*rows[0]) if rows else None
 
     def payload(self, seq: int, tensor: Array) -> Payload:
-        origin, source_model, metadata, positions, logits = self._db.all(
-            "SELECT origin, source_model, metadata, positions, logits FROM details WHERE seq = ?",
-            seq,
-        )[0]
-        logit_tensors = safetensors.decode(logits)[0] if logits else {}
-        return Payload(
-            tensor,
-            origin=origin,
-            source_model=source_model,
-            metadata=json.loads(metadata or "{}"),
-            positions=None if positions is None else np.frombuffer(positions, "<i4"),
-            logits=logit_tensors.get("logit"),
-            logit_positions=logit_tensors.get("logit.index"),
-        )
+        (row,) = self._db.all("SELECT * FROM details WHERE seq = ?", seq)
+        _, origin, source_model, metadata, *arrays = row
+        return Payload(tensor, origin, source_model, json.loads(metadata), *map(_unpacked, arrays))
 
     def next_seq(self) -> int:
         return int(self._db.value("SELECT seq FROM sqlite_sequence WHERE name = 'states'") or 0) + 1
@@ -193,7 +182,9 @@ class States:
             f"VALUES ({', '.join('?' * 16)})",
             map(_state_row, entries),
         )
-        self._db.run_many("INSERT INTO details VALUES (?, ?, ?, ?, ?, ?)", map(_details, entries))
+        self._db.run_many(
+            "INSERT INTO details VALUES (?, ?, ?, ?, ?, ?, ?)", map(_details, entries)
+        )
         self._db.run_many(
             "UPDATE spaces SET size = size + ?, last_seq = ? WHERE key = ?",
             [
@@ -292,13 +283,27 @@ def _state_row(entry: Entry) -> Row:
 
 def _details(entry: Entry) -> Row:
     payload = entry.draft.payload
-    logits = {"logit": payload.logits, "logit.index": payload.logit_positions}
-    present = {name: tensor for name, tensor in logits.items() if tensor is not None}
     return (
         entry.seq,
         payload.origin,
         payload.source_model,
-        json.dumps(payload.metadata, separators=(",", ":")) if payload.metadata else None,
-        None if payload.positions is None else payload.positions.astype("<i4").tobytes(),
-        safetensors.encode(present) if present else None,
+        pydantic_core.to_json(payload.metadata).decode(),
+        _packed(payload.positions),
+        _packed(payload.logits),
+        _packed(payload.logit_positions),
     )
+
+
+def _packed(array: Array | None) -> bytes | None:
+    if array is None:
+        return None
+    layout = " ".join(map(str, (tensors.dtype_name(array.dtype), *array.shape)))
+    return f"{layout}\n".encode() + array.tobytes()
+
+
+def _unpacked(packed: bytes | None) -> Array | None:
+    if packed is None:
+        return None
+    layout, _, data = packed.partition(b"\n")
+    dtype, *shape = layout.decode().split()
+    return np.frombuffer(data, tensors.dtype_named(dtype)).reshape(list(map(int, shape)))

@@ -1,11 +1,11 @@
 """Propositions, the full-text index, and the queue of turns that wait for both."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pydantic_core
 
 from manifold.schemas.propositions import Proposition
 from manifold.schemas.tensors import Array
@@ -92,9 +92,9 @@ class Texts:
                     text=texts[turn][start:end],
                     kind=kind,
                     negated=negated,
-                    keys=json.loads(keys),
+                    keys=pydantic_core.from_json(keys),
                     span=(start, end),
-                    binds=binds and json.loads(binds),
+                    binds=binds and pydantic_core.from_json(binds),
                     extractor=by[0],
                     extractor_version=by[1],
                 )
@@ -122,4 +122,4 @@ class Texts:
 
 
 def _json(values: Sequence[str]) -> str:
-    return json.dumps(values, ensure_ascii=False, separators=(",", ":"))
+    return pydantic_core.to_json(values).decode()
