@@ -132,7 +132,7 @@ def python(*arguments, **options):
 
 def output_of(process):
     out, err = process.communicate(timeout=300)
-    assert process.returncode == 0, out + err
+    assert process.returncode == 0, (out, err)
     return out
 
 

@@ -1,4 +1,6 @@
 import json
+import os
+import pty
 
 import httpx
 import networkx as nx
@@ -133,6 +135,26 @@ def test_a_failure_is_one_sentence_in_a_real_process(local):
     process = python("-m", "manifold", "neighbors", "幽霊", "--store", local.path)
     out, err = process.communicate()
     assert (process.returncode, out, len(err.splitlines())) == (1, "", 1)
+
+
+def test_a_terminal_sees_progress_and_the_reason_for_a_delay(local, inbox):
+    write_deposit(inbox, "a")
+    impatient = "from manifold import cli; cli.terminal._PATIENCE_SECONDS = 0; cli.main()"
+    for arguments, words in [(["ingest", inbox], b"Ingesting"), (["neighbors", "a"], b"cache")]:
+        screen, terminal = pty.openpty()
+        output_of(
+            python(
+                "-c",
+                impatient,
+                "--store",
+                local.path,
+                *arguments,
+                stderr=terminal,
+                env=os.environ | {"TERM": "xterm"},
+            )
+        )
+        assert words in os.read(screen, 2**16)
+        os.close(screen), os.close(terminal)
 
 
 def test_serving_beyond_loopback_needs_a_key(cli):

@@ -40,7 +40,7 @@ def import_file(
     session.show(Count(count=count), [f"Imported {counted(count, 'proposition')}."])
 
 
-@command(app)
+@command(app, slow="Extracting; this takes about a minute for 100,000 turns...")
 def extract(
     session: Session,
     replace_imported: Annotated[

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_INDEXING = "Indexing what is new since the last search..."
 _EXCERPT = 160
 
 Count = Annotated[int, typer.Option("-k", help="How many.")]
@@ -28,7 +29,7 @@ InConversation = Annotated[str | None, typer.Option(help="Only this conversation
 Semantic = Annotated[bool, typer.Option("--semantic", help="By meaning too (`embed` extra).")]
 
 
-@command(app)
+@command(app, slow=_INDEXING)
 def recall(
     session: Session,
     text: Annotated[str | None, typer.Argument(help="What to recall, in plain words.")] = None,
@@ -125,7 +126,7 @@ def _excerpt(text: str) -> str:
     return f'"{line}"' if len(line) <= _EXCERPT else f'"{line[:_EXCERPT]}..."'
 
 
-@command(app)
+@command(app, slow=_INDEXING)
 def find(
     session: Session,
     text: Annotated[str, typer.Argument(help="Plain words; nothing in them is syntax.")],

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_CACHING = "Checking the search cache, and adding any new States to it..."
+
 MetricOption = Annotated[Metric, typer.Option(help="How to score.")]
 NamedOnly = Annotated[bool, typer.Option("--named-only", help="Only named States.")]
 PolicyOption = Annotated[Policy | None, typer.Option(help="Only this token policy.")]
@@ -23,7 +25,7 @@ Since = Annotated[str | None, typer.Option(metavar="TIME", help="Captured at or 
 Until = Annotated[str | None, typer.Option(metavar="TIME", help="Captured before (UTC).")]
 
 
-@command(app)
+@command(app, slow=_CACHING)
 def neighbors(
     session: Session,
     ref: RefArgument,
@@ -69,7 +71,7 @@ def _score(score: float, percentile: float | None) -> tuple[str, str]:
     return f"{score:.6f}", "-" if percentile is None else f"{percentile:.1f}"
 
 
-@command(app)
+@command(app, slow=_CACHING)
 def mutual(
     session: Session,
     model: Annotated[str | None, typer.Option(help="Needed if the store has several.")] = None,
@@ -100,7 +102,7 @@ def _pairs(pairs: "list[Pair]", metric: Metric) -> Iterator[str]:
     yield f"{counted(len(pairs), 'mutual pair')}."
 
 
-@command(app)
+@command(app, slow=_CACHING)
 def compare(session: Session, a: RefArgument, b: RefArgument) -> None:
     """Score two States under every metric."""
     comparison = session.open().compare(a, b)

@@ -67,10 +67,13 @@ class Session:
         raise typer.Exit(1)
 
 
-def command(app: typer.Typer, name: str | None = None) -> Callable[[Command], Command]:
+def command(
+    app: typer.Typer, name: str | None = None, *, slow: str | None = None
+) -> Callable[[Command], Command]:
     """Register a function whose first parameter is the Session.
 
     It gains --store and --json, so that they work after the command as well as before it.
+    `slow` says what it is doing when it takes long.
     """
 
     def register(function: Command) -> Command:
@@ -83,7 +86,8 @@ def command(app: typer.Typer, name: str | None = None) -> Callable[[Command], Co
         ) -> None:
             session = Session(store or context.obj.store, as_json or context.obj.as_json)
             try:
-                function(session, **arguments)
+                with terminal.explaining_delay(slow):
+                    function(session, **arguments)
             except manifold.ManifoldError as error:
                 session.fail(error)
 

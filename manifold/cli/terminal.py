@@ -2,11 +2,13 @@
 
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 # Control characters, line separators, and the marks that reorder right-to-left text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_PATIENCE_SECONDS = 2.0
 
 
 def plain(text: str) -> str:
@@ -35,6 +37,18 @@ def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> Iterat
             pad + cell if column in right else cell + pad
             for column, (cell, pad) in enumerate(zip(row, padding, strict=True))
         ).rstrip()
+
+
+@contextmanager
+def explaining_delay(reason: str | None) -> Iterator[None]:
+    """If the work turns out to be long, tell a terminal why."""
+    timer = threading.Timer(_PATIENCE_SECONDS, warn, [reason])
+    if reason and sys.stderr.isatty():
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 @contextmanager
