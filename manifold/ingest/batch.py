@@ -12,7 +12,7 @@ from manifold.storage import Storage
 Progress = Callable[[int, int], None]
 """Told how many files are done, and how many there are."""
 
-_FILES_PER_COMMIT = 2048
+_FILES_PER_COMMIT = 1024
 _BYTES_PER_COMMIT = 64 * 2**20
 
 
