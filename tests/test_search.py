@@ -129,6 +129,14 @@ def test_mutual_neighbours(store, space, k):
         store.mutual_neighbors()
 
 
+def test_mutual_neighbours_see_names_given_since_the_last_search(store, space):
+    _, ids = space
+    assert store.mutual_neighbors(named_only=True) == []
+    store.name(ids[0], "One"), store.name(ids[1], "Two")
+    (pair,) = store.mutual_neighbors(named_only=True)
+    assert {pair.a.name, pair.b.name} == {"One", "Two"}
+
+
 def test_compare(store):
     a, b = store.add_many([[3, 4], [4, 3]], model="m", layer=0)
     found = store.compare(a, b)

@@ -34,7 +34,6 @@ _VALUES_FOR_ONE_QUERY = 2**25
 class View:
     """A space at one moment, with what has been worked out about it so far."""
 
-    space: SpaceRow
     rows: Rows
     moments: Moments | None = None
     pairs: dict[Metric, Array] = field(default_factory=dict)
@@ -50,6 +49,7 @@ class SpaceIndex:
     def __init__(self, storage: Storage, model: ModelRow, space: int) -> None:
         self._storage = storage
         self._model = model
+        self._space = space
         self._lock = threading.RLock()
         self._folder = storage.cache_folder(space)
         self._cache = RowCache(storage, model, self._folder)
@@ -63,7 +63,7 @@ class SpaceIndex:
         with self._lock:
             rows, view = self._rows(space), self._view
             if view is None or view.rows is not rows:
-                view = self._view = View(space, rows)
+                view = self._view = View(rows)
             return view
 
     def query(self, view: View, vector: Array, metric: Metric) -> Query:
@@ -128,7 +128,7 @@ class SpaceIndex:
 
     def _pair_scores(self, view: View, metric: Metric) -> Array:
         rows = view.rows
-        seqs = self._storage.members.with_lowest_ids(view.space.key, background.SAMPLE)
+        seqs = self._storage.members.with_lowest_ids(self._space, background.SAMPLE)
         sample = rows.numbers(seqs)
         if metric == "standardized":
             return background.standardized_pair_scores(rows, sample, self._moments(view))

@@ -99,8 +99,9 @@ class Searcher:
     @_on_one_snapshot
     def mutual_neighbors(self, space: Space, ask: Question) -> list[Pair]:
         k, metric = ask.k, ask.metric
-        index, view = self._view(*self._locate(space))
-        pool = pool_of(view.rows, self._scope(view.space, ask))
+        model, located = self._locate(space)
+        index, view = self._view(model, located)
+        pool = pool_of(view.rows, self._scope(located, ask))
         members = np.flatnonzero(pool)
         if len(members) * k > limits.MUTUAL:
             raise TooLarge(
