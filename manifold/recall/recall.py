@@ -120,11 +120,10 @@ class Recall:
         if hit is not None:
             return Evidence(turn=hit.turn, propositions=hit.propositions, scores=scores)
         reply = self._storage.turns.reply_of(state.id)
-        if reply is None:
-            return Evidence(turn=None, propositions=[], scores=scores)
         # Beside a text question, sentences that did not match it would pass for ones that did.
-        asked_about = {} if scores.coverage is not None else {reply.key: reply.text}
-        propositions = self._storage.texts.propositions(asked_about)[reply.key]
+        if reply is None or scores.coverage is not None:
+            return Evidence(turn=reply.record() if reply else None, propositions=[], scores=scores)
+        propositions = self._storage.texts.propositions({reply.key: reply.text})[reply.key]
         return Evidence(turn=reply.record(), propositions=propositions, scores=scores)
 
 
