@@ -20,3 +20,6 @@ Kind = Literal[
 ]
 MountMode = Literal["add", "replace"]
 MountPositions = Literal["first", "all"]
+Placement = Literal["first", "all", "ordered", "prefix"]
+CapturePolicy = Literal["last", "first", "mean", "all"]
+Span = Literal["prompt", "reply", "both"]

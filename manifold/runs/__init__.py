@@ -1,0 +1,1 @@
+"""Running an engine against a store, and recording what happened."""
