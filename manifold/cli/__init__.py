@@ -13,6 +13,7 @@ import typer
 import manifold
 from manifold.cli import (
     demo,
+    engine,
     eval,
     ingest,
     lineage,
@@ -35,6 +36,7 @@ app = typer.Typer(
 )
 for part in (demo, ingest, states, search, recall, lineage, eval, serve):
     app.add_typer(part.app)
+app.add_typer(engine.app, name="engine")
 app.add_typer(models.app, name="model")
 app.add_typer(propositions.app, name="propositions")
 
