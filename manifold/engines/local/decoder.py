@@ -1,0 +1,115 @@
+"""A loaded model, seen as the engine needs it, whatever its architecture."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from manifold.engines.local import adapters, blocks
+from manifold.engines.local.blocks import Hook
+from manifold.engines.protocol import ModelCard
+
+ENGINE = "transformers"
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # By release and architecture.
+# A hook fires for whoever runs the model, so engines that share one share its lock.
+_LOCKS: WeakKeyDictionary[nn.Module, threading.Lock] = WeakKeyDictionary()
+
+
+class Decoder:
+    def __init__(self, network: Any, tokenizer: Any, tokenizer_name: str, name: str) -> None:
+        model: Any = adapters.unwrapped(network)
+        if not isinstance(model, PreTrainedModel) or not model.can_generate():
+            raise blocks.unsupported(model, "it is not a transformers model that generates text")
+        if model.config.is_encoder_decoder:
+            raise blocks.unsupported(model, "it has an encoder")
+        config: Any = model.config.get_text_config()
+        self.tokenizer = tokenizer
+        self.width: int = config.hidden_size
+        self.depth: int = config.num_hidden_layers
+        self.vocabulary: int = config.vocab_size
+        self.context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self.end_ids = _end_ids(model, tokenizer, self.vocabulary)
+        self.card = ModelCard(
+            name, ENGINE, self.width, self.depth, type(model).__name__, tokenizer_name
+        )
+        self._network = network
+        self._model = model
+        self._blocks = blocks.find(model, self.depth)
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_argument = next(
+            (name for name in _CACHE_ARGUMENTS if name in self._arguments), _CACHE_ARGUMENTS[0]
+        )
+        self.lock = _LOCKS.setdefault(model, threading.Lock())
+        with self.lock:
+            self._probe()
+
+    @property
+    def device(self) -> torch.device:
+        return self._model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._model.dtype
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        mask: Tensor,
+        last_columns: list[int],
+        hooks: Iterable[tuple[int, Hook]],
+        *,
+        cache: object,
+        use_cache: bool,
+    ) -> tuple[Tensor, object]:
+        """Each row's float32 logits at its last column, and the cache. No hook outlives this.
+
+        `mask` covers the cached columns and the new ones.
+        """
+        if self._network.training:
+            self._network.eval()
+        inputs = {"use_cache": use_cache, self._cache_argument: cache}
+        if "position_ids" in self._arguments:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+        if "logits_to_keep" in self._arguments:
+            # A tensor, since for a number Gemma 4 drops the other columns from its last blocks.
+            kept = sorted(set(last_columns))
+            inputs["logits_to_keep"] = torch.tensor(kept, device=input_ids.device)
+            last_columns = [kept.index(column) for column in last_columns]
+        with blocks.hooked(self._blocks, hooks):
+            output = self._network(
+                input_ids=input_ids, attention_mask=mask, return_dict=True, **inputs
+            )
+        logits = output.logits[list(range(len(last_columns))), last_columns]
+        return logits.float(), output.get(self._cache_argument)
+
+    @torch.inference_mode()
+    def _probe(self) -> None:
+        """One small pass shows whether the blocks that were found carry the residual stream."""
+        shapes: list[tuple[int, ...]] = []
+
+        def note(residuals: Tensor) -> Tensor:
+            shapes.append(tuple(residuals.shape))
+            return residuals
+
+        ones = torch.ones((1, 2), dtype=torch.long, device=self.device)
+        hooks = [(layer, note) for layer in range(-1, self.depth)]
+        _, cache = self.forward(ones, ones, [1], hooks, cache=None, use_cache=True)
+        if shapes != [(1, 2, self.width)] * len(hooks):
+            raise blocks.unsupported(
+                self._model, f"its blocks do not each pass on one stream of width {self.width}"
+            )
+        if cache is None:
+            raise blocks.unsupported(self._model, "it keeps no cache to decode with")
+
+
+def _end_ids(model: Any, tokenizer: Any, vocabulary: int) -> frozenset[int]:
+    stated = model.generation_config.eos_token_id
+    ids = [*(stated if isinstance(stated, list | tuple) else [stated]), tokenizer.eos_token_id]
+    return frozenset(token for token in ids if token is not None and token < vocabulary)

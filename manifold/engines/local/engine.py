@@ -1,0 +1,106 @@
+"""The engine's public face. It imports torch only once an engine is made."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING
+
+from manifold.engines.local import extras
+from manifold.engines.protocol import Completion, Job, ModelCard
+from manifold.schemas import checks
+from manifold.schemas.errors import InvalidInput
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedTokenizerBase
+
+    from manifold.engines.local.batches import Batch
+    from manifold.engines.local.plans import Plan, Request
+
+_LARGEST_BATCH = 65_536
+
+
+class TorchEngine:
+    """Runs a Hugging Face decoder model in this process: it captures, mounts and counts.
+
+    `model` is a hub id, a folder, or a loaded transformers or PEFT model, which needs a `name` and
+    a `tokenizer`. `adapter` is a PEFT adapter's hub id or folder. By default the model runs on
+    CUDA in its checkpoint's dtype, or without CUDA on the CPU in float32.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | torch.nn.Module,
+        *,
+        adapter: str | os.PathLike[str] | None = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        name: str | None = None,
+        tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
+        batch_size: int = 8,
+    ) -> None:
+        self._batch_size = checks.whole_number(batch_size, "batch_size", 1, _LARGEST_BATCH)
+        extras.require("torch", "transformers")
+        from manifold.engines.local import loading
+
+        self._decoder = loading.load(
+            model, adapter=adapter, device=device, dtype=dtype, name=name, tokenizer=tokenizer
+        )
+
+    def __repr__(self) -> str:
+        decoder = self._decoder
+        return f"<TorchEngine {decoder.card.model} on {decoder.device} in {decoder.dtype}>"
+
+    def describe(self) -> ModelCard:
+        return self._decoder.card
+
+    def run(self, job: Job) -> list[Completion]:
+        """A completion for each prompt, in order. Jobs from several threads take turns."""
+        plan = self._plan(job)
+        # Prompts of like length share a batch, which then holds little padding.
+        queue = sorted(plan.requests, key=lambda request: -len(request.input_ids))
+        finished: dict[str | None, Completion] = {}
+        with self._decoder.lock:
+            for start in range(0, len(queue), self._batch_size):
+                batch = self._batch(plan, queue[start : start + self._batch_size])
+                while batch.running:
+                    batch.advance()
+                finished.update({each.request_id: each for each in batch.completions()})
+        return [finished[request.id] for request in plan.requests]
+
+    def stream(
+        self, job: Job, request_id: str, *, cancelled: Callable[[], bool] | None = None
+    ) -> Generator[str | Completion, None, None]:
+        """The reply to a job's one prompt, piece by piece, and last its completion.
+
+        A bad job is refused by this call, not by the first `next`. Once `cancelled()` is true the
+        reply ends with "abort". Other jobs wait until the stream ends or is closed.
+        """
+        plan = self._plan(job, checks.label(request_id, "The request id"))
+        if len(plan.requests) != 1:
+            raise InvalidInput(
+                f"A stream takes one prompt, and this job has {len(plan.requests)}. Use run."
+            )
+        return self._pieces(self._batch(plan, plan.requests), cancelled)
+
+    def _pieces(
+        self, batch: Batch, cancelled: Callable[[], bool] | None
+    ) -> Generator[str | Completion, None, None]:
+        with self._decoder.lock:
+            while batch.running:
+                batch.advance()
+                if cancelled is not None and cancelled():
+                    batch.abort()
+                yield from batch.new_text()
+        yield from batch.completions()
+
+    def _plan(self, job: Job, request_id: str | None = None) -> Plan:
+        from manifold.engines.local.plans import Plan
+
+        return Plan.of(job, self._decoder, request_id)
+
+    def _batch(self, plan: Plan, requests: Sequence[Request]) -> Batch:
+        from manifold.engines.local.batches import Batch
+
+        return Batch(self._decoder, plan, requests)

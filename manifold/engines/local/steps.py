@@ -1,0 +1,29 @@
+"""Where each request's positions lie in the [batch, columns] of one forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Both maps are by batch row. A request that has finished is in neither."""
+
+    columns: dict[int, dict[int, int]]
+    """Each position's column, in rising order."""
+    placeholders: dict[int, range] = field(default_factory=dict)
+    device: torch.device = field(kw_only=True)
+
+
+class Cells:
+    """Some (row, column) pairs of a step, put on the device once for all the layers."""
+
+    def __init__(self, pairs: Sequence[tuple[int, int]], device: torch.device) -> None:
+        self.rows = [row for row, _ in pairs]
+        self._index = torch.tensor(pairs, device=device).T.contiguous()
+
+    def index(self, residuals: Tensor) -> tuple[Tensor, ...]:
+        # A large model's layers can lie on several devices.
+        return self._index.to(residuals.device).unbind()

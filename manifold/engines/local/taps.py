@@ -1,0 +1,125 @@
+"""Captures. Rows are reduced on the model's device, and leave it only when the batch ends."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from manifold.engines.local.blocks import Hook
+from manifold.engines.local.steps import Cells, Step
+from manifold.engines.protocol import Capture
+from manifold.schemas import checks
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.words import CapturePolicy, Span
+
+
+@dataclass(frozen=True, slots=True)
+class Tap:
+    """A capture that fits the model, with nothing left to choose."""
+
+    layers: tuple[int, ...]
+    policy: CapturePolicy
+    span: Span
+
+    @classmethod
+    def of(cls, capture: Capture, depth: int) -> Self:
+        match capture.layers:
+            case None:
+                layers = {depth - 1}
+            case "all":
+                layers = set(range(depth))
+            case [_, *_] as asked:
+                layers = {checks.whole_number(each, "A layer", -1, depth - 1) for each in asked}
+            case other:
+                raise InvalidInput(
+                    f"The layers to capture are 'all' or some numbers, not {checks.quoted(other)}."
+                )
+        policy = "last" if capture.policy is None else capture.policy
+        return cls(
+            tuple(sorted(layers)),
+            checks.one_of(policy, CapturePolicy, "capture policy"),
+            checks.one_of(capture.span, Span, "span"),
+        )
+
+    def covers(self, position: int) -> bool:
+        return position == 0 or self.span in ("both", "prompt" if position < 0 else "reply")
+
+
+@dataclass(frozen=True, slots=True)
+class Recording:
+    rows: Tensor
+    """[positions, layers, width], on the CPU."""
+    positions: list[int]
+    """A mean goes by its first position."""
+    seen: int
+    """How many positions the span had."""
+
+
+class Recorder:
+    """Captures one batch."""
+
+    def __init__(self, tap: Tap, requests: int) -> None:
+        self._tap = tap
+        self._seen: list[list[int]] = [[] for _ in range(requests)]
+        self._traces: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._trace_owners: list[int] = []
+        self._reduced: dict[int, Tensor] = {}
+        """By layer, a row for each request: its one position so far, or its sum."""
+
+    def hooks(self, step: Step) -> Iterator[tuple[int, Hook]]:
+        policy = self._tap.policy
+        pairs = []
+        for request, columns in step.columns.items():
+            positions = list(filter(self._tap.covers, columns))
+            wanted = positions
+            if policy == "first":
+                wanted = [] if self._seen[request] else positions[:1]
+            elif policy == "last":
+                wanted = positions[-1:]
+            self._seen[request] += positions
+            pairs += [(request, columns[position]) for position in wanted]
+        if not pairs:
+            return
+        cells = Cells(pairs, step.device)
+        if policy == "all":
+            self._trace_owners += cells.rows
+        take = {"all": self._append, "mean": self._add}.get(policy, self._overwrite)
+        for layer in self._tap.layers:
+            yield layer, partial(take, layer, cells)
+
+    def recordings(self) -> Iterator[Recording]:
+        """One for each request, in order."""
+        layers, policy = self._tap.layers, self._tap.policy
+        if policy == "all":
+            rows = torch.stack([torch.cat(self._traces.pop(each)).cpu() for each in layers], 1)
+            owners = torch.tensor(self._trace_owners)
+            for request, seen in enumerate(self._seen):
+                yield Recording(rows[owners == request], seen, len(seen))
+            return
+        rows = torch.stack([self._reduced[layer].cpu() for layer in layers], 1)
+        for row, seen in zip(rows, self._seen, strict=True):
+            reduced = (row / len(seen)).float() if policy == "mean" else row
+            yield Recording(reduced[None], seen[-1:] if policy == "last" else seen[:1], len(seen))
+
+    def _append(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
+        self._traces[layer].append(residuals[cells.index(residuals)])
+        return residuals
+
+    def _overwrite(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
+        if layer not in self._reduced:
+            self._reduced[layer] = torch.zeros_like(residuals[:, 0])
+        requests, columns = cells.index(residuals)
+        self._reduced[layer][requests] = residuals[requests, columns]
+        return residuals
+
+    def _add(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
+        index = cells.index(residuals)
+        # Unlike index_add, a sum over zeroed padding adds in the same order on every run.
+        wanted = torch.zeros_like(residuals).index_put_(index, residuals[index])
+        widest = torch.float32 if residuals.is_mps else torch.float64
+        self._reduced[layer] = wanted.sum(1, dtype=widest) + self._reduced.get(layer, 0)
+        return residuals

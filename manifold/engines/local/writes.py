@@ -1,0 +1,140 @@
+"""Mounts: checking them, writing their rows, and counting each row as it is written."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from manifold.engines.local.blocks import Hook
+from manifold.engines.local.decoder import Decoder
+from manifold.engines.local.steps import Cells, Step
+from manifold.engines.protocol import Count, Write
+from manifold.schemas import checks, tensors
+from manifold.schemas.errors import Incompatible, InvalidInput
+from manifold.schemas.words import MountMode, Placement
+
+_FARTHEST_POSITION = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    """A write that fits the model, with its rows already scaled by alpha."""
+
+    rows: Tensor
+    layer: int
+    mode: MountMode
+    placement: Placement | None
+    row_at: dict[int, int]
+    """The row for each position, unless the placement is `all` or `prefix`."""
+
+    @classmethod
+    def of(cls, write: Write, decoder: Decoder) -> Self:
+        layer = checks.whole_number(write.layer, "A mount's layer", -1, decoder.depth - 1)
+        mode = checks.one_of(write.mode, MountMode, "mount mode")
+        rows = _scaled_rows(write, decoder)
+        if isinstance(write.positions, tuple | list):
+            return cls(rows, layer, mode, None, _chosen(write.positions, len(rows)))
+        placement = checks.one_of(write.positions, Placement, "placement")
+        if placement in ("first", "all") and len(rows) > 1:
+            raise InvalidInput(
+                f"A mount on {placement!r} writes one row, and this has {len(rows):,}. Pick one, "
+                "or mount the trace as 'ordered' or 'prefix'."
+            )
+        in_order = range(len(rows) if placement in ("first", "ordered") else 0)
+        return cls(rows, layer, mode, placement, {row: row for row in in_order})
+
+    @property
+    def placeholders(self) -> int:
+        return len(self.rows) if self.placement == "prefix" else 0
+
+    @property
+    def precedes_reply(self) -> bool:
+        return self.placement == "prefix" or max(self.row_at, default=0) < 0
+
+    def targets(self, columns: dict[int, int], placeholders: range) -> dict[int, int]:
+        """The row to write in each column of one request's step."""
+        if self.placement == "prefix":
+            return {column: row for row, column in enumerate(placeholders)}
+        if self.placement == "all":
+            return {column: 0 for position, column in columns.items() if position >= 0}
+        return {columns[at]: self.row_at[at] for at in columns if at in self.row_at}
+
+
+class Writer:
+    """Writes one batch's mounts."""
+
+    def __init__(self, mounts: Sequence[Mount]) -> None:
+        self._mounts = mounts
+        self._applied = [Counter[int]() for _ in mounts]
+
+    def hooks(self, step: Step) -> Iterator[tuple[int, Hook]]:
+        taken = 0
+        for mount, applied in zip(self._mounts, self._applied, strict=True):
+            own = slice(taken, taken + mount.placeholders)
+            taken = own.stop
+            sources: dict[tuple[int, int], int] = {}
+            for request, columns in step.columns.items():
+                targets = mount.targets(columns, step.placeholders.get(request, range(0))[own])
+                sources.update({(request, column): row for column, row in targets.items()})
+            if sources:
+                cells = Cells(list(sources), step.device)
+                rows = mount.rows[list(sources.values())]
+                yield mount.layer, partial(_write, cells, rows, mount.mode, applied)
+
+    def counts(self, request: int) -> list[Count]:
+        return [Count(applied[request]) for applied in self._applied]
+
+
+def _write(
+    cells: Cells, rows: Tensor, mode: MountMode, applied: Counter[int], residuals: Tensor
+) -> Tensor:
+    index, rows = cells.index(residuals), rows.to(residuals)
+    written = residuals.index_put(index, residuals[index] + rows if mode == "add" else rows)
+    applied.update(cells.rows)
+    return written
+
+
+def _scaled_rows(write: Write, decoder: Decoder) -> Tensor:
+    matrix = tensors.as_matrix(write.rows)
+    if matrix.shape[1] != decoder.width:
+        raise Incompatible(
+            f"The mount is {matrix.shape[1]:,} wide, and {decoder.card.model} is "
+            f"{decoder.width:,}. Mount a State of this model."
+        )
+    tensors.require_finite(matrix)
+    if not isinstance(write.alpha, Real) or not math.isfinite(write.alpha):
+        raise InvalidInput(f"alpha must be a finite number, not {checks.quoted(write.alpha)}.")
+    exact, alpha = torch.from_numpy(matrix.astype(np.float64)), float(write.alpha)
+    rows = exact.to(torch.promote_types(decoder.dtype, torch.float32)) * alpha
+    if not rows.to(decoder.dtype).isfinite().all():
+        raise InvalidInput(
+            f"The mount times alpha reaches {abs(alpha) * float(exact.abs().max()):.6g}, and "
+            f"{decoder.dtype} ends at {torch.finfo(decoder.dtype).max:.6g}. Lower alpha, or run "
+            "the model in a wider dtype."
+        )
+    return rows.to(decoder.device)
+
+
+def _chosen(asked: Sequence[object], rows: int) -> dict[int, int]:
+    positions = [
+        checks.whole_number(each, "A position", -_FARTHEST_POSITION, _FARTHEST_POSITION)
+        for each in asked
+    ]
+    if not positions or len(set(positions)) < len(positions):
+        raise InvalidInput(
+            f"A mount cannot go on the positions {checks.quoted(asked)}. Name at least one, and "
+            "each only once."
+        )
+    if rows not in (1, len(positions)):
+        raise InvalidInput(
+            f"The mount has {rows:,} rows for {checks.counted(len(positions), 'position')}. Give "
+            "one row for all, or a row each."
+        )
+    return {position: row if rows > 1 else 0 for row, position in enumerate(positions)}
