@@ -16,6 +16,7 @@ PARTS = {
     "singles": "growth",
     "startup": "serving",
     "locomo": "text",
+    "capture": "capture",
     "million": "growth",
 }
 

@@ -1,7 +1,8 @@
-"""Tiny random models and a byte tokenizer, built offline in milliseconds."""
+"""Tiny random models and a byte tokenizer, built offline, and a plain pass to check against."""
 
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -145,3 +146,56 @@ def save_tiny_lora(folder, family="llama", *, seed=0) -> Path:
         torch.manual_seed(seed)
         peft.get_peft_model(model, config).save_pretrained(folder)
     return Path(folder)
+
+
+def plain_pass(model, token_ids, edits=()):
+    """(logits, residuals by layer) of one unpadded pass without a cache or any of the engine.
+
+    Each edit is (layer, column, function), and maps that column's residual to a new one.
+    """
+    last_block = f".{model.config.get_text_config().num_hidden_layers - 1}"
+    [blocks] = [
+        model.get_submodule(name.removesuffix(last_block))
+        for name, _ in model.named_modules()
+        if name.endswith((f".layers{last_block}", f".h{last_block}")) and "vision" not in name
+    ]
+    residuals = {}
+
+    def visit(layer, hidden):
+        for at, column, edit in edits:
+            if at == layer:
+                hidden[0, column] = edit(hidden[0, column])
+        residuals[layer] = hidden[0].cpu().clone()
+
+    handles = [blocks[0].register_forward_pre_hook(lambda _, args: visit(-1, args[0]))]
+    for layer, block in enumerate(blocks):
+        handles.append(
+            block.register_forward_hook(
+                lambda _, __, out, at=layer: visit(at, out[0] if isinstance(out, tuple) else out)
+            )
+        )
+    with torch.no_grad():
+        logits = model(torch.tensor([token_ids], device=model.device), use_cache=False).logits
+    for handle in handles:
+        handle.remove()
+    return logits[0].float().cpu(), residuals
+
+
+def fed_tokens(completion):
+    """What the model read: the prompt, and the reply without its last token."""
+    return completion.prompt_token_ids + completion.token_ids[:-1]
+
+
+def captured(completion, layer=None):
+    """The deposit's rows, or those of one layer."""
+    content = safetensors.torch.load(completion.deposit)
+    rows = content["residual"]
+    return rows if layer is None else rows[content["residual.index"][:, 1] == layer]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Equal but for the order of float sums, which padding and caching change."""
+    actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=tolerance * expected.abs().max().item()
+    )

@@ -1,13 +1,11 @@
 """A request's recording as a sigcap-v1 file, laid out as the patched vLLM does it."""
 
-import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from manifold.codecs import safetensors, sigcap
 from manifold.engines.local.taps import Recording, Tap
 from manifold.engines.protocol import ModelCard
-from manifold.schemas.tensors import as_array
 
 
 def summarize(logits: Tensor) -> Tensor:
@@ -29,17 +27,18 @@ def encode(
     """`summaries` has a row for each sampled position."""
     index = [(position, layer) for position in recording.positions for layer in tap.layers]
     content = {
-        "residual": as_array(recording.rows.flatten(0, 1)),
-        "residual.index": np.array(index, np.float32),
+        "residual": recording.rows.flatten(0, 1),
+        "residual.index": torch.tensor(index, dtype=torch.float32),
     }
     sampled = list(range(len(summaries)))
     if tap.policy in ("first", "last"):
         sampled = [position for position in recording.positions if position >= 0]
     if sampled:
-        content["logit"] = as_array(summaries[sampled])
-        content["logit.index"] = np.array(sampled, np.float32)[:, None]
+        content["logit"] = summaries[sampled]
+        content["logit.index"] = torch.tensor(sampled, dtype=torch.float32)[:, None]
+    dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in content.values()}
     metadata = {
-        "format": sigcap.FORMAT,
+        "format": "sigcap-v1",
         "engine": card.engine,
         "tier": "residual_raw",
         "token_reduce": tap.policy,
@@ -50,10 +49,10 @@ def encode(
         "session": "",
         "request_id": request_id,
         "num_captured_positions": str(recording.seen),
-        "dtypes": ",".join(sorted({tensor.dtype.name for tensor in content.values()})),
+        "dtypes": ",".join(sorted(dtypes)),
         "truncated": "false",
         "created_at": f"{created_at:.3f}",
     }
     if -1 in tap.layers:
         metadata["manifold.layer"] = "-1"  # Without it, -1 means an unknown layer.
-    return safetensors.encode(content, metadata)
+    return safetensors.torch.save(content, metadata)

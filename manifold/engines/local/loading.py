@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub.errors import HFValidationError
-from transformers.utils import logging
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from manifold.engines.local import adapters, extras
 from manifold.engines.local.decoder import Decoder
@@ -93,13 +93,14 @@ def _network(source: str, device: torch.device | None, dtype: torch.dtype | None
     # Most CPUs emulate 16-bit products, several times slower than they do float32.
     default_dtype = torch.float32 if device.type == "cpu" else "auto"
     with _explained("model", source):
-        if transformers.utils.find_adapter_config_file(source):
+        if find_adapter_config_file(source):
             raise InvalidInput(
                 f"{source} is an adapter. Give its base model, and this as the adapter."
             )
-        network, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             source, dtype=dtype or default_dtype, trust_remote_code=False, output_loading_info=True
         )
+        network, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InvalidInput(
                 f"{source} lacks {checks.counted(len(missing), 'weight')}, such as {missing[0]}, "
@@ -151,6 +152,7 @@ def _quiet() -> Iterator[None]:
     if sys.stderr.isatty():
         yield
         return
+    logging: Any = transformers.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

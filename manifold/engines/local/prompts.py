@@ -7,7 +7,10 @@ from manifold.schemas import checks, limits
 from manifold.schemas.errors import InvalidInput
 
 _PLAIN_CHAT_STOP = "\nUser:"
-_PLACEHOLDER = "_"
+# The blocks up to a prefix's layer still read the placeholders. In a small trial on SmolLM2 and
+# distilgpt2, newlines there kept the next token closest to what the prefix's own text gives;
+# on SmolLM2, EOS was the worst.
+_PLACEHOLDER = "\n"
 
 
 def encode(prompt: object, tokenizer: Any) -> tuple[list[int], tuple[str, ...]]:

@@ -22,8 +22,11 @@ class Cells:
 
     def __init__(self, pairs: Sequence[tuple[int, int]], device: torch.device) -> None:
         self.rows = [row for row, _ in pairs]
-        self._index = torch.tensor(pairs, device=device).T.contiguous()
+        self._index = torch.tensor(list(zip(*pairs, strict=True)), device=device).unbind()
+        self._device = device
 
     def index(self, residuals: Tensor) -> tuple[Tensor, ...]:
+        if residuals.device == self._device:
+            return self._index
         # A large model's layers can lie on several devices.
-        return self._index.to(residuals.device).unbind()
+        return tuple(part.to(residuals.device) for part in self._index)
