@@ -17,8 +17,10 @@ PARTS = {
     "startup": "serving",
     "locomo": "text",
     "capture": "capture",
+    "gateway": "gateway",
     "million": "growth",
 }
+WITHOUT_ACTIVATIONS = {"startup", "locomo", "capture", "gateway"}
 
 
 def run(part: str) -> None:
@@ -29,7 +31,9 @@ def run(part: str) -> None:
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - PARTS.keys():
         sys.exit(f"No part is called {unknown.pop()}. The parts are: {', '.join(PARTS)}.")
-    data.activations()
+    data.FOLDER.mkdir(exist_ok=True)
+    if set(sys.argv[1:] or PARTS) - WITHOUT_ACTIVATIONS:
+        data.activations()
     print(HEADER, flush=True)
     for name in sys.argv[1:] or PARTS:
         # A process for each part, so that none inherits another's memory or threads.

@@ -23,14 +23,19 @@ from manifold.schemas.errors import (
     TooLarge,
     Unauthorized,
     Unavailable,
+    Unverified,
 )
 
 if TYPE_CHECKING:
     from manifold.api.client import RemoteStore, connect
     from manifold.codecs import u24
+    from manifold.engines.local import TorchEngine
+    from manifold.engines.vllm.engine import VllmEngine
     from manifold.propositions.extractor import extract_propositions
+    from manifold.schemas.exchanges import Run
     from manifold.schemas.ingest import IngestReport
     from manifold.schemas.lineage import Edge, Walk
+    from manifold.schemas.mounts import Mount, Receipt
     from manifold.schemas.propositions import Proposition
     from manifold.schemas.recall import MountPlan, Offer, TextHit
     from manifold.schemas.search import Comparison, Hit, Hits, Pair
@@ -53,20 +58,26 @@ __all__ = [
     "InvalidInput",
     "ManifoldError",
     "Model",
+    "Mount",
     "MountPlan",
     "NoAncestry",
     "NotFound",
     "Offer",
     "Pair",
     "Proposition",
+    "Receipt",
     "RemoteStore",
+    "Run",
     "State",
     "Store",
     "TextHit",
     "TooLarge",
+    "TorchEngine",
     "Turn",
     "Unauthorized",
     "Unavailable",
+    "Unverified",
+    "VllmEngine",
     "Walk",
     "connect",
     "extract_propositions",
@@ -77,9 +88,13 @@ __all__ = [
 # Imported on first use, so that `manifold --help` does not wait for numpy or a server.
 _HOMES = {
     "api.client": ("RemoteStore", "connect"),
+    "engines.local": ("TorchEngine",),
+    "engines.vllm.engine": ("VllmEngine",),
     "propositions.extractor": ("extract_propositions",),
+    "schemas.exchanges": ("Run",),
     "schemas.ingest": ("IngestReport",),
     "schemas.lineage": ("Edge", "Walk"),
+    "schemas.mounts": ("Mount", "Receipt"),
     "schemas.propositions": ("Proposition",),
     "schemas.recall": ("MountPlan", "Offer", "TextHit"),
     "schemas.search": ("Comparison", "Hit", "Hits", "Pair"),

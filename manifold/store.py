@@ -1,18 +1,22 @@
 """The one way in. It wires the parts together and holds no logic of its own."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
 from manifold.ingest import batch, edits, sources, transcripts
 from manifold.ingest.batch import Progress
-from manifold.ingest.sources import Paths
+from manifold.ingest.sources import Paths, Source
 from manifold.lineage.lineage import Lineage
+from manifold.runs import receipts, recording
+from manifold.runs.calls import EngineCalls
 from manifold.schemas import limits, tensors
 from manifold.schemas.documents import StatePage, all_pages
+from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.mounts import MountReport, Receipt, ReportFields, require_verified
 from manifold.schemas.propositions import StoredProposition
 from manifold.schemas.recall import (
     Kinds,
@@ -39,7 +43,7 @@ def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
     return Store(Storage(Path(path).expanduser().resolve(), create=create))
 
 
-class Store:
+class Store(EngineCalls):
     """A folder of States. Any number of threads and processes may use one at once.
 
     A call that returns has put its change on disk. Get one with `manifold.open`.
@@ -273,6 +277,19 @@ class Store:
         """
         question = validated(RecallQuestion, text=text, model=model, within=within, k=k, **options)
         return self._language.recall.offers(question)
+
+    def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
+        """The newest receipts, in order: all, or those of a source, a child or a receipt's id."""
+        return receipts.find(self._storage, ref, limit)
+
+    def report_mount(self, source: Ref, **fields: Unpack[ReportFields]) -> Receipt:
+        """Record a mount that an engine made by itself. Raises Unverified, after recording it."""
+        receipt = receipts.judge(self._storage, validated(MountReport, source=source, **fields))
+        require_verified([receipt])
+        return receipt
+
+    def _record(self, what: Recording, deposits: Sequence[Source]) -> Recorded:
+        return recording.record(self._storage, what, deposits)
 
     def turns(self, conversation: str) -> list[Turn]:
         """A conversation's turns, in order."""

@@ -29,7 +29,7 @@ def own_home(tmp_path_factory, monkeypatch):
     """No test may find, or make, the store of whoever runs it."""
     monkeypatch.setattr("platformdirs.user_data_path", lambda *_, **__: home / "manifold")
     home = tmp_path_factory.mktemp("home")
-    for name in ("MANIFOLD_STORE", "MANIFOLD_API_KEY", "MANIFOLD_READ_KEY"):
+    for name in ("MANIFOLD_STORE", "MANIFOLD_API_KEY", "MANIFOLD_READ_KEY", "MANIFOLD_ENGINE_KEY"):
         monkeypatch.delenv(name, raising=False)
     return home
 

@@ -108,12 +108,15 @@ def requests(states):
     return [state.request_id.removesuffix("-0123abcd") for state in states]
 
 
-@contextmanager
 def serving(store, keys=None):
+    return serving_app(server.create_app(store, keys or Keys()))
+
+
+@contextmanager
+def serving_app(app):
     """A real server on a free loopback port. Yields its URL."""
-    keys = keys or Keys()
-    with server.listen("127.0.0.1", 0, keys) as listener:
-        service = server.server_for(server.create_app(store, keys))
+    with server.listen("127.0.0.1", 0, Keys()) as listener:
+        service = server.server_for(app)
         thread = threading.Thread(target=service.run, args=([listener],))
         thread.start()
         try:

@@ -200,5 +200,6 @@ def test_float16_overflow_is_refused_and_never_clipped():
     large = np.full((1, WIDTH), 60_000.0)
     with pytest.raises(InvalidInput, match=r"reaches 120000, and torch\.float16 ends at 65504"):
         logits_of(engine, Write(large, 1, alpha=2))
-    with pytest.raises(InvalidInput, match="logits at position 0 are not finite"):
-        logits_of(engine, Write(large, 1), Write(large, 1))
+    [failed] = engine.run(Job(["Hello"], writes=[Write(large, 1), Write(large, 1)]))
+    assert "logits at position 0 are not finite" in str(failed.failure)
+    assert [(count.applied, bool(count.doubt)) for count in failed.counts] == [(1, True)] * 2

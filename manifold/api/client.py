@@ -1,7 +1,7 @@
 """`manifold.connect`: a store's calls, over HTTP. A test holds its signatures to Store's."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, Unpack
 
 from manifold.api import bodies
@@ -10,9 +10,13 @@ from manifold.api.transport import Transport, state_path
 from manifold.codecs import safetensors
 from manifold.ingest import batch, sources, uploads
 from manifold.ingest.batch import Progress
-from manifold.ingest.sources import Paths
+from manifold.ingest.sources import Paths, Source
+from manifold.runs import recording
+from manifold.runs.calls import EngineCalls
 from manifold.schemas import checks, documents, limits, tensors
+from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.mounts import MountReport, Receipt, ReportFields
 from manifold.schemas.propositions import StoredProposition
 from manifold.schemas.recall import (
     Kinds,
@@ -36,7 +40,7 @@ def connect(
     return RemoteStore(Transport(url, api_key, timeout))
 
 
-class RemoteStore:
+class RemoteStore(EngineCalls):
     """The calls, results and errors of `Store`, which documents them. `ingest` uploads."""
 
     def __init__(self, transport: Transport) -> None:
@@ -74,7 +78,12 @@ class RemoteStore:
     ) -> IngestReport:
         options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
         report = IngestReport()
-        for archive in uploads.pack(batch.read_paths(paths, report, progress), report):
+        return self._upload(batch.read_paths(paths, report, progress), options, report)
+
+    def _upload(
+        self, files: Iterable[Source], options: IngestOptions, report: IngestReport
+    ) -> IngestReport:
+        for archive in uploads.pack(files, report):
             report.extend(self._call(IngestReport, "POST", "/v1/ingest", options, archive))
         return report
 
@@ -245,6 +254,20 @@ class RemoteStore:
     ) -> list[Offer]:
         question = validated(RecallQuestion, text=text, model=model, within=within, k=k, **options)
         return self._call(documents.OfferList, "POST", "/v1/recall", send=question).offers
+
+    def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
+        query = {"ref": None if ref is None else ref_text(ref), "limit": limit}
+        return self._call(documents.ReceiptList, "GET", "/v1/receipts", query).receipts
+
+    def report_mount(self, source: Ref, **fields: Unpack[ReportFields]) -> Receipt:
+        report = validated(MountReport, source=source, **fields)
+        return self._call(Receipt, "POST", "/v1/receipts", send=report)
+
+    def _record(self, what: Recording, deposits: Sequence[Source]) -> Recorded:
+        report = self._upload(deposits, IngestOptions(as_model=what.as_model), IngestReport())
+        recorded = self._call(Recorded, "POST", "/v1/exchanges", send=what)
+        recording.require_taken(report)
+        return recorded
 
     def turns(self, conversation: str) -> list[Turn]:
         return self._call(documents.TurnList, "GET", "/v1/turns", _named(conversation)).turns

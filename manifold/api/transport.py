@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from manifold.codecs import sigcap
 from manifold.schemas import checks, identity, limits
 from manifold.schemas.documents import Failure
-from manifold.schemas.errors import Damaged, InvalidInput, TooLarge, Unavailable, error_class
+from manifold.schemas.errors import Damaged, TooLarge, Unavailable, error_class
 from manifold.schemas.states import Payload, Ref, State, ref_text
 
 Document = TypeVar("Document", bound=BaseModel)
@@ -25,12 +25,8 @@ def state_path(ref: Ref, suffix: str = "") -> str:
 
 class Transport:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise InvalidInput(f"{checks.quoted(url)} is not a URL. Try http://127.0.0.1:8750.")
-        if api_key and not (api_key.isascii() and api_key.isprintable()):
-            raise InvalidInput("The key holds a line break or a non-ASCII character. Check it.")
-        self.url = url.rstrip("/")
-        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self.url = checks.url(url, "http://127.0.0.1:8750")
+        self._headers = checks.bearer(api_key)
         self._timeout = urllib3.Timeout(connect=10, read=timeout)
         self._pool: urllib3.HTTPConnectionPool | None = None
         self._prefix = urlsplit(self.url).path

@@ -15,11 +15,13 @@ from manifold.cli import (
     demo,
     engine,
     eval,
+    gateway,
     ingest,
     lineage,
     models,
     propositions,
     recall,
+    runs,
     search,
     serve,
     states,
@@ -34,7 +36,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for part in (demo, ingest, states, search, recall, lineage, eval, serve):
+for part in (demo, ingest, states, search, recall, lineage, runs, eval, serve, gateway):
     app.add_typer(part.app)
 app.add_typer(engine.app, name="engine")
 app.add_typer(models.app, name="model")

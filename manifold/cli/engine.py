@@ -1,14 +1,14 @@
 """`manifold engine`."""
 
-import contextlib
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import manifold
+from manifold.cli import engine_options as options
 from manifold.cli import terminal
-from manifold.cli.serve import Port
+from manifold.cli.serve import Host, Port, listening
 from manifold.cli.session import Session, command
 
 app = typer.Typer(help="Run a model that captures and mounts States.", no_args_is_help=True)
@@ -23,13 +23,11 @@ def serve(
         list[Path] | None,
         typer.Option(metavar="FOLDER", help="Another folder that mounts may read. Repeatable."),
     ] = None,
-    host: Annotated[
-        str, typer.Option(help="Anything but loopback needs $MANIFOLD_API_KEY.")
-    ] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Port = 9000,
-    adapter: Annotated[str | None, typer.Option(help="A PEFT adapter's id or folder.")] = None,
-    device: Annotated[str | None, typer.Option(help="Such as cpu or cuda:0.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="Such as bfloat16 or float32.")] = None,
+    adapter: options.Adapter = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
     served_name: Annotated[
         str | None, typer.Option(help="What requests call the model. Default: MODEL.")
     ] = None,
@@ -41,27 +39,37 @@ def serve(
     ] = "last",
 ) -> None:
     """Serve MODEL behind the patched vLLM's HTTP protocol."""
-    from manifold.api import server
-    from manifold.api.guards import Keys
-
-    keys = Keys(os.environ.get("MANIFOLD_API_KEY"), os.environ.get("MANIFOLD_READ_KEY"))
-    # Bound first, so that a port in use is found out before the wait for the model.
-    with server.listen(host, port, keys) as listener:
-        from manifold.api.engine import create_engine_app
-        from manifold.engines.local import TorchEngine
-
+    with listening(host, port) as listener:
         with terminal.explaining_delay(f"Loading {model}."):
-            engine = TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
-        served = create_engine_app(
+            engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
+
+        from manifold.api.engine import create_engine_app
+
+        service = create_engine_app(
             engine,
             captures,
-            keys,
+            listener.keys,
             served_name=served_name,
             layers=layers,
             tokens=tokens,
             sources=sources or (),
         )
-        url = server.url_of(listener)
-        terminal.show([f"Serving {served_name or model} at {url} (deposits go to {captures})."])
-        with contextlib.suppress(KeyboardInterrupt):
-            server.server_for(served).run([listener])
+        greeting = f"Serving {served_name or model} at {listener.url} (deposits go to {captures})."
+        listener.serve(service, [greeting])
+
+
+@command(app)
+def reset(
+    session: Session,
+    engine: options.Url,
+    captures: options.CapturesFolder,
+    exports: options.Exports = None,
+) -> None:
+    """Unmount whatever the patched vLLM has mounted, and empty its prefix cache."""
+    from manifold.schemas.documents import EngineReset
+
+    with options.remote(engine, captures, exports, None) as upstream:
+        warnings = upstream.reset()
+    session.show(EngineReset(warnings=warnings), [f"{upstream.url} has nothing mounted."])
+    for warning in warnings:
+        terminal.warn(warning)

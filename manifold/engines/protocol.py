@@ -12,6 +12,9 @@ from typing import Any, Literal, Protocol
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import CapturePolicy, MountMode, Placement, Span
 
+OWN_FOLDER = ".manifold"
+"""Inside a capture folder: the lock, and States on their way to the engine. Ingest passes it by."""
+
 Chat = Sequence[Mapping[str, Any]]
 """OpenAI-style messages, each with a `role` and a `content`."""
 Prompt = str | Chat
@@ -87,6 +90,7 @@ class Completion:
     """How many positions were sampled at, which is what a mount on `all` must count."""
     deposit: bytes | None = None
     """A sigcap file."""
+    deposit_name: str = ""
     counts: list[Count] = field(default_factory=list)
     """One for each of the job's writes."""
     logits: Array | None = None
@@ -106,6 +110,8 @@ class ModelCard:
     blocks: int | None = None
     architecture: str | None = None
     tokenizer: str | None = None
+    is_unnamed_adapter: bool = False
+    """Its deposits name only the model under the adapter, so a store must file them itself."""
 
 
 class Engine(Protocol):

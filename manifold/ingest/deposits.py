@@ -29,7 +29,8 @@ def decode(source: Source, options: IngestOptions) -> Decoded:
     model = deposit.model or options.model or options.as_model
     if model is None:
         raise InvalidInput("It does not say which model it is from. Give --model.")
-    drafts = sigcap.drafts(deposit, model=model, layer=options.layer, source=source.file_name)
+    name = source.file_name or None  # An engine in this process writes no file.
+    drafts = sigcap.drafts(deposit, model=model, layer=options.layer, source=name)
     return Decoded(source.path, drafts, deposit.model is not None)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from manifold.codecs import aliases, safetensors, sigcap, text, transcript
+from manifold.engines.protocol import OWN_FOLDER
 from manifold.schemas import limits
 from manifold.schemas.errors import InvalidInput, ManifoldError, NotFound, TooLarge
 from manifold.schemas.ingest import IngestReport, Notice
@@ -86,7 +87,7 @@ def _walk(top: str, walked: set[tuple[int, int]], report: IngestReport) -> Itera
             folders.clear()
             continue
         walked.add((status.st_dev, status.st_ino))
-        folders.sort()
+        folders[:] = sorted(set(folders) - {OWN_FOLDER})
         prefix = folder.rstrip(os.sep) + os.sep
         yield from (prefix + file for file in sorted(files))
 

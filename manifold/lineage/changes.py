@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from manifold.lineage import ancestry, links, turn_edges
+from manifold.lineage import ancestry, links, mount_edges, turn_edges
+from manifold.schemas import names
 from manifold.schemas.states import Draft
 from manifold.storage import Storage
 
@@ -15,7 +16,10 @@ def arrived(storage: Storage, drafts: Sequence[Draft], revived: Collection[str])
         if edge.gap in (None, "model"):
             links.record(storage, edge)  # Only now can its two models be compared.
     ancestry.refresh(storage, [*revived, *(edge.child for edge in edges)])
-    turn_edges.relink_around(storage, filter(None, (draft.request_id for draft in drafts)))
+    requests = {draft.request_id for draft in drafts if draft.request_id}
+    spellings = {spelling for request in requests for spelling in names.spellings(request)}
+    mount_edges.relink(storage, spellings)
+    turn_edges.relink_around(storage, spellings)
     turn_edges.resolve_branches(storage)
 
 

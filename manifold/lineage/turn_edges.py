@@ -4,7 +4,7 @@ A State's turn edges are worked out afresh from the transcript whenever either s
 the order in which deposits and transcripts arrive makes no difference.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 
 from manifold.lineage import ancestry, links
@@ -15,11 +15,9 @@ from manifold.storage.catalog.edges import EdgeRow
 from manifold.storage.catalog.turns import Capture
 
 
-def relink_around(storage: Storage, request_ids: Iterable[str]) -> None:
+def relink_around(storage: Storage, requests: Collection[str]) -> None:
     """These requests have new States: relink their replies, and the replies that follow."""
-    requests = set(request_ids)
-    named = storage.turns.replies_naming(requests | {names.completion_id(r) for r in requests})
-    own = [turn for turn, _ in named]
+    own = [turn for turn, _ in storage.turns.replies_naming(requests)]
     later = storage.turns.following(own) + storage.turns.replies_branching_from(requests)
     relink_replies(storage, own + later)
 
@@ -68,7 +66,7 @@ class _Linker:
 
     def relink(self, child: Capture) -> None:
         edges = self._storage.edges
-        spellings = {child.request_id, names.completion_id(child.request_id)}
+        spellings = names.spellings(child.request_id)
         replies = dict.fromkeys(
             turn
             for turn, request in self._turns.replies_naming(spellings)
@@ -77,7 +75,8 @@ class _Linker:
         self._turns.bind(child, list(replies))
 
         recorded = [pair for reply in replies for pair in self._parents(reply, child)]
-        edges.mark_root(child.id, "turn", is_root=bool(replies) and not recorded)
+        is_first = bool(replies) and not recorded
+        edges.mark_root(child.id, "turn", is_root=is_first and self._is_clean(replies, spellings))
         cut = {parent for _, parent in edges.cuts([child.id])}
         wanted = {
             edge.parent: edge for said, edge in recorded if cut.isdisjoint((said, edge.parent))
@@ -92,6 +91,13 @@ class _Linker:
                 edges.put(edge)
             else:
                 links.record(self._storage, edge)
+
+    def _is_clean(self, replies: Iterable[int], spellings: set[str]) -> bool:
+        """A request is no root if a mount, or a history that nobody can place, may be in it."""
+        storage = self._storage
+        return not (
+            storage.receipts.mounts_on(spellings) or storage.exchanges.any_rootless(replies)
+        )
 
     def _request_ids(self, request: str, model: int) -> set[str]:
         """More than one means that a completion id is ambiguous, as it is with `n` above 1."""

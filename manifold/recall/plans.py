@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from manifold.lineage.ancestry import COMPLETE
+from manifold.schemas.mounts import last_block_warning
 from manifold.schemas.recall import Applications, Evidence, MountPlan, Offer, RecallQuestion, Scores
 from manifold.schemas.states import State
 
@@ -68,10 +69,7 @@ def _doubts(scores: Scores) -> Iterator[str]:
 
 def _warnings(state: State, question: RecallQuestion, blocks: int | None) -> Iterator[str]:
     if blocks is not None and state.layer == blocks - 1:
-        yield (
-            f"Layer {state.layer} is the last block. A write after it reaches no KV cache, so it "
-            "can change only that step's token."
-        )
+        yield last_block_warning(state.layer)
     if state.ancestry not in COMPLETE:
         yield f"Its ancestry is {state.ancestry}: {_SHORTFALLS[state.ancestry]}."
     if state.rows > 1:

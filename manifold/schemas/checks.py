@@ -5,6 +5,7 @@ import operator
 import re
 from datetime import UTC, datetime
 from typing import Any, cast, get_args
+from urllib.parse import urlsplit
 
 from manifold.schemas import limits
 from manifold.schemas.errors import InvalidInput, TooLarge
@@ -99,3 +100,23 @@ def _seconds(value: When) -> float:
     if isinstance(value, datetime):
         return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
     return float(value)
+
+
+def url(value: object, example: str) -> str:
+    """An HTTP address, without its closing slash."""
+    address = text(value, "The URL").strip()
+    try:
+        parts = urlsplit(address)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not address.isprintable():
+        raise InvalidInput(f"{quoted(address)} is not a URL. Try {example}.")
+    return address.rstrip("/")
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    """The header that carries a key, if there is one."""
+    if key and not (key.isascii() and key.isprintable()):
+        raise InvalidInput("The key holds a line break or a non-ASCII character. Check it.")
+    return {"Authorization": f"Bearer {key.strip()}"} if key else {}

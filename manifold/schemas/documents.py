@@ -5,7 +5,9 @@ from collections.abc import Callable
 from pydantic import Field
 
 from manifold.schemas.errors import ManifoldError
+from manifold.schemas.exchanges import Run
 from manifold.schemas.lineage import Edge
+from manifold.schemas.mounts import Receipt
 from manifold.schemas.propositions import StoredProposition
 from manifold.schemas.recall import Offer, TextHit
 from manifold.schemas.records import Record
@@ -73,6 +75,14 @@ class OfferList(Record):
     offers: list[Offer]
 
 
+class ReceiptList(Record):
+    receipts: list[Receipt]
+
+
+class RunList(Record):
+    runs: list[Run]
+
+
 class EdgeList(Record):
     edges: list[Edge]
 
@@ -104,3 +114,7 @@ def all_pages(fetch: Callable[[str | None], StatePage]) -> list[State]:
         page = fetch(page.next)
         states += page.states
     return states
+
+
+class EngineReset(Record):
+    warnings: list[str]

@@ -7,6 +7,7 @@ ManifoldError
 ├── Conflict          it clashes with what is stored, or fits several things
 ├── Incompatible      it mixes spaces, widths or format versions
 ├── NoAncestry        the answer needs lineage that was never recorded
+├── Unverified        the engine's counter does not prove a mount
 ├── Damaged           the store's files are missing or fail their checksums
 ├── Unauthorized      the server wants a key
 ├── Forbidden         the server will not do that for this caller
@@ -68,6 +69,13 @@ class NoAncestry(ManifoldError):
     """The answer needs lineage that was never recorded, or that has a gap."""
 
     code = "no_ancestry"
+    status = 409
+
+
+class Unverified(ManifoldError):
+    """The engine's counter does not prove a mount. `candidates` has the receipts' ids."""
+
+    code = "unverified"
     status = 409
 
 

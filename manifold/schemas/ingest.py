@@ -8,6 +8,7 @@ from manifold.schemas import checks, names
 from manifold.schemas.records import Record, validated
 
 ModelString = Annotated[str, AfterValidator(names.model_string)]
+Label = Annotated[str, AfterValidator(lambda text: checks.label(text, "A label"))]
 Layer = Annotated[int, AfterValidator(checks.layer_number)]
 
 

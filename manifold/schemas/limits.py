@@ -12,6 +12,8 @@ NEIGHBORS = 10_000
 MUTUAL = 100_000
 """The pool's size times k, in a search for mutual neighbours."""
 QUERIES = 10_000
+PROMPTS = 1_024
+"""Requests under one receipt, and exchanges in one recording."""
 PAGE = 10_000
 FILE_BYTES = 2 * 2**30
 BODY_BYTES = 256 * 2**20

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 from manifold.schemas import checks, limits
 from manifold.schemas.errors import InvalidInput
@@ -65,6 +66,17 @@ def completion_id(request_id: str) -> str:
     """The id that the client saw, without what vLLM adds to it for the deposit."""
     bare = _CHOICE_PREFIX.sub("", _ENGINE_SUFFIX.sub("", request_id))
     return _PROMPT_NUMBER.sub(r"\1", bare) if bare.startswith("cmpl-") else bare
+
+
+def spellings(request_id: str) -> set[str]:
+    """What a caller may know a request by: its id, that without the suffix, its completion id."""
+    return {request_id, _ENGINE_SUFFIX.sub("", request_id), completion_id(request_id)}
+
+
+def requests_meant(spelling: str, request_ids: Iterable[str]) -> set[str]:
+    """The request with this very id; failing that, all that can be spelt so."""
+    known = set(request_ids)
+    return {spelling} if spelling in known else {r for r in known if spelling in spellings(r)}
 
 
 def model_string(value: object) -> str:

@@ -14,6 +14,7 @@ CATALOG = "catalog.sqlite"
 TABLES = "tables"
 TENSORS = "tensors"
 CACHE = "cache"
+SPOOL = "spool"
 WRITE_LOCK = "write.lock"
 
 _LOCK_PATIENCE = 600

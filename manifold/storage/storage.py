@@ -24,8 +24,10 @@ from manifold.schemas.tensors import Array
 from manifold.storage import layout, threads, vector_index
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.edges import Edges
+from manifold.storage.catalog.exchanges import Exchanges
 from manifold.storage.catalog.members import Member, Members, Scope
 from manifold.storage.catalog.models import ModelRow, Models
+from manifold.storage.catalog.receipts import Receipts
 from manifold.storage.catalog.states import Entry, Place, States
 from manifold.storage.catalog.texts import Texts
 from manifold.storage.catalog.turns import Turns
@@ -61,6 +63,8 @@ class Storage:
         self.turns = Turns(self._db)
         self.texts = Texts(self._db)
         self.aliases = Aliases(self._db)
+        self.exchanges = Exchanges(self._db)
+        self.receipts = Receipts(self._db)
 
     def close(self) -> None:
         self._db.close()

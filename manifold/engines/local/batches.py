@@ -14,7 +14,7 @@ from manifold.engines.local.sampling import Sampler
 from manifold.engines.local.steps import Step
 from manifold.engines.local.taps import Recorder
 from manifold.engines.local.writes import Writer
-from manifold.engines.protocol import Completion
+from manifold.engines.protocol import Completion, Count
 from manifold.schemas.errors import InvalidInput, TooLarge
 
 
@@ -49,6 +49,17 @@ class Batch:
     @property
     def running(self) -> list[int]:
         return [row for row, reply in enumerate(self._replies) if reply.finish_reason is None]
+
+    def run(self) -> list[Completion]:
+        """Under a mount a failure is handed back and not raised, so that it gets its receipt."""
+        try:
+            while self.running:
+                self.advance()
+        except InvalidInput as error:
+            if not self._plan.mounts:
+                raise
+            return [self._failed(row, error) for row in range(len(self._requests))]
+        return self.completions()
 
     @torch.inference_mode()
     def advance(self) -> None:
@@ -136,6 +147,11 @@ class Batch:
                 f"{self._mask.shape[1]:,} tokens. Lower batch_size, or shorten the prompts."
             ) from error
         return logits
+
+    def _failed(self, row: int, error: InvalidInput) -> Completion:
+        doubt = f"The request failed. {error}"
+        counts = [Count(count.applied, doubt) for count in self._writer.counts(row)]
+        return Completion(None, counts=counts, failure=error)
 
     def _completion(self, row: int) -> Completion:
         request, reply = self._requests[row], self._replies[row]

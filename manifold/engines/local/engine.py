@@ -60,13 +60,12 @@ class TorchEngine:
         plan = self._plan(job)
         # Prompts of like length share a batch, which then holds little padding.
         queue = sorted(plan.requests, key=lambda request: -len(request.input_ids))
-        finished: dict[str | None, Completion] = {}
+        finished: dict[str, Completion] = {}
         with self._decoder.lock:
             for start in range(0, len(queue), self._batch_size):
-                batch = self._batch(plan, queue[start : start + self._batch_size])
-                while batch.running:
-                    batch.advance()
-                finished.update({each.request_id: each for each in batch.completions()})
+                requests = queue[start : start + self._batch_size]
+                completions = self._batch(plan, requests).run()
+                finished.update(zip((each.id for each in requests), completions, strict=True))
         return [finished[request.id] for request in plan.requests]
 
     def stream(

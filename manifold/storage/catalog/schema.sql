@@ -148,7 +148,44 @@ CREATE TABLE bindings (
 ) WITHOUT ROWID;
 CREATE INDEX bindings_by_turn ON bindings (turn, space);
 
--- Entries of the engine's alias file. Each is applied once, when its deposit is there.
+-- A request that Manifold saw for itself, and the reply turn that it became.
+CREATE TABLE exchanges (
+    id        TEXT PRIMARY KEY,
+    turn      INTEGER NOT NULL,
+    model     TEXT NOT NULL,
+    label     TEXT,              -- the conversation that the caller named
+    reply_key TEXT,              -- shared by the passes of one reply
+    opening   TEXT NOT NULL,     -- the digest of the messages that its reply's first pass had
+    rootless  INTEGER NOT NULL   -- something unrecorded came before it, so it is no root
+) WITHOUT ROWID;
+CREATE INDEX exchanges_by_turn ON exchanges (turn);
+CREATE INDEX exchanges_by_reply_key ON exchanges (reply_key) WHERE reply_key IS NOT NULL;
+
+-- The digests of the histories by which a later request can repeat a reply.
+CREATE TABLE histories (
+    digest TEXT NOT NULL,
+    turn   INTEGER NOT NULL,
+    UNIQUE (digest, turn) ON CONFLICT IGNORE
+);
+CREATE INDEX histories_by_turn ON histories (turn);
+
+CREATE TABLE receipts (
+    key      INTEGER PRIMARY KEY AUTOINCREMENT,
+    id       TEXT NOT NULL UNIQUE,
+    source   TEXT NOT NULL,
+    verified INTEGER NOT NULL,
+    document TEXT NOT NULL  -- JSON: the receipt, without its children
+);
+CREATE INDEX receipts_by_source ON receipts (source);
+
+CREATE TABLE receipt_requests (
+    request TEXT NOT NULL,  -- a request id or a completion id
+    receipt INTEGER NOT NULL,
+    PRIMARY KEY (request, receipt)
+) WITHOUT ROWID;
+
+-- Entries of the engine's alias file, and names that an exchange asked for.
+-- Each is applied once, when its deposit is there.
 CREATE TABLE aliases (
     name_key TEXT NOT NULL,
     deposit  TEXT NOT NULL,

@@ -107,8 +107,8 @@ class States:
         found = self._select(
             "s.completion_id IN (?, ?) ORDER BY s.seq", request, names.completion_id(request)
         )
-        exact = [state for state in found if state.request_id == request]
-        return exact or [s for s in found if names.completion_id(s.request_id or "") == request]
+        meant = names.requests_meant(request, (state.request_id or "" for state in found))
+        return [state for state in found if state.request_id in meant]
 
     def by_odd_source(self, file_name: str) -> list[State]:
         """The States of a file whose name does not hold their request id."""

@@ -73,6 +73,10 @@ class Turns:
         rows = self._db.all(sql, conversation, position) if 0 <= position < 2**62 else []
         return TurnRow(*rows[0]) if rows else None
 
+    def leading_to(self, reply: int) -> list[TurnRow]:
+        """A reply and its prompts."""
+        return [TurnRow(*row) for row in self._db.all("SELECT * FROM turns WHERE reply = ?", reply)]
+
     def by_keys(self, keys: Sequence[int]) -> list[TurnRow]:
         sql = "SELECT t.* FROM json_each(?) CROSS JOIN turns t WHERE t.key = value"
         return [TurnRow(*row) for row in self._db.all(sql, each(keys))]
@@ -98,10 +102,10 @@ class Turns:
         sql = "SELECT t.key FROM bindings b CROSS JOIN turns t ON t.reply = b.turn"
         return self._db.column(f"{sql} WHERE b.state IN {EACH}", each(states))
 
-    def put(self, conversation: str, position: int, turn: TurnDraft) -> None:
-        """Store a turn, or fill in what the stored one lacks."""
+    def put(self, conversation: str, position: int, turn: TurnDraft) -> int:
+        """Store a turn, or fill in what the stored one lacks. Returns its key."""
         fillable = ("id", "time", "parent", "tokenizer", "tokens")
-        key = self._db.value(
+        key: int = self._db.value(
             "INSERT INTO turns (conversation, position, speaker, text, "
             f"{', '.join(fillable)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
             f"{', '.join(f'{name} = coalesce({name}, excluded.{name})' for name in fillable)} "
@@ -115,9 +119,22 @@ class Turns:
         )
         if turn.parent is not None:
             self._db.run("INSERT OR IGNORE INTO branches (turn) VALUES (?)", key)
+        return key
+
+    def hand_over(self, old: int, new: int) -> None:
+        """Make a later pass the reply, so that the earlier one is among what led to it."""
+        passes = self.requests(old) + self.requests(new)
+        self._db.run("DELETE FROM turn_requests WHERE turn IN (?, ?)", old, new)
+        self._db.run_many(
+            "INSERT INTO turn_requests VALUES (?, ?, ?)", [(new, *row) for row in enumerate(passes)]
+        )
+        self.set_order(new, new, self.previous(old))
+        self._db.run("UPDATE turns SET reply = ?, previous = NULL WHERE reply = ?", new, old)
+        for table in ("exchanges", "histories"):
+            self._db.run(f"UPDATE {table} SET turn = ? WHERE turn = ?", new, old)
 
     def delete(self, turns: Sequence[int]) -> None:
-        for table in ("turn_requests", "branches", "bindings"):
+        for table in ("turn_requests", "branches", "bindings", "exchanges", "histories"):
             self._db.run(f"DELETE FROM {table} WHERE turn IN {EACH}", each(turns))
         self._db.run(f"DELETE FROM turns WHERE key IN {EACH}", each(turns))
 
@@ -147,7 +164,7 @@ class Turns:
     def captures(self, request: str) -> list[Capture]:
         """The States of a request id; failing that, of every request under a completion id."""
         part = (
-            "SELECT id, space, model, request_id, {present}, completion_id FROM {table} "
+            "SELECT id, space, model, request_id, {present} FROM {table} "
             "CROSS JOIN spaces ON spaces.key = space WHERE completion_id IN (?, ?)"
         )
         keys = (request, names.completion_id(request))
@@ -157,8 +174,9 @@ class Turns:
             *keys,
             *keys,
         )
-        exact = [row for row in rows if row[3] == request]
-        return [Capture(*row[:5]) for row in exact or [row for row in rows if row[5] == request]]
+        captures = [Capture(*row) for row in rows]
+        meant = names.requests_meant(request, (capture.request_id for capture in captures))
+        return [capture for capture in captures if capture.request_id in meant]
 
     def branches(self, reply: int) -> list[Branch]:
         """The `parent` refs on a reply and on the prompts that lead to it."""

@@ -1,0 +1,106 @@
+"""One request's passage through the gateway, and the recording that it leaves."""
+
+import json
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from manifold.api.gateway.wishes import Wishes
+from manifold.codecs import chat
+from manifold.codecs.completions import Reply
+from manifold.engines.protocol import ModelCard
+from manifold.schemas.exchanges import Exchange, Message, Recording
+from manifold.schemas.mounts import MountReport
+
+_log = logging.getLogger("manifold")
+_TOKEN_FIELDS = ("token_ids", "prompt_token_ids")
+
+
+@dataclass
+class Passage:
+    request: dict[str, Any]
+    is_chat: bool
+    wishes: Wishes
+    card: ModelCard
+    name: str | None = None
+    tainted: bool = False
+    hides_tokens: bool = False
+    """The gateway asked for token ids, and the client did not."""
+    reply: Reply = field(default_factory=Reply)
+    report: MountReport | None = None
+    warnings: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.time)
+
+    def heard(self, content: bytes) -> bytes:
+        """Take note of a reply or of one chunk, and return what the client should get."""
+        try:
+            document = json.loads(content)
+            self.reply.absorb(document)
+        except (ValueError, RecursionError) as error:
+            _log.warning("Part of a reply is passed on unrecorded: %s", error)
+            return content
+        if not self.hides_tokens:
+            return content
+        for part in (document, *(document.get("choices") or ())):
+            for key in _TOKEN_FIELDS:
+                part.pop(key, None)
+        return json.dumps(document, separators=(",", ":")).encode()
+
+    def last_question(self) -> str:
+        messages = self._prompts()[0]
+        return next((m.text for m in reversed(messages) if m.speaker == "user"), "")
+
+    def requests(self) -> dict[int, str]:
+        """Each choice's request id."""
+        if not isinstance(self.reply.id, str):
+            return {}
+        shape = {"prompts": len(self._raw_prompts()), "n": self._choices_per_prompt()}
+        return {i: self.reply.request_id(i, **shape) for i in sorted(self.reply.choices)}
+
+    def recording(self) -> Recording:
+        exchanges: list[Exchange] = []
+        requests = self.requests()
+        prompts = self._prompts() if requests else []
+        for index, request_id in requests.items():
+            choice = self.reply.choices[index]
+            exchange = Exchange(
+                time=self.started,
+                model=self.card.model,
+                request_id=request_id,
+                messages=prompts[index // self._choices_per_prompt()],
+                reply=choice.text,
+                reasoning=choice.reasoning,
+                tokenizer=self.card.tokenizer,
+                prompt_token_ids=self.reply.prompt_token_ids or choice.prompt_token_ids,
+                token_ids=choice.token_ids,
+                conversation=self.wishes.conversation,
+                parent=self.wishes.parent,
+                name=None if exchanges else self.name,
+                reply_key=self.wishes.reply,
+                tainted=self.tainted,
+            )
+            exchanges.append(exchange)
+        return Recording(
+            exchanges=exchanges,
+            mounts=[self.report] if self.report else [],
+            as_model=self.card.model if self.card.is_unnamed_adapter else None,
+        )
+
+    def _choices_per_prompt(self) -> int:
+        n = self.request.get("n")
+        return n if isinstance(n, int) and n > 0 else 1
+
+    def _raw_prompts(self) -> list[Any]:
+        if self.is_chat:
+            return [self.request.get("messages")]
+        prompt = self.request.get("prompt")
+        is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt or ()) if is_many else [prompt]
+
+    def _prompts(self) -> list[list[Message]]:
+        if self.is_chat:
+            return [chat.messages(prompt) for prompt in self._raw_prompts()]
+        # A prompt of token ids has no text; its tokens are recorded all the same.
+        texts = [prompt if isinstance(prompt, str) else "" for prompt in self._raw_prompts()]
+        return [[Message(speaker="user", text=chat.storable(text))] for text in texts]

@@ -1,0 +1,235 @@
+"""`manifold capture`, `generate` and `receipts`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import manifold
+from manifold.cli import engine_options as engines
+from manifold.cli import terminal
+from manifold.cli.session import Session, command
+from manifold.schemas.checks import counted
+from manifold.schemas.words import CapturePolicy, MountMode, Span
+
+if TYPE_CHECKING:
+    from manifold.schemas.exchanges import Run
+    from manifold.schemas.mounts import Receipt
+
+app = typer.Typer()
+
+_NUMBERS = re.compile(r"\s*-?\d{1,10}\s*(,\s*-?\d{1,10}\s*)*")
+
+Layers = Annotated[
+    str | None,
+    typer.Option("--layers", "--layer", help="Such as 0,15,29, or all. Default: the last."),
+]
+
+
+@command(app)
+def capture(
+    session: Session,
+    texts: Annotated[list[str] | None, typer.Argument(help="Prompts to read.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Or a text file, a prompt a line.")] = None,
+    layers: Layers = None,
+    policy: Annotated[CapturePolicy, typer.Option(help="Which of its tokens.")] = "last",
+    name: Annotated[list[str] | None, typer.Option(help="One for each prompt.")] = None,
+    model: engines.ModelName = None,
+    adapter: engines.Adapter = None,
+    device: engines.Device = None,
+    dtype: engines.Dtype = None,
+    engine: engines.OptionalUrl = None,
+    captures: engines.OptionalCaptures = None,
+    exports: engines.Exports = None,
+) -> None:
+    """Have a model read prompts, and store their States."""
+    from manifold.schemas.documents import RunList
+
+    if bool(texts) == bool(file):
+        raise typer.BadParameter("Give either some TEXTS or --file.")
+    prompts, chosen = texts or _prompts_in(Path(file or "")), _layers(layers)
+    local = {"adapter": adapter, "device": device, "dtype": dtype}
+    runner = engines.either(model, local, engine, captures, exports)
+    with session.open(create=True) as store, terminal.progress("Capturing") as progress:
+        runs = store.capture(runner, prompts, chosen, policy, names=name or None, progress=progress)
+    lines = [f"{_states(run)}  {_excerpt(text)}" for run, text in zip(runs, prompts, strict=True)]
+    total = counted(sum(len(run.states) for run in runs), "State")
+    session.show(
+        RunList(runs=runs), [*lines, f"Captured {total} from {counted(len(runs), 'prompt')}."]
+    )
+    _warn_of(runs)
+
+
+@command(app)
+def generate(
+    session: Session,
+    prompt: Annotated[str, typer.Argument(help="Raw text, unless --chat or --conversation.")],
+    mount: Annotated[
+        list[str] | None, typer.Option(metavar="REF", help="A State to mount; repeat to stack.")
+    ] = None,
+    mode: Annotated[
+        MountMode | None, typer.Option(help="Default: add; for a prefix, replace.")
+    ] = None,
+    positions: Annotated[
+        str | None, typer.Option(help="first (the default), all, ordered, prefix, or 0,1,2.")
+    ] = None,
+    alpha: Annotated[float | None, typer.Option(help="Default: 0.5 to add, 1 to replace.")] = None,
+    at: Annotated[int | None, typer.Option(help="The layer to write. Default: its own.")] = None,
+    rows: Annotated[str | None, typer.Option(help="Of a trace, such as 3, 0,2 or -10:.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
+    conversation: Annotated[str | None, typer.Option(help="Begin or go on with this chat.")] = None,
+    parent: Annotated[
+        str | None, typer.Option(metavar="REF", help="Record it as a parent.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="For the deepest new State.")] = None,
+    layers: Layers = None,
+    policy: Annotated[CapturePolicy | None, typer.Option(help="Default: last.")] = None,
+    span: Annotated[Span, typer.Option(help="What to capture over.")] = "reply",
+    max_tokens: int = 64,
+    min_tokens: int = 0,
+    temperature: float = 0,
+    top_p: float = 1,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, typer.Option(help="Text that ends the reply.")] = None,
+    model: engines.ModelName = None,
+    adapter: engines.Adapter = None,
+    device: engines.Device = None,
+    dtype: engines.Dtype = None,
+    engine: engines.OptionalUrl = None,
+    captures: engines.OptionalCaptures = None,
+    exports: engines.Exports = None,
+    path_map: engines.PathMap = None,
+) -> None:
+    """Generate a reply, with States mounted or none, and record it."""
+    if not mount and (mode, positions, alpha, at, rows) != (None,) * 5:
+        raise typer.BadParameter("--mode, --positions, --alpha, --at and --rows need a --mount.")
+    placed: Any = _numbers(positions or "") or positions or "first"
+    settings: dict[str, Any] = {"layer": at, "mode": mode, "alpha": alpha, "rows": _rows(rows)}
+    chosen = _layers(layers)
+    # A mistyped ref should not wait for a model to load.
+    sources = [session.open().get(ref) for ref in mount or []]
+    local = {"adapter": adapter, "device": device, "dtype": dtype}
+    runner = engines.either(model, local, engine, captures, exports, path_map)
+    with session.open(create=True) as store:
+        run = store.generate(
+            runner,
+            [{"role": "user", "content": prompt}] if chat and not conversation else prompt,
+            [manifold.Mount(source, positions=placed, **settings) for source in sources],
+            conversation=conversation,
+            parent=parent,
+            name=name,
+            layers=chosen,
+            policy=policy,
+            span=span,
+            max_tokens=max_tokens,
+            min_tokens=min_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            stop=stop or (),
+        )
+    session.show(run, run.text.split("\n"))
+    if not session.as_json:  # Beside the reply, so that the reply alone can be piped.
+        for receipt in run.receipts:
+            terminal.warn(
+                f"Mounted {receipt.source[:8]}: {_verdict(receipt)}, receipt {receipt.id[:8]}."
+            )
+        terminal.warn(f"Captured {_states(run)}.")
+    _warn_of([run])
+
+
+@command(app)
+def receipts(
+    session: Session,
+    ref: Annotated[str | None, typer.Argument(help="A source, a child or a receipt's id.")] = None,
+    limit: Annotated[int, typer.Option(help="Only the newest so many.")] = 1000,
+) -> None:
+    """List mounts, and whether the engine's counter proved them."""
+    from manifold.schemas.documents import ReceiptList
+
+    found = session.open().receipts(ref, limit=limit)
+    session.show(ReceiptList(receipts=found), _receipt_lines(found))
+
+
+def _receipt_lines(found: list["Receipt"]) -> Iterator[str]:
+    header = ("receipt", "time (UTC)", "source", "layer", "mode", "positions", "alpha")
+    rows = [
+        (
+            *(r.id[:8], f"{r.time:%Y-%m-%d %H:%M:%S}", r.source[:8], r.layer, r.mode, r.positions),
+            *(
+                f"{r.alpha:g}",
+                _verdict(r),
+                " ".join(child[:8] for child in r.children[-3:]) or None,
+            ),
+        )
+        for r in found
+    ]
+    if rows:
+        yield from terminal.table([(*header, "verdict", "deepest children"), *rows], right=(3, 6))
+    for receipt in found:
+        for remark in filter(
+            None, [receipt.reason, *(receipt.warnings if len(found) == 1 else [])]
+        ):
+            yield f"{receipt.id[:8]}: {remark}"
+    yield f"{counted(len(found), 'receipt')}, {sum(r.verified for r in found):,} verified."
+
+
+def _verdict(receipt: "Receipt") -> str:
+    counts = " of ".join(
+        "?" if n is None else f"{n:,}" for n in (receipt.counted, receipt.expected)
+    )
+    verdict = "verified" if receipt.verified else "UNVERIFIED"
+    return f"{verdict} ({counts}{', reported' if receipt.reported else ''})"
+
+
+def _states(run: "Run") -> str:
+    if not run.states:
+        return "no State"
+    others = f" and {len(run.states) - 1:,} more" if len(run.states) > 1 else ""
+    return f"{run.states[-1]} at layer {run.states[-1].layer}{others}"
+
+
+def _excerpt(text: str) -> str:
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _warn_of(runs: list["Run"]) -> None:
+    told = [warning for run in runs for warning in run.warnings]
+    told += [warning for run in runs for each in run.receipts for warning in each.warnings]
+    for warning in dict.fromkeys(told):
+        terminal.warn(warning)
+
+
+def _prompts_in(file: Path) -> list[str]:
+    from manifold.codecs import text
+    from manifold.ingest import sources
+
+    try:
+        lines = re.split(r"\r\n|\r|\n", text.decode(sources.read_whole(file)))
+    except manifold.ManifoldError as error:
+        raise type(error)(f"{file}: {error}") from None
+    if prompts := [line.strip() for line in lines if line.strip()]:
+        return prompts
+    raise manifold.InvalidInput(f"{file} is empty. Write a prompt on each line.")
+
+
+def _numbers(text: str) -> list[int] | None:
+    return [int(number) for number in text.split(",")] if _NUMBERS.fullmatch(text) else None
+
+
+def _layers(text: str | None) -> Any:
+    if text in (None, "last", "all"):
+        return None if text == "last" else text
+    if (numbers := _numbers(str(text))) is None:
+        raise typer.BadParameter("--layers takes numbers such as 0,15,29, or all, or last.")
+    return numbers
+
+
+def _rows(text: str | None) -> list[int] | slice | None:
+    if text is not None and (ends := re.fullmatch(r"(-?\d{1,10})?:(-?\d{1,10})?", text)):
+        return slice(*(int(end) if end else None for end in ends.groups()))
+    if text is not None and _numbers(text) is None:
+        raise typer.BadParameter("--rows takes numbers such as 0,2, or a range such as -10:.")
+    return _numbers(text or "")

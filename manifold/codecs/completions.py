@@ -1,0 +1,77 @@
+"""An OpenAI-style reply, gathered from one document or from a stream's chunks."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from manifold.codecs import chat
+
+
+@dataclass(slots=True)
+class Choice:
+    pieces: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: dict[int, dict[str, Any]] = field(default_factory=dict)
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def text(self) -> str:
+        calls = [self.calls[index] for index in sorted(self.calls)]
+        return chat.text_of({"content": "".join(self.pieces), "tool_calls": calls})
+
+    @property
+    def reasoning(self) -> str | None:
+        return chat.storable("".join(self.thoughts)) or None
+
+    def absorb(self, choice: dict[str, Any]) -> None:
+        message = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
+        self.pieces.append(chat.text_of({"content": message.get("content")}))
+        self.thoughts.append(message.get("reasoning") or message.get("reasoning_content") or "")
+        for number, part in enumerate(message.get("tool_calls") or []):
+            self._absorb_call(part.get("index", number), part)
+        if choice.get("token_ids") is not None:
+            self.token_ids = self.token_ids or []
+            self.token_ids += choice["token_ids"]
+        self.prompt_token_ids = choice.get("prompt_token_ids") or self.prompt_token_ids
+        self.finish_reason = choice.get("finish_reason") or self.finish_reason
+
+    def _absorb_call(self, index: int, part: dict[str, Any]) -> None:
+        call = self.calls.setdefault(index, {"function": {"name": "", "arguments": ""}})
+        call["id"] = part.get("id") or call.get("id")
+        for key in ("name", "arguments"):
+            call["function"][key] += (part.get("function") or {}).get(key) or ""
+
+
+class Reply:
+    def __init__(self) -> None:
+        self.id: str | None = None
+        self.choices: defaultdict[int, Choice] = defaultdict(Choice)
+        self.prompt_token_ids: list[int] | None = None
+        self.completion_tokens: int | None = None
+
+    def absorb(self, document: Any) -> None:
+        """Raises ValueError if the document has some other shape."""
+        try:
+            self.id = self.id or document.get("id")
+            self.prompt_token_ids = document.get("prompt_token_ids") or self.prompt_token_ids
+            if usage := document.get("usage"):
+                self.completion_tokens = usage.get("completion_tokens")
+            for number, choice in enumerate(document.get("choices") or []):
+                self.choices[choice.get("index", number)].absorb(choice)
+        except (AttributeError, TypeError) as error:
+            raise ValueError(f"it is not an OpenAI-style reply: {error}") from None
+
+    def sampled(self) -> int | None:
+        """The number of tokens in all choices, if the reply tells."""
+        tokens = [choice.token_ids for choice in self.choices.values()]
+        if self.completion_tokens is None and tokens and None not in tokens:
+            return sum(len(each or ()) for each in tokens)
+        return self.completion_tokens
+
+    def request_id(self, index: int, *, prompts: int = 1, n: int = 1) -> str:
+        """How vLLM spells one choice's request, short of the suffix that only its deposit has."""
+        prompt, choice = divmod(index, n)
+        is_numbered = prompts * n > 1 and not str(self.id).startswith("chatcmpl-")
+        return f"{f'{choice}_' if n > 1 else ''}{self.id}{f'-{prompt}' if is_numbered else ''}"

@@ -1,0 +1,1 @@
+"""The patched vLLM, over its `/signals/*` routes and its capture folder."""

@@ -1,0 +1,66 @@
+"""From a mount that names a State to a write that an engine can make, and to its report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from manifold.engines.protocol import Count, ModelCard, Write
+from manifold.runs import receipts
+from manifold.runs.ledger import Ledger, name_of_model
+from manifold.schemas import limits
+from manifold.schemas.errors import Incompatible, InvalidInput
+from manifold.schemas.mounts import Mount, MountReport, Settings, last_block_warning
+from manifold.schemas.states import State
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    card: ModelCard
+    source: State
+    settings: Settings
+    write: Write
+
+    def report(
+        self, requests: Sequence[str], sampled: int | None, count: Count, warnings: Sequence[str]
+    ) -> MountReport:
+        """`sampled` and `count` are totals over the requests."""
+        expected = sampled
+        if (each := self.settings.applications(self.source, None)) is not None:
+            expected = each * len(requests)
+        return MountReport(
+            **dict(self.settings),
+            model=self.card.model,
+            engine=self.card.engine,
+            request_ids=list(requests),
+            expected=expected,
+            counted=count.applied,
+            doubt=count.doubt and count.doubt[: limits.LABEL_LENGTH],
+            warnings=[*self._warnings(), *warnings],
+        )
+
+    def _warnings(self) -> list[str]:
+        if self.settings.layer + 1 != self.card.blocks:
+            return []
+        return [last_block_warning(self.settings.layer)]
+
+
+def prepare(ledger: Ledger, card: ModelCard, mount: Mount) -> Prepared:
+    """Every refusal that needs no engine happens here, before anything is sent."""
+    source = ledger.get(mount.source)
+    if name_of_model(ledger, card.model) != source.model:
+        raise receipts.wrong_model(source, card.model)
+    if card.width not in (None, source.width):
+        raise Incompatible(
+            f"{source} is {source.width} wide, and the engine's {card.model} is {card.width} "
+            "wide. Check `manifold model list` for a wrong alias."
+        )
+    settings = mount.settle(source)
+    if card.blocks is not None and settings.layer >= card.blocks:
+        raise InvalidInput(
+            f"{card.model} has {card.blocks} blocks, so it has no layer {settings.layer}. Layers "
+            "count from 0."
+        )
+    rows = source.tensor if settings.rows is None else source.tensor[settings.rows]
+    positions = settings.positions
+    placed = tuple(positions) if isinstance(positions, list) else positions
+    write = Write(rows, settings.layer, settings.mode, placed, settings.alpha)
+    return Prepared(card, source, settings, write)

@@ -1,0 +1,106 @@
+"""Judging a mount by the engine's count, and finding receipts again."""
+
+from datetime import UTC, datetime
+
+from manifold.lineage import mount_edges, turn_edges
+from manifold.schemas import checks, limits, names
+from manifold.schemas.errors import Conflict, Incompatible, InvalidInput
+from manifold.schemas.mounts import MountReport, Receipt, Settings
+from manifold.schemas.states import Ref, State, ref_text
+from manifold.storage import Storage, refs
+
+
+def judge(storage: Storage, report: MountReport) -> Receipt:
+    """Store a receipt that an engine elsewhere sent, after checking what can be checked."""
+    with storage.write():
+        source = refs.resolve(storage, report.source)
+        _require_model(storage, source, report)
+        settings = report.mount().settle(source)
+        requests = list(dict.fromkeys(report.request_ids))
+        expected = report.expected
+        if (each := settings.applications(source, None)) is not None:
+            expected = each * len(requests)
+        elif expected is None and requests and not report.doubt:
+            raise InvalidInput(
+                "A mount on `all` needs `expected`: the number of sampled positions."
+            )
+        if report.expected not in (None, expected):
+            raise InvalidInput(
+                f"These settings and requests make {expected} applications, not "
+                f"{report.expected}. Correct them, or leave `expected` out."
+            )
+        update = {**dict(settings), "expected": expected, "request_ids": requests}
+        return store(storage, report.model_copy(update=update), reported=True)
+
+
+def store(storage: Storage, report: MountReport, *, reported: bool) -> Receipt:
+    """Inside a write. The report's settings are settled ones."""
+    reason = report.shortfall()
+    receipt = Receipt(
+        **{name: getattr(report, name) for name in (*Settings.model_fields, *_AS_REPORTED)},
+        time=datetime.now(UTC),
+        model=storage.models.name_of(report.model),
+        reported=reported,
+        verified=reason is None,
+        reason=reason,
+        children=[],
+    )
+    if (earlier := storage.receipts.by_id(report.id)) is None:
+        storage.receipts.put(receipt)
+        mount_edges.relink(storage, receipt.request_ids)
+        turn_edges.relink(storage, receipt.request_ids)
+    elif earlier != receipt.model_copy(update={"time": earlier.time, "model": earlier.model}):
+        raise Conflict(f"Another receipt has the id {report.id!r}. Give this one its own.")
+    return _with_children(storage, earlier or receipt)
+
+
+_AS_REPORTED = ("id", "engine", "request_ids", "expected", "counted", "warnings")
+
+
+def find(storage: Storage, ref: Ref | None, limit: int) -> list[Receipt]:
+    """The newest, oldest first. `ref` is a source, a child, a request or a receipt's own id."""
+    limit = checks.whole_number(limit, "The limit", 1, limits.PAGE)
+    with storage.read():
+        found = storage.receipts.all(limit) if ref is None else _about(storage, ref, limit)
+        return [_with_children(storage, receipt) for receipt in found]
+
+
+def _about(storage: Storage, ref: Ref, limit: int) -> list[Receipt]:
+    text, receipts = ref_text(ref), storage.receipts
+    if exact := receipts.by_id(text):
+        return [exact]
+    if names.ID_PREFIX.fullmatch(text) and (found := receipts.by_prefix(text.lower(), limit)):
+        return found
+    if state := refs.lookup(storage, text):
+        return receipts.about(state.id, names.spellings(state.request_id or ""), limit)
+    removed = next(iter(storage.states.tombstones_called(text)), None)
+    if found := receipts.about(removed.id if removed else None, [text], limit):
+        return found
+    raise refs.not_found(storage, text)
+
+
+def _with_children(storage: Storage, receipt: Receipt) -> Receipt:
+    children = []
+    for request in receipt.request_ids:
+        states = storage.states.by_request(request)
+        if len({state.request_id for state in states}) == 1:
+            children += [state.id for state in states]
+    return receipt.model_copy(update={"children": children})
+
+
+def _require_model(storage: Storage, source: State, report: MountReport) -> None:
+    running = storage.models.find(report.model)
+    models = {running.name if running else report.model} | {
+        state.model
+        for request in report.request_ids
+        for state in storage.states.by_request(request)
+    }
+    if other := models - {source.model}:
+        raise wrong_model(source, other.pop())
+
+
+def wrong_model(source: State, model: str) -> Incompatible:
+    return Incompatible(
+        f"{source} is from {source.model}, and the engine runs {model}. Mount a State of that "
+        "model. If the two are one model, say so with `manifold model alias`."
+    )

@@ -1,0 +1,103 @@
+"""Storing what an engine did: turns, receipts and deposits, in one commit."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from manifold.codecs import u24
+from manifold.ingest import aliases, batch
+from manifold.ingest.sources import Source
+from manifold.lineage import turn_edges
+from manifold.runs import placing, receipts
+from manifold.schemas.errors import error_class
+from manifold.schemas.exchanges import REASONER, REPLIER, Exchange, Message, Recorded, Recording
+from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.turns import TurnDraft
+from manifold.storage import Storage
+from manifold.storage.catalog.exchanges import ExchangeRow
+
+
+def record(
+    storage: Storage,
+    recording: Recording,
+    deposits: Iterable[Source] = (),
+    *,
+    reported: bool = False,
+) -> Recorded:
+    """Safe to repeat. A deposit that is refused is raised only after the rest is stored."""
+    report = IngestReport()
+    with storage.write():
+        batch.ingest(storage, deposits, IngestOptions(as_model=recording.as_model), report)
+        turns = [_store(storage, exchange) for exchange in recording.exchanges]
+        stored = [
+            receipts.judge(storage, mount)
+            if reported
+            else receipts.store(storage, mount, reported=False)
+            for mount in recording.mounts
+        ]
+        turn_edges.resolve_branches(storage)
+        turn_edges.relink_replies(storage, turns)
+        aliases.apply_waiting(storage, report)
+        recorded = Recorded(
+            conversations=[turn.conversation for turn in storage.turns.by_keys(turns)],
+            states=[storage.states.by_request(each.request_id) for each in recording.exchanges],
+            receipts=stored,
+            warnings=[notice.reason for notice in report.skipped],
+        )
+    require_taken(report)
+    return recorded
+
+
+def require_taken(report: IngestReport) -> None:
+    for refusal in report.failed:
+        raise error_class(refusal.code)(f"A capture could not be stored. {refusal.reason}")
+
+
+def _store(storage: Storage, exchange: Exchange) -> int:
+    """Returns the key of its reply turn."""
+    if earlier := storage.exchanges.by_id(exchange.id):
+        return earlier.turn
+    place = placing.place(storage, exchange)
+    keys = [
+        storage.turns.put(place.conversation, position, turn)
+        for position, turn in enumerate(_turns(exchange, place), place.position)
+    ]
+    reply = keys[-1]
+    for key in keys:
+        storage.turns.set_order(key, reply, place.previous if key == reply else None)
+    if place.earlier_pass:
+        storage.turns.hand_over(place.earlier_pass.turn, reply)
+
+    given = placing.digest(exchange.messages)
+    opening = place.earlier_pass.opening if place.earlier_pass else given
+    said = [] if exchange.reply is None else [Message(speaker=REPLIER, text=exchange.reply)]
+    rootless = place.is_unplaced or exchange.tainted
+    row = ExchangeRow(
+        exchange.id, reply, exchange.model, place.label, exchange.reply_key, opening, rootless
+    )
+    # An agent's next request may show its passes, or only the question and the last answer.
+    storage.exchanges.put(row, {placing.digest(said, after) for after in (given, opening)})
+    if exchange.name:
+        storage.aliases.put(exchange.name, f"{exchange.request_id}.safetensors", waiting=True)
+    return reply
+
+
+def _turns(exchange: Exchange, place: placing.Place) -> list[TurnDraft]:
+    moment = datetime.fromtimestamp(exchange.time, UTC).isoformat(timespec="milliseconds")
+
+    def turn(speaker: str, text: str, token_ids: list[int] | None = None) -> TurnDraft:
+        draft = TurnDraft(0, place.conversation, speaker, text, time=moment)
+        if token_ids is None:
+            return draft
+        return replace(draft, tokens=u24.encode(token_ids), tokenizer=exchange.tokenizer)
+
+    turns = [turn(message.speaker, message.text) for message in place.messages[:-1]]
+    turns += [turn(m.speaker, m.text, exchange.prompt_token_ids) for m in place.messages[-1:]]
+    if exchange.reasoning:
+        turns.append(turn(REASONER, exchange.reasoning))
+    if exchange.reply is not None or not turns:
+        turns.append(turn(REPLIER, exchange.reply or "", exchange.token_ids))
+    turns[0] = replace(turns[0], parent=place.branches_from)
+    parent = exchange.parent or turns[-1].parent
+    turns[-1] = replace(turns[-1], request_ids=(exchange.request_id,), parent=parent)
+    return turns

@@ -1,0 +1,174 @@
+"""Capture and generation: prepare, run the engine, record, and only then judge."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from manifold.codecs import chat
+from manifold.engines.protocol import Completion, Engine, Job, ModelCard, Prompt, Sampling
+from manifold.ingest.sources import Source
+from manifold.runs import mounting
+from manifold.runs.ledger import Ledger, free_name, name_of_model
+from manifold.runs.options import GenerateOptions, Layers, Options
+from manifold.schemas import checks, names
+from manifold.schemas.errors import InvalidInput, NotFound
+from manifold.schemas.exchanges import REASONER, Exchange, Message, Recording, Run
+from manifold.schemas.mounts import MountReport, Mounts, mount_list, require_verified
+from manifold.schemas.records import validated
+from manifold.schemas.states import Ref
+from manifold.schemas.words import CapturePolicy
+
+_PROMPTS_PER_COMMIT = 64
+
+
+def generate(
+    ledger: Ledger,
+    engine: Engine,
+    prompt: Prompt,
+    mounts: Mounts,
+    conversation: str | None,
+    parent: Ref | None,
+    name: str | None,
+    given: GenerateOptions,
+) -> Run:
+    options = validated(Options, **given)
+    about: dict[str, Any] = {"name": None if name is None else free_name(ledger, name)}
+    if conversation is not None:
+        about["conversation"] = checks.label(conversation, "A conversation")
+        if isinstance(prompt, str):
+            prompt, about["continues"] = _continuing(ledger, conversation, prompt)
+    if parent is not None:
+        about["parent"] = ledger.get(parent).id
+    about["messages"] = _messages(prompt)
+
+    card = engine.describe()
+    prepared = [mounting.prepare(ledger, card, mount) for mount in mount_list(mounts)]
+    _introduce(ledger, card)
+    writes = [each.write for each in prepared]
+    (done,) = engine.run(
+        Job([prompt], options.sampling(), options.capture(), writes, options.logits)
+    )
+
+    requests = [done.request_id] if done.request_id else []
+    reports = [
+        each.report(requests, done.sampled, count, done.warnings)
+        for each, count in zip(prepared, done.counts, strict=True)
+    ]
+    if done.failure is not None:
+        ledger._record(Recording(mounts=reports), [])
+        raise done.failure
+    exchange = _exchange(card, done, reply=chat.storable(done.text), **about)
+    (run,) = _record(ledger, card, [exchange], [done], reports)
+    require_verified(run.receipts)
+    return run
+
+
+def capture(
+    ledger: Ledger,
+    engine: Engine,
+    prompts: str | Iterable[Prompt],
+    layers: Layers,
+    policy: CapturePolicy,
+    given_names: str | Iterable[str | None] | None,
+    progress: Callable[[int, int], None] | None,
+) -> list[Run]:
+    options = validated(Options, layers=layers, policy=policy, span="prompt")
+    listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+    about = [
+        {"messages": _messages(prompt), "name": name}
+        for prompt, name in zip(listed, _names(ledger, given_names, len(listed)), strict=True)
+    ]
+    card = engine.describe()
+    _introduce(ledger, card)
+    job = Job([], Sampling(max_tokens=0), options.capture())
+    runs: list[Run] = []
+    for start in range(0, len(listed), _PROMPTS_PER_COMMIT):
+        done = engine.run(replace(job, prompts=listed[start : start + _PROMPTS_PER_COMMIT]))
+        exchanges = [
+            _exchange(card, each, reply=None, **about[number])
+            for number, each in enumerate(done, start)
+        ]
+        runs += _record(ledger, card, exchanges, done, [])
+        if progress:
+            progress(len(runs), len(listed))
+    return runs
+
+
+def _continuing(ledger: Ledger, conversation: str, text: str) -> tuple[Prompt, int]:
+    """The stored turns with the new one after them, and how many were stored."""
+    try:
+        turns = ledger.turns(conversation)
+    except NotFound:
+        turns = []
+    history = [{"role": t.speaker, "content": t.text} for t in turns if t.speaker != REASONER]
+    return [*history, {"role": "user", "content": text}], len(turns)
+
+
+def _messages(prompt: Prompt) -> list[Message]:
+    if isinstance(prompt, str):
+        return [validated(Message, speaker="user", text=prompt)]
+    return chat.messages(prompt)
+
+
+def _names(
+    ledger: Ledger, given: str | Iterable[str | None] | None, count: int
+) -> list[str | None]:
+    if given is None:
+        return [None] * count
+    listed = [given] if isinstance(given, str) else list(given)
+    keys = [names.name_key(names.valid_name(name)) for name in listed if name is not None]
+    if len(listed) != count or len(set(keys)) < len(keys):
+        raise InvalidInput(
+            f"There are {checks.counted(count, 'prompt')} and {len(set(keys))} different names. "
+            "Give each prompt a name of its own."
+        )
+    return [name and free_name(ledger, name) for name in listed]
+
+
+def _introduce(ledger: Ledger, card: ModelCard) -> None:
+    """A model that the store would refuse is refused now, not after the work is done."""
+    if card.width is None:
+        name_of_model(ledger, card.model)
+    else:
+        ledger.declare_model(card.model, card.width, card.blocks, card.architecture)
+
+
+def _exchange(card: ModelCard, done: Completion, **about: Any) -> Exchange:
+    return validated(
+        Exchange,
+        model=card.model,
+        request_id=done.request_id,
+        tokenizer=card.tokenizer,
+        prompt_token_ids=done.prompt_token_ids,
+        token_ids=done.token_ids,
+        **about,
+    )
+
+
+def _record(
+    ledger: Ledger,
+    card: ModelCard,
+    exchanges: list[Exchange],
+    done: Sequence[Completion],
+    reports: list[MountReport],
+) -> list[Run]:
+    deposits = [Source(each.deposit_name, "deposit", each.deposit) for each in done if each.deposit]
+    as_model = card.model if card.is_unnamed_adapter else None
+    recording = Recording(exchanges=exchanges, mounts=reports, as_model=as_model)
+    recorded = ledger._record(recording, deposits)
+    return [
+        Run(
+            request_id=exchange.request_id,
+            conversation=conversation,
+            text=exchange.reply or "",
+            token_ids=each.token_ids,
+            finish_reason=each.finish_reason,
+            states=states,
+            receipts=recorded.receipts,
+            warnings=[*each.warnings, *recorded.warnings],
+            logits=each.logits,
+        )
+        for exchange, each, conversation, states in zip(
+            exchanges, done, recorded.conversations, recorded.states, strict=True
+        )
+    ]

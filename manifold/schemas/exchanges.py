@@ -1,0 +1,85 @@
+"""What passed between a caller and an engine, on its way into the store and back out."""
+
+import time
+import uuid
+from typing import Annotated
+
+from pydantic import AfterValidator, ConfigDict, Field, SkipValidation
+
+from manifold.schemas import checks, limits, names
+from manifold.schemas.ingest import Label, ModelString
+from manifold.schemas.mounts import MountReport, Receipt
+from manifold.schemas.records import Record
+from manifold.schemas.states import State
+from manifold.schemas.tensors import Array
+
+Text = Annotated[str, AfterValidator(lambda t: checks.text(t, "A message", limits.TEXT_LENGTH))]
+
+REPLIER = "assistant"
+REASONER = "reasoning"
+
+
+class Message(Record):
+    speaker: Label
+    text: Text
+
+
+class Exchange(Record):
+    """One request and its reply."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=False)
+
+    id: Label = Field(default_factory=lambda: uuid.uuid4().hex, description="Makes a retry safe.")
+    time: Annotated[float, AfterValidator(lambda t: checks.unix_seconds(t, "The time"))] = Field(
+        default_factory=time.time
+    )
+    model: ModelString
+    request_id: Label
+    messages: list[Message] = Field(min_length=1, description="All that the model was given.")
+    reply: Text | None = Field(description="Null where the prompt was only read.")
+    reasoning: Text | None = None
+    tokenizer: Label | None = None
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
+    conversation: Label | None = None
+    continues: int = Field(
+        default=0, ge=0, description="How many of that conversation's turns were its history."
+    )
+    parent: Label | None = Field(default=None, description="A ref that the caller declares.")
+    name: Annotated[str, AfterValidator(names.valid_name)] | None = None
+    reply_key: Label | None = Field(default=None, description="Shared by one reply's passes.")
+    tainted: bool = Field(default=False, description="The engine held someone else's mount.")
+
+
+class Recording(Record):
+    """Exchanges, and the mounts that they ran under. It is stored whole or not at all."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=False)
+
+    exchanges: list[Exchange] = Field(default=[], max_length=limits.PROMPTS)
+    mounts: list[MountReport] = Field(default=[], max_length=limits.PROMPTS)
+    as_model: ModelString | None = Field(default=None, description="Overrides its deposits' model.")
+
+
+class Recorded(Record):
+    conversations: list[str] = Field(description="Where each exchange went.")
+    states: list[list[State]] = Field(description="Each exchange's States so far, by layer.")
+    receipts: list[Receipt]
+    warnings: list[str]
+
+
+class Run(Record):
+    """One prompt's pass through an engine, as it was recorded."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    request_id: str
+    conversation: str
+    text: str
+    token_ids: list[int] | None
+    finish_reason: str | None
+    states: list[State] = Field(description="What was captured, by layer.")
+    receipts: list[Receipt] = Field(description="One for each mount.")
+    warnings: list[str]
+    logits: SkipValidation[Array | None] = Field(default=None, exclude=True, repr=False)
+    """[tokens, vocabulary], if they were asked for. They are not stored."""

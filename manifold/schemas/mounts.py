@@ -1,0 +1,233 @@
+"""A mount: what is asked for, and the receipt that says whether it happened."""
+
+import math
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+from numbers import Real
+from typing import Annotated, Any, Required, TypedDict
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from manifold.schemas import checks, limits
+from manifold.schemas.errors import Incompatible, InvalidInput, Unverified
+from manifold.schemas.ingest import Label, Layer, ModelString
+from manifold.schemas.records import Record
+from manifold.schemas.states import Ref, State, ref_text
+from manifold.schemas.words import MountMode, Placement
+
+_DEFAULT_ALPHA = {"add": 0.5, "replace": 1.0}
+
+Whole = Annotated[int, BeforeValidator(lambda n: checks.whole_number(n, "A count", 0, 2**53))]
+
+
+class Settings(Record):
+    """A mount with nothing left to defaults."""
+
+    source: str = Field(description="The mounted State's id.")
+    layer: int = Field(description="The block whose output is written.")
+    mode: MountMode
+    positions: Placement | list[int]
+    alpha: float
+    rows: list[int] | None = Field(description="The source's rows that are used; null for all.")
+
+    def applications(self, source: State, sampled: int | None) -> int | None:
+        """What the counter must show for one request that sampled at so many positions."""
+        if isinstance(self.positions, list):
+            return len(self.positions)
+        if self.positions in ("ordered", "prefix"):
+            return source.rows if self.rows is None else len(self.rows)
+        return 1 if self.positions == "first" else sampled
+
+
+@dataclass(frozen=True)
+class Mount:
+    """A State to write into a running model.
+
+    `positions` is `first` (the last prompt token), `all` (every sampled position), `ordered` (a
+    trace, a row for each step), `prefix` (a trace, over placeholders before the prompt), or a list
+    in which 0 is the last prompt token. By default the State is added at its own layer with alpha
+    0.5; a prefix replaces, and whatever replaces has alpha 1. `rows` picks rows of a trace. Where
+    one row is needed, the default is the last.
+    """
+
+    source: Ref
+    _: KW_ONLY
+    layer: int | None = None
+    mode: MountMode | None = None
+    positions: Placement | Sequence[int] = "first"
+    alpha: float | None = None
+    rows: int | slice | Sequence[int] | None = None
+
+    def settle(self, source: State) -> Settings:
+        if source.site != "residual":
+            raise Incompatible(
+                f"{source} was taken after the final norm, so it is no residual. Mount a State "
+                "that was captured at a block's output."
+            )
+        positions = self._positions()
+        default_mode = "replace" if positions == "prefix" else "add"
+        mode = checks.one_of(self.mode or default_mode, MountMode, "mount mode")
+        alpha = _DEFAULT_ALPHA[mode] if self.alpha is None else self.alpha
+        if not isinstance(alpha, Real) or not math.isfinite(alpha):
+            raise InvalidInput(f"alpha must be a finite number, not {checks.quoted(alpha)}.")
+        return Settings(
+            source=source.id,
+            layer=source.layer if self.layer is None else checks.layer_number(self.layer),
+            mode=mode,
+            positions=positions,
+            alpha=float(alpha),
+            rows=self._rows(source, positions),
+        )
+
+    def _positions(self) -> Any:
+        if isinstance(self.positions, str) or not isinstance(self.positions, Iterable):
+            return checks.one_of(self.positions, Placement, "choice of positions")
+        chosen = [checks.whole_number(p, "A position", -(2**31), 2**31) for p in self.positions]
+        if not chosen or len(set(chosen)) < len(chosen):
+            raise InvalidInput(
+                f"The positions {checks.quoted(chosen)} are none, or repeat. List each once."
+            )
+        return chosen
+
+    def _rows(self, source: State, positions: Placement | list[int]) -> list[int] | None:
+        takes_a_trace = positions in ("ordered", "prefix")
+        if self.rows is None:
+            return None if takes_a_trace or source.rows == 1 else [source.rows - 1]
+        if isinstance(self.rows, slice):
+            rows = list(range(source.rows)[self.rows])
+        else:
+            what = f"A row of {source}"
+            rows = [
+                checks.whole_number(row, what, -source.rows, source.rows - 1) % source.rows
+                for row in (self.rows if isinstance(self.rows, Iterable) else [self.rows])
+            ]
+        fitting = (1, len(positions)) if isinstance(positions, list) else (1,)
+        if not rows or not (takes_a_trace or len(rows) in fitting):
+            raise InvalidInput(
+                f"{checks.counted(len(rows), 'row')} of {source} cannot be mounted at "
+                f"{checks.quoted(positions)}. Pick one row, or one for each chosen position, or "
+                "mount a trace as `ordered` or `prefix`."
+            )
+        return rows
+
+
+Mounts = Mount | Ref | Iterable[Mount | Ref]
+
+
+def mount_list(mounts: Mounts) -> list[Mount]:
+    """A bare ref is a mount with the default settings."""
+    listed = [mounts] if isinstance(mounts, Mount | str | State) else mounts
+    return [each if isinstance(each, Mount) else Mount(ref_text(each)) for each in listed]
+
+
+class MountReport(Record):
+    """What an engine says of one mount. The store works out whether that verifies it."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=False)
+
+    id: Label = Field(
+        default_factory=lambda: uuid.uuid4().hex, description="Give one to make a retry safe."
+    )
+    source: Annotated[str, BeforeValidator(ref_text)]
+    model: ModelString = Field(description="The model that the engine runs.")
+    engine: Label = Field(description="Any words that tell which engine it was.")
+    request_ids: list[Label] = Field(
+        max_length=limits.PROMPTS, description="The requests that ran under the mount."
+    )
+    counted: Whole | None = Field(description="The engine's counter, over all those requests.")
+    expected: Whole | None = Field(
+        default=None, description="Needed for `all`: the number of sampled positions."
+    )
+    layer: Layer | None = None
+    mode: MountMode = "add"
+    positions: Placement | list[int] = "first"
+    alpha: float = Field(allow_inf_nan=False)
+    rows: list[int] | None = None
+    doubt: Label | None = Field(default=None, description="Why the count proves nothing, if so.")
+    warnings: list[Label] = Field(default=[], max_length=100)
+
+    def mount(self) -> Mount:
+        return Mount(self.source, **{name: getattr(self, name) for name in _MOUNT_OPTIONS})
+
+    def shortfall(self) -> str | None:
+        """Why the mount is not verified, or None if it is."""
+        if self.doubt:
+            return self.doubt
+        if self.counted is None:
+            return "The engine gave no count, and its 200 is no proof. Upgrade the engine."
+        if not self.request_ids or not self.expected:
+            return "No request, or no number of sampled positions, is known to hold the count to."
+        if self.counted == self.expected:
+            return None
+        seen = f"The engine counted {self.counted:,} of {self.expected:,} expected applications"
+        if self.counted > self.expected:
+            return (
+                f"{seen}, so another client's request took the mount too. Send all traffic "
+                "through the gateway, or keep the engine to yourself."
+            )
+        if self.counted:
+            return f"{seen}. If the reply ended before the last position, raise min_tokens."
+        return (
+            f"{seen}. vLLM accepts a mount and ignores it under CUDA graphs; start it with "
+            "--signal-inject-from, which makes it run eagerly."
+        )
+
+
+_MOUNT_OPTIONS = ("layer", "mode", "positions", "alpha", "rows")
+
+
+class ReportFields(TypedDict, total=False):
+    """`report_mount`'s keyword arguments, which MountReport describes."""
+
+    model: Required[str]
+    engine: Required[str]
+    request_ids: Required[list[str]]
+    counted: Required[int | None]
+    alpha: Required[float]
+    id: str
+    expected: int | None
+    layer: int | None
+    mode: MountMode
+    positions: Placement | list[int]
+    rows: list[int] | None
+    doubt: str | None
+    warnings: list[str]
+
+
+class Receipt(Settings):
+    """The record of one mount. Only a verified one makes `mount` edges."""
+
+    id: str
+    time: datetime
+    model: str
+    engine: str
+    reported: bool = Field(description="It was sent to the store, which did not see the engine.")
+    request_ids: list[str]
+    expected: int | None
+    counted: int | None
+    verified: bool
+    reason: str | None = Field(description="Why it is not verified.")
+    warnings: list[str]
+    children: list[str] = Field(description="The States of those requests, as of now.")
+
+
+def require_verified(receipts: Iterable[Receipt]) -> None:
+    if failed := [receipt for receipt in receipts if not receipt.verified]:
+        raise unverified(failed[0].source, str(failed[0].reason), [each.id for each in failed])
+
+
+def unverified(source: str, reason: str, receipts: list[str]) -> Unverified:
+    return Unverified(
+        f"The mount of {source[:8]} is not verified. {reason} What was captured is kept, with no "
+        f"mount edge (receipt {receipts[0][:8]}).",
+        receipts,
+    )
+
+
+def last_block_warning(layer: int) -> str:
+    return (
+        f"Layer {layer} is the last block. A write after it reaches no KV cache, so it can change "
+        "only that step's token."
+    )

@@ -1,0 +1,58 @@
+"""Receipts. Each is written once, and outlives its source and its children."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from manifold.schemas.mounts import Receipt
+from manifold.storage.catalog.database import EACH, Database, each
+
+
+class MountedRequest(NamedTuple):
+    request: str
+    source: str
+    verified: bool
+
+
+class Receipts:
+    """The receipts that come from here have no children filled in."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def put(self, receipt: Receipt) -> None:
+        key = self._db.value(
+            "INSERT INTO receipts (id, source, verified, document) VALUES (?, ?, ?, ?) "
+            "RETURNING key",
+            *(receipt.id, receipt.source, receipt.verified, receipt.model_dump_json()),
+        )
+        self._db.run_many(
+            "INSERT INTO receipt_requests VALUES (?, ?)",
+            [(request, key) for request in receipt.request_ids],
+        )
+
+    def by_id(self, receipt_id: str) -> Receipt | None:
+        return next(iter(self._newest("id = ?", 1, receipt_id)), None)
+
+    def by_prefix(self, prefix: str, limit: int) -> list[Receipt]:
+        return self._newest("id >= ? AND id < ?", limit, prefix, f"{prefix}g")
+
+    def all(self, limit: int) -> list[Receipt]:
+        return self._newest("1", limit)
+
+    def about(self, source: str | None, requests: Iterable[str], limit: int) -> list[Receipt]:
+        """Those that mounted this State, or that one of these requests ran under."""
+        under = f"key IN (SELECT receipt FROM receipt_requests WHERE request IN {EACH})"
+        return self._newest(f"source = ? OR {under}", limit, source, each(requests))
+
+    def mounts_on(self, requests: Iterable[str]) -> list[MountedRequest]:
+        rows = self._db.all(
+            "SELECT request, source, verified FROM receipt_requests "
+            f"CROSS JOIN receipts ON key = receipt WHERE request IN {EACH}",
+            each(requests),
+        )
+        return [MountedRequest(*row) for row in rows]
+
+    def _newest(self, where: str, limit: int, *parameters: object) -> list[Receipt]:
+        sql = f"SELECT document FROM receipts WHERE {where} ORDER BY key DESC LIMIT ?"
+        documents = self._db.column(sql, *parameters, limit)
+        return [Receipt.model_validate_json(document) for document in reversed(documents)]
