@@ -5,6 +5,7 @@
 
 import numpy as np
 
+from manifold.schemas.exchanges import Recording
 from tests.support import BF16, chat, write_aliases, write_deposit, write_transcript
 
 
@@ -25,6 +26,12 @@ def fill(store, inbox):
     store.remove("d@1")
     store.add(np.float64([[0.1] * 8]), "org/m", 2, name="Wide", parents=["Ghost"], origin="f64")
     store.lineage.declare_root(store.add(np.array([0, 0], BF16), "tiny", 0, origin="zero"))
+    asked = [{"speaker": "user", "text": "Again?"}]
+    exchange = {"model": "org/m", "request_id": "e", "messages": asked, "reply": "Yes."}
+    mount = {"source": store.get("Ghost").id, "model": "org/m", "engine": "toy", "alpha": 0.5}
+    mount |= {"layer": 2, "request_ids": ["e"], "expected": 1, "counted": 1}
+    store._record(Recording(exchanges=[exchange], mounts=[mount]), [])
+    store.ingest(write_deposit(inbox, "e", layers=(2,)))
 
 
 def contents(store):
@@ -40,5 +47,7 @@ def contents(store):
             for state in store.states()
         ],
         "edges": sorted(map(list, store.lineage.graph().edges(data="kind"))),
+        "receipts": [receipt.model_dump(mode="json") for receipt in store.receipts()],
+        "turns": [turn.model_dump(mode="json") for c in ("talk", "e") for turn in store.turns(c)],
         "neighbors": [[hit.state.id, round(hit.score, 9)] for hit in store.neighbors("Ghost")],
     }

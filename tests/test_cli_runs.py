@@ -1,0 +1,64 @@
+import httpx
+import pytest
+
+from tests.engine_support import MODEL, engine_server
+from tests.tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="module")
+def here(tmp_path_factory):
+    return ["--model", save_tiny_model(tmp_path_factory.mktemp("org") / "tiny")]
+
+
+def test_capture_mount_and_list_the_receipts(cli, here, local, url, tmp_path):
+    (tmp_path / "prompts.txt").write_text("First one.\r\n\r\nCafé two.\r\n", encoding="utf-16")
+    names = ["--name", "One", "--name", "Two"]
+    told = cli("capture", "--file", tmp_path / "prompts.txt", "--layers", "0,2", *names, *here)
+    assert "Captured 4 States from 2 prompts." in told
+    assert local.search_text("café")[0].turn.text == "Café two."
+
+    mount = [
+        "--mount",
+        "One",
+        "--mount",
+        "Two",
+        "--alpha",
+        "-1.5",
+        "--at",
+        "1",
+        "--positions",
+        "0,2",
+    ]
+    run = cli("generate", "Go", *mount, "--min-tokens", "3", "--max-tokens", "3", "--json", *here)
+    assert [(r["layer"], r["alpha"], r["counted"]) for r in run["receipts"]] == [(1, -1.5, 2)] * 2
+
+    told = cli("generate", "Go", *mount[2:], "--max-tokens", "1", *here, status=1)
+    assert "counted 1 of 2" in told
+    listed = cli("receipts", "Two")
+    assert "UNVERIFIED (1 of 2)" in listed and "2 receipts, 1 verified." in listed
+    assert cli("receipts", "--json") == httpx.get(f"{url}/v1/receipts").json()
+
+
+def test_the_same_commands_drive_an_engine_over_http(cli, local, inbox):
+    with engine_server(inbox) as address:
+        there = ["--engine", address, "--captures", inbox]
+        cli("capture", "A source.", "--name", "Source", "--layer", "1", *there)
+        told = cli("generate", "Hi", "--conversation", "talk", "--mount", "Source", *there)
+    assert "verified (1 of 1)" in told
+    [child] = local.lineage.descendants("Source").states
+    assert (child.model, local.turns("talk")[0].text) == (MODEL, "Hi")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["generate", "Go"], "Give --model"),
+        (["generate", "Go", "--model", "m", "--alpha", "1"], "need a --mount"),
+        (["generate", "Go", "--engine", "http://127.0.0.1:1"], "--captures"),
+        (["capture", "--model", "m"], "some TEXTS or --file"),
+        (["capture", "x", "--model", "m", "--layers", "1-3"], "such as 0,15,29"),
+    ],
+)
+def test_wrong_usage_is_explained_and_makes_no_store(cli, tmp_path, words, message):
+    assert message in cli(*words, status=2)
+    assert not (tmp_path / "store").exists()
