@@ -52,7 +52,7 @@ def test_a_conversation_goes_on_from_its_stored_turns(store, engine):
     assert store.tokens("talk", 4).token_ids == second.token_ids == again.token_ids
     for child in (second, again):  # The repeated history branches off the first reply.
         assert ids(store.lineage.ancestors(child.states[0]).states) == ids(first.states)
-    assert second.states[0].logit.shape == (1, 3)
+    assert second.states[0].logits.shape == (1, 3)
 
 
 def test_a_verified_mount_changes_the_logits_as_a_hook_would_and_makes_an_edge(
