@@ -48,9 +48,9 @@ class Recorder:
                 try:
                     if each is not None:
                         self._take(entry, each, found)
-                except (Unavailable, Damaged):
+                except (Unavailable, Damaged, OSError):
                     raise
-                except ManifoldError as error:
+                except Exception as error:  # One entry must not hold up all that follow it.
                     self._refuse(entry, error)
             waiting = self._spool.entries()
         self._awaited = {entry: self._awaited[entry] for entry in waiting if entry in self._awaited}
@@ -82,8 +82,9 @@ class Recorder:
 
 
 def main(root: Path, captures: Path) -> None:
-    # A terminal's Ctrl-C is for the gateway, which closes our input once its replies are spooled.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # These are for the gateway, which closes our input once its last replies are spooled.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.SIG_IGN)
     os.nice(10)
     logging.basicConfig(format="%(message)s")
     recorder, deadline, complaint = Recorder(Storage(root, create=False), captures), None, ""

@@ -18,7 +18,7 @@ class Spool:
     def __init__(self, root: Path, name: str) -> None:
         self.folder = root / layout.SPOOL / identity.content_hash(os.fsencode(name))[:16]
 
-    def put(self, data: bytes) -> None:
+    def put(self, data: bytes) -> str:
         name = f"{time.time_ns():020d}-{os.getpid()}-{next(_serial)}"
         draft = self.folder / f"{name}.new"
         try:
@@ -27,6 +27,7 @@ class Spool:
             self.folder.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(data)
         draft.replace(self.folder / f"{name}.json")
+        return name
 
     def entries(self) -> list[str]:
         """Oldest first."""

@@ -25,6 +25,7 @@ def create_gateway(store: Store, engine: VllmEngine, keys: Keys) -> FastAPI:
         outbox.wake()  # An earlier gateway may have left exchanges in the spool.
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(upstream.keep_watch)
+            tasks.start_soon(outbox.keep_watch)
             yield
             tasks.cancel_scope.cancel()
         await upstream.close()

@@ -9,11 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import anyio
+
+from manifold.schemas import names
 from manifold.schemas.exchanges import Recording
 from manifold.storage.spool import Spool
 
 _log = logging.getLogger("manifold")
 _PATIENCE = 15
+_LOOK_SECONDS = 1.0
 
 
 class Outbox:
@@ -22,23 +26,44 @@ class Outbox:
         self._command = [sys.executable, "-P", "-m", "manifold.runs.recorder"]
         self._command += [str(root), str(captures)]
         self._recorder: subprocess.Popen[bytes] | None = None
+        self._promised: dict[str, str] = {}
+        """The entry that last carried each name."""
 
     def put(self, build: Callable[[], Recording]) -> None:
         try:
             recording = build()
-            if recording.exchanges or recording.mounts:
-                self._spool.put(recording.model_dump_json().encode())
-                self.wake()
+            if not (recording.exchanges or recording.mounts):
+                return
+            entry = self._spool.put(recording.model_dump_json().encode())
         except Exception:
             _log.exception("An exchange could not be recorded. Its deposit can still be ingested.")
+            return
+        self._promised |= {names.name_key(e.name): entry for e in recording.exchanges if e.name}
+        self.wake()
+
+    def is_promised(self, name: str) -> bool:
+        """Whether a State that is on its way to the store is to have this name."""
+        entry = self._promised.get(names.name_key(name))
+        return entry in self._spool.entries() and self._spool.age(str(entry)) < _PATIENCE
 
     def wake(self) -> None:
-        if self._recorder is None or self._recorder.poll() is not None:
-            self._recorder = subprocess.Popen(self._command, stdin=subprocess.PIPE, bufsize=0)
+        try:
+            if self._recorder is None or self._recorder.poll() is not None:
+                self._recorder = self._started()
+        except OSError as error:
+            _log.error("The recorder could not be started; the exchanges are kept. %s", error)
+            return
         assert self._recorder.stdin is not None
         os.set_blocking(self._recorder.stdin.fileno(), False)
         with suppress(BrokenPipeError):
             self._recorder.stdin.write(b".")
+
+    async def keep_watch(self) -> None:
+        """Replace a recorder that died with work left."""
+        while True:
+            await anyio.sleep(_LOOK_SECONDS)
+            if self._is_abandoned():
+                self.wake()
 
     def wait_for_earlier(self, is_enough: Callable[[], bool] = lambda: False) -> None:
         """Let a request see the States of the replies before it, unless they are long overdue."""
@@ -50,9 +75,27 @@ class Outbox:
 
     def close(self) -> None:
         """What is not recorded in time stays in the spool, for the next gateway on this store."""
+        if self._let_finish() and self._is_abandoned():
+            self.wake()
+            self._let_finish()
+
+    def _started(self) -> "subprocess.Popen[bytes]":
+        if self._recorder and self._recorder.stdin:
+            self._recorder.stdin.close()
+        # In a group of its own, so that a terminal's Ctrl-C reaches only the gateway.
+        return subprocess.Popen(self._command, stdin=subprocess.PIPE, bufsize=0, process_group=0)
+
+    def _is_abandoned(self) -> bool:
+        has_died = self._recorder is None or bool(self._recorder.poll())
+        return has_died and bool(self._spool.entries())
+
+    def _let_finish(self) -> bool:
+        """Returns whether the recorder ended in time."""
         if self._recorder is not None:
             try:
                 self._recorder.communicate(timeout=2 * _PATIENCE)
             except subprocess.TimeoutExpired:
                 self._recorder.kill()
                 self._recorder.wait()
+                return False
+        return True

@@ -6,10 +6,13 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ValidationError
+
 from manifold.api.gateway.wishes import Wishes
 from manifold.codecs import chat
 from manifold.codecs.completions import Reply
 from manifold.engines.protocol import ModelCard
+from manifold.schemas.errors import ManifoldError
 from manifold.schemas.exchanges import Exchange, Message, Recording
 from manifold.schemas.mounts import MountReport
 
@@ -43,8 +46,8 @@ class Passage:
         if not self.hides_tokens:
             return content
         for part in (document, *(document.get("choices") or ())):
-            for key in _TOKEN_FIELDS:
-                part.pop(key, None)
+            # Null is what the engine sends in these fields when nobody asks for them.
+            part.update(dict.fromkeys(part.keys() & _TOKEN_FIELDS))
         return json.dumps(document, separators=(",", ":")).encode()
 
     def last_question(self) -> str:
@@ -59,6 +62,18 @@ class Passage:
         return {i: self.reply.request_id(i, **shape) for i in sorted(self.reply.choices)}
 
     def recording(self) -> Recording:
+        """A receipt is kept even alone, or its deposit would later pass for an unmounted one."""
+        mounts = [self.report] if self.report else []
+        as_model = self.card.model if self.card.is_unnamed_adapter else None
+        try:
+            return Recording(exchanges=self._exchanges(), mounts=mounts, as_model=as_model)
+        except (ManifoldError, ValidationError) as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            self.warnings.append(f"This exchange is not recorded. {cause}")
+            _log.error("%s is not recorded. Its deposit can be ingested. %s", self.reply.id, cause)
+            return Recording(mounts=mounts)
+
+    def _exchanges(self) -> list[Exchange]:
         exchanges: list[Exchange] = []
         requests = self.requests()
         prompts = self._prompts() if requests else []
@@ -81,11 +96,7 @@ class Passage:
                 tainted=self.tainted,
             )
             exchanges.append(exchange)
-        return Recording(
-            exchanges=exchanges,
-            mounts=[self.report] if self.report else [],
-            as_model=self.card.model if self.card.is_unnamed_adapter else None,
-        )
+        return exchanges
 
     def _choices_per_prompt(self) -> int:
         n = self.request.get("n")

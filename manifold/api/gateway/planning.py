@@ -5,7 +5,7 @@ from manifold.api.gateway.passage import Passage
 from manifold.runs import mounting
 from manifold.runs.ledger import free_name, name_of_model
 from manifold.schemas import limits
-from manifold.schemas.errors import ManifoldError, NotFound
+from manifold.schemas.errors import Conflict, ManifoldError, NotFound
 from manifold.schemas.states import State
 from manifold.store import Store
 
@@ -14,6 +14,8 @@ def plan(store: Store, outbox: Outbox, passage: Passage) -> mounting.Prepared | 
     """A mount that cannot be made is refused. A wish that only concerns the record is warned of."""
     wishes = passage.wishes
     try:
+        if wishes.name and outbox.is_promised(wishes.name):
+            raise Conflict(f"The name {wishes.name!r} goes to an earlier reply. Choose another.")
         passage.name = wishes.name and free_name(store, wishes.name)
     except ManifoldError as error:
         passage.warnings.append(f"The new State gets no name. {error}")

@@ -67,19 +67,19 @@ class Relay:
 
     async def _exchange(self, body: bytes) -> bytes:
         """Returns what is still to be sent: a whole reply, or the end of a stream."""
-        path, asked = self._request.url.path, wishes.read(self._request.headers.raw)
+        path, asked = self._request.scope["path"], wishes.read(self._request.headers.raw)
         if ".." in path.split("/"):
             raise NotFound("The gateway relays only what is under /v1/.")
         document = _parsed(body) if self._request.method == "POST" and path in _RECORDED else None
         if document is None and asked.wants_mount and self._request.method == "POST":
             raise InvalidInput(f"Only a JSON request to {' or '.join(_RECORDED)} can be mounted.")
         if document is None:
-            async with self._upstream.turn(alone=False):
+            async with self._upstream.turn(self._request, alone=False):
                 return await self._forward(body)
 
-        async with self._upstream.turn(alone=False):
+        async with self._upstream.turn(self._request, alone=False):
             model = document.get("model")
-            seen = await self._upstream.sighting(self._request, model, fresh=asked.wants_mount)
+            seen = await self._upstream.sighting(model, fresh=asked.wants_mount)
         passage = self._passage = Passage(document, _RECORDED[path], asked, seen.card(model))
         if seen.gives_tokens and "return_token_ids" not in document:
             passage.hides_tokens = True
@@ -90,7 +90,7 @@ class Relay:
         if seen.foreign_mount and not self._proof:
             passage.tainted = True
             passage.warnings.append(foreign_mount_warning(seen.foreign_mount))
-        async with self._upstream.turn(alone=self._proof is not None):
+        async with self._upstream.turn(self._request, alone=self._proof is not None):
             return await self._forward_and_record(passage, body)
 
     async def _forward_and_record(self, passage: Passage, body: bytes) -> bytes:
@@ -105,9 +105,11 @@ class Relay:
             raise
         finally:
             with anyio.CancelScope(shield=True):
-                if proof:
-                    await run_sync(proof.conclude, passage, failure)
-                self._outbox.put(passage.recording)
+                try:
+                    if proof:
+                        await run_sync(proof.conclude, passage, failure)
+                finally:
+                    self._outbox.put(passage.recording)
         if proof and self._head[0] == 200:
             await run_sync(proof.require_verified, passage)
         return last_bytes

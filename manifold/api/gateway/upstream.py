@@ -54,22 +54,23 @@ class Upstream:
         await self._transport.aclose()
 
     @asynccontextmanager
-    async def turn(self, *, alone: bool) -> AsyncIterator[None]:
+    async def turn(self, request: Request | None, *, alone: bool) -> AsyncIterator[None]:
         """The engine, with no mount of ours left on it."""
         ticket = self.engine._ticket(alone=alone)
         try:
             while not ticket.is_admitted():
                 await anyio.sleep(lock.POLL_SECONDS)
+            # Only now, so that a wrong key cannot take the place of one that must still unmount.
+            if self._passes_keys and request and (key := request.headers.get("authorization")):
+                self.routes.borrow_key(key)
             if self.custody.is_owed():
                 await run_sync(self.custody.undo)
             yield
         finally:
             ticket.release()
 
-    async def sighting(self, request: Request, served_name: object, *, fresh: bool) -> Sighting:
+    async def sighting(self, served_name: object, *, fresh: bool) -> Sighting:
         """Needs a turn. The engine may have been restarted with another model since the last."""
-        if self._passes_keys and (key := request.headers.get("authorization")):
-            self.routes.borrow_key(key)
         seen = self._sighting
         if fresh or seen is None or (served_name and str(served_name) not in seen.cards):
             return await run_sync(self._look)
@@ -79,7 +80,7 @@ class Upstream:
         """Clear a mount that could not be cleared at the time, and notice someone else's."""
         while True:
             try:
-                async with self.turn(alone=False):
+                async with self.turn(None, alone=False):
                     await run_sync(self._look)
             except ManifoldError:
                 self._sighting = None
