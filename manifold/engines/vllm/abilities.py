@@ -1,6 +1,7 @@
 """What of a job the patched vLLM can do. The rest is refused, never approximated."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from manifold.engines.protocol import Capture, Job, Write
@@ -28,6 +29,13 @@ def require_mountable(writes: Sequence[Write]) -> None:
             raise _unable("mount anywhere but at `first` or `all` positions")
         if write.layer < 0:
             raise _unable("write to the embedding")
+
+
+def needed(job: Job, status: dict[str, Any]) -> Capture | None:
+    """A prompt that is only read has one sampled position, the same row under any policy."""
+    if job.capture and job.sampling.max_tokens == 0 and not status.get("enabled"):
+        return replace(job.capture, policy=None)
+    return job.capture
 
 
 def capture_change(

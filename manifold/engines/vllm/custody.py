@@ -106,12 +106,14 @@ class Custody:
             return dict(json.loads(self._note.read_bytes()))
         except FileNotFoundError:
             return {}
-        except ValueError:  # Its writer was killed half way.
+        except (OSError, TypeError, ValueError):  # Unmounting is safe whatever it said.
             return {"unmount": True}
 
     def _owe(self, **steps: object) -> None:
+        draft = self._note.with_suffix(".partial")  # A kill must not cost what was owed before.
         try:
-            self._note.write_text(json.dumps(self._owed() | steps))
+            draft.write_text(json.dumps(self._owed() | steps))
+            draft.replace(self._note)
         except OSError as error:
             raise lock.unwritable(self._folder, error) from None
 

@@ -2,19 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from manifold.codecs.completions import Reply
 from manifold.engines.protocol import OWN_FOLDER, Completion, Count, Job, ModelCard, Prompt
-from manifold.engines.vllm import abilities, deposits
+from manifold.engines.vllm import abilities, arguments, deposits
+from manifold.engines.vllm.arguments import Folder
 from manifold.engines.vllm.custody import Custody, foreign_source
 from manifold.engines.vllm.lock import Ticket
 from manifold.engines.vllm.routes import Routes, Served
 from manifold.schemas import checks, names
-from manifold.schemas.errors import Conflict, ManifoldError, NotFound, Unavailable
-
-Folder = str | os.PathLike[str]
+from manifold.schemas.errors import Conflict, Incompatible, ManifoldError, NotFound, Unavailable
 
 
 class VllmEngine:
@@ -33,22 +31,25 @@ class VllmEngine:
         model: str | None = None,
         api_key: str | None = None,
         exports: Folder | None = None,
-        path_map: Mapping[Any, str] | None = None,
+        path_map: Mapping[Any, Folder] | None = None,
         timeout: float = 600,
         deposit_timeout: float = 30,
     ) -> None:
-        self.captures = _absolute(captures)
+        self.captures = arguments.folder(captures)
         if not self.captures.is_dir():
             raise NotFound(
                 f"There is no folder {self.captures}. Give the folder that the engine writes its "
                 "deposits to, as this machine sees it."
             )
         self._model = model
-        self._timeout = timeout
-        self._deposit_timeout = deposit_timeout
-        self._exports = _absolute(exports or self.captures / OWN_FOLDER)
+        self._timeout = arguments.seconds(timeout, "timeout")
+        self._deposit_timeout = arguments.seconds(deposit_timeout, "deposit_timeout")
+        self._exports = arguments.folder(exports or self.captures / OWN_FOLDER)
+        mapped = {
+            arguments.folder(here): arguments.far_path(there)
+            for here, there in (path_map or {}).items()
+        }
         self._routes = Routes(url, api_key or os.environ.get("MANIFOLD_ENGINE_KEY"), timeout)
-        mapped = {_absolute(here): there for here, there in (path_map or {}).items()}
         self._custody = Custody(self._routes, self._exports, mapped)
         self.url = self._routes.url
 
@@ -70,6 +71,11 @@ class VllmEngine:
     def reset(self) -> list[str]:
         """Unmount whatever is mounted, by anyone, and empty the prefix cache. Returns warnings."""
         with self._ticket(alone=True):
+            if not self._routes.injection_status():
+                raise Incompatible(
+                    f"{self.url} has no /signals routes, so it cannot be reset. Check the address, "
+                    "and start the patched vLLM with VLLM_SERVER_DEV_MODE=1."
+                )
             return self._custody.clear()
 
     def run(self, job: Job) -> list[Completion]:
@@ -85,7 +91,7 @@ class VllmEngine:
         with self._ticket(alone=bool(job.writes) or is_particular):
             self._custody.undo()
             status = self._routes.capture_status()
-            wanted, current = abilities.capture_change(job.capture, status)
+            wanted, current = abilities.capture_change(abilities.needed(job, status), status)
             try:
                 if wanted:
                     self._custody.set_capture(wanted, current)
@@ -101,12 +107,19 @@ class VllmEngine:
         return done
 
     def _complete_unmounted(self, job: Job, served: Served, prompt: Prompt) -> Completion:
-        if source := foreign_source(self._routes.injection_status()):
+        status = self._routes.injection_status()
+        if source := foreign_source(status):
             raise Conflict(
                 f"The engine has {checks.quoted(source)} mounted, so this run would be no control. "
                 "--signal-inject-from leaves its file mounted. Run `manifold engine reset`."
             )
-        return self._complete(job, served, prompt)
+        done = self._complete(job, served, prompt)
+        if not status:
+            done.warnings.append(
+                "The engine does not tell whether it has a mount, as it would from "
+                "--signal-inject-from. Start it with VLLM_SERVER_DEV_MODE=1 to have that checked."
+            )
+        return done
 
     def _complete_mounted(self, job: Job, served: Served, prompt: Prompt) -> Completion:
         """A failure is handed back and not raised, so that the mount still gets its receipt."""
@@ -194,7 +207,3 @@ class VllmEngine:
 
     def _ticket(self, *, alone: bool) -> Ticket:
         return Ticket(self._exports, alone=alone, patience=self._timeout)
-
-
-def _absolute(folder: Folder) -> Path:
-    return Path(os.path.abspath(Path(folder).expanduser()))  # noqa: PTH100 - keeps symlinks as given

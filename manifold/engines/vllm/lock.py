@@ -6,6 +6,7 @@ The lock is the kernel's, so it holds across processes and goes when its holder 
 import fcntl
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -42,9 +43,15 @@ class Ticket:
                     "again, or allow a longer timeout."
                 ) from None
             return False
+        except OSError as error:
+            raise Unavailable(
+                f"Files in {self._folder} cannot be locked ({error.strerror}). Give every client "
+                "of this engine a folder on another file system with --exports."
+            ) from None
         finally:
             if self._kind == fcntl.LOCK_SH:
-                fcntl.flock(queue, fcntl.LOCK_UN)
+                with suppress(OSError):
+                    fcntl.flock(queue, fcntl.LOCK_UN)
         return True
 
     def release(self) -> None:

@@ -117,6 +117,11 @@ class Routes:
             )
         except httpx.HTTPError as error:
             raise self.unreachable(error) from error
+        except (httpx.InvalidURL, TypeError, ValueError) as error:
+            raise InvalidInput(
+                f"The request to {self.url} cannot be made ({error}). Check the URL, and that "
+                "messages hold only what JSON can."
+            ) from None
 
     def _document(self, response: httpx.Response, path: str) -> Json:
         if not response.is_success:
