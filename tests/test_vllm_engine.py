@@ -294,6 +294,15 @@ def test_a_foreign_mount_refuses_a_control_until_a_reset(local, engine, tap, in_
     assert_next_run_is_clean(local, engine, in_process)
 
 
+def test_a_foreign_mount_during_a_control_makes_no_root(local, engine, tap):
+    mount = mount_as_another_client(tap)
+    tap.plays[COMPLETE] = lambda body, forward: mount() and forward(body)
+    with pytest.raises(manifold.Conflict, match="no control"):
+        local.generate(engine, PROMPT, **TEN)
+    assert local.states() == []
+    assert len(list(tap.captures.glob("*.safetensors"))) == 1
+
+
 def test_an_exhausted_mount_is_no_obstacle(local, engine, tap):
     tap.edit(INJECTION, lambda status: {**status, "enabled": True, "exhausted": True})
     assert len(local.generate(engine, PROMPT, **TEN).states) == 1

@@ -18,12 +18,18 @@ from manifold.codecs import safetensors, sigcap
 from manifold.engines.protocol import Count, Write
 from manifold.engines.vllm import lock
 from manifold.engines.vllm.routes import Routes
-from manifold.schemas.errors import Incompatible, InvalidInput, ManifoldError
+from manifold.schemas import checks
+from manifold.schemas.errors import Conflict, Incompatible, InvalidInput, ManifoldError
 
 _log = logging.getLogger("manifold")
 _STALE_CACHE = (
     "The engine's prefix cache could not be reset, so mounted keys and values may reach other "
     "requests. Start the engine with --no-enable-prefix-caching."
+)
+
+UNKNOWN_MOUNT = (
+    "The engine does not tell whether it has a mount, as it would from --signal-inject-from. "
+    "Start it with VLLM_SERVER_DEV_MODE=1 to have that checked."
 )
 
 
@@ -154,6 +160,14 @@ def foreign_source(status: dict[str, Any]) -> str | None:
     """What is mounted, at a moment when Manifold has nothing mounted."""
     is_live = status.get("enabled") is True and not status.get("exhausted")
     return str(status.get("source") or "a State") if is_live else None
+
+
+def require_no_mount(status: dict[str, Any]) -> None:
+    if source := foreign_source(status):
+        raise Conflict(
+            f"The engine has {checks.quoted(source)} mounted, so this run is no control. "
+            "--signal-inject-from leaves its file mounted. Run `manifold engine reset`."
+        )
 
 
 def _one_row_file(write: Write, model: str) -> bytes:

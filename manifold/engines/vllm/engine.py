@@ -8,11 +8,11 @@ from manifold.codecs.completions import Reply
 from manifold.engines.protocol import OWN_FOLDER, Completion, Count, Job, ModelCard, Prompt
 from manifold.engines.vllm import abilities, arguments, deposits
 from manifold.engines.vllm.arguments import Folder
-from manifold.engines.vllm.custody import Custody, foreign_source
+from manifold.engines.vllm.custody import UNKNOWN_MOUNT, Custody, require_no_mount
 from manifold.engines.vllm.lock import Ticket
 from manifold.engines.vllm.routes import Routes, Served
 from manifold.schemas import checks, names
-from manifold.schemas.errors import Conflict, Incompatible, ManifoldError, NotFound, Unavailable
+from manifold.schemas.errors import Incompatible, ManifoldError, NotFound, Unavailable
 
 
 class VllmEngine:
@@ -107,18 +107,12 @@ class VllmEngine:
         return done
 
     def _complete_unmounted(self, job: Job, served: Served, prompt: Prompt) -> Completion:
-        status = self._routes.injection_status()
-        if source := foreign_source(status):
-            raise Conflict(
-                f"The engine has {checks.quoted(source)} mounted, so this run would be no control. "
-                "--signal-inject-from leaves its file mounted. Run `manifold engine reset`."
-            )
+        require_no_mount(self._routes.injection_status())
         done = self._complete(job, served, prompt)
+        # A client that ignores the lock can mount while the request runs.
+        require_no_mount(status := self._routes.injection_status())
         if not status:
-            done.warnings.append(
-                "The engine does not tell whether it has a mount, as it would from "
-                "--signal-inject-from. Start it with VLLM_SERVER_DEV_MODE=1 to have that checked."
-            )
+            done.warnings.append(UNKNOWN_MOUNT)
         return done
 
     def _complete_mounted(self, job: Job, served: Served, prompt: Prompt) -> Completion:
