@@ -1,9 +1,10 @@
 """Mounting through headers, and that no failure leaves a mount behind."""
 
 import fcntl
+import http.client
+import json
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import openai
 import pytest
 
@@ -164,9 +165,12 @@ def test_a_client_that_hangs_up_on_a_stream_leaves_what_had_come(gateway, engine
 def test_a_client_that_hangs_up_before_the_reply_leaves_a_receipt(gateway, engine):
     before = len(engine.heard)
     body = {"model": "m", "messages": [user("Hi.")], "script": {"hold": True}}
-    url, headers = f"{gateway.url}/v1/chat/completions", {"X-Manifold-Mount": "crane"}
-    with pytest.raises(httpx.ReadTimeout):
-        httpx.post(url, json=body, headers=headers, timeout=1.5)
+    connection = http.client.HTTPConnection(gateway.url.removeprefix("http://"))
+    connection.request(
+        "POST", "/v1/chat/completions", json.dumps(body), {"X-Manifold-Mount": "crane"}
+    )
+    until(lambda: engine.heard[before:])
+    connection.close()
     gateway.ask(fresh())
     assert [bool(request["mount"]) for request in engine.heard[before:]] == [True, False]
     assert "hung up" in gateway.store.receipts()[-1].reason

@@ -75,15 +75,13 @@ def test_the_next_gateway_finishes_what_a_killed_one_left(tmp_path):
 def test_a_recording_failure_never_costs_the_reply(tmp_path, monkeypatch, caplog):
     outboxes, wake = [], Outbox.wake
     monkeypatch.setattr(Outbox, "wake", lambda self: (outboxes.append(self), wake(self)))
+    manifold.open(tmp_path / "store").close()
+    spool = tmp_path / "store" / "spool"
+    spool.write_text("A file is in the folder's way.")
     with scripted_gateway(tmp_path) as gateway:
-        gateway.ask(fresh())
-        spool = gateway.store.path / "spool"
-        moved = spool.rename(tmp_path / "moved")
-        spool.write_text("A file is in the folder's way.")
         assert gateway.send(fresh()).parse().choices[0].message.content == "Yes."
         assert "could not be recorded" in caplog.text
         spool.unlink()
-        moved.replace(spool)
 
         late = gateway.send(fresh(), {"late": True}).parse().id
         outboxes[0]._recorder.kill()
