@@ -33,5 +33,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,torch,embed]'
+	$(INSTALL) --editable '.[dev,torch,embed,ray]'
 	@touch $@ .venv/base

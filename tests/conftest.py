@@ -9,6 +9,8 @@ import manifold
 from manifold.cli import app
 from tests.support import ROOT, serving
 
+pytest_plugins = ["tests.s3"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -25,6 +25,7 @@ from manifold.storage import layout, threads, vector_index
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.exchanges import Exchanges
+from manifold.storage.catalog.holdings import Holding, Holdings
 from manifold.storage.catalog.members import Member, Members, Scope
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.receipts import Receipts
@@ -58,6 +59,7 @@ class Storage:
         self._keeps_tensors = True
         self.models = Models(self._db)
         self.states = States(self._db, self.payload)
+        self.holdings = Holdings(self._db)
         self.members = Members(self._db)
         self.edges = Edges(self._db)
         self.turns = Turns(self._db)
@@ -181,7 +183,23 @@ class Storage:
     def payload(self, state: State) -> Payload:
         return self.read_tensors(lambda: self._payload(state))
 
-    def vectors(self, model: ModelRow, places: Sequence[Place | Member]) -> Array:
+    def contents(self, holdings: Sequence[Holding]) -> list[bytes]:
+        """The bytes of these tensors of one model, each checked against its hash."""
+        in_table = [holding for holding in holdings if not holding.is_a_file]
+        rows = iter(
+            self.vectors(self.models.by_key(in_table[0].model), in_table) if in_table else ()
+        )
+        found = []
+        for holding in holdings:
+            if holding.is_a_file:
+                found.append(self._files.read(holding.hash))
+            else:
+                found.append(next(rows).astype(tensors.dtype_named(holding.dtype)).tobytes())
+            if not holding.is_held_by(found[-1]):
+                raise _damaged(holding.id)
+        return found
+
+    def vectors(self, model: ModelRow, places: Sequence[Place | Member | Holding]) -> Array:
         """The float32 vectors of these States, each checked against the catalog."""
         table = self._table(model)
         return _patiently(table, lambda: _checked(table, places))
@@ -213,16 +231,10 @@ class Storage:
         return self.root / layout.CACHE / f"space-{space}"
 
     def _payload(self, state: State) -> Payload:
-        place = self.place(state)
-        dtype = tensors.dtype_named(state.dtype)
-        if tensors.fits_in_vector(state.rows, state.dtype):
-            data = self.vectors(self.models.get(state.model), [place]).astype(dtype).tobytes()
-        else:
-            data = self._files.read(state.hash)
-        if identity.content_hash(data) != state.hash:
-            raise _damaged(state.id)
-        tensor = np.frombuffer(data, dtype).reshape(state.rows, state.width)
-        return self.states.payload(place.seq, tensor)
+        seq = self.place(state).seq
+        (data,) = self.contents(self.holdings.by_seqs([seq]))
+        tensor = np.frombuffer(data, tensors.dtype_named(state.dtype))
+        return self.states.payload(seq, tensor.reshape(state.rows, state.width))
 
     def _table(self, model: ModelRow) -> "Table":
         if model.key not in self._tables or self._tables[model.key].path.stem != model.table_name:
@@ -284,7 +296,7 @@ def _patiently(table: "Table", read: Callable[[], T]) -> T:
     return read()
 
 
-def _checked(table: "Table", places: Sequence[Place | Member]) -> Array:
+def _checked(table: "Table", places: Sequence[Place | Member | Holding]) -> Array:
     vectors = table.vectors([place.seq for place in places])
     for vector, place in zip(vectors, places, strict=True):
         if identity.checksum(vector.tobytes()) != place.vector_checksum:

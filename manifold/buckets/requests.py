@@ -1,0 +1,105 @@
+"""boto3, set up as R2 needs it, with retries. Every failure comes out as one of Manifold's."""
+
+import random
+import time
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from manifold.schemas import checks
+from manifold.schemas.errors import (
+    Forbidden,
+    InvalidInput,
+    ManifoldError,
+    NotFound,
+    Unauthorized,
+    Unavailable,
+)
+
+_CONFIG = Config(
+    # R2 has refused the checksum trailers that boto3 sends by default.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+    # boto3 retries neither a 429 nor a body that breaks off, so all retrying is done here.
+    retries={"total_max_attempts": 1},
+    connect_timeout=10,
+    max_pool_connections=16,
+)
+_PAUSES = (1.1, 2.0, 4.0, 8.0)
+"""Seconds before each retry. R2 takes one write to a key each second."""
+_TRY_AGAIN = {
+    *("BadDigest", "ClientDisconnect", "ConditionalRequestConflict", "IncompleteBody"),
+    "RequestTimeout",
+}
+_BROKEN_OFF = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+)
+_KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+
+
+class AlreadyThere(Exception):
+    """A write that was to create an object found one."""
+
+
+def client(endpoint_url: str | None) -> Any:
+    if endpoint_url is not None:
+        endpoint_url = checks.url(endpoint_url, "https://ACCOUNT.r2.cloudflarestorage.com")
+    try:
+        session = boto3.Session()
+        made = session.client("s3", endpoint_url=endpoint_url, config=_CONFIG)
+        # R2 has one region, and refuses whichever the user has set for AWS.
+        if ".r2.cloudflarestorage.com" in (address := made.meta.endpoint_url):
+            made = session.client("s3", "auto", endpoint_url=address, config=_CONFIG)
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise InvalidInput(f"The AWS settings are of no use ({error}). Correct them.") from None
+    return made
+
+
+def send(s3: Any, operation: str, what: str, **fields: Any) -> dict[str, Any]:
+    """A reply's `Body` comes back as bytes. `what` names the object, for messages."""
+    for pause in _PAUSES:
+        try:
+            return _send_once(s3, operation, what, fields)
+        except Unavailable:
+            time.sleep(pause * random.uniform(1, 1.3))
+    return _send_once(s3, operation, what, fields)
+
+
+def _send_once(s3: Any, operation: str, what: str, fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        reply: dict[str, Any] = getattr(s3, operation)(**fields)
+        return reply | {"Body": reply["Body"].read()} if "Body" in reply else reply
+    except exceptions.ClientError as error:
+        raise _refusal(error.response, what) from None
+    except _BROKEN_OFF as error:
+        raise Unavailable(
+            f"No answer for {what} from {s3.meta.endpoint_url} ({type(error).__name__}). Check "
+            "the network and --endpoint-url, then try again."
+        ) from error
+    except exceptions.NoCredentialsError:
+        raise Unauthorized(f"There are no keys for {what}. Set {_KEYS}.") from None
+    except exceptions.BotoCoreError as error:
+        raise InvalidInput(f"{what} cannot be asked for ({error}). Check the settings.") from None
+
+
+def _refusal(reply: dict[str, Any], what: str) -> ManifoldError | AlreadyThere:
+    status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code = reply.get("Error", {}).get("Code", "")
+    told = f"The bucket answered {status} {checks.quoted(code)} for {what}."
+    if status == 412:
+        return AlreadyThere()
+    if status == 429 or (status >= 500 and status != 501) or code in _TRY_AGAIN:
+        return Unavailable(f"{told} Try again later.")
+    if code == "NoSuchBucket":
+        return InvalidInput(f"{told} Create the bucket, or check its name and --endpoint-url.")
+    if status == 404:
+        return NotFound(f"{told} Check the URL.")
+    if status == 401 or code in ("InvalidAccessKeyId", "SignatureDoesNotMatch"):
+        return Unauthorized(f"{told} Check {_KEYS}, and --endpoint-url.")
+    if status == 403:
+        return Forbidden(f"{told} Use keys that may list, read and write its objects.")
+    return InvalidInput(f"{told} Check the URL and --endpoint-url.")

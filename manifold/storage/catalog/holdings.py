@@ -1,0 +1,78 @@
+"""What the catalog says that the disk must hold, for whoever checks, copies or restores it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from manifold.schemas import identity, tensors
+from manifold.schemas.states import Draft, Payload
+from manifold.storage.catalog.database import Database, each
+from manifold.storage.catalog.states import Entry
+
+_FROM = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
+_PAGE = 4096
+_BATCH_BYTES = 32 * 2**20
+
+
+class Holding(NamedTuple):
+    """One State's tensor, without its bytes."""
+
+    seq: int
+    id: str
+    vector_checksum: int
+    hash: str
+    dtype: str
+    rows: int
+    width: int
+    space: int
+    model: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.width * tensors.dtype_named(self.dtype).itemsize
+
+    @property
+    def is_a_file(self) -> bool:
+        return not tensors.fits_in_vector(self.rows, self.dtype)
+
+    def is_held_by(self, data: bytes) -> bool:
+        return identity.content_hash(data) == self.hash
+
+
+class Holdings:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def batches(self, model: int, after: int = 0) -> Iterator[list[Holding]]:
+        """A model's holdings past the seq `after`, in order, as many at a time as memory likes."""
+        where = "s.seq > ? AND p.model = ? ORDER BY s.seq LIMIT ?"
+        while page := self._select(where, after, model, _PAGE):
+            # A tensor that is small may still come with a float32 vector.
+            sizes = np.cumsum([max(each.size, 4 * each.width) for each in page])
+            batch = page[: max(1, int(np.searchsorted(sizes, _BATCH_BYTES)))]
+            yield batch
+            after = batch[-1].seq
+
+    def by_seqs(self, seqs: Sequence[int]) -> list[Holding]:
+        return self._select("s.seq IN (SELECT value FROM json_each(?)) ORDER BY s.seq", each(seqs))
+
+    def entries(self, held: Sequence[tuple[Holding, bytes]]) -> list[Entry]:
+        """The rows that these States had when they arrived. Each id is worked out afresh."""
+        rows = self._db.all(
+            "SELECT origin, source_model, layer, policy, created_at, site, request_id, session, "
+            f"tier FROM json_each(?) CROSS JOIN {_FROM} CROSS JOIN details d "
+            "WHERE s.seq = value AND d.seq = s.seq",
+            each(holding.seq for holding, _ in held),
+        )
+        entries = []
+        for (holding, data), (origin, model, *about) in zip(held, rows, strict=True):
+            tensor = np.frombuffer(data, tensors.dtype_named(holding.dtype))
+            payload = Payload(tensor.reshape(holding.rows, holding.width), origin, model)
+            entries.append(Entry.of(holding.seq, holding.space, Draft(payload, *about)))
+        return entries
+
+    def _select(self, where: str, *parameters: object) -> list[Holding]:
+        columns = "seq, id, vector_checksum, hash, dtype, rows, width, space, model"
+        rows = self._db.all(f"SELECT {columns} FROM {_FROM} WHERE {where}", *parameters)
+        return [Holding(*row) for row in rows]
