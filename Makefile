@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format bench
+.PHONY: demo test lint format bench soak fuzz
 
 demo: .venv/base
 	$(BIN)/manifold demo $(ARGS)
@@ -23,6 +23,13 @@ format: .venv/dev
 bench: .venv/dev
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/dev
+	$(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: .venv/dev
+	$(INSTALL) --editable '.[fuzz]'
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Manifold needs Python 3.11 or newer. Try: make PYTHON=python3.11")'

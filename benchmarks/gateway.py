@@ -67,7 +67,9 @@ def _talk(client: httpx.Client, urls: list[str]) -> Iterator[list[float]]:
 def _started(module: str, *arguments: Any) -> Iterator[str]:
     """Yields the last address on the process's first line."""
     command = [sys.executable, "-m", module, *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as process:
         try:
             words = process.stdout.readline().split()
             yield next(w for w in reversed(words) if w.startswith("http")).removesuffix("/v1")

@@ -19,7 +19,9 @@ _SECONDS = 5
 def by_name(report: Report, store: manifold.Store, ids: list[str]) -> None:
     names = [store.name(state_id, f"State {n}").name for n, state_id in enumerate(ids[7::500])]
     command = [*_COMMAND, "serve", "--port", "0", "--store", store.path]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as server:
         try:
             url = server.stdout.readline().split(" at ")[1].split()[0]
             asking = store.neighbors, manifold.connect(url).neighbors

@@ -133,6 +133,16 @@ def python(*arguments, **options):
     return subprocess.Popen(command, text=True, **{**pipes, **options})
 
 
+@contextmanager
+def server_process(*arguments, **options):
+    """Run a `manifold` command that serves, on a free port. Yields the process and its URL."""
+    with python("-m", "manifold", *arguments, "--port", "0", **options) as process:
+        try:
+            yield process, process.stdout.readline().split(" at ")[1].split()[0]
+        finally:
+            process.kill()
+
+
 def output_of(process):
     out, err = process.communicate(timeout=300)
     assert process.returncode == 0, (out, err)

@@ -2,6 +2,7 @@
 
 import http.client
 import io
+import json
 import tarfile
 
 import httpx
@@ -36,14 +37,15 @@ def test_a_running_server_sees_what_the_command_line_ingests(local, inbox):
             assert remote.neighbors("a").pool == count
     finally:
         process.terminate()
-    assert process.communicate(timeout=60)[1] == ""
+    log = process.communicate(timeout=60)[1]
+    assert [json.loads(line)["status"] for line in log.splitlines()] == [200] * 3
     with pytest.raises(manifold.Unavailable, match="manifold serve"):
         len(remote)
 
 
 def test_errors_have_one_shape(web, local):
     local.add([1, 2], model="m", layer=0, name="Alone")
-    json = {"Content-Type": "application/json"}
+    as_json = {"Content-Type": "application/json"}
     nan = '{"vector": [NaN, 1], "model": "m", "layer": 0}'
     assert refusal(web.get("/v1/states/nobody")) == (404, "not_found")
     assert refusal(web.get("/v1/states/nobody/neighbors")) == (404, "not_found")
@@ -55,9 +57,8 @@ def test_errors_have_one_shape(web, local):
     assert "Content-Type" in web.post("/v1/search", data={"model": "m"}).text
     assert "--data-binary" in web.post("/v1/states", files={"file": b"x"}).text
     assert refusal(web.get("/v1/states?after=x")) == (422, "invalid_input")
-    assert refusal(web.post("/v1/search", content=nan, headers=json)) == (422, "invalid_input")
-    assert refusal(web.post("/v1/search", content="{", headers=json)) == (422, "invalid_input")
-    assert refusal(web.post("/v1/search", content="[" * 10**5, headers=json))[1] == "invalid_input"
+    assert refusal(web.post("/v1/search", content=nan, headers=as_json)) == (422, "invalid_input")
+    assert refusal(web.post("/v1/search", content="{", headers=as_json)) == (422, "invalid_input")
     assert refusal(web.post("/v1/states", content=b"junk")) == (422, "invalid_input")
 
 

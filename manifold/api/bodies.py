@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from manifold.schemas import limits
+from manifold.schemas.records import Many
 from manifold.schemas.words import Conversation, Metric, Policy, Site
 
 _WHEN = "Unix seconds or ISO 8601; UTC if it has no zone."
@@ -42,7 +44,7 @@ class SpaceQuestion(Question):
 
 
 class VectorQuestion(SpaceQuestion):
-    vector: list[float]
+    vector: Many[float] = Field(max_length=limits.WIDTH)
 
 
 class NewRows(Body):
@@ -69,7 +71,7 @@ class Link(Body):
 
 
 class Links(Body):
-    edges: list[Link]
+    edges: Many[Link]
 
 
 class Declaration(Body):

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from manifold.api.bodies import NeighborsQuestion
+from manifold.api.observer import TEMPLATE
 from manifold.api.replies import refusal
 from manifold.api.routes.search import answer_neighbors
 from manifold.schemas.errors import ManifoldError
@@ -32,6 +33,7 @@ class FastLane:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("method") == "GET" and _PATH.fullmatch(scope["path"])
         if path and (question := _question(scope["query_string"])):
+            scope[TEMPLATE] = "/v1/states/{ref}/neighbors"
             loop = asyncio.get_running_loop()
             response = await loop.run_in_executor(self._threads, self._answer, path[1], question)
             return await response(scope, receive, send)

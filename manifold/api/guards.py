@@ -3,16 +3,18 @@
 import functools
 import hmac
 import ipaddress
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from manifold.api import intake
 from manifold.api.replies import refusal
 from manifold.schemas import limits
-from manifold.schemas.errors import Forbidden, ManifoldError, TooLarge, Unauthorized
+from manifold.schemas.errors import Forbidden, ManifoldError, Unauthorized
 
 _OPEN_PATHS = {"/healthz", "/docs", "/openapi.json"}
 _PORT = re.compile(r":\d*$")
@@ -44,28 +46,35 @@ class Guards:
         self._keys = keys
         self._reading_posts = reading_posts
         self._uploads = uploads
+        self._room = intake.Room()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        limit = limits.BODY_BYTES if scope["path"] in self._uploads else limits.JSON_BODY_BYTES
+        is_upload = scope["path"] in self._uploads
+        limit = limits.BODY_BYTES if is_upload else limits.JSON_BODY_BYTES
+        size = int(headers.get("content-length", 0))
         try:
             if not self._keys:
                 _require_local_caller(headers)
             elif scope["path"] not in _OPEN_PATHS:
                 self._require_key(headers, scope)
-            _require_size(int(headers.get("content-length", 0)), limit)
+            intake.require_size(size, limit)
         except ManifoldError as error:
             return await refusal(error)(scope, receive, send)
-        return await self._app(scope, _limited(receive, limit), send)
+        if not size and "transfer-encoding" not in headers:
+            return await self._app(scope, receive, send)
+        is_json = not (is_upload or headers.get("content-type", "").startswith("multipart/"))
+        async with intake.limited(receive, self._room, size, limit, is_json=is_json) as limited:
+            return await self._app(scope, limited, send)
 
     def _require_key(self, headers: Headers, scope: Scope) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         may_write, may_read = (
             scheme.lower() == "bearer"
             and bool(key)
-            and hmac.compare_digest(given.strip().encode("latin-1"), str(key).encode())
+            and hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(key or ""))
             for key in (self._keys.write, self._keys.read)
         )
         if not (may_write or may_read):
@@ -82,27 +91,13 @@ def _require_local_caller(headers: Headers) -> None:
             "A server without a key answers only to localhost. Use that name, or start the "
             "server with MANIFOLD_API_KEY set."
         )
-    if headers.get("origin", f"http://{host}") != f"http://{host}":
+    # An image or a script comes without Origin. Following a link is the user's own doing.
+    is_embedded = (
+        headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        and headers.get("sec-fetch-dest") != "document"
+    )
+    if is_embedded or headers.get("origin", f"http://{host}") != f"http://{host}":
         raise Forbidden(
             "A server without a key does not answer other web pages. Start it with "
             "MANIFOLD_API_KEY set."
         )
-
-
-def _require_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise TooLarge(f"The body is over this route's limit of {limit:,} bytes. Send it in parts.")
-
-
-def _limited(receive: Receive, limit: int) -> Receive:
-    """A chunked body does not announce its length, so it is counted as it comes."""
-    received = 0
-
-    async def counting() -> Message:
-        nonlocal received
-        message = await receive()
-        received += len(message.get("body", b""))
-        _require_size(received, limit)
-        return message
-
-    return counting

@@ -25,6 +25,10 @@ def refusal(error: ManifoldError) -> Response:
     return reply(Failure.of(error), error.status, headers)
 
 
+def fault(message: str) -> Response:
+    return reply(Failure(error=Problem(code="internal_error", message=message)), 500)
+
+
 def shape_errors(app: FastAPI) -> None:
     @app.exception_handler(ManifoldError)
     async def expected(request: Request, error: ManifoldError) -> Response:

@@ -10,6 +10,8 @@ from starlette.types import ASGIApp
 import manifold
 from manifold.api.fast_lane import FastLane
 from manifold.api.guards import Guards, Keys, is_loopback
+from manifold.api.heads import BoundedHeads
+from manifold.api.observer import observe
 from manifold.api.replies import shape_errors
 from manifold.api.routes import lineage, models, recall, receipts, search, states, uploads
 from manifold.api.strict_query import refuse_unknown_parameters
@@ -43,10 +45,11 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         app.include_router(part.router(store), prefix="/v1")
     shape_errors(app)
     app.add_middleware(FastLane, store)
-    # Added last, so that it runs first.
+    # What is added last runs first.
     app.add_middleware(
         Guards, keys, search.READING_POSTS | recall.READING_POSTS, uploads.PATHS | recall.UPLOADS
     )
+    observe(app, store, sends_id=True)
     return app
 
 
@@ -78,6 +81,9 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
     return uvicorn.Server(
         uvicorn.Config(
             app,
+            http=BoundedHeads,
+            ws="none",  # The guards know only HTTP.
+            log_config=None,
             log_level="warning",
             access_log=False,
             proxy_headers=False,

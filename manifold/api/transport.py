@@ -83,6 +83,8 @@ class Transport:
                 f"{self.url} answered {response.status} without a reason. Check the URL and "
                 "the server's log."
             ) from None
+        if response.status == 500:
+            raise Unavailable(problem.message)
         raise error_class(problem.code)(problem.message, problem.candidates)
 
     def _load(self, state: State) -> Payload:

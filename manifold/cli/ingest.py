@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import terminal
+from manifold.cli import stopping, terminal
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
 
@@ -82,7 +82,7 @@ def _target(session: Session, *, create: bool) -> Iterator["manifold.Store"]:
 def _watch(session: Session, paths: list[str], options: "IngestOptions") -> None:
     from manifold.ingest.watch import watch
 
-    with session.open(create=True) as store, contextlib.suppress(KeyboardInterrupt):
+    with session.open(create=True) as store, stopping.on_signal():
         terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
         for report in watch(store._storage, paths, options, _WATCH_SECONDS):
             if report.added or report.turns or report.named or report.failed:

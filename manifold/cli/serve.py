@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from manifold.cli import terminal
+from manifold.cli import stopping, terminal
 from manifold.cli.session import Session, command
 
 if TYPE_CHECKING:
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from manifold.api.guards import Keys
 
 app = typer.Typer()
+
+_OTHER_SECRETS = ("MANIFOLD_ENGINE_KEY", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 Host = Annotated[str, typer.Option(help="Anything but loopback needs $MANIFOLD_API_KEY.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
@@ -47,12 +49,24 @@ class Listener:
     keys: "Keys"
 
     def serve(self, service: "ASGIApp", greeting: Iterable[str]) -> None:
+        from manifold.api import logs
         from manifold.api.server import server_for
 
         server = server_for(service)
-        terminal.show(greeting)
-        with contextlib.suppress(KeyboardInterrupt):
+        secrets = [self.keys.write, self.keys.read, *map(_key, _OTHER_SECRETS)]
+        every_request = os.environ.get("MANIFOLD_LOG") != "errors"
+        # uvicorn takes the signals over while it runs, and raises them again once it is done.
+        with (
+            stopping.on_signal(lambda: setattr(server, "should_exit", True)),
+            logs.to_stderr(secrets, every_request=every_request),
+        ):
+            terminal.show(greeting)
             server.run([self.bound])
+
+
+def _key(variable: str) -> str | None:
+    """A key that was read from a file often ends in a line break, which no header can carry."""
+    return os.environ.get(variable, "").strip() or None
 
 
 @contextlib.contextmanager
@@ -61,6 +75,6 @@ def listening(host: str, port: int) -> Iterator[Listener]:
     from manifold.api import server
     from manifold.api.guards import Keys
 
-    keys = Keys(os.environ.get("MANIFOLD_API_KEY"), os.environ.get("MANIFOLD_READ_KEY"))
+    keys = Keys(_key("MANIFOLD_API_KEY"), _key("MANIFOLD_READ_KEY"))
     with server.listen(host, port, keys) as bound:
         yield Listener(bound, server.url_of(bound), keys)

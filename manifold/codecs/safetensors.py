@@ -7,7 +7,9 @@ import pydantic_core
 import safetensors
 import safetensors.numpy
 
-from manifold.schemas.errors import InvalidInput
+from manifold.codecs import json_shape
+from manifold.schemas import checks, limits
+from manifold.schemas.errors import InvalidInput, TooLarge
 from manifold.schemas.tensors import Array, dtype_named
 
 _DTYPES = {
@@ -35,6 +37,7 @@ def read_header(data: bytes) -> dict[str, Any]:
         )
     if len(data) < end:
         raise InvalidInput(f"The file ends early, inside its header. {_COPY_AGAIN}")
+    json_shape.require_modest(data[8:end], "Its safetensors header")
     try:
         header: dict[str, Any] = pydantic_core.from_json(data[8:end])
     except ValueError:
@@ -51,15 +54,16 @@ def decode(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
         raise InvalidInput(f"{_explain(error, header, data)} {_COPY_AGAIN}") from None
     tensors = {}
     for name, entry in entries:
+        its = f"Its tensor {checks.quoted(name)}"
         if entry["dtype"] not in _DTYPES:
-            raise InvalidInput(
-                f"Its tensor {name!r} is {entry['dtype']}. Save it as BF16, F16, F32 or F64."
-            )
+            raise InvalidInput(f"{its} is {entry['dtype']}. Save it as BF16, F16, F32 or F64.")
+        if len(entry["shape"]) > 1 and entry["shape"][0] > limits.ROWS:
+            raise TooLarge(f"{its} has over {limits.ROWS:,} rows. Split it.")
         try:
             values = np.frombuffer(entry["data"], dtype_named(_DTYPES[entry["dtype"]]))
             tensors[name] = values.reshape(entry["shape"])
         except ValueError:
-            raise InvalidInput(f"Its tensor {name!r} has an impossible shape.") from None
+            raise InvalidInput(f"{its} has an impossible shape.") from None
     return tensors, header.get("__metadata__") or {}
 
 
@@ -67,11 +71,11 @@ def _explain(error: Exception, header: dict[str, Any], data: bytes) -> str:
     try:
         ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
         promised = (header_end(data) or 0) + max(ends)
-    except (TypeError, LookupError, ValueError):
+    except (TypeError, LookupError, ValueError, OverflowError):
         promised = 0
-    if len(data) < promised:
+    if isinstance(promised, int) and len(data) < promised < 2**64:
         return f"The file ends early: it has {len(data):,} of its {promised:,} bytes."
-    return f"It is not a valid safetensors file ({error})."
+    return f"It is not a valid safetensors file ({checks.quoted(str(error))[1:-1]})."
 
 
 def encode(tensors: dict[str, Array], metadata: dict[str, str] | None = None) -> bytes:

@@ -8,6 +8,7 @@ from manifold.schemas.errors import InvalidInput
 
 # What editors and `cat` leave between records: space, byte-order marks, commas, DOS's EOF.
 _BETWEEN = re.compile(r"[\s\ufeff\u200b\x1a,]*")
+_RETURNS_BEFORE_LF = re.compile(r"(?<!\r)\r++(?=\n)")  # Each run is tried once.
 # A raw tab inside a string has one possible meaning, so it is let through.
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -36,7 +37,7 @@ def preview(head: bytes) -> str:
 
 
 def _one_line_end(text: str) -> str:
-    return re.sub(r"\r*\n|\r", "\n", text) if "\r" in text else text
+    return _RETURNS_BEFORE_LF.sub("", text).replace("\r", "\n") if "\r" in text else text
 
 
 def json_records(text: str) -> Iterator[tuple[int, object]]:

@@ -3,8 +3,9 @@
 import io
 import tarfile
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
+from manifold.codecs import tar
 from manifold.ingest import sources
 from manifold.ingest.sources import Found, Skip, Source, note
 from manifold.schemas import limits
@@ -62,12 +63,9 @@ def unpack(body: bytes, report: IngestReport) -> Iterator[Source]:
             note(report, file.path, problem)
 
 
-def _members(body: bytes) -> list[tuple[Found, BinaryIO, int]]:
-    if body[257:263] not in (b"ustar\0", b"ustar "):
-        return [(Found("upload", by_name=True), io.BytesIO(body), len(body))]
-    try:
-        archive = tarfile.open(fileobj=io.BytesIO(body), mode="r:")  # noqa: SIM115 - in memory
-        entries = [entry for entry in archive if entry.isreg() and not entry.issparse()]
-    except (tarfile.TarError, ValueError) as error:
-        raise InvalidInput(f"The tar archive is broken ({error}). Send it again.") from None
-    return [(Found(e.name), cast(BinaryIO, archive.extractfile(e)), e.size) for e in entries]
+def _members(body: bytes) -> Iterator[tuple[Found, BinaryIO, int]]:
+    if not tar.looks_like(body):
+        yield Found("upload", by_name=True), io.BytesIO(body), len(body)
+        return
+    for name, content in tar.files(body):
+        yield Found(name), io.BytesIO(content), len(content)

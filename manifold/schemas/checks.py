@@ -18,7 +18,10 @@ _LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 def quoted(value: object) -> str:
     """A user's value as it appears in a message: escaped, and cut if it is long."""
-    shown = repr(value)
+    try:
+        shown = repr(value[:241] if isinstance(value, str | bytes | list) else value)
+    except (RecursionError, ValueError):  # Too deep, or a number with too many digits.
+        shown = f"a huge {type(value).__name__}"
     return shown if len(shown) <= 240 else f"{shown[:240]}..."
 
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field, SkipValidation
 from manifold.schemas import checks, limits, names
 from manifold.schemas.ingest import Label, ModelString
 from manifold.schemas.mounts import MountReport, Receipt
-from manifold.schemas.records import Record
+from manifold.schemas.records import Many, Record
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
@@ -35,12 +35,12 @@ class Exchange(Record):
     )
     model: ModelString
     request_id: Label
-    messages: list[Message] = Field(min_length=1, description="All that the model was given.")
+    messages: Many[Message] = Field(min_length=1, description="All that the model was given.")
     reply: Text | None = Field(description="Null where the prompt was only read.")
     reasoning: Text | None = None
     tokenizer: Label | None = None
-    prompt_token_ids: list[int] | None = None
-    token_ids: list[int] | None = None
+    prompt_token_ids: Many[int] | None = None
+    token_ids: Many[int] | None = None
     conversation: Label | None = None
     continues: int = Field(
         default=0, ge=0, description="How many of that conversation's turns were its history."

@@ -7,14 +7,28 @@ TEXT_LENGTH = 1_000_000
 QUERY_LENGTH = 20_000
 TEXT_HITS = 1_000
 WIDTH = 262_144
+ROWS = 2_000_000
+"""Of a tensor in a file or an upload."""
+UPLOADED_STATES = 250_000
 LAYER = 10_000
 NEIGHBORS = 10_000
 MUTUAL = 100_000
 """The pool's size times k, in a search for mutual neighbours."""
 QUERIES = 10_000
+REPLY_HITS = 1_000_000
+"""Queries times k, in one request."""
 PROMPTS = 1_024
 """Requests under one receipt, and exchanges in one recording."""
 PAGE = 10_000
 FILE_BYTES = 2 * 2**30
 BODY_BYTES = 256 * 2**20
 JSON_BODY_BYTES = 16 * 2**20
+BODIES_BYTES = 2 * BODY_BYTES
+"""All the large bodies that one server holds at once."""
+HEAD_BYTES = 2**20
+STALL_SECONDS = 60
+JSON_DEPTH = 100
+JSON_PARTS = 500_000
+"""The arrays, objects and keys in a request or a safetensors header."""
+ARCHIVE_ENTRIES = 50_000
+ARCHIVE_HEADER_BYTES = 2**14

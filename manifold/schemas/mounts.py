@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from manifold.schemas import checks, limits
 from manifold.schemas.errors import Incompatible, InvalidInput, Unverified
 from manifold.schemas.ingest import Label, Layer, ModelString
-from manifold.schemas.records import Record
+from manifold.schemas.records import Many, Record
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.schemas.words import MountMode, Placement
 
@@ -142,9 +142,9 @@ class MountReport(Record):
     )
     layer: Layer | None = None
     mode: MountMode = "add"
-    positions: Placement | list[int] = "first"
+    positions: Placement | Many[int] = "first"
     alpha: float = Field(allow_inf_nan=False)
-    rows: list[int] | None = None
+    rows: Many[int] | None = None
     doubt: Label | None = Field(default=None, description="Why the count proves nothing, if so.")
     warnings: list[Label] = Field(default=[], max_length=100)
 

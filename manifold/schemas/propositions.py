@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from manifold.schemas.records import Record
+from manifold.schemas.records import Many, Record
 from manifold.schemas.words import Kind
 
 
@@ -10,7 +10,7 @@ class Proposition(Record):
     text: str = Field(description="Verbatim: the source text at `span`.")
     kind: Kind
     negated: bool
-    keys: list[str] = Field(description="Meaningful lemmas, and pairs of them.")
+    keys: Many[str] = Field(description="Meaningful lemmas, and pairs of them.")
     span: tuple[int, int] = Field(description="Start and end, in characters of the source text.")
     binds: tuple[str, str] | None = Field(
         default=None, description="The two sides of a relationship, where they are plain to see."
@@ -24,4 +24,4 @@ class StoredProposition(Proposition):
 
     conversation: str
     position: int
-    states: list[str] = Field(default=[], description="Ids. An import works them out afresh.")
+    states: Many[str] = Field(default=[], description="Ids. An import works them out afresh.")

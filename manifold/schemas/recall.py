@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from manifold.schemas import checks, limits, names, tensors
 from manifold.schemas.propositions import Proposition
-from manifold.schemas.records import Record
+from manifold.schemas.records import Many, Record
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.schemas.turns import Turn
 from manifold.schemas.words import Ancestry, Kind, MountMode, MountPositions
@@ -28,7 +28,7 @@ Label = Annotated[str, BeforeValidator(lambda text: checks.text(text, "A filter"
 class _Question(Record):
     model_config = ConfigDict(extra="forbid", defer_build=False)
 
-    kind: Annotated[list[Kind], BeforeValidator(_listed), Field(min_length=1)] | None = Field(
+    kind: Annotated[Many[Kind], BeforeValidator(_listed), Field(min_length=1)] | None = Field(
         default=None, description="Match only in propositions of these kinds."
     )
     speaker: Label | None = None

@@ -1,13 +1,17 @@
 """What every record has in common."""
 
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from manifold.schemas import checks, limits
 from manifold.schemas.errors import InvalidInput
 
 M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
+
+Many = Annotated[list[T], Field(fail_fast=True)]
+"""A list from a caller. Describing each of a million bad items would take gigabytes."""
 
 
 class Record(BaseModel):

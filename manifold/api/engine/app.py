@@ -15,6 +15,8 @@ from manifold.api.engine.recorder import Recorder
 from manifold.api.engine.sources import Sources
 from manifold.api.engine.worker import Worker
 from manifold.api.guards import Guards, Keys
+from manifold.api.observer import observe
+from manifold.api.replies import reply
 
 if TYPE_CHECKING:
     from manifold.engines.local import TorchEngine
@@ -76,4 +78,5 @@ def create_engine_app(
     app.include_router(completions.router(worker, name, card.model), prefix="/v1")
     shape_errors(app)
     app.add_middleware(Guards, keys, reading_posts=(), uploads=())
+    observe(app, None, sends_id=False, fault=lambda why: reply(Failure.saying(why, 500), 500))
     return app

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from manifold.engines.protocol import Prompt, Sampling
+from manifold.schemas.records import Many
 
 # A length makes pydantic encode the string, which refuses half of a surrogate pair.
 Text = Annotated[str, Field(min_length=0)]
@@ -33,7 +34,7 @@ class Generation(Body):
     temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     top_p: float = Field(default=1.0, gt=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
-    stop: Filled | list[Filled] = []
+    stop: Filled | Many[Filled] = []
     n: int = Field(default=1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -53,7 +54,7 @@ class Generation(Body):
 
 
 class CompletionRequest(Generation):
-    prompt: Filled | Annotated[list[Filled], Field(min_length=1)]
+    prompt: Filled | Annotated[Many[Filled], Field(min_length=1)]
 
     def prompts(self) -> list[Prompt]:
         return [self.prompt] if isinstance(self.prompt, str) else [*self.prompt]
@@ -69,7 +70,7 @@ class Message(Body):
     model_config = ConfigDict(extra="allow")
 
     role: Filled
-    content: Text | list[TextPart] = ""
+    content: Text | Many[TextPart] = ""
 
     def flattened(self) -> dict[str, Any]:
         parts = self.content
@@ -78,7 +79,7 @@ class Message(Body):
 
 
 class ChatRequest(Generation):
-    messages: list[Message] = Field(min_length=1)
+    messages: Many[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
 
     def prompts(self) -> list[Prompt]:

@@ -11,6 +11,7 @@ from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.relay import Relay
 from manifold.api.gateway.upstream import Upstream
 from manifold.api.guards import Guards, Keys
+from manifold.api.observer import observe
 from manifold.api.replies import shape_errors
 from manifold.engines.vllm.engine import VllmEngine
 from manifold.store import Store
@@ -43,4 +44,5 @@ def create_gateway(store: Store, engine: VllmEngine, keys: Keys) -> FastAPI:
     app.mount("/v1", relay)
     shape_errors(app)
     app.add_middleware(Guards, keys, (), ())
+    observe(app, store, sends_id=False)
     return app

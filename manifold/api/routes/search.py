@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Response
 from manifold.api.bodies import MutualQuestion, NeighborsQuestion, SpaceQuestion, VectorQuestion
 from manifold.api.files import BINARY, Upload, only_tensor
 from manifold.api.replies import reply
+from manifold.schemas import checks, limits
 from manifold.schemas.documents import Neighbors, NeighborsList, PairList
 from manifold.schemas.search import Comparison
 from manifold.store import Store
@@ -34,7 +35,9 @@ def router(store: Store) -> APIRouter:
     @routes.post("/search/rows", response_model=NeighborsList, openapi_extra=BINARY)
     def search_many(body: Upload, question: Annotated[SpaceQuestion, Query()]) -> Response:
         """A search for each row of the one tensor in a safetensors file."""
-        results = store.search_many(only_tensor(body), **dict(question))
+        k = checks.whole_number(question.k, "k", 1, limits.NEIGHBORS)
+        queries = only_tensor(body, limits.REPLY_HITS // k)
+        results = store.search_many(queries, **dict(question))
         return reply(NeighborsList(results=[Neighbors.of(hits) for hits in results]))
 
     @routes.get("/mutual-neighbors", response_model=PairList)

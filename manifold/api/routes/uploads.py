@@ -9,6 +9,7 @@ from manifold.api.files import BINARY, Upload, only_tensor
 from manifold.api.replies import reply
 from manifold.ingest import batch, uploads
 from manifold.ingest.sources import Source
+from manifold.schemas import limits
 from manifold.schemas.documents import IdList
 from manifold.schemas.errors import error_class
 from manifold.schemas.ingest import IngestOptions, IngestReport
@@ -50,6 +51,7 @@ def router(store: Store) -> APIRouter:
     @routes.post("/tensors/rows", response_model=IdList, openapi_extra=BINARY)
     def add_rows(body: Upload, new: Annotated[NewRows, Query()]) -> Response:
         """Store a State for each row of the one tensor in a safetensors file."""
-        return reply(IdList(ids=store.add_many(only_tensor(body), **dict(new))))
+        rows = only_tensor(body, limits.UPLOADED_STATES)
+        return reply(IdList(ids=store.add_many(rows, **dict(new))))
 
     return routes
