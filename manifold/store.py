@@ -6,15 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
+from manifold.backup.status import status
 from manifold.ingest import batch, edits, sources, transcripts
-from manifold.ingest.batch import Progress
+from manifold.ingest.inputs import Inputs, Progress
 from manifold.ingest.sources import Paths, Source
 from manifold.lineage.lineage import Lineage
 from manifold.runs import receipts, recording
 from manifold.runs.calls import EngineCalls
 from manifold.schemas import limits, tensors
+from manifold.schemas.backup import Status, Transfer
 from manifold.schemas.documents import StatePage, all_pages
 from manifold.schemas.exchanges import Recorded, Recording
+from manifold.schemas.health import Erasure, Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.mounts import MountReport, Receipt, ReportFields, require_verified
 from manifold.schemas.propositions import StoredProposition
@@ -88,18 +91,19 @@ class Store(EngineCalls):
         conversation_prefix: str = "",
         restore: bool = False,
         dry_run: bool = False,
+        endpoint_url: str | None = None,
+        ray: str | None = None,
         progress: Progress | None = None,
     ) -> IngestReport:
-        """Read deposits, alias files and transcripts from files and folders.
+        """Read deposits, alias files and transcripts from files, folders and s3:// URLs.
 
         A bad file goes into the report's `failed` and the rest go on. `model` and `layer` only
         fill in what a file omits, and `as_model` overrides it. `restore` revives what you removed.
+        `endpoint_url` is for R2 and its like, and `ray` is a cluster to spread the work over.
         """
         options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
-        report = IngestReport()
-        return batch.ingest(
-            self._storage, batch.read_paths(paths, report, progress), options, report
-        )
+        inputs = Inputs(endpoint_url)
+        return batch.ingest_paths(self._storage, inputs, paths, options, ray, progress)
 
     def add(
         self,
@@ -162,6 +166,21 @@ class Store(EngineCalls):
     def remove(self, ref: Ref) -> State:
         """Remove a State. Its children become `broken`, and ingest does not bring it back."""
         return edits.remove(self._storage, ref)
+
+    def erase(self, ref: Ref) -> Erasure:
+        """Remove a State, and take its tensor and its turns' text off the disk for good.
+
+        It may have been removed already. Look at `remains`. Backups keep their copy.
+        """
+        from manifold.health import erasure
+
+        return erasure.erase(self._storage, ref)
+
+    def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Verification:
+        """Read everything, and name what is damaged. A repair deletes nothing that it lacks."""
+        from manifold.health import verification
+
+        return verification.verify(self._storage, repair=repair, progress=progress)
 
     def forget(self, conversation: str) -> int:
         """Drop a conversation's turns and turn edges, so that a corrected transcript can be read.
@@ -310,6 +329,38 @@ class Store(EngineCalls):
     def extract_again(self, *, replace_imported: bool = False) -> int:
         """Extract every turn's propositions again. A new extractor does this unasked."""
         return self._language.extract_again(replace_imported)
+
+    def push(
+        self,
+        url: str | None = None,
+        *,
+        endpoint_url: str | None = None,
+        progress: Progress | None = None,
+    ) -> Transfer:
+        """Back up to `s3://bucket/prefix`, by default the last one used, while writers go on.
+
+        Raises Conflict if the store does not descend from the newest snapshot there.
+        """
+        from manifold.backup.push import push
+
+        return push(self._storage, url, endpoint_url, progress)
+
+    def pull(
+        self,
+        url: str | None = None,
+        *,
+        snapshot: int | None = None,
+        endpoint_url: str | None = None,
+        progress: Progress | None = None,
+    ) -> Transfer:
+        """Become a backup's newest snapshot, or the one given. Raises Conflict if work would go."""
+        from manifold.backup.pull import pull
+
+        return pull(self._storage, url, snapshot, endpoint_url, progress)
+
+    def status(self) -> Status:
+        """What is not yet backed up. It needs no network."""
+        return status(self._storage)
 
     def models(self) -> list[Model]:
         """Every model, with its width, aliases and States per layer."""

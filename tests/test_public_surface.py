@@ -58,7 +58,10 @@ def test_the_surface_is_the_pinned_one(local, tmp_path):
 
 
 def test_the_remote_store_has_the_same_calls():
-    assert methods(manifold.RemoteStore) == methods(manifold.Store)
+    shared = methods(manifold.Store)
+    for local_only in ("push", "pull"):  # No route may take a bucket's URL.
+        del shared[local_only]
+    assert methods(manifold.RemoteStore) == shared
     assert methods(RemoteLineage) == methods(Lineage)
 
 

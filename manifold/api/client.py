@@ -8,13 +8,16 @@ from manifold.api import bodies
 from manifold.api.remote_lineage import RemoteLineage
 from manifold.api.transport import Transport, state_path
 from manifold.codecs import safetensors
-from manifold.ingest import batch, sources, uploads
-from manifold.ingest.batch import Progress
+from manifold.ingest import sources, uploads
+from manifold.ingest.inputs import Inputs, Progress
 from manifold.ingest.sources import Paths, Source
 from manifold.runs import recording
 from manifold.runs.calls import EngineCalls
 from manifold.schemas import checks, documents, limits, tensors
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.backup import Status
 from manifold.schemas.exchanges import Recorded, Recording
+from manifold.schemas.health import Erasure, Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.mounts import MountReport, Receipt, ReportFields
 from manifold.schemas.propositions import StoredProposition
@@ -74,11 +77,19 @@ class RemoteStore(EngineCalls):
         conversation_prefix: str = "",
         restore: bool = False,
         dry_run: bool = False,
+        endpoint_url: str | None = None,
+        ray: str | None = None,
         progress: Progress | None = None,
     ) -> IngestReport:
         options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
+        if ray is not None:
+            raise InvalidInput(
+                "Ray's workers write to the store's folder, which a server does not offer. Use "
+                "manifold.open on a machine that has the folder, or leave `ray` out."
+            )
         report = IngestReport()
-        return self._upload(batch.read_paths(paths, report, progress), options, report)
+        files = Inputs(endpoint_url).read_paths(paths, report, progress)
+        return self._upload(files, options, report)
 
     def _upload(
         self, files: Iterable[Source], options: IngestOptions, report: IngestReport
@@ -145,6 +156,12 @@ class RemoteStore(EngineCalls):
 
     def remove(self, ref: Ref) -> State:
         return self._call(State, "DELETE", state_path(ref))
+
+    def erase(self, ref: Ref) -> Erasure:
+        return self._call(Erasure, "POST", state_path(ref, "/erase"))
+
+    def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Verification:
+        return self._call(Verification, "POST", "/v1/verify", {"repair": repair})
 
     def forget(self, conversation: str) -> int:
         return self._call(
@@ -287,6 +304,9 @@ class RemoteStore(EngineCalls):
     def extract_again(self, *, replace_imported: bool = False) -> int:
         query = {"replace_imported": replace_imported}
         return self._call(documents.Count, "POST", "/v1/propositions/extract", query).count
+
+    def status(self) -> Status:
+        return self._call(Status, "GET", "/v1/status")
 
     def models(self) -> list[Model]:
         return self._call(documents.ModelList, "GET", "/v1/models").models

@@ -10,6 +10,7 @@ from botocore.config import Config
 
 from manifold.schemas import checks
 from manifold.schemas.errors import (
+    Damaged,
     Forbidden,
     InvalidInput,
     ManifoldError,
@@ -48,6 +49,8 @@ class AlreadyThere(Exception):
 def client(endpoint_url: str | None) -> Any:
     if endpoint_url is not None:
         endpoint_url = checks.url(endpoint_url, "https://ACCOUNT.r2.cloudflarestorage.com")
+        if "@" in endpoint_url:  # A store remembers its endpoint, and must never hold a key.
+            raise InvalidInput(f"The endpoint's URL cannot carry keys. Set {_KEYS}.")
     try:
         session = boto3.Session()
         made = session.client("s3", endpoint_url=endpoint_url, config=_CONFIG)
@@ -98,6 +101,8 @@ def _refusal(reply: dict[str, Any], what: str) -> ManifoldError | AlreadyThere:
         return InvalidInput(f"{told} Create the bucket, or check its name and --endpoint-url.")
     if status == 404:
         return NotFound(f"{told} Check the URL.")
+    if status == 416:
+        return Damaged(f"{told} The object is shorter than it should be.")
     if status == 401 or code in ("InvalidAccessKeyId", "SignatureDoesNotMatch"):
         return Unauthorized(f"{told} Check {_KEYS}, and --endpoint-url.")
     if status == 403:

@@ -12,6 +12,7 @@ import typer
 
 import manifold
 from manifold.cli import (
+    backup,
     demo,
     engine,
     eval,
@@ -36,7 +37,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for part in (demo, ingest, states, search, recall, lineage, runs, eval, serve, gateway):
+for part in (demo, ingest, states, search, recall, lineage, runs, eval, backup, serve, gateway):
     app.add_typer(part.app)
 app.add_typer(engine.app, name="engine")
 app.add_typer(models.app, name="model")

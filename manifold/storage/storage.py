@@ -12,8 +12,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import numpy as np
 
@@ -24,14 +25,17 @@ from manifold.schemas.tensors import Array
 from manifold.storage import layout, threads, vector_index
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.edges import Edges
+from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.exchanges import Exchanges
 from manifold.storage.catalog.holdings import Holding, Holdings
 from manifold.storage.catalog.members import Member, Members, Scope
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.receipts import Receipts
+from manifold.storage.catalog.revisions import Revisions
 from manifold.storage.catalog.states import Entry, Place, States
 from manifold.storage.catalog.texts import Texts
 from manifold.storage.catalog.turns import Turns
+from manifold.storage.outlines import Destination, Holders, Outline
 from manifold.storage.tensor_files import TensorFiles
 
 if TYPE_CHECKING:
@@ -46,6 +50,7 @@ _READ_ATTEMPTS = 3
 
 class _Write(threading.local):
     afterwards: list[Callable[[], None]] | None = None
+    owed: dict[int, list[tuple[int, Outline]]] | None = None
 
 
 class Storage:
@@ -64,9 +69,11 @@ class Storage:
         self.edges = Edges(self._db)
         self.turns = Turns(self._db)
         self.texts = Texts(self._db)
+        self.erasures = Erasures(self._db, self.texts)
         self.aliases = Aliases(self._db)
         self.exchanges = Exchanges(self._db)
         self.receipts = Receipts(self._db)
+        self.revisions = Revisions(self._db)
 
     def close(self) -> None:
         self._db.close()
@@ -105,6 +112,25 @@ class Storage:
                     # The write is safe by now, and a later one takes up what is left.
                     _log.warning("Upkeep of %s was put off: %s", self.root, error)
 
+    @contextmanager
+    def write_through(self, holders: Holders) -> Iterator[None]:
+        """A write that appends outlines. Their holders write the tensors just before its commit."""
+        from manifold.storage import fragments
+
+        with self.write():
+            owed = self._write.owed = {}
+            try:
+                yield
+            finally:
+                self._write.owed = None
+            for key, placed in owed.items():
+                table = self._table(model := self.models.by_key(key))
+                layout.make_folder(table.path / "data")
+                written = holders(Destination(self.root, table.path, model.width), placed)
+                self.models.set_table_version(key, version := table.commit_fragments(written))
+                self._afterwards(partial(self._tidy, model, version))
+            self._afterwards(partial(fragments.drop_unfinished, self.root))
+
     def attempt(self) -> AbstractContextManager[None]:
         """A part of a write that leaves the catalog as it was if it is refused."""
         return self._db.savepoint()
@@ -127,6 +153,14 @@ class Storage:
             place: self.models.ensure_space(model, *place)
             for place in dict.fromkeys((draft.layer, draft.site) for draft in drafts)
         }
+        if (owed := self._write.owed) is not None:
+            placed = list(enumerate(cast(Sequence[Outline], drafts), self.states.next_seq()))
+            if self._keeps_tensors:
+                if model.key not in owed:
+                    self._swept(model)  # Now, before a killed write's seqs are in use again.
+                owed.setdefault(model.key, []).extend(placed)
+            self.states.insert([o.entry(seq, spaces[o.layer, o.site]) for seq, o in placed])
+            return
         entries = [
             Entry.of(seq, spaces[draft.layer, draft.site], draft)
             for seq, draft in enumerate(drafts, self.states.next_seq())
@@ -307,7 +341,6 @@ def _checked(table: "Table", places: Sequence[Place | Member | Holding]) -> Arra
 def _damaged(state_id: str) -> Damaged:
     return Damaged(
         f"The tensor of {state_id[:8]} is missing from the disk or no longer matches its hash. "
-        f"Run `manifold rm {state_id[:8]}` and ingest its file again with --restore, or restore "
-        "the store from a backup.",
+        "Run `manifold verify --repair`.",
         [state_id],
     )

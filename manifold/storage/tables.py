@@ -34,8 +34,9 @@ class Table:
 
     def __init__(self, path: Path, width: int) -> None:
         self.path = path
-        self._width = width
+        self.width = width
         self._dataset: Any = None
+        self._folder: tuple[int, int] | None = None
         self._offsets: tuple[Any, Array, Array] | None = None
 
     def version(self) -> int:
@@ -51,7 +52,19 @@ class Table:
             dataset = self._open()
             column = self._take(dataset, seqs)
             vectors: Array = column.combine_chunks().flatten().to_numpy()
-            return vectors.reshape(-1, self._width)
+            return vectors.reshape(-1, self.width)
+
+    def ids_after(self, seq: int) -> list[tuple[int, str]]:
+        """(seq, id) of the later rows, whether or not the catalog knows them."""
+        if not self.version():
+            return []
+        with self._reading():
+            rows = self._open().to_table(columns=["seq", "id"], filter=f"seq > {seq:d}")
+        return list(zip(rows["seq"].to_pylist(), rows["id"].to_pylist(), strict=True))
+
+    def count_after(self, seq: int) -> int:
+        with self._reading():
+            return int(self._open().count_rows(f"seq > {seq:d}")) if self.version() else 0
 
     def index_is_due(self) -> bool:
         with self._reading():
@@ -78,6 +91,23 @@ class Table:
                 self._dataset = lance.write_dataset(records, self.path, storage_options=_OPTIONS)
         return int(self._dataset.version)
 
+    def write_fragments(self, entries: Sequence[Entry]) -> list[object]:
+        """Data files for the holder of the write lock to commit. Several may write at once."""
+        records, mode = self._records(entries), "append" if self.version() else "create"
+        with self._writing():
+            write = lance.fragment.write_fragments
+            return list(write(records, self.path, mode=mode, storage_options=_OPTIONS))
+
+    def commit_fragments(self, fragments: list[object]) -> int:
+        """Returns the new version."""
+        with self._writing():
+            if version := self.version():
+                change = lance.LanceOperation.Append(fragments)
+            else:
+                change = lance.LanceOperation.Overwrite(state_schema(self.width), fragments)
+            lance.LanceDataset.commit(self.path, change, version, storage_options=_OPTIONS)
+        return self.version()
+
     def delete(self, seqs: Sequence[int]) -> None:
         self._delete("seq", seqs)
 
@@ -97,7 +127,7 @@ class Table:
             return
         with self._writing():
             dataset = self._fresh()
-            rows = max(256, _FRAGMENT_BYTES // (4 * self._width))
+            rows = self._fragment_rows()
             dataset.optimize.compact_files(target_rows_per_fragment=rows, num_threads=1)
             # Under the write lock no other write is in flight, so stray files are a crash's.
             # A reader whose version goes away opens the newest and reads again.
@@ -106,6 +136,20 @@ class Table:
                 delete_unverified=True,
                 error_if_tagged_old_versions=False,
             )
+
+    def purge(self) -> None:
+        """Leave no deleted row in any file, old version or index."""
+        with self._writing():
+            vector_index.drop(self._fresh())
+            self._fresh().optimize.compact_files(
+                target_rows_per_fragment=self._fragment_rows(),
+                materialize_deletions_threshold=0.0,
+                num_threads=1,
+            )
+            self._fresh().cleanup_old_versions(
+                retain_versions=1, delete_unverified=True, error_if_tagged_old_versions=False
+            )
+        self.forget()
 
     def drop(self) -> None:
         if self.path.exists():
@@ -119,14 +163,18 @@ class Table:
         """Drop the open handle, and with it whatever Lance has cached."""
         self._dataset = self._offsets = None
 
+    def _fragment_rows(self) -> int:
+        return max(256, _FRAGMENT_BYTES // (4 * self.width))
+
     def _fresh(self) -> Any:
         return lance.dataset(self.path, storage_options=_OPTIONS)
 
     def _open(self) -> Any:
         """The newest version. Threads share the handle, so it is replaced and never changed."""
-        dataset = self._dataset
-        if dataset is None:
-            dataset = self._fresh()
+        dataset, status = self._dataset, self.path.stat()
+        # A repair puts another table at this path, whose version numbers start again.
+        if dataset is None or self._folder != (status.st_ino, status.st_ctime_ns):
+            dataset, self._folder = self._fresh(), (status.st_ino, status.st_ctime_ns)
         elif dataset.version != (latest := dataset.latest_version):
             dataset = dataset.checkout_version(latest)
         self._dataset = dataset
@@ -174,30 +222,40 @@ class Table:
             origin=[draft.payload.origin for draft in drafts],
             dtype=[tensors.dtype_name(draft.payload.tensor.dtype) for draft in drafts],
             rows=[len(draft.payload.tensor) for draft in drafts],
-            vector=pa.FixedSizeListArray.from_arrays(pa.array(vectors), self._width),
+            vector=pa.FixedSizeListArray.from_arrays(pa.array(vectors), self.width),
         )
-        return pa.table(columns, schema=state_schema(self._width))
+        return pa.table(columns, schema=state_schema(self.width))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, RuntimeError, LookupError, pa.ArrowException) as error:
+        except BaseException as error:
+            if not _is_lances(error):
+                raise
             self.forget()
             raise Damaged(
-                f"The table {self.path} cannot be read ({_first_sentence(error)}). Restore the "
-                "store from a backup, or ingest the captures into a new store."
+                f"The table {self.path} cannot be read ({_first_sentence(error)}). Run "
+                "`manifold verify --repair`."
             ) from error
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, RuntimeError) as error:
+        except BaseException as error:
+            if not _is_lances(error):
+                raise
             self.forget()
             raise OSError(_first_sentence(error)) from error
 
 
-def _first_sentence(error: Exception) -> str:
+def _is_lances(error: BaseException) -> bool:
+    """A damaged file can make Rust panic, which reaches Python as no Exception at all."""
+    expected = (OSError, ValueError, RuntimeError, LookupError, pa.ArrowException)
+    return isinstance(error, expected) or type(error).__name__ == "PanicException"
+
+
+def _first_sentence(error: BaseException) -> str:
     """Lance appends the Rust source location to its messages."""
     return str(error).split(", /")[0].split(", location:")[0]

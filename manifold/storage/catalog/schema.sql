@@ -211,6 +211,9 @@ CREATE TABLE propositions (
 );
 CREATE INDEX propositions_by_turn ON propositions (turn, start);
 
+-- Turns whose text was erased, and which a transcript therefore does not fill in again.
+CREATE TABLE erased_turns (turn INTEGER PRIMARY KEY);
+
 -- Turns whose propositions were imported, which extraction leaves alone.
 CREATE TABLE imported_turns (turn INTEGER PRIMARY KEY);
 
@@ -237,3 +240,20 @@ CREATE TABLE text_index (
     deletions INTEGER NOT NULL
 );
 INSERT INTO text_index VALUES ('', 0);
+
+-- The name that a push gave to the present content. Triggers made by the first push delete it at
+-- the next change.
+CREATE TABLE revision (name TEXT NOT NULL);
+
+-- Every revision that this store has had, or has inherited by a pull.
+CREATE TABLE past_revisions (name TEXT PRIMARY KEY) WITHOUT ROWID;
+
+-- The buckets that it has used, and the last snapshot that it had in common with each.
+CREATE TABLE remotes (
+    url          TEXT NOT NULL UNIQUE,
+    endpoint_url TEXT,
+    snapshot     TEXT,  -- JSON
+    revision     TEXT,
+    last_seq     INTEGER NOT NULL,
+    last_turn    INTEGER NOT NULL
+);

@@ -1,0 +1,1 @@
+"""Snapshots of a store in a bucket. docs/backup.md describes the format."""

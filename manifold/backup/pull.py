@@ -1,0 +1,84 @@
+"""A pull moves a store forward along its own history, and in no other direction."""
+
+from contextlib import closing
+
+from manifold.backup import chunks, tensor_packs
+from manifold.backup.archive import Archive, remember
+from manifold.backup.manifest import Manifest, sha256
+from manifold.backup.push import Progress
+from manifold.schemas.backup import Transfer
+from manifold.schemas.errors import Conflict
+from manifold.storage import Storage, outgoing
+from manifold.storage.incoming import Incoming
+
+
+def pull(
+    storage: Storage,
+    url: str | None,
+    number: int | None,
+    endpoint_url: str | None,
+    progress: Progress | None = None,
+) -> Transfer:
+    with outgoing.transferring(storage) as folder:
+        archive = Archive.of(storage, url, endpoint_url)
+        manifest = archive.choose(number)
+        if manifest.revision == storage.revisions.current():
+            remember(storage, archive.remote(manifest))
+            return archive.report(manifest, changed=False, counting="read")
+        origin = f"Snapshot {manifest.number} at {archive.url}"
+        with closing(Incoming(storage, folder, origin)) as incoming:
+            if not (incoming.onto_blank or incoming.base):
+                raise _would_overwrite(storage, archive, manifest)
+            _fetch_catalog(archive, manifest, incoming)
+            if not (incoming.onto_blank or incoming.revisions.descends_from(incoming.base)):
+                raise _would_overwrite(storage, archive, manifest)
+            _fetch_tensors(archive, manifest, incoming, progress)
+            incoming.commit(archive.remote(manifest))
+        return archive.report(manifest, changed=True, counting="read")
+
+
+def _fetch_catalog(archive: Archive, manifest: Manifest, incoming: Incoming) -> None:
+    if len(manifest.catalog) != -(-manifest.catalog_size // chunks.SEGMENT):
+        raise incoming.damaged("its catalog is not of the size that it states")
+    incoming.patch_catalog(
+        manifest.catalog_size,
+        chunks.SEGMENT,
+        lambda number, old: chunks.patched(archive, manifest.catalog[number], old),
+    )
+    found = incoming.revisions.current(), incoming.revisions.extent().last_seq
+    if found != (manifest.revision, manifest.last_seq):
+        raise incoming.damaged("its catalog belongs to another snapshot")
+
+
+def _fetch_tensors(
+    archive: Archive, manifest: Manifest, incoming: Incoming, progress: Progress | None
+) -> None:
+    packs = archive.tensor_packs(manifest, incoming.after)
+    done, (total, _) = 0, incoming.revisions.added_since(incoming.after, 0)
+    for model in incoming.models.all():
+        missing = incoming.missing(model)
+        holding = next(missing, None)
+        for pack in (pack for pack in packs if pack.model == model.key):
+            wanted = []
+            while holding and holding.seq <= pack.last_seq:
+                wanted.append(holding)
+                holding = next(missing, None)
+            if not wanted:
+                continue
+            data = archive.read_pack(pack.sha256, range(pack.size))
+            if sha256(data) != pack.sha256:
+                raise archive.damaged(f"packs/{pack.sha256}", "fails its checksum")
+            contents = tensor_packs.unpack(data)
+            incoming.put(model, [(each, contents.get(each.id, b"")) for each in wanted])
+            done += len(wanted)
+            if progress:
+                progress(done, total)
+        if holding:
+            raise incoming.damaged(f"it lacks the tensor of {holding.id[:8]}")
+
+
+def _would_overwrite(storage: Storage, archive: Archive, manifest: Manifest) -> Conflict:
+    return Conflict(
+        f"The store at {storage.root} has work that snapshot {manifest.number} at {archive.url} "
+        "lacks, and a pull never overwrites work. Pull into a new folder with --store."
+    )

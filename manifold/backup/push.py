@@ -1,0 +1,120 @@
+"""A push: tensors first, while writers run; then one moment's catalog; then the manifest."""
+
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+from manifold.backup import chunks, tensor_packs
+from manifold.backup.archive import Archive, remember
+from manifold.backup.manifest import Manifest, TensorPack
+from manifold.schemas.backup import Transfer
+from manifold.schemas.errors import Conflict, Damaged
+from manifold.storage import Storage, layout, outgoing
+
+Progress = Callable[[int, int], None]
+"""Told how many States are done, and how many there are."""
+
+# What arrives during the last round is copied aside under the write lock, so it should be little.
+_ROUNDS = 4
+_BYTES_OF_A_SHORT_ROUND = 32 * 2**20
+
+
+def push(
+    storage: Storage, url: str | None, endpoint_url: str | None, progress: Progress | None = None
+) -> Transfer:
+    with outgoing.transferring(storage) as folder:
+        archive = Archive.of(storage, url, endpoint_url)
+        parent = archive.newest()
+        if parent and not storage.revisions.descends_from(parent.revision):
+            raise _behind(archive, parent.number)
+        if parent and parent.revision == storage.revisions.current():
+            remember(storage, archive.remote(parent))
+            return archive.report(parent, changed=False, counting="written")
+        remember(storage, archive.remote(parent) if parent else archive.known.emptied())
+        manifest = _send(storage, archive, parent, folder, progress)
+        if not archive.publish(manifest):
+            raise _behind(archive, manifest.number)
+        remember(storage, archive.remote(manifest))
+        return archive.report(manifest, changed=True, counting="written")
+
+
+def _send(
+    storage: Storage,
+    archive: Archive,
+    parent: Manifest | None,
+    folder: Path,
+    progress: Progress | None,
+) -> Manifest:
+    after = parent.last_seq if parent else 0
+    tensors = _Tensors(storage, after)
+    total, _ = storage.revisions.added_since(after, 0)
+    for _ in range(_ROUNDS):
+        sent = 0
+        for data in tensors.unsent():
+            archive.put_pack(data)
+            sent += len(data)
+            if progress:
+                progress(tensors.count, max(total, tensors.count))
+        if sent < _BYTES_OF_A_SHORT_ROUND:
+            break
+    frozen = outgoing.freeze(storage, folder, tensors.unsent)
+    for data in frozen.kept():
+        archive.put_pack(data)
+    segments = frozen.catalog(chunks.SEGMENT)
+    return Manifest(
+        number=parent.number + 1 if parent else 1,
+        revision=frozen.revision,
+        parent=parent.revision if parent else None,
+        created_at=datetime.now(UTC),
+        store_format=layout.FORMAT,
+        **frozen.extent._asdict(),
+        catalog_size=frozen.catalog_size,
+        catalog=chunks.store(archive, segments, parent.catalog if parent else ()),
+        after_seq=after,
+        tensors=tensors.packs,
+    )
+
+
+class _Tensors:
+    def __init__(self, storage: Storage, after: int) -> None:
+        self._storage = storage
+        self._after = after
+        self.packs: list[TensorPack] = []
+        self.count = 0
+
+    def unsent(self) -> Iterator[bytes]:
+        """Packs of the States that have arrived since the last call."""
+        with self._storage.read():
+            last, models = self._storage.states.next_seq() - 1, self._storage.models.all()
+        for model in models:
+            after = self._after
+            while data := self._storage.read_tensors(partial(self._pack, model.key, after, last)):
+                yield data
+                after = self.packs[-1].last_seq
+        self._after = last
+
+    def _pack(self, model: int, after: int, last: int) -> bytes | None:
+        batch = next(self._storage.holdings.batches(model, after), [])
+        if not (batch := [holding for holding in batch if holding.seq <= last]):
+            return None
+        try:
+            pack, data = tensor_packs.pack(batch, self._storage.contents(batch))
+        except Damaged as error:
+            what = f"The tensor of {error.candidates[0][:8]}" if error.candidates else "A table"
+            raise Damaged(
+                f"{what} in {self._storage.root} is damaged, and damage is not backed up. Run "
+                "`manifold verify --repair`, remove what it cannot mend, and push again.",
+                error.candidates,
+            ) from error
+        self.packs.append(pack)
+        self.count += len(batch)
+        return data
+
+
+def _behind(archive: Archive, number: int) -> Conflict:
+    return Conflict(
+        f"This store does not descend from snapshot {number}, the newest at {archive.url}, so a "
+        "push would hide that snapshot's work. If the store has no work of its own, run `manifold "
+        "pull` first. Otherwise push to a new prefix."
+    )

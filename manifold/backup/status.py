@@ -1,0 +1,21 @@
+"""What is not yet backed up. It asks no bucket."""
+
+from manifold.schemas.backup import Status
+from manifold.storage import Storage, outgoing
+from manifold.storage.catalog.revisions import Remote
+
+
+def status(storage: Storage) -> Status:
+    revisions = storage.revisions
+    with storage.read():
+        remote = next(iter(revisions.remotes()), Remote("", None))
+        new_states, new_turns = revisions.added_since(remote.last_seq, remote.last_turn)
+        return Status(
+            url=remote.url or None,
+            snapshot=remote.snapshot,
+            backed_up=remote.revision is not None and remote.revision == revisions.current(),
+            states=storage.states.count(),
+            new_states=new_states,
+            new_turns=new_turns,
+            spooled=outgoing.spooled(storage),
+        )

@@ -1,0 +1,43 @@
+"""What pushes and pulls report, and what is not yet backed up."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from manifold.schemas.records import Record
+
+
+class Snapshot(Record):
+    """The whole store at one moment, as a bucket holds it."""
+
+    number: int
+    created_at: datetime
+    states: int
+    turns: int
+
+
+class SnapshotList(Record):
+    url: str
+    snapshots: list[Snapshot]
+
+
+class Transfer(Record):
+    """A push or a pull. Afterwards the bucket and the store both hold `snapshot`."""
+
+    url: str
+    snapshot: Snapshot
+    changed: bool = Field(description="False if there was nothing new.")
+    objects: int = Field(description="How many objects were written, or read from.")
+    bytes: int
+
+
+class Status(Record):
+    """What is not yet backed up, as far as the store knows without asking the bucket."""
+
+    url: str | None = Field(description="Where it last pushed to or pulled from.")
+    snapshot: Snapshot | None = Field(description="The last one that it pushed or pulled there.")
+    backed_up: bool = Field(description="Whether that snapshot holds all that the store does.")
+    states: int
+    new_states: int = Field(description="States that the snapshot lacks.")
+    new_turns: int
+    spooled: int = Field(description="Exchanges that a gateway has yet to record.")
