@@ -13,7 +13,7 @@ from manifold.api.guards import Guards, Keys, is_loopback
 from manifold.api.heads import BoundedHeads
 from manifold.api.observer import observe
 from manifold.api.replies import shape_errors
-from manifold.api.routes import lineage, models, recall, receipts, search, states, status, uploads
+from manifold.api.routes import integrity, lineage, models, recall, receipts, search, states, status, uploads
 from manifold.api.strict_query import refuse_unknown_parameters
 from manifold.schemas.documents import Failure
 from manifold.schemas.errors import Forbidden, Unavailable
@@ -41,7 +41,7 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         return RedirectResponse("/docs")
 
     # `states` goes last, since its `{ref}` would take the others' suffixes for part of a ref.
-    for part in (search, recall, receipts, lineage, uploads, models, status, states):
+    for part in (search, recall, integrity, receipts, lineage, uploads, models, status, states):
         app.include_router(part.router(store), prefix="/v1")
     shape_errors(app)
     app.add_middleware(FastLane, store)

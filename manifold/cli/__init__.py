@@ -26,6 +26,7 @@ from manifold.cli import (
     search,
     serve,
     states,
+    verify,
 )
 from manifold.cli.session import JsonOption, Session, StoreOption
 
@@ -37,7 +38,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for part in (demo, ingest, states, search, recall, lineage, runs, eval, backup, serve, gateway):
+for part in (demo, ingest, states, search, recall, lineage, runs, eval, verify, backup, serve, gateway):
     app.add_typer(part.app)
 app.add_typer(engine.app, name="engine")
 app.add_typer(models.app, name="model")

@@ -89,7 +89,18 @@ def name(
 
 
 @command(app)
-def rm(session: Session, ref: RefArgument) -> None:
+def rm(
+    session: Session,
+    ref: RefArgument,
+    erase: Annotated[
+        bool, typer.Option("--erase", help="Take its tensor and text off the disk for good.")
+    ] = False,
+) -> None:
     """Remove a State. Its children become `broken`."""
+    if erase:
+        done = session.open().erase(ref)
+        told = f"Erased {done.state[:8]} and the text of {counted(done.turns, 'turn')}."
+        session.show(done, [told, *(f"REMAINS: {each}" for each in done.remains), *done.notes])
+        raise typer.Exit(1 if done.remains else 0)
     state = session.open().remove(ref)
     session.show(state, [f"Removed {state} from {state.space}."])

@@ -31,7 +31,9 @@ def store(storage: Storage, source: Source, options: IngestOptions, report: Inge
             _require_distinct(turns)
             stored = storage.turns.of_conversation(name)
             requests = [tuple(storage.turns.requests(turn.key)) for turn in stored]
-            if _merge(storage, name, list(zip(stored, requests, strict=True)), turns):
+            turns, revived = _as_erased(storage, stored, turns, restore=options.restore)
+            stored = storage.turns.of_conversation(name) if revived else stored
+            if _merge(storage, name, list(zip(stored, requests, strict=True)), turns) or revived:
                 changed += _order(storage, name)
                 old_requests += [request for passes in requests for request in passes]
             added += max(0, len(turns) - len(stored))
@@ -101,6 +103,20 @@ def _require_distinct(turns: list[TurnDraft]) -> None:
                     "and a request_id goes on the reply alone."
                 )
             first_lines[key, value] = turn.line
+
+
+def _as_erased(
+    storage: Storage, stored: list[TurnRow], turns: list[TurnDraft], *, restore: bool
+) -> tuple[list[TurnDraft], bool]:
+    """The lines without the text that was erased, and whether any was brought back instead."""
+    erased, turns, revived = storage.erasures.among([old.key for old in stored]), turns[:], False
+    for old in stored[: len(turns)]:
+        if old.key in erased and restore:
+            storage.erasures.revive(old.key, turns[old.position].text)
+            revived = True
+        elif old.key in erased:
+            turns[old.position] = replace(turns[old.position], text="", tokens=None)
+    return turns, revived
 
 
 def _merge(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -53,6 +54,25 @@ def encode(members: Sequence[Member], vectors: Array) -> dict[str, Array]:
         "low_row": np.where(has_low, np.cumsum(has_low) - 1, -1),
         "low": halves[has_low, :, 0],
     }
+
+
+def remnants(folder: Path, width: int) -> Iterator[Array]:
+    """Whatever vectors a cache's files still hold. Nothing is checked, the header least of all."""
+    high, low = (_mapped(folder / name, "<u2", width) for name in ("high", "low"))
+    low_rows = _mapped(folder / "low_row", "<i8", 1)[:, 0]
+    for numbers in chunks(np.arange(min(len(high), len(low_rows))), width):
+        bits = np.left_shift(high[numbers], 16, dtype=np.uint32)
+        has_low = (low_rows[numbers] >= 0) & (low_rows[numbers] < len(low))
+        bits[has_low] |= low[low_rows[numbers][has_low]]
+        yield bits.view(np.float32)
+
+
+def _mapped(path: Path, dtype: str, width: int) -> Array:
+    try:
+        count = path.stat().st_size // (np.dtype(dtype).itemsize * width)
+        return np.memmap(path, dtype, "r", shape=(count, width))
+    except (OSError, ValueError):
+        return np.empty((0, width), dtype)
 
 
 def chunks(rows: Array, width: int) -> Iterator[Array]:

@@ -15,6 +15,7 @@ TABLES = "tables"
 TENSORS = "tensors"
 CACHE = "cache"
 SPOOL = "spool"
+DAMAGED = "damaged"
 WRITE_LOCK = "write.lock"
 
 _LOCK_PATIENCE = 600

@@ -1,5 +1,6 @@
 """Tensors that a float32 vector cannot give back (traces and F64), as content-addressed files."""
 
+import errno
 from pathlib import Path
 
 from manifold.storage import layout
@@ -15,10 +16,12 @@ class TensorFiles:
         return self._folder / digest[:2] / digest
 
     def read(self, digest: str) -> bytes:
-        """What the file holds now, which is nothing if it is gone."""
+        """What the file holds now, which is nothing if it is gone or its sectors fail."""
         try:
             return self.path(digest).read_bytes()
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
             return b""
 
     def write(self, digest: str, data: bytes) -> None:
@@ -30,6 +33,13 @@ class TensorFiles:
         draft = self._folder / "incoming"
         draft.write_bytes(data)
         layout.publish(draft, path)
+
+    def keep_only(self, digests: set[str]) -> None:
+        """Also deletes whatever killed writers left."""
+        for path in [*self._folder.glob("??/*"), self._folder / "incoming"]:
+            if path.name not in digests and path.exists():
+                path.unlink()
+                layout.sync(path.parent)
 
     def delete(self, digest: str) -> None:
         self.path(digest).unlink(missing_ok=True)

@@ -30,6 +30,11 @@ def build(dataset: Any) -> None:
         dataset.create_index("vector", "IVF_SQ", replace=True, **options)
 
 
+def drop(dataset: Any) -> None:
+    for index in dataset.describe_indices():
+        dataset.drop_index(index.name)
+
+
 def nominate(dataset: Any, vector: Array, count: int, where: str | None) -> list[int]:
     probes = max(8, round(_PROBED_SHARE * _partitions(dataset.count_rows())))
     nearest = {"column": "vector", "q": vector, "k": count, "metric": "cosine"}
@@ -38,6 +43,13 @@ def nominate(dataset: Any, vector: Array, count: int, where: str | None) -> list
     found = dataset.to_table(["seq", "_distance"], filter=where, prefilter=True, nearest=nearest)
     seqs: list[int] = found["seq"].to_pylist()
     return seqs
+
+
+def read_through(dataset: Any, vector: Array) -> None:
+    """Probe every partition, which fails if the index cannot be read."""
+    if _indices(dataset):
+        nearest = {"column": "vector", "q": vector, "k": 1, "metric": "cosine", "nprobes": 2**16}
+        dataset.to_table(["seq", "_distance"], nearest=nearest)
 
 
 def condition(space: Space, scope: Scope) -> str:

@@ -95,6 +95,19 @@ class Database:
         with self.transaction() as connection, closing(sqlite3.connect(path)) as copy:
             connection.backup(copy)
 
+    def problems(self) -> list[str]:
+        """What SQLite's own check finds. It sees broken structure, and not a changed value."""
+        return [line for line in self.column("PRAGMA integrity_check(10)") if line != "ok"]
+
+    def scrub(self) -> bool:
+        """Rewrite the file without its deleted content. False if a reader kept the log alive."""
+        try:
+            with closing(self._connect()) as connection:
+                connection.execute("VACUUM")
+                return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        except sqlite3.DatabaseError as error:
+            raise self._explain(error) from error
+
     def close(self) -> None:
         for connection in self._idle.pop(os.getpid(), []):
             connection.close()
@@ -116,8 +129,8 @@ class Database:
         kind = getattr(error, "sqlite_errorname", "")
         if kind.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or not self.path.exists():
             return Damaged(
-                f"The catalog {self.path} is damaged or missing ({error}). Restore the store "
-                "from a backup; its tables have been left alone."
+                f"The catalog {self.path} is damaged or missing ({error}). Pull your backup "
+                "into a new folder; its tables have been left alone."
             )
         outside = ("FULL", "IOERR", "BUSY", "READONLY", "CANTOPEN")
         if kind.removeprefix("SQLITE_").startswith(outside):

@@ -57,6 +57,11 @@ class Holdings:
     def by_seqs(self, seqs: Sequence[int]) -> list[Holding]:
         return self._select("s.seq IN (SELECT value FROM json_each(?)) ORDER BY s.seq", each(seqs))
 
+    def twins(self, holding: Holding) -> list[Holding]:
+        """Other States whose tensor or vector is the same, bit for bit."""
+        where = "(hash = ? OR vector_checksum = ?) AND id != ?"
+        return self._select(where, holding.hash, holding.vector_checksum, holding.id)
+
     def entries(self, held: Sequence[tuple[Holding, bytes]]) -> list[Entry]:
         """The rows that these States had when they arrived. Each id is worked out afresh."""
         rows = self._db.all(

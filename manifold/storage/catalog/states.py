@@ -50,12 +50,14 @@ class Entry(NamedTuple):
     vector: Array
     flag: Flag | None
     hash: str
+    checksum: int
 
     @classmethod
     def of(cls, seq: int, space: int, draft: Draft) -> "Entry":
         tensor = draft.payload.tensor
         vector, flag = tensors.search_vector(tensor)
-        return cls(seq, space, draft, vector, flag, identity.content_hash(tensor.tobytes()))
+        digest = identity.content_hash(tensor.tobytes())
+        return cls(seq, space, draft, vector, flag, digest, identity.checksum(vector.tobytes()))
 
 
 class Place(NamedTuple):
@@ -70,6 +72,7 @@ class Tombstone(NamedTuple):
     id: str
     name: str | None
     request_id: str | None
+    space: int
 
     def __str__(self) -> str:
         return short_label(self.id, self.name)
@@ -219,14 +222,14 @@ class States:
 
     def tombstones(self, ids: Iterable[str]) -> list[Tombstone]:
         rows = self._db.all(
-            f"SELECT id, name, request_id FROM tombstones WHERE id IN {EACH}", each(ids)
+            f"SELECT id, name, request_id, space FROM tombstones WHERE id IN {EACH}", each(ids)
         )
         return [Tombstone(*row) for row in rows]
 
     def tombstones_called(self, ref: str) -> list[Tombstone]:
         prefix = ref.lower() if names.ID_PREFIX.fullmatch(ref) else "none"
         rows = self._db.all(
-            "SELECT id, name, request_id FROM tombstones WHERE name_key = ? "
+            "SELECT id, name, request_id, space FROM tombstones WHERE name_key = ? "
             "OR (id >= ? AND id < ?) OR completion_id = ? "
             "OR (completion_id = ? AND request_id = ?)",
             *(names.name_key(ref), prefix, f"{prefix}g", ref, names.completion_id(ref), ref),
@@ -276,7 +279,7 @@ def _state_row(entry: Entry) -> Row:
         draft.truncated,
         entry.flag,
         entry.hash,
-        identity.checksum(entry.vector.tobytes()),
+        entry.checksum,
         draft.source,
     )
 

@@ -134,7 +134,7 @@ class Turns:
             self._db.run(f"UPDATE {table} SET turn = ? WHERE turn = ?", new, old)
 
     def delete(self, turns: Sequence[int]) -> None:
-        for table in ("turn_requests", "branches", "bindings", "exchanges", "histories"):
+        for table in ("turn_requests", "branches", "bindings", "exchanges", "histories", "erased_turns"):
             self._db.run(f"DELETE FROM {table} WHERE turn IN {EACH}", each(turns))
         self._db.run(f"DELETE FROM turns WHERE key IN {EACH}", each(turns))
 

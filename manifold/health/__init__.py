@@ -1,0 +1,1 @@
+"""Checking a store, mending it, and erasing from it."""

@@ -1,0 +1,112 @@
+"""Taking a State's tensor and text off the disk, and then looking for them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from manifold.ingest import edits
+from manifold.schemas.checks import counted
+from manifold.schemas.errors import Conflict, Damaged
+from manifold.schemas.health import Erasure
+from manifold.schemas.states import Ref, State, ref_text
+from manifold.storage import Storage, refs, scrubbing
+from manifold.storage.catalog.states import Tombstone
+
+_NEEDLE_BYTES = 32
+_DISTINCT_BYTES = 10
+"""A needle with fewer, such as a run of zeros, would be found anywhere."""
+_SHOWN = 8
+
+
+def erase(storage: Storage, ref: Ref) -> Erasure:
+    needles: set[bytes] = set()
+    remains: list[str] = []
+    with storage.write():
+        if state := refs.lookup(storage, ref_text(ref)):
+            _look_at_tensor(storage, state, needles, remains)
+            edits.remove(storage, state)
+        gone = _tombstone(storage, state or ref)
+        turns = storage.turns.by_keys(sorted(set(storage.turns.bound_to([gone.id]))))
+        if turns:
+            storage.erasures.blank([turn.key for turn in turns])
+            storage.erasures.drop_prompt_tokens(_replies_after(storage, [t.key for t in turns]))
+        for turn in turns:
+            _look_at_text(storage, turn.text, needles, remains)
+        siblings = storage.states.by_request(gone.request_id) if gone.request_id else []
+    scrubbing.scrub(storage, gone.space)
+    remains += [
+        f"{path} still holds some of its bytes. Delete that file if you can spare it."
+        for path in scrubbing.files_holding(storage, needles)
+    ]
+    notes = [_backups(storage)]
+    if siblings:
+        notes.append(f"Its request keeps {counted(len(siblings), 'State')}: {_listed(siblings)}.")
+    return Erasure(state=gone.id, turns=len(turns), remains=[*dict.fromkeys(remains)], notes=notes)
+
+
+def _tombstone(storage: Storage, ref: Ref) -> Tombstone:
+    """A State that was removed earlier can be erased too."""
+    found = storage.states.tombstones_called(ref_text(ref))
+    if not found:
+        raise refs.not_found(storage, ref_text(ref))
+    if len(found) > 1:
+        raise Conflict(
+            f"That fits {len(found)} removed States: {_listed(found)}. Erase each by its id.",
+            [each.id for each in found],
+        )
+    return found[0]
+
+
+def _look_at_tensor(
+    storage: Storage, state: State, needles: set[bytes], remains: list[str]
+) -> None:
+    (holding,) = storage.holdings.by_seqs([storage.place(state).seq])
+    if twins := storage.holdings.twins(holding):
+        others = storage.states.by_ids([twin.id for twin in twins])
+        remains.append(f"Other States have the same values: {_listed(others)}. Erase those too.")
+        return
+    with suppress(Damaged):
+        (vector,) = storage.vectors(storage.models.by_key(holding.model), [holding])
+        high_halves = vector.view("<u2")[1::2]  # as the search cache has it
+        for data in (vector.tobytes(), high_halves.tobytes(), *storage.contents([holding])):
+            needles.update(_needles(data))
+
+
+def _look_at_text(storage: Storage, text: str, needles: set[bytes], remains: list[str]) -> None:
+    pieces = list(_needles(text.encode()))
+    if pieces and (quoting := storage.erasures.turns_quoting(text)):
+        labels = _listed(map(storage.turns.label, quoting))
+        remains.append(f"Other turns hold the same text: {labels}. Erase their States too.")
+    for piece in pieces:  # A phrase that another turn happens to share proves nothing.
+        if not storage.erasures.turns_quoting(piece.decode(errors="ignore")):
+            needles.add(piece)
+
+
+def _needles(data: bytes) -> Iterator[bytes]:
+    """A few pieces, since a file may hold the whole in parts."""
+    for start in {0, len(data) // 8 * 4, max(0, len(data) - _NEEDLE_BYTES)}:
+        if len(set(piece := data[start : start + _NEEDLE_BYTES])) >= _DISTINCT_BYTES:
+            yield piece
+
+
+def _replies_after(storage: Storage, turns: list[int]) -> list[int]:
+    """Every reply that had these turns in its history, across branches."""
+    found: set[int] = set()
+    while turns:
+        requests = [request for turn in turns for request in storage.turns.requests(turn)]
+        requests += [c.request_id for each in requests for c in storage.turns.captures(each)]
+        later = {*storage.turns.following(turns), *storage.turns.replies_branching_from(requests)}
+        turns = list(later - found)
+        found |= later
+    return list(found)
+
+
+def _backups(storage: Storage) -> str:
+    urls = [remote.url for remote in storage.revisions.remotes()]
+    known = f", such as the snapshots at {_listed(urls)}," if urls else ""
+    return f"Backups{known} and the files that it was ingested from still hold a copy."
+
+
+def _listed(things: Iterable[object]) -> str:
+    names = list(map(str, things))
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more

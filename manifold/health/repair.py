@@ -1,0 +1,96 @@
+"""Mending a model's tensors from whatever still holds them. Nothing is trusted but the hashes."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from manifold.backup import salvage
+from manifold.health.survey import Survey, tensor_in
+from manifold.schemas import identity
+from manifold.schemas.errors import ManifoldError
+from manifold.schemas.health import Remedy
+from manifold.schemas.tensors import Array
+from manifold.search import rows
+from manifold.storage import Storage, wreckage
+from manifold.storage.catalog.holdings import Holding
+from manifold.storage.catalog.models import ModelRow
+from manifold.storage.catalog.states import Entry
+
+Held = tuple[Holding, bytes]
+
+_BATCH_BYTES = 32 * 2**20
+
+
+class Repair:
+    """Inside a write."""
+
+    def __init__(self, storage: Storage, model: ModelRow, found: Survey) -> None:
+        self._storage = storage
+        self._model = model
+        self._found = found
+        self._wanted = dict(found.holdings)
+        self.remedies: dict[str, Remedy] = {}
+        self.notes: list[str] = []
+
+    def run(self) -> None:
+        found = self._found
+        for holding, data in self._from_backup([found.holdings[seq] for seq in found.bad_files]):
+            self._storage._files.write(holding.hash, data)
+            self.remedies[holding.id] = "backup"
+        # A rebuilt table would lack the sound row of a trace whose file is lost.
+        lost_files = {s for s in found.bad_files if found.holdings[s].id not in self.remedies}
+        if found.unreadable or found.bad_rows - lost_files:
+            self._rebuild_table()
+
+    def _rebuild_table(self) -> None:
+        table = self._storage._table(self._model)
+        kept = wreckage.replace(table, self._batched(self._gather()))
+        self._storage.models.set_table_version(self._model.key, table.version())
+        if self._wanted and kept.exists():
+            self.notes.append(f"The table as it was is kept in {kept}.")
+        else:
+            shutil.rmtree(kept, ignore_errors=True)
+
+    def _gather(self) -> Iterator[Held]:
+        storage, model = self._storage, self._model
+        yield from self._taking("table", self._among(wreckage.remnants(storage._table(model))))
+        traces = [holding for holding in self._wanted.values() if holding.is_a_file]
+        yield from self._taking("file", ((h, storage._files.read(h.hash)) for h in traces))
+        for space in {holding.space for holding in self._wanted.values()}:
+            cached = rows.remnants(storage.cache_folder(space) / "rows", model.width)
+            yield from self._taking("cache", self._among(cached))
+        reduced = [holding for holding in self._wanted.values() if not holding.is_a_file]
+        yield from self._taking("backup", self._from_backup(reduced))
+
+    def _among(self, batches: Iterable[Array]) -> Iterator[Held]:
+        by_checksum = defaultdict(list)
+        for holding in self._wanted.values():
+            if not holding.is_a_file:
+                by_checksum[holding.vector_checksum].append(holding)
+        for vectors in batches:
+            for vector in vectors:
+                for holding in by_checksum.pop(identity.checksum(vector.tobytes()), ()):
+                    yield holding, tensor_in(vector, holding)
+
+    def _taking(self, remedy: Remedy, offers: Iterable[Held]) -> Iterator[Held]:
+        for holding, data in offers:
+            if holding.is_held_by(data) and self._wanted.pop(holding.seq, None):
+                self.remedies.setdefault(holding.id, remedy)
+                yield holding, data
+
+    def _from_backup(self, holdings: list[Holding]) -> Iterator[Held]:
+        try:
+            yield from salvage.tensors(self._storage, holdings) if holdings else ()
+        except ManifoldError as error:
+            self.notes.append(f"The backup could not be read. {error}")
+
+    def _batched(self, held: Iterable[Held]) -> Iterator[list[Entry]]:
+        batch: list[Held] = []
+        size = 0
+        for each in held:
+            batch.append(each)
+            if (size := size + len(each[1])) >= _BATCH_BYTES:
+                yield self._storage.holdings.entries(batch)
+                batch, size = [], 0
+        if batch:
+            yield self._storage.holdings.entries(batch)

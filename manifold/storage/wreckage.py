@@ -1,0 +1,96 @@
+"""Reading a table that may be damaged, and putting a sound one in its place."""
+
+import shutil
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from lance.file import LanceFileReader
+
+from manifold.schemas.errors import Damaged
+from manifold.schemas.tensors import Array
+from manifold.storage import layout, vector_index
+from manifold.storage.catalog.states import Entry
+from manifold.storage.tables import Table
+
+_BATCH_BYTES = 16 * 2**20
+
+
+class Found(NamedTuple):
+    seqs: list[int]
+    ids: list[str]
+    vectors: Array
+
+
+class Unreadable(NamedTuple):
+    path: Path
+    problem: str
+
+
+def scan(table: Table) -> Iterator[Found | Unreadable]:
+    """Every column of the newest version. A file that fails hides no other."""
+    table.forget()
+    try:
+        with table._reading():
+            dataset = table._fresh()
+            fragments = dataset.get_fragments()
+    except Damaged:
+        manifests = sorted((table.path / "_versions").glob("*.manifest"))
+        yield _unreadable(next(iter(manifests), table.path))  # The newest sorts first.
+        return
+    for fragment in fragments:
+        try:
+            with table._reading():
+                for batch in fragment.to_batches(batch_size=_rows(table), batch_readahead=1):
+                    batch.validate(full=True)
+                    yield Found(*(batch[c].to_pylist() for c in ("seq", "id")), _vectors(batch))
+        except Damaged:
+            yield _unreadable(table.path / "data" / fragment.data_files()[0].path)
+    try:
+        with table._reading():
+            vector_index.read_through(dataset, np.ones(table.width, np.float32))
+    except Damaged:
+        yield _unreadable(table.path / "_indices")
+
+
+def remnants(table: Table) -> Iterator[Array]:
+    """Whatever vectors any data file still gives, of any version. No manifest is needed."""
+    kept = (table.path.parents[1] / layout.DAMAGED).glob(f"{table.path.stem}-*")
+    for folder in (table.path, *kept):
+        for path in sorted((folder / "data").glob("*.lance")):
+            try:
+                with table._reading():
+                    reader = LanceFileReader(str(path), columns=["vector"])
+                    yield from map(_vectors, reader.read_all(batch_size=_rows(table)).to_batches())
+            except Damaged:
+                continue
+
+
+def replace(table: Table, batches: Iterable[Sequence[Entry]]) -> Path:
+    """Build a table of these rows, and swap it in. Returns where the old one is kept."""
+    draft = Table(table.path.with_suffix(".mended"), table.width)
+    shutil.rmtree(draft.path, ignore_errors=True)
+    draft.append([])
+    for entries in batches:
+        draft.append(entries)
+    kept = table.path.parents[1] / layout.DAMAGED / f"{table.path.stem}-{time.time_ns()}"
+    if table.path.exists():
+        layout.make_folder(kept.parent)
+        layout.publish(table.path, kept)
+    layout.publish(draft.path, table.path)
+    table.forget()
+    return kept
+
+
+def _rows(table: Table) -> int:
+    return max(1, min(4096, _BATCH_BYTES // (4 * table.width)))
+
+
+def _vectors(batch: Any) -> Array:
+    return np.asarray(batch["vector"].flatten().to_numpy()).reshape(len(batch), -1)
+
+
+def _unreadable(path: Path) -> Unreadable:
+    return Unreadable(path, "Lance cannot read it." if path.exists() else "It is missing.")
