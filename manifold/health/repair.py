@@ -74,7 +74,8 @@ class Repair:
 
     def _taking(self, remedy: Remedy, offers: Iterable[Held]) -> Iterator[Held]:
         for holding, data in offers:
-            if holding.is_held_by(data) and self._wanted.pop(holding.seq, None):
+            if holding.seq in self._wanted and holding.is_held_by(data):
+                del self._wanted[holding.seq]
                 self.remedies.setdefault(holding.id, remedy)
                 yield holding, data
 

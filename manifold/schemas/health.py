@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from manifold.schemas.records import Record
 
@@ -17,6 +17,8 @@ class Fault(Record):
 
 
 class Verification(Record):
+    model_config = ConfigDict(frozen=False)
+
     states: int = Field(description="How many were read.")
     damaged: list[Fault]
     mended: list[Fault]

@@ -45,7 +45,7 @@ def scan(table: Table) -> Iterator[Found | Unreadable]:
             with table._reading():
                 for batch in fragment.to_batches(batch_size=_rows(table), batch_readahead=1):
                     batch.validate(full=True)
-                    yield Found(*(batch[c].to_pylist() for c in ("seq", "id")), _vectors(batch))
+                    yield Found(batch["seq"].to_pylist(), batch["id"].to_pylist(), _vectors(batch))
         except Damaged:
             yield _unreadable(table.path / "data" / fragment.data_files()[0].path)
     try:
