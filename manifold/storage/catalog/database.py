@@ -25,6 +25,10 @@ class _Current(threading.local):
     connection: sqlite3.Connection | None = None
 
 
+class _WithoutRoom(sqlite3.Connection):
+    """A reader that keeps its index of the log in memory."""
+
+
 class Database:
     """One SQLite file, for any thread. A transaction belongs to the thread that began it."""
 
@@ -44,7 +48,7 @@ class Database:
             try:
                 connection = idle.pop()
             except IndexError:
-                connection = self._connect()
+                connection = self._connect() if write else self._connect_to_read()
             self._current.connection = connection
             try:
                 connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
@@ -53,7 +57,10 @@ class Database:
             finally:
                 self._current.connection = None
                 connection.rollback()
-                idle.append(connection)
+                if isinstance(connection, _WithoutRoom):
+                    connection.close()  # While it is open, the whole process can only read.
+                else:
+                    idle.append(connection)
         except sqlite3.DatabaseError as error:
             raise self._explain(error) from error
 
@@ -120,10 +127,24 @@ class Database:
             isolation_level=None,
             check_same_thread=False,
         )
-        connection.execute("PRAGMA synchronous = FULL")
+        try:
+            connection.execute("PRAGMA synchronous = FULL")
+        except sqlite3.DatabaseError:
+            connection.close()
+            raise
         connection.execute("PRAGMA fullfsync = ON")  # macOS's plain fsync stops at the drive cache
         connection.execute("PRAGMA cache_size = -65536")
         return connection
+
+    def _connect_to_read(self) -> sqlite3.Connection:
+        """The first connection wants 32 KB of disk for the log's index, which may not be there."""
+        try:
+            return self._connect()
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname != "SQLITE_IOERR_SHMSIZE":
+                raise
+        uri = f"{self.path.as_uri()}?mode=ro&readonly_shm=1"
+        return _WithoutRoom(uri, uri=True, timeout=60, isolation_level=None)
 
     def _explain(self, error: sqlite3.DatabaseError) -> Exception:
         kind = getattr(error, "sqlite_errorname", "")
@@ -144,6 +165,11 @@ class Database:
 def create(path: Path, version: int) -> None:
     """Write an empty catalog."""
     schema = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
-    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
-        connection.executescript(f"BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT;")
-        connection.execute("PRAGMA journal_mode = WAL")
+    try:
+        with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+            connection.executescript(f"BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT;")
+            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")):
+            raise OSError(error) from error
+        raise
