@@ -209,7 +209,7 @@ class Table:
 
     def _records(self, entries: Sequence[Entry]) -> Any:
         drafts = [entry.draft for entry in entries]
-        vectors = np.concatenate([entry.vector for entry in entries])
+        vectors = np.concatenate([np.empty(0, np.float32), *(entry.vector for entry in entries)])
         columns: dict[str, Any] = {
             name: [getattr(draft, name) for draft in drafts]
             for name in ("id", "layer", "site", "policy", "request_id", "session", "tier")
