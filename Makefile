@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format bench soak fuzz
+.PHONY: demo test lint format bench soak fuzz faults
 
 demo: .venv/base
 	$(BIN)/manifold demo $(ARGS)
@@ -30,6 +30,9 @@ soak: .venv/dev
 fuzz: .venv/dev
 	$(INSTALL) --editable '.[fuzz]'
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+faults: .venv/dev
+	$(BIN)/python -m tests.faults $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Manifold needs Python 3.11 or newer. Try: make PYTHON=python3.11")'

@@ -1,0 +1,205 @@
+"""One trial, and many."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+import traceback
+import uuid
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from tests.faults import checks, disks, oracle, plans, writer
+from tests.faults.checks import Inspection, require
+from tests.faults.client import Client
+from tests.faults.plans import FULL_DISK, KINDS
+from tests.support import dialogue, safetensors_bytes, write_transcript
+
+_PATIENCE = 120
+_TRIES_FOR_A_HIT = 25
+
+
+@dataclass
+class Trial:
+    seed: int
+    kind: str
+    struck: str = "nothing"
+    """What the writer was really doing, by its own journal."""
+    fate: str | None = None
+    """Of the step in flight: absent, whole, or for an ingest, part."""
+    left_rows: bool = False
+    """The fault left rows in a table that the catalog does not know."""
+    failure: str | None = None
+
+    @property
+    def counts(self):
+        return self.struck == self.kind
+
+
+class Harness:
+    """`bucket` is the URL of a prefix on the server that the environment points to."""
+
+    def __init__(self, bucket, *, client=Client, may_mount=True):
+        self._bucket, self._client, self._may_mount = bucket, client, may_mount
+        self._processes = multiprocessing.get_context("forkserver")
+        self._processes.set_forkserver_preload([writer.__name__])
+        self._seconds = {}  # How long each kind of operation last took.
+        self.disk = None
+
+    def hits(self, kind, wanted, first_seed=0):
+        """Trials of one kind, misses too, until `wanted` of them count."""
+        seeds = (seed for seed in count(first_seed) if KINDS[seed % len(KINDS)] == kind)
+        for _ in range(wanted):
+            for _ in range(_TRIES_FOR_A_HIT):
+                yield (trial := self.run(next(seeds)))
+                if trial.counts or trial.failure:
+                    break
+            else:
+                raise RuntimeError(f"{_TRIES_FOR_A_HIT} faults in a row missed {kind}.")
+
+    def run(self, seed):
+        plan = plans.plan(seed)
+        trial = Trial(seed, plan.kind)
+        with tempfile.TemporaryDirectory(prefix="manifold-faults-") as scratch:
+            folder, inbox = Path(scratch, "stores"), Path(scratch, "inbox")
+            _write_inputs(plan.steps, inbox)
+            client = self._client(folder, inbox, f"{self._bucket}/{uuid.uuid4().hex}")
+            try:
+                (self._fill if plan.kind == FULL_DISK else self._kill)(plan, client, trial)
+            except checks.Violation as violation:
+                trial.failure = str(violation)
+            except Exception:
+                trial.failure = traceback.format_exc()
+        return trial
+
+    def _kill(self, plan, client, trial):
+        with self._writer(writer.write_until_killed, plan, client) as (process, journal):
+            for what, about in journal:
+                if what == "idle":
+                    break
+                if (what, about) == ("begin", plan.kind) and journal.step >= plan.strike_at:
+                    time.sleep(plan.share * self._seconds.get(plan.kind, 0.01))
+                    break
+            process.kill()
+            journal.read_to_end()
+        require(process.exitcode == -signal.SIGKILL, f"the writer ended with {process.exitcode}")
+        in_flight = plan.steps[journal.step] if journal.step == journal.acknowledged else None
+        if in_flight and journal.open_spans:
+            trial.struck = journal.open_spans[-1][0]
+            if trial.struck == "compaction" and plan.kind == "erase":
+                trial.struck = "erase"  # Which is mostly a compaction.
+        client.ids = journal.ids
+        _inspect(plan, client, journal.acknowledged, in_flight, trial)
+
+    def _fill(self, plan, client, trial):
+        with disks.small_disk(client.folder, may_mount=self._may_mount) as disk:
+            self.disk = disk.name
+            with self._writer(writer.write_until_full, plan, client, disk) as (process, journal):
+                told = dict(journal)
+            require(process.exitcode == 0, f"the writer ended with {process.exitcode}")
+            if "refused" in told:
+                trial.struck, trial.fate = FULL_DISK, "absent"
+                refused, world = plan.steps[journal.step], oracle.after(plan.steps[: journal.step])
+                allowed = [world["store"]]
+                if oracle.target(refused) == "store":
+                    allowed = oracle.stages(world, refused)
+                stage = checks.stage_of(told["read"], allowed, "the full store")
+                if stage:
+                    trial.fate = "whole" if stage == len(allowed) - 1 else "part"
+            _inspect(plan, client, journal.step + 1, None, trial)
+
+    @contextmanager
+    def _writer(self, work, *arguments):
+        ours, theirs = self._processes.Pipe()
+        process = self._processes.Process(
+            target=work, name="writer", args=(theirs, dict(os.environ), *arguments)
+        )
+        with ours:
+            with theirs:
+                process.start()
+            try:
+                yield process, _Listener(ours, self._seconds)
+                process.join(_PATIENCE)
+            finally:
+                process.kill()
+                process.join()
+
+
+class _Listener:
+    """The far end of a writer's journal."""
+
+    def __init__(self, pipe, seconds):
+        self._pipe, self._seconds = pipe, seconds
+        self.step, self.acknowledged, self.open_spans, self.ids = -1, 0, [], {}
+
+    def __iter__(self):
+        while True:
+            require(self._pipe.poll(_PATIENCE), f"the writer hangs in step {self.step}")
+            try:
+                what, about, now = self._pipe.recv()
+            except (EOFError, OSError):
+                return
+            require(what != "crashed", f"the writer crashed in step {self.step}:\n{about}")
+            if what == "step":
+                self.step = about
+            elif what == "acknowledged":
+                self.acknowledged = about + 1
+            elif what == "ids":
+                self.ids = about
+            elif what == "begin":
+                self.open_spans.append((about, now))
+            elif what == "end" and self.open_spans:
+                kind, began = self.open_spans.pop()
+                self._seconds[kind] = now - began
+            yield what, about
+
+    def read_to_end(self):
+        for _ in self:
+            pass
+
+
+def _inspect(plan, client, acknowledged, in_flight, trial):
+    with closing(client):
+        inspection = Inspection(client, plan, acknowledged)
+        if fate := inspection.survivors(in_flight):
+            trial.fate = fate
+            trial.left_rows = inspection.stray_rows(in_flight.place) > 0
+        # An erasure that reads as whole may still have bytes to clear, so it is always repeated.
+        inspection.carry_on(None if fate == "whole" and in_flight.verb != "erase" else in_flight)
+
+
+def _write_inputs(steps, inbox):
+    for step in steps:
+        if step.verb == "ingest":
+            conversation, deposits, texts = step.arguments
+            (folder := inbox / conversation).mkdir(parents=True)
+            for number, items in enumerate(deposits, 1):
+                deposit = _deposit(f"{conversation}-{number}", items)
+                (folder / f"{number}.safetensors").write_bytes(deposit)
+            if texts:
+                turns = dialogue(f"{conversation}-", *texts)
+                write_transcript(
+                    folder / "chat.jsonl", [turn | {"conversation": conversation} for turn in turns]
+                )
+
+
+def _deposit(request, items):
+    index = [[token, item.layer] for item in items for token in range(item.shape[0])]
+    tensors = {
+        "residual": np.concatenate([item.tensor for item in items]),
+        "residual.index": np.float32(index),
+    }
+    metadata = {
+        "format": "sigcap-v1",
+        "tier": "residual_raw",
+        "token_reduce": "last" if items[0].shape[0] == 1 else "all",
+        "model": items[0].model,
+        "session": items[0].session,
+        "request_id": f"{request}-0123abcd",
+    }
+    return safetensors_bytes(tensors, metadata)

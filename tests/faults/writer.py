@@ -1,0 +1,126 @@
+"""The process that is killed, or runs out of room. It tells a pipe what it begins and finishes.
+
+A fork server imports this module once, and never opens a store: Lance's threads do not survive
+a fork.
+"""
+
+import importlib
+import os
+import pkgutil
+import time
+import traceback
+import warnings
+from contextlib import contextmanager
+
+from lance.dataset import DatasetOptimizer, LanceDataset
+
+import manifold
+from manifold.buckets import requests
+from manifold.storage import tables
+from tests.faults.client import conversations_of
+
+warnings.filterwarnings("ignore", "lance is not fork-safe")
+for _name in ("filelock", "numpy.ma", "numpy.random"):
+    importlib.import_module(_name)
+_PRELOADED = {"store", "backup", "health", "ingest", "lineage", "propositions", "storage"}
+for _package in pkgutil.iter_modules(manifold.__path__):
+    if _package.name in _PRELOADED:
+        _home = importlib.import_module(f"manifold.{_package.name}")
+        for _module in pkgutil.walk_packages(getattr(_home, "__path__", []), f"{_home.__name__}."):
+            importlib.import_module(_module.name)
+
+_KIND_OF = {"add_many": "add", "unlink": "link", "remove_model": "remove"}
+
+
+class Journal:
+    """Events are (what, about, time). The last "begin" with no "end" is what a kill cut short."""
+
+    def __init__(self, pipe):
+        self._pipe, self._awaited = pipe, None
+
+    def note(self, what, about=None):
+        self._pipe.send((what, about, time.monotonic()))
+
+    def take(self, number, step, call):
+        kind = _KIND_OF.get(step.verb, step.verb)
+        self.note("step", number)
+        if kind in ("push", "pull"):
+            self._awaited = kind  # Setting up boto3 is slow, and as harmless as an import.
+        else:
+            self.note("begin", kind)
+        call()
+        self.note("acknowledged", number)
+        self.note("end", kind)
+
+    def watch(self):
+        """Have compaction, imports and the first request to a bucket show in the journal."""
+        self._span(DatasetOptimizer, "compact_files", "compaction")
+        self._span(LanceDataset, "cleanup_old_versions", "compaction")
+        self._span(importlib._bootstrap, "_find_and_load", "import")
+        send = requests.send
+
+        def noted_send(*arguments, **fields):
+            kind, self._awaited = self._awaited, None
+            if kind:
+                self.note("begin", kind)
+            return send(*arguments, **fields)
+
+        requests.send = noted_send
+
+    def _span(self, owner, name, kind):
+        function = getattr(owner, name)
+
+        def noted(*arguments, **options):
+            self.note("begin", kind)
+            try:
+                return function(*arguments, **options)
+            finally:
+                self.note("end", kind)
+
+        setattr(owner, name, noted)
+
+
+def write_until_killed(pipe, settings, plan, client):
+    with _reporting(pipe, settings) as journal:
+        journal.watch()
+        for number, step in enumerate(plan.steps):
+            call = client.call_for(step)
+            if step.verb == "erase":
+                journal.note("ids", client.ids)  # To repeat it takes an id that is listed no more.
+            journal.take(number, step, call)
+        journal.note("idle")
+        pipe.poll(None)
+
+
+def write_until_full(pipe, settings, plan, client, disk):
+    """Read while there is no room, and then write again through the same handles."""
+    with _reporting(pipe, settings) as journal:
+        for number, step in enumerate(plan.steps[: plan.strike_at]):
+            journal.take(number, step, lambda step=step: client.take(step))
+        with disk.filled(plan.share):
+            for number, step in enumerate(plan.steps[plan.strike_at :], plan.strike_at):
+                try:
+                    journal.take(number, step, lambda step=step: client.take(step))
+                except manifold.Unavailable as error:
+                    journal.note("refused", str(error))
+                    break
+            else:
+                return
+            if plan.seed % 2:
+                client.close()  # The reader is then the next command, which has to open the store.
+            disk.top_up()
+            journal.note("read", client.read("store", conversations_of(plan.steps)))
+        client.take(step)
+        journal.note("acknowledged", number)
+
+
+@contextmanager
+def _reporting(pipe, settings):
+    os.environ.clear()
+    os.environ.update(settings)
+    tables._COMMITS_BETWEEN_UPKEEP = 6  # In place of 32, so that tiny stores compact.
+    journal = Journal(pipe)
+    try:
+        yield journal
+    except Exception:
+        journal.note("crashed", traceback.format_exc())
