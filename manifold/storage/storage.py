@@ -45,6 +45,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger("manifold")
 _NEEDS_SWEEP = -1
+_DOOMED = ".doomed"
 _READ_ATTEMPTS = 3
 
 
@@ -99,6 +100,7 @@ class Storage:
             return
         self._require_catalog()
         with layout.disk_errors(self.root), layout.locked(self.root / layout.WRITE_LOCK):
+            self._drop_doomed_tables()
             chores = self._write.afterwards = []
             try:
                 with self._db.transaction(write=True):
@@ -204,9 +206,13 @@ class Storage:
         ids, hashes = self.states.ids_in(spaces), self.states.file_hashes()
         self.states.bury(ids)
         self.models.delete(model)
+        doomed = self._table(model).path.with_suffix(_DOOMED)
+        layout.make_folder(doomed.parent)
+        doomed.touch()
 
         def delete_data() -> None:
             self._table(model).drop()
+            doomed.unlink()
             self._delete_files(hashes)
             for space in spaces:
                 shutil.rmtree(self.cache_folder(space), ignore_errors=True)
@@ -294,6 +300,16 @@ class Storage:
         if (version := table.version()) != recorded:
             with self._db.transaction(write=True):
                 self.models.set_table_version(model.key, version)
+
+    def _drop_doomed_tables(self) -> None:
+        """Finish a killed removal of a model, whose table no later write would sweep."""
+        for mark in list((self.root / layout.TABLES).glob(f"*{_DOOMED}")):
+            from manifold.storage.tables import Table
+
+            if mark.stem not in {model.table_name for model in self.models.all()}:
+                Table(mark.with_suffix(".lance"), 0).drop()
+                shutil.rmtree(mark.with_suffix(".dropped"), ignore_errors=True)
+            mark.unlink()
 
     def _delete_files(self, hashes: set[str]) -> None:
         for unused in hashes - self.states.file_hashes():
