@@ -22,14 +22,15 @@ app = typer.Typer()
 
 _SHOWN_IN_A_GROUP = 3
 _WATCH_SECONDS = 1.0
+_BUCKET_WATCH_SECONDS = 30.0  # Each page of each listing is billed.
 # What differs between two refusals of one kind: their numbers, names and file names.
-_PARTICULARS = re.compile(r"(?<=name )'[^']*'|\S+\.safetensors|\b[\d,.]*\d\b")
+_PARTICULARS = re.compile(r"(?<=name )'[^']*'|\S+\.safetensors|\b[0-9a-f]{64}\b|\b[\d,.]*\d\b")
 
 
 @command(app)
 def ingest(
     session: Session,
-    paths: Annotated[list[str], typer.Argument(help="Files or folders.")],
+    paths: Annotated[list[str], typer.Argument(help="Files, folders or s3:// URLs.")],
     model: Annotated[str | None, typer.Option(help="For files that name no model.")] = None,
     layer: Annotated[int | None, typer.Option(help="For files that name no layer.")] = None,
     as_model: Annotated[str | None, typer.Option(help="Override the files' model.")] = None,
@@ -41,18 +42,27 @@ def ingest(
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and store nothing.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Keep going until Ctrl-C.")] = False,
+    endpoint_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="The S3 server, such as R2's.")
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread the work over a Ray cluster.")
+    ] = None,
 ) -> None:
     """Read deposits, alias files and transcripts. Safe to repeat."""
+    from manifold.ingest.inputs import is_url
     from manifold.schemas.ingest import IngestOptions
 
     options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
-    if watch and (dry_run or restore):
-        raise typer.BadParameter("--watch cannot go with --dry-run or --restore.")
+    if watch and (dry_run or restore or ray is not None):
+        raise typer.BadParameter("--watch cannot go with --dry-run, --restore or --ray.")
     if watch:
-        return _watch(session, paths, options)
-    writes = not dry_run and any(Path(path).expanduser().exists() for path in paths)
+        return _watch(session, paths, options, endpoint_url)
+    writes = not dry_run and any(is_url(p) or Path(p).expanduser().exists() for p in paths)
     with _target(session, create=writes) as store, terminal.progress("Ingesting") as progress:
-        report = store.ingest(paths, **dict(options), progress=progress)
+        report = store.ingest(
+            paths, **dict(options), endpoint_url=endpoint_url, ray=ray, progress=progress
+        )
     session.show(report, summary(report, dry_run=dry_run))
     raise typer.Exit(1 if report.failed else 0)
 
@@ -79,12 +89,16 @@ def _target(session: Session, *, create: bool) -> Iterator["manifold.Store"]:
         yield stack.enter_context(store)
 
 
-def _watch(session: Session, paths: list[str], options: "IngestOptions") -> None:
+def _watch(
+    session: Session, paths: list[str], options: "IngestOptions", endpoint_url: str | None
+) -> None:
+    from manifold.ingest.inputs import is_url
     from manifold.ingest.watch import watch
 
+    seconds = _BUCKET_WATCH_SECONDS if any(map(is_url, paths)) else _WATCH_SECONDS
     with session.open(create=True) as store, stopping.on_signal():
         terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
-        for report in watch(store._storage, paths, options, _WATCH_SECONDS):
+        for report in watch(store._storage, paths, options, seconds, endpoint_url):
             if report.added or report.turns or report.named or report.failed:
                 session.show(report, summary(report))
 

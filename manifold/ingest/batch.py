@@ -1,38 +1,68 @@
 """An ingest from start to end. One bad file never stops it, and each commit stands alone."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 
-from manifold.ingest import aliases, deposits, sources, transcripts
-from manifold.ingest.sources import Found, Paths, Skip, Source, note
+from manifold.ingest import aliases, deposits, transcripts
+from manifold.ingest.deposits import Decoded
+from manifold.ingest.inputs import Inputs, Progress
+from manifold.ingest.sources import Paths, Skip, Source, note
 from manifold.schemas.errors import Conflict, InvalidInput
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.storage import Storage
-
-Progress = Callable[[int, int], None]
-"""Told how many files are done, and how many there are."""
+from manifold.storage.outlines import Holders
 
 _FILES_PER_COMMIT = 1024
 _BYTES_PER_COMMIT = 64 * 2**20
 
 
-def read_paths(paths: Paths, report: IngestReport, progress: Progress | None) -> Iterator[Source]:
-    return sources.read_all(_counting(sources.find(paths, report), progress), report)
+def ingest_paths(
+    storage: Storage,
+    inputs: Inputs,
+    paths: Paths,
+    options: IngestOptions,
+    ray: str | None,
+    progress: Progress | None,
+) -> IngestReport:
+    if ray is not None:
+        from manifold.ingest import cluster
 
-
-def _counting(files: list[Found], progress: Progress | None) -> Iterator[Found]:
-    for done, file in enumerate(files, 1):
-        yield file
-        if progress:
-            progress(done, len(files))
+        return cluster.ingest(storage, ray, inputs, paths, options, progress)
+    report = IngestReport()
+    return ingest(storage, inputs.read_paths(paths, report, progress), options, report)
 
 
 def ingest(
     storage: Storage, files: Iterable[Source], options: IngestOptions, report: IngestReport
 ) -> IngestReport:
-    with storage.rehearsal() if options.dry_run else nullcontext(storage) as target:
+    return store(storage, decode_all(files, options, report), options, report)
+
+
+def decode_all(
+    files: Iterable[Source], options: IngestOptions, report: IngestReport
+) -> Iterator[Decoded | Source]:
+    """Deposits decoded, and other files as they are."""
+    for source in files:
+        try:
+            yield deposits.decode(source, options) if source.kind == "deposit" else source
+        except (Skip, InvalidInput) as problem:
+            note(report, source.path, problem)
+
+
+def store(
+    storage: Storage,
+    files: Iterable[Decoded | Source],
+    options: IngestOptions,
+    report: IngestReport,
+    holders: Holders | None = None,
+) -> IngestReport:
+    """With `holders`, the drafts are outlines, and all the commits become one."""
+    with (
+        storage.rehearsal() if options.dry_run else nullcontext(storage) as target,
+        target.write_through(holders) if holders else nullcontext(),
+    ):
         texts: list[Source] = []
-        for batch in _deposit_batches(files, texts, options, report):
+        for batch in _deposit_batches(files, texts):
             with target.write():
                 deposits.store(target, batch, options, report)
                 aliases.apply_waiting(target, report)
@@ -48,19 +78,16 @@ def ingest(
 
 
 def _deposit_batches(
-    files: Iterable[Source], texts: list[Source], options: IngestOptions, report: IngestReport
-) -> Iterator[list[deposits.Decoded]]:
-    """Decoded deposits, a commit's worth at a time. Other files are put aside in `texts`."""
+    files: Iterable[Decoded | Source], texts: list[Source]
+) -> Iterator[list[Decoded]]:
+    """Deposits, a commit's worth at a time. Other files are put aside in `texts`."""
     batch, size = [], 0
-    for source in files:
-        if source.kind != "deposit":
-            texts.append(source)
+    for file in files:
+        if isinstance(file, Source):
+            texts.append(file)
             continue
-        try:
-            batch.append(deposits.decode(source, options))
-            size += len(source.data)
-        except (Skip, InvalidInput) as problem:
-            note(report, source.path, problem)
+        batch.append(file)
+        size += file.size
         if len(batch) >= _FILES_PER_COMMIT or size >= _BYTES_PER_COMMIT:
             yield batch
             batch, size = [], 0

@@ -16,8 +16,17 @@ from manifold.storage.catalog.models import ModelRow
 @dataclass(frozen=True, slots=True)
 class Decoded:
     path: str
+    size: int
     drafts: list[Draft]
     names_its_model: bool
+
+    def under(self, word: str) -> list[Draft]:
+        return [under(draft, word) for draft in self.drafts]
+
+
+def under(draft: Draft, word: str) -> Draft:
+    """The same draft with another word for its model, and so with another id."""
+    return replace(draft, payload=replace(draft.payload, source_model=word))
 
 
 def decode(source: Source, options: IngestOptions) -> Decoded:
@@ -31,7 +40,7 @@ def decode(source: Source, options: IngestOptions) -> Decoded:
         raise InvalidInput("It does not say which model it is from. Give --model.")
     name = source.file_name or None  # An engine in this process writes no file.
     drafts = sigcap.drafts(deposit, model=model, layer=options.layer, source=name)
-    return Decoded(source.path, drafts, deposit.model is not None)
+    return Decoded(source.path, len(source.data), drafts, deposit.model is not None)
 
 
 def store(
@@ -68,7 +77,7 @@ def _as_known(storage: Storage, file: Decoded) -> Decoded:
     """The user's word for the model is in the id, so try each word for it that was used before."""
     first = file.drafts[0]
     for word in storage.models.words_for(first.payload.source_model):
-        drafts = [replace(d, payload=replace(d.payload, source_model=word)) for d in file.drafts]
+        drafts = file.under(word)
         if storage.states.present([drafts[0].id]) or storage.states.tombstones([drafts[0].id]):
             return replace(file, drafts=drafts)
     return file

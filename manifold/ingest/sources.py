@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, NamedTuple
 
 from manifold.codecs import aliases, safetensors, sigcap, text, transcript
 from manifold.engines.protocol import OWN_FOLDER
@@ -28,11 +28,23 @@ class Skip(Exception):
         self.code = code
 
 
+class Remote(NamedTuple):
+    """An object as its bucket listed it."""
+
+    bucket: str
+    key: str
+    size: int
+    etag: str
+    sha256s: tuple[str, ...]
+    """What the uploader's catalog has on record for it."""
+
+
 @dataclass(frozen=True, slots=True)
 class Found:
     path: str
     by_name: bool = False
     """The user named this very file, so it is refused, not skipped, if it is of no known kind."""
+    remote: Remote | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +132,16 @@ def _read_file(file: Found) -> Source:
         with open(file.path, "rb", _HEAD_BYTES) as stream:  # noqa: PTH123
             return read(file, stream, status.st_size)
     except FileNotFoundError:
-        raise Skip("vanished", "It was moved or deleted before it could be read.") from None
+        raise vanished() from None
+
+
+def vanished() -> Skip:
+    return Skip("vanished", "It was moved or deleted before it could be read.")
+
+
+def require_size(size: int) -> None:
+    if size > limits.FILE_BYTES:
+        raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
 
 
 def read(file: Found, stream: BinaryIO, size: int) -> Source:
@@ -133,8 +154,7 @@ def read(file: Found, stream: BinaryIO, size: int) -> Source:
     kind = _kind(file.path, data)
     if kind is None:
         raise _unknown(file) if data.strip() else Skip("empty", "It is empty.")
-    if size > limits.FILE_BYTES:
-        raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
+    require_size(size)
     return Source(shown_path(file.path), kind, data + stream.read() if len(data) < size else data)
 
 

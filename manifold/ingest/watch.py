@@ -1,24 +1,34 @@
-"""Following folders that an engine is still writing to."""
+"""Following folders and buckets that an engine is still writing to."""
 
 import os
 import time
 from collections.abc import Iterator
 
-from manifold.ingest import batch, sources
+from manifold.ingest import batch
+from manifold.ingest.inputs import Inputs
+from manifold.ingest.sources import Found, Remote
+from manifold.schemas.errors import Forbidden, Unauthorized, Unavailable
 from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
 from manifold.storage import Storage
 
-Stamp = tuple[int, int, int]
+Stamp = tuple[int, int, int] | Remote
+
+_NOT_THE_FILES_FAULT = {Forbidden.code, Unauthorized.code, Unavailable.code}
 
 
 def watch(
-    storage: Storage, paths: list[str], options: IngestOptions, interval: float
+    storage: Storage,
+    paths: list[str],
+    options: IngestOptions,
+    interval: float,
+    endpoint_url: str | None = None,
 ) -> Iterator[IngestReport]:
     """A report for each look, without end. Each file is read again only when it changes.
 
     Every look lists the whole folder, because deposits are named for when their request began
     and appear when it ends: a cursor on names would lose some.
     """
+    inputs = Inputs(endpoint_url)
     read: dict[str, Stamp | None] = {}
     refused: set[str] = set()
     told: set[Notice] = set()
@@ -30,11 +40,15 @@ def watch(
             read = {path: stamp for path, stamp in read.items() if path not in refused}
             settings, refused = current, set()
         report = IngestReport()
-        found = sources.find(paths, report)
-        stamps = {file.path: _stamp(file.path) for file in found}
+        found = inputs.find(paths, report)
+        saw_everything = not report.failed
+        stamps = {file.path: _stamp(file) for file in found}
         due = [file for file in found if read.get(file.path, ()) != stamps[file.path]]
-        batch.ingest(storage, sources.read_all(due, report), options, report)
-        read = stamps
+        batch.ingest(storage, inputs.read(due, report), options, report)
+        read = stamps if saw_everything else read | stamps
+        for notice in report.failed:
+            if notice.code in _NOT_THE_FILES_FAULT:
+                read.pop(notice.path, None)
 
         # Alias files and built vectors are written in place, so a failure counts the second time.
         failures = [notice for notice in report.failed if notice not in told]
@@ -48,9 +62,11 @@ def watch(
         time.sleep(interval)
 
 
-def _stamp(path: str) -> Stamp | None:
+def _stamp(file: Found) -> Stamp | None:
+    if file.remote:
+        return file.remote
     try:
-        status = os.stat(path)  # noqa: PTH116 - once a second for every file
+        status = os.stat(file.path)  # noqa: PTH116 - once a second for every file
     except OSError:
         return None
     return status.st_ino, status.st_size, status.st_ctime_ns
