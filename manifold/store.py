@@ -14,7 +14,7 @@ from manifold.lineage.lineage import Lineage
 from manifold.runs import receipts, recording
 from manifold.runs.calls import EngineCalls
 from manifold.schemas import limits, tensors
-from manifold.schemas.backup import Status, Transfer
+from manifold.schemas.backup import Status, Transfer, require_folder
 from manifold.schemas.documents import StatePage, all_pages
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.health import Erasure, Verification
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
     """Open the store in the folder `path`, creating it if it is missing."""
+    require_folder(os.fspath(path))
     return Store(Storage(Path(path).expanduser().resolve(), create=create))
 
 

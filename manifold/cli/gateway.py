@@ -2,8 +2,8 @@
 
 import typer
 
+from manifold.cli import backup, serve
 from manifold.cli import engine_options as options
-from manifold.cli import serve
 from manifold.cli.session import Session, command
 
 app = typer.Typer()
@@ -19,6 +19,8 @@ def gateway(
     exports: options.Exports = None,
     path_map: options.PathMap = None,
     timeout: options.Timeout = 600,
+    push: backup.Push = None,
+    endpoint_url: backup.EndpointUrl = None,
 ) -> None:
     """Proxy an engine's OpenAI API, mount on request, and record every exchange."""
     from manifold.api.gateway import create_gateway
@@ -27,6 +29,7 @@ def gateway(
         options.remote(engine, captures, exports, path_map, timeout) as upstream,
         serve.listening(host, port) as listener,
         session.open(create=True) as store,
+        backup.pushing(store, push, endpoint_url),
     ):
         listener.serve(
             create_gateway(store, upstream, listener.keys),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import stopping, terminal
+from manifold.cli import backup, stopping, terminal
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
 
@@ -48,6 +48,7 @@ def ingest(
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Spread the work over a Ray cluster.")
     ] = None,
+    push: backup.Push = None,
 ) -> None:
     """Read deposits, alias files and transcripts. Safe to repeat."""
     from manifold.ingest.inputs import is_url
@@ -56,8 +57,10 @@ def ingest(
     options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
     if watch and (dry_run or restore or ray is not None):
         raise typer.BadParameter("--watch cannot go with --dry-run, --restore or --ray.")
+    if push is not None and not watch:
+        raise typer.BadParameter("--push goes with --watch. Run `manifold push` after the ingest.")
     if watch:
-        return _watch(session, paths, options, endpoint_url)
+        return _watch(session, paths, options, endpoint_url, push)
     writes = not dry_run and any(is_url(p) or Path(p).expanduser().exists() for p in paths)
     with _target(session, create=writes) as store, terminal.progress("Ingesting") as progress:
         report = store.ingest(
@@ -90,13 +93,21 @@ def _target(session: Session, *, create: bool) -> Iterator["manifold.Store"]:
 
 
 def _watch(
-    session: Session, paths: list[str], options: "IngestOptions", endpoint_url: str | None
+    session: Session,
+    paths: list[str],
+    options: "IngestOptions",
+    endpoint_url: str | None,
+    push: str | None,
 ) -> None:
     from manifold.ingest.inputs import is_url
     from manifold.ingest.watch import watch
 
     seconds = _BUCKET_WATCH_SECONDS if any(map(is_url, paths)) else _WATCH_SECONDS
-    with session.open(create=True) as store, stopping.on_signal():
+    with (
+        session.open(create=True) as store,
+        backup.pushing(store, push, endpoint_url),
+        stopping.on_signal(),
+    ):
         terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
         for report in watch(store._storage, paths, options, seconds, endpoint_url):
             if report.added or report.turns or report.named or report.failed:

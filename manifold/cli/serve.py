@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from manifold.cli import stopping, terminal
+from manifold.cli import backup, stopping, terminal
 from manifold.cli.session import Session, command
 
 if TYPE_CHECKING:
@@ -26,20 +26,60 @@ Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")
 
 
 @command(app)
-def serve(session: Session, host: Host = "127.0.0.1", port: Port = 8750) -> None:
-    """Serve the store over HTTP."""
-    run(session, host, port)
+def serve(
+    session: Session,
+    host: Host = "127.0.0.1",
+    port: Port = 8750,
+    push: backup.Push = None,
+    endpoint_url: backup.EndpointUrl = None,
+) -> None:
+    """Serve the store over HTTP. With --store s3://..., serve a read-only replica of a backup."""
+    from manifold.schemas.backup import names_a_bucket
+
+    if not names_a_bucket(session.store_path):
+        return run(session, host, port, push=push, endpoint_url=endpoint_url)
+    if push is not None:
+        raise typer.BadParameter("--push cannot go with a replica, which has nothing of its own.")
+    return _run_replica(session.store_path, host, port, endpoint_url)
 
 
 def run(
-    session: Session, host: str, port: int, hints: Callable[[str], Iterable[str]] = lambda url: ()
+    session: Session,
+    host: str,
+    port: int,
+    hints: Callable[[str], Iterable[str]] = lambda url: (),
+    *,
+    push: str | None = None,
+    endpoint_url: str | None = None,
 ) -> None:
     from manifold.api.server import create_app
 
-    with listening(host, port) as listener, session.open(create=True) as store:
+    with (
+        listening(host, port) as listener,
+        session.open(create=True) as store,
+        backup.pushing(store, push, endpoint_url),
+    ):
         url = listener.url
         greeting = f"Serving {store.path} at {url} (API docs at {url}/docs)."
         listener.serve(create_app(store, listener.keys), [greeting, *hints(url)])
+
+
+def _run_replica(url: str, host: str, port: int, endpoint_url: str | None) -> None:
+    import platformdirs
+
+    from manifold.api.read_only import refuse_writes
+    from manifold.api.server import create_app
+    from manifold.backup.replica import replica
+    from manifold.store import Store
+
+    home = platformdirs.user_cache_path("manifold", appauthor=False) / "replicas"
+    with listening(host, port) as listener, contextlib.ExitStack() as stack:
+        with terminal.progress("Pulling") as progress:
+            storage = stack.enter_context(replica(home, url, endpoint_url, progress))
+        store = stack.enter_context(Store(storage))
+        refuse_writes(service := create_app(store, listener.keys))
+        greeting = f"Serving {url} at {listener.url} (read-only; cached in {store.path})."
+        listener.serve(service, [greeting])
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
 StoreOption = Annotated[
-    Path | None,
+    str | None,  # A Path would take a slash out of s3://.
     typer.Option(
         "--store",
         metavar="FOLDER",
@@ -42,12 +42,12 @@ def data_folder() -> Path:
 
 @dataclass(frozen=True)
 class Session:
-    store: Path | None
+    store: Path | str | None
     as_json: bool
 
     @property
-    def store_path(self) -> Path:
-        return Path(self.store or os.environ.get("MANIFOLD_STORE") or data_folder() / "store")
+    def store_path(self) -> str:
+        return str(self.store or os.environ.get("MANIFOLD_STORE") or data_folder() / "store")
 
     def open(self, *, create: bool = False) -> "manifold.Store":
         return manifold.open(self.store_path, create=create)
