@@ -19,17 +19,21 @@ from manifold.buckets import requests
 from manifold.storage import tables
 from tests.faults.client import conversations_of
 
-warnings.filterwarnings("ignore", "lance is not fork-safe")
-for _name in ("filelock", "numpy.ma", "numpy.random"):
-    importlib.import_module(_name)
-_PRELOADED = {"store", "backup", "health", "ingest", "lineage", "propositions", "storage"}
-for _package in pkgutil.iter_modules(manifold.__path__):
-    if _package.name in _PRELOADED:
-        _home = importlib.import_module(f"manifold.{_package.name}")
-        for _module in pkgutil.walk_packages(getattr(_home, "__path__", []), f"{_home.__name__}."):
-            importlib.import_module(_module.name)
-
 _KIND_OF = {"add_many": "add", "unlink": "link", "remove_model": "remove"}
+
+
+def _import_what_is_lazy():
+    """Once, in the fork server, so that no trial pays for it."""
+    names = ["filelock", "ml_dtypes", "numpy.ma", "numpy.random", "manifold.store"]
+    for package in ("backup", "health", "lineage", "propositions", "storage"):
+        home = importlib.import_module(f"manifold.{package}")
+        names += [each.name for each in pkgutil.walk_packages(home.__path__, f"{home.__name__}.")]
+    for name in names:
+        importlib.import_module(name)
+    warnings.filterwarnings("ignore", "lance is not fork-safe")
+
+
+_import_what_is_lazy()
 
 
 class Journal:
