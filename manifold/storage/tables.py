@@ -27,6 +27,8 @@ _COMMITS_BETWEEN_UPKEEP = 32
 # Fragments at least this large are left alone, which bounds the work of each compaction.
 _FRAGMENT_BYTES = 8 * 2**20
 _VERSIONS_KEPT = 2
+# Left alone, a handle caches up to 1 GiB about versions and files that are long gone.
+_METADATA_BYTES = 16 * 2**20
 
 
 class Table:
@@ -167,7 +169,9 @@ class Table:
         return max(256, _FRAGMENT_BYTES // (4 * self.width))
 
     def _fresh(self) -> Any:
-        return lance.dataset(self.path, storage_options=_OPTIONS)
+        return lance.dataset(
+            self.path, storage_options=_OPTIONS, metadata_cache_size_bytes=_METADATA_BYTES
+        )
 
     def _open(self) -> Any:
         """The newest version. Threads share the handle, so it is replaced and never changed."""
