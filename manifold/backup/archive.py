@@ -1,16 +1,20 @@
 """A backup in its bucket: numbered manifests, and packs that are named by their SHA-256."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from manifold.backup.manifest import Manifest, TensorPack, sha256
 from manifold.buckets import Bucket
 from manifold.schemas import checks
-from manifold.schemas.backup import Transfer
+from manifold.schemas.backup import Snapshot, Transfer
 from manifold.schemas.errors import Damaged, InvalidInput, NotFound
 from manifold.storage import Storage
 from manifold.storage.catalog.revisions import Remote
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _SNAPSHOTS = "snapshots/"
 _SNAPSHOT = re.compile(rf"{_SNAPSHOTS}([0-9]{{12}})\.json")
@@ -32,6 +36,7 @@ class Archive:
             self.known = self.known._replace(endpoint_url=endpoint_url)
         elif self.known.endpoint_url is not None:
             self._bucket = Bucket(url, self.known.endpoint_url)
+        self.endpoint_url = self._bucket.endpoint_url
         self._traffic: list[tuple[str, str, int]] = []
 
     @classmethod
@@ -62,9 +67,8 @@ class Archive:
             raise NotFound(f"{self.url} has no snapshot {number}. Its newest is {have[-1]}.")
         raise NotFound(f"There is no backup at {self.url}. Check the URL, or push to it first.")
 
-    def manifests(self) -> Iterator[Manifest]:
-        with ThreadPoolExecutor(_THREADS) as pool:
-            yield from pool.map(self.manifest, self._numbers())
+    def snapshots(self) -> list[Snapshot]:
+        return side_by_side(lambda number: self.manifest(number).snapshot, self._numbers())
 
     def manifest(self, number: int) -> Manifest:
         key = _key(number)
@@ -75,9 +79,9 @@ class Archive:
 
     def tensor_packs(self, manifest: Manifest, after: int) -> list[TensorPack]:
         """Those of a snapshot and its ancestors that reach past the seq `after`, oldest first."""
-        packs = manifest.tensors[::-1]
+        packs, ancestors = manifest.tensors[::-1], self._before(manifest.number)
         while manifest.after_seq > after and manifest.number > 1:
-            parent = self.manifest(manifest.number - 1)
+            parent = next(ancestors)
             if parent.revision != manifest.parent:
                 raise self.damaged(_key(parent.number), "belongs to another history")
             packs += parent.tensors[::-1]
@@ -127,6 +131,13 @@ class Archive:
             "--snapshot, or if the store is whole, push it to a new prefix."
         )
 
+    def _before(self, number: int) -> Iterator[Manifest]:
+        """Newest first, and more at a time the further it goes."""
+        count = 1
+        while numbers := range(number - 1, 0, -1)[:count]:
+            yield from side_by_side(self.manifest, numbers)
+            number, count = numbers[-1], min(2 * count, 4 * _THREADS)
+
     def _numbers(self, after: int = 0) -> list[int]:
         listed = self._bucket.list(_SNAPSHOTS, after=_key(after))
         return sorted(int(found[1]) for each in listed if (found := _SNAPSHOT.fullmatch(each.key)))
@@ -140,6 +151,12 @@ class Archive:
             raise self.damaged(key, "is cut short") from None
         self._traffic.append(("read", key, len(data)))
         return data
+
+
+def side_by_side(fetch: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """A long history is many small objects, and each request is mostly waiting."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(fetch, items))
 
 
 def _key(number: int) -> str:

@@ -7,12 +7,12 @@ segment's index lists its chunks, and is not even read if the segment is unchang
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from manifold.backup.archive import Archive
+from manifold.backup.archive import Archive, side_by_side
 from manifold.backup.manifest import Piece, Segment, sha256
 
 CHUNK = 16 * 2**10
@@ -56,7 +56,8 @@ class _Packer:
         """After `flush`."""
         if isinstance(part, Piece):
             return part
-        return Piece(**part._asdict() | {"pack": self._names[part.pack]})
+        pack, offset, size, digest = part
+        return Piece(pack=self._names[pack], offset=offset, size=size, sha256=digest)
 
 
 def store(archive: Archive, segments: Iterable[bytes], earlier: Sequence[Segment]) -> list[Segment]:
@@ -110,17 +111,19 @@ def _index(archive: Archive, segment: Segment) -> list[Piece]:
 
 
 def _fetch(archive: Archive, pieces: list[Piece]) -> dict[str, bytes]:
-    found = {}
-    for run in _runs(pieces):
-        start, stop = run[0].offset, max(piece.offset + piece.size for piece in run)
-        data = archive.read_pack(run[0].pack, range(start, stop))
-        for piece in run:
-            at = piece.offset - start
-            plain = _expanded(data[at : at + piece.size])
-            if sha256(plain) != piece.sha256:
-                raise archive.damaged(f"packs/{piece.pack}", "fails its checksum")
-            found[piece.sha256] = plain
-    return found
+    runs = side_by_side(lambda run: list(_read(archive, run)), _runs(pieces))
+    return dict(chain.from_iterable(runs))
+
+
+def _read(archive: Archive, run: list[Piece]) -> Iterator[tuple[str, bytes]]:
+    start, stop = run[0].offset, max(piece.offset + piece.size for piece in run)
+    data = archive.read_pack(run[0].pack, range(start, stop))
+    for piece in run:
+        at = piece.offset - start
+        plain = _expanded(data[at : at + piece.size])
+        if sha256(plain) != piece.sha256:
+            raise archive.damaged(f"packs/{piece.pack}", "fails its checksum")
+        yield piece.sha256, plain
 
 
 def _runs(pieces: list[Piece]) -> Iterator[list[Piece]]:

@@ -1,15 +1,24 @@
 """A pull moves a store forward along its own history, and in no other direction."""
 
+from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
+from itertools import chain
 
 from manifold.backup import chunks, tensor_packs
-from manifold.backup.archive import Archive, remember
-from manifold.backup.manifest import Manifest, sha256
+from manifold.backup.archive import Archive, remember, side_by_side
+from manifold.backup.manifest import Manifest, TensorPack, sha256
 from manifold.backup.push import Progress
 from manifold.schemas.backup import Transfer
 from manifold.schemas.errors import Conflict
 from manifold.storage import Storage, outgoing
+from manifold.storage.catalog.holdings import Holding
+from manifold.storage.catalog.models import ModelRow
 from manifold.storage.incoming import Incoming
+
+_Wanted = tuple[TensorPack, list[Holding]]
+_BYTES_PER_COMMIT = 8 * 2**20
+"""Small packs, as pushes in the background leave them, go into the table together."""
 
 
 def pull(
@@ -56,25 +65,48 @@ def _fetch_tensors(
     packs = archive.tensor_packs(manifest, incoming.after)
     done, (total, _) = 0, incoming.revisions.added_since(incoming.after, 0)
     for model in incoming.models.all():
-        missing = incoming.missing(model)
-        holding = next(missing, None)
-        for pack in (pack for pack in packs if pack.model == model.key):
-            wanted = []
-            while holding and holding.seq <= pack.last_seq:
-                wanted.append(holding)
-                holding = next(missing, None)
-            if not wanted:
-                continue
-            data = archive.read_pack(pack.sha256, range(pack.size))
-            if sha256(data) != pack.sha256:
-                raise archive.damaged(f"packs/{pack.sha256}", "fails its checksum")
-            contents = tensor_packs.unpack(data)
-            incoming.put(model, [(each, contents.get(each.id, b"")) for each in wanted])
-            done += len(wanted)
+        own = [pack for pack in packs if pack.model == model.key]
+        for group in _groups(_wanted(incoming, model, own)):
+            held = list(chain.from_iterable(side_by_side(partial(_unpacked, archive), group)))
+            incoming.put(model, held)
+            done += len(held)
             if progress:
                 progress(done, total)
-        if holding:
-            raise incoming.damaged(f"it lacks the tensor of {holding.id[:8]}")
+
+
+def _wanted(incoming: Incoming, model: ModelRow, packs: list[TensorPack]) -> Iterator[_Wanted]:
+    """The packs that hold missing tensors. Both come in the order of their seqs."""
+    missing = incoming.missing(model)
+    holding = next(missing, None)
+    for pack in packs:
+        inside = []
+        while holding and holding.seq <= pack.last_seq:
+            inside.append(holding)
+            holding = next(missing, None)
+        if inside:
+            yield pack, inside
+    if holding:
+        raise incoming.damaged(f"it lacks the tensor of {holding.id[:8]}")
+
+
+def _groups(wanted: Iterator[_Wanted]) -> Iterator[list[_Wanted]]:
+    group, size = [], 0
+    for pack, holdings in wanted:
+        group.append((pack, holdings))
+        if (size := size + pack.size) >= _BYTES_PER_COMMIT:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _unpacked(archive: Archive, wanted: _Wanted) -> list[tuple[Holding, bytes]]:
+    pack, holdings = wanted
+    data = archive.read_pack(pack.sha256, range(pack.size))
+    if sha256(data) != pack.sha256:
+        raise archive.damaged(f"packs/{pack.sha256}", "fails its checksum")
+    contents = tensor_packs.unpack(data)
+    return [(holding, contents.get(holding.id, b"")) for holding in holdings]
 
 
 def _would_overwrite(storage: Storage, archive: Archive, manifest: Manifest) -> Conflict:

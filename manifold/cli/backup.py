@@ -1,6 +1,7 @@
 """`manifold push`, `pull`, `snapshots` and `status`."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -22,6 +23,21 @@ EndpointUrl = Annotated[
     str | None,
     typer.Option(metavar="URL", help="The address of R2, or of another S3 that is not AWS."),
 ]
+Push = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Keep s3://bucket/prefix up to date, in the background."),
+]
+
+
+def pushing(
+    store: "manifold.Store", url: str | None, endpoint_url: str | None
+) -> AbstractContextManager[None]:
+    """What `--push` does."""
+    if url is None:
+        return nullcontext()
+    from manifold.backup import background
+
+    return background.pushing(store._storage, url, endpoint_url)
 
 
 @command(app)
@@ -67,7 +83,7 @@ def snapshots(session: Session, url: Url = None, endpoint_url: EndpointUrl = Non
         if url is None:
             raise
         archive = Archive(url, endpoint_url, [])
-    found = [manifest.snapshot for manifest in archive.manifests()]
+    found = archive.snapshots()
     rows = [(each.number, _when(each), f"{each.states:,}", f"{each.turns:,}") for each in found]
     lines = terminal.table([("snapshot", "pushed", "States", "turns"), *rows], right=(0, 2, 3))
     session.show(

@@ -4,7 +4,21 @@ from datetime import datetime
 
 from pydantic import Field
 
+from manifold.schemas import checks
+from manifold.schemas.errors import InvalidInput
 from manifold.schemas.records import Record
+
+
+def names_a_bucket(store: str) -> bool:
+    return store.lower().startswith("s3:/")  # pathlib leaves one slash of the two.
+
+
+def require_folder(store: str) -> None:
+    if names_a_bucket(store):
+        raise InvalidInput(
+            f"{checks.quoted(store)} is a backup, and a store is a folder. Make one from it with "
+            "`manifold pull URL --store FOLDER`, or read it through `manifold serve --store URL`."
+        )
 
 
 class Snapshot(Record):

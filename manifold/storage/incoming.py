@@ -18,6 +18,7 @@ from manifold.storage.catalog.database import Database
 from manifold.storage.catalog.holdings import Holding, Holdings
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.revisions import Remote, Revisions
+from manifold.storage.columns import Columns
 from manifold.storage.storage import Storage
 
 
@@ -94,8 +95,15 @@ class Incoming:
                 self._require_whole(model)
             before = {model: storage.models.space_keys(model) for model in storage.models.all()}
             hashes = storage.states.file_hashes()
+            erased = foreign.erased_turns(storage._db) != foreign.erased_turns(self._db)
+            kept = {model.table_name for model in self.models.all()}
+            for model in before:
+                if model.table_name not in kept:
+                    storage._doom(model)
             foreign.install(self._db, storage._db, remote)
             with suppress(OSError, ManifoldError):  # The pull is safe, and the rest is upkeep.
+                if erased:  # The only way in which a turn's text changes.
+                    Columns.discard([storage.root / layout.CACHE / "turns"])
                 self._clear_away(before, hashes)
 
     def damaged(self, problem: str) -> Damaged:
@@ -127,6 +135,7 @@ class Incoming:
             if model.key not in {each.key for each in now}:
                 for space in spaces:
                     shutil.rmtree(storage.cache_folder(space), ignore_errors=True)
+        storage._drop_doomed_tables()
         storage._delete_files(hashes)
         for model in now:
             if storage._swept(model).version():

@@ -48,6 +48,10 @@ def flaw(foreign: Database, own: Database) -> str | None:
     return None
 
 
+def erased_turns(db: Database) -> list[int]:
+    return db.column("SELECT turn FROM erased_turns ORDER BY turn")
+
+
 def install(foreign: Database, own: Database, remote: Remote) -> None:
     """Replace all of `own` in one commit, which its readers see like any other."""
     revisions = Revisions(foreign)

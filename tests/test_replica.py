@@ -1,0 +1,165 @@
+"""Pushing in the background, and the replica that follows."""
+
+# ruff: noqa: F811 - fixtures are imported
+
+import re
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+import manifold
+from manifold.backup import background
+from manifold.backup.replica import replica
+from tests.backup_support import eventually, objects, other, rows, seen  # noqa: F401
+from tests.gateway_support import Gateway, client_of, fresh, scripted
+from tests.support import python, requests, write_deposit
+
+HURRIED = """
+from manifold import cli
+from manifold.backup import background
+from manifold.buckets import requests
+background._PULL_SECONDS, background._PUSH_SECONDS, requests._PAUSES = 0.05, 3600, ()
+background._REST_PER_WORK = 0
+cli.main()
+"""
+
+
+@contextmanager
+def running(*arguments):
+    """A command that pulls often, and that pushes only as it starts and as it stops."""
+    with python("-c", HURRIED, *arguments) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def address(process):
+    return re.search(r"http://[\d.:]+(?= \(|/v1)", process.stdout.readline())[0]
+
+
+def stop(process):
+    process.send_signal(signal.SIGTERM)
+    return process.communicate(timeout=120)[1], process.returncode
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    for name, value in [("_PUSH_SECONDS", 0.02), ("_PULL_SECONDS", 0.02), ("_REST_PER_WORK", 0)]:
+        monkeypatch.setattr(background, name, value)
+
+
+def test_an_outage_holds_up_no_write_and_is_told_once(
+    local, other, faulty, bucket, hurried, caplog
+):
+    faulty.fault = lambda *_: 503
+    with background.pushing(local._storage, bucket, None):
+        local.add_many(rows(3), "m", 0)
+        eventually(lambda: len(faulty.seen) > 15)
+        assert local.status().new_states == 3
+        faulty.fault = lambda *_: None
+        eventually(lambda: local.status().backed_up)
+        faulty.seen.clear()
+    assert faulty.seen == []  # With nothing new, not even the last push asks the bucket.
+    assert caplog.text.count("The backup is behind") == 1
+    other.pull(bucket)
+    assert seen(other) == seen(local)
+
+
+def test_serve_pushes_as_it_stops(local, other, bucket):
+    with running("serve", "--store", local.path, "--port", "0", "--push", bucket) as process:
+        remote = manifold.connect(address(process))
+        eventually(lambda: remote.status().backed_up)
+        state = remote.add(rows(1), "m", 0)
+        assert stop(process)[1] == 0
+    other.pull(bucket)
+    assert [each.id for each in other.states()] == [state.id]
+
+
+def test_the_gateway_pushes_what_it_recorded(local, other, bucket, tmp_path):
+    with scripted(tmp_path) as engine:
+        options = ["--engine", engine.url, "--captures", engine.captures, "--port", "0"]
+        with running("gateway", "--store", local.path, *options, "--push", bucket) as process:
+            with client_of(url := address(process)) as client:
+                reply = Gateway(url, local, client, "m").send(fresh()).parse().id
+            assert stop(process)[1] == 0
+    assert other.pull(bucket).snapshot.turns > 0 and requests(other.states()) == [reply]
+
+
+def test_a_watch_whose_last_push_fails_says_so(cli, local, inbox, faulty, bucket):
+    assert "goes with --watch" in cli("ingest", inbox, "--push", bucket, status=2)
+    write_deposit(inbox, "a")
+    local.ingest(inbox)
+    with running("ingest", inbox, "--watch", "--store", local.path, "--push", bucket) as process:
+        eventually(lambda: local.status().backed_up)
+        faulty.fault = lambda *_: 503
+        write_deposit(inbox, "b")
+        eventually(lambda: len(local) == 2)
+        told, status = stop(process)
+    assert status == 1 and "is not backed up" in told and "Traceback" not in told
+    assert local.status().new_states == 1
+
+
+def test_a_replica_follows_refuses_writes_and_outlasts_an_outage(
+    local, faulty, bucket, s3_endpoint, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    first, second, _ = local.add_many(rows(3), "m", 0)
+    local.push(bucket, endpoint_url=s3_endpoint)
+    with running("serve", "--store", bucket, "--port", "0") as process:
+        remote = manifold.connect(url := address(process))
+        assert seen(remote) == seen(local)
+        assert remote.search(rows(1)[0], "m", 0)[0].state.id == first
+
+        reading = {"/v1/search", "/v1/search/rows", "/v1/search/text", "/v1/recall"}
+        paths = httpx.get(f"{url}/openapi.json").json()["paths"]
+        writes = [(m, p) for p in paths.keys() - reading for m in paths[p] if m != "get"]
+        with httpx.Client(base_url=url) as client:
+            replies = [client.request(method, path.format(ref=first)) for method, path in writes]
+        assert len(writes) > 10 and {reply.status_code for reply in replies} == {403}
+        with pytest.raises(manifold.Forbidden, match="read-only replica"):
+            remote.name(first, "Mine")
+
+        before, asked = seen(local), len(faulty.seen)
+        faulty.fault = lambda *_: 503
+        eventually(lambda: len(faulty.seen) > asked + 2)
+        local.remove(second)
+        local.add(rows(1, seed=1), "m", 0, name="New", parents=[first])
+        local.push()
+        assert seen(remote) == before
+        faulty.fault = lambda *_: None
+        eventually(lambda: remote.status().snapshot.number == 2)
+        assert seen(remote) == seen(local)
+        told, status = stop(process)
+    assert status == 0 and "goes on with the snapshot" in told and not Path("s3:").exists()
+
+
+def test_a_replicas_cache_is_reused_or_thrown_away(local, other, faulty, bucket, objects, tmp_path):
+    def served():
+        with replica(tmp_path / "replicas", bucket, None) as storage:
+            return storage.root, storage.states.count()
+
+    with pytest.raises(manifold.NotFound, match="no backup"):
+        served()
+    local.add(rows(1), "m", 0)
+    local.push(bucket)
+    with replica(tmp_path / "replicas", bucket, None) as storage:
+        folder = storage.root
+        assert served()[0] != folder
+
+    faulty.fault = lambda *_: 503
+    assert served() == (folder, 1)
+    (folder / "catalog.sqlite").write_bytes(b"rubbish" * 1000)
+    with pytest.raises(manifold.Unavailable):
+        served()
+    faulty.fault = lambda *_: None
+    assert served() == (folder, 1)
+
+    del objects["snapshots/000000000001.json"]
+    other.add_many(rows(2), "m", 0)
+    other.push(bucket)
+    assert served() == (folder, 2)
