@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from manifold.schemas.mounts import Mount, Receipt
     from manifold.schemas.propositions import Proposition
     from manifold.schemas.recall import MountPlan, Offer, TextHit
+    from manifold.schemas.recipes import Derived
     from manifold.schemas.search import Comparison, Hit, Hits, Pair
     from manifold.schemas.states import Model, State
     from manifold.schemas.turns import Turn
@@ -49,6 +50,7 @@ __all__ = [
     "Comparison",
     "Conflict",
     "Damaged",
+    "Derived",
     "Edge",
     "Forbidden",
     "Hit",
@@ -97,6 +99,7 @@ _HOMES = {
     "schemas.mounts": ("Mount", "Receipt"),
     "schemas.propositions": ("Proposition",),
     "schemas.recall": ("MountPlan", "Offer", "TextHit"),
+    "schemas.recipes": ("Derived",),
     "schemas.search": ("Comparison", "Hit", "Hits", "Pair"),
     "schemas.states": ("Model", "State"),
     "schemas.turns": ("Turn",),

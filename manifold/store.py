@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
 from manifold.backup.status import status
+from manifold.derive.calls import Derive
 from manifold.ingest import batch, edits, sources, transcripts
 from manifold.ingest.inputs import Inputs, Progress
 from manifold.ingest.sources import Paths, Source
@@ -29,13 +30,15 @@ from manifold.schemas.recall import (
     TextHit,
     TextQuestion,
 )
+from manifold.schemas.recipes import Derivation, Derived
 from manifold.schemas.records import validated
-from manifold.schemas.search import Comparison, Filters, Hits, Pair, Question
-from manifold.schemas.states import Model, Ref, Space, State
+from manifold.schemas.search import Comparison, Filters, Hits, Pair, PositionHits, Question
+from manifold.schemas.states import Model, Ref, Refs, Space, State, ref_list
 from manifold.schemas.turns import Tokens, Turn
-from manifold.schemas.words import Conversation, Metric, Policy, Site
+from manifold.schemas.words import Conversation, Metric, Policy, RowMetric, Site
+from manifold.search import positions
 from manifold.search.searcher import Searcher
-from manifold.storage import Storage, conversations, listing, refs
+from manifold.storage import Storage, conversations, listing, refs, selections
 
 if TYPE_CHECKING:
     from manifold.recall.language import Language
@@ -58,6 +61,7 @@ class Store(EngineCalls):
         self._searcher = Searcher(storage)
         self.path = storage.root
         self.lineage = Lineage(storage)
+        self.derive = Derive(self.get, self._derive)
 
     @cached_property
     def _language(self) -> "Language":
@@ -160,6 +164,15 @@ class Store(EngineCalls):
         """One page of `states`. Pass its `next` as `after` to get the following one."""
         return listing.page(self._storage, model, named_only, after, limit)
 
+    def select(self, selection: Refs) -> list[State]:
+        """The States that refs and patterns such as `conversation/happy*@12` mean, each once."""
+        return selections.select(self._storage, ref_list(selection))
+
+    def _derive(self, derivation: Derivation) -> Derived:
+        from manifold.derive import making
+
+        return making.make(self._storage, derivation)
+
     def name(self, ref: Ref, name: str | None) -> State:
         """Name or rename a State; None takes its name away. Raises Conflict if it is in use."""
         return edits.rename(self._storage, ref, name)
@@ -242,6 +255,12 @@ class Store(EngineCalls):
             return []
         space = Space(model, layer, site)
         return self._searcher.search(tensors.as_queries(vectors), space, ask)
+
+    def search_positions(
+        self, ref: Ref, row: int = -1, k: int = 10, metric: RowMetric = "cosine"
+    ) -> PositionHits:
+        """The rows, in all the traces of its space, that are nearest to one row of a State."""
+        return positions.search(self._storage, ref, row, k, metric)
 
     def mutual_neighbors(
         self,

@@ -3,6 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field
 
 from manifold.schemas import limits
+from manifold.schemas.ingest import Label
 from manifold.schemas.records import Many
 from manifold.schemas.words import Conversation, Metric, Policy, Site
 
@@ -89,3 +90,7 @@ class ModelAlias(Body):
 class ModelRename(Body):
     model: str
     name: str
+
+
+class Selection(Body):
+    selection: Many[Label] = Field(max_length=limits.SELECTED)

@@ -8,14 +8,15 @@ from manifold.api import bodies
 from manifold.api.remote_lineage import RemoteLineage
 from manifold.api.transport import Transport, state_path
 from manifold.codecs import safetensors
+from manifold.derive.calls import Derive
 from manifold.ingest import sources, uploads
 from manifold.ingest.inputs import Inputs, Progress
 from manifold.ingest.sources import Paths, Source
 from manifold.runs import recording
 from manifold.runs.calls import EngineCalls
 from manifold.schemas import checks, documents, limits, tensors
-from manifold.schemas.errors import InvalidInput
 from manifold.schemas.backup import Status
+from manifold.schemas.errors import InvalidInput
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.health import Erasure, Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
@@ -29,11 +30,12 @@ from manifold.schemas.recall import (
     TextHit,
     TextQuestion,
 )
+from manifold.schemas.recipes import Derivation, Derived
 from manifold.schemas.records import validated
-from manifold.schemas.search import Comparison, Filters, Hits, Pair, Question
-from manifold.schemas.states import Model, Ref, State, ref_list, ref_text
+from manifold.schemas.search import Comparison, Filters, Hits, Pair, PositionHits, Question
+from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text
 from manifold.schemas.turns import Tokens, Turn
-from manifold.schemas.words import Conversation, Metric, Policy, Site
+from manifold.schemas.words import Conversation, Metric, Policy, RowMetric, Site
 
 
 def connect(
@@ -51,6 +53,7 @@ class RemoteStore(EngineCalls):
         self._call = transport.call
         self.url = transport.url
         self.lineage = RemoteLineage(transport)
+        self.derive = Derive(self.get, self._derive)
 
     def __repr__(self) -> str:
         return f"<RemoteStore {self.url}>"
@@ -150,6 +153,13 @@ class RemoteStore(EngineCalls):
         query = {"model": model, "named_only": named_only, "after": after, "limit": limit}
         return self._call(documents.StatePage, "GET", "/v1/states", query)
 
+    def select(self, selection: Refs) -> list[State]:
+        body = validated(bodies.Selection, selection=ref_list(selection))
+        return self._call(documents.StateList, "POST", "/v1/select", send=body).states
+
+    def _derive(self, derivation: Derivation) -> Derived:
+        return self._call(Derived, "POST", "/v1/derive", send=derivation)
+
     def name(self, ref: Ref, name: str | None) -> State:
         new = validated(bodies.NewName, name=name)
         return self._call(State, "PUT", state_path(ref, "/name"), send=new)
@@ -225,6 +235,12 @@ class RemoteStore(EngineCalls):
         file = _file(tensors.as_queries(vectors))
         found = self._call(documents.NeighborsList, "POST", "/v1/search/rows", question, file)
         return [result.hits() for result in found.results]
+
+    def search_positions(
+        self, ref: Ref, row: int = -1, k: int = 10, metric: RowMetric = "cosine"
+    ) -> PositionHits:
+        query = {"row": row, "k": k, "metric": metric}
+        return self._call(PositionHits, "GET", state_path(ref, "/positions"), query)
 
     def mutual_neighbors(
         self,

@@ -13,7 +13,18 @@ from manifold.api.guards import Guards, Keys, is_loopback
 from manifold.api.heads import BoundedHeads
 from manifold.api.observer import observe
 from manifold.api.replies import shape_errors
-from manifold.api.routes import integrity, lineage, models, recall, receipts, search, states, status, uploads
+from manifold.api.routes import (
+    derive,
+    integrity,
+    lineage,
+    models,
+    recall,
+    receipts,
+    search,
+    states,
+    status,
+    uploads,
+)
 from manifold.api.strict_query import refuse_unknown_parameters
 from manifold.schemas.documents import Failure
 from manifold.schemas.errors import Forbidden, Unavailable
@@ -41,13 +52,27 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         return RedirectResponse("/docs")
 
     # `states` goes last, since its `{ref}` would take the others' suffixes for part of a ref.
-    for part in (search, recall, integrity, receipts, lineage, uploads, models, status, states):
+    for part in (
+        search,
+        recall,
+        derive,
+        integrity,
+        receipts,
+        lineage,
+        uploads,
+        models,
+        status,
+        states,
+    ):
         app.include_router(part.router(store), prefix="/v1")
     shape_errors(app)
     app.add_middleware(FastLane, store)
     # What is added last runs first.
     app.add_middleware(
-        Guards, keys, search.READING_POSTS | recall.READING_POSTS, uploads.PATHS | recall.UPLOADS
+        Guards,
+        keys,
+        search.READING_POSTS | recall.READING_POSTS | derive.READING_POSTS,
+        uploads.PATHS | recall.UPLOADS,
     )
     observe(app, store, sends_id=True)
     return app

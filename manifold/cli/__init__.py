@@ -14,6 +14,7 @@ import manifold
 from manifold.cli import (
     backup,
     demo,
+    derive,
     engine,
     eval,
     gateway,
@@ -40,6 +41,7 @@ app = typer.Typer(
 )
 for part in (demo, ingest, states, search, recall, lineage, runs, eval, verify, backup, serve, gateway):
     app.add_typer(part.app)
+app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")
 app.add_typer(models.app, name="model")
 app.add_typer(propositions.app, name="propositions")

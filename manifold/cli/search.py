@@ -8,10 +8,10 @@ import typer
 from manifold.cli import terminal
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.checks import counted
-from manifold.schemas.words import Conversation, Metric, Policy, Site
+from manifold.schemas.words import Conversation, Metric, Policy, RowMetric, Site
 
 if TYPE_CHECKING:
-    from manifold.schemas.search import Comparison, Hits, Pair
+    from manifold.schemas.search import Comparison, Hits, Pair, PositionHit
 
 app = typer.Typer()
 
@@ -69,6 +69,25 @@ def ranking(hits: "Hits") -> Iterator[str]:
 
 def _score(score: float, percentile: float | None) -> tuple[str, str]:
     return f"{score:.6f}", "-" if percentile is None else f"{percentile:.1f}"
+
+
+@command(app, slow="Reading every trace of the space...")
+def positions(
+    session: Session,
+    ref: RefArgument,
+    row: Annotated[int, typer.Option(help="Of a trace; -1 is its last.")] = -1,
+    k: Annotated[int, typer.Option("-k", help="How many.")] = 10,
+    metric: Annotated[RowMetric, typer.Option(help="How to score.")] = "cosine",
+) -> None:
+    """Find the tokens, in all traces, that look like one row of a State."""
+    found = session.open().search_positions(ref, row, k, metric)
+    rows = [(f"{hit.score:.6f}", hit.state, hit.row, _in_context(hit)) for hit in found.hits]
+    lines = terminal.table([(metric, "State", "row", "token"), *rows], right=(0, 2)) if rows else ()
+    session.show(found, [*lines, f"From a pool of {counted(found.pool, 'row')} of traces."])
+
+
+def _in_context(hit: "PositionHit") -> object:
+    return hit.token_id if hit.token is None else f"{hit.before or ''}[{hit.token}]"
 
 
 @command(app, slow=_CACHING)

@@ -1,11 +1,14 @@
 """`manifold ls`, `show`, `name` and `rm`."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import manifold
 from manifold.cli import terminal
+from manifold.cli.runs import run_facts
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.checks import counted
 
@@ -44,11 +47,12 @@ def _listing(page: "StatePage") -> Iterator[str]:
 @command(app)
 def show(session: Session, ref: RefArgument) -> None:
     """Show a State's provenance."""
-    state = session.open().get(ref)
-    session.show(state, _details(state))
+    store = session.open()
+    state = store.get(ref)
+    session.show(state, _details(state, run_facts(store, state)))
 
 
-def _details(state: "State") -> Iterator[str]:
+def _details(state: "State", of_its_run: Iterable[tuple[str, str]]) -> Iterator[str]:
     yield str(state)
     truncated = ", truncated by the engine" if state.truncated else ""
     facts = {
@@ -66,8 +70,27 @@ def _details(state: "State") -> Iterator[str]:
         "tier": state.tier,
         "source": state.source,
         "hash": state.hash,
+        **_from_its_tensor(state),
     }
-    yield from terminal.table((f"  {key}", fact) for key, fact in facts.items() if fact)
+    listed = [*facts.items(), *of_its_run]
+    yield from terminal.table((f"  {key}", fact) for key, fact in listed if fact)
+
+
+def _from_its_tensor(state: "State") -> dict[str, object]:
+    if state.rows == 1 and state.request_id:  # It has neither sinks nor a recipe.
+        return {}
+    try:
+        sinks, metadata = state.sinks, state.metadata
+    except manifold.Damaged as error:
+        return {"DAMAGED": error}
+    rows = ", ".join(map(str, sinks[:12])) + (", ..." if len(sinks) > 12 else "")
+    recipe = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", metadata.get("recipe", ""))
+    return {
+        "attention sinks": sinks and f"row {rows}: over ten times the median norm",
+        "recipe": recipe if len(recipe) <= 200 else f"{recipe[:197]}...",
+        "sink rows left out": metadata.get("rows_left_out"),
+        "separation": metadata.get("separation"),
+    }
 
 
 def _time(state: "State") -> str:

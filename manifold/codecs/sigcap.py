@@ -85,6 +85,7 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
     residual = tensors.as_matrix(deposit.tensors["residual"])
     policy = _policy(metadata)
     positions, rows_by_layer = _index(deposit, len(residual))
+    token_ids = _token_ids(deposit, len(residual))
     created_at = _time(metadata.get("created_at"))
     stated_site = metadata.get("manifold.site")
     site: Site = checks.one_of(stated_site, Site, "site") if stated_site else "residual"
@@ -107,6 +108,7 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
             positions=positions if whole or positions is None else positions[rows],
             logits=deposit.tensors.get("logit"),
             logit_positions=deposit.tensors.get("logit.index"),
+            token_ids=None if token_ids is None else token_ids[rows],
         )
         result.append(
             Draft(
@@ -184,6 +186,13 @@ def _index(deposit: Deposit, rows: int) -> tuple[Array | None, dict[int, list[in
     return None if counted else index[:, 0].astype(np.int32), dict(sorted(rows_by_layer.items()))
 
 
+def _token_ids(deposit: Deposit, rows: int) -> Array | None:
+    found = deposit.tensors.get("manifold.token_ids")
+    if found is not None and (found.shape != (rows,) or found.dtype != np.int32):
+        raise InvalidInput("Its manifold.token_ids do not fit its rows. Export the State again.")
+    return found
+
+
 def _layer(recorded: int, given: int | None, metadata: dict[str, str]) -> int:
     if recorded == _UNKNOWN_LAYER and metadata.get("manifold.layer") != "-1":
         if given is None:
@@ -221,6 +230,7 @@ def encode(state: State, payload: Payload) -> bytes:
         "residual.index": index,
         "logit": payload.logits,
         "logit.index": payload.logit_positions,
+        "manifold.token_ids": payload.token_ids,
     }
     present = {name: tensor for name, tensor in content.items() if tensor is not None}
     return safetensors.encode(present, metadata)

@@ -3,6 +3,7 @@
 import math
 import operator
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, cast, get_args
 from urllib.parse import urlsplit
@@ -13,6 +14,7 @@ from manifold.schemas.errors import InvalidInput, TooLarge
 When = datetime | float | str
 """A moment: a datetime, Unix seconds, or ISO 8601 text. Without a zone it is UTC."""
 
+_FIRST_MOMENT = datetime(1, 1, 1, tzinfo=UTC).timestamp()
 _LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
@@ -53,6 +55,14 @@ def one_of(value: object, choices: Any, what: str) -> Any:
     return value
 
 
+def pairs(value: Any, what: str, example: str) -> list[tuple[Any, Any]]:
+    """A mapping's items, or pairs as they are."""
+    try:
+        return [(a, b) for a, b in (value.items() if isinstance(value, Mapping) else value)]
+    except (TypeError, ValueError):
+        raise InvalidInput(f"{what} must be {example}, or a list of such pairs.") from None
+
+
 def text(value: object, what: str, limit: int = limits.LABEL_LENGTH) -> str:
     """`value`, if it is text that can be stored and sent."""
     if not isinstance(value, str):
@@ -82,7 +92,7 @@ def unix_seconds(value: When, what: str) -> float:
         seconds = _seconds(value)
     except (TypeError, ValueError, OverflowError):
         seconds = math.nan
-    if not abs(seconds) < _LAST_MOMENT:
+    if not _FIRST_MOMENT <= seconds < _LAST_MOMENT:
         raise InvalidInput(
             f"{what} must be Unix seconds or an ISO 8601 time such as 2026-08-29T19:45:00Z, "
             f"not {quoted(value)}."

@@ -117,4 +117,13 @@ def all_pages(fetch: Callable[[str | None], StatePage]) -> list[State]:
 
 
 class EngineReset(Record):
+    unmounted: str | None
+    """The file that was mounted, if one was."""
+    restored: dict[str, str]
+    """Capture settings that a killed run had left changed, as they are now."""
+    emptied_cache: bool
     warnings: list[str]
+
+
+class StateList(Record):
+    states: list[State]

@@ -32,3 +32,5 @@ JSON_PARTS = 500_000
 """The arrays, objects and keys in a request or a safetensors header."""
 ARCHIVE_ENTRIES = 50_000
 ARCHIVE_HEADER_BYTES = 2**14
+SELECTED = 100_000
+"""States in one selection."""

@@ -127,3 +127,18 @@ class Comparison(Record):
     norms: tuple[float, float]
     distance: float = Field(description="Euclidean.")
     identical: bool = Field(description="The two tensors are the same, bit for bit.")
+
+
+class PositionHit(Record):
+    state: State
+    row: int
+    score: float
+    position: int | None = Field(default=None, description="The source's own count, if it has one.")
+    token_id: int | None = None
+    token: str | None = Field(default=None, description="If the tokenizer is in the hub cache.")
+    before: str | None = Field(default=None, description="The text of the rows before it.")
+
+
+class PositionHits(Record):
+    hits: list[PositionHit]
+    pool: int = Field(description="How many rows they were chosen from.")

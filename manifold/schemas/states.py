@@ -37,6 +37,7 @@ class Payload:
     positions: Array | None = None
     logits: Array | None = None
     logit_positions: Array | None = None
+    token_ids: Array | None = None
 
 
 class State(Record):
@@ -98,6 +99,17 @@ class State(Record):
         return self._read().positions
 
     @property
+    def token_ids(self) -> Array | None:
+        """The token that each row stands on, where the source tells."""
+        return self._read().token_ids
+
+    @property
+    def sinks(self) -> list[int]:
+        """The rows whose norm is over ten times the median, as an attention sink's is."""
+        norms = tensors.row_norms(self._read().tensor)
+        return [row for row, is_sink in enumerate(tensors.are_sinks(norms)) if is_sink]
+
+    @property
     def logits(self) -> Array | None:
         """The deposit's `logit` rows, [n, 3]: entropy, perplexity and top-1 probability."""
         return self._read().logits
@@ -117,15 +129,27 @@ Loader = Callable[[State], Payload]
 
 Ref = str | State
 """A State, or what a user types for one: a name, an id or its prefix, or a request id."""
+Refs = Ref | Iterable[Ref]
 
 
 def ref_text(ref: Ref) -> str:
     return ref.id if isinstance(ref, State) else checks.label(ref, "A ref").strip()
 
 
-def ref_list(refs: Ref | Iterable[Ref]) -> list[str]:
+def ref_list(refs: Refs) -> list[str]:
     """One ref alone is one ref, not a sequence of letters."""
     return [ref_text(ref) for ref in ([refs] if isinstance(refs, str | State) else refs)]
+
+
+def row_numbers(state: State, rows: int | slice | Iterable[int]) -> list[int]:
+    """Counted from the first row, whichever end the caller counted from."""
+    if isinstance(rows, slice):
+        return list(range(state.rows)[rows])
+    what = f"A row of {state}"
+    return [
+        checks.whole_number(row, what, -state.rows, state.rows - 1) % state.rows
+        for row in (rows if isinstance(rows, Iterable) else [rows])
+    ]
 
 
 def short_label(state_id: str, name: str | None) -> str:

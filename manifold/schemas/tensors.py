@@ -14,6 +14,7 @@ Array = NDArray[Any]
 Flag = Literal["zero", "overflow"]
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
+SINK_RATIO = 10
 
 
 @cache
@@ -134,3 +135,19 @@ def as_query(value: object) -> Array:
             f"A query is one vector, and this has {len(queries)}. Pick one, or use search_many."
         )
     return queries
+
+
+def row_norms(tensor: Array) -> Array:
+    """In float64, a few rows at a time. F16 would overflow, and a whole trace is large."""
+    step = max(1, 2**20 // tensor.shape[1])
+    parts = (tensor[row : row + step].astype(np.float64) for row in range(0, len(tensor), step))
+    with np.errstate(over="ignore"):
+        return np.concatenate([np.linalg.norm(part, axis=1) for part in parts])
+
+
+def are_sinks(norms: Array) -> Array:
+    """Against the lower median, so that one of two rows can be a sink. Zero rows have no say."""
+    ordered = np.sort(norms[norms > 0])
+    return np.asarray(
+        norms > SINK_RATIO * ordered[(len(ordered) - 1) // 2] if len(ordered) else norms > 0
+    )

@@ -206,13 +206,11 @@ class Storage:
         ids, hashes = self.states.ids_in(spaces), self.states.file_hashes()
         self.states.bury(ids)
         self.models.delete(model)
-        doomed = self._table(model).path.with_suffix(_DOOMED)
-        layout.make_folder(doomed.parent)
-        doomed.touch()
+        mark = self._doom(model)
 
         def delete_data() -> None:
             self._table(model).drop()
-            doomed.unlink()
+            mark.unlink()
             self._delete_files(hashes)
             for space in spaces:
                 shutil.rmtree(self.cache_folder(space), ignore_errors=True)
@@ -222,6 +220,15 @@ class Storage:
 
     def payload(self, state: State) -> Payload:
         return self.read_tensors(lambda: self._payload(state))
+
+    def tensors(self, ids: Sequence[str]) -> Iterator[Array]:
+        """These States' tensors, in order, checked, read-only, and in bounded memory."""
+        for missing in set(ids) - self.states.present(ids):
+            raise was_removed(missing[:8])
+        for batch in self.holdings.batches_of(ids):
+            for holding, data in zip(batch, self.contents(batch), strict=True):
+                tensor = np.frombuffer(data, tensors.dtype_named(holding.dtype))
+                yield tensor.reshape(holding.rows, holding.width)
 
     def contents(self, holdings: Sequence[Holding]) -> list[bytes]:
         """The bytes of these tensors of one model, each checked against its hash."""
@@ -300,6 +307,13 @@ class Storage:
         if (version := table.version()) != recorded:
             with self._db.transaction(write=True):
                 self.models.set_table_version(model.key, version)
+
+    def _doom(self, model: ModelRow) -> Path:
+        """Leave a mark beside a table, before the commit that removes its model."""
+        mark = self._table(model).path.with_suffix(_DOOMED)
+        layout.make_folder(mark.parent)
+        mark.touch()
+        return mark
 
     def _drop_doomed_tables(self) -> None:
         """Finish a killed removal of a model, whose table no later write would sweep."""

@@ -102,6 +102,8 @@ class Batch:
                     card=self._decoder.card,
                     request_id=self._requests[row].id,
                     created_at=self._created_at,
+                    prompt_ids=self._requests[row].prompt_ids,
+                    reply_ids=self._replies[row].token_ids,
                 )
         return completions
 

@@ -23,6 +23,8 @@ def encode(
     card: ModelCard,
     request_id: str,
     created_at: float,
+    prompt_ids: list[int],
+    reply_ids: list[int],
 ) -> bytes:
     """`summaries` has a row for each sampled position."""
     index = [(position, layer) for position in recording.positions for layer in tap.layers]
@@ -30,13 +32,17 @@ def encode(
         "residual": recording.rows.flatten(0, 1),
         "residual.index": torch.tensor(index, dtype=torch.float32),
     }
+    if tap.policy != "mean":
+        read, zero = prompt_ids + reply_ids, len(prompt_ids) - 1
+        tokens = [read[zero + position] for position, _ in index]
+        content["manifold.token_ids"] = torch.tensor(tokens, dtype=torch.int32)
     sampled = list(range(len(summaries)))
     if tap.policy in ("first", "last"):
         sampled = [position for position in recording.positions if position >= 0]
     if sampled:
         content["logit"] = summaries[sampled]
         content["logit.index"] = torch.tensor(sampled, dtype=torch.float32)[:, None]
-    dtypes = {str(tensor.dtype).removeprefix("torch.") for tensor in content.values()}
+    dtypes = {str(dtype).removeprefix("torch.") for dtype in (recording.rows.dtype, torch.float32)}
     metadata = {
         "format": "sigcap-v1",
         "engine": card.engine,

@@ -7,7 +7,7 @@ import numpy as np
 
 from manifold.schemas import identity, tensors
 from manifold.schemas.states import Draft, Payload
-from manifold.storage.catalog.database import Database, each
+from manifold.storage.catalog.database import EACH, Database, each
 from manifold.storage.catalog.states import Entry
 
 _FROM = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
@@ -48,14 +48,18 @@ class Holdings:
         """A model's holdings past the seq `after`, in order, as many at a time as memory likes."""
         where = "s.seq > ? AND p.model = ? ORDER BY s.seq LIMIT ?"
         while page := self._select(where, after, model, _PAGE):
-            # A tensor that is small may still come with a float32 vector.
-            sizes = np.cumsum([max(each.size, 4 * each.width) for each in page])
-            batch = page[: max(1, int(np.searchsorted(sizes, _BATCH_BYTES)))]
-            yield batch
-            after = batch[-1].seq
+            yield from _batched(page)
+            after = page[-1].seq
+
+    def batches_of(self, ids: Sequence[str]) -> Iterator[list[Holding]]:
+        """Of those States that exist, in the order asked."""
+        for start in range(0, len(ids), _PAGE):
+            page = ids[start : start + _PAGE]
+            found = {h.id: h for h in self._select(f"id IN {EACH}", each(page))}
+            yield from _batched([found[state_id] for state_id in page if state_id in found])
 
     def by_seqs(self, seqs: Sequence[int]) -> list[Holding]:
-        return self._select("s.seq IN (SELECT value FROM json_each(?)) ORDER BY s.seq", each(seqs))
+        return self._select(f"s.seq IN {EACH} ORDER BY s.seq", each(seqs))
 
     def twins(self, holding: Holding) -> list[Holding]:
         """Other States whose tensor or vector is the same, bit for bit."""
@@ -81,3 +85,17 @@ class Holdings:
         columns = "seq, id, vector_checksum, hash, dtype, rows, width, space, model"
         rows = self._db.all(f"SELECT {columns} FROM {_FROM} WHERE {where}", *parameters)
         return [Holding(*row) for row in rows]
+
+
+def _batched(holdings: Sequence[Holding]) -> Iterator[list[Holding]]:
+    """Each batch is of one model. A small tensor still comes with a float32 vector."""
+    batch: list[Holding] = []
+    size = 0
+    for holding in holdings:
+        size += (own := max(holding.size, 4 * holding.width))
+        if batch and (size > _BATCH_BYTES or holding.model != batch[0].model):
+            yield batch
+            batch, size = [], own
+        batch.append(holding)
+    if batch:
+        yield batch

@@ -69,7 +69,8 @@ CREATE TABLE details (
     -- Arrays: a line such as "float32 1 3", then the little-endian bytes.
     positions       BLOB,
     logits          BLOB,
-    logit_positions BLOB
+    logit_positions BLOB,
+    token_ids       BLOB
 );
 
 CREATE TABLE tombstones (
@@ -119,6 +120,8 @@ CREATE TABLE turns (
     tokens       BLOB,     -- U24
     reply        INTEGER,  -- the turn whose States this one is bound to: itself or the next reply
     previous     INTEGER,  -- on a reply, the reply before it
+    sampling     TEXT,     -- JSON, on a reply that Manifold saw
+    finish       TEXT,     -- why that reply ended
     UNIQUE (conversation, position)
 );
 CREATE INDEX turns_by_previous ON turns (previous) WHERE previous IS NOT NULL;
@@ -132,11 +135,12 @@ CREATE TABLE turn_requests (
 ) WITHOUT ROWID;
 CREATE INDEX turns_by_request ON turn_requests (request);
 
--- What a turn's `parent` ref resolved to, once: a request, or a State that has none.
+-- What a turn's `parent` ref resolved to, once: a State, and its request if it has one.
 CREATE TABLE branches (
     turn    INTEGER PRIMARY KEY,
     request TEXT,
-    state   TEXT
+    state   TEXT,
+    named   INTEGER NOT NULL DEFAULT 0  -- a run's caller named it, so it holds across layers
 );
 CREATE INDEX branches_by_request ON branches (request, state);
 
@@ -156,9 +160,13 @@ CREATE TABLE exchanges (
     label     TEXT,              -- the conversation that the caller named
     reply_key TEXT,              -- shared by the passes of one reply
     opening   TEXT NOT NULL,     -- the digest of the messages that its reply's first pass had
-    rootless  INTEGER NOT NULL   -- something unrecorded came before it, so it is no root
+    rootless  INTEGER NOT NULL,  -- something unrecorded came before it, so it is no root
+    request   TEXT NOT NULL,
+    own_turn  INTEGER NOT NULL,  -- `turn`, until a later pass takes that over
+    witnessed INTEGER NOT NULL   -- the store ran it, and so knows every mount that it was under
 ) WITHOUT ROWID;
 CREATE INDEX exchanges_by_turn ON exchanges (turn);
+CREATE INDEX exchanges_by_request ON exchanges (request);
 CREATE INDEX exchanges_by_reply_key ON exchanges (reply_key) WHERE reply_key IS NOT NULL;
 
 -- The digests of the histories by which a later request can repeat a reply.

@@ -1,6 +1,7 @@
 """Which States exist, and which once did."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ import pydantic_core
 from manifold.schemas import identity, names, tensors
 from manifold.schemas.states import Draft, Loader, Payload, State, short_label
 from manifold.schemas.tensors import Array, Flag
+from manifold.schemas.words import SelectBy
 from manifold.storage.catalog.database import EACH, Database, Row, each
 
 _FIELDS = {
@@ -39,6 +41,14 @@ _FIELDS = {
 }
 _FROM = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
 _COLUMNS = f"SELECT {', '.join(_FIELDS.values())}"
+_MATCHED = {
+    "name": "s.name_key GLOB ?",
+    "model": "m.name GLOB ?",
+    "session": "s.session GLOB ?",
+    "source": "s.source GLOB ?",
+    "conversation": "s.id IN (SELECT state FROM turns t CROSS JOIN bindings b ON b.turn = t.key "
+    "WHERE t.conversation GLOB ?)",
+}
 
 
 class Entry(NamedTuple):
@@ -145,6 +155,15 @@ class States:
         states = self._select(f"s.seq IN {EACH} ORDER BY s.seq", each(seqs[:limit]))
         return states, seqs[limit - 1] if len(seqs) > limit else None, total
 
+    def matching(self, field: SelectBy, pattern: str, layer: int | None, limit: int) -> list[State]:
+        """In order of arrival. In the pattern, only `*` is special."""
+        glob = re.sub(r"[\[?]", r"[\g<0>]", names.name_key(pattern) if field == "name" else pattern)
+        where = f"{_MATCHED[field]} AND p.layer = coalesce(?, p.layer) ORDER BY s.seq LIMIT ?"
+        return self._select(where, glob, layer, limit)
+
+    def traces_in(self, space: int) -> list[str]:
+        return self._db.column("SELECT id FROM states WHERE space = ? AND policy = 'all'", space)
+
     def all(self) -> list[State]:
         return self._select("1 ORDER BY s.seq")
 
@@ -186,7 +205,7 @@ class States:
             map(_state_row, entries),
         )
         self._db.run_many(
-            "INSERT INTO details VALUES (?, ?, ?, ?, ?, ?, ?)", map(_details, entries)
+            "INSERT INTO details VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(_details, entries)
         )
         self._db.run_many(
             "UPDATE spaces SET size = size + ?, last_seq = ? WHERE key = ?",
@@ -294,6 +313,7 @@ def _details(entry: Entry) -> Row:
         _packed(payload.positions),
         _packed(payload.logits),
         _packed(payload.logit_positions),
+        _packed(payload.token_ids),
     )
 
 

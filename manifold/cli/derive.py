@@ -1,0 +1,124 @@
+"""`manifold derive`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from manifold.cli import parsing, terminal
+from manifold.cli.session import RefArgument, Session, command
+from manifold.schemas.checks import counted
+from manifold.schemas.words import Reduction
+
+if TYPE_CHECKING:
+    from manifold.schemas.recipes import Derived
+
+app = typer.Typer(help="Make a State from others, which become its parents.", no_args_is_help=True)
+
+_MANY = "Refs, or patterns such as conversation/happy*@12."
+
+Name = Annotated[str | None, typer.Option(help="For the new State.")]
+SkipSinks = Annotated[
+    bool, typer.Option("--skip-sinks", help="Leave out rows of over ten times the median norm.")
+]
+
+
+@command(app)
+def reduce(
+    session: Session,
+    trace: RefArgument,
+    to: Annotated[Reduction, typer.Option(help="Which row.")] = "mean",
+    skip_sinks: SkipSinks = False,
+    name: Name = None,
+) -> None:
+    """One row for a trace."""
+    _show(session, session.open().derive.reduce(trace, to, skip_sinks=skip_sinks, name=name))
+
+
+@command(app, "slice")
+def slice_(
+    session: Session,
+    trace: RefArgument,
+    rows: Annotated[str, typer.Option(help="Such as 3, 0,2 or -10:.")],
+    name: Name = None,
+) -> None:
+    """Some rows of a trace."""
+    _show(session, session.open().derive.slice(trace, parsing.rows(rows), name=name))
+
+
+@command(app)
+def mean(
+    session: Session,
+    states: Annotated[list[str], typer.Argument(help=_MANY)],
+    skip_sinks: SkipSinks = False,
+    name: Name = None,
+) -> None:
+    """The mean of many States."""
+    _show(session, session.open().derive.mean(states, skip_sinks=skip_sinks, name=name))
+
+
+@command(app)
+def difference(
+    session: Session,
+    plus: Annotated[list[str], typer.Option(help=f"{_MANY} Repeatable.")],
+    minus: Annotated[list[str], typer.Option(help="Likewise.")],
+    skip_sinks: SkipSinks = False,
+    name: Name = None,
+) -> None:
+    """One mean less another, tested on inputs that are held out."""
+    derive = session.open().derive
+    _show(session, derive.difference(plus, minus, skip_sinks=skip_sinks, name=name))
+
+
+@command(app, "sum")
+def sum_(
+    session: Session,
+    terms: Annotated[list[str], typer.Argument(metavar="REF=WEIGHT...", help="Such as Calm=-0.5.")],
+    name: Name = None,
+) -> None:
+    """A weighted sum."""
+    try:
+        weights = [(ref, float(weight)) for ref, weight in (t.rsplit("=", 1) for t in terms)]
+    except ValueError:
+        raise typer.BadParameter("Write each term as REF=WEIGHT, such as Calm=-0.5.") from None
+    _show(session, session.open().derive.sum(weights, name=name))
+
+
+@command(app)
+def normalize(
+    session: Session,
+    ref: RefArgument,
+    norm: Annotated[float, typer.Option(help="The length of each row.")] = 1.0,
+    name: Name = None,
+) -> None:
+    """A State at another length."""
+    _show(session, session.open().derive.normalize(ref, norm, name=name))
+
+
+@command(app, "project-out")
+def project_out(
+    session: Session,
+    ref: RefArgument,
+    directions: Annotated[list[str], typer.Argument(help=_MANY)],
+    name: Name = None,
+) -> None:
+    """A State without its part along some directions."""
+    _show(session, session.open().derive.project_out(ref, directions, name=name))
+
+
+def _show(session: Session, made: "Derived") -> None:
+    session.show(made, _lines(made))
+    for warning in made.warnings:
+        terminal.warn(warning)
+
+
+def _lines(made: "Derived") -> Iterator[str]:
+    yield f"Derived {made} in {made.space}: [{made.rows}, {made.width}] {made.dtype}."
+    if made.rows_left_out:
+        yield f"Left out {counted(made.rows_left_out, 'sink row')}."
+    if found := made.separation:
+        plus, minus = found.held_out
+        yield (
+            f"Held out, {plus:,} against {minus:,} {found.unit}s: accuracy {found.accuracy:.2f}, "
+            f"AUC {found.auc:.2f}, p = {found.p_value:.3f}."
+        )

@@ -1,0 +1,1 @@
+"""New States from stored ones."""
