@@ -110,24 +110,44 @@ class Killed(BaseException):
     pass
 
 
+def die(*_):
+    raise Killed
+
+
+def rows_in_any_table(store):
+    database = lancedb.connect(store.path / "tables")
+    tables = [database.open_table(path.stem) for path in (store.path / "tables").iterdir()]
+    return sorted(row for table in tables for row in table.to_arrow()["id"].to_pylist())
+
+
 @pytest.mark.parametrize(
     ("moment", "is_kept"),
     [("manifold.lineage.changes.left", True), ("manifold.storage.tables.Table.drop", False)],
     ids=["before the commit", "after it"],
 )
 def test_the_next_write_settles_a_killed_removal_of_a_model(local, monkeypatch, moment, is_kept):
-    def die(*_):
-        raise Killed
-
     other, doomed = (local.add(np.float32([1, 2]), model, 0) for model in ("other", "doomed"))
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(moment, die)
         local.remove_model("doomed")
     local.name(other, "Any write")
-    database = lancedb.connect(local.path / "tables")
-    tables = [database.open_table(path.stem) for path in (local.path / "tables").iterdir()]
-    rows = sorted(row for table in tables for row in table.to_arrow()["id"].to_pylist())
-    assert rows == sorted([other.id, doomed.id] if is_kept else [other.id])
+    assert rows_in_any_table(local) == sorted([other.id, doomed.id] if is_kept else [other.id])
+
+
+def test_the_next_pull_drops_a_table_that_a_killed_one_left(local, tmp_path, bucket, monkeypatch):
+    local.add([1, 2], "doomed", 0)
+    local.push(bucket)
+    with manifold.open(tmp_path / "replica") as replica:
+        replica.pull(bucket)
+        local.remove_model("doomed")
+        local.push()
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            patch.setattr("manifold.storage.tables.Table.drop", die)
+            replica.pull()
+        later = local.add([1, 2], "other", 0)
+        local.push()
+        replica.pull()
+        assert rows_in_any_table(replica) == [later.id]
 
 
 # A sync of the folder `mark` parts one call's syncs from the next's. Nothing is closed until the

@@ -40,6 +40,24 @@ def stage_of(reading, allowed, place):
     return allowed.index(found)
 
 
+def fate_of(stage, stages):
+    return "whole" if stage == len(stages) - 1 else "part" if stage else "absent"
+
+
+def refusal(steps, while_full, afterwards):
+    """The fate of the last step, which found no room. The readings are the writer's own."""
+    *done, refused = steps
+    world = oracle.after(done)
+    stages = oracle.stages(world, refused)
+    stage = stage_of(afterwards, stages, refused.place)
+    fate = fate_of(stage, stages)
+    # An erasure first removes its State, and then needs room to rewrite the files.
+    require(fate != "whole" or refused.verb == "erase", f"a refused {refused.verb} took effect")
+    world[refused.place] = stages[stage]
+    stage_of(while_full, [world["store"]], "the full store")
+    return fate
+
+
 class Inspection:
     """The stores as a fault left them, given the steps that were acknowledged."""
 
@@ -59,7 +77,7 @@ class Inspection:
         for place, stages in allowed.items():
             stage = stage_of(self._read(place, may_be_empty=place not in self.world), stages, place)
             if len(stages) > 1:
-                fate = "whole" if stage == len(stages) - 1 else "part" if stage else "absent"
+                fate = fate_of(stage, stages)
             if stage or place != BUCKET:
                 self.world[place] = stages[stage]
         self._require_sound()

@@ -55,7 +55,7 @@ class Author:
         start = len(self.steps)
         if kind in ("push", "pull"):
             for round_ in range(2):
-                self.some(round_ * 2, *changes)
+                self.some(round_ * 2, *changes, self.remove_model)
                 self.add()
                 self.take("push")
                 if kind == "pull":
@@ -143,7 +143,8 @@ class Author:
         self.remove("erase")
 
     def remove_model(self):
-        self.add("org/n")
+        if all(item.model != "org/n" for item in self._now.states.values()):
+            self.add("org/n")
         self.take("remove_model", "org/n")
 
     @property

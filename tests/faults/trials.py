@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.faults import checks, disks, oracle, plans, writer
+from tests.faults import checks, disks, plans, writer
 from tests.faults.checks import Inspection, require
 from tests.faults.client import Client
 from tests.faults.plans import FULL_DISK, KINDS
@@ -103,14 +103,10 @@ class Harness:
                 told = dict(journal)
             require(process.exitcode == 0, f"the writer ended with {process.exitcode}")
             if "refused" in told:
-                trial.struck, trial.fate = FULL_DISK, "absent"
-                refused, world = plan.steps[journal.step], oracle.after(plan.steps[: journal.step])
-                allowed = [world["store"]]
-                if oracle.target(refused) == "store":
-                    allowed = oracle.stages(world, refused)
-                stage = checks.stage_of(told["read"], allowed, "the full store")
-                if stage:
-                    trial.fate = "whole" if stage == len(allowed) - 1 else "part"
+                trial.struck = FULL_DISK
+                trial.fate = checks.refusal(
+                    plan.steps[: journal.step + 1], told["read"], told["left"]
+                )
             _inspect(plan, client, journal.step + 1, None, trial)
 
     @contextmanager

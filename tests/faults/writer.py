@@ -114,6 +114,7 @@ def write_until_full(pipe, settings, plan, client, disk):
                 client.close()  # The reader is then the next command, which has to open the store.
             disk.top_up()
             journal.note("read", client.read("store", conversations_of(plan.steps)))
+        journal.note("left", client.read(step.place, conversations_of(plan.steps)))
         client.take(step)
         journal.note("acknowledged", number)
 
