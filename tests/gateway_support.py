@@ -148,7 +148,7 @@ class ScriptedEngine:
     async def _chat(self, request: Request):
         body = await request.json()
         script = body.get("script", {})
-        reply_id = f"chatcmpl-{uuid.uuid4().hex[:16]}"
+        reply_id = f"chatcmpl-{body.get('request_id') or uuid.uuid4().hex[:16]}"
         self.heard.append({"body": body, "headers": request.headers, "mount": self.mount})
         if "status" in script:
             return JSONResponse({"error": {"message": "Refused."}}, script["status"])

@@ -33,16 +33,31 @@ def test_capture_mount_and_list_the_receipts(cli, here, local, url, tmp_path):
     assert [(r["layer"], r["alpha"], r["counted"]) for r in run["receipts"]] == [(1, -1.5, 2)] * 2
 
     told = cli("generate", "Go", *mount[2:], "--max-tokens", "1", *here, status=1)
-    assert "counted 1 of 2" in told
-    listed = cli("receipts", "Two")
-    assert "UNVERIFIED (1 of 2)" in listed and "2 receipts, 1 verified." in listed
+    assert "at least 3" in told
+    shown = cli("show", run["states"][0]["id"])
+    assert "temperature 0.0, top_p 1.0, max_tokens 3, min_tokens 3" in shown and "length" in shown
+    assert shown.count("alpha -1.5: verified (2 of 2)") == 2
+    assert "1 receipt, 1 verified." in cli("receipts", "Two")
     assert cli("receipts", "--json") == httpx.get(f"{url}/v1/receipts").json()
 
 
 def test_the_same_commands_drive_an_engine_over_http(cli, local, inbox):
     with engine_server(inbox) as address:
-        there = ["--engine", address, "--captures", inbox]
+        there = [
+            "--engine",
+            address,
+            "--captures",
+            inbox,
+            "--timeout",
+            "60",
+            "--deposit-timeout",
+            "9",
+        ]
         cli("capture", "A source.", "--name", "Source", "--layer", "1", *there)
+        for flag in ("--timeout", "--deposit-timeout"):
+            assert f"{flag[2:].replace('-', '_')} is 0" in cli(
+                "capture", "A", *there, flag, "0", status=1
+            )
         told = cli("generate", "Hi", "--conversation", "talk", "--mount", "Source", *there)
     assert "verified (1 of 1)" in told
     [child] = local.lineage.descendants("Source").states
@@ -55,6 +70,7 @@ def test_the_same_commands_drive_an_engine_over_http(cli, local, inbox):
         (["generate", "Go"], "Give --model"),
         (["generate", "Go", "--model", "m", "--alpha", "1"], "need a --mount"),
         (["generate", "Go", "--engine", "http://127.0.0.1:1"], "--captures"),
+        (["generate", "Go", "--model", "m", "--timeout", "1"], "--timeout"),
         (["capture", "--model", "m"], "some TEXTS or --file"),
         (["capture", "x", "--model", "m", "--layers", "1-3"], "such as 0,15,29"),
     ],

@@ -11,6 +11,7 @@ import pytest
 from manifold.engines.protocol import OWN_FOLDER
 from manifold.schemas import limits
 from tests.gateway_support import assistant, fresh, scripted_gateway, until, user
+from tests.support import write_deposit
 
 STREAM = {"stream": True}
 
@@ -160,6 +161,51 @@ def test_a_client_that_hangs_up_on_a_stream_leaves_what_had_come(gateway, engine
     assert engine.heard[-1]["mount"] is None
     assert gateway.said(gateway.state(first.id))[-1] == ("assistant", "Y")
     assert gateway.receipt(response).counted == 1
+
+
+def test_a_count_that_a_hang_up_spoils_says_so(gateway, engine):
+    response = gateway.send(fresh(), {"hold": True, "applied": 0}, STREAM, mount="crane")
+    with response.parse() as stream:
+        next(stream)
+    gateway.send(fresh())
+    reason = gateway.receipt(response).reason
+    assert reason.endswith("proves nothing. The client hung up.")
+
+
+def test_an_id_is_used_again_only_once_its_late_deposit_has_come(gateway, engine, monkeypatch):
+    monkeypatch.setattr("manifold.api.gateway.outbox._PATIENCE", 1)
+    chosen, names, source = fresh(), [fresh(), fresh()], gateway.store.get("crane")
+
+    def send(name):
+        body = {"request_id": chosen, "script": {"late": True}}
+        headers = {"X-Manifold-Mount": "crane", "X-Manifold-Name": name}
+        gateway.client.chat.completions.create(
+            model="m", messages=[user(name)], extra_body=body, extra_headers=headers
+        )
+
+    for number, name in enumerate(names):
+        send(name)
+        until(lambda name=name: any(h.turn.text == name for h in gateway.store.search_text(name)))
+        heard = len(engine.heard)
+        with pytest.raises(openai.ConflictError, match="Send a new X-Request-Id"):
+            send(fresh())
+        assert len(engine.heard) == heard
+        full_id = f"chatcmpl-{chosen}-0000000{number}"
+        write_deposit(engine.captures, name, file_name=f"{full_id}.safetensors", request_id=full_id)
+        gateway.settle()
+    for name in names:
+        state = gateway.state(name)
+        assert gateway.said(state) == [("user", name), ("assistant", "Yes.")]
+        assert gateway.parents(state) == {source.id: "mount"}
+        assert [receipt.children for receipt in gateway.store.receipts(state)] == [[state.id]]
+
+
+def test_a_parent_that_nothing_promises_is_warned_of(gateway, engine):
+    just_before = gateway.send(fresh()).parse().id
+    for known in (just_before, "crane"):
+        assert "x-manifold-warning" not in gateway.send(fresh(), parent=known).headers
+    warning = gateway.send(fresh(), parent="crame").headers["x-manifold-warning"]
+    assert "X-Manifold-Parent" in warning and "crane" in warning
 
 
 def test_a_client_that_hangs_up_before_the_reply_leaves_a_receipt(gateway, engine):

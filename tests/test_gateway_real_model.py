@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 from tests.engine_support import MODEL, engine_server
-from tests.gateway_support import assistant, client_of, gateway_to, user
+from tests.gateway_support import assistant, client_of, fresh, gateway_to, user
 from tests.support import ids
 
 GREEDY = {"max_tokens": 6, "temperature": 0}
@@ -150,3 +150,47 @@ def test_each_choice_is_an_exchange_of_its_own(gateway, kind, prompt, stream):
         reply = "".join(text_of(choice) for choice in choices if choice["index"] == index)
         assert gateway.said(child) == [("user", prompt[index // 2]), ("assistant", reply)]
         assert gateway.parents(child) == {source.id: "mount"}
+
+
+@pytest.mark.parametrize("positions", ["first", "all"])
+def test_a_hang_up_is_counted_once_the_engine_has_stopped(gateway, positions):
+    source = gateway.state(gateway.send("Source.", options=GREEDY).parse().id)
+    options = {"max_tokens": 300, "stream": True}
+    response = gateway.client.chat.completions.with_raw_response.create(
+        model=MODEL,
+        messages=[user("Go.")],
+        extra_headers={"X-Manifold-Mount": source.id, "X-Manifold-Positions": positions},
+        extra_body={"min_tokens": 300},
+        **options,
+    )
+    with response.parse() as stream:
+        next(stream)
+    gateway.send("Next.", options=GREEDY)  # It waits for the mount's end.
+    receipt = gateway.receipt(response)
+    assert receipt.verified, receipt.reason
+    assert gateway.parents(gateway.state(receipt.children[0])) == {source.id: "mount"}
+
+
+@pytest.mark.parametrize(("kind", "n"), [("chat", 1), ("text", 1), ("text", 2)])
+def test_a_repeated_request_id_costs_no_lineage(gateway, kind, n):
+    source = gateway.state(gateway.send("Source.", options=GREEDY).parse().id)
+    same, texts = {"X-Request-Id": fresh()}, [fresh() for _ in range(3)]
+    for text, wish in zip(texts, ["Mount", "Conversation", "Mount"], strict=True):
+        headers = same | {f"X-Manifold-{wish}": source.id, "X-Manifold-Name": text}
+        complete(gateway.client, kind, text, **GREEDY, n=n, extra_headers=headers)
+    states = [gateway.state(text) for text in texts]
+    assert [gateway.said(state)[0][1] for state in states] == texts
+    assert [state.ancestry for state in states] == ["recorded", "root", "recorded"]
+    receipts = gateway.store.receipts(source)[-2:]
+    assert [(r.children[0], len(r.children)) for r in receipts] == [(s.id, n) for s in states[::2]]
+
+
+def test_a_stream_records_its_sampling_settings(gateway):
+    given = {"temperature": 0.7, "top_p": 0.9, "seed": 3, "max_tokens": 2}
+    extra = {"min_tokens": 2, "top_k": "many"}
+    chunks = complete(
+        gateway.client, "chat", "Hi.", stop="??", stream=True, extra_body=extra, **given
+    )
+    reply = gateway.store.turns(gateway.state(chunks[0]["id"]).conversation)[-1]
+    assert reply.sampling.model_dump(exclude_none=True) == given | {"stop": ["??"], "min_tokens": 2}
+    assert reply.finish_reason == "length"

@@ -104,3 +104,18 @@ def test_a_cut_stays_cut_and_a_receipt_outlives_its_source(store, source, inbox)
     assert len(store.receipts(source.id)) == 2
     with pytest.raises(manifold.NotFound):
         store.receipts("nothing")
+
+
+def test_an_unverified_mount_shows_on_the_state_and_in_its_plan(local, inbox, cli):
+    for request in ("source", "kid"):
+        local.ingest(write_deposit(inbox, request))
+    local.lineage.link(local.lineage.declare_root("source"), "kid")
+    with pytest.raises(Unverified):
+        local.report_mount("source", **REPORT | {"counted": 0})
+    assert "UNVERIFIED (0 of 1, reported)" in cli("show", "kid")
+    assert "UNVERIFIED (0 of 1, reported)" in cli("receipts")
+    assert "ran under" not in cli("show", "source")
+    kid = local.get("kid")
+    offers = local.recall(vector=kid.tensor[0], layer=kid.layer)
+    warned = {o.state.id: "unverified mount" in " ".join(o.mount.warnings) for o in offers}
+    assert warned == {kid.id: True, local.get("source").id: False}

@@ -101,8 +101,10 @@ def test_of_stacked_mounts_only_the_verified_one_makes_an_edge(store, engine):
     [trace] = store.capture(engine, "Ten rows.", 1, "all")[0].states
     [single] = store.capture(engine, "One row.", 0)[0].states
     mounts = [Mount(trace, positions="ordered"), single]
-    with pytest.raises(Unverified, match=r"counted 9 of 10 .* raise min_tokens") as refusal:
-        store.generate(engine, "Go", mounts, max_tokens=9, min_tokens=9)
+    every_letter = [chr(code) for code in range(1, 128)]
+    with pytest.raises(Unverified, match=r"of 10 .* Raise min_tokens to 10") as refusal:
+        store.generate(engine, "Go", mounts, stop=[*every_letter, "\ufffd"])
+    assert "CUDA" not in str(refusal.value)
 
     short, whole = store.receipts()
     assert refusal.value.candidates == [short.id]
@@ -133,6 +135,10 @@ def test_what_is_refused_never_reaches_the_engine(store, engine, monkeypatch):
         (InvalidInput, "Pick one row", {"mount": Mount(own, rows=[0, 1])}),
         (InvalidInput, "from -4 to 3", {"mount": Mount(own, rows=4)}),
         (InvalidInput, "max_token", {"max_token": 3}),
+        (InvalidInput, "at least 51", {"mount": Mount(own, positions=[50]), "max_tokens": 50}),
+        (InvalidInput, "at least 4", {"mount": Mount(own, positions="ordered"), "max_tokens": 3}),
+        (InvalidInput, "offer without a plan", {"mount": None}),
+        (Incompatible, "parent .* other/model", {"parent": foreign}),
         (manifold.NotFound, "Taken", {"mount": "Takn"}),
         (Conflict, "belongs to", {"name": "taken"}),
     ]:
@@ -140,7 +146,56 @@ def test_what_is_refused_never_reaches_the_engine(store, engine, monkeypatch):
             store.generate(engine, "Go", **arguments)
     with pytest.raises(InvalidInput, match="a name of its own"):
         store.capture(engine, ["a", "b"], names=["Twin", "twin"])
+    for call in (store.generate, store.capture):
+        with pytest.raises(InvalidInput, match="'tiny/model' is not an engine"):
+            call("tiny/model", "Go")
     assert store.receipts() == []
+
+
+def test_sampling_settings_are_on_the_reply(store, engine):
+    given = {"temperature": 0.8, "top_p": 0.9, "seed": 7, "stop": ["é\n"], **SHORT}
+    prompt, reply = store.turns(store.generate(engine, "Go", **given).conversation)
+    assert reply.sampling.model_dump(exclude_none=True) == given
+    assert (reply.finish_reason, prompt.sampling) == ("length", None)
+
+
+@pytest.mark.parametrize("conversation", [None, "talk"])
+def test_a_named_parent_holds_at_layers_that_its_request_lacks(store, engine, conversation):
+    [_, seed] = store.generate(engine, "Seed", conversation="talk", layers=[0, 1], **SHORT).states
+    run = store.generate(engine, "Go", conversation=conversation, parent=seed, layers=[1, 3])
+    for child, kind in zip(run.states, ["turn", "declared"], strict=True):
+        assert edges_into(store, child) == [(seed.id, child.id, kind)]
+        assert child.ancestry == "recorded"
+
+
+def test_an_offer_or_its_plan_is_a_mount(store, engine):
+    [source] = store.capture(engine, "The crane is yellow.", DEPTH - 1, "all")[0].states
+    [offer] = store.recall("crane", mode="replace", alpha=0.25, positions="all")
+    for mount in (offer, offer.mount, [offer]):
+        run = store.generate(engine, "Go", mount, **SHORT)
+        [receipt] = run.receipts
+        assert (receipt.source, receipt.rows) == (source.id, [source.rows - 1])
+        assert (receipt.mode, receipt.alpha, receipt.counted) == ("replace", 0.25, 4)
+        assert ["the last block" in warning for warning in run.warnings] == [True]
+    stray = store.add(np.ones(WIDTH), "tiny/model", 1)
+    [planless] = store.recall(vector=stray.tensor[0], layer=1)
+    with pytest.raises(manifold.NoAncestry, match="ancestry is unknown"):
+        store.generate(engine, "Go", planless)
+
+
+def test_no_report_overrules_what_the_store_saw(local, engine):
+    [source] = local.capture(engine, "Source", 1)[0].states
+    plain, mounted = (local.generate(engine, "Go", mount, **SHORT) for mount in ([], source))
+    report = {"model": "tiny/model", "engine": "rack 2", "alpha": 1, "counted": 1}
+    for request, said in [
+        (plain.request_id, "nothing mounted"),
+        (plain.request_id.rpartition("-")[0], "nothing mounted"),
+        (mounted.request_id, "its own receipt"),
+    ]:
+        with pytest.raises(Conflict, match=said):
+            local.report_mount(source, request_ids=[request], **report)
+    assert local.receipts() == mounted.receipts
+    assert local.get(plain.states[0]).ancestry == "root"
 
 
 def test_the_example_mounts_ten_times_on_a_real_model(tmp_path):

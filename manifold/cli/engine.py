@@ -66,10 +66,11 @@ def reset(
     exports: options.Exports = None,
 ) -> None:
     """Unmount whatever the patched vLLM has mounted, and empty its prefix cache."""
-    from manifold.schemas.documents import EngineReset
-
     with options.remote(engine, captures, exports, None) as upstream:
-        warnings = upstream.reset()
-    session.show(EngineReset(warnings=warnings), [f"{upstream.url} has nothing mounted."])
-    for warning in warnings:
+        done = upstream.reset()
+    lines = [f"Unmounted {done.unmounted}." if done.unmounted else "There was no mount to remove."]
+    lines += [f"Set the capture's {key} back to {value}." for key, value in done.restored.items()]
+    lines += ["Emptied the prefix cache."] if done.emptied_cache else []
+    session.show(done, [*lines, f"{upstream.url} has nothing mounted."])
+    for warning in done.warnings:
         terminal.warn(warning)

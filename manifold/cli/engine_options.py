@@ -29,6 +29,15 @@ PathMap = Annotated[
     typer.Option(metavar="HERE=THERE", help="A folder here, and its path on the engine's machine."),
 ]
 Timeout = Annotated[float, typer.Option(min=0.001, help="Seconds to wait for the engine.")]
+RunTimeout = Annotated[
+    float | None,
+    typer.Option(
+        help="With --engine: seconds to wait for the lock, and for a reply. Default: 600."
+    ),
+]
+DepositTimeout = Annotated[
+    float | None, typer.Option(help="With --engine: seconds to wait for a deposit. Default: 30.")
+]
 ModelName = Annotated[
     str | None,
     typer.Option("--model", help="A hub id or folder to run here; with --engine, the served name."),
@@ -45,13 +54,20 @@ def remote(
     path_map: list[str] | None,
     timeout: float = 600,
     model: str | None = None,
+    deposit_timeout: float = 30,
 ) -> "manifold.VllmEngine":
     pairs = [entry.partition("=") for entry in path_map or []]
     if not all(here and there.startswith("/") for here, _, there in pairs):
         raise typer.BadParameter("--path-map takes HERE=THERE, where THERE is an absolute path.")
     mapping = {here: there for here, _, there in pairs}
     return manifold.VllmEngine(
-        url, captures, model=model, exports=exports, path_map=mapping, timeout=timeout
+        url,
+        captures,
+        model=model,
+        exports=exports,
+        path_map=mapping,
+        timeout=timeout,
+        deposit_timeout=deposit_timeout,
     )
 
 
@@ -62,15 +78,18 @@ def either(
     captures: Path | None,
     exports: Path | None,
     path_map: list[str] | None = None,
+    **timeouts: float | None,
 ) -> "Engine":
     """`local` holds the options that only the in-process engine has."""
+    given = {name: seconds for name, seconds in timeouts.items() if seconds is not None}
     if url is not None and captures is not None and not any(local.values()):
-        return remote(url, captures, exports, path_map, model=model)
-    if model is not None and not (url or captures or exports or path_map):
+        return remote(url, captures, exports, path_map, model=model, **given)
+    if model is not None and not (url or captures or exports or path_map or given):
         return manifold.TorchEngine(
             model, adapter=local["adapter"], device=local["device"], dtype=local["dtype"]
         )
     raise typer.BadParameter(
         "Give --model (with --adapter, --device, --dtype) to run a model here, or --engine and "
-        "--captures (with --exports, --path-map) for the patched vLLM."
+        "--captures (with --exports, --path-map, --timeout, --deposit-timeout) for the patched "
+        "vLLM."
     )

@@ -17,6 +17,8 @@ from manifold.schemas.words import CapturePolicy, MountMode, Span
 if TYPE_CHECKING:
     from manifold.schemas.exchanges import Run
     from manifold.schemas.mounts import Receipt
+    from manifold.schemas.states import State
+    from manifold.schemas.turns import SamplingSettings
 
 app = typer.Typer()
 
@@ -43,6 +45,8 @@ def capture(
     engine: engines.OptionalUrl = None,
     captures: engines.OptionalCaptures = None,
     exports: engines.Exports = None,
+    timeout: engines.RunTimeout = None,
+    deposit_timeout: engines.DepositTimeout = None,
 ) -> None:
     """Have a model read prompts, and store their States."""
     from manifold.schemas.documents import RunList
@@ -51,7 +55,16 @@ def capture(
         raise typer.BadParameter("Give either some TEXTS or --file.")
     prompts, chosen = texts or _prompts_in(Path(file or "")), _layers(layers)
     local = {"adapter": adapter, "device": device, "dtype": dtype}
-    runner = engines.either(model, local, engine, captures, exports)
+    runner = engines.either(
+        model,
+        local,
+        engine,
+        captures,
+        exports,
+        None,
+        timeout=timeout,
+        deposit_timeout=deposit_timeout,
+    )
     with session.open(create=True) as store, terminal.progress("Capturing") as progress:
         runs = store.capture(runner, prompts, chosen, policy, names=name or None, progress=progress)
     lines = [f"{_states(run)}  {_excerpt(text)}" for run, text in zip(runs, prompts, strict=True)]
@@ -101,6 +114,8 @@ def generate(
     captures: engines.OptionalCaptures = None,
     exports: engines.Exports = None,
     path_map: engines.PathMap = None,
+    timeout: engines.RunTimeout = None,
+    deposit_timeout: engines.DepositTimeout = None,
 ) -> None:
     """Generate a reply, with States mounted or none, and record it."""
     if not mount and (mode, positions, alpha, at, rows) != (None,) * 5:
@@ -111,7 +126,16 @@ def generate(
     # A mistyped ref should not wait for a model to load.
     sources = [session.open().get(ref) for ref in mount or []]
     local = {"adapter": adapter, "device": device, "dtype": dtype}
-    runner = engines.either(model, local, engine, captures, exports, path_map)
+    runner = engines.either(
+        model,
+        local,
+        engine,
+        captures,
+        exports,
+        path_map,
+        timeout=timeout,
+        deposit_timeout=deposit_timeout,
+    )
     with session.open(create=True) as store:
         run = store.generate(
             runner,
@@ -151,6 +175,27 @@ def receipts(
 
     found = session.open().receipts(ref, limit=limit)
     session.show(ReceiptList(receipts=found), _receipt_lines(found))
+
+
+def run_facts(store: "manifold.Store", state: "State") -> Iterator[tuple[str, str]]:
+    """For `show`: how a State's reply was sampled, and the mounts that it ran under."""
+    from manifold.runs import recording
+
+    reply = recording.reply_of(store._storage, state)
+    if reply and reply.sampling:
+        yield "sampling", _sampling(reply.sampling)
+        yield "finish", reply.finish_reason or "none: the reply was cut short"
+    with store._storage.read():
+        ran_under = store._storage.receipts.under(state.request_id)
+    for each in ran_under:
+        mount = f"{each.source[:8]} at layer {each.layer}, {each.mode} {each.positions}"
+        yield "ran under", f"{mount}, alpha {each.alpha:g}: {_verdict(each)}, receipt {each.id[:8]}"
+
+
+def _sampling(settings: "SamplingSettings") -> str:
+    given = settings.model_dump(exclude_none=True)
+    told = [f"{name} {value!r}" for name, value in given.items() if value != []]
+    return ", ".join(told if "temperature" in given else ["the engine's own temperature", *told])
 
 
 def _receipt_lines(found: list["Receipt"]) -> Iterator[str]:
@@ -197,7 +242,6 @@ def _excerpt(text: str) -> str:
 
 def _warn_of(runs: list["Run"]) -> None:
     told = [warning for run in runs for warning in run.warnings]
-    told += [warning for run in runs for each in run.receipts for warning in each.warnings]
     for warning in dict.fromkeys(told):
         terminal.warn(warning)
 

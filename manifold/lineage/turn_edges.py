@@ -46,7 +46,7 @@ def resolve_branches(storage: Storage) -> None:
 
 
 def _target(storage: Storage, ref: str) -> tuple[str | None, str | None] | None:
-    """(request, None) or (None, State). A removed State counts, lest another take its place."""
+    """Its request and its State. A removed State counts, lest another take its place."""
     try:
         state = refs.lookup(storage, ref)
     except NotFound:
@@ -54,8 +54,9 @@ def _target(storage: Storage, ref: str) -> tuple[str | None, str | None] | None:
     except Conflict:
         return None
     found = [state] if state else storage.states.tombstones_called(ref)
-    targets = {(s.request_id, None if s.request_id else s.id) for s in found}
-    return targets.pop() if len(targets) == 1 else None
+    if len({s.request_id or s.id for s in found}) != 1:
+        return None
+    return found[0].request_id, found[0].id
 
 
 class _Linker:
@@ -105,24 +106,30 @@ class _Linker:
 
     def _parents(self, reply: int, child: Capture) -> Iterator[tuple[str, EdgeRow]]:
         """Each edge that the transcript calls for, after what the transcript said."""
+        branches = self._turns.branches(reply)
+        named = {b.request: b.state for b in branches if b.is_named and b.request and b.state}
         if (previous := self._turns.previous(reply)) is not None:
             label = self._turns.label(previous)
             requests = self._turns.requests(previous)
             if not requests:
                 yield label, EdgeRow(child.id, label, "turn", "unrecorded")
             for request in requests:
-                yield from ((request, edge) for edge in self._from_request(request, child))
-        for branch in self._turns.branches(reply):
+                yield from ((request, edge) for edge in self._from_request(request, child, named))
+        for branch in branches:
             if branch.request:
-                yield from ((branch.ref, e) for e in self._from_request(branch.request, child))
+                edges = self._from_request(branch.request, child, named)
+                yield from ((branch.ref, edge) for edge in edges)
             elif branch.state:
                 yield branch.ref, EdgeRow(child.id, branch.state, "turn")
             else:
                 yield branch.ref, EdgeRow(child.id, branch.ref, "turn", "unresolved")
 
-    def _from_request(self, request: str, child: Capture) -> list[EdgeRow]:
+    def _from_request(self, request: str, child: Capture, named: dict[str, str]) -> list[EdgeRow]:
+        """`named` has the States that the caller gave as parents, by their requests."""
         if len(self._request_ids(request, child.model)) > 1:
             return [EdgeRow(child.id, request, "turn", "ambiguous")]
         beside = [capture for capture in self.captures(request) if capture.space == child.space]
         edges = [EdgeRow(child.id, parent.id, "turn") for parent in beside]
-        return edges or [EdgeRow(child.id, request, "turn", "late")]
+        given = [state for full_id, state in named.items() if request in names.spellings(full_id)]
+        declared = [EdgeRow(child.id, state, "declared") for state in given]
+        return edges or declared or [EdgeRow(child.id, request, "turn", "late")]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from manifold.lineage.ancestry import COMPLETE
-from manifold.schemas.mounts import last_block_warning
+from manifold.schemas.mounts import Receipt, last_block_warning
 from manifold.schemas.recall import Applications, Evidence, MountPlan, Offer, RecallQuestion, Scores
 from manifold.schemas.states import State
 
@@ -27,9 +27,16 @@ _APPLICATIONS = {
 }
 
 
-def offer(state: State, evidence: Evidence, question: RecallQuestion, blocks: int | None) -> Offer:
+def offer(
+    state: State,
+    evidence: Evidence,
+    question: RecallQuestion,
+    blocks: int | None,
+    ran_under: list[Receipt],
+) -> Offer:
     reason = _obstacle(state, question)
     plan = MountPlan(
+        source=state.id,
         url=f"/v1/states/{state.id}/tensor",
         hash=state.hash,
         layer=state.layer,
@@ -38,7 +45,11 @@ def offer(state: State, evidence: Evidence, question: RecallQuestion, blocks: in
         positions=question.positions,
         alpha=question.alpha,
         expected_applications=_APPLICATIONS[question.positions],
-        warnings=[*_doubts(evidence.scores), *_warnings(state, question, blocks)],
+        warnings=[
+            *_doubts(evidence.scores),
+            *_warnings(state, question, blocks),
+            *(_unverified(receipt) for receipt in ran_under if not receipt.verified),
+        ],
     )
     mount = None if reason else plan
     return Offer(
@@ -65,6 +76,13 @@ def _doubts(scores: Scores) -> Iterator[str]:
             f"Its turn holds only {scores.coverage:.0%} of the query's words, so it may be about "
             "something else. Read the evidence."
         )
+
+
+def _unverified(receipt: Receipt) -> str:
+    return (
+        f"It ran under an unverified mount of {receipt.source[:8]} (receipt {receipt.id[:8]}), "
+        "which its ancestry does not show."
+    )
 
 
 def _warnings(state: State, question: RecallQuestion, blocks: int | None) -> Iterator[str]:

@@ -64,7 +64,8 @@ class Recall:
             )
             state = text[0] if text else near[state_id].state
             evidence = self._evidence(state, text[1] if text else None, scores)
-            offers.append(plans.offer(state, evidence, question, caller.model.blocks))
+            ran_under = self._storage.receipts.under(state.request_id)
+            offers.append(plans.offer(state, evidence, question, caller.model.blocks, ran_under))
         return offers
 
     def _by_text(

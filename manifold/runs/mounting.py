@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from manifold.engines.protocol import Count, ModelCard, Write
 from manifold.runs import receipts
 from manifold.runs.ledger import Ledger, name_of_model
-from manifold.schemas import limits
+from manifold.schemas import checks, limits
 from manifold.schemas.errors import Incompatible, InvalidInput
-from manifold.schemas.mounts import Mount, MountReport, Settings, last_block_warning
+from manifold.schemas.mounts import Mount, MountReport, Settings, last_block_warning, tokens_needed
 from manifold.schemas.states import State
 
 
@@ -37,10 +37,27 @@ class Prepared:
             warnings=[*self._warnings(), *warnings],
         )
 
+    def require_reached(self, max_tokens: int) -> None:
+        writes = self.settings.applications(self.source, None) or 1
+        if (needed := tokens_needed(self.settings.positions, writes)) > max_tokens:
+            raise InvalidInput(
+                f"The mount of {self.source} writes up to position {needed - 1:,}, which a reply "
+                f"of {checks.counted(max_tokens, 'token')} never reaches. Set max_tokens and "
+                f"min_tokens to at least {needed:,}, or mount fewer rows or earlier positions."
+            )
+
     def _warnings(self) -> list[str]:
         if self.settings.layer + 1 != self.card.blocks:
             return []
         return [last_block_warning(self.settings.layer)]
+
+
+def require_same_model(ledger: Ledger, card: ModelCard, parent: State) -> None:
+    if name_of_model(ledger, card.model) != parent.model:
+        raise Incompatible(
+            f"The parent {parent} is from {parent.model}, the engine runs {card.model}, and "
+            "lineage stays within a model. Name a State of that model."
+        )
 
 
 def prepare(ledger: Ledger, card: ModelCard, mount: Mount) -> Prepared:

@@ -1,13 +1,15 @@
 """The settings of a run, as callers give them, and their checks."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from manifold.engines.protocol import Capture, Sampling
 from manifold.schemas import checks
-from manifold.schemas.records import Record
+from manifold.schemas.records import Record, validated
+from manifold.schemas.turns import SamplingSettings
 from manifold.schemas.words import CapturePolicy, Span
 
 Layers = int | Iterable[int] | Literal["all"] | None
@@ -54,6 +56,9 @@ class Options(Record):
 
     def capture(self) -> Capture:
         return Capture(self.layers, self.policy, self.span)
+
+    def settings(self) -> SamplingSettings:
+        return validated(SamplingSettings, **asdict(self.sampling()))
 
     def sampling(self) -> Sampling:
         return Sampling(

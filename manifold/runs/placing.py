@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from manifold.schemas import identity, names
 from manifold.schemas.errors import Conflict, NotFound
-from manifold.schemas.exchanges import REPLIER, Exchange, Message
+from manifold.schemas.exchanges import AWAITED, REPLIER, Exchange, Message
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.exchanges import ExchangeRow
 from manifold.storage.catalog.turns import TurnRow
@@ -47,7 +47,7 @@ def place(storage: Storage, exchange: Exchange) -> Place:
     if known and (match := _repeated(storage, exchange, digest(messages[:known]))):
         (parent,) = storage.turns.by_keys([match.turn])
         return _after(storage, parent, messages[known:], match.label)
-    name = _unused(storage, label or names.completion_id(exchange.request_id))
+    name = _unused(storage, label or names.completion_id(exchange.request_id.removesuffix(AWAITED)))
     return Place(name, 0, messages, label, is_unplaced=known > 0)
 
 

@@ -15,6 +15,7 @@ def judge(storage: Storage, report: MountReport) -> Receipt:
     with storage.write():
         source = refs.resolve(storage, report.source)
         _require_model(storage, source, report)
+        _require_unwitnessed(storage, report)
         settings = report.mount().settle(source)
         requests = list(dict.fromkeys(report.request_ids))
         expected = report.expected
@@ -97,6 +98,21 @@ def _require_model(storage: Storage, source: State, report: MountReport) -> None
     }
     if other := models - {source.model}:
         raise wrong_model(source, other.pop())
+
+
+def _require_unwitnessed(storage: Storage, report: MountReport) -> None:
+    """What the store saw for itself outweighs what it is told."""
+    for request in report.request_ids:
+        full_ids = {request} | {capture.request_id for capture in storage.turns.captures(request)}
+        spellings = {spelling for each in full_ids for spelling in names.spellings(each)}
+        if any(row.witnessed for row in storage.exchanges.of_requests(spellings)):
+            own = [receipt.id for receipt in storage.receipts.about(None, spellings, 1)]
+            how = f"under its own receipt {own[0][:8]}" if own else "with nothing mounted"
+            raise Conflict(
+                f"The store saw the request {checks.quoted(request)} run {how}, so it takes no "
+                "report of a mount on it. Check the request ids.",
+                own,
+            )
 
 
 def wrong_model(source: State, model: str) -> Incompatible:

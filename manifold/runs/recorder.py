@@ -18,9 +18,9 @@ from pydantic import ValidationError
 from manifold.engines.vllm import deposits
 from manifold.ingest.sources import Source
 from manifold.propositions import indexing
-from manifold.runs import recording
+from manifold.runs import pinning, recording
 from manifold.schemas.errors import Damaged, ManifoldError, Unavailable
-from manifold.schemas.exchanges import Recording
+from manifold.schemas.exchanges import AWAITED, Recording, Spooled
 from manifold.storage import Storage
 from manifold.storage.spool import Spool
 
@@ -34,7 +34,7 @@ class Recorder:
         self._storage = storage
         self._captures = captures
         self._spool = Spool(storage.root, str(captures))
-        self._awaited: dict[str, Recording] = {}
+        self._awaited: dict[str, Spooled] = {}
         """Entries whose turns are stored, and whose deposits are not."""
 
     def step(self) -> float | None:
@@ -42,7 +42,12 @@ class Recorder:
         with self._spool.working():
             entries = self._spool.entries()
             due = {entry: self._awaited.get(entry) or self._read(entry) for entry in entries}
-            requests = [e.request_id for each in due.values() if each for e in each.exchanges]
+            requests = [
+                exchange.request_id
+                for each in due.values()
+                if each and each.earlier_deposits is None
+                for exchange in each.exchanges
+            ]
             found = deposits.find(self._captures, requests) if requests else {}
             for entry, each in due.items():
                 try:
@@ -58,20 +63,36 @@ class Recorder:
             indexing.catch_up_quietly(self._storage)
         return self._spool.age(waiting[-1]) if waiting else None
 
-    def _take(self, entry: str, what: Recording, found: dict[str, list[deposits.Deposit]]) -> None:
-        arrived = [found.get(exchange.request_id, []) for exchange in what.exchanges]
+    def _take(self, entry: str, what: Spooled, found: dict[str, list[deposits.Deposit]]) -> None:
+        current: Recording = what
+        if what.earlier_deposits is None:
+            arrived = [found.get(exchange.request_id, []) for exchange in what.exchanges]
+        else:
+            current, arrived = self._pinned(what, what.earlier_deposits)
         is_final = all(arrived) or self._spool.age(entry) > _DEPOSIT_PATIENCE
         if is_final or entry not in self._awaited:
             files = [Source(d.name, "deposit", d.data) for each in arrived for d in each]
-            for warning in recording.record(self._storage, what, files).warnings:
+            for warning in recording.record(self._storage, current, files).warnings:
                 _log.warning("%s", warning)
             self._awaited[entry] = what
         if is_final:
             self._spool.remove(entry)
 
-    def _read(self, entry: str) -> Recording | None:
+    def _pinned(
+        self, what: Recording, earlier: list[str]
+    ) -> tuple[Recording, list[list[deposits.Deposit]]]:
+        """Under its deposits' full ids, once each of its requests has just one that is new."""
+        sent = {request: request.removesuffix(AWAITED) for request in pinning.requests(what)}
+        found = deposits.find(self._captures, sent.values(), earlier)
+        arrived = [found.get(request, []) for request in sent.values()]
+        if all(len({deposit.request_id for deposit in each}) == 1 for each in arrived):
+            full_ids = {old: found[request][0].request_id for old, request in sent.items()}
+            what = pinning.pin(self._storage, what, full_ids)
+        return what, arrived
+
+    def _read(self, entry: str) -> Spooled | None:
         try:
-            return Recording.model_validate_json(self._spool.read(entry))
+            return Spooled.model_validate_json(self._spool.read(entry))
         except (ValidationError, ManifoldError) as error:
             self._refuse(entry, error)
             return None

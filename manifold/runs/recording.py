@@ -9,10 +9,12 @@ from manifold.ingest import aliases, batch
 from manifold.ingest.sources import Source
 from manifold.lineage import turn_edges
 from manifold.runs import placing, receipts
+from manifold.schemas import names
 from manifold.schemas.errors import error_class
 from manifold.schemas.exchanges import REASONER, REPLIER, Exchange, Message, Recorded, Recording
 from manifold.schemas.ingest import IngestOptions, IngestReport
-from manifold.schemas.turns import TurnDraft
+from manifold.schemas.states import State
+from manifold.schemas.turns import Turn, TurnDraft
 from manifold.storage import Storage
 from manifold.storage.catalog.exchanges import ExchangeRow
 
@@ -28,7 +30,7 @@ def record(
     report = IngestReport()
     with storage.write():
         batch.ingest(storage, deposits, IngestOptions(as_model=recording.as_model), report)
-        turns = [_store(storage, exchange) for exchange in recording.exchanges]
+        turns = [_store(storage, exchange, reported) for exchange in recording.exchanges]
         stored = [
             receipts.judge(storage, mount)
             if reported
@@ -48,12 +50,20 @@ def record(
     return recorded
 
 
+def reply_of(storage: Storage, state: State) -> Turn | None:
+    """The turn of a State's own exchange, which of an agent's passes need not be the last."""
+    with storage.read():
+        found = storage.exchanges.of_requests(names.spellings(state.request_id or ""))
+        turns = storage.turns.by_keys([row.own_turn for row in found])
+        return turns[0].record() if state.conversation and len(turns) == 1 else None
+
+
 def require_taken(report: IngestReport) -> None:
     for refusal in report.failed:
         raise error_class(refusal.code)(f"A capture could not be stored. {refusal.reason}")
 
 
-def _store(storage: Storage, exchange: Exchange) -> int:
+def _store(storage: Storage, exchange: Exchange, reported: bool) -> int:
     """Returns the key of its reply turn."""
     if earlier := storage.exchanges.by_id(exchange.id):
         return earlier.turn
@@ -65,15 +75,26 @@ def _store(storage: Storage, exchange: Exchange) -> int:
     reply = keys[-1]
     for key in keys:
         storage.turns.set_order(key, reply, place.previous if key == reply else None)
+    storage.turns.set_sampling(reply, exchange.sampling, exchange.finish_reason)
+    if exchange.parent:
+        storage.turns.mark_branch_named(reply)
     if place.earlier_pass:
         storage.turns.hand_over(place.earlier_pass.turn, reply)
 
     given = placing.digest(exchange.messages)
     opening = place.earlier_pass.opening if place.earlier_pass else given
     said = [] if exchange.reply is None else [Message(speaker=REPLIER, text=exchange.reply)]
-    rootless = place.is_unplaced or exchange.tainted
     row = ExchangeRow(
-        exchange.id, reply, exchange.model, place.label, exchange.reply_key, opening, rootless
+        exchange.id,
+        reply,
+        exchange.model,
+        place.label,
+        exchange.reply_key,
+        opening,
+        rootless=place.is_unplaced or exchange.tainted,
+        request=exchange.request_id,
+        own_turn=reply,
+        witnessed=not (reported or exchange.tainted),
     )
     # An agent's next request may show its passes, or only the question and the last answer.
     storage.exchanges.put(row, {placing.digest(said, after) for after in (given, opening)})

@@ -37,12 +37,15 @@ def generate(
         about["conversation"] = checks.label(conversation, "A conversation")
         if isinstance(prompt, str):
             prompt, about["continues"] = _continuing(ledger, conversation, prompt)
-    if parent is not None:
-        about["parent"] = ledger.get(parent).id
-    about["messages"] = _messages(prompt)
+    about |= {"messages": _messages(prompt), "sampling": options.settings()}
 
-    card = engine.describe()
+    card = _card(engine)
+    if parent is not None:
+        mounting.require_same_model(ledger, card, older := ledger.get(parent))
+        about["parent"] = older.id
     prepared = [mounting.prepare(ledger, card, mount) for mount in mount_list(mounts)]
+    for each in prepared:
+        each.require_reached(options.max_tokens)
     _introduce(ledger, card)
     writes = [each.write for each in prepared]
     (done,) = engine.run(
@@ -57,7 +60,8 @@ def generate(
     if done.failure is not None:
         ledger._record(Recording(mounts=reports), [])
         raise done.failure
-    exchange = _exchange(card, done, reply=chat.storable(done.text), **about)
+    about |= {"reply": chat.storable(done.text), "finish_reason": done.finish_reason}
+    exchange = _exchange(card, done, **about)
     (run,) = _record(ledger, card, [exchange], [done], reports)
     require_verified(run.receipts)
     return run
@@ -78,7 +82,7 @@ def capture(
         {"messages": _messages(prompt), "name": name}
         for prompt, name in zip(listed, _names(ledger, given_names, len(listed)), strict=True)
     ]
-    card = engine.describe()
+    card = _card(engine)
     _introduce(ledger, card)
     job = Job([], Sampling(max_tokens=0), options.capture())
     runs: list[Run] = []
@@ -92,6 +96,16 @@ def capture(
         if progress:
             progress(len(runs), len(listed))
     return runs
+
+
+def _card(engine: Engine) -> ModelCard:
+    is_engine = hasattr(engine, "describe") and hasattr(engine, "run")
+    if not is_engine or isinstance(engine, type):
+        raise InvalidInput(
+            f"{checks.quoted(engine)} is not an engine. Pass manifold.TorchEngine(model) or "
+            "manifold.VllmEngine(url, captures), and then the prompt."
+        )
+    return engine.describe()
 
 
 def _continuing(ledger: Ledger, conversation: str, text: str) -> tuple[Prompt, int]:
@@ -156,6 +170,7 @@ def _record(
     as_model = card.model if card.is_unnamed_adapter else None
     recording = Recording(exchanges=exchanges, mounts=reports, as_model=as_model)
     recorded = ledger._record(recording, deposits)
+    of_mounts = [warning for report in reports for warning in report.warnings]
     return [
         Run(
             request_id=exchange.request_id,
@@ -165,7 +180,7 @@ def _record(
             finish_reason=each.finish_reason,
             states=states,
             receipts=recorded.receipts,
-            warnings=[*each.warnings, *recorded.warnings],
+            warnings=list(dict.fromkeys([*each.warnings, *of_mounts, *recorded.warnings])),
             logits=each.logits,
         )
         for exchange, each, conversation, states in zip(

@@ -12,11 +12,14 @@ from manifold.schemas.mounts import MountReport, Receipt
 from manifold.schemas.records import Many, Record
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
+from manifold.schemas.turns import SamplingSettings
 
 Text = Annotated[str, AfterValidator(lambda t: checks.text(t, "A message", limits.TEXT_LENGTH))]
 
 REPLIER = "assistant"
 REASONER = "reasoning"
+AWAITED = "~awaited"
+"""Ends a request id that a client has repeated, until its deposit gives the full one."""
 
 
 class Message(Record):
@@ -41,6 +44,8 @@ class Exchange(Record):
     tokenizer: Label | None = None
     prompt_token_ids: Many[int] | None = None
     token_ids: Many[int] | None = None
+    sampling: SamplingSettings | None = None
+    finish_reason: Label | None = None
     conversation: Label | None = None
     continues: int = Field(
         default=0, ge=0, description="How many of that conversation's turns were its history."
@@ -59,6 +64,13 @@ class Recording(Record):
     exchanges: list[Exchange] = Field(default=[], max_length=limits.PROMPTS)
     mounts: list[MountReport] = Field(default=[], max_length=limits.PROMPTS)
     as_model: ModelString | None = Field(default=None, description="Overrides its deposits' model.")
+
+
+class Spooled(Recording):
+    """A recording on its way from the gateway to the recorder."""
+
+    earlier_deposits: list[str] | None = None
+    """If the client chose the request's id: the files that had it before the request was sent."""
 
 
 class Recorded(Record):

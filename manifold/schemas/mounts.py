@@ -11,8 +11,9 @@ from typing import Annotated, Any, Required, TypedDict
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from manifold.schemas import checks, limits
-from manifold.schemas.errors import Incompatible, InvalidInput, Unverified
+from manifold.schemas.errors import Incompatible, InvalidInput, NoAncestry, Unverified
 from manifold.schemas.ingest import Label, Layer, ModelString
+from manifold.schemas.recall import MountPlan, Offer
 from manifold.schemas.records import Many, Record
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.schemas.words import MountMode, Placement
@@ -113,13 +114,31 @@ class Mount:
         return rows
 
 
-Mounts = Mount | Ref | Iterable[Mount | Ref]
+Mountable = Mount | MountPlan | Offer | Ref
+Mounts = Mountable | Iterable[Mountable]
 
 
 def mount_list(mounts: Mounts) -> list[Mount]:
+    is_many = isinstance(mounts, Iterable) and not isinstance(mounts, str | Record)
+    listed: Any = mounts if is_many else [mounts]
+    return [_as_mount(each) for each in listed]
+
+
+def _as_mount(given: Mountable | None) -> Mount:
     """A bare ref is a mount with the default settings."""
-    listed = [mounts] if isinstance(mounts, Mount | str | State) else mounts
-    return [each if isinstance(each, Mount) else Mount(ref_text(each)) for each in listed]
+    if given is None:
+        raise InvalidInput(
+            "The mount is None, as is that of an offer without a plan, whose `reason` says why. "
+            "To run unmounted, leave the argument out."
+        )
+    if isinstance(given, Offer):
+        if given.mount is None:
+            raise NoAncestry(f"{given.state} has no mount plan. {given.reason}")
+        given = given.mount
+    if isinstance(given, MountPlan):
+        settings = given.model_dump(include={"layer", "mode", "positions", "alpha"})
+        return Mount(given.source, rows=given.row, **settings)
+    return given if isinstance(given, Mount) else Mount(ref_text(given))
 
 
 class MountReport(Record):
@@ -157,8 +176,13 @@ class MountReport(Record):
             return self.doubt
         if self.counted is None:
             return "The engine gave no count, and its 200 is no proof. Upgrade the engine."
-        if not self.request_ids or not self.expected:
-            return "No request, or no number of sampled positions, is known to hold the count to."
+        if not self.request_ids:
+            return "No request is named as having run under it. Give their ids."
+        if not self.expected:
+            return (
+                "The engine did not say how many positions it sampled, so its count cannot be "
+                "checked. Have it report usage or token ids."
+            )
         if self.counted == self.expected:
             return None
         seen = f"The engine counted {self.counted:,} of {self.expected:,} expected applications"
@@ -167,12 +191,26 @@ class MountReport(Record):
                 f"{seen}, so another client's request took the mount too. Send all traffic "
                 "through the gateway, or keep the engine to yourself."
             )
-        if self.counted:
-            return f"{seen}. If the reply ended before the last position, raise min_tokens."
+        # Each placement fails in its own way, and vLLM has only `first` and `all`.
+        needed = tokens_needed(self.positions, self.expected // len(self.request_ids))
+        if needed > 1:
+            return (
+                f"{seen}: the reply ended before position {needed - 1:,}. Raise min_tokens to "
+                f"{needed:,}, and see that no stop text or full context ends it sooner."
+            )
+        if self.counted or self.positions not in ("first", "all"):
+            return f"{seen}, so it passed over some positions. Check its log."
         return (
             f"{seen}. vLLM accepts a mount and ignores it under CUDA graphs; start it with "
             "--signal-inject-from, which makes it run eagerly."
         )
+
+
+def tokens_needed(positions: Placement | Sequence[int], writes: int) -> int:
+    """The shortest reply in which a mount makes all its writes."""
+    if isinstance(positions, str):
+        return writes if positions == "ordered" else 1
+    return max([0, *positions]) + 1
 
 
 _MOUNT_OPTIONS = ("layer", "mode", "positions", "alpha", "rows")

@@ -115,6 +115,7 @@ class Applications(Record):
 
 
 class MountPlan(Record):
+    source: str = Field(description="The id of the State to mount.")
     url: str = Field(description="The tensor as a sigcap file, relative to the store's server.")
     hash: str = Field(description="xxh3-128 of the bytes of that file's `residual`.")
     layer: int

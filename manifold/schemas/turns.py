@@ -1,10 +1,11 @@
 """Turns of a conversation, and their tokens."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
-from manifold.schemas.records import Record
+from manifold.schemas.records import Many, Record
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,23 @@ class TurnDraft:
     unknown_fields: frozenset[str] = frozenset()
 
 
+class SamplingSettings(Record):
+    """As the caller gave them. Null leaves one to the engine, which by default samples."""
+
+    temperature: FiniteFloat | None = None
+    top_p: FiniteFloat | None = None
+    seed: int | None = None
+    # A length makes pydantic encode the string, which refuses half of a surrogate pair.
+    stop: Many[Annotated[str, Field(min_length=0)]] | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    top_k: int | None = None
+    min_p: FiniteFloat | None = None
+    presence_penalty: FiniteFloat | None = None
+    frequency_penalty: FiniteFloat | None = None
+    repetition_penalty: FiniteFloat | None = None
+
+
 class Turn(Record):
     """One message of a conversation."""
 
@@ -36,6 +54,10 @@ class Turn(Record):
     time: str | None
     tokenizer: str | None
     token_count: int | None
+    sampling: SamplingSettings | None = Field(
+        default=None, description="On a reply that `generate` or the gateway recorded."
+    )
+    finish_reason: str | None = Field(default=None, description="Null if it was cut short, too.")
 
 
 class Tokens(Record):

@@ -7,6 +7,7 @@ import anyio
 from fastapi import FastAPI, Request
 from starlette.types import Receive, Scope, Send
 
+from manifold.api.gateway.chosen_ids import ChosenIds
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.relay import Relay
 from manifold.api.gateway.upstream import Upstream
@@ -20,6 +21,7 @@ from manifold.store import Store
 def create_gateway(store: Store, engine: VllmEngine, keys: Keys) -> FastAPI:
     upstream = Upstream(engine, keeps_clients_key=bool(keys))
     outbox = Outbox(store.path, engine.captures)
+    ids = ChosenIds(store._storage, outbox, engine.captures)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -33,7 +35,7 @@ def create_gateway(store: Store, engine: VllmEngine, keys: Keys) -> FastAPI:
         outbox.close()
 
     async def relay(scope: Scope, receive: Receive, send: Send) -> None:
-        await Relay(store, upstream, outbox, Request(scope, receive), send).run()
+        await Relay(store, upstream, outbox, ids, Request(scope, receive), send).run()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
 

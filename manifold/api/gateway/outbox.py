@@ -28,8 +28,10 @@ class Outbox:
         self._recorder: subprocess.Popen[bytes] | None = None
         self._promised: dict[str, str] = {}
         """The entry that last carried each name."""
+        self._chosen: dict[str, str] = {}
+        """And each completion id that a client chose, while that entry waits."""
 
-    def put(self, build: Callable[[], Recording]) -> None:
+    def put(self, build: Callable[[], Recording], chosen_id: str | None = None) -> None:
         try:
             recording = build()
             if not (recording.exchanges or recording.mounts):
@@ -39,7 +41,15 @@ class Outbox:
             _log.exception("An exchange could not be recorded. Its deposit can still be ingested.")
             return
         self._promised |= {names.name_key(e.name): entry for e in recording.exchanges if e.name}
+        if chosen_id:
+            waiting = set(self._spool.entries())
+            self._chosen = {key: each for key, each in self._chosen.items() if each in waiting}
+            self._chosen[chosen_id] = entry
         self.wake()
+
+    def carries(self, chosen_id: str) -> bool:
+        entry = self._chosen.get(chosen_id)
+        return entry is not None and entry in self._spool.entries()
 
     def is_promised(self, name: str) -> bool:
         """Whether a State that is on its way to the store is to have this name."""

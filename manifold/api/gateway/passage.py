@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,12 @@ from manifold.api.gateway.wishes import Wishes
 from manifold.codecs import chat
 from manifold.codecs.completions import Reply
 from manifold.engines.protocol import ModelCard
+from manifold.runs import pinning
+from manifold.schemas import limits
 from manifold.schemas.errors import ManifoldError
-from manifold.schemas.exchanges import Exchange, Message, Recording
+from manifold.schemas.exchanges import Exchange, Message, Recording, Spooled
 from manifold.schemas.mounts import MountReport
+from manifold.schemas.turns import SamplingSettings
 
 _log = logging.getLogger("manifold")
 _TOKEN_FIELDS = ("token_ids", "prompt_token_ids")
@@ -30,6 +34,13 @@ class Passage:
     tainted: bool = False
     hides_tokens: bool = False
     """The gateway asked for token ids, and the client did not."""
+    chosen_id: str | None = None
+    """The reply's id, if the client chose it."""
+    earlier_deposits: list[str] | None = None
+    """The files that had that id already."""
+    repeats_id: bool = False
+    is_unanswered: bool = False
+    """It went to the engine, and no reply has begun."""
     reply: Reply = field(default_factory=Reply)
     report: MountReport | None = None
     warnings: list[str] = field(default_factory=list)
@@ -40,6 +51,7 @@ class Passage:
         try:
             document = json.loads(content)
             self.reply.absorb(document)
+            self.is_unanswered = False
         except (ValueError, RecursionError) as error:
             _log.warning("Part of a reply is passed on unrecorded: %s", error)
             return content
@@ -61,22 +73,36 @@ class Passage:
         shape = {"prompts": len(self._raw_prompts()), "n": self._choices_per_prompt()}
         return {i: self.reply.request_id(i, **shape) for i in sorted(self.reply.choices)}
 
+    def is_whole(self) -> bool:
+        """Whether every choice that was asked for came to its end."""
+        ended = sum(bool(choice.finish_reason) for choice in self.reply.choices.values())
+        return ended >= len(self._raw_prompts()) * self._choices_per_prompt()
+
     def recording(self) -> Recording:
+        recording = self._recording()
+        return pinning.awaiting(recording) if self.repeats_id else recording
+
+    def _recording(self) -> Spooled:
         """A receipt is kept even alone, or its deposit would later pass for an unmounted one."""
         mounts = [self.report] if self.report else []
         as_model = self.card.model if self.card.is_unnamed_adapter else None
         try:
-            return Recording(exchanges=self._exchanges(), mounts=mounts, as_model=as_model)
+            return Spooled(
+                exchanges=self._exchanges(),
+                mounts=mounts,
+                as_model=as_model,
+                earlier_deposits=self.earlier_deposits,
+            )
         except (ManifoldError, ValidationError) as error:
             cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
             self.warnings.append(f"This exchange is not recorded. {cause}")
             _log.error("%s is not recorded. Its deposit can be ingested. %s", self.reply.id, cause)
-            return Recording(mounts=mounts)
+            return Spooled(mounts=mounts, earlier_deposits=self.earlier_deposits)
 
     def _exchanges(self) -> list[Exchange]:
         exchanges: list[Exchange] = []
         requests = self.requests()
-        prompts = self._prompts() if requests else []
+        prompts, sampling = self._prompts() if requests else [], self._sampling()
         for index, request_id in requests.items():
             choice = self.reply.choices[index]
             exchange = Exchange(
@@ -89,6 +115,9 @@ class Passage:
                 tokenizer=self.card.tokenizer,
                 prompt_token_ids=self.reply.prompt_token_ids or choice.prompt_token_ids,
                 token_ids=choice.token_ids,
+                sampling=sampling,
+                finish_reason=choice.finish_reason
+                and str(choice.finish_reason)[: limits.LABEL_LENGTH],
                 conversation=self.wishes.conversation,
                 parent=self.wishes.parent,
                 name=None if exchanges else self.name,
@@ -97,6 +126,20 @@ class Passage:
             )
             exchanges.append(exchange)
         return exchanges
+
+    def _sampling(self) -> SamplingSettings:
+        """A value that means nothing as that setting is left out, and costs no other."""
+        given = {name: self.request.get(name) for name in SamplingSettings.model_fields}
+        given["max_tokens"] = self.request.get("max_completion_tokens") or given["max_tokens"]
+        if isinstance(given["stop"], str):
+            given["stop"] = [given["stop"]]
+        kept = {}
+        for name, value in given.items():
+            with suppress(ValidationError):
+                if value is not None:
+                    SamplingSettings.model_validate({name: value})
+                    kept[name] = value
+        return SamplingSettings.model_validate(kept)
 
     def _choices_per_prompt(self) -> int:
         n = self.request.get("n")

@@ -19,6 +19,8 @@ def plan(store: Store, outbox: Outbox, passage: Passage) -> mounting.Prepared | 
         passage.name = wishes.name and free_name(store, wishes.name)
     except ManifoldError as error:
         passage.warnings.append(f"The new State gets no name. {error}")
+    if wishes.parent:
+        _check_parent(store, outbox, passage, wishes.parent)
     source: State | str | None = wishes.mount
     if wishes.mount:
         outbox.wait_for_earlier(lambda: _exists(store, str(wishes.mount)))
@@ -26,6 +28,23 @@ def plan(store: Store, outbox: Outbox, passage: Passage) -> mounting.Prepared | 
         outbox.wait_for_earlier()
         source = _recalled(store, passage)
     return mounting.prepare(store, passage.card, wishes.mount_of(source)) if source else None
+
+
+def _check_parent(store: Store, outbox: Outbox, passage: Passage, ref: str) -> None:
+    """A parent may come later, so one that nothing here promises is only warned of."""
+
+    def is_on_its_way() -> bool:
+        with store._storage.read():
+            return outbox.is_promised(ref) or bool(store._storage.turns.replies_naming([ref]))
+
+    try:
+        outbox.wait_for_earlier(lambda: is_on_its_way() or _exists(store, ref))
+        if not is_on_its_way() or _exists(store, ref):
+            mounting.require_same_model(store, passage.card, store.get(ref))
+    except ManifoldError as error:
+        passage.warnings.append(
+            f"The new State is `broken` until X-Manifold-Parent fits a State of its model. {error}"
+        )
 
 
 def _exists(store: Store, ref: str) -> bool:

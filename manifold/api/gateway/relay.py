@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
 from manifold.api.gateway import planning, wishes
+from manifold.api.gateway.chosen_ids import ChosenIds
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.passage import Passage
 from manifold.api.gateway.proof import Proof
@@ -32,11 +33,18 @@ _DONE = b"[DONE]"
 
 class Relay:
     def __init__(
-        self, store: Store, upstream: Upstream, outbox: Outbox, request: Request, send: Send
+        self,
+        store: Store,
+        upstream: Upstream,
+        outbox: Outbox,
+        ids: ChosenIds,
+        request: Request,
+        send: Send,
     ) -> None:
         self._store = store
         self._upstream = upstream
         self._outbox = outbox
+        self._ids = ids
         self._request = request
         self._send = send
         self._passage: Passage | None = None
@@ -84,13 +92,16 @@ class Relay:
         if seen.gives_tokens and "return_token_ids" not in document:
             passage.hides_tokens = True
             body = json.dumps(document | {"return_token_ids": True}).encode()
-        if asked.name or asked.wants_mount:
+        if asked.name or asked.parent or asked.wants_mount:
             prepared = await run_sync(planning.plan, self._store, self._outbox, passage)
             self._proof = Proof(self._upstream, prepared) if prepared else None
         if seen.foreign_mount and not self._proof:
             passage.tainted = True
             passage.warnings.append(foreign_mount_warning(seen.foreign_mount))
-        async with self._upstream.turn(self._request, alone=self._proof is not None):
+        async with (
+            self._ids.claim(passage, self._request.headers.get("x-request-id")),
+            self._upstream.turn(self._request, alone=self._proof is not None),
+        ):
             return await self._forward_and_record(passage, body)
 
     async def _forward_and_record(self, passage: Passage, body: bytes) -> bytes:
@@ -98,8 +109,10 @@ class Relay:
         try:
             if proof:
                 await run_sync(proof.mount)
+            passage.is_unanswered = True
             last_bytes = await self._forward(body)
-            failure = f"The engine answered {self._head[0]}."
+            passage.is_unanswered = False
+            failure = f"The engine answered {self._head[0]}, and did not finish."
         except ManifoldError as error:
             failure = str(error)
             raise
@@ -109,7 +122,7 @@ class Relay:
                     if proof:
                         await run_sync(proof.conclude, passage, failure)
                 finally:
-                    self._outbox.put(passage.recording)
+                    self._outbox.put(passage.recording, passage.chosen_id)
         if proof and self._head[0] == 200:
             await run_sync(proof.require_verified, passage)
         return last_bytes

@@ -6,6 +6,7 @@ cannot be reached, whoever next holds the lock finds the note and undoes the cha
 
 import json
 import logging
+import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,9 +20,11 @@ from manifold.engines.protocol import Count, Write
 from manifold.engines.vllm import lock
 from manifold.engines.vllm.routes import Routes
 from manifold.schemas import checks
+from manifold.schemas.documents import EngineReset
 from manifold.schemas.errors import Conflict, Incompatible, InvalidInput, ManifoldError
 
 _log = logging.getLogger("manifold")
+_SETTLING_SECONDS = 5
 _STALE_CACHE = (
     "The engine's prefix cache could not be reset, so mounted keys and values may reach other "
     "requests. Start the engine with --no-enable-prefix-caching."
@@ -97,9 +100,16 @@ class Custody:
         self._note.unlink(missing_ok=True)
         return warnings
 
-    def clear(self) -> list[str]:
+    def clear(self, status: dict[str, Any]) -> EngineReset:
         self._owe(unmount=True)
-        return self.undo()
+        restored = self._owed().get("control") or {}
+        warnings = self.undo()
+        return EngineReset(
+            unmounted=foreign_source(status | {"exhausted": False}),
+            restored=restored,
+            emptied_cache=_STALE_CACHE not in warnings,
+            warnings=warnings,
+        )
 
     def undo_or_warn(self) -> list[str]:
         try:
@@ -135,6 +145,16 @@ class Mounted:
         self._routes = routes
         self._asked = asked
         self.warnings = warnings
+
+    def settle(self) -> None:
+        """Give an abandoned request time to stop, since a counter may rise only as one ends."""
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        with suppress(ManifoldError):  # Reading the count will say so.
+            while time.monotonic() < deadline and (
+                self._routes.injection_status().get("seeded_requests")
+                or self._routes.capture_status().get("open_deposits")
+            ):
+                time.sleep(0.02)
 
     def count(self) -> Count:
         """Read before unmounting, which clears the counter."""

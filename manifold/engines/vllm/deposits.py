@@ -19,30 +19,50 @@ class Deposit(NamedTuple):
     data: bytes
     sampled: int | None
     """How many sampling rows the engine saw, which includes rejected speculative drafts."""
+    request_id: str
 
 
-def find(folder: Path, requests: Collection[str]) -> dict[str, list[Deposit]]:
-    """The deposits that have arrived, for each request that has any."""
-    try:
-        files = [name for name in os.listdir(folder) if name.endswith(".safetensors")]  # noqa: PTH208
-    except OSError:
-        return {}
+def find(
+    folder: Path, requests: Collection[str], earlier: Collection[str] = ()
+) -> dict[str, list[Deposit]]:
+    """For each request that has any, its deposits, leaving out the files in `earlier`."""
+    files = set(_files(folder)).difference(earlier)
     found: dict[str, list[Deposit]] = {}
     for request in requests:
-        mark = re.sub(r"[^A-Za-z0-9._-]", "_", request)[:_ID_IN_A_NAME]
+        mark = _mark(request)
         for name in files:
             if mark in name and (deposit := _if_of(folder / name, request)):
                 found.setdefault(request, []).append(deposit)
     return found
 
 
-def wait_for(folder: Path, requests: Collection[str], patience: float) -> dict[str, list[Deposit]]:
+def named_after(folder: Path, request: str) -> list[str]:
+    """The files that may be of this request, going by their names alone."""
+    mark = _mark(request)
+    endings = ("-", ".") if len(mark) < _ID_IN_A_NAME else ("",)
+    return sorted(name for name in _files(folder) if any(mark + end in name for end in endings))
+
+
+def wait_for(
+    folder: Path, requests: Collection[str], patience: float, earlier: Collection[str] = ()
+) -> dict[str, list[Deposit]]:
     deadline, pause = time.monotonic() + patience, 0.005
-    found = find(folder, requests)
+    found = find(folder, requests, earlier)
     while (missing := set(requests) - found.keys()) and time.monotonic() < deadline:
         time.sleep(pause := min(2 * pause, 0.15))
-        found |= find(folder, missing)
+        found |= find(folder, missing, earlier)
     return found
+
+
+def _files(folder: Path) -> list[str]:
+    try:
+        return [name for name in os.listdir(folder) if name.endswith(".safetensors")]  # noqa: PTH208
+    except OSError:
+        return []
+
+
+def _mark(request: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]", "_", request)[:_ID_IN_A_NAME]
 
 
 def _if_of(path: Path, request: str) -> Deposit | None:
@@ -51,7 +71,7 @@ def _if_of(path: Path, request: str) -> Deposit | None:
         metadata = safetensors.read_header(data).get("__metadata__") or {}
     except (OSError, InvalidInput):
         return None
-    if request not in names.spellings(str(metadata.get("request_id"))):
+    if request not in names.spellings(full_id := str(metadata.get("request_id"))):
         return None
     sampled = str(metadata.get("num_captured_positions", metadata.get("num_tokens")))
-    return Deposit(path.name, data, int(sampled) if sampled.isdecimal() else None)
+    return Deposit(path.name, data, int(sampled) if sampled.isdecimal() else None, full_id)

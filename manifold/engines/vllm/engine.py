@@ -12,6 +12,7 @@ from manifold.engines.vllm.custody import UNKNOWN_MOUNT, Custody, require_no_mou
 from manifold.engines.vllm.lock import Ticket
 from manifold.engines.vllm.routes import Routes, Served
 from manifold.schemas import checks, names
+from manifold.schemas.documents import EngineReset
 from manifold.schemas.errors import Incompatible, ManifoldError, NotFound, Unavailable
 
 
@@ -68,15 +69,15 @@ class VllmEngine:
     def describe(self) -> ModelCard:
         return self._card(self._served(self._model))
 
-    def reset(self) -> list[str]:
-        """Unmount whatever is mounted, by anyone, and empty the prefix cache. Returns warnings."""
+    def reset(self) -> EngineReset:
+        """Unmount whatever is mounted, by anyone, empty the prefix cache, and say what was done."""
         with self._ticket(alone=True):
-            if not self._routes.injection_status():
+            if not (status := self._routes.injection_status()):
                 raise Incompatible(
                     f"{self.url} has no /signals routes, so it cannot be reset. Check the address, "
                     "and start the patched vLLM with VLLM_SERVER_DEV_MODE=1."
                 )
-            return self._custody.clear()
+            return self._custody.clear(status)
 
     def run(self, job: Job) -> list[Completion]:
         abilities.require_able(job)
@@ -169,7 +170,7 @@ class VllmEngine:
         found = deposits.wait_for(self.captures, awaited, self._deposit_timeout)
         for request, done in awaited.items():
             if request in found:
-                done.deposit_name, done.deposit, sampled = found[request][0]
+                done.deposit_name, done.deposit, sampled, _ = found[request][0]
                 done.sampled = sampled or done.sampled
             else:
                 done.deposit = None

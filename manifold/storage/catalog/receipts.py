@@ -1,10 +1,13 @@
-"""Receipts. Each is written once, and outlives its source and its children."""
+"""Receipts. Each keeps its verdict, and outlives its source and its children."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from manifold.schemas import names
 from manifold.schemas.mounts import Receipt
 from manifold.storage.catalog.database import EACH, Database, each
+
+_ALL = -1  # As a LIMIT.
 
 
 class MountedRequest(NamedTuple):
@@ -30,6 +33,14 @@ class Receipts:
             [(request, key) for request in receipt.request_ids],
         )
 
+    def rename_request(self, old: str, new: str) -> None:
+        for receipt in self.about(None, [old], _ALL):
+            requests = [new if request == old else request for request in receipt.request_ids]
+            document = receipt.model_copy(update={"request_ids": requests}).model_dump_json()
+            self._db.run("UPDATE receipts SET document = ? WHERE id = ?", document, receipt.id)
+        sql = "UPDATE OR REPLACE receipt_requests SET request = ? WHERE request = ?"
+        self._db.run(sql, new, old)
+
     def by_id(self, receipt_id: str) -> Receipt | None:
         return next(iter(self._newest("id = ?", 1, receipt_id)), None)
 
@@ -43,6 +54,10 @@ class Receipts:
         """Those that mounted this State, or that one of these requests ran under."""
         under = f"key IN (SELECT receipt FROM receipt_requests WHERE request IN {EACH})"
         return self._newest(f"source = ? OR {under}", limit, source, each(requests))
+
+    def under(self, request_id: str | None) -> list[Receipt]:
+        """Those that a State's request ran under."""
+        return self.about(None, names.spellings(request_id), _ALL) if request_id else []
 
     def mounts_on(self, requests: Iterable[str]) -> list[MountedRequest]:
         rows = self._db.all(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from manifold.schemas import names
-from manifold.schemas.turns import Turn, TurnDraft
+from manifold.schemas.turns import SamplingSettings, Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
 
 _BOUND = (
@@ -27,6 +27,8 @@ class TurnRow(NamedTuple):
     tokens: bytes | None
     reply: int | None
     previous: int | None
+    sampling: str | None
+    finish: str | None
 
     def record(self) -> Turn:
         return Turn(
@@ -38,6 +40,8 @@ class TurnRow(NamedTuple):
             time=self.time,
             tokenizer=self.tokenizer,
             token_count=None if self.tokens is None else len(self.tokens) // 3,
+            sampling=SamplingSettings.model_validate_json(self.sampling) if self.sampling else None,
+            finish_reason=self.finish,
         )
 
 
@@ -55,6 +59,7 @@ class Branch(NamedTuple):
     ref: str
     request: str | None
     state: str | None
+    is_named: bool
 
 
 class Turns:
@@ -134,12 +139,26 @@ class Turns:
             self._db.run(f"UPDATE {table} SET turn = ? WHERE turn = ?", new, old)
 
     def delete(self, turns: Sequence[int]) -> None:
-        for table in ("turn_requests", "branches", "bindings", "exchanges", "histories", "erased_turns"):
+        for table in (
+            "turn_requests",
+            "branches",
+            "bindings",
+            "exchanges",
+            "histories",
+            "erased_turns",
+        ):
             self._db.run(f"DELETE FROM {table} WHERE turn IN {EACH}", each(turns))
         self._db.run(f"DELETE FROM turns WHERE key IN {EACH}", each(turns))
 
     def set_order(self, key: int, reply: int | None, previous: int | None) -> None:
         self._db.run("UPDATE turns SET reply = ?, previous = ? WHERE key = ?", reply, previous, key)
+
+    def set_sampling(self, key: int, sampling: SamplingSettings | None, finish: str | None) -> None:
+        given = sampling and sampling.model_dump_json(exclude_none=True)
+        self._db.run("UPDATE turns SET sampling = ?, finish = ? WHERE key = ?", given, finish, key)
+
+    def mark_branch_named(self, turn: int) -> None:
+        self._db.run("UPDATE branches SET named = 1 WHERE turn = ?", turn)
 
     def requests(self, turn: int) -> list[str]:
         sql = "SELECT request FROM turn_requests WHERE turn = ? ORDER BY pass"
@@ -181,7 +200,7 @@ class Turns:
     def branches(self, reply: int) -> list[Branch]:
         """The `parent` refs on a reply and on the prompts that lead to it."""
         rows = self._db.all(
-            "SELECT t.parent, b.request, b.state FROM turns t "
+            "SELECT t.parent, b.request, b.state, b.named FROM turns t "
             "CROSS JOIN branches b ON b.turn = t.key WHERE t.reply = ?",
             reply,
         )
