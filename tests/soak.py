@@ -56,7 +56,8 @@ class Client:
         rows = self._rows(KEPT)
         for state_id, row in zip(self.remote.add_many(rows, **SPACE), rows, strict=True):
             self.held[state_id] = Held(row[None])
-        steps = [self.converse]
+        self._try(self.converse)
+        steps = [*writes, *reads]  # However short the run, every step is taken.
         while steps or time.monotonic() < until:
             steps = steps or list(self.random.permutation([*writes, *reads, *reads]))
             self._try(steps.pop())

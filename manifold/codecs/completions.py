@@ -2,9 +2,25 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from manifold.codecs import chat
+from manifold.schemas import checks
+
+T = TypeVar("T")
+
+
+def _field(part: dict[str, Any], key: str, kind: type[T]) -> T | None:
+    """Checked as it is gathered, so that whatever has been gathered can be used."""
+    value = part.get(key)
+    if value is not None and type(value) is not kind:
+        raise TypeError(f"its {key} is {checks.quoted(value)}")
+    return value
+
+
+def _index(part: dict[str, Any], default: int) -> int:
+    index = _field(part, "index", int)
+    return default if index is None else index
 
 
 @dataclass(slots=True)
@@ -28,14 +44,15 @@ class Choice:
     def absorb(self, choice: dict[str, Any]) -> None:
         message = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
         self.pieces.append(chat.text_of({"content": message.get("content")}))
-        self.thoughts.append(message.get("reasoning") or message.get("reasoning_content") or "")
+        thought = _field(message, "reasoning", str) or _field(message, "reasoning_content", str)
+        self.thoughts.append(thought or "")
         for number, part in enumerate(message.get("tool_calls") or []):
-            self._absorb_call(part.get("index", number), part)
-        if choice.get("token_ids") is not None:
+            self._absorb_call(_index(part, number), part)
+        if (token_ids := _field(choice, "token_ids", list)) is not None:
             self.token_ids = self.token_ids or []
-            self.token_ids += choice["token_ids"]
-        self.prompt_token_ids = choice.get("prompt_token_ids") or self.prompt_token_ids
-        self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            self.token_ids += token_ids
+        self.prompt_token_ids = _field(choice, "prompt_token_ids", list) or self.prompt_token_ids
+        self.finish_reason = _field(choice, "finish_reason", str) or self.finish_reason
 
     def _absorb_call(self, index: int, part: dict[str, Any]) -> None:
         call = self.calls.setdefault(index, {"function": {"name": "", "arguments": ""}})
@@ -54,12 +71,14 @@ class Reply:
     def absorb(self, document: Any) -> None:
         """Raises ValueError if the document has some other shape."""
         try:
-            self.id = self.id or document.get("id")
-            self.prompt_token_ids = document.get("prompt_token_ids") or self.prompt_token_ids
+            self.id = self.id or chat.storable(_field(document, "id", str) or "") or None
+            self.prompt_token_ids = (
+                _field(document, "prompt_token_ids", list) or self.prompt_token_ids
+            )
             if usage := document.get("usage"):
-                self.completion_tokens = usage.get("completion_tokens")
+                self.completion_tokens = _field(usage, "completion_tokens", int)
             for number, choice in enumerate(document.get("choices") or []):
-                self.choices[choice.get("index", number)].absorb(choice)
+                self.choices[_index(choice, number)].absorb(choice)
         except (AttributeError, TypeError) as error:
             raise ValueError(f"it is not an OpenAI-style reply: {error}") from None
 

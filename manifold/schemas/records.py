@@ -23,8 +23,9 @@ class Record(BaseModel):
 def validated(kind: type[M], /, **fields: object) -> M:
     """Build a record from a caller's arguments, with a refusal in Manifold's own terms."""
     for name, value in fields.items():
-        if isinstance(value, str):
-            checks.text(value, name, limits.TEXT_LENGTH)
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, str):
+                checks.text(each, name, limits.TEXT_LENGTH)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
