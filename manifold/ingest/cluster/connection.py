@@ -5,6 +5,7 @@ import re
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -19,13 +20,11 @@ _NOTHING_STORED = "Nothing was stored."
 class Cluster:
     def __init__(self, ray: Any) -> None:
         self._ray = ray
-        self._started: list[Any] = []
+        self._remote = cache(ray.remote)  # Ray sends a function out again each time it is wrapped.
 
     def start(self, task: Callable[..., object], *arguments: object, **options: object) -> Any:
         """A reference to each result. Ray runs a task again if its worker or its result is lost."""
-        results = self._ray.remote(task).options(**options).remote(*arguments)
-        self._started.append(results[0] if isinstance(results, list) else results)
-        return results
+        return self._remote(task).options(**options).remote(*arguments)
 
     def on_each_node(self, task: Callable[..., object], *arguments: object) -> dict[str, Any]:
         """Each result, by a description of its node."""
@@ -55,10 +54,6 @@ class Cluster:
                     "workers have this same Manifold and enough memory, then try again."
                 ) from error
 
-    def cancel(self) -> None:
-        for reference in self._started:
-            self._ray.cancel(reference)
-
     def _working_nodes(self) -> list[dict[str, Any]]:
         nodes = [n for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
         if not nodes:
@@ -82,12 +77,8 @@ def connected(address: str) -> Iterator[Cluster]:
                 f"The Ray cluster at {address} cannot be joined ({error}). Check `ray status`, and "
                 "run the ingest on one of the cluster's nodes."
             ) from error
-    cluster = Cluster(ray)
     try:
-        yield cluster
-    except BaseException:
-        cluster.cancel()
-        raise
+        yield Cluster(ray)
     finally:
         if is_ours:
             ray.shutdown()

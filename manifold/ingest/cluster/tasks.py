@@ -99,6 +99,10 @@ def _store_problem(job: Job) -> str | None:
 
 
 def _require_store(job: Job) -> None:
-    """A node may have joined since the driver checked them."""
+    """A node may have joined since the driver checked them.
+
+    This also ends the tasks of an ingest that has failed, since its mark is gone. `ray.cancel`
+    would too, but it can abort the driver when it meets a task that is just finishing.
+    """
     if problem := _store_problem(job):
         raise Unavailable(f"A Ray worker {problem}")
