@@ -15,7 +15,7 @@ OPTIONS = os.environ.get("SCHEMATHESIS", "--seed 1 --max-examples 10").split()
 def schemathesis(url, folder, known, *options):
     """`known` lists real values for parameters, without which most requests would end in a 404."""
     lines = []
-    for number, (name, values) in enumerate(known.items()):
+    for number, values in enumerate(known.values()):
         lines += [f"[dictionaries.known{number}]", f"values = {list(values)!r}"]
     lines.append("[parameters]")
     for number, name in enumerate(known):

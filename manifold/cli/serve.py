@@ -52,6 +52,9 @@ def run(
     push: str | None = None,
     endpoint_url: str | None = None,
 ) -> None:
+    from manifold.api.allocator import share_arenas
+
+    share_arenas()  # First, since importing the store starts threads.
     from manifold.api.server import create_app
 
     with (
