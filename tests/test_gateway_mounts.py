@@ -187,8 +187,9 @@ def test_an_id_is_used_again_only_once_its_late_deposit_has_come(gateway, engine
         send(name)
         until(lambda name=name: any(h.turn.text == name for h in gateway.store.search_text(name)))
         heard = len(engine.heard)
-        with pytest.raises(openai.ConflictError, match="Send a new X-Request-Id"):
+        with pytest.raises(openai.ConflictError, match="Send a new X-Request-Id") as caught:
             send(fresh())
+        assert "x-manifold-receipt" not in caught.value.response.headers
         assert len(engine.heard) == heard
         full_id = f"chatcmpl-{chosen}-0000000{number}"
         write_deposit(engine.captures, name, file_name=f"{full_id}.safetensors", request_id=full_id)
@@ -235,8 +236,12 @@ def test_a_mount_on_an_engine_that_died_is_cleared_when_it_is_back(gateway, engi
         list(response.parse())
     assert engine.mount
     assert not gateway.receipt(response).verified
-    with pytest.raises(openai.InternalServerError):
-        gateway.send(fresh())
+    receipts = gateway.store.receipts()
+    for wishes in ({}, {"mount": "crane"}):
+        with pytest.raises(openai.InternalServerError):
+            gateway.send(fresh(), **wishes)
+    gateway.settle()
+    assert gateway.store.receipts() == receipts
     engine.is_down = False
     until(lambda: engine.mount is None)
     assert gateway.ask(fresh()).ancestry == "root"

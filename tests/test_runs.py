@@ -154,9 +154,13 @@ def test_what_is_refused_never_reaches_the_engine(store, engine, monkeypatch):
 
 def test_sampling_settings_are_on_the_reply(store, engine):
     given = {"temperature": 0.8, "top_p": 0.9, "seed": 7, "stop": ["é\n"], **SHORT}
-    prompt, reply = store.turns(store.generate(engine, "Go", **given).conversation)
+    run = store.generate(engine, "Go", **given)
+    prompt, reply = store.turns(run.conversation)
     assert reply.sampling.model_dump(exclude_none=True) == given
     assert (reply.finish_reason, prompt.sampling) == ("length", None)
+    store.erase(run.states[0])
+    erased = store.turns(run.conversation)[-1].sampling
+    assert (erased.stop, erased.seed) == (None, 7)
 
 
 @pytest.mark.parametrize("conversation", [None, "talk"])

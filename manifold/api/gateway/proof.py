@@ -19,12 +19,15 @@ class Proof:
         self._prepared = prepared
         self._mounted: Mounted | None = None
         self._receipt = uuid.uuid4().hex
+        self.was_tried = False
+        """A request that is refused before that leaves no receipt."""
 
     def headers(self) -> list[tuple[str, object]]:
         source = self._prepared.source.id
         return [("x-manifold-mounted", source), ("x-manifold-receipt", self._receipt)]
 
     def mount(self) -> None:
+        self.was_tried = True
         self._mounted = self._custody.mount(self._prepared.write, self._prepared.card.model)
 
     def conclude(self, passage: Passage, failure: str) -> None:

@@ -164,7 +164,7 @@ class Relay:
     async def _start(self, length: int | None) -> None:
         status, headers = self._head
         told: list[tuple[str, object]] = [] if length is None else [("content-length", length)]
-        if self._proof:
+        if self._proof and self._proof.was_tried:
             told += self._proof.headers()
         if self._passage:
             told += [("x-manifold-warning", warning) for warning in self._passage.warnings]

@@ -20,6 +20,8 @@ class Erasures:
             "INSERT OR IGNORE INTO erased_turns SELECT value FROM json_each(?)", each(turns)
         )
         self._set_text(turns, "")
+        without_stop = "json_remove(sampling, '$.stop')"  # Which is the user's text too.
+        self._db.run(f"UPDATE turns SET sampling = {without_stop} WHERE key IN {EACH}", each(turns))
         # Until its segments are merged, FTS5 keeps a deleted row's terms.
         self._db.run("INSERT INTO turn_terms (turn_terms) VALUES ('rebuild')")
 
