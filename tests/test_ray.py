@@ -183,7 +183,7 @@ def test_killed_workers_change_nothing(local, twin, address, captures, tmp_path,
 
 def test_a_task_that_keeps_failing_stores_nothing(local, address, captures, monkeypatch):
     monkeypatch.setattr(tasks, "write", lambda *_: 1 / 0)
-    with pytest.raises(manifold.Unavailable, match="division by zero.*Nothing was stored"):
+    with pytest.raises(manifold.Unavailable, match=r"division by zero.*Nothing was stored"):
         local.ingest(captures, ray=address)
     assert (len(local), local.models()) == (0, [])
 
@@ -268,6 +268,15 @@ with storage.write_through(lambda to, placed: fragments.write(to, [(placed[0][0]
     synced = " ".join(re.findall(r"sync\(\d+<(.*?)>", log.read_text()))
     order = r"/tensors/../incoming-.*\.lance/data/.*\.lance/data .*\.manifest.*catalog\.sqlite-wal"
     assert re.search(order, synced)
+
+
+def test_the_command_joins_the_cluster_and_leaves_it(cli, cluster, inbox):
+    import ray
+
+    ray.shutdown()
+    write_deposit(inbox, "a")
+    assert "Added 1 State" in cli("ingest", inbox, "--ray", cluster.address)
+    assert not ray.is_initialized()
 
 
 def test_a_cluster_that_cannot_be_used(local, url, cli, cluster, inbox, monkeypatch):
