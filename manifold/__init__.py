@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from manifold.engines.vllm.engine import VllmEngine
     from manifold.propositions.extractor import extract_propositions
     from manifold.schemas.exchanges import Run
+    from manifold.schemas.exports import Exported
     from manifold.schemas.ingest import IngestReport
     from manifold.schemas.lineage import Edge, Walk
     from manifold.schemas.mounts import Mount, Receipt
@@ -52,6 +53,7 @@ __all__ = [
     "Damaged",
     "Derived",
     "Edge",
+    "Exported",
     "Forbidden",
     "Hit",
     "Hits",
@@ -94,6 +96,7 @@ _HOMES = {
     "engines.vllm.engine": ("VllmEngine",),
     "propositions.extractor": ("extract_propositions",),
     "schemas.exchanges": ("Run",),
+    "schemas.exports": ("Exported",),
     "schemas.ingest": ("IngestReport",),
     "schemas.lineage": ("Edge", "Walk"),
     "schemas.mounts": ("Mount", "Receipt"),

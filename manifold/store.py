@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from manifold.backup.status import status
 from manifold.derive.calls import Derive
+from manifold.export import local
+from manifold.export.calls import ExportCalls
 from manifold.ingest import batch, edits, sources, transcripts
 from manifold.ingest.inputs import Inputs, Progress
 from manifold.ingest.sources import Paths, Source
@@ -50,7 +52,7 @@ def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
     return Store(Storage(Path(path).expanduser().resolve(), create=create))
 
 
-class Store(EngineCalls):
+class Store(EngineCalls, ExportCalls):
     """A folder of States. Any number of threads and processes may use one at once.
 
     A call that returns has put its change on disk. Get one with `manifold.open`.
@@ -167,6 +169,12 @@ class Store(EngineCalls):
     def select(self, selection: Refs) -> list[State]:
         """The States that refs and patterns such as `conversation/happy*@12` mean, each once."""
         return selections.select(self._storage, ref_list(selection))
+
+    def _tensors(self, states: Sequence[State]) -> list[tensors.Array]:
+        return local.tensors(self._storage, states)
+
+    def _sigcap(self, state: State) -> bytes:
+        return local.deposit(self._storage, state)
 
     def _derive(self, derivation: Derivation) -> Derived:
         from manifold.derive import making

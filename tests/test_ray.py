@@ -125,6 +125,17 @@ def test_it_gives_the_store_and_the_report_of_a_local_ingest(local, twin, addres
     assert local.add([1.0] * 8, "org/z", 3).tensor.tolist() == [[1.0] * 8]
 
 
+def test_exported_states_bring_their_names_and_parents(local, twin, address, inbox, tmp_path):
+    with manifold.open(tmp_path / "home") as home:
+        state = home.lineage.declare_root(home.add([1.0] * 8, "org/m", 3))
+        for number in range(6):
+            state = home.add([1.0] * 8, "org/m", 3, name=f"Child {number}", parents=state)
+        home.export("model/*", inbox)
+    assert len(assert_alike(local, twin, address, inbox).named) == 6
+    walk = local.lineage.ancestors("Child 5")
+    assert (len(walk.states), walk.complete) == (6, True)
+
+
 def test_a_file_that_names_no_model_is_known_under_another_word(
     local, twin, address, inbox, monkeypatch
 ):

@@ -9,6 +9,7 @@ from manifold.api.remote_lineage import RemoteLineage
 from manifold.api.transport import Transport, state_path
 from manifold.codecs import safetensors
 from manifold.derive.calls import Derive
+from manifold.export.calls import ExportCalls
 from manifold.ingest import sources, uploads
 from manifold.ingest.inputs import Inputs, Progress
 from manifold.ingest.sources import Paths, Source
@@ -45,7 +46,7 @@ def connect(
     return RemoteStore(Transport(url, api_key, timeout))
 
 
-class RemoteStore(EngineCalls):
+class RemoteStore(EngineCalls, ExportCalls):
     """The calls, results and errors of `Store`, which documents them. `ingest` uploads."""
 
     def __init__(self, transport: Transport) -> None:
@@ -156,6 +157,12 @@ class RemoteStore(EngineCalls):
     def select(self, selection: Refs) -> list[State]:
         body = validated(bodies.Selection, selection=ref_list(selection))
         return self._call(documents.StateList, "POST", "/v1/select", send=body).states
+
+    def _tensors(self, states: Sequence[State]) -> list[tensors.Array]:
+        return self._transport.tensors(states)
+
+    def _sigcap(self, state: State) -> bytes:
+        return self._transport.deposit(state)[0]
 
     def _derive(self, derivation: Derivation) -> Derived:
         return self._call(Derived, "POST", "/v1/derive", send=derivation)

@@ -5,10 +5,10 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from manifold.api.replies import refusal
-from manifold.api.routes import recall, search
+from manifold.api.routes import derive, recall, search
 from manifold.schemas.errors import Forbidden
 
-_READING_POSTS = search.READING_POSTS | recall.READING_POSTS
+_READING_POSTS = search.READING_POSTS | recall.READING_POSTS | derive.READING_POSTS
 
 
 def refuse_writes(app: FastAPI) -> None:

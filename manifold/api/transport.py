@@ -1,17 +1,18 @@
 """The client's side of a request. A refusal is raised as the error that the server raised."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode, urlsplit
 
 import urllib3
 from pydantic import BaseModel, ValidationError
 
-from manifold.codecs import sigcap
+from manifold.codecs import safetensors, sigcap
 from manifold.schemas import checks, identity, limits
 from manifold.schemas.documents import Failure
 from manifold.schemas.errors import Damaged, TooLarge, Unavailable, error_class
 from manifold.schemas.states import Payload, Ref, State, ref_text
+from manifold.schemas.tensors import Array
 
 Document = TypeVar("Document", bound=BaseModel)
 
@@ -87,9 +88,23 @@ class Transport:
             raise Unavailable(problem.message)
         raise error_class(problem.code)(problem.message, problem.candidates)
 
+    def tensors(self, states: Sequence[State]) -> list[Array]:
+        query = {"id": [state.id for state in states]}
+        found, _ = safetensors.decode(self._request("GET", "/v1/tensors", query))
+        return [_unaltered(state, found.get(state.id)) for state in states]
+
+    def deposit(self, state: State) -> tuple[bytes, Payload]:
+        """The State's sigcap file, and what it holds."""
+        data = self._request("GET", state_path(state, "/tensor"))
+        draft = sigcap.drafts(sigcap.decode(data), model=state.model, layer=None, source=None)[0]
+        _unaltered(state, draft.payload.tensor)
+        return data, draft.payload
+
     def _load(self, state: State) -> Payload:
-        deposit = sigcap.decode(self._request("GET", state_path(state, "/tensor")))
-        payload = sigcap.drafts(deposit, model=state.model, layer=None, source=None)[0].payload
-        if identity.content_hash(payload.tensor.tobytes()) != state.hash:
-            raise Damaged(f"The tensor of {state} was altered on the way. Fetch it again.")
-        return payload
+        return self.deposit(state)[1]
+
+
+def _unaltered(state: State, tensor: Array | None) -> Array:
+    if tensor is None or identity.content_hash(tensor.tobytes()) != state.hash:
+        raise Damaged(f"The tensor of {state} was altered on the way. Fetch it again.")
+    return tensor

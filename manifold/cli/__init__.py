@@ -17,6 +17,7 @@ from manifold.cli import (
     derive,
     engine,
     eval,
+    export,
     gateway,
     ingest,
     lineage,
@@ -39,7 +40,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for part in (demo, ingest, states, search, recall, lineage, runs, eval, verify, backup, serve, gateway):
+for part in (
+    demo,
+    ingest,
+    export,
+    states,
+    search,
+    recall,
+    lineage,
+    runs,
+    eval,
+    verify,
+    backup,
+    serve,
+    gateway,
+):
     app.add_typer(part.app)
 app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")

@@ -2,7 +2,8 @@
 
 `residual` holds the rows and `residual.index` their (token, layer). Layers are numbered as
 Manifold numbers them, except that -1 means unknown here. Files that Manifold writes carry the
-rest of the id's inputs in `manifold.*` metadata, so that they ingest as the same State.
+rest of the id's inputs in `manifold.*` metadata, so that they ingest as the same State, and
+its name, root status and parents.
 """
 
 import json
@@ -13,10 +14,12 @@ from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import from_json
 
 from manifold.codecs import safetensors
 from manifold.schemas import checks, identity, limits, tensors
 from manifold.schemas.errors import InvalidInput
+from manifold.schemas.exports import Heritage
 from manifold.schemas.states import Draft, Payload, State
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Policy, Site
@@ -31,6 +34,7 @@ _POLICIES: dict[str, Policy] = {
     "all": "all",
     "built": "derived",
 }
+_AS_JSON = {"parents", "gaps"}
 _FILE_NAME = re.compile(r"(?:\d{8}T\d{6}\.\d{3}-)?(.+)\.safetensors")
 
 
@@ -206,14 +210,33 @@ def _layer(recorded: int, given: int | None, metadata: dict[str, str]) -> int:
     return recorded
 
 
-def encode(state: State, payload: Payload) -> bytes:
+def heritage(deposit: Deposit) -> Heritage | None:
+    """What the store that wrote the file recorded of its State."""
+    stated = {name: deposit.metadata.get(f"manifold.{name}") for name in Heritage.model_fields}
+    fields: dict[str, object] = {name: text for name, text in stated.items() if text}
+    if fields.keys() <= {"id"}:
+        return None
+    try:
+        for name in fields.keys() & _AS_JSON:
+            fields[name] = from_json(deposit.metadata[f"manifold.{name}"])
+        return Heritage.model_validate(fields)
+    except ValueError:
+        raise InvalidInput(
+            "The name or lineage in its manifold.* metadata is broken. Export the State again."
+        ) from None
+
+
+def encode(state: State, payload: Payload, carried: Heritage | None = None) -> bytes:
     """One State as a deposit that the engine accepts as a `source`."""
     metadata = {
-        "format": FORMAT,
         "tier": "residual_raw",
         "token_reduce": state.policy if state.policy in _POLICIES else "built",
         "created_at": f"{state.created_at.timestamp():.6f}",
-        **payload.metadata,
+        **{key: text for key, text in payload.metadata.items() if not key.startswith("manifold.")},
+        "format": FORMAT,
+        "request_id": state.request_id or "",
+        "session": state.session or "",
+        "truncated": str(state.truncated).lower(),
         "model": payload.source_model,
         "manifold.metadata": json.dumps(payload.metadata),
         "manifold.positions": "counted" if payload.positions is None else "recorded",
@@ -223,6 +246,9 @@ def encode(state: State, payload: Payload) -> bytes:
         "manifold.site": state.site,
         "manifold.layer": str(state.layer),
     }
+    for name, value in carried or ():
+        if value:
+            metadata[f"manifold.{name}"] = json.dumps(value) if name in _AS_JSON else value
     positions = np.arange(state.rows) if payload.positions is None else payload.positions
     index = np.column_stack([positions, np.full(state.rows, state.layer)]).astype(np.float32)
     content = {

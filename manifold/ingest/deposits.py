@@ -1,12 +1,13 @@
 """Ingesting sigcap deposits, many to a commit."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from manifold.codecs import sigcap
-from manifold.ingest import arrivals
+from manifold.ingest import arrivals, heritage
 from manifold.ingest.sources import Skip, Source, note
 from manifold.schemas import names
 from manifold.schemas.errors import Conflict, Incompatible, InvalidInput
+from manifold.schemas.exports import Heritage
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.states import Draft
 from manifold.storage import Storage
@@ -19,6 +20,7 @@ class Decoded:
     size: int
     drafts: list[Draft]
     names_its_model: bool
+    carried: Heritage | None = field(default=None, kw_only=True)
 
     def under(self, word: str) -> list[Draft]:
         return [under(draft, word) for draft in self.drafts]
@@ -40,7 +42,8 @@ def decode(source: Source, options: IngestOptions) -> Decoded:
         raise InvalidInput("It does not say which model it is from. Give --model.")
     name = source.file_name or None  # An engine in this process writes no file.
     drafts = sigcap.drafts(deposit, model=model, layer=options.layer, source=name)
-    return Decoded(source.path, len(source.data), drafts, deposit.model is not None)
+    carried = sigcap.heritage(deposit)
+    return Decoded(source.path, len(source.data), drafts, bool(deposit.model), carried=carried)
 
 
 def store(
@@ -54,6 +57,7 @@ def store(
     removed = set() if options.restore else {t.id for t in storage.states.tombstones(ids)}
     models = _Admission(storage, options)
     admitted: list[tuple[ModelRow, Draft]] = []
+    heirs: list[heritage.Heir] = []
     for file in batch:
         fresh = [d for d in file.drafts if d.id not in present and d.id not in removed]
         try:
@@ -62,6 +66,8 @@ def store(
                 model = models.admit(fresh)
                 admitted += [(model, draft) for draft in fresh]
                 present.update(draft.id for draft in fresh)
+            if file.carried:
+                heirs.append(heritage.Heir(file.path, file.drafts[0].id, file.carried))
             if removed and any(draft.id in removed for draft in file.drafts):
                 raise Skip("removed", "A State from it was removed. --restore brings it back.")
             if not fresh:
@@ -69,6 +75,7 @@ def store(
         except (Skip, Conflict, Incompatible, InvalidInput) as problem:
             note(report, file.path, problem)
     arrivals.store(storage, admitted)
+    heritage.store(storage, heirs, report, restore=options.restore)
     report.added += [draft.id for _, draft in admitted]
     report.new_models += [m.name for m in storage.models.all() if m.key not in known_models]
 

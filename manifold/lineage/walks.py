@@ -23,6 +23,7 @@ _GAP_REASONS = {
     "ambiguous": "fits several requests; give the full request id in the transcript",
     "cycle": "would close a cycle; unlink the edge that is wrong",
     "model": "belongs to another model",
+    "exported": "was a gap in the store that exported it; ingest the transcript or a newer export",
 }
 
 

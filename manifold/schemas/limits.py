@@ -32,5 +32,8 @@ JSON_PARTS = 500_000
 """The arrays, objects and keys in a request or a safetensors header."""
 ARCHIVE_ENTRIES = 50_000
 ARCHIVE_HEADER_BYTES = 2**14
+FETCHED = 200
+FETCHED_BYTES = 32 * 2**20
+"""Of the tensors in one reply, unless it is one State's."""
 SELECTED = 100_000
 """States in one selection."""

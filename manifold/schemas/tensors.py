@@ -32,6 +32,11 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
+def widens(dtype: str, to: str) -> bool:
+    """Whether every value of `dtype` is also one of `to`."""
+    return dtype == to or dtype_named(dtype).itemsize < dtype_named(to).itemsize
+
+
 def as_array(value: object) -> Array:
     """A numpy view of a numpy array, a torch tensor or nested lists, with the bits unchanged."""
     torch = sys.modules.get("torch")

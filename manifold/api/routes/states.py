@@ -1,13 +1,21 @@
 """One State, and the list of them."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
 
 from manifold.api.bodies import NewName
 from manifold.api.replies import reply
-from manifold.codecs import sigcap
+from manifold.codecs import safetensors
+from manifold.export import formats, reading, writing
+from manifold.schemas import limits
 from manifold.schemas.documents import StatePage
+from manifold.schemas.errors import TooLarge
 from manifold.schemas.states import State
+from manifold.schemas.words import Dtype, ExportFormat
 from manifold.store import Store
+
+_BINARY = "application/octet-stream"
 
 
 def router(store: Store) -> APIRouter:
@@ -24,14 +32,26 @@ def router(store: Store) -> APIRouter:
         return reply(store.page(model, named_only, after=after, limit=limit))
 
     @routes.get("/states/{ref:path}/tensor", response_class=Response)
-    def get_tensor(ref: str) -> Response:
-        """The State as a sigcap file, bit for bit, which the engine accepts as a `source`."""
+    def get_tensor(
+        ref: str, format: ExportFormat = "sigcap", dtype: Dtype | None = None
+    ) -> Response:
+        """The State as a file. sigcap is bit for bit, and the engine accepts it as a `source`."""
         state = store.get(ref)
+        name = f"{state.id}{formats.suffix_of(format)}"
         return Response(
-            sigcap.encode(state, state._read()),
-            media_type="application/octet-stream",
-            headers={"Content-Disposition": f'attachment; filename="{state.id}.safetensors"'},
+            writing.encoded(store, state, format, dtype),
+            media_type=_BINARY,
+            headers={"Content-Disposition": f'attachment; filename="{name}"'},
         )
+
+    @routes.get("/tensors", response_class=Response)
+    def get_tensors(id: Annotated[list[str], Query(max_length=limits.FETCHED)]) -> Response:
+        """A safetensors file with the tensor of each of these States, under its id."""
+        states = list({state.id: state for state in map(store.get, id)}.values())
+        if next(reading.shares(states)) != states:
+            raise TooLarge(f"Those hold over {limits.FETCHED_BYTES:,} bytes. Ask for fewer.")
+        found = zip((state.id for state in states), store._tensors(states), strict=True)
+        return Response(safetensors.encode(dict(found)), media_type=_BINARY)
 
     @routes.put("/states/{ref:path}/name", response_model=State)
     def name_state(ref: str, body: NewName) -> Response:

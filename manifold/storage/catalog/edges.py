@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from manifold.schemas.words import Ancestry, EdgeKind
 from manifold.storage.catalog.database import EACH, Database, each
 
-GapCode = Literal["late", "unresolved", "unrecorded", "ambiguous", "cycle", "model"]
+GapCode = Literal["late", "unresolved", "unrecorded", "ambiguous", "cycle", "model", "exported"]
 Direction = Literal["up", "down"]
 
 _ENDS = {"up": ("child", "parent"), "down": ("parent", "child")}
@@ -85,6 +85,9 @@ class Edges:
     def forget_cuts(self, children: Iterable[str]) -> None:
         self._db.run(f"DELETE FROM cuts WHERE child IN {EACH}", each(children))
 
+    def forget_cut(self, edge: EdgeRow) -> None:
+        self._db.run("DELETE FROM cuts WHERE child = ? AND parent = ?", edge.child, edge.parent)
+
     def mark_root(self, state_id: str, kind: EdgeKind, is_root: bool = True) -> None:
         if is_root:
             self._db.run("INSERT OR IGNORE INTO roots VALUES (?, ?)", state_id, kind)
@@ -93,6 +96,11 @@ class Edges:
 
     def is_marked_root(self, state_id: str) -> bool:
         return bool(self._db.value("SELECT 1 FROM roots WHERE state = ?", state_id))
+
+    def root_kind(self, state_id: str) -> Literal["declared", "turn"] | None:
+        """A declaration goes first, since no transcript can take it back."""
+        kinds = self._db.column("SELECT kind FROM roots WHERE state = ? ORDER BY kind", state_id)
+        return next(iter(kinds), None)
 
     def parent_ancestries(self, child: str) -> list[Ancestry | None]:
         """Each parent's ancestry, or None where there is a gap."""

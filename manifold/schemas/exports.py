@@ -1,0 +1,32 @@
+"""What an export reports, and what a State takes along to another store."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from manifold.schemas import limits
+from manifold.schemas.records import Many, Record
+from manifold.schemas.words import EdgeKind, ExportFormat
+
+_Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
+_Missing = Annotated[str, StringConstraints(min_length=1, max_length=4 * limits.LABEL_LENGTH)]
+
+
+class Exported(Record):
+    """What an export wrote."""
+
+    path: str
+    format: ExportFormat
+    dtype: str | None = Field(description="Of the values; None for sigcap, which keeps each one's.")
+    states: list[str] = Field(description="Their ids, in the order of the selection.")
+    warnings: list[str]
+
+
+class Heritage(Record):
+    """What one store records of a State beyond the State itself."""
+
+    id: _Id
+    name: str | None = None
+    root: Literal["declared", "turn"] | None = Field(None, description="Why it is a root, if so.")
+    parents: dict[EdgeKind, Many[_Id]] = {}
+    gaps: Many[_Missing] = Field([], description="Earlier turns or requests that had no State.")
