@@ -5,6 +5,7 @@ A find is an exception that the parser does not document, a hang or a large allo
 
 import argparse
 import contextlib
+import inspect
 import random
 import re
 import subprocess
@@ -36,8 +37,8 @@ def _instrument():
     for name, module in list(sys.modules.items()):
         if name.startswith(prefixes):
             owners = [module, *(v for v in vars(module).values() if isinstance(v, type))]
-            for function in (each for owner in owners for each in vars(owner).values()):
-                if hasattr(function, "__code__") and function.__module__ == name:
+            for function in [each for owner in owners for each in vars(owner).values()]:
+                if inspect.isfunction(function) and function.__module__ == name:
                     atheris.instrument_func(function)
 
 

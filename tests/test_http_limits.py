@@ -181,15 +181,16 @@ def negative_size():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: header() * 50_001, "50,000 entries"),
-        (lambda: header(tarfile.XHDTYPE) * 50_001, "50,000 entries"),
+        (lambda: header() * 2001, "2,000 entries"),
+        (lambda: header(tarfile.XHDTYPE) * 2001, "2,000 entries"),
         (lambda: header(tarfile.XHDTYPE, 2**20) + b"1" * 2**20, "header of over"),
         (lambda: header(tarfile.XHDTYPE, 512) + b"0 a=" * 128, "malformed"),
         (lambda: header(size=2**60), "ends inside"),
         (negative_size, "ends inside"),
     ],
 )
-def test_crafted_archives(web, make, reason):
+def test_crafted_archives(web, make, reason, monkeypatch):
+    monkeypatch.setattr(limits, "ARCHIVE_ENTRIES", 2000)
     assert reason in refused(web.post("/v1/ingest", content=make()))[1]
 
 
