@@ -28,5 +28,5 @@ class Heritage(Record):
     id: _Id
     name: str | None = None
     root: Literal["declared", "turn"] | None = Field(None, description="Why it is a root, if so.")
-    parents: dict[EdgeKind, Many[_Id]] = {}
+    parents: dict[EdgeKind, Many[_Id]] = Field({}, description="Ids, by the kind of edge.")
     gaps: Many[_Missing] = Field([], description="Earlier turns or requests that had no State.")
