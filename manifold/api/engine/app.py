@@ -68,7 +68,7 @@ def create_engine_app(
         }
         return {"object": "list", "data": [model]}
 
-    @app.post("/reset_prefix_cache", tags=["server"])
+    @app.post("/reset_prefix_cache", tags=["server"], response_class=Response)
     async def reset_prefix_cache() -> Response:
         """Requests share no cache here, so there is nothing to reset."""
         return Response()
