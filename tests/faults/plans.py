@@ -75,7 +75,7 @@ class Author:
             "name": (60, self.name),
             "link": (40, self.link, self.link, self.unlink),
             "remove": (7, *[self.remove] * 3, self.remove_model),
-            "erase": (3, self.erase),
+            "erase": (4, self.erase),
             "compaction": (14, self.add, self.add_many, self.remove),
         }[kind]
         self.some(count, *verbs)
