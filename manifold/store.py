@@ -37,7 +37,7 @@ from manifold.schemas.records import validated
 from manifold.schemas.search import Comparison, Filters, Hits, Pair, PositionHits, Question
 from manifold.schemas.states import Model, Ref, Refs, Space, State, ref_list
 from manifold.schemas.turns import Tokens, Turn
-from manifold.schemas.words import Conversation, Metric, Policy, RowMetric, Site
+from manifold.schemas.words import Conversation, Metric, Numbering, Policy, RowMetric, Site
 from manifold.search import positions
 from manifold.search.searcher import Searcher
 from manifold.storage import Storage, conversations, listing, refs, selections
@@ -98,17 +98,26 @@ class Store(EngineCalls, ExportCalls):
         conversation_prefix: str = "",
         restore: bool = False,
         dry_run: bool = False,
+        key: str | None = None,
+        axes: str | Iterable[str] | None = None,
+        layers: str | Iterable[int] | None = None,
+        numbering: Numbering | None = None,
+        blocks: int | None = None,
+        policy: Policy | None = None,
+        mask: str | None = None,
         endpoint_url: str | None = None,
         ray: str | None = None,
         progress: Progress | None = None,
     ) -> IngestReport:
-        """Read deposits, alias files and transcripts from files, folders and s3:// URLs.
+        """Read activations, alias files and transcripts from files, folders and s3:// URLs.
 
         A bad file goes into the report's `failed` and the rest go on. `model` and `layer` only
         fill in what a file omits, and `as_model` overrides it. `restore` revives what you removed.
+        `key` to `mask` say what a file of arrays does not; docs/formats.md explains them.
         `endpoint_url` is for R2 and its like, and `ray` is a cluster to spread the work over.
         """
-        options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
+        general = model, layer, as_model, conversation_prefix, restore, dry_run
+        options = IngestOptions.of(*general, key, axes, layers, numbering, blocks, policy, mask)
         inputs = Inputs(endpoint_url)
         return batch.ingest_paths(self._storage, inputs, paths, options, ray, progress)
 

@@ -13,9 +13,13 @@ import manifold
 from manifold.api.gateway import wishes
 from manifold.codecs import aliases, chat, json_shape, safetensors, sigcap, text, transcript, u24
 from manifold.codecs.completions import Reply
-from manifold.ingest import batch, uploads
+from manifold.ingest import activations, batch, uploads
+from manifold.ingest.activations.questions import Unclear
+from manifold.ingest.sources import Source
 from manifold.schemas import checks, names
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.records import validated
+from tests import array_files
 from tests.support import BF16, dialogue, safetensors_bytes, write_deposit, write_transcript
 
 
@@ -52,6 +56,11 @@ def parsers(store, folder):
     refs = [b"Ghost", b"a1@3", b"ghost @ 4", state.id[:8].encode()]
     labels = [b"alpha -0.5", "Stra\u00dfe_1".encode(), b"0_cmpl-1-0123abcd"]
     return {
+        **{
+            name: Parser(_activations, seeds, _header_length)
+            for name, seeds in array_files.seeds().items()
+        },
+        "dialogues": Parser(lambda data: list(transcript.decode(data)), array_files.DIALOGUES),
         "safetensors": Parser(safetensors.decode, [*deposits, bare], _header_length),
         "sigcap": Parser(_deposit, deposits, _header_length),
         "u24": Parser(_tokens, [b"\1\2\3\4\5\6"]),
@@ -139,6 +148,18 @@ def _of_json(read):
 def _deposit(data):
     if (deposit := sigcap.decode(data)).has_states:
         assert all(draft.id for draft in sigcap.drafts(deposit, model="m", layer=None, source=None))
+
+
+def _activations(data):
+    """With the answers that the refusal would offer, so that the values are read too."""
+    source, options = Source("f", "arrays", data, by_name=True), IngestOptions()
+    try:
+        activations.decode(source, options)
+    except Unclear as unclear:
+        if not (words := array_files.offered(str(unclear))):
+            raise
+        given = {name[2:]: value for name, value in zip(words[2::2], words[3::2], strict=True)}
+        activations.decode(source, validated(IngestOptions, **given))
 
 
 def _tokens(data):

@@ -197,7 +197,7 @@ def test_crafted_archives(web, make, reason, monkeypatch):
 @pytest.mark.parametrize("kind", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT])
 def test_an_archive_gives_back_what_tarfile_packed(kind):
     members = {"a": b"", "d" * 120 + "/é =\n.json": b"x" * 512, "b": b"y" * 513}
-    assert {name: bytes(data) for name, data in tar.files(archive(members, kind))} == members
+    assert {name: bytes(data) for name, data, _ in tar.files(archive(members, kind))} == members
 
 
 def test_a_long_run_of_carriage_returns_is_read_in_one_pass():

@@ -60,7 +60,7 @@ def test_what_is_not_ours_is_skipped(store, inbox):
     (inbox / "dangling").symlink_to(inbox / "nowhere")
     report = store.ingest(inbox)
     assert (len(report.added), report.failed) == (1, [])
-    assert codes(report.skipped) == ["unfinished", *["unknown_kind"] * 5, "vanished"]
+    assert codes(report.skipped) == ["unexplained", "unfinished", *["unknown_kind"] * 4, "vanished"]
     assert codes(store.ingest([inbox / "notes.txt", inbox / "typo"]).failed) == [
         "invalid_input",
         "not_found",

@@ -100,6 +100,19 @@ def assert_alike(local, twin, address, *arguments, **options):
     return report
 
 
+def test_files_of_arrays(local, twin, address, inbox):
+    """Workers decode the small ones, and the driver streams the large one."""
+    rng = np.random.default_rng(0)
+    for name, samples in (("a", 2), ("b", 3), ("large", 65)):
+        np.save(inbox / name, rng.normal(size=(samples, 32, 1024)))
+    options = {"axes": "sample,position,width", "policy": "last"}
+    planned = local.ingest(inbox, "m", 3, **options, ray=address, dry_run=True).added
+    assert (len(planned), len(local)) == (70, 0)
+    assert local.ingest(inbox, "m", 3, **options, ray=address).added == planned
+    assert sorted(twin.ingest(inbox, "m", 3, **options).added) == sorted(planned)
+    assert local.get(planned[-1]).tensor.tobytes() == np.load(inbox / "large.npy")[-1, -1].tobytes()
+
+
 def test_it_gives_the_store_and_the_report_of_a_local_ingest(local, twin, address, captures):
     assert len(assert_alike(local, twin, address, captures, dry_run=True).added) == 20
     assert len(local) == 0

@@ -36,7 +36,7 @@ from manifold.schemas.records import validated
 from manifold.schemas.search import Comparison, Filters, Hits, Pair, PositionHits, Question
 from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text
 from manifold.schemas.turns import Tokens, Turn
-from manifold.schemas.words import Conversation, Metric, Policy, RowMetric, Site
+from manifold.schemas.words import Conversation, Metric, Numbering, Policy, RowMetric, Site
 
 
 def connect(
@@ -81,11 +81,19 @@ class RemoteStore(EngineCalls, ExportCalls):
         conversation_prefix: str = "",
         restore: bool = False,
         dry_run: bool = False,
+        key: str | None = None,
+        axes: str | Iterable[str] | None = None,
+        layers: str | Iterable[int] | None = None,
+        numbering: Numbering | None = None,
+        blocks: int | None = None,
+        policy: Policy | None = None,
+        mask: str | None = None,
         endpoint_url: str | None = None,
         ray: str | None = None,
         progress: Progress | None = None,
     ) -> IngestReport:
-        options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
+        general = model, layer, as_model, conversation_prefix, restore, dry_run
+        options = IngestOptions.of(*general, key, axes, layers, numbering, blocks, policy, mask)
         if ray is not None:
             raise InvalidInput(
                 "Ray's workers write to the store's folder, which a server does not offer. Use "

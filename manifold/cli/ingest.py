@@ -14,6 +14,7 @@ import manifold
 from manifold.cli import backup, stopping, terminal
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
+from manifold.schemas.words import Numbering, Policy
 
 if TYPE_CHECKING:
     from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
@@ -24,7 +25,13 @@ _SHOWN_IN_A_GROUP = 3
 _WATCH_SECONDS = 1.0
 _BUCKET_WATCH_SECONDS = 30.0  # Each page of each listing is billed.
 # What differs between two refusals of one kind: their numbers, names and file names.
-_PARTICULARS = re.compile(r"(?<=name )'[^']*'|\S+\.safetensors|\b[0-9a-f]{64}\b|\b[\d,.]*\d\b")
+_PARTICULARS = re.compile(
+    r"(?<=name )'[^']*'|(?<=`manifold ingest )\S+|\S+\.safetensors|\b[0-9a-f]{64}\b|\b[\d,.]*\d\b"
+)
+
+
+def _about_arrays(help: str) -> object:
+    return typer.Option(help=help, rich_help_panel="What a file of arrays does not say")
 
 
 @command(app)
@@ -41,6 +48,15 @@ def ingest(
         bool, typer.Option("--restore", help="Revive removed States, cut edges and old names.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and store nothing.")] = False,
+    key: Annotated[str | None, _about_arrays("Which arrays to take; * is any text.")] = None,
+    axes: Annotated[str | None, _about_arrays("Such as sample,layer,position,width.")] = None,
+    layers: Annotated[str | None, _about_arrays("Along the layer axis, such as 0-3,15.")] = None,
+    numbering: Annotated[Numbering | None, _about_arrays("Whose layer numbers they are.")] = None,
+    blocks: Annotated[int | None, _about_arrays("How many blocks the model has.")] = None,
+    policy: Annotated[
+        Policy | None, _about_arrays("Reduce the positions, or say how they were reduced.")
+    ] = None,
+    mask: Annotated[str | None, _about_arrays("The key of the padding mask, or none.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep going until Ctrl-C.")] = False,
     endpoint_url: Annotated[
         str | None, typer.Option(metavar="URL", help="The S3 server, such as R2's.")
@@ -50,11 +66,12 @@ def ingest(
     ] = None,
     push: backup.Push = None,
 ) -> None:
-    """Read deposits, alias files and transcripts. Safe to repeat."""
+    """Read deposits, other activations, alias files and transcripts. Safe to repeat."""
     from manifold.ingest.inputs import is_url
     from manifold.schemas.ingest import IngestOptions
 
-    options = IngestOptions.of(model, layer, as_model, conversation_prefix, restore, dry_run)
+    general = model, layer, as_model, conversation_prefix, restore, dry_run
+    options = IngestOptions.of(*general, key, axes, layers, numbering, blocks, policy, mask)
     if watch and (dry_run or restore or ray is not None):
         raise typer.BadParameter("--watch cannot go with --dry-run, --restore or --ray.")
     if push is not None and not watch:
@@ -110,7 +127,8 @@ def _watch(
     ):
         terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
         for report in watch(store._storage, paths, options, seconds, endpoint_url):
-            if report.added or report.turns or report.named or report.failed:
+            asks = any(notice.code == "unexplained" for notice in report.skipped)
+            if report.added or report.turns or report.named or report.failed or asks:
                 session.show(report, summary(report))
 
 

@@ -19,8 +19,8 @@ def looks_like(data: bytes) -> bool:
     return data[257:263] in (b"ustar\0", b"ustar ")
 
 
-def files(data: bytes) -> list[tuple[str, memoryview]]:
-    """Each file's name and content. Links, folders and sparse files are passed over."""
+def files(data: bytes) -> list[tuple[str, memoryview, dict[bytes, bytes]]]:
+    """Each file's name, content and pax records. Links, folders and sparse files are left out."""
     found = []
     stated: dict[bytes, bytes] = {}  # What the headers before an entry say of it.
     try:
@@ -32,7 +32,7 @@ def files(data: bytes) -> list[tuple[str, memoryview]]:
             elif entry.type != tarfile.GNUTYPE_LONGLINK:
                 if entry.type in _PLAIN and not any(b"GNU.sparse" in key for key in stated):
                     name = stated.get(b"path", b"").decode(errors="replace") or entry.name
-                    found.append((name, content))
+                    found.append((name, content, stated))
                 stated = {}
     except (tarfile.TarError, ValueError) as error:
         raise InvalidInput(f"The tar archive is broken ({error}). Send it again.") from None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from manifold.codecs import text, u24
+from manifold.codecs import dialogues, text, u24
 from manifold.schemas import checks, limits
 from manifold.schemas.errors import InvalidInput
 from manifold.schemas.turns import TurnDraft
@@ -16,15 +16,43 @@ _FIELDS |= {"token_ids", *_OTHER_SPELLINGS}
 
 
 def looks_like(preview: str) -> bool:
-    return _OPENING.search(preview) is not None
+    return _OPENING.search(preview) is not None or dialogues.looks_like(preview)
 
 
 def decode(data: bytes) -> Iterator[TurnDraft]:
-    for line, record in text.json_records(text.decode(data)):
+    whole: dict[str, tuple[int, list[tuple[str, str]]]] = {}
+    for line, record in _records(text.decode(data)):
         try:
-            yield _turn(line, _fields(record))
+            if (lines := dialogues.turns(record)) is None:
+                yield _turn(line, _fields(record))
+            elif turns := [_turn(line, _fields(fields)) for fields in lines]:
+                yield from turns if _is_first(turns, whole) else ()
         except InvalidInput as error:
             raise type(error)(f"Line {line}: {error}") from None
+
+
+def _records(content: str) -> Iterator[tuple[int, object]]:
+    """A file that is one array of chat messages is one conversation."""
+    if content.lstrip("\ufeff \t\n").startswith("["):
+        records = list(text.json_records(content))
+        if records and all(dialogues.is_bare_message(record) for _, record in records):
+            return iter([(records[0][0], {"messages": [record for _, record in records]})])
+        return iter(records)
+    return text.json_records(content)
+
+
+def _is_first(turns: list[TurnDraft], whole: dict[str, tuple[int, list[tuple[str, str]]]]) -> bool:
+    """Two records under one name would otherwise run together as one conversation."""
+    name, said = turns[0].conversation, [(turn.speaker, turn.text) for turn in turns]
+    if name not in whole:
+        whole[name] = turns[0].line, said
+        return True
+    if whole[name][1] != said:
+        raise InvalidInput(
+            f"Another conversation is called {checks.quoted(name)}, on line {whole[name][0]}. "
+            "Give each its own id, or none."
+        )
+    return False
 
 
 def _fields(record: object) -> dict[str, Any]:

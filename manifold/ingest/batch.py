@@ -1,19 +1,23 @@
 """An ingest from start to end. One bad file never stops it, and each commit stands alone."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 
-from manifold.ingest import aliases, deposits, transcripts
+from manifold.ingest import activations, aliases, deposits, transcripts
 from manifold.ingest.deposits import Decoded
 from manifold.ingest.inputs import Inputs, Progress
 from manifold.ingest.sources import Paths, Skip, Source, note
-from manifold.schemas.errors import Conflict, InvalidInput
+from manifold.schemas.errors import Conflict, Damaged, InvalidInput, ManifoldError
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.storage import Storage
 from manifold.storage.outlines import Holders
 
 _FILES_PER_COMMIT = 1024
 _BYTES_PER_COMMIT = 64 * 2**20
+_DECODERS: dict[str, Callable[[Source, IngestOptions], Decoded | Source]] = {
+    "deposit": deposits.decode,
+    "arrays": activations.decode,
+}
 
 
 def ingest_paths(
@@ -41,11 +45,12 @@ def ingest(
 def decode_all(
     files: Iterable[Source], options: IngestOptions, report: IngestReport
 ) -> Iterator[Decoded | Source]:
-    """Deposits decoded, and other files as they are."""
+    """Deposits and small files of arrays decoded, and other files as they are."""
     for source in files:
         try:
-            yield deposits.decode(source, options) if source.kind == "deposit" else source
-        except (Skip, InvalidInput) as problem:
+            decode = _DECODERS.get(source.kind)
+            yield decode(source, options) if decode else source
+        except (Skip, ManifoldError) as problem:
             note(report, source.path, problem)
 
 
@@ -57,19 +62,19 @@ def store(
     holders: Holders | None = None,
 ) -> IngestReport:
     """With `holders`, the drafts are outlines, and all the commits become one."""
-    with (
-        storage.rehearsal() if options.dry_run else nullcontext(storage) as target,
-        target.write_through(holders) if holders else nullcontext(),
-    ):
-        texts: list[Source] = []
-        for batch in _deposit_batches(files, texts):
-            with target.write():
-                deposits.store(target, batch, options, report)
-                aliases.apply_waiting(target, report)
-        # Any order gives the same store, but this one has nothing wait that need not.
-        for source in sorted(texts, key=lambda source: source.kind):
-            with target.write():
-                _store_text(target, source, options, report)
+    with storage.rehearsal() if options.dry_run else nullcontext(storage) as target:
+        if not holders:
+            files = _with_arrays(target, files, options, report)
+        with target.write_through(holders) if holders else nullcontext():
+            others = _store_batches(target, files, options, report)
+            texts = [source for source in others if source.kind != "arrays"]
+            # Any order gives the same store, but this one has nothing wait that need not.
+            for source in sorted(texts, key=lambda source: source.kind):
+                with target.write():
+                    _store_text(target, source, options, report)
+        # Holders have no part in the arrays that they left for this process to read.
+        left = [source for source in others if source.kind == "arrays"]
+        _store_batches(target, _with_arrays(target, left, options, report), options, report)
     if report.turns and not options.dry_run:
         from manifold.propositions import indexing
 
@@ -77,14 +82,29 @@ def store(
     return report
 
 
+def _store_batches(
+    storage: Storage,
+    files: Iterable[Decoded | Source],
+    options: IngestOptions,
+    report: IngestReport,
+) -> list[Source]:
+    """Store what is decoded, and return the rest."""
+    others: list[Source] = []
+    for batch in _deposit_batches(files, others):
+        with storage.write():
+            deposits.store(storage, batch, options, report)
+            aliases.apply_waiting(storage, report)
+    return others
+
+
 def _deposit_batches(
-    files: Iterable[Decoded | Source], texts: list[Source]
+    files: Iterable[Decoded | Source], others: list[Source]
 ) -> Iterator[list[Decoded]]:
-    """Deposits, a commit's worth at a time. Other files are put aside in `texts`."""
+    """Deposits, a commit's worth at a time. Other files are put aside in `others`."""
     batch, size = [], 0
     for file in files:
         if isinstance(file, Source):
-            texts.append(file)
+            others.append(file)
             continue
         batch.append(file)
         size += file.size
@@ -93,6 +113,28 @@ def _deposit_batches(
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _with_arrays(
+    storage: Storage,
+    files: Iterable[Decoded | Source],
+    options: IngestOptions,
+    report: IngestReport,
+) -> Iterator[Decoded | Source]:
+    """Files of arrays decoded with what the store knows; large ones are stored as they come."""
+    for file in files:
+        if isinstance(file, Decoded) or file.kind != "arrays":
+            yield file
+            continue
+        try:
+            if isinstance(decoded := activations.decode(file, options, storage), Decoded):
+                yield decoded
+            else:
+                activations.store(storage, file, options, report)
+        except Damaged:
+            raise
+        except (Skip, ManifoldError) as problem:
+            note(report, file.path, problem)
 
 
 def _store_text(

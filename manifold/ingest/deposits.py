@@ -40,6 +40,8 @@ def decode(source: Source, options: IngestOptions) -> Decoded:
     model = deposit.model or options.model or options.as_model
     if model is None:
         raise InvalidInput("It does not say which model it is from. Give --model.")
+    if options.layer is not None and options.numbering not in (None, "block"):
+        raise InvalidInput("A deposit's --layer is in Manifold's numbers. Leave out --numbering.")
     name = source.file_name or None  # An engine in this process writes no file.
     drafts = sigcap.drafts(deposit, model=model, layer=options.layer, source=name)
     carried = sigcap.heritage(deposit)

@@ -2,22 +2,24 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from manifold.codecs import aliases, safetensors, sigcap, text, transcript
+from manifold.codecs import aliases, formats, safetensors, sigcap, text, transcript
 from manifold.engines.protocol import OWN_FOLDER
 from manifold.schemas import limits
 from manifold.schemas.errors import InvalidInput, ManifoldError, NotFound, TooLarge
 from manifold.schemas.ingest import IngestReport, Notice
 from manifold.storage import layout
 
-Kind = Literal["deposit", "aliases", "transcript"]
+Kind = Literal["deposit", "arrays", "aliases", "transcript"]
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_HEAD_BYTES = 2**16
+_HEAD_BYTES = formats.HEAD_BYTES
+_SIGCAP_MARK = b'"format":"sigcap-v1"'
 
 
 class Skip(Exception):
@@ -52,6 +54,9 @@ class Source:
     path: str
     kind: Kind
     data: bytes
+    by_name: bool = False
+    file: str | None = None
+    """Where arrays on this machine's disk are read from as they are needed, in place of `data`."""
 
     @property
     def file_name(self) -> str:
@@ -101,7 +106,7 @@ def _walk(top: str, walked: set[tuple[int, int]], report: IngestReport) -> Itera
         walked.add((status.st_dev, status.st_ino))
         folders[:] = sorted(set(folders) - {OWN_FOLDER})
         prefix = folder.rstrip(os.sep) + os.sep
-        yield from (prefix + file for file in sorted(files))
+        yield from (prefix + file for file in sorted(set(files) - {f"{f}.lock" for f in files}))
 
 
 def read_all(files: Iterable[Found], report: IngestReport) -> Iterator[Source]:
@@ -130,9 +135,27 @@ def _read_file(file: Found) -> Source:
         if not stat.S_ISREG(status.st_mode):
             raise _unknown(file)
         with open(file.path, "rb", _HEAD_BYTES) as stream:  # noqa: PTH123
-            return read(file, stream, status.st_size)
+            if _SIGCAP_MARK in stream.peek():  # type: ignore[attr-defined]
+                return read(file, stream, status.st_size)
+        _require_written(file.path)
+        with open(file.path, "rb", _HEAD_BYTES) as stream:  # noqa: PTH123
+            return read(file, stream, os.fstat(stream.fileno()).st_size, is_on_disk=True)
     except FileNotFoundError:
         raise vanished() from None
+
+
+def _require_written(path: str) -> None:
+    """Stock vLLM writes under the final name, and holds `<name>.lock` until it is done."""
+    if sys.platform != "win32" and os.path.isfile(lock := f"{path}.lock"):  # noqa: PTH113
+        import fcntl
+
+        try:
+            with Path(lock).open("rb") as held:
+                fcntl.flock(held, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Skip("locked", "It is not finished yet: its writer holds the lock.") from None
+        except FileNotFoundError:
+            return
 
 
 def vanished() -> Skip:
@@ -144,7 +167,7 @@ def require_size(size: int) -> None:
         raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
 
 
-def read(file: Found, stream: BinaryIO, size: int) -> Source:
+def read(file: Found, stream: BinaryIO, size: int, *, is_on_disk: bool = False) -> Source:
     """Only the start of a file is read, unless it is of a known kind."""
     if file.path.endswith(".partial"):
         raise Skip("unfinished", "The engine is still writing it.")
@@ -154,20 +177,34 @@ def read(file: Found, stream: BinaryIO, size: int) -> Source:
     kind = _kind(file.path, data)
     if kind is None:
         raise _unknown(file) if data.strip() else Skip("empty", "It is empty.")
+    path = shown_path(file.path)
+    if kind == "arrays" and is_on_disk:
+        return Source(path, kind, b"", file.by_name, str(Path(file.path).absolute()))
+    if kind == "arrays" and size > limits.FILE_BYTES:
+        raise too_large_to_move(file.by_name, limits.FILE_BYTES)
     require_size(size)
-    return Source(shown_path(file.path), kind, data + stream.read() if len(data) < size else data)
+    return Source(path, kind, data + stream.read() if len(data) < size else data, file.by_name)
+
+
+def too_large_to_move(by_name: bool, limit: int) -> Skip | TooLarge:
+    """Arrays that nobody named may well be a model's weights."""
+    reason = f"Arrays of over {limit:,} bytes are read only from the store's own machine."
+    reason += " Copy the file there, or split it."
+    return TooLarge(reason) if by_name else Skip("too_large", reason)
 
 
 def _kind(path: str, head: bytes) -> Kind | None:
     if head.startswith(b"\0\5\26\7"):
         return None  # macOS keeps attributes in a `._` twin with the same suffix.
     if header_end := safetensors.header_end(head):
-        if head.find(b'"format":"sigcap-v1"', 0, header_end) > 0:
+        if head.find(_SIGCAP_MARK, 0, header_end) > 0:
             return "deposit"  # The usual case, without parsing the header twice.
         try:
-            return "deposit" if sigcap.is_deposit(safetensors.read_header(head)) else None
+            return "deposit" if sigcap.is_deposit(safetensors.read_header(head)) else "arrays"
         except InvalidInput:
             return "deposit"  # A broken one must be reported, not passed over.
+    if formats.of(head[:_HEAD_BYTES]):
+        return "arrays"
     if path.endswith(".safetensors"):
         return "deposit"
     preview = text.preview(head).lstrip("\ufeff \t\r\n")
@@ -180,7 +217,7 @@ def _kind(path: str, head: bytes) -> Kind | None:
 
 
 def _unknown(file: Found) -> Skip | InvalidInput:
-    reason = "It is not a sigcap deposit, an alias file or a transcript."
+    reason = "It is not a sigcap deposit, a file of arrays, an alias file or a transcript."
     if file.by_name:
-        return InvalidInput(f"{reason} docs/ingest.md describes each.")
+        return InvalidInput(f"{reason} docs/formats.md lists them.")
     return Skip("unknown_kind", reason)

@@ -18,7 +18,7 @@ from manifold.storage.catalog.turns import TurnRow
 Requests = tuple[str, ...]
 
 _MODEL_SPEAKERS = {"assistant", "model", "ai", "gpt", "bot"}
-_OTHER_SPEAKERS = {"user", "human", "system", "developer", "tool", "function"}
+_OTHER_SPEAKERS = {"user", "human", "system", "developer", "tool", "function", "observation"}
 _COMPARED = ("speaker", "text", "id", "time", "parent", "tokenizer", "tokens")
 
 

@@ -3,6 +3,8 @@
 import io
 import tarfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import BinaryIO
 
 from manifold.codecs import tar
@@ -14,6 +16,7 @@ from manifold.schemas.ingest import IngestReport
 
 _ARCHIVE_BYTES = 32 * 2**20
 _LARGEST_FILE = limits.BODY_BYTES - 2**16
+_BY_NAME = "MANIFOLD.by_name"
 
 
 def pack(files: Iterable[Source], report: IngestReport) -> Iterator[bytes]:
@@ -21,7 +24,7 @@ def pack(files: Iterable[Source], report: IngestReport) -> Iterator[bytes]:
     texts: list[Source] = []
     members: list[Source] = []
     size = 0
-    for source in _deposits_first(files, texts):
+    for source in _deposits_first(_loaded(files, report), texts):
         if len(source.data) > _LARGEST_FILE:
             limit = f"It is over the {limits.BODY_BYTES:,} bytes that one request may carry."
             note(report, source.path, TooLarge(f"{limit} Ingest it on the server's machine."))
@@ -35,9 +38,20 @@ def pack(files: Iterable[Source], report: IngestReport) -> Iterator[bytes]:
         yield _archive(members)
 
 
+def _loaded(files: Iterable[Source], report: IngestReport) -> Iterator[Source]:
+    for source in files:
+        try:
+            size = Path(source.file).stat().st_size if source.file else len(source.data)
+            if source.kind == "arrays" and size > _LARGEST_FILE:
+                raise sources.too_large_to_move(source.by_name, _LARGEST_FILE)
+            yield replace(source, data=Path(source.file).read_bytes()) if source.file else source
+        except (Skip, TooLarge, OSError) as problem:
+            note(report, source.path, problem)
+
+
 def _deposits_first(files: Iterable[Source], texts: list[Source]) -> Iterator[Source]:
     for source in files:
-        if source.kind == "deposit":
+        if source.kind in ("deposit", "arrays"):
             yield source
         else:
             texts.append(source)
@@ -50,6 +64,8 @@ def _archive(members: list[Source]) -> bytes:
         for source in members:
             entry = tarfile.TarInfo(source.path)
             entry.size = len(source.data)
+            if source.by_name and source.kind == "arrays":
+                entry.pax_headers = {_BY_NAME: "1"}
             archive.addfile(entry, io.BytesIO(source.data))
     return buffer.getvalue()
 
@@ -67,5 +83,5 @@ def _members(body: bytes) -> Iterator[tuple[Found, BinaryIO, int]]:
     if not tar.looks_like(body):
         yield Found("upload", by_name=True), io.BytesIO(body), len(body)
         return
-    for name, content in tar.files(body):
-        yield Found(name), io.BytesIO(content), len(content)
+    for name, content, stated in tar.files(body):
+        yield Found(name, _BY_NAME.encode() in stated), io.BytesIO(content), len(content)

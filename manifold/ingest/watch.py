@@ -49,6 +49,9 @@ def watch(
         for notice in report.failed:
             if notice.code in _NOT_THE_FILES_FAULT:
                 read.pop(notice.path, None)
+        for notice in report.skipped:
+            if notice.code == "locked":  # Letting go of the lock does not change the file.
+                read.pop(notice.path, None)
 
         # Alias files and built vectors are written in place, so a failure counts the second time.
         failures = [notice for notice in report.failed if notice not in told]
@@ -56,6 +59,7 @@ def watch(
         unconfirmed = set(failures) - unconfirmed
         told.update(report.failed)
         refused.update(notice.path for notice in told)
+        refused.update(notice.path for notice in report.skipped if notice.code == "unexplained")
         for notice in unconfirmed:
             read.pop(notice.path, None)
         yield report

@@ -1,5 +1,7 @@
 """A State's id. Stored ids depend on every byte of this recipe, so it never changes."""
 
+from collections.abc import Iterable
+
 import xxhash
 
 from manifold.schemas.tensors import Array, dtype_name
@@ -27,6 +29,14 @@ def state_id(tensor: Array, *, layer: int, site: str, policy: str, model: str, o
 
 def content_hash(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def stream_hash(parts: Iterable[bytes]) -> str:
+    """The `content_hash` of the parts joined."""
+    running = xxhash.xxh3_128()
+    for part in parts:
+        running.update(part)
+    return running.hexdigest()
 
 
 def checksum(data: bytes) -> int:

@@ -1,11 +1,62 @@
 """What an ingest is told, and what it reports."""
 
+import re
+from collections.abc import Iterable
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from manifold.schemas import checks, names
+from manifold.schemas import checks, limits, names
+from manifold.schemas.errors import InvalidInput
 from manifold.schemas.records import Record, validated
+from manifold.schemas.words import Numbering, Policy
+
+LAYOUT = ("key", "axes", "layers", "numbering", "blocks", "policy", "mask")
+"""The options that describe a file of arrays."""
+
+_LAYER_RANGE = re.compile(r"(-1|[0-9]{1,5})(?:-([0-9]{1,5}))?")
+
+
+def layer_list(text: str) -> list[int]:
+    """From text such as `0-3,15,20`."""
+    layers: list[int] = []
+    for part in text.split(","):
+        match = _LAYER_RANGE.fullmatch(part)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        layers += span
+        if not span or span[-1] > limits.LAYER or len(set(layers)) < len(layers):
+            raise InvalidInput(
+                f"{checks.quoted(text)} is not a list of layers. Give each once, as in 0-3,15,20."
+            )
+    return layers
+
+
+def _joined(value: object) -> str:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    text = ",".join(map(str, value)) if is_list else value  # type: ignore[call-overload]
+    return "".join(checks.text(text, "A list", 2**16).lower().split()).strip("[]")
+
+
+def _layers(value: object) -> str:
+    layer_list(text := _joined(value))
+    return text
+
+
+def _axes(value: object) -> str:
+    *leading, last = (text := _joined(value)).split(",")
+    others = [axis for axis in leading if axis != "sample"]
+    if last != "width" or sorted(others) not in (
+        [],
+        ["layer"],
+        ["position"],
+        ["layer", "position"],
+    ):
+        raise InvalidInput(
+            f"{checks.quoted(value)} is not a list of axes. Name each as sample, layer or "
+            "position, of which only sample may repeat, and end with width."
+        )
+    return text
+
 
 ModelString = Annotated[str, AfterValidator(names.model_string)]
 Label = Annotated[str, AfterValidator(lambda text: checks.label(text, "A label"))]
@@ -27,11 +78,32 @@ class IngestOptions(Record):
         default=False, description="Revive removed States, cut edges and old names."
     )
     dry_run: bool = Field(default=False, description="Report what would happen, and store nothing.")
+    key: Label | None = Field(default=None, description="Which arrays to take; * is any text.")
+    axes: Annotated[str, BeforeValidator(_axes)] | None = Field(
+        default=None, description="What the axes are, such as layer,position,width."
+    )
+    layers: Annotated[str, BeforeValidator(_layers)] | None = Field(
+        default=None, description="The layers along the layer axis, such as 0-3,15,20."
+    )
+    numbering: Numbering | None = Field(default=None, description="Whose layer numbers they are.")
+    blocks: Annotated[int, Field(ge=1, le=limits.LAYER)] | None = Field(
+        default=None, description="How many blocks the model has, unless that is declared."
+    )
+    policy: Policy | None = Field(
+        default=None, description="Reduces the positions, or says how they were reduced."
+    )
+    mask: Label | None = Field(default=None, description="The key of the padding mask, or none.")
 
     @classmethod
     def of(cls, *values: object) -> "IngestOptions":
         """From `Store.ingest`'s arguments, in order."""
         return validated(cls, **dict(zip(cls.model_fields, values, strict=True)))
+
+    @model_validator(mode="after")
+    def _one_way_to_give_layers(self) -> "IngestOptions":
+        if self.layer is not None and self.layers is not None:
+            raise InvalidInput("--layer and --layers say the same thing. Give one of them.")
+        return self
 
 
 class Notice(Record):

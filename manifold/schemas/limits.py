@@ -37,3 +37,12 @@ FETCHED_BYTES = 32 * 2**20
 """Of the tensors in one reply, unless it is one State's."""
 SELECTED = 100_000
 """States in one selection."""
+ITEMS = 10_000
+SETTINGS = 1_000
+TRIALS = 1_000_000
+"""Runs in one experiment."""
+ARRAYS = 200_000
+"""The members of a .npz, or the parts of a .pt."""
+UNPACKED_BYTES = 64 * 2**20
+UNPACKED_RATIO = 100
+"""Past UNPACKED_BYTES, a file's values may be this many times its own size."""

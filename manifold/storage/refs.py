@@ -87,7 +87,10 @@ def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
     if len({state.request_id or state.id for state in found}) > 1:
         return found
     first = found[0]
-    request = storage.states.by_request(first.request_id) if first.request_id else found
+    if first.request_id:
+        request = storage.states.by_request(first.request_id)
+    else:
+        request = storage.states.of_sample(first) or found
     siblings = [state for state in request if state.model in {s.model for s in found}]
     at_layer = deepest([state for state in siblings if state.layer == layer])
     if not at_layer:

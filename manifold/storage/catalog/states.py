@@ -130,6 +130,16 @@ class States:
             file_name,
         )
 
+    def of_sample(self, state: State) -> list[State]:
+        """With no request, the States of one sample still share a file and a place in it."""
+        return self._select(
+            "source = ? AND source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0 "
+            "AND (SELECT origin FROM details WHERE seq = s.seq) = "
+            "(SELECT origin FROM details JOIN states USING (seq) WHERE id = ?)",
+            state.source,
+            state.id,
+        )
+
     def page(
         self, spaces: list[int] | None, named_only: bool, after: int, limit: int
     ) -> tuple[list[State], int | None, int]:

@@ -1,0 +1,97 @@
+"""llama.cpp's control vectors: a GGUF file of `direction.<k>` tensors.
+
+The `gguf` package maps a path and walks whatever counts the file claims, so it suits neither an
+upload nor a stray model of many gigabytes. The tests check this reader against its writer.
+"""
+
+import re
+import struct
+from dataclasses import replace
+from typing import IO, Any
+
+from manifold.codecs import arrays
+from manifold.codecs.arrays import Contents, Stored
+from manifold.schemas import checks, limits, tensors
+from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.words import Numbering
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_DTYPES = {0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"}
+_HEADER_BYTES = 2**22
+
+
+def looks_like(head: bytes) -> bool:
+    return head.startswith(b"GGUF") and b"\0" in head[4:8]
+
+
+def contents(stream: IO[bytes]) -> Contents:
+    size = arrays.size_of(stream)
+    header = _Header(stream.read(_HEADER_BYTES))
+    _, version, tensor_count, key_count = header.numbers("IIQQ")
+    if version not in (2, 3):
+        raise InvalidInput("It is not little-endian GGUF of version 2 or 3. Convert it.")
+    notes = {}
+    for _ in range(key_count):
+        key, value = header.text(), header.value(*header.numbers("I"))
+        if key == "general.architecture" and value != "controlvector":
+            raise InvalidInput(
+                f"It is a GGUF of {checks.quoted(value)}, not a control vector. Leave it out."
+            )
+        if value is not None:
+            notes[key] = str(value)
+    if tensor_count > limits.LAYER:
+        raise TooLarge(f"It claims {tensor_count:,} tensors, too many for a control vector.")
+    listed = [header.tensor() for _ in range(tensor_count)]
+    start = header.offset + -header.offset % int(notes.get("general.alignment", 32))
+    if len({key for key, *_ in listed}) < len(listed):
+        raise InvalidInput("It repeats a direction, which llama.cpp would sum. Sum them first.")
+    found = [_direction(stream, size, *rest, start + offset) for *rest, offset in listed]
+    stated = notes.get("manifold.numbering")
+    numbering = checks.one_of(stated, Numbering, "numbering") if stated else None
+    return Contents("GGUF", [replace(each, numbering=numbering) for each in found], notes)
+
+
+def _direction(stream: IO[bytes], size: int, *listed: Any) -> Stored:
+    key, shape, kind, start = listed
+    if not re.fullmatch(r"direction\.[0-9]{1,9}", key) or len(shape) != 1 or kind not in _DTYPES:
+        raise InvalidInput(
+            f"Its tensor {checks.quoted(key)} is not a 1-D float `direction.<k>`, so it is no "
+            "control vector. Check the program that wrote it."
+        )
+    dtype = tensors.dtype_named(_DTYPES[kind])
+    arrays.require_held(key, shape, dtype.itemsize, size - start)
+    read = arrays.on_disk(lambda: (stream, start), shape, dtype)
+    return arrays.named(key, shape, dtype.name, read, axes=("layer", "width"), policy="derived")
+
+
+class _Header:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.offset = 0
+
+    def numbers(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{layout}", self._take(struct.calcsize(f"<{layout}")))
+
+    def text(self) -> str:
+        return self._take(*self.numbers("Q")).decode(errors="replace")
+
+    def value(self, kind: int) -> object:
+        """Arrays are passed over."""
+        if kind != _ARRAY:
+            return self.text() if kind == _STRING else self.numbers(_SCALARS[kind])[0]
+        inner, count = self.numbers("IQ")
+        for _ in range(count):
+            self.value(inner)
+        return None
+
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        key, shape = self.text(), self.numbers(f"{self.numbers('I')[0]}Q")
+        kind, offset = self.numbers("IQ")
+        return key, shape, kind, offset
+
+    def _take(self, size: int) -> bytes:
+        start, self.offset = self.offset, self.offset + size
+        if self.offset > len(self._data):
+            raise InvalidInput(f"Its GGUF header is cut short, or too long. {arrays.COPY_AGAIN}")
+        return self._data[start : self.offset]

@@ -1,0 +1,50 @@
+"""numpy's `.npy`. An array of objects is listed and never read, since it is a pickle."""
+
+import io
+import warnings
+from collections.abc import Callable
+from typing import IO
+
+from numpy.lib import format as numpy_format
+
+from manifold.codecs import arrays
+from manifold.codecs.arrays import Contents, Stored
+from manifold.schemas import limits
+from manifold.schemas.errors import TooLarge
+from manifold.schemas.tensors import Array
+
+HEADER_BYTES = 2**14
+
+
+def looks_like(head: bytes) -> bool:
+    return head.startswith(numpy_format.MAGIC_PREFIX)
+
+
+def contents(stream: IO[bytes]) -> Contents:
+    size = arrays.size_of(stream)
+    return Contents("npy", [array("array", stream.read(HEADER_BYTES), size, lambda: (stream, 0))])
+
+
+def array(key: str, head: bytes, size: int, place: Callable[[], tuple[IO[bytes], int]]) -> Stored:
+    """`place` gives a stream that holds the whole `.npy`, and where in it that starts."""
+    header = io.BytesIO(head)
+    with warnings.catch_warnings(action="ignore"):  # Of headers that Python 2 wrote.
+        if numpy_format.read_magic(header) == (1, 0):
+            shape, is_column_major, dtype = numpy_format.read_array_header_1_0(header)
+        else:
+            shape, is_column_major, dtype = numpy_format.read_array_header_2_0(header)
+    offset = header.tell()
+    arrays.require_held(key, shape, 0 if dtype.hasobject else dtype.itemsize, size - offset)
+
+    def values() -> tuple[IO[bytes], int]:
+        stream, start = place()
+        return stream, start + offset
+
+    def transposed() -> Array:
+        if size > limits.FILE_BYTES:
+            raise TooLarge("It is too large to read in Fortran order. Save it in C order.")
+        read = arrays.on_disk(values, shape[::-1], dtype)
+        return Stored(key, shape[::-1], dtype.name, read, key).whole().T
+
+    read = arrays.once(transposed) if is_column_major else arrays.on_disk(values, shape, dtype)
+    return arrays.named(key, shape, dtype.name, read)

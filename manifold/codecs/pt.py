@@ -1,0 +1,106 @@
+"""What `torch.save` writes. Only weights are loaded, since a full unpickle runs the file's code."""
+
+import pickle
+import re
+import warnings
+from collections.abc import Iterator
+from importlib import import_module
+from itertools import islice
+from typing import IO, Any
+
+import numpy as np
+
+from manifold.codecs import arrays, npz
+from manifold.codecs.arrays import Contents, Stored
+from manifold.schemas import checks, limits, tensors
+from manifold.schemas.errors import InvalidInput, TooLarge, Unavailable
+
+_BEFORE_ZIPS = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+
+
+def looks_like(head: bytes) -> bool:
+    return npz.first_name(head).endswith(b"/data.pkl") or head[2:].startswith(_BEFORE_ZIPS)
+
+
+def contents(stream: IO[bytes]) -> Contents:
+    size = arrays.size_of(stream)
+    torch = _import_torch()
+    found: list[Stored] = []
+    notes: dict[str, str] = {}
+    unpacked = 0
+    parts = _parts(_load(torch, stream, size), ())
+    for key, value in islice(parts, limits.ARRAYS):
+        if isinstance(value, torch.Tensor):
+            unpacked += value.numel() * value.element_size()
+            found.append(_tensor(key, value))
+        elif isinstance(value, np.ndarray):
+            unpacked += value.nbytes
+            found.append(arrays.named(key, value.shape, "int64", arrays.in_memory(value)))
+        elif isinstance(value, str | int | float):
+            notes[key] = str(value)
+        # Views and repeats let a small file stand for any number of values.
+        arrays.require_no_bomb(unpacked, size)
+    if next(parts, None):
+        raise TooLarge(f"It has over {limits.ARRAYS:,} parts. Stack its tensors, or split it.")
+    return Contents("pt", found, notes)
+
+
+def _import_torch() -> Any:
+    try:
+        torch = import_module("torch")
+    except ImportError as error:
+        problem = str(error)
+    else:
+        if torch.__version__ >= "2.6":  # It compares as a version.
+            return torch
+        problem = f"{torch.__version__} can be made to run a file's code"
+    raise Unavailable(
+        f"Reading a .pt file needs torch 2.6 or later, from the `torch` extra ({problem}). In "
+        "Manifold's clone, run: pip install '.[torch]'"
+    )
+
+
+def _load(torch: Any, stream: IO[bytes], size: int) -> object:
+    path, can_map = getattr(stream, "name", None), False
+    if stream.read(2) == b"PK":
+        members = npz.modest_zip(stream).infolist()
+        can_map = path is not None and not any(member.compress_type for member in members)
+        can_map = can_map and not str(path).endswith(".safetensors")  # Torch would trust that.
+    if size > limits.FILE_BYTES and not can_map:
+        raise TooLarge("It is too large to read whole. Save it again with a recent torch.")
+    stream.seek(0)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            source = path if can_map else stream
+            return torch.load(source, weights_only=True, map_location="cpu", mmap=can_map)
+    except pickle.UnpicklingError as error:
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        what = checks.quoted(culprit[1]) if culprit else "something other than tensors"
+        raise InvalidInput(
+            f"It pickles {what}, which weights_only refuses, and a full unpickle would run the "
+            "file's code. Where you trust it, load it and save plain tensors, or a .npy."
+        ) from None
+
+
+def _parts(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+    """Every container and leaf, each under a key such as `hidden_states/3`."""
+    if len(path) > 16:
+        raise InvalidInput("It is nested over 16 deep, or holds itself. Flatten it.")
+    key = "/".join(path) or "tensor"
+    if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):
+        yield key, np.array(value, np.int64) if max(map(abs, value)) < 2**63 else None
+        return
+    yield key, value
+    if isinstance(value, dict | list | tuple):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            step = str(name) if isinstance(name, str | int | float) else type(name).__name__
+            yield from _parts(inner, (*path, step[: limits.LABEL_LENGTH]))
+
+
+def _tensor(key: str, tensor: Any) -> Stored:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return arrays.named(key, tuple(tensor.shape), dtype, arrays.once(lambda: _view(tensor)))
+
+
+def _view(tensor: Any) -> tensors.Array:
+    return tensors.as_array(tensor.resolve_neg())

@@ -1,0 +1,199 @@
+"""Parquet and Arrow tables with a column of vectors, among them those that Manifold exports."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import IO, Any
+
+import numpy as np
+
+from manifold.codecs import arrays, arrow_sizes
+from manifold.codecs.arrays import Contents, Stored
+from manifold.schemas import checks, limits, tensors
+from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.tensors import Array
+from manifold.schemas.words import Policy, Site
+
+Batches = Callable[[list[str]], Iterator[Any]]
+"""The table from its start, with only these columns."""
+
+_EXPORTED = ("id", "name", "model", "layer", "site", "policy", "dtype", "row")
+_DTYPES = {"halffloat": "float16", "float": "float32", "double": "float64"}
+_BATCH_ROWS = 256
+
+
+def looks_like_parquet(head: bytes) -> bool:
+    return head.startswith(b"PAR1") and head[4:5] == b"\x15"
+
+
+def looks_like_arrow(head: bytes) -> bool:
+    length = int.from_bytes(head[4:8], "little")
+    is_stream = head.startswith(b"\xff" * 4) and 0 < length < 2**24 and length % 8 == 0
+    return is_stream or head.startswith(b"ARROW1\0\0")
+
+
+def parquet(stream: IO[bytes]) -> Contents:
+    import pyarrow.parquet as pq
+
+    size = arrays.size_of(stream)
+    file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    chunks = [group.column(c) for group in groups for c in range(group.num_columns)]
+    # A run of equal values takes no room even before it is compressed.
+    arrays.require_no_bomb(sum(max(c.total_uncompressed_size, c.num_values) for c in chunks), size)
+
+    def batches(columns: list[str]) -> Iterator[Any]:
+        yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+
+    return _contents("Parquet", file.schema_arrow, file.metadata.num_rows, batches)
+
+
+def arrow(stream: IO[bytes]) -> Contents:
+    import pyarrow as pa
+
+    size = arrays.size_of(stream)
+    start = 8 if stream.read(6) == b"ARROW1" else 0  # The file form holds a stream.
+
+    def batches(columns: list[str]) -> Iterator[Any]:
+        stream.seek(start)
+        for batch in pa.ipc.open_stream(stream):
+            batch.validate(full=True)
+            position = stream.tell()
+            yield batch.select(columns)
+            stream.seek(position)  # Another column may have been read meanwhile.
+
+    stream.seek(start)
+    arrays.require_no_bomb(arrow_sizes.unpacked_bytes(stream), size)
+    stream.seek(start)
+    schema = (pa.ipc.open_file if start else pa.ipc.open_stream)(stream).schema
+    return _contents("Arrow", schema, sum(batch.num_rows for batch in batches([])), batches)
+
+
+def _contents(format: str, schema: Any, count: int, batches: Batches) -> Contents:
+    if count > limits.ROWS:
+        raise TooLarge(f"It has {count:,} rows; the limit is {limits.ROWS:,}. Split it.")
+    found = [_column(field, count, batches) for field in schema]
+    is_export = {*_EXPORTED, "vector"} <= set(schema.names)
+    told = [
+        name for name in (_EXPORTED if is_export else ("model", "layer")) if name in schema.names
+    ]
+    if not told:
+        return Contents(format, found)
+    records = (record for batch in batches(told) for record in batch.to_pylist())
+    if is_export:
+        return Contents(format, list(_states(found, records)))
+    rows = [
+        _row(column, row, record)
+        for row, record in enumerate(records)
+        for column in found
+        if column.is_float and len(column.shape) > 1
+    ]
+    return Contents(format, rows or found)
+
+
+def _column(field: Any, count: int, batches: Batches) -> Stored:
+    """Lists are taken to be as long as the first row's, which reading then checks."""
+    shape, kind = [count], getattr(field.type, "storage_type", field.type)
+    if count and hasattr(kind, "field") and hasattr(kind, "value_field"):
+        values = next(batch for batch in batches([field.name]) if len(batch)).column(0)[:1]
+        values = getattr(values, "storage", values)
+        while hasattr(values.type, "value_field"):
+            values = values[:1].flatten()
+            shape.append(len(values))
+        kind = values.type
+    if not getattr(field.type, "permutation", None):
+        shape[1:] = getattr(field.type, "shape", shape[1:])
+    is_vector = len(shape) > 1 and str(kind) in _DTYPES
+    dtype = _DTYPES[str(kind)] if is_vector else f"({str(kind)[:24]!r})"
+    if len(shape) > 1 and str(kind).startswith(("int", "uint", "bool")):
+        dtype = str(kind)
+    axes = ("sample", "width") if len(shape) == 2 else None
+    read = _Cursor(field.name, tuple(shape), batches).read
+    return Stored(field.name, tuple(shape), dtype, read, field.name, axes=axes)
+
+
+class _Cursor:
+    """A table is read forward, so going back further than the batch in hand starts it again."""
+
+    def __init__(self, name: str, shape: arrays.Shape, batches: Batches) -> None:
+        self._name, self._shape, self._batches = name, shape, batches
+        self._rest: Iterator[Any] | None = None
+        self._start, self._held = 0, np.empty((0, 0))
+
+    def read(self, rows: range) -> Array:
+        return np.stack([self._row(row) for row in rows])
+
+    def _row(self, row: int) -> Array:
+        if self._rest is None or row < self._start:
+            self._rest, self._start, self._held = self._batches([self._name]), 0, np.empty((0, 0))
+        while row >= self._start + len(self._held):
+            self._start += len(self._held)
+            self._held = self._matrix(next(self._rest).column(0))
+        found: Array = self._held[row - self._start].copy()
+        return found
+
+    def _matrix(self, values: Any) -> Array:
+        values, size = getattr(values, "storage", values), len(values) * math.prod(self._shape[1:])
+        is_even = True
+        while is_even and hasattr(values.type, "value_field"):
+            is_even = not values.null_count and len(values.value_lengths().unique()) <= 1
+            values = values.flatten()
+        if not is_even or values.null_count or len(values) != size:
+            raise InvalidInput(
+                f"Its column {checks.quoted(self._name)} has nulls, or rows that are not "
+                f"{list(self._shape[1:])} as the first is. Drop those rows, or pad and mask them."
+            )
+        matrix: Array = values.to_numpy(zero_copy_only=False).reshape(-1, self._shape[-1])
+        return matrix
+
+
+def _part(column: Stored, first: int, dtype: str, rows: range) -> Array:
+    values = column.read(range(first + rows.start, first + rows.stop, rows.step))
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = values.astype(tensors.dtype_named(dtype), copy=False)
+    if narrow is not values and not np.array_equal(narrow.astype(values.dtype), values):
+        raise InvalidInput(f"A vector is not of its dtype, {dtype}. Drop the `dtype` column.")
+    return narrow
+
+
+def _row(column: Stored, row: int, record: dict[str, Any]) -> Stored:
+    if "layer" in record:
+        checks.whole_number(record["layer"], f"The layer in row {row}", -1, limits.LAYER)
+    return replace(
+        column,
+        shape=column.shape[1:],
+        read=partial(_part, column, row * math.prod(column.shape[1:-1]), column.dtype),
+        axes=None,
+        layer=record.get("layer"),
+        model=checks.label(record["model"], "Its model") if "model" in record else None,
+        sample=f"{column.key} row {row}",
+    )
+
+
+def _states(columns: list[Stored], records: Iterator[dict[str, Any]]) -> Iterator[Stored]:
+    """The rows of each State that Manifold exported are together, and in order."""
+    column, first = next(column for column in columns if column.key == "vector"), 0
+    for state_id, group in groupby(records, lambda record: record["id"]):
+        record, *others = rows = list(group)
+        policy = checks.one_of(record["policy"], Policy, "policy")
+        if [each["row"] for each in rows] != list(range(len(rows))) or (others and policy != "all"):
+            raise InvalidInput(
+                f"The rows of {checks.quoted(state_id)} are not whole and in order. Sort by id and "
+                "row, or drop the `id` column to make each row a State."
+            )
+        if len(column.shape) != 2 or not column.is_float or record["dtype"] not in tensors.DTYPES:
+            raise InvalidInput("Its `vector` or `dtype` column was changed. Export it again.")
+        yield replace(
+            _row(column, first, record),
+            shape=(len(rows), column.shape[1]),
+            dtype=record["dtype"],
+            read=partial(_part, column, first, record["dtype"]),
+            axes=("position" if policy == "all" else "sample", "width"),
+            site=checks.one_of(record["site"], Site, "site"),
+            numbering="block",
+            policy=policy,
+            notes={f"exported_{key}": str(record[key]) for key in ("id", "name") if record[key]},
+        )
+        first += len(rows)

@@ -1,0 +1,45 @@
+"""TransformerLens has no file of its own, but its hook names say what an array is in any file."""
+
+import re
+from dataclasses import replace
+
+from manifold.codecs.arrays import Contents, Stored
+
+_HOOK = re.compile(r"(.*/|)blocks\.([0-9]{1,9})\.hook_(resid_post|out|resid_pre|in)")
+_ANY_HOOK = re.compile(r"(.*[/.]|)hook_\w+")
+
+
+def interpreted(contents: Contents) -> Contents:
+    """A cache's residual stream, each layer once. Its other hooks are no States."""
+    hooks = [(match, a) for a in contents.arrays if (match := _HOOK.fullmatch(a.key))]
+    if not hooks:
+        return contents
+    layers: dict[tuple[str, int], Stored] = {}
+    # A block's input is the output of the one before, which is preferred where both are there.
+    for match, array in sorted(hooks, key=lambda hook: _is_input(hook[0])):
+        place = match[1], int(match[2]) - _is_input(match)
+        layers.setdefault(place, _residual(array, *place))
+    rest = [
+        replace(array, dtype=f"({array.dtype}, not a block's output)")
+        if _ANY_HOOK.fullmatch(array.key)
+        else array
+        for array in contents.arrays
+        if not _HOOK.fullmatch(array.key)
+    ]
+    return replace(contents, arrays=[*map(layers.__getitem__, sorted(layers)), *rest])
+
+
+def _is_input(match: re.Match[str]) -> bool:
+    return match[3] in ("resid_pre", "in")
+
+
+def _residual(array: Stored, folder: str, layer: int) -> Stored:
+    return replace(
+        array,
+        family=f"{array.family.rpartition('blocks.')[0]}blocks.*",
+        numbers=(),
+        axes=("sample", "position", "width") if len(array.shape) == 3 else None,
+        layer=layer,
+        numbering="block",
+        sample=f"{folder}blocks.*",
+    )

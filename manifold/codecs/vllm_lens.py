@@ -1,0 +1,118 @@
+"""Replies of a server with the vllm-lens plugin: one, several, or the events of a stream.
+
+Only `activations.residual_stream` is decoded. Hook results are cloudpickle, which runs code.
+"""
+
+import base64
+import math
+import re
+from typing import IO, Any
+
+import numpy as np
+
+from manifold.codecs import arrays, text
+from manifold.codecs.arrays import Contents, Stored
+from manifold.schemas import checks, limits, tensors
+from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.tensors import Array
+
+_OPENING = re.compile(
+    r'"residual_stream"\s*:\s*\{|"object"\s*:\s*"(chat\.completion|text_completion)'
+)
+_EVENT = re.compile(r"^\ufeff?(data: ?(\[DONE\])?|:.*)", re.MULTILINE)
+
+
+def looks_like(head: bytes) -> bool:
+    preview = text.preview(head).lstrip("\ufeff \t\r\n")
+    return preview.startswith(("{", "[", "data:")) and _OPENING.search(preview) is not None
+
+
+def contents(stream: IO[bytes]) -> Contents:
+    if (size := arrays.size_of(stream)) > limits.FILE_BYTES:
+        raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
+    found: list[Stored] = []
+    unpacked = 0
+    streamed: dict[str, Any] = {}
+    for line, reply in text.json_records(_EVENT.sub("", text.decode(stream.read()))):
+        if not isinstance(reply, dict):
+            raise InvalidInput(f"Line {line} is not a reply, which is a JSON object. Mend it.")
+        if tensor := (reply.get("activations") or {}).get("residual_stream"):
+            found.append(_residual(tensor, streamed | reply, len(found)))
+            unpacked += math.prod(found[-1].shape) * tensors.dtype_named(found[-1].dtype).itemsize
+            arrays.require_no_bomb(unpacked, size)
+            streamed = {}
+        elif reply.get("object") == "chat.completion.chunk":
+            streamed = {key: reply.get(key) for key in ("id", "model")}
+        else:
+            raise _no_activations(f"The reply on line {line}")
+    if streamed or not found:
+        raise _no_activations("Its last reply")
+    return Contents("vllm-lens", found, some_layers=True)
+
+
+def _no_activations(which: str) -> InvalidInput:
+    return InvalidInput(
+        f"{which} has no activations.residual_stream. Check that the server has the vllm-lens "
+        "plugin, and that the request's vllm_xargs has output_residual_stream."
+    )
+
+
+def _residual(tensor: dict[str, Any], reply: dict[str, Any], number: int) -> Stored:
+    if missing := [key for key in ("data", "dtype", "shape") if tensor.get(key) is None]:
+        raise InvalidInput(f"Its residual_stream has no {missing[0]!r}. Save the reply unchanged.")
+    dtype, shape = tensor["dtype"], tuple(map(_whole, tensor["shape"]))
+    if dtype == "int16" and tensor.get("original_dtype") == "torch.bfloat16":
+        dtype = "bfloat16"
+    if dtype not in tensors.DTYPES or len(shape) != 3 or min(shape) < 1:
+        raise InvalidInput(
+            f"Its residual_stream is {checks.quoted(list(shape))} of {checks.quoted(dtype)}, not "
+            "[layers, positions, width] of floats. Save the reply unchanged."
+        )
+    request, model = reply.get("id"), reply.get("model")
+    return Stored(
+        "residual_stream",
+        shape,
+        dtype,
+        arrays.once(lambda: _values(tensor, dtype, shape)),
+        family="residual_stream",
+        axes=("layer", "position", "width"),
+        numbering="block",
+        model=checks.label(model, "Its model") if model else None,
+        request_id=checks.label(request, "Its id") if request else None,
+        sample=f"reply {number}",
+        token_ids=_token_ids(reply, shape[1]),
+    )
+
+
+def _whole(length: object) -> int:
+    length = int(length) if isinstance(length, float) and length.is_integer() else length
+    return checks.whole_number(length, "A length in its shape", 0, 2**40)
+
+
+def _values(tensor: dict[str, Any], dtype: str, shape: arrays.Shape) -> Array:
+    size = math.prod(shape) * tensors.dtype_named(dtype).itemsize
+    if size > limits.FILE_BYTES:
+        raise TooLarge(f"A reply unpacks to over {limits.FILE_BYTES:,} bytes. Ask for less.")
+    data = base64.b64decode("".join(tensor["data"].split()), validate=True)
+    if (compression := tensor.get("compression")) == "zstd":
+        import pyarrow as pa
+
+        data = pa.CompressedInputStream(pa.BufferReader(data), "zstd").read(size + 1)
+    elif compression not in (None, "", "none"):
+        raise InvalidInput(f"Its compression is {checks.quoted(compression)}. Use zstd or none.")
+    if len(data) != size:
+        raise InvalidInput(
+            f"Its data does not fit its shape, {list(shape)}, as {dtype} with compression "
+            f"{compression}. Save the reply unchanged."
+        )
+    return np.frombuffer(data, tensors.dtype_named(dtype)).reshape(shape)
+
+
+def _token_ids(reply: dict[str, Any], positions: int) -> Array | None:
+    """Where `return_token_ids` was set. The last token that was sampled has no row."""
+    choices = reply.get("choices") or []
+    if len(choices) != 1:
+        return None
+    prompt = reply.get("prompt_token_ids") or choices[0].get("prompt_token_ids") or []
+    ids = [*prompt, *(choices[0].get("token_ids") or [])[:-1]]
+    return np.array(list(map(_whole, ids))) if prompt and len(ids) == positions else None

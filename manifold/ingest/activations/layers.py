@@ -1,0 +1,136 @@
+"""From another tool's layer numbers to Manifold's."""
+
+from collections.abc import Sequence
+
+from manifold.codecs.arrays import Contents, Stored
+from manifold.ingest.activations.questions import Unclear
+from manifold.schemas import checks
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.ingest import IngestOptions, layer_list
+from manifold.schemas.words import Numbering, Site
+
+Level = tuple[int, Site]
+
+# By how much each number exceeds that of the block whose output it is.
+_AHEAD: dict[Numbering, int] = {
+    "block": 0,
+    "repeng": 0,
+    "block-input": 1,
+    "vllm": 1,
+    "cvector-generator": 1,
+    "hf": 1,
+}
+ENDS_AFTER_THE_NORM = ("hf", "repeng")
+
+_CHOICES = (
+    "block if k is the output of block k; block-input or vllm if it is its input; hf for an index "
+    "of Hugging Face's hidden_states"
+)
+_GGUF_CHOICES = (
+    "writers differ by one layer, so repeng or cvector-generator after the writer (jukofyork's "
+    "are as the latter), or block for EasySteer's, and for where llama.cpp applies it"
+)
+
+
+def levels(
+    contents: Contents, array: Stored, axes: Sequence[str], options: IngestOptions
+) -> list[Level]:
+    """One for each step along the array's layer axis, or just one."""
+    numbers, is_the_users = _numbers(contents, array, axes, options)
+    numbering = array.numbering or options.numbering
+    if options.numbering not in (None, numbering):
+        raise Unclear(f"It says that its numbering is {numbering}.", numbering=None)
+    if numbering is None and is_the_users and options.layers is None and not contents.some_layers:
+        numbering = "block"  # As --layer means everywhere else.
+    if numbering is None:
+        choices = _GGUF_CHOICES if contents.format == "GGUF" else _CHOICES
+        raise Unclear(
+            f"Say whose layer numbers these are with --numbering: {choices}.",
+            numbering=contents.likely_numbering,
+        )
+    if numbering in ENDS_AFTER_THE_NORM and options.blocks is None:
+        raise Unclear(
+            f"In {numbering} numbering the last state is after the final norm, so give the "
+            "model's block count with --blocks, or declare it.",
+            blocks=_blocks_to_offer(contents, numbers, numbering),
+        )
+    return [_level(number, numbering, options.blocks, array.site) for number in numbers]
+
+
+def _blocks_to_offer(contents: Contents, numbers: list[int], numbering: Numbering) -> int:
+    in_keys = (n for array in contents.arrays for n in (*array.numbers, array.layer or 0))
+    return max(max([*numbers, *in_keys]) - _AHEAD[numbering] + 1, 1)
+
+
+def _level(number: int, numbering: Numbering, blocks: int | None, site: Site) -> Level:
+    layer = number - _AHEAD[numbering]
+    if layer < -1 or (blocks is not None and layer >= blocks):
+        model = "no model has" if layer < -1 else f"a model of {blocks} blocks does not have"
+        raise InvalidInput(
+            f"In {numbering} numbering, {number} is layer {layer}, which {model}. Check "
+            "--numbering and --blocks."
+        )
+    is_normed = numbering in ENDS_AFTER_THE_NORM and layer + 1 == blocks
+    return checks.layer_number(layer), "final_norm" if is_normed else site
+
+
+def _numbers(
+    contents: Contents, array: Stored, axes: Sequence[str], options: IngestOptions
+) -> tuple[list[int], bool]:
+    """As the file or the user has them, and whether it is the user."""
+    given = [options.layer] if options.layer is not None else None
+    given = layer_list(options.layers) if options.layers is not None else given
+    axis = axes.index("layer") - len(array.numbers) if "layer" in axes else None
+    if axis is None:
+        noted = contents.notes.get("layer", "")
+        stated = [int(noted)] if noted.isdecimal() and len(noted) < 9 else None
+        stated, count = stated if array.layer is None else [array.layer], 1
+    elif axis < 0:
+        stated, count = [array.numbers[axis]], 1
+        if min(stated) < 0 and (array.numbering or options.numbering) != "block":
+            raise InvalidInput(
+                f"Its key {checks.quoted(array.key)} may count from the last layer. Give it to "
+                "--key alone, with --layer and without `layer` in --axes."
+            )
+    else:
+        count = array.shape[axis]
+        stated = _listed(contents, count)
+    if stated is not None:
+        if given not in (None, stated):
+            raise Unclear(
+                f"It says layer {checks.quoted(stated)[1:-1]}, and --layer and --layers only fill "
+                "in what a file omits. To take one layer of many, use --key.",
+                layer=None,
+                layers=None,
+            )
+        return stated, False
+    if given is None and axis is not None and _holds_every_layer(contents, count, options):
+        return list(range(count)), False
+    if given is None or len(given) != count:
+        if count == 1:
+            raise Unclear("Say which layer it is from with --layer.", layer=0, layers=None)
+        question = f"Say which {count:,} layers it holds, in order, with --layers."
+        raise Unclear(question, layer=None, layers=f"0-{count - 1}")
+    if contents.some_layers and given != sorted(given):
+        ascending = ",".join(map(str, sorted(given)))
+        raise Unclear("Its layers ascend, whatever order was asked for.", layers=ascending)
+    return given, True
+
+
+def _holds_every_layer(contents: Contents, count: int, options: IngestOptions) -> bool:
+    """With a numbering, the user says that an index along the axis is a layer's number."""
+    if contents.some_layers:
+        return False
+    if options.blocks is None:
+        return count > 1
+    return count == options.blocks + 1 or (count == options.blocks and options.numbering != "hf")
+
+
+def _listed(contents: Contents, count: int) -> list[int] | None:
+    for array in contents.arrays:
+        if array.key == "layers" and array.is_integer and array.shape == (count,):
+            numbers: list[int] = array.whole().tolist()
+            if len(set(numbers)) < count or min(numbers) < 0:
+                raise InvalidInput("Its `layers` repeat, or count from the end. Correct them.")
+            return numbers
+    return None

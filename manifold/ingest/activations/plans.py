@@ -1,0 +1,195 @@
+"""What each array means, from what the file says and what the user says. Nothing is guessed."""
+
+import math
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from manifold.codecs.arrays import Contents, Stored
+from manifold.ingest.activations import layers
+from manifold.ingest.activations.questions import Unclear
+from manifold.schemas import checks, limits, names, tensors
+from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.ingest import IngestOptions
+from manifold.schemas.words import Policy
+
+_MODEL_KEY = re.compile(r"(manifold\.|(metadata|meta|config)/)?model(_name|_id)?")
+_LAYER_KEY = re.compile(r"[^*]*layer[a-z_]*[/.-]?\*[^*]*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """How one array becomes States."""
+
+    array: Stored
+    axes: tuple[str, ...]
+    """Of the array itself, without its width."""
+    sample: str
+    """Its place in the file, apart from its layer."""
+    levels: list[layers.Level]
+    policy: Policy
+    mask: Stored | None
+    token_ids: Stored | None
+
+    @property
+    def states(self) -> int:
+        lengths = zip(self.axes, self.array.shape, strict=False)
+        return math.prod(length for axis, length in lengths if axis != "position")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.array.shape) * tensors.dtype_named(self.array.dtype).itemsize
+
+
+def stated_model(contents: Contents) -> str | None:
+    noted = [text for key, text in contents.notes.items() if _MODEL_KEY.fullmatch(key)]
+    found = {a.model for a in contents.arrays if a.model} or set(filter(str.strip, noted[:1]))
+    if len(found) > 1:
+        raise InvalidInput(f"It mixes the models {checks.quoted(sorted(found))}. Split it.")
+    return names.model_string(found.pop()) if found else None
+
+
+def cuts(contents: Contents, options: IngestOptions) -> list[Cut]:
+    chosen = _chosen(contents, options.key)
+    if len({array.shape[-1] for array in chosen}) > 1:
+        raise Unclear("Those arrays differ in width, so narrow --key.", key=chosen[0].key)
+    if chosen[0].shape[-1] > limits.WIDTH:
+        raise TooLarge(f"It is over {limits.WIDTH:,} wide. Check that its last axis is the width.")
+    if not (options.model or options.as_model or stated_model(contents)):
+        raise Unclear("Say which model it is from with --model.", model="MODEL")
+    by_key = {array.key: array for array in contents.arrays}
+    masks = [key for key in by_key if "mask" in key.lower()]
+    return [_cut(contents, by_key, masks, array, len(chosen) == 1, options) for array in chosen]
+
+
+def _chosen(contents: Contents, key: str | None) -> list[Stored]:
+    floats = [array for array in contents.arrays if array.is_float]
+    floats = [array for array in floats if "mask" not in array.key.lower()] or floats
+    if not floats:
+        raise InvalidInput(f"It has no array of {', '.join(tensors.DTYPES)}. Save one as such.")
+    largest = max(floats, key=lambda array: math.prod(array.shape) + len(array.numbers)).family
+    if key is None:
+        if any(array.family != largest for array in floats):
+            raise Unclear("Say which arrays are activations with --key.", key=largest)
+        return floats
+    pattern = re.sub(r"[\[?]", r"[\g<0>]", key)
+    found = [array for array in floats if key in (array.key, array.family)]
+    if found := found or [array for array in floats if fnmatchcase(array.key, pattern)]:
+        return found
+    raise Unclear(f"No array of floats fits --key {checks.quoted(key)}.", key=largest)
+
+
+def _cut(
+    contents: Contents,
+    by_key: dict[str, Stored],
+    masks: list[str],
+    array: Stored,
+    is_alone: bool,
+    options: IngestOptions,
+) -> Cut:
+    axes = _axes(array, is_alone, options)
+    own = axes[len(array.numbers) : -1]
+    shape = tuple(n for axis, n in zip(own, array.shape, strict=False) if axis != "layer")
+    in_key = [n for axis, n in zip(axes, array.numbers, strict=False) if axis != "layer"]
+    if "position" in own:
+        rows = array.shape[own.index("position")]
+        size = rows * array.shape[-1] * tensors.dtype_named(array.dtype).itemsize
+        if rows > limits.ROWS or size > limits.FILE_BYTES:
+            raise TooLarge(f"A trace of {rows:,} rows is too large for one State. Split it.")
+    tokens = (_beside(by_key, array, name) for name in ("token_ids", "input_ids"))
+    return Cut(
+        array,
+        own,
+        array.sample or f"{array.family}{in_key or ''}",
+        layers.levels(contents, array, axes, options),
+        _policy(array, own, options.policy),
+        _mask(by_key, masks, array, shape, "position" in own, options.mask),
+        next((each for each in tokens if each and each.is_integer and _fits(each, shape)), None),
+    )
+
+
+def _axes(array: Stored, is_alone: bool, options: IngestOptions) -> tuple[str, ...]:
+    """For the numbers in its key, and then for its shape."""
+    given = tuple(options.axes.split(",")) if options.axes else None
+    in_key, rank = len(array.numbers), len(array.shape)
+    if array.axes:
+        if given not in (None, array.axes, array.axes[in_key:]):
+            raise Unclear(f"It says that its axes are {','.join(array.axes)}.", axes=None)
+        return array.axes
+    own = given or (("sample",) * (rank - 1) + ("width",) if _is_one_row(array) else ())
+    if len(own) == rank and in_key:
+        has_layer = "layer" in own or options.layer is not None or options.layers is not None
+        says_layer = _LAYER_KEY.fullmatch(array.family)
+        # A numbering is of layers, and only the key has a number that it could be for.
+        by_elimination = options.numbering and not has_layer
+        if is_alone and has_layer and (options.key or not says_layer):
+            own = ("sample",) * in_key + own
+        elif in_key == 1 and "layer" not in own and (says_layer or by_elimination):
+            own = ("layer", *own)
+    fits = len(own) == in_key + rank and "position" not in own[:in_key]
+    if fits and not ("layer" in own and array.layer is not None):
+        return own
+    stars = f", starting with {checks.counted(in_key, 'number')} in the key" * bool(in_key)
+    raise Unclear(
+        f"Say what its {in_key + rank} axes are with --axes{stars}: each is sample, layer or "
+        "position, and the last is width.",
+        axes=_axes_to_offer(array, options),
+    )
+
+
+def _is_one_row(array: Stored) -> bool:
+    return math.prod(array.shape[:-1]) == 1
+
+
+def _axes_to_offer(array: Stored, options: IngestOptions) -> str:
+    axes = ["sample"] * (len(array.numbers) + len(array.shape) - 1)
+    if options.layer is None and array.layer is None and (array.numbers or len(axes) > 1):
+        axes[max(len(array.numbers) - 1, 0)] = "layer"
+    if len(array.shape) > 2:
+        axes[-1] = "position"
+    return ",".join([*axes, "width"])
+
+
+def _policy(array: Stored, axes: tuple[str, ...], given: Policy | None) -> Policy:
+    if "position" in axes:
+        if given in ("derived", "unspecified"):
+            raise Unclear("Positions are kept (all) or reduced (last, first, mean).", policy=None)
+        return given or "all"
+    if array.policy and given not in (None, array.policy):
+        raise Unclear(f"It says that its policy is {array.policy}.", policy=None)
+    if given == "all":
+        raise Unclear("The policy `all` needs a position axis.", policy=None)
+    return array.policy or given or "unspecified"
+
+
+def _mask(
+    by_key: dict[str, Stored],
+    masks: list[str],
+    array: Stored,
+    shape: tuple[int, ...],
+    has_positions: bool,
+    given: str | None,
+) -> Stored | None:
+    if given == "none" or not (given or masks):
+        return None
+    mask = _beside(by_key, array, given or "attention_mask")
+    if mask and (mask.is_integer or mask.is_float) and _fits(mask, shape):
+        return mask
+    if given or has_positions:
+        fitting = (key for key in masks if key != given and _fits(by_key[key], shape))
+        raise Unclear(
+            f"Say which array of {list(shape)} masks its padding with --mask, or say none.",
+            mask=next(fitting, "none"),
+        )
+    return None
+
+
+def _beside(by_key: dict[str, Stored], array: Stored, name: str) -> Stored | None:
+    """The nearest of that name: in the array's own dict, or else in one around it."""
+    folders = array.key.split("/")[:-1]
+    keys = ("/".join([*folders[:depth], name]) for depth in range(len(folders), -1, -1))
+    return next((by_key[key] for key in keys if key in by_key), None)
+
+
+def _fits(array: Stored, shape: tuple[int, ...]) -> bool:
+    return [n for n in array.shape if n != 1] == [n for n in shape if n != 1]

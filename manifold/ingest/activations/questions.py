@@ -1,0 +1,77 @@
+"""What neither the file nor the user has said, and a command that would say it."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TypeVar
+
+from manifold.codecs.arrays import Contents, Stored
+from manifold.schemas import checks
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.ingest import LAYOUT, IngestOptions
+
+T = TypeVar("T")
+
+_FAMILIES_SHOWN = 12
+_ROUNDS = 10
+
+
+class Unclear(InvalidInput):
+    """With one answer that fits the file. It is only ever offered, never acted on."""
+
+    def __init__(self, question: str, **answer: object) -> None:
+        super().__init__(question)
+        self.answer = answer
+
+
+def settled(
+    plan: Callable[[IngestOptions], T], options: IngestOptions, contents: Contents, path: str
+) -> T:
+    """The plan, or else every open question at once, with a command that is known to fit."""
+    questions: list[str] = []
+    offer = ""
+    for _ in range(_ROUNDS):
+        try:
+            result = plan(options)
+        except Unclear as unclear:
+            questions.append(str(unclear))
+            options = options.model_copy(update=unclear.answer)
+        except InvalidInput as problem:
+            if not questions:
+                raise type(problem)(f"{problem} {inventory(contents)}") from None
+            break
+        else:
+            if not questions:
+                return result
+            offer = f" Correct what is not true of it, and run: `{_command(path, options)}`"
+            break
+    raise Unclear(f"{inventory(contents)} {' '.join(dict.fromkeys(questions))}{offer}")
+
+
+def inventory(contents: Contents) -> str:
+    families: defaultdict[str, list[Stored]] = defaultdict(list)
+    for array in contents.arrays:
+        families[array.family].append(array)
+    ordered = sorted(families.values(), key=lambda family: not family[0].is_float)
+    shown = [_family(family) for family in ordered[:_FAMILIES_SHOWN]]
+    if len(families) > len(shown):
+        shown.append(f"{len(families) - len(shown):,} more")
+    return f"This {contents.format} file holds {'; '.join(shown) or 'no arrays'}."
+
+
+def _family(family: list[Stored]) -> str:
+    first, last = family[0], family[-1]
+    form = f"{checks.quoted(list(first.shape))} {first.dtype}"
+    if len(family) == 1:
+        return f"{checks.quoted(first.key)} {form}"
+    keys = f", {checks.quoted(first.key)} to {checks.quoted(last.key)}" * (first.key != last.key)
+    which = "each" if all(array.shape == first.shape for array in family) else "the first"
+    return f"{checks.quoted(first.family)} ({len(family):,} arrays{keys}), {which} {form}"
+
+
+def _command(path: str, options: IngestOptions) -> str:
+    words = ["manifold", "ingest", f"./{path}" if path.startswith("-") else path]
+    for name in ("model", "as_model", "layer", *LAYOUT):
+        if (value := getattr(options, name)) is not None:
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join(words)
