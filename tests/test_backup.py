@@ -283,3 +283,10 @@ def test_a_bucket_is_not_taken_for_a_folder(cli, inbox, monkeypatch):
     with pytest.raises(manifold.InvalidInput, match="is a backup"):
         manifold.open("s3://bucket/lab")
     assert list(inbox.iterdir()) == []
+
+
+def test_reading_a_waiting_alias_again_is_no_work(local, bucket, inbox):
+    local.ingest(write_aliases(inbox / "names.json", {"Late": "late-0123abcd.safetensors"}))
+    local.push(bucket)
+    local.ingest(inbox)
+    assert local.push().objects == 0

@@ -45,6 +45,8 @@ def talk(local, inbox):
 def test_tensor_text_tokens_and_index_terms_all_go(store, local, talk, inbox):
     needles = [*forms_of(rows(2)), b"zanzibarquux", u24.encode(range(70_000, 70_020))]
     assert places_of(local, *needles) >= {"tables", "cache", "catalog.sqlite-wal"}
+    (local.path / "cache" / "transfer").mkdir()
+    (local.path / "cache" / "transfer" / "left by a killed push").write_text(SECRET)
     done = store.erase("talk2")
     assert (done.turns, done.remains) == (2, []) and "Backups" in done.notes[0]
     assert places_of(local, *needles) == set()

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection
 
 from manifold.schemas.errors import Unavailable
-from manifold.storage import byte_search, layout
+from manifold.storage import byte_search, layout, outgoing
 from manifold.storage.columns import Columns
 from manifold.storage.storage import Storage
 
@@ -26,7 +26,7 @@ def scrub(storage: Storage, space: int) -> None:
                 shutil.rmtree(folder)
     # Only now, so that a search cannot fill them again from the old table.
     caches = [*storage.cache_folder(space).glob("*/"), storage.root / layout.CACHE / "turns"]
-    with layout.disk_errors(storage.root):
+    with outgoing.transferring(storage):  # Which clears a killed push's copy of the catalog.
         Columns.discard([cache for cache in caches if cache.is_dir()])
         with layout.locked(storage.root / layout.WRITE_LOCK):
             is_done = storage._db.scrub()

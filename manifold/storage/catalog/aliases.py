@@ -15,7 +15,8 @@ class Aliases:
     def put(self, name: str, deposit: str, *, waiting: bool) -> None:
         key = names.name_key(name)
         # A name that never found its deposit follows the newest alias file.
-        self._db.run("DELETE FROM aliases WHERE name_key = ? AND waiting", key)
+        sql = "DELETE FROM aliases WHERE name_key = ? AND waiting AND deposit != ?"
+        self._db.run(sql, key, deposit)
         self._db.run(
             "INSERT OR REPLACE INTO aliases VALUES (?, ?, ?, ?)", key, deposit, name, waiting
         )
