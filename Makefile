@@ -43,5 +43,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,torch,embed,ray]'
+	$(INSTALL) --editable '.[dev,torch,embed,plot,ray]'
 	@touch $@ .venv/base

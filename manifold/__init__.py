@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from manifold.codecs import u24
     from manifold.engines.local import TorchEngine
     from manifold.engines.vllm.engine import VllmEngine
+    from manifold.lab import experiments
     from manifold.propositions.extractor import extract_propositions
     from manifold.schemas.exchanges import Run
     from manifold.schemas.exports import Exported
@@ -84,12 +85,14 @@ __all__ = [
     "VllmEngine",
     "Walk",
     "connect",
+    "experiments",
     "extract_propositions",
     "open",
     "u24",
 ]
 
 # Imported on first use, so that `manifold --help` does not wait for numpy or a server.
+_MODULES = {"experiments": "lab.experiments", "u24": "codecs.u24"}
 _HOMES = {
     "api.client": ("RemoteStore", "connect"),
     "engines.local": ("TorchEngine",),
@@ -112,8 +115,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
 
     def __getattr__(name: str) -> object:
-        if name == "u24":
-            return importlib.import_module("manifold.codecs.u24")
+        if name in _MODULES:
+            return importlib.import_module(f"manifold.{_MODULES[name]}")
         for home, names in _HOMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"manifold.{home}"), name)

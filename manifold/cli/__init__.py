@@ -17,6 +17,7 @@ from manifold.cli import (
     derive,
     engine,
     eval,
+    experiment,
     export,
     gateway,
     ingest,
@@ -58,6 +59,7 @@ for part in (
     app.add_typer(part.app)
 app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")
+app.add_typer(experiment.app, name="experiment")
 app.add_typer(models.app, name="model")
 app.add_typer(propositions.app, name="propositions")
 

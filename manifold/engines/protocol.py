@@ -56,6 +56,8 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    forced: tuple[int, ...] = ()
+    """The reply begins with these tokens, whatever the logits."""
 
 
 @dataclass(frozen=True, slots=True)

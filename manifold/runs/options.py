@@ -1,7 +1,7 @@
 """The settings of a run, as callers give them, and their checks."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -25,6 +25,7 @@ class GenerateOptions(TypedDict, total=False):
     top_p: float
     seed: int | None
     stop: str | Iterable[str]
+    forced: Iterable[int]
     logits: bool
 
 
@@ -52,15 +53,16 @@ class Options(Record):
     stop: Annotated[
         tuple[str, ...], BeforeValidator(lambda s: [s] if isinstance(s, str) else s)
     ] = ()
+    forced: tuple[int, ...] = ()
     logits: bool = False
 
     def capture(self) -> Capture:
         return Capture(self.layers, self.policy, self.span)
 
     def settings(self) -> SamplingSettings:
-        return validated(SamplingSettings, **asdict(self.sampling()))
+        return validated(
+            SamplingSettings, **asdict(self.sampling()) | {"forced": self.forced or None}
+        )
 
     def sampling(self) -> Sampling:
-        return Sampling(
-            self.max_tokens, self.min_tokens, self.temperature, self.top_p, self.seed, self.stop
-        )
+        return Sampling(**{each.name: getattr(self, each.name) for each in fields(Sampling)})

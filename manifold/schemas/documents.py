@@ -127,3 +127,7 @@ class EngineReset(Record):
 
 class StateList(Record):
     states: list[State]
+
+
+class Written(Record):
+    path: str

@@ -18,7 +18,7 @@ from manifold.schemas.records import Many, Record
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.schemas.words import MountMode, Placement
 
-_DEFAULT_ALPHA = {"add": 0.5, "replace": 1.0}
+DEFAULT_ALPHA = {"add": 0.5, "replace": 1.0}
 
 Whole = Annotated[int, BeforeValidator(lambda n: checks.whole_number(n, "A count", 0, 2**53))]
 
@@ -70,7 +70,7 @@ class Mount:
         positions = self._positions()
         default_mode = "replace" if positions == "prefix" else "add"
         mode = checks.one_of(self.mode or default_mode, MountMode, "mount mode")
-        alpha = _DEFAULT_ALPHA[mode] if self.alpha is None else self.alpha
+        alpha = DEFAULT_ALPHA[mode] if self.alpha is None else self.alpha
         if not isinstance(alpha, Real) or not math.isfinite(alpha):
             raise InvalidInput(f"alpha must be a finite number, not {checks.quoted(alpha)}.")
         return Settings(

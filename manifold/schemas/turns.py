@@ -41,6 +41,7 @@ class SamplingSettings(Record):
     presence_penalty: FiniteFloat | None = None
     frequency_penalty: FiniteFloat | None = None
     repetition_penalty: FiniteFloat | None = None
+    forced: Many[int] | None = Field(default=None, description="Not the model's own choice.")
 
 
 class Turn(Record):

@@ -27,6 +27,7 @@ from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.exchanges import Exchanges
+from manifold.storage.catalog.experiments import Experiments
 from manifold.storage.catalog.holdings import Holding, Holdings
 from manifold.storage.catalog.members import Member, Members, Scope
 from manifold.storage.catalog.models import ModelRow, Models
@@ -73,6 +74,7 @@ class Storage:
         self.erasures = Erasures(self._db, self.texts)
         self.aliases = Aliases(self._db)
         self.exchanges = Exchanges(self._db)
+        self.experiments = Experiments(self._db)
         self.receipts = Receipts(self._db)
         self.revisions = Revisions(self._db)
 

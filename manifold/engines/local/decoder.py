@@ -8,6 +8,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import transformers
+import xxhash
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -57,6 +59,22 @@ class Decoder:
     @property
     def dtype(self) -> torch.dtype:
         return self._model.dtype
+
+    def versions(self) -> dict[str, str]:
+        """Weights are told by a sample of each. Hashing all of a large model takes minutes."""
+        sample = xxhash.xxh3_64()
+        for weight in self._network.parameters():
+            values = weight.detach().flatten()
+            sample.update(values[:: max(1, len(values) // 256)].double().cpu().numpy().tobytes())
+        is_cuda = self.device.type == "cuda"
+        return {
+            "weights": sample.hexdigest(),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": torch.cuda.get_device_name(self.device) if is_cuda else self.device.type,
+            "threads": str(torch.get_num_threads()),
+            "torch": torch.__version__,
+            "transformers": transformers.__version__,
+        }
 
     def forward(
         self,

@@ -55,6 +55,14 @@ class TorchEngine:
     def describe(self) -> ModelCard:
         return self._decoder.card
 
+    def tokenize(self, text: str) -> list[int]:
+        """Without special tokens, as it would stand in a reply."""
+        return list(self._decoder.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def versions(self) -> dict[str, str]:
+        """What its numbers depend on, beyond the model's name."""
+        return self._decoder.versions()
+
     def run(self, job: Job) -> list[Completion]:
         """A completion for each prompt, in order. Jobs from several threads take turns."""
         plan = self._plan(job)

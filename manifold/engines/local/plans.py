@@ -47,6 +47,8 @@ class Plan:
                 f"A job takes a list of prompts, not {checks.quoted(job.prompts)}. Put it in one."
             )
         settings = sampling.checked(job.sampling)
+        for token in settings.forced:
+            checks.whole_number(token, "A forced token", 0, decoder.vocabulary - 1)
         tap = None if job.capture is None else Tap.of(job.capture, decoder.depth)
         mounts = [Mount.of(write, decoder) for write in job.writes]
         requests = []

@@ -49,6 +49,8 @@ class Sampler:
         self._generators = [random.Random(sampling.seed) for _ in range(requests)]
 
     def pick(self, logits: Tensor, position: int) -> list[int]:
+        if position < len(self._sampling.forced):
+            return [self._sampling.forced[position]] * len(logits)
         if position < self._sampling.min_tokens:
             logits = logits.clone()
             logits[:, self._end_ids] = -math.inf

@@ -12,6 +12,8 @@ def require_able(job: Job) -> None:
     require_mountable(job.writes)
     if job.keep_logits:
         raise _unable("hand out logits")
+    if job.sampling.forced:
+        raise _unable("force a reply's tokens")
     capture = job.capture or Capture()
     if isinstance(capture.layers, tuple) and -1 in capture.layers:
         raise _unable("capture the embedding")

@@ -265,3 +265,27 @@ CREATE TABLE remotes (
     last_seq     INTEGER NOT NULL,
     last_turn    INTEGER NOT NULL
 );
+
+CREATE TABLE experiments (
+    key         INTEGER PRIMARY KEY AUTOINCREMENT,
+    hash        TEXT NOT NULL UNIQUE,
+    design_hash TEXT NOT NULL UNIQUE,
+    frozen_at   REAL NOT NULL,
+    plan        TEXT NOT NULL  -- JSON, as it was hashed
+);
+
+-- All of one item's runs, which are committed together.
+CREATE TABLE trials (
+    experiment INTEGER NOT NULL,
+    item       INTEGER NOT NULL,
+    runs       TEXT NOT NULL,  -- JSON
+    PRIMARY KEY (experiment, item)
+);
+
+CREATE TABLE ratings (
+    experiment INTEGER NOT NULL,
+    code       TEXT NOT NULL,  -- stands for an item and a reply, and not for an arm
+    rater      TEXT NOT NULL,
+    rating     REAL NOT NULL,
+    PRIMARY KEY (experiment, code, rater)
+) WITHOUT ROWID;

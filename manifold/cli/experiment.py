@@ -1,0 +1,147 @@
+"""`manifold experiment`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import manifold
+from manifold.cli import engine_options as engines
+from manifold.cli import terminal
+from manifold.cli.session import Session, command
+from manifold.schemas.checks import counted
+
+if TYPE_CHECKING:
+    from manifold.schemas.findings import Report
+
+app = typer.Typer(help="Run mounts against their controls.", no_args_is_help=True)
+
+_UNVERIFIED_SHOWN = 10
+
+Which = Annotated[str, typer.Argument(help="Its title, or the start of its hash.")]
+Page = Annotated[
+    Path | None, typer.Option("--html", metavar="FILE", help="Also write the report as a page.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
+
+
+@command(app)
+def run(
+    session: Session,
+    file: Annotated[Path, typer.Argument(help="The experiment, in TOML.")],
+    page: Page = None,
+    overwrite: Overwrite = False,
+    device: engines.Device = None,
+    engine: engines.OptionalUrl = None,
+    captures: engines.OptionalCaptures = None,
+    exports: engines.Exports = None,
+    path_map: engines.PathMap = None,
+) -> None:
+    """Freeze an experiment and run it, or go on with one that was interrupted."""
+    from manifold.export import files as outputs
+    from manifold.lab import figures
+    from manifold.lab.experiments import files, freezing
+
+    design = files.read(file)
+    if page:  # Found out now, and not after the last run.
+        figures.figure(1, 1)
+        outputs.require_free(page, overwrite=overwrite)
+        if not page.absolute().parent.is_dir():
+            raise manifold.NotFound(f"There is no folder {page.parent}. Make it first.")
+    if engine or captures or exports or path_map:
+        runner = engines.either(None, {"device": device}, engine, captures, exports, path_map)
+    else:
+        runner = freezing.engine_for(design, device)
+    with session.open(create=True) as store, terminal.progress("Running") as progress:
+        found = manifold.experiments.run(
+            store, file, runner, notify=terminal.warn, progress=progress
+        )
+    _show(session, found, page, overwrite)
+
+
+@command(app)
+def report(session: Session, which: Which, page: Page = None, overwrite: Overwrite = False) -> None:
+    """Report on an experiment again, with any ratings."""
+    _show(session, manifold.experiments.report(session.open(), which), page, overwrite)
+
+
+@command(app, "list")
+def list_(session: Session) -> None:
+    """List the store's experiments."""
+    from manifold.schemas.findings import ExperimentList
+
+    found = manifold.experiments.frozen(session.open())
+    rows = [
+        (e.hash[:8], e.title, f"{e.frozen_at:%Y-%m-%d %H:%M}", f"{e.items_done:,} of {e.items:,}")
+        for e in found
+    ]
+    lines = terminal.table([("hash", "title", "frozen (UTC)", "items done"), *rows]) if rows else ()
+    session.show(
+        ExperimentList(experiments=found), [*lines, f"{counted(len(found), 'experiment')}."]
+    )
+
+
+@command(app)
+def blind(
+    session: Session,
+    which: Which,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The CSV file to write.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the replies to a sheet for rating, without their arms."""
+    from manifold.schemas.documents import Written
+
+    # With the mark, a spreadsheet knows that it is UTF-8.
+    _write(output, "\ufeff" + manifold.experiments.blind(session.open(), which), overwrite)
+    session.show(Written(path=str(output)), [f"Wrote {output}. Fill in its `rating` column."])
+
+
+@command(app)
+def rate(
+    session: Session,
+    which: Which,
+    sheet: Annotated[Path, typer.Argument(help="The sheet, filled in.")],
+    rater: Annotated[str, typer.Option(help="Several raters' ratings are averaged.")] = "rater",
+) -> None:
+    """Read ratings back."""
+    from manifold.schemas.documents import Count
+
+    count = manifold.experiments.rate(session.open(), which, sheet, rater)
+    session.show(Count(count=count), [f"Read {counted(count, 'rating')}."])
+
+
+def _show(session: Session, found: "Report", page: Path | None, overwrite: bool) -> None:
+    if page:
+        _write(page, manifold.experiments.html(found), overwrite)
+    session.show(found, _lines(found))
+    raise typer.Exit(1 if found.unverified else 0)
+
+
+def _write(path: Path, text: str, overwrite: bool) -> None:
+    from manifold.export import files
+
+    with files.disk_errors(path), files.whole(path, overwrite=overwrite) as file:
+        file.write(text.encode())
+
+
+def _lines(found: "Report") -> Iterator[str]:
+    from manifold.lab.experiments import wording
+
+    def table(rows: list[list[str]]) -> Iterator[str]:
+        return (f"  {line}" for line in terminal.table(rows, right=range(1, len(rows[0]))))
+
+    about = found.experiment
+    yield f"{about.title} ({about.hash[:8]}): {found.model}, {counted(about.items_done, 'item')}"
+    yield from ("", "With nothing mounted", *table(wording.arm_rows(found, found.baselines, [])))
+    for each in found.settings:
+        yield from ("", f"{each.label.capitalize()}; mean rows {each.rows:.3g}")
+        yield from table(wording.arm_rows(found, [*each.arms, found.baselines[0]], each.effects))
+        yield f"  {wording.verdicts(each.verdicts)} {each.why_not_specific or ''}".rstrip()
+    yield from ("", wording.method(found), *found.limits, *found.warnings)
+    for trial in found.unverified[:_UNVERIFIED_SHOWN]:
+        setting = found.settings[trial.setting or 0].label
+        yield f"UNVERIFIED item {trial.item}, {trial.arm}, {setting}: {trial.unverified}"
+    if found.unverified:
+        yield f"{counted(len(found.unverified), 'unverified run')} left out; --json lists all."
+    yield wording.verdicts(found.verdicts)

@@ -1,0 +1,1 @@
+"""Experiments, and the statistics that judge them."""

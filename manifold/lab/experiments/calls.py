@@ -1,0 +1,107 @@
+"""What a user does with experiments. Each call needs a local store."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from manifold.engines.protocol import Engine
+from manifold.ingest import sources
+from manifold.lab.experiments import analysis, files, freezing, ratings, running
+from manifold.schemas import checks
+from manifold.schemas.errors import Conflict, InvalidInput, NotFound
+from manifold.schemas.experiments import Experiment
+from manifold.schemas.findings import Report
+from manifold.storage import Storage
+from manifold.store import Store
+
+
+def run(
+    store: Store,
+    file: str | os.PathLike[str],
+    engine: Engine | None = None,
+    *,
+    notify: Callable[[str], None] = lambda sentence: None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Freeze the file's experiment, or take it up where it stopped, and run it to the end.
+
+    Without an `engine`, the file's model runs here. `notify` is told, before anything runs, what
+    the engine cannot give.
+    """
+    storage, design = _storage(store), files.read(Path(file).expanduser())
+    engine = engine or freezing.engine_for(design)
+    experiment = freezing.freeze(store, engine, design, notify)
+    plan = storage.experiments.plan(experiment.hash)
+    for number in range(experiment.items):
+        if not storage.experiments.is_done(experiment.hash, number):
+            trials = running.run_item(store, engine, plan, number)
+            with storage.write():
+                storage.experiments.put_trials(experiment.hash, number, trials)
+        if progress:
+            progress(number + 1, experiment.items)
+    return report(store, experiment.hash)
+
+
+def frozen(store: Store) -> list[Experiment]:
+    """Every experiment of the store, finished or not, oldest first."""
+    return _storage(store).experiments.all()
+
+
+def report(store: Store, ref: str) -> Report:
+    """`ref` is an experiment's title, or the start of its hash."""
+    storage = _storage(store)
+    with storage.read():
+        experiment, kept = _find(store, ref), storage.experiments
+        plan, trials = kept.plan(experiment.hash), kept.trials(experiment.hash)
+        return analysis.analyse(experiment, plan, trials, kept.ratings(experiment.hash))
+
+
+def html(report: Report) -> str:
+    """The report as one page with its plots. It needs the `plot` extra."""
+    from manifold.lab.experiments import page
+
+    return page.render(report)
+
+
+def blind(store: Store, ref: str) -> str:
+    """A CSV sheet of the replies, in an order and under codes that tell nothing of their arms."""
+    kept, experiment = _storage(store).experiments, _find(store, ref)
+    return ratings.sheet(experiment.hash, kept.plan(experiment.hash), kept.trials(experiment.hash))
+
+
+def rate(
+    store: Store, ref: str, sheet: str | os.PathLike[str] | bytes, rater: str = "rater"
+) -> int:
+    """Read a filled-in sheet, and count its ratings. They replace that rater's earlier ones."""
+    storage, experiment = _storage(store), _find(store, ref)
+    codes = {ratings.code(experiment.hash, t) for t in storage.experiments.trials(experiment.hash)}
+    given = ratings.read(sources.read_whole(sheet), codes)
+    with storage.write():
+        storage.experiments.rate(experiment.hash, checks.label(rater, "The rater"), given)
+    return len(given)
+
+
+def _find(store: Store, ref: str) -> Experiment:
+    text, known = checks.label(ref, "An experiment").casefold(), frozen(store)
+    found = [
+        each
+        for each in known
+        if text == each.title.casefold() or (len(text) >= 8 and each.hash.startswith(text))
+    ]
+    if not found:
+        raise NotFound(
+            f"No experiment is called {checks.quoted(ref)}. `manifold experiment list` has them.",
+            [each.title for each in known],
+        )
+    if len(found) > 1:
+        hashes = [each.hash[:8] for each in found]
+        raise Conflict(
+            f"That fits {len(found)} experiments: {', '.join(hashes)}. Give one.", hashes
+        )
+    return found[0]
+
+
+def _storage(store: Store) -> Storage:
+    if not isinstance(store, Store):
+        raise InvalidInput("An experiment needs a local store. Get one with manifold.open.")
+    return store._storage
