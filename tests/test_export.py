@@ -152,7 +152,7 @@ def test_narrowing_rounds_and_never_clips(local, out, own, largest, too_large, t
 
 @pytest.mark.parametrize("suffix", ["parquet", "arrow"])
 def test_a_table_has_a_row_for_each_row(store, out, inbox, suffix, monkeypatch):
-    monkeypatch.setattr("manifold.export._tables._GROUP_ROWS", 2)
+    monkeypatch.setattr("manifold.codecs.tables._GROUP_ROWS", 2)
     deposit = write_deposit(inbox, "a", ROWS[:1].astype(BF16), session="s")
     write_transcript(inbox / "t.jsonl", chat("talk", "a"))
     store.ingest(inbox)
@@ -300,3 +300,29 @@ def test_the_command(local, cli, out):
         "warnings": ["1 State rounded to float16."],
     }
     same_bits(torch.load(out / "a.npy").numpy(), state.tensor.astype("f2"))
+
+
+@pytest.mark.parametrize("suffix", ["gguf", "json", "npy", "pt", "parquet", "arrow"])
+def test_what_goes_out_comes_in_again(local, cli, out, tmp_path, suffix):
+    states = [add(local, ROWS[0], 2, BF16), add(local, ROWS[1], 7, BF16)]
+    if suffix in ("parquet", "arrow"):
+        states += [add(local, ROWS[2:5], -1, "f2"), add(local, ROWS[5], 7, "f8", site="final_norm")]
+    cli("export", "model/*", "-o", path := out / f"a.{suffix}")
+    untold = {"json": "--model org/m"} | dict.fromkeys(
+        ("npy", "pt"), "--model org/m --axes layer,width --layers 2,7 --numbering block"
+    )
+    cli("ingest", path, "--store", tmp_path / "away", *untold.get(suffix, "").split())
+    with manifold.open(tmp_path / "away") as away:
+        back = {state.space: state.tensor for state in away.states()}
+    assert back.keys() == {state.space for state in states}
+    for state in states:
+        dtype = "float32" if suffix in ("gguf", "json", "npy") else state.dtype
+        same_bits(back[state.space], state.tensor.astype(dtype))
+
+
+@pytest.mark.parametrize("layers", [[1, 2], [], [-1], ["1"], None])
+def test_a_steering_vector_with_wrong_layers_is_refused(local, out, layers):
+    local.export(add(local, ROWS[0]), path := out / "v.json")
+    path.write_text(json.dumps([json.loads(path.read_text())[0] | {"layer_indices": layers}]))
+    report = local.ingest(path, "org/m")
+    assert (report.added, [notice.code for notice in report.failed]) == ([], ["invalid_input"])

@@ -6,6 +6,7 @@ upload nor a stray model of many gigabytes. The tests check this reader against 
 
 import re
 import struct
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
@@ -13,12 +14,16 @@ from manifold.codecs import arrays
 from manifold.codecs.arrays import Contents, Stored
 from manifold.schemas import checks, limits, tensors
 from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.states import State
+from manifold.schemas.tensors import Array
 from manifold.schemas.words import Numbering
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _DTYPES = {0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"}
 _HEADER_BYTES = 2**22
+_ALIGNMENT = 32
+_UINT32, _F32 = 4, 0
 
 
 def looks_like(head: bytes) -> bool:
@@ -95,3 +100,30 @@ class _Header:
         if self.offset > len(self._data):
             raise InvalidInput(f"Its GGUF header is cut short, or too long. {arrays.COPY_AGAIN}")
         return self._data[start : self.offset]
+
+
+def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str) -> None:
+    """A control vector, from one float32 row for each layer. Block i is `direction.i`."""
+    texts = {
+        "general.architecture": "controlvector",
+        "controlvector.model_hint": states[0].architecture or "unknown",
+        "manifold.model": states[0].model,
+        "manifold.numbering": "block",
+    }
+    head = struct.pack("<4sIQQ", b"GGUF", 3, len(states), len(texts) + 1)
+    for key, text in texts.items():
+        head += _packed(key) + struct.pack("<I", _STRING) + _packed(text)
+    head += _packed("controlvector.layer_count") + struct.pack("<II", _UINT32, len(states))
+    data = [_aligned(row.tobytes()) for row in values]
+    for number, state in enumerate(states):
+        place = struct.pack("<IQIQ", 1, state.width, _F32, number * len(data[0]))
+        head += _packed(f"direction.{state.layer}") + place
+    file.writelines([_aligned(head), *data])
+
+
+def _packed(text: str) -> bytes:
+    return struct.pack("<Q", len(text.encode())) + text.encode()
+
+
+def _aligned(data: bytes) -> bytes:
+    return data + bytes(-len(data) % _ALIGNMENT)

@@ -2,15 +2,17 @@
 
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO
 
+import numpy as np
 from numpy.lib import format as numpy_format
 
 from manifold.codecs import arrays
 from manifold.codecs.arrays import Contents, Stored
 from manifold.schemas import limits
 from manifold.schemas.errors import TooLarge
+from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
 HEADER_BYTES = 2**14
@@ -48,3 +50,11 @@ def array(key: str, head: bytes, size: int, place: Callable[[], tuple[IO[bytes],
 
     read = arrays.once(transposed) if is_column_major else arrays.on_disk(values, shape, dtype)
     return arrays.named(key, shape, dtype.name, read)
+
+
+def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str) -> None:
+    """One array, [rows, width], of every State's rows in order."""
+    shape = (sum(state.rows for state in states), states[0].width)
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    numpy_format.write_array_header_1_0(file, header)
+    file.writelines(tensor.tobytes() for tensor in values)

@@ -1,10 +1,10 @@
 """Parquet and Arrow tables with a column of vectors, among them those that Manifold exports."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import IO, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from manifold.codecs import arrays, arrow_sizes
 from manifold.codecs.arrays import Contents, Stored
 from manifold.schemas import checks, limits, tensors
 from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Policy, Site
 
@@ -22,6 +23,9 @@ Batches = Callable[[list[str]], Iterator[Any]]
 _EXPORTED = ("id", "name", "model", "layer", "site", "policy", "dtype", "row")
 _DTYPES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _BATCH_ROWS = 256
+_GROUP_BYTES = 16 * 2**20
+_GROUP_ROWS = 65_536
+_LABELS = [*_EXPORTED, "conversation", "session", "source"]
 
 
 def looks_like_parquet(head: bytes) -> bool:
@@ -197,3 +201,55 @@ def _states(columns: list[Stored], records: Iterator[dict[str, Any]]) -> Iterato
             notes={f"exported_{key}": str(record[key]) for key in ("id", "name") if record[key]},
         )
         first += len(rows)
+
+
+def write_parquet(
+    file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str
+) -> None:
+    import pyarrow.parquet
+
+    schema = _schema(states[0].width, dtype)
+    # Activations do not repeat, so a dictionary of them would only cost time.
+    with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=_LABELS) as writer:
+        for group in _groups(schema, states, values, dtype):
+            writer.write_batch(group)
+
+
+def write_arrow(
+    file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str
+) -> None:
+    import pyarrow as pa
+
+    schema = _schema(states[0].width, dtype)
+    with pa.ipc.new_file(file, schema) as writer:
+        for group in _groups(schema, states, values, dtype):
+            writer.write_batch(group)
+
+
+def _schema(width: int, dtype: str) -> Any:
+    import pyarrow as pa
+
+    labels = [(name, pa.int32() if name in ("layer", "row") else pa.string()) for name in _LABELS]
+    vector = ("vector", pa.list_(pa.from_numpy_dtype(dtype), width))
+    return pa.schema([*labels, vector])
+
+
+def _groups(
+    schema: Any, states: Sequence[State], values: Iterable[Array], dtype: str
+) -> Iterator[Any]:
+    """A row for each row of each State. Its `dtype` is the one that gives the State's bits back."""
+    import pyarrow as pa
+
+    width = states[0].width
+    size = min(_GROUP_ROWS, _GROUP_BYTES // (width * np.dtype(dtype).itemsize))
+    pairs = zip(states, values, strict=True)
+    rows = ((state, number, row) for state, tensor in pairs for number, row in enumerate(tensor))
+    while group := list(islice(rows, size)):
+        owners, numbers, vectors = zip(*group, strict=True)
+        columns = {
+            "row": numbers,
+            "dtype": [s.dtype if tensors.widens(s.dtype, dtype) else dtype for s in owners],
+            "vector": pa.FixedSizeListArray.from_arrays(np.concatenate(vectors), width),
+        }
+        columns |= {n: [getattr(s, n) for s in owners] for n in _LABELS if n not in columns}
+        yield pa.RecordBatch.from_pydict(columns, schema)

@@ -1,11 +1,15 @@
 """Replies of a server with the vllm-lens plugin: one, several, or the events of a stream.
 
-Only `activations.residual_stream` is decoded. Hook results are cloudpickle, which runs code.
+It also reads and writes the plugin's steering vectors. Of a reply, only
+`activations.residual_stream` is decoded. Hook results are cloudpickle, which runs code.
 """
 
 import base64
+import json
 import math
 import re
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -14,11 +18,14 @@ from manifold.codecs import arrays, text
 from manifold.codecs.arrays import Contents, Stored
 from manifold.schemas import checks, limits, tensors
 from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
 _OPENING = re.compile(
     r'"residual_stream"\s*:\s*\{|"object"\s*:\s*"(chat\.completion|text_completion)'
+    r'|"activations"\s*:\s*\{\s*"(data|dtype|shape)"'
 )
+_SETTINGS = ("scale", "norm_match")
 _EVENT = re.compile(r"^\ufeff?(data: ?(\[DONE\])?|:.*)", re.MULTILINE)
 
 
@@ -36,7 +43,10 @@ def contents(stream: IO[bytes]) -> Contents:
     for line, reply in text.json_records(_EVENT.sub("", text.decode(stream.read()))):
         if not isinstance(reply, dict):
             raise InvalidInput(f"Line {line} is not a reply, which is a JSON object. Mend it.")
-        if tensor := (reply.get("activations") or {}).get("residual_stream"):
+        if "layer_indices" in reply:
+            found += (rows := _steering(reply, len(found)))
+            arrays.require_no_bomb(unpacked := unpacked + 8 * len(rows) * rows[0].shape[0], size)
+        elif tensor := (reply.get("activations") or {}).get("residual_stream"):
             found.append(_residual(tensor, streamed | reply, len(found)))
             unpacked += math.prod(found[-1].shape) * tensors.dtype_named(found[-1].dtype).itemsize
             arrays.require_no_bomb(unpacked, size)
@@ -60,9 +70,7 @@ def _no_activations(which: str) -> InvalidInput:
 def _residual(tensor: dict[str, Any], reply: dict[str, Any], number: int) -> Stored:
     if missing := [key for key in ("data", "dtype", "shape") if tensor.get(key) is None]:
         raise InvalidInput(f"Its residual_stream has no {missing[0]!r}. Save the reply unchanged.")
-    dtype, shape = tensor["dtype"], tuple(map(_whole, tensor["shape"]))
-    if dtype == "int16" and tensor.get("original_dtype") == "torch.bfloat16":
-        dtype = "bfloat16"
+    dtype, shape = _layout(tensor)
     if dtype not in tensors.DTYPES or len(shape) != 3 or min(shape) < 1:
         raise InvalidInput(
             f"Its residual_stream is {checks.quoted(list(shape))} of {checks.quoted(dtype)}, not "
@@ -82,6 +90,42 @@ def _residual(tensor: dict[str, Any], reply: dict[str, Any], number: int) -> Sto
         sample=f"reply {number}",
         token_ids=_token_ids(reply, shape[1]),
     )
+
+
+def _steering(vector: dict[str, Any], first: int) -> list[Stored]:
+    """Its rows as they are written. `scale` and `norm_match` are noted, and not applied."""
+    tensor, layers = vector["activations"], vector["layer_indices"]
+    dtype, shape = _layout(tensor)
+    if dtype not in tensors.DTYPES or shape[:-1] != (len(layers),) or min(shape) < 1:
+        raise InvalidInput(
+            f"Its steering vector is {checks.quoted(list(shape))} of {checks.quoted(dtype)}, not a "
+            "row of floats for each of its layer_indices. Save it as a .npy, and give --axes."
+        )
+    if first + len(layers) > limits.ARRAYS:
+        raise TooLarge(f"It has over {limits.ARRAYS:,} steering vectors. Split it.")
+    read = arrays.once(lambda: _values(tensor, dtype, shape))
+    notes = {key: checks.quoted(value) for key, value in vector.items() if key in _SETTINGS}
+    return [
+        Stored(
+            "activations",
+            shape[1:],
+            dtype,
+            partial(lambda row, _: read(range(row, row + 1)), row),
+            family="activations",
+            axes=("width",),
+            layer=checks.whole_number(layer, "Each of its layer_indices", 0, limits.LAYER),
+            numbering="block",
+            policy="derived",
+            sample=f"vector {first + row}",
+            notes=notes,
+        )
+        for row, layer in enumerate(layers)
+    ]
+
+
+def _layout(tensor: dict[str, Any]) -> tuple[str, arrays.Shape]:
+    is_bfloat16 = tensor["dtype"] == "int16" and tensor.get("original_dtype") == "torch.bfloat16"
+    return "bfloat16" if is_bfloat16 else tensor["dtype"], tuple(map(_whole, tensor["shape"]))
 
 
 def _whole(length: object) -> int:
@@ -116,3 +160,18 @@ def _token_ids(reply: dict[str, Any], positions: int) -> Array | None:
     prompt = reply.get("prompt_token_ids") or choices[0].get("prompt_token_ids") or []
     ids = [*prompt, *(choices[0].get("token_ids") or [])[:-1]]
     return np.array(list(map(_whole, ids))) if prompt and len(ids) == positions else None
+
+
+def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str) -> None:
+    """The text of `vllm_xargs.apply_steering_vectors`, from one row for each layer."""
+    vector = {
+        "activations": {
+            "data": base64.b64encode(b"".join(row.tobytes() for row in values)).decode(),
+            "dtype": dtype,
+            "shape": [len(states), states[0].width],
+        },
+        "layer_indices": [state.layer for state in states],
+        "scale": 1.0,
+        "norm_match": False,
+    }
+    file.write(json.dumps([vector]).encode())

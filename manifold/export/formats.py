@@ -1,47 +1,17 @@
-"""The formats that hold values only, what each can hold, and how a path picks one."""
+"""Which format a path means, and whether it can hold a selection."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
-from manifold.export import _gguf as gguf
-from manifold.export import _lens as vllm_lens
-from manifold.export import _npy as npy
-from manifold.export import _pt as pt
-from manifold.export import _tables as tables
+from manifold.codecs import formats
 from manifold.export import dtypes
 from manifold.schemas import checks
 from manifold.schemas.errors import Incompatible, InvalidInput
 from manifold.schemas.states import State
-from manifold.schemas.tensors import DTYPES, Array
 from manifold.schemas.words import Dtype, ExportFormat
 
 SIGCAP_SUFFIX = ".safetensors"
-
-Writer = Callable[[BinaryIO, Sequence[State], Iterable[Array], str], None]
-"""Takes the file, the States, their tensors one after another, and the dtype that those have."""
-
-
-class Format(NamedTuple):
-    suffixes: tuple[str, ...]
-    write: Writer
-    dtypes: tuple[str, ...]
-    """Narrowest first."""
-    steers_from: int | None = None
-    """For a steering format, the first block that its engine can add to."""
-    is_bare: bool = False
-    """Nothing in the file tells one State's rows from the next one's."""
-
-
-_NUMPY = ("float16", "float32", "float64")
-FORMATS: dict[ExportFormat, Format] = {
-    "gguf": Format((".gguf",), gguf.write, ("float32",), steers_from=1),
-    "vllm-lens": Format((".json",), vllm_lens.write, ("float32",), steers_from=0),
-    "npy": Format((".npy",), npy.write, _NUMPY, is_bare=True),
-    "pt": Format((".pt", ".pth"), pt.write, DTYPES, is_bare=True),
-    "parquet": Format((".parquet",), tables.write_parquet, _NUMPY),
-    "arrow": Format((".arrow", ".feather"), tables.write_arrow, _NUMPY),
-}
+WRITERS = {each.name.lower(): each.writer for each in formats.FORMATS if each.writer}
 
 
 def named(name: str) -> ExportFormat:
@@ -50,7 +20,7 @@ def named(name: str) -> ExportFormat:
 
 
 def of_path(path: Path) -> ExportFormat:
-    suffixes = {suffix: name for name, form in FORMATS.items() for suffix in form.suffixes}
+    suffixes = {suffix: name for name, form in WRITERS.items() for suffix in form.suffixes}
     if (found := (suffixes | {SIGCAP_SUFFIX: "sigcap"}).get(path.suffix.lower())) is None:
         raise InvalidInput(
             f"No format has the suffix {checks.quoted(path.suffix)}. Use {SIGCAP_SUFFIX}, "
@@ -60,11 +30,11 @@ def of_path(path: Path) -> ExportFormat:
 
 
 def suffix_of(name: ExportFormat) -> str:
-    return SIGCAP_SUFFIX if name == "sigcap" else FORMATS[name].suffixes[0]
+    return SIGCAP_SUFFIX if name == "sigcap" else WRITERS[name].suffixes[0]
 
 
 def dtype_for(name: ExportFormat, states: Sequence[State], asked: str | None) -> str:
-    offered = FORMATS[name].dtypes
+    offered = WRITERS[name].dtypes
     if asked is None:
         return dtypes.exact(states, offered) or offered[-1]
     if checks.one_of(asked, Dtype, "dtype") not in offered:
@@ -74,7 +44,7 @@ def dtype_for(name: ExportFormat, states: Sequence[State], asked: str | None) ->
 
 def require_fit(name: ExportFormat, states: Sequence[State]) -> None:
     first = states[0]
-    if (lowest := FORMATS[name].steers_from) is not None:
+    if (lowest := WRITERS[name].steers_from) is not None:
         _require_steering(name, states, lowest)
     elif other := next((state for state in states if state.width != first.width), None):
         raise Incompatible(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from manifold.export import files, formats, reading
-from manifold.export.formats import FORMATS, SIGCAP_SUFFIX
+from manifold.export.formats import SIGCAP_SUFFIX, WRITERS
 from manifold.export.reading import Holder
 from manifold.schemas import checks, tensors
 from manifold.schemas.errors import InvalidInput
@@ -76,7 +76,7 @@ def _write(
     if dtype is None:
         file.write(store._sigcap(states[0]))
     else:
-        FORMATS[name].write(file, states, reading.tensors_of(store, states, dtype), dtype)
+        WRITERS[name].write(file, states, reading.tensors_of(store, states, dtype), dtype)
 
 
 def _fill(folder: Path, store: Holder, states: Sequence[State], overwrite: bool) -> None:
@@ -106,7 +106,7 @@ def _warnings(name: ExportFormat, states: Sequence[State], dtype: str | None) ->
     if rounded := sum(not tensors.widens(state.dtype, dtype) for state in states):
         yield f"{checks.counted(rounded, 'State')} rounded to {dtype}."
     is_mixed = len({s.space for s in states}) > 1 or any(s.rows > 1 for s in states)
-    if FORMATS[name].is_bare and len(states) > 1 and is_mixed:
+    if WRITERS[name].is_bare and len(states) > 1 and is_mixed:
         yield (
             "Rows of several spaces or traces follow each other unmarked, in the order of the "
             "selection. Parquet and Arrow label each row."
