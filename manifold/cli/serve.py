@@ -52,9 +52,7 @@ def run(
     push: str | None = None,
     endpoint_url: str | None = None,
 ) -> None:
-    from manifold.api.allocator import share_arenas
-
-    share_arenas()  # First, since importing the store starts threads.
+    _keep_lean()
     from manifold.api.server import create_app
 
     with (
@@ -67,7 +65,15 @@ def run(
         listener.serve(create_app(store, listener.keys), [greeting, *hints(url)])
 
 
+def _keep_lean() -> None:
+    """Before the store is imported, which starts threads."""
+    from manifold.api.allocator import keep_lean
+
+    keep_lean()
+
+
 def _run_replica(url: str, host: str, port: int, endpoint_url: str | None) -> None:
+    _keep_lean()
     import platformdirs
 
     from manifold.api.read_only import refuse_writes

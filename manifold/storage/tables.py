@@ -138,6 +138,7 @@ class Table:
                 delete_unverified=True,
                 error_if_tagged_old_versions=False,
             )
+        self.forget()  # All that the handle has cached is of files that are now gone.
 
     def purge(self) -> None:
         """Leave no deleted row in any file, old version or index."""

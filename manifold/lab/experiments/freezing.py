@@ -4,10 +4,10 @@ import hashlib
 import json
 import platform
 from collections.abc import Callable
+from importlib.metadata import version
 
 import numpy as np
 
-import manifold
 from manifold.engines.local import TorchEngine
 from manifold.engines.protocol import Engine
 from manifold.lab.experiments.materials import Materials
@@ -103,7 +103,7 @@ def _beyond_vllm(setting: Setting, *, captures: bool) -> str | None:
 
 
 def _versions(engine: Engine) -> dict[str, str]:
-    own = {"manifold": manifold.__version__, "python": platform.python_version()}
+    own = {"manifold": version("manifold-store"), "python": platform.python_version()}
     if isinstance(engine, TorchEngine):
         return own | {"numpy": np.__version__} | engine.versions()
     return own | {
