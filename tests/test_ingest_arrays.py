@@ -11,6 +11,8 @@ import pytest
 import torch
 
 import manifold
+from manifold.ingest import activations
+from manifold.ingest.sources import Source
 from manifold.ingest.watch import watch
 from manifold.schemas.ingest import IngestOptions
 from tests.array_files import (
@@ -249,6 +251,19 @@ def test_tables(local, file, kind):
         assert "nulls, or rows" in refusal(local, file(table(kind, uneven)), "w", layer=0)
 
 
+def test_any_damage_to_a_parquet_footer_is_survived():
+    whole = table("parquet", values(3, 4))
+    options, refused = IngestOptions(model="m", layer=0), 0
+    for at in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
+        for bit in (1, 2, 16):
+            data = whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :]
+            try:
+                activations.decode(Source("f", "arrays", data), options)
+            except manifold.InvalidInput:
+                refused += 1
+    assert refused > 100
+
+
 def test_a_table_that_manifold_exported_needs_no_options(local, file):
     rows = values(3, 8, dtype=BF16)
     columns = {"id": ["a", "a", "b"], "name": [None, None, "Ghost"], "row": [0, 1, 0]}
@@ -321,6 +336,7 @@ def test_bombs_and_absurd_shapes(local, file):
         (header(-1, 8), "impossible shape"),
         (written(zipped), "would unpack"),
         (table("zstd", np.zeros((2**8, 2**17), "f4")), "would unpack"),
+        (table("parquet", np.zeros((2**8, 2**17), "f4")), "would unpack"),
         (pt(torch.zeros(8).expand(2**30, 8)), "would unpack"),
         (reply.replace(b"[1, 1, 8]", b"[1, 99999999, 8]"), "would unpack"),
         (lens(np.zeros((1, 2**12, 8), "f4")).replace(b"4096", b"1"), "does not fit its shape"),

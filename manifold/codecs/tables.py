@@ -44,9 +44,8 @@ def parquet(stream: IO[bytes]) -> Contents:
     size = arrays.size_of(stream)
     file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
     groups = map(file.metadata.row_group, range(file.num_row_groups))
-    chunks = [group.column(c) for group in groups for c in range(group.num_columns)]
-    # A run of equal values takes no room even before it is compressed.
-    arrays.require_no_bomb(sum(max(c.total_uncompressed_size, c.num_values) for c in chunks), size)
+    # Never `group.column`: on a damaged footer, pyarrow ends the process there.
+    arrays.require_no_bomb(sum(group.total_byte_size for group in groups), size)
 
     def batches(columns: list[str]) -> Iterator[Any]:
         yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
@@ -98,9 +97,11 @@ def _contents(format: str, schema: Any, count: int, batches: Batches) -> Content
 
 
 def _column(field: Any, count: int, batches: Batches) -> Stored:
-    """Lists are taken to be as long as the first row's, which reading then checks."""
+    """Lists of no fixed size are taken to be as long as the first row's. Reading checks that."""
     shape, kind = [count], getattr(field.type, "storage_type", field.type)
-    if count and hasattr(kind, "field") and hasattr(kind, "value_field"):
+    if hasattr(kind, "list_size") and not hasattr(kind.value_type, "value_field"):
+        shape, kind = [count, kind.list_size], kind.value_type
+    elif count and hasattr(kind, "value_field"):
         values = next(batch for batch in batches([field.name]) if len(batch)).column(0)[:1]
         values = getattr(values, "storage", values)
         while hasattr(values.type, "value_field"):
