@@ -8,7 +8,7 @@ demo: .venv/base
 	$(BIN)/manifold demo $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
