@@ -45,13 +45,9 @@ def test_from_a_question_to_its_sentence_turn_state_and_plan(branches):
     assert (sentence.text, offer.evidence.turn.id) == ("Hamburger is our code word.", "left#1")
     assert (offer.state, offer.ancestry, offer.reason) == (branches.get("left1"), "recorded", None)
     plan = offer.mount
-    assert (plan.layer, plan.mode, plan.positions, plan.alpha, plan.warnings) == (
-        5,
-        "add",
-        "first",
-        0.5,
-        [],
-    )
+    assert (plan.layer, plan.mode, plan.positions, plan.alpha) == (5, "add", "first", 0.5)
+    (warning,) = plan.warnings
+    assert "not known to carry a fact" in warning
     assert plan.expected_applications.per_request == 1
     assert offer.state.tensor.tolist() == [VECTORS["left1"]]
 
@@ -175,7 +171,7 @@ def test_the_last_block_is_warned_of_once_the_block_count_is_known(branches):
     branches.declare_model("org/m", 3, blocks=6)
     assert "KV cache" in branches.recall("hamburger")[0].mount.warnings[0]
     plan = branches.recall("hamburger", layer=2, positions="all", mode="replace", alpha=2)[0].mount
-    assert (plan.warnings, plan.mode, plan.alpha) == ([], "replace", 2)
+    assert (len(plan.warnings), plan.mode, plan.alpha) == (1, "replace", 2)
     assert plan.expected_applications.per_sampled_position == 1
 
 

@@ -9,11 +9,11 @@ import typer
 import manifold
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
-from manifold.schemas.words import MountMode, MountPositions
+from manifold.schemas.words import EngineKind, MountMode, PlanPositions
 
 if TYPE_CHECKING:
     from manifold.schemas.propositions import Proposition
-    from manifold.schemas.recall import Offer, TextHit
+    from manifold.schemas.recall import Offer, TextHit, Weight
     from manifold.schemas.turns import Turn
 
 app = typer.Typer()
@@ -44,9 +44,18 @@ def recall(
     speaker: Speaker = None,
     conversation: InConversation = None,
     semantic: Semantic = False,
-    mode: Annotated[MountMode, typer.Option(help="For the plan.")] = "add",
-    positions: Annotated[MountPositions, typer.Option(help="For the plan.")] = "first",
-    alpha: Annotated[float, typer.Option(help="For the plan.")] = 0.5,
+    attend: Annotated[
+        bool, typer.Option("--attend", help="Weigh the ancestors' propositions; needs --within.")
+    ] = False,
+    engine: Annotated[
+        EngineKind, typer.Option(help="What will mount it. Only torch mounts a prefix.")
+    ] = "vllm",
+    max_rows: Annotated[
+        int | None, typer.Option(help="Plan a prefix of the best sentences, within so many rows.")
+    ] = None,
+    mode: Annotated[MountMode | None, typer.Option(help="For the plan.")] = None,
+    positions: Annotated[PlanPositions | None, typer.Option(help="For the plan.")] = None,
+    alpha: Annotated[float | None, typer.Option(help="For the plan.")] = None,
     allow_incomplete: Annotated[
         bool, typer.Option("--allow-incomplete", help="Plan mounts whatever the ancestry.")
     ] = False,
@@ -70,6 +79,9 @@ def recall(
         speaker=speaker,
         conversation=conversation,
         semantic=semantic,
+        attend=attend,
+        engine=engine,
+        max_rows=max_rows,
         mode=mode,
         positions=positions,
         alpha=alpha,
@@ -101,16 +113,27 @@ def offer_lines(offers: "list[Offer]") -> Iterator[str]:
         evidence, plan = offer.evidence, offer.mount
         scores = ", ".join(f"{name} {s:.3g}" for name, s in evidence.scores if s is not None)
         yield f"{rank}. {offer.state}  {offer.state.space}  [{offer.ancestry}]  {scores}"
-        if evidence.turn:
+        if evidence.weights:
+            yield from map(_weighed, evidence.propositions, evidence.weights)
+        elif evidence.turn:
             yield from _quotes(evidence.turn, evidence.propositions)
         if plan:
             settings = f"{plan.mode}, alpha {plan.alpha:g}, positions {plan.positions}"
+            settings += f", {counted(len(plan.rows), 'row')}" if plan.rows else ""
             yield f"   mount: {settings}, from {plan.url}"
             yield from (f"   warning: {warning}" for warning in plan.warnings)
         else:
             yield f"   no mount plan: {offer.reason}"
     if not offers:
         yield "Nothing matches."
+
+
+def _weighed(found: "Proposition", weight: "Weight") -> str:
+    return (
+        f"   {weight.weight:.2f} {weight.turn}: {_excerpt(found.text)} (relevance "
+        f"{weight.relevance:.2f}; {'negated ' if found.negated else ''}{found.kind}, "
+        f"{weight.kind:g}; {counted(weight.distance, 'edge')} up, {weight.nearness:.2f})"
+    )
 
 
 def _quotes(turn: "Turn", propositions: "list[Proposition]") -> Iterator[str]:

@@ -22,7 +22,7 @@ _STATED: Reach = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
 _ASKED: Reach = (0.3, (0.7, 0.1, 0.1), (0.2, 0.1))
 _ALONE: Reach = (1.0, (), ())
 _SATURATION = 1.0
-_PAIR_WEIGHT = 0.25
+PAIR_WEIGHT = 0.25
 _NAME_WEIGHT = 0.1
 """A speaker's name is mostly said to them, by someone else."""
 _SPEAKER_BOOST = 1.6
@@ -93,7 +93,7 @@ def favour(outline: Outline, wanted: list[str], turns: Array) -> Array:
 
 def _importance(outline: Outline, term: str) -> float:
     if terms.is_pair(term):
-        return _PAIR_WEIGHT
+        return PAIR_WEIGHT
     return _NAME_WEIGHT if term in outline.speakers_by_term else 1
 
 

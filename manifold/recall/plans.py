@@ -1,12 +1,20 @@
-"""A mount plan for a State, or the reason that it gets none."""
+"""A mount plan for a State, or the reason that it gets none.
+
+Its defaults and warnings follow the studies in docs/, all of which ran on one small model.
+"""
 
 from collections.abc import Iterator
 
 from manifold.lineage.ancestry import COMPLETE
-from manifold.schemas.mounts import Receipt, last_block_warning
+from manifold.recall import spans
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.mounts import Mount, Receipt, Settings, last_block_warning
 from manifold.schemas.recall import Applications, Evidence, MountPlan, Offer, RecallQuestion, Scores
 from manifold.schemas.states import State
 
+_MEASURED = "On SmolLM2-135M, the one model measured,"
+_PREFIX_DEPTH = 0.5
+"""Past this share of the blocks, a prefix brought few facts back."""
 _SHORTFALLS = {
     "unknown": "nothing is recorded about where it came from",
     "broken": "an ancestor never arrived or was removed",
@@ -27,39 +35,70 @@ _APPLICATIONS = {
 }
 
 
+def require_possible(question: RecallQuestion) -> None:
+    needs_prefix = question.positions == "prefix" or question.max_rows is not None
+    if needs_prefix and question.engine != "torch":
+        raise InvalidInput(
+            "`prefix` and `max_rows` plan a mount that vLLM cannot make. If the torch engine will "
+            "mount it, set `engine` to torch."
+        )
+    if question.max_rows is not None and (question.text is None or not _wants_prefix(question)):
+        raise InvalidInput(
+            "`max_rows` plans a prefix of the sentences that match. Give text, and leave "
+            "`positions` out."
+        )
+
+
+def suited(states: list[State], question: RecallQuestion, blocks: int | None) -> list[State]:
+    """For a prefix, the traces that are not too deep for one, if there are any."""
+    if not _wants_prefix(question):
+        return states
+    return [s for s in states if s.rows > 1 and not _is_too_deep(s, blocks)] or states
+
+
 def offer(
     state: State,
     evidence: Evidence,
     question: RecallQuestion,
     blocks: int | None,
     ran_under: list[Receipt],
+    rows: list[int] | None,
 ) -> Offer:
-    reason = _obstacle(state, question)
-    plan = MountPlan(
-        source=state.id,
-        url=f"/v1/states/{state.id}/tensor",
-        hash=state.hash,
-        layer=state.layer,
-        row=state.rows - 1,
-        mode=question.mode,
-        positions=question.positions,
-        alpha=question.alpha,
-        expected_applications=_APPLICATIONS[question.positions],
-        warnings=[
-            *_doubts(evidence.scores),
-            *_warnings(state, question, blocks),
-            *(_unverified(receipt) for receipt in ran_under if not receipt.verified),
-        ],
-    )
-    mount = None if reason else plan
-    return Offer(
-        state=state, evidence=evidence, ancestry=state.ancestry, mount=mount, reason=reason
-    )
+    """`rows` are the State's share of `max_rows`."""
+    reason, plan = obstacle(state, question), None
+    if reason is None and question.max_rows is not None and rows is None:
+        reason = _no_share(state, evidence, question.max_rows)
+    if reason is None:
+        as_prefix = _wants_prefix(question) and state.rows > 1
+        positions = question.positions or ("prefix" if as_prefix else "first")
+        mount = Mount(state, mode=question.mode, positions=positions, alpha=question.alpha)
+        settings = mount.settle(state)
+        plan = MountPlan(
+            source=state.id,
+            url=f"/v1/states/{state.id}/tensor",
+            hash=state.hash,
+            layer=state.layer,
+            row=None if positions == "prefix" else state.rows - 1,
+            rows=rows,
+            mode=settings.mode,
+            positions=positions,
+            alpha=settings.alpha,
+            expected_applications=_APPLICATIONS.get(positions)
+            or _of_prefix(len(rows) if rows else state.rows),
+            warnings=[
+                *_doubts(evidence.scores),
+                *_warnings(state, settings, blocks),
+                *_expectations(state, settings, blocks),
+                *(_of_rows(state, evidence, question) if as_prefix else ()),
+                *(_unverified(receipt) for receipt in ran_under if not receipt.verified),
+            ],
+        )
+    return Offer(state=state, evidence=evidence, ancestry=state.ancestry, mount=plan, reason=reason)
 
 
-def _obstacle(state: State, question: RecallQuestion) -> str | None:
-    if state.layer < 0:
-        return "It is an embedding, and the engine writes only to the outputs of blocks."
+def obstacle(state: State, question: RecallQuestion) -> str | None:
+    if state.layer < 0 and question.engine == "vllm":
+        return "It is an embedding, and vLLM writes only to the outputs of blocks."
     if state.ancestry not in COMPLETE and not question.allow_incomplete:
         return (
             f"Its ancestry is {state.ancestry}: {_SHORTFALLS[state.ancestry]}. Record its "
@@ -85,16 +124,80 @@ def _unverified(receipt: Receipt) -> str:
     )
 
 
-def _warnings(state: State, question: RecallQuestion, blocks: int | None) -> Iterator[str]:
-    if blocks is not None and state.layer == blocks - 1:
+def _wants_prefix(question: RecallQuestion) -> bool:
+    return question.engine == "torch" and question.positions in (None, "prefix")
+
+
+def _is_too_deep(state: State, blocks: int | None) -> bool:
+    return blocks is not None and state.layer > _PREFIX_DEPTH * blocks
+
+
+def _of_prefix(rows: int) -> Applications:
+    rule = f"The engine must count exactly {rows:,} writes for each request, one for each row."
+    return Applications(per_request=rows, per_sampled_position=0, rule=rule)
+
+
+def _lacks_sentence(state: State, evidence: Evidence) -> bool:
+    found = (spans.rows_of(state, evidence, each.text) for each in evidence.propositions)
+    return bool(evidence.propositions) and all(rows == range(0) for rows in found)
+
+
+def _no_share(state: State, evidence: Evidence, max_rows: int) -> str:
+    if state.rows == 1 or _lacks_sentence(state, evidence):
+        return (
+            "It has no rows that stand on the matching sentence. Capture with policy `all` and "
+            "span `both`, or leave `max_rows` out."
+        )
+    return (
+        f"Its best sentence does not fit in {max_rows:,} rows; without its tokenizer at hand, all "
+        f"its {state.rows:,} rows count. Raise `max_rows`."
+    )
+
+
+def _warnings(state: State, settings: Settings, blocks: int | None) -> Iterator[str]:
+    if blocks is not None and state.layer == blocks - 1 and settings.positions != "prefix":
         yield last_block_warning(state.layer)
     if state.ancestry not in COMPLETE:
         yield f"Its ancestry is {state.ancestry}: {_SHORTFALLS[state.ancestry]}."
-    if state.rows > 1:
-        yield f"It is a trace of {state.rows} rows, and the engine mounts one: `row`, the last."
     if state.truncated:
         yield "The engine cut this capture short, so its last row is not the end of the reply."
     if state.flag:
         yield f"Its float32 vector is flagged: {state.flag}."
-    if question.alpha == 0 and question.mode == "add":
+    if settings.alpha == 0 and settings.mode == "add":
         yield "Adding at alpha 0 changes nothing."
+
+
+def _expectations(state: State, settings: Settings, blocks: int | None) -> Iterator[str]:
+    """Where the studies found that a mount of this sort brings no fact back."""
+    if state.rows == 1:
+        yield (
+            f"A reduced State is not known to carry a fact. {_MEASURED} it did not bring one "
+            "back, and a trace mounted as a prefix did."
+        )
+    elif settings.positions != "prefix":
+        yield (
+            f"It is a trace of {state.rows} rows, and this plan mounts one: `row`, the last. "
+            f"{_MEASURED} a fact came back only from a prefix, which needs the torch engine."
+        )
+    elif blocks is None:
+        yield (
+            f"{_MEASURED} a prefix failed at deep layers. Declare this model's block count, to "
+            f"be told whether layer {state.layer} is one."
+        )
+    elif _is_too_deep(state, blocks):
+        yield (
+            f"Layer {state.layer} of {blocks} is deep for a prefix. {_MEASURED} few facts came "
+            "back from past the middle. Capture in the first third of the blocks."
+        )
+
+
+def _of_rows(state: State, evidence: Evidence, question: RecallQuestion) -> Iterator[str]:
+    if _lacks_sentence(state, evidence):
+        yield "Its rows do not run over the matching sentence. Capture with span `both`."
+    elif question.max_rows is not None and not any(
+        spans.rows_of(state, evidence, each.text) for each in evidence.propositions
+    ):
+        yield (
+            "The whole trace is planned: no sentence of it matches, or its tokens or their "
+            "tokenizer are not at hand."
+        )

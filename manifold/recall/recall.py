@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from manifold.propositions import indexing
-from manifold.recall import plans, scope
+from manifold.recall import attention, plans, scope, spans
 from manifold.recall.scope import Caller
 from manifold.recall.text_search import TextSearch
 from manifold.schemas.errors import InvalidInput
@@ -28,14 +28,35 @@ class Recall:
 
     def offers(self, question: RecallQuestion) -> list[Offer]:
         _require_one_question(question)
+        plans.require_possible(question)
         indexing.catch_up(self._storage)
         return self._storage.read_tensors(lambda: self._offers(question))
 
     def _offers(self, question: RecallQuestion) -> list[Offer]:
         caller = scope.caller(self._storage, question)
-        family = scope.family(self._storage, question.within)
         if caller is None:
             return []
+        if question.attend:
+            found = attention.attend(self._storage, question, caller)[: question.k]
+        else:
+            found = self._ranked(question, caller)
+        shares: dict[str, list[int]] = {}
+        if question.max_rows is not None:
+            usable = [each for each in found if not plans.obstacle(each[0], question)]
+            shares = spans.share(usable, question.max_rows)
+            # With nothing to mount, the best offer stays, to say why.
+            by_id = {each[0].id: each for each in usable}
+            found = [by_id[state_id] for state_id in shares] or found[:1]
+        under, blocks = self._storage.receipts.under, caller.model.blocks
+        return [
+            plans.offer(
+                state, evidence, question, blocks, under(state.request_id), shares.get(state.id)
+            )
+            for state, evidence in found
+        ]
+
+    def _ranked(self, question: RecallQuestion, caller: Caller) -> list[tuple[State, Evidence]]:
+        family = scope.family(self._storage, question.within)
         by_vector = question.ref is not None or question.vector is not None
         fused = by_vector and question.text is not None
         depth = max(question.k, _FUSION_DEPTH) if fused else question.k
@@ -52,7 +73,7 @@ class Recall:
         for ranking in (said, near):
             for rank, state_id in enumerate(ranking, 1):
                 fusion[state_id] += 1 / (_FUSION_OFFSET + rank)
-        offers = []
+        found = []
         for state_id in sorted(fusion, key=lambda state_id: -fusion[state_id])[: question.k]:
             text, vector = said.get(state_id), near.get(state_id)
             scores = Scores(
@@ -63,10 +84,8 @@ class Recall:
                 fused=fusion[state_id] if fused else None,
             )
             state = text[0] if text else near[state_id].state
-            evidence = self._evidence(state, text[1] if text else None, scores)
-            ran_under = self._storage.receipts.under(state.request_id)
-            offers.append(plans.offer(state, evidence, question, caller.model.blocks, ran_under))
-        return offers
+            found.append((state, self._evidence(state, text[1] if text else None, scores)))
+        return found
 
     def _by_text(
         self, question: RecallQuestion, caller: Caller, family: list[str] | None, count: int
@@ -79,7 +98,7 @@ class Recall:
             fitting = [
                 s for s in hit.states if caller.can_mount(s) and (not allowed or s.id in allowed)
             ]
-            for state in refs.deepest(fitting):
+            for state in refs.deepest(plans.suited(fitting, question, caller.model.blocks)):
                 found.setdefault(state.id, (state, hit))
             if len(found) >= count:
                 break
@@ -135,3 +154,8 @@ def _require_one_question(question: RecallQuestion) -> None:
     about_text = question.kind or question.speaker is not None or question.semantic
     if about_text and question.text is None:
         raise InvalidInput("`kind`, `speaker` and `semantic` act on text. Give some, or drop them.")
+    if question.attend and (question.within is None or by_vector or question.semantic):
+        raise InvalidInput(
+            "`attend` weighs the words of a State's recorded ancestors, and nothing by similarity. "
+            "Give text and `within`, without `ref`, `vector` or `semantic`."
+        )

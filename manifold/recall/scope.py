@@ -11,12 +11,18 @@ from manifold.storage.catalog.models import ModelRow
 
 def family(storage: Storage, within: str | None) -> list[str] | None:
     """The ids of a State and its recorded ancestors. Raises NoAncestry rather than widen."""
-    if within is None:
-        return None
+    return None if within is None else [state.id for state, _ in line(storage, within)]
+
+
+def line(storage: Storage, within: str) -> list[tuple[State, int]]:
+    """A State and its recorded ancestors, each with the fewest edges that lead up to it."""
     from manifold.lineage import walks
 
-    state = refs.resolve(storage, within)
-    return [state.id, *(ancestor.id for ancestor in walks.ancestors(storage, state).states)]
+    walk = walks.ancestors(storage, refs.resolve(storage, within))
+    distances = {walk.start.id: 0}
+    for edge in walk.edges:  # They come nearest first.
+        distances.setdefault(edge.parent, distances[edge.child] + 1)
+    return [(state, distances[state.id]) for state in (walk.start, *walk.states)]
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ def _as_mount(given: Mountable | None) -> Mount:
         given = given.mount
     if isinstance(given, MountPlan):
         settings = given.model_dump(include={"layer", "mode", "positions", "alpha"})
-        return Mount(given.source, rows=given.row, **settings)
+        return Mount(given.source, rows=given.rows or given.row, **settings)
     return given if isinstance(given, Mount) else Mount(ref_text(given))
 
 

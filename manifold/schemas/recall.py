@@ -10,7 +10,7 @@ from manifold.schemas.propositions import Proposition
 from manifold.schemas.records import Many, Record
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.schemas.turns import Turn
-from manifold.schemas.words import Ancestry, Kind, MountMode, MountPositions
+from manifold.schemas.words import Ancestry, EngineKind, Kind, MountMode, PlanPositions
 
 Kinds = str | Iterable[str] | None
 
@@ -22,6 +22,9 @@ def _listed(value: Any) -> Any:
 QueryText = Annotated[str, AfterValidator(lambda t: checks.text(t, "A query", limits.QUERY_LENGTH))]
 RefText = Annotated[str, BeforeValidator(ref_text)]
 Count = Annotated[int, BeforeValidator(lambda k: checks.whole_number(k, "k", 1, limits.TEXT_HITS))]
+RowCount = Annotated[
+    int, BeforeValidator(lambda n: checks.whole_number(n, "max_rows", 2, limits.ROWS))
+]
 Label = Annotated[str, BeforeValidator(lambda text: checks.text(text, "A filter"))]
 
 
@@ -56,9 +59,22 @@ class RecallQuestion(_Question):
     layer: Annotated[int, BeforeValidator(checks.layer_number)] | None = None
     width: int | None = None
     k: Count = 5
-    mode: MountMode = "add"
-    positions: MountPositions = "first"
-    alpha: float = Field(default=0.5, allow_inf_nan=False)
+    attend: bool = Field(
+        default=False, description="Rank by concept attention; needs `text` and `within`."
+    )
+    engine: EngineKind = Field(
+        default="vllm", description="What will mount the plans. Only `torch` can mount a prefix."
+    )
+    max_rows: RowCount | None = Field(
+        default=None, description="Plan one prefix of matching sentences, of at most so many rows."
+    )
+    mode: MountMode | None = Field(default=None, description="`add`; for a prefix, `replace`.")
+    positions: PlanPositions | None = Field(
+        default=None, description="`first`; for a trace on the `torch` engine, `prefix`."
+    )
+    alpha: float | None = Field(
+        default=None, allow_inf_nan=False, description="0.5 to add, and 1 to replace."
+    )
     allow_incomplete: bool = Field(
         default=False, description="Plan mounts even where ancestry is not `root` or `recorded`."
     )
@@ -75,9 +91,12 @@ class RecallOptions(TypedDict, total=False):
     speaker: str | None
     conversation: str | None
     semantic: bool
-    mode: MountMode
-    positions: MountPositions
-    alpha: float
+    attend: bool
+    engine: EngineKind
+    max_rows: int | None
+    mode: MountMode | None
+    positions: PlanPositions | None
+    alpha: float | None
     allow_incomplete: bool
 
 
@@ -98,11 +117,24 @@ class Scores(Record):
     cosine: float | None = None
     percentile: float | None = None
     fused: float | None = None
+    attention: float | None = None
+
+
+class Weight(Record):
+    """What concept attention gives one proposition: relevance x kind x nearness, as a share."""
+
+    weight: float = Field(description="The weights of the whole lineage sum to 1.")
+    relevance: float = Field(description="The share of the query's terms in it, by their rarity.")
+    kind: float = Field(description="The factor for its kind.")
+    nearness: float = Field(description="The factor for its distance.")
+    distance: int = Field(description="In recorded edges, from `within` to its State.")
+    turn: str = Field(description="The id of the turn that says it.")
 
 
 class Evidence(Record):
     turn: Turn | None
     propositions: list[Proposition]
+    weights: list[Weight] = Field(default=[], description="With `attend`, one a proposition.")
     scores: Scores
 
 
@@ -119,9 +151,12 @@ class MountPlan(Record):
     url: str = Field(description="The tensor as a sigcap file, relative to the store's server.")
     hash: str = Field(description="xxh3-128 of the bytes of that file's `residual`.")
     layer: int
-    row: int
+    row: int | None = Field(description="The one row to mount; null for a prefix.")
+    rows: list[int] | None = Field(
+        default=None, description="Under `max_rows`, a prefix's rows; otherwise it takes all."
+    )
     mode: MountMode
-    positions: MountPositions
+    positions: PlanPositions
     alpha: float
     expected_applications: Applications
     warnings: list[str]

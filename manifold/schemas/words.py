@@ -20,6 +20,8 @@ Kind = Literal[
 ]
 MountMode = Literal["add", "replace"]
 MountPositions = Literal["first", "all"]
+PlanPositions = Literal["first", "all", "prefix"]
+EngineKind = Literal["vllm", "torch"]
 Placement = Literal["first", "all", "ordered", "prefix"]
 CapturePolicy = Literal["last", "first", "mean", "all"]
 Span = Literal["prompt", "reply", "both"]
