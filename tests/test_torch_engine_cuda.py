@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from manifold import TooLarge
 from manifold.engines.local import TorchEngine
@@ -106,6 +107,30 @@ def test_more_layers_add_no_wait_for_the_device_per_step(policy):
 
     waits("all", 2)  # The first run also waits for CUDA's start.
     assert waits("all", 8) - waits("all", 4) == waits(None, 8) - waits(None, 4) > 0
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_engine_changes_mounts_without_compiling(backend):
+    model = tiny_model(attn_implementation="eager").to(DEVICE)
+    eager, compiled = tiny_engine(model), tiny_engine(model, compile=backend)
+    sampling = Sampling(6, 6, forced=(5, 6, 7, 8, 9, 10))
+    graphs, logits = [counters["stats"]["unique_graphs"]], []
+    for writes, counts in [
+        ([], []),
+        ([Write(ROWS, 1, "replace", "ordered")], [6]),
+        ([Write(ROWS[:3], -1, "replace", "prefix"), Write(ROWS[3], 3, "add", "all", 0.3)], [3, 6]),
+        ([], []),
+    ]:
+        job = Job(PROMPTS, sampling, Capture("all", "all", "both"), writes, keep_logits=True)
+        for ours, theirs in zip(compiled.run(job), eager.run(job), strict=True):
+            tolerance = 1e-4 if backend == "inductor" else 0
+            assert ours.counts == list(map(Count, counts))
+            assert_close(ours.logits, theirs.logits, tolerance)
+            assert_close(captured(ours), captured(theirs), tolerance)
+        graphs.append(counters["stats"]["unique_graphs"])
+        logits.append(ours.logits.tobytes())
+    assert graphs[0] < graphs[1] == graphs[-1]
+    assert logits[0] == logits[-1]
 
 
 def test_running_out_of_memory_names_the_cure():

@@ -13,20 +13,22 @@ from manifold.engines.local.replies import Reply
 from manifold.engines.local.sampling import Sampler
 from manifold.engines.local.steps import Step
 from manifold.engines.local.taps import Recorder
-from manifold.engines.local.writes import Writer
+from manifold.engines.local.writes import Writing
 from manifold.engines.protocol import Completion, Count
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.errors import Incompatible, InvalidInput, ManifoldError, TooLarge
 
 
 class Batch:
     """A request that finishes keeps its row, masked, and is no longer written to or captured."""
 
-    def __init__(self, decoder: Decoder, plan: Plan, requests: Sequence[Request]) -> None:
+    def __init__(
+        self, decoder: Decoder, plan: Plan, requests: Sequence[Request], writer: Writing
+    ) -> None:
         self._decoder = decoder
         self._plan = plan
         self._requests = requests
         self._created_at = time.time()
-        self._writer = Writer(plan.mounts)
+        self._writer = writer
         self._recorder = Recorder(plan.tap, len(requests)) if plan.tap else None
         self._sampler = Sampler(plan.sampling, len(requests), decoder.end_ids)
         self._replies = [
@@ -55,7 +57,7 @@ class Batch:
         try:
             while self.running:
                 self.advance()
-        except InvalidInput as error:
+        except (InvalidInput, Incompatible) as error:
             if not self._plan.mounts:
                 raise
             return [self._failed(row, error) for row in range(len(self._requests))]
@@ -132,25 +134,28 @@ class Batch:
         return input_ids, step, [0] * len(self._replies)
 
     def _forward(self, input_ids: Tensor, step: Step, last_columns: list[int]) -> Tensor:
-        # Writes come first, so that a capture holds what the next block reads.
-        hooks = [*self._writer.hooks(step), *(self._recorder.hooks(step) if self._recorder else ())]
+        hooks = self._recorder.hooks(step) if self._recorder else ()
         try:
-            logits, self._cache = self._decoder.forward(
-                input_ids,
-                self._mask,
-                last_columns,
-                hooks,
-                cache=self._cache,
-                use_cache=self._generates,
-            )
+            # Writes come first, so that a capture holds what the next block reads.
+            with self._writer.writing(step, input_ids.shape):
+                logits, self._cache = self._decoder.forward(
+                    input_ids,
+                    self._mask,
+                    last_columns,
+                    hooks,
+                    cache=self._cache,
+                    use_cache=self._generates,
+                )
         except torch.OutOfMemoryError as error:
             raise TooLarge(
                 f"{step.device} ran out of memory on a batch of {len(input_ids)} by "
                 f"{self._mask.shape[1]:,} tokens. Lower batch_size, or shorten the prompts."
             ) from error
+        if self._recorder:
+            self._recorder.require_fired()
         return logits
 
-    def _failed(self, row: int, error: InvalidInput) -> Completion:
+    def _failed(self, row: int, error: ManifoldError) -> Completion:
         doubt = f"The request failed. {error}"
         counts = [Count(count.applied, doubt) for count in self._writer.counts(row)]
         return Completion(None, counts=counts, failure=error)

@@ -48,6 +48,11 @@ def hooked(blocks: nn.ModuleList, hooks: Iterable[tuple[int, Hook]]) -> Iterator
         yield
 
 
+def changed(output: Any, hook: Hook) -> Any:
+    """A block's output, which is its residuals or a tuple that starts with them."""
+    return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
+
+
 def _before(
     hook: Hook, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -57,4 +62,4 @@ def _before(
 
 
 def _after(hook: Hook, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-    return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
+    return changed(output, hook)

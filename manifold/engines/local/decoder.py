@@ -43,14 +43,15 @@ class Decoder:
         )
         self._network = network
         self._model = model
-        self._blocks = blocks.find(model, self.depth)
+        self.blocks = blocks.find(model, self.depth)
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next(
             (name for name in _CACHE_ARGUMENTS if name in self._arguments), _CACHE_ARGUMENTS[0]
         )
         self.lock = _LOCKS.setdefault(model, threading.Lock())
         with self.lock:
-            self._probe()
+            cache = self._probe()
+        self.cache_kinds = {type(part).__name__ for part in getattr(cache, "layers", [cache])}
 
     @property
     def device(self) -> torch.device:
@@ -100,7 +101,7 @@ class Decoder:
             kept = sorted(set(last_columns))
             inputs["logits_to_keep"] = torch.tensor(kept, device=input_ids.device)
             last_columns = [kept.index(column) for column in last_columns]
-        with blocks.hooked(self._blocks, hooks):
+        with blocks.hooked(self.blocks, hooks):
             output = self._network(
                 input_ids=input_ids, attention_mask=mask, return_dict=True, **inputs
             )
@@ -108,7 +109,7 @@ class Decoder:
         return logits.float(), output.get(self._cache_argument)
 
     @torch.inference_mode()
-    def _probe(self) -> None:
+    def _probe(self) -> object:
         """One small pass shows whether the blocks that were found carry the residual stream."""
         shapes: list[tuple[int, ...]] = []
 
@@ -125,6 +126,7 @@ class Decoder:
             )
         if cache is None:
             raise blocks.unsupported(self._model, "it keeps no cache to decode with")
+        return cache
 
 
 def _end_ids(model: Any, tokenizer: Any, vocabulary: int) -> frozenset[int]:

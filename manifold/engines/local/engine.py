@@ -27,6 +27,9 @@ class TorchEngine:
     `model` is a hub id, a folder, or a loaded transformers or PEFT model, which needs a `name` and
     a `tokenizer`. `adapter` is a PEFT adapter's hub id or folder. By default the model runs on
     CUDA in its checkpoint's dtype, or without CUDA on the CPU in float32.
+
+    `compile` runs the blocks through torch.compile, with the mounts and their counter inside the
+    graphs. It is True for inductor, or a backend's name.
     """
 
     def __init__(
@@ -39,14 +42,21 @@ class TorchEngine:
         name: str | None = None,
         tokenizer: str | os.PathLike[str] | PreTrainedTokenizerBase | None = None,
         batch_size: int = 8,
+        compile: bool | str = False,
     ) -> None:
         self._batch_size = checks.whole_number(batch_size, "batch_size", 1, _LARGEST_BATCH)
         extras.require("torch", "transformers")
         from manifold.engines.local import loading
 
+        backend = None
+        if compile is not False:
+            from manifold.engines.local import graphs
+
+            backend = graphs.backend_named(compile)
         self._decoder = loading.load(
             model, adapter=adapter, device=device, dtype=dtype, name=name, tokenizer=tokenizer
         )
+        self._graphs = graphs.Graphs(self._decoder, backend, self._batch_size) if backend else None
 
     def __repr__(self) -> str:
         decoder = self._decoder
@@ -61,7 +71,8 @@ class TorchEngine:
 
     def versions(self) -> dict[str, str]:
         """What its numbers depend on, beyond the model's name."""
-        return self._decoder.versions()
+        compiled = {"compile": self._graphs.backend} if self._graphs else {}
+        return self._decoder.versions() | compiled
 
     def run(self, job: Job) -> list[Completion]:
         """A completion for each prompt, in order. Jobs from several threads take turns."""
@@ -103,11 +114,18 @@ class TorchEngine:
         yield from batch.completions()
 
     def _plan(self, job: Job, request_id: str | None = None) -> Plan:
-        from manifold.engines.local.plans import Plan
+        from manifold.engines.local import buffers, plans
 
-        return Plan.of(job, self._decoder, request_id)
+        plan = plans.Plan.of(job, self._decoder, request_id)
+        if self._graphs:
+            buffers.require_room(plan.mounts)
+        return plan
 
     def _batch(self, plan: Plan, requests: Sequence[Request]) -> Batch:
         from manifold.engines.local.batches import Batch
+        from manifold.engines.local.writes import Writer
 
-        return Batch(self._decoder, plan, requests)
+        if self._graphs:
+            writer = self._graphs.writer(plan.mounts, len(requests))
+            return Batch(self._decoder, plan, requests, writer)
+        return Batch(self._decoder, plan, requests, Writer(self._decoder, plan.mounts))

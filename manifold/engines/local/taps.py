@@ -1,7 +1,7 @@
 """Captures. Rows are reduced on the model's device, and leave it only when the batch ends."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -13,7 +13,7 @@ from manifold.engines.local.blocks import Hook
 from manifold.engines.local.steps import Cells, Step
 from manifold.engines.protocol import Capture
 from manifold.schemas import checks
-from manifold.schemas.errors import InvalidInput
+from manifold.schemas.errors import Incompatible, InvalidInput
 from manifold.schemas.words import CapturePolicy, Span
 
 
@@ -69,6 +69,7 @@ class Recorder:
         self._trace_owners: list[int] = []
         self._reduced: dict[int, Tensor] = {}
         """By layer, a row for each request: its one position so far, or its sum."""
+        self._awaited: set[int] = set()
 
     def hooks(self, step: Step) -> Iterator[tuple[int, Hook]]:
         policy = self._tap.policy
@@ -89,7 +90,16 @@ class Recorder:
             self._trace_owners += cells.rows
         take = {"all": self._append, "mean": self._add}.get(policy, self._overwrite)
         for layer in self._tap.layers:
-            yield layer, partial(take, layer, cells)
+            self._awaited.add(layer)
+            yield layer, partial(self._fire, take, layer, cells)
+
+    def require_fired(self) -> None:
+        """After a pass. A graph that was compiled without a hook runs on without it."""
+        if self._awaited:
+            raise Incompatible(
+                f"The model ran without the hook on layer {min(self._awaited)}, as one does that "
+                "was compiled earlier. Give the engine the model uncompiled, with compile=True."
+            )
 
     def recordings(self) -> Iterator[Recording]:
         """One for each request, in order."""
@@ -104,6 +114,12 @@ class Recorder:
         for row, seen in zip(rows, self._seen, strict=True):
             reduced = (row / len(seen)).float() if policy == "mean" else row
             yield Recording(reduced[None], seen[-1:] if policy == "last" else seen[:1], len(seen))
+
+    def _fire(
+        self, take: Callable[..., Tensor], layer: int, cells: Cells, residuals: Tensor
+    ) -> Tensor:
+        self._awaited.discard(layer)
+        return take(layer, cells, residuals)
 
     def _append(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
         self._traces[layer].append(residuals[cells.index(residuals)])

@@ -3,15 +3,17 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from manifold.engines.local import blocks
 from manifold.engines.local.blocks import Hook
 from manifold.engines.local.decoder import Decoder
 from manifold.engines.local.steps import Cells, Step
@@ -67,29 +69,51 @@ class Mount:
         return {columns[at]: self.row_at[at] for at in columns if at in self.row_at}
 
 
-class Writer:
-    """Writes one batch's mounts."""
+class Writing(Protocol):
+    """One batch's mounts, in either lane."""
 
-    def __init__(self, mounts: Sequence[Mount]) -> None:
+    def writing(self, step: Step, shape: Sequence[int]) -> AbstractContextManager[None]:
+        """For one forward pass, over [batch, columns] tokens."""
+        ...
+
+    def counts(self, request: int) -> list[Count]: ...
+
+
+class Writer:
+    """Writes one batch's mounts, by hooks."""
+
+    def __init__(self, decoder: Decoder, mounts: Sequence[Mount]) -> None:
+        self._blocks = decoder.blocks
         self._mounts = mounts
         self._applied = [Counter[int]() for _ in mounts]
 
-    def hooks(self, step: Step) -> Iterator[tuple[int, Hook]]:
-        taken = 0
-        for mount, applied in zip(self._mounts, self._applied, strict=True):
-            own = slice(taken, taken + mount.placeholders)
-            taken = own.stop
-            sources: dict[tuple[int, int], int] = {}
-            for request, columns in step.columns.items():
-                targets = mount.targets(columns, step.placeholders.get(request, range(0))[own])
-                sources.update({(request, column): row for column, row in targets.items()})
-            if sources:
-                cells = Cells(list(sources), step.device)
-                rows = mount.rows[list(sources.values())]
-                yield mount.layer, partial(_write, cells, rows, mount.mode, applied)
+    @contextmanager
+    def writing(self, step: Step, shape: Sequence[int]) -> Iterator[None]:
+        with blocks.hooked(self._blocks, self._hooks(step)):
+            yield
 
     def counts(self, request: int) -> list[Count]:
         return [Count(applied[request]) for applied in self._applied]
+
+    def _hooks(self, step: Step) -> Iterator[tuple[int, Hook]]:
+        each = zip(self._mounts, sources(self._mounts, step), self._applied, strict=True)
+        for mount, found, applied in each:
+            if found:
+                cells, rows = Cells(list(found), step.device), mount.rows[list(found.values())]
+                yield mount.layer, partial(_write, cells, rows, mount.mode, applied)
+
+
+def sources(mounts: Sequence[Mount], step: Step) -> Iterator[dict[tuple[int, int], int]]:
+    """For each mount, the row to write at each (request, column) of this step."""
+    taken = 0
+    for mount in mounts:
+        own = slice(taken, taken + mount.placeholders)
+        taken = own.stop
+        found: dict[tuple[int, int], int] = {}
+        for request, columns in step.columns.items():
+            targets = mount.targets(columns, step.placeholders.get(request, range(0))[own])
+            found.update({(request, column): row for column, row in targets.items()})
+        yield found
 
 
 def _write(
