@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
+import botocore.loaders
 import pytest
 
 SETTINGS = {
@@ -23,6 +24,9 @@ SETTINGS = {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "NO_PROXY": "127.0.0.1",
 }
+
+# Each new client would parse the same megabytes of API models, which is most of a small push.
+_API_MODELS = botocore.loaders.create_loader()
 
 
 @contextmanager
@@ -88,6 +92,7 @@ def s3(s3_endpoint, monkeypatch):
     for name, value in (SETTINGS | {"AWS_ENDPOINT_URL": s3_endpoint}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("manifold.buckets.requests._PAUSES", (0.01,) * 4)
+    monkeypatch.setattr("botocore.session.create_loader", lambda _: _API_MODELS)
     return boto3.Session().client("s3")
 
 

@@ -3,8 +3,10 @@
 # ruff: noqa: F811 - fixtures are imported
 
 import itertools
+import json
 import sqlite3
 import threading
+import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -104,7 +106,7 @@ def test_a_push_that_never_heard_of_its_commit_is_no_conflict(
 
 
 def test_a_killed_pull_shows_nothing_and_resumes(
-    local, other, faulty, bucket, objects, small_packs
+    local, other, faulty, bucket, objects, small_packs, caplog
 ):
     local.add_many(rows(20), "m", 0)
     local.add(np.ones((3, 8)), "m", 0)
@@ -113,6 +115,8 @@ def test_a_killed_pull_shows_nothing_and_resumes(
     faulty.seen.clear()
     kill_at(faulty, ("GET", packs[3], 1), other, "pull", bucket)
     assert len(other) == 0 and other.models() == []
+    manifold.open(other.path).close()
+    assert f"a pull of '{bucket}' has not finished" in caplog.text
     other.pull(bucket)
     assert [asked(faulty, "GET", pack).total() for pack in packs] == [1, 1, 1, 2, 1, 1]
     assert seen(other) == seen(local) and rows_in_table(other) == rows_in_table(local)
@@ -248,6 +252,38 @@ def test_damage_is_not_backed_up(local, bucket, objects):
     assert caught.value.candidates == [trace.id] and objects.sizes() == {}
 
 
+@pytest.mark.parametrize("loss", ["tensors", "cut", "catalog", "packs", "manifest"])
+def test_a_push_sends_again_what_the_bucket_has_lost(local, other, cli, bucket, objects, loss):
+    first, *_ = local.add_many(rows(3), "m", 0)
+    local.push(bucket)
+    local.add(rows(1, seed=1), "m", 0)
+    if loss == "packs":
+        local.remove(first)  # So that its pack cannot be made again as it was.
+    local.push()
+    old = f"packs/{objects.manifest(1)['tensors'][0]['sha256']}"
+    index = f"packs/{objects.manifest(1)['catalog'][0]['index']['pack']}"
+    (chunks,) = {f"packs/{p['pack']}" for p in json.loads(zlib.decompress(objects[index]))}
+    if loss == "cut":
+        objects[old] = objects[old][:-1]
+    lost = {"tensors": [old], "catalog": [chunks], "manifest": ["snapshots/000000000001.json"]}
+    for key in objects.sizes("packs/") if loss == "packs" else lost.get(loss, ()):
+        del objects[key]
+    assert "sent again" in cli("push") and not local.push().changed
+    assert other.pull(bucket).snapshot.number == 3 and seen(other) == seen(local)
+
+
+def test_a_loss_on_both_sides_fails_the_push(local, other, bucket, objects):
+    trace = local.add(np.ones((3, 8), "f4"), "m", 0)
+    local.push(bucket)
+    del objects[f"packs/{objects.manifest(1)['tensors'][0]['sha256']}"]
+    next(local.path.glob("tensors/*/*")).unlink()
+    with pytest.raises(manifold.Damaged, match=trace.id[:8]):
+        local.push()
+    assert not local.status().backed_up
+    local.remove(trace)
+    assert not local.push().mended and other.pull(bucket).snapshot.states == 0
+
+
 def flipped(data):
     middle = len(data) * 3 // 4
     return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
@@ -263,9 +299,9 @@ def test_any_damaged_object_is_named_and_the_store_stays_as_it_was(local, other,
                 objects[key] = broken
             elif key.startswith("packs/"):
                 del objects[key]
-            with pytest.raises(manifold.Damaged, match=key):
+            with pytest.raises(manifold.Damaged, match=key) as caught:
                 other.pull(bucket)
-            assert len(other) == 0
+            assert len(other) == 0 and "--snapshot" not in str(caught.value)  # There is no other.
         objects[key] = whole
     other.pull(bucket)
     assert seen(other) == seen(local)
@@ -319,7 +355,7 @@ def test_a_catalog_from_a_bucket_is_not_trusted(local, other, bucket, sql, tmp_p
     with closing(sqlite3.connect(local.path / "catalog.sqlite")) as catalog, catalog:
         catalog.execute(sql)
     local.push()
-    with pytest.raises(manifold.Damaged, match="Snapshot 2"):
+    with pytest.raises(manifold.Damaged, match=r"Snapshot 2.*--snapshot"):
         other.pull(bucket)
     assert len(other) == 0 and not list(tmp_path.rglob("escaped*"))
     assert other.pull(bucket, snapshot=1).snapshot.states == 1

@@ -72,7 +72,17 @@ def test_the_manual_mentions_every_call_command_and_route(local):
     assert [name for name in wanted if name not in manual] == []
 
 
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, flags=re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_in_the_manual_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(p, link) for p in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", p.read_text())]
-    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
+    links = [
+        (page.parent / file if file else page, anchor)
+        for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+    ]
+    assert links and [target for target, _ in links if not target.exists()] == []
+    assert [(target, at) for target, at in links if at and at not in anchors(target)] == []

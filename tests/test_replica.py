@@ -6,6 +6,7 @@ import re
 import signal
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import manifold
 from manifold.backup import background
 from manifold.backup.replica import replica
+from manifold.storage.spool import Spool
 from tests.backup_support import eventually, objects, other, rows, seen  # noqa: F401
 from tests.gateway_support import Gateway, client_of, fresh, scripted
 from tests.support import python, requests, write_deposit
@@ -53,17 +55,19 @@ def hurried(monkeypatch):
 
 
 def test_an_outage_holds_up_no_write_and_is_told_once(
-    local, other, faulty, bucket, hurried, caplog
+    local, other, cli, faulty, bucket, objects, hurried, caplog
 ):
     faulty.fault = lambda *_: 503
     with background.pushing(local._storage, bucket, None):
         local.add_many(rows(3), "m", 0)
         eventually(lambda: len(faulty.seen) > 15)
         assert local.status().new_states == 3
+        assert "503" in local.status().error and local.status().last_contact is None
+        assert "in the background failed" in cli("status")
         faulty.fault = lambda *_: None
-        eventually(lambda: local.status().backed_up)
-        faulty.seen.clear()
-    assert faulty.seen == []  # With nothing new, not even the last push asks the bucket.
+        eventually(lambda: local.status().backed_up and local.status().error is None)
+        for key in objects.sizes("packs/"):  # Which the last push must notice.
+            del objects[key]
     assert caplog.text.count("The backup is behind") == 1
     other.pull(bucket)
     assert seen(other) == seen(local)
@@ -103,6 +107,35 @@ def test_a_watch_whose_last_push_fails_says_so(cli, local, inbox, faulty, bucket
     assert local.status().new_states == 1
 
 
+def test_a_watch_takes_a_last_look_and_owns_up_to_what_is_left(
+    cli, local, other, inbox, bucket, monkeypatch
+):
+    def stop_after_an_arrival(_):
+        write_deposit(inbox, f"late{len(local)}")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("manifold.ingest.watch.time", SimpleNamespace(sleep=stop_after_an_arrival))
+    write_deposit(inbox, "early")
+    assert "already" not in cli("ingest", inbox, "--watch", "--push", bucket)  # Each is read once.
+    assert other.pull(bucket).snapshot.states == 2
+    write_deposit(inbox, "wide", rows=rows(1, 9))
+    write_deposit(inbox, "slow", file_name="slow.safetensors.partial")
+    assert "1 refused, 1 unfinished" in cli("ingest", inbox, "--watch", "--push", bucket, status=1)
+    assert other.pull().snapshot.states == 3
+
+
+def test_exchanges_left_in_the_spool_fail_the_last_push(local, bucket):
+    spool = Spool(local.path, "engine")
+    spool.put(b"{}")
+    spool.set_aside(spool.put(b"{}"))
+    with (
+        pytest.raises(manifold.Unavailable, match="1 not yet recorded, 1 refused"),
+        background.pushing(local._storage, bucket, None),
+    ):
+        local.add(rows(1), "m", 0)
+    assert local.status().backed_up
+
+
 def test_a_replica_follows_refuses_writes_and_outlasts_an_outage(
     local, faulty, bucket, s3_endpoint, tmp_path, monkeypatch
 ):
@@ -116,9 +149,9 @@ def test_a_replica_follows_refuses_writes_and_outlasts_an_outage(
         assert remote.search(rows(1)[0], "m", 0)[0].state.id == first
 
         reading = {"/v1/search", "/v1/search/rows", "/v1/search/text", "/v1/recall", "/v1/select"}
-        paths = httpx.get(f"{url}/openapi.json").json()["paths"]
+        paths = httpx.get(f"{url}/openapi.json", timeout=120).json()["paths"]
         writes = [(m, p) for p in paths.keys() - reading for m in paths[p] if m != "get"]
-        with httpx.Client(base_url=url) as client:
+        with httpx.Client(base_url=url, timeout=120) as client:
             replies = [client.request(method, path.format(ref=first)) for method, path in writes]
         assert len(writes) > 10 and {reply.status_code for reply in replies} == {403}
         with pytest.raises(manifold.Forbidden, match="read-only replica"):
@@ -131,14 +164,17 @@ def test_a_replica_follows_refuses_writes_and_outlasts_an_outage(
         local.add(rows(1, seed=1), "m", 0, name="New", parents=[first])
         local.push()
         assert seen(remote) == before
+        assert "503" in remote.status().error and remote.status().last_contact
         faulty.fault = lambda *_: None
-        eventually(lambda: remote.status().snapshot.number == 2)
+        eventually(lambda: remote.status().snapshot.number == 2 and not remote.status().error)
         assert seen(remote) == seen(local)
         told, status = stop(process)
     assert status == 0 and "goes on with the snapshot" in told and not Path("s3:").exists()
 
 
-def test_a_replicas_cache_is_reused_or_thrown_away(local, other, faulty, bucket, objects, tmp_path):
+def test_a_replicas_cache_is_reused_or_thrown_away(
+    local, other, faulty, bucket, objects, tmp_path, hurried
+):
     def served():
         with replica(tmp_path / "replicas", bucket, None) as storage:
             return storage.root, storage.states.count()
@@ -159,7 +195,9 @@ def test_a_replicas_cache_is_reused_or_thrown_away(local, other, faulty, bucket,
     faulty.fault = lambda *_: None
     assert served() == (folder, 1)
 
-    del objects["snapshots/000000000001.json"]
-    other.add_many(rows(2), "m", 0)
-    other.push(bucket)
+    with replica(tmp_path / "replicas", bucket, None) as storage:
+        del objects["snapshots/000000000001.json"]
+        other.add_many(rows(2), "m", 0)
+        other.push(bucket)
+        eventually(lambda: "restart the replica" in (manifold.Store(storage).status().error or ""))
     assert served() == (folder, 2)

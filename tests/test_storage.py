@@ -85,6 +85,8 @@ def test_rows_of_a_killed_write_are_hidden_and_then_swept(local, earlier):
     kept = local.add_many(np.ones((earlier, 2)), model="m", layer=0)
     assert python("-c", KILLED_BEFORE_COMMIT, local.path).wait() == 9
     assert ids(local.states()) == kept
+    report = local.verify()
+    assert report.is_sound and "2 rows that the catalog does not know" in report.notes[0]
     after = local.add(np.float32([1, 2]), model="m", layer=0)
     assert after.tensor.tolist() == [[1, 2]]
     assert table_of(local).to_arrow()["id"].to_pylist() == [*kept, after.id]
@@ -130,6 +132,27 @@ def test_tables_without_their_catalog_are_damaged_and_left_alone(local, harm):
     with pytest.raises(manifold.Damaged, match="left alone"):
         manifold.open(local.path)
     assert files_in(local.path / "tables") == tables
+
+
+@pytest.mark.parametrize("model", ["m", "new"])
+def test_an_older_catalog_is_found_out_and_sweeps_nothing(local, cli, model):
+    local.add([1, 2], model="m", layer=0)
+    local.close()
+    older = (catalog := local.path / "catalog.sqlite").read_bytes()
+    local.add_many([[3, 4], [5, 6]], model=model, layer=0)
+    local.close()
+    catalog.write_bytes(older)
+    tables = files_in(local.path / "tables")
+    with manifold.open(local.path) as store:
+        for write in (lambda: store.add([7, 8], model, 0), lambda: store.erase(store.states()[0])):
+            with pytest.raises(manifold.Damaged, match=r"older than the tables.*new folder"):
+                write()
+        assert "does not know 2 rows" in cli("verify", "--repair", status=1)
+        assert len(store) == 1 and files_in(local.path / "tables") == tables
+        for mark in local.path.glob("tables/*/acknowledged"):
+            mark.unlink()
+        store.add([7, 8], model, 0)
+        assert store.verify().notes == []
 
 
 def test_a_catalog_deleted_under_an_open_store_takes_no_writes(local):

@@ -120,7 +120,19 @@ def test_what_cannot_be_mended_is_kept_and_the_rest_reads_again(local, tensors, 
     assert cut in files_in(local.path / "damaged").values()
     assert local.get(others[0]).tensor.tobytes() == tensors[others[0]].tobytes()
     local.remove(lost)
-    assert local.verify().is_sound
+    assert str(next(local.path.glob("damaged/*"))) in cli("verify")
+
+
+def test_a_repair_waits_for_a_backup_that_is_out_of_reach(local, tensors, cli, bucket, faulty):
+    local.push(bucket)
+    zero(local, next(iter(tensors.values())))
+    faulty.fault = lambda method, path: 503
+    told = cli("verify", "--repair", status=1)
+    assert "Remove nothing yet" in told and "manifold rm" not in told and "/damaged/" in told
+    faulty.fault = lambda method, path: None
+    assert "/damaged/" not in cli("verify", "--repair")
+    assert_whole(local, tensors)
+    assert local.erase(list(tensors)[1]).remains == []
 
 
 def test_a_damaged_trace_is_never_overwritten_with_less(local, tensors, bucket, faulty):

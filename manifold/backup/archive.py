@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from manifold.backup.manifest import Manifest, TensorPack, sha256
 from manifold.buckets import Bucket
 from manifold.schemas import checks
-from manifold.schemas.backup import Snapshot, Transfer
+from manifold.schemas.backup import DamagedBackup, Snapshot, Transfer
 from manifold.schemas.errors import Damaged, InvalidInput, NotFound
 from manifold.storage import Storage
 from manifold.storage.catalog.revisions import Remote
@@ -16,12 +16,20 @@ from manifold.storage.catalog.revisions import Remote
 T = TypeVar("T")
 R = TypeVar("R")
 
+_PACKS = "packs/"
 _SNAPSHOTS = "snapshots/"
 _SNAPSHOT = re.compile(rf"{_SNAPSHOTS}([0-9]{{12}})\.json")
 _MANIFEST_BYTES = 64 * 2**20
 _BYTES_WORTH_A_LOOK = 2**18
 """A smaller pack is sent again sooner than asked about."""
 _THREADS = 8
+
+
+class Stored(NamedTuple):
+    """A pack in the bucket."""
+
+    sha256: str
+    size: int
 
 
 class Archive:
@@ -70,6 +78,11 @@ class Archive:
     def snapshots(self) -> list[Snapshot]:
         return side_by_side(lambda number: self.manifest(number).snapshot, self._numbers())
 
+    def has_earlier(self, number: int | None) -> bool:
+        """Whether there is a snapshot before this one, or before the newest."""
+        have = self._numbers()
+        return bool(have) and have[0] < (number or have[-1])
+
     def manifest(self, number: int) -> Manifest:
         key = _key(number)
         manifest = Manifest.decode(self._get(key, range(_MANIFEST_BYTES)), f"{self.url}/{key}")
@@ -94,21 +107,24 @@ class Archive:
         self._traffic.append(("written", key, len(data)))
         return self._bucket.create(key, data)
 
-    def put_pack(self, data: bytes) -> str:
-        """Returns its name. A large one that an unfinished push has left is not sent again."""
-        key = f"packs/{(name := sha256(data))}"
-        if len(data) >= _BYTES_WORTH_A_LOOK and any(
-            (each.key, each.size) == (key, len(data)) for each in self._bucket.list(key)
-        ):
-            return name
-        if not self._bucket.create(key, data):
-            raise self.damaged(key, "fails its checksum")
-        self._traffic.append(("written", key, len(data)))
-        return name
+    def put_pack(self, data: bytes) -> Stored:
+        """A large one that an unfinished push has left is not sent again."""
+        pack = Stored(sha256(data), len(data))
+        if pack.size >= _BYTES_WORTH_A_LOOK and pack in self.pack_sizes(pack.sha256).items():
+            return pack
+        if not self._bucket.create(key := f"{_PACKS}{pack.sha256}", data):
+            # A damaged object has the name, and none is ever rewritten. Readers ignore a tail.
+            return self.put_pack(data + b"\0")
+        self._traffic.append(("written", key, pack.size))
+        return pack
+
+    def pack_sizes(self, beginning: str = "") -> dict[str, int]:
+        listed = self._bucket.list(_PACKS + beginning)
+        return {each.key.removeprefix(_PACKS): each.size for each in listed}
 
     def read_pack(self, name: str, part: range) -> bytes:
         """Unchecked."""
-        return self._get(f"packs/{name}", part)
+        return self._get(_PACKS + name, part)
 
     def remote(self, manifest: Manifest) -> Remote:
         """The note that the store keeps once it and the bucket both hold this snapshot."""
@@ -125,10 +141,10 @@ class Archive:
             bytes=sum(size for _, size in moved),
         )
 
-    def damaged(self, key: str, problem: str) -> Damaged:
-        return Damaged(
-            f"The backup is damaged: {self.url}/{key} {problem}. Pull an earlier snapshot with "
-            "--snapshot, or if the store is whole, push it to a new prefix."
+    def damaged(self, key: str, problem: str) -> DamagedBackup:
+        return DamagedBackup(
+            f"The backup is damaged: {self.url}/{key} {problem}. Run `manifold push` on the store "
+            "that it came from, and if that does not mend it, push that store to a new prefix."
         )
 
     def _before(self, number: int) -> Iterator[Manifest]:

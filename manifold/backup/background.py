@@ -10,8 +10,10 @@ from manifold.backup.archive import Archive
 from manifold.backup.pull import pull
 from manifold.backup.push import push
 from manifold.backup.status import status
-from manifold.schemas.errors import ManifoldError
-from manifold.storage import Storage
+from manifold.schemas.backup import DamagedBackup
+from manifold.schemas.checks import counted
+from manifold.schemas.errors import Conflict, Damaged, ManifoldError, Unavailable
+from manifold.storage import Storage, layout, outgoing, transfer_notes
 
 _log = logging.getLogger("manifold")
 _PUSH_SECONDS = 10.0
@@ -23,37 +25,75 @@ _LONGEST_REST = 300.0
 
 @contextmanager
 def pushing(storage: Storage, url: str, endpoint_url: str | None) -> Iterator[None]:
-    """Push whenever there is something new. Leaving pushes once more, and raises if that fails."""
+    """Push whenever there is something new. Leaving pushes once more.
+
+    It raises unless the bucket then has everything. Only the first push, the last, and one after a
+    failure check what was pushed before.
+    """
     url = Archive.of(storage, url, endpoint_url).url  # A malformed one is refused at once.
-    has_asked = False
+    is_trusted = False
 
     def push_news() -> None:
-        nonlocal has_asked
+        nonlocal is_trusted
         now = status(storage)
-        if not (has_asked and now.url == url and now.backed_up):
-            push(storage, url, endpoint_url)
-            has_asked = True
+        if not (is_trusted and now.url == url and now.backed_up):
+            checking, is_trusted = not is_trusted, False
+            push(storage, url, endpoint_url, checking=checking)
+            is_trusted = True
 
-    with _repeating(push_news, _PUSH_SECONDS, "The backup is behind", patience=None):
+    with _repeating(storage, push_news, _PUSH_SECONDS, "The backup is behind", patience=None):
         yield
+    _push_last(storage, url, endpoint_url)
+
+
+def _push_last(storage: Storage, url: str, endpoint_url: str | None) -> None:
+    # Counted first, because an exchange that is recorded during the push may miss it.
+    waiting, refused = outgoing.spooled(storage), outgoing.spooled(storage, "refused")
     try:
-        push_news()
+        push(storage, url, endpoint_url)
     except ManifoldError as error:
-        told = f"The last push failed, so the store at {storage.root} is not backed up. {error}"
+        transfer_notes.failed(storage.root, str(error))
+        now = status(storage)
+        so = "has an unchecked backup" if now.backed_up and now.url == url else "is not backed up"
+        told = f"The last push failed, so the store at {storage.root} {so}. {error}"
         raise type(error)(told, error.candidates) from error
+    if waiting or refused:
+        raise Unavailable(
+            f"The store is pushed, but the backup lacks {counted(waiting + refused, 'exchange')} "
+            f"in {storage.root / layout.SPOOL}: {waiting:,} not yet recorded, {refused:,} refused. "
+            "Run `manifold gateway --push` until the deposits have come, or keep a copy of that "
+            "folder and of the captures."
+        )
 
 
 @contextmanager
 def following(storage: Storage, url: str, endpoint_url: str | None) -> Iterator[None]:
     """Pull each new snapshot. One that is cut off by leaving is taken up by the next pull."""
+
+    def catch_up() -> None:
+        try:
+            pull(storage, url, None, endpoint_url)
+        except Conflict as error:
+            raise Conflict(
+                f"{url} now holds another history than the one being served. If that is meant, "
+                "restart the replica, which then discards its cache and pulls afresh."
+            ) from error
+        except DamagedBackup:
+            raise
+        except Damaged as error:
+            raise Damaged(
+                f"The replica's cache is damaged. Stop the replica, delete {storage.root}, and "
+                "start it again."
+            ) from error
+
     behind = "The replica goes on with the snapshot that it has"
-    with _repeating(lambda: pull(storage, url, None, endpoint_url), _PULL_SECONDS, behind, 5):
+    with _repeating(storage, catch_up, _PULL_SECONDS, behind, patience=5):
         yield
 
 
 @contextmanager
 def _repeating(
-    work: Callable[[], object], seconds: float, failure: str, patience: float | None
+    storage: Storage, work: Callable[[], None], seconds: float, failure: str, patience: float | None
 ) -> Iterator[None]:
     """`patience` is how long leaving waits for work in hand."""
     stopping = threading.Event()
@@ -66,10 +106,11 @@ def _repeating(
                 work()
                 told = None
             except Exception as error:  # Whatever it was, the next try may go better.
+                is_expected = isinstance(error, ManifoldError)
                 if told != str(error):
-                    _log.warning(
-                        "%s. %s", failure, error, exc_info=not isinstance(error, ManifoldError)
-                    )
+                    _log.warning("%s. %s", failure, error, exc_info=not is_expected)
+                why = str(error) if is_expected else f"{type(error).__name__}; the log has more."
+                transfer_notes.failed(storage.root, why)
                 told = str(error)
             rest = max(seconds, min(_REST_PER_WORK * (time.monotonic() - began), _LONGEST_REST))
 

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from manifold.backup.archive import Archive, side_by_side
 from manifold.backup.manifest import Piece, Segment, sha256
+from manifold.schemas.backup import DamagedBackup
 
 CHUNK = 16 * 2**10
 SEGMENT = 256 * CHUNK
@@ -49,7 +50,7 @@ class _Packer:
 
     def flush(self) -> None:
         if self._open:
-            self._names.append(self._archive.put_pack(bytes(self._open)))
+            self._names.append(self._archive.put_pack(bytes(self._open)).sha256)
             self._open.clear()
 
     def piece(self, part: Piece | _Packed) -> Piece:
@@ -60,29 +61,43 @@ class _Packer:
         return Piece(pack=self._names[pack], offset=offset, size=size, sha256=digest)
 
 
-def store(archive: Archive, segments: Iterable[bytes], earlier: Sequence[Segment]) -> list[Segment]:
+def store(
+    archive: Archive, segments: Iterable[bytes], earlier: Sequence[Segment | None]
+) -> list[Segment]:
     packer = _Packer(archive)
     digests: list[str] = []
+    indexes: dict[int, Piece | _Packed] = {}
     changed: dict[int, list[Piece | _Packed]] = {}
     for number, data in enumerate(segments):
         digests.append(sha256(data))
         old = earlier[number] if number < len(earlier) else None
-        if old is None or old.sha256 != digests[-1]:
+        if old and old.sha256 == digests[-1]:
+            indexes[number] = old.index
+        else:
             changed[number] = [
                 piece if piece and piece.sha256 == sha256(chunk) else packer.add(chunk)
                 for chunk, piece in zip_longest(_cut(data), _index(archive, old) if old else ())
                 if chunk
             ]
     packer.flush()
-    indexes = {
+    indexes |= {
         number: packer.add(_INDEX.dump_json([packer.piece(part) for part in parts]))
         for number, parts in changed.items()
     }
     packer.flush()
     return [
-        Segment(sha256=digest, index=packer.piece(indexes[n])) if n in indexes else earlier[n]
-        for n, digest in enumerate(digests)
+        Segment(sha256=digest, index=packer.piece(indexes[n])) for n, digest in enumerate(digests)
     ]
+
+
+def if_whole(archive: Archive, sizes: dict[str, int], segment: Segment) -> Segment | None:
+    """None unless packs of these sizes have room for all its chunks. Only its index is read."""
+    try:
+        pieces = _index(archive, segment)
+    except DamagedBackup:
+        return None
+    is_whole = all(piece.offset + piece.size <= sizes.get(piece.pack, 0) for piece in pieces)
+    return segment if is_whole else None
 
 
 def patched(archive: Archive, segment: Segment, old: bytes) -> bytes:

@@ -1,17 +1,18 @@
 """A pull moves a store forward along its own history, and in no other direction."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 from manifold.backup import chunks, tensor_packs
 from manifold.backup.archive import Archive, remember, side_by_side
 from manifold.backup.manifest import Manifest, TensorPack, sha256
 from manifold.backup.push import Progress
-from manifold.schemas.backup import Transfer
+from manifold.schemas.backup import DamagedBackup, Transfer
 from manifold.schemas.errors import Conflict
-from manifold.storage import Storage, outgoing
+from manifold.storage import Storage, outgoing, transfer_notes
 from manifold.storage.catalog.holdings import Holding
 from manifold.storage.catalog.models import ModelRow
 from manifold.storage.incoming import Incoming
@@ -30,20 +31,43 @@ def pull(
 ) -> Transfer:
     with outgoing.transferring(storage) as folder:
         archive = Archive.of(storage, url, endpoint_url)
-        manifest = archive.choose(number)
-        if manifest.revision == storage.revisions.current():
-            remember(storage, archive.remote(manifest))
-            return archive.report(manifest, changed=False, counting="read")
-        origin = f"Snapshot {manifest.number} at {archive.url}"
-        with closing(Incoming(storage, folder, origin)) as incoming:
-            if not (incoming.onto_blank or incoming.base):
-                raise _would_overwrite(storage, archive, manifest)
-            _fetch_catalog(archive, manifest, incoming)
-            if not (incoming.onto_blank or incoming.revisions.descends_from(incoming.base)):
-                raise _would_overwrite(storage, archive, manifest)
-            _fetch_tensors(archive, manifest, incoming, progress)
-            incoming.commit(archive.remote(manifest))
-        return archive.report(manifest, changed=True, counting="read")
+        with pointing_back(archive, number):
+            manifest = archive.choose(number)
+            if changed := manifest.revision != storage.revisions.current():
+                _become(storage, archive, manifest, folder, progress)
+            else:
+                remember(storage, archive.remote(manifest))
+        transfer_notes.end_first_pull(storage.root)
+        transfer_notes.succeeded(storage.root)
+        return archive.report(manifest, changed=changed, counting="read")
+
+
+@contextmanager
+def pointing_back(archive: Archive, number: int | None) -> Iterator[None]:
+    """If the snapshot is damaged, advise an earlier one, provided that there is one."""
+    try:
+        yield
+    except DamagedBackup as error:
+        if not archive.has_earlier(number):
+            raise
+        hint = "An earlier snapshot may be whole: try `manifold pull --snapshot N`."
+        raise DamagedBackup(f"{error} {hint}") from error
+
+
+def _become(
+    storage: Storage, archive: Archive, manifest: Manifest, folder: Path, progress: Progress | None
+) -> None:
+    origin = f"Snapshot {manifest.number} at {archive.url}"
+    with closing(Incoming(storage, folder, origin)) as incoming:
+        if incoming.onto_blank:
+            transfer_notes.begin_first_pull(storage.root, archive.url)
+        elif not incoming.base:
+            raise _would_overwrite(storage, archive, manifest)
+        _fetch_catalog(archive, manifest, incoming)
+        if not (incoming.onto_blank or incoming.revisions.descends_from(incoming.base)):
+            raise _would_overwrite(storage, archive, manifest)
+        _fetch_tensors(archive, manifest, incoming, progress)
+        incoming.commit(archive.remote(manifest))
 
 
 def _fetch_catalog(archive: Archive, manifest: Manifest, incoming: Incoming) -> None:

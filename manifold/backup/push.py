@@ -7,10 +7,11 @@ from pathlib import Path
 
 from manifold.backup import chunks, tensor_packs
 from manifold.backup.archive import Archive, remember
+from manifold.backup.audit import Footing, audit
 from manifold.backup.manifest import Manifest, TensorPack
 from manifold.schemas.backup import Transfer
 from manifold.schemas.errors import Conflict, Damaged
-from manifold.storage import Storage, layout, outgoing
+from manifold.storage import Storage, layout, outgoing, transfer_notes
 
 Progress = Callable[[int, int], None]
 """Told how many States are done, and how many there are."""
@@ -21,46 +22,63 @@ _BYTES_OF_A_SHORT_ROUND = 32 * 2**20
 
 
 def push(
-    storage: Storage, url: str | None, endpoint_url: str | None, progress: Progress | None = None
+    storage: Storage,
+    url: str | None,
+    endpoint_url: str | None,
+    progress: Progress | None = None,
+    *,
+    checking: bool = True,
 ) -> Transfer:
+    """Without `checking`, whatever was pushed before is taken to be there still."""
     with outgoing.transferring(storage) as folder:
         archive = Archive.of(storage, url, endpoint_url)
         parent = archive.newest()
         if parent and not storage.revisions.descends_from(parent.revision):
             raise _behind(archive, parent.number)
-        if parent and parent.revision == storage.revisions.current():
+        footing = (
+            audit(storage, archive, parent) if parent and checking else Footing.on_trust(parent)
+        )
+        if parent and parent.revision == storage.revisions.current() and not footing.has_gaps:
             remember(storage, archive.remote(parent))
-            return archive.report(parent, changed=False, counting="written")
-        remember(storage, archive.remote(parent) if parent else archive.known.emptied())
-        manifest = _send(storage, archive, parent, folder, progress)
-        if not archive.publish(manifest):
-            raise _behind(archive, manifest.number)
-        remember(storage, archive.remote(manifest))
-        return archive.report(manifest, changed=True, counting="written")
+            done = archive.report(parent, changed=False, counting="written")
+        else:
+            whole = None if footing.has_gaps else parent
+            remember(storage, archive.remote(whole) if whole else archive.known.emptied())
+            manifest = _send(storage, archive, parent, footing, folder, progress)
+            if not archive.publish(manifest):
+                raise _behind(archive, manifest.number)
+            remember(storage, archive.remote(manifest))
+            done = archive.report(manifest, changed=True, counting="written")
+        transfer_notes.succeeded(storage.root)
+        return done.model_copy(update={"mended": footing.has_gaps})
 
 
 def _send(
     storage: Storage,
     archive: Archive,
     parent: Manifest | None,
+    footing: Footing,
     folder: Path,
     progress: Progress | None,
 ) -> Manifest:
-    after = parent.last_seq if parent else 0
+    after = footing.last_seq
     tensors = _Tensors(storage, after)
+    stored = [archive.put_pack(data) for data in tensors.again(footing.lost)]
     total, _ = storage.revisions.added_since(after, 0)
     for _ in range(_ROUNDS):
         sent = 0
         for data in tensors.unsent():
-            archive.put_pack(data)
+            stored.append(archive.put_pack(data))
             sent += len(data)
             if progress:
                 progress(tensors.count, max(total, tensors.count))
         if sent < _BYTES_OF_A_SHORT_ROUND:
             break
     frozen = outgoing.freeze(storage, folder, tensors.unsent)
-    for data in frozen.kept():
-        archive.put_pack(data)
+    stored += map(archive.put_pack, frozen.kept())
+    packs = [p.model_copy(update=s._asdict()) for p, s in zip(tensors.packs, stored, strict=True)]
+    if footing.kept is not None:
+        after, packs = 0, sorted(footing.kept + packs, key=lambda pack: pack.first_seq)
     segments = frozen.catalog(chunks.SEGMENT)
     return Manifest(
         number=parent.number + 1 if parent else 1,
@@ -70,9 +88,9 @@ def _send(
         store_format=layout.FORMAT,
         **frozen.extent._asdict(),
         catalog_size=frozen.catalog_size,
-        catalog=chunks.store(archive, segments, parent.catalog if parent else ()),
+        catalog=chunks.store(archive, segments, footing.catalog),
         after_seq=after,
-        tensors=tensors.packs,
+        tensors=packs,
     )
 
 
@@ -88,11 +106,18 @@ class _Tensors:
         with self._storage.read():
             last, models = self._storage.states.next_seq() - 1, self._storage.models.all()
         for model in models:
-            after = self._after
-            while data := self._storage.read_tensors(partial(self._pack, model.key, after, last)):
-                yield data
-                after = self.packs[-1].last_seq
+            yield from self._between(model.key, self._after, last)
         self._after = last
+
+    def again(self, lost: list[TensorPack]) -> Iterator[bytes]:
+        """What the store still has of these. One that is whole again mends old snapshots too."""
+        for pack in lost:
+            yield from self._between(pack.model, pack.first_seq - 1, pack.last_seq)
+
+    def _between(self, model: int, after: int, last: int) -> Iterator[bytes]:
+        while data := self._storage.read_tensors(partial(self._pack, model, after, last)):
+            yield data
+            after = self.packs[-1].last_seq
 
     def _pack(self, model: int, after: int, last: int) -> bytes | None:
         batch = next(self._storage.holdings.batches(model, after), [])

@@ -10,7 +10,7 @@ from manifold.backup.archive import Archive
 from manifold.backup.pull import pull
 from manifold.backup.push import Progress
 from manifold.schemas.errors import Conflict, Damaged, Incompatible, Unavailable
-from manifold.storage import Storage, disposable
+from manifold.storage import Storage, disposable, transfer_notes
 
 _log = logging.getLogger("manifold")
 
@@ -42,4 +42,5 @@ def _catch_up(folder: Path, url: str, endpoint_url: str | None, progress: Progre
         except Unavailable as error:
             if storage.revisions.current() is None:
                 raise
+            transfer_notes.failed(folder, str(error))
             _log.warning("The replica starts with the snapshot that it has. %s", error)

@@ -1,7 +1,7 @@
 """What is not yet backed up. It asks no bucket."""
 
 from manifold.schemas.backup import Status
-from manifold.storage import Storage, outgoing
+from manifold.storage import Storage, outgoing, transfer_notes
 from manifold.storage.catalog.revisions import Remote
 
 
@@ -18,4 +18,5 @@ def status(storage: Storage) -> Status:
             new_states=new_states,
             new_turns=new_turns,
             spooled=outgoing.spooled(storage),
+            **dict(transfer_notes.contact(storage.root)),
         )

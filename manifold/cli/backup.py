@@ -45,7 +45,8 @@ def push(session: Session, url: Url = None, endpoint_url: EndpointUrl = None) ->
     """Back the store up to R2 or S3, as a new snapshot."""
     with session.open() as store, terminal.progress("Pushing") as progress:
         done = store.push(url, endpoint_url=endpoint_url, progress=progress)
-    session.show(done, [_summary(done, "Pushed", "to")])
+    mended = ["The bucket had lost part of the backup, which was sent again."] * done.mended
+    session.show(done, [*mended, _summary(done, "Pushed", "to")])
 
 
 @command(app)
@@ -57,13 +58,15 @@ def pull(
 ) -> None:
     """Restore a backup, or catch up with it. Never overwrites work."""
     from manifold.backup.archive import Archive
+    from manifold.backup.pull import pointing_back
 
     try:
         store = session.open()
     except manifold.NotFound:
         if url is None:
             raise
-        Archive(url, endpoint_url, []).choose(snapshot)  # A mistyped URL makes no store.
+        with pointing_back(archive := Archive(url, endpoint_url, []), snapshot):
+            archive.choose(snapshot)  # A mistyped URL makes no store.
         store = session.open(create=True)
     with store, terminal.progress("Pulling") as progress:
         done = store.pull(url, snapshot=snapshot, endpoint_url=endpoint_url, progress=progress)
@@ -118,7 +121,7 @@ def _standing(found: "Status") -> Iterator[str]:
     if found.url is None:
         yield f"No backup of {new}. Make one with `manifold push s3://bucket/prefix`."
     elif found.snapshot is None:
-        yield f"No backup of {new}: the first push to {found.url} has not finished."
+        yield f"No whole backup of {new}: a push to {found.url} has not finished."
     else:
         last = found.snapshot
         yield f"Last backup: snapshot {last.number} at {found.url}, {_when(last)}."
@@ -128,6 +131,9 @@ def _standing(found: "Status") -> Iterator[str]:
             yield f"Not yet backed up: {new}, and any other change since. Run `manifold push`."
         else:
             yield "Not yet backed up: edits, such as names, edges or removals. Run `manifold push`."
+    if found.error:
+        since = f" since {found.last_contact:%Y-%m-%d %H:%M:%S %Z}" if found.last_contact else ""
+        yield f"The last try in the background failed, and none has worked{since}. {found.error}"
     if found.spooled:
         yield (
             f"Not yet recorded, so in no backup: {counted(found.spooled, 'exchange')} in spool/. "

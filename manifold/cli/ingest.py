@@ -117,19 +117,27 @@ def _watch(
     push: str | None,
 ) -> None:
     from manifold.ingest.inputs import is_url
-    from manifold.ingest.watch import watch
+    from manifold.ingest.watch import Stamp, last_look, unfinished, watch
 
     seconds = _BUCKET_WATCH_SECONDS if any(map(is_url, paths)) else _WATCH_SECONDS
-    with (
-        session.open(create=True) as store,
-        backup.pushing(store, push, endpoint_url),
-        stopping.on_signal(),
-    ):
-        terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
-        for report in watch(store._storage, paths, options, seconds, endpoint_url):
-            asks = any(notice.code == "unexplained" for notice in report.skipped)
-            if report.added or report.turns or report.named or report.failed or asks:
-                session.show(report, summary(report))
+    settled: dict[str, Stamp | None] = {}
+    with session.open(create=True) as store, backup.pushing(store, push, endpoint_url):
+        with stopping.on_signal():
+            terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
+            for report in watch(store._storage, paths, options, seconds, endpoint_url, settled):
+                asks = any(notice.code == "unexplained" for notice in report.skipped)
+                if report.added or report.turns or report.named or report.failed or asks:
+                    session.show(report, summary(report))
+        if push is None:
+            return
+        last = last_look(store._storage, paths, options, endpoint_url, settled)
+        session.show(last, summary(last))
+    if last.failed or unfinished(last):
+        terminal.warn(
+            f"The store is pushed, but some files are not in it: {len(last.failed):,} refused, "
+            f"{len(unfinished(last)):,} unfinished. Ingest those and push again, or keep a copy."
+        )
+        raise typer.Exit(1)
 
 
 def summary(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:

@@ -30,6 +30,8 @@ def verify(
 
 
 def _lines(report: "Verification", *, repair: bool) -> Iterator[str]:
+    from manifold.storage import layout
+
     for fault in report.mended:
         source = f" from the {fault.mended_from}" if fault.mended_from else ""
         yield f"Mended {fault.state or fault.file}{source}."
@@ -37,5 +39,6 @@ def _lines(report: "Verification", *, repair: bool) -> Iterator[str]:
         yield f"DAMAGED {fault.state or fault.file}: {fault.problem}"
     yield from report.notes
     verdict = "all is sound" if report.is_sound else counted(len(report.damaged), "fault")
-    advice = "" if report.is_sound or repair else " Try --repair."
+    may_mend = any(fault.file != layout.CATALOG for fault in report.damaged)
+    advice = " Try --repair." if may_mend and not repair else ""
     yield f"Read {counted(report.states, 'State')}: {verdict}.{advice}"

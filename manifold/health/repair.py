@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from manifold.backup import salvage
 from manifold.health.survey import Survey, tensor_in
 from manifold.schemas import identity
-from manifold.schemas.errors import ManifoldError
+from manifold.schemas.errors import Damaged, ManifoldError
 from manifold.schemas.health import Remedy
 from manifold.schemas.tensors import Array
 from manifold.search import rows
@@ -31,6 +31,8 @@ class Repair:
         self._wanted = dict(found.holdings)
         self.remedies: dict[str, Remedy] = {}
         self.notes: list[str] = []
+        self.missed_backup = False
+        """Whether the backup may have what is lacking, and was out of reach."""
 
     def run(self) -> None:
         found = self._found
@@ -42,13 +44,16 @@ class Repair:
         if found.unreadable or found.bad_rows - lost_files:
             self._rebuild_table()
 
+    def drop_wreckage(self) -> None:
+        """Once every State of the model is sound, its old tables have nothing left to give."""
+        for folder in wreckage.set_aside(self._storage._table(self._model)):
+            shutil.rmtree(folder, ignore_errors=True)
+
     def _rebuild_table(self) -> None:
-        table = self._storage._table(self._model)
-        kept = wreckage.replace(table, self._batched(self._gather()))
+        table, last_seq = self._storage._table(self._model), self._storage.states.next_seq() - 1
+        kept = wreckage.replace(table, self._batched(self._gather()), last_seq)
         self._storage.models.set_table_version(self._model.key, table.version())
-        if self._wanted and kept.exists():
-            self.notes.append(f"The table as it was is kept in {kept}.")
-        else:
+        if not self._wanted:
             shutil.rmtree(kept, ignore_errors=True)
 
     def _gather(self) -> Iterator[Held]:
@@ -84,6 +89,7 @@ class Repair:
             yield from salvage.tensors(self._storage, holdings) if holdings else ()
         except ManifoldError as error:
             self.notes.append(f"The backup could not be read. {error}")
+            self.missed_backup |= not isinstance(error, Damaged)
 
     def _batched(self, held: Iterable[Held]) -> Iterator[list[Entry]]:
         batch: list[Held] = []

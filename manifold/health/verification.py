@@ -1,12 +1,13 @@
 """`verify` from start to end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from manifold.health.repair import Repair
 from manifold.health.survey import survey
+from manifold.schemas.checks import counted
 from manifold.schemas.errors import Damaged
 from manifold.schemas.health import Fault, Verification
-from manifold.storage import Storage, layout
+from manifold.storage import Storage, layout, watermarks, wreckage
 from manifold.storage.catalog.models import ModelRow
 
 _NEW_CATALOG = "A catalog cannot be mended in place. Pull your backup into a new folder."
@@ -14,6 +15,7 @@ _LAST_RESORT = (
     "For a State that nothing here can mend, `manifold rm` it, and ingest its file again with "
     "--restore. Until then, searches of its space may be refused."
 )
+_TRY_AGAIN = "Remove nothing yet: the backup may have it. Repair again once that can be read."
 
 
 def verify(
@@ -22,6 +24,11 @@ def verify(
     if problems := _catalog_problems(storage):
         faults = [Fault(file=layout.CATALOG, problem=problem) for problem in problems]
         return Verification(states=0, damaged=faults, mended=[], notes=[_NEW_CATALOG])
+    if storage.has_older_catalog():
+        unknown = counted(_unknown_rows(storage), "row")
+        problem = f"It is older than the tables, and does not know {unknown} in them."
+        faults = [Fault(file=layout.CATALOG, problem=problem)]
+        return Verification(states=0, damaged=faults, mended=[], notes=[watermarks.OLDER_CATALOG])
     report, total = Verification(states=0, damaged=[], mended=[], notes=[]), storage.states.count()
     done = 0
 
@@ -40,9 +47,32 @@ def verify(
             with storage.write():
                 if model.key in (each.key for each in storage.models.all()):
                     _confirm(storage, model, report, repair=repair)
-    if repair and any(fault.state for fault in report.damaged):
+    if repair and any(fault.state for fault in report.damaged) and _TRY_AGAIN not in report.notes:
         report.notes.append(_LAST_RESORT)
+    report.notes = [*dict.fromkeys(report.notes), *_leftovers(storage)]
     return report
+
+
+def _leftovers(storage: Storage) -> Iterator[str]:
+    """No damage, but on the disk and in no listing."""
+    if unknown := _unknown_rows(storage):
+        yield (
+            f"The tables hold {counted(unknown, 'row')} that the catalog does not know, as a write "
+            "or pull leaves while it runs or if it is cut short. The next write to a table sweeps "
+            "them, so if you replaced the catalog, write nothing and pull into a new folder."
+        )
+    for folder in sorted((storage.root / layout.DAMAGED).glob("*")):
+        yield (
+            f"A table that a repair replaced is kept in {folder}. Delete it once you want nothing "
+            "more from it: erasing leaves it alone."
+        )
+
+
+def _unknown_rows(storage: Storage) -> int:
+    counts = wreckage.row_counts(storage.root)
+    with storage.read():
+        known = {m.table_name: storage.models.describe(m).states for m in storage.models.all()}
+    return sum(max(0, rows - known.get(table, 0)) for table, rows in counts.items())
 
 
 def _catalog_problems(storage: Storage) -> list[str]:
@@ -63,6 +93,10 @@ def _confirm(storage: Storage, model: ModelRow, report: Verification, *, repair:
     still_damaged = {(fault.state, fault.file) for fault in left}
     report.damaged += left
     report.notes += mending.notes
+    if not left:
+        mending.drop_wreckage()
+    elif mending.missed_backup:
+        report.notes.append(_TRY_AGAIN)
     report.mended += [
         fault.model_copy(update={"mended_from": mending.remedies.get(fault.state or "")})
         for fault in found.faults()

@@ -14,6 +14,7 @@ from manifold.storage import Storage
 Stamp = tuple[int, int, int] | Remote
 
 _NOT_THE_FILES_FAULT = {Forbidden.code, Unauthorized.code, Unavailable.code}
+_UNFINISHED = {"locked", "unexplained", "unfinished", "vanished"}
 
 
 def watch(
@@ -22,11 +23,13 @@ def watch(
     options: IngestOptions,
     interval: float,
     endpoint_url: str | None = None,
+    settled: dict[str, Stamp | None] | None = None,
 ) -> Iterator[IngestReport]:
     """A report for each look, without end. Each file is read again only when it changes.
 
     Every look lists the whole folder, because deposits are named for when their request began
-    and appear when it ends: a cursor on names would lose some.
+    and appear when it ends: a cursor on names would lose some. `settled` collects the files
+    that `last_look` need not read again.
     """
     inputs = Inputs(endpoint_url)
     read: dict[str, Stamp | None] = {}
@@ -45,6 +48,8 @@ def watch(
         stamps = {file.path: _stamp(file) for file in found}
         due = [file for file in found if read.get(file.path, ()) != stamps[file.path]]
         batch.ingest(storage, inputs.read(due, report), options, report)
+        if settled is not None:
+            _settle(settled, {file.path: stamps[file.path] for file in due}, report)
         read = stamps if saw_everything else read | stamps
         for notice in report.failed:
             if notice.code in _NOT_THE_FILES_FAULT:
@@ -64,6 +69,35 @@ def watch(
             read.pop(notice.path, None)
         yield report
         time.sleep(interval)
+
+
+def last_look(
+    storage: Storage,
+    paths: list[str],
+    options: IngestOptions,
+    endpoint_url: str | None,
+    settled: dict[str, Stamp | None],
+) -> IngestReport:
+    """Read what a watch has not, and once more whatever it could not take."""
+    inputs, report = Inputs(endpoint_url), IngestReport()
+    due = [
+        file for file in inputs.find(paths, report) if settled.get(file.path, ()) != _stamp(file)
+    ]
+    return batch.ingest(storage, inputs.read(due, report), options, report)
+
+
+def unfinished(report: IngestReport) -> list[Notice]:
+    """Skipped files that may yet hold States."""
+    return [notice for notice in report.skipped if notice.code in _UNFINISHED]
+
+
+def _settle(
+    settled: dict[str, Stamp | None], read: dict[str, Stamp | None], report: IngestReport
+) -> None:
+    troubled = {notice.path for notice in (*report.failed, *unfinished(report))}
+    # A notice may name a part of its file, such as a line. Then none of this look is trusted.
+    if troubled <= read.keys():
+        settled.update({path: stamp for path, stamp in read.items() if path not in troubled})
 
 
 def _stamp(file: Found) -> Stamp | None:

@@ -5,8 +5,12 @@ from datetime import datetime
 from pydantic import Field
 
 from manifold.schemas import checks
-from manifold.schemas.errors import InvalidInput
+from manifold.schemas.errors import Damaged, InvalidInput
 from manifold.schemas.records import Record
+
+
+class DamagedBackup(Damaged):
+    """The damage is in the bucket, and not in the store."""
 
 
 def names_a_bucket(store: str) -> bool:
@@ -43,9 +47,21 @@ class Transfer(Record):
     changed: bool = Field(description="False if there was nothing new.")
     objects: int = Field(description="How many objects were written, or read from.")
     bytes: int
+    mended: bool = Field(
+        default=False, description="Whether a push sent again what the bucket had lost."
+    )
 
 
-class Status(Record):
+class Contact(Record):
+    last_contact: datetime | None = Field(
+        default=None, description="When a push or a pull last went well, with news or without."
+    )
+    error: str | None = Field(
+        default=None, description="Why one in the background has failed since then."
+    )
+
+
+class Status(Contact):
     """What is not yet backed up, as far as the store knows without asking the bucket."""
 
     url: str | None = Field(description="Where it last pushed to or pulled from.")

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from manifold.schemas import identity
+from manifold.schemas.backup import DamagedBackup
 from manifold.schemas.errors import Conflict, Damaged, ManifoldError, Unavailable
 from manifold.storage import layout
 from manifold.storage.catalog import foreign
@@ -106,10 +107,10 @@ class Incoming:
                     Columns.discard([storage.root / layout.CACHE / "turns"])
                 self._clear_away(before, hashes)
 
-    def damaged(self, problem: str) -> Damaged:
-        return Damaged(
-            f"{self._origin} is damaged: {problem}. The store is as it was. Pull an earlier "
-            "snapshot with --snapshot."
+    def damaged(self, problem: str) -> DamagedBackup:
+        return DamagedBackup(
+            f"{self._origin} is damaged: {problem}. Nothing was pulled. If the store that it came "
+            "from is whole, push that to a new prefix."
         )
 
     def _present(self, model: ModelRow, seqs: list[int]) -> Iterator[Holding]:
@@ -146,6 +147,7 @@ class Incoming:
         storage = self._storage
         storage._require_catalog()
         with layout.locked(storage.root / layout.WRITE_LOCK):
+            storage._require_current_catalog()
             revisions = storage.revisions
             if revisions.current() != self.base or (self.onto_blank and not revisions.is_blank()):
                 raise Conflict(

@@ -68,7 +68,8 @@ def _create(root: Path, *, allowed: bool) -> None:
 def _lost_catalog(root: Path, problem: str) -> Damaged:
     return Damaged(
         f"The store at {root} is damaged: its {CATALOG} {problem}. Its tables have been left "
-        "alone. Put the catalog back from a backup, or ingest into a new folder."
+        "alone. Pull your backup into a new folder, or ingest into one. Do not put an older "
+        "catalog here, since it would not know the newer States."
     )
 
 

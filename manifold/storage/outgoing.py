@@ -75,6 +75,6 @@ def freeze(storage: Storage, folder: Path, keep: Callable[[], Iterable[bytes]]) 
     return Frozen(revision, extent, copy, kept)
 
 
-def spooled(storage: Storage) -> int:
+def spooled(storage: Storage, kind: str = "json") -> int:
     """How many exchanges wait outside the catalog, where no push finds them."""
-    return sum(1 for _ in (storage.root / layout.SPOOL).glob("*/*.json"))
+    return sum(1 for _ in (storage.root / layout.SPOOL).glob(f"*/*.{kind}"))

@@ -2,7 +2,7 @@
 
 A write holds the lock, puts tensors on disk, and then commits the catalog. A kill before that
 commit leaves rows that the catalog does not know: no read finds them, and the next writer to
-that table sweeps them.
+that table sweeps them. `watermarks` keeps acknowledged rows from being taken for those.
 """
 
 import logging
@@ -22,7 +22,7 @@ from manifold.schemas import identity, tensors
 from manifold.schemas.errors import Damaged, ManifoldError, NotFound
 from manifold.schemas.states import Draft, Payload, Space, State
 from manifold.schemas.tensors import Array
-from manifold.storage import layout, threads, vector_index
+from manifold.storage import layout, threads, transfer_notes, vector_index, watermarks
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
@@ -77,6 +77,12 @@ class Storage:
         self.experiments = Experiments(self._db)
         self.receipts = Receipts(self._db)
         self.revisions = Revisions(self._db)
+        if (url := transfer_notes.first_pull(root)) and self.revisions.is_blank():
+            _log.warning(
+                "The store at %s is empty because a pull of %r has not finished. Pulling again "
+                "takes it up.",
+                *(root, url),
+            )
 
     def close(self) -> None:
         self._db.close()
@@ -102,6 +108,7 @@ class Storage:
             return
         self._require_catalog()
         with layout.disk_errors(self.root), layout.locked(self.root / layout.WRITE_LOCK):
+            self._require_current_catalog()
             self._drop_doomed_tables()
             chores = self._write.afterwards = []
             try:
@@ -276,6 +283,10 @@ class Storage:
             return place
         raise was_removed(str(state))
 
+    def has_older_catalog(self) -> bool:
+        """Whether the tables hold acknowledged rows from after the catalog's last."""
+        return watermarks.highest(self.root) >= self.states.next_seq()
+
     def cache_folder(self, space: int) -> Path:
         return self.root / layout.CACHE / f"space-{space}"
 
@@ -305,6 +316,7 @@ class Storage:
 
     def _tidy(self, model: ModelRow, recorded: int) -> None:
         table = self._table(model)
+        watermarks.mark(table.path, self.states.next_seq() - 1)
         table.tidy()
         if (version := table.version()) != recorded:
             with self._db.transaction(write=True):
@@ -343,6 +355,13 @@ class Storage:
             raise Damaged(
                 f"The catalog {path} was removed or replaced while the store was open. Open the "
                 "store again."
+            )
+
+    def _require_current_catalog(self) -> None:
+        if self.has_older_catalog():
+            raise Damaged(
+                f"The catalog {self._db.path} is older than the tables beside it, and a write "
+                f"would destroy the States that it does not know. {watermarks.OLDER_CATALOG}"
             )
 
 

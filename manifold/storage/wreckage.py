@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from lance.file import LanceFileReader
 
 from manifold.schemas.errors import Damaged
 from manifold.schemas.tensors import Array
-from manifold.storage import layout, vector_index
+from manifold.storage import layout, vector_index, watermarks
 from manifold.storage.catalog.states import Entry
 from manifold.storage.tables import Table
 
@@ -57,8 +58,7 @@ def scan(table: Table) -> Iterator[Found | Unreadable]:
 
 def remnants(table: Table) -> Iterator[Array]:
     """Whatever vectors any data file still gives, of any version. No manifest is needed."""
-    kept = (table.path.parents[1] / layout.DAMAGED).glob(f"{table.path.stem}-*")
-    for folder in (table.path, *kept):
+    for folder in (table.path, *set_aside(table)):
         for path in sorted((folder / "data").glob("*.lance")):
             try:
                 with table._reading():
@@ -68,13 +68,28 @@ def remnants(table: Table) -> Iterator[Array]:
                 continue
 
 
-def replace(table: Table, batches: Iterable[Sequence[Entry]]) -> Path:
+def set_aside(table: Table) -> list[Path]:
+    """What earlier repairs have kept of it."""
+    return sorted((table.path.parents[1] / layout.DAMAGED).glob(f"{table.path.stem}-*"))
+
+
+def row_counts(root: Path) -> dict[str, int]:
+    """Of each table that can be read, by its name, whether or not the catalog has its model."""
+    counts = {}
+    for path in (root / layout.TABLES).glob("*.lance"):
+        with suppress(Damaged):
+            counts[path.stem] = Table(path, 0).count_after(0)
+    return counts
+
+
+def replace(table: Table, batches: Iterable[Sequence[Entry]], last_seq: int) -> Path:
     """Build a table of these rows, and swap it in. Returns where the old one is kept."""
     draft = Table(table.path.with_suffix(".mended"), table.width)
     shutil.rmtree(draft.path, ignore_errors=True)
     draft.append([])
     for entries in batches:
         draft.append(entries)
+    watermarks.mark(draft.path, last_seq)
     kept = table.path.parents[1] / layout.DAMAGED / f"{table.path.stem}-{time.time_ns()}"
     if table.path.exists():
         layout.make_folder(kept.parent)
