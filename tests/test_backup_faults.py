@@ -272,6 +272,20 @@ def test_a_push_sends_again_what_the_bucket_has_lost(local, other, cli, bucket, 
     assert other.pull(bucket).snapshot.number == 3 and seen(other) == seen(local)
 
 
+def test_an_older_catalog_is_not_taken_for_backed_up(local, bucket):
+    local.add(rows(1), "m", 0)
+    local.push(bucket)
+    local.close()
+    older = (catalog := local.path / "catalog.sqlite").read_bytes()
+    local.add(rows(1, seed=1), "m", 0)
+    local.close()
+    catalog.write_bytes(older)
+    with manifold.open(local.path) as store:
+        for transfer in (store.push, store.pull):
+            with pytest.raises(manifold.Damaged, match="older than the tables"):
+                transfer()
+
+
 def test_a_loss_on_both_sides_fails_the_push(local, other, bucket, objects):
     trace = local.add(np.ones((3, 8), "f4"), "m", 0)
     local.push(bucket)

@@ -147,7 +147,6 @@ class Incoming:
         storage = self._storage
         storage._require_catalog()
         with layout.locked(storage.root / layout.WRITE_LOCK):
-            storage._require_current_catalog()
             revisions = storage.revisions
             if revisions.current() != self.base or (self.onto_blank and not revisions.is_blank()):
                 raise Conflict(

@@ -19,6 +19,7 @@ _LOCK = "transfer.lock"
 @contextmanager
 def transferring(storage: Storage) -> Iterator[Path]:
     """One push or pull at a time, with an empty folder to work in. Writers do not wait for it."""
+    storage._require_current_catalog()
     folder = storage.root / layout.CACHE / "transfer"
     with layout.disk_errors(storage.root), layout.locked(storage.root / _LOCK):
         shutil.rmtree(folder, ignore_errors=True)
