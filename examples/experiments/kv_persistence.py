@@ -254,7 +254,8 @@ def summary(values):
     if isinstance(values[0], bool):
         return f"{sum(values)} of {len(values)}"
     bounds = interval(np.array(values)) if any(values) else None
-    return f"{np.mean(values):.3g}" + (" [{:.2g}, {:.2g}]".format(*bounds) if bounds else "")
+    rounded = [float(f"{bound:.2g}") for bound in bounds or ()]
+    return f"{np.mean(values):.3g}" + (" [{:g}, {:g}]".format(*rounded) if rounded else "")
 
 
 def show(results):
