@@ -20,6 +20,7 @@ from manifold.schemas import limits, tensors
 from manifold.schemas.backup import Status, Transfer, require_folder
 from manifold.schemas.documents import StatePage, all_pages
 from manifold.schemas.exchanges import Recorded, Recording
+from manifold.schemas.exports import Place
 from manifold.schemas.health import Erasure, Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.mounts import MountReport, Receipt, ReportFields, require_verified
@@ -105,6 +106,7 @@ class Store(EngineCalls, ExportCalls):
         blocks: int | None = None,
         policy: Policy | None = None,
         mask: str | None = None,
+        site: Site | None = None,
         endpoint_url: str | None = None,
         ray: str | None = None,
         progress: Progress | None = None,
@@ -113,11 +115,12 @@ class Store(EngineCalls, ExportCalls):
 
         A bad file goes into the report's `failed` and the rest go on. `model` and `layer` only
         fill in what a file omits, and `as_model` overrides it. `restore` revives what you removed.
-        `key` to `mask` say what a file of arrays does not; docs/formats.md explains them.
+        `key` to `site` say what a file of arrays does not; docs/formats.md explains them.
         `endpoint_url` is for R2 and its like, and `ray` is a cluster to spread the work over.
         """
         general = model, layer, as_model, conversation_prefix, restore, dry_run
-        options = IngestOptions.of(*general, key, axes, layers, numbering, blocks, policy, mask)
+        layout = key, axes, layers, numbering, blocks, policy, mask, site
+        options = IngestOptions.of(*general, *layout)
         inputs = Inputs(endpoint_url)
         return batch.ingest_paths(self._storage, inputs, paths, options, ray, progress)
 
@@ -182,6 +185,9 @@ class Store(EngineCalls, ExportCalls):
     def _tensors(self, states: Sequence[State]) -> list[tensors.Array]:
         return local.tensors(self._storage, states)
 
+    def _places(self, states: Sequence[State]) -> list[Place]:
+        return local.places(self._storage, states)
+
     def _sigcap(self, state: State) -> bytes:
         return local.deposit(self._storage, state)
 
@@ -197,6 +203,10 @@ class Store(EngineCalls, ExportCalls):
     def remove(self, ref: Ref) -> State:
         """Remove a State. Its children become `broken`, and ingest does not bring it back."""
         return edits.remove(self._storage, ref)
+
+    def remove_many(self, selection: Refs) -> list[State]:
+        """Remove every State that `select` would give, all or none."""
+        return edits.remove_many(self._storage, selection)
 
     def erase(self, ref: Ref) -> Erasure:
         """Remove a State, and take its tensor and its turns' text off the disk for good.

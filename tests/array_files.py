@@ -91,6 +91,18 @@ def offered(refusal):
     return command and shlex.split(command[1])
 
 
+def answered(words, refusal):
+    """The command with some answer for each placeholder, whether true or not."""
+    rank = re.search(r"what its (\d+) axes", refusal)
+    key = re.search(r"placeholder for '([^']*)'", refusal)
+    layers = re.search(r"which ([\d,]+) layers", refusal)
+    answers = {"MODEL": "m", "LAYER": "0", "NUMBERING": "block", "BLOCKS": "99", "MASK": "none"}
+    answers["AXES"] = rank and "sample," * (int(rank[1]) - 1) + "width"
+    answers["KEY"] = key[1] if key else "*"
+    answers["LAYERS"] = layers and f"0-{int(layers[1].replace(',', '')) - 1}"
+    return [answers.get(word) or word for word in words]
+
+
 def seeds():
     import torch
 

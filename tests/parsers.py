@@ -153,13 +153,17 @@ def _deposit(data):
 def _activations(data):
     """With the answers that the refusal would offer, so that the values are read too."""
     source, options = Source("f", "arrays", data, by_name=True), IngestOptions()
-    try:
-        activations.decode(source, options)
-    except Unclear as unclear:
-        if not (words := array_files.offered(str(unclear))):
-            raise
-        given = {name[2:]: value for name, value in zip(words[2::2], words[3::2], strict=True)}
-        activations.decode(source, validated(IngestOptions, **given))
+    for _ in range(4):
+        try:
+            activations.decode(source, options)
+        except Unclear as unclear:
+            if not (words := array_files.offered(str(unclear))):
+                raise
+            words = array_files.answered(words, str(unclear))
+            given = {name[2:]: value for name, value in zip(words[2::2], words[3::2], strict=True)}
+            options = validated(IngestOptions, **given)
+        else:
+            return
 
 
 def _tokens(data):

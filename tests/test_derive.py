@@ -101,7 +101,7 @@ def test_a_refusal_stores_nothing(store):
         (InvalidInput, "is zero", lambda: derive.normalize(zero)),
         (InvalidInput, "is zero", lambda: derive.project_out(a, zero)),
         (InvalidInput, "from -2 to 1", lambda: derive.slice(trace, 2)),
-        (InvalidInput, "rows cannot be", lambda: derive.slice(trace, slice(5, 9))),
+        (InvalidInput, "picks no row", lambda: derive.slice(trace, slice(5, 9))),
         (InvalidInput, "finite", lambda: derive.sum({a: float("nan")})),
         (InvalidInput, "ref: weight", lambda: derive.sum([a.id])),
         (InvalidInput, "sources cannot be", lambda: derive.mean([])),
@@ -164,6 +164,63 @@ def test_conversations_are_held_out_whole(local, inbox):
     assert found.separation.p_value > 0.05 and "does not tell" in found.warnings[0]
     two = local.derive.difference("conversation/a0", "conversation/b1")
     assert two.separation.auc == 1 and "these conversations" in two.warnings[0]
+
+
+def test_readings_of_one_sample_are_held_out_together(local, inbox):
+    """The files are noise, and a sample's last row says much of its mean."""
+    for seed, name in enumerate("ab"):
+        np.save(inbox / name, np.random.default_rng(seed).normal(size=(20, 2, 512)).astype("f4"))
+    for policy in ("last", "mean"):
+        local.ingest(inbox, "m", 0, axes="sample,position,width", policy=policy)
+    found = local.derive.difference("source/a.npy", "source/b.npy")
+    assert (found.separation.unit, found.separation.held_out) == ("sample", (20, 20))
+    assert found.separation.p_value > 0.05 and "policies last and mean" in found.warnings[0]
+    last = local.derive.difference("source/a.npy@last", "source/b.npy@0,last")
+    assert (last.separation.unit, len(last.recipe.plus)) == ("State", 20)
+    local.ingest(inbox, "m", 0, axes="sample,sample,width")
+    assert local.derive.difference("source/a.npy", "source/b.npy").separation.held_out == (20, 20)
+
+
+def test_what_was_derived_from_one_state_is_one_unit(local):
+    traces = [local.add(noise(seed) + noise([seed, 1], 3) / 10, "m", 0) for seed in range(8)]
+    rows = [local.derive.slice(trace, row) for trace in traces for row in range(3)]
+    rows[0] = local.derive.normalize(rows[0], 7)
+    local.lineage.unlink(traces[0], rows[1])
+    local.remove(traces[1])
+    assert local.derive.difference(rows[:12], rows[12:]).separation.held_out == (4, 4)
+    few = local.derive.difference(rows[:3], rows[12:])
+    assert few.separation is None and "under 3 independent" in few.warnings[0]
+
+
+def test_the_advice_on_two_sites_works(store):
+    raw, normed = (store.add(noise(0), "m", 5, site=site) for site in ("residual", "final_norm"))
+    with pytest.raises(Incompatible, match=r"@5,(residual|final_norm) after"):
+        store.derive.mean("model/*@5")
+    assert store.select(["model/*@5,final_norm", "model/*@residual"]) == [normed, raw]
+    with pytest.raises(InvalidInput, match="one layer"):
+        store.select("model/*@4,5")
+
+
+def test_deriving_again_changes_nothing(store):
+    store.add_many(noise(0, 3), "m", 7)
+    first = store.derive.mean("model/m@7", name="Usual")
+    assert store.derive.mean("model/m@7", name="usual") == first
+    with pytest.raises(manifold.Conflict, match="derived before, as Usual"):
+        store.derive.mean("model/m@7", name="Other")
+    with pytest.raises(manifold.NotFound, match="Only derived States"):
+        store.derive.mean("model/m@derived")
+    assert store.derive.mean("name/U*").recipe.sources == [first.id]
+    assert len(store.select("model/m@7")) == 5
+
+
+def test_normalizing_rounding_noise_warns(local):
+    large, small = (
+        local.add(noise(0).astype(float) * 1e9, "m", 0),
+        local.add(noise(1) / 1e6, "m", 0),
+    )
+    for state in (local.derive.project_out(large, large), local.add(noise(2) / 1e15, "m", 0)):
+        assert "only rounding" in local.derive.normalize(state).warnings[0]
+    assert local.derive.normalize(small).warnings == []
 
 
 def test_cross_validation_equals_a_plain_loop_and_keeps_its_level():

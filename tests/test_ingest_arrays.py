@@ -16,6 +16,7 @@ from manifold.ingest.sources import Source
 from manifold.ingest.watch import watch
 from manifold.schemas.ingest import IngestOptions
 from tests.array_files import (
+    answered,
     control_vector,
     lens,
     offered,
@@ -279,13 +280,18 @@ def test_a_table_that_manifold_exported_needs_no_options(local, file):
     assert "in order" in refusal(local, file(table("parquet", rows.astype("f4"), **columns)))
 
 
-def test_the_command_in_a_refusal_works(file, cli):
+def test_the_command_in_a_refusal_works_once_it_is_filled_in(local, file, cli):
     for name, examples in seeds().items():
         for data in examples:
             path = file(data, f"it's {name}")
-            ask = cli("ingest", path, "--dry-run", "--json", "--key", "nothing", status=1)
-            assert ask["failed"][0]["reason"].count(" file holds '") == 1
-            assert cli(*offered(ask["failed"][0]["reason"]), "--json")["added"]
+            words = ["ingest", path, "--key", "nothing"]
+            for _ in range(4):
+                given = {n[2:]: value for n, value in zip(words[2::2], words[3::2], strict=True)}
+                if not (failed := local.ingest(path, **given, dry_run=True).failed):
+                    break
+                assert failed[0].reason.count(" file holds '") == 1
+                words = answered(offered(failed[0].reason), failed[0].reason)
+            assert cli(*words, "--json")["added"]
 
 
 def test_strays_do_not_spoil_a_folder_of_captures(store, file, inbox):

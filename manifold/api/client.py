@@ -19,6 +19,7 @@ from manifold.schemas import checks, documents, limits, tensors
 from manifold.schemas.backup import Status
 from manifold.schemas.errors import InvalidInput
 from manifold.schemas.exchanges import Recorded, Recording
+from manifold.schemas.exports import Place, Places
 from manifold.schemas.health import Erasure, Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.mounts import MountReport, Receipt, ReportFields
@@ -88,12 +89,14 @@ class RemoteStore(EngineCalls, ExportCalls):
         blocks: int | None = None,
         policy: Policy | None = None,
         mask: str | None = None,
+        site: Site | None = None,
         endpoint_url: str | None = None,
         ray: str | None = None,
         progress: Progress | None = None,
     ) -> IngestReport:
         general = model, layer, as_model, conversation_prefix, restore, dry_run
-        options = IngestOptions.of(*general, key, axes, layers, numbering, blocks, policy, mask)
+        layout = key, axes, layers, numbering, blocks, policy, mask, site
+        options = IngestOptions.of(*general, *layout)
         if ray is not None:
             raise InvalidInput(
                 "Ray's workers write to the store's folder, which a server does not offer. Use "
@@ -166,6 +169,10 @@ class RemoteStore(EngineCalls, ExportCalls):
         body = validated(bodies.Selection, selection=ref_list(selection))
         return self._call(documents.StateList, "POST", "/v1/select", send=body).states
 
+    def _places(self, states: Sequence[State]) -> list[Place]:
+        body = validated(bodies.Selection, selection=ref_list(states))
+        return self._call(Places, "POST", "/v1/places", send=body).places
+
     def _tensors(self, states: Sequence[State]) -> list[tensors.Array]:
         return self._transport.tensors(states)
 
@@ -181,6 +188,10 @@ class RemoteStore(EngineCalls, ExportCalls):
 
     def remove(self, ref: Ref) -> State:
         return self._call(State, "DELETE", state_path(ref))
+
+    def remove_many(self, selection: Refs) -> list[State]:
+        body = validated(bodies.Selection, selection=ref_list(selection))
+        return self._call(documents.StateList, "POST", "/v1/remove", send=body).states
 
     def erase(self, ref: Ref) -> Erasure:
         return self._call(Erasure, "POST", state_path(ref, "/erase"))

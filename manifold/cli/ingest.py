@@ -6,15 +6,15 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
 import manifold
-from manifold.cli import backup, stopping, terminal
+from manifold.cli import backup, parsing, stopping, terminal
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
-from manifold.schemas.words import Numbering, Policy
+from manifold.schemas.words import Numbering, Policy, Site
 
 if TYPE_CHECKING:
     from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _SHOWN_IN_A_GROUP = 3
+_FILES_SHOWN = 12
 _WATCH_SECONDS = 1.0
 _BUCKET_WATCH_SECONDS = 30.0  # Each page of each listing is billed.
 # What differs between two refusals of one kind: their numbers, names and file names.
@@ -39,7 +40,9 @@ def ingest(
     session: Session,
     paths: Annotated[list[str], typer.Argument(help="Files, folders or s3:// URLs.")],
     model: Annotated[str | None, typer.Option(help="For files that name no model.")] = None,
-    layer: Annotated[int | None, typer.Option(help="For files that name no layer.")] = None,
+    layer: Annotated[
+        str | None, typer.Option(metavar="INTEGER", help="For files that name no layer.")
+    ] = None,
     as_model: Annotated[str | None, typer.Option(help="Override the files' model.")] = None,
     conversation_prefix: Annotated[
         str, typer.Option(help="Put this before each conversation's name.")
@@ -51,12 +54,15 @@ def ingest(
     key: Annotated[str | None, _about_arrays("Which arrays to take; * is any text.")] = None,
     axes: Annotated[str | None, _about_arrays("Such as sample,layer,position,width.")] = None,
     layers: Annotated[str | None, _about_arrays("Along the layer axis, such as 0-3,15.")] = None,
-    numbering: Annotated[Numbering | None, _about_arrays("Whose layer numbers they are.")] = None,
-    blocks: Annotated[int | None, _about_arrays("How many blocks the model has.")] = None,
+    numbering: Annotated[
+        str | None, _about_arrays(f"Whose layer numbers: {', '.join(get_args(Numbering))}.")
+    ] = None,
+    blocks: Annotated[str | None, _about_arrays("How many blocks the model has.")] = None,
     policy: Annotated[
         Policy | None, _about_arrays("Reduce the positions, or say how they were reduced.")
     ] = None,
     mask: Annotated[str | None, _about_arrays("The key of the padding mask, or none.")] = None,
+    site: Annotated[Site | None, _about_arrays("Before or after the final norm.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep going until Ctrl-C.")] = False,
     endpoint_url: Annotated[
         str | None, typer.Option(metavar="URL", help="The S3 server, such as R2's.")
@@ -71,7 +77,7 @@ def ingest(
     from manifold.schemas.ingest import IngestOptions
 
     general = model, layer, as_model, conversation_prefix, restore, dry_run
-    options = IngestOptions.of(*general, key, axes, layers, numbering, blocks, policy, mask)
+    options = IngestOptions.of(*general, key, axes, layers, numbering, blocks, policy, mask, site)
     if watch and (dry_run or restore or ray is not None):
         raise typer.BadParameter("--watch cannot go with --dry-run, --restore or --ray.")
     if push is not None and not watch:
@@ -148,6 +154,19 @@ def summary(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:
     )
     for model in report.new_models:
         yield f"  new model {model}"
+    for each in report.placed[:_FILES_SHOWN]:
+        yield (
+            f"  {each.path}: {counted(each.states, 'State')} of {each.model} at "
+            f"layer{'s' * (len(each.layers) > 1)} {parsing.spans(each.layers)}, site {each.site}, "
+            f"policy {each.policy}"
+        )
+    if len(report.placed) > _FILES_SHOWN:
+        yield f"  and {len(report.placed) - _FILES_SHOWN:,} more like that; --json lists all."
+    for group in (warned := _grouped(report.warnings))[:_FILES_SHOWN]:
+        more = f" (and {len(group) - 1:,} more like it)" if len(group) > 1 else ""
+        yield f"  WARNING {group[0].path}{more}: {group[0].reason}"
+    if unshown := sum(map(len, warned[_FILES_SHOWN:])):
+        yield f"  and {counted(unshown, 'more warning')}; --json lists all."
     if report.restored_edges:
         yield f"  {counted(report.restored_edges, 'cut edge')} restored"
     for group in _grouped(report.skipped):

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
 import manifold
 from manifold.cli import terminal
+from manifold.cli.parsing import spans
 from manifold.cli.runs import run_facts
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.checks import counted
+from manifold.schemas.words import SelectBy
 
 if TYPE_CHECKING:
     from manifold.schemas.documents import StatePage
@@ -90,6 +92,7 @@ def _from_its_tensor(state: "State") -> dict[str, object]:
         "recipe": recipe if len(recipe) <= 200 else f"{recipe[:197]}...",
         "sink rows left out": metadata.get("rows_left_out"),
         "separation": metadata.get("separation"),
+        **{f"metadata/{key}": text for key, text in metadata.items() if "reading" in metadata},
     }
 
 
@@ -114,16 +117,47 @@ def name(
 @command(app)
 def rm(
     session: Session,
-    ref: RefArgument,
+    refs: Annotated[
+        list[str], typer.Argument(metavar="REF...", help="Refs, or patterns such as source/a.npz.")
+    ],
+    yes: Annotated[bool, typer.Option("--yes", help="Remove more than one State.")] = False,
     erase: Annotated[
         bool, typer.Option("--erase", help="Take its tensor and text off the disk for good.")
     ] = False,
 ) -> None:
-    """Remove a State. Its children become `broken`."""
+    """Remove States, all or none. Their children become `broken`."""
+    from manifold.schemas.documents import StateList
+
+    store = session.open()
     if erase:
-        done = session.open().erase(ref)
+        if len(refs) > 1 or refs[0].startswith(tuple(f"{by}/" for by in get_args(SelectBy))):
+            raise typer.BadParameter("--erase takes one ref, and no pattern.")
+        done = store.erase(refs[0])
         told = f"Erased {done.state[:8]} and the text of {counted(done.turns, 'turn')}."
         session.show(done, [told, *(f"REMAINS: {each}" for each in done.remains), *done.notes])
         raise typer.Exit(1 if done.remains else 0)
-    state = session.open().remove(ref)
+    if yes:
+        states = store.remove_many(refs)
+        session.show(StateList(states=states), [f"Removed {_described(states)}."])
+        return
+    if len(states := store.select(refs)) > 1:
+        raise manifold.InvalidInput(f"That would remove {_described(states)}. Add --yes to do it.")
+    state = store.remove(states[0])
     session.show(state, [f"Removed {state} from {state.space}."])
+
+
+def _described(states: "list[State]") -> str:
+    def some(values: Iterable[str | None]) -> str:
+        found = sorted(set(filter(None, values)))
+        return ", ".join(found[:5]) + (f" and {len(found) - 5:,} more" if len(found) > 5 else "")
+
+    facts = {
+        "model": some(state.model for state in states),
+        "layers": spans(state.layer for state in states),
+        "site": some(state.site for state in states),
+        "policy": some(state.policy for state in states),
+        "from": some(state.source for state in states),
+        "named": some(state.name for state in states),
+    }
+    listed = "; ".join(f"{key} {fact}" for key, fact in facts.items() if fact)
+    return f"{counted(len(states), 'State')} ({listed})"

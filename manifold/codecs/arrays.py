@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cache
 from typing import IO, Any
 
@@ -19,6 +20,8 @@ Shape = tuple[int, ...]
 Reader = Callable[[range], Array]
 """Gives these rows of an array that is seen as [everything else, its last axis]."""
 
+PLAIN = "plain values"
+"""The dtype of a list or a column of text or single numbers."""
 COPY_AGAIN = "If it is still being written, ingest it later; otherwise copy it again."
 
 # A number that stands apart in a key, as in `3`, `layer12` and `acts/-1`, but not `llama3`.
@@ -40,12 +43,14 @@ class Stored:
     axes: tuple[str, ...] | None = None
     layer: int | None = None
     numbering: Numbering | None = None
-    site: Site = "residual"
+    site: Site | None = None
     policy: Policy | None = None
     model: str | None = None
     request_id: str | None = None
     sample: str | None = None
     """Its place in the file, if its family and numbers do not tell."""
+    row: int | None = None
+    """Of the table that it is one row of."""
     token_ids: Array | None = None
     notes: Mapping[str, str] | None = None
 
@@ -56,6 +61,10 @@ class Stored:
     @property
     def is_integer(self) -> bool:
         return self.dtype.startswith(("int", "uint", "bool"))
+
+    def fits(self, key: str) -> bool:
+        """In `key`, only `*` is special."""
+        return fnmatchcase(self.key, re.sub(r"[\[?]", r"[\g<0>]", key))
 
     def whole(self) -> Array:
         if math.prod(self.shape) > limits.FILE_BYTES // 8:
@@ -69,8 +78,10 @@ class Contents:
     arrays: list[Stored]
     notes: dict[str, str] = field(default_factory=dict)
     """Its text and single numbers, by key."""
-    likely_numbering: Numbering = "block"
-    """Only ever shown, in the command that a refusal offers."""
+    columns: list[Stored] = field(default_factory=list)
+    """Of a table whose rows are the arrays, the columns that were not used for that."""
+    usual_numbering: Numbering | None = None
+    """That of the program which writes such files. It is offered, and never assumed."""
     some_layers: bool = False
     """A layer axis holds the layers that were asked for, ascending, and does not say which."""
 

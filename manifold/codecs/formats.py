@@ -1,17 +1,16 @@
 """The formats of activations, other than sigcap. A new one is a module and an entry here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import IO, NamedTuple
 
 from manifold.codecs import gguf, npy, npz, plain_safetensors, pt, tables, vllm_lens
 from manifold.codecs.arrays import Contents
-from manifold.schemas.states import State
-from manifold.schemas.tensors import DTYPES, Array
+from manifold.schemas.tensors import DTYPES
 
 
 class Writer(NamedTuple):
     suffixes: tuple[str, ...]
-    write: Callable[[IO[bytes], Sequence[State], Iterable[Array], str], None]
+    write: Callable[..., None]
     """Takes the file, the States, their tensors one after another, and the dtype of those."""
     dtypes: tuple[str, ...] = ("float16", "float32", "float64")
     """Narrowest first."""
@@ -19,6 +18,8 @@ class Writer(NamedTuple):
     """For a steering format, the first block that its engine can add to."""
     is_bare: bool = False
     """Nothing in the file tells one State's rows from the next one's."""
+    takes_places: bool = False
+    """`write` is also given each State's `Place`."""
 
 
 class Format(NamedTuple):
@@ -47,13 +48,13 @@ FORMATS = (
         "Parquet",
         tables.looks_like_parquet,
         tables.parquet,
-        Writer((".parquet",), tables.write_parquet),
+        Writer((".parquet",), tables.write_parquet, takes_places=True),
     ),
     Format(
         "Arrow",
         tables.looks_like_arrow,
         tables.arrow,
-        Writer((".arrow", ".feather"), tables.write_arrow),
+        Writer((".arrow", ".feather"), tables.write_arrow, takes_places=True),
     ),
     Format("safetensors", plain_safetensors.looks_like, plain_safetensors.contents),
     Format(

@@ -29,7 +29,7 @@ def contents(stream: IO[bytes]) -> Contents:
         states, tokens = found["hidden_states"], found["token_ids"]
         if len(states.shape) == 3 and len(tokens.shape) == 1:
             both = [replace(states, axes=_vllm_axes(states, tokens)), tokens]
-            return Contents("vLLM", both, notes, likely_numbering="vllm", some_layers=True)
+            return Contents("vLLM", both, notes, usual_numbering="vllm", some_layers=True)
     return Contents("safetensors", list(found.values()), notes)
 
 

@@ -22,6 +22,7 @@ from manifold.schemas.tensors import Array
 
 _BEFORE_ZIPS = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _STORAGE_OF = {"bfloat16": "BFloat16", "float16": "Half", "float32": "Float", "float64": "Double"}
+_PLAIN = (str, int, float, bool, type(None))
 _ALIGNMENT = 64
 _ENTRY_HEADER = 30 + 20 + 4  # The fixed part, the zip64 field, and the start of the padding field.
 
@@ -43,7 +44,8 @@ def contents(stream: IO[bytes]) -> Contents:
             found.append(_tensor(key, value))
         elif isinstance(value, np.ndarray):
             unpacked += value.nbytes
-            found.append(arrays.named(key, value.shape, "int64", arrays.in_memory(value)))
+            dtype = arrays.PLAIN if value.dtype.hasobject else "int64"
+            found.append(arrays.named(key, value.shape, dtype, arrays.in_memory(value)))
         elif isinstance(value, str | int | float):
             notes[key] = str(value)
         # Views and repeats let a small file stand for any number of values.
@@ -97,6 +99,9 @@ def _parts(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]
     key = "/".join(path) or "tensor"
     if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):
         yield key, np.array(value, np.int64) if max(map(abs, value)) < 2**63 else None
+        return
+    if isinstance(value, list | tuple) and value and all(type(each) in _PLAIN for each in value):
+        yield key, np.array(value, object)
         return
     yield key, value
     if isinstance(value, dict | list | tuple):

@@ -3,7 +3,7 @@
 `residual` holds the rows and `residual.index` their (token, layer). Layers are numbered as
 Manifold numbers them, except that -1 means unknown here. Files that Manifold writes carry the
 rest of the id's inputs in `manifold.*` metadata, so that they ingest as the same State, and
-its name, root status and parents.
+its name, source file, root status and parents.
 """
 
 import json
@@ -125,7 +125,7 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
                 session=_optional(metadata, "session"),
                 tier=_optional(metadata, "tier"),
                 truncated=metadata.get("truncated", "").lower() == "true",
-                source=source,
+                source=_optional(metadata, "manifold.source") or source,
             )
         )
     return result
@@ -245,6 +245,7 @@ def encode(state: State, payload: Payload, carried: Heritage | None = None) -> b
         "manifold.policy": state.policy,
         "manifold.site": state.site,
         "manifold.layer": str(state.layer),
+        "manifold.source": state.source or "",
     }
     for name, value in carried or ():
         if value:

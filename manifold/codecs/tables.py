@@ -13,6 +13,7 @@ from manifold.codecs import arrays, arrow_sizes
 from manifold.codecs.arrays import Contents, Stored
 from manifold.schemas import checks, limits, tensors
 from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.schemas.exports import Place
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Policy, Site
@@ -25,7 +26,9 @@ _DTYPES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _BATCH_ROWS = 256
 _GROUP_BYTES = 16 * 2**20
 _GROUP_ROWS = 65_536
-_LABELS = [*_EXPORTED, "conversation", "session", "source"]
+_LABELS = [*_EXPORTED, "conversation", "session", "source", "key", "place", "token_id"]
+_NUMBERS = ("layer", "row", "token_id")
+_NOTED = ("id", "name", "conversation", "session", "source", "key", "place")
 
 
 def looks_like_parquet(head: bytes) -> bool:
@@ -79,21 +82,20 @@ def _contents(format: str, schema: Any, count: int, batches: Batches) -> Content
         raise TooLarge(f"It has {count:,} rows; the limit is {limits.ROWS:,}. Split it.")
     found = [_column(field, count, batches) for field in schema]
     is_export = {*_EXPORTED, "vector"} <= set(schema.names)
-    told = [
-        name for name in (_EXPORTED if is_export else ("model", "layer")) if name in schema.names
-    ]
+    told = [name for name in (_LABELS if is_export else ("model", "layer")) if name in schema.names]
     if not told:
         return Contents(format, found)
     records = (record for batch in batches(told) for record in batch.to_pylist())
+    rest = [c for c in found if c.key not in told and not c.is_float]
     if is_export:
-        return Contents(format, list(_states(found, records)))
+        return Contents(format, list(_states(found, records)), columns=rest)
     rows = [
         _row(column, row, record)
         for row, record in enumerate(records)
         for column in found
         if column.is_float and len(column.shape) > 1
     ]
-    return Contents(format, rows or found)
+    return Contents(format, rows, columns=rest) if rows else Contents(format, found)
 
 
 def _column(field: Any, count: int, batches: Batches) -> Stored:
@@ -114,9 +116,19 @@ def _column(field: Any, count: int, batches: Batches) -> Stored:
     dtype = _DTYPES[str(kind)] if is_vector else f"({str(kind)[:24]!r})"
     if len(shape) > 1 and str(kind).startswith(("int", "uint", "bool")):
         dtype = str(kind)
+    if len(shape) == 1 and not kind.num_fields and "binary" not in str(kind):
+        read = arrays.once(partial(_scalars, field.name, batches))
+        return Stored(field.name, (count,), arrays.PLAIN, read, field.name)
     axes = ("sample", "width") if len(shape) == 2 else None
     read = _Cursor(field.name, tuple(shape), batches).read
     return Stored(field.name, tuple(shape), dtype, read, field.name, axes=axes)
+
+
+def _scalars(name: str, batches: Batches) -> Array:
+    """Text that is too long to keep is cut, though not so far that it would be kept."""
+    values = (value for batch in batches([name]) for value in batch.column(0).to_pylist())
+    longest = limits.LABEL_LENGTH + 1
+    return np.array([None if value is None else str(value)[:longest] for value in values], object)
 
 
 class _Cursor:
@@ -174,6 +186,7 @@ def _row(column: Stored, row: int, record: dict[str, Any]) -> Stored:
         layer=record.get("layer"),
         model=checks.label(record["model"], "Its model") if "model" in record else None,
         sample=f"{column.key} row {row}",
+        row=row,
     )
 
 
@@ -190,6 +203,7 @@ def _states(columns: list[Stored], records: Iterator[dict[str, Any]]) -> Iterato
             )
         if len(column.shape) != 2 or not column.is_float or record["dtype"] not in tensors.DTYPES:
             raise InvalidInput("Its `vector` or `dtype` column was changed. Export it again.")
+        tokens = [each.get("token_id") for each in rows]
         yield replace(
             _row(column, first, record),
             shape=(len(rows), column.shape[1]),
@@ -199,56 +213,75 @@ def _states(columns: list[Stored], records: Iterator[dict[str, Any]]) -> Iterato
             site=checks.one_of(record["site"], Site, "site"),
             numbering="block",
             policy=policy,
-            notes={f"exported_{key}": str(record[key]) for key in ("id", "name") if record[key]},
+            token_ids=None if None in tokens else np.array(tokens, np.int64),
+            notes={f"exported_{key}": str(record[key]) for key in _NOTED if record.get(key)},
         )
         first += len(rows)
 
 
 def write_parquet(
-    file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str
+    file: IO[bytes],
+    states: Sequence[State],
+    values: Iterable[Array],
+    dtype: str,
+    places: Iterable[Place],
 ) -> None:
     import pyarrow.parquet
 
     schema = _schema(states[0].width, dtype)
     # Activations do not repeat, so a dictionary of them would only cost time.
     with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=_LABELS) as writer:
-        for group in _groups(schema, states, values, dtype):
+        for group in _groups(schema, states, values, dtype, places):
             writer.write_batch(group)
 
 
 def write_arrow(
-    file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str
+    file: IO[bytes],
+    states: Sequence[State],
+    values: Iterable[Array],
+    dtype: str,
+    places: Iterable[Place],
 ) -> None:
     import pyarrow as pa
 
     schema = _schema(states[0].width, dtype)
     with pa.ipc.new_file(file, schema) as writer:
-        for group in _groups(schema, states, values, dtype):
+        for group in _groups(schema, states, values, dtype, places):
             writer.write_batch(group)
 
 
 def _schema(width: int, dtype: str) -> Any:
     import pyarrow as pa
 
-    labels = [(name, pa.int32() if name in ("layer", "row") else pa.string()) for name in _LABELS]
+    labels = [(name, pa.int32() if name in _NUMBERS else pa.string()) for name in _LABELS]
     vector = ("vector", pa.list_(pa.from_numpy_dtype(dtype), width))
     return pa.schema([*labels, vector])
 
 
 def _groups(
-    schema: Any, states: Sequence[State], values: Iterable[Array], dtype: str
+    schema: Any,
+    states: Sequence[State],
+    values: Iterable[Array],
+    dtype: str,
+    places: Iterable[Place],
 ) -> Iterator[Any]:
     """A row for each row of each State. Its `dtype` is the one that gives the State's bits back."""
     import pyarrow as pa
 
     width = states[0].width
     size = min(_GROUP_ROWS, _GROUP_BYTES // (width * np.dtype(dtype).itemsize))
-    pairs = zip(states, values, strict=True)
-    rows = ((state, number, row) for state, tensor in pairs for number, row in enumerate(tensor))
+    rows = (
+        (state, place, number, row)
+        for state, tensor, place in zip(states, values, places, strict=True)
+        for number, row in enumerate(tensor)
+    )
     while group := list(islice(rows, size)):
-        owners, numbers, vectors = zip(*group, strict=True)
+        owners, at, numbers, vectors = zip(*group, strict=True)
         columns = {
             "row": numbers,
+            "key": [place.key for place in at],
+            "place": [place.place for place in at],
+            "token_id": [p.token_ids and p.token_ids[n] for p, n in zip(at, numbers, strict=True)],
             "dtype": [s.dtype if tensors.widens(s.dtype, dtype) else dtype for s in owners],
             "vector": pa.FixedSizeListArray.from_arrays(np.concatenate(vectors), width),
         }

@@ -6,22 +6,25 @@ from dataclasses import replace
 from manifold.codecs.arrays import Contents, Stored
 
 _HOOK = re.compile(r"(.*/|)blocks\.([0-9]{1,9})\.hook_(resid_post|out|resid_pre|in)")
-_ANY_HOOK = re.compile(r"(.*[/.]|)hook_\w+")
+# Also as a module's path, which is how other tools name what a hook caught.
+_INSIDE_A_BLOCK = re.compile(
+    r"(.*[/.]|)(hook_(?!resid_p)\w+|(mlp|attn)_out\w*)|.*[0-9]\.(mlp|attn|self_attn)([./].*)?"
+)
+NO_OUTPUT = "not a block's output"
 
 
-def interpreted(contents: Contents) -> Contents:
+def interpreted(contents: Contents, key: str | None) -> Contents:
     """A cache's residual stream, each layer once. Its other hooks are no States."""
     hooks = [(match, a) for a in contents.arrays if (match := _HOOK.fullmatch(a.key))]
-    if not hooks:
-        return contents
     layers: dict[tuple[str, int], Stored] = {}
-    # A block's input is the output of the one before, which is preferred where both are there.
-    for match, array in sorted(hooks, key=lambda hook: _is_input(hook[0])):
+    # A block's input is the output of the one before, which is preferred unless `key` says.
+    hooks.sort(key=lambda hook: (not hook[1].fits(key or "*"), _is_input(hook[0])))
+    for match, array in hooks:
         place = match[1], int(match[2]) - _is_input(match)
         layers.setdefault(place, _residual(array, *place))
     rest = [
-        replace(array, dtype=f"({array.dtype}, not a block's output)")
-        if _ANY_HOOK.fullmatch(array.key)
+        replace(array, dtype=f"({array.dtype}, {NO_OUTPUT})")
+        if _INSIDE_A_BLOCK.fullmatch(array.key)
         else array
         for array in contents.arrays
         if not _HOOK.fullmatch(array.key)
@@ -41,5 +44,6 @@ def _residual(array: Stored, folder: str, layer: int) -> Stored:
         axes=("sample", "position", "width") if len(array.shape) == 3 else None,
         layer=layer,
         numbering="block",
+        site="residual",
         sample=f"{folder}blocks.*",
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from manifold.schemas import checks, recipes
+from manifold.schemas.errors import InvalidInput
 from manifold.schemas.recipes import Derivation, Derived, Recipe
 from manifold.schemas.records import validated
 from manifold.schemas.states import Ref, Refs, State, ref_list, ref_text, row_numbers
@@ -36,7 +37,10 @@ class Derive:
     ) -> Derived:
         """Some rows of a trace, in the order given, with their bits unchanged."""
         source = self._get(trace)
-        chosen = row_numbers(source, rows)
+        if not (chosen := row_numbers(source, rows)):
+            raise InvalidInput(
+                f"That picks no row of {source}. Pick some from 0 to {source.rows - 1}."
+            )
         return self._run(validated(recipes.Slice, source=source.id, rows=chosen), name)
 
     def mean(self, states: Refs, *, skip_sinks: bool = False, name: str | None = None) -> Derived:

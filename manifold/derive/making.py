@@ -10,7 +10,7 @@ from manifold.derive.operations import Result
 from manifold.ingest import arrivals, edits
 from manifold.lineage import ancestry, links
 from manifold.schemas import identity, names
-from manifold.schemas.errors import InvalidInput
+from manifold.schemas.errors import Conflict, InvalidInput
 from manifold.schemas.recipes import Derivation, Derived
 from manifold.schemas.states import Draft, Payload
 from manifold.schemas.tensors import Array
@@ -34,9 +34,15 @@ def make(storage: Storage, asked: Derivation) -> Derived:
             for parent in (parent for parent in parents if parent not in cut):
                 links.record(storage, EdgeRow(draft.id, parent, "derived"))
             ancestry.refresh(storage, [draft.id])
-        if name is not None:
-            edits.rename(storage, draft.id, name)
         state = refs.resolve(storage, draft.id)
+        if name is not None and state.name is None:
+            state = edits.rename(storage, draft.id, name)
+        elif name is not None and names.name_key(name) != names.name_key(state.name or ""):
+            raise Conflict(
+                f"That was derived before, as {state}. Leave the name out, or rename it with "
+                "`manifold name`.",
+                [state.id],
+            )
     found = {key: getattr(result, key) for key in Derived.model_fields.keys() - dict(state).keys()}
     return Derived.model_validate(dict(state) | found, context=storage.payload)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from manifold.derive import separation
+from manifold.derive.kinship import Kinship
 from manifold.derive.means import Means
 from manifold.schemas import recipes, tensors
 from manifold.schemas.errors import Incompatible, InvalidInput, TooLarge
@@ -16,6 +17,7 @@ from manifold.schemas.words import Policy
 from manifold.storage import Storage, refs, selections
 
 _DIRECTIONS = 4096
+_INPUTS_COMPARED = 16
 
 
 @dataclass
@@ -94,7 +96,7 @@ def _difference(storage: Storage, recipe: recipes.Difference) -> Result:
     means = Means(storage, states, skip_sinks=recipe.skip_sinks)
     settled = recipe.model_copy(update={"plus": _ids(plus), "minus": _ids(minus)})
     result = _averaged(settled, states, means.over(plus) - means.over(minus), means)
-    result.separation, warnings = separation.measure(means, plus, minus)
+    result.separation, warnings = separation.measure(means, Kinship(storage, states), plus, minus)
     result.warnings += warnings
     return result
 
@@ -120,7 +122,24 @@ def _normalize(storage: Storage, recipe: recipes.Normalize) -> Result:
     state = refs.resolve(storage, recipe.source)
     tensor = recipe.norm * _unit_rows(storage, state)
     settled = recipe.model_copy(update={"source": state.id})
-    return Result(settled, [state], tensor, list(range(state.rows)))
+    result = Result(settled, [state], tensor, list(range(state.rows)))
+    norms = tensors.row_norms(state.tensor)
+    if (is_noise := norms < _noise_floor(storage, state, norms)).any():
+        row = int(is_noise.argmax())
+        result.warnings.append(
+            f"Row {row} of {state} has a norm of {norms[row]:.1g}, which may be only rounding. If "
+            "so, its direction means nothing."
+        )
+    return result
+
+
+def _noise_floor(storage: Storage, state: State, norms: Array) -> float:
+    """From its other rows and from what it was made of. No activation is as short as 1e-9."""
+    inputs = storage.states.present(
+        edge.parent for edge in storage.edges.into(state.id) if edge.kind == "derived"
+    )
+    others = map(tensors.row_norms, storage.tensors(sorted(inputs)[:_INPUTS_COMPARED]))
+    return max(1e-9, *(1e-7 * float(np.median(each)) for each in (norms, *others)))
 
 
 def _project_out(storage: Storage, recipe: recipes.ProjectOut) -> Result:
@@ -141,9 +160,8 @@ def _project_out(storage: Storage, recipe: recipes.ProjectOut) -> Result:
 
 
 def _averaged(recipe: Recipe, inputs: list[State], vector: Array, means: Means) -> Result:
-    return Result(
-        recipe, inputs, vector[None], rows_left_out=means.left_out, warnings=means.warnings
-    )
+    warnings = means.warnings + selections.mixed_policies(inputs)
+    return Result(recipe, inputs, vector[None], rows_left_out=means.left_out, warnings=warnings)
 
 
 def _unit_rows(storage: Storage, state: State) -> Array:
@@ -161,7 +179,7 @@ def _wide(storage: Storage, states: Sequence[State]) -> Iterator[Array]:
 
 
 def _selected(storage: Storage, terms: list[str]) -> list[State]:
-    return sorted(selections.select(storage, terms), key=lambda state: state.id)
+    return sorted(selections.select(storage, terms, derived=False), key=lambda state: state.id)
 
 
 def _in_one_space(states: list[State]) -> list[State]:
@@ -169,7 +187,7 @@ def _in_one_space(states: list[State]) -> list[State]:
     if other := next((state for state in states if state.space != first.space), None):
         raise Incompatible(
             f"{first} is in {first.space} and {other} in {other.space}, and States combine only "
-            f"within a space. Pick one model, and one layer, as with @{first.layer}."
+            f"within a space. {selections.to_one_space(first, other)}"
         )
     return states
 

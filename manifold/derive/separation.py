@@ -5,9 +5,11 @@ In thousands of dimensions, any two samples are told apart by their own differen
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
+from manifold.derive.kinship import Kinship
 from manifold.derive.means import Means
 from manifold.schemas.recipes import Separation
 from manifold.schemas.states import State
@@ -23,20 +25,28 @@ Units = dict[str, list[State]]
 
 
 def measure(
-    means: Means, plus: Sequence[State], minus: Sequence[State]
+    means: Means, kinship: Kinship, plus: Sequence[State], minus: Sequence[State]
 ) -> tuple[Separation | None, list[str]]:
     """With its warnings."""
     sides = [means.counting(plus), means.counting(minus)]
     if min(map(len, sides)) < _FEWEST:
         return None, [f"With under {_FEWEST} States on a side, the direction cannot be tested."]
-    units, warnings = [_by_conversation(side) for side in sides], []
-    if min(map(len, units)) < _FEWEST:
-        units = [{state.id: [state] for state in side} for side in sides]
-        warnings.append(
-            "A side has too few conversations to hold any out, so single States are. The "
-            "direction may tell these conversations apart, and no others."
-        )
-    is_grouped = any(key != group[0].id for side in units for key, group in side.items())
+    units, warnings = _units(sides, kinship.groups(by_conversation=True)), []
+    unit: Literal["conversation", "sample", "State"] = "conversation"
+    if not kinship.has_conversations or min(map(len, units)) < _FEWEST:
+        groups = kinship.groups(by_conversation=False)
+        units = _units(sides, groups)
+        unit = "sample" if len(set(groups.values())) < len(groups) else "State"
+        if min(map(len, units)) < _FEWEST:
+            return None, [
+                f"A side has under {_FEWEST} independent States, so the direction cannot be "
+                "tested. The rest share a sample, a request, their values or an input with those."
+            ]
+        if kinship.has_conversations:
+            warnings.append(
+                f"A side has too few conversations to hold any out, so single {unit}s are. The "
+                "direction may tell these conversations apart, and no others."
+            )
     keys = [sorted(side)[:_MOST] for side in units]
     vectors = np.stack([means.over(units[side][key]) for side in (0, 1) for key in keys[side]])
     is_plus = np.arange(len(vectors)) < len(keys[0])
@@ -51,7 +61,7 @@ def measure(
         auc=auc,
         p_value=p_value,
         held_out=(len(keys[0]), len(keys[1])),
-        unit="conversation" if is_grouped else "State",
+        unit=unit,
     )
     return found, warnings
 
@@ -82,15 +92,16 @@ def _auc(plus: Array, minus: Array) -> float:
     return float(below.sum() / (2 * len(plus) * len(minus)))
 
 
-def _by_conversation(states: Sequence[State]) -> Units:
-    units = defaultdict(list)
-    for state in states:
-        units[state.conversation or state.id].append(state)
+def _units(sides: Sequence[Sequence[State]], groups: dict[str, str]) -> list[Units]:
+    units: list[Units] = [defaultdict(list) for _ in sides]
+    for of_side, side in zip(units, sides, strict=True):
+        for state in side:
+            of_side[groups[state.id]].append(state)
     return units
 
 
 def _folds(plus: list[str], minus: list[str]) -> Array:
-    """Each side is dealt over the folds, and a conversation on both sides stays in one."""
+    """Each side is dealt over the folds, and a unit on both sides stays in one."""
     count, shared = min(_FOLDS, len(plus), len(minus)), sorted(set(plus) & set(minus))
     fold_of: dict[str, int] = {}
     for side in (plus, minus):

@@ -11,6 +11,7 @@ from manifold.schemas.errors import Incompatible
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Dtype
+from manifold.storage import selections
 
 Batch = tuple[list[State], Array]
 
@@ -23,7 +24,7 @@ def batches(store: Holder, selection: Refs, size: int, asked: str | None) -> Ite
     if other := next((state for state in states if state.space != first.space), None):
         raise Incompatible(
             f"{first} is from {first.space} and {other} from {other.space}, and States compare "
-            f"only within a space. Narrow the selection, as with @{first.layer} after a pattern."
+            f"only within a space. {selections.to_one_space(first, other)}"
         )
     dtype = asked or dtypes.exact(states, ("float32", "float64"))
     return _batches(store, states, size, checks.one_of(dtype, Dtype, "dtype"))

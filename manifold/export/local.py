@@ -3,15 +3,27 @@
 from collections.abc import Sequence
 
 from manifold.codecs import sigcap
-from manifold.schemas.exports import Heritage
+from manifold.schemas.exports import Heritage, Place
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import EdgeKind
 from manifold.storage import Storage, refs
+from manifold.storage.storage import was_removed
 
 
 def tensors(storage: Storage, states: Sequence[State]) -> list[Array]:
     return storage.read_tensors(lambda: list(storage.tensors([state.id for state in states])))
+
+
+def places(storage: Storage, states: Sequence[State]) -> list[Place]:
+    details, found = storage.states.details(state.id for state in states), []
+    for state in states:
+        if state.id not in details:
+            raise was_removed(str(state))
+        _, noted, tokens = details[state.id]
+        ids = None if tokens is None else tokens.tolist()
+        found.append(Place(key=noted.get("key"), place=noted.get("place"), token_ids=ids))
+    return found
 
 
 def deposit(storage: Storage, state: State) -> bytes:

@@ -6,6 +6,7 @@ from typing import Protocol
 from manifold.export import dtypes
 from manifold.schemas import limits, tensors
 from manifold.schemas.errors import InvalidInput
+from manifold.schemas.exports import Place
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
 
@@ -16,6 +17,8 @@ class Holder(Protocol):
     def select(self, selection: Refs) -> list[State]: ...
 
     def _tensors(self, states: Sequence[State]) -> list[Array]: ...
+
+    def _places(self, states: Sequence[State]) -> list[Place]: ...
 
     def _sigcap(self, state: State) -> bytes: ...
 
@@ -30,6 +33,11 @@ def tensors_of(store: Holder, states: Sequence[State], dtype: str) -> Iterator[A
     for share in shares(states):
         for state, tensor in zip(share, store._tensors(share), strict=True):
             yield dtypes.cast(state, tensor, dtype)
+
+
+def places_of(store: Holder, states: Sequence[State]) -> Iterator[Place]:
+    for share in shares(states):
+        yield from store._places(share)
 
 
 def shares(states: Sequence[State]) -> Iterator[list[State]]:

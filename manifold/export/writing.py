@@ -15,6 +15,7 @@ from manifold.schemas.errors import InvalidInput
 from manifold.schemas.exports import Exported
 from manifold.schemas.states import Refs, State
 from manifold.schemas.words import Dtype, ExportFormat
+from manifold.storage import selections
 
 
 def export(
@@ -76,7 +77,8 @@ def _write(
     if dtype is None:
         file.write(store._sigcap(states[0]))
     else:
-        WRITERS[name].write(file, states, reading.tensors_of(store, states, dtype), dtype)
+        places = [reading.places_of(store, states)] if WRITERS[name].takes_places else []
+        WRITERS[name].write(file, states, reading.tensors_of(store, states, dtype), dtype, *places)
 
 
 def _fill(folder: Path, store: Holder, states: Sequence[State], overwrite: bool) -> None:
@@ -111,3 +113,5 @@ def _warnings(name: ExportFormat, states: Sequence[State], dtype: str | None) ->
             "Rows of several spaces or traces follow each other unmarked, in the order of the "
             "selection. Parquet and Arrow label each row."
         )
+    elif WRITERS[name].is_bare:
+        yield from selections.mixed_policies(states)

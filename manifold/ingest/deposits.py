@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from manifold.codecs import sigcap
-from manifold.ingest import arrivals, heritage
+from manifold.ingest import arrivals, heritage, readings
 from manifold.ingest.sources import Skip, Source, note
 from manifold.schemas import names
 from manifold.schemas.errors import Conflict, Incompatible, InvalidInput
@@ -21,6 +21,7 @@ class Decoded:
     drafts: list[Draft]
     names_its_model: bool
     carried: Heritage | None = field(default=None, kw_only=True)
+    reading: readings.Reading | None = field(default=None, kw_only=True)
 
     def under(self, word: str) -> list[Draft]:
         return [under(draft, word) for draft in self.drafts]
@@ -60,6 +61,7 @@ def store(
     models = _Admission(storage, options)
     admitted: list[tuple[ModelRow, Draft]] = []
     heirs: list[heritage.Heir] = []
+    taken: list[readings.Taken] = []
     for file in batch:
         fresh = [d for d in file.drafts if d.id not in present and d.id not in removed]
         try:
@@ -68,6 +70,8 @@ def store(
                 model = models.admit(fresh)
                 admitted += [(model, draft) for draft in fresh]
                 present.update(draft.id for draft in fresh)
+                if file.reading:
+                    taken.append(readings.Taken(file.path, file.reading, model.name, fresh))
             if file.carried:
                 heirs.append(heritage.Heir(file.path, file.drafts[0].id, file.carried))
             if removed and any(draft.id in removed for draft in file.drafts):
@@ -77,6 +81,7 @@ def store(
         except (Skip, Conflict, Incompatible, InvalidInput) as problem:
             note(report, file.path, problem)
     arrivals.store(storage, admitted)
+    readings.report(storage, taken, report)
     heritage.store(storage, heirs, report, restore=options.restore)
     report.added += [draft.id for _, draft in admitted]
     report.new_models += [m.name for m in storage.models.all() if m.key not in known_models]

@@ -9,10 +9,10 @@ from manifold.ingest import arrivals
 from manifold.lineage import changes, links, turn_edges
 from manifold.schemas import checks, names, tensors
 from manifold.schemas.errors import InvalidInput
-from manifold.schemas.states import Draft, Model, Payload, Ref, State, ref_list
+from manifold.schemas.states import Draft, Model, Payload, Ref, Refs, State, ref_list
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import Policy, Site
-from manifold.storage import Storage, refs
+from manifold.storage import Storage, refs, selections
 
 _APPEND_BYTES = 64 * 2**20
 
@@ -111,9 +111,18 @@ def rename(storage: Storage, ref: Ref, name: str | None) -> State:
 def remove(storage: Storage, ref: Ref) -> State:
     with storage.write():
         state = refs.resolve(storage, ref)
-        storage.remove(state)
+        storage.remove([state])
         changes.left(storage, [state.id])
     return state
+
+
+def remove_many(storage: Storage, selection: Refs) -> list[State]:
+    with storage.write():
+        states = selections.select(storage, ref_list(selection))
+        for model in {state.model for state in states}:
+            storage.remove([state for state in states if state.model == model])
+        changes.left(storage, [state.id for state in states])
+    return states
 
 
 def remove_model(storage: Storage, model: str) -> Model:

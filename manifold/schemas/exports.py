@@ -22,6 +22,18 @@ class Exported(Record):
     warnings: list[str]
 
 
+class Place(Record):
+    """What a table says of a State's rows, beyond the State's own fields."""
+
+    key: str | None = Field(description="Of the array that it was cut from.")
+    place: str | None = Field(description="Its index in that array, such as `[3, :]`.")
+    token_ids: list[int] | None
+
+
+class Places(Record):
+    places: list[Place]
+
+
 class Heritage(Record):
     """What one store records of a State beyond the State itself."""
 

@@ -2,18 +2,28 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from manifold.schemas import checks, limits, names
 from manifold.schemas.errors import InvalidInput
 from manifold.schemas.records import Record, validated
-from manifold.schemas.words import Numbering, Policy
+from manifold.schemas.words import Numbering, Policy, Site
 
-LAYOUT = ("key", "axes", "layers", "numbering", "blocks", "policy", "mask")
+LAYOUT = ("key", "axes", "layers", "numbering", "blocks", "policy", "mask", "site")
 """The options that describe a file of arrays."""
 
+# A refusal's command has an option's name in capitals where the value is unknown. KEY and MASK
+# are refused by whoever has the file open, and can list its arrays.
+_IN_PLACE_OF = {
+    "model": "the model's name, such as Qwen/Qwen3-0.6B",
+    "layer": "the layer's number",
+    "layers": "the layers' numbers, such as 0-3,15",
+    "axes": "sample, layer or position for each axis, and then width, with commas",
+    "numbering": f"one of {', '.join(get_args(Numbering))}",
+    "blocks": "the model's number of blocks",
+}
 _LAYER_RANGE = re.compile(r"(-1|[0-9]{1,5})(?:-([0-9]{1,5}))?")
 
 
@@ -93,11 +103,26 @@ class IngestOptions(Record):
         default=None, description="Reduces the positions, or says how they were reduced."
     )
     mask: Label | None = Field(default=None, description="The key of the padding mask, or none.")
+    site: Site | None = Field(default=None, description="final_norm if taken after the final norm.")
 
     @classmethod
     def of(cls, *values: object) -> "IngestOptions":
         """From `Store.ingest`'s arguments, in order."""
         return validated(cls, **dict(zip(cls.model_fields, values, strict=True)))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_placeholders(cls, given: object) -> object:
+        left = [
+            f"{value} is a placeholder: replace it with {_IN_PLACE_OF[option]}."
+            for name, value in (given.items() if isinstance(given, dict) else ())
+            if (option := name.removeprefix("as_")) in _IN_PLACE_OF
+            and isinstance(value, str)
+            and value == option.upper()
+        ]
+        if left:
+            raise InvalidInput(" ".join(left))
+        return given
 
     @model_validator(mode="after")
     def _one_way_to_give_layers(self) -> "IngestOptions":
@@ -114,6 +139,17 @@ class Notice(Record):
     code: str = Field(description="The kind of reason, for programs.")
 
 
+class Placement(Record):
+    """Where the new States of one file of arrays went."""
+
+    path: str
+    model: str
+    site: Site
+    policy: Policy
+    layers: list[int]
+    states: int
+
+
 class IngestReport(BaseModel):
     added: list[str] = Field(default=[], description="The ids of the new States.")
     turns: int = Field(default=0, description="How many turns were new.")
@@ -122,6 +158,8 @@ class IngestReport(BaseModel):
     restored_edges: int = Field(default=0, description="Cut edges that `restore` brought back.")
     skipped: list[Notice] = []
     failed: list[Notice] = []
+    placed: list[Placement] = []
+    warnings: list[Notice] = Field(default=[], description="Of files that were taken.")
 
     def extend(self, other: "IngestReport") -> None:
         for name, value in other:

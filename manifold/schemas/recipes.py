@@ -86,7 +86,7 @@ class Separation(Record):
     auc: float
     p_value: float = Field(description="Of that AUC, against shuffled sides.")
     held_out: tuple[int, int] = Field(description="How many units each side had.")
-    unit: Literal["conversation", "State"]
+    unit: Literal["conversation", "sample", "State"]
 
 
 class Derived(State):

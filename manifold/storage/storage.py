@@ -190,22 +190,22 @@ class Storage:
         self.models.set_table_version(model.key, version)
         self._afterwards(lambda: self._tidy(model, version))
 
-    def remove(self, state: State) -> None:
-        """Replace a State with a tombstone, inside a write. Its data goes after the commit."""
-        model = self.models.get(state.model)
-        seq = self.place(state).seq
-        self.states.bury([state.id])
+    def remove(self, states: Sequence[State]) -> None:
+        """Replace States of one model with tombstones, inside a write. Their data goes after it."""
+        model = self.models.get(states[0].model)
+        seqs = [self.place(state).seq for state in states]
+        self.states.bury([state.id for state in states])
         self.models.set_table_version(model.key, _NEEDS_SWEEP)
 
         def delete_data() -> None:
             table = self._table(model)
             if table.version() == model.table_version:
-                table.delete([seq])
+                table.delete(seqs)
             else:
                 self._swept(model)
             self._tidy(model, _NEEDS_SWEEP)
-            if not tensors.fits_in_vector(state.rows, state.dtype):
-                self._delete_files({state.hash})
+            if files := {s.hash for s in states if not tensors.fits_in_vector(s.rows, s.dtype)}:
+                self._delete_files(files)
 
         self._afterwards(delete_data)
 

@@ -4,13 +4,16 @@ from fastapi import APIRouter, Response
 
 from manifold.api.bodies import Selection
 from manifold.api.replies import reply
+from manifold.schemas import limits
 from manifold.schemas.documents import StateList
+from manifold.schemas.errors import TooLarge
+from manifold.schemas.exports import Places
 from manifold.schemas.recipes import Derivation, Derived
 from manifold.schemas.search import PositionHits
 from manifold.schemas.words import RowMetric
 from manifold.store import Store
 
-READING_POSTS = {"/v1/select"}
+READING_POSTS = {"/v1/select", "/v1/places"}
 
 
 def router(store: Store) -> APIRouter:
@@ -20,6 +23,19 @@ def router(store: Store) -> APIRouter:
     def select(body: Selection) -> Response:
         """The States that refs and patterns such as `conversation/happy*@12` mean."""
         return reply(StateList(states=store.select(body.selection)))
+
+    @routes.post("/places", response_model=Places)
+    def places(body: Selection) -> Response:
+        """Where in its file each of these States was, and its token ids."""
+        states = store.select(body.selection)
+        if len(states) > limits.FETCHED:
+            raise TooLarge(f"That is over {limits.FETCHED} States. Ask for fewer.")
+        return reply(Places(places=store._places(states)))
+
+    @routes.post("/remove", response_model=StateList)
+    def remove_many(body: Selection) -> Response:
+        """Remove every State of a selection, all or none."""
+        return reply(StateList(states=store.remove_many(body.selection)))
 
     @routes.post("/derive", response_model=Derived)
     def derive(body: Derivation) -> Response:

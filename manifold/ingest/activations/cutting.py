@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from manifold.codecs.arrays import Stored
+from manifold.ingest.activations.labels import Labels
 from manifold.ingest.activations.plans import Cut
 from manifold.schemas import checks, tensors
 from manifold.schemas.errors import InvalidInput
@@ -28,6 +29,7 @@ class Provenance:
     model: str
     source: str
     notes: Mapping[str, str]
+    labels: Labels
     created_at: float = field(default_factory=time.time)
 
 
@@ -85,7 +87,8 @@ def _draft(
         tensor = tensor[positions - first]
     is_averaged = cut.policy == "mean" and "position" in along
     samples = [i for axis, i in zip(cut.axes, index, strict=True) if axis == "sample"]
-    metadata = {**file.notes, **(array.notes or {}), "key": array.key, "place": _place(index)}
+    metadata = {**file.notes, **file.labels.of(cut, samples), **(array.notes or {})}
+    metadata |= {"key": array.key, "place": _place(index)}
     metadata |= {"sample": array.sample} if array.sample else {}
     metadata |= {"mask": cut.mask.key} if cut.mask else {}
     payload = Payload(

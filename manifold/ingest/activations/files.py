@@ -4,20 +4,21 @@ import io
 import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
-from manifold.codecs import arrays, chat, formats, transformer_lens
+from manifold.codecs import arrays, chat, formats, hugging_face, transformer_lens
 from manifold.codecs.arrays import Contents
-from manifold.ingest import aliases, deposits
+from manifold.ingest import aliases, deposits, readings
 from manifold.ingest.activations import cutting, layers, plans, questions
+from manifold.ingest.activations.labels import Labels
 from manifold.ingest.deposits import Decoded
 from manifold.ingest.sources import Skip, Source, vanished
-from manifold.schemas import identity, limits
+from manifold.schemas import checks, identity, limits
 from manifold.schemas.errors import InvalidInput, ManifoldError, TooLarge, error_class
 from manifold.schemas.ingest import LAYOUT, IngestOptions, IngestReport
 from manifold.schemas.states import Draft
@@ -26,6 +27,11 @@ from manifold.storage import Storage
 _PART_BYTES = 16 * 2**20
 _BYTES_BESIDE_A_TENSOR = 2**11
 _NOTES_LENGTH = 2**11
+_FOLDERS_KEPT = 2
+
+
+class _NeedsTheStore(Exception):
+    """Only a model's declaration could say which layer is its last."""
 
 
 def decode(
@@ -35,11 +41,11 @@ def decode(
     counts_blocks = options.numbering in layers.ENDS_AFTER_THE_NORM or "layer" in str(options.axes)
     if storage is None and options.blocks is None and counts_blocks:
         return source
-    with _opened(source, options, storage) as file:
-        if file.size > _PART_BYTES:
-            return source
-        (whole,) = file.parts(file.provenance(), 2 * file.size)
-        return whole
+    with suppress(_NeedsTheStore), _opened(source, options, storage) as file:
+        if file.size <= _PART_BYTES:
+            (whole,) = file.parts(file.provenance(), 2 * file.size)
+            return whole
+    return source
 
 
 def store(storage: Storage, source: Source, options: IngestOptions, report: IngestReport) -> None:
@@ -76,6 +82,7 @@ class _File:
     cuts: list[plans.Cut]
     model: str
     names_its_model: bool
+    options: IngestOptions
 
     @property
     def size(self) -> int:
@@ -86,15 +93,29 @@ class _File:
         self.stream.seek(0)
         content = identity.stream_hash(iter(partial(self.stream.read, 2**20), b""))
         notes = _kept_notes(self.contents.notes) | {"file_format": self.contents.format}
-        return cutting.Provenance(content, self.model, self.source.file_name, notes)
+        told = self.options.model_dump_json(include={"layer", *LAYOUT} - {"key"}) + self.model
+        how = identity.content_hash(told.encode())[:6]
+        notes["reading"] = f"{content[: readings.CONTENT_DIGITS]}-{how}"
+        notes |= {"folder": folder} if (folder := _folder(self.source)) else {}
+        with arrays.parsing(self.contents.format):
+            labels = Labels(self.contents, self.cuts)
+        return cutting.Provenance(content, self.model, self.source.file_name, notes, labels)
+
+    def _reading(self, file: cutting.Provenance) -> readings.Reading:
+        dropped = [k for k in self.contents.notes if f"file.{chat.storable(k)}" not in file.notes]
+        notes = [f"{checks.quoted(key)} (past {_NOTES_LENGTH:,} characters)" for key in dropped]
+        keys = frozenset(cut.array.key for cut in self.cuts)
+        left_out = (*file.labels.left_out, *notes)
+        return readings.Reading(file.notes["reading"], file.content, keys, left_out)
 
     def parts(self, provenance: cutting.Provenance, most: int) -> Iterator[Decoded]:
         part: dict[str, Draft] = {}  # A file may hold the same reply twice.
         size = count = 0
+        decoded = partial(Decoded, self.source.path, reading=self._reading(provenance))
         with arrays.parsing(self.contents.format):
             for count, draft in enumerate(cutting.drafts(self.cuts, provenance), 1):  # noqa: B007
                 if size > most:
-                    yield Decoded(self.source.path, size, [*part.values()], self.names_its_model)
+                    yield decoded(size, [*part.values()], self.names_its_model)
                     part, size = {}, 0
                 part[draft.id] = draft
                 size += draft.payload.tensor.nbytes + _BYTES_BESIDE_A_TENSOR
@@ -102,7 +123,7 @@ class _File:
             raise InvalidInput("It changed while it was read. Ingest it once it is written.")
         if not count:
             raise InvalidInput("Its mask leaves nothing. Give another with --mask, or say none.")
-        yield Decoded(self.source.path, size, [*part.values()], self.names_its_model)
+        yield decoded(size, [*part.values()], self.names_its_model)
 
 
 @contextmanager
@@ -139,8 +160,14 @@ def _planned(
     if format is None:
         raise InvalidInput("It changed while it was read. Ingest it once it is written.")
     with arrays.parsing(format.name):
-        contents = transformer_lens.interpreted(format.open(stream))
+        contents = transformer_lens.interpreted(format.open(stream), options.key)
+        contents = hugging_face.interpreted(contents)
         stated = plans.stated_model(contents)
+    is_normed = options.site == "final_norm" or any(
+        map(hugging_face.is_last_state, contents.arrays)
+    )
+    if storage is None and options.blocks is None and is_normed:
+        raise _NeedsTheStore
     model = stated or options.model or options.as_model
     if storage and model and (declared := _declared_blocks(storage, options.as_model or model)):
         if options.blocks not in (None, declared):
@@ -153,7 +180,14 @@ def _planned(
         raise TooLarge(f"It would make {states:,} States; the limit is {most:,}. Split it.")
     arrays.require_no_bomb(sum(cut.size for cut in cuts), arrays.size_of(stream))
     assert model is not None, "the plan asks for one"
-    return _File(source, stream, stamp, contents, cuts, model, stated is not None)
+    return _File(source, stream, stamp, contents, cuts, model, stated is not None, options)
+
+
+def _folder(source: Source) -> str:
+    """Enough to tell pos/acts.npy from neg/acts.npy, and no more of the user's disk."""
+    path = os.path.abspath(source.file) if source.file else source.path  # noqa: PTH100 - keeps links
+    folders = [name for name in path.replace("\\", "/").split("/")[:-1] if name.strip(".")]
+    return chat.storable("/".join(folders[-_FOLDERS_KEPT:]))
 
 
 def _stamp(stream: IO[bytes]) -> object:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from manifold.codecs import hugging_face
 from manifold.codecs.arrays import Contents, Stored
-from manifold.ingest.activations.questions import Unclear
+from manifold.ingest.activations.questions import Unclear, Unknown
 from manifold.schemas import checks
 from manifold.schemas.errors import InvalidInput
 from manifold.schemas.ingest import IngestOptions, layer_list
@@ -36,6 +37,33 @@ def levels(
     contents: Contents, array: Stored, axes: Sequence[str], options: IngestOptions
 ) -> list[Level]:
     """One for each step along the array's layer axis, or just one."""
+    if array.site and options.site not in (None, array.site):
+        raise Unclear(f"It says that its site is {array.site}.", site=None)
+    site = array.site or options.site
+    is_placed = array.layer is not None or options.layer is not None or options.layers is not None
+    if site == "final_norm" and not (is_placed or "layer" in axes or "layer" in contents.notes):
+        if options.blocks is None:
+            question = "It is after the final norm, so give the model's block count with --blocks."
+            raise Unknown(question, "blocks", 1)
+        return [(options.blocks - 1, site)]
+    found = _counted(contents, array, axes, options)
+    if site == "residual" and any(own != site for _, own in found):
+        raise Unclear("In that numbering, its last state is after the final norm.", site=None)
+    if site == "final_norm":
+        (layer, _), *others = found
+        is_one_of_many = options.site and "layer" in axes and not options.key and array.numbers
+        if others or is_one_of_many or options.blocks not in (None, layer + 1):
+            raise InvalidInput(
+                "Only the last layer is after the final norm. Take that alone, with --key or "
+                "--layer, or use --numbering hf."
+            )
+        return [(layer, site)]
+    return found
+
+
+def _counted(
+    contents: Contents, array: Stored, axes: Sequence[str], options: IngestOptions
+) -> list[Level]:
     numbers, is_the_users = _numbers(contents, array, axes, options)
     numbering = array.numbering or options.numbering
     if options.numbering not in (None, numbering):
@@ -43,18 +71,23 @@ def levels(
     if numbering is None and is_the_users and options.layers is None and not contents.some_layers:
         numbering = "block"  # As --layer means everywhere else.
     if numbering is None:
+        usual = "hf" if hugging_face.blocks(contents, array) else contents.usual_numbering
+        if usual:
+            raise Unclear(f"Its keys are those of {usual} numbering.", numbering=usual)
         choices = _GGUF_CHOICES if contents.format == "GGUF" else _CHOICES
-        raise Unclear(
-            f"Say whose layer numbers these are with --numbering: {choices}.",
-            numbering=contents.likely_numbering,
-        )
+        question = f"Say whose layer numbers these are with --numbering: {choices}."
+        raise Unknown(question, "numbering", "block")
     if numbering in ENDS_AFTER_THE_NORM and options.blocks is None:
-        raise Unclear(
+        question = (
             f"In {numbering} numbering the last state is after the final norm, so give the "
-            "model's block count with --blocks, or declare it.",
-            blocks=_blocks_to_offer(contents, numbers, numbering),
+            "model's block count with --blocks, or declare it."
         )
-    return [_level(number, numbering, options.blocks, array.site) for number in numbers]
+        if numbering == "hf" and (blocks := hugging_face.blocks(contents, array)):
+            raise Unclear(f"{question} The whole tuple has one state more.", blocks=blocks)
+        blocks = _blocks_to_offer(contents, numbers, numbering)
+        question += f" If the file reaches the last state, that is --blocks {blocks}."
+        raise Unknown(question, "blocks", blocks)
+    return [_level(number, numbering, options.blocks) for number in numbers]
 
 
 def _blocks_to_offer(contents: Contents, numbers: list[int], numbering: Numbering) -> int:
@@ -62,7 +95,7 @@ def _blocks_to_offer(contents: Contents, numbers: list[int], numbering: Numberin
     return max(max([*numbers, *in_keys]) - _AHEAD[numbering] + 1, 1)
 
 
-def _level(number: int, numbering: Numbering, blocks: int | None, site: Site) -> Level:
+def _level(number: int, numbering: Numbering, blocks: int | None) -> Level:
     layer = number - _AHEAD[numbering]
     if layer < -1 or (blocks is not None and layer >= blocks):
         model = "no model has" if layer < -1 else f"a model of {blocks} blocks does not have"
@@ -71,7 +104,7 @@ def _level(number: int, numbering: Numbering, blocks: int | None, site: Site) ->
             "--numbering and --blocks."
         )
     is_normed = numbering in ENDS_AFTER_THE_NORM and layer + 1 == blocks
-    return checks.layer_number(layer), "final_norm" if is_normed else site
+    return checks.layer_number(layer), "final_norm" if is_normed else "residual"
 
 
 def _numbers(
@@ -108,9 +141,9 @@ def _numbers(
         return list(range(count)), False
     if given is None or len(given) != count:
         if count == 1:
-            raise Unclear("Say which layer it is from with --layer.", layer=0, layers=None)
+            raise Unknown("Say which layer it is from with --layer.", "layer", 0, layers=None)
         question = f"Say which {count:,} layers it holds, in order, with --layers."
-        raise Unclear(question, layer=None, layers=f"0-{count - 1}")
+        raise Unknown(question, "layers", f"0-{count - 1}", layer=None)
     if contents.some_layers and given != sorted(given):
         ascending = ",".join(map(str, sorted(given)))
         raise Unclear("Its layers ascend, whatever order was asked for.", layers=ascending)

@@ -3,11 +3,12 @@
 import math
 import re
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from itertools import combinations
 
+from manifold.codecs import hugging_face, transformer_lens
 from manifold.codecs.arrays import Contents, Stored
 from manifold.ingest.activations import layers
-from manifold.ingest.activations.questions import Unclear
+from manifold.ingest.activations.questions import Unclear, Unknown
 from manifold.schemas import checks, limits, names, tensors
 from manifold.schemas.errors import InvalidInput, TooLarge
 from manifold.schemas.ingest import IngestOptions
@@ -30,6 +31,13 @@ class Cut:
     policy: Policy
     mask: Stored | None
     token_ids: Stored | None
+    row: int | None
+    """Which sample it is, in a table or a list that has an array for each."""
+
+    @property
+    def samples(self) -> tuple[int, ...]:
+        lengths = zip(self.axes, self.array.shape, strict=False)
+        return tuple(length for axis, length in lengths if axis == "sample")
 
     @property
     def states(self) -> int:
@@ -50,33 +58,52 @@ def stated_model(contents: Contents) -> str | None:
 
 
 def cuts(contents: Contents, options: IngestOptions) -> list[Cut]:
-    chosen = _chosen(contents, options.key)
+    floats = _floats(contents)
+    if not (options.model or options.as_model or stated_model(contents)):
+        raise Unknown("Say which model it is from with --model.", "model", "model")
+    chosen = _chosen(contents, floats, options.key)
     if len({array.shape[-1] for array in chosen}) > 1:
-        raise Unclear("Those arrays differ in width, so narrow --key.", key=chosen[0].key)
+        raise Unknown("Those arrays differ in width, so narrow --key.", "key")
     if chosen[0].shape[-1] > limits.WIDTH:
         raise TooLarge(f"It is over {limits.WIDTH:,} wide. Check that its last axis is the width.")
-    if not (options.model or options.as_model or stated_model(contents)):
-        raise Unclear("Say which model it is from with --model.", model="MODEL")
     by_key = {array.key: array for array in contents.arrays}
     masks = [key for key in by_key if "mask" in key.lower()]
     return [_cut(contents, by_key, masks, array, len(chosen) == 1, options) for array in chosen]
 
 
-def _chosen(contents: Contents, key: str | None) -> list[Stored]:
+def _floats(contents: Contents) -> list[Stored]:
     floats = [array for array in contents.arrays if array.is_float]
-    floats = [array for array in floats if "mask" not in array.key.lower()] or floats
-    if not floats:
-        raise InvalidInput(f"It has no array of {', '.join(tensors.DTYPES)}. Save one as such.")
-    largest = max(floats, key=lambda array: math.prod(array.shape) + len(array.numbers)).family
-    if key is None:
-        if any(array.family != largest for array in floats):
-            raise Unclear("Say which arrays are activations with --key.", key=largest)
+    if floats:
+        return [array for array in floats if "mask" not in array.key.lower()] or floats
+    if any(transformer_lens.NO_OUTPUT in array.dtype for array in contents.arrays):
+        raise InvalidInput(
+            "Its arrays are from inside blocks, and a State is of the residual stream between "
+            "them. Save the blocks' outputs, such as hook_resid_post."
+        )
+    raise InvalidInput(f"It has no array of {', '.join(tensors.DTYPES)}. Save one as such.")
+
+
+def _chosen(contents: Contents, floats: list[Stored], key: str | None) -> list[Stored]:
+    families = {array.family: array for array in floats}
+    if key is None and len(families) == 1:
         return floats
-    pattern = re.sub(r"[\[?]", r"[\g<0>]", key)
-    found = [array for array in floats if key in (array.key, array.family)]
-    if found := found or [array for array in floats if fnmatchcase(array.key, pattern)]:
-        return found
-    raise Unclear(f"No array of floats fits --key {checks.quoted(key)}.", key=largest)
+    question = "Say which arrays are activations with --key."
+    if key is not None:
+        found = [array for array in floats if key in (array.key, array.family)]
+        if found := found or [array for array in floats if array.fits(key)]:
+            return found
+        question = f"No array fits --key {checks.quoted(key)}."
+        if other := next((array for array in contents.arrays if array.fits(key)), None):
+            question = f"{checks.quoted(other.key)} cannot be a State: it is {other.dtype}."
+    named = [
+        family
+        for family, array in families.items()
+        if hugging_face.is_hidden_state(array) or hugging_face.is_last_state(array)
+    ]
+    if len(likely := named or list(families)) == 1 and key in (None, "KEY"):
+        raise Unclear(question, key=likely[0])
+    choices = " or ".join(map(checks.quoted, list(families)[:12]))
+    raise Unknown(f"{question} KEY is a placeholder for {choices}.", "key")
 
 
 def _cut(
@@ -87,7 +114,7 @@ def _cut(
     is_alone: bool,
     options: IngestOptions,
 ) -> Cut:
-    axes = _axes(array, is_alone, options)
+    axes = _axes(by_key, array, is_alone, options)
     own = axes[len(array.numbers) : -1]
     shape = tuple(n for axis, n in zip(own, array.shape, strict=False) if axis != "layer")
     in_key = [n for axis, n in zip(axes, array.numbers, strict=False) if axis != "layer"]
@@ -104,11 +131,16 @@ def _cut(
         layers.levels(contents, array, axes, options),
         _policy(array, own, options.policy),
         _mask(by_key, masks, array, shape, "position" in own, options.mask),
-        next((each for each in tokens if each and each.is_integer and _fits(each, shape)), None),
+        next(
+            (each for each in tokens if each and each.is_integer and has_shape(each, shape)), None
+        ),
+        in_key[0] if len(in_key) == 1 and not is_alone else array.row,
     )
 
 
-def _axes(array: Stored, is_alone: bool, options: IngestOptions) -> tuple[str, ...]:
+def _axes(
+    by_key: dict[str, Stored], array: Stored, is_alone: bool, options: IngestOptions
+) -> tuple[str, ...]:
     """For the numbers in its key, and then for its shape."""
     given = tuple(options.axes.split(",")) if options.axes else None
     in_key, rank = len(array.numbers), len(array.shape)
@@ -129,11 +161,16 @@ def _axes(array: Stored, is_alone: bool, options: IngestOptions) -> tuple[str, .
     fits = len(own) == in_key + rank and "position" not in own[:in_key]
     if fits and not ("layer" in own and array.layer is not None):
         return own
+    if evident := _evident_axes(by_key, array, options):
+        raise Unclear(f"Its keys and shapes point to the axes {evident}.", axes=evident)
     stars = f", starting with {checks.counted(in_key, 'number')} in the key" * bool(in_key)
-    raise Unclear(
+    example = ""
+    if (in_key, rank) == (1, 3):
+        example = " Hugging Face's hidden_states are layer,sample,position,width, numbered as hf."
+    raise Unknown(
         f"Say what its {in_key + rank} axes are with --axes{stars}: each is sample, layer or "
-        "position, and the last is width.",
-        axes=_axes_to_offer(array, options),
+        f"position, and the last is width.{example}",
+        "axes",
     )
 
 
@@ -141,13 +178,25 @@ def _is_one_row(array: Stored) -> bool:
     return math.prod(array.shape[:-1]) == 1
 
 
-def _axes_to_offer(array: Stored, options: IngestOptions) -> str:
-    axes = ["sample"] * (len(array.numbers) + len(array.shape) - 1)
-    if options.layer is None and array.layer is None and (array.numbers or len(axes) > 1):
-        axes[max(len(array.numbers) - 1, 0)] = "layer"
-    if len(array.shape) > 2:
-        axes[-1] = "position"
-    return ",".join([*axes, "width"])
+def _evident_axes(by_key: dict[str, Stored], array: Stored, options: IngestOptions) -> str | None:
+    """From Hugging Face's names, or the one way in which a mask or token ids fit the array."""
+    found = set()
+    may_have_layers = array.layer is None and options.layer is None and array.site is None
+    if hugging_face.is_hidden_state(array):
+        found.add("layer,sample,position,width")
+    elif hugging_face.is_last_state(array) and len(array.shape) == 3 and not array.numbers:
+        found.add("sample,position,width")
+    elif not array.numbers or (len(array.numbers) == 1 and _LAYER_KEY.fullmatch(array.family)):
+        marks = (_beside(by_key, array, n) for n in ("attention_mask", "input_ids", "token_ids"))
+        shape = next((mark.shape for mark in marks if mark and len(mark.shape) == 2), None)
+        for sample, position in combinations(range(len(array.shape) - 1), 2):
+            named = {sample: "sample", position: "position"}
+            axes = ["layer"] * len(array.numbers)
+            axes += [named.get(axis, "layer") for axis in range(len(array.shape) - 1)]
+            fits = (array.shape[sample], array.shape[position]) == shape
+            if fits and axes.count("layer") <= may_have_layers:
+                found.add(",".join([*axes, "width"]))
+    return found.pop() if len(found) == 1 and options.axes not in found else None
 
 
 def _policy(array: Stored, axes: tuple[str, ...], given: Policy | None) -> Policy:
@@ -173,14 +222,17 @@ def _mask(
     if given == "none" or not (given or masks):
         return None
     mask = _beside(by_key, array, given or "attention_mask")
-    if mask and (mask.is_integer or mask.is_float) and _fits(mask, shape):
+    if mask and (mask.is_integer or mask.is_float) and has_shape(mask, shape):
         return mask
     if given or has_positions:
-        fitting = (key for key in masks if key != given and _fits(by_key[key], shape))
-        raise Unclear(
-            f"Say which array of {list(shape)} masks its padding with --mask, or say none.",
-            mask=next(fitting, "none"),
-        )
+        fitting = [key for key in masks if key != given and has_shape(by_key[key], shape)][:12]
+        choices = " or ".join(f"--mask {checks.quoted(key)[1:-1]}" for key in [*fitting, "none"])
+        question = f"Say which array of {list(shape)} is 0 at its padding: {choices}."
+        if given == "MASK":
+            question = f"MASK is a placeholder. {question}"
+        if not fitting:
+            question += " No mask has that shape, so check --axes."
+        raise Unknown(question, "mask", "none")
     return None
 
 
@@ -191,5 +243,5 @@ def _beside(by_key: dict[str, Stored], array: Stored, name: str) -> Stored | Non
     return next((by_key[key] for key in keys if key in by_key), None)
 
 
-def _fits(array: Stored, shape: tuple[int, ...]) -> bool:
+def has_shape(array: Stored, shape: tuple[int, ...]) -> bool:
     return [n for n in array.shape if n != 1] == [n for n in shape if n != 1]

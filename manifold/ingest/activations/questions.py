@@ -17,35 +17,54 @@ _ROUNDS = 10
 
 
 class Unclear(InvalidInput):
-    """With one answer that fits the file. It is only ever offered, never acted on."""
+    """With the answer that the file points to. It is only ever offered, never acted on."""
 
     def __init__(self, question: str, **answer: object) -> None:
         super().__init__(question)
         self.answer = answer
 
 
+class Unknown(Unclear):
+    """Only the user knows, so the command has a placeholder.
+
+    `trial` stands in while the next question is found. Without one, that depends on the answer.
+    """
+
+    def __init__(self, question: str, option: str, trial: object = None, **answer: object) -> None:
+        super().__init__(question, **answer, **{option: trial})
+        self.option = option
+
+
 def settled(
     plan: Callable[[IngestOptions], T], options: IngestOptions, contents: Contents, path: str
 ) -> T:
-    """The plan, or else every open question at once, with a command that is known to fit."""
+    """The plan, or else the open questions at once, with a command that answers them."""
     questions: list[str] = []
-    offer = ""
+    unknown: list[str] = []
     for _ in range(_ROUNDS):
         try:
             result = plan(options)
         except Unclear as unclear:
             questions.append(str(unclear))
             options = options.model_copy(update=unclear.answer)
+            if isinstance(unclear, Unknown):
+                unknown.append(unclear.option)
+                if unclear.answer[unclear.option] is None:
+                    break
         except InvalidInput as problem:
             if not questions:
                 raise type(problem)(f"{problem} {inventory(contents)}") from None
+            if not {*unknown} - {"model"}:  # No trial is to blame, so no command would work.
+                raise Unclear(f"{inventory(contents)} {' '.join(questions)} {problem}") from None
             break
         else:
             if not questions:
                 return result
-            offer = f" Correct what is not true of it, and run: `{_command(path, options)}`"
             break
-    raise Unclear(f"{inventory(contents)} {' '.join(dict.fromkeys(questions))}{offer}")
+    blanks = {name: name.upper() for name in unknown}
+    step = f"Fill in {', '.join(blanks.values())}" if blanks else "Check that this is true of it"
+    offer = f"{step}, and run: `{_command(path, options.model_copy(update=blanks))}`"
+    raise Unclear(f"{inventory(contents)} {' '.join(dict.fromkeys(questions))} {offer}")
 
 
 def inventory(contents: Contents) -> str:

@@ -116,7 +116,7 @@ def _with_help(cluster: Cluster, held: Any, outcomes: list[Outcome]) -> Iterator
     for file in outcomes:
         if isinstance(file, Decoded) and not file.names_its_model:
             unnamed += file.drafts
-            file = _Unnamed(file.path, file.size, file.drafts, False, ask)
+            file = _Unnamed(file.path, file.size, file.drafts, False, ask, reading=file.reading)
         yield file
 
 

@@ -48,7 +48,23 @@ _MATCHED = {
     "source": "s.source GLOB ?",
     "conversation": "s.id IN (SELECT state FROM turns t CROSS JOIN bindings b ON b.turn = t.key "
     "WHERE t.conversation GLOB ?)",
+    "metadata": "EXISTS (SELECT 1 FROM details d, json_each(d.metadata) j "
+    "WHERE d.seq = s.seq AND j.key = ? AND j.value GLOB ?)",
 }
+_NOTED = "(SELECT json_extract(metadata, '$.{}') FROM details WHERE seq = s.seq)"
+_IN_A_FOLDER = f"'/' || {_NOTED.format('folder')} || '/' || s.source GLOB '*/' || ?"
+
+
+class Pattern(NamedTuple):
+    """In its text and its metadata's values, only `*` is special."""
+
+    field: SelectBy
+    text: str
+    layer: int | None = None
+    site: str | None = None
+    policy: str | None = None
+    metadata: tuple[str, ...] = ()
+    """Each as `key=value`."""
 
 
 class Entry(NamedTuple):
@@ -165,11 +181,46 @@ class States:
         states = self._select(f"s.seq IN {EACH} ORDER BY s.seq", each(seqs[:limit]))
         return states, seqs[limit - 1] if len(seqs) > limit else None, total
 
-    def matching(self, field: SelectBy, pattern: str, layer: int | None, limit: int) -> list[State]:
-        """In order of arrival. In the pattern, only `*` is special."""
-        glob = re.sub(r"[\[?]", r"[\g<0>]", names.name_key(pattern) if field == "name" else pattern)
-        where = f"{_MATCHED[field]} AND p.layer = coalesce(?, p.layer) ORDER BY s.seq LIMIT ?"
-        return self._select(where, glob, layer, limit)
+    def matching(self, pattern: Pattern, limit: int, *, derived: bool = True) -> list[State]:
+        """In order of arrival."""
+        field, text, *narrowing, notes = pattern
+        where = [
+            f"{column} = coalesce(?, {column})" for column in ("p.layer", "p.site", "s.policy")
+        ]
+        values: list[object] = [*narrowing]
+        if field == "metadata":
+            notes = (text, *notes)
+        else:
+            where.append(_IN_A_FOLDER if field == "source" and "/" in text else _MATCHED[field])
+            values.append(_glob(names.name_key(text) if field == "name" else text))
+        for key, _, value in (note.partition("=") for note in notes):
+            where.append(_MATCHED["metadata"])
+            values += [key, _glob(value)]
+        if not derived:
+            where.append(f"{_NOTED.format('recipe')} IS NULL")
+        return self._select(f"{' AND '.join(where)} ORDER BY s.seq LIMIT ?", *values, limit)
+
+    def details(self, ids: Iterable[str]) -> dict[str, tuple[str, dict[str, str], Array | None]]:
+        """The origin, metadata and token ids of those that exist. No tensor is read."""
+        rows = self._db.all(
+            "SELECT id, origin, metadata, token_ids FROM states CROSS JOIN details USING (seq) "
+            f"WHERE id IN {EACH}",
+            each(ids),
+        )
+        return {row[0]: (row[1], json.loads(row[2]), _unpacked(row[3])) for row in rows}
+
+    def readings(self, file_names: Iterable[str], hashes: Iterable[str]) -> list[Row]:
+        """(file name, reading, key, States) for the files of arrays with such a name or content."""
+        return self._db.all(
+            "SELECT source, json_extract(metadata, '$.reading') AS reading, "
+            "json_extract(metadata, '$.key') AS array, count(*) "
+            "FROM states INDEXED BY states_by_odd_source CROSS JOIN details USING (seq) "
+            "WHERE source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0 "
+            f"AND (source IN {EACH} OR substr(origin, length('content:') + 1, 32) IN {EACH}) "
+            "AND reading NOT NULL GROUP BY source, reading, array",
+            each(file_names),
+            each(hashes),
+        )
 
     def traces_in(self, space: int) -> list[str]:
         return self._db.column("SELECT id FROM states WHERE space = ? AND policy = 'all'", space)
@@ -289,6 +340,10 @@ class States:
         fields = dict(zip(_FIELDS, row, strict=True))
         fields["created_at"] = datetime.fromtimestamp(fields["created_at"], UTC)
         return State.model_validate(fields, context=self._load)
+
+
+def _glob(text: str) -> str:
+    return re.sub(r"[\[?]", r"[\g<0>]", text)
 
 
 def _state_row(entry: Entry) -> Row:
