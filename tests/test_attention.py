@@ -145,7 +145,7 @@ def test_a_trace_is_a_prefix_only_for_an_engine_that_can_mount_one(traces, engin
 
     (offer,) = traces.recall("fig", engine="torch")
     plan = offer.mount
-    assert (plan.layer, plan.positions, plan.mode, plan.alpha) == (1, "prefix", "replace", 1)
+    assert (plan.layer, plan.positions, plan.mode, plan.alpha) == (0, "prefix", "replace", 1)
     assert (plan.row, plan.rows, plan.warnings) == (None, None, [])
     (receipt,) = traces.generate(engine, "Say", offer, max_tokens=1).receipts
     assert receipt.counted == plan.expected_applications.per_request == rows

@@ -73,7 +73,7 @@ def test_the_three_verdicts_are_kept_apart(local, engine, planted):
         dict(strong.verdicts) == dict(report.verdicts) == dict.fromkeys(dict(idle.verdicts), True)
     )
     assert [(arm.arm, arm.hit) for arm in strong.arms[:2]] == [("source", 1), ("unrelated", 0)]
-    assert "no explicit-text arm" in report.limits[0] and report.warnings == []
+    assert "no explicit-text arm" in report.limits[0] and "last block" in report.warnings[0]
 
     run = run_of(report, "1", "source", 1)
     [receipt] = local.receipts(run.receipts[0])
@@ -103,14 +103,16 @@ def test_measures_equal_a_plain_forward_pass(local, engine, model, file):
         kl = (expected[0].exp() * (expected[0] - chances(prompt)[0])).sum().item()
         assert run.kl == pytest.approx(kl, rel=1e-3)
     assert len(run.receipts) == 2  # Scoring the target is a mounted run of its own.
-    assert "With 2 items, no effect can reach" in report.warnings[-1]
+    assert "until max_tokens is raised" in report.limits[0] and "With 2 items" in report.limits[1]
 
 
 def test_controls_match_the_source_in_all_but_meaning(local, engine, file):
     sweep = '[[sweep]]\nlayer = 2\npolicy = ["mean", "last"]\nalpha = 0.5\nrelative = true'
     report = experiments.run(local, file(TEXTS + PREFIX + sweep), engine)
     for setting in range(3):
-        runs = [run for run in report.runs if (run.item, run.setting) == ("1", setting)]
+        runs = [
+            r for r in report.runs if (r.item, r.setting) == ("1", setting) and r.arm != "blank"
+        ]
         source, unrelated, *randoms, shuffled = (local.get(run.source).tensor for run in runs)
         assert (
             unrelated.tobytes()
@@ -186,6 +188,25 @@ def test_an_engine_that_counts_nothing_proves_nothing(local, engine, planted, mo
     assert "Unverified runs" in experiments.html(report)
 
 
+def test_placeholders_alone_are_no_change_by_the_source(local, engine, file):
+    arms = 'arms = ["none", "repeat", "source", "blank"]'
+    report = experiments.run(local, file(arms + TEXTS + PREFIX.replace("1", "[1, 3]")), engine)
+    assert [each.verdicts.changed for each in report.settings] == [True, False]
+    source, blank = report.settings[1].arms
+    assert source.kl == blank.kl > 0.01 and (source.changed, blank.changed) == (0, 1)
+
+
+def test_prompts_that_share_a_state_share_its_controls(local, engine, file):
+    local.add(np.ones(32, np.float32), MODEL, 1, name="Shared")
+    items = "".join(f'[[items]]\nprompt = "{number} "\n' for number in range(5))
+    head = 'arms = ["none", "source", "random"]\nmax_tokens = 1\nrandom_seeds = 2\n'
+    rest = '[defaults]\nstate = "Shared"\ntarget = "a"\n[[sweep]]\nlayer = 1'
+    report = experiments.run(local, file(head + items + rest), engine)
+    assert len({run.source for run in report.runs if run.arm == "random"}) == 2
+    assert "until random_seeds is 19" in report.limits[0]
+    assert report.settings[0].effects[-1].p_value >= 1 / 3
+
+
 def test_a_control_that_already_answers_gets_a_ceiling_warning(local, model, file):
     engine = tiny_engine(model, name=MODEL)
     prompt, reply = next(
@@ -241,6 +262,10 @@ def test_blinded_ratings_come_back_to_their_arms(local, engine, planted, cli, tm
         "second",
     )
     assert experiments.report(local, "trial").settings[1].arms[0].rating == 2
+    experiments.rate(local, "trial", f"code,rating\n{rows[0]['code']},9".encode())
+    told = experiments.report(local, "trial")
+    assert [(r.name, r.changed) for r in told.raters] == [("rater", 1), ("second", 0)]
+    assert "may not be blind" in told.warnings[0]
     for content, message in [(b"code,rating\nr0,1", "not of this"), (b"a,b\n1,2", "lacks a")]:
         with pytest.raises(InvalidInput, match=message):
             experiments.rate(local, "trial", content)
@@ -275,6 +300,8 @@ def test_the_command_prints_json_and_writes_a_page_where_text_stays_text(cli, fi
         (f"{TEXTS}[[sweep]]\nlayer = 1\nkeep = 0.5", "`keep` needs a trace"),
         (f"{TEXTS}[[sweep]]\nlayer = 9", "from -1 to 3"),
         (f'{TEXTS}[[sweep]]\nlayer = 1\npositions = "ordered"', "never reaches"),
+        (TEXTS.replace("blue.", "RED. ") + PREFIX, "Item 2 repeats 1"),
+        (f'measure = "hit"{TEXTS}{PREFIX}', "no reply can hit it"),
         (f'arms = ["source"]{TEXTS}{PREFIX}', "lacks `none`"),
         (f'measure = "rating"{TEXTS}{PREFIX}', "needs a `rubric`"),
         (f'items = "gone.jsonl"\n{PREFIX}', "gone.jsonl: It cannot be read"),

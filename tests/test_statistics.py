@@ -23,6 +23,7 @@ PLAN = Frozen(
     model="m",
     versions={},
     limits=[],
+    units=list(map(str, range(ITEMS))),
     sources=[[Sources(states={}, alphas={}, rows=1)] * SETTINGS] * ITEMS,
 )
 ABOUT = Experiment(
@@ -47,7 +48,13 @@ def report_on(seed, lift, unverified=lambda item, arm: None):
 def test_a_planted_effect_is_found_at_its_own_setting():
     report = report_on(0, lambda setting, arm: 2 * ((setting, arm) == (2, "source")))
     assert [each.verdicts.specific for each in report.settings] == [False, False, True, False]
-    assert all(0 < e.low < e.mean < e.high < 4 and e.wrong_way < 0.2 for e in report.settings[2].effects)
+    source, random = (
+        np.array([run.logprob for run in report.runs if (run.setting, run.arm) == (2, arm)])
+        for arm in ("source", "random")
+    )
+    [effect] = [each for each in report.settings[2].effects if each.against == "random"]
+    assert 0 < effect.low < effect.mean == pytest.approx((source - random).mean())
+    assert effect.wrong_way == (source < random).mean() > 0
 
 
 @pytest.mark.parametrize(
@@ -66,6 +73,36 @@ def test_noise_is_called_specific_no_more_often_than_the_level(lift, monkeypatch
     reports = [report_on(seed, lift) for seed in range(100)]
     assert all(report.verdicts.changed for report in reports)
     assert sum(report.verdicts.specific for report in reports) <= 5
+
+
+@pytest.mark.parametrize(("sources", "seeds"), [(1, 19), (6, 2)])
+def test_a_shared_source_that_is_noise_is_not_replicated_by_its_prompts(
+    sources, seeds, monkeypatch
+):
+    """Each State has a leaning of its own, which it shows on every prompt."""
+    monkeypatch.setattr(statistics, "_DRAWS", 399)
+    monkeypatch.setattr(statistics, "interval", lambda *_: None)
+    changes = {"settings": PLAN.design.settings[:1], "random_seeds": seeds}
+    units = [str(item % sources) for item in range(ITEMS)]
+    plan = PLAN.model_copy(
+        update={"design": PLAN.design.model_copy(update=changes), "units": units}
+    )
+    mounted = [*((arm, 0) for arm in ARMS), *(("random", draw) for draw in range(1, seeds))]
+
+    def is_specific(seed, planted=0):
+        random, trials = np.random.default_rng(seed), []
+        leanings = random.normal(size=(sources, len(mounted)))
+        leanings[:, 0] += planted
+        for item in range(ITEMS):
+            unmounted = {"item": str(item), "setting": None, "logprob": -5, "logits_hash": "same"}
+            trials += [Trial(arm="none", **unmounted), Trial(arm="repeat", **unmounted)]
+            for (arm, draw), leaning in zip(mounted, leanings[item % sources], strict=True):
+                value = leaning + random.normal(0, 0.1)
+                trials.append(Trial(item=str(item), arm=arm, setting=0, draw=draw, logprob=value))
+        return analyse(ABOUT, plan, trials, {}).verdicts.specific
+
+    assert sum(map(is_specific, range(100))) <= 5  # Prompt by prompt, a quarter would pass.
+    assert is_specific(0, planted=20)
 
 
 def test_unverified_runs_are_in_no_estimate():

@@ -54,9 +54,13 @@ def run(
     else:
         runner = freezing.engine_for(design, device)
     with session.open(create=True) as store, terminal.progress("Running") as progress:
-        found = manifold.experiments.run(
-            store, file, runner, notify=terminal.warn, progress=progress
-        )
+        try:
+            found = manifold.experiments.run(
+                store, file, runner, notify=terminal.warn, progress=progress
+            )
+        except KeyboardInterrupt:
+            terminal.warn("Stopped. The finished items are kept; run the file again to go on.")
+            raise
     _show(session, found, page, overwrite)
 
 

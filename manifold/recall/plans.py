@@ -13,7 +13,7 @@ from manifold.schemas.recall import Applications, Evidence, MountPlan, Offer, Re
 from manifold.schemas.states import State
 
 _MEASURED = "On SmolLM2-135M, the one model measured,"
-_PREFIX_DEPTH = 0.5
+_PREFIX_DEPTH = 1 / 3
 """Past this share of the blocks, a prefix brought few facts back."""
 _SHORTFALLS = {
     "unknown": "nothing is recorded about where it came from",
@@ -49,11 +49,12 @@ def require_possible(question: RecallQuestion) -> None:
         )
 
 
-def suited(states: list[State], question: RecallQuestion, blocks: int | None) -> list[State]:
-    """For a prefix, the traces that are not too deep for one, if there are any."""
+def suited(states: list[State], question: RecallQuestion) -> list[State]:
+    """For a prefix, the shallowest trace that can be mounted, since the earlier did better."""
     if not _wants_prefix(question):
         return states
-    return [s for s in states if s.rows > 1 and not _is_too_deep(s, blocks)] or states
+    traces = [state for state in states if state.rows > 1 and state.layer >= 0]
+    return [s for s in traces if s.layer == min(each.layer for each in traces)] or states
 
 
 def offer(
@@ -187,7 +188,7 @@ def _expectations(state: State, settings: Settings, blocks: int | None) -> Itera
     elif _is_too_deep(state, blocks):
         yield (
             f"Layer {state.layer} of {blocks} is deep for a prefix. {_MEASURED} few facts came "
-            "back from past the middle. Capture in the first third of the blocks."
+            "back from past the first third of the blocks. Capture at an early layer."
         )
 
 

@@ -98,7 +98,7 @@ class Recall:
             fitting = [
                 s for s in hit.states if caller.can_mount(s) and (not allowed or s.id in allowed)
             ]
-            for state in refs.deepest(plans.suited(fitting, question, caller.model.blocks)):
+            for state in refs.deepest(plans.suited(fitting, question)):
                 found.setdefault(state.id, (state, hit))
             if len(found) >= count:
                 break

@@ -11,7 +11,7 @@ from manifold.schemas.ingest import Label, Layer, ModelString
 from manifold.schemas.records import Many, Record
 from manifold.schemas.words import CapturePolicy, MountMode, Placement
 
-Arm = Literal["none", "repeat", "text", "source", "unrelated", "random", "shuffled"]
+Arm = Literal["none", "repeat", "text", "source", "unrelated", "random", "shuffled", "blank"]
 Measure = Literal["logprob", "hit", "rating"]
 RowChoice = Literal["last", "even", "pool", "rare", "outlying", "cued"]
 
@@ -73,8 +73,8 @@ class Design(_Strict):
     dtype: Label | None = None
     items: Annotated[Many[Item], Field(min_length=1, max_length=limits.ITEMS)]
     settings: Annotated[Many[Setting], Field(min_length=1, max_length=limits.SETTINGS)]
-    arms: Many[Arm] = Field(default=[*BASELINES, "source", *CONTROLS])
-    random_seeds: int = Field(default=3, ge=1, le=100)
+    arms: Many[Arm] = Field(default=[*BASELINES, "source", *CONTROLS, "blank"])
+    random_seeds: int = Field(default=3, ge=1, le=1000)
     seed: int = Field(default=0, ge=0, lt=2**63)
     chat: bool = False
     max_tokens: int = Field(default=8, ge=1)
@@ -100,6 +100,7 @@ class Frozen(Record):
     model: str
     versions: dict[str, str]
     limits: list[str] = Field(description="What the engine or the file cannot give.")
+    units: list[str] = Field(description="For each item, the first one that has the same source.")
     sources: list[list[Sources]] = Field(description="By item, then by setting.")
 
 
@@ -121,7 +122,9 @@ class Trial(Record):
     hit: bool | None = Field(default=None, description="The reply begins with the target.")
     logprob: float | None = Field(default=None, description="Of the whole target, in nats.")
     kl: float | None = Field(default=None, description="From the control, in nats.")
+    kl_from_blank: float | None = Field(default=None, description="Under a prefix.")
     logits_hash: str | None = None
+    warnings: list[str] = Field(default=[])
 
 
 class Experiment(Record):
@@ -131,3 +134,9 @@ class Experiment(Record):
     frozen_at: datetime
     items: int
     items_done: int
+
+
+class Rater(Record):
+    name: str
+    ratings: int
+    changed: int = Field(description="How many of them were changed after they had been given.")

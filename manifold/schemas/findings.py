@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from manifold.schemas.experiments import Arm, Experiment, Measure, Setting, Trial
+from manifold.schemas.experiments import Arm, Experiment, Measure, Rater, Setting, Trial
 from manifold.schemas.records import Record
 
 
@@ -57,6 +57,7 @@ class Report(Record):
     verdicts: Verdicts
     baselines: list[ArmSummary]
     settings: list[Outcome]
+    raters: list[Rater]
     limits: list[str]
     warnings: list[str]
     unverified: list[Trial]

@@ -2,14 +2,25 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from manifold.lab import statistics
+from manifold.lab.experiments import comparisons
 from manifold.lab.experiments.table import Table, present_in
 from manifold.schemas.checks import counted
-from manifold.schemas.experiments import BASELINES, CONTROLS, Arm, Design, Experiment, Frozen, Trial
+from manifold.schemas.experiments import (
+    BASELINES,
+    CONTROLS,
+    Arm,
+    Design,
+    Experiment,
+    Frozen,
+    Rater,
+    Setting,
+    Trial,
+)
 from manifold.schemas.findings import ArmSummary, Effect, Outcome, Report, Verdicts
 
 _CEILING = 0.5
@@ -18,10 +29,14 @@ _RESULTS = {"item", "arm", "setting", "draw", "text", "logprob", "kl", "logits_h
 
 
 def analyse(
-    experiment: Experiment, plan: Frozen, trials: list[Trial], rated: Mapping[str, float]
+    experiment: Experiment,
+    plan: Frozen,
+    trials: list[Trial],
+    rated: Mapping[str, float],
+    raters: Sequence[Rater] = (),
 ) -> Report:
     design, table = plan.design, Table(experiment.hash, trials, rated)
-    effects, changed = _effects(design, table), _changed(design, table)
+    effects, changed = comparisons.effects(plan, table), _changed(design, table)
     outcomes = []
     for place, setting in enumerate(design.settings):
         own = [trial for trial in trials if (trial.setting, trial.arm) == (place, "source")]
@@ -37,11 +52,14 @@ def analyse(
             rows=float(np.mean([each[place].rows for each in plan.sources])),
             verdicts=verdicts,
             why_not_specific=doubt,
-            arms=[table.summary(place, arm) for arm in ("source", *CONTROLS) if arm in design.arms],
+            arms=[table.summary(place, arm) for arm in _mounted(design, setting)],
             effects=effects[place],
         )
         outcomes.append(outcome)
     baselines = [table.summary(None, arm) for arm in BASELINES if arm in design.arms]
+    replies = {(trial.item, trial.text) for trial in trials if trial.unverified is None}
+    warnings = [*_warnings(experiment, design, table, baselines), *_of_raters(raters, len(replies))]
+    warnings += dict.fromkeys(warning for trial in trials for warning in trial.warnings)
     results = json.dumps([trial.model_dump(include=_RESULTS) for trial in trials], sort_keys=True)
     return Report(
         experiment=experiment,
@@ -56,34 +74,18 @@ def analyse(
         ),
         baselines=baselines,
         settings=outcomes,
+        raters=list(raters),
         limits=plan.limits,
-        warnings=list(_warnings(experiment, design, table, baselines)),
+        warnings=warnings,
         unverified=[trial for trial in trials if trial.unverified is not None],
         results_hash=hashlib.sha256(results.encode()).hexdigest(),
         runs=trials,
     )
 
 
-def _effects(design: Design, table: Table) -> list[list[Effect]]:
-    """By setting. Every comparison of the sweep is in one family of tests."""
-    effects: list[list[Effect]] = [[] for _ in design.settings]
-    if (measure := design.measure) is None:
-        return effects
-    against = [arm for arm in ("none", *CONTROLS) if arm in design.arms]
-    differences = {
-        (place, arm): table.values(place, "source", measure) - table.values(place, arm, measure)
-        for place in range(len(design.settings))
-        for arm in against
-    }
-    p_values = statistics.p_values(np.column_stack(list(differences.values())))
-    for ((place, arm), values), p_value in zip(differences.items(), p_values, strict=True):
-        if len(paired := present_in(values)):
-            low, high = statistics.interval(paired, design.level) or (None, None)
-            figures = {"mean": paired.mean(), "wrong_way": (paired < 0).mean(), "p_value": p_value}
-            effects[place].append(
-                Effect(against=arm, items=len(paired), low=low, high=high, **figures)
-            )
-    return effects
+def _mounted(design: Design, setting: Setting) -> list[Arm]:
+    arms: list[Arm] = ["source", *CONTROLS, "blank"]
+    return [a for a in arms if a in design.arms and (a != "blank" or setting.positions == "prefix")]
 
 
 def _changed(design: Design, table: Table) -> list[bool]:
@@ -126,7 +128,16 @@ def _warnings(
         yield f"Even the explicit text gives the target on only {hit:.0%} of the items."
     if "repeat" in by_arm and (noise := by_arm["repeat"].changed):
         yield f"The engine is noisy: a repeat with no State differed on {noise:.0%} of the items."
-    if design.measure and 0.5**items > design.level:
-        yield f"With {counted(items, 'item')}, no effect can reach the level {design.level:g}."
     if design.measure == "rating" and np.isnan(table.values(None, "none", "rating")).any():
         yield "Some replies are not rated. Use `manifold experiment blind`, and then `rate`."
+
+
+def _of_raters(raters: Sequence[Rater], replies: int) -> Iterator[str]:
+    for rater in raters:
+        if rater.changed:
+            yield (
+                f"{rater.name} changed {counted(rater.changed, 'rating')} after giving them, when "
+                "the report could be seen. They may not be blind."
+            )
+        if rater.ratings < replies:
+            yield f"{rater.name} rated only {rater.ratings:,} of the {replies:,} replies."

@@ -53,7 +53,8 @@ def report(store: Store, ref: str) -> Report:
     with storage.read():
         experiment, kept = _find(store, ref), storage.experiments
         plan, trials = kept.plan(experiment.hash), kept.trials(experiment.hash)
-        return analysis.analyse(experiment, plan, trials, kept.ratings(experiment.hash))
+        rated, raters = kept.ratings(experiment.hash), kept.raters(experiment.hash)
+        return analysis.analyse(experiment, plan, trials, rated, raters)
 
 
 def html(report: Report) -> str:

@@ -1,4 +1,4 @@
-"""States that are like a source in all but its meaning. The seed and the item fix each."""
+"""States that are like a source in all but its meaning. The seed and the unit fix each."""
 
 import numpy as np
 
@@ -10,16 +10,16 @@ from manifold.store import Store
 SESSION = "experiment control"
 
 
-def random(store: Store, source: State, seed: int, item: str, draw: int) -> State:
+def random(store: Store, source: State, seed: int, unit: str, draw: int) -> State:
     """A Gaussian direction for each row, at that row's norm."""
-    noise = _generator(seed, item, draw).normal(size=(source.rows, source.width))
+    noise = _generator(seed, unit, draw).normal(size=(source.rows, source.width))
     noise *= (tensors.row_norms(source.tensor) / tensors.row_norms(noise))[:, None]
     return made_from(store, source, noise.astype(np.float32), f"random {seed} {draw}")
 
 
-def shuffled(store: Store, source: State, seed: int, item: str) -> State:
+def shuffled(store: Store, source: State, seed: int, unit: str) -> State:
     """A trace's rows in another order, or a single row's dimensions."""
-    generator = _generator(seed, item, -1)
+    generator = _generator(seed, unit, -1)
     count = source.rows if source.rows > 1 else source.width
     order = generator.permutation(count)
     while count > 1 and (order == np.arange(count)).all():
@@ -36,5 +36,5 @@ def made_from(store: Store, source: State, tensor: Array, how: str) -> State:
     )
 
 
-def _generator(seed: int, item: str, draw: int) -> np.random.Generator:
-    return np.random.default_rng([seed, identity.checksum(item.encode()), draw + 1])
+def _generator(seed: int, unit: str, draw: int) -> np.random.Generator:
+    return np.random.default_rng([seed, identity.checksum(unit.encode()), draw + 1])

@@ -48,6 +48,11 @@ def parse(data: bytes, path: Path) -> Design:
     return design
 
 
+def plainly(words: str) -> str:
+    """Without the differences that make no new item."""
+    return " ".join(words.casefold().split())
+
+
 def _sweeps(given: dict[str, Any]) -> list[dict[str, Any]]:
     if tables := _tables(given.pop("sweep", []), "sweep"):
         return tables
@@ -115,7 +120,11 @@ def _require_coherent(design: Design) -> None:
     [(name, count)] = Counter(item.id for item in design.items).most_common(1)
     if count > 1:
         raise InvalidInput(f"{count} items have the id {name!r}. Give each its own.")
+    first_like: dict[tuple[str, ...], str] = {}
     for item in design.items:
+        said = tuple(plainly(words) for words in (item.source or str(item.state), item.prompt))
+        if (first := first_like.setdefault(said, item.id)) != item.id:
+            raise InvalidInput(f"Item {item.id} repeats {first}, and would count twice. Drop it.")
         if (item.source is None) == (item.state is None):
             raise InvalidInput(f"Item {item.id} needs either a `source` text or a stored `state`.")
         if item.target is not None and not re.search(r"\S", item.target):

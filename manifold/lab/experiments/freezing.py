@@ -3,14 +3,16 @@
 import hashlib
 import json
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
 import numpy as np
 
 from manifold.engines.local import TorchEngine
 from manifold.engines.protocol import Engine
+from manifold.lab.experiments import comparisons
 from manifold.lab.experiments.materials import Materials
+from manifold.lab.experiments.running import target_tokens
 from manifold.schemas import names
 from manifold.schemas.errors import Incompatible, InvalidInput
 from manifold.schemas.experiments import Design, Experiment, Frozen, Setting
@@ -30,9 +32,11 @@ def freeze(
     card, storage = engine.describe(), store._storage
     _require_model(store, design, card.model)
     design, limits = _within_reach(design, engine)
+    materials = Materials(store, engine, design)
+    units = materials.units()
+    limits += [*_beyond_a_hit(design, engine), *comparisons.shortfalls(design, units)]
     for limit in limits:
         notify(limit)
-    materials = Materials(store, engine, design)
     versions = _versions(engine)
     design_hash = _digest(
         [design.model_dump(mode="json"), card.model, versions, materials.stored()]
@@ -41,7 +45,12 @@ def freeze(
         sources = materials.make()
         limits += materials.notes
         plan = Frozen(
-            design=design, model=card.model, versions=versions, limits=limits, sources=sources
+            design=design,
+            model=card.model,
+            versions=versions,
+            limits=limits,
+            units=units,
+            sources=sources,
         )
         document = plan.model_dump_json()
         with storage.write():
@@ -94,6 +103,17 @@ def _within_reach(design: Design, engine: Engine) -> tuple[Design, list[str]]:
     return design.model_copy(
         update={"arms": arms, "settings": settings, "measure": measure}
     ), limits
+
+
+def _beyond_a_hit(design: Design, engine: Engine) -> Iterator[str]:
+    if not isinstance(engine, TorchEngine) or design.items[0].target is None:
+        return
+    longest = max(len(target_tokens(engine, design, item, item.prompt)) for item in design.items)
+    if longest > design.max_tokens:
+        told = f"A target has {longest} tokens, so no reply can hit it until max_tokens is raised."
+        if design.measure == "hit":
+            raise InvalidInput(told)
+        yield told
 
 
 def _beyond_vllm(setting: Setting, *, captures: bool) -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 from manifold.engines.local import TorchEngine
 from manifold.engines.protocol import Engine
 from manifold.lab.experiments import controls, rows
+from manifold.lab.experiments.files import plainly
 from manifold.lab.experiments.running import as_prompt, mount_of
 from manifold.runs import mounting
 from manifold.schemas import tensors
@@ -42,11 +43,22 @@ class Materials:
         origins = self._all_origins()
         return [self._found(o, layer).id for o in origins if o.ref for layer in self._layers]
 
+    def units(self) -> list[str]:
+        """For each item, the id of the first one with the same source."""
+        firsts: dict[str, str] = {}
+        units = []
+        for item, origins in zip(self._design.items, self._origins, strict=True):
+            own = origins["source"]
+            content = plainly(own.text) if own.text else self._found(own, self._layers[0]).hash
+            units.append(firsts.setdefault(content, item.id))
+        return units
+
     def make(self) -> list[list[Sources]]:
         self._capture()
+        each = zip(self._design.items, self._origins, self.units(), strict=True)
         return [
-            [self._sources(item, origins, setting) for setting in self._design.settings]
-            for item, origins in zip(self._design.items, self._origins, strict=True)
+            [self._sources(item, origins, unit, setting) for setting in self._design.settings]
+            for item, origins, unit in each
         ]
 
     def _all_origins(self) -> list[Origin]:
@@ -87,17 +99,18 @@ class Materials:
             )
         return states
 
-    def _sources(self, item: Item, origins: dict[Arm, Origin], setting: Setting) -> Sources:
+    def _sources(
+        self, item: Item, origins: dict[Arm, Origin], unit: str, setting: Setting
+    ) -> Sources:
+        """Items that share a source share its controls, so that each is held to a like test."""
         design, store = self._design, self._store
         states = {arm: [self._shaped(origin, item, setting)] for arm, origin in origins.items()}
         (source,) = states["source"]
         if "random" in design.arms:
             draws = range(design.random_seeds)
-            states["random"] = [
-                controls.random(store, source, design.seed, item.id, d) for d in draws
-            ]
+            states["random"] = [controls.random(store, source, design.seed, unit, d) for d in draws]
         if "shuffled" in design.arms:
-            states["shuffled"] = [controls.shuffled(store, source, design.seed, item.id)]
+            states["shuffled"] = [controls.shuffled(store, source, design.seed, unit)]
         alphas = {arm: self._alpha(item, setting, own[0]) for arm, own in states.items()}
         for arm in origins:  # Whatever would refuse every run refuses the experiment, now.
             mount = mount_of(setting, states[arm][0].id, alphas[arm])

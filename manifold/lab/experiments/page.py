@@ -21,6 +21,7 @@ _STYLES = {
     "unrelated": ("#D55E00", "s"),
     "random": ("#E69F00", "^"),
     "shuffled": ("#CC79A7", "D"),
+    "blank": ("#56B4E9", "+"),
 }
 _REPLIES_SHOWN = 10
 

@@ -30,6 +30,16 @@ def run_item(store: Store, engine: Engine, plan: Frozen, number: int) -> list[Tr
     for place, (setting, sources) in enumerate(
         zip(design.settings, plan.sources[number], strict=True)
     ):
+        bench.blank = None
+        if setting.positions == "prefix" and "blank" in design.arms:
+            nothing = Mount(
+                sources.states["source"][0],
+                layer=setting.layer,
+                positions="prefix",
+                mode="add",
+                alpha=0,
+            )
+            trials.append(bench.trial("blank", item.prompt, nothing, setting=place))
         for arm, states in sources.states.items():
             for draw, state in enumerate(states):
                 mount = mount_of(setting, state, sources.alphas[arm])
@@ -54,6 +64,8 @@ class _Bench:
     design: Design
     item: Item
     control: Run | None = None
+    blank: Run | None = None
+    """With the present setting's placeholders, and nothing written over them."""
 
     def trial(
         self,
@@ -74,6 +86,7 @@ class _Bench:
         try:
             run = self._generate(text, mount)
             self.control = self.control or run
+            self.blank = run if arm == "blank" else self.blank
             return Trial.model_validate(about | self._measured(run, text, mount))
         except (Unverified, InvalidInput) as error:
             if mount is None:
@@ -114,20 +127,21 @@ class _Bench:
         if isinstance(self.engine, TorchEngine) and self.control and run.logits is not None:
             found["logits_hash"] = identity.content_hash(run.logits.tobytes())
             found["kl"] = _kl(run, self.control)
+            found["kl_from_blank"] = self.blank and _kl(run, self.blank)
             if target is not None:
-                tokens = self.engine.tokenize(self._spaced(text, target))
-                if _shared(run.token_ids, tokens) < len(tokens) - 1 or len(run.logits) < len(
-                    tokens
-                ):
+                tokens = target_tokens(self.engine, self.design, self.item, text)
+                if min(_shared(run.token_ids, tokens) + 1, len(run.logits)) < len(tokens):
                     runs.append(self._generate(text, mount, tokens))
                 found["logprob"] = _logprob(runs[-1], tokens)
         found["receipts"] = [receipt.id for each in runs for receipt in each.receipts]
-        return found | {"children": [state.id for state in run.states]}
+        return found | {"children": [state.id for state in run.states], "warnings": run.warnings}
 
-    def _spaced(self, text: str, target: str) -> str:
-        """A word after raw text is a token that holds its space."""
-        is_joined = self.design.chat or text[-1].isspace() or target[0].isspace()
-        return target if is_joined or text[-1] in "\"'([{“" else f" {target}"
+
+def target_tokens(engine: TorchEngine, design: Design, item: Item, after: str) -> list[int]:
+    """A word after raw text is a token that holds its space."""
+    target = str(item.target)
+    is_joined = design.chat or after[-1].isspace() or after[-1] in "\"'([{“" or target[0].isspace()
+    return engine.tokenize(target if is_joined else f" {target}")
 
 
 def begins_with(reply: str, target: str) -> bool:

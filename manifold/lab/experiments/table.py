@@ -17,6 +17,7 @@ NEGLIGIBLE_LOGPROB = 0.1
 class Table:
     def __init__(self, digest: str, trials: Sequence[Trial], rated: Mapping[str, float]) -> None:
         self._controls = {trial.item: trial for trial in trials if trial.arm == "none"}
+        self.items = list(self._controls)
         self._runs: defaultdict[tuple[int | None, Arm, str], list[Trial]] = defaultdict(list)
         for trial in trials:
             if trial.unverified is None:
@@ -29,13 +30,14 @@ class Table:
             "changed": self._has_changed,
         }
 
-    def values(self, setting: int | None, arm: Arm, measure: str) -> Array:
-        """`random` gives its mean over the seeds."""
+    def values(self, setting: int | None, arm: Arm, measure: str, draw: int | None = None) -> Array:
+        """`random` gives its mean over the seeds, unless one `draw` is asked for."""
         read, place, values = self._readers[measure], None if arm in BASELINES else setting, []
         for item in self._controls:
-            own = [
-                v for run in self._runs.get((place, arm, item), ()) if (v := read(run)) is not None
+            runs = [
+                run for run in self._runs.get((place, arm, item), ()) if draw in (None, run.draw)
             ]
+            own = [value for value in map(read, runs) if value is not None]
             values.append(sum(own) / len(own) if own else np.nan)
         return np.array(values, np.float64)
 
@@ -54,9 +56,13 @@ class Table:
         )
 
     def _has_changed(self, trial: Trial) -> bool:
-        control = self._controls[trial.item]
+        """Placeholders alone change a reply, so a prefix is held against them."""
+        control, kl = self._controls[trial.item], trial.kl
+        blanks = self._runs.get((trial.setting, "blank", trial.item))
+        if blanks and trial.arm != "blank":
+            control, kl = blanks[0], trial.kl_from_blank
         moved = abs((trial.logprob or 0) - (control.logprob or 0)) > NEGLIGIBLE_LOGPROB
-        return trial.text != control.text or (trial.kl or 0) > NEGLIGIBLE_KL or moved
+        return trial.text != control.text or (kl or 0) > NEGLIGIBLE_KL or moved
 
 
 def present_in(values: Array) -> Array:

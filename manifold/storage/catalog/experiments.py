@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import TypeAdapter
 
-from manifold.schemas.experiments import Experiment, Frozen, Trial
+from manifold.schemas.experiments import Experiment, Frozen, Rater, Trial
 from manifold.storage.catalog.database import Database
 
 _KEY = "(SELECT key FROM experiments WHERE hash = ?)"
@@ -51,9 +51,15 @@ class Experiments:
 
     def rate(self, digest: str, rater: str, ratings: Mapping[str, float]) -> None:
         self._db.run_many(
-            f"INSERT OR REPLACE INTO ratings VALUES ({_KEY}, ?, ?, ?)",
+            f"INSERT INTO ratings VALUES ({_KEY}, ?, ?, ?, 0) ON CONFLICT DO UPDATE "
+            "SET rating = excluded.rating, changed = 1 WHERE rating != excluded.rating",
             [(digest, code, rater, rating) for code, rating in ratings.items()],
         )
+
+    def raters(self, digest: str) -> list[Rater]:
+        sql = f"SELECT rater, count(*), sum(changed) FROM ratings WHERE experiment = {_KEY}"
+        rows = self._db.all(f"{sql} GROUP BY rater ORDER BY rater", digest)
+        return [Rater(name=name, ratings=count, changed=changed) for name, count, changed in rows]
 
     def ratings(self, digest: str) -> dict[str, float]:
         """Each code's mean over its raters."""

@@ -287,5 +287,6 @@ CREATE TABLE ratings (
     code       TEXT NOT NULL,  -- stands for an item and a reply, and not for an arm
     rater      TEXT NOT NULL,
     rating     REAL NOT NULL,
+    changed    INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (experiment, code, rater)
 ) WITHOUT ROWID;
