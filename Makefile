@@ -1,15 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test lint format bench soak fuzz faults
 
 demo: .venv/base
 	$(BIN)/manifold demo $(ARGS)
 
-# The workers fill the cores, and torch's own threads would only spin against each other.
+# Many tests wait on a disk or a server, so three workers suit even two cores. They fill those,
+# and torch's own threads would only spin against each other.
 test: .venv/dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

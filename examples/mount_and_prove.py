@@ -25,7 +25,7 @@ LATER = [f"Tell me about stop number {number}." for number in range(1, 11)]
 def main(where: str, model: str = "HuggingFaceTB/SmolLM2-135M") -> None:
     engine = manifold.TorchEngine(model)
     # Not the last block, after which a write reaches no KV cache.
-    settings = {"layers": engine.describe().blocks // 2, "max_tokens": 8}
+    settings = {"layers": engine.describe().blocks // 2, "max_tokens": 4}
     with manifold.open(where) as store:
 
         def control() -> np.ndarray:

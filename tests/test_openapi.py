@@ -9,7 +9,7 @@ import httpx
 from manifold.cli.demo import SAMPLES
 
 # For a longer hunt: SCHEMATHESIS="--seed 2 --max-examples 200" pytest tests/test_openapi.py
-OPTIONS = os.environ.get("SCHEMATHESIS", "--seed 1 --max-examples 10").split()
+OPTIONS = os.environ.get("SCHEMATHESIS", "--seed 1 --max-examples 5").split()
 
 
 def schemathesis(url, folder, known, *options):

@@ -11,10 +11,12 @@ from manifold.api.guards import Keys
 from manifold.api.remote_lineage import RemoteLineage
 from manifold.api.server import create_app
 from manifold.cli import app
+from manifold.derive.calls import Derive
 from manifold.lineage.lineage import Lineage
 from tests.support import ROOT
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+OWNERS = {"store": manifold.Store, "store.lineage": Lineage, "store.derive": Derive}
 
 
 def methods(kind):
@@ -44,8 +46,13 @@ def surface(store):
     for name in manifold.__all__:
         fields = getattr(getattr(manifold, name), "model_fields", ())
         yield " ".join([f"manifold.{name}", *fields])
-    for prefix, kind in [("store", manifold.Store), ("store.lineage", Lineage)]:
+    for prefix, kind in OWNERS.items():
         yield from (f"{prefix}.{name}{signature}" for name, signature in methods(kind).items())
+    for kind in (manifold.Mount, manifold.TorchEngine, manifold.VllmEngine):
+        yield f"{kind.__name__}({', '.join(inspect.signature(kind).parameters)})"
+    for name in manifold.experiments.__all__:
+        parameters = inspect.signature(getattr(manifold.experiments, name)).parameters
+        yield f"experiments.{name}({', '.join(parameters)})"
     for name, command in commands():
         yield " ".join([name, *(opt for p in command.params for opt in p.opts + p.secondary_opts)])
     yield from routes(store)
@@ -67,7 +74,7 @@ def test_the_remote_store_has_the_same_calls():
 
 def test_the_manual_mentions_every_call_command_and_route(local):
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    calls = [*methods(manifold.Store), *methods(Lineage)]
+    calls = [name for kind in OWNERS.values() for name in methods(kind)]
     wanted = [f".{name}(" for name in calls] + [name for name, _ in commands()] + routes(local)
     assert [name for name in wanted if name not in manual] == []
 

@@ -5,10 +5,8 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from manifold.api.replies import refusal
-from manifold.api.routes import derive, recall, search
+from manifold.api.server import READING_POSTS
 from manifold.schemas.errors import Forbidden
-
-_READING_POSTS = search.READING_POSTS | recall.READING_POSTS | derive.READING_POSTS
 
 
 def refuse_writes(app: FastAPI) -> None:
@@ -21,7 +19,7 @@ class _ReadOnly:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method", "GET") in ("GET", "HEAD") or scope["path"] in _READING_POSTS:
+        if scope.get("method", "GET") in ("GET", "HEAD") or scope["path"] in READING_POSTS:
             return await self._app(scope, receive, send)
         error = Forbidden(
             "This server is a read-only replica of a backup. Write to the store that pushes to "

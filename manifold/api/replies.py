@@ -29,6 +29,16 @@ def fault(message: str) -> Response:
     return reply(Failure(error=Problem(code="internal_error", message=message)), 500)
 
 
+def explained(error: RequestValidationError) -> InvalidInput:
+    problems = [
+        f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        for problem in error.errors()[:_PROBLEMS_SHOWN]
+    ]
+    if isinstance(error.body, bytes):
+        problems = ["Send the body as JSON, with `Content-Type: application/json`"]
+    return InvalidInput(f"{'; '.join(problems)}. /docs describes each route.")
+
+
 def shape_errors(app: FastAPI) -> None:
     @app.exception_handler(ManifoldError)
     async def expected(request: Request, error: ManifoldError) -> Response:
@@ -36,13 +46,7 @@ def shape_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        problems = [
-            f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-            for problem in error.errors()[:_PROBLEMS_SHOWN]
-        ]
-        if isinstance(error.body, bytes):
-            problems = ["Send the body as JSON, with `Content-Type: application/json`"]
-        return refusal(InvalidInput(f"{'; '.join(problems)}. /docs describes each route."))
+        return refusal(explained(error))
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:

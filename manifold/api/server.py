@@ -30,6 +30,9 @@ from manifold.schemas.documents import Failure
 from manifold.schemas.errors import Forbidden, Unavailable
 from manifold.store import Store
 
+READING_POSTS = search.READING_POSTS | recall.READING_POSTS | derive.READING_POSTS
+"""They change nothing, so a read key and a replica allow them."""
+
 
 def create_app(store: Store, keys: Keys) -> FastAPI:
     app = FastAPI(
@@ -68,12 +71,7 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
     shape_errors(app)
     app.add_middleware(FastLane, store)
     # What is added last runs first.
-    app.add_middleware(
-        Guards,
-        keys,
-        search.READING_POSTS | recall.READING_POSTS | derive.READING_POSTS,
-        uploads.PATHS | recall.UPLOADS,
-    )
+    app.add_middleware(Guards, keys, READING_POSTS, uploads.PATHS | recall.UPLOADS)
     observe(app, store, sends_id=True)
     return app
 

@@ -1,7 +1,5 @@
-"""`manifold capture`, `generate` and `receipts`."""
+"""`manifold capture` and `generate`."""
 
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,20 +7,16 @@ import typer
 
 import manifold
 from manifold.cli import engine_options as engines
-from manifold.cli import terminal
+from manifold.cli import parsing, terminal
+from manifold.cli.receipts import verdict
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
 from manifold.schemas.words import CapturePolicy, MountMode, Span
 
 if TYPE_CHECKING:
     from manifold.schemas.exchanges import Run
-    from manifold.schemas.mounts import Receipt
-    from manifold.schemas.states import State
-    from manifold.schemas.turns import SamplingSettings
 
 app = typer.Typer()
-
-_NUMBERS = re.compile(r"\s*-?\d{1,10}\s*(,\s*-?\d{1,10}\s*)*")
 
 Layers = Annotated[
     str | None,
@@ -120,8 +114,13 @@ def generate(
     """Generate a reply, with States mounted or none, and record it."""
     if not mount and (mode, positions, alpha, at, rows) != (None,) * 5:
         raise typer.BadParameter("--mode, --positions, --alpha, --at and --rows need a --mount.")
-    placed: Any = _numbers(positions or "") or positions or "first"
-    settings: dict[str, Any] = {"layer": at, "mode": mode, "alpha": alpha, "rows": _rows(rows)}
+    placed: Any = parsing.numbers(positions or "") or positions or "first"
+    settings: dict[str, Any] = {
+        "layer": at,
+        "mode": mode,
+        "alpha": alpha,
+        "rows": None if rows is None else parsing.rows(rows),
+    }
     chosen = _layers(layers)
     # A mistyped ref should not wait for a model to load.
     sources = [session.open().get(ref) for ref in mount or []]
@@ -158,75 +157,10 @@ def generate(
     if not session.as_json:  # Beside the reply, so that the reply alone can be piped.
         for receipt in run.receipts:
             terminal.warn(
-                f"Mounted {receipt.source[:8]}: {_verdict(receipt)}, receipt {receipt.id[:8]}."
+                f"Mounted {receipt.source[:8]}: {verdict(receipt)}, receipt {receipt.id[:8]}."
             )
         terminal.warn(f"Captured {_states(run)}.")
     _warn_of([run])
-
-
-@command(app)
-def receipts(
-    session: Session,
-    ref: Annotated[str | None, typer.Argument(help="A source, a child or a receipt's id.")] = None,
-    limit: Annotated[int, typer.Option(help="Only the newest so many.")] = 1000,
-) -> None:
-    """List mounts, and whether the engine's counter proved them."""
-    from manifold.schemas.documents import ReceiptList
-
-    found = session.open().receipts(ref, limit=limit)
-    session.show(ReceiptList(receipts=found), _receipt_lines(found))
-
-
-def run_facts(store: "manifold.Store", state: "State") -> Iterator[tuple[str, str]]:
-    """For `show`: how a State's reply was sampled, and the mounts that it ran under."""
-    from manifold.runs import recording
-
-    reply = recording.reply_of(store._storage, state)
-    if reply and reply.sampling:
-        yield "sampling", _sampling(reply.sampling)
-        yield "finish", reply.finish_reason or "none: the reply was cut short"
-    with store._storage.read():
-        ran_under = store._storage.receipts.under(state.request_id)
-    for each in ran_under:
-        mount = f"{each.source[:8]} at layer {each.layer}, {each.mode} {each.positions}"
-        yield "ran under", f"{mount}, alpha {each.alpha:g}: {_verdict(each)}, receipt {each.id[:8]}"
-
-
-def _sampling(settings: "SamplingSettings") -> str:
-    given = settings.model_dump(exclude_none=True)
-    told = [f"{name} {value!r}" for name, value in given.items() if value != []]
-    return ", ".join(told if "temperature" in given else ["the engine's own temperature", *told])
-
-
-def _receipt_lines(found: list["Receipt"]) -> Iterator[str]:
-    header = ("receipt", "time (UTC)", "source", "layer", "mode", "positions", "alpha")
-    rows = [
-        (
-            *(r.id[:8], f"{r.time:%Y-%m-%d %H:%M:%S}", r.source[:8], r.layer, r.mode, r.positions),
-            *(
-                f"{r.alpha:g}",
-                _verdict(r),
-                " ".join(child[:8] for child in r.children[-3:]) or None,
-            ),
-        )
-        for r in found
-    ]
-    if rows:
-        yield from terminal.table([(*header, "verdict", "deepest children"), *rows], right=(3, 6))
-    for receipt in found:
-        for remark in filter(
-            None, [receipt.reason, *(receipt.warnings if len(found) == 1 else [])]
-        ):
-            yield f"{receipt.id[:8]}: {remark}"
-    yield f"{counted(len(found), 'receipt')}, {sum(r.verified for r in found):,} verified."
-
-
-def _verdict(receipt: "Receipt") -> str:
-    counts = " of ".join(
-        "?" if n is None else f"{n:,}" for n in (receipt.counted, receipt.expected)
-    )
-    verdict = "verified" if receipt.verified else "UNVERIFIED"
-    return f"{verdict} ({counts}{', reported' if receipt.reported else ''})"
 
 
 def _states(run: "Run") -> str:
@@ -241,8 +175,7 @@ def _excerpt(text: str) -> str:
 
 
 def _warn_of(runs: list["Run"]) -> None:
-    told = [warning for run in runs for warning in run.warnings]
-    for warning in dict.fromkeys(told):
+    for warning in dict.fromkeys(warning for run in runs for warning in run.warnings):
         terminal.warn(warning)
 
 
@@ -251,7 +184,7 @@ def _prompts_in(file: Path) -> list[str]:
     from manifold.ingest import sources
 
     try:
-        lines = re.split(r"\r\n|\r|\n", text.decode(sources.read_whole(file)))
+        lines = text.decode(sources.read_whole(file)).split("\n")
     except manifold.ManifoldError as error:
         raise type(error)(f"{file}: {error}") from None
     if prompts := [line.strip() for line in lines if line.strip()]:
@@ -259,21 +192,9 @@ def _prompts_in(file: Path) -> list[str]:
     raise manifold.InvalidInput(f"{file} is empty. Write a prompt on each line.")
 
 
-def _numbers(text: str) -> list[int] | None:
-    return [int(number) for number in text.split(",")] if _NUMBERS.fullmatch(text) else None
-
-
 def _layers(text: str | None) -> Any:
     if text in (None, "last", "all"):
         return None if text == "last" else text
-    if (numbers := _numbers(str(text))) is None:
+    if (numbers := parsing.numbers(str(text))) is None:
         raise typer.BadParameter("--layers takes numbers such as 0,15,29, or all, or last.")
     return numbers
-
-
-def _rows(text: str | None) -> list[int] | slice | None:
-    if text is not None and (ends := re.fullmatch(r"(-?\d{1,10})?:(-?\d{1,10})?", text)):
-        return slice(*(int(end) if end else None for end in ends.groups()))
-    if text is not None and _numbers(text) is None:
-        raise typer.BadParameter("--rows takes numbers such as 0,2, or a range such as -10:.")
-    return _numbers(text or "")

@@ -15,7 +15,7 @@ from manifold.schemas.errors import Incompatible, InvalidInput, NoAncestry, Unve
 from manifold.schemas.ingest import Label, Layer, ModelString
 from manifold.schemas.recall import MountPlan, Offer
 from manifold.schemas.records import Many, Record
-from manifold.schemas.states import Ref, State, ref_text
+from manifold.schemas.states import Ref, State, ref_text, row_numbers
 from manifold.schemas.words import MountMode, Placement
 
 DEFAULT_ALPHA = {"add": 0.5, "replace": 1.0}
@@ -96,14 +96,7 @@ class Mount:
         takes_a_trace = positions in ("ordered", "prefix")
         if self.rows is None:
             return None if takes_a_trace or source.rows == 1 else [source.rows - 1]
-        if isinstance(self.rows, slice):
-            rows = list(range(source.rows)[self.rows])
-        else:
-            what = f"A row of {source}"
-            rows = [
-                checks.whole_number(row, what, -source.rows, source.rows - 1) % source.rows
-                for row in (self.rows if isinstance(self.rows, Iterable) else [self.rows])
-            ]
+        rows = row_numbers(source, self.rows)
         fitting = (1, len(positions)) if isinstance(positions, list) else (1,)
         if not rows or not (takes_a_trace or len(rows) in fitting):
             raise InvalidInput(

@@ -7,10 +7,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from manifold.api.replies import reply
+from manifold.api.replies import explained, reply
 from manifold.schemas.errors import Incompatible, InvalidInput, ManifoldError
-
-_PROBLEMS_SHOWN = 5
 
 
 class Problem(BaseModel):
@@ -42,15 +40,7 @@ def shape_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        problems = [
-            f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
-            for problem in error.errors()[:_PROBLEMS_SHOWN]
-        ]
-        if isinstance(error.body, bytes):
-            problems = ["Send the body as JSON, with `Content-Type: application/json`"]
-        return reply(
-            Failure.saying(f"{'; '.join(problems)}. /docs describes each route.", 400), 400
-        )
+        return reply(Failure.of(explained(error)), 400)
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
