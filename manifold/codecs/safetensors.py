@@ -54,17 +54,22 @@ def decode(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
         raise InvalidInput(f"{_explain(error, header, data)} {_COPY_AGAIN}") from None
     tensors = {}
     for name, entry in entries:
-        its = f"Its tensor {checks.quoted(name)}"
         if entry["dtype"] not in _DTYPES:
-            raise InvalidInput(f"{its} is {entry['dtype']}. Save it as BF16, F16, F32 or F64.")
+            raise InvalidInput(
+                f"{_its(name)} is {entry['dtype']}. Save it as BF16, F16, F32 or F64."
+            )
         if len(entry["shape"]) > 1 and entry["shape"][0] > limits.ROWS:
-            raise TooLarge(f"{its} has over {limits.ROWS:,} rows. Split it.")
+            raise TooLarge(f"{_its(name)} has over {limits.ROWS:,} rows. Split it.")
         try:
             values = np.frombuffer(entry["data"], dtype_named(_DTYPES[entry["dtype"]]))
             tensors[name] = values.reshape(entry["shape"])
         except ValueError:
-            raise InvalidInput(f"{its} has an impossible shape.") from None
+            raise InvalidInput(f"{_its(name)} has an impossible shape.") from None
     return tensors, header.get("__metadata__") or {}
+
+
+def _its(name: str) -> str:
+    return f"Its tensor {checks.quoted(name)}"
 
 
 def _explain(error: Exception, header: dict[str, Any], data: bytes) -> str:

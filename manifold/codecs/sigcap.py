@@ -212,6 +212,8 @@ def _layer(recorded: int, given: int | None, metadata: dict[str, str]) -> int:
 
 def heritage(deposit: Deposit) -> Heritage | None:
     """What the store that wrote the file recorded of its State."""
+    if "manifold.id" not in deposit.metadata:  # As in every file of an engine's.
+        return None
     stated = {name: deposit.metadata.get(f"manifold.{name}") for name in Heritage.model_fields}
     fields: dict[str, object] = {name: text for name, text in stated.items() if text}
     if fields.keys() <= {"id"}:

@@ -24,6 +24,13 @@ class Cells:
         self.rows = [row for row, _ in pairs]
         self._index = torch.tensor(list(zip(*pairs, strict=True)), device=device).unbind()
         self._device = device
+        self._are_first_of_each = list(pairs) == [(row, 0) for row in range(len(pairs))]
+
+    def copy_of(self, residuals: Tensor) -> Tensor:
+        """[cells, width]. Of a decode step, usually all is wanted, and a copy beats a gather."""
+        if self._are_first_of_each and residuals.shape[:2] == (len(self.rows), 1):
+            return residuals.clone().squeeze_(1)
+        return residuals[self.index(residuals)]
 
     def index(self, residuals: Tensor) -> tuple[Tensor, ...]:
         if residuals.device == self._device:

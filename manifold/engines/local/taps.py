@@ -122,7 +122,7 @@ class Recorder:
         return take(layer, cells, residuals)
 
     def _append(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
-        self._traces[layer].append(residuals[cells.index(residuals)])
+        self._traces[layer].append(cells.copy_of(residuals))
         return residuals
 
     def _overwrite(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
