@@ -250,7 +250,7 @@ def test_blinded_ratings_come_back_to_their_arms(local, engine, planted, cli, tm
     writer = csv.DictWriter(filled := io.StringIO(), rows[0], delimiter=";")
     writer.writeheader()
     writer.writerows(row | {"rating": f"{row['reply'] == row['target']:d},0"} for row in rows)
-    sheet.write_text(filled.getvalue(), encoding="utf-16", newline="")
+    sheet.write_text(f"My ratings\r\n\r\n{filled.getvalue()}", encoding="utf-16", newline="")
     assert f"Read {len(rows)} ratings" in cli("experiment", "rate", "trial", sheet)
     after = experiments.report(local, before.experiment.hash[:8])
     assert after.verdicts.specific and after.settings[1].arms[0].rating == 1

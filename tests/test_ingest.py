@@ -195,5 +195,6 @@ def test_the_watch_command_stops_cleanly(local, inbox):
     assert "Watching" in process.stderr.readline()
     write_deposit(inbox, "a")
     assert "Added 1 State" in process.stdout.readline()
+    assert "new model" in process.stdout.readline()
     process.send_signal(signal.SIGINT)
     assert (process.communicate(timeout=60), process.returncode, len(local)) == (("", ""), 0, 1)

@@ -1,6 +1,7 @@
 """Schemathesis sends what the OpenAPI document allows, and what it does not, to a real server."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import httpx
 from manifold.cli.demo import SAMPLES
 
 # For a longer hunt: SCHEMATHESIS="--seed 2 --max-examples 200" pytest tests/test_openapi.py
-OPTIONS = os.environ.get("SCHEMATHESIS", "--seed 1 --max-examples 5").split()
+OPTIONS = os.environ.get("SCHEMATHESIS", "--seed 1 --max-examples 10").split()
 
 
 def schemathesis(url, folder, known, *options):
@@ -40,6 +41,9 @@ def test_no_request_makes_the_store_fail(local, url, tmp_path):
     known["conversation"] = sorted({each.conversation for each in local.propositions()})
     known["position"] = [1, 2]
     # Removals go last, or the rest would be tried on an empty store.
-    schemathesis(url, tmp_path, known, "--phases=coverage,fuzzing", "--exclude-method=DELETE")
-    schemathesis(url, tmp_path, known, "--phases=coverage,fuzzing", "--include-method=DELETE")
-    assert 'route="/v1/states/{ref}/neighbors",status="200"' in httpx.get(f"{url}/metrics").text
+    for way in ("exclude", "include"):
+        removals = [f"--{way}-method=DELETE", f"--{way}-path-regex=/(erase|remove)$"]
+        schemathesis(url, tmp_path, known, "--phases=coverage,fuzzing", *removals)
+    metrics = httpx.get(f"{url}/metrics").text
+    assert re.search(r'method="GET",route="/v1/states/\{ref\}[^"]*",status="200"', metrics)
+    assert 'route="/v1/states/{ref}/erase"' in metrics and 'method="DELETE"' in metrics

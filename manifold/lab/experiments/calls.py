@@ -7,7 +7,7 @@ from pathlib import Path
 from manifold.engines.protocol import Engine
 from manifold.ingest import sources
 from manifold.lab.experiments import analysis, files, freezing, ratings, running
-from manifold.schemas import checks
+from manifold.schemas import checks, names
 from manifold.schemas.errors import Conflict, InvalidInput, NotFound
 from manifold.schemas.experiments import Experiment
 from manifold.schemas.findings import Report
@@ -83,11 +83,11 @@ def rate(
 
 
 def _find(store: Store, ref: str) -> Experiment:
-    text, known = checks.label(ref, "An experiment").casefold(), frozen(store)
+    text, known = names.name_key(checks.label(ref, "An experiment")), frozen(store)
     found = [
         each
         for each in known
-        if text == each.title.casefold() or (len(text) >= 8 and each.hash.startswith(text))
+        if text == names.name_key(each.title) or (len(text) >= 8 and each.hash.startswith(text))
     ]
     if not found:
         raise NotFound(
