@@ -16,6 +16,7 @@ from manifold.codecs.completions import Reply
 from manifold.ingest import activations, batch, uploads
 from manifold.ingest.activations.questions import Unclear
 from manifold.ingest.sources import Source
+from manifold.lab.experiments import files, ratings
 from manifold.schemas import checks, names
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.records import validated
@@ -77,6 +78,8 @@ def parsers(store, folder):
             lambda data: _ingest(store, data), [*deposits, *talks, alias], _header_length
         ),
         "propositions": Parser(store.import_propositions, propositions),
+        "experiment": Parser(lambda data: files.parse(data, folder / "e.toml"), [_EXPERIMENT]),
+        "ratings": Parser(lambda data: ratings.read(data, {"r1"}), [b'code;rating\nr1;"0,5"\n']),
         "refs": Parser(lambda data: store.get(_as_text(data)), refs),
         "names": Parser(_name, labels),
         "times": Parser(
@@ -180,6 +183,11 @@ def _depth(value):
     return 1 + max(map(_depth, inner), default=0) if isinstance(value, dict | list) else 0
 
 
+_EXPERIMENT = b"""
+arms = ["none", "source"]
+items = [{source = "a", prompt = "b", target = "c"}]
+sweep = [{layer = [1, 2], positions = ["prefix"], keep = 0.5}, {layer = 0, positions = [0, -1]}]
+"""
 _CALL = {"index": 0, "id": "c", "function": {"name": "f", "arguments": "{}"}}
 _MESSAGE = {
     "role": "assistant",
