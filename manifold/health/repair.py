@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from manifold.backup import salvage
-from manifold.health.survey import Survey, tensor_in
+from manifold.health.survey import Survey
 from manifold.schemas import identity
 from manifold.schemas.errors import Damaged, ManifoldError
 from manifold.schemas.health import Remedy
@@ -75,7 +75,7 @@ class Repair:
         for vectors in batches:
             for vector in vectors:
                 for holding in by_checksum.pop(identity.checksum(vector.tobytes()), ()):
-                    yield holding, tensor_in(vector, holding)
+                    yield holding, holding.bytes_in(vector)
 
     def _taking(self, remedy: Remedy, offers: Iterable[Held]) -> Iterator[Held]:
         for holding, data in offers:

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from manifold.schemas import identity, tensors
+from manifold.schemas import identity
 from manifold.schemas.errors import ManifoldError
 from manifold.schemas.health import Fault
-from manifold.schemas.tensors import Array
 from manifold.storage import Storage, wreckage
 from manifold.storage.catalog.holdings import Holding
 from manifold.storage.catalog.models import ModelRow
@@ -57,10 +56,6 @@ def survey(storage: Storage, model: ModelRow, advance: Callable[[int], None]) ->
     return found
 
 
-def tensor_in(vector: Array, holding: Holding) -> bytes:
-    return vector.astype(tensors.dtype_named(holding.dtype)).tobytes()
-
-
 def _sound_rows(found: Survey, part: wreckage.Found) -> Iterator[tuple[Holding, bytes]]:
     """Tick off the rows that are right, and give the tensors that they hold."""
     for seq, state_id, vector in zip(*part, strict=True):
@@ -68,7 +63,7 @@ def _sound_rows(found: Survey, part: wreckage.Found) -> Iterator[tuple[Holding, 
         if holding and holding[1:3] == (state_id, identity.checksum(vector.tobytes())):
             found.bad_rows.discard(seq)
             if not holding.is_a_file:
-                yield holding, tensor_in(vector, holding)
+                yield holding, holding.bytes_in(vector)
 
 
 def _check_records(storage: Storage, found: Survey, held: list[tuple[Holding, bytes]]) -> None:

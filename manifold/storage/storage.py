@@ -16,8 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
 
-import numpy as np
-
 from manifold.schemas import identity, tensors
 from manifold.schemas.errors import Damaged, ManifoldError, NotFound
 from manifold.schemas.states import Draft, Payload, Space, State
@@ -236,8 +234,7 @@ class Storage:
             raise was_removed(missing[:8])
         for batch in self.holdings.batches_of(ids):
             for holding, data in zip(batch, self.contents(batch), strict=True):
-                tensor = np.frombuffer(data, tensors.dtype_named(holding.dtype))
-                yield tensor.reshape(holding.rows, holding.width)
+                yield holding.tensor_from(data)
 
     def contents(self, holdings: Sequence[Holding]) -> list[bytes]:
         """The bytes of these tensors of one model, each checked against its hash."""
@@ -250,7 +247,7 @@ class Storage:
             if holding.is_a_file:
                 found.append(self._files.read(holding.hash))
             else:
-                found.append(next(rows).astype(tensors.dtype_named(holding.dtype)).tobytes())
+                found.append(holding.bytes_in(next(rows)))
             if not holding.is_held_by(found[-1]):
                 raise _damaged(holding.id)
         return found
@@ -291,10 +288,9 @@ class Storage:
         return self.root / layout.CACHE / f"space-{space}"
 
     def _payload(self, state: State) -> Payload:
-        seq = self.place(state).seq
-        (data,) = self.contents(self.holdings.by_seqs([seq]))
-        tensor = np.frombuffer(data, tensors.dtype_named(state.dtype))
-        return self.states.payload(seq, tensor.reshape(state.rows, state.width))
+        (holding,) = self.holdings.by_seqs([self.place(state).seq])
+        (data,) = self.contents([holding])
+        return self.states.payload(holding.seq, holding.tensor_from(data))
 
     def _table(self, model: ModelRow) -> "Table":
         if model.key not in self._tables or self._tables[model.key].path.stem != model.table_name:

@@ -7,6 +7,7 @@ import numpy as np
 
 from manifold.schemas import identity, tensors
 from manifold.schemas.states import Draft, Payload
+from manifold.schemas.tensors import Array
 from manifold.storage.catalog.database import EACH, Database, each
 from manifold.storage.catalog.states import Entry
 
@@ -38,6 +39,13 @@ class Holding(NamedTuple):
 
     def is_held_by(self, data: bytes) -> bool:
         return identity.content_hash(data) == self.hash
+
+    def tensor_from(self, data: bytes) -> Array:
+        return np.frombuffer(data, tensors.dtype_named(self.dtype)).reshape(self.rows, self.width)
+
+    def bytes_in(self, vector: Array) -> bytes:
+        """For a tensor that is not a file: its bytes, out of its float32 vector."""
+        return vector.astype(tensors.dtype_named(self.dtype)).tobytes()
 
 
 class Holdings:
@@ -76,8 +84,7 @@ class Holdings:
         )
         entries = []
         for (holding, data), (origin, model, *about) in zip(held, rows, strict=True):
-            tensor = np.frombuffer(data, tensors.dtype_named(holding.dtype))
-            payload = Payload(tensor.reshape(holding.rows, holding.width), origin, model)
+            payload = Payload(holding.tensor_from(data), origin, model)
             entries.append(Entry.of(holding.seq, holding.space, Draft(payload, *about)))
         return entries
 
