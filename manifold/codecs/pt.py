@@ -15,8 +15,8 @@ import numpy as np
 
 from manifold.codecs import arrays, npz
 from manifold.codecs.arrays import Contents, Stored
-from manifold.schemas import checks, limits, tensors
-from manifold.schemas.errors import InvalidInput, TooLarge, Unavailable
+from manifold.schemas import checks, extras, limits, tensors
+from manifold.schemas.errors import InvalidInput, TooLarge
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
@@ -64,10 +64,7 @@ def _import_torch() -> Any:
         if torch.__version__ >= "2.6":  # It compares as a version.
             return torch
         problem = f"{torch.__version__} can be made to run a file's code"
-    raise Unavailable(
-        f"Reading a .pt file needs torch 2.6 or later, from the `torch` extra ({problem}). In "
-        "Manifold's clone, run: pip install '.[torch]'"
-    )
+    raise extras.missing("torch", "Reading a .pt file", "torch 2.6 or later", problem)
 
 
 def _load(torch: Any, stream: IO[bytes], size: int) -> object:

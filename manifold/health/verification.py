@@ -1,13 +1,15 @@
 """`verify` from start to end."""
 
 from collections.abc import Callable, Iterator
+from typing import get_args
 
 from manifold.health.repair import Repair
 from manifold.health.survey import survey
 from manifold.schemas.checks import counted
-from manifold.schemas.errors import Damaged
+from manifold.schemas.errors import Damaged, NotFound
 from manifold.schemas.health import Fault, Verification
 from manifold.storage import Storage, layout, watermarks, wreckage
+from manifold.storage.catalog.artifacts import Kind
 from manifold.storage.catalog.models import ModelRow
 
 _NEW_CATALOG = "A catalog cannot be mended in place. Pull your backup into a new folder."
@@ -49,8 +51,19 @@ def verify(
                     _confirm(storage, model, report, repair=repair)
     if repair and any(fault.state for fault in report.damaged) and _TRY_AGAIN not in report.notes:
         report.notes.append(_LAST_RESORT)
+    report.damaged += _damaged_artifacts(storage)
     report.notes = [*dict.fromkeys(report.notes), *_leftovers(storage)]
     return report
+
+
+def _damaged_artifacts(storage: Storage) -> Iterator[Fault]:
+    for artifact in (each for kind in get_args(Kind) for each in storage.artifacts.all(kind)):
+        try:
+            storage.artifacts.content(artifact)
+        except Damaged as error:
+            yield Fault(file=layout.CATALOG, problem=str(error))
+        except NotFound:
+            continue
 
 
 def _leftovers(storage: Storage) -> Iterator[str]:

@@ -1,30 +1,64 @@
 """matplotlib, without pyplot's global state."""
 
 import io
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
-from manifold.schemas.errors import Unavailable
+from manifold.export import files
+from manifold.schemas import checks, extras
+from manifold.schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
+"""Okabe and Ito's, which readers with any colour vision can tell apart."""
+
+# Without a date, the same figure gives the same bytes.
+_METADATA: dict[str, dict[str, Any]] = {
+    "svg": {"Date": None},
+    "pdf": {"CreationDate": None},
+    "png": {},
+}
+
 
 def figure(width: float, height: float) -> "Figure":
     """Sizes are in inches."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise Unavailable(
-            f"Plots need matplotlib, from the `plot` extra ({error}). In Manifold's clone, run: "
-            "pip install '.[plot]'"
-        ) from None
+    extras.require("plot", "A figure", "matplotlib")
+    from matplotlib.figure import Figure
+
     return Figure((width, height), layout="constrained")
 
 
 def svg(drawn: "Figure") -> str:
-    """An element to put in a page. The same figure gives the same text."""
+    """An element to put in a page."""
+    return "<svg" + _encoded(drawn, "svg").decode().partition("<svg")[2]
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
+    """Call it before long work, so that a bad name or a missing extra is refused first."""
+    extras.require("plot", "A figure", "matplotlib")
+    suffix = files.local_path(path).suffix.lower().removeprefix(".")
+    if suffix not in _METADATA:
+        raise InvalidInput(
+            f"{checks.quoted(os.fspath(path))} names no kind of figure. End it in .svg, .pdf or "
+            ".png."
+        )
+    return suffix
+
+
+def save(drawn: "Figure", path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    content, target = _encoded(drawn, format_of(path)), files.local_path(path)
+    with files.disk_errors(target), files.whole(target, overwrite=overwrite) as file:
+        file.write(content)
+
+
+def _encoded(drawn: "Figure", suffix: str) -> bytes:
     import matplotlib
 
-    with matplotlib.rc_context({"svg.hashsalt": "manifold", "svg.fonttype": "none"}):
-        drawn.savefig(content := io.StringIO(), format="svg", metadata={"Date": None})
-    return "<svg" + content.getvalue().partition("<svg")[2]
+    # Text stays text, which journals ask for.
+    with matplotlib.rc_context(
+        {"svg.hashsalt": "manifold", "svg.fonttype": "none", "pdf.fonttype": 42}
+    ):
+        drawn.savefig(content := io.BytesIO(), format=suffix, dpi=200, metadata=_METADATA[suffix])
+    return content.getvalue()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from manifold.schemas import identity
+from manifold.schemas import extras, identity
 from manifold.schemas.errors import Unavailable
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, layout
@@ -22,15 +22,10 @@ _TURNS_PER_STEP = 1024
 
 @functools.cache
 def _encoder() -> tuple[Any, Any]:
-    try:
-        import huggingface_hub
-        import onnxruntime
-        import tokenizers
-    except ImportError:
-        raise Unavailable(
-            "Semantic search needs the `embed` extra. In Manifold's clone, run: "
-            "pip install '.[embed]'"
-        ) from None
+    extras.require("embed", "Semantic search", "huggingface_hub", "onnxruntime", "tokenizers")
+    import huggingface_hub
+    import onnxruntime
+    import tokenizers
 
     def fetch(file: str) -> str:
         try:

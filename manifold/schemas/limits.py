@@ -46,3 +46,6 @@ ARRAYS = 200_000
 UNPACKED_BYTES = 64 * 2**20
 UNPACKED_RATIO = 100
 """Past UNPACKED_BYTES, a file's values may be this many times its own size."""
+
+ARTIFACT_BYTES = 900 * 2**20
+"""A map's or an adapter's weights, which are one SQLite value."""

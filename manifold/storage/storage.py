@@ -22,6 +22,7 @@ from manifold.schemas.states import Draft, Payload, Space, State
 from manifold.schemas.tensors import Array
 from manifold.storage import layout, threads, transfer_notes, vector_index, watermarks
 from manifold.storage.catalog.aliases import Aliases
+from manifold.storage.catalog.artifacts import Artifacts
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.exchanges import Exchanges
@@ -73,6 +74,7 @@ class Storage:
         self.aliases = Aliases(self._db)
         self.exchanges = Exchanges(self._db)
         self.experiments = Experiments(self._db)
+        self.artifacts = Artifacts(self._db)
         self.receipts = Receipts(self._db)
         self.revisions = Revisions(self._db)
         if (url := transfer_notes.first_pull(root)) and self.revisions.is_blank():

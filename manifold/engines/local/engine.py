@@ -6,9 +6,8 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING
 
-from manifold.engines.local import extras
 from manifold.engines.protocol import Completion, Job, ModelCard
-from manifold.schemas import checks
+from manifold.schemas import checks, extras
 from manifold.schemas.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ class TorchEngine:
         compile: bool | str = False,
     ) -> None:
         self._batch_size = checks.whole_number(batch_size, "batch_size", 1, _LARGEST_BATCH)
-        extras.require("torch", "transformers")
+        extras.require("torch", "Running a model", "torch", "transformers")
         from manifold.engines.local import loading
 
         backend = None

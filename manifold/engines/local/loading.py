@@ -12,9 +12,9 @@ import transformers
 from huggingface_hub.errors import HFValidationError
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from manifold.engines.local import adapters, extras
+from manifold.engines.local import adapters
 from manifold.engines.local.decoder import Decoder
-from manifold.schemas import checks, names, tensors
+from manifold.schemas import checks, extras, names, tensors
 from manifold.schemas.errors import InvalidInput, ManifoldError, NotFound, TooLarge
 
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in tensors.DTYPES}
@@ -45,7 +45,7 @@ def load(
         source = _source(model, "model")
         name = name or source
         if adapter is not None:
-            extras.require("peft")
+            extras.require("torch", "A PEFT adapter", "peft")
             adapter_source = _source(adapter, "adapter")
             with _explained("adapter", adapter_source):
                 found = adapters.Adapter.fetch(adapter_source)

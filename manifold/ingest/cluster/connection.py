@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from manifold.schemas import checks
+from manifold.schemas import checks, extras
 from manifold.schemas.errors import InvalidInput, ManifoldError, Unavailable
 
 _ADDRESS = re.compile(r"\[?([\w.:-]+?)\]?:(\d{1,5})", re.ASCII)
@@ -96,10 +96,5 @@ def _head(address: str) -> tuple[str, int] | None:
 
 
 def _import_ray() -> Any:
-    try:
-        return import_module("ray")
-    except ImportError as error:
-        raise Unavailable(
-            f"Ingesting on a cluster needs ray, from the `ray` extra ({error}). In Manifold's "
-            "clone, run: pip install '.[ray]'"
-        ) from None
+    extras.require("ray", "Ingesting on a cluster", "ray")
+    return import_module("ray")

@@ -7,11 +7,11 @@ from pathlib import Path
 from manifold.engines.protocol import Engine
 from manifold.ingest import sources
 from manifold.lab.experiments import analysis, files, freezing, ratings, running
+from manifold.lab.local import storage_of
 from manifold.schemas import checks, names
-from manifold.schemas.errors import Conflict, InvalidInput, NotFound
+from manifold.schemas.errors import Conflict, NotFound
 from manifold.schemas.experiments import Experiment
 from manifold.schemas.findings import Report
-from manifold.storage import Storage
 from manifold.store import Store
 
 
@@ -28,7 +28,7 @@ def run(
     Without an `engine`, the file's model runs here. `notify` is told, before anything runs, what
     the engine cannot give.
     """
-    storage, design = _storage(store), files.read(Path(file).expanduser())
+    storage, design = storage_of(store), files.read(Path(file).expanduser())
     engine = engine or freezing.engine_for(design)
     experiment = freezing.freeze(store, engine, design, notify)
     plan = storage.experiments.plan(experiment.hash)
@@ -44,12 +44,12 @@ def run(
 
 def frozen(store: Store) -> list[Experiment]:
     """Every experiment of the store, finished or not, oldest first."""
-    return _storage(store).experiments.all()
+    return storage_of(store).experiments.all()
 
 
 def report(store: Store, ref: str) -> Report:
     """`ref` is an experiment's title, or the start of its hash."""
-    storage = _storage(store)
+    storage = storage_of(store)
     with storage.read():
         experiment, kept = _find(store, ref), storage.experiments
         plan, trials = kept.plan(experiment.hash), kept.trials(experiment.hash)
@@ -66,7 +66,7 @@ def html(report: Report) -> str:
 
 def blind(store: Store, ref: str) -> str:
     """A CSV sheet of the replies, in an order and under codes that tell nothing of their arms."""
-    kept, experiment = _storage(store).experiments, _find(store, ref)
+    kept, experiment = storage_of(store).experiments, _find(store, ref)
     return ratings.sheet(experiment.hash, kept.plan(experiment.hash), kept.trials(experiment.hash))
 
 
@@ -74,7 +74,7 @@ def rate(
     store: Store, ref: str, sheet: str | os.PathLike[str] | bytes, rater: str = "rater"
 ) -> int:
     """Read a filled-in sheet, and count its ratings. They replace that rater's earlier ones."""
-    storage, experiment = _storage(store), _find(store, ref)
+    storage, experiment = storage_of(store), _find(store, ref)
     codes = {ratings.code(experiment.hash, t) for t in storage.experiments.trials(experiment.hash)}
     given = ratings.read(sources.read_whole(sheet), codes)
     with storage.write():
@@ -100,9 +100,3 @@ def _find(store: Store, ref: str) -> Experiment:
             f"That fits {len(found)} experiments: {', '.join(hashes)}. Give one.", hashes
         )
     return found[0]
-
-
-def _storage(store: Store) -> Storage:
-    if not isinstance(store, Store):
-        raise InvalidInput("An experiment needs a local store. Get one with manifold.open.")
-    return store._storage

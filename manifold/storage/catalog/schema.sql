@@ -290,3 +290,18 @@ CREATE TABLE ratings (
     changed    INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (experiment, code, rater)
 ) WITHOUT ROWID;
+
+-- What the lab makes that is no State: maps, adapters and geometry studies.
+CREATE TABLE artifacts (
+    key      INTEGER PRIMARY KEY AUTOINCREMENT,
+    kind     TEXT NOT NULL,
+    id       TEXT NOT NULL,
+    name     TEXT,
+    name_key TEXT,
+    made_at  REAL NOT NULL,
+    record   TEXT NOT NULL,  -- JSON
+    hash     TEXT NOT NULL,  -- of the content
+    content  BLOB NOT NULL,  -- last, so that a listing does not read through it
+    UNIQUE (kind, id),
+    UNIQUE (kind, name_key)
+);

@@ -1,0 +1,98 @@
+"""What the lab makes that is no State: each a JSON record and some bytes, under an id."""
+
+import time
+from typing import Literal, NamedTuple
+
+from manifold.schemas import checks, identity, limits, names
+from manifold.schemas.errors import Conflict, Damaged, NotFound, TooLarge
+from manifold.schemas.states import short_label
+from manifold.storage.catalog.database import Database
+
+Kind = Literal["map", "adapter", "study"]
+
+_SELECT = "SELECT kind, id, name, made_at, record FROM artifacts"
+
+
+class Artifact(NamedTuple):
+    kind: Kind
+    id: str
+    name: str | None
+    made_at: float
+    record: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {short_label(self.id, self.name)}"
+
+
+class Artifacts:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def all(self, kind: Kind) -> list[Artifact]:
+        """Oldest first."""
+        return [Artifact(*r) for r in self._db.all(f"{_SELECT} WHERE kind = ? ORDER BY key", kind)]
+
+    def find(self, kind: Kind, ref: str) -> Artifact:
+        """By name, or by 8 or more digits of the id."""
+        text, known = names.name_key(checks.label(ref, f"The {kind}")), self.all(kind)
+        found = [
+            each
+            for each in known
+            if text == names.name_key(each.name or each.id)
+            or (len(text) >= 8 and each.id.startswith(text))
+        ]
+        if not found:
+            others = [each.name or each.id[:8] for each in known]
+            cure = f"It has {checks.quoted(', '.join(others))}." if others else "It has none yet."
+            raise NotFound(f"The store has no {kind} called {checks.quoted(ref)}. {cure}", others)
+        if len(found) > 1:
+            raise Conflict("Several ids begin so. Give more digits.", [each.id for each in found])
+        return found[0]
+
+    def valid_name(self, kind: Kind, name: str | None, id: str | None = None) -> str | None:
+        """The name, if only `id` has it. Ask before long work, so that it is refused first."""
+        if name is None:
+            return None
+        name = names.valid_name(name)
+        sql = f"{_SELECT} WHERE kind = ? AND name_key = ? AND id IS NOT ?"
+        for row in self._db.all(sql, kind, names.name_key(name), id):
+            holder = Artifact(*row)
+            raise Conflict(
+                f"The {holder} has that name. Choose another, or remove it.", [holder.id]
+            )
+        return name
+
+    def put(
+        self, kind: Kind, id: str, name: str | None, record: str, content: bytes = b""
+    ) -> Artifact:
+        """Inside a write. The same id again keeps its record, and takes a name if one is given."""
+        if len(content) > limits.ARTIFACT_BYTES:
+            raise TooLarge(
+                f"That {kind} takes {len(content):,} bytes, and the limit is "
+                f"{limits.ARTIFACT_BYTES:,}."
+            )
+        name = self.valid_name(kind, name, id)
+        self._db.run(
+            "INSERT INTO artifacts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (kind, id) "
+            "DO UPDATE SET name = coalesce(excluded.name, name), "
+            "name_key = coalesce(excluded.name_key, name_key)",
+            *(kind, id, name, name and names.name_key(name), time.time(), record),
+            *(identity.content_hash(content), content),
+        )
+        return Artifact(*self._db.all(f"{_SELECT} WHERE kind = ? AND id = ?", kind, id)[0])
+
+    def content(self, artifact: Artifact) -> bytes:
+        """Checked against its hash."""
+        sql = "SELECT hash, CAST(content AS BLOB) FROM artifacts WHERE kind = ? AND id = ?"
+        for digest, content in self._db.all(sql, artifact.kind, artifact.id):
+            if identity.content_hash(content) != digest:
+                raise Damaged(
+                    f"The {artifact} does not match its hash. Remove it and make it again, or "
+                    "pull your backup into a new folder."
+                )
+            return bytes(content)
+        raise NotFound(f"The {artifact} has just been removed.")
+
+    def remove(self, artifact: Artifact) -> None:
+        """Inside a write."""
+        self._db.run("DELETE FROM artifacts WHERE kind = ? AND id = ?", artifact.kind, artifact.id)
