@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 import manifold
-from manifold.cli import backup, parsing, stopping, terminal
+from manifold.cli import backup, stopping, terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
+from manifold.schemas.checks import counted, spans
 from manifold.schemas.words import Numbering, Policy, Site
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def summary(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:
     for each in report.placed[:_FILES_SHOWN]:
         yield (
             f"  {each.path}: {counted(each.states, 'State')} of {each.model} at "
-            f"layer{'s' * (len(each.layers) > 1)} {parsing.spans(each.layers)}, site {each.site}, "
+            f"layer{'s' * (len(each.layers) > 1)} {spans(each.layers)}, site {each.site}, "
             f"policy {each.policy}"
         )
     if len(report.placed) > _FILES_SHOWN:

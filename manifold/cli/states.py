@@ -8,10 +8,9 @@ import typer
 
 import manifold
 from manifold.cli import terminal
-from manifold.cli.parsing import spans
 from manifold.cli.receipts import run_facts
 from manifold.cli.session import RefArgument, Session, command
-from manifold.schemas.checks import counted
+from manifold.schemas.checks import counted, spans
 from manifold.schemas.words import SelectBy
 
 if TYPE_CHECKING:

@@ -3,8 +3,9 @@
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Any, cast, get_args
 from urllib.parse import urlsplit
 
@@ -29,6 +30,13 @@ def quoted(value: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def spans(layers: Iterable[int]) -> str:
+    """Such as `-1 to 4, 12`."""
+    steps = groupby(enumerate(sorted(set(layers))), lambda pair: pair[1] - pair[0])
+    runs = [[layer for _, layer in run] for _, run in steps]
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def whole_number(value: object, what: str, low: int, high: int) -> int:

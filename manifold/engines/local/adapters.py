@@ -2,14 +2,16 @@
 
 import hashlib
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import huggingface_hub
 
-from manifold.schemas import names
-from manifold.schemas.errors import Incompatible, NotFound
+from manifold.engines.local import blocks
+from manifold.schemas import checks, names
+from manifold.schemas.errors import Incompatible, InvalidInput, NotFound
 
 _FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -52,6 +54,34 @@ class Adapter:
                 f"The adapter {self.source} does not load onto {base} ({reason}). Give the model "
                 "that it was trained on, and check its files."
             ) from error
+
+
+def turn_off(network: Any, layers: Iterable[int]) -> str:
+    """Have these blocks run as the base model's do. Returns what that adds to the model's name."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    config, model = network.active_peft_config, unwrapped(network)
+    depth = model.config.get_text_config().num_hidden_layers
+    off = sorted({checks.whole_number(n, "A layer of the adapter", 0, depth - 1) for n in layers})
+    if (
+        config.peft_type != "LORA"
+        or config.bias != "none"
+        or config.modules_to_save
+        or config.init_lora_weights not in (True, False, "gaussian")
+    ):
+        raise Incompatible(
+            "Only a plain LoRA can be turned off by layer. This adapter is of another kind, or "
+            "replaces some of the model's own weights or biases."
+        )
+    found = blocks.find(model, depth)
+    parts = [part for n in off for part in found[n].modules() if isinstance(part, BaseTunerLayer)]
+    if not parts:
+        raise InvalidInput(
+            f"The adapter has no weights in the layers {checks.quoted(off)}. Give some that it has."
+        )
+    for part in parts:
+        part.enable_adapters(False)
+    return "-off-" + checks.spans(off).replace(" ", "")
 
 
 def unwrapped(network: Any) -> Any:

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from manifold.engines.local import adapters, blocks
 from manifold.engines.local.blocks import Hook
 from manifold.engines.protocol import ModelCard
+from manifold.schemas.tensors import Array
 
 ENGINE = "transformers"
 
@@ -107,6 +108,18 @@ class Decoder:
             )
         logits = output.logits[list(range(len(last_columns))), last_columns]
         return logits.float(), output.get(self._cache_argument)
+
+    @torch.inference_mode()
+    def unembed(self, residuals: Array) -> Array:
+        """Whatever follows the last block is the model's own: its norm, scale and soft cap."""
+        rows = torch.from_numpy(residuals.astype("float64"))[:, None]
+        ones = torch.ones((len(rows), 1), dtype=torch.long, device=self.device)
+        hooks: list[tuple[int, Hook]] = [(self.depth - 1, rows.to)]
+        with self.lock:
+            logits, _ = self.forward(
+                ones, ones, [0] * len(rows), hooks, cache=None, use_cache=False
+            )
+        return logits.cpu().numpy()
 
     @torch.inference_mode()
     def _probe(self) -> object:

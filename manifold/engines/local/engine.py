@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from manifold.engines.protocol import Completion, Job, ModelCard
 from manifold.schemas import checks, extras
-from manifold.schemas.errors import InvalidInput
+from manifold.schemas.errors import Incompatible, InvalidInput
 
 if TYPE_CHECKING:
     import torch
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from manifold.engines.local.batches import Batch
     from manifold.engines.local.plans import Plan, Request
+    from manifold.schemas.tensors import Array
 
 _LARGEST_BATCH = 65_536
 
@@ -24,8 +25,9 @@ class TorchEngine:
     """Runs a Hugging Face decoder model in this process: it captures, mounts and counts.
 
     `model` is a hub id, a folder, or a loaded transformers or PEFT model, which needs a `name` and
-    a `tokenizer`. `adapter` is a PEFT adapter's hub id or folder. By default the model runs on
-    CUDA in its checkpoint's dtype, or without CUDA on the CPU in float32.
+    a `tokenizer`. `adapter` is a PEFT adapter's hub id or folder, and `adapter_off` lists layers
+    that run without it. By default the model runs on CUDA in its checkpoint's dtype, or without
+    CUDA on the CPU in float32.
 
     `compile` runs the blocks through torch.compile, with the mounts and their counter inside the
     graphs. It is True for inductor, or a backend's name.
@@ -36,6 +38,7 @@ class TorchEngine:
         model: str | os.PathLike[str] | torch.nn.Module,
         *,
         adapter: str | os.PathLike[str] | None = None,
+        adapter_off: Iterable[int] | None = None,
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         name: str | None = None,
@@ -53,7 +56,13 @@ class TorchEngine:
 
             backend = graphs.backend_named(compile)
         self._decoder = loading.load(
-            model, adapter=adapter, device=device, dtype=dtype, name=name, tokenizer=tokenizer
+            model,
+            adapter=adapter,
+            adapter_off=adapter_off,
+            device=device,
+            dtype=dtype,
+            name=name,
+            tokenizer=tokenizer,
         )
         self._graphs = graphs.Graphs(self._decoder, backend, self._batch_size) if backend else None
 
@@ -67,6 +76,13 @@ class TorchEngine:
     def tokenize(self, text: str) -> list[int]:
         """Without special tokens, as it would stand in a reply."""
         return list(self._decoder.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def token_text(self, token_id: int) -> str:
+        return str(self._decoder.tokenizer.decode([token_id], clean_up_tokenization_spaces=False))
+
+    def unembed(self, residuals: Array) -> Array:
+        """The float32 logits that the model gives if these rows leave its last block."""
+        return self._decoder.unembed(residuals)
 
     def versions(self) -> dict[str, str]:
         """What its numbers depend on, beyond the model's name."""
@@ -118,6 +134,11 @@ class TorchEngine:
         plan = plans.Plan.of(job, self._decoder, request_id)
         if self._graphs:
             buffers.require_room(plan.mounts)
+            if plan.adapters:
+                raise Incompatible(
+                    "A compiled engine cannot mount a fitted adapter. Make one without compile, "
+                    "or export the adapter as a LoRA and load that."
+                )
         return plan
 
     def _batch(self, plan: Plan, requests: Sequence[Request]) -> Batch:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,17 @@ _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in tensor
 
 
 def load(
-    model: object, *, adapter: object, device: Any, dtype: Any, name: str | None, tokenizer: Any
+    model: object,
+    *,
+    adapter: object,
+    adapter_off: Iterable[int] | None,
+    device: Any,
+    dtype: Any,
+    name: str | None,
+    tokenizer: Any,
 ) -> Decoder:
+    if adapter_off is not None and (adapter is None or not isinstance(adapter_off, Iterable)):
+        raise InvalidInput("adapter_off is a list of layers, and needs adapter=.")
     device = None if device is None else _device(device)
     dtype = None if dtype is None else _dtype(dtype)
     name = None if name is None else names.model_string(name)
@@ -52,6 +61,8 @@ def load(
         network = _network(source, device, dtype)
         if adapter is not None:
             network, name = found.applied_to(network, name), found.model_name(name)
+        if adapter_off is not None:
+            name += adapters.turn_off(network, adapter_off)
         return Decoder(network, *_tokenizer(source if tokenizer is None else tokenizer, name), name)
 
 
