@@ -1,0 +1,87 @@
+"""A linear map from one space to another, and what its held-out test found."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from manifold.schemas.records import Record
+from manifold.schemas.states import Space, State, short_label
+from manifold.schemas.words import MapMethod, Policy, Site
+
+Pairing = Literal["text", "order", "list"]
+Unit = Literal["conversation", "group", "pair"]
+
+
+class Side(Record):
+    model: str
+    layer: int
+    site: Site
+    width: int
+    policy: Policy = Field(description="Of the rows that were fitted; for traces, their reduction.")
+
+    @property
+    def space(self) -> Space:
+        return Space(self.model, self.layer, self.site)
+
+
+class Size(Record):
+    pairs: int
+    groups: int
+
+
+class Score(Record):
+    r2: float = Field(description="1 - squared error / that of the training targets' mean.")
+    top1: float = Field(description="The share of predictions nearest to their own target.")
+
+
+class Baseline(Score):
+    """The p-values are one-sided, that the map does better, over the held-out groups."""
+
+    r2_p: float
+    top1_p: float
+
+
+class Map(Record):
+    id: str
+    name: str | None
+    fitted_at: datetime
+    method: MapMethod
+    strength: float | None = Field(description="Ridge's penalty over the mean column's energy.")
+    source: Side
+    target: Side
+    pairing: Pairing
+    unit: Unit = Field(description="What was kept whole in the split.")
+    seed: int
+    training: Size
+    held_out: Size
+    score: Score = Field(description="On the held-out pairs, as are the baselines.")
+    mean: Baseline = Field(description="Always predicting the training targets' mean.")
+    shuffled: Baseline = Field(description="The same fit, on training pairs that were shuffled.")
+    level: float
+    accepted: bool = Field(description="It beat both baselines on both scores, so it can be used.")
+    why_not: str | None
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        return short_label(self.id, self.name)
+
+
+class Fitted(Map):
+    held_out_pairs: list[tuple[str, str]] = Field(description="The ids of sources and targets.")
+
+
+class MapList(Record):
+    maps: list[Map]
+
+
+class Mapped(State):
+    """A State in a map's target space. It is a prediction, and no model computed it."""
+
+    map: str
+    parent: str
+    warnings: list[str]
+
+
+class MappedList(Record):
+    states: list[Mapped]
