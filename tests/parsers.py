@@ -11,7 +11,17 @@ import numpy as np
 
 import manifold
 from manifold.api.gateway import wishes
-from manifold.codecs import aliases, chat, json_shape, safetensors, sigcap, text, transcript, u24
+from manifold.codecs import (
+    aliases,
+    chat,
+    json_shape,
+    pair_lists,
+    safetensors,
+    sigcap,
+    text,
+    transcript,
+    u24,
+)
 from manifold.codecs.completions import Reply
 from manifold.ingest import activations, batch, uploads
 from manifold.ingest.activations.questions import Unclear
@@ -80,6 +90,10 @@ def parsers(store, folder):
         "propositions": Parser(store.import_propositions, propositions),
         "experiment": Parser(lambda data: files.parse(data, folder / "e.toml"), [_EXPERIMENT]),
         "ratings": Parser(lambda data: ratings.read(data, {"r1"}), [b'code;rating\nr1;"0,5"\n']),
+        "pairs": Parser(
+            lambda data: list(pair_lists.decode(data)),
+            [b'source,target,group\nGhost,"a1@3",a\n', b'{"source":"a","target":"b","group":1}\n'],
+        ),
         "refs": Parser(lambda data: store.get(_as_text(data)), refs),
         "names": Parser(_name, labels),
         "times": Parser(

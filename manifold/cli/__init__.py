@@ -22,6 +22,7 @@ from manifold.cli import (
     gateway,
     ingest,
     lineage,
+    maps,
     models,
     propositions,
     recall,
@@ -62,6 +63,7 @@ for part in (
 app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")
 app.add_typer(experiment.app, name="experiment")
+app.add_typer(maps.app, name="map")
 app.add_typer(models.app, name="model")
 app.add_typer(propositions.app, name="propositions")
 

@@ -41,11 +41,21 @@ ITEMS = 10_000
 SETTINGS = 1_000
 TRIALS = 1_000_000
 """Runs in one experiment."""
+GEOMETRY_VALUES = 2**30
+"""That one analysis reads."""
+STEMS = 100
+CURVES = 100
+POINTS = 5_000
+"""In one projection, or one estimate of dimension."""
+LOCAL_NEIGHBORS = 200
 ARRAYS = 200_000
 """The members of a .npz, or the parts of a .pt."""
 UNPACKED_BYTES = 64 * 2**20
 UNPACKED_RATIO = 100
 """Past UNPACKED_BYTES, a file's values may be this many times its own size."""
 
+MAP_WEIGHTS = 200_000_000
+MAP_VALUES = 2**28
+"""Pairs times both widths in one fit; rows times the target's width in one application."""
 ARTIFACT_BYTES = 900 * 2**20
 """A map's or an adapter's weights, which are one SQLite value."""

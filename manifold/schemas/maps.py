@@ -7,10 +7,17 @@ from pydantic import Field
 
 from manifold.schemas.records import Record
 from manifold.schemas.states import Space, State, short_label
-from manifold.schemas.words import MapMethod, Policy, Site
+from manifold.schemas.words import MapMethod, MapReduction, Policy, Site
 
 Pairing = Literal["text", "order", "list"]
 Unit = Literal["conversation", "group", "pair"]
+
+
+class Settings(Record):
+    method: MapMethod
+    strength: float | None = Field(ge=0, le=1e12)
+    reduce: MapReduction
+    seed: int = Field(ge=0, lt=2**63)
 
 
 class Side(Record):
@@ -19,6 +26,7 @@ class Side(Record):
     site: Site
     width: int
     policy: Policy = Field(description="Of the rows that were fitted; for traces, their reduction.")
+    reduce: MapReduction | None = Field(description="Null unless the States were traces.")
 
     @property
     def space(self) -> Space:

@@ -5,14 +5,12 @@ import hashlib
 import io
 import json
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
-from manifold.codecs import text
+from manifold.codecs import sheets, text
 from manifold.schemas import checks
 from manifold.schemas.errors import InvalidInput
 from manifold.schemas.experiments import Frozen, Trial
-
-_LINES_BEFORE_HEADER = 20
 
 
 def code(digest: str, trial: Trial) -> str:
@@ -37,7 +35,7 @@ def sheet(digest: str, plan: Frozen, trials: Sequence[Trial]) -> str:
 def read(data: bytes, codes: Collection[str]) -> dict[str, float]:
     """A row with no rating is passed over."""
     found: dict[str, float] = {}
-    for number, row in _rows(text.decode(data).replace("\0", "").replace("\ufeff", "")):
+    for number, row in sheets.rows(text.decode(data), ("code", "rating")):
         own, rating = row.get("code", "").lower(), row.get("rating")
         if not rating or (own, rating.lower()) == ("code", "rating"):
             continue
@@ -51,25 +49,6 @@ def read(data: bytes, codes: Collection[str]) -> dict[str, float]:
     if not found:
         raise InvalidInput("The sheet has no rating. Put numbers in its `rating` column.")
     return found
-
-
-def _rows(content: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Whatever stands above the header, such as a title, is passed over."""
-    lines = content.split("\n")
-    for start, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
-        delimiter = max(",;\t", key=line.count)
-        names = [name.strip().strip('"').lower() for name in line.split(delimiter)]
-        if {"code", "rating"} <= set(names):
-            below = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter)
-            try:
-                for number, cells in enumerate(below, start + 2):
-                    yield number, dict(zip(names, map(str.strip, cells), strict=False))
-            except csv.Error as error:
-                raise InvalidInput(
-                    f"The sheet is not valid CSV ({error}). Save it again."
-                ) from None
-            return
-    raise InvalidInput("The sheet lacks a `code` or a `rating` column. Keep its first row.")
 
 
 def _number(rating: str, row: int) -> float:

@@ -1,0 +1,181 @@
+"""`manifold map`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import manifold
+from manifold.cli import terminal
+from manifold.cli.session import Session, command
+from manifold.schemas.checks import counted
+from manifold.schemas.words import MapMethod, MapReduction
+
+if TYPE_CHECKING:
+    from manifold.schemas.maps import Map
+
+app = typer.Typer(help="Carry States from one space to another.", no_args_is_help=True)
+
+_WHICH = "The map's name, or 8 or more digits of its id."
+_PAIRED = {"text": "by their text", "order": "in order", "list": "as listed"}
+
+Which = Annotated[str, typer.Argument(help=_WHICH)]
+Output = Annotated[
+    Path | None,
+    typer.Option("-o", "--output", metavar="FIGURE", help="Also draw it: .svg, .pdf or .png."),
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
+
+
+@command(app, slow="Fitting the map and its baselines.")
+def fit(
+    session: Session,
+    source: Annotated[str | None, typer.Argument(help="A pattern, such as model/org/a@6.")] = None,
+    target: Annotated[str | None, typer.Argument(help="One for the other space.")] = None,
+    pairs: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="In their place: CSV or JSON Lines of source,target,group."
+        ),
+    ] = None,
+    in_order: Annotated[
+        bool, typer.Option("--in-order", help="Pair the patterns by place, and not by their text.")
+    ] = False,
+    method: Annotated[MapMethod, typer.Option(help="Procrustes only turns and scales.")] = "ridge",
+    strength: Annotated[float | None, typer.Option(help="Default: cross-validated.")] = None,
+    reduce: Annotated[
+        MapReduction, typer.Option(help="Of a trace; `rest` is its mean after the first row.")
+    ] = "mean",
+    held_out: Annotated[
+        float | None, typer.Option(help="A share of the pairs, or a number. Default: 0.2.")
+    ] = None,
+    hold: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GROUP", help="Hold out this group or conversation; may be repeated."),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the split and the shuffles.")] = 0,
+    name: Annotated[str | None, typer.Option(help="For the map.")] = None,
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fit a linear map on paired States, and test it on held-out conversations."""
+    if hold and held_out is not None:
+        raise typer.BadParameter("Give --hold or --held-out, not both.")
+    _require_drawable(output, overwrite)
+    share = 0.2 if held_out is None else int(held_out) if held_out.is_integer() else held_out
+    found = manifold.maps.fit(
+        store := session.open(),
+        source,
+        target,
+        pairs=pairs,
+        in_order=in_order,
+        method=method,
+        strength=strength,
+        reduce=reduce,
+        held_out=hold or share,
+        seed=seed,
+        name=name,
+    )
+    _show(session, store, found, output, overwrite)
+    raise typer.Exit(0 if found.accepted else 1)
+
+
+@command(app)
+def apply(
+    session: Session,
+    map: Which,
+    states: Annotated[list[str], typer.Argument(help="Refs or patterns, of its source space.")],
+    name: Annotated[str | None, typer.Option(help="For the new State, if it is one.")] = None,
+) -> None:
+    """Store each State's image in the map's target space."""
+    from manifold.schemas.maps import MappedList
+
+    made = manifold.maps.apply(session.open(), map, states, name=name)
+    lines = [f"{each.parent[:8]} -> {each}: {each.space}" for each in made]
+    for warning, count in Counter(w for each in made for w in each.warnings).items():
+        lines.append(warning if len(made) == 1 else f"For {counted(count, 'State')}: {warning}")
+    session.show(MappedList(states=made), lines)
+
+
+@command(app)
+def ls(
+    session: Session,
+    map: Annotated[str | None, typer.Argument(help=f"{_WHICH} Default: all.")] = None,
+    output: Output = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """List the store's maps, or report on one again."""
+    from manifold.lab.maps.calls import described
+    from manifold.schemas.maps import MapList
+
+    if output and map is None:
+        raise typer.BadParameter("Say which map to draw.")
+    _require_drawable(output, overwrite)
+    store = session.open()
+    if map is not None:
+        _show(session, store, described(store, map), output, overwrite)
+        return
+    found = manifold.maps.fitted(store)
+    rows = [
+        (m, m.source.space, m.target.space, m.method, *_scores(m), "yes" if m.accepted else "no")
+        for m in found
+    ]
+    head = ("map", "from", "to", "method", "R²", "top-1", "accepted")
+    lines = terminal.table([head, *rows], right=(4, 5)) if rows else ()
+    session.show(MapList(maps=found), [*lines, f"{counted(len(found), 'map')}."])
+
+
+@command(app)
+def rm(session: Session, map: Which) -> None:
+    """Remove a map. The States that it made stay."""
+    gone = manifold.maps.remove(session.open(), map)
+    session.show(gone, [f"Removed the map {gone}."])
+
+
+def _require_drawable(output: Path | None, overwrite: bool) -> None:
+    """Found out now, and not after the fit."""
+    from manifold.export import files
+    from manifold.lab import figures
+
+    if output:
+        figures.format_of(output)
+        files.require_free(files.local_path(output), overwrite=overwrite)
+
+
+def _show(
+    session: Session, store: "manifold.Store", found: "Map", output: Path | None, overwrite: bool
+) -> None:
+    from manifold.lab import figures
+
+    if output:
+        figures.save(manifold.maps.figure(store, found), output, overwrite=overwrite)
+    session.show(found, _lines(found))
+
+
+def _scores(found: "Map") -> tuple[str, str]:
+    return f"{found.score.r2:.3f}", f"{found.score.top1:.3f}"
+
+
+def _lines(found: "Map") -> Iterator[str]:
+    strength = "" if found.strength is None else f", strength {found.strength:.2g}"
+    yield f"Map {found}: {found.source.space} -> {found.target.space}"
+    yield (
+        f"{found.method.capitalize()}{strength}; paired {_PAIRED[found.pairing]}, and split by "
+        f"{found.unit}."
+    )
+    yield (
+        f"Trained on {found.training.pairs:,} pairs in {found.training.groups:,} groups, and "
+        f"scored on {found.held_out.pairs:,} in {found.held_out.groups:,}."
+    )
+    r2, top1 = _scores(found)
+    rows = [("", "R²", "p", "top-1", "p"), ("map", r2, "", top1, "")]
+    for label, b in (("training mean", found.mean), ("shuffled pairs", found.shuffled)):
+        rows.append((label, f"{b.r2:.3f}", f"{b.r2_p:.4f}", f"{b.top1:.3f}", f"{b.top1_p:.4f}"))
+    yield from ("", *(f"  {line}" for line in terminal.table(rows, right=range(1, 5))), "")
+    yield from found.warnings
+    if found.accepted:
+        yield "It beats both baselines, and can be applied."
+    else:
+        yield f"{found.why_not} It is kept, and cannot be applied."
