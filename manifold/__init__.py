@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from manifold.codecs import u24
     from manifold.engines.local import TorchEngine
     from manifold.engines.vllm.engine import VllmEngine
-    from manifold.lab import experiments, maps
+    from manifold.lab import adapters, experiments, maps
     from manifold.propositions.extractor import extract_propositions
     from manifold.schemas.exchanges import Run
     from manifold.schemas.exports import Exported
@@ -84,6 +84,7 @@ __all__ = [
     "Unverified",
     "VllmEngine",
     "Walk",
+    "adapters",
     "connect",
     "experiments",
     "extract_propositions",
@@ -93,7 +94,12 @@ __all__ = [
 ]
 
 # Imported on first use, so that `manifold --help` does not wait for numpy or a server.
-_MODULES = {"experiments": "lab.experiments", "maps": "lab.maps", "u24": "codecs.u24"}
+_MODULES = {
+    "adapters": "lab.adapters",
+    "experiments": "lab.experiments",
+    "maps": "lab.maps",
+    "u24": "codecs.u24",
+}
 _HOMES = {
     "api.client": ("RemoteStore", "connect"),
     "engines.local": ("TorchEngine",),

@@ -12,6 +12,7 @@ import typer
 
 import manifold
 from manifold.cli import (
+    adapters,
     backup,
     demo,
     derive,
@@ -60,6 +61,7 @@ for part in (
     gateway,
 ):
     app.add_typer(part.app)
+app.add_typer(adapters.app, name="adapter")
 app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")
 app.add_typer(experiment.app, name="experiment")

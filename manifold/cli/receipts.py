@@ -42,7 +42,7 @@ def run_facts(store: "manifold.Store", state: "State") -> Iterator[tuple[str, st
     with store._storage.read():
         ran_under = store._storage.receipts.under(state.request_id)
     for each in ran_under:
-        mount = f"{each.source[:8]} at layer {each.layer}, {each.mode} {each.positions}"
+        mount = f"{mounted(each)} at layer {each.layer}, {each.mode} {each.positions}"
         yield "ran under", f"{mount}, alpha {each.alpha:g}: {verdict(each)}, receipt {each.id[:8]}"
 
 
@@ -63,9 +63,14 @@ def _receipt_lines(found: list["Receipt"]) -> Iterator[str]:
 
 
 def _row(r: "Receipt") -> tuple[object, ...]:
-    mount = (r.source[:8], r.layer, r.mode, r.positions, f"{r.alpha:g}")
+    mount = (mounted(r), r.layer, r.mode, r.positions, f"{r.alpha:g}")
     children = " ".join(child[:8] for child in r.children[-3:])
     return r.id[:8], f"{r.time:%Y-%m-%d %H:%M:%S}", *mount, verdict(r), children or None
+
+
+def mounted(receipt: "Receipt") -> str:
+    source = receipt.source[:8]
+    return f"adapter {receipt.adapter} ({source})" if receipt.adapter else source
 
 
 def verdict(receipt: "Receipt") -> str:

@@ -8,7 +8,7 @@ import typer
 import manifold
 from manifold.cli import engine_options as engines
 from manifold.cli import parsing, terminal
-from manifold.cli.receipts import verdict
+from manifold.cli.receipts import mounted, verdict
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
 from manifold.schemas.words import CapturePolicy, MountMode, Span
@@ -43,11 +43,12 @@ def capture(
     deposit_timeout: engines.DepositTimeout = None,
 ) -> None:
     """Have a model read prompts, and store their States."""
+    from manifold.ingest import sources
     from manifold.schemas.documents import RunList
 
     if bool(texts) == bool(file):
         raise typer.BadParameter("Give either some TEXTS or --file.")
-    prompts, chosen = texts or _prompts_in(Path(file or "")), _layers(layers)
+    prompts, chosen = texts or sources.read_prompts(file or ""), _layers(layers)
     local = {"adapter": adapter, "device": device, "dtype": dtype}
     runner = engines.either(
         model,
@@ -85,6 +86,9 @@ def generate(
     alpha: Annotated[float | None, typer.Option(help="Default: 0.5 to add, 1 to replace.")] = None,
     at: Annotated[int | None, typer.Option(help="The layer to write. Default: its own.")] = None,
     rows: Annotated[str | None, typer.Option(help="Of a trace, such as 3, 0,2 or -10:.")] = None,
+    mount_adapter: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="One from `manifold adapter fit`.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
     conversation: Annotated[str | None, typer.Option(help="Begin or go on with this chat.")] = None,
     parent: Annotated[
@@ -124,6 +128,7 @@ def generate(
     chosen = _layers(layers)
     # A mistyped ref should not wait for a model to load.
     sources = [session.open().get(ref) for ref in mount or []]
+    fitted = [manifold.adapters.get(session.open(), ref) for ref in mount_adapter or []]
     local = {"adapter": adapter, "device": device, "dtype": dtype}
     runner = engines.either(
         model,
@@ -139,7 +144,7 @@ def generate(
         run = store.generate(
             runner,
             [{"role": "user", "content": prompt}] if chat and not conversation else prompt,
-            [manifold.Mount(source, positions=placed, **settings) for source in sources],
+            [*fitted, *(manifold.Mount(each, positions=placed, **settings) for each in sources)],
             conversation=conversation,
             parent=parent,
             name=name,
@@ -157,7 +162,7 @@ def generate(
     if not session.as_json:  # Beside the reply, so that the reply alone can be piped.
         for receipt in run.receipts:
             terminal.warn(
-                f"Mounted {receipt.source[:8]}: {verdict(receipt)}, receipt {receipt.id[:8]}."
+                f"Mounted {mounted(receipt)}: {verdict(receipt)}, receipt {receipt.id[:8]}."
             )
         terminal.warn(f"Captured {_states(run)}.")
     _warn_of([run])
@@ -177,19 +182,6 @@ def _excerpt(text: str) -> str:
 def _warn_of(runs: list["Run"]) -> None:
     for warning in dict.fromkeys(warning for run in runs for warning in run.warnings):
         terminal.warn(warning)
-
-
-def _prompts_in(file: Path) -> list[str]:
-    from manifold.codecs import text
-    from manifold.ingest import sources
-
-    try:
-        lines = text.decode(sources.read_whole(file)).split("\n")
-    except manifold.ManifoldError as error:
-        raise type(error)(f"{file}: {error}") from None
-    if prompts := [line.strip() for line in lines if line.strip()]:
-        return prompts
-    raise manifold.InvalidInput(f"{file} is empty. Write a prompt on each line.")
 
 
 def _layers(text: str | None) -> Any:

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from manifold.schemas import names
+from manifold.schemas.adapters import Weights
 from manifold.schemas.tensors import Array
 from manifold.schemas.words import CapturePolicy, MountMode, Placement, Span
 
@@ -35,6 +37,27 @@ class Write:
     mode: MountMode = "add"
     positions: Placement | tuple[int, ...] = "first"
     alpha: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Shift:
+    """A fitted adapter with its weights in hand. It acts before any write.
+
+    It adds to the output of `module` at every token, or without one to the output of block
+    `layer` at every sampled position.
+    """
+
+    name: str
+    id: str
+    weights: Weights
+    layer: int
+    module: str | None = None
+
+
+def model_under(model: str, shifts: Sequence[Shift]) -> str:
+    """An adapter makes another model, which is named as one with a PEFT adapter is."""
+    parts = [f"{shift.name}-{shift.id[:8]}" for shift in shifts]
+    return "+".join([names.short_model_name(model), *parts]) if parts else model
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +92,7 @@ class Job:
     capture: Capture | None = Capture()
     writes: Sequence[Write] = ()
     keep_logits: bool = False
+    adapters: Sequence[Shift] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +119,8 @@ class Completion:
     deposit_name: str = ""
     counts: list[Count] = field(default_factory=list)
     """One for each of the job's writes."""
+    adapter_counts: list[Count] = field(default_factory=list)
+    """One for each of its adapters: the tokens that it changed."""
     logits: Array | None = None
     """[sampled, vocabulary] float32, before temperature, if the job keeps them."""
     warnings: list[str] = field(default_factory=list)

@@ -47,7 +47,7 @@ class EngineCalls:
         """Generate a reply, with any number of States mounted, and record it all.
 
         `prompt` is raw text or chat messages; with `conversation`, text is the user's next turn
-        in it. A mount is a ref, a Mount, or an offer or a plan from `recall`. Raises Unverified,
-        after recording, unless the engine's count proves every mount.
+        in it. A mount is a ref, a Mount, an offer or a plan from `recall`, or a fitted adapter.
+        Raises Unverified, after recording, unless the engine's count proves every mount.
         """
         return running.generate(self, engine, prompt, mount, conversation, parent, name, options)

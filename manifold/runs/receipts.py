@@ -13,6 +13,10 @@ from manifold.storage import Storage, refs
 def judge(storage: Storage, report: MountReport) -> Receipt:
     """Store a receipt that an engine elsewhere sent, after checking what can be checked."""
     with storage.write():
+        if report.adapter:  # It may be kept in another store, so only its count can be judged.
+            _require_unwitnessed(storage, report)
+            settled = {"layer": checks.layer_number(report.layer)}
+            return store(storage, report.model_copy(update=settled), reported=True)
         source = refs.resolve(storage, report.source)
         _require_model(storage, source, report)
         _require_unwitnessed(storage, report)
@@ -55,7 +59,7 @@ def store(storage: Storage, report: MountReport, *, reported: bool) -> Receipt:
     return _with_children(storage, earlier or receipt)
 
 
-_AS_REPORTED = ("id", "engine", "request_ids", "expected", "counted", "warnings")
+_AS_REPORTED = ("id", "engine", "request_ids", "expected", "counted", "warnings", "adapter")
 
 
 def find(storage: Storage, ref: Ref | None, limit: int) -> list[Receipt]:
@@ -76,6 +80,8 @@ def _about(storage: Storage, ref: Ref, limit: int) -> list[Receipt]:
         return receipts.about(state.id, names.spellings(state.request_id or ""), limit)
     removed = next(iter(storage.states.tombstones_called(text)), None)
     if found := receipts.about(removed.id if removed else None, [text], limit):
+        return found
+    if found := receipts.of_adapter(text, limit):
         return found
     raise refs.not_found(storage, text)
 

@@ -7,13 +7,13 @@ from typing import Any
 from manifold.codecs import chat
 from manifold.engines.protocol import Completion, Engine, Job, ModelCard, Prompt, Sampling
 from manifold.ingest.sources import Source
-from manifold.runs import mounting
+from manifold.runs import adapting, mounting
 from manifold.runs.ledger import Ledger, free_name, name_of_model
 from manifold.runs.options import GenerateOptions, Layers, Options
 from manifold.schemas import checks, names
 from manifold.schemas.errors import InvalidInput, NotFound
 from manifold.schemas.exchanges import REASONER, Exchange, Message, Recording, Run
-from manifold.schemas.mounts import MountReport, Mounts, mount_list, require_verified
+from manifold.schemas.mounts import MountReport, Mounts, require_verified, sorted_out
 from manifold.schemas.records import validated
 from manifold.schemas.states import Ref
 from manifold.schemas.words import CapturePolicy
@@ -39,21 +39,22 @@ def generate(
             prompt, about["continues"] = _continuing(ledger, conversation, prompt)
     about |= {"messages": _messages(prompt), "sampling": options.settings()}
 
-    card = _card(engine)
+    states, adapters = sorted_out(mounts)
+    card, shifts = adapting.prepare(ledger, _card(engine), adapters)
     if parent is not None:
         mounting.require_same_model(ledger, card, older := ledger.get(parent))
         about["parent"] = older.id
-    prepared = [mounting.prepare(ledger, card, mount) for mount in mount_list(mounts)]
+    prepared = [mounting.prepare(ledger, card, mount) for mount in states]
     for each in prepared:
         each.require_reached(options.max_tokens)
     _introduce(ledger, card)
     writes = [each.write for each in prepared]
     (done,) = engine.run(
-        Job([prompt], options.sampling(), options.capture(), writes, options.logits)
+        Job([prompt], options.sampling(), options.capture(), writes, options.logits, shifts)
     )
 
     requests = [done.request_id] if done.request_id else []
-    reports = [
+    reports = adapting.reports(card, shifts, writes, done) + [
         each.report(requests, done.sampled, count, done.warnings)
         for each, count in zip(prepared, done.counts, strict=True)
     ]

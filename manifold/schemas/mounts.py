@@ -11,6 +11,7 @@ from typing import Annotated, Any, Required, TypedDict
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from manifold.schemas import checks, limits
+from manifold.schemas.adapters import Adapter, AdapterCard
 from manifold.schemas.errors import Incompatible, InvalidInput, NoAncestry, Unverified
 from manifold.schemas.ingest import Label, Layer, ModelString
 from manifold.schemas.recall import MountPlan, Offer
@@ -19,6 +20,7 @@ from manifold.schemas.states import Ref, State, ref_text, row_numbers
 from manifold.schemas.words import MountMode, Placement
 
 DEFAULT_ALPHA = {"add": 0.5, "replace": 1.0}
+_ADAPTER = "A fitted adapter's name, if that was mounted; `source` is then its id."
 
 Whole = Annotated[int, BeforeValidator(lambda n: checks.whole_number(n, "A count", 0, 2**53))]
 
@@ -108,13 +110,15 @@ class Mount:
 
 
 Mountable = Mount | MountPlan | Offer | Ref
-Mounts = Mountable | Iterable[Mountable]
+Mounts = Mountable | Adapter | Iterable[Mountable | Adapter]
 
 
-def mount_list(mounts: Mounts) -> list[Mount]:
+def sorted_out(mounts: Mounts) -> tuple[list[Mount], list[Adapter]]:
     is_many = isinstance(mounts, Iterable) and not isinstance(mounts, str | Record)
-    listed: Any = mounts if is_many else [mounts]
-    return [_as_mount(each) for each in listed]
+    given: Any = mounts if is_many else [mounts]
+    listed = list(given)
+    adapters = [each for each in listed if isinstance(each, Adapter)]
+    return [_as_mount(each) for each in listed if not isinstance(each, Adapter)], adapters
 
 
 def _as_mount(given: Mountable | None) -> Mount:
@@ -123,6 +127,11 @@ def _as_mount(given: Mountable | None) -> Mount:
         raise InvalidInput(
             "The mount is None, as is that of an offer without a plan, whose `reason` says why. "
             "To run unmounted, leave the argument out."
+        )
+    if isinstance(named := getattr(given, "source", given), AdapterCard):
+        raise InvalidInput(
+            f"The adapter {named} mounts with no settings. Pass what manifold.adapters.get gives, "
+            "without a Mount around it."
         )
     if isinstance(given, Offer):
         if given.mount is None:
@@ -159,6 +168,7 @@ class MountReport(Record):
     rows: Many[int] | None = None
     doubt: Label | None = Field(default=None, description="Why the count proves nothing, if so.")
     warnings: list[Label] = Field(default=[], max_length=100)
+    adapter: Label | None = Field(default=None, description=_ADAPTER)
 
     def mount(self) -> Mount:
         return Mount(self.source, **{name: getattr(self, name) for name in _MOUNT_OPTIONS})
@@ -179,6 +189,8 @@ class MountReport(Record):
         if self.counted == self.expected:
             return None
         seen = f"The engine counted {self.counted:,} of {self.expected:,} expected applications"
+        if self.adapter:
+            return f"{seen}. Give the engine an uncompiled model that calls that module once."
         if self.counted > self.expected:
             return (
                 f"{seen}, so another client's request took the mount too. Send all traffic "
@@ -242,6 +254,7 @@ class Receipt(Settings):
     reason: str | None = Field(description="Why it is not verified.")
     warnings: list[str]
     children: list[str] = Field(description="The States of those requests, as of now.")
+    adapter: str | None = Field(default=None, description=_ADAPTER)
 
 
 def require_verified(receipts: Iterable[Receipt]) -> None:

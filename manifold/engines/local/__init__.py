@@ -6,6 +6,7 @@ decoder    the model's blocks, and one forward pass with hooks on them
 plans      a job, checked and made concrete (with `prompts` and `writes`)
 batches    the decode loop: `steps` say where positions lie, `writes` and `taps` act on them,
            `sampling` picks tokens, `replies` make text of them, and `deposits` the file
+shifts     fitted adapters, as hooks; `readings` collects their pairs and scores them
 graphs     the compiled lane, where `buffers` take the place of the hooks that write
 """
 

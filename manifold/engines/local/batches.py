@@ -11,6 +11,7 @@ from manifold.engines.local.decoder import Decoder
 from manifold.engines.local.plans import Plan, Request
 from manifold.engines.local.replies import Reply
 from manifold.engines.local.sampling import Sampler
+from manifold.engines.local.shifts import Shifter
 from manifold.engines.local.steps import Step
 from manifold.engines.local.taps import Recorder
 from manifold.engines.local.writes import Writing
@@ -29,6 +30,7 @@ class Batch:
         self._requests = requests
         self._created_at = time.time()
         self._writer = writer
+        self._shifter = Shifter(plan.adapters)
         self._recorder = Recorder(plan.tap, len(requests)) if plan.tap else None
         self._sampler = Sampler(plan.sampling, len(requests), decoder.end_ids)
         self._replies = [
@@ -58,7 +60,7 @@ class Batch:
             while self.running:
                 self.advance()
         except (InvalidInput, Incompatible) as error:
-            if not self._plan.mounts:
+            if not (self._plan.mounts or self._plan.adapters):
                 raise
             return [self._failed(row, error) for row in range(len(self._requests))]
         return self.completions()
@@ -101,7 +103,7 @@ class Batch:
                     recording,
                     summaries[row, : completions[row].sampled],
                     self._plan.tap,
-                    card=self._decoder.card,
+                    card=self._plan.card,
                     request_id=self._requests[row].id,
                     created_at=self._created_at,
                     prompt_ids=self._requests[row].prompt_ids,
@@ -137,7 +139,7 @@ class Batch:
         hooks = self._recorder.hooks(step) if self._recorder else ()
         try:
             # Writes come first, so that a capture holds what the next block reads.
-            with self._writer.writing(step, input_ids.shape):
+            with self._shifter.shifting(step), self._writer.writing(step, input_ids.shape):
                 logits, self._cache = self._decoder.forward(
                     input_ids,
                     self._mask,
@@ -158,7 +160,8 @@ class Batch:
     def _failed(self, row: int, error: ManifoldError) -> Completion:
         doubt = f"The request failed. {error}"
         counts = [Count(count.applied, doubt) for count in self._writer.counts(row)]
-        return Completion(None, counts=counts, failure=error)
+        shifted = [Count(count.applied, doubt) for count in self._shifter.counts(row)]
+        return Completion(None, counts=counts, adapter_counts=shifted, failure=error)
 
     def _completion(self, row: int) -> Completion:
         request, reply = self._requests[row], self._replies[row]
@@ -171,6 +174,7 @@ class Batch:
             reply.token_ids,
             sampled,
             counts=self._writer.counts(row),
+            adapter_counts=self._shifter.counts(row),
             warnings=list(self._plan.warnings),
         )
         if self._plan.keep_logits:

@@ -2,14 +2,15 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from manifold.engines.local import prompts, sampling
 from manifold.engines.local.decoder import Decoder
+from manifold.engines.local.shifts import Fitted
 from manifold.engines.local.taps import Tap
 from manifold.engines.local.writes import Mount
-from manifold.engines.protocol import Job, Prompt, Sampling
+from manifold.engines.protocol import Job, ModelCard, Prompt, Sampling, model_under
 from manifold.schemas import checks, limits
 from manifold.schemas.errors import Incompatible, InvalidInput, TooLarge
 
@@ -39,6 +40,9 @@ class Plan:
     mounts: list[Mount]
     keep_logits: bool
     warnings: list[str]
+    adapters: list[Fitted]
+    card: ModelCard
+    """Of the model that the adapters make."""
 
     @classmethod
     def of(cls, job: Job, decoder: Decoder, request_id: str | None) -> Self:
@@ -51,6 +55,8 @@ class Plan:
             checks.whole_number(token, "A forced token", 0, decoder.vocabulary - 1)
         tap = None if job.capture is None else Tap.of(job.capture, decoder.depth)
         mounts = [Mount.of(write, decoder) for write in job.writes]
+        adapters = [Fitted.of(shift, decoder) for shift in job.adapters]
+        card = replace(decoder.card, model=model_under(decoder.card.model, job.adapters))
         requests = []
         for number, prompt in enumerate(job.prompts, 1):
             try:
@@ -68,7 +74,7 @@ class Plan:
             for mount in mounts
             if mount.precedes_reply and mount.layer == decoder.depth - 1
         ]
-        return cls(requests, settings, tap, mounts, job.keep_logits, warnings)
+        return cls(requests, settings, tap, mounts, job.keep_logits, warnings, adapters, card)
 
 
 def _request(

@@ -10,6 +10,8 @@ from manifold.schemas.errors import Incompatible
 
 def require_able(job: Job) -> None:
     require_mountable(job.writes)
+    if job.adapters:
+        raise _unable("mount a fitted adapter")
     if job.keep_logits:
         raise _unable("hand out logits")
     if job.sampling.forced:

@@ -8,6 +8,7 @@ from manifold.schemas.mounts import Receipt
 from manifold.storage.catalog.database import EACH, Database, each
 
 _ALL = -1  # As a LIMIT.
+_ADAPTER = "json_extract(document, '$.adapter')"
 
 
 class MountedRequest(NamedTuple):
@@ -55,14 +56,27 @@ class Receipts:
         under = f"key IN (SELECT receipt FROM receipt_requests WHERE request IN {EACH})"
         return self._newest(f"source = ? OR {under}", limit, source, each(requests))
 
+    def of_adapter(self, ref: str, limit: int) -> list[Receipt]:
+        """By its name or 8 or more digits of its id, also after it was removed."""
+        known = self._db.all(f"SELECT DISTINCT source, {_ADAPTER} FROM receipts")
+        key = names.name_key(ref)
+        ids = [
+            source
+            for source, name in known
+            if name and (key == names.name_key(name) or (len(key) >= 8 and source.startswith(key)))
+        ]
+        return self._newest(f"source IN {EACH}", limit, each(ids))
+
     def under(self, request_id: str | None) -> list[Receipt]:
         """Those that a State's request ran under."""
         return self.about(None, names.spellings(request_id), _ALL) if request_id else []
 
     def mounts_on(self, requests: Iterable[str]) -> list[MountedRequest]:
+        """A verified adapter is none of them: it is part of the model, and no parent."""
         rows = self._db.all(
             "SELECT request, source, verified FROM receipt_requests "
-            f"CROSS JOIN receipts ON key = receipt WHERE request IN {EACH}",
+            f"CROSS JOIN receipts ON key = receipt WHERE request IN {EACH} "
+            f"AND NOT (verified AND {_ADAPTER} NOT NULL)",
             each(requests),
         )
         return [MountedRequest(*row) for row in rows]

@@ -1,0 +1,270 @@
+"""`manifold adapter`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import manifold
+from manifold.cli import engine_options as engines
+from manifold.cli import terminal
+from manifold.cli.session import Session, command
+from manifold.schemas.checks import counted
+
+if TYPE_CHECKING:
+    from manifold.schemas.adapters import AdapterCard, Evaluation, Figure, HeldOut, Interval
+
+app = typer.Typer(help="Fit, test and export low-rank adapters.", no_args_is_help=True)
+
+Which = Annotated[str, typer.Argument(help="Its name, or 8 or more digits of its id.")]
+Layer = Annotated[int | None, typer.Option(help="The block whose output is to change.")]
+Module = Annotated[
+    str | None, typer.Option(help="Or a projection, such as model.layers.12.mlp.down_proj.")
+]
+Chat = Annotated[bool, typer.Option("--chat", help="Send each text prompt as a user's message.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
+
+
+@command(app)
+def pairs(
+    session: Session,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The safetensors file to write.")],
+    edges: Annotated[
+        list[str] | None, typer.Option(metavar="KIND", help="Edges to follow. Default: mount.")
+    ] = None,
+    x: Annotated[
+        list[str] | None, typer.Option("--x", help="Or States, as refs or patterns.")
+    ] = None,
+    y: Annotated[list[str] | None, typer.Option("--y", help="What each should become.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Or JSON Lines, or a prompt a line.")
+    ] = None,
+    context: Annotated[str | None, typer.Option(help="What only the teacher sees.")] = None,
+    chat: Chat = False,
+    model: Annotated[str | None, typer.Option(help="The store's; with --prompts, to run.")] = None,
+    layer: Layer = None,
+    module: Module = None,
+    device: engines.Device = None,
+    dtype: engines.Dtype = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Collect X/Y pairs: along lineage edges, from two selections, or from prompts."""
+    from manifold.lab.adapters import items
+    from manifold.schemas.adapters import PairsWritten
+
+    _require_writable(output, overwrite)
+    runs_a_model = prompts or context or chat or module or device or dtype
+    if x and y and not (runs_a_model or edges or model or layer is not None):
+        found = manifold.adapters.pairs_from_selections(session.open(), x, y)
+    elif model and layer is not None and not (runs_a_model or x or y):
+        found = manifold.adapters.pairs_from_lineage(session.open(), model, layer, edges or "mount")
+    elif model and prompts and (layer is None) != (module is None) and not (edges or x or y):
+        items.read(prompts)  # A bad file should not wait for a model to load.
+        engine = manifold.TorchEngine(model, device=device, dtype=dtype)
+        with terminal.progress("Reading") as progress:
+            found = manifold.adapters.pairs_from_prompts(
+                engine,
+                prompts,
+                context=context,
+                layer=layer,
+                module=module,
+                chat=chat,
+                progress=progress,
+            )
+    else:
+        raise typer.BadParameter(
+            "Give --model and --layer (with --edges) for lineage; or --x and --y; or --prompts, "
+            "--model, and --layer or --module (with --context, --chat, --device, --dtype)."
+        )
+    manifold.adapters.write_pairs(found, output, overwrite=overwrite)
+    about, groups = found.provenance, len(set(found.group))
+    session.show(
+        PairsWritten(path=str(output), pairs=len(found), groups=groups, **dict(about)),
+        [
+            f"Wrote {counted(len(found), 'pair')} in {counted(groups, 'group')}, at {about.site}, "
+            f"to {output}.",
+            *(f"Left out {count:,} {why}." for why, count in about.left_out.items()),
+            *about.warnings,
+        ],
+    )
+
+
+@command(app, slow="Fitting the adapter and its controls.")
+def fit(
+    session: Session,
+    file: Annotated[Path, typer.Argument(help="From `adapter pairs`, or your own X and Y.")],
+    name: Annotated[str, typer.Option(help="For the adapter.")],
+    rank: int = 4,
+    bound: Annotated[
+        float | None, typer.Option(help="On its norm. Default: the place's own gain.")
+    ] = None,
+    ridge: Annotated[float | None, typer.Option(help="Default: tuned on training pairs.")] = None,
+    offset: Annotated[
+        bool | None, typer.Option(help="Add a constant. Default: in the residual stream.")
+    ] = None,
+    held_out: Annotated[float, typer.Option(help="The share of groups to test on.")] = 0.25,
+    seed: Annotated[int, typer.Option(help="Of the split and the shuffle.")] = 0,
+    model: Annotated[str | None, typer.Option(help="What your own X and Y are of.")] = None,
+    layer: Layer = None,
+    module: Module = None,
+    device: engines.Device = None,
+    dtype: engines.Dtype = None,
+) -> None:
+    """Fit an adapter in closed form, test it on held-out pairs, and keep it."""
+    of = manifold.TorchEngine(model, device=device, dtype=dtype) if model and module else model
+    data = manifold.adapters.read_pairs(file, of, layer=layer, module=module)
+    with session.open(create=True) as store:
+        found = manifold.adapters.fit(
+            store,
+            data,
+            name,
+            rank=rank,
+            bound=bound,
+            ridge=ridge,
+            offset=offset,
+            held_out=held_out,
+            seed=seed,
+        )
+    session.show(found, [*_card_lines(found), *_held_out_lines(found.held_out), *found.warnings])
+
+
+@command(app, "eval")
+def evaluate(
+    session: Session,
+    adapter: Which,
+    behaviour: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="JSON Lines of prompt and target.")
+    ] = None,
+    unrelated: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Other text, a passage a line.")
+    ] = None,
+    pairs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="New pairs. Default: the fit's held-out.")
+    ] = None,
+    chat: Chat = False,
+    model: Annotated[str | None, typer.Option(help="A hub id or folder. Default: its own.")] = None,
+    device: engines.Device = None,
+    dtype: engines.Dtype = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FIGURE", help="Also draw it: .svg, .pdf or .png."),
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Test an adapter on held-out pairs, the wanted behaviour and unrelated text."""
+    from manifold.lab import figures
+    from manifold.lab.adapters import items
+
+    if output:
+        figures.format_of(output)
+        _require_writable(output, overwrite)
+    card = manifold.adapters.get(store := session.open(), adapter)
+    data = manifold.adapters.read_pairs(pairs) if pairs else None
+    engine = None
+    if (behaviour and items.read(behaviour)) or (unrelated and items.passages(unrelated)):
+        engine = manifold.TorchEngine(model or card.site.model, device=device, dtype=dtype)
+    with terminal.progress("Scoring") as progress:
+        found = manifold.adapters.evaluate(
+            store,
+            card,
+            engine,
+            pairs=data,
+            behaviour=behaviour,
+            unrelated=unrelated,
+            chat=chat,
+            progress=progress,
+        )
+    session.show(found, _lines(found))
+    if output:
+        figures.save(manifold.adapters.plot(found), output, overwrite=overwrite)
+
+
+@command(app)
+def export(
+    session: Session,
+    adapter: Which,
+    output: Annotated[
+        Path, typer.Option("-o", "--output", help="A LoRA's folder, or a .safetensors file.")
+    ],
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a projection's adapter as a PEFT LoRA, or any adapter's matrices."""
+    from manifold.schemas.documents import Written
+
+    written = manifold.adapters.export(session.open(), adapter, output, overwrite=overwrite)
+    session.show(Written(path=str(output)), [f"Wrote {file}." for file in written])
+
+
+@command(app)
+def ls(session: Session) -> None:
+    """List the store's adapters."""
+    from manifold.schemas.adapters import AdapterList
+
+    found = manifold.adapters.fitted(session.open())
+    rows = [
+        (a.id[:8], a.name, a.site, a.rank, f"{a.norm:.3g}", f"{a.held_out.error[1].value:.3f}")
+        for a in found
+    ]
+    header = ("id", "name", "place", "rank", "norm", "held-out error")
+    table = terminal.table([header, *rows], right=(3, 4, 5)) if rows else ()
+    session.show(AdapterList(adapters=found), [*table, f"{counted(len(found), 'adapter')}."])
+
+
+@command(app)
+def rm(session: Session, adapter: Which) -> None:
+    """Remove an adapter. Its receipts, and the States captured under it, stay."""
+    removed = manifold.adapters.remove(session.open(), adapter)
+    session.show(removed, [f"Removed the adapter {removed}."])
+
+
+def _require_writable(path: Path, overwrite: bool) -> None:
+    """Found out now, and not after the work."""
+    from manifold.export import files
+
+    with files.disk_errors(path := files.local_path(path)):
+        files.require_free(path, overwrite=overwrite)
+    if not path.absolute().parent.is_dir():
+        raise manifold.NotFound(f"There is no folder {path.parent}. Make it first.")
+
+
+def _lines(found: "Evaluation") -> Iterator[str]:
+    yield from (*_card_lines(found.adapter), *_held_out_lines(found.held_out))
+    if tested := found.behaviour:
+        size = f"{counted(tested.items, 'prompt')} in {counted(tested.groups, 'group')}"
+        yield from _table(f"Log-probability of the target, on {size}", tested.logprob)
+        yield from _table("Greedy replies that open with the target", tested.success)
+    if other := found.unrelated:
+        size = f"{counted(other.tokens, 'token')} in {counted(other.passages, 'passage')}"
+        yield from _table(f"KL from the untouched model, in nats a token, on {size}", other.kl)
+        yield from _table("Loss on that text, in nats a token", other.loss)
+        each = ", ".join(f"{arm} {value:.4g}" for arm, value in other.perplexity.items())
+        yield f"  Perplexity: {each}."
+    yield from found.warnings
+
+
+def _card_lines(card: "AdapterCard") -> Iterator[str]:
+    offset = f" + {card.offset_norm:.4g}" if card.offset_norm else ""
+    yield f"Adapter {card}: rank {card.rank} at {card.site}"
+    yield (
+        f"Fitted on {counted(card.pairs, 'pair')} in {counted(card.groups, 'group')}, with ridge "
+        f"{card.ridge:g} and bound {card.bound:.4g}. |change| <= {card.norm:.4g} |x|{offset}"
+    )
+
+
+def _held_out_lines(found: "HeldOut") -> Iterator[str]:
+    size = f"{counted(found.pairs, 'held-out pair')} in {counted(found.groups, 'group')}"
+    return _table(f"Relative squared error, on {size}", found.error)
+
+
+def _table(title: str, arms: list["Figure"]) -> Iterator[str]:
+    rows = [("", "mean", "95%", "adapter minus this", "95%")]
+    for each in arms:
+        lead = (f"{each.adapter_minus_arm:+.3g}", _span(each.difference_interval))
+        own = (each.arm, f"{each.value:.3g}", _span(each.interval))
+        rows.append((*own, *(("", "") if each.arm == "adapter" else lead)))
+    yield from ("", title, *(f"  {line}" for line in terminal.table(rows, right=(1, 3))))
+
+
+def _span(interval: "Interval") -> str:
+    return "{:.3g} to {:.3g}".format(*interval) if interval else "-"

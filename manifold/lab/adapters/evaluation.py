@@ -1,0 +1,173 @@
+"""What an adapter does to held-out pairs, to the wanted behaviour, and to unrelated text."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from manifold.engines.local import TorchEngine
+from manifold.lab.adapters import datasets, items, judging, keeping, teaching
+from manifold.runs import adapting
+from manifold.schemas import checks
+from manifold.schemas.adapters import (
+    AdapterCard,
+    Arm,
+    Behaviour,
+    Evaluation,
+    HeldOut,
+    Pairs,
+    Unrelated,
+)
+from manifold.schemas.errors import Incompatible, InvalidInput
+from manifold.schemas.tensors import Array
+from manifold.store import Store
+
+if TYPE_CHECKING:
+    from manifold.engines.local.decoder import Decoder
+    from manifold.engines.local.readings import Scores
+
+_WINDOW = 512
+"""Tokens of a passage that are read together. Their logits are all in memory at once."""
+
+
+class _Text(NamedTuple):
+    where: str
+    tokens: list[int]
+    start: int
+    """The first token that is scored."""
+    zero: int
+    """The first at which a residual adapter acts."""
+    group: str
+
+
+def evaluate(
+    store: Store,
+    adapter: keeping.Which,
+    engine: TorchEngine | None = None,
+    *,
+    pairs: Pairs | None = None,
+    behaviour: items.Items | None = None,
+    unrelated: items.File | Iterable[str] | None = None,
+    chat: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Evaluation:
+    """The adapter beside the untouched model, a constant offset, and a fit to shuffled pairs.
+
+    Without `pairs`, the held-out figures are those of the fit. `behaviour` has prompts with their
+    `target`, and `unrelated` has passages; both need the engine. Nothing is stored.
+    """
+    card, kept = keeping.load(store, adapter)
+    held_out = card.held_out if pairs is None else _on_pairs(store, card, kept, pairs)
+    warnings = list(card.warnings if pairs is None else judging.doubts(held_out))
+    if behaviour is None and unrelated is None:
+        return Evaluation(adapter=card, held_out=held_out, warnings=warnings)
+
+    decoder = teaching.decoder_of(engine)
+    adapting.require_fitted_for(store, decoder.card, card)
+    asked = [] if behaviour is None else _questions(decoder, behaviour, chat)
+    fresh = [text for text in asked if teaching.key_of(text.tokens[: text.start]) not in kept.keys]
+    if asked and not fresh:
+        raise InvalidInput("The adapter was fitted on every one of these prompts. Give others.")
+    if seen := len(asked) - len(fresh):
+        warnings.append(f"Left out: {checks.counted(seen, 'prompt')} that it was fitted on.")
+    windows = [] if unrelated is None else _windows(decoder, unrelated)
+
+    scored = []
+    for each in _scored(decoder, card, kept, fresh + windows):
+        scored.append(each)
+        if progress:
+            progress(len(scored), len(fresh) + len(windows))
+    return Evaluation(
+        adapter=card,
+        held_out=held_out,
+        behaviour=_behaviour(fresh, scored[: len(fresh)]) if fresh else None,
+        unrelated=_unrelated(windows, scored[len(fresh) :]) if windows else None,
+        warnings=warnings,
+    )
+
+
+def _on_pairs(store: Store, card: AdapterCard, kept: keeping.Kept, pairs: Pairs) -> HeldOut:
+    theirs, weights = datasets.checked(pairs).provenance.site, kept.arms["adapter"]
+    places = [(adapting.known_as(store, s.model), s.layer, s.module) for s in (theirs, card.site)]
+    widths = (weights.down.shape[1], len(weights.up))
+    if places[0] != places[1] or (pairs.x.shape[1], pairs.y.shape[1]) != widths:
+        raise Incompatible(
+            f"The pairs are {pairs.x.shape[1]:,} wide at {theirs}, and the adapter {widths[0]:,} "
+            f"at {card.site}. Give pairs from its own place."
+        )
+    if not (is_new := ~(np.isin(pairs.key, kept.keys) | np.isin(pairs.group, kept.groups))).any():
+        raise InvalidInput("The adapter was fitted on every one of these pairs. Give others.")
+    return judging.held_out(pairs, is_new, kept.arms)
+
+
+def _questions(decoder: "Decoder", given: items.Items, chat: bool) -> list[_Text]:
+    from manifold.engines.local import readings
+
+    texts = []
+    for where, item in items.read(given).items():
+        with items.at(where):
+            if item.target is None:
+                raise InvalidInput("It has no `target`. Add the continuation that you want.")
+            prompt = items.plain(item, chat)
+            tokens, start = readings.encode(decoder, prompt, item.target)
+        texts.append(_Text(where, tokens, start, start - 1, items.group_of(item, prompt)))
+    return texts
+
+
+def _windows(decoder: "Decoder", given: items.File | Iterable[str]) -> list[_Text]:
+    """They overlap by a token, so each token but a passage's first is scored once."""
+    from manifold.engines.local import readings
+
+    texts, step = [], min(_WINDOW, decoder.context) - 1
+    for where, passage in items.passages(given).items():
+        with items.at(where):
+            tokens, _ = readings.encode(decoder, passage, any_length=True)
+        starts = range(0, len(tokens) - 1, step)
+        # A residual adapter spares the first token, a sink, as it does in a prompt.
+        texts += [_Text(where, tokens[at : at + step + 1], 1, 1, passage) for at in starts]
+    if not texts:
+        raise InvalidInput("No unrelated passage has two tokens. Give longer ones.")
+    return texts
+
+
+def _scored(
+    decoder: "Decoder", card: AdapterCard, kept: keeping.Kept, texts: Sequence[_Text]
+) -> Iterable[dict[Arm, "Scores"]]:
+    from manifold.engines.local import readings, shifts
+
+    arms: list[Arm] = ["untouched", *kept.arms]
+    fitted = [shifts.Fitted.of(adapting.shift_of(card, w), decoder) for w in kept.arms.values()]
+    for text in texts:
+        with items.at(text.where):
+            scores = list(readings.scores(decoder, text.tokens, text.start, fitted, text.zero))
+        yield dict(zip(arms, scores, strict=True))
+
+
+def _behaviour(texts: list[_Text], scored: list[dict[Arm, "Scores"]]) -> Behaviour:
+    groups, arms = _groups(texts), scored[0].keys()
+    logprob = {arm: np.array([each[arm].logprob.sum() for each in scored]) for arm in arms}
+    success = {arm: np.array([each[arm].is_top.all() for each in scored], float) for arm in arms}
+    return Behaviour(
+        items=len(texts),
+        groups=len(set(groups)),
+        logprob=judging.compare(logprob, groups),
+        success=judging.compare(success, groups),
+    )
+
+
+def _unrelated(texts: list[_Text], scored: list[dict[Arm, "Scores"]]) -> Unrelated:
+    groups, arms = np.repeat(_groups(texts), [len(t.tokens) - 1 for t in texts]), scored[0].keys()
+    loss = {arm: -np.concatenate([each[arm].logprob for each in scored]) for arm in arms}
+    kl = {arm: np.concatenate([each[arm].kl for each in scored]) for arm in arms}
+    return Unrelated(
+        passages=len(set(groups)),
+        tokens=len(groups),
+        # JSON has no infinity, which a ruined model's would round to.
+        perplexity={arm: float(np.exp(min(each.mean(), 700))) for arm, each in loss.items()},
+        loss=judging.compare(loss, groups),
+        kl=judging.compare(kl, groups),
+    )
+
+
+def _groups(texts: list[_Text]) -> Array:
+    return np.array([datasets.number(text.group) for text in texts])

@@ -1,0 +1,127 @@
+"""From pairs to a kept adapter. Nothing about it is chosen on the held-out part."""
+
+import math
+from datetime import UTC, datetime
+from numbers import Real
+
+import numpy as np
+
+from manifold.lab.adapters import datasets, judging, keeping, solving
+from manifold.lab.local import storage_of
+from manifold.runs import adapting
+from manifold.schemas import checks, names
+from manifold.schemas.adapters import Adapter, AdapterCard, Arm, Pairs, Weights
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.tensors import Array
+from manifold.store import Store
+
+_RIDGES = [1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3]
+_FEWEST_GROUPS = 5
+_TUNING_SHARE = 0.25
+
+
+def fit(
+    store: Store,
+    pairs: Pairs,
+    name: str,
+    *,
+    rank: int = 4,
+    bound: float | None = None,
+    ridge: float | None = None,
+    offset: bool | None = None,
+    held_out: float = 0.25,
+    seed: int = 0,
+) -> Adapter:
+    """Fit a change of low rank that takes the model's outputs towards Y, and keep it.
+
+    `bound` caps its largest singular value. By default that is how much the place itself
+    stretches its input, which is 1 in the residual stream. `ridge` is by default tuned within the
+    training part. Only a residual adapter can have an offset, and it has one by default.
+    """
+    name, site = names.valid_name(name), datasets.checked(pairs).provenance.site
+    storage_of(store)
+    if offset and site.module:
+        raise InvalidInput(
+            "A LoRA has no offset, so a projection's adapter has none. Leave it out."
+        )
+    random = np.random.default_rng(checks.whole_number(seed, "The seed", 0, 2**63 - 1))
+    if (groups := len(np.unique(pairs.group))) < _FEWEST_GROUPS:
+        raise InvalidInput(
+            f"The pairs are from {checks.counted(groups, 'independent group')} of conversations "
+            f"or prompts, and a held-out test needs {_FEWEST_GROUPS}. Collect more."
+        )
+    share = _positive(held_out, "held_out", below=1)
+    training, testing = _split(pairs, np.arange(len(pairs)), share, random)
+    x, wanted = pairs.x[training], judging.changes(pairs, training)
+    rank = checks.whole_number(rank, "For these pairs, the rank", 1, min(*x.shape, wanted.shape[1]))
+    bound = _gain(pairs, training) if bound is None else _positive(bound, "The bound")
+    has_offset = site.module is None if offset is None else bool(offset)
+
+    def solver(rows: Array) -> solving.Solver:
+        return solving.Solver(pairs.x[rows], rank, bound, offset=has_offset)
+
+    if ridge is None:
+        inner, tuning = _split(pairs, training, _TUNING_SHARE, random)
+        ridge = _best_ridge(pairs, solver(inner), inner, tuning)
+    ridge, whole = _positive(ridge, "The ridge"), solver(training)
+    arms: dict[Arm, Weights] = {
+        "adapter": whole.solve(wanted, [ridge])[0],
+        "offset": solving.constant(wanted, x.shape[1]),
+        "shuffled": whole.solve(random.permutation(wanted), [ridge])[0],
+    }
+    kept = keeping.Kept(arms, np.unique(pairs.key[training]), np.unique(pairs.group[training]))
+    found = judging.held_out(pairs, testing, arms)
+    site = site.model_copy(update={"model": adapting.known_as(store, site.model)})
+    card = AdapterCard(
+        id=keeping.id_of(name, site, arms["adapter"]),
+        name=name,
+        made_at=datetime.now(UTC),
+        site=site,
+        rank=len(arms["adapter"].down),
+        ridge=ridge,
+        bound=bound,
+        norm=solving.norm(arms["adapter"]),
+        offset_norm=float(np.linalg.norm(arms["adapter"].offset.astype(np.float64))),
+        data=datasets.hash_of(pairs),
+        made_from=pairs.provenance.made_from,
+        pairs=len(training),
+        groups=len(kept.groups),
+        held_out=found,
+        warnings=[*pairs.provenance.warnings, *judging.doubts(found)],
+    )
+    return keeping.put(store, card, kept)
+
+
+def _split(
+    pairs: Pairs, rows: Array, share: float, random: np.random.Generator
+) -> tuple[Array, Array]:
+    """Whole groups go to one side. An input that both have, as of a template, is not scored."""
+    groups = random.permutation(np.unique(pairs.group[rows]))
+    count = min(max(round(share * len(groups)), 1), max(len(groups) - 2, 1))
+    is_aside = np.isin(pairs.group[rows], groups[:count])
+    training, aside = rows[~is_aside], rows[is_aside]
+    unseen = aside[~np.isin(pairs.key[aside], pairs.key[training])]
+    if not len(unseen):
+        raise InvalidInput(
+            "Every X that was set aside is also in the training part, so nothing can be tested. "
+            "Collect pairs with different inputs."
+        )
+    return training, unseen
+
+
+def _best_ridge(pairs: Pairs, solver: solving.Solver, rows: Array, tuning: Array) -> float:
+    x, wanted = pairs.x[tuning], judging.changes(pairs, tuning)
+    tried = solver.solve(judging.changes(pairs, rows), _RIDGES)
+    return _RIDGES[np.argmin([judging.squared_errors(each, x, wanted).sum() for each in tried])]
+
+
+def _gain(pairs: Pairs, rows: Array) -> float:
+    given, made = solving.typical_norm(pairs.x[rows]), solving.typical_norm(pairs.untouched[rows])
+    return made / given if given and made else 1.0
+
+
+def _positive(value: object, what: str, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < below:
+        limit = "finite" if below == math.inf else f"below {below:g}"
+        raise InvalidInput(f"{what} must be above 0 and {limit}, not {checks.quoted(value)}.")
+    return float(value)

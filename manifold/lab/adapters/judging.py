@@ -1,0 +1,64 @@
+"""An adapter beside its controls, with intervals over the groups that are independent."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from manifold.lab import statistics
+from manifold.schemas.adapters import Arm, Figure, HeldOut, Interval, Pairs, Weights
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.tensors import Array
+
+
+def compare(values: Mapping[Arm, Array], groups: Array) -> list[Figure]:
+    """Each arm has a value for every row. Means are over rows, and groups are resampled."""
+    return [
+        Figure(
+            arm=arm,
+            value=float(own.mean()),
+            interval=_interval(own, groups),
+            adapter_minus_arm=float((values["adapter"] - own).mean()),
+            difference_interval=_interval(values["adapter"] - own, groups),
+        )
+        for arm, own in values.items()
+    ]
+
+
+def held_out(pairs: Pairs, rows: Array, arms: Mapping[Arm, Weights]) -> HeldOut:
+    x, wanted = pairs.x[rows], changes(pairs, rows)
+    errors: dict[Arm, Array] = {"untouched": (wanted**2).sum(axis=1)}
+    errors |= {arm: squared_errors(weights, x, wanted) for arm, weights in arms.items()}
+    if not (whole := errors["untouched"].mean()):
+        raise InvalidInput(
+            "In the held-out pairs the model already gives Y, so there is no change to explain. "
+            "Check that the two sides differ."
+        )
+    error = compare({arm: each / whole for arm, each in errors.items()}, pairs.group[rows])
+    return HeldOut(
+        pairs=len(x),
+        groups=len(np.unique(pairs.group[rows])),
+        error=error,
+        beats=[f.arm for f in error if f.difference_interval and f.difference_interval[1] < 0],
+    )
+
+
+def doubts(found: HeldOut) -> list[str]:
+    if found.error[0].interval is None:
+        return ["Fewer than five groups are held out, which gives no interval. Collect more."]
+    rivals = [each.arm for each in found.error if each.arm not in ("adapter", *found.beats)]
+    return [f"On held-out pairs it does not clearly beat: {', '.join(rivals)}."] if rivals else []
+
+
+def changes(pairs: Pairs, rows: Array) -> Array:
+    return np.asarray(pairs.y[rows].astype(np.float64) - pairs.untouched[rows])
+
+
+def squared_errors(weights: Weights, x: Array, wanted: Array) -> Array:
+    return np.asarray(((wanted - weights.change(x.astype(np.float64))) ** 2).sum(axis=1))
+
+
+def _interval(values: Array, groups: Array) -> Interval:
+    """A group stands in by its pull on the mean, so that a long one weighs as it does there."""
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    mean = values.mean()
+    return statistics.interval(mean + np.bincount(group, values - mean) / sizes.mean())

@@ -1,0 +1,131 @@
+"""Pairs that the engine collects: a place without a context, and the same tokens with it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from manifold.engines.local import TorchEngine
+from manifold.engines.protocol import Prompt
+from manifold.lab.adapters import datasets, items
+from manifold.schemas import checks
+from manifold.schemas.adapters import Pairs, Provenance, Site
+from manifold.schemas.errors import Incompatible, InvalidInput
+from manifold.schemas.tensors import Array
+
+if TYPE_CHECKING:
+    from manifold.engines.local.decoder import Decoder
+    from manifold.engines.local.shifts import Point
+
+
+class _Lesson(NamedTuple):
+    plain: list[int]
+    teacher: list[int]
+    shared: int
+    """How many tokens at the end of both make pairs."""
+    group: str
+
+
+def pairs_from_prompts(
+    engine: TorchEngine,
+    prompts: items.Items,
+    *,
+    context: Prompt | None = None,
+    layer: int | None = None,
+    module: str | None = None,
+    chat: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Pairs:
+    """X under each plain prompt, and Y under the same prompt after its context. No State is made.
+
+    With a `module`, X is that projection's input and Y its output, at each token that the two
+    share. With a `layer`, both are residuals, from the last prompt token on. A `target` is read
+    after both prompts. `chat` sends a text prompt as a user's message.
+    """
+    point, site = _place(engine, layer, module)
+    from manifold.engines.local import readings
+
+    if context is not None:  # The items' own rules check it.
+        context = items.read([{"prompt": "-", "context": context}]).popitem()[1].context
+    lessons, sources = {}, []
+    for where, item in items.read(prompts).items():
+        with items.at(where):
+            plain = items.plain(item, chat)
+            teacher = items.taught(plain, item.context or context)
+            lessons[where] = _lesson(
+                point, plain, teacher, item.target, items.group_of(item, plain)
+            )
+        sources.append({"prompt": plain, "teacher": teacher, "target": item.target})
+    shared = sum(lesson.shared for lesson in lessons.values())
+    datasets.require_room(shared * (point.widths[0] + 2 * point.widths[1]))
+
+    parts = []
+    for where, lesson in lessons.items():
+        with items.at(where):
+            x, untouched = readings.around(point, lesson.plain)
+            _, y = readings.around(point, lesson.teacher)
+        ends = range(len(lesson.plain) - lesson.shared + 1, len(lesson.plain) + 1)
+        x, y, untouched = (rows[-lesson.shared :].copy() for rows in (x, y, untouched))
+        keys = [key_of(lesson.plain[:end]) for end in ends]
+        parts.append(datasets.Part(x, y, untouched, lesson.group, keys))
+        if progress:
+            progress(len(parts), len(lessons))
+    return datasets.joined(parts, Provenance(site=site, made_from="prompts", sources=sources))
+
+
+def untouched(
+    engine: object, x: Array, layer: int | None, module: str | None
+) -> tuple[Site, Array]:
+    """The place, and what the model as it is makes of each row there."""
+    point, site = _place(engine, layer, module)
+    from manifold.engines.local import readings
+
+    if x.shape[1] != point.widths[0]:
+        raise Incompatible(
+            f"X is {x.shape[1]:,} wide, and {site} takes {point.widths[0]:,}. Check the place."
+        )
+    return site, datasets.single(readings.projected(point, x)) if module else x
+
+
+def key_of(tokens: list[int]) -> int:
+    """An activation follows from the tokens up to it."""
+    return datasets.number(np.array(tokens, "<i8").tobytes())
+
+
+def decoder_of(engine: object) -> "Decoder":
+    if not isinstance(engine, TorchEngine):
+        raise Incompatible(
+            f"That needs the inside of a model, which {checks.quoted(engine)} does not give. "
+            "Pass manifold.TorchEngine(model)."
+        )
+    return engine._decoder
+
+
+def _place(engine: object, layer: int | None, module: str | None) -> tuple["Point", Site]:
+    decoder = decoder_of(engine)
+    if (layer is None) == (module is None):
+        raise InvalidInput("Give either a layer, for the residual stream, or a module.")
+    from manifold.engines.local.shifts import Point
+
+    point = Point.of(decoder, layer, module)
+    return point, Site(
+        model=decoder.card.model, layer=point.layer, module=module, transposed=point.is_transposed
+    )
+
+
+def _lesson(
+    point: "Point", prompt: Prompt, taught: Prompt, target: str | None, group: str
+) -> _Lesson:
+    from manifold.engines.local import readings
+
+    plain, start = readings.encode(point.decoder, prompt, target)
+    teacher, _ = readings.encode(point.decoder, taught, target)
+    common = datasets.common_ending(plain, teacher)
+    # A text's first token is an attention sink, and the teacher's copy of it is not.
+    first = max(start - 1, 1) if point.projection is None else 1
+    if (shared := min(common, len(plain) - first)) < 1:
+        raise InvalidInput(
+            "With and without the context it has no last token in common, but for its first. "
+            "Lengthen the prompt, add a target, or end the context with a line break."
+        )
+    return _Lesson(plain, teacher, shared, group)
