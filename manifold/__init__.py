@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from manifold.codecs import u24
     from manifold.engines.local import TorchEngine
     from manifold.engines.vllm.engine import VllmEngine
-    from manifold.lab import adapters, experiments, maps
+    from manifold.lab import adapters, experiments, geometry, maps
     from manifold.propositions.extractor import extract_propositions
     from manifold.schemas.exchanges import Run
     from manifold.schemas.exports import Exported
@@ -88,6 +88,7 @@ __all__ = [
     "connect",
     "experiments",
     "extract_propositions",
+    "geometry",
     "maps",
     "open",
     "u24",
@@ -97,6 +98,7 @@ __all__ = [
 _MODULES = {
     "adapters": "lab.adapters",
     "experiments": "lab.experiments",
+    "geometry": "lab.geometry",
     "maps": "lab.maps",
     "u24": "codecs.u24",
 }

@@ -15,6 +15,7 @@ from manifold.api.observer import observe
 from manifold.api.replies import shape_errors
 from manifold.api.routes import (
     derive,
+    geometry,
     integrity,
     lineage,
     models,
@@ -59,6 +60,7 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         search,
         recall,
         derive,
+        geometry,
         integrity,
         receipts,
         lineage,

@@ -21,6 +21,7 @@ from manifold.cli import (
     experiment,
     export,
     gateway,
+    geometry,
     ingest,
     lineage,
     maps,
@@ -65,6 +66,7 @@ app.add_typer(adapters.app, name="adapter")
 app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")
 app.add_typer(experiment.app, name="experiment")
+app.add_typer(geometry.app, name="geometry")
 app.add_typer(maps.app, name="map")
 app.add_typer(models.app, name="model")
 app.add_typer(propositions.app, name="propositions")

@@ -1,0 +1,108 @@
+"""The geometry analyses, each as JSON and as a figure."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Response
+from pydantic import Field
+
+import manifold
+from manifold.api.bodies import Body
+from manifold.api.replies import reply
+from manifold.schemas import geometry, limits
+from manifold.schemas.words import Policy, Site
+from manifold.store import Store
+
+_SVG = "image/svg+xml"
+
+
+class DivergenceQuestion(Body):
+    model: str | None = None
+    against: str | None = None
+    stem: list[str] = Field(default=[], description="A selection. Repeat it to pool stems.")
+    layers: list[int] = Field(default=[], description="Default: all.")
+    site: Site | None = None
+    policy: Policy | None = None
+    seed: int = 0
+
+
+class OneSpace(Body):
+    selection: list[str] = Field(default=[], max_length=limits.CURVES)
+    model: str | None = None
+    layer: int | None = None
+    site: Site | None = None
+
+
+class TrajectoriesQuestion(OneSpace):
+    group: list[str] = Field(default=[], max_length=limits.CURVES, description="NAME=SELECTION")
+    method: geometry.Projection = "pca"
+    seed: int = 0
+
+
+class HealthQuestion(OneSpace):
+    policy: Policy | None = None
+
+
+class DimensionQuestion(HealthQuestion):
+    k: int = 20
+    seed: int = 0
+
+
+def router(store: Store) -> APIRouter:
+    turn = asyncio.Lock()
+
+    async def one_at_a_time() -> AsyncIterator[None]:
+        """Each may hold a gigabyte. The rest wait here, where they take no thread from search."""
+        async with turn:
+            yield
+
+    routes = APIRouter(prefix="/geometry", tags=["geometry"], dependencies=[Depends(one_at_a_time)])
+
+    def divergence(asked: DivergenceQuestion) -> geometry.Divergence:
+        """The mean pairwise cosine distance at each layer, and its ratio between two models."""
+        return manifold.geometry.divergence(store, stems=asked.stem or None, **_rest(asked, "stem"))
+
+    def trajectories(asked: TrajectoriesQuestion) -> geometry.Trajectories:
+        """A space's traces as curves, and their basins."""
+        groups = geometry.groups_from(asked.group)
+        return manifold.geometry.trajectories(store, groups=groups, **_rest(asked, "group"))
+
+    def dimension(asked: DimensionQuestion) -> geometry.Dimension:
+        """Each point's local intrinsic dimension, and their distribution."""
+        return manifold.geometry.dimension(store, **_rest(asked))
+
+    def health(asked: HealthQuestion) -> geometry.SpaceHealth:
+        """A space's norms, outlier dimensions, background cosine, duplicates and flagged States."""
+        return manifold.geometry.health(store, **_rest(asked))
+
+    for analysis in (divergence, trajectories, dimension, health):
+        _add(routes, analysis)
+    return routes
+
+
+def _rest(asked: Body, *but: str) -> dict[str, Any]:
+    """A query cannot tell an empty list from none."""
+    return {name: value for name, value in asked if name not in but and value != []}
+
+
+def _add(routes: APIRouter, analyse: Callable[[Any], geometry.Finding]) -> None:
+    name, (question, finding) = analyse.__name__, analyse.__annotations__.values()
+
+    def data(asked: Body) -> Response:
+        return reply(analyse(asked))
+
+    def figure(asked: Body) -> Response:
+        from manifold.lab import figures
+
+        return Response(figures.svg(manifold.geometry.figure(analyse(asked))), media_type=_SVG)
+
+    data.__annotations__["asked"] = figure.__annotations__["asked"] = Annotated[question, Query()]
+    routes.get(f"/{name}", name=name, description=analyse.__doc__, response_model=finding)(data)
+    routes.get(
+        f"/{name}.svg",
+        name=f"{name}_figure",
+        description="The same, drawn.",
+        response_class=Response,
+        responses={200: {"content": {_SVG: {}}}},
+    )(figure)

@@ -1,0 +1,198 @@
+"""Layer divergence: how far apart a model holds a set of prompts at each layer."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from statistics import geometric_mean
+from typing import TypeVar, cast
+
+import numpy as np
+
+from manifold.lab.geometry import arrays, choosing, pairing, ratios
+from manifold.lab.geometry.bootstrap import DRAWS, ROUNDING
+from manifold.lab.geometry.choosing import Wanted
+from manifold.lab.local import storage_of
+from manifold.schemas import checks, limits
+from manifold.schemas.errors import InvalidInput, NotFound, TooLarge
+from manifold.schemas.geometry import Band, Divergence, LayerDivergence
+from manifold.schemas.states import Refs, State
+from manifold.schemas.tensors import Array
+from manifold.schemas.words import Policy, Site
+from manifold.storage import Storage
+from manifold.storage.catalog.states import Pattern
+from manifold.store import Store
+
+T = TypeVar("T")
+
+
+def divergence(
+    store: Store,
+    model: str | None = None,
+    against: str | None = None,
+    *,
+    stems: Iterable[Refs] | None = None,
+    layers: Iterable[int] | None = None,
+    site: Site | None = None,
+    policy: Policy | None = None,
+    seed: int = 0,
+) -> Divergence:
+    """The mean pairwise cosine distance at each layer, and its ratio to that of `against`.
+
+    Each of `stems` is a selection, which may hold States of both models. Pairs are taken within
+    a stem, and pooled. Without stems, all the model's States are one.
+    """
+    storage, seed, warnings = storage_of(store), choosing.seed_of(seed), list[str]()
+    with storage.read():
+        models = _models(storage, model, against)
+        wanted = [Wanted.of(storage, name, None, site, policy) for name in models]
+        chosen = _stems(storage, wanted, stems, layers, warnings)
+        own = [pairing.samples(storage, stem) for stem in chosen]
+        shared = [
+            pairing.across_models(storage, stem, keys) if against else None
+            for stem, keys in zip(chosen, own, strict=True)
+        ]
+    paired = all(shared)
+    measured: ratios.Measured = defaultdict(list)
+    for number, stem in enumerate(chosen):
+        keys = (shared[number] if paired else None) or own[number]
+        for (layer, name), states in _by_layer(stem):
+            if len(states) > 1:
+                prompts: list[Hashable] = [(number, keys[state.id]) for state in states]
+                stem_at = ratios.Stem(prompts, _terms(storage, states))
+                measured[layer, models.index(name)].append(stem_at)
+    for side, name in enumerate(models):
+        if all(its != side for _, its in measured):
+            raise InvalidInput(
+                f"No layer of {name} has two States in one stem, so there is no pair to measure. "
+                f"Capture more prompts. {' '.join(warnings)}".rstrip()
+            )
+    found = ratios.by_layer(measured, seed, warnings)
+    present = {state.layer for stem in chosen for state in stem}
+    if skipped := sorted(present - {each.layer for each in found}):
+        warnings.append(f"Left out, for want of a pair in {models[0]}: layers {skipped}.")
+    first = chosen[0][0]
+    if first.policy == "all":
+        warnings.append("Each trace counts as the mean of its rows, without attention sinks.")
+    return Divergence(
+        model=models[0],
+        against=models[1] if against else None,
+        site=first.site,
+        policy=first.policy,
+        stems=len(chosen),
+        layers=found,
+        bands=list(_bands(found)),
+        paired=paired,
+        tied=ratios.are_tied(measured),
+        draws=DRAWS,
+        seed=seed,
+        warnings=warnings,
+    )
+
+
+def _models(storage: Storage, model: str | None, against: str | None) -> list[str]:
+    def name(given: str) -> str:
+        return storage.models.get(checks.label(given, "The model")).name
+
+    others = [] if against is None else [name(against)]
+    if model is None:
+        held = sorted({space.model for space in storage.models.occupied_spaces()} - set(others))
+        if len(held) != 1:
+            raise InvalidInput(f"Give the model. Those that fit: {', '.join(held[:12]) or 'none'}.")
+        model = held[0]
+    if name(model) in others:
+        raise InvalidInput(f"{others[0]} cannot be held against itself. Give another model.")
+    return [name(model), *others]
+
+
+def _stems(
+    storage: Storage,
+    wanted: Sequence[Wanted],
+    stems: Iterable[Refs] | None,
+    layers: Iterable[int] | None,
+    warnings: list[str],
+) -> list[list[State]]:
+    asked = None if layers is None else set(map(checks.layer_number, _listed(layers)))
+    stem_of: dict[str, int] = {}
+    states: list[State] = []
+    for number, stem in enumerate([None] if stems is None else _listed(stems, limits.STEMS)):
+        given = (
+            _all_of(storage, wanted, asked) if stem is None else choosing.selected(storage, stem)
+        )
+        before = len(states)
+        for state in given:
+            if any(w.takes(state) for w in wanted) and (asked is None or state.layer in asked):
+                if stem_of.setdefault(state.id, number) != number:
+                    raise InvalidInput(f"{state} is in two stems. Give each State to one.")
+                states.append(state)
+            if len(states) > limits.SELECTED:
+                raise TooLarge(f"That is over {limits.SELECTED:,} States. Give fewer layers.")
+        if len(states) == before:
+            where = "" if stem is None else f" in stem {number + 1}"
+            raise NotFound(
+                f"No State of {' or '.join(str(w.model) for w in wanted)} fits{where}. "
+                "`manifold model list` shows the layers."
+            )
+    if not (states := choosing.unflagged(states, warnings)):
+        raise InvalidInput("There is no State that has a direction. Give a stem that holds some.")
+    states = choosing.of_one_kind(states, warnings)
+    if sum(state.rows * state.width for state in states) > limits.GEOMETRY_VALUES:
+        raise TooLarge(f"That is over {limits.GEOMETRY_VALUES:,} values. Give fewer layers.")
+    return [list(stem) for _, stem in groupby(states, lambda state: stem_of[state.id])]
+
+
+def _listed(values: Iterable[T], most: int = limits.LAYER) -> list[T]:
+    """One alone is a list of one."""
+    is_one = isinstance(values, str | State) or not isinstance(values, Iterable)
+    listed = [cast(T, values)] if is_one else list(islice(values, most + 1))
+    if len(listed) > most:
+        raise TooLarge(f"That is over {most:,} stems or layers. Give fewer.")
+    return listed
+
+
+def _all_of(storage: Storage, wanted: Sequence[Wanted], layers: set[int] | None) -> Iterator[State]:
+    for each in wanted:
+        for layer in [None] if layers is None else sorted(layers):
+            pattern = Pattern("model", str(each.model), layer, each.site, each.policy)
+            found = storage.states.matching(pattern, limits.SELECTED + 1)
+            # A * in one model's name would let in another's States.
+            yield from (state for state in found if state.model == each.model)
+
+
+def _by_layer(states: Sequence[State]) -> Iterable[tuple[tuple[int, str], list[State]]]:
+    found = defaultdict(list)
+    for state in states:
+        found[state.layer, state.model].append(state)
+    return sorted(found.items())
+
+
+def _terms(storage: Storage, states: Sequence[State]) -> Array:
+    """Each unit vector's squared distance from their centre. Many States are read twice."""
+
+    def read() -> Iterator[Array]:
+        vectors = map(_vector, storage.tensors([state.id for state in states]))
+        return map(arrays.units, arrays.in_blocks(vectors))
+
+    kept = list(read()) if len(states) * states[0].width <= arrays.VALUES_HELD else None
+    centre = sum(block.sum(axis=0) for block in kept or read()) / len(states)
+    return np.concatenate([arrays.squares(block - centre) for block in kept or read()])
+
+
+def _vector(tensor: Array) -> Array:
+    if len(tensor) > 1:
+        tensor = tensor[arrays.ordinary_rows(tensor)[0]].sum(0, np.float64, keepdims=True)
+    return np.asarray(tensor[0])
+
+
+def _bands(layers: Sequence[LayerDivergence]) -> Iterator[Band]:
+    def side(layer: LayerDivergence) -> int:
+        low, high = layer.simultaneous_interval or (1, 1)
+        return (low > 1 + ROUNDING) - (high < 1 - ROUNDING)
+
+    for sign, run in groupby(layers, side):
+        if sign and (band := list(run)):
+            yield Band(
+                first=band[0].layer,
+                last=band[-1].layer,
+                direction="above" if sign > 0 else "below",
+                ratio=geometric_mean(each.ratio for each in band if each.ratio),
+            )

@@ -1,0 +1,71 @@
+"""Sentences that a figure and a terminal share."""
+
+from manifold.schemas.checks import counted
+from manifold.schemas.geometry import Dimension, Divergence, SpaceHealth, Trajectories
+from manifold.schemas.states import Space
+from manifold.schemas.studies import Candidate, Lens, LensCell, Protocol
+
+
+def space(found: Trajectories | Dimension | SpaceHealth) -> str:
+    return str(Space(found.model, found.layer, found.site))
+
+
+def bands(found: Divergence) -> str:
+    if not any(layer.simultaneous_interval for layer in found.layers):
+        return "The ratio has no intervals, so no band can be found."
+    listed = [
+        f"{band.direction} 1 at "
+        + (
+            f"layers {band.first} to {band.last}"
+            if band.last > band.first
+            else f"layer {band.last}"
+        )
+        + f" ({band.ratio:.3g})"
+        for band in found.bands
+    ]
+    if not listed:
+        return "At 95% over all layers at once, the ratio is nowhere shown to depart from 1."
+    return f"At 95% over all layers at once, the ratio is {'; '.join(listed)}."
+
+
+def draws(found: Divergence) -> str:
+    pairing = "paired by their text" if found.paired else "unpaired: no stored turns match them up"
+    return (
+        f"Intervals are at 95% for each layer, from {found.draws:,} draws of the prompts"
+        f"{f', {pairing}' if found.against else ''}."
+        f"{'' if found.tied else ' Not every layer is known to have the same prompts.'}"
+    )
+
+
+def basins(found: Trajectories) -> list[str]:
+    verdict = counted(len(found.basins), "basin") if found.basins else "No basins shown"
+    tests = {verdict: found.separation, "Named groups": found.group_separation}
+    return [
+        f"{title}: separation {test.between:.2f} in the full space, "
+        f"null {test.null_mean:.2f}, p = {test.p:.3f}"
+        for title, test in tests.items()
+        if test
+    ]
+
+
+def lens_rows(found: Lens) -> list[tuple[int, list[LensCell | None]]]:
+    """Each layer with its cell of each variant, which a variant may lack."""
+    columns = [{cell.layer: cell for cell in variant.layers} for variant in found.variants]
+    layers = sorted({layer for column in columns for layer in column})
+    return [(layer, [column.get(layer) for column in columns]) for layer in layers]
+
+
+def token(candidate: Candidate) -> str:
+    """With its spaces and line ends made visible."""
+    return repr(candidate.text)[1:-1].replace(" ", "·") or f"#{candidate.id}"
+
+
+def protocol(asked: Protocol) -> str:
+    variants = counted(sum(map(len, asked.stems)), "variant")
+    wrapping = f"as {asked.template!r}{' in a chat' if asked.chat else ''}"
+    replies = (
+        f"Replies of up to {asked.max_tokens} tokens, at temperature {asked.temperature:g} and "
+        f"top-p {asked.top_p:g}, with seed {asked.seed}."
+    )
+    read = f"{variants} of {counted(len(asked.stems), 'stem')}, {wrapping}."
+    return f"{read} {replies}" if asked.max_tokens else read

@@ -1,0 +1,192 @@
+"""What the geometry analyses find."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import Field
+
+from manifold.schemas import checks
+from manifold.schemas.errors import InvalidInput
+from manifold.schemas.records import Record
+from manifold.schemas.tensors import Flag
+from manifold.schemas.words import Policy, Site
+
+Interval = tuple[float, float]
+Projection = Literal["pca", "umap"]
+
+
+class LayerDivergence(Record):
+    """Intervals are at 95%, for this layer alone unless their name says otherwise."""
+
+    layer: int
+    states: int
+    distance: float = Field(description="Mean cosine distance over the pairs within a stem.")
+    interval: Interval | None
+    against_states: int | None = None
+    against_distance: float | None = None
+    against_interval: Interval | None = None
+    ratio: float | None = Field(default=None, description="Null where either distance is zero.")
+    ratio_interval: Interval | None = None
+    simultaneous_interval: Interval | None = Field(
+        default=None, description="Of the ratio. These hold over all the layers at once."
+    )
+
+
+class Band(Record):
+    """Successive measured layers whose simultaneous intervals lie on one side of 1."""
+
+    first: int
+    last: int
+    direction: Literal["above", "below"]
+    ratio: float = Field(description="The geometric mean over its layers.")
+
+
+class Divergence(Record):
+    """How far apart a model holds a set of prompts, layer by layer."""
+
+    model: str
+    against: str | None
+    site: Site
+    policy: Policy
+    stems: int
+    layers: list[LayerDivergence]
+    bands: list[Band]
+    paired: bool = Field(description="The stored turns show that both models read the same texts.")
+    tied: bool = Field(description="Requests or samples tie each model's layers together.")
+    draws: int
+    seed: int
+    warnings: list[str]
+
+
+class Separation(Record):
+    """How well a division of the traces parts their centres, in the full space."""
+
+    parts: int
+    between: float = Field(description="The share of the centres' variance between the parts.")
+    null_mean: float
+    null_high: float = Field(description="The null's 95th percentile, for this many parts.")
+    p: float
+    silhouette: float = Field(description="From -1 to 1; near 0, the parts overlap.")
+    rows_between: float = Field(description="The share of all the rows' variance between them.")
+
+
+class Curve(Record):
+    state: str
+    label: str
+    basin: int | None = Field(description="Its place in `basins`, if it is in one.")
+    group: str | None
+    rows: list[int] = Field(description="The row of the trace that each point stands for.")
+    points: list[tuple[float, float]]
+
+
+class Basin(Record):
+    states: list[str]
+
+
+class Trajectories(Record):
+    """One space's traces. Only `points` and `explained` depend on the projection."""
+
+    model: str
+    layer: int
+    site: Site
+    method: Projection
+    explained: tuple[float, float] | None = Field(description="PCA's shares of the variance.")
+    curves: list[Curve]
+    basins: list[Basin] = Field(description="Empty unless `separation.p` is 0.05 or less.")
+    separation: Separation | None = Field(description="Of the best division that was found.")
+    group_separation: Separation | None = Field(description="Of the groups that you named.")
+    sinks: int = Field(description="Attention-sink rows, which are left out.")
+    draws: int
+    seed: int
+    warnings: list[str]
+
+
+class Distribution(Record):
+    """The histogram has one more edge than counts."""
+
+    count: int
+    mean: float
+    minimum: float
+    p05: float
+    p25: float
+    median: float
+    p75: float
+    p95: float
+    maximum: float
+    edges: list[float]
+    counts: list[int]
+
+
+class Point(Record):
+    state: str
+    row: int
+    dimension: float | None = Field(description="Null if its k neighbours are equally far away.")
+
+
+class Dimension(Record):
+    """Local intrinsic dimension, by maximum likelihood from each point's k nearest."""
+
+    model: str
+    layer: int
+    site: Site
+    policy: Policy
+    width: int
+    k: int
+    distribution: Distribution = Field(description="Over distinct points.")
+    points: list[Point]
+    duplicates: int = Field(description="Points that repeat another, and share its estimate.")
+    sinks: int = Field(description="Attention-sink rows, which are left out.")
+    seed: int
+    warnings: list[str]
+
+
+class OutlierDimension(Record):
+    dimension: int
+    mean: float
+    deviation: float
+    times_median: float = Field(description="Its root mean square, over the median dimension's.")
+    share: float = Field(description="Of the States' summed squared norms.")
+
+
+class Flagged(Record):
+    state: str
+    flag: Flag
+
+
+class SpaceHealth(Record):
+    """Measured on the vectors that search uses. Lists stop at 100 entries; counts are whole."""
+
+    model: str
+    layer: int
+    site: Site
+    width: int
+    states: int = Field(description="Those that were examined.")
+    norms: Distribution | None
+    large: int = Field(description="States whose norm is over ten times the median.")
+    large_states: list[str]
+    outliers: int = Field(description="Dimensions over six times the median dimension's size.")
+    outlier_share: float
+    outlier_dimensions: list[OutlierDimension]
+    dimension_sizes: list[float] = Field(description="Each dimension's root mean square.")
+    background: Distribution | None = Field(description="Cosines among up to 1,000 States.")
+    centred_background: Distribution | None = Field(description="With the mean taken off.")
+    duplicates: int = Field(description="States whose vector repeats an earlier one's.")
+    duplicate_groups: list[list[str]]
+    flagged: int
+    flagged_states: list[Flagged]
+    sinks: int = Field(description="Attention-sink rows in traces.")
+    warnings: list[str]
+
+
+Finding = Divergence | Trajectories | Dimension | SpaceHealth
+
+
+def groups_from(terms: Iterable[str]) -> dict[str, list[str]]:
+    """Each term is `NAME=SELECTION`. A name that comes again gains members."""
+    groups: dict[str, list[str]] = {}
+    for term in terms:
+        name, _, selection = term.partition("=")
+        if not selection:
+            raise InvalidInput(f"{checks.quoted(term)} is no group. Write it as NAME=SELECTION.")
+        groups.setdefault(name, []).append(selection)
+    return groups
