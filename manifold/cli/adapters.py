@@ -40,7 +40,9 @@ def pairs(
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Or JSON Lines, or a prompt a line.")
     ] = None,
-    context: Annotated[str | None, typer.Option(help="What only the teacher sees.")] = None,
+    lesson: Annotated[
+        str | None, typer.Option("--context", help="What only the teacher sees.")
+    ] = None,
     chat: Chat = False,
     model: Annotated[str | None, typer.Option(help="The store's; with --prompts, to run.")] = None,
     layer: Layer = None,
@@ -54,7 +56,7 @@ def pairs(
     from manifold.schemas.adapters import PairsWritten
 
     _require_writable(output, overwrite)
-    runs_a_model = prompts or context or chat or module or device or dtype
+    runs_a_model = prompts or lesson or chat or module or device or dtype
     if x and y and not (runs_a_model or edges or model or layer is not None):
         found = manifold.adapters.pairs_from_selections(session.open(), x, y)
     elif model and layer is not None and not (runs_a_model or x or y):
@@ -66,7 +68,7 @@ def pairs(
             found = manifold.adapters.pairs_from_prompts(
                 engine,
                 prompts,
-                context=context,
+                context=lesson,
                 layer=layer,
                 module=module,
                 chat=chat,
