@@ -33,6 +33,7 @@ from manifold.cli import (
     search,
     serve,
     states,
+    studies,
     verify,
 )
 from manifold.cli.session import JsonOption, Session, StoreOption
@@ -66,6 +67,7 @@ app.add_typer(adapters.app, name="adapter")
 app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")
 app.add_typer(experiment.app, name="experiment")
+geometry.app.add_typer(studies.app)
 app.add_typer(geometry.app, name="geometry")
 app.add_typer(maps.app, name="map")
 app.add_typer(models.app, name="model")

@@ -8,7 +8,8 @@ import typer
 
 import manifold
 from manifold.cli import engine_options as engines
-from manifold.cli import terminal
+from manifold.cli import outputs, terminal
+from manifold.cli.outputs import Overwrite, Page
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
 
@@ -20,10 +21,6 @@ app = typer.Typer(help="Run mounts against their controls.", no_args_is_help=Tru
 _UNVERIFIED_SHOWN = 10
 
 Which = Annotated[str, typer.Argument(help="Its title, or the start of its hash.")]
-Page = Annotated[
-    Path | None, typer.Option("--html", metavar="FILE", help="Also write the report as a page.")
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
 
 
 @command(app)
@@ -39,16 +36,10 @@ def run(
     path_map: engines.PathMap = None,
 ) -> None:
     """Freeze an experiment and run it, or go on with one that was interrupted."""
-    from manifold.export import files as outputs
-    from manifold.lab import figures
     from manifold.lab.experiments import files, freezing
 
     design = files.read(file)
-    if page:  # Found out now, and not after the last run.
-        figures.figure(1, 1)
-        outputs.require_free(page, overwrite=overwrite)
-        if not page.absolute().parent.is_dir():
-            raise manifold.NotFound(f"There is no folder {page.parent}. Make it first.")
+    outputs.require_room(page=page, overwrite=overwrite)
     if engine or captures or exports or path_map:
         runner = engines.either(None, {"device": device}, engine, captures, exports, path_map)
     else:
@@ -97,7 +88,8 @@ def blind(
     from manifold.schemas.documents import Written
 
     # With the mark, a spreadsheet knows that it is UTF-8.
-    _write(output, "\ufeff" + manifold.experiments.blind(session.open(), which), overwrite)
+    sheet = "\ufeff" + manifold.experiments.blind(session.open(), which)
+    outputs.write(output, sheet, overwrite=overwrite)
     session.show(Written(path=str(output)), [f"Wrote {output}. Fill in its `rating` column."])
 
 
@@ -117,16 +109,9 @@ def rate(
 
 def _show(session: Session, found: "Report", page: Path | None, overwrite: bool) -> None:
     if page:
-        _write(page, manifold.experiments.html(found), overwrite)
+        outputs.write(page, manifold.experiments.html(found), overwrite=overwrite)
     session.show(found, _lines(found))
     raise typer.Exit(1 if found.unverified else 0)
-
-
-def _write(path: Path, text: str, overwrite: bool) -> None:
-    from manifold.export import files
-
-    with files.disk_errors(path), files.whole(path, overwrite=overwrite) as file:
-        file.write(text.encode())
 
 
 def _lines(found: "Report") -> Iterator[str]:

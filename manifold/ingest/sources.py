@@ -221,3 +221,14 @@ def _unknown(file: Found) -> Skip | InvalidInput:
     if file.by_name:
         return InvalidInput(f"{reason} docs/formats.md lists them.")
     return Skip("unknown_kind", reason)
+
+
+def read_prompts(file: str | os.PathLike[str]) -> list[str]:
+    """One from each line that is not blank."""
+    try:
+        lines = text.decode(read_whole(file)).replace("\ufeff", "").split("\n")
+    except ManifoldError as error:
+        raise type(error)(f"{os.fspath(file)}: {error}") from None
+    if prompts := [line.strip() for line in lines if line.strip()]:
+        return prompts
+    raise InvalidInput(f"{os.fspath(file)} is empty. Write a prompt on each line.")

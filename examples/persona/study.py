@@ -1,0 +1,84 @@
+"""Does a band of layers that stands out in a persona's geometry also carry the persona?
+
+    python examples/persona/study.py FOLDER
+
+It trains the LoRA unless FOLDER has it, picks the band on one stem of prompts, and tests that band
+on another. The store and two pages of figures go into FOLDER.
+"""
+
+import argparse
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+from train import MODEL, PERSONA, train
+
+import manifold
+
+HERE = Path(__file__).parent
+BANDS = 5
+
+
+def mean_ratio(divergence: Any, layers: range) -> float:
+    ratios = [each.ratio for each in divergence.layers if each.layer in layers and each.ratio]
+    return geometric_mean(ratios)
+
+
+def persona_loss(store: manifold.Store, engine: manifold.TorchEngine) -> float:
+    """Nats for each token of the held-out replies."""
+    losses = []
+    for said, answered in PERSONA["held_out"]:
+        tokens = engine.tokenize(f" {answered}")
+        prompt = PERSONA["template"].format(said)
+        run = store.generate(engine, prompt, forced=tokens, max_tokens=len(tokens), logits=True)
+        logits = run.logits.astype(np.float64)
+        losses += list(np.logaddexp.reduce(logits, axis=1) - logits[range(len(tokens)), tokens])
+    return float(np.mean(losses))
+
+
+def main(folder: Path, model: str = MODEL, bands: int = BANDS, max_tokens: int = 80) -> None:
+    adapter, store = folder / "beacon", manifold.open(folder / "store")
+    if not adapter.exists():
+        train(model, adapter)
+
+    def study(stem: str, **options: Any) -> Any:
+        found = manifold.geometry.run(
+            store, HERE / f"{stem}.txt", model, adapter, template=PERSONA["template"], **options
+        )
+        (folder / f"{stem}.html").write_text(manifold.geometry.html(found), encoding="utf-8")
+        return found
+
+    first = study("advise", max_tokens=0).arms[1].divergence
+    depth = first.layers[-1].layer + 1
+    candidates = [range(depth * n // bands, depth * (n + 1) // bands) for n in range(bands)]
+    chosen = max(candidates, key=lambda band: mean_ratio(first, band))
+    print("Divergence over the base's, on the first stem:")
+    for band in candidates:
+        print(
+            f"  layers {band[0]} to {band[-1]}: {mean_ratio(first, band):.2f}",
+            "*" * (band == chosen),
+        )
+
+    # Every band is turned off in turn, since turning off any layers changes something.
+    second = study("explain", off=candidates, max_tokens=max_tokens)
+    setups = [
+        {},
+        {"adapter": adapter},
+        *({"adapter": adapter, "adapter_off": b} for b in candidates),
+    ]
+    print("On the second stem: the ratio in each band, the persona's loss, and layers with basins.")
+    for arm, options in zip(second.arms, setups, strict=True):
+        ratios = [mean_ratio(arm.divergence, b) if options else 1 for b in candidates]
+        loss = persona_loss(store, manifold.TorchEngine(model, **options))
+        basins = sum(bool(curves.basins) for curves in arm.trajectories)
+        print(
+            f"  {arm.label:24}{' '.join(f'{ratio:.2f}' for ratio in ratios)}   {loss:.2f}   "
+            f"{basins} of {len(arm.trajectories)}"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    main(parser.parse_args().folder)

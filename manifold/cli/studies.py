@@ -1,0 +1,178 @@
+"""The geometry commands that run a model, and the studies that they keep."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+import manifold
+from manifold.cli import engine_options as engines
+from manifold.cli import outputs, parsing, terminal
+from manifold.cli.outputs import Figure, Overwrite, Page
+from manifold.cli.session import Session, command
+
+if TYPE_CHECKING:
+    from manifold.schemas.studies import Lens, Study
+
+app = typer.Typer()
+
+Model = Annotated[str, typer.Option(help="A hub id or folder to run here.")]
+Which = Annotated[str, typer.Argument(help="A study's name, or the start of its id.")]
+
+
+@command(app)
+def lens(
+    session: Session,
+    model: Model,
+    selection: Annotated[
+        list[str] | None, typer.Argument(help="Refs and patterns. Default: all the model's States.")
+    ] = None,
+    adapter: engines.Adapter = None,
+    row: Annotated[
+        int, typer.Option(help="Of traces. Default: the last.", show_default=False)
+    ] = -1,
+    k: Annotated[int, typer.Option("-k", help="How many tokens to keep.")] = 10,
+    page: Page = None,
+    output: Figure = None,
+    overwrite: Overwrite = False,
+    device: engines.Device = None,
+    dtype: engines.Dtype = None,
+) -> None:
+    """Read each layer through the model's own head: the logit lens."""
+    from manifold.lab import figures
+
+    outputs.require_room(figure=output, page=page, overwrite=overwrite)
+    store = session.open()
+    engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
+    found = manifold.geometry.lens(store, engine, selection, row=row, k=k)
+    if page:
+        outputs.write(page, manifold.geometry.html(found), overwrite=overwrite)
+    if output:
+        figures.save(manifold.geometry.figure(found), output, overwrite=overwrite)
+    session.show(found, _lens_lines(found))
+
+
+@command(app)
+def run(
+    session: Session,
+    prompts: Annotated[
+        list[Path], typer.Argument(help="A file for each stem, with a variant on each line.")
+    ],
+    model: Model,
+    adapter: engines.Adapter = None,
+    off: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIRST-LAST", help="Also run with the adapter off in these layers."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="For the study.")] = None,
+    template: Annotated[str, typer.Option(help="Around each variant; \\n ends a line.")] = "{}",
+    chat: Annotated[bool, typer.Option("--chat", help="Send each as a user's message.")] = False,
+    max_tokens: Annotated[int, typer.Option(help="0 leaves out the trajectories.")] = 80,
+    temperature: float = 0.4,
+    top_p: float = 0.9,
+    seed: int = 0,
+    trace_layers: Annotated[
+        str | None, typer.Option(help="Such as 9,19,29. Default: eight, evenly spaced.")
+    ] = None,
+    method: Annotated[Literal["pca", "umap"], typer.Option(help="For the figures.")] = "pca",
+    page: Page = None,
+    overwrite: Overwrite = False,
+    device: engines.Device = None,
+    dtype: engines.Dtype = None,
+) -> None:
+    """Study prompt variants under a model and its adapter: divergence, lens and trajectories."""
+    layers = None if trace_layers is None else parsing.numbers(trace_layers)
+    if trace_layers is not None and layers is None:
+        raise typer.BadParameter("--trace-layers takes numbers such as 9,19,29.")
+    bands = list(map(_band, off or []))
+    outputs.require_room(page=page, overwrite=overwrite)
+    with session.open(create=True) as store, terminal.progress("Running the models") as progress:
+        found = manifold.geometry.run(
+            store,
+            prompts,
+            model,
+            adapter,
+            off=bands,
+            name=name,
+            template=template.replace("\\n", "\n"),
+            chat=chat,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            trace_layers=layers,
+            method=method,
+            device=device,
+            dtype=dtype,
+            progress=progress,
+        )
+    _show(session, found, page, overwrite)
+
+
+@command(app)
+def report(session: Session, which: Which, page: Page = None, overwrite: Overwrite = False) -> None:
+    """Report on a study again."""
+    _show(session, manifold.geometry.study(session.open(), which), page, overwrite)
+
+
+@command(app)
+def ls(session: Session) -> None:
+    """List the store's studies."""
+    from manifold.schemas.studies import StudyList
+
+    found = manifold.geometry.studies(session.open())
+    rows = [(s.id[:8], s.name, f"{s.made_at:%Y-%m-%d %H:%M}", s.models[:2][-1]) for s in found]
+    lines = terminal.table([("id", "name", "made (UTC)", "model"), *rows])
+    session.show(StudyList(studies=found), lines if rows else ["No studies."])
+
+
+@command(app)
+def rm(session: Session, which: Which) -> None:
+    """Remove a study. Its States stay."""
+    from manifold.schemas.states import short_label
+
+    gone = manifold.geometry.remove(session.open(), which)
+    session.show(gone, [f"Removed the study {short_label(gone.id, gone.name)}."])
+
+
+def _band(text: str) -> range:
+    ends = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", text.strip())
+    if ends and (band := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+        return band
+    raise typer.BadParameter("--off takes layers such as 9-11, with both ends included.")
+
+
+def _show(session: Session, found: "Study", page: Path | None, overwrite: bool) -> None:
+    if page:
+        outputs.write(page, manifold.geometry.html(found), overwrite=overwrite)
+    last = f"Wrote {page}." if page else "`manifold geometry report --html` has its figures."
+    session.show(found, [*_study_lines(found), last])
+
+
+def _lens_lines(found: "Lens") -> Iterator[str]:
+    from manifold.lab.geometry import wording
+
+    tops = [
+        [layer, *(c and f"{wording.token(c.tokens[0])} {c.tokens[0].probability:.2f}" for c in row)]
+        for layer, row in wording.lens_rows(found)
+    ]
+    yield from terminal.table([["layer", *range(1, len(found.variants) + 1)], *tops], right=[0])
+    yield from (f"{n}: {variant.label}" for n, variant in enumerate(found.variants, 1))
+    yield from found.warnings
+
+
+def _study_lines(found: "Study") -> Iterator[str]:
+    from manifold.lab.geometry import wording
+    from manifold.schemas.states import short_label
+
+    yield f"Study {short_label(found.id, found.name)}. {wording.protocol(found.protocol)}"
+    for arm in found.arms:
+        yield from ("", f"{arm.label.capitalize()}: {arm.model}")
+        for other, ratio in (("the base", arm.divergence), ("the adapter", arm.against_adapter)):
+            if ratio and ratio.against:
+                yield f"  Divergence against {other}. {wording.bands(ratio)}"
+        for curves in arm.trajectories:
+            yield f"  Layer {curves.layer}. {' '.join([*wording.basins(curves), *curves.warnings])}"
+    yield ""
