@@ -18,9 +18,11 @@ PARTS = {
     "locomo": "text",
     "capture": "capture",
     "gateway": "gateway",
+    "geometry": "geometry",
+    "calibration": "geometry",
     "million": "growth",
 }
-WITHOUT_ACTIVATIONS = {"startup", "locomo", "capture", "gateway"}
+WITHOUT_ACTIVATIONS = {"startup", "locomo", "capture", "gateway", "geometry", "calibration"}
 
 
 def run(part: str) -> None:
