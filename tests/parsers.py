@@ -26,6 +26,7 @@ from manifold.codecs.completions import Reply
 from manifold.ingest import activations, batch, uploads
 from manifold.ingest.activations.questions import Unclear
 from manifold.ingest.sources import Source
+from manifold.lab import adapters
 from manifold.lab.experiments import files, ratings
 from manifold.schemas import checks, names
 from manifold.schemas.ingest import IngestOptions, IngestReport
@@ -89,6 +90,8 @@ def parsers(store, folder):
         ),
         "propositions": Parser(store.import_propositions, propositions),
         "experiment": Parser(lambda data: files.parse(data, folder / "e.toml"), [_EXPERIMENT]),
+        "adapter items": Parser(adapters.items.read, [_ITEMS, b"One prompt.\nAnother.\n"]),
+        "adapter pairs": Parser(adapters.read_pairs, [_pairs(rows)], _header_length),
         "ratings": Parser(lambda data: ratings.read(data, {"r1"}), [b'code;rating\nr1;"0,5"\n']),
         "pairs": Parser(
             lambda data: list(pair_lists.decode(data)),
@@ -245,6 +248,13 @@ def _ingest(store, data):
         for state_id in report.added:
             storage.states.by_id(state_id).model_dump_json()
     report.model_dump_json()
+
+
+_ITEMS = b'{"prompt": [{"role": "user", "content": "Hi"}], "target": "a", "context": "b", "id": 1}'
+
+
+def _pairs(rows):
+    return adapters.datasets.encode(adapters.pairs_from_arrays(rows / 2, rows / 3, "m", layer=1))
 
 
 def _name(data):

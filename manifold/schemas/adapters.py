@@ -140,7 +140,7 @@ class Item(Record):
     prompt: Annotated[str | Many[dict[str, Any]], Field(min_length=1)]
     target: str | None = Field(default=None, min_length=1, description="The wanted continuation.")
     context: str | Many[dict[str, Any]] | None = Field(
-        default=None, min_length=1, description="What only the teacher sees."
+        default=None, description="What only the teacher sees."
     )
     group: Label | None = Field(default=None, description="Items that are not independent.")
     id: Label | None = None

@@ -18,7 +18,8 @@ File = str | os.PathLike[str] | bytes
 Items = File | Iterable[str | Mapping[str, Any]]
 """A file of JSON Lines or with a prompt a line, or a list of such records or prompts."""
 
-_RECORDS = re.compile(r'[\s\ufeff\u200b]*(\{|\[\s*[{"])')
+# On any line, so that a title above the records is refused and does not make prompts of them.
+_RECORDS = re.compile(r'^[ \t\ufeff\u200b]*+(\{\s*+["\']|\[\s*+[{"])', re.MULTILINE)
 
 
 def read(given: Items) -> dict[str, Item]:
@@ -92,7 +93,7 @@ def _records(given: Items, *, may_be_json: bool) -> list[tuple[str, Any]]:
 
 
 def _lines(content: str, may_be_json: bool) -> Iterable[tuple[int, object]]:
-    if may_be_json and _RECORDS.match(content):
+    if may_be_json and _RECORDS.search(content):
         return text.json_records(content)
     lines = enumerate((line.strip("\ufeff\u200b\x1a").strip() for line in content.split("\n")), 1)
     return [(number, line) for number, line in lines if line]

@@ -13,7 +13,7 @@ class Solver:
     """Minimises |changes - x M' - c|² + penalty |M|² over all M of a rank, with c free or zero.
 
     Ridge regression is least squares on a taller matrix, so the best M of a rank is the ridge
-    solution, projected onto the leading directions of that taller fit (Mukherjee and Zhu, 2011).
+    solution, projected onto the leading directions of that taller fit.
     """
 
     def __init__(self, x: Array, rank: int, bound: float, *, offset: bool) -> None:
