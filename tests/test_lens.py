@@ -29,7 +29,7 @@ def test_the_last_layer_gives_the_models_own_logits(local, family, changes):
     found = geometry.lens(local, engine, k=100)
     assert [variant.label for variant in found.variants] == PROMPTS
     for run, variant in zip(runs, found.variants, strict=True):
-        logits = plain_pass(model, local.tokens(run.conversation, 0).token_ids)[0][-1]
+        logits = plain_pass(model, local.tokens(run.conversation, 1).token_ids)[0][-1]
         if changes:  # The cap is at work, so a lens that left it out would fail.
             assert 1.3 < logits.abs().max() < 1.5
         last = variant.layers[-1]

@@ -11,8 +11,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import numpy as np
-from train import MODEL, PERSONA, train
+from train import MODEL, PERSONA, held_out_losses, train
 
 import manifold
 
@@ -23,18 +22,6 @@ BANDS = 5
 def mean_ratio(divergence: Any, layers: range) -> float:
     ratios = [each.ratio for each in divergence.layers if each.layer in layers and each.ratio]
     return geometric_mean(ratios)
-
-
-def persona_loss(store: manifold.Store, engine: manifold.TorchEngine) -> float:
-    """Nats for each token of the held-out replies."""
-    losses = []
-    for said, answered in PERSONA["held_out"]:
-        tokens = engine.tokenize(f" {answered}")
-        prompt = PERSONA["template"].format(said)
-        run = store.generate(engine, prompt, forced=tokens, max_tokens=len(tokens), logits=True)
-        logits = run.logits.astype(np.float64)
-        losses += list(np.logaddexp.reduce(logits, axis=1) - logits[range(len(tokens)), tokens])
-    return float(np.mean(losses))
 
 
 def main(folder: Path, model: str = MODEL, bands: int = BANDS, max_tokens: int = 80) -> None:
@@ -62,15 +49,12 @@ def main(folder: Path, model: str = MODEL, bands: int = BANDS, max_tokens: int =
 
     # Every band is turned off in turn, since turning off any layers changes something.
     second = study("explain", off=candidates, max_tokens=max_tokens)
-    setups = [
-        {},
-        {"adapter": adapter},
-        *({"adapter": adapter, "adapter_off": b} for b in candidates),
-    ]
+    losses = held_out_losses(model, adapter, [range(depth), range(0), *candidates])
     print("On the second stem: the ratio in each band, the persona's loss, and layers with basins.")
-    for arm, options in zip(second.arms, setups, strict=True):
-        ratios = [mean_ratio(arm.divergence, b) if options else 1 for b in candidates]
-        loss = persona_loss(store, manifold.TorchEngine(model, **options))
+    for arm, loss in zip(second.arms, losses, strict=True):
+        ratios = [
+            mean_ratio(arm.divergence, b) if arm.divergence.against else 1 for b in candidates
+        ]
         basins = sum(bool(curves.basins) for curves in arm.trajectories)
         print(
             f"  {arm.label:24}{' '.join(f'{ratio:.2f}' for ratio in ratios)}   {loss:.2f}   "

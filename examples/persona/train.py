@@ -52,6 +52,23 @@ def train(model: str, folder: Path, epochs: int = 6, seed: int = 0) -> None:
     network.save_pretrained(folder)
 
 
+@torch.no_grad()
+def held_out_losses(model: str, folder: Path, bands: list[range]) -> list[float]:
+    """Nats for each token of the held-out replies, with the adapter off in each band in turn."""
+    network = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), folder
+    )
+    batch = batch_of(transformers.AutoTokenizer.from_pretrained(model), PERSONA["held_out"])
+    losses = []
+    for band in bands:
+        for layer, block in enumerate(network.get_decoder().layers):
+            for part in block.modules():
+                if isinstance(part, peft.tuners.lora.LoraLayer):
+                    part.enable_adapters(layer not in band)
+        losses.append(network(**batch).loss.item())
+    return losses
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)

@@ -19,6 +19,7 @@ from manifold.schemas.geometry import (
     SpaceHealth,
     Trajectories,
 )
+from manifold.schemas.studies import Lens
 from manifold.schemas.tensors import Array
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _GREY = "#666666"
 _NAMED_CURVES = 20
 
 
-def figure(found: Finding) -> "Figure":
+def figure(found: Finding | Lens) -> "Figure":
     """A matplotlib Figure of what `divergence`, `trajectories`, `dimension` or `health` gave."""
     match found:
         case Divergence():
@@ -40,6 +41,8 @@ def figure(found: Finding) -> "Figure":
             return _dimension(found)
         case SpaceHealth():
             return _health(found)
+        case Lens():
+            return _lens(found)
     raise InvalidInput(f"{checks.quoted(found)} has no figure. Give what an analysis returned.")
 
 
@@ -82,7 +85,7 @@ def _divergence(found: Divergence) -> "Figure":
             f"{band.direction} 1": right.axvspan(
                 band.first - 0.5,
                 band.last + 0.5,
-                color=COLOURS[band.direction == "below"],
+                color=COLOURS[2 if band.direction == "above" else 3],
                 alpha=0.18,
                 lw=0,
                 zorder=0,
@@ -101,19 +104,18 @@ def _divergence(found: Divergence) -> "Figure":
 
 def _ratio_scale(axes: "Axes", ratios: Array) -> None:
     """Logarithmic, so that a half and a double look alike. One vast interval may run off it."""
-    from matplotlib.ticker import NullLocator
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
     low, high = np.nanmin([1, *ratios]), np.nanmax([1, *ratios])
     lowest, highest = axes.dataLim.intervaly
     low, high = max(min(lowest, low) / 1.05, low / 3), min(max(highest, high) * 1.05, high * 3)
     axes.set_ylim(low, high)
     axes.set_yscale("log")
-    step = np.log(high / low) / 6
-    ticks = {
-        float(f"{np.exp(step * n):.{1 if step > 0.3 else 2 if step > 0.08 else 3}g}")
-        for n in range(-6, 7)
-    }
-    inside = sorted(tick for tick in ticks if low <= tick <= high)
+    if high / low < 4:
+        ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high)
+    else:
+        ticks = LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)).tick_values(low, high)
+    inside = [tick for tick in ticks if low <= tick <= high]
     axes.set_yticks(inside, [f"{tick:g}" for tick in inside])
     axes.yaxis.set_minor_locator(NullLocator())
 
@@ -136,10 +138,11 @@ def _trajectories(found: Trajectories) -> "Figure":
         colour = _GREY if is_divided and not own else COLOURS[place % len(COLOURS)]
         (line,) = axes.plot(x, y, color=colour, lw=0.8, alpha=0.7)
         axes.plot(x[0], y[0], "o", color=colour, mfc="white", ms=4, zorder=3)
-        axes.plot(x[-1], y[-1], "o", color=colour, ms=9 if are_named else 4, zorder=4)
+        top, size = 4 + number, 10 if are_named else 5  # Each number stays with its own disc.
+        axes.plot(x[-1], y[-1], "o", color=colour, mec="white", mew=0.5, ms=size, zorder=top)
         if are_named:
             look: dict[str, Any] = {"ha": "center", "va": "center_baseline", "size": 6}
-            axes.text(x[-1], y[-1], str(number + 1), color="white", zorder=5, **look)
+            axes.text(x[-1], y[-1], str(number + 1), color="white", zorder=top + 0.5, **look)
             keys[f"{number + 1}  {_cut(curve.label, 32)}{f' ({_cut(own, 16)})' if own else ''}"] = (
                 line
             )
@@ -176,7 +179,7 @@ def _health(found: SpaceHealth) -> "Figure":
     drawn, (norms, sizes, cosines) = _panels(7.2, 2.7, 3)
     norms.set(xlabel="Norm", ylabel="States")
     sizes.set(xlabel="Dimension", ylabel="Root mean square")
-    cosines.set(xlabel="Cosine", ylabel="Pairs")
+    cosines.set(xlabel="Cosine", ylabel="Density of pairs")
     if found.norms:
         _histogram(norms, found.norms, COLOURS[0])
         values = np.array(found.dimension_sizes)
@@ -190,7 +193,7 @@ def _health(found: SpaceHealth) -> "Figure":
             sizes.annotate(str(each), (each, values[each]), size=7, **place)  # type: ignore[arg-type]
     backgrounds = {"as stored": found.background, "centred": found.centred_background}
     keys = [
-        (_histogram(cosines, spread, COLOURS[place]), label)
+        (_histogram(cosines, spread, COLOURS[place], as_density=True), label)
         for place, (label, spread) in enumerate(backgrounds.items())
         if spread
     ]
@@ -200,6 +203,29 @@ def _health(found: SpaceHealth) -> "Figure":
     )
     title = f"{_cut(wording.space(found))}: {counts}, {found.flagged:,} flagged"
     drawn.suptitle(title, size=9, parse_math=False)
+    return drawn
+
+
+def _lens(found: Lens) -> "Figure":
+    rows, columns = wording.lens_rows(found), len(found.variants)
+    drawn, (axes,) = _panels(1.6 + 0.56 * max(columns, 4), 1 + 0.15 * max(len(rows), 8), 1)
+    tops = [[cell and cell.tokens[0] for cell in cells] for _, cells in rows]
+    chances = [[top.probability if top else np.nan for top in row] for row in tops]
+    mesh = axes.pcolormesh(
+        range(1, columns + 1), range(len(rows)), chances, cmap="Blues", clim=(0, 1)
+    )
+    look: dict[str, Any] = {"ha": "center", "va": "center", "size": 6, "parse_math": False}
+    for y, row in enumerate(tops):
+        for x, top in enumerate(row, 1):
+            if top:
+                colour = "white" if top.probability > 0.6 else "black"
+                axes.text(x, y, _cut(wording.token(top), 10), color=colour, **look)
+    axes.set(xlabel="Variant", ylabel="Layer", xticks=range(1, columns + 1))
+    axes.set_yticks(range(len(rows)), [str(layer) for layer, _ in rows], size=6)
+    scale = drawn.colorbar(mesh, shrink=0.6)
+    scale.set_label("Probability of the likeliest token", size=8)
+    scale.ax.tick_params(labelsize=8)
+    _title(axes, found.model)
     return drawn
 
 
@@ -215,17 +241,18 @@ def _panels(width: float, height: float, count: int) -> tuple["Figure", list["Ax
     return drawn, panels
 
 
-def _histogram(axes: "Axes", spread: Distribution, colour: str) -> Any:
-    axes.locator_params(axis="y", integer=True)
-    return axes.stairs(spread.counts, spread.edges, fill=True, color=colour, alpha=0.75)
+def _histogram(axes: "Axes", spread: Distribution, colour: str, *, as_density: bool = False) -> Any:
+    heights = np.array(spread.counts) / (spread.count * np.diff(spread.edges) if as_density else 1)
+    axes.locator_params(axis="y", integer=not as_density)
+    return axes.stairs(heights, spread.edges, fill=True, color=colour, alpha=0.75)
 
 
 def _legend(axes: "Axes", keys: list[tuple[Any, str]], **options: Any) -> None:
     """Users' names stay text: matplotlib would read $ as maths."""
     if keys:
         handles, labels = [key for key, _ in keys], [_cut(label) for _, label in keys]
-        look = {"frameon": False, "fontsize": 8, "handlelength": 1.4, "columnspacing": 1}
-        for text in axes.legend(handles, labels, **look, **options).get_texts():
+        options |= {"frameon": False, "fontsize": 8, "handlelength": 1.4, "columnspacing": 1}
+        for text in axes.legend(handles, labels, **options).get_texts():
             text.set_parse_math(False)
 
 
