@@ -10,13 +10,13 @@ from manifold.ingest import arrivals, edits
 from manifold.lab import readings
 from manifold.lab.maps import keeping
 from manifold.lineage import ancestry, links
-from manifold.schemas import names
+from manifold.schemas import limits, names
 from manifold.schemas.checks import counted
 from manifold.schemas.errors import Conflict, Incompatible, InvalidInput, TooLarge
-from manifold.schemas.limits import MAP_VALUES
 from manifold.schemas.maps import Map, Mapped
 from manifold.schemas.states import Draft, Payload, State
 from manifold.schemas.tensors import Array
+from manifold.schemas.words import Policy
 from manifold.storage import Storage
 from manifold.storage.catalog.artifacts import Artifact
 from manifold.storage.catalog.edges import EdgeRow
@@ -74,7 +74,9 @@ def _require_fit(used: Map, states: Sequence[State]) -> None:
                 f"but {state} is in {state.space}, {state.width:,} wide. Give one of its space; "
                 "REF@LAYER picks another layer."
             )
-    if (rows := sum(state.rows for state in states)) > (most := MAP_VALUES // used.target.width):
+    if (rows := sum(state.rows for state in states)) > (
+        most := limits.MAP_VALUES // used.target.width
+    ):
         raise TooLarge(f"One call maps {most:,} rows, not {rows:,}. Give fewer at a time.")
 
 
@@ -87,7 +89,8 @@ def _draft(used: Map, model: str, content: keeping.Content, state: State, rows: 
     metadata = {"map": used.id, "recipe": json.dumps(recipe, separators=(",", ":"))}
     # Positions and token ids stay behind, since they are the other tokenizer's.
     payload = Payload(tensor, f"map:{used.id}:{state.id}", model, metadata)
-    policy, side = "all" if len(tensor) > 1 else "derived", used.target
+    policy: Policy = "all" if len(tensor) > 1 else "derived"
+    side = used.target
     return Draft(payload, side.layer, policy, time.time(), side.site, truncated=state.truncated)
 
 

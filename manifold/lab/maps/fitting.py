@@ -93,9 +93,17 @@ def fit(
     warnings += _doubts(storage, given.pairs, asked, found)
     fields = {
         **{key: getattr(found, key) for key in ("strength", "score", "mean", "shuffled")},
-        **{"method": asked.method, "seed": asked.seed, "source": source, "target": target},
-        **{"pairing": pairing, "unit": split.unit, "training": sizes[0], "held_out": sizes[1]},
-        **{"level": scoring.LEVEL, "accepted": why_not is None, "why_not": why_not},
+        "method": asked.method,
+        "seed": asked.seed,
+        "source": source,
+        "target": target,
+        "pairing": pairing,
+        "unit": split.unit,
+        "training": sizes[0],
+        "held_out": sizes[1],
+        "level": scoring.LEVEL,
+        "accepted": why_not is None,
+        "why_not": why_not,
         "warnings": warnings,
     }
     reach = np.linalg.norm(training.sources - found.weights.source_mean, axis=1).max(keepdims=True)

@@ -31,10 +31,15 @@ def side_of(states: Sequence[State], which: str, reduce: MapReduction) -> Side:
             )
     for mixed in selections.mixed_policies(states):
         raise InvalidInput(f"The {which} must have one policy. {mixed}")
-    fields = first.space._asdict() | {"width": first.width}
-    if first.policy != "all":
-        return Side(**fields, policy=first.policy, reduce=None)
-    return Side(**fields, policy="last" if reduce == "last" else "mean", reduce=reduce)
+    are_traces = first.policy == "all"
+    return Side(
+        model=first.model,
+        layer=first.layer,
+        site=first.site,
+        width=first.width,
+        policy=first.policy if not are_traces else "last" if reduce == "last" else "mean",
+        reduce=reduce if are_traces else None,
+    )
 
 
 def rows_of(storage: Storage, states: Sequence[State], reduce: MapReduction) -> Reduced:
