@@ -17,15 +17,15 @@ def divergence(found: "geometry.Divergence") -> Iterator[str]:
 
     against = f" against {found.against}" if found.against else ""
     yield f"{found.model}{against}: {found.site}, {found.policy}, {counted(found.stems, 'stem')}"
-    rows = [
+    rows: list[Sequence[object]] = [
         [
             *(each.layer, each.states, _number(each.distance), _span(each.interval)),
             *(_number(each.against_distance), _number(each.ratio), _span(each.ratio_interval)),
         ]
         for each in found.layers
     ]
-    head = ["layer", "States", "distance", "interval", "against", "ratio", "interval"]
-    yield from _table([row[: 7 if found.against else 4] for row in (head, *rows)], 0)
+    rows.insert(0, ["layer", "States", "distance", "interval", "against", "ratio", "interval"])
+    yield from _table([row[: 7 if found.against else 4] for row in rows], 0)
     yield wording.draws(found)
     yield from [wording.bands(found)] if found.against else []
     yield from found.warnings

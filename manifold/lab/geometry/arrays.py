@@ -13,12 +13,14 @@ VALUES_HELD = 2**25
 """In the one matrix that an analysis keeps."""
 VALUES_AT_A_TIME = 2**21
 _BINS = 40
+_OVERFLOW = 1e100
+"""Only float64 gets here, and its squares would soon be infinite."""
 
 
 def ordinary_rows(tensor: Array) -> tuple[Array, int]:
     """The numbers of the rows that are no sinks, and how many sinks there are."""
     norms = tensors.row_norms(tensor)
-    sinks = tensors.are_sinks(norms) | (norms > np.finfo(np.float32).max * len(tensor[0]))
+    sinks = tensors.are_sinks(norms) | (norms > _OVERFLOW)
     return np.flatnonzero(~sinks), int(sinks.sum())
 
 

@@ -128,7 +128,7 @@ def _group_of(states: Sequence[State], members: dict[str, list[str]]) -> dict[st
 def _trace(state: State, tensor: Array, most: int) -> _Trace:
     rows, sinks = arrays.ordinary_rows(tensor)
     if not len(rows):
-        raise InvalidInput(f"Every row of {state} overflows float32. Leave it out.")
+        raise InvalidInput(f"Every row of {state} is too large to measure. Leave it out.")
     centre = sum(b.sum(axis=0) for b in arrays.in_blocks(tensor[row] for row in rows)) / len(rows)
     blocks = arrays.in_blocks(tensor[row] for row in rows)
     scatter = sum(arrays.squares(block - centre).sum() for block in blocks)

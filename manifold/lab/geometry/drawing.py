@@ -111,8 +111,8 @@ def _ratio_scale(axes: "Axes", ratios: Array) -> None:
     low, high = max(min(lowest, low) / 1.05, low / 3), min(max(highest, high) * 1.05, high * 3)
     axes.set_ylim(low, high)
     axes.set_yscale("log")
-    if high / low < 4:
-        ticks = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low, high)
+    if high / low < 7:
+        ticks = MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(low, high)
     else:
         ticks = LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)).tick_values(low, high)
     inside = [tick for tick in ticks if low <= tick <= high]
@@ -143,9 +143,9 @@ def _trajectories(found: Trajectories) -> "Figure":
         if are_named:
             look: dict[str, Any] = {"ha": "center", "va": "center_baseline", "size": 6}
             axes.text(x[-1], y[-1], str(number + 1), color="white", zorder=top + 0.5, **look)
-            keys[f"{number + 1}  {_cut(curve.label, 32)}{f' ({_cut(own, 16)})' if own else ''}"] = (
-                line
-            )
+            keys[
+                f"{number + 1}  {wording.cut(curve.label, 32)}{f' ({wording.cut(own, 16)})' if own else ''}"
+            ] = line
         elif own:
             keys[own] = line
     if keys:
@@ -201,7 +201,7 @@ def _health(found: SpaceHealth) -> "Figure":
     counts = (
         f"{checks.counted(found.states, 'State')}, {checks.counted(found.duplicates, 'duplicate')}"
     )
-    title = f"{_cut(wording.space(found))}: {counts}, {found.flagged:,} flagged"
+    title = f"{wording.cut(wording.space(found))}: {counts}, {found.flagged:,} flagged"
     drawn.suptitle(title, size=9, parse_math=False)
     return drawn
 
@@ -219,7 +219,7 @@ def _lens(found: Lens) -> "Figure":
         for x, top in enumerate(row, 1):
             if top:
                 colour = "white" if top.probability > 0.6 else "black"
-                axes.text(x, y, _cut(wording.token(top), 10), color=colour, **look)
+                axes.text(x, y, wording.cut(wording.token(top), 10), color=colour, **look)
     axes.set(xlabel="Variant", ylabel="Layer", xticks=range(1, columns + 1))
     axes.set_yticks(range(len(rows)), [str(layer) for layer, _ in rows], size=6)
     scale = drawn.colorbar(mesh, shrink=0.6)
@@ -250,17 +250,11 @@ def _histogram(axes: "Axes", spread: Distribution, colour: str, *, as_density: b
 def _legend(axes: "Axes", keys: list[tuple[Any, str]], **options: Any) -> None:
     """Users' names stay text: matplotlib would read $ as maths."""
     if keys:
-        handles, labels = [key for key, _ in keys], [_cut(label) for _, label in keys]
+        handles, labels = [key for key, _ in keys], [wording.cut(label) for _, label in keys]
         options |= {"frameon": False, "fontsize": 8, "handlelength": 1.4, "columnspacing": 1}
         for text in axes.legend(handles, labels, **options).get_texts():
             text.set_parse_math(False)
 
 
 def _title(axes: "Axes", name: str, *lines: str) -> None:
-    axes.set_title("\n".join([_cut(name), *lines]), loc="left", size=9, parse_math=False)
-
-
-def _cut(text: str, most: int = 60) -> str:
-    """Short, and without the characters that XML cannot hold."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return shown if len(shown) <= most else f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
+    axes.set_title("\n".join([wording.cut(name), *lines]), loc="left", size=9, parse_math=False)

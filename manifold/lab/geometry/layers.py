@@ -70,6 +70,8 @@ def divergence(
     present = {state.layer for stem in chosen for state in stem}
     if skipped := sorted(present - {each.layer for each in found}):
         warnings.append(f"Left out, for want of a pair in {models[0]}: layers {skipped}.")
+    if against and any(len({state.model for state in stem}) < 2 for stem in chosen):
+        warnings.append("A stem lacks one of the models, so the ratio compares different stems.")
     first = chosen[0][0]
     if first.policy == "all":
         warnings.append("Each trace counts as the mean of its rows, without attention sinks.")

@@ -37,9 +37,8 @@ def across_models(
                 return None
             prompts[keys[state.id]] = prompt
     read = Counter((s.model, s.layer, prompts[keys[s.id]]) for s in states)
-    models = {model for model, _, _ in read}
     shared = Counter(prompt for _, prompt in {(model, prompt) for model, _, prompt in read})
-    if max(read.values()) > 1 or min(shared.values()) < len(models):
+    if max(read.values()) > 1 or min(shared.values()) < 2:
         return None
     return {state.id: prompts[keys[state.id]] for state in states}
 

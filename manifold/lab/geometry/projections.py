@@ -15,7 +15,7 @@ _FEWEST_FOR_UMAP = 5
 
 
 def require(method: Projection) -> None:
-    extras.require("plot", "Trajectories", "umap" if method == "umap" else "sklearn")
+    extras.require("plot", "A projection", "sklearn", *(["umap"] if method == "umap" else []))
 
 
 def project(rows: Array, method: Projection, seed: int) -> tuple[Array, tuple[float, float] | None]:
@@ -27,12 +27,12 @@ def project(rows: Array, method: Projection, seed: int) -> tuple[Array, tuple[fl
     rows /= scale
     if method == "umap":
         return _umap(rows, seed), None
-    from sklearn.decomposition import PCA
+    from sklearn.decomposition import KernelPCA
 
-    axes = min(2, rows.shape[1])
-    pca = PCA(axes, svd_solver="arpack" if min(rows.shape) > 50 else "full", random_state=seed)
-    plane = np.pad(pca.fit_transform(rows) * scale, ((0, 0), (0, 2 - axes)))
-    first, second, *_ = [*pca.explained_variance_ratio_.tolist(), 0.0]
+    # With a linear kernel it is exact PCA, and far quicker where rows are few and wide.
+    pca = KernelPCA(2, kernel="linear", random_state=seed)
+    plane = pca.fit_transform(rows) * scale
+    first, second = pca.eigenvalues_ / arrays.squares(rows).sum()
     return plane, (first, second)
 
 

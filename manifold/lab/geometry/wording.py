@@ -69,3 +69,9 @@ def protocol(asked: Protocol) -> str:
     )
     read = f"{variants} of {counted(len(asked.stems), 'stem')}, {wrapping}."
     return f"{read} {replies}" if asked.max_tokens else read
+
+
+def cut(text: str, most: int = 60) -> str:
+    """Short, and without the characters that XML cannot hold."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return shown if len(shown) <= most else f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
