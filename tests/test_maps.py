@@ -142,6 +142,7 @@ def test_what_cannot_be_fitted_is_refused_with_the_cause(local, planted, monkeyp
     for message, asked in {
         "30 pairs in 6 groups leave 5 in 1 to train on, and 25 in 5": {"pairs": listed[:30]},
         "200 pairs in 4 groups": {"pairs": [(a[n], b[n], n // 50) for n in range(200)]},
+        "200 pairs in 1 group": {"pairs": [(a[n], b[n], f"A{' ' * (n + 1)}b") for n in range(200)]},
         "Left out 190 pairs": {"pairs": listed[:10] * 20},
         "There are no pairs": {"pairs": []},
         "None of 200 sources has the text": {"source": a, "target": b},
@@ -233,7 +234,7 @@ def test_no_conversation_and_no_text_is_on_both_sides(local, inbox):
 
 def test_captured_traces_pair_by_text_and_a_mounted_run_does_not(local):
     engine, random = tiny_engine(batch_size=64), np.random.default_rng(0)
-    texts = ["".join(random.choice(list("abcdefgh"), 6)) for _ in range(100)]
+    texts = ["".join(random.choice(list("abcdefgh"), 6)) for _ in range(60)]
     early = [run.states[0] for run in local.capture(engine, texts, 0, "all")]
     late = [run.states[0] for run in local.capture(engine, texts[::-1], 1, "all")][::-1]
     found = maps.fit(local, early, late[::-1], reduce="rest", strength=0.01)

@@ -15,6 +15,7 @@ from manifold.schemas import checks
 from manifold.schemas.checks import counted
 from manifold.schemas.errors import InvalidInput, NotFound
 from manifold.schemas.maps import Unit
+from manifold.schemas.names import name_key
 from manifold.storage import Storage
 
 HeldOut = float | Iterable[str]
@@ -103,6 +104,8 @@ def _groups(storage: Storage, pairs: Sequence[Pair], read: _Read) -> tuple[list[
         joined.union(number, *(kin[state.id] for state in pair[:2]))
         joined.union(number, *(("text", read[s.id].exchange) for s in pair[:2] if s.id in read))
         joined.union(number, *_names(pair, read))
+        if pair.group:  # One that was typed twice may differ in case or spacing.
+            joined.union(number, ("spelling", name_key(pair.group)))
     for reading in read.values():  # Also through the pairs that were left out.
         joined.union(*(("conversation", name) for name in reading.conversations))
     groups = _numbered([joined[number] for number in range(len(pairs))])
