@@ -43,6 +43,7 @@ TRIALS = 1_000_000
 """Runs in one experiment."""
 GEOMETRY_VALUES = 2**30
 """That one analysis reads."""
+GEOMETRY_LAYERS = 500
 STEMS = 100
 CURVES = 100
 POINTS = 5_000

@@ -139,10 +139,12 @@ def _stems(
     states = choosing.of_one_kind(states, warnings)
     if sum(state.rows * state.width for state in states) > limits.GEOMETRY_VALUES:
         raise TooLarge(f"That is over {limits.GEOMETRY_VALUES:,} values. Give fewer layers.")
+    if len({state.layer for state in states}) > limits.GEOMETRY_LAYERS:
+        raise TooLarge(f"That is over {limits.GEOMETRY_LAYERS} layers. Give fewer.")
     return [list(stem) for _, stem in groupby(states, lambda state: stem_of[state.id])]
 
 
-def _listed(values: Iterable[T], most: int = limits.LAYER) -> list[T]:
+def _listed(values: Iterable[T], most: int = limits.GEOMETRY_LAYERS) -> list[T]:
     """One alone is a list of one."""
     is_one = isinstance(values, str | State) or not isinstance(values, Iterable)
     listed = [cast(T, values)] if is_one else list(islice(values, most + 1))
