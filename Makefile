@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
+# Packages are installed uncompiled. If Python could not keep what it compiles, each of the tests'
+# many processes would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint format bench soak fuzz faults
 
 demo: .venv/base
@@ -10,7 +14,7 @@ demo: .venv/base
 # Many tests wait on a disk or a server, so three workers suit even two cores. They fill those,
 # and torch's own threads would only spin against each other.
 test: .venv/dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

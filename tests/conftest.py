@@ -17,11 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
+# Started last, one of these would keep a worker busy long after the others are done.
+LONGEST = ("test_ray.py", "test_torch_engine_compiled.py", "test_lineage.py", "test_openapi.py")
+
+
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if "s3_endpoint" in item.fixturenames:
-            item.add_marker("s3")
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 @pytest.hookimpl(wrapper=True)

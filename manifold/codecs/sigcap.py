@@ -35,6 +35,7 @@ _POLICIES: dict[str, Policy] = {
     "built": "derived",
 }
 _AS_JSON = {"parents", "gaps"}
+_UNSAFE_IN_A_NAME = re.compile(r"[^A-Za-z0-9._-]")
 _FILE_NAME = re.compile(r"(?:\d{8}T\d{6}\.\d{3}-)?(.+)\.safetensors")
 
 
@@ -263,3 +264,8 @@ def encode(state: State, payload: Payload, carried: Heritage | None = None) -> b
     }
     present = {name: tensor for name, tensor in content.items() if tensor is not None}
     return safetensors.encode(present, metadata)
+
+
+def as_in_a_file_name(request_id: str) -> str:
+    """As the engine spells it there."""
+    return _UNSAFE_IN_A_NAME.sub("_", request_id)[:180]

@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from manifold.codecs import safetensors
+from manifold.codecs import safetensors, sigcap
 from manifold.engines.protocol import Capture
 from manifold.schemas import checks
 from manifold.schemas.errors import InvalidInput, Unavailable
@@ -19,8 +19,6 @@ from manifold.schemas.words import CapturePolicy
 Tier = Literal["off", "logit", "residual_raw"]
 
 _LAYER_LIST = re.compile(r" *[0-9]{1,6} *(, *[0-9]{1,6} *)*")
-_UNSAFE_IN_A_NAME = re.compile(r"[^A-Za-z0-9._-]")
-_ID_LENGTH_IN_A_NAME = 180
 
 
 class CaptureStatus(BaseModel):
@@ -129,7 +127,7 @@ def _layers(layers: str, blocks: int) -> tuple[int, ...]:
 
 def _file_name(request_id: str, began: datetime) -> str:
     stamp = f"{began:%Y%m%dT%H%M%S}.{began.microsecond // 1000:03}"
-    return f"{stamp}-{_UNSAFE_IN_A_NAME.sub('_', request_id)[:_ID_LENGTH_IN_A_NAME]}.safetensors"
+    return f"{stamp}-{sigcap.as_in_a_file_name(request_id)}.safetensors"
 
 
 def _logit_only(deposit: bytes) -> bytes:

@@ -1,13 +1,12 @@
 """Finding a request's deposit. It is found by its id, never by being the newest file."""
 
 import os
-import re
 import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from manifold.codecs import safetensors
+from manifold.codecs import safetensors, sigcap
 from manifold.schemas import names
 from manifold.schemas.errors import InvalidInput
 
@@ -62,7 +61,7 @@ def _files(folder: Path) -> list[str]:
 
 
 def _mark(request: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]", "_", request)[:_ID_IN_A_NAME]
+    return sigcap.as_in_a_file_name(request)[:_ID_IN_A_NAME]
 
 
 def _if_of(path: Path, request: str) -> Deposit | None:

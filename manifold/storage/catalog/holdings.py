@@ -9,9 +9,8 @@ from manifold.schemas import identity, tensors
 from manifold.schemas.states import Draft, Payload
 from manifold.schemas.tensors import Array
 from manifold.storage.catalog.database import EACH, Database, each
-from manifold.storage.catalog.states import Entry
+from manifold.storage.catalog.states import JOINED, Entry
 
-_FROM = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
 _PAGE = 4096
 _BATCH_BYTES = 32 * 2**20
 
@@ -78,7 +77,7 @@ class Holdings:
         """The rows that these States had when they arrived. Each id is worked out afresh."""
         rows = self._db.all(
             "SELECT origin, source_model, layer, policy, created_at, site, request_id, session, "
-            f"tier FROM json_each(?) CROSS JOIN {_FROM} CROSS JOIN details d "
+            f"tier FROM json_each(?) CROSS JOIN {JOINED} CROSS JOIN details d "
             "WHERE s.seq = value AND d.seq = s.seq",
             each(holding.seq for holding, _ in held),
         )
@@ -90,7 +89,7 @@ class Holdings:
 
     def _select(self, where: str, *parameters: object) -> list[Holding]:
         columns = "seq, id, vector_checksum, hash, dtype, rows, width, space, model"
-        rows = self._db.all(f"SELECT {columns} FROM {_FROM} WHERE {where}", *parameters)
+        rows = self._db.all(f"SELECT {columns} FROM {JOINED} WHERE {where}", *parameters)
         return [Holding(*row) for row in rows]
 
 

@@ -39,7 +39,7 @@ _FIELDS = {
     "source": "s.source",
     "ancestry": "s.ancestry",
 }
-_FROM = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
+JOINED = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
 _COLUMNS = f"SELECT {', '.join(_FIELDS.values())}"
 _MATCHED = {
     "name": "s.name_key GLOB ?",
@@ -122,7 +122,7 @@ class States:
 
     def by_seqs(self, seqs: list[int]) -> list[State]:
         """In the order asked. It spares a search's hits the look-up by id."""
-        sql = f"{_COLUMNS} FROM json_each(?) CROSS JOIN {_FROM} WHERE s.seq = value"
+        sql = f"{_COLUMNS} FROM json_each(?) CROSS JOIN {JOINED} WHERE s.seq = value"
         return [self._state(row) for row in self._db.all(sql, each(seqs))]
 
     def by_prefix(self, prefix: str) -> list[State]:
@@ -333,7 +333,7 @@ class States:
         return set(self._db.column("SELECT hash FROM states WHERE rows > 1 OR dtype = 'float64'"))
 
     def _select(self, where: str, *parameters: object) -> list[State]:
-        rows = self._db.all(f"{_COLUMNS} FROM {_FROM} WHERE {where}", *parameters)
+        rows = self._db.all(f"{_COLUMNS} FROM {JOINED} WHERE {where}", *parameters)
         return [self._state(row) for row in rows]
 
     def _state(self, row: Row) -> State:
