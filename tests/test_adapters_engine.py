@@ -170,6 +170,13 @@ def test_refusals_come_before_anything_runs(local, lab, model, engine):
             adapters.pairs_from_prompts(engine, ITEMS, **{"context": CONTEXT, **options})
 
 
+def test_an_alias_lets_it_mount_before_the_model_has_a_state(local, lab, model):
+    local.declare_model("tiny/model", WIDTH)
+    local.alias_model("other/model", "tiny/model")
+    engine = tiny_engine(model, name="other/model")
+    assert local.generate(engine, "Gnus", adapters.get(lab, "Down"), **SHORT).receipts[0].verified
+
+
 def test_only_verified_mounts_make_pairs(local, engine):
     expected = {}
     for prompt in ("ant", "bee"):

@@ -21,7 +21,11 @@ def require_fitted_for(ledger: Ledger, card: ModelCard, adapter: AdapterCard) ->
 
 def known_as(ledger: Ledger, model: str) -> str:
     """An adapter can be for a model of which the store has no State."""
-    return name_of_model(ledger, model) or names.short_model_name(model)
+    if known := name_of_model(ledger, model):
+        return known
+    short = names.short_model_name(model)
+    declared = (m.name for m in ledger.models() if {model, short} & {m.name, *m.aliases})
+    return next(declared, short)
 
 
 def shift_of(adapter: AdapterCard, weights: Weights) -> Shift:

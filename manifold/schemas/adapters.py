@@ -31,6 +31,7 @@ class Provenance(Record):
     site: Site
     made_from: Literal["lineage", "selections", "prompts", "arrays"]
     sources: Many[dict[str, Any]] = Field(description="The two States or prompts behind the rows.")
+    context: str | Many[dict[str, Any]] | None = Field(default=None, description="For all prompts.")
     left_out: dict[str, int] = Field(default={}, description="How many pairs, for each reason.")
     warnings: Many[Label] = Field(default=[])
 

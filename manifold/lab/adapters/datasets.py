@@ -15,6 +15,7 @@ from manifold.schemas.tensors import Array
 
 FORMAT = "manifold-pairs-v1"
 LABELS = ("group", "key", "source")
+_PROVENANCE_BYTES = 32 * 2**20  # Escaped, it must fit the 100 MB of a safetensors header.
 
 
 class Part(NamedTuple):
@@ -95,7 +96,13 @@ def write_pairs(pairs: Pairs, file: str | os.PathLike[str], *, overwrite: bool =
 
 def encode(pairs: Pairs) -> bytes:
     held = ("x", "y", *LABELS, *(["untouched"] if pairs.provenance.site.module else []))
-    metadata = {"format": FORMAT, "provenance": pairs.provenance.model_dump_json()}
+    try:
+        provenance = pairs.provenance.model_dump_json()
+    except ValueError as error:
+        raise InvalidInput(f"The prompts cannot be written as JSON ({error}). Mend them.") from None
+    if len(provenance.encode()) > _PROVENANCE_BYTES:
+        raise TooLarge(f"The prompts take over {_PROVENANCE_BYTES:,} bytes. Collect fewer.")
+    metadata = {"format": FORMAT, "provenance": provenance}
     return safetensors.encode({name: getattr(pairs, name) for name in held}, metadata)
 
 

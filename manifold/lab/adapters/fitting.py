@@ -39,7 +39,7 @@ def fit(
     training part. Only a residual adapter can have an offset, and it has one by default.
     """
     name, site = names.valid_name(name), datasets.checked(pairs).provenance.site
-    storage_of(store)
+    storage_of(store).artifacts.valid_name("adapter", name)
     if offset and site.module:
         raise InvalidInput(
             "A LoRA has no offset, so a projection's adapter has none. Leave it out."

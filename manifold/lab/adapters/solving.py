@@ -7,6 +7,7 @@ from manifold.schemas.tensors import Array
 
 # Rounding to float32 must not take a norm past its bound.
 _INSIDE = 1 - 1e-5
+_LEAST = 1e-100  # A penalty that rounds to zero would divide by it.
 
 
 class Solver:
@@ -29,7 +30,7 @@ class Solver:
         mean = changes.mean(axis=0) if self._has_offset else np.zeros(changes.shape[1])
         along = self._u.T @ (changes - mean)
         scale = float(np.mean(self._s**2)) or 1.0
-        return [self._weights(along, mean, ridge * scale) for ridge in ridges]
+        return [self._weights(along, mean, max(ridge * scale, _LEAST)) for ridge in ridges]
 
     def _weights(self, along: Array, mean: Array, penalty: float) -> Weights:
         s = self._s[:, None]

@@ -11,6 +11,7 @@ from manifold.lab.adapters import datasets, items
 from manifold.schemas import checks
 from manifold.schemas.adapters import Pairs, Provenance, Site
 from manifold.schemas.errors import Incompatible, InvalidInput
+from manifold.schemas.records import validated
 from manifold.schemas.tensors import Array
 
 if TYPE_CHECKING:
@@ -45,17 +46,16 @@ def pairs_from_prompts(
     point, site = _place(engine, layer, module)
     from manifold.engines.local import readings
 
-    if context is not None:  # The items' own rules check it.
-        context = items.read([{"prompt": "-", "context": context}]).popitem()[1].context
+    about = validated(Provenance, site=site, made_from="prompts", sources=[], context=context)
     lessons, sources = {}, []
     for where, item in items.read(prompts).items():
         with items.at(where):
             plain = items.plain(item, chat)
-            teacher = items.taught(plain, item.context or context)
+            teacher = items.taught(plain, item.context or about.context)
             lessons[where] = _lesson(
                 point, plain, teacher, item.target, items.group_of(item, plain)
             )
-        sources.append({"prompt": plain, "teacher": teacher, "target": item.target})
+        sources.append(item.model_dump(exclude_none=True) | {"prompt": plain})
     shared = sum(lesson.shared for lesson in lessons.values())
     datasets.require_room(shared * (point.widths[0] + 2 * point.widths[1]))
 
@@ -70,7 +70,7 @@ def pairs_from_prompts(
         parts.append(datasets.Part(x, y, untouched, lesson.group, keys))
         if progress:
             progress(len(parts), len(lessons))
-    return datasets.joined(parts, Provenance(site=site, made_from="prompts", sources=sources))
+    return datasets.joined(parts, about.model_copy(update={"sources": sources}))
 
 
 def untouched(
