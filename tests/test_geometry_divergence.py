@@ -35,7 +35,8 @@ def test_it_is_the_mean_over_pairs_however_the_states_came(local, inbox, monkeyp
         write_deposit(inbox, f"r{number}", own, layers=(0, 1))
     local.ingest(inbox)
     np.save(inbox / "a.npy", rows)
-    local.ingest(inbox / "a.npy", "array", axes="sample,layer,width", layers=[0, 1])
+    layout = {"axes": "sample,layer,width", "layers": [0, 1], "numbering": "block"}
+    assert local.ingest(inbox / "a.npy", "array", **layout).failed == []
     expected = [np.mean(pair_distances(rows[:, layer])) for layer in (0, 1)]
     for model, tied in {"many": False, "single": False, "org/m": True, "array": True}.items():
         found = geometry.divergence(local, model)

@@ -111,6 +111,8 @@ def test_too_much_is_thinned_and_too_little_is_said(local, monkeypatch):
     local.add([1.0], "none", 0)
     still = geometry.trajectories(local, model="still")
     assert still.separation is None and "needs 4 different traces" in still.warnings[-1]
+    local.add([[1.0], [3.0]], "line", 0)
+    assert geometry.trajectories(local, model="line").explained == pytest.approx((1, 0))
     with pytest.raises(manifold.NotFound, match="No traces"):
         geometry.trajectories(local, model="none")
     with pytest.raises(manifold.InvalidInput, match="Several spaces"):

@@ -143,9 +143,8 @@ def _trajectories(found: Trajectories) -> "Figure":
         if are_named:
             look: dict[str, Any] = {"ha": "center", "va": "center_baseline", "size": 6}
             axes.text(x[-1], y[-1], str(number + 1), color="white", zorder=top + 0.5, **look)
-            keys[
-                f"{number + 1}  {wording.cut(curve.label, 32)}{f' ({wording.cut(own, 16)})' if own else ''}"
-            ] = line
+            note = f" ({wording.cut(own, 16)})" if own else ""
+            keys[f"{number + 1}  {wording.cut(curve.label, 32)}{note}"] = line
         elif own:
             keys[own] = line
     if keys:

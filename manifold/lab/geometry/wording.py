@@ -29,7 +29,7 @@ def bands(found: Divergence) -> str:
 
 
 def draws(found: Divergence) -> str:
-    pairing = "paired by their text" if found.paired else "unpaired: no stored turns match them up"
+    pairing = "paired by their text" if found.paired else "unpaired (no stored turns match)"
     return (
         f"Intervals are at 95% for each layer, from {found.draws:,} draws of the prompts"
         f"{f', {pairing}' if found.against else ''}."
