@@ -91,6 +91,7 @@ def test_the_edge_between_models_survives_what_other_edges_survive(local, plante
     image = maps.apply(local, found, parent)
     (offer,) = local.recall(vector=image.tensor[0], within=image)
     assert offer.state.id == image.id and offer.mount.layer == 5
+    assert any("a map's prediction" in warning for warning in offer.mount.warnings)
     with pytest.raises(manifold.Incompatible):
         local.lineage.link(planted.a[1], image)
 
@@ -103,7 +104,9 @@ def test_the_edge_between_models_survives_what_other_edges_survive(local, plante
 
     local.remove(image)
     assert maps.apply(local, found, parent).ancestry == "recorded"
-    assert not local.erase(parent).remains and local.get(image).ancestry == "broken"
+    erased = local.erase(parent)
+    assert not erased.remains and local.get(image).ancestry == "broken"
+    assert "Any map that was made from it is unchanged." in erased.notes
     local.lineage.unlink(parent, image)
     assert maps.remove(local, found).id == found.id and not maps.fitted(local)
     assert local.get(image).ancestry == "unknown"

@@ -50,9 +50,11 @@ def surface(store):
         yield from (f"{prefix}.{name}{signature}" for name, signature in methods(kind).items())
     for kind in (manifold.Mount, manifold.TorchEngine, manifold.VllmEngine):
         yield f"{kind.__name__}({', '.join(inspect.signature(kind).parameters)})"
-    for name in manifold.experiments.__all__:
-        parameters = inspect.signature(getattr(manifold.experiments, name)).parameters
-        yield f"experiments.{name}({', '.join(parameters)})"
+    for part in ("experiments", "geometry", "maps", "adapters", "u24"):
+        module = getattr(manifold, part)
+        for name in module.__all__:
+            parameters = inspect.signature(getattr(module, name)).parameters
+            yield f"{part}.{name}({', '.join(parameters)})"
     for name, command in commands():
         yield " ".join([name, *(opt for p in command.params for opt in p.opts + p.secondary_opts)])
     yield from routes(store)

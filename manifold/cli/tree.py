@@ -22,7 +22,8 @@ def draw(walk: "Walk", *, upward: bool) -> Iterator[str]:
     steps: defaultdict[str, list[tuple[str, str | None]]] = defaultdict(list)
     for edge in walk.edges:
         near, far = (edge.child, edge.parent) if upward else (edge.parent, edge.child)
-        steps[near].append((f"{arrow} {edge.kind}  {describe(states[far])}", far))
+        space = f"  {states[far].space}" if edge.kind == "mapped" else ""
+        steps[near].append((f"{arrow} {edge.kind}  {describe(states[far])}{space}", far))
     for gap in walk.gaps:
         steps[gap.state].append((f"{arrow} GAP  {gap.missing} {gap.reason}", None))
 

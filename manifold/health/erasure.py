@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import get_args
 
 from manifold.ingest import edits
 from manifold.schemas.checks import counted
@@ -9,6 +10,7 @@ from manifold.schemas.errors import Conflict, Damaged
 from manifold.schemas.health import Erasure
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.storage import Storage, refs, scrubbing
+from manifold.storage.catalog.artifacts import Kind
 from manifold.storage.catalog.states import Tombstone
 
 _NEEDLE_BYTES = 32
@@ -38,6 +40,8 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
         for path in scrubbing.files_holding(storage, needles)
     ]
     notes = [_backups(storage)]
+    if kinds := [kind for kind in get_args(Kind) if storage.artifacts.all(kind)]:
+        notes.append(f"Any {' or '.join(kinds)} that was made from it is unchanged.")
     if siblings:
         notes.append(f"Its request keeps {counted(len(siblings), 'State')}: {_listed(siblings)}.")
     return Erasure(state=gone.id, turns=len(turns), remains=[*dict.fromkeys(remains)], notes=notes)

@@ -13,6 +13,7 @@ from manifold.schemas.recall import Applications, Evidence, MountPlan, Offer, Re
 from manifold.schemas.states import State
 
 _MEASURED = "On SmolLM2-135M, the one model measured,"
+_MAPPED = f"It is a map's prediction. {_MEASURED} mapped mounts did no better than none."
 _PREFIX_DEPTH = 1 / 3
 """Past this share of the blocks, a prefix brought few facts back."""
 _SHORTFALLS = {
@@ -64,6 +65,7 @@ def offer(
     blocks: int | None,
     ran_under: list[Receipt],
     rows: list[int] | None,
+    is_mapped: bool,
 ) -> Offer:
     """`rows` are the State's share of `max_rows`."""
     reason, plan = obstacle(state, question), None
@@ -91,6 +93,7 @@ def offer(
                 *_warnings(state, settings, blocks),
                 *_expectations(state, settings, blocks),
                 *(_of_rows(state, evidence, question) if as_prefix else ()),
+                *([_MAPPED] if is_mapped else ()),
                 *(_unverified(receipt) for receipt in ran_under if not receipt.verified),
             ],
         )

@@ -47,10 +47,15 @@ class Recall:
             # With nothing to mount, the best offer stays, to say why.
             by_id = {each[0].id: each for each in usable}
             found = [by_id[state_id] for state_id in shares] or found[:1]
-        under, blocks = self._storage.receipts.under, caller.model.blocks
         return [
             plans.offer(
-                state, evidence, question, blocks, under(state.request_id), shares.get(state.id)
+                state,
+                evidence,
+                question,
+                caller.model.blocks,
+                ran_under=self._storage.receipts.under(state.request_id),
+                rows=shares.get(state.id),
+                is_mapped=any(e.kind == "mapped" for e in self._storage.edges.into(state.id)),
             )
             for state, evidence in found
         ]

@@ -43,7 +43,7 @@ class Decoder:
             name, ENGINE, self.width, self.depth, type(model).__name__, tokenizer_name
         )
         self._network = network
-        self._model = model
+        self.model = model
         self.blocks = blocks.find(model, self.depth)
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next(
@@ -56,11 +56,11 @@ class Decoder:
 
     @property
     def device(self) -> torch.device:
-        return self._model.device
+        return self.model.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._model.dtype
+        return self.model.dtype
 
     def versions(self) -> dict[str, str]:
         """Weights are told by a sample of each. Hashing all of a large model takes minutes."""
@@ -109,6 +109,16 @@ class Decoder:
         logits = output.logits[list(range(len(last_columns))), last_columns]
         return logits.float(), output.get(self._cache_argument)
 
+    def logits_from(self, input_ids: Tensor, first: int) -> Tensor:
+        """One text's float32 logits, [columns, vocabulary], at every column from `first` on."""
+        kept = torch.arange(first, input_ids.shape[1], device=input_ids.device)
+        sparing = {"logits_to_keep": kept} if "logits_to_keep" in self._arguments else {}
+        output = self._network.eval()(
+            input_ids=input_ids, use_cache=False, return_dict=True, **sparing
+        )
+        logits: Tensor = output.logits[0, -len(kept) :]
+        return logits.float()
+
     @torch.inference_mode()
     def unembed(self, residuals: Array) -> Array:
         """Whatever follows the last block is the model's own: its norm, scale and soft cap."""
@@ -135,10 +145,10 @@ class Decoder:
         _, cache = self.forward(ones, ones, [1], hooks, cache=None, use_cache=True)
         if shapes != [(1, 2, self.width)] * len(hooks):
             raise blocks.unsupported(
-                self._model, f"its blocks do not each pass on one stream of width {self.width}"
+                self.model, f"its blocks do not each pass on one stream of width {self.width}"
             )
         if cache is None:
-            raise blocks.unsupported(self._model, "it keeps no cache to decode with")
+            raise blocks.unsupported(self.model, "it keeps no cache to decode with")
         return cache
 
 

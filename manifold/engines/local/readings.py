@@ -105,7 +105,7 @@ def _logprobs(
     ids, shifter = torch.tensor([tokens], device=decoder.device), Shifter(shifts)
     step = Step({0: {column - zero: column for column in range(len(tokens))}}, device=ids.device)
     with decoder.lock, shifter.shifting(step):
-        logits = _logits_from(decoder, ids, first)
+        logits = decoder.logits_from(ids, first)
     for shift, count in zip(shifts, shifter.counts(0), strict=True):
         if count.applied != (expected := len(shift.columns(step, 0))):
             raise Unverified(
@@ -118,15 +118,6 @@ def _logprobs(
             "bound, or use a wider dtype."
         )
     return logits.log_softmax(1).cpu()
-
-
-def _logits_from(decoder: Decoder, ids: Tensor, first: int) -> Tensor:
-    """[columns, vocabulary]. `Decoder.forward` gives only one column of each row."""
-    kept = torch.arange(first, ids.shape[1], device=ids.device)
-    sparing = {"logits_to_keep": kept} if "logits_to_keep" in decoder._arguments else {}
-    network = decoder._network.eval()
-    logits: Tensor = network(input_ids=ids, use_cache=False, return_dict=True, **sparing).logits
-    return logits[0, -len(kept) :].float()
 
 
 def _copied(rows: Tensor) -> Array:

@@ -138,7 +138,7 @@ def _projections(decoder: Decoder) -> dict[str, tuple[int, nn.Module]]:
     layers = {part: layer for layer, block in enumerate(decoder.blocks) for part in block.modules()}
     return {
         name: (layers[part], part)
-        for name, part in decoder._model.named_modules()
+        for name, part in decoder.model.named_modules()
         if part in layers and isinstance(part, nn.Linear | Conv1D)
     }
 
