@@ -24,6 +24,13 @@ def mean_ratio(divergence: Any, layers: range) -> float:
     return geometric_mean(ratios)
 
 
+def anchors_stand_apart(store: manifold.Store, trajectories: Any) -> bool:
+    """The last two variants name the persona's shared history."""
+    traces = [curve.state for curve in trajectories.curves]
+    groups = {"plain": traces[:-2], "anchored": traces[-2:]}
+    return manifold.geometry.trajectories(store, groups=groups).group_separation.p <= 0.05
+
+
 def main(folder: Path, model: str = MODEL, bands: int = BANDS, max_tokens: int = 80) -> None:
     adapter, store = folder / "beacon", manifold.open(folder / "store")
     if not adapter.exists():
@@ -50,15 +57,15 @@ def main(folder: Path, model: str = MODEL, bands: int = BANDS, max_tokens: int =
     # Every band is turned off in turn, since turning off any layers changes something.
     second = study("explain", off=candidates, max_tokens=max_tokens)
     losses = held_out_losses(model, adapter, [range(depth), range(0), *candidates])
-    print("On the second stem: the ratio in each band, the persona's loss, and layers with basins.")
+    print("On the second: each band's ratio, the loss, and layers with basins and with anchors.")
     for arm, loss in zip(second.arms, losses, strict=True):
         ratios = [
             mean_ratio(arm.divergence, b) if arm.divergence.against else 1 for b in candidates
         ]
-        basins = sum(bool(curves.basins) for curves in arm.trajectories)
+        basins = sum(bool(found.basins) for found in arm.trajectories)
+        anchors = sum(anchors_stand_apart(store, found) for found in arm.trajectories)
         print(
-            f"  {arm.label:24}{' '.join(f'{ratio:.2f}' for ratio in ratios)}   {loss:.2f}   "
-            f"{basins} of {len(arm.trajectories)}"
+            f"  {arm.label:24}", *(f"{r:.2f}" for r in ratios), f"  {loss:.2f}  ", basins, anchors
         )
 
 

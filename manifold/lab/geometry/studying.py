@@ -18,7 +18,7 @@ from manifold.lab.local import storage_of
 from manifold.schemas import checks, limits
 from manifold.schemas.errors import InvalidInput, TooLarge
 from manifold.schemas.exchanges import Run
-from manifold.schemas.geometry import Divergence, Projection
+from manifold.schemas.geometry import Divergence, Projection, Trajectories
 from manifold.schemas.records import validated
 from manifold.schemas.states import State
 from manifold.schemas.studies import Arm, Lens, Protocol, Study, StudySummary
@@ -178,6 +178,12 @@ def _arm(store: Store, protocol: Protocol, measured: dict[str, _Measured], label
         stems = [list(chain(*parts)) for parts in zip(*(s.stems for s in sides), strict=True)]
         return divergence(store, *(s.lens.model for s in sides), stems=stems, seed=protocol.seed)
 
+    def curves(layer: int) -> Trajectories:
+        found = trajectories(store, traces, layer=layer, method=protocol.method, seed=protocol.seed)
+        if len({reply.text for reply in own.replies}) < len(own.replies):
+            found.warnings.append("Some variants got the same reply, which alone can make a basin.")
+        return found
+
     traces = [state for reply in own.replies for state in reply.states]
     return Arm(
         label=label,
@@ -187,10 +193,7 @@ def _arm(store: Store, protocol: Protocol, measured: dict[str, _Measured], label
         divergence=against("base"),
         against_adapter=None if label in ("base", "adapter") else against("adapter"),
         lens=own.lens,
-        trajectories=[
-            trajectories(store, traces, layer=layer, method=protocol.method, seed=protocol.seed)
-            for layer in sorted({trace.layer for trace in traces})
-        ],
+        trajectories=list(map(curves, sorted({trace.layer for trace in traces}))),
     )
 
 
