@@ -49,5 +49,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,torch,embed,plot,ray]'
+	$(INSTALL) --editable '.[dev,torch,embed,plot,ray,mcp]'
 	@touch $@ .venv/base
