@@ -1,0 +1,66 @@
+"""Bounded views of a store, which the explorer draws and agents read."""
+
+from pydantic import Field
+
+from manifold.schemas.lineage import Edge, Gap
+from manifold.schemas.propositions import Proposition
+from manifold.schemas.records import Record
+from manifold.schemas.states import State
+from manifold.schemas.turns import Turn
+from manifold.schemas.words import Metric, Site
+
+
+class BoundTurn(Record):
+    turn: Turn
+    propositions: list[Proposition]
+
+
+class BoundTurns(Record):
+    turns: list[BoundTurn] = Field(description="The prompts and then the reply.")
+
+
+class Norms(Record):
+    """One value for each row of a State."""
+
+    norms: list[float]
+    positions: list[int] | None = Field(description="The engine's token counter, if it gave one.")
+    sinks: list[int] = Field(description="The rows whose norm is over ten times the median.")
+
+
+class Histogram(Record):
+    """The scores of the pairs that a neighbour's `percentile` is a place among."""
+
+    metric: Metric
+    pairs: int = Field(description="0 where the space is too small for percentiles.")
+    edges: list[float] = Field(description="One more than `counts`, unless both are empty.")
+    counts: list[int]
+
+
+class Family(Record):
+    """A State, which comes first, with its nearest recorded ancestors and descendants."""
+
+    states: list[State]
+    edges: list[Edge]
+    gaps: list[Gap]
+    truncated: bool = Field(description="There are more relatives, edges or gaps than these.")
+
+
+class PlanePoint(Record):
+    state: str
+    name: str | None
+    conversation: str | None
+    x: float
+    y: float
+
+
+class Plane(Record):
+    """A space on its first two principal components. Nearness here is no edge."""
+
+    model: str
+    layer: int
+    site: Site
+    states: int = Field(description="How many the space has; `points` may be a sample.")
+    explained: tuple[float, float] = Field(description="Each axis's share of the variance.")
+    points: list[PlanePoint]
+    edges: list[Edge] = Field(description="The recorded edges between these points.")
+    warnings: list[str]
