@@ -104,7 +104,7 @@ def test_held_out_pairs_have_no_say_in_the_fit(local):
     assert is_held.reshape(-1, 6).std(axis=1).max() == 0
     pairs.y[is_held] *= -3
     second = adapters.fit(local, pairs, "Second")
-    assert np.array_equal(first.weights.up, second.weights.up) and first.ridge == second.ridge
+    assert np.array_equal(first.weights.up, second.weights.up) and first.strength == second.strength
     assert errors(second.held_out)["adapter"] > 0.5 > errors(first.held_out)["adapter"]
 
 
@@ -125,7 +125,7 @@ def test_intervals_are_over_groups_and_not_rows():
     [
         ({"rank": 13}, "from 1 to 12"),
         ({"bound": float("nan")}, "above 0"),
-        ({"ridge": 0}, "above 0"),
+        ({"strength": 0}, "above 0"),
         ({"held_out": 1}, "below 1"),
         ({"seed": -1}, "seed"),
         ({"name": "a/b"}, "cannot be a name"),
@@ -138,7 +138,7 @@ def test_intervals_are_over_groups_and_not_rows():
 def test_a_fit_that_cannot_be_made_is_refused(local, options, said):
     with pytest.raises(manifold.InvalidInput, match=said):
         adapters.fit(local, **{"pairs": pairs_of(*planted()[:2]), "name": "A", **options})
-    assert adapters.fitted(local) == []
+    assert adapters.ls(local) == []
 
 
 def test_selections_and_named_edges_from_the_command_line(cli, local, tmp_path):
@@ -156,8 +156,8 @@ def test_selections_and_named_edges_from_the_command_line(cli, local, tmp_path):
 
     lineage = ["adapter", "pairs", "--model", MODEL, "--layer", 3, "-o", other]
     assert "No mount edge" in cli(*lineage, status=1)
-    assert cli(*lineage, "--edges", "declared", "--json")["pairs"] == 40
-    assert "exists" in cli(*lineage, "--edges", "declared", status=1)
+    assert cli(*lineage, "--kind", "declared", "--json")["pairs"] == 40
+    assert "exists" in cli(*lineage, "--kind", "declared", status=1)
     assert "Give --model" in cli(*lineage, "--x", "a", "--overwrite", status=2)
     with pytest.raises(manifold.Incompatible, match="one space"):
         adapters.pairs_from_selections(local, "before 0", "deeper")

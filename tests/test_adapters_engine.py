@@ -48,7 +48,7 @@ def lab(tmp_path_factory, engine):
     with manifold.open(tmp_path_factory.mktemp("lab")) as store:
         for name, place in {"Stream": {"layer": 1}, "Down": {"module": DOWN}}.items():
             pairs = adapters.pairs_from_prompts(engine, ITEMS, context=CONTEXT, **place)
-            adapters.fit(store, pairs, name, rank=2, ridge=0.01)
+            adapters.fit(store, pairs, name, rank=2, strength=0.01)
         yield store
 
 
@@ -115,9 +115,7 @@ def test_adapters_stack_with_each_other_and_with_their_own_models_states(local, 
 
 
 def test_each_request_of_a_batch_is_changed_and_counted_alone(lab, engine):
-    shifts = [
-        adapting.shift_of(each, adapters.get(lab, each).weights) for each in adapters.fitted(lab)
-    ]
+    shifts = [adapting.shift_of(each, adapters.get(lab, each).weights) for each in adapters.ls(lab)]
     job = Job(["A", "Longer"], Sampling(2, 2), None, (), True, shifts)
     together = engine.run(job)
     assert [[c.applied for c in each.adapter_counts] for each in together] == [[2, 3], [2, 8]]
@@ -209,10 +207,10 @@ def test_an_evaluation_is_what_plain_transformers_gives(local, lab, model, engin
     asked = [{"prompt": f"Gnu {n}", "target": chr(c)} for n in range(2) for c in (65, 66)]
     spelt = ((p, local.generate(engine, p, adapter, max_tokens=1).text) for p in "0123456789")
     asked.append(next({"prompt": p, "target": t} for p, t in spelt if t and t.isascii()))
-    found = adapters.evaluate(lab, name, engine, behaviour=ITEMS + asked, unrelated=passages)
-    assert found.behaviour.items == len(asked) + 2 and "Left out: 4 prompts" in found.warnings[-1]
+    found = adapters.evaluate(lab, name, engine, behavior=ITEMS + asked, unrelated=passages)
+    assert found.behavior.items == len(asked) + 2 and "Left out: 4 prompts" in found.warnings[-1]
 
-    tested = adapters.evaluate(lab, name, engine, behaviour=asked).behaviour
+    tested = adapters.evaluate(lab, name, engine, behavior=asked).behavior
     chances = [
         adapted_logits(model, adapter, ids := TOKENIZER.encode(each["prompt"]), len(ids) - 1)[-1]
         for each in asked
@@ -258,7 +256,7 @@ def test_from_prompts_to_a_lora_that_peft_loads(cli, local, tmp_path, family):
     here, pairs = ["--model", folder], tmp_path / "pairs.safetensors"
     place = ["--module", MODULES[family], "--context", CONTEXT]
     cli("adapter", "pairs", "--prompts", prompts, *place, *here, "-o", pairs)
-    cli("adapter", "fit", pairs, "--name", "Brief", "--rank", 3, "--ridge", 0.01)
+    cli("adapter", "fit", pairs, "--name", "Brief", "--rank", 3, "--strength", 0.01)
     cli("adapter", "export", "Brief", "-o", lora)
     assert "exists" in cli("adapter", "export", "Brief", "-o", lora, status=1)
     assert len(local) == 0
@@ -276,7 +274,7 @@ def test_from_prompts_to_a_lora_that_peft_loads(cli, local, tmp_path, family):
     if family == "llama":
         told = cli("generate", "Gnus", "--mount-adapter", "brief", "--max-tokens", 1, *here)
         assert f"Mounted adapter {adapter}: verified (5 of 5)" in told
-        tests = ["--behaviour", prompts, "--unrelated", prompts, "-o", tmp_path / "a.svg"]
+        tests = ["--behavior", prompts, "--unrelated", prompts, "-o", tmp_path / "a.svg"]
         assert "Perplexity: untouched" in cli("adapter", "eval", "Brief", *tests, *here)
         assert "constant offset" in (tmp_path / "a.svg").read_text()
 

@@ -37,7 +37,7 @@ def test_json_is_the_matching_routes_document(cli, url):
         "compare hamburger manifold-ghost": "compare?a=hamburger&b=manifold-ghost",
         "path hamburger hamburger": "lineage/path?a=hamburger&b=hamburger",
         "common hamburger hamburger": "lineage/common-ancestors?a=hamburger&b=hamburger",
-        "model list": "models",
+        "model ls": "models",
     }.items():
         assert cli(*command.split(), "--json") == httpx.get(f"{url}/v1/{route}").json()
         assert cli(*command.split()).strip()

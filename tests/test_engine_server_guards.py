@@ -112,7 +112,7 @@ def test_the_command_serves_a_saved_model(saved, tmp_path, cli):
     ("options", "said"),
     [
         (("--layers", "9"), "from 0 to 3"),
-        (("--tokens", "most"), "mean"),
+        (("--policy", "most"), "mean"),
         (("--sources", "no/such/folder"), "not a folder"),
     ],
 )

@@ -169,7 +169,7 @@ def test_another_rubric_seed_or_weight_is_another_experiment(local, engine, file
     for more in ("", "# Only a comment.\n", 'rubric = "Is it kind?"\n', "seed = 1\n"):
         experiments.run(local, file(more + small), engine)
     experiments.run(local, file(small), tiny_engine(tiny_model(seed=1), name=MODEL))
-    assert len(experiments.frozen(local)) == 4
+    assert len(experiments.ls(local)) == 4
     with pytest.raises(manifold.Conflict, match="4 experiments"):
         experiments.report(local, "trial")
 
@@ -284,7 +284,7 @@ def test_the_command_prints_json_and_writes_a_page_where_text_stays_text(cli, fi
     assert "exists" in cli("experiment", "run", path, "--html", page, status=1)
     told = cli("experiment", "report", report["experiment"]["hash"][:8])
     assert told.endswith("Applied: yes. Changed behaviour: yes. Specific to the source: NO.\n")
-    assert "2 of 2" in cli("experiment", "list")
+    assert "2 of 2" in cli("experiment", "ls")
 
 
 @pytest.mark.parametrize(
@@ -313,7 +313,7 @@ def test_the_command_prints_json_and_writes_a_page_where_text_stays_text(cli, fi
 def test_a_bad_file_is_refused_before_anything_is_frozen(local, engine, file, text, message):
     with pytest.raises(InvalidInput, match=message):
         experiments.run(local, file(text), engine)
-    assert experiments.frozen(local) == local.receipts() == []
+    assert experiments.ls(local) == local.receipts() == []
 
 
 def test_a_file_for_another_model_is_refused(local, engine, file):

@@ -47,7 +47,7 @@ def test_the_scores_and_the_image_are_those_of_a_plain_fit_on_the_training_part(
     assert np.allclose(np.concatenate([each.tensor for each in images]), predicted, atol=1e-4)
     assert not any(each.warnings for each in images)
     assert maps.fit(local, pairs=planted.pairs, strength=0, held_out=50).id == found.id
-    assert len(maps.fitted(local)) == 1
+    assert len(maps.ls(local)) == 1
 
 
 def test_a_mapped_state_is_the_child_of_its_input_and_says_when_it_is_doubtful(local, planted):
@@ -108,7 +108,7 @@ def test_the_edge_between_models_survives_what_other_edges_survive(local, plante
     assert not erased.remains and local.get(image).ancestry == "broken"
     assert "Any map that was made from it is unchanged." in erased.notes
     local.lineage.unlink(parent, image)
-    assert maps.remove(local, found).id == found.id and not maps.fitted(local)
+    assert maps.remove(local, found).id == found.id and not maps.ls(local)
     assert local.get(image).ancestry == "unknown"
 
 
@@ -167,7 +167,7 @@ def test_what_cannot_be_fitted_is_refused_with_the_cause(local, planted, monkeyp
     monkeypatch.setattr(limits, "MAP_VALUES", 2000)
     with pytest.raises(manifold.TooLarge, match="takes 100 pairs, not 200"):
         maps.fit(local, pairs=listed)
-    assert not maps.fitted(local)
+    assert not maps.ls(local)
 
 
 @pytest.mark.parametrize(
@@ -272,4 +272,4 @@ def test_the_study_holds_out_whole_conversations_and_mounts(tmp_path, monkeypatc
     runpy.run_path(str(ROOT / "examples" / "maps" / "map_models.py"), run_name="__main__")
     assert capsys.readouterr().out.count("applied=True") == 5
     with manifold.open(tmp_path / "store") as store:
-        assert [each.held_out.pairs for each in maps.fitted(store)][-2:] == [25, 25]
+        assert [each.held_out.pairs for each in maps.ls(store)][-2:] == [25, 25]

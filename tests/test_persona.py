@@ -60,7 +60,7 @@ def test_a_band_is_off_as_if_its_weights_were_zero(local, files):
 
     assert [len(curves.curves) for curves in partly.trajectories] == [len(VARIANTS)]
     assert local.get(partly.trajectories[0].curves[0].state).model == partly.model
-    assert geometry.study(local, "hi") == found
+    assert geometry.get(local, "hi") == found
     page = geometry.html(found)
     assert page.count("<svg") == 3 + 3 and "&lt;i&gt;you" in page and "<i>" not in page
 
@@ -80,7 +80,7 @@ def test_the_commands_keep_a_study_and_verify_notices_its_damage(cli, local, fil
     assert "study First" in cli("verify", status=1)
     assert "does not match its hash" in cli("geometry", "report", "first", status=1)
     cli("geometry", "rm", "first")
-    assert geometry.studies(local) == [] and len(local) == 3 * len(VARIANTS) * (DEPTH + 1)
+    assert geometry.ls(local) == [] and len(local) == 3 * len(VARIANTS) * (DEPTH + 1)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_the_remote_store_has_the_same_calls():
 
 
 def test_the_manual_mentions_every_call_command_and_route(local):
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     calls = [name for kind in OWNERS.values() for name in methods(kind)]
     wanted = [f".{name}(" for name in calls] + [name for name, _ in commands()] + routes(local)
     assert [name for name in wanted if name not in manual] == []
@@ -90,7 +90,7 @@ def anchors(page):
 def test_links_in_the_manual_lead_somewhere():
     links = [
         (page.parent / file if file else page, anchor)
-        for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+        for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
     ]
     assert links and [target for target, _ in links if not target.exists()] == []

@@ -3,7 +3,7 @@
     python examples/adapters/fit_adapter.py STORE [--figures FOLDER]
 
 It fits one adapter in the residual stream and one at a projection. Each one's layer is chosen on
-tuning tasks, and only then are the held-out tasks read. docs/study-adapter.md has the result.
+tuning tasks, and only then are the held-out tasks read. docs/studies/adapter.md has the result.
 """
 
 import argparse
@@ -61,8 +61,8 @@ def chosen(store, engine, kind, layers, parts):
             engine, items(parts["TRAINING"]), context=TEXTS["LESSON"], **place
         )
         adapter = adapters.fit(store, pairs, f"{kind}-{layer}", rank=RANK)
-        tuning = adapters.evaluate(store, adapter, engine, behaviour=items(parts["TUNING"]))
-        untouched, own = (each.value for each in tuning.behaviour.logprob[:2])
+        tuning = adapters.evaluate(store, adapter, engine, behavior=items(parts["TUNING"]))
+        untouched, own = (each.value for each in tuning.behavior.logprob[:2])
         print(f"tuning {adapter.name}: log-probability {untouched:.2f} to {own:.2f}")
         scores[adapter.name] = own
     return adapters.get(store, max(scores, key=scores.get))
@@ -70,12 +70,12 @@ def chosen(store, engine, kind, layers, parts):
 
 def report(found):
     card = found.adapter
-    print(f"\n{card}: {card.pairs} pairs, ridge {card.ridge:g}, norm {card.norm:.3g} of at most")
+    print(f"\n{card}: {card.pairs} pairs, ridge {card.strength:g}, norm {card.norm:.3g} of at most")
     print(f"{card.bound:.3g}, offset {card.offset_norm:.3g}; {card.held_out.pairs} held out")
     measures = {
         "error": found.held_out.error,
-        "logprob": found.behaviour.logprob,
-        "success": found.behaviour.success,
+        "logprob": found.behavior.logprob,
+        "success": found.behavior.success,
         "kl": found.unrelated.kl,
     }
     for measure, arms in measures.items():
@@ -145,11 +145,11 @@ def main():
     fitted = [chosen(store, engine, kind, given.layers, parts) for kind in kinds]
     for adapter in fitted:
         found = adapters.evaluate(
-            store, adapter, engine, behaviour=items(parts["HELD_OUT"]), unrelated=parts["UNRELATED"]
+            store, adapter, engine, behavior=items(parts["HELD_OUT"]), unrelated=parts["UNRELATED"]
         )
         report(found)
         if given.figures:
-            figures.save(adapters.plot(found), given.figures / f"{adapter.name}.png")
+            figures.save(adapters.figure(found), given.figures / f"{adapter.name}.png")
     count_claims(store, engine, fitted, parts["HELD_OUT"], parts["ORDINARY"])
     for adapter in fitted:
         prove(store, engine, adapter, parts["HELD_OUT"][0])

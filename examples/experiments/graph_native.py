@@ -2,7 +2,7 @@
 
     python examples/experiments/graph_native.py STORE [--model M] [--backends aot_eager inductor]
 
-It needs the `torch` extra, and for inductor a C++ compiler. docs/study-graph-native.md has the
+It needs the `torch` extra, and for inductor a C++ compiler. docs/studies/graph-native.md has the
 method and the result.
 """
 

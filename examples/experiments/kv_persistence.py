@@ -2,7 +2,7 @@
 
     python examples/experiments/kv_persistence.py STORE [--model M]
 
-It needs the `torch` extra and a model laid out as Llama is. docs/study-kv-persistence.md has the
+It needs the `torch` extra and a model laid out as Llama is. docs/studies/kv-persistence.md has the
 method and the result.
 """
 

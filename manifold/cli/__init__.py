@@ -36,9 +36,11 @@ from manifold.cli import (
     studies,
     verify,
 )
+from manifold.cli.sections import InSections
 from manifold.cli.session import JsonOption, Session, StoreOption
 
 app = typer.Typer(
+    cls=InSections,
     help="Store, search and trace a transformer's residual-stream activations (States).",
     no_args_is_help=True,
     add_completion=False,

@@ -8,7 +8,8 @@ import typer
 
 import manifold
 from manifold.cli import engine_options as engines
-from manifold.cli import terminal
+from manifold.cli import outputs, terminal
+from manifold.cli.outputs import Overwrite
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
 
@@ -23,7 +24,6 @@ Module = Annotated[
     str | None, typer.Option(help="Or a projection, such as model.layers.12.mlp.down_proj.")
 ]
 Chat = Annotated[bool, typer.Option("--chat", help="Send each text prompt as a user's message.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
 
 
 @command(app)
@@ -31,7 +31,8 @@ def pairs(
     session: Session,
     output: Annotated[Path, typer.Option("-o", "--output", help="The safetensors file to write.")],
     edges: Annotated[
-        list[str] | None, typer.Option(metavar="KIND", help="Edges to follow. Default: mount.")
+        list[str] | None,
+        typer.Option("--kind", metavar="KIND", help="Edges to follow. Default: mount."),
     ] = None,
     x: Annotated[
         list[str] | None, typer.Option("--x", help="Or States, as refs or patterns.")
@@ -55,7 +56,7 @@ def pairs(
     from manifold.lab.adapters import items
     from manifold.schemas.adapters import PairsWritten
 
-    _require_writable(output, overwrite)
+    outputs.require_room(file=output, overwrite=overwrite)
     runs_a_model = prompts or lesson or chat or module or device or dtype
     if x and y and not (runs_a_model or edges or model or layer is not None):
         found = manifold.adapters.pairs_from_selections(session.open(), x, y)
@@ -76,7 +77,7 @@ def pairs(
             )
     else:
         raise typer.BadParameter(
-            "Give --model and --layer (with --edges) for lineage; or --x and --y; or --prompts, "
+            "Give --model and --layer (with --kind) for lineage; or --x and --y; or --prompts, "
             "--model, and --layer or --module (with --context, --chat, --device, --dtype)."
         )
     manifold.adapters.write_pairs(found, output, overwrite=overwrite)
@@ -101,7 +102,9 @@ def fit(
     bound: Annotated[
         float | None, typer.Option(help="On its norm. Default: the place's own gain.")
     ] = None,
-    ridge: Annotated[float | None, typer.Option(help="Default: tuned on training pairs.")] = None,
+    strength: Annotated[
+        float | None, typer.Option(help="Default: tuned on training pairs.")
+    ] = None,
     offset: Annotated[
         bool | None, typer.Option(help="Add a constant. Default: in the residual stream.")
     ] = None,
@@ -123,7 +126,7 @@ def fit(
             name,
             rank=rank,
             bound=bound,
-            ridge=ridge,
+            strength=strength,
             offset=offset,
             held_out=held_out,
             seed=seed,
@@ -134,8 +137,8 @@ def fit(
 @command(app, "eval")
 def evaluate(
     session: Session,
-    adapter: Which,
-    behaviour: Annotated[
+    ref: Which,
+    behavior: Annotated[
         Path | None, typer.Option(metavar="FILE", help="JSON Lines of prompt and target.")
     ] = None,
     unrelated: Annotated[
@@ -148,23 +151,18 @@ def evaluate(
     model: Annotated[str | None, typer.Option(help="A hub id or folder. Default: its own.")] = None,
     device: engines.Device = None,
     dtype: engines.Dtype = None,
-    output: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", metavar="FIGURE", help="Also draw it: .svg, .pdf or .png."),
-    ] = None,
+    output: outputs.Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Test an adapter on held-out pairs, the wanted behaviour and unrelated text."""
     from manifold.lab import figures
     from manifold.lab.adapters import items
 
-    if output:
-        figures.format_of(output)
-        _require_writable(output, overwrite)
-    card = manifold.adapters.get(store := session.open(), adapter)
+    outputs.require_room(figure=output, overwrite=overwrite)
+    card = manifold.adapters.get(store := session.open(), ref)
     data = manifold.adapters.read_pairs(pairs) if pairs else None
     engine = None
-    if (behaviour and items.read(behaviour)) or (unrelated and items.passages(unrelated)):
+    if (behavior and items.read(behavior)) or (unrelated and items.passages(unrelated)):
         engine = manifold.TorchEngine(model or card.site.model, device=device, dtype=dtype)
     with terminal.progress("Scoring") as progress:
         found = manifold.adapters.evaluate(
@@ -172,20 +170,20 @@ def evaluate(
             card,
             engine,
             pairs=data,
-            behaviour=behaviour,
+            behavior=behavior,
             unrelated=unrelated,
             chat=chat,
             progress=progress,
         )
     session.show(found, _lines(found))
     if output:
-        figures.save(manifold.adapters.plot(found), output, overwrite=overwrite)
+        figures.save(manifold.adapters.figure(found), output, overwrite=overwrite)
 
 
 @command(app)
 def export(
     session: Session,
-    adapter: Which,
+    ref: Which,
     output: Annotated[
         Path, typer.Option("-o", "--output", help="A LoRA's folder, or a .safetensors file.")
     ],
@@ -194,7 +192,7 @@ def export(
     """Write a projection's adapter as a PEFT LoRA, or any adapter's matrices."""
     from manifold.schemas.documents import Written
 
-    written = manifold.adapters.export(session.open(), adapter, output, overwrite=overwrite)
+    written = manifold.adapters.export(session.open(), ref, output, overwrite=overwrite)
     session.show(Written(path=str(output)), [f"Wrote {file}." for file in written])
 
 
@@ -203,7 +201,7 @@ def ls(session: Session) -> None:
     """List the store's adapters."""
     from manifold.schemas.adapters import AdapterList
 
-    found = manifold.adapters.fitted(session.open())
+    found = manifold.adapters.ls(session.open())
     rows = [
         (a.id[:8], a.name, a.site, a.rank, f"{a.norm:.3g}", f"{a.held_out.error[1].value:.3f}")
         for a in found
@@ -214,25 +212,15 @@ def ls(session: Session) -> None:
 
 
 @command(app)
-def rm(session: Session, adapter: Which) -> None:
+def rm(session: Session, ref: Which) -> None:
     """Remove an adapter. Its receipts, and the States captured under it, stay."""
-    removed = manifold.adapters.remove(session.open(), adapter)
+    removed = manifold.adapters.remove(session.open(), ref)
     session.show(removed, [f"Removed the adapter {removed}."])
-
-
-def _require_writable(path: Path, overwrite: bool) -> None:
-    """Found out now, and not after the work."""
-    from manifold.export import files
-
-    with files.disk_errors(path := files.local_path(path)):
-        files.require_free(path, overwrite=overwrite)
-    if not path.absolute().parent.is_dir():
-        raise manifold.NotFound(f"There is no folder {path.parent}. Make it first.")
 
 
 def _lines(found: "Evaluation") -> Iterator[str]:
     yield from (*_card_lines(found.adapter), *_held_out_lines(found.held_out))
-    if tested := found.behaviour:
+    if tested := found.behavior:
         size = f"{counted(tested.items, 'prompt')} in {counted(tested.groups, 'group')}"
         yield from _table(f"Log-probability of the target, on {size}", tested.logprob)
         yield from _table("Greedy replies that open with the target", tested.success)
@@ -250,7 +238,7 @@ def _card_lines(card: "AdapterCard") -> Iterator[str]:
     yield f"Adapter {card}: rank {card.rank} at {card.site}"
     yield (
         f"Fitted on {counted(card.pairs, 'pair')} in {counted(card.groups, 'group')}, with ridge "
-        f"{card.ridge:g} and bound {card.bound:.4g}. |change| <= {card.norm:.4g} |x|{offset}"
+        f"{card.strength:g} and bound {card.bound:.4g}. |change| <= {card.norm:.4g} |x|{offset}"
     )
 
 

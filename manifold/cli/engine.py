@@ -34,7 +34,7 @@ def serve(
     layers: Annotated[
         str, typer.Option(help="Layers to capture: last, all, or a list such as 0,15,29.")
     ] = "last",
-    tokens: Annotated[
+    policy: Annotated[
         str, typer.Option(help="Positions to keep: last, first, mean or all.")
     ] = "last",
 ) -> None:
@@ -51,7 +51,7 @@ def serve(
             listener.keys,
             served_name=served_name,
             layers=layers,
-            tokens=tokens,
+            tokens=policy,
             sources=sources or (),
         )
         greeting = f"Serving {served_name or model} at {listener.url} (deposits go to {captures})."

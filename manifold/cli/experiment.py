@@ -56,17 +56,17 @@ def run(
 
 
 @command(app)
-def report(session: Session, which: Which, page: Page = None, overwrite: Overwrite = False) -> None:
+def report(session: Session, ref: Which, page: Page = None, overwrite: Overwrite = False) -> None:
     """Report on an experiment again, with any ratings."""
-    _show(session, manifold.experiments.report(session.open(), which), page, overwrite)
+    _show(session, manifold.experiments.report(session.open(), ref), page, overwrite)
 
 
-@command(app, "list")
-def list_(session: Session) -> None:
+@command(app)
+def ls(session: Session) -> None:
     """List the store's experiments."""
     from manifold.schemas.findings import ExperimentList
 
-    found = manifold.experiments.frozen(session.open())
+    found = manifold.experiments.ls(session.open())
     rows = [
         (e.hash[:8], e.title, f"{e.frozen_at:%Y-%m-%d %H:%M}", f"{e.items_done:,} of {e.items:,}")
         for e in found
@@ -80,7 +80,7 @@ def list_(session: Session) -> None:
 @command(app)
 def blind(
     session: Session,
-    which: Which,
+    ref: Which,
     output: Annotated[Path, typer.Option("-o", "--output", help="The CSV file to write.")],
     overwrite: Overwrite = False,
 ) -> None:
@@ -88,7 +88,7 @@ def blind(
     from manifold.schemas.documents import Written
 
     # With the mark, a spreadsheet knows that it is UTF-8.
-    sheet = "\ufeff" + manifold.experiments.blind(session.open(), which)
+    sheet = "\ufeff" + manifold.experiments.blind(session.open(), ref)
     outputs.write(output, sheet, overwrite=overwrite)
     session.show(Written(path=str(output)), [f"Wrote {output}. Fill in its `rating` column."])
 
@@ -96,14 +96,14 @@ def blind(
 @command(app)
 def rate(
     session: Session,
-    which: Which,
+    ref: Which,
     sheet: Annotated[Path, typer.Argument(help="The sheet, filled in.")],
     rater: Annotated[str, typer.Option(help="Several raters' ratings are averaged.")] = "rater",
 ) -> None:
     """Read ratings back."""
     from manifold.schemas.documents import Count
 
-    count = manifold.experiments.rate(session.open(), which, sheet, rater)
+    count = manifold.experiments.rate(session.open(), ref, sheet, rater)
     session.show(Count(count=count), [f"Read {counted(count, 'rating')}."])
 
 

@@ -8,7 +8,8 @@ import typer
 
 import manifold
 from manifold.cli import geometry_tables as tables
-from manifold.cli import parsing
+from manifold.cli import outputs, parsing
+from manifold.cli.outputs import Figure, Overwrite
 from manifold.cli.session import Session, command
 from manifold.schemas.words import Policy, Site
 
@@ -25,11 +26,6 @@ Layer = Annotated[int | None, typer.Option(help="Needed if several fit.")]
 OnlySite = Annotated[Site | None, typer.Option(help="Default: residual, if there is one.")]
 OnlyPolicy = Annotated[Policy | None, typer.Option(help="Only these States; `all` is traces.")]
 Seed = Annotated[int, typer.Option(help="The same seed gives the same result.")]
-Figure = Annotated[
-    Path | None,
-    typer.Option("-o", "--output", metavar="FIGURE", help="Also draw it: .svg, .pdf or .png."),
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
 
 
 @command(app, slow="Reading the States...")
@@ -52,7 +48,7 @@ def divergence(
     only = None if layers is None else parsing.numbers(layers)
     if layers is not None and only is None:
         raise typer.BadParameter("--layers takes numbers such as 0,8,16.")
-    _require_room(output, overwrite)
+    outputs.require_room(figure=output, overwrite=overwrite)
     result = manifold.geometry.divergence(
         session.open(), model, against, stems=stem, layers=only, site=site, policy=policy, seed=seed
     )
@@ -78,7 +74,7 @@ def trajectories(
     """Draw a space's traces as curves, and test whether they fall into basins."""
     from manifold.schemas.geometry import groups_from
 
-    _require_room(output, overwrite)
+    outputs.require_room(figure=output, overwrite=overwrite)
     result = manifold.geometry.trajectories(
         session.open(),
         selection,
@@ -106,7 +102,7 @@ def dimension(
     overwrite: Overwrite = False,
 ) -> None:
     """Each point's local intrinsic dimension, and their distribution."""
-    _require_room(output, overwrite)
+    outputs.require_room(figure=output, overwrite=overwrite)
     result = manifold.geometry.dimension(
         session.open(),
         selection,
@@ -132,22 +128,11 @@ def health(
     overwrite: Overwrite = False,
 ) -> None:
     """A space's norms, outlier dimensions, background cosine, duplicates and flagged States."""
-    _require_room(output, overwrite)
+    outputs.require_room(figure=output, overwrite=overwrite)
     result = manifold.geometry.health(
         session.open(), selection, model=model, layer=layer, site=site, policy=policy
     )
     _show(session, result, tables.health(result), output, overwrite)
-
-
-def _require_room(output: Path | None, overwrite: bool) -> None:
-    """Found out now, and not after the work."""
-    from manifold.export import files
-    from manifold.lab import figures
-
-    if output:
-        figures.format_of(output)
-        with files.disk_errors(output):
-            files.require_free(files.local_path(output), overwrite=overwrite)
 
 
 def _show(

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import terminal
+from manifold.cli import outputs, terminal
+from manifold.cli.outputs import Figure, Overwrite
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
 from manifold.schemas.words import MapMethod, MapReduction
@@ -18,15 +19,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Carry States from one space to another.", no_args_is_help=True)
 
-_WHICH = "The map's name, or 8 or more digits of its id."
 _PAIRED = {"text": "by their text", "order": "in order", "list": "as listed"}
 
-Which = Annotated[str, typer.Argument(help=_WHICH)]
-Output = Annotated[
-    Path | None,
-    typer.Option("-o", "--output", metavar="FIGURE", help="Also draw it: .svg, .pdf or .png."),
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
+Which = Annotated[str, typer.Argument(help="The map's name, or 8 or more digits of its id.")]
 
 
 @command(app, slow="Fitting the map and its baselines.")
@@ -57,13 +52,13 @@ def fit(
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the split and the shuffles.")] = 0,
     name: Annotated[str | None, typer.Option(help="For the map.")] = None,
-    output: Output = None,
+    output: Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a linear map on paired States, and test it on held-out conversations."""
     if hold and held_out is not None:
         raise typer.BadParameter("Give --hold or --held-out, not both.")
-    _require_drawable(output, overwrite)
+    outputs.require_room(figure=output, overwrite=overwrite)
     share = 0.2 if held_out is None else int(held_out) if held_out.is_integer() else held_out
     found = manifold.maps.fit(
         store := session.open(),
@@ -85,14 +80,14 @@ def fit(
 @command(app)
 def apply(
     session: Session,
-    map: Which,
+    ref: Which,
     states: Annotated[list[str], typer.Argument(help="Refs or patterns, of its source space.")],
     name: Annotated[str | None, typer.Option(help="For the new State, if it is one.")] = None,
 ) -> None:
     """Store each State's image in the map's target space."""
     from manifold.schemas.maps import MappedList
 
-    made = manifold.maps.apply(session.open(), map, states, name=name)
+    made = manifold.maps.apply(session.open(), ref, states, name=name)
     lines = [f"{each.parent[:8]} -> {each}: {each.space}" for each in made]
     for warning, count in Counter(w for each in made for w in each.warnings).items():
         lines.append(warning if len(made) == 1 else f"For {counted(count, 'State')}: {warning}")
@@ -100,24 +95,20 @@ def apply(
 
 
 @command(app)
-def ls(
-    session: Session,
-    map: Annotated[str | None, typer.Argument(help=f"{_WHICH} Default: all.")] = None,
-    output: Output = None,
-    overwrite: Overwrite = False,
+def report(
+    session: Session, ref: Which, output: Figure = None, overwrite: Overwrite = False
 ) -> None:
-    """List the store's maps, or report on one again."""
-    from manifold.lab.maps.calls import described
+    """Report on a map again."""
+    store = session.open()
+    _show(session, store, manifold.maps.get(store, ref), output, overwrite)
+
+
+@command(app)
+def ls(session: Session) -> None:
+    """List the store's maps."""
     from manifold.schemas.maps import MapList
 
-    if output and map is None:
-        raise typer.BadParameter("Say which map to draw.")
-    _require_drawable(output, overwrite)
-    store = session.open()
-    if map is not None:
-        _show(session, store, described(store, map), output, overwrite)
-        return
-    found = manifold.maps.fitted(store)
+    found = manifold.maps.ls(session.open())
     rows = [
         (m, m.source.space, m.target.space, m.method, *_scores(m), "yes" if m.accepted else "no")
         for m in found
@@ -128,20 +119,10 @@ def ls(
 
 
 @command(app)
-def rm(session: Session, map: Which) -> None:
+def rm(session: Session, ref: Which) -> None:
     """Remove a map. The States that it made stay."""
-    gone = manifold.maps.remove(session.open(), map)
+    gone = manifold.maps.remove(session.open(), ref)
     session.show(gone, [f"Removed the map {gone}."])
-
-
-def _require_drawable(output: Path | None, overwrite: bool) -> None:
-    """Found out now, and not after the fit."""
-    from manifold.export import files
-    from manifold.lab import figures
-
-    if output:
-        figures.format_of(output)
-        files.require_free(files.local_path(output), overwrite=overwrite)
 
 
 def _show(

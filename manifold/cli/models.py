@@ -9,7 +9,7 @@ import typer
 import manifold
 from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
+from manifold.schemas.checks import counted, spans
 
 if TYPE_CHECKING:
     from manifold.schemas.states import Model
@@ -19,8 +19,8 @@ app = typer.Typer(help="List, declare, alias, rename and remove models.", no_arg
 ModelArgument = Annotated[str, typer.Argument(help="The model's name, or an alias of it.")]
 
 
-@command(app, "list")
-def list_models(session: Session) -> None:
+@command(app)
+def ls(session: Session) -> None:
     """List models, with their States per layer."""
     from manifold.schemas.documents import ModelList
 
@@ -39,9 +39,12 @@ def _describe(model: "Model") -> Iterator[str]:
     yield f"{model.name}: {', '.join(str(fact) for fact in facts if fact)}"
     for alias in model.aliases:
         yield f"  also {alias}"
+    alike: dict[tuple[str, int], list[int]] = {}
     for count in model.layers:
-        site = "" if count.site == "residual" else f" ({count.site})"
-        yield f"  layer {count.layer}{site}: {count.states:,}"
+        alike.setdefault((count.site, count.states), []).append(count.layer)
+    for (site, states), layers in alike.items():
+        where = spans(layers) + ("" if site == "residual" else f" ({site})")
+        yield f"  layers {where}: {states:,} each" if layers[1:] else f"  layer {where}: {states:,}"
 
 
 @command(app)

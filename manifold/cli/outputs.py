@@ -18,7 +18,11 @@ Figure = Annotated[
 
 
 def require_room(
-    *, figure: Path | None = None, page: Path | None = None, overwrite: bool = False
+    *,
+    figure: Path | None = None,
+    page: Path | None = None,
+    file: Path | None = None,
+    overwrite: bool,
 ) -> None:
     """Whatever would keep these from being written is found out now, and not after the work."""
     from manifold.export import files
@@ -29,7 +33,7 @@ def require_room(
         figures.format_of(figure)
     if page:
         extras.require("plot", "A page", "jinja2", "matplotlib")
-    for path in map(files.local_path, filter(None, (figure, page))):
+    for path in map(files.local_path, filter(None, (figure, page, file))):
         with files.disk_errors(path):
             files.require_free(path, overwrite=overwrite)
             if not path.absolute().parent.is_dir():

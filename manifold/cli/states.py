@@ -119,7 +119,7 @@ def rm(
     refs: Annotated[
         list[str], typer.Argument(metavar="REF...", help="Refs, or patterns such as source/a.npz.")
     ],
-    yes: Annotated[bool, typer.Option("--yes", help="Remove more than one State.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove more than one State.")] = False,
     erase: Annotated[
         bool, typer.Option("--erase", help="Take its tensor and text off the disk for good.")
     ] = False,

@@ -112,9 +112,9 @@ def run(
 
 
 @command(app)
-def report(session: Session, which: Which, page: Page = None, overwrite: Overwrite = False) -> None:
+def report(session: Session, ref: Which, page: Page = None, overwrite: Overwrite = False) -> None:
     """Report on a study again."""
-    _show(session, manifold.geometry.study(session.open(), which), page, overwrite)
+    _show(session, manifold.geometry.get(session.open(), ref), page, overwrite)
 
 
 @command(app)
@@ -122,18 +122,18 @@ def ls(session: Session) -> None:
     """List the store's studies."""
     from manifold.schemas.studies import StudyList
 
-    found = manifold.geometry.studies(session.open())
+    found = manifold.geometry.ls(session.open())
     rows = [(s.id[:8], s.name, f"{s.made_at:%Y-%m-%d %H:%M}", s.models[:2][-1]) for s in found]
     lines = terminal.table([("id", "name", "made (UTC)", "model"), *rows])
     session.show(StudyList(studies=found), lines if rows else ["No studies."])
 
 
 @command(app)
-def rm(session: Session, which: Which) -> None:
+def rm(session: Session, ref: Which) -> None:
     """Remove a study. Its States stay."""
     from manifold.schemas.states import short_label
 
-    gone = manifold.geometry.remove(session.open(), which)
+    gone = manifold.geometry.remove(session.open(), ref)
     session.show(gone, [f"Removed the study {short_label(gone.id, gone.name)}."])
 
 

@@ -68,7 +68,7 @@ def prepare(ledger: Ledger, card: ModelCard, mount: Mount) -> Prepared:
     if card.width not in (None, source.width):
         raise Incompatible(
             f"{source} is {source.width} wide, and the engine's {card.model} is {card.width} "
-            "wide. Check `manifold model list` for a wrong alias."
+            "wide. Check `manifold model ls` for a wrong alias."
         )
     settings = mount.settle(source)
     if card.blocks is not None and settings.layer >= card.blocks:

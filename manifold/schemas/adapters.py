@@ -97,7 +97,7 @@ class AdapterCard(Record):
     made_at: datetime
     site: Site
     rank: int
-    ridge: float = Field(description="The penalty, over the mean square singular value of X.")
+    strength: float = Field(description="The penalty, over the mean square singular value of X.")
     bound: float = Field(description="The most that `norm` was allowed to be.")
     norm: float = Field(description="The largest singular value of up @ down.")
     offset_norm: float = Field(description="No change is longer than norm * |x| + offset_norm.")
@@ -147,7 +147,7 @@ class Item(Record):
     id: Label | None = None
 
 
-class Behaviour(Record):
+class Behavior(Record):
     items: int
     groups: int
     logprob: list[Figure] = Field(description="Of the whole target, in nats.")
@@ -165,6 +165,6 @@ class Unrelated(Record):
 class Evaluation(Record):
     adapter: AdapterCard
     held_out: HeldOut
-    behaviour: Behaviour | None = None
+    behavior: Behavior | None = None
     unrelated: Unrelated | None = None
     warnings: list[str]

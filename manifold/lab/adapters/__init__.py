@@ -2,16 +2,16 @@
 
 transitions, teaching, reading   pairs from States, from prompts (`items`), and from files
 fitting                          the split, the closed form (`solving`), and the catalog (`keeping`)
-evaluation                       the adapter beside its controls (`judging`, `plotting`)
+evaluation                       the adapter beside its controls (`judging`, `drawing`)
 exporting                        a LoRA, or the matrices
 """
 
 from manifold.lab.adapters.datasets import write_pairs
+from manifold.lab.adapters.drawing import figure
 from manifold.lab.adapters.evaluation import evaluate
 from manifold.lab.adapters.exporting import export
 from manifold.lab.adapters.fitting import fit
-from manifold.lab.adapters.keeping import fitted, get, remove
-from manifold.lab.adapters.plotting import plot
+from manifold.lab.adapters.keeping import get, ls, remove
 from manifold.lab.adapters.reading import pairs_from_arrays, read_pairs
 from manifold.lab.adapters.teaching import pairs_from_prompts
 from manifold.lab.adapters.transitions import pairs_from_lineage, pairs_from_selections
@@ -19,14 +19,14 @@ from manifold.lab.adapters.transitions import pairs_from_lineage, pairs_from_sel
 __all__ = [
     "evaluate",
     "export",
+    "figure",
     "fit",
-    "fitted",
     "get",
+    "ls",
     "pairs_from_arrays",
     "pairs_from_lineage",
     "pairs_from_prompts",
     "pairs_from_selections",
-    "plot",
     "read_pairs",
     "remove",
     "write_pairs",

@@ -12,7 +12,7 @@ from manifold.schemas import checks
 from manifold.schemas.adapters import (
     AdapterCard,
     Arm,
-    Behaviour,
+    Behavior,
     Evaluation,
     HeldOut,
     Pairs,
@@ -46,25 +46,25 @@ def evaluate(
     engine: TorchEngine | None = None,
     *,
     pairs: Pairs | None = None,
-    behaviour: items.Items | None = None,
+    behavior: items.Items | None = None,
     unrelated: items.File | Iterable[str] | None = None,
     chat: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
     """The adapter beside the untouched model, a constant offset, and a fit to shuffled pairs.
 
-    Without `pairs`, the held-out figures are those of the fit. `behaviour` has prompts with their
+    Without `pairs`, the held-out figures are those of the fit. `behavior` has prompts with their
     `target`, and `unrelated` has passages; both need the engine. Nothing is stored.
     """
     card, kept = keeping.load(store, adapter)
     held_out = card.held_out if pairs is None else _on_pairs(store, card, kept, pairs)
     warnings = list(card.warnings if pairs is None else judging.doubts(held_out))
-    if behaviour is None and unrelated is None:
+    if behavior is None and unrelated is None:
         return Evaluation(adapter=card, held_out=held_out, warnings=warnings)
 
     decoder = teaching.decoder_of(engine)
     adapting.require_fitted_for(store, decoder.card, card)
-    asked = [] if behaviour is None else _questions(decoder, behaviour, chat)
+    asked = [] if behavior is None else _questions(decoder, behavior, chat)
     fresh = [text for text in asked if teaching.key_of(text.tokens[: text.start]) not in kept.keys]
     if asked and not fresh:
         raise InvalidInput("The adapter was fitted on every one of these prompts. Give others.")
@@ -80,7 +80,7 @@ def evaluate(
     return Evaluation(
         adapter=card,
         held_out=held_out,
-        behaviour=_behaviour(fresh, scored[: len(fresh)]) if fresh else None,
+        behavior=_behavior(fresh, scored[: len(fresh)]) if fresh else None,
         unrelated=_unrelated(windows, scored[len(fresh) :]) if windows else None,
         warnings=warnings,
     )
@@ -143,11 +143,11 @@ def _scored(
         yield dict(zip(arms, scores, strict=True))
 
 
-def _behaviour(texts: list[_Text], scored: list[dict[Arm, "Scores"]]) -> Behaviour:
+def _behavior(texts: list[_Text], scored: list[dict[Arm, "Scores"]]) -> Behavior:
     groups, arms = _groups(texts), scored[0].keys()
     logprob = {arm: np.array([each[arm].logprob.sum() for each in scored]) for arm in arms}
     success = {arm: np.array([each[arm].is_top.all() for each in scored], float) for arm in arms}
-    return Behaviour(
+    return Behavior(
         items=len(texts),
         groups=len(set(groups)),
         logprob=judging.compare(logprob, groups),

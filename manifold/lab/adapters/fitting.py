@@ -27,7 +27,7 @@ def fit(
     *,
     rank: int = 4,
     bound: float | None = None,
-    ridge: float | None = None,
+    strength: float | None = None,
     offset: bool | None = None,
     held_out: float = 0.25,
     seed: int = 0,
@@ -35,8 +35,8 @@ def fit(
     """Fit a change of low rank that takes the model's outputs towards Y, and keep it.
 
     `bound` caps its largest singular value. By default that is how much the place itself
-    stretches its input, which is 1 in the residual stream. `ridge` is by default tuned within the
-    training part. Only a residual adapter can have an offset, and it has one by default.
+    stretches its input, which is 1 in the residual stream. The ridge's `strength` is by default
+    tuned within the training part. Only a residual adapter can have an offset, and it has one by default.
     """
     name, site = names.valid_name(name), datasets.checked(pairs).provenance.site
     storage_of(store).artifacts.valid_name("adapter", name)
@@ -60,14 +60,14 @@ def fit(
     def solver(rows: Array) -> solving.Solver:
         return solving.Solver(pairs.x[rows], rank, bound, offset=has_offset)
 
-    if ridge is None:
+    if strength is None:
         inner, tuning = _split(pairs, training, _TUNING_SHARE, random)
-        ridge = _best_ridge(pairs, solver(inner), inner, tuning)
-    ridge, whole = _positive(ridge, "The ridge"), solver(training)
+        strength = _best_ridge(pairs, solver(inner), inner, tuning)
+    strength, whole = _positive(strength, "The strength"), solver(training)
     arms: dict[Arm, Weights] = {
-        "adapter": whole.solve(wanted, [ridge])[0],
+        "adapter": whole.solve(wanted, [strength])[0],
         "offset": solving.constant(wanted, x.shape[1]),
-        "shuffled": whole.solve(random.permutation(wanted), [ridge])[0],
+        "shuffled": whole.solve(random.permutation(wanted), [strength])[0],
     }
     kept = keeping.Kept(arms, np.unique(pairs.key[training]), np.unique(pairs.group[training]))
     found = judging.held_out(pairs, testing, arms)
@@ -78,7 +78,7 @@ def fit(
         made_at=datetime.now(UTC),
         site=site,
         rank=len(arms["adapter"].down),
-        ridge=ridge,
+        strength=strength,
         bound=bound,
         norm=solving.norm(arms["adapter"]),
         offset_norm=float(np.linalg.norm(arms["adapter"].offset.astype(np.float64))),

@@ -37,9 +37,9 @@ def put(store: Store, card: AdapterCard, kept: Kept) -> Adapter:
     return get(store, card)
 
 
-def load(store: Store, which: Which) -> tuple[AdapterCard, Kept]:
+def load(store: Store, ref: Which) -> tuple[AdapterCard, Kept]:
     artifacts = storage_of(store).artifacts
-    found = artifacts.find("adapter", _ref(which))
+    found = artifacts.find("adapter", _ref(ref))
     arrays, _ = safetensors.decode(artifacts.content(found))
     arms: dict[Arm, Weights] = {
         arm: Weights(*(arrays[f"{arm}.{part}"] for part in ("down", "up", "offset")))
@@ -53,25 +53,25 @@ def load(store: Store, which: Which) -> tuple[AdapterCard, Kept]:
     return card, Kept(arms, arrays["keys"], arrays["groups"])
 
 
-def get(store: Store, which: Which) -> Adapter:
+def get(store: Store, ref: Which) -> Adapter:
     """The adapter with this name, or whose id begins so. `store.generate` mounts it."""
-    card, kept = load(store, which)
+    card, kept = load(store, ref)
     return Adapter(**dict(card), weights=kept.arms["adapter"])
 
 
-def fitted(store: Store) -> list[AdapterCard]:
+def ls(store: Store) -> list[AdapterCard]:
     """Every adapter of the store, oldest first."""
     found = storage_of(store).artifacts.all("adapter")
     return [AdapterCard.model_validate_json(each.record) for each in found]
 
 
-def remove(store: Store, which: Which) -> AdapterCard:
+def remove(store: Store, ref: Which) -> AdapterCard:
     """Its receipts stay, and so do the States that were captured under it."""
     storage = storage_of(store)
     with storage.write():
-        storage.artifacts.remove(found := storage.artifacts.find("adapter", _ref(which)))
+        storage.artifacts.remove(found := storage.artifacts.find("adapter", _ref(ref)))
     return AdapterCard.model_validate_json(found.record)
 
 
-def _ref(which: Which) -> str:
-    return which.id if isinstance(which, AdapterCard) else which
+def _ref(ref: Which) -> str:
+    return ref.id if isinstance(ref, AdapterCard) else ref

@@ -42,7 +42,7 @@ def run(
     return report(store, experiment.hash)
 
 
-def frozen(store: Store) -> list[Experiment]:
+def ls(store: Store) -> list[Experiment]:
     """Every experiment of the store, finished or not, oldest first."""
     return storage_of(store).experiments.all()
 
@@ -83,7 +83,7 @@ def rate(
 
 
 def _find(store: Store, ref: str) -> Experiment:
-    text, known = names.name_key(checks.label(ref, "An experiment")), frozen(store)
+    text, known = names.name_key(checks.label(ref, "An experiment")), ls(store)
     found = [
         each
         for each in known
@@ -91,7 +91,7 @@ def _find(store: Store, ref: str) -> Experiment:
     ]
     if not found:
         raise NotFound(
-            f"No experiment is called {checks.quoted(ref)}. `manifold experiment list` has them.",
+            f"No experiment is called {checks.quoted(ref)}. `manifold experiment ls` has them.",
             [each.title for each in known],
         )
     if len(found) > 1:

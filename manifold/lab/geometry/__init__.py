@@ -7,18 +7,18 @@ from manifold.lab.geometry.layers import divergence
 from manifold.lab.geometry.lenses import lens
 from manifold.lab.geometry.pages import html
 from manifold.lab.geometry.spaces import health
-from manifold.lab.geometry.studying import remove, run, studies, study
+from manifold.lab.geometry.studying import get, ls, remove, run
 
 __all__ = [
     "dimension",
     "divergence",
     "figure",
+    "get",
     "health",
     "html",
     "lens",
+    "ls",
     "remove",
     "run",
-    "studies",
-    "study",
     "trajectories",
 ]

@@ -132,7 +132,7 @@ def _stems(
             where = "" if stem is None else f" in stem {number + 1}"
             raise NotFound(
                 f"No State of {' or '.join(str(w.model) for w in wanted)} fits{where}. "
-                "`manifold model list` shows the layers."
+                "`manifold model ls` shows the layers."
             )
     if not (states := choosing.unflagged(states, warnings)):
         raise InvalidInput("There is no State that has a direction. Give a stem that holds some.")

@@ -101,12 +101,12 @@ def run(
     return made
 
 
-def studies(store: Store) -> list[StudySummary]:
+def ls(store: Store) -> list[StudySummary]:
     """Every study of the store, oldest first."""
     return list(map(_summary, storage_of(store).artifacts.all("study")))
 
 
-def study(store: Store, ref: str) -> Study:
+def get(store: Store, ref: str) -> Study:
     """`ref` is a study's name, or the start of its id."""
     kept = storage_of(store).artifacts
     return Study.model_validate_json(kept.content(kept.find("study", ref)))

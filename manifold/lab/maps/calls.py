@@ -51,48 +51,49 @@ def fit(
 
 
 @overload
-def apply(store: Store, map: str | Map, states: Ref, *, name: str | None = None) -> Mapped: ...  # type: ignore[overload-overlap]
+def apply(store: Store, ref: str | Map, states: Ref, *, name: str | None = None) -> Mapped: ...  # type: ignore[overload-overlap]
 @overload
 def apply(
-    store: Store, map: str | Map, states: Iterable[Ref], *, name: str | None = None
+    store: Store, ref: str | Map, states: Iterable[Ref], *, name: str | None = None
 ) -> list[Mapped]: ...
 def apply(
-    store: Store, map: str | Map, states: Refs, *, name: str | None = None
+    store: Store, ref: str | Map, states: Refs, *, name: str | None = None
 ) -> Mapped | list[Mapped]:
     """Store a State's image in the target space, as its child. Repeating it gives the same State.
 
     One ref gives one State, and a list of refs and patterns gives a list. Read the `warnings`.
     """
-    storage, artifact = storage_of(store), _find(store, map)
+    storage, artifact = storage_of(store), _find(store, ref)
     if isinstance(states, str | State):
         return applying.apply(storage, artifact, [store.get(states)], name)[0]
     return applying.apply(storage, artifact, store.select(states), name)
 
 
-def fitted(store: Store) -> list[Map]:
+def ls(store: Store) -> list[Map]:
     """Every map, accepted or not, oldest first."""
     storage = storage_of(store)
     with storage.read():
         return [keeping.described(storage, each) for each in storage.artifacts.all("map")]
 
 
-def described(store: Store, map: str) -> Map:
-    return keeping.described(storage_of(store), _find(store, map))
+def get(store: Store, ref: str) -> Map:
+    """`ref` is a map's name, or the start of its id."""
+    return keeping.described(storage_of(store), _find(store, ref))
 
 
-def remove(store: Store, map: str | Map) -> Map:
+def remove(store: Store, ref: str | Map) -> Map:
     """The States that it made stay."""
     storage = storage_of(store)
     with storage.write():
-        storage.artifacts.remove(artifact := _find(store, map))
+        storage.artifacts.remove(artifact := _find(store, ref))
         return keeping.described(storage, artifact)
 
 
-def figure(store: Store, map: str | Map) -> "Figure":
+def figure(store: Store, ref: str | Map) -> "Figure":
     """Held-out retrieval and errors, beside the baselines. It needs the `plot` extra."""
-    storage, artifact = storage_of(store), _find(store, map)
+    storage, artifact = storage_of(store), _find(store, ref)
     return drawing.draw(keeping.described(storage, artifact), keeping.content_of(storage, artifact))
 
 
-def _find(store: Store, map: str | Map) -> Artifact:
-    return storage_of(store).artifacts.find("map", map.id if isinstance(map, Map) else map)
+def _find(store: Store, ref: str | Map) -> Artifact:
+    return storage_of(store).artifacts.find("map", ref.id if isinstance(ref, Map) else ref)

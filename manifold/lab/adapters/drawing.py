@@ -17,15 +17,15 @@ _ARMS = {
 }
 
 
-def plot(found: Evaluation) -> "Drawing":
+def figure(found: Evaluation) -> "Drawing":
     """A matplotlib figure of each mean and its 95% interval. It needs the `plot` extra."""
-    held_out, behaviour, unrelated = found.held_out, found.behaviour, found.unrelated
+    held_out, behavior, unrelated = found.held_out, found.behavior, found.unrelated
     panels = [(f"{held_out.pairs:,} held-out pairs", "relative squared error", held_out.error)]
-    if behaviour:
-        title = f"{behaviour.items:,} prompts"
+    if behavior:
+        title = f"{behavior.items:,} prompts"
         panels += [
-            (title, "log-probability of target", behaviour.logprob),
-            (title, "greedy success", behaviour.success),
+            (title, "log-probability of target", behavior.logprob),
+            (title, "greedy success", behavior.success),
         ]
     if unrelated:
         panels += [(f"{unrelated.tokens:,} unrelated tokens", "KL, nats a token", unrelated.kl)]
