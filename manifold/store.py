@@ -172,11 +172,13 @@ class Store(EngineCalls, ExportCalls):
         model: str | None = None,
         named_only: bool = False,
         *,
+        layer: int | None = None,
+        site: Site | None = None,
         after: str | None = None,
         limit: int = 1000,
     ) -> StatePage:
         """One page of `states`. Pass its `next` as `after` to get the following one."""
-        return listing.page(self._storage, model, named_only, after, limit)
+        return listing.page(self._storage, model, layer, site, named_only, after, limit)
 
     def select(self, selection: Refs) -> list[State]:
         """The States that refs and patterns such as `conversation/happy*@12` mean, each once."""

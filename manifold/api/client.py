@@ -159,10 +159,13 @@ class RemoteStore(EngineCalls, ExportCalls):
         model: str | None = None,
         named_only: bool = False,
         *,
+        layer: int | None = None,
+        site: Site | None = None,
         after: str | None = None,
         limit: int = 1000,
     ) -> documents.StatePage:
-        query = {"model": model, "named_only": named_only, "after": after, "limit": limit}
+        space = {"model": model, "layer": layer, "site": site}
+        query = space | {"named_only": named_only, "after": after, "limit": limit}
         return self._call(documents.StatePage, "GET", "/v1/states", query)
 
     def select(self, selection: Refs) -> list[State]:

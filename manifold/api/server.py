@@ -17,6 +17,7 @@ from manifold.api.routes import (
     derive,
     geometry,
     integrity,
+    lab,
     lineage,
     models,
     recall,
@@ -25,6 +26,7 @@ from manifold.api.routes import (
     states,
     status,
     uploads,
+    views,
 )
 from manifold.api.strict_query import refuse_unknown_parameters
 from manifold.schemas.documents import Failure
@@ -67,6 +69,8 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         uploads,
         models,
         status,
+        views,
+        lab,
         states,
     ):
         app.include_router(part.router(store), prefix="/v1")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 from typing import TYPE_CHECKING, Any
 
 from manifold.export import files
@@ -20,6 +21,8 @@ _METADATA: dict[str, dict[str, Any]] = {
     "pdf": {"CreationDate": None},
     "png": {},
 }
+_SAVING = threading.Lock()
+"""matplotlib's settings belong to the whole process."""
 
 
 def figure(width: float, height: float) -> "Figure":
@@ -57,8 +60,11 @@ def _encoded(drawn: "Figure", suffix: str) -> bytes:
     import matplotlib
 
     # Text stays text, which journals ask for.
-    with matplotlib.rc_context(
-        {"svg.hashsalt": "manifold", "svg.fonttype": "none", "pdf.fonttype": 42}
+    with (
+        _SAVING,
+        matplotlib.rc_context(
+            {"svg.hashsalt": "manifold", "svg.fonttype": "none", "pdf.fonttype": 42}
+        ),
     ):
         drawn.savefig(content := io.BytesIO(), format=suffix, dpi=200, metadata=_METADATA[suffix])
     return content.getvalue()

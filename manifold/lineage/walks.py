@@ -6,25 +6,17 @@ from itertools import pairwise
 import networkx as nx
 
 from manifold.lineage.ancestry import COMPLETE
+from manifold.lineage.gaps import awaited_replies, gap_at
 from manifold.schemas import checks
 from manifold.schemas.errors import NoAncestry
-from manifold.schemas.lineage import Edge, Gap, Walk, edge_kinds
+from manifold.schemas.lineage import Walk, edge_kinds
 from manifold.schemas.states import State
 from manifold.storage import Storage
-from manifold.storage.catalog.edges import Direction, EdgeRow
+from manifold.storage.catalog.edges import Direction
 
 Kinds = Iterable[str] | None
 
 _GAPS_SHOWN = 3
-_GAP_REASONS = {
-    "late": "has no State at this layer of this model; ingest its deposit",
-    "unresolved": "is a transcript's `parent`, and no one State fits it yet; ingest or name it",
-    "unrecorded": "is a reply with no request id; add one to the transcript",
-    "ambiguous": "fits several requests; give the full request id in the transcript",
-    "cycle": "would close a cycle; unlink the edge that is wrong",
-    "model": "belongs to another model",
-    "exported": "was a gap in the store that exported it; ingest the transcript or a newer export",
-}
 
 
 def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
@@ -54,10 +46,7 @@ def descendants(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
     if "turn" not in followed:
         return walk
     reached = [state.id, *(descendant.id for descendant in walk.states)]
-    gaps = walk.gaps + [
-        Gap(state=before, missing=storage.turns.label(reply), reason=_GAP_REASONS["late"])
-        for before, reply in storage.turns.replies_without_state_after(reached)
-    ]
+    gaps = walk.gaps + awaited_replies(storage, reached)
     return walk.model_copy(update={"gaps": gaps, "complete": not gaps})
 
 
@@ -100,30 +89,22 @@ def _walk(storage: Storage, start: State, direction: Direction, kinds: tuple[str
     graph.add_node(start.id)
     followed, gaps = [], []
     for edge, leads_on in storage.edges.reach(start.id, direction, kinds):
-        near, far = (edge.child, edge.parent) if direction == "up" else (edge.parent, edge.child)
+        near, far = edge.ends(direction)
         if leads_on:
             graph.add_edge(near, far)
             followed.append((near, far, edge))
         else:
-            gaps.append(Gap(state=near, missing=far, reason=_gap_reason(storage, edge, far)))
+            gaps.append(gap_at(storage, edge, direction))
     distance = nx.single_source_shortest_path_length(graph, start.id)
     order = sorted(distance, key=lambda node: (distance[node], node))
     followed.sort(key=lambda step: (distance[step[0]], step[0], step[1], step[2].kind))
     return Walk(
         start=start,
         states=storage.states.by_ids(order[1:]),
-        edges=[Edge(parent=e.parent, child=e.child, kind=e.kind) for _, _, e in followed],
+        edges=[edge.record() for _, _, edge in followed],
         complete=not gaps,
         gaps=sorted(gaps, key=lambda gap: (distance[gap.state], gap.missing)),
     )
-
-
-def _gap_reason(storage: Storage, edge: EdgeRow, missing: str) -> str:
-    if edge.gap:
-        return _GAP_REASONS[edge.gap]
-    if removed := storage.states.tombstones([missing]):
-        return f"was removed; bring {removed[0]} back (--restore)"
-    return "has not arrived; ingest it"
 
 
 def _upward(walk: Walk) -> "nx.DiGraph[str]":

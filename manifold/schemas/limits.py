@@ -49,6 +49,13 @@ CURVES = 100
 POINTS = 5_000
 """In one projection, or one estimate of dimension."""
 LOCAL_NEIGHBORS = 200
+NAMES_FOUND = 1_000
+TURNS_SHOWN = 100
+"""Of those that are bound to one State."""
+FAMILY = 500
+PLANE_POINTS = 2_000
+EDGES_SHOWN = 10_000
+"""In one family or one plane."""
 ARRAYS = 200_000
 """The members of a .npz, or the parts of a .pt."""
 UNPACKED_BYTES = 64 * 2**20

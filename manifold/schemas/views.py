@@ -17,12 +17,13 @@ class BoundTurn(Record):
 
 class BoundTurns(Record):
     turns: list[BoundTurn] = Field(description="The prompts and then the reply.")
+    omitted: int = Field(default=0, description="Earlier prompts, past the limit.")
 
 
 class Norms(Record):
     """One value for each row of a State."""
 
-    norms: list[float]
+    norms: list[float | None] = Field(description="Null for one that is too large for float64.")
     positions: list[int] | None = Field(description="The engine's token counter, if it gave one.")
     sinks: list[int] = Field(description="The rows whose norm is over ten times the median.")
 

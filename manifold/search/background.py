@@ -9,11 +9,13 @@ import math
 import numpy as np
 
 from manifold.schemas.tensors import Array
+from manifold.schemas.views import Histogram
 from manifold.schemas.words import Metric
 from manifold.search.metrics import FEWEST_FOR_STATISTICS, Moments
 from manifold.search.rows import Rows
 
 SAMPLE = 1000
+_BINS = 60
 
 
 def percentiles(sorted_pairs: Array, scores: Array) -> list[float] | list[None]:
@@ -23,6 +25,17 @@ def percentiles(sorted_pairs: Array, scores: Array) -> list[float] | list[None]:
     not_above = np.searchsorted(sorted_pairs, scores, side="right")
     places: list[float] = (50 * (below + not_above) / len(sorted_pairs)).round(4).tolist()
     return places
+
+
+def histogram(sorted_pairs: Array, metric: Metric) -> Histogram:
+    low, high = sorted_pairs[[0, -1]]
+    # Scores that differ only by rounding leave no room for bins.
+    margin = 0.0 if high - low > 1e-9 * abs(high) else 1e-3 * abs(high) or 1e-3
+    bins = min(_BINS, math.isqrt(len(sorted_pairs)))
+    counts, edges = np.histogram(sorted_pairs, bins, (low - margin, high + margin))
+    return Histogram(
+        metric=metric, pairs=len(sorted_pairs), edges=edges.tolist(), counts=counts.tolist()
+    )
 
 
 class Background:

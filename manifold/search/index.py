@@ -91,10 +91,14 @@ class SpaceIndex:
             self._keeper.close()
 
     def percentiles(self, view: View, scores: Array, metric: Metric) -> list[float] | list[None]:
+        return background.percentiles(self.pairs(view, metric), scores)
+
+    def pairs(self, view: View, metric: Metric) -> Array:
+        """The background's scores, sorted."""
         if metric not in view.pairs:
             with self._lock:
                 view.pairs[metric] = self._pair_scores(view, metric)
-        return background.percentiles(view.pairs[metric], scores)
+        return view.pairs[metric]
 
     def _rows(self, space: SpaceRow) -> Rows:
         try:

@@ -12,9 +12,11 @@ from manifold.schemas.errors import Incompatible, InvalidInput, NotFound, TooLar
 from manifold.schemas.search import Comparison, Hits, Pair, Question, Score
 from manifold.schemas.states import Ref, Space, State
 from manifold.schemas.tensors import Array
+from manifold.schemas.views import Histogram
 from manifold.schemas.words import Conversation, Metric, Site
 from manifold.search import metrics
 from manifold.search.approximate import ApproximateSearch
+from manifold.search.background import histogram
 from manifold.search.filters import pool_of
 from manifold.search.index import SpaceIndex, View
 from manifold.search.rows import chunks
@@ -157,6 +159,14 @@ class Searcher:
             identical=(first.hash, first.dtype) == (second.hash, second.dtype),
         )
 
+    @_on_one_snapshot
+    def background(self, ref: Ref, metric: Metric) -> Histogram:
+        """Of the State's space."""
+        index, view = self._view(*self._locate(refs.resolve(self._storage, ref).space))
+        if view.rows.size < metrics.FEWEST_FOR_STATISTICS:
+            return Histogram(metric=metric, pairs=0, edges=[], counts=[])
+        return histogram(index.pairs(view, metric), metric)
+
     def only_space(self, model: str | None, layer: int | None, site: Site) -> Space:
         """The space that these mean, where what is left out has just one possible value."""
         name = None if model is None else self._storage.models.get(model).name
@@ -177,7 +187,7 @@ class Searcher:
         model = self._storage.models.get(space.model)
         row = self._storage.models.space(model, int(space.layer), space.site)
         if row is None:
-            raise NotFound(f"No States are in {space}. `manifold model list` shows the layers.")
+            raise NotFound(f"No States are in {space}. `manifold model ls` shows the layers.")
         return model, row
 
     def _view(self, model: ModelRow, space: SpaceRow) -> tuple[SpaceIndex, View]:

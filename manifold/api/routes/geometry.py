@@ -1,20 +1,19 @@
 """The geometry analyses, each as JSON and as a figure."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 import manifold
+from manifold.api import inert
 from manifold.api.bodies import Body
 from manifold.api.replies import reply
+from manifold.api.routes.queues import one_at_a_time
 from manifold.schemas import geometry, limits
 from manifold.schemas.words import Policy, Site
 from manifold.store import Store
-
-_SVG = "image/svg+xml"
 
 
 class DivergenceQuestion(Body):
@@ -50,14 +49,8 @@ class DimensionQuestion(HealthQuestion):
 
 
 def router(store: Store) -> APIRouter:
-    turn = asyncio.Lock()
-
-    async def one_at_a_time() -> AsyncIterator[None]:
-        """Each may hold a gigabyte. The rest wait here, where they take no thread from search."""
-        async with turn:
-            yield
-
-    routes = APIRouter(prefix="/geometry", tags=["geometry"], dependencies=[Depends(one_at_a_time)])
+    # Each may hold a gigabyte.
+    routes = APIRouter(prefix="/geometry", tags=["geometry"], dependencies=[one_at_a_time()])
 
     def divergence(asked: DivergenceQuestion) -> geometry.Divergence:
         """The mean pairwise cosine distance at each layer, and its ratio between two models."""
@@ -95,7 +88,7 @@ def _add(routes: APIRouter, analyse: Callable[[Any], geometry.Finding]) -> None:
     def figure(asked: Body) -> Response:
         from manifold.lab import figures
 
-        return Response(figures.svg(manifold.geometry.figure(analyse(asked))), media_type=_SVG)
+        return inert.reply(figures.svg(manifold.geometry.figure(analyse(asked))), inert.SVG)
 
     data.__annotations__["asked"] = figure.__annotations__["asked"] = Annotated[question, Query()]
     routes.get(f"/{name}", name=name, description=analyse.__doc__, response_model=finding)(data)
@@ -103,6 +96,5 @@ def _add(routes: APIRouter, analyse: Callable[[Any], geometry.Finding]) -> None:
         f"/{name}.svg",
         name=f"{name}_figure",
         description="The same, drawn.",
-        response_class=Response,
-        responses={200: {"content": {_SVG: {}}}},
+        **inert.documented(inert.SVG),
     )(figure)

@@ -12,7 +12,7 @@ from manifold.schemas import limits
 from manifold.schemas.documents import StatePage
 from manifold.schemas.errors import TooLarge
 from manifold.schemas.states import State
-from manifold.schemas.words import Dtype, ExportFormat
+from manifold.schemas.words import Dtype, ExportFormat, Site
 from manifold.store import Store
 
 _BINARY = "application/octet-stream"
@@ -24,12 +24,16 @@ def router(store: Store) -> APIRouter:
     @routes.get("/states", response_model=StatePage)
     def list_states(
         model: str | None = None,
+        layer: int | None = None,
+        site: Site | None = None,
         named_only: bool = False,
         after: str | None = None,
         limit: int = 1000,
     ) -> Response:
         """A page of States, in order of arrival."""
-        return reply(store.page(model, named_only, after=after, limit=limit))
+        return reply(
+            store.page(model, named_only, layer=layer, site=site, after=after, limit=limit)
+        )
 
     @routes.get("/states/{ref:path}/tensor", response_class=Response)
     def get_tensor(

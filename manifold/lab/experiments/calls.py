@@ -8,7 +8,7 @@ from manifold.engines.protocol import Engine
 from manifold.ingest import sources
 from manifold.lab.experiments import analysis, files, freezing, ratings, running
 from manifold.lab.local import storage_of
-from manifold.schemas import checks, names
+from manifold.schemas import checks, extras, names
 from manifold.schemas.errors import Conflict, NotFound
 from manifold.schemas.experiments import Experiment
 from manifold.schemas.findings import Report
@@ -59,6 +59,7 @@ def report(store: Store, ref: str) -> Report:
 
 def html(report: Report) -> str:
     """The report as one page with its plots. It needs the `plot` extra."""
+    extras.require("plot", "A page", "jinja2")
     from manifold.lab.experiments import page
 
     return page.render(report)

@@ -6,6 +6,7 @@ from manifold.lab.geometry.drawing import figure
 from manifold.lab.geometry.layers import divergence
 from manifold.lab.geometry.lenses import lens
 from manifold.lab.geometry.pages import html
+from manifold.lab.geometry.planes import projection
 from manifold.lab.geometry.spaces import health
 from manifold.lab.geometry.studying import get, ls, remove, run
 
@@ -17,6 +18,7 @@ __all__ = [
     "health",
     "html",
     "lens",
+    "projection",
     "ls",
     "remove",
     "run",

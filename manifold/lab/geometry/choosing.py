@@ -63,7 +63,7 @@ def in_one_space(
     if selection is not None:
         given = selected(storage, selection)
         fitting = [state for state in given if wanted.takes(state)]
-        space = _only_space({s.space for s in fitting}, {s.space for s in given}, wanted)
+        space = only_space({s.space for s in fitting}, {s.space for s in given}, wanted)
         return [state for state in fitting if state.space == space]
 
     def ids_in(space: Space) -> list[str]:
@@ -74,7 +74,7 @@ def in_one_space(
 
     occupied = storage.models.occupied_spaces()
     spaces = {s for s in occupied if wanted.allows(s) and (wanted.policy != "all" or ids_in(s))}
-    ids = ids_in(space := _only_space(spaces, occupied, wanted))
+    ids = ids_in(space := only_space(spaces, occupied, wanted))
     if len(ids) > limits.SELECTED:
         warnings.append(f"This is a sample: {limits.SELECTED:,} of the {len(ids):,} States.")
         ids = sorted(ids)[: limits.SELECTED]
@@ -120,7 +120,7 @@ def sample(states: Sequence[State], most: int, warnings: list[str]) -> list[Stat
     return [state for state in states if state.id in kept]
 
 
-def _only_space(fitting: set[Space], known: Iterable[Space], wanted: Wanted) -> Space:
+def only_space(fitting: set[Space], known: Iterable[Space], wanted: Wanted) -> Space:
     fitting = {space for space in fitting if space.site == "residual"} or fitting
     if len(fitting) == 1:
         return next(iter(fitting))

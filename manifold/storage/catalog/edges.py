@@ -1,8 +1,9 @@
 """Edges, roots and cuts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from manifold.schemas.lineage import Edge
 from manifold.schemas.words import Ancestry, EdgeKind
 from manifold.storage.catalog.database import EACH, Database, each
 
@@ -17,6 +18,13 @@ class EdgeRow(NamedTuple):
     parent: str
     kind: EdgeKind
     gap: GapCode | None = None
+
+    def ends(self, direction: Direction) -> tuple[str, str]:
+        """The near one and the far one."""
+        return (self.child, self.parent) if direction == "up" else (self.parent, self.child)
+
+    def record(self) -> Edge:
+        return Edge(parent=self.parent, child=self.child, kind=self.kind)
 
 
 class Edges:
@@ -59,6 +67,22 @@ class Edges:
             each(kinds),
         )
         return [(EdgeRow(*row[:4]), bool(row[4])) for row in rows]
+
+    def steps(self, node: str, direction: Direction, limit: int) -> list[tuple[EdgeRow, bool]]:
+        """The first step of `reach`, cut short."""
+        near, far = _ENDS[direction]
+        rows = self._db.all(
+            "SELECT e.*, e.gap IS NULL AND s.id NOT NULL FROM edges e "
+            f"LEFT JOIN states s ON s.id = e.{far} WHERE e.{near} = ? LIMIT ?",
+            node,
+            limit,
+        )
+        return [(EdgeRow(*row[:4]), bool(row[4])) for row in rows]
+
+    def among(self, ids: Sequence[str], limit: int) -> list[EdgeRow]:
+        # The plus keeps SQLite from trying every pair.
+        where = f"child IN {EACH} AND +parent IN {EACH} AND gap IS NULL LIMIT ?"
+        return self._select(where, each(ids), each(ids), limit)
 
     def crosses_models(self, edge: EdgeRow) -> bool:
         sql = (

@@ -79,6 +79,27 @@ class Members:
             space,
         )
 
+    def named_with_lowest_ids(self, space: int, limit: int) -> list[int]:
+        return self._db.column(
+            "SELECT seq FROM states INDEXED BY states_by_name "
+            "WHERE name_key IS NOT NULL AND space = ? AND flag IS NULL ORDER BY id LIMIT ?",
+            space,
+            limit,
+        )
+
+    def around(self, seq: int, turns: int, limit: int) -> list[int]:
+        """The States of this one's space and conversation within so many turns, nearest first."""
+        return self._db.column(
+            "SELECT s.seq FROM states own CROSS JOIN bindings ob ON ob.state = own.id "
+            "CROSS JOIN turns ot ON ot.key = ob.turn "
+            "CROSS JOIN turns t ON t.conversation = ot.conversation "
+            "AND t.position BETWEEN ot.position - ? AND ot.position + ? "
+            "CROSS JOIN bindings b ON b.turn = t.key AND b.space = own.space "
+            "CROSS JOIN states s ON s.id = b.state WHERE own.seq = ? AND s.flag IS NULL "
+            "ORDER BY abs(t.position - ot.position), s.seq LIMIT ?",
+            *(turns, turns, seq, limit),
+        )
+
     def in_conversation(self, conversation: str) -> list[int]:
         return self._db.column(
             "SELECT s.seq FROM turns t CROSS JOIN bindings b ON b.turn = t.key "

@@ -176,6 +176,11 @@ class Models:
     def space_keys(self, model: ModelRow) -> list[int]:
         return self._db.column("SELECT key FROM spaces WHERE model = ?", model.key)
 
+    def space_keys_at(self, model: int | None, layer: int | None, site: str | None) -> list[int]:
+        """None leaves a part open."""
+        tests = " AND ".join(f"{c} = coalesce(?, {c})" for c in ("model", "layer", "site"))
+        return self._db.column(f"SELECT key FROM spaces WHERE {tests}", model, layer, site)
+
     def occupied_spaces(self) -> list[Space]:
         rows = self._db.all(
             "SELECT name, layer, site FROM spaces JOIN models ON models.key = spaces.model "

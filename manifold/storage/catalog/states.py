@@ -234,6 +234,15 @@ class States:
             self._db.all("SELECT name_key, name FROM states WHERE name_key NOT NULL LIMIT ?", limit)
         )
 
+    def with_name_holding(self, key: str, limit: int) -> list[State]:
+        """Those whose names begin with it come first."""
+        seqs = self._db.column(
+            "SELECT seq FROM states INDEXED BY states_by_name WHERE name_key NOT NULL "
+            "AND instr(name_key, ?) ORDER BY instr(name_key, ?) > 1, name_key LIMIT ?",
+            *(key, key, limit),
+        )
+        return self.by_seqs(seqs)
+
     def present(self, ids: Iterable[str]) -> set[str]:
         return set(self._db.column(f"SELECT id FROM states WHERE id IN {EACH}", each(ids)))
 

@@ -1,0 +1,57 @@
+"""Bounded views, for the explorer and for agents."""
+
+from fastapi import APIRouter, Response
+
+import manifold
+from manifold.api.replies import reply
+from manifold.api.routes.queues import one_at_a_time
+from manifold.lineage.family import family
+from manifold.schemas.documents import StateList
+from manifold.schemas.views import BoundTurns, Family, Histogram, Norms, Plane
+from manifold.schemas.words import Metric, Site
+from manifold.storage import listing, norms
+from manifold.store import Store
+
+
+def router(store: Store) -> APIRouter:
+    routes = APIRouter(tags=["views"])
+    storage = store._storage
+
+    @routes.get("/names", response_model=StateList)
+    def find_names(text: str, limit: int = 20) -> Response:
+        """What the text may mean as a ref, and then the States whose names hold it."""
+        return reply(StateList(states=listing.called(storage, text, limit)))
+
+    @routes.get("/states/{ref:path}/turns", response_model=BoundTurns)
+    def bound_turns(ref: str) -> Response:
+        """The prompts and the reply that the State was captured on, with their propositions."""
+        from manifold.propositions import bound
+
+        return reply(bound.turns(storage, ref))
+
+    @routes.get("/states/{ref:path}/norms", response_model=Norms)
+    def row_norms(ref: str) -> Response:
+        """The length of each row."""
+        return reply(norms.of(storage, ref))
+
+    @routes.get("/states/{ref:path}/background", response_model=Histogram)
+    def background(ref: str, metric: Metric = "cosine") -> Response:
+        """The scores between the States of its space in general."""
+        return reply(store._searcher.background(ref, metric))
+
+    @routes.get("/states/{ref:path}/family", response_model=Family)
+    def nearest_relatives(ref: str, limit: int = 60) -> Response:
+        """Its nearest recorded ancestors and descendants, with the gaps, whatever its ancestry."""
+        return reply(family(storage, ref, limit))
+
+    @routes.get("/geometry/projection", response_model=Plane, dependencies=[one_at_a_time()])
+    def projection(
+        model: str | None = None,
+        layer: int | None = None,
+        site: Site | None = None,
+        include: str | None = None,
+    ) -> Response:
+        """A space on its first two principal components. A sample always has `include`."""
+        return reply(manifold.geometry.projection(store, model, layer, site=site, include=include))
+
+    return routes

@@ -1,0 +1,37 @@
+"""Where the record stops short, and what would mend it."""
+
+from collections.abc import Iterable
+
+from manifold.schemas.lineage import Gap
+from manifold.storage import Storage
+from manifold.storage.catalog.edges import Direction, EdgeRow
+
+_REASONS = {
+    "late": "has no State at this layer of this model; ingest its deposit",
+    "unresolved": "is a transcript's `parent`, and no one State fits it yet; ingest or name it",
+    "unrecorded": "is a reply with no request id; add one to the transcript",
+    "ambiguous": "fits several requests; give the full request id in the transcript",
+    "cycle": "would close a cycle; unlink the edge that is wrong",
+    "model": "belongs to another model",
+    "exported": "was a gap in the store that exported it; ingest the transcript or a newer export",
+}
+
+
+def gap_at(storage: Storage, edge: EdgeRow, direction: Direction) -> Gap:
+    """For an edge that leads to no State."""
+    near, far = edge.ends(direction)
+    if edge.gap:
+        reason = _REASONS[edge.gap]
+    elif removed := storage.states.tombstones([far]):
+        reason = f"was removed; bring {removed[0]} back (--restore)"
+    else:
+        reason = "has not arrived; ingest it"
+    return Gap(state=near, missing=far, reason=reason)
+
+
+def awaited_replies(storage: Storage, states: Iterable[str]) -> list[Gap]:
+    """The replies that follow these States and have none of their own."""
+    return [
+        Gap(state=before, missing=storage.turns.label(reply), reason=_REASONS["late"])
+        for before, reply in storage.turns.replies_without_state_after(states)
+    ]
