@@ -25,6 +25,7 @@ from manifold.cli import (
     ingest,
     lineage,
     maps,
+    mcp,
     models,
     propositions,
     recall,
@@ -63,6 +64,7 @@ for part in (
     backup,
     serve,
     gateway,
+    mcp,
 ):
     app.add_typer(part.app)
 app.add_typer(adapters.app, name="adapter")

@@ -56,6 +56,9 @@ FAMILY = 500
 PLANE_POINTS = 2_000
 EDGES_SHOWN = 10_000
 """In one family or one plane."""
+TOOL_ITEMS = 100
+TOOL_RESULT_LENGTH = 100_000
+"""Of one answer to an agent, as JSON."""
 ARRAYS = 200_000
 """The members of a .npz, or the parts of a .pt."""
 UNPACKED_BYTES = 64 * 2**20
