@@ -90,13 +90,14 @@ def test_each_tool_gives_its_routes_document(demo, remote):
 
 def test_a_refusal_is_a_tool_error_with_the_cure(demo):
     store, url = demo
-    _, typo, misspelt, many, missing, tensor = talk(
+    _, typo, misspelt, many, missing, tensor, empty = talk(
         create_server(store),
         ("show", {"ref": "Manifold Ghots"}),
         ("neighbors", {"ref": GHOST, "named": True}),
         ("neighbors", {"ref": GHOST, "k": 101}),
         ("lineage", {}),
         ("recall", {"vector": [1.0]}),
+        ("recall", {}),
     )
     with pytest.raises(manifold.NotFound) as raised:
         store.get("Manifold Ghots")
@@ -104,6 +105,7 @@ def test_a_refusal_is_a_tool_error_with_the_cure(demo):
     assert "named_only" in problem(misspelt)["candidates"]
     assert "100" in problem(many)["message"] and "ref is missing" in problem(missing)["message"]
     assert "takes no 'vector'" in problem(tensor)["message"]
+    assert "`text`, `ref` or both" in problem(empty)["message"]
 
     server = create_server(manifold.connect(url, "read"), allow_writes=True)
     _, forbidden = talk(server, ("name", {"ref": GHOST, "name": "Other"}))

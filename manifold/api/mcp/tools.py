@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from manifold.api.mcp import views
 from manifold.api.mcp.views import AnyStore
 from manifold.schemas import documents, limits
+from manifold.schemas.errors import InvalidInput
 from manifold.schemas.mounts import Receipt
 from manifold.schemas.records import Many, Record
 from manifold.schemas.states import State
@@ -120,6 +121,8 @@ class Recall(_InText):
     engine: EngineKind = Field(default="vllm", description="What would mount the plans.")
 
     def answer(self, store: AnyStore) -> documents.OfferList:
+        if self.text is None and self.ref is None:
+            raise InvalidInput("There is nothing to recall by. Give `text`, `ref` or both.")
         return documents.OfferList(offers=store.recall(**dict(self)))
 
 
