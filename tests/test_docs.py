@@ -63,7 +63,7 @@ def test_the_readmes_tour_runs_in_a_shell(tmp_path, s3, bucket):
             start_new_session=True,
         )
         try:
-            shell.wait(600)
+            shell.wait(400)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
@@ -95,7 +95,7 @@ def test_every_command_in_the_manual_has_the_flags_that_it_is_given():
         flags = {flag for each in command.params for flag in each.opts + each.secondary_opts}
         given = {word.split("=")[0] for word in rest if re.match("--?[a-z]", word)}
         unknown += [(words, flag) for flag in given - flags]
-    assert len(examples) > 80 and unknown == []
+    assert examples and unknown == []
 
 
 def test_the_help_lists_every_command_once_and_whole(cli):

@@ -22,7 +22,7 @@ def gateway(
     push: backup.Push = None,
     endpoint_url: backup.EndpointUrl = None,
 ) -> None:
-    """Proxy an engine's OpenAI API, mount on request, and record every exchange."""
+    """Proxy an engine's OpenAI API, to mount and to record."""
     from manifold.api.gateway import create_gateway
 
     with (

@@ -60,7 +60,7 @@ def recall(
         bool, typer.Option("--allow-incomplete", help="Plan mounts whatever the ancestry.")
     ] = False,
 ) -> None:
-    """Find the States to mount for a question, with evidence and a plan."""
+    """Find States to mount for a question, with evidence."""
     from manifold.schemas.documents import OfferList
 
     if text is None and ref is None and vector is None:

@@ -79,7 +79,7 @@ def positions(
     k: Annotated[int, typer.Option("-k", help="How many.")] = 10,
     metric: Annotated[RowMetric, typer.Option(help="How to score.")] = "cosine",
 ) -> None:
-    """Find the tokens, in all traces, that look like one row of a State."""
+    """Find the tokens of traces that look like one row of a State."""
     found = session.open().search_positions(ref, row, k, metric)
     rows = [(f"{hit.score:.6f}", hit.state, hit.row, _in_context(hit)) for hit in found.hits]
     lines = terminal.table([(metric, "State", "row", "token"), *rows], right=(0, 2)) if rows else ()

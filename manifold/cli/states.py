@@ -12,6 +12,7 @@ from manifold.cli.receipts import run_facts
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.checks import counted, spans
 from manifold.schemas.words import SelectBy
+from manifold.schemas.words import Site
 
 if TYPE_CHECKING:
     from manifold.schemas.documents import StatePage
@@ -24,12 +25,14 @@ app = typer.Typer()
 def ls(
     session: Session,
     model: Annotated[str | None, typer.Option(help="Only this model's States.")] = None,
+    layer: Annotated[int | None, typer.Option(help="Only this layer's.")] = None,
+    site: Annotated[Site | None, typer.Option(help="Only this site's.")] = None,
     named_only: Annotated[bool, typer.Option("--named-only", help="Only named States.")] = False,
     limit: Annotated[int, typer.Option(help="States on a page.")] = 1000,
     after: Annotated[str | None, typer.Option(help="Go on from the page before.")] = None,
 ) -> None:
     """List States, in order of arrival."""
-    page = session.open().page(model, named_only, after=after, limit=limit)
+    page = session.open().page(model, named_only, layer=layer, site=site, after=after, limit=limit)
     session.show(page, _listing(page))
 
 

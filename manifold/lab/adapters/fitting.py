@@ -36,7 +36,8 @@ def fit(
 
     `bound` caps its largest singular value. By default that is how much the place itself
     stretches its input, which is 1 in the residual stream. The ridge's `strength` is by default
-    tuned within the training part. Only a residual adapter can have an offset, and it has one by default.
+    tuned within the training part. Only a residual adapter can have an offset, and it has one by
+    default.
     """
     name, site = names.valid_name(name), datasets.checked(pairs).provenance.site
     storage_of(store).artifacts.valid_name("adapter", name)
