@@ -19,14 +19,16 @@ PINNED = Path(__file__).with_name("public_surface.txt")
 OWNERS = {"store": manifold.Store, "store.lineage": Lineage, "store.derive": Derive}
 
 
+def bare(function, skip=0):
+    """Its signature without annotations, or the address of a function that is a default."""
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    text = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+    return re.sub(" at 0x[0-9a-f]+", "", text)
+
+
 def methods(kind):
-    """Each public method's parameters, without their annotations."""
-    found = {}
-    for name, function in inspect.getmembers(kind, inspect.isfunction):
-        if not name.startswith("_"):
-            parameters = list(inspect.signature(function).parameters.values())[1:]
-            found[name] = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    return found
+    found = inspect.getmembers(kind, inspect.isfunction)
+    return {name: bare(function, 1) for name, function in found if not name.startswith("_")}
 
 
 def commands(group=None, prefix="manifold"):
@@ -49,12 +51,11 @@ def surface(store):
     for prefix, kind in OWNERS.items():
         yield from (f"{prefix}.{name}{signature}" for name, signature in methods(kind).items())
     for kind in (manifold.Mount, manifold.TorchEngine, manifold.VllmEngine):
-        yield f"{kind.__name__}({', '.join(inspect.signature(kind).parameters)})"
+        yield f"{kind.__name__}{bare(kind)}"
     for part in ("experiments", "geometry", "maps", "adapters", "u24"):
         module = getattr(manifold, part)
         for name in module.__all__:
-            parameters = inspect.signature(getattr(module, name)).parameters
-            yield f"{part}.{name}({', '.join(parameters)})"
+            yield f"{part}.{name}{bare(getattr(module, name))}"
     for name, command in commands():
         yield " ".join([name, *(opt for p in command.params for opt in p.opts + p.secondary_opts)])
     yield from routes(store)

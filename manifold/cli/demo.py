@@ -27,7 +27,7 @@ def demo(
     ] = True,
     port: serve.Port = 8750,
 ) -> None:
-    """Try Manifold on sample captures, in a store of their own."""
+    """Try Manifold on sample captures, and then serve them."""
     # MANIFOLD_STORE is passed over on purpose: the samples must not land among real States.
     session = Session(session.store or data_folder() / "demo", session.as_json)
     with session.open(create=True) as store:
@@ -55,4 +55,8 @@ def _step(arguments: str, output: Iterable[str]) -> list[str]:
 
 
 def _hints(url: str) -> list[str]:
-    return [f"Try: curl '{url}/v1/states/{quote(_NAME)}/neighbors?k=3'", "Ctrl-C stops."]
+    return [
+        f"Open {url} in a browser, and search for {_NAME}.",
+        f"Or try: curl '{url}/v1/states/{quote(_NAME)}/neighbors?k=3'",
+        "Ctrl-C stops.",
+    ]

@@ -33,7 +33,10 @@ def serve(
     push: backup.Push = None,
     endpoint_url: backup.EndpointUrl = None,
 ) -> None:
-    """Serve the store over HTTP. With --store s3://..., serve a read-only replica of a backup."""
+    """Serve the explorer and the HTTP API.
+
+    With --store s3://..., serve a read-only replica of a backup.
+    """
     from manifold.schemas.backup import names_a_bucket
 
     if not names_a_bucket(session.store_path):
@@ -61,7 +64,7 @@ def run(
         backup.pushing(store, push, endpoint_url),
     ):
         url = listener.url
-        greeting = f"Serving {store.path} at {url} (API docs at {url}/docs)."
+        greeting = f"Serving {store.path} at {url} (the explorer; API docs are at /docs)."
         listener.serve(create_app(store, listener.keys), [greeting, *hints(url)])
 
 
