@@ -39,13 +39,22 @@ def is_loopback(host: str) -> bool:
 
 class Guards:
     def __init__(
-        self, app: ASGIApp, keys: Keys, reading_posts: Collection[str], uploads: Collection[str]
+        self,
+        app: ASGIApp,
+        keys: Keys,
+        reading_posts: Collection[str],
+        uploads: Collection[str],
+        static: Collection[str] = (),
     ) -> None:
-        """`reading_posts` are POST paths that change nothing; `uploads` may carry large bodies."""
+        """`reading_posts` are POST paths that change nothing; `uploads` may carry large bodies.
+
+        `static` are the paths of files that hold nothing of the store, and so need no key.
+        """
         self._app = app
         self._keys = keys
         self._reading_posts = reading_posts
         self._uploads = uploads
+        self._open_paths = {*_OPEN_PATHS, *static}
         self._room = intake.Room()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,7 +67,7 @@ class Guards:
         try:
             if not self._keys:
                 _require_local_caller(headers)
-            elif scope["path"] not in _OPEN_PATHS:
+            elif scope["path"] not in self._open_paths:
                 self._require_key(headers, scope)
             intake.require_size(size, limit)
         except ManifoldError as error:

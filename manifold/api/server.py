@@ -3,11 +3,11 @@
 import socket
 
 import uvicorn
-from fastapi import Depends, FastAPI, Response
-from fastapi.responses import RedirectResponse
+from fastapi import Depends, FastAPI
 from starlette.types import ASGIApp
 
 import manifold
+from manifold.api import explorer
 from manifold.api.fast_lane import FastLane
 from manifold.api.guards import Guards, Keys, is_loopback
 from manifold.api.heads import BoundedHeads
@@ -53,10 +53,6 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         len(store)
         return {"status": "ok", "version": manifold.__version__}
 
-    @app.get("/", include_in_schema=False)
-    def home() -> Response:
-        return RedirectResponse("/docs")
-
     # `states` goes last, since its `{ref}` would take the others' suffixes for part of a ref.
     for part in (
         search,
@@ -74,10 +70,13 @@ def create_app(store: Store, keys: Keys) -> FastAPI:
         states,
     ):
         app.include_router(part.router(store), prefix="/v1")
+    explorer.serve(app)
     shape_errors(app)
     app.add_middleware(FastLane, store)
     # What is added last runs first.
-    app.add_middleware(Guards, keys, READING_POSTS, uploads.PATHS | recall.UPLOADS)
+    app.add_middleware(
+        Guards, keys, READING_POSTS, uploads.PATHS | recall.UPLOADS, explorer.paths()
+    )
     observe(app, store, sends_id=True)
     return app
 

@@ -1,0 +1,62 @@
+// The server's public routes. Paths are relative, so that a proxy may add a prefix.
+
+import { queryOf } from "./address.js";
+import { h } from "./dom.js";
+import { authorization } from "./key.js";
+
+/** Its message is a sentence for the user, and the server's own wherever there is one. */
+export class Refusal extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+let reads = new AbortController();
+
+/** Stop what an earlier view asked for. Writes and downloads go on. */
+export function abandonReads() {
+  reads.abort();
+  reads = new AbortController();
+}
+
+export const statePath = (ref, part) =>
+  `states/${encodeURIComponent(ref)}${part ? `/${part}` : ""}`;
+
+export async function get(path, query) {
+  return (await request("GET", path, { query, signal: reads.signal })).json();
+}
+
+export async function getText(path) {
+  return (await request("GET", path, { signal: reads.signal })).text();
+}
+
+/** A POST that only reads. */
+export async function ask(path, body) {
+  return (await request("POST", path, { body, signal: reads.signal })).json();
+}
+
+export async function write(method, path, body) {
+  return (await request(method, path, { body })).json();
+}
+
+/** A plain link could not carry the key. The server's name for the file wins over `name`. */
+export async function download(path, query, name) {
+  const reply = await request("GET", path, { query });
+  const given = reply.headers.get("Content-Disposition")?.match(/filename="(.+)"/)?.[1];
+  const url = URL.createObjectURL(await reply.blob());
+  h("a", { href: url, download: given ?? name }).click();
+  setTimeout(() => URL.revokeObjectURL(url), 60_000);
+}
+
+async function request(method, path, { query = {}, body, signal }) {
+  const headers = { ...authorization(), ...(body && { "Content-Type": "application/json" }) };
+  const options = { method, headers, signal, body: body && JSON.stringify(body) };
+  const reply = await fetch(`v1/${path}${queryOf(query)}`, options).catch(() => {
+    throw new Refusal("The server does not answer. Is `manifold serve` still running?");
+  });
+  if (reply.ok) return reply;
+  const failure = await reply.json().catch(() => null); // A proxy's errors have another shape.
+  const message = failure?.error?.message ?? `The server answered ${reply.status}.`;
+  throw new Refusal(message, reply.status);
+}

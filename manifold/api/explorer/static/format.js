@@ -1,0 +1,28 @@
+// Numbers, times and labels, as text.
+
+export const count = (n) => n.toLocaleString("en-US");
+
+export const counted = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+
+export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+
+export const number = (value) => (value == null ? "–" : d3.format(",.4~r")(value));
+
+export const fixed = (value, places) => (value == null ? "–" : d3.format(`,.${places}f`)(value));
+
+/** In UTC, so that two people who share an address read the same time. */
+export const time = (iso) => d3.utcFormat("%Y-%m-%d %H:%M")(new Date(iso));
+
+export const shortId = (id) => id.slice(0, 8);
+
+export const layerLabel = ({ layer, site }) =>
+  site === "residual" ? `layer ${layer}` : `layer ${layer}, ${site.replace("_", " ")}`;
+
+export const spaceLabel = (space) => `${space.model} ${layerLabel(space)}`;
+
+export const shape = (state) => `${count(state.rows)} × ${count(state.width)}`;
+
+export function clipped(text, length) {
+  const characters = [...text];
+  return characters.length > length ? `${characters.slice(0, length - 1).join("")}…` : text;
+}

@@ -1,0 +1,72 @@
+import { chart, legend, SERIES, WHOLE } from "../charts.js";
+import { h } from "../dom.js";
+import { count, number } from "../format.js";
+import { note, section, table } from "../parts.js";
+
+const LAYER_AXIS = { ...WHOLE, label: "layer", inset: 8 };
+
+export const divergence = (found) => [
+  h("div.panels", {}, distances(found), found.against && ratios(found), !found.against && figures(found)),
+  found.against && figures(found),
+];
+
+/** Intervals are bars, not a ribbon, since layers between the measured ones have none. */
+function series(layers, y, interval, stroke) {
+  const [y1, y2] = [0, 1].map((end) => (layer) => layer[interval]?.[end]);
+  return [
+    Plot.ruleX(layers, { x: "layer", y1, y2, stroke, strokeOpacity: 0.35, strokeWidth: 3 }),
+    Plot.line(layers, { x: "layer", y, stroke, strokeWidth: 1.25 }),
+    Plot.dot(layers, { x: "layer", y, fill: stroke, r: 2.5 }),
+  ];
+}
+
+const distances = ({ model, against, layers, policy }) =>
+  section("Mean cosine distance", [
+    chart("Mean cosine distance by layer", {
+      height: 280,
+      x: LAYER_AXIS,
+      y: { label: "distance", zero: true, nice: true },
+      marks: [
+        against ? series(layers, "against_distance", "against_interval", SERIES[1]) : [],
+        series(layers, "distance", "interval", SERIES[0]),
+      ],
+    }),
+    against && legend([[SERIES[0], model], [SERIES[1], against]]),
+    note(`Over all pairs of States with the policy ${policy}. Bars are 95% intervals, each for `,
+      "its layer alone."),
+  ]);
+
+const ratios = ({ layers, bands }) =>
+  section("Ratio", [
+    chart("The ratio of the two models' distances by layer", {
+      height: 280,
+      x: LAYER_AXIS,
+      y: { label: "ratio, log scale", type: "log", tickFormat: "~r" },
+      marks: [Plot.ruleY([1]), series(layers, "ratio", "simultaneous_interval", "var(--ink)")],
+    }),
+    note(
+      "Bars are 95% intervals that hold for all layers at once. ",
+      bands.length ? bands.map(band) : "None is clear of 1.",
+    ),
+  ]);
+
+const band = ({ first, last, direction, ratio }) =>
+  `${first === last ? `Layer ${first} lies` : `Layers ${first} to ${last} lie`} ${direction} 1, ` +
+  `at ${number(ratio)}. `;
+
+function figures({ layers, against }) {
+  const range = (ends) => ends?.map(number).join(" to ") ?? "–";
+  const column = (title, cell, kind = "") => ({ title, cell, kind: `number ${kind}` });
+  const columns = [
+    { title: "Layer", cell: (each) => each.layer },
+    column("States", (each) => count(each.states), "wide"),
+    column("Distance", (each) => number(each.distance)),
+    column("95% interval", (each) => range(each.interval), against ? "quiet wide" : "quiet"),
+  ];
+  const compared = [
+    column("Against", (each) => number(each.against_distance)),
+    column("Ratio", (each) => number(each.ratio)),
+    column("95%, all layers at once", (each) => range(each.simultaneous_interval), "quiet wide"),
+  ];
+  return section("By layer", table(against ? [...columns, ...compared] : columns, layers));
+}

@@ -1,0 +1,43 @@
+import { chart, legend, OTHER, SERIES } from "../charts.js";
+import { h } from "../dom.js";
+import { count, counted, number, percent } from "../format.js";
+import { facts, note, section } from "../parts.js";
+
+export function trajectories({ curves, basins, separation, explained, sinks }) {
+  const colour = ({ basin }) => SERIES[basin] ?? OTHER;
+  const points = curves.flatMap((curve) => curve.points.map(([x, y]) => ({ x, y, curve })));
+  const style = { x: "x", y: "y", z: ({ curve }) => curve.state };
+  const paint = ({ curve }) => colour(curve);
+  const figure = chart("Each trace's path through the plane", {
+    height: 460,
+    x: { label: `PC 1, ${percent(explained[0])}`, inset: 10 },
+    y: { label: `PC 2, ${percent(explained[1])}`, inset: 10, grid: false },
+    color: { type: "identity" },
+    marks: [
+      Plot.line(points, { ...style, stroke: paint, strokeWidth: 1, strokeOpacity: 0.45 }),
+      Plot.dot(points, Plot.selectLast({ ...style, fill: paint, r: 3.5 })),
+      Plot.tip(points, Plot.pointer({ x: "x", y: "y", title: ({ curve }) => curve.label })),
+    ],
+  });
+  const basinLabel = ({ states }, n) => `basin ${n + 1}, ${counted(states.length, "trace")}`;
+  const summary = facts({
+    Traces: count(curves.length),
+    Basins: basins.length || "none found",
+    "Variance between parts": separation && percent(separation.between),
+    "By chance, 95th percentile": separation && percent(separation.null_high),
+    p: separation && number(separation.p),
+    Silhouette: separation && number(separation.silhouette),
+  });
+  return [
+    h("div.summary", {}, summary),
+    section("Traces", [
+      figure,
+      legend(basins.map((basin, n) => [colour({ basin: n }), basinLabel(basin, n)])),
+      note(
+        "Each line is one trace, row by row, and ends in a dot. The plane shows ",
+        `${percent(d3.sum(explained))} of the variance; basins are found in the full space.`,
+        sinks > 0 && ` Left out: ${counted(sinks, "attention sink")}.`,
+      ),
+    ]),
+  ];
+}

@@ -1,0 +1,47 @@
+// What stands in a place while its content loads, and if it fails.
+
+import { refresh } from "./address.js";
+import { Refusal } from "./api.js";
+import { h, present } from "./dom.js";
+import { keyPrompt } from "./key.js";
+import { sentence } from "./parts.js";
+
+const latest = new WeakMap();
+
+/** Put what `load` gives into `host`, unless a later fill has begun. Says whether it did. */
+export async function fill(host, load) {
+  const ticket = Symbol();
+  latest.set(host, ticket);
+  host.ariaBusy = "true";
+  let content;
+  try {
+    content = await load();
+  } catch (error) {
+    content = failure(error);
+  }
+  if (latest.get(host) !== ticket) return false;
+  host.replaceChildren(...present([content]));
+  host.ariaBusy = null;
+  return true;
+}
+
+/** A part of a view that loads, and may fail, by itself. */
+export function later(load) {
+  const host = h("div");
+  fill(host, load);
+  return host;
+}
+
+export function problem(error) {
+  if (error instanceof Refusal) return h("p.problem", { role: "alert" }, sentence(error.message));
+  if (error.name !== "AbortError") console.error(error);
+  return h("p.problem", { role: "alert" }, `The explorer could not show this: ${error.message}`);
+}
+
+function failure(error) {
+  if (error.status === 401) return keyPrompt();
+  const notice = problem(error);
+  const mayPass = error instanceof Refusal && !(error.status < 500);
+  if (mayPass) notice.append(" ", h("button.plain", { onclick: refresh }, "Try again"));
+  return notice;
+}

@@ -1,0 +1,169 @@
+// Draws a projection, at one scale on both axes, and lets the user zoom it and choose a point.
+
+import { go, stateHref } from "../address.js";
+import { h, responsive, svg } from "../dom.js";
+import { arrowhead, edgePath } from "../edges.js";
+import { clipped, percent, shortId } from "../format.js";
+import { hasModifier } from "../keyboard.js";
+import { DIRECTIONS, nextPoint } from "./stepping.js";
+
+const PADDING = 40;
+const REACH = 24;
+const NAMES_LABELLED = 12;
+const ZOOMS = { "+": 1.5, "=": 1.5, "-": 1 / 1.5 };
+
+/** Gives the `element`, and `set({chosen, conversation, hasEdges})`. */
+export function drawPlane({ points, edges, explained }, colour, onChoose) {
+  const shown = {};
+  const byId = new Map(points.map((point) => [point.state, point]));
+  const radius = points.length > 1000 ? 2.25 : points.length > 200 ? 3.25 : 4.5;
+  const named = points.filter((point) => point.name).slice(0, NAMES_LABELLED);
+
+  const dots = points.map((point) =>
+    svg("circle.point", { r: radius, fill: colour(point.conversation) }),
+  );
+  const arrows = edges.map(({ kind }) => edgePath(kind));
+  const arrowLayer = svg("g", {}, arrows);
+  const labels = svg("g");
+  const ring = svg("circle.ring", { r: radius + 4 });
+  const axes = explained.map((share, n) => svg("text.axis", {}, `PC ${n + 1}, ${percent(share)}`));
+  const drawing = svg(
+    "svg.plane",
+    {
+      tabindex: 0,
+      role: "application",
+      "aria-label": "The map. Arrow keys choose a State, Enter opens it, plus and minus zoom.",
+      onclick: (event) => choose(pointAt(event)),
+      onpointermove: (event) => hover(pointAt(event)),
+      onpointerleave: () => hover(undefined),
+      onkeydown,
+    },
+    [arrowhead(), arrowLayer, svg("g", {}, dots), ring, labels, axes],
+  );
+
+  let [width, height, fitted, hovered] = [0, 0, d3.zoomIdentity];
+  const zoom = d3.zoom().scaleExtent([1, 200]).filter(isForTheMap).on("zoom", place);
+  const selection = d3.select(drawing).call(zoom);
+  const at = ({ x, y }) => d3.zoomTransform(drawing).apply(fitted.apply([x, -y]));
+
+  function resize(room) {
+    [width, height] = [room, Math.round(Math.min(room, Math.max(360, innerHeight - 230)))];
+    selection.attr("width", width).attr("height", height);
+    const frame = [[0, 0], [width, height]];
+    zoom.extent(frame).translateExtent(frame);
+    fitted = fit(points, width, height);
+    d3.select(axes[0]).attr("x", width / 2).attr("y", height - 12);
+    d3.select(axes[1]).attr("transform", `translate(16, ${height / 2}) rotate(-90)`);
+    place();
+    return drawing;
+  }
+
+  function place() {
+    const isFaded = (point) => shown.conversation && point.conversation !== shown.conversation;
+    points.forEach((point, index) => {
+      centre(dots[index], at(point));
+      dots[index].classList.toggle("faded", Boolean(isFaded(point)));
+    });
+    edges.forEach((edge, index) => {
+      const [parent, child] = [byId.get(edge.parent), byId.get(edge.child)];
+      arrows[index].setAttribute("d", between(at(parent), at(child), radius + 1.5));
+      arrows[index].classList.toggle("faded", Boolean(isFaded(parent) && isFaded(child)));
+    });
+    arrowLayer.style.display = shown.hasEdges ? "" : "none";
+    ring.style.display = shown.chosen ? "" : "none";
+    if (shown.chosen) centre(ring, at(shown.chosen));
+    label();
+  }
+
+  /** A label that would cover an earlier one is left out. */
+  function label() {
+    const taken = [];
+    labels.replaceChildren();
+    for (const point of new Set([hovered, shown.chosen, ...named].filter(Boolean))) {
+      const [x, y] = at(point);
+      if (taken.some(([u, v]) => Math.abs(u - x) < 130 && Math.abs(v - y) < 15)) continue;
+      taken.push([x, y]);
+      const side = x > width - 170 ? -1 : 1;
+      const attributes = { x: x + side * (radius + 7), y, "text-anchor": side < 0 && "end" };
+      const text = point.name ? clipped(point.name, 24) : shortId(point.state);
+      labels.append(svg("text.label", attributes, text));
+    }
+  }
+
+  function pointAt(event) {
+    const [x, y] = d3.pointer(event, drawing);
+    const distance = (point) => Math.hypot(at(point)[0] - x, at(point)[1] - y);
+    const nearest = d3.least(points, distance);
+    return distance(nearest) <= REACH ? nearest : undefined;
+  }
+
+  function hover(point) {
+    if (point === hovered) return;
+    hovered = point;
+    drawing.style.cursor = point ? "pointer" : "";
+    label();
+  }
+
+  function choose(point) {
+    set({ chosen: point });
+    onChoose(point);
+  }
+
+  function zoomBy(factor) {
+    selection.call(zoom.scaleBy, factor, shown.chosen && at(shown.chosen));
+  }
+
+  function onkeydown(event) {
+    if (hasModifier(event)) return;
+    if (event.key in DIRECTIONS) {
+      choose(nextPoint(points, shown.chosen, event.key));
+      selection.call(zoom.translateTo, ...fitted.apply([shown.chosen.x, -shown.chosen.y]));
+    } else if (event.key in ZOOMS) zoomBy(ZOOMS[event.key]);
+    else if (event.key === "Enter" && shown.chosen) go(stateHref(shown.chosen.state));
+    else if (event.key === "Escape") choose(undefined);
+    else return;
+    event.preventDefault();
+  }
+
+  function set(changes) {
+    Object.assign(shown, changes);
+    place();
+  }
+
+  const button = (text, name, key) =>
+    h("button", { "aria-label": name, onclick: () => zoomBy(ZOOMS[key]) }, text);
+  const buttons = h("div.zoom", {}, button("+", "Zoom in", "+"), button("−", "Zoom out", "-"));
+  return { element: h("div.map", {}, responsive(resize), buttons), set };
+}
+
+/** Until the map is zoomed, one finger scrolls the page. */
+function isForTheMap(event) {
+  if (event.type === "touchstart") return event.touches.length > 1 || d3.zoomTransform(this).k > 1;
+  return !event.button;
+}
+
+function fit(points, width, height) {
+  const [left, right] = d3.extent(points, (point) => point.x);
+  const [top, bottom] = d3.extent(points, (point) => -point.y);
+  const tightest = Math.min(
+    (width - 2 * PADDING) / (right - left),
+    (height - 2 * PADDING) / (bottom - top),
+  );
+  return d3.zoomIdentity
+    .translate(width / 2, height / 2)
+    .scale(Number.isFinite(tightest) ? tightest : 1)
+    .translate(-(left + right) / 2, -(top + bottom) / 2);
+}
+
+function centre(circle, [x, y]) {
+  circle.setAttribute("cx", x);
+  circle.setAttribute("cy", y);
+}
+
+/** A line that stops short of both its points, or nothing where they touch. */
+function between([x1, y1], [x2, y2], gap) {
+  const length = Math.hypot(x2 - x1, y2 - y1);
+  if (length <= 2 * gap) return "";
+  const [dx, dy] = [((x2 - x1) * gap) / length, ((y2 - y1) * gap) / length];
+  return `M${x1 + dx},${y1 + dy}L${x2 - dx},${y2 - dy}`;
+}

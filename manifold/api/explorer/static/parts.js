@@ -1,0 +1,99 @@
+// The pieces that views are made of.
+
+import { stateHref } from "./address.js";
+import { h, present } from "./dom.js";
+import { shortId } from "./format.js";
+
+export const ANCESTRY = {
+  root: "It has no parents.",
+  recorded: "Every path back ends at a root.",
+  partial: "Some path back ends at a State whose parents are unknown.",
+  unknown: "Nothing is recorded of its parents.",
+  broken: "An ancestor never arrived, or was removed.",
+};
+
+export const heading = (title, subtitle, ...controls) =>
+  h(
+    "header.heading",
+    {},
+    h("div", {}, h("h1", {}, title), subtitle && h("p.subtitle", {}, subtitle)),
+    controls.length > 0 && h("div.controls", {}, controls),
+  );
+
+export const page = (title, subtitle, ...content) => [heading(title, subtitle), content];
+
+export const section = (title, content, ...controls) =>
+  h(
+    "section",
+    { "aria-label": title },
+    h("header", {}, h("h2", {}, title), controls.length > 0 && h("div.controls", {}, controls)),
+    content,
+  );
+
+/** The server sets commands and options in backticks. */
+export const sentence = (text) =>
+  text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", {}, part) : part));
+
+export const note = (...content) => h("p.note", {}, content);
+
+export const empty = (text) => h("p.empty", {}, sentence(text));
+
+export const warnings = (texts) => texts.map((text) => h("p.warning", {}, sentence(text)));
+
+export const ancestry = (word) => h("span.ancestry", { class: word, title: ANCESTRY[word] }, word);
+
+export const stateLink = ({ id, name }, attributes = {}) =>
+  h(
+    "a.state",
+    { href: stateHref(id), ...attributes },
+    name ? [h("bdi", {}, name), " "] : null,
+    h("span.id", {}, shortId(id)),
+  );
+
+/** `{label: value}`, without the values that are null. */
+export const facts = (entries) =>
+  h(
+    "dl.facts",
+    {},
+    Object.entries(entries)
+      .filter(([, value]) => present([value]).length)
+      .map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, value))),
+  );
+
+/** A column is `{title, cell, kind}`. Of its kinds, `number` is set right; `wide` skips phones. */
+export function table(columns, rows, attributes = { "data-list": true }) {
+  const head = columns.map(({ title, kind }) => h("th", { class: kind, scope: "col" }, title));
+  const cells = (row) => columns.map(({ cell, kind }) => h("td", { class: kind }, cell(row)));
+  return h(
+    "table",
+    attributes,
+    h("thead", {}, h("tr", {}, head)),
+    h("tbody", {}, rows.map((row) => h("tr", {}, cells(row)))),
+  );
+}
+
+/** Each choice is a value, or `[value, text]`. A `chosen` that is none of them is shown too. */
+export function select(label, choices, chosen, onChoose) {
+  const pairs = choices.map((choice) => (Array.isArray(choice) ? choice : [choice, choice]));
+  const isChosen = ([value]) => String(value) === String(chosen);
+  if (!pairs.some(isChosen)) pairs.push([chosen, chosen]);
+  const options = pairs.map((pair) =>
+    h("option", { value: pair[0], selected: isChosen(pair) }, pair[1]),
+  );
+  const id = `choose-${label.toLowerCase().replaceAll(" ", "-")}`;
+  const onchange = (event) => onChoose?.(event.target.value);
+  return h(
+    "span.choice",
+    {},
+    h("label", { for: id }, label),
+    h("select", { id, name: label.toLowerCase(), onchange }, options),
+  );
+}
+
+export const checkbox = (id, label, checked, onToggle) =>
+  h(
+    "label.choice",
+    {},
+    h("input", { id, type: "checkbox", checked, onchange: (e) => onToggle(e.target.checked) }),
+    label,
+  );

@@ -1,0 +1,79 @@
+// The nearest States, each a dot under the histogram of the space's scores. A line would look like
+// an edge, so none is drawn.
+
+import { amend } from "../address.js";
+import { get, statePath } from "../api.js";
+import { bars, chart } from "../charts.js";
+import { h } from "../dom.js";
+import { count, counted, fixed, number } from "../format.js";
+import { fill } from "../loading.js";
+import { empty, note, section, select, stateLink, table } from "../parts.js";
+
+const METRICS = ["cosine", "standardized", "dot"];
+const MARGIN = 12;
+
+export function neighbors(state, { metric = "cosine", k = 10 }) {
+  const question = { metric, k };
+  const host = h("div.neighbors");
+  const load = () => fill(host, () => answer(state, { ...question }));
+  const change = (option) => (value) => {
+    question[option] = value;
+    amend({ [option]: value });
+    load();
+  };
+  load();
+  return section(
+    "Neighbours",
+    host,
+    select("Metric", METRICS, metric, change("metric")),
+    select("Show", [5, 10, 25, 100], k, change("k")),
+  );
+}
+
+async function answer(state, { metric, k }) {
+  const [{ neighbors, pool }, background] = await Promise.all([
+    get(statePath(state.id, "neighbors"), { metric, k }),
+    get(statePath(state.id, "background"), { metric }),
+  ]);
+  if (!neighbors.length) return empty("Its space has no other State to compare it with.");
+  const score = (hit) => (metric === "dot" ? number(hit.score) : fixed(hit.score, 4));
+  const columns = [
+    { title: "State", cell: (hit) => stateLink(hit.state, { "data-item": true }) },
+    { title: "Conversation", kind: "text wide", cell: (hit) => hit.state.conversation },
+    ...(background.pairs ? [againstBackground(neighbors, background)] : []),
+    { title: "Score", kind: "number", cell: score },
+    { title: "Percentile", kind: "number wide", cell: (hit) => fixed(hit.percentile, 1) },
+  ];
+  return [
+    table(columns, neighbors),
+    note(
+      `The nearest of ${counted(pool, "State")}. `,
+      background.pairs
+        ? `The histogram shows the scores of ${count(background.pairs)} pairs in this space. `
+        : "The space is too small to say what score is usual. ",
+      "Similarity is not lineage.",
+    ),
+  ];
+}
+
+function againstBackground(neighbors, background) {
+  const domain = d3.extent([...background.edges, ...neighbors.map((hit) => hit.score)]);
+  const place = d3.scaleLinear(domain, [0, 100]);
+  const title = chart("The scores of pairs in this space", {
+    height: 64,
+    marginLeft: MARGIN,
+    marginRight: MARGIN,
+    marginTop: 0,
+    marginBottom: 18,
+    x: { domain, label: null },
+    y: { axis: null, grid: false },
+    marks: [bars(background)],
+  });
+  const cell = (hit) =>
+    h(
+      "div.track",
+      { style: `margin-inline: ${MARGIN}px` },
+      h("span.score", { style: `left: ${place(hit.score)}%` }),
+    );
+  return { title, cell, kind: "scale" };
+}

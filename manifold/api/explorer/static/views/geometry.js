@@ -1,0 +1,62 @@
+// The four geometry analyses. Each is drawn from its JSON, which the base install can give.
+
+import { go, href, hrefWith } from "../address.js";
+import { get } from "../api.js";
+import { downloads } from "../dialog.js";
+import { h } from "../dom.js";
+import { dimension } from "../geometry/dimension.js";
+import { divergence } from "../geometry/divergence.js";
+import { health } from "../geometry/health.js";
+import { trajectories } from "../geometry/trajectories.js";
+import { later } from "../loading.js";
+import { empty, heading, page, select, warnings } from "../parts.js";
+import { chosenSpace, layerChoice, modelChoice, noStates } from "../spaces.js";
+
+const ANALYSES = [
+  ["health", "Health", "Is anything odd about this space?", health],
+  ["divergence", "Divergence", "How far apart are the prompts at each layer?", divergence],
+  ["trajectories", "Trajectories", "Do the traces fall into groups?", trajectories],
+  ["dimension", "Dimension", "How many dimensions are in use near each point?", dimension],
+];
+
+export async function geometry(options, ref) {
+  const models = (await get("models")).models.filter((model) => model.states);
+  if (!models.length) return page("Geometry", null, noStates());
+  const analysis = ANALYSES.find(([name]) => name === (ref || "health"));
+  if (!analysis) return page("Geometry", null, tabs(ref, options), empty("No such analysis."));
+
+  const [name, , question, draw] = analysis;
+  const space = chosenSpace(models, options);
+  const isOfLayers = name === "divergence";
+  const query = isOfLayers ? { model: space.model, against: options.against } : space;
+  const narrowing = isOfLayers ? againstChoice(models, query) : layerChoice(models, space);
+  return [
+    heading("Geometry", question, modelChoice(models, space.model), narrowing),
+    tabs(name, options),
+    later(async () => {
+      const finding = await get(`geometry/${name}`, query);
+      const files = {
+        "Download SVG": [`geometry/${name}.svg`, query, `${name}.svg`],
+        "Download JSON": [`geometry/${name}`, query, `${name}.json`],
+      };
+      return [draw(finding), warnings(finding.warnings), downloads(files)];
+    }),
+  ];
+}
+
+function tabs(chosen, options) {
+  const tab = ([name, title]) =>
+    h(
+      "a",
+      { id: name, href: href("geometry", options, name), "aria-current": name === chosen && "page" },
+      title,
+    );
+  return h("nav.tabs", { "aria-label": "Analyses" }, ANALYSES.map(tab));
+}
+
+function againstChoice(models, { model, against = "" }) {
+  const others = models.map(({ name }) => name).filter((name) => name !== model);
+  if (!others.length && !against) return null;
+  const choose = (against) => go(hrefWith({ model, against }));
+  return select("Against", [["", "none"], ...others], against, choose);
+}

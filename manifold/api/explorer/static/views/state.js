@@ -1,0 +1,42 @@
+// One State. Each section loads by itself, so a slow or refused one holds up no other.
+
+import { href } from "../address.js";
+import { get, statePath } from "../api.js";
+import { h } from "../dom.js";
+import { layerLabel, shortId } from "../format.js";
+import { heading } from "../parts.js";
+import { spaceOf } from "../spaces.js";
+import { actions } from "../state/actions.js";
+import { lineage } from "../state/lineage.js";
+import { neighbors } from "../state/neighbors.js";
+import { norms } from "../state/norms.js";
+import { provenance } from "../state/provenance.js";
+import { receipts } from "../state/receipts.js";
+import { turns } from "../state/turns.js";
+
+export async function state(options, ref) {
+  const state = await get(statePath(ref));
+  const space = [
+    h("a", { href: href("states", { model: state.model }) }, state.model),
+    " · ",
+    h("a", { href: href("states", spaceOf(state)) }, layerLabel(state)),
+    " · ",
+    h("a", { href: href("map", { ...spaceOf(state), state: state.id }) }, "on the map"),
+  ];
+  return [
+    heading(state.name ?? h("span.id", {}, shortId(state.id)), space, actions(state)),
+    h(
+      "div.with-aside",
+      {},
+      h(
+        "div",
+        {},
+        turns(state),
+        state.rows > 1 && norms(state),
+        lineage(state),
+        neighbors(state, options),
+      ),
+      h("aside", {}, provenance(state), receipts(state)),
+    ),
+  ];
+}
