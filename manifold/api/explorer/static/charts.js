@@ -43,4 +43,8 @@ export const swatch = (colour) => h("span.swatch", { style: `background: ${colou
 
 /** From `[colour, label]` pairs. */
 export const legend = (entries) =>
-  h("ul.legend", {}, entries.map(([colour, label]) => h("li", {}, swatch(colour), label)));
+  h(
+    "ul.legend",
+    {},
+    entries.map(([colour, label]) => h("li", {}, swatch(colour), label)),
+  );

@@ -37,5 +37,9 @@ export function edgeLegend(edges) {
   const kinds = Object.keys(DASHES).filter((kind) => edges.some((edge) => edge.kind === kind));
   const sample = (kind) =>
     svg("svg", { width: 36, height: 8, "aria-hidden": "true" }, edgePath(kind, { d: "M1,4H35" }));
-  return h("ul.legend", {}, kinds.map((kind) => h("li", {}, sample(kind), kind)));
+  return h(
+    "ul.legend",
+    {},
+    kinds.map((kind) => h("li", {}, sample(kind), kind)),
+  );
 }

@@ -6,7 +6,7 @@ export const counted = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 
-export const number = (value) => (value == null ? "–" : d3.format(",.4~r")(value));
+export const number = (value) => (value == null ? "–" : d3.format(",.4r")(value));
 
 export const fixed = (value, places) => (value == null ? "–" : d3.format(`,.${places}f`)(value));
 

@@ -68,7 +68,11 @@ export function table(columns, rows, attributes = { "data-list": true }) {
     "table",
     attributes,
     h("thead", {}, h("tr", {}, head)),
-    h("tbody", {}, rows.map((row) => h("tr", {}, cells(row)))),
+    h(
+      "tbody",
+      {},
+      rows.map((row) => h("tr", {}, cells(row))),
+    ),
   );
 }
 

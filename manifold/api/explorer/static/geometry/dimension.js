@@ -13,12 +13,16 @@ export function dimension({ distribution, k, width, duplicates, sinks }) {
   });
   return [
     h("div.summary", {}, summary),
-    section("Local intrinsic dimension", [
-      histogram(distribution, "dimension", "points"),
-      note(
-        `By maximum likelihood, from each point's ${k} nearest. The line is the median.`,
-        sinks > 0 && ` Left out: ${counted(sinks, "attention sink")}.`,
-      ),
-    ]),
+    h(
+      "div.results",
+      {},
+      section("Local intrinsic dimension", [
+        histogram(distribution, "dimension", "points"),
+        note(
+          `By maximum likelihood, from each point's ${k} nearest. The line is the median.`,
+          sinks > 0 && ` Left out: ${counted(sinks, "attention sink")}.`,
+        ),
+      ]),
+    ),
   ];
 }

@@ -5,10 +5,10 @@ import { note, section, table } from "../parts.js";
 
 const LAYER_AXIS = { ...WHOLE, label: "layer", inset: 8 };
 
-export const divergence = (found) => [
-  h("div.panels", {}, distances(found), found.against && ratios(found), !found.against && figures(found)),
-  found.against && figures(found),
-];
+export const divergence = (found) =>
+  found.against
+    ? [h("div.panels", {}, distances(found), ratios(found)), figures(found)]
+    : h("div.panels", {}, distances(found), figures(found));
 
 /** Intervals are bars, not a ribbon, since layers between the measured ones have none. */
 function series(layers, y, interval, stroke) {
@@ -31,9 +31,15 @@ const distances = ({ model, against, layers, policy }) =>
         series(layers, "distance", "interval", SERIES[0]),
       ],
     }),
-    against && legend([[SERIES[0], model], [SERIES[1], against]]),
-    note(`Over all pairs of States with the policy ${policy}. Bars are 95% intervals, each for `,
-      "its layer alone."),
+    against &&
+      legend([
+        [SERIES[0], model],
+        [SERIES[1], against],
+      ]),
+    note(
+      `Over all pairs of States with the policy ${policy}. Bars are 95% intervals, each for `,
+      "its layer alone.",
+    ),
   ]);
 
 const ratios = ({ layers, bands }) =>

@@ -52,7 +52,10 @@ function sizes({ dimension_sizes: sizes, outlier_dimensions: outliers }) {
       y: { label: "root mean square", zero: true, nice: true },
       marks: [
         Plot.dot(d3.range(sizes.length), { ...at, r: 1.5, fill: "var(--faint)" }),
-        Plot.dot(outliers.map((each) => each.dimension), { ...at, r: 3, fill: "var(--accent)" }),
+        Plot.dot(
+          outliers.map((each) => each.dimension),
+          { ...at, r: 3, fill: "var(--accent)" },
+        ),
       ],
     }),
   );

@@ -1,6 +1,6 @@
 import { chart, legend, OTHER, SERIES } from "../charts.js";
 import { h } from "../dom.js";
-import { count, counted, number, percent } from "../format.js";
+import { count, counted, fixed, percent } from "../format.js";
 import { facts, note, section } from "../parts.js";
 
 export function trajectories({ curves, basins, separation, explained, sinks }) {
@@ -25,8 +25,8 @@ export function trajectories({ curves, basins, separation, explained, sinks }) {
     Basins: basins.length || "none found",
     "Variance between parts": separation && percent(separation.between),
     "By chance, 95th percentile": separation && percent(separation.null_high),
-    p: separation && number(separation.p),
-    Silhouette: separation && number(separation.silhouette),
+    p: separation && +separation.p.toPrecision(2),
+    Silhouette: separation && fixed(separation.silhouette, 2),
   });
   return [
     h("div.summary", {}, summary),
@@ -35,7 +35,7 @@ export function trajectories({ curves, basins, separation, explained, sinks }) {
       legend(basins.map((basin, n) => [colour({ basin: n }), basinLabel(basin, n)])),
       note(
         "Each line is one trace, row by row, and ends in a dot. The plane shows ",
-        `${percent(d3.sum(explained))} of the variance; basins are found in the full space.`,
+        `${percent(d3.sum(explained))} of the variance, and its axes differ in scale. Basins are found in the full space.`,
         sinks > 0 && ` Left out: ${counted(sinks, "attention sink")}.`,
       ),
     ]),

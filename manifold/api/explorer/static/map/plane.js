@@ -1,13 +1,16 @@
 // Draws a projection, at one scale on both axes, and lets the user zoom it and choose a point.
 
 import { go, stateHref } from "../address.js";
+import { OTHER } from "../charts.js";
 import { h, responsive, svg } from "../dom.js";
 import { arrowhead, edgePath } from "../edges.js";
 import { clipped, percent, shortId } from "../format.js";
 import { hasModifier } from "../keyboard.js";
+import { placeLabels } from "./labels.js";
+import { between, fit } from "./pixels.js";
 import { DIRECTIONS, nextPoint } from "./stepping.js";
 
-const PADDING = 40;
+const CROWD = 200;
 const REACH = 24;
 const NAMES_LABELLED = 12;
 const ZOOMS = { "+": 1.5, "=": 1.5, "-": 1 / 1.5 };
@@ -16,14 +19,15 @@ const ZOOMS = { "+": 1.5, "=": 1.5, "-": 1 / 1.5 };
 export function drawPlane({ points, edges, explained }, colour, onChoose) {
   const shown = {};
   const byId = new Map(points.map((point) => [point.state, point]));
-  const radius = points.length > 1000 ? 2.25 : points.length > 200 ? 3.25 : 4.5;
+  const radius = points.length > 1000 ? 2.25 : points.length > CROWD ? 3.25 : 4.5;
   const named = points.filter((point) => point.name).slice(0, NAMES_LABELLED);
 
   const dots = points.map((point) =>
     svg("circle.point", { r: radius, fill: colour(point.conversation) }),
   );
+  const greyFirst = d3.sort(dots, (dot) => dot.getAttribute("fill") !== OTHER);
   const arrows = edges.map(({ kind }) => edgePath(kind));
-  const arrowLayer = svg("g", {}, arrows);
+  const arrowLayer = svg("g", { class: edges.length > CROWD && "crowded" }, arrows);
   const labels = svg("g");
   const ring = svg("circle.ring", { r: radius + 4 });
   const axes = explained.map((share, n) => svg("text.axis", {}, `PC ${n + 1}, ${percent(share)}`));
@@ -38,7 +42,7 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
       onpointerleave: () => hover(undefined),
       onkeydown,
     },
-    [arrowhead(), arrowLayer, svg("g", {}, dots), ring, labels, axes],
+    [arrowhead(), arrowLayer, svg("g", {}, greyFirst), ring, labels, axes],
   );
 
   let [width, height, fitted, hovered] = [0, 0, d3.zoomIdentity];
@@ -49,10 +53,15 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
   function resize(room) {
     [width, height] = [room, Math.round(Math.min(room, Math.max(360, innerHeight - 230)))];
     selection.attr("width", width).attr("height", height);
-    const frame = [[0, 0], [width, height]];
+    const frame = [
+      [0, 0],
+      [width, height],
+    ];
     zoom.extent(frame).translateExtent(frame);
     fitted = fit(points, width, height);
-    d3.select(axes[0]).attr("x", width / 2).attr("y", height - 12);
+    d3.select(axes[0])
+      .attr("x", width / 2)
+      .attr("y", height - 12);
     d3.select(axes[1]).attr("transform", `translate(16, ${height / 2}) rotate(-90)`);
     place();
     return drawing;
@@ -75,19 +84,14 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
     label();
   }
 
-  /** A label that would cover an earlier one is left out. */
   function label() {
-    const taken = [];
-    labels.replaceChildren();
-    for (const point of new Set([hovered, shown.chosen, ...named].filter(Boolean))) {
-      const [x, y] = at(point);
-      if (taken.some(([u, v]) => Math.abs(u - x) < 130 && Math.abs(v - y) < 15)) continue;
-      taken.push([x, y]);
-      const side = x > width - 170 ? -1 : 1;
-      const attributes = { x: x + side * (radius + 7), y, "text-anchor": side < 0 && "end" };
-      const text = point.name ? clipped(point.name, 24) : shortId(point.state);
-      labels.append(svg("text.label", attributes, text));
-    }
+    const labelled = new Set([shown.chosen, ...named, hovered].filter(Boolean));
+    const marks = [...labelled].map((point) => ({
+      at: at(point),
+      text: point.name ? clipped(point.name, 24) : shortId(point.state),
+      isNeeded: point === hovered || point === shown.chosen,
+    }));
+    labels.replaceChildren(...placeLabels(marks, points.map(at), width));
   }
 
   function pointAt(event) {
@@ -142,28 +146,7 @@ function isForTheMap(event) {
   return !event.button;
 }
 
-function fit(points, width, height) {
-  const [left, right] = d3.extent(points, (point) => point.x);
-  const [top, bottom] = d3.extent(points, (point) => -point.y);
-  const tightest = Math.min(
-    (width - 2 * PADDING) / (right - left),
-    (height - 2 * PADDING) / (bottom - top),
-  );
-  return d3.zoomIdentity
-    .translate(width / 2, height / 2)
-    .scale(Number.isFinite(tightest) ? tightest : 1)
-    .translate(-(left + right) / 2, -(top + bottom) / 2);
-}
-
 function centre(circle, [x, y]) {
   circle.setAttribute("cx", x);
   circle.setAttribute("cy", y);
-}
-
-/** A line that stops short of both its points, or nothing where they touch. */
-function between([x1, y1], [x2, y2], gap) {
-  const length = Math.hypot(x2 - x1, y2 - y1);
-  if (length <= 2 * gap) return "";
-  const [dx, dy] = [((x2 - x1) * gap) / length, ((y2 - y1) * gap) / length];
-  return `M${x1 + dx},${y1 + dy}L${x2 - dx},${y2 - dy}`;
 }

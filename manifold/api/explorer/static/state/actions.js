@@ -29,7 +29,10 @@ function name(state) {
 }
 
 function link(state) {
-  const roles = [["parent", "its parent"], ["child", "its child"]];
+  const roles = [
+    ["parent", "its parent"],
+    ["child", "its child"],
+  ];
   const fields = [
     field("The other State", { name: "other", required: true, placeholder: "A name or an id" }),
     select("Is", roles, "parent"),

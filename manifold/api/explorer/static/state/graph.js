@@ -6,16 +6,24 @@ import { arrowhead, edgePath } from "../edges.js";
 import { Graph, layout } from "../vendor/dagre.esm.js";
 
 const NODE_HEIGHT = 40;
-const curve = d3.line((point) => point.x, (point) => point.y).curve(d3.curveBasis);
+const SMALLEST = 0.8; // A graph that would have to shrink more than this scrolls instead.
+const curve = d3
+  .line(
+    (point) => point.x,
+    (point) => point.y,
+  )
+  .curve(d3.curveBasis);
 const ruler = new OffscreenCanvas(1, 1).getContext("2d");
 
 export function drawGraph(family, room) {
-  const overflow = (graph) => Math.max(0, graph.graph().width - room);
+  const overflow = (graph) => Math.max(0, graph.graph().width * SMALLEST - room);
   const graph = d3.least([laidOut(family, "LR"), laidOut(family, "TB")], overflow);
   const { width, height } = graph.graph();
+  const scale = overflow(graph) ? 1 : Math.min(1, room / width);
+  const size = { width: width * scale, height: height * scale, viewBox: `0 0 ${width} ${height}` };
   const drawing = svg(
     "svg",
-    { width, height, role: "group", "aria-label": "The lineage graph, from parents to children" },
+    { ...size, role: "group", "aria-label": "The lineage graph, from parents to children" },
     arrowhead(),
     graph.edges().map((edge) => link(graph.edge(edge))),
     graph.nodes().map((id) => node(graph.node(id), id === family.subject)),
@@ -23,15 +31,14 @@ export function drawGraph(family, room) {
   const frame = h("div.graph", { "data-list": true }, drawing);
   const { x, y } = graph.node(family.subject);
   requestAnimationFrame(() =>
-    frame.scrollTo(x - frame.clientWidth / 2, y - frame.clientHeight / 2),
+    frame.scrollTo(x * scale - frame.clientWidth / 2, y * scale - frame.clientHeight / 2),
   );
   return frame;
 }
 
 function laidOut({ nodes, links }, rankdir) {
   const graph = new Graph({ multigraph: true });
-  const ranksep = rankdir === "LR" ? 36 : 28;
-  graph.setGraph({ rankdir, ranksep, nodesep: 10, edgesep: 10, marginx: 3, marginy: 3 });
+  graph.setGraph({ rankdir, ranksep: 38, nodesep: 10, edgesep: 10, marginx: 3, marginy: 3 });
   for (const each of nodes) {
     const text = Math.max(widthOf(each.label, 13), widthOf(each.detail, 11), 64);
     graph.setNode(each.id, { ...each, width: text + 24, height: NODE_HEIGHT });

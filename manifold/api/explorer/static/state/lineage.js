@@ -23,25 +23,29 @@ export const lineage = (state) =>
           `. ${ANCESTRY[state.ancestry]}`,
           family.truncated && " Only its nearest relatives are shown; open one to go further.",
         ),
-        family.gaps.map((gap) =>
-          h("p.warning", {}, "Gap at ", stateLink({ id: gap.state }), ": ", sentence(gap.reason)),
-        ),
+        family.gaps.map(gapWarning),
       ];
     }),
   );
+
+const gapWarning = ({ state, missing, reason }) =>
+  h("p.warning", {}, "Gap at ", stateLink({ id: state }), ": ", sentence(`${missing} ${reason}.`));
+
+const brief = (missing) =>
+  /^[0-9a-f]{32}$/.test(missing) ? shortId(missing) : clipped(missing, 18);
 
 function graphOf({ states, edges, gaps }, subject) {
   const nodes = new Map(states.map((state) => [state.id, stateNode(state, subject)]));
   const links = [...edges];
 
+  const below = descendants(subject.id, edges);
   for (const { state, missing, reason } of gaps) {
-    const id = nodes.get(missing)?.kind === "state" ? `gap ${missing}` : missing;
-    const title = `${missing}: ${reason}`;
-    nodes.set(id, { id, kind: "gap", label: "missing", detail: clipped(missing, 14), title });
-    const isJoined = ({ parent, child }) =>
-      (parent === id && child === state) || (parent === state && child === id);
-    // A gap with no recorded edge has no direction to claim, so its tie gets no arrow.
-    if (!links.some(isJoined)) links.push({ parent: id, child: state });
+    const id = `gap ${missing}`;
+    const title = `${missing} ${reason}`;
+    nodes.set(id, { id, kind: "gap", label: "missing", detail: brief(missing), title });
+    // A gap does not say on which side it lies, so its tie has no arrow.
+    const isAbove = !below.has(state) && (state !== subject.id || subject.ancestry === "broken");
+    links.push(isAbove ? { parent: id, child: state } : { parent: state, child: id });
   }
   for (const state of states.filter(({ ancestry }) => ancestry === "unknown")) {
     const id = `before ${state.id}`;
@@ -51,6 +55,14 @@ function graphOf({ states, edges, gaps }, subject) {
   }
   const isWhole = ({ parent, child }) => nodes.has(parent) && nodes.has(child);
   return { nodes: [...nodes.values()], links: links.filter(isWhole), subject: subject.id };
+}
+
+function descendants(id, edges) {
+  const children = d3.group(edges, (edge) => edge.parent);
+  const found = new Set([id]);
+  for (const each of found) children.get(each)?.forEach((edge) => found.add(edge.child));
+  found.delete(id);
+  return found;
 }
 
 function stateNode(state, subject) {

@@ -9,7 +9,10 @@ import { note, section } from "../parts.js";
 const ROWS_WITH_DOTS = 100;
 
 export const norms = (state) =>
-  section("Norms by position", later(async () => drawn(await get(statePath(state.id, "norms")))));
+  section(
+    "Norms by position",
+    later(async () => drawn(await get(statePath(state.id, "norms")))),
+  );
 
 function drawn({ norms, positions, sinks }) {
   const rows = norms.map((norm, row) => ({ norm, row, position: positions?.[row] ?? row }));
@@ -27,7 +30,10 @@ function drawn({ norms, positions, sinks }) {
       marks: [
         Plot.line(rows, { ...at, stroke: "var(--accent)", strokeWidth: 1.25 }),
         rows.length <= ROWS_WITH_DOTS ? Plot.dot(rows, { ...at, r: 2, fill: "var(--accent)" }) : [],
-        Plot.dot(sinks.map((row) => rows[row]), { ...at, r: 5, stroke: "var(--caution)" }),
+        Plot.dot(
+          sinks.map((row) => rows[row]),
+          { ...at, r: 5, stroke: "var(--caution)" },
+        ),
         Plot.tip(rows, Plot.pointerX({ ...at, title })),
       ],
     }),

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { count, counted, number, shortId, time } from "../format.js";
+import { count, counted, shortId, time } from "../format.js";
 import { later } from "../loading.js";
 import { empty, facts, note, section, stateLink, warnings } from "../parts.js";
 
@@ -14,7 +14,7 @@ export const receipts = (state) =>
     "Receipts",
     later(async () => {
       const { receipts } = await get("receipts", { ref: state.id, limit: MOST + 1 });
-      if (!receipts.length) return empty("It has not been mounted, and ran under no mount.");
+      if (!receipts.length) return empty("No recorded mount involves this State.");
       const newest = receipts.toReversed().slice(0, MOST);
       return [
         newest.map((each, index) => receipt(each, state, index === 0)),
@@ -34,7 +34,7 @@ function receipt(mount, state, open) {
       "summary",
       {},
       h("span", { class: verified ? "good" : "bad" }, verified ? "Verified" : "Not verified"),
-      ` ${mount.mode} at layer ${mount.layer}, α ${number(mount.alpha)}`,
+      ` ${mount.mode} at layer ${mount.layer}, α ${+mount.alpha.toPrecision(4)}`,
     ),
     facts({
       Source: mount.source === state.id ? "this State" : stateLink({ id: mount.source }),

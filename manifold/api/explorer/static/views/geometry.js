@@ -48,7 +48,11 @@ function tabs(chosen, options) {
   const tab = ([name, title]) =>
     h(
       "a",
-      { id: name, href: href("geometry", options, name), "aria-current": name === chosen && "page" },
+      {
+        id: name,
+        href: href("geometry", options, name),
+        "aria-current": name === chosen && "page",
+      },
       title,
     );
   return h("nav.tabs", { "aria-label": "Analyses" }, ANALYSES.map(tab));

@@ -29,10 +29,19 @@ export async function map(options) {
 function mapOf(projection, options) {
   const { points, edges, explained, states } = projection;
   const conversations = d3.sort(
-    d3.rollup(points.filter((p) => p.conversation), (all) => all.length, (p) => p.conversation),
+    d3.rollup(
+      points.filter((p) => p.conversation),
+      (all) => all.length,
+      (p) => p.conversation,
+    ),
     ([, size]) => -size,
   );
-  const colours = new Map(d3.zip(conversations.map(([name]) => name), SERIES));
+  const colours = new Map(
+    d3.zip(
+      conversations.map(([name]) => name),
+      SERIES,
+    ),
+  );
   const colour = (conversation) => colours.get(conversation) ?? OTHER;
 
   const readout = h("div.readout", { "aria-live": "polite" });
@@ -48,13 +57,17 @@ function mapOf(projection, options) {
     amend({ edges: hasEdges ? null : "off" });
     plane.set({ hasEdges });
   }
-  const shown = points.length < states ? `A sample of ${count(points.length)} of ` : "";
+  const shown = points.length < states ? `${count(points.length)} of ` : "";
   const caption = note(
     `${shown}${counted(states, "State")}, by PCA. The plane shows ${percent(d3.sum(explained))} `,
     "of the variance, so States that look close may be far apart.",
   );
   const lineage = edges.length
-    ? section("Lineage", edgeLegend(edges), checkbox("edges", "Show", options.edges !== "off", showEdges))
+    ? section(
+        "Lineage",
+        edgeLegend(edges),
+        checkbox("edges", "Show", options.edges !== "off", showEdges),
+      )
     : section("Lineage", note("No recorded edge joins two of these States."));
   return h(
     "div.with-aside",
@@ -71,28 +84,38 @@ function mapOf(projection, options) {
 }
 
 async function described(point) {
-  if (!point) return note("Click a point, or focus the map and use the arrow keys. Enter opens it.");
+  if (!point)
+    return note("Click a point, or focus the map and use the arrow keys. Enter opens it.");
   const { turns } = await get(statePath(point.state, "turns"));
   return [
     h("p", {}, stateLink({ id: point.state, name: point.name })),
     point.conversation && note(point.conversation),
-    turns.slice(-2).map(({ turn }) =>
-      h("p.excerpt", {}, h("span.quiet", {}, turn.speaker), " ", clipped(turn.text, 110)),
-    ),
+    turns
+      .slice(-2)
+      .map(({ turn }) =>
+        h("p.excerpt", {}, h("span.quiet", {}, turn.speaker), " ", clipped(turn.text, 110)),
+      ),
   ];
 }
 
 function conversationList(conversations, colour, options, plane) {
   if (!conversations.length) return note("These States are bound to no conversation.");
-  const buttons = conversations.slice(0, CONVERSATIONS_LISTED).map(([name, size]) =>
-    h(
-      "button.plain",
-      { "data-item": true, "aria-pressed": `${name === options.conversation}`, value: name, onclick },
-      swatch(colour(name)),
-      h("bdi", {}, name),
-      h("span.number", {}, count(size)),
-    ),
-  );
+  const buttons = conversations
+    .slice(0, CONVERSATIONS_LISTED)
+    .map(([name, size]) =>
+      h(
+        "button.plain",
+        {
+          "data-item": true,
+          "aria-pressed": `${name === options.conversation}`,
+          value: name,
+          onclick,
+        },
+        swatch(colour(name)),
+        h("bdi", {}, name),
+        h("span.number", {}, count(size)),
+      ),
+    );
   function onclick({ currentTarget: pressed }) {
     const conversation = pressed.ariaPressed === "true" ? undefined : pressed.value;
     for (const button of buttons) button.ariaPressed = `${button.value === conversation}`;

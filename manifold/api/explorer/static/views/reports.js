@@ -25,7 +25,7 @@ export async function reports() {
       "Studies",
       studies.length
         ? table(STUDY_COLUMNS, studies, {})
-        : empty("None yet. `manifold geometry study` makes one."),
+        : empty("None yet. `manifold geometry run` makes one."),
     ),
   ];
   return page("Reports", null, h("div.results", { "data-list": "main" }, lists));
@@ -43,7 +43,12 @@ function report(title, collection, ref) {
     "Download JSON": [path, {}, `${name}.json`],
   };
   return [
-    h("header.heading", {}, h("h1", {}, `${title} `, h("span.id", {}, shortId(ref))), downloads(files)),
+    h(
+      "header.heading",
+      {},
+      h("h1", {}, `${title} `, h("span.id", {}, shortId(ref))),
+      downloads(files),
+    ),
     later(async () => {
       const frame = h("iframe.report", { sandbox: "", title });
       frame.srcdoc = reportMarkup.createHTML(await getText(`${path}/page`));
@@ -56,7 +61,7 @@ const link = (view, id, text) => h("a", { href: href(view, {}, id), "data-item":
 
 const EXPERIMENT_COLUMNS = [
   { title: "Title", kind: "text", cell: (each) => link("experiment", each.hash, each.title) },
-  { title: "Plan", kind: "id wide", cell: (each) => shortId(each.hash) },
+  { title: "Plan", kind: "wide", cell: (each) => h("span.id", {}, shortId(each.hash)) },
   {
     title: "Items done",
     kind: "number",

@@ -38,7 +38,11 @@ function modelIndex(models, chosen) {
   const entry = (model, title, states, detail) =>
     h(
       "a",
-      { href: href("states", { model }), "data-item": true, "aria-current": model === chosen && "true" },
+      {
+        href: href("states", { model }),
+        "data-item": true,
+        "aria-current": model === chosen && "true",
+      },
       h("span", {}, title),
       h("span.number", {}, count(states)),
       detail && h("small", {}, detail),
@@ -48,7 +52,11 @@ function modelIndex(models, chosen) {
   return h(
     "nav.index",
     { "aria-label": "Models", "data-list": true },
-    entry(undefined, "All models", d3.sum(models, (model) => model.states)),
+    entry(
+      undefined,
+      "All models",
+      d3.sum(models, (model) => model.states),
+    ),
     models.map((model) => entry(model.name, model.name, model.states, detail(model))),
   );
 }
