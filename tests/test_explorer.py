@@ -1,0 +1,351 @@
+"""The explorer in a real browser, on the demo's States and some awkward ones."""
+
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from typing import get_args
+from urllib.parse import quote, urlsplit
+
+import httpx
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import manifold
+from manifold.api import explorer
+from manifold.api.guards import Keys
+from manifold.schemas.errors import Unverified
+from manifold.schemas.words import Ancestry, EdgeKind, ExportFormat, Kind, Metric
+from tests.browser import PHONE, Tab, chromium
+from tests.support import ROOT, dialogue, serving, write_deposit, write_transcript
+from tests.tiny_models import save_tiny_model, tiny_engine, tiny_model
+
+DEMO = "HuggingFaceTB/SmolLM2-135M"
+MARKUP = "<img src=x onerror=alert(1)>"
+ODD_MODEL = f"org/{MARKUP}&#?"
+ODD_NAME = f'{MARKUP} "%&#?' + "w" * 60
+ODD_TEXT = f"😀𝒳 </p><script>alert(1)</script> The kiln is hot. {MARKUP}"  # noqa: RUF001
+KEYS = Keys("wríte", "read")
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("explorer")
+    with chromium() as browser, manifold.open(folder / "store") as store:
+        store.ingest(ROOT / "manifold" / "samples" / "captures", restore=True)
+        add_odd_states(store, folder)
+        add_reports(store, folder)
+        with serving(store) as url, serving(store, KEYS) as locked:
+            yield SimpleNamespace(browser=browser, store=store, url=url, locked=locked)
+
+
+def add_odd_states(store, folder):
+    rows = np.random.default_rng(0).normal(size=(400, 8)).astype(np.float32)
+    store.ingest(write_deposit(folder, f"{MARKUP}1", file_name="a.safetensors", model=ODD_MODEL))
+    store.ingest(write_transcript(folder / "t.jsonl", dialogue(MARKUP, "Is it?", ODD_TEXT)))
+    marks = [("The kiln is hot.", "fact"), ("is hot", "insight")]
+    lines = [
+        json.dumps({"conversation": MARKUP, "position": 2, "text": t, "kind": k, "keys": ["kiln"]})
+        for t, k in marks
+    ]
+    store.import_propositions("\n".join(lines).encode())
+    odd = store.name(store.states(ODD_MODEL)[0], ODD_NAME)
+
+    rows[0] *= 100
+    store.add(rows[:20], ODD_MODEL, 3, name="Trace", parents=[odd, "f" * 32])
+    for trace in np.split(rows[20:100], 8):
+        store.add(trace, ODD_MODEL, 3)
+    store.add_many(rows[100:], "org/plain", 3)
+    report = {"model": ODD_MODEL, "engine": MARKUP, "request_ids": ["r"], "alpha": 0.5}
+    with pytest.raises(Unverified):
+        store.report_mount(odd, counted=0, **report)
+
+
+def add_reports(store, folder):
+    (folder / "trial.toml").write_text(
+        f'title = "{MARKUP}"\nmax_tokens = 2\narms = ["none", "source", "random"]\nitems = ['
+        '{ source = "Red.", prompt = "It is", target = "red" },'
+        '{ source = "Blue.", prompt = "It is", target = "blue" }]\n[[sweep]]\nlayer = 1'
+    )
+    manifold.experiments.run(store, folder / "trial.toml", tiny_engine(tiny_model()))
+    (folder / "hi.txt").write_text("hi\nhello\n")
+    model = save_tiny_model(folder / "m")
+    manifold.geometry.run(store, folder / "hi.txt", model, name="Hi", max_tokens=0)
+
+
+@pytest.fixture
+def tab(site):
+    tab = Tab(site.browser)
+    tab.open = lambda address: tab.visit(f"{site.url}/#/{address}")
+    yield tab
+    tab.page.close()
+    assert tab.faults == []
+
+
+def fresh_state(site, seed):
+    return site.store.add(np.random.default_rng(seed).normal(size=8), "org/spare", 0)
+
+
+def test_every_view_fits_a_phone_keeps_text_as_text_and_asks_only_public_routes(site, tab):
+    odd = f"model={quote(ODD_MODEL, safe='')}"
+    views = {
+        "states": "Ghost",
+        f"states?{odd}": ODD_NAME,
+        "search?q=kiln": ODD_TEXT,
+        f"search?q={quote(MARKUP)}": ODD_NAME,
+        f"state/{quote(ODD_NAME, safe='')}": "Not verified",
+        "state/Trace": "Norms by position",
+        f"map?{odd}&state={site.store.get(ODD_NAME).id}": MARKUP,
+        f"geometry/health?model={DEMO}": "6 of 576",
+        f"geometry/divergence?model={DEMO}": "Mean cosine distance",
+        f"geometry/trajectories?{odd}": "Each line is one trace",
+        f"geometry/dimension?model={DEMO}": "Distinct points",
+        "reports": MARKUP,
+        "nowhere": "No such page",
+    }
+    tab.page.set_viewport_size(PHONE)
+    for address, text in views.items():
+        page = tab.open(address)
+        expect(page.locator("main")).to_contain_text(text)
+        assert page.locator("main img, main script, .problem").count() == 0, address
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], address
+
+    assert tab.refusals == []
+    documented = httpx.get(f"{site.url}/openapi.json").json()["paths"]
+    routes = re.compile("|".join(re.sub(r"{\w+}", "[^/]+", path) for path in documented))
+    for request in tab.requests:
+        path = urlsplit(request.url).path
+        assert request.url.startswith(f"{site.url}/")
+        assert path in explorer.paths() or routes.fullmatch(path), path
+
+
+def test_a_states_page_shows_what_the_store_holds(site, tab):
+    page = tab.open("state/Manifold Ghost")
+    state = site.store.get("Manifold Ghost")
+    expect(tab.section("Provenance")).to_contain_text(state.hash)
+    assert page.locator(".graph a").count() == 5
+    assert page.locator(".edge-label").all_text_contents() == ["turn"] * 4
+
+    page.get_by_label("Metric").select_option("dot")
+    page.get_by_label("Show").select_option("5")
+    page.reload()
+    hits = site.store.neighbors(state, k=5, metric="dot")
+    rows = tab.settled().locator(".neighbors tbody")
+    assert rows.locator(".id").all_text_contents() == [hit.state.id[:8] for hit in hits]
+    assert rows.locator("svg").count() == 0  # No line that could pass for an edge.
+
+    # The dots stand on the histogram's own axis.
+    ticks = page.locator(".neighbors [aria-label='x-axis tick label'] text").all()
+    values = [float(tick.text_content().replace(",", "")) for tick in ticks]
+    expected = np.polyval(np.polyfit(values, centres(ticks), 1), [hit.score for hit in hits])
+    np.testing.assert_allclose(centres(rows.locator(".score").all()), expected, atol=2)
+
+
+def centres(elements):
+    return [box["x"] + box["width"] / 2 for box in (each.bounding_box() for each in elements)]
+
+
+def test_propositions_are_marked_by_code_point_even_where_they_overlap(tab):
+    said = tab.open(f"state/{quote(ODD_NAME, safe='')}").locator(".said").last
+    assert said.text_content() == ODD_TEXT
+    assert said.locator("mark").all_text_contents() == ["The kiln ", "is hot", "."]
+    labels = [mark.get_attribute("data-label") for mark in said.locator("mark").all()]
+    assert labels == [None, "insight", "fact"]
+
+
+def test_gaps_sinks_and_unknown_ancestry_are_shown(site, tab):
+    page = tab.open("state/Trace")
+    expect(page.locator(".node.gap")).to_contain_text("ffffffff")
+    expect(tab.section("Lineage")).to_contain_text("has not arrived")
+    expect(tab.section("Norms by position")).to_contain_text("1 attention sink")
+    tab.open(f"state/{fresh_state(site, 1).id}")
+    expect(page.locator(".node.unknown")).to_have_count(1)
+    expect(tab.section("Turn")).to_contain_text("No turn")
+
+
+def test_the_list_pages_and_filters(site, tab):
+    page = tab.open("states?model=org/plain")
+    page.get_by_role("link", name="Next page").click()
+    ids = [state.id[:8] for state in site.store.states("org/plain")]
+    expect(page.locator("tbody .id")).to_have_text(ids[100:200])
+    page.get_by_role("link", name=DEMO).click()
+    tab.settled().get_by_label("Layer").select_option("29 residual")
+    expect(page.locator("tbody tr")).to_have_count(41)
+    page.get_by_label("Named only").check()
+    expect(page.locator("tbody tr")).to_have_count(4)
+    expect(page.get_by_label("Named only")).to_be_focused()
+
+
+def test_search_by_keyboard_alone(tab):
+    page = tab.open("states")
+    page.keyboard.press("/")
+    page.keyboard.type("manifold gh")
+    expect(page.locator("h1")).to_contain_text("manifold gh")
+    for key in ("ArrowDown", "ArrowDown", "ArrowUp", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("h1")).to_have_text("Manifold Ghost")
+    page.go_back()
+    expect(page.get_by_role("searchbox")).to_have_value("manifold gh")
+
+
+def test_the_map_draws_only_recorded_edges_and_takes_keys_and_clicks(site, tab):
+    page = tab.open(f"map?model={DEMO}")
+    plane = manifold.geometry.projection(site.store, DEMO, 29)
+    assert page.locator(".point").count() == 41
+    assert page.locator(".plane .edge").count() == len(plane.edges) > 0
+    expect(page.locator("main")).to_contain_text(f"{sum(plane.explained):.1%} of the variance")
+    expect(page.locator("main")).to_contain_text("not kinship")
+
+    page.locator(".point").first.click()
+    expect(page).to_have_url(re.compile(f"state={plane.points[0].state}"))
+    page.get_by_role("button", name="ghost").click()
+    page.reload()
+    assert tab.settled().locator(".point:not(.faded)").count() == 5
+
+    page.locator(".plane").focus()
+    for key in ("Escape", "ArrowRight", "ArrowRight", "+", "Enter"):
+        page.keyboard.press(key)
+    second = sorted(plane.points, key=lambda point: point.x)[1]
+    expect(page).to_have_url(f"{site.url}/#/state/{second.state}")
+
+
+def test_two_models_divergence_is_drawn_with_its_ratio(site, tab):
+    rows = np.random.default_rng(5).normal(size=(2, 10, 8))
+    for model, each in zip(("org/a", "org/b"), rows, strict=True):
+        site.store.add_many(each, model, 1)
+    tab.open("geometry/divergence?model=org/a").get_by_label("Against").select_option("org/b")
+    [layer] = manifold.geometry.divergence(site.store, "org/a", "org/b").layers
+    expect(tab.section("By layer")).to_contain_text(f"{layer.ratio:#.4g}")
+    expect(tab.section("Ratio").locator("circle")).to_have_count(1)
+
+
+def test_reports_are_framed_without_scripts(tab):
+    for link, title in ((MARKUP, MARKUP), ("Hi", "Hi")):
+        page = tab.open("reports")
+        page.get_by_role("link", name=link, exact=True).click()
+        expect(page.frame_locator("iframe").locator("h1")).to_contain_text(title)
+        assert page.locator("iframe").get_attribute("sandbox") == ""
+
+
+def test_naming_and_linking(site, tab):
+    parent, child = fresh_state(site, 2), fresh_state(site, 3)
+    page = tab.open(f"state/{child.id}")
+    tab.press("Name")
+    page.keyboard.type("a/b\n")
+    expect(page.locator("dialog .problem")).to_contain_text("have a meaning in refs")
+    page.get_by_role("textbox", name="Name").fill("Heir")
+    tab.press("Save")
+    expect(page.locator("h1")).to_have_text("Heir")
+
+    tab.open("state/Heir")
+    tab.press("Link")
+    page.keyboard.type(f"{parent.id[:8]}\n")
+    expect(page.locator(".edge-label")).to_have_text("declared")
+    assert [state.id for state in site.store.lineage.descendants(parent).states] == [child.id]
+
+    tab.open("state/Heir")
+    tab.press("Rename")
+    page.get_by_role("textbox", name="Name").fill("")
+    tab.press("Save")
+    expect(page.locator("h1")).to_have_text(child.id[:8])
+    assert site.store.get(child).name is None
+
+
+def test_a_key_is_asked_for_and_a_read_key_downloads_but_cannot_write(site, tab):
+    state = fresh_state(site, 4)
+    page = tab.visit(f"{site.locked}/#/state/{state.id}")
+    page.keyboard.type("wrong\n")
+    expect(page.get_by_role("alert")).to_contain_text("did not accept")
+    page.keyboard.type(f"{KEYS.read}\n")
+
+    tab.press("Download")
+    page.get_by_label("Format").select_option("npy")
+    with page.expect_download() as saved:
+        tab.press("Download")
+    assert saved.value.suggested_filename == f"{state.id}.npy"
+    assert np.load(saved.value.path()).tobytes() == state.tensor.tobytes()
+    tab.press("Name")
+    page.keyboard.type("Mine\n")
+    expect(page.locator("dialog .problem")).to_contain_text("That key may only read")
+    tab.press("Cancel")
+
+    tab.press("Forget key")
+    page.get_by_label("Key").fill(KEYS.write)
+    tab.press("Continue")
+    tab.press("Name")
+    page.keyboard.type("Mine\n")
+    expect(page.locator("h1")).to_have_text("Mine")
+    assert not any(KEYS.read in request.url for request in tab.requests)
+    assert page.evaluate("[localStorage.length, sessionStorage.length]") == [0, 1]
+
+
+def test_a_slow_answer_shows_as_loading_and_never_replaces_a_later_one(site, tab):
+    held = []
+    page = tab.open("state/Manifold Ghost")
+    page.route("**/neighbors?metric=dot*", lambda route: held.append(route))
+    with page.expect_request("**/neighbors?metric=dot*"):
+        page.get_by_label("Metric").select_option("dot")
+    expect(page.locator(".neighbors")).to_have_attribute("aria-busy", "true")
+    page.get_by_label("Metric").select_option("standardized")
+    shown = tab.settled().locator(".neighbors tbody").text_content()
+    with page.expect_event("requestfinished", lambda request: "neighbors" in request.url):
+        held.pop().continue_()
+    assert tab.settled().locator(".neighbors tbody").text_content() == shown
+
+    page.route("**/v1/studies", lambda route: held.append(route))
+    with page.expect_request("**/v1/studies"):
+        page.get_by_role("link", name="Reports").click()
+    with page.expect_event("requestfailed", lambda request: "studies" in request.url):
+        page.get_by_role("link", name="States", exact=True).click()
+    expect(tab.settled().locator("h1")).to_have_text("States")
+
+
+def test_an_empty_store_a_refusal_and_a_dead_server_each_say_so(local, tab):
+    with serving(local) as url:
+        for view in ("states", "map", "geometry"):
+            expect(tab.visit(f"{url}/#/{view}").locator(".empty")).to_contain_text("no States yet")
+        said = httpx.get(f"{url}/v1/states/absent").json()["error"]["message"]
+        page = tab.visit(f"{url}/#/state/absent")
+        expect(page.get_by_role("alert")).to_have_text(said.replace("`", ""))
+    page.get_by_role("link", name="Reports").click()
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+
+
+def test_the_theme_follows_the_system_until_it_is_chosen(tab):
+    dark, light = "rgb(20, 21, 23)", "rgb(253, 253, 252)"
+    tab.page.emulate_media(color_scheme="dark")
+    root = tab.open("reports").locator("html")
+    expect(root).to_have_css("background-color", dark)
+    tab.press("Light")
+    tab.page.reload()
+    expect(root).to_have_css("background-color", light)
+
+
+def test_only_the_explorers_own_files_load_without_a_key(local):
+    with serving(local, KEYS) as url, httpx.Client(base_url=url) as http:
+        for path in explorer.paths():
+            reply = http.get(path)
+            assert reply.status_code == 200, path
+            assert (
+                "default-src 'none'; script-src 'self';" in reply.headers["content-security-policy"]
+            )
+        for path in ("/v1/models", "/metrics", "/explorer/", "/explorer/%2e%2e/__init__.py"):
+            assert http.get(path).status_code == 401, path
+        keyed = {"Authorization": f"Bearer {KEYS.read}"}
+        assert http.get("/explorer/%2e%2e/__init__.py", headers=keyed).status_code == 404
+
+
+def test_the_pages_lists_of_words_are_the_stores():
+    static = Path(explorer.__file__).with_name("static")
+    for words, file in (
+        (EdgeKind, "edges.js"),
+        (Ancestry, "parts.js"),
+        (Kind, "styles/turns.css"),
+        (Metric, "state/neighbors.js"),
+        (ExportFormat, "state/actions.js"),
+    ):
+        source = (static / file).read_text("utf-8")
+        assert [
+            w for w in get_args(words) if f'"{w}"' not in source and f"{w}:" not in source
+        ] == []
