@@ -114,6 +114,56 @@ def test_an_input_that_every_group_has_is_not_scored(local):
     assert adapters.fit(local, pairs_of(x, y), "Template").held_out.pairs == 50
 
 
+@pytest.mark.parametrize(("gain", "shift"), [(2, 0), (0.5, 3)])
+def test_a_cut_is_told_with_the_bound_that_cures_it(local, gain, shift):
+    x, y, _ = planted(gain=gain)
+    said = adapters.fit(local, pairs := pairs_of(x, y + shift), "Cut", rank=2).warnings[-1]
+    cure = float(said.split("a bound of ")[1].split()[0])
+    cured = adapters.fit(local, pairs, "Cured", rank=2, bound=cure)
+    assert cure < 3.5 and not cured.warnings and errors(cured.held_out)["adapter"] < 1e-3
+
+
+def test_beats_is_an_exact_test_over_groups(local):
+    x, y, _ = planted()
+    few, enough = (adapters.fit(local, pairs_of(x, y), f"N{n}", held_out=n) for n in (32, 36))
+    assert (few.held_out.groups, few.held_out.beats) == (5, [])  # 1/32 is over 0.025.
+    assert "takes 6 held-out groups" in few.warnings[0] and "30 pairs, not 32" in few.warnings[1]
+    assert (enough.held_out.pairs, len(enough.held_out.beats), enough.warnings) == (36, 3, [])
+
+
+def test_groups_may_be_text():
+    x, y, _ = planted(4)
+    for group in (["A b", "a  B", 7, "7"], np.array(list("ppqq"))):
+        found = adapters.pairs_from_arrays(x, y, MODEL, layer=3, group=group).group
+        assert found[0] == found[1] != found[2] == found[3]
+    with pytest.raises(manifold.InvalidInput, match="text or a whole number"):
+        adapters.pairs_from_arrays(x, y, MODEL, layer=3, group=["a", None, "b", "b"])
+
+
+@pytest.mark.parametrize(("sessions", "groups"), [(5, 5), (2, 20)])
+def test_sessions_are_groups_if_there_are_enough(local, sessions, groups):
+    x, y = (
+        [
+            state
+            for n, part in enumerate(np.split(rows, sessions))
+            for state in local.add_many(part, MODEL, 3, session=f"s{n}")
+        ]
+        for rows in planted(20)[:2]
+    )
+    pairs = adapters.pairs_from_selections(local, x, y)
+    assert len(set(pairs.group)) == groups
+    assert ("s0, s1" in "".join(pairs.provenance.warnings)) == (sessions == 2)
+
+
+def test_a_name_is_not_taken_for_a_hub_id(cli, local, tmp_path, monkeypatch):
+    monkeypatch.setattr(manifold, "TorchEngine", lambda *_, **__: pytest.fail("It loaded a model."))
+    made = adapters.fit(local, pairs_of(*planted()[:2]), "Own")
+    (prose := tmp_path / "prose.txt").write_text("Rain fell.")
+    assert "--model" in cli("adapter", "eval", "Own", "--unrelated", prose, status=2)
+    assert cli("adapter", "report", "Own", "--json")["id"] == made.id
+    assert "beats: untouched, offset, shuffled" in cli("adapter", "report", "Own")
+
+
 def test_intervals_are_over_groups_and_not_rows():
     values = np.repeat(np.random.default_rng(0).normal(size=40), 25)
     (own,) = judging.compare({"adapter": values}, np.arange(1000) // 25)
@@ -126,7 +176,7 @@ def test_intervals_are_over_groups_and_not_rows():
         ({"rank": 13}, "from 1 to 12"),
         ({"bound": float("nan")}, "above 0"),
         ({"strength": 0}, "above 0"),
-        ({"held_out": 1}, "below 1"),
+        ({"held_out": 1.5}, "cannot be held out"),
         ({"seed": -1}, "seed"),
         ({"name": "a/b"}, "cannot be a name"),
         ({"pairs": "pairs.safetensors"}, "no data set"),

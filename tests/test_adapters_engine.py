@@ -157,6 +157,7 @@ def test_refusals_come_before_anything_runs(local, lab, model, engine):
         with pytest.raises(manifold.ManifoldError, match=said):
             local.generate(runner, "Gnus", mount)
     assert (len(local), local.receipts()) == (0, [])
+    assert not local.models()
     for options, said in [
         ({"module": "layers.1.mlp.down_proj"}, f"nearest are: {DOWN}"),
         ({"module": "lm_head"}, "No block"),
@@ -233,6 +234,16 @@ def test_an_evaluation_is_what_plain_transformers_gives(local, lab, model, engin
     assert found.unrelated.kl[1].value == pytest.approx(kl, rel=1e-3) and kl > 1e-3
 
 
+def test_a_prompt_is_known_in_any_case_and_another_form_is_told(lab, engine):
+    loud = [each | {"prompt": each["prompt"].upper().replace(" ", "  ")} for each in ITEMS]
+    plain, chat = (adapters.evaluate(lab, "Down", engine, behavior=loud, chat=c) for c in (0, 1))
+    assert plain.behavior.items == chat.behavior.items == 2
+    assert ["fitted on plain text" in "".join(e.warnings) for e in (plain, chat)] == [False, True]
+    both = adapters.pairs_from_prompts(engine, ITEMS + loud, context=CONTEXT, module=DOWN)
+    assert len(set(both.group)) == 6 and both.provenance.loaded_from is None
+    assert adapters.evaluate(lab, "Down", pairs=both).held_out.groups == 2
+
+
 def test_a_passage_longer_than_the_context_is_read_in_windows(lab, engine):
     assert adapters.evaluate(lab, "Down", engine, unrelated=["ab" * 260]).unrelated.tokens == 520
 
@@ -250,7 +261,8 @@ def test_your_own_inputs_and_outputs_of_a_projection(local, model, engine):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("family", MODULES)
-def test_from_prompts_to_a_lora_that_peft_loads(cli, local, tmp_path, family):
+def test_from_prompts_to_a_lora_that_peft_loads(cli, local, tmp_path, family, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     folder, lora = save_tiny_model(tmp_path / "org" / "tiny", family), tmp_path / "lora"
     (prompts := tmp_path / "items.jsonl").write_text("\n".join(map(json.dumps, ITEMS)))
     here, pairs = ["--model", folder], tmp_path / "pairs.safetensors"
@@ -260,6 +272,12 @@ def test_from_prompts_to_a_lora_that_peft_loads(cli, local, tmp_path, family):
     cli("adapter", "export", "Brief", "-o", lora)
     assert "exists" in cli("adapter", "export", "Brief", "-o", lora, status=1)
     assert len(local) == 0
+    config = json.loads((lora / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(folder)
+    for path in (folder, f"{folder}/model.safetensors"):
+        assert "holds a model" in cli(
+            "adapter", "export", "Brief", "-o", path, "--overwrite", status=1
+        )
 
     adapter, engine = adapters.get(local, "Brief"), manifold.TorchEngine(folder)
     mounted = local.generate(engine, "Gnus", adapter, **SHORT)
@@ -275,7 +293,7 @@ def test_from_prompts_to_a_lora_that_peft_loads(cli, local, tmp_path, family):
         told = cli("generate", "Gnus", "--mount-adapter", "brief", "--max-tokens", 1, *here)
         assert f"Mounted adapter {adapter}: verified (5 of 5)" in told
         tests = ["--behavior", prompts, "--unrelated", prompts, "-o", tmp_path / "a.svg"]
-        assert "Perplexity: untouched" in cli("adapter", "eval", "Brief", *tests, *here)
+        assert "Perplexity: untouched" in cli("adapter", "eval", "Brief", *tests)
         assert "constant offset" in (tmp_path / "a.svg").read_text()
 
 

@@ -112,6 +112,31 @@ def test_the_edge_between_models_survives_what_other_edges_survive(local, plante
     assert local.get(image).ancestry == "unknown"
 
 
+def test_a_name_never_moves(local, planted):
+    numbered = [(a, b, n // 5) for n, (a, b, _) in enumerate(planted.pairs)]
+    asked = {"pairs": numbered, "held_out": range(5), "strength": 1}
+    names = [maps.fit(local, **asked, name=name).name for name in (None, "One", "one", None)]
+    assert names == [None, "One", "One", "One"]
+    with pytest.raises(manifold.Conflict, match="made before"):
+        maps.fit(local, **asked, name="Two")
+    assert [(each.name, each.held_out.pairs) for each in maps.ls(local)] == [("One", 25)]
+
+
+@pytest.mark.parametrize(
+    "sessions, unit", [((10, 10), "session"), ((1, 10), "session"), ((1, 1), "pair")]
+)
+def test_sessions_are_kept_whole_or_named(local, sessions, unit):
+    random = np.random.default_rng(0)
+    for model, count in zip("ab", sessions, strict=True):
+        rows = random.normal(size=(10, 16)).repeat(12, 0) + 0.1 * random.normal(size=(120, 16))
+        for n, part in enumerate(np.split(rows, count)):
+            local.add_many(part, f"org/{model}", 0, session=f"{model}{n}")
+    found = maps.fit(local, "model/org/a", "model/org/b", in_order=True)
+    assert found.unit == unit and (found.score.r2 > 0.9) == (unit == "pair")
+    assert ("a0" in "".join(found.warnings)) == (sessions[0] == 1)
+    assert unit == "pair" or not found.accepted
+
+
 def test_a_map_that_fails_is_kept_and_cannot_be_applied(local, planted, cli):
     local.add_many(np.random.default_rng(1).normal(size=(200, 8)), "org/noise", 0)
     said = cli("map", "fit", A, "model/org/noise", "--in-order", "--name", "Noise", status=1)
@@ -132,7 +157,7 @@ def test_the_commands_read_a_file_of_pairs_and_draw(local, planted, cli, tmp_pat
     assert [source for source, _ in found["held_out_pairs"]] == planted.a[:40]
     assert found["id"][:8] in cli("map", "fit", "--pairs", lines, *hold, "--method", "procrustes")
 
-    assert "can be applied" in cli("map", "ls", found["id"], "-o", tmp_path / "map.svg")
+    assert "can be applied" in cli("map", "report", found["id"], "-o", tmp_path / "map.svg")
     assert f"top-1 {found['score']['top1']:.3f}" in (tmp_path / "map.svg").read_text()
     made = cli("map", "apply", found["id"], *planted.a[:2], "--json")["states"]
     assert [each["parent"] for each in made] == planted.a[:2]

@@ -108,7 +108,9 @@ def fit(
     offset: Annotated[
         bool | None, typer.Option(help="Add a constant. Default: in the residual stream.")
     ] = None,
-    held_out: Annotated[float, typer.Option(help="The share of groups to test on.")] = 0.25,
+    held_out: Annotated[
+        float, typer.Option(help="A share of groups, or a number of pairs.")
+    ] = 0.25,
     seed: Annotated[int, typer.Option(help="Of the split and the shuffle.")] = 0,
     model: Annotated[str | None, typer.Option(help="What your own X and Y are of.")] = None,
     layer: Layer = None,
@@ -128,7 +130,7 @@ def fit(
             bound=bound,
             strength=strength,
             offset=offset,
-            held_out=held_out,
+            held_out=int(held_out) if held_out.is_integer() else held_out,
             seed=seed,
         )
     session.show(found, [*_card_lines(found), *_held_out_lines(found.held_out), *found.warnings])
@@ -148,7 +150,7 @@ def evaluate(
         Path | None, typer.Option(metavar="FILE", help="New pairs. Default: the fit's held-out.")
     ] = None,
     chat: Chat = False,
-    model: Annotated[str | None, typer.Option(help="A hub id or folder. Default: its own.")] = None,
+    model: Annotated[str | None, typer.Option(help="Default: where its pairs' model was.")] = None,
     device: engines.Device = None,
     dtype: engines.Dtype = None,
     output: outputs.Figure = None,
@@ -163,7 +165,12 @@ def evaluate(
     data = manifold.adapters.read_pairs(pairs) if pairs else None
     engine = None
     if (behavior and items.read(behavior)) or (unrelated and items.passages(unrelated)):
-        engine = manifold.TorchEngine(model or card.site.model, device=device, dtype=dtype)
+        if not (source := model or card.loaded_from):
+            raise typer.BadParameter(
+                f"The adapter is for {card.site.model}, which may not be a hub id. Give --model, "
+                "with that model's hub id or folder."
+            )
+        engine = manifold.TorchEngine(source, device=device, dtype=dtype)
     with terminal.progress("Scoring") as progress:
         found = manifold.adapters.evaluate(
             store,
@@ -178,6 +185,19 @@ def evaluate(
     session.show(found, _lines(found))
     if output:
         figures.save(manifold.adapters.figure(found), output, overwrite=overwrite)
+
+
+@command(app)
+def report(
+    session: Session, ref: Which, output: outputs.Figure = None, overwrite: Overwrite = False
+) -> None:
+    """Report on an adapter's fit again."""
+    from manifold.lab import figures
+
+    found = manifold.adapters.evaluate(session.open(), ref)
+    if output:
+        figures.save(manifold.adapters.figure(found), output, overwrite=overwrite)
+    session.show(found.adapter, _lines(found))
 
 
 @command(app)
@@ -244,7 +264,8 @@ def _card_lines(card: "AdapterCard") -> Iterator[str]:
 
 def _held_out_lines(found: "HeldOut") -> Iterator[str]:
     size = f"{counted(found.pairs, 'held-out pair')} in {counted(found.groups, 'group')}"
-    return _table(f"Relative squared error, on {size}", found.error)
+    yield from _table(f"Relative squared error, on {size}", found.error)
+    yield f"  It clearly beats: {', '.join(found.beats) or 'none'}."
 
 
 def _table(title: str, arms: list["Figure"]) -> Iterator[str]:

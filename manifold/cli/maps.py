@@ -48,7 +48,7 @@ def fit(
     ] = None,
     hold: Annotated[
         list[str] | None,
-        typer.Option(metavar="GROUP", help="Hold out this group or conversation; may be repeated."),
+        typer.Option(metavar="GROUP", help="A group, conversation or session; may be repeated."),
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the split and the shuffles.")] = 0,
     name: Annotated[str | None, typer.Option(help="For the map.")] = None,

@@ -12,7 +12,7 @@ from manifold.schemas.errors import Conflict, InvalidInput, NotFound, TooLarge
 from manifold.schemas.states import Ref, State
 from manifold.storage import Storage, refs
 
-Listed = tuple[Ref, Ref] | tuple[Ref, Ref, str | None]
+Listed = tuple[Ref, Ref] | tuple[Ref, Ref, str | int | None]
 
 
 class Pair(NamedTuple):
@@ -81,7 +81,7 @@ def listed(storage: Storage, rows: Iterable[Listed]) -> Pairs:
             raise TooLarge(f"That is over {limits.SELECTED:,} pairs. Use fewer.")
         try:
             source, target = (refs.resolve(storage, ref) for ref in row[:2])
-            pairs.append(Pair(source, target, *map(_group_name, row[2:])))
+            pairs.append(Pair(source, target, *(group_name(g) for g in row[2:] if g is not None)))
         except (NotFound, Conflict, InvalidInput) as error:
             raise type(error)(f"Pair {number}: {error}", error.candidates) from None
         if (pairs[-1].group is None) != (pairs[0].group is None):
@@ -89,7 +89,6 @@ def listed(storage: Storage, rows: Iterable[Listed]) -> Pairs:
     return Pairs(pairs)
 
 
-def _group_name(group: object) -> str | None:
-    if group is None:
-        return None
+def group_name(group: object) -> str:
+    """Text, or a whole number, which is the same group as its digits."""
     return checks.label(str(group) if isinstance(group, numbers.Integral) else group, "A group")

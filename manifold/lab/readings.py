@@ -34,13 +34,13 @@ class Readings:
         # The first row stands on the prompt, and any other may stand on the reply.
         if capture.policy == "first" and len(own) > 1:
             own.pop()
-        if not (words := " ".join(turn.text for turn in own).casefold().split()):
+        if not (words := folded(" ".join(turn.text for turn in own))):
             return None
         edges = storage.edges.into(capture.id)
         earlier = storage.states.by_ids([edge.parent for edge in edges if edge.kind == "turn"])
         return Reading(
             self._history(own[-1]),
-            identity.content_hash(" ".join(words).encode()),
+            identity.content_hash(words.encode()),
             [last.conversation, *filter(None, (each.conversation for each in earlier))],
             bool(capture.request_id and storage.receipts.mounts_on(spellings(capture.request_id))),
         )
@@ -53,6 +53,11 @@ class Readings:
                 said = json.dumps([digests[-1], each.parent, each.text])
                 digests.append(identity.content_hash(said.encode()))
         return self._histories[turn.conversation][turn.position + 1]
+
+
+def folded(text: str) -> str:
+    """The form in which texts that differ only in case or spacing are equal."""
+    return " ".join(text.casefold().split())
 
 
 def captured(storage: Storage, state: State) -> State:

@@ -9,7 +9,7 @@ import networkx as nx
 import numpy as np
 
 from manifold.derive.kinship import Kinship
-from manifold.lab.pairs import Pair
+from manifold.lab.pairs import Pair, group_name
 from manifold.lab.readings import Reading, Readings
 from manifold.schemas import checks
 from manifold.schemas.checks import counted
@@ -18,10 +18,12 @@ from manifold.schemas.maps import Unit
 from manifold.schemas.names import name_key
 from manifold.storage import Storage
 
-HeldOut = float | Iterable[str]
-"""A share of the pairs, a number of them, or the names of groups or conversations."""
+HeldOut = float | Iterable[str | int]
+"""A share of the pairs, a number of them, or the names of groups, conversations or sessions."""
 
 _Read = dict[str, Reading]
+_USUAL_SHARE = 0.2
+_FEWEST_SESSIONS = 5
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,14 @@ class Split:
     held_out: Part
     unit: Unit
     warnings: list[str]
+    doubts: list[str]
+    """Those of the warnings that say why the groups may not be independent."""
 
 
 def split(
     storage: Storage,
     given: Sequence[Pair],
-    held_out: HeldOut = 0.2,
+    held_out: HeldOut = _USUAL_SHARE,
     seed: int = 0,
     *,
     fewest_pairs: int,
@@ -56,7 +60,10 @@ def split(
     readings = Readings(storage)
     read = {s.id: each for pair in given for s in pair[:2] if (each := readings.of(s))}
     pairs = _distinct(given, read)
-    groups, unit = _groups(storage, pairs, read)
+    groups = _groups(storage, pairs, read)
+    loose = {place: pair for place, pair in enumerate(pairs) if not _names(pair, read)}
+    groups, whole = _by_session(groups, loose, seed, fewest_pairs, fewest_groups)
+    unit = _unit(pairs, loose, whole)
     if isinstance(held_out, Iterable):
         held = _named(pairs, groups, read, held_out)
     else:
@@ -74,17 +81,14 @@ def split(
             f"leave {len(training.pairs):,} in {training.group_count:,} to train on, and "
             f"{len(tested.pairs):,} in {tested.group_count:,} held out. Each part needs "
             f"{fewest_pairs} pairs in {fewest_groups} groups, and pairs that share a conversation, "
-            f"a text or a tensor are one group. {' '.join([*warnings, 'Add pairs'])} from other "
-            "conversations, or hold out another share."
+            f"{'a session, ' if whole else ''}a text or a tensor are one group. "
+            f"{' '.join([*warnings, 'Add pairs'])} from other conversations, or hold out another "
+            "share."
         )
-    if unit == "pair":
-        warnings.append(
-            "Some pairs have no conversation, so each of those was taken to be independent. If "
-            "they are not, the scores flatter: list the pairs with their groups."
-        )
+    warnings += (doubts := _doubts(unit, loose, whole))
     if isinstance(held_out, numbers.Integral) and len(tested.pairs) != held_out:
         warnings.append(f"Whole groups came to {len(tested.pairs):,} pairs, not {held_out:,}.")
-    return Split(training, tested, unit, warnings)
+    return Split(training, tested, unit, warnings, doubts)
 
 
 def _distinct(pairs: Sequence[Pair], read: _Read) -> list[Pair]:
@@ -96,7 +100,7 @@ def _distinct(pairs: Sequence[Pair], read: _Read) -> list[Pair]:
     return list(kept.values())
 
 
-def _groups(storage: Storage, pairs: Sequence[Pair], read: _Read) -> tuple[list[int], Unit]:
+def _groups(storage: Storage, pairs: Sequence[Pair], read: _Read) -> list[int]:
     states = [state for pair in pairs for state in pair[:2]]
     kin = Kinship(storage, states).groups(by_conversation=True)
     joined: nx.utils.UnionFind[object] = nx.utils.UnionFind()
@@ -108,10 +112,53 @@ def _groups(storage: Storage, pairs: Sequence[Pair], read: _Read) -> tuple[list[
             joined.union(number, ("spelling", name_key(pair.group)))
     for reading in read.values():  # Also through the pairs that were left out.
         joined.union(*(("conversation", name) for name in reading.conversations))
-    groups = _numbered([joined[number] for number in range(len(pairs))])
-    if all(pair.group for pair in pairs):
-        return groups, "group"
-    return groups, "conversation" if all(_names(pair, read) for pair in pairs) else "pair"
+    return _numbered([joined[number] for number in range(len(pairs))])
+
+
+def _by_session(
+    groups: list[int], loose: dict[int, Pair], seed: int, fewest_pairs: int, fewest_groups: int
+) -> tuple[list[int], set[str]]:
+    """The groups once sessions join the loose pairs, and the sessions that are kept whole.
+
+    One label over a whole side would leave nothing to hold out, so each side is also tried alone.
+    """
+    for sides in (slice(2), slice(1), slice(1, 2)):
+        ties = [(groups[place], s) for place, p in loose.items() for s in _sessions(p, sides)]
+        joined: nx.utils.UnionFind[object] = nx.utils.UnionFind()
+        for tie in ties:
+            joined.union(*tie)
+        sizes = Counter(merged := _numbered([joined[group] for group in groups]))
+        held = _drawn(sizes, _USUAL_SHARE, seed, fewest_pairs, fewest_groups)
+        rest = [size for group, size in sizes.items() if group not in held]
+        can_train = len(rest) >= fewest_groups and sum(rest) >= fewest_pairs
+        if ties and len(sizes) >= _FEWEST_SESSIONS and can_train:
+            return merged, {session for _, session in ties}
+    return groups, set()
+
+
+def _sessions(pair: Pair, sides: slice = slice(2)) -> set[str]:
+    return {state.session for state in [pair.source, pair.target][sides] if state.session}
+
+
+def _unit(pairs: Sequence[Pair], loose: dict[int, Pair], whole: set[str]) -> Unit:
+    if loose:
+        return "session" if all(_sessions(pair) & whole for pair in loose.values()) else "pair"
+    return "group" if all(pair.group for pair in pairs) else "conversation"
+
+
+def _doubts(unit: Unit, loose: dict[int, Pair], whole: set[str]) -> list[str]:
+    doubts = []
+    if unit == "pair":
+        doubts.append(
+            "Some pairs have no conversation, so each of those was taken to be independent. If "
+            "they are not, the scores flatter: give the pairs their groups."
+        )
+    if parted := sorted({s for pair in loose.values() for s in _sessions(pair)} - whole):
+        doubts.append(
+            f"Too few sessions to keep whole, so {counted(len(parted), 'session')} may be on both "
+            f"sides of the split: {checks.quoted(', '.join(parted))}."
+        )
+    return doubts
 
 
 def _names(pair: Pair, read: _Read) -> list[tuple[str, str]]:
@@ -121,18 +168,18 @@ def _names(pair: Pair, read: _Read) -> list[tuple[str, str]]:
 
 
 def _named(
-    pairs: Sequence[Pair], groups: Sequence[int], read: _Read, names: Iterable[str]
+    pairs: Sequence[Pair], groups: Sequence[int], read: _Read, names: Iterable[str | int]
 ) -> set[int]:
     known: dict[str, set[int]] = {}
     for pair, group in zip(pairs, groups, strict=True):
-        for _, name in _names(pair, read):
+        for name in [name for _, name in _names(pair, read)] or _sessions(pair):
             known.setdefault(name, set()).add(group)
     held: set[int] = set()
-    for name in [names] if isinstance(names, str) else names:
-        if checks.label(name, "A held-out group") not in known:
+    for name in map(group_name, [names] if isinstance(names, str) else names):
+        if name not in known:
             raise NotFound(
-                f"No pair is of a group or conversation called {checks.quoted(name)}. Name "
-                "others to hold out, or give a share."
+                f"No pair is of a group, conversation or session called {checks.quoted(name)}. "
+                "Name others to hold out, or give a share."
             )
         held |= known[name]
     return held

@@ -47,11 +47,14 @@ def generate(
     prepared = [mounting.prepare(ledger, card, mount) for mount in states]
     for each in prepared:
         each.require_reached(options.max_tokens)
-    _introduce(ledger, card)
+    if not shifts:
+        _introduce(ledger, card)
     writes = [each.write for each in prepared]
     (done,) = engine.run(
         Job([prompt], options.sampling(), options.capture(), writes, options.logits, shifts)
     )
+    if shifts:  # An engine may refuse adapters, and then the model that they make never ran.
+        _introduce(ledger, card)
 
     requests = [done.request_id] if done.request_id else []
     reports = adapting.reports(card, shifts, writes, done) + [

@@ -14,6 +14,8 @@ Arm = Literal["untouched", "adapter", "offset", "shuffled"]
 Interval = tuple[float, float] | None
 """At 95%, by a bootstrap. None below five values."""
 
+_LOADED_FROM = "The model's hub id or absolute folder. Null unless an engine loaded it from there."
+
 
 class Site(Record):
     """Where pairs were taken, and so where their adapter acts."""
@@ -29,6 +31,7 @@ class Site(Record):
 
 class Provenance(Record):
     site: Site
+    loaded_from: ModelString | None = Field(default=None, description=_LOADED_FROM)
     made_from: Literal["lineage", "selections", "prompts", "arrays"]
     sources: Many[dict[str, Any]] = Field(description="The two States or prompts behind the rows.")
     context: str | Many[dict[str, Any]] | None = Field(default=None, description="For all prompts.")
@@ -86,7 +89,7 @@ class HeldOut(Record):
     pairs: int
     groups: int
     error: list[Figure] = Field(description="Squared, as a share of the untouched model's.")
-    beats: list[Arm] = Field(description="The arms whose difference has its interval below 0.")
+    beats: list[Arm] = Field(description="At p <= 0.025, by flipping the signs of groups.")
 
 
 class AdapterCard(Record):
@@ -96,6 +99,8 @@ class AdapterCard(Record):
     name: str
     made_at: datetime
     site: Site
+    loaded_from: str | None = Field(default=None, description=_LOADED_FROM)
+    chat: bool | None = Field(default=None, description="Whether its prompts were chats, if known.")
     rank: int
     strength: float = Field(description="The penalty, over the mean square singular value of X.")
     bound: float = Field(description="The most that `norm` was allowed to be.")

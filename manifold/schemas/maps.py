@@ -10,7 +10,7 @@ from manifold.schemas.states import Space, State, short_label
 from manifold.schemas.words import MapMethod, MapReduction, Policy, Site
 
 Pairing = Literal["text", "order", "list"]
-Unit = Literal["conversation", "group", "pair"]
+Unit = Literal["conversation", "group", "session", "pair"]
 
 
 class Settings(Record):

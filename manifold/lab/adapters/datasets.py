@@ -8,6 +8,7 @@ import numpy as np
 
 from manifold.codecs import safetensors
 from manifold.export import files
+from manifold.lab.adapters import items
 from manifold.schemas import checks, identity, limits, tensors
 from manifold.schemas.adapters import Pairs, Provenance
 from manifold.schemas.errors import InvalidInput, TooLarge
@@ -81,6 +82,23 @@ def checked(pairs: Pairs) -> Pairs:
             "one of the pairs_from calls returns."
         )
     return pairs
+
+
+def prompt_number(prompt: object) -> int:
+    return number(ascii(items.words_of(prompt)))
+
+
+def prompt_numbers(pairs: Pairs) -> Array:
+    """For each row. One that came from no prompt has its key."""
+    sources = enumerate(pairs.provenance.sources)
+    known = {place: prompt_number(each["prompt"]) for place, each in sources if "prompt" in each}
+    return np.array(list(map(known.get, pairs.source.tolist(), pairs.key.tolist())), np.int64)
+
+
+def is_chat(pairs: Pairs) -> bool | None:
+    """None unless they came from prompts, all of one form."""
+    forms = {isinstance(s["prompt"], list) for s in pairs.provenance.sources if "prompt" in s}
+    return forms.pop() if len(forms) == 1 else None
 
 
 def hash_of(pairs: Pairs) -> str:

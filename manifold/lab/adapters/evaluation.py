@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from manifold.engines.local import TorchEngine
+from manifold.engines.protocol import Prompt
 from manifold.lab.adapters import datasets, items, judging, keeping, teaching
 from manifold.runs import adapting
 from manifold.schemas import checks
@@ -29,6 +30,11 @@ if TYPE_CHECKING:
 _WINDOW = 512
 """Tokens of a passage that are read together. Their logits are all in memory at once."""
 
+_OTHER_FORM = {
+    True: "It was fitted on chats, and is tested on plain text. Add --chat to test it as fitted.",
+    False: "It was fitted on plain text, and is tested on chats. Give text, without --chat.",
+}
+
 
 class _Text(NamedTuple):
     where: str
@@ -38,6 +44,7 @@ class _Text(NamedTuple):
     zero: int
     """The first at which a residual adapter acts."""
     group: str
+    prompt: Prompt = ""
 
 
 def evaluate(
@@ -65,9 +72,11 @@ def evaluate(
     decoder = teaching.decoder_of(engine)
     adapting.require_fitted_for(store, decoder.card, card)
     asked = [] if behavior is None else _questions(decoder, behavior, chat)
-    fresh = [text for text in asked if teaching.key_of(text.tokens[: text.start]) not in kept.keys]
+    fresh = [text for text in asked if not _was_taught(text, kept)]
     if asked and not fresh:
         raise InvalidInput("The adapter was fitted on every one of these prompts. Give others.")
+    if card.chat is not None and any(isinstance(t.prompt, str) == card.chat for t in fresh):
+        warnings.append(_OTHER_FORM[card.chat])
     if seen := len(asked) - len(fresh):
         warnings.append(f"Left out: {checks.counted(seen, 'prompt')} that it was fitted on.")
     windows = [] if unrelated is None else _windows(decoder, unrelated)
@@ -95,22 +104,30 @@ def _on_pairs(store: Store, card: AdapterCard, kept: keeping.Kept, pairs: Pairs)
             f"The pairs are {pairs.x.shape[1]:,} wide at {theirs}, and the adapter {widths[0]:,} "
             f"at {card.site}. Give pairs from its own place."
         )
-    if not (is_new := ~(np.isin(pairs.key, kept.keys) | np.isin(pairs.group, kept.groups))).any():
+    is_known = np.isin(pairs.key, kept.keys) | np.isin(pairs.group, kept.groups)
+    if not (is_new := ~(is_known | np.isin(datasets.prompt_numbers(pairs), kept.prompts))).any():
         raise InvalidInput("The adapter was fitted on every one of these pairs. Give others.")
     return judging.held_out(pairs, is_new, kept.arms)
+
+
+def _was_taught(text: _Text, kept: keeping.Kept) -> bool:
+    is_same = datasets.prompt_number(text.prompt) in kept.prompts
+    return is_same or teaching.key_of(text.tokens[: text.start]) in kept.keys
 
 
 def _questions(decoder: "Decoder", given: items.Items, chat: bool) -> list[_Text]:
     from manifold.engines.local import readings
 
     texts = []
+    groups: dict[str, str] = {}
     for where, item in items.read(given).items():
         with items.at(where):
             if item.target is None:
                 raise InvalidInput("It has no `target`. Add the continuation that you want.")
             prompt = items.plain(item, chat)
             tokens, start = readings.encode(decoder, prompt, item.target)
-        texts.append(_Text(where, tokens, start, start - 1, items.group_of(item, prompt)))
+        group = items.group_of(item, prompt, groups)
+        texts.append(_Text(where, tokens, start, start - 1, group, prompt))
     return texts
 
 

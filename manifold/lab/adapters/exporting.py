@@ -10,10 +10,12 @@ from manifold.codecs import safetensors
 from manifold.export import files
 from manifold.lab.adapters import keeping
 from manifold.schemas.adapters import Adapter
-from manifold.schemas.errors import Incompatible
+from manifold.schemas.errors import Conflict, Incompatible
 from manifold.store import Store
 
 _UNDER_AN_ADAPTER = re.compile(r".+\+.+-[0-9a-f]{8}")
+_MODEL_CONFIGS = ("config.json", "params.json")
+_MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*")
 
 
 def export(
@@ -21,7 +23,9 @@ def export(
 ) -> list[Path]:
     """Write a LoRA's folder, or the matrices if `path` ends in .safetensors. Gives the files."""
     found, target = keeping.get(store, adapter), files.local_path(path)
-    if target.suffix.lower() == ".safetensors":
+    is_plain = target.suffix.lower() == ".safetensors"
+    _require_no_model(target.parent if is_plain else target)
+    if is_plain:
         metadata = {"format": "manifold-adapter-v1", "adapter": found.model_dump_json()}
         contents = {target: safetensors.encode(asdict(found.weights), metadata)}
     else:
@@ -34,6 +38,16 @@ def export(
         with files.disk_errors(file), files.whole(file, overwrite=overwrite) as stream:
             stream.write(content)
     return list(contents)
+
+
+def _require_no_model(folder: Path) -> None:
+    """Loaders would take a LoRA's config for the folder's own, and matrices for its weights."""
+    with files.disk_errors(folder):
+        if all(any(any(folder.glob(p)) for p in each) for each in (_MODEL_CONFIGS, _MODEL_WEIGHTS)):
+            raise Conflict(
+                f"{folder} holds a model, which an adapter's files would break. Export to another "
+                "folder."
+            )
 
 
 def _lora(adapter: Adapter) -> dict[str, bytes]:
@@ -56,7 +70,7 @@ def _lora(adapter: Adapter) -> dict[str, bytes]:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": site.model,
+        "base_model_name_or_path": adapter.loaded_from,
         "target_modules": [site.module],
         "r": adapter.rank,
         "lora_alpha": adapter.rank,  # PEFT scales by alpha over r.

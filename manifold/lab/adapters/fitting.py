@@ -1,8 +1,10 @@
 """From pairs to a kept adapter. Nothing about it is chosen on the held-out part."""
 
 import math
+from collections import Counter
 from datetime import UTC, datetime
-from numbers import Real
+from numbers import Integral, Real
+from typing import cast
 
 import numpy as np
 
@@ -37,7 +39,7 @@ def fit(
     `bound` caps its largest singular value. By default that is how much the place itself
     stretches its input, which is 1 in the residual stream. The ridge's `strength` is by default
     tuned within the training part. Only a residual adapter can have an offset, and it has one by
-    default.
+    default. `held_out` is a share of the groups, or a number of pairs.
     """
     name, site = names.valid_name(name), datasets.checked(pairs).provenance.site
     storage_of(store).artifacts.valid_name("adapter", name)
@@ -51,8 +53,7 @@ def fit(
             f"The pairs are from {checks.counted(groups, 'independent group')} of conversations "
             f"or prompts, and a held-out test needs {_FEWEST_GROUPS}. Collect more."
         )
-    share = _positive(held_out, "held_out", below=1)
-    training, testing = _split(pairs, np.arange(len(pairs)), share, random)
+    training, testing = _split(pairs, np.arange(len(pairs)), _amount(held_out), random)
     x, wanted = pairs.x[training], judging.changes(pairs, training)
     rank = checks.whole_number(rank, "For these pairs, the rank", 1, min(*x.shape, wanted.shape[1]))
     bound = _gain(pairs, training) if bound is None else _positive(bound, "The bound")
@@ -63,21 +64,37 @@ def fit(
 
     if strength is None:
         inner, tuning = _split(pairs, training, _TUNING_SHARE, random)
-        strength = _best_ridge(pairs, solver(inner), inner, tuning)
-    strength, whole = _positive(strength, "The strength"), solver(training)
+        strength = _best_ridge(pairs, trial := solver(inner), inner, tuning)
+        # Tuning may meet the bound by a stronger ridge, which would hide that it binds.
+        free_strength = _best_ridge(pairs, trial.unbounded(), inner, tuning)
+    else:
+        strength = free_strength = _positive(strength, "The strength")
+    whole = solver(training)
+    needed = solving.least_bound(whole.unbounded().solve(wanted, [free_strength])[0], x)
     arms: dict[Arm, Weights] = {
         "adapter": whole.solve(wanted, [strength])[0],
         "offset": solving.constant(wanted, x.shape[1]),
         "shuffled": whole.solve(random.permutation(wanted), [strength])[0],
     }
-    kept = keeping.Kept(arms, np.unique(pairs.key[training]), np.unique(pairs.group[training]))
+    labels = (pairs.key, pairs.group, datasets.prompt_numbers(pairs))
+    kept = keeping.Kept(arms, *(np.unique(each[training]) for each in labels))
     found = judging.held_out(pairs, testing, arms)
+    warnings = [*pairs.provenance.warnings, *judging.doubts(found)]
+    if isinstance(held_out, Integral) and found.pairs != held_out:
+        warnings.append(f"Whole groups came to {found.pairs:,} pairs, not {held_out:,}.")
+    if needed > bound:
+        warnings.append(
+            f"The bound of {bound:.3g} cut the fit, which needs {needed:.3g}. To allow so large a "
+            f"change, fit again with a bound of {needed * 1.01:.3g} or more."
+        )
     site = site.model_copy(update={"model": adapting.known_as(store, site.model)})
     card = AdapterCard(
         id=keeping.id_of(name, site, arms["adapter"]),
         name=name,
         made_at=datetime.now(UTC),
         site=site,
+        loaded_from=pairs.provenance.loaded_from,
+        chat=datasets.is_chat(pairs),
         rank=len(arms["adapter"].down),
         strength=strength,
         bound=bound,
@@ -88,20 +105,26 @@ def fit(
         pairs=len(training),
         groups=len(kept.groups),
         held_out=found,
-        warnings=[*pairs.provenance.warnings, *judging.doubts(found)],
+        warnings=warnings,
     )
     return keeping.put(store, card, kept)
 
 
 def _split(
-    pairs: Pairs, rows: Array, share: float, random: np.random.Generator
+    pairs: Pairs, rows: Array, amount: float, random: np.random.Generator
 ) -> tuple[Array, Array]:
     """Whole groups go to one side. An input that both have, as of a template, is not scored."""
     groups = random.permutation(np.unique(pairs.group[rows]))
-    count = min(max(round(share * len(groups)), 1), max(len(groups) - 2, 1))
+    count = round(amount * len(groups))
+    if amount >= 1:
+        sizes = Counter(pairs.group[rows].tolist())
+        count = int((np.cumsum([sizes[group] for group in groups]) <= amount).sum())
+    count = min(max(count, 1), max(len(groups) - 2, 1))
     is_aside = np.isin(pairs.group[rows], groups[:count])
     training, aside = rows[~is_aside], rows[is_aside]
-    unseen = aside[~np.isin(pairs.key[aside], pairs.key[training])]
+    unseen = aside
+    for labels in (pairs.key, datasets.prompt_numbers(pairs)):
+        unseen = unseen[~np.isin(labels[unseen], labels[training])]
     if not len(unseen):
         raise InvalidInput(
             "Every X that was set aside is also in the training part, so nothing can be tested. "
@@ -121,8 +144,18 @@ def _gain(pairs: Pairs, rows: Array) -> float:
     return made / given if given and made else 1.0
 
 
-def _positive(value: object, what: str, below: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < below:
-        limit = "finite" if below == math.inf else f"below {below:g}"
-        raise InvalidInput(f"{what} must be above 0 and {limit}, not {checks.quoted(value)}.")
+def _amount(asked: object) -> float:
+    if isinstance(asked, Integral) and not isinstance(asked, bool) and 1 <= int(asked) < 2**63:
+        return int(asked)
+    if isinstance(asked, Real) and 0 < cast(float, asked) < 1:
+        return float(asked)
+    raise InvalidInput(
+        f"{checks.quoted(asked)} cannot be held out. Give a share between 0 and 1, or a whole "
+        "number of pairs."
+    )
+
+
+def _positive(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InvalidInput(f"{what} must be above 0 and finite, not {checks.quoted(value)}.")
     return float(value)

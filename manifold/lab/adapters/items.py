@@ -9,6 +9,7 @@ from typing import Any
 from manifold.codecs import text
 from manifold.engines.protocol import Prompt
 from manifold.ingest import sources
+from manifold.lab.readings import folded
 from manifold.schemas import checks, limits
 from manifold.schemas.adapters import Item
 from manifold.schemas.errors import InvalidInput, TooLarge
@@ -68,8 +69,17 @@ def taught(prompt: Prompt, context: Prompt | None) -> Prompt:
     return [{"role": "system", "content": joined}, *rest]
 
 
-def group_of(item: Item, prompt: Prompt) -> str:
-    return f"group {item.group}" if item.group else f"prompt {prompt}"
+def group_of(item: Item, prompt: Prompt, known: dict[str, str]) -> str:
+    """Those that differ only in case or spacing take the first one's label, which `known` keeps."""
+    if item.group:
+        return known.setdefault(f"group {folded(item.group)}", f"group {item.group}")
+    return known.setdefault(f"prompt {words_of(prompt)}", f"prompt {prompt}")
+
+
+def words_of(prompt: object) -> str:
+    """The same for a text in any case or spacing, and for a chat that says only that."""
+    parts = prompt if isinstance(prompt, list) else [prompt]
+    return folded(" ".join(str(p.get("content") if isinstance(p, dict) else p) for p in parts))
 
 
 def _records(given: Items, *, may_be_json: bool) -> list[tuple[str, Any]]:

@@ -9,6 +9,10 @@ from manifold.schemas.adapters import Arm, Figure, HeldOut, Interval, Pairs, Wei
 from manifold.schemas.errors import InvalidInput
 from manifold.schemas.tensors import Array
 
+LEVEL = 0.025
+"""One-sided, as each end of a 95% interval is."""
+_FEWEST_GROUPS = 6  # With five, no test by sign flips can reach LEVEL.
+
 
 def compare(values: Mapping[Arm, Array], groups: Array) -> list[Figure]:
     """Each arm has a value for every row. Means are over rows, and groups are resampled."""
@@ -34,17 +38,21 @@ def held_out(pairs: Pairs, rows: Array, arms: Mapping[Arm, Weights]) -> HeldOut:
             "Check that the two sides differ."
         )
     error = compare({arm: each / whole for arm, each in errors.items()}, pairs.group[rows])
+    labels, groups = np.unique(pairs.group[rows], return_inverse=True)
     return HeldOut(
         pairs=len(x),
-        groups=len(np.unique(pairs.group[rows])),
+        groups=len(labels),
         error=error,
-        beats=[f.arm for f in error if f.difference_interval and f.difference_interval[1] < 0],
+        beats=[arm for arm, own in errors.items() if _is_gain(own - errors["adapter"], groups)],
     )
 
 
 def doubts(found: HeldOut) -> list[str]:
-    if found.error[0].interval is None:
-        return ["Fewer than five groups are held out, which gives no interval. Collect more."]
+    if found.groups < _FEWEST_GROUPS:
+        return [
+            f"It takes {_FEWEST_GROUPS} held-out groups to show that it beats a control, and it "
+            f"has {found.groups}. Collect more, or hold out more."
+        ]
     rivals = [each.arm for each in found.error if each.arm not in ("adapter", *found.beats)]
     return [f"On held-out pairs it does not clearly beat: {', '.join(rivals)}."] if rivals else []
 
@@ -55,6 +63,11 @@ def changes(pairs: Pairs, rows: Array) -> Array:
 
 def squared_errors(weights: Weights, x: Array, wanted: Array) -> Array:
     return np.asarray(((wanted - weights.change(x.astype(np.float64))) ** 2).sum(axis=1))
+
+
+def _is_gain(gains: Array, groups: Array) -> bool:
+    """Not by the bootstrap's interval, which is too narrow over a few groups."""
+    return bool(statistics.p_values(np.bincount(groups, gains)[:, None])[0] <= LEVEL)
 
 
 def _interval(values: Array, groups: Array) -> Interval:

@@ -18,7 +18,8 @@ class Kept(NamedTuple):
     arms: dict[Arm, Weights]
     keys: Array
     groups: Array
-    """These and the keys are the training part's, so that no evaluation counts it."""
+    prompts: Array
+    """These, the groups and the keys are the training part's, so that no evaluation counts it."""
 
 
 def id_of(name: str, site: Site, weights: Weights) -> str:
@@ -28,7 +29,7 @@ def id_of(name: str, site: Site, weights: Weights) -> str:
 
 
 def put(store: Store, card: AdapterCard, kept: Kept) -> Adapter:
-    arrays = {"keys": kept.keys, "groups": kept.groups}
+    arrays = {"keys": kept.keys, "groups": kept.groups, "prompts": kept.prompts}
     for arm, weights in kept.arms.items():
         arrays |= {f"{arm}.{part}": array for part, array in asdict(weights).items()}
     storage, content = storage_of(store), safetensors.encode(arrays)
@@ -50,7 +51,7 @@ def load(store: Store, ref: Which) -> tuple[AdapterCard, Kept]:
         for part in (weights.down, weights.up, weights.offset):
             part.flags.writeable = False
     card = AdapterCard.model_validate_json(found.record)
-    return card, Kept(arms, arrays["keys"], arrays["groups"])
+    return card, Kept(arms, arrays["keys"], arrays["groups"], arrays.get("prompts", arrays["keys"]))
 
 
 def get(store: Store, ref: Which) -> Adapter:

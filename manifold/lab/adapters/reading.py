@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Mapping
+from numbers import Integral
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from manifold.codecs import arrays, formats
 from manifold.engines.local import TorchEngine
 from manifold.ingest import sources
 from manifold.lab.adapters import datasets, teaching
+from manifold.lab.pairs import group_name
+from manifold.lab.readings import folded
 from manifold.schemas import checks, identity, tensors
 from manifold.schemas.adapters import Pairs, Provenance, Site
 from manifold.schemas.errors import Incompatible, InvalidInput
@@ -55,7 +58,7 @@ def pairs_from_arrays(
     module: str | None = None,
     group: object = None,
 ) -> Pairs:
-    """Your own [pairs, width] arrays. Rows with one whole number in `group` are held out together.
+    """Your own [pairs, width] arrays. Rows of one `group`, text or a number, are held out together.
 
     With a `module`, X is its input and Y the output that you want, and `model` is an engine.
     """
@@ -71,10 +74,16 @@ def pairs_from_arrays(
     digest = identity.stream_hash([given.tobytes(), wanted.tobytes()])
     groups = keys
     if group is not None:
-        labels = _labels(group, "group", len(given))
+        labels = _group_names(group, len(given))
         groups = np.array([datasets.number(f"{digest}/{each}") for each in labels])
     warnings = [_UNGROUPED] if group is None else []
-    about = Provenance(site=site, made_from="arrays", sources=[{"hash": digest}], warnings=warnings)
+    about = Provenance(
+        site=site,
+        loaded_from=teaching.loaded_from(model),
+        made_from="arrays",
+        sources=[{"hash": digest}],
+        warnings=warnings,
+    )
     return Pairs(given, wanted, untouched, groups, keys, np.zeros_like(keys), about)
 
 
@@ -108,8 +117,17 @@ def _matrix(value: object, what: str) -> Array:
         raise type(error)(f"{what}: {error}") from None
 
 
-def _labels(value: object, what: str, rows: int) -> Array:
-    labels = np.asarray(value) if isinstance(value, list | tuple) else tensors.as_array(value)
+def _group_names(value: object, rows: int) -> list[str]:
+    labels = np.asarray(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
+    if labels.shape != (rows,) or not all(isinstance(each, str | Integral) for each in labels):
+        raise InvalidInput(
+            f"`group` is {checks.quoted(value)}. Give text or a whole number for each of the "
+            f"{rows:,} pairs."
+        )
+    return [folded(group_name(each)) for each in labels]
+
+
+def _labels(labels: Array, what: str, rows: int) -> Array:
     if labels.shape != (rows,) or labels.dtype.kind not in "iu":
         raise InvalidInput(
             f"`{what}` is {list(labels.shape)} of {labels.dtype}. Give a whole number for each of "

@@ -1,5 +1,7 @@
 """Reduced-rank ridge regression in closed form, and the bound on its norm."""
 
+import copy
+
 import numpy as np
 
 from manifold.schemas.adapters import Weights
@@ -23,6 +25,11 @@ class Solver:
         self._longest_offset = self._bound * typical_norm(x)
         self._centre = x.mean(axis=0) if offset else np.zeros(x.shape[1])
         self._u, self._s, self._vt = np.linalg.svd(x - self._centre, full_matrices=False)
+
+    def unbounded(self) -> "Solver":
+        free = copy.copy(self)
+        free._bound = free._longest_offset = np.inf
+        return free
 
     def solve(self, changes: Array, ridges: list[float]) -> list[Weights]:
         """The penalty is a ridge times x's mean square singular value, so a ridge has no unit."""
@@ -55,6 +62,12 @@ def norm(weights: Weights) -> float:
     """The largest singular value of up @ down, without forming it."""
     left, right = (np.linalg.qr(m.astype(np.float64)).R for m in (weights.up, weights.down.T))
     return float(np.linalg.norm(left @ right.T, 2))
+
+
+def least_bound(weights: Weights, x: Array) -> float:
+    """That which would cut neither their matrix nor their offset."""
+    offset = float(np.linalg.norm(weights.offset.astype(np.float64)))
+    return max(norm(weights), offset / (typical_norm(x) or np.inf))
 
 
 def typical_norm(rows: Array) -> float:

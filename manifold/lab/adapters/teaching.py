@@ -1,5 +1,6 @@
 """Pairs that the engine collects: a place without a context, and the same tokens with it."""
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -46,14 +47,16 @@ def pairs_from_prompts(
     point, site = _place(engine, layer, module)
     from manifold.engines.local import readings
 
-    about = validated(Provenance, site=site, made_from="prompts", sources=[], context=context)
+    fields = {"site": site, "loaded_from": loaded_from(engine), "context": context}
+    about = validated(Provenance, made_from="prompts", sources=[], **fields)
+    groups: dict[str, str] = {}
     lessons, sources = {}, []
     for where, item in items.read(prompts).items():
         with items.at(where):
             plain = items.plain(item, chat)
             teacher = items.taught(plain, item.context or about.context)
             lessons[where] = _lesson(
-                point, plain, teacher, item.target, items.group_of(item, plain)
+                point, plain, teacher, item.target, items.group_of(item, plain, groups)
             )
         sources.append(item.model_dump(exclude_none=True) | {"prompt": plain})
     shared = sum(lesson.shared for lesson in lessons.values())
@@ -85,6 +88,16 @@ def untouched(
             f"X is {x.shape[1]:,} wide, and {site} takes {point.widths[0]:,}. Check the place."
         )
     return site, datasets.single(readings.projected(point, x)) if module else x
+
+
+def loaded_from(engine: object) -> str | None:
+    """What loads the same model again. A name alone may be a stranger's on the hub."""
+    if not isinstance(engine, TorchEngine):
+        return None
+    decoder = decoder_of(engine)
+    if (source := str(decoder.model.name_or_path)) != decoder.card.model:
+        return None
+    return os.path.realpath(source) if os.path.isdir(source) else source  # noqa: PTH112
 
 
 def key_of(tokens: list[int]) -> int:

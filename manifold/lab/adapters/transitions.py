@@ -114,8 +114,7 @@ def _grouped(storage: Storage, pairs: list[Pair]) -> tuple[list[Pair], list[str]
     for pair, group in members:
         lowest[group] = min(lowest.get(group, pair.source.id), pair.source.id)
     grouped = [pair._replace(group=lowest[group]) for pair, group in members]
-    alone = "Some States have no conversation, so each of their pairs was taken to be independent."
-    return grouped, [alone] if split.unit == "pair" else []
+    return grouped, split.doubts
 
 
 def _parts(pairs: list[Pair]) -> Iterator[datasets.Part]:

@@ -65,17 +65,24 @@ class Artifacts:
     def put(
         self, kind: Kind, id: str, name: str | None, record: str, content: bytes = b""
     ) -> Artifact:
-        """Inside a write. The same id again keeps its record, and takes a name if one is given."""
+        """Inside a write. The same id again keeps its record, and takes a name if it has none."""
         if len(content) > limits.ARTIFACT_BYTES:
             raise TooLarge(
                 f"That {kind} takes {len(content):,} bytes, and the limit is "
                 f"{limits.ARTIFACT_BYTES:,}."
             )
         name = self.valid_name(kind, name, id)
+        sql = f"{_SELECT} WHERE kind = ? AND id = ? AND name_key != ?"
+        for row in self._db.all(sql, kind, id, name and names.name_key(name)):
+            raise Conflict(
+                f"That was made before, as the {Artifact(*row)}. Leave the name out, or remove "
+                f"that {kind} first.",
+                [id],
+            )
         self._db.run(
             "INSERT INTO artifacts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (kind, id) "
-            "DO UPDATE SET name = coalesce(excluded.name, name), "
-            "name_key = coalesce(excluded.name_key, name_key)",
+            "DO UPDATE SET name = coalesce(name, excluded.name), "
+            "name_key = coalesce(name_key, excluded.name_key)",
             *(kind, id, name, name and names.name_key(name), time.time(), record),
             *(identity.content_hash(content), content),
         )
