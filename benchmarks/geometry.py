@@ -57,6 +57,14 @@ def calibration(report: Report, folder: Path) -> None:
     for name, cloud in clouds.items():
         rate = np.mean([basins.found(cloud(), seed).p <= basins.LEVEL for seed in range(_RUNS)])
         report.note(f"false basins among 10 traces of one cloud, {name}", f"{rate:.1%}")
+    for count in (10, 40):
+        lines = (
+            random.uniform(size=(count, 1)) * random.normal(size=32)
+            + 0.02 * random.normal(size=(count, 32))
+            for _ in range(_RUNS)
+        )
+        rate = np.mean([basins.found(c, seed).p <= basins.LEVEL for seed, c in enumerate(lines)])
+        report.note(f"false basins among {count} traces spread evenly on a line", f"{rate:.1%}")
     for true in (2, 5, 10, 20, 50, 100):
         sphere = arrays.units(random.normal(size=(2000, true + 1)))
         found = dimensions.estimates(sphere, 20).mean()

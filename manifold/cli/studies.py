@@ -12,6 +12,7 @@ from manifold.cli import engine_options as engines
 from manifold.cli import outputs, parsing, terminal
 from manifold.cli.outputs import Figure, Overwrite, Page
 from manifold.cli.session import Session, command
+from manifold.schemas.words import Policy
 
 if TYPE_CHECKING:
     from manifold.schemas.studies import Lens, Study
@@ -30,6 +31,9 @@ def lens(
         list[str] | None, typer.Argument(help="Refs and patterns. Default: all the model's States.")
     ] = None,
     adapter: engines.Adapter = None,
+    policy: Annotated[
+        Policy | None, typer.Option(help="Default: one position rather than a mean.")
+    ] = None,
     row: Annotated[
         int, typer.Option(help="Of traces. Default: the last.", show_default=False)
     ] = -1,
@@ -46,7 +50,7 @@ def lens(
     outputs.require_room(figure=output, page=page, overwrite=overwrite)
     store = session.open()
     engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
-    found = manifold.geometry.lens(store, engine, selection, row=row, k=k)
+    found = manifold.geometry.lens(store, engine, selection, policy=policy, row=row, k=k)
     if page:
         outputs.write(page, manifold.geometry.html(found), overwrite=overwrite)
     if output:
@@ -160,6 +164,7 @@ def _lens_lines(found: "Lens") -> Iterator[str]:
     ]
     yield from terminal.table([["layer", *range(1, len(found.variants) + 1)], *tops], right=[0])
     yield from (f"{n}: {variant.label}" for n, variant in enumerate(found.variants, 1))
+    yield wording.SPACES
     yield from found.warnings
 
 
@@ -172,7 +177,11 @@ def _study_lines(found: "Study") -> Iterator[str]:
         yield from ("", f"{arm.label.capitalize()}: {arm.model}")
         for other, ratio in (("the base", arm.divergence), ("the adapter", arm.against_adapter)):
             if ratio and ratio.against:
-                yield f"  Divergence against {other}. {wording.bands(ratio)}"
+                yield f"  Divergence against {other}. {wording.mean(ratio)} {wording.bands(ratio)}"
+                yield from (f"    {warning}" for warning in ratio.warnings)
+            elif ratio:
+                yield f"  Divergence. {wording.mean(ratio)}"
+                yield from (f"    {warning}" for warning in ratio.warnings)
         for curves in arm.trajectories:
             yield f"  Layer {curves.layer}. {' '.join([*wording.basins(curves), *curves.warnings])}"
     yield ""

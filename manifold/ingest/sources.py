@@ -1,5 +1,6 @@
 """Finding files and telling what they are. Nothing here changes a file or knows of a store."""
 
+import json
 import os
 import stat
 import sys
@@ -223,12 +224,29 @@ def _unknown(file: Found) -> Skip | InvalidInput:
     return Skip("unknown_kind", reason)
 
 
+def _prompt_in(line: str, where: str) -> str:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        record = None
+    prompt = record.get("prompt") if isinstance(record, dict) else record
+    if isinstance(prompt, str) and prompt.strip():
+        return prompt
+    raise InvalidInput(
+        f'{where} has no prompt as text. Write {{"prompt": "..."}} on each line, or give a .txt '
+        "file of plain lines."
+    )
+
+
 def read_prompts(file: str | os.PathLike[str]) -> list[str]:
-    """One from each line that is not blank."""
+    """One from each line that is not blank. In a .jsonl file, it is the line's `prompt`."""
     try:
         lines = text.decode(read_whole(file)).replace("\ufeff", "").split("\n")
     except ManifoldError as error:
         raise type(error)(f"{os.fspath(file)}: {error}") from None
-    if prompts := [line.strip() for line in lines if line.strip()]:
+    given = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+    if Path(file).suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        given = {n: _prompt_in(line, f"{os.fspath(file)}, line {n}") for n, line in given.items()}
+    if prompts := list(given.values()):
         return prompts
     raise InvalidInput(f"{os.fspath(file)} is empty. Write a prompt on each line.")

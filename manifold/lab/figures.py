@@ -2,7 +2,9 @@
 
 import io
 import os
+import re
 import threading
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from manifold.export import files
@@ -21,6 +23,7 @@ _METADATA: dict[str, dict[str, Any]] = {
     "pdf": {"CreationDate": None},
     "png": {},
 }
+_NO_GLYPH = r"Glyph \d+ .*missing from|Matplotlib currently does not support"
 _SAVING = threading.Lock()
 """matplotlib's settings belong to the whole process."""
 
@@ -62,9 +65,21 @@ def _encoded(drawn: "Figure", suffix: str) -> bytes:
     # Text stays text, which journals ask for.
     with (
         _SAVING,
+        warnings.catch_warnings(record=True) as caught,
         matplotlib.rc_context(
             {"svg.hashsalt": "manifold", "svg.fonttype": "none", "pdf.fonttype": 42}
         ),
     ):
+        warnings.filterwarnings("always", _NO_GLYPH)
         drawn.savefig(content := io.BytesIO(), format=suffix, dpi=200, metadata=_METADATA[suffix])
+    others = [each for each in caught if not re.match(_NO_GLYPH, str(each.message))]
+    for each in others:
+        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    # An SVG's text is drawn in its reader's fonts.
+    if len(others) < len(caught) and suffix != "svg":
+        warnings.warn(
+            f"The font lacks some characters, which are boxes in this {suffix.upper()}. Save it "
+            "as .svg, or set matplotlib's font.family to a font that has them.",
+            stacklevel=3,
+        )
     return content.getvalue()

@@ -53,6 +53,9 @@ class Divergence(Record):
     bands: list[Band]
     paired: bool = Field(description="The stored turns show that both models read the same texts.")
     tied: bool = Field(description="Requests or samples tie each model's layers together.")
+    unit: Literal["prompt", "conversation"] = Field(
+        default="prompt", description="What the bootstrap draws."
+    )
     draws: int
     seed: int
     warnings: list[str]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
-from pydantic import Field
+from pydantic import Field, field_validator
 
 import manifold
 from manifold.api import inert
@@ -20,10 +20,15 @@ class DivergenceQuestion(Body):
     model: str | None = None
     against: str | None = None
     stem: list[str] = Field(default=[], description="A selection. Repeat it to pool stems.")
-    layers: list[int] = Field(default=[], description="Default: all.")
+    layers: list[int] = Field(default=[], description="Such as 1,3. Default: all.")
     site: Site | None = None
     policy: Policy | None = None
     seed: int = 0
+
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _as_in_the_shell(cls, given: list[object]) -> list[str]:
+        return [part for each in given for part in str(each).split(",")]
 
 
 class OneSpace(Body):

@@ -3,6 +3,7 @@
 A trace is one observation, however many rows it has, because its rows follow from each other.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,24 +44,37 @@ def found(centres: Array, seed: int) -> Division:
     coordinate, which makes the cloud round, so that any long cloud seems to be two. Instead the
     centres' principal scores are permuted among traces and axes, and each axis gets its spread
     back. The null is then one cloud of exactly the same shape.
+
+    That cloud is roughly Gaussian, and traces spread evenly along a line beat it with no gap
+    between them. So the division must also beat clouds whose scores are uniform.
     """
     random, count = np.random.default_rng(seed), len(centres)
     scores, spreads = _principal(centres, random)
     cuts = range(2, min(_MOST_PARTS, count - 2) + 1)
     (labels,), observed = _pick((scores * spreads)[None], cuts)
-    table = [observed]
-    for part in np.array_split(np.arange(DRAWS), _batches(count)):
-        permuted = random.permuted(np.tile(scores.ravel(), (len(part), 1)), axis=1)
-        clouds = _orthonormal(permuted.reshape(len(part), *scores.shape)) * spreads
-        table.append(_pick(clouds, cuts)[1])
-    shares = np.vstack(table)
-    # The number of parts is picked too, so each cut is held against every draw's best cut.
-    ranks = np.stack([np.searchsorted(np.sort(cut), cut) for cut in shares.T], axis=1)
-    p = (ranks.max(axis=1)[:, None] >= ranks[0]).mean(axis=0)
+
+    def null(draw: Callable[[int], Array]) -> Array:
+        sizes = map(len, np.array_split(np.arange(DRAWS), _batches(count)))
+        clouds = (_orthonormal(draw(n).reshape(n, *scores.shape)) * spreads for n in sizes)
+        return np.vstack([_pick(batch, cuts)[1] for batch in clouds])
+
+    nulls = [
+        null(lambda n: random.permuted(np.tile(scores.ravel(), (n, 1)), axis=1)),
+        null(lambda n: random.uniform(size=(n, scores.size))),
+    ]
+    each_p = np.stack([_p(np.vstack([observed, shares])) for shares in nulls])
+    p = each_p.max(axis=0)
     squared = arrays.squared_distances(scores * spreads)
     silhouettes = np.array([_silhouette(squared, cut) for cut in labels])
     best = int(np.where(p <= max(LEVEL, p.min()), silhouettes, -np.inf).argmax())
-    return Division(labels[best], shares[0, best], shares[1:, best], p[best], silhouettes[best])
+    harder = nulls[each_p[:, best].argmax()]
+    return Division(labels[best], observed[0, best], harder[:, best], p[best], silhouettes[best])
+
+
+def _p(shares: Array) -> Array:
+    """For each cut of row 0. The cut is picked too, so it is held against every draw's best."""
+    ranks = np.stack([np.searchsorted(np.sort(cut), cut) for cut in shares.T], axis=1)
+    return np.asarray((ranks.max(axis=1)[:, None] >= ranks[0]).mean(axis=0))
 
 
 def ward(squared: Array, cuts: range) -> Array:

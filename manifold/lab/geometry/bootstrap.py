@@ -31,6 +31,7 @@ class Cell(NamedTuple):
     side: int
     """0 for the model, 1 for the one that it is held against."""
     prompts: Sequence[Hashable]
+    """Those that are equal, as one conversation's are, are drawn as one."""
     influence: Array
     """Each prompt's pull on the log of the pooled distance. The squares sum to its variance."""
 
@@ -44,10 +45,16 @@ class Margins(NamedTuple):
     """[layers]: for the ratio."""
 
 
-def influence(terms: Array) -> Array:
-    """On one stem's distance, scaled so that the squares sum to the jackknife's variance."""
-    count = len(terms)
-    return np.asarray((terms - terms.mean()) * np.sqrt(count / (count - 1)) / (count - 2))
+def influence(terms: Array, units: int | None = None) -> Array:
+    """On one stem's distance, scaled so that the squares sum to the jackknife's variance.
+
+    `units` is the number of conversations, if whole ones are drawn.
+    """
+    count, units = len(terms), units or len(terms)
+    rest = count - count / units - 1
+    return np.asarray(
+        (terms - terms.mean()) * np.sqrt((units - 1) / units) * count / (count - 1) / rest
+    )
 
 
 def margins(cells: Sequence[Cell], has_ratio: Array, seed: int) -> Margins:
@@ -88,7 +95,7 @@ def _strata(cells: Sequence[Cell]) -> Iterator[tuple[list[int], Array]]:
         pulls = np.zeros((len(places), len(layers), 3))
         for cell in stratum:
             rows = [places[prompt] for prompt in cell.prompts]
-            pulls[rows, layers.index(cell.layer), cell.side] += cell.influence
+            np.add.at(pulls[:, layers.index(cell.layer), cell.side], rows, cell.influence)
         pulls[..., 2] = pulls[..., 0] - pulls[..., 1]
         yield layers, pulls
 

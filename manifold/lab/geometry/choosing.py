@@ -83,15 +83,24 @@ def in_one_space(
     raise NotFound(f"No State in {space} has the policy {wanted.policy}. Leave the policy out.")
 
 
-def of_one_kind(states: Sequence[State], warnings: list[str]) -> list[State]:
-    """One site and one policy: the residual's commonest, and traces only if there is no other."""
+def of_one_kind(
+    states: Sequence[State],
+    warnings: list[str],
+    preferred: Sequence[Policy] = (),
+    options: str = "the site or the policy",
+) -> list[State]:
+    """One site and one policy: the residual's commonest, and traces only if there is no other.
+
+    The first of the `preferred` policies that is present comes before all that.
+    """
     counts = Counter((state.site, state.policy) for state in states)
     models = Counter(kind[1:] for kind in {(s.model, s.site, s.policy) for s in states})
-    kept = min(counts, key=lambda k: (-models[k], k[0] != "residual", k[1] == "all", -counts[k], k))
+    kinds = [kind for policy in preferred for kind in counts if kind[1] == policy][:1] or counts
+    kept = min(kinds, key=lambda k: (-models[k], k[0] != "residual", k[1] == "all", -counts[k], k))
     if others := [f"{n:,} {' '.join(kind)}" for kind, n in counts.items() if kind != kept]:
         warnings.append(
             f"Sites and policies are not mixed. This takes {' '.join(kept)}, and leaves out "
-            f"{', '.join(others)}. Give the site or the policy to choose."
+            f"{', '.join(others)}. Give {options} to choose."
         )
     return [state for state in states if (state.site, state.policy) == kept]
 

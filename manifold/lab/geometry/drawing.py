@@ -131,7 +131,7 @@ def _trajectories(found: Trajectories) -> "Figure":
 
     parts = list(dict.fromkeys(filter(None, map(part, found.curves))))
     are_named = len(found.curves) <= _NAMED_CURVES
-    keys = {}
+    keys, labels = {}, wording.differences([curve.label for curve in found.curves])
     for number, curve in enumerate(found.curves):
         own, (x, y) = part(curve), np.array(curve.points).T
         place = parts.index(own) if own else number
@@ -144,7 +144,7 @@ def _trajectories(found: Trajectories) -> "Figure":
             look: dict[str, Any] = {"ha": "center", "va": "center_baseline", "size": 6}
             axes.text(x[-1], y[-1], str(number + 1), color="white", zorder=top + 0.5, **look)
             note = f" ({wording.cut(own, 16)})" if own else ""
-            keys[f"{number + 1}  {wording.cut(curve.label, 32)}{note}"] = line
+            keys[f"{number + 1}  {wording.cut(labels[number], 40)}{note}"] = line
         elif own:
             keys[own] = line
     if keys:
@@ -207,7 +207,11 @@ def _health(found: SpaceHealth) -> "Figure":
 
 def _lens(found: Lens) -> "Figure":
     rows, columns = wording.lens_rows(found), len(found.variants)
-    drawn, (axes,) = _panels(1.6 + 0.56 * max(columns, 4), 1 + 0.15 * max(len(rows), 8), 1)
+    labels = wording.differences([variant.label for variant in found.variants])
+    key = [wording.SPACES, *(f"{n}  {wording.cut(text)}" for n, text in enumerate(labels, 1))]
+    height = 1 + 0.15 * max(len(rows), 8) + 0.12 * len(key)
+    drawn, (axes,) = _panels(1.6 + 0.56 * max(columns, 4), height, 1)
+    drawn.supxlabel("\n".join(key), x=0.02, ha="left", size=7, parse_math=False)
     tops = [[cell and cell.tokens[0] for cell in cells] for _, cells in rows]
     chances = [[top.probability if top else np.nan for top in row] for row in tops]
     mesh = axes.pcolormesh(

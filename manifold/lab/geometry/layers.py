@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from statistics import geometric_mean
 from typing import TypeVar, cast
 
@@ -51,20 +51,38 @@ def divergence(
             pairing.across_models(storage, stem, keys) if against else None
             for stem, keys in zip(chosen, own, strict=True)
         ]
-    paired = all(shared)
+        paired = all(shared)
+        keys: dict[str, Hashable] = {
+            state_id: (number, key)
+            for number, (both, one) in enumerate(zip(shared, own, strict=True))
+            for state_id, key in (both if paired and both else one).items()
+        }
+        whole = pairing.conversations(storage, list(chain(*chosen)), keys)
+        doubts = (pairing.doubts(storage, *each) for each in zip(chosen, own, strict=True))
+        warnings += dict.fromkeys(chain(*doubts))
     measured: ratios.Measured = defaultdict(list)
-    for number, stem in enumerate(chosen):
-        keys = (shared[number] if paired else None) or own[number]
+    repeats = list[tuple[str, int, bool]]()
+    for stem in chosen:
         for (layer, name), states in _by_layer(stem):
             if len(states) > 1:
-                prompts: list[Hashable] = [(number, keys[state.id]) for state in states]
-                stem_at = ratios.Stem(prompts, _terms(storage, states))
+                prompts = [keys[state.id] for state in states]
+                terms, distinct = _terms(storage, states)
+                repeats.append((name, layer, distinct < len(states)))
+                stem_at = ratios.Stem(prompts, terms, [whole[p] for p in prompts if whole])
                 measured[layer, models.index(name)].append(stem_at)
     for side, name in enumerate(models):
         if all(its != side for _, its in measured):
             raise InvalidInput(
                 f"No layer of {name} has two States in one stem, so there is no pair to measure. "
                 f"Capture more prompts. {' '.join(warnings)}".rstrip()
+            )
+        # At some layers only is no fault: prompts that end alike share their last embedding.
+        if {n for its, n, _ in repeats if its == name} == {
+            n for its, n, repeated in repeats if its == name and repeated
+        }:
+            warnings.append(
+                f"At every layer, some States of {name} are identical. If they were added twice, "
+                "their pairs lower the distance: give a stem that holds each once."
             )
     found = ratios.by_layer(measured, seed, warnings)
     present = {state.layer for stem in chosen for state in stem}
@@ -85,6 +103,7 @@ def divergence(
         bands=list(_bands(found)),
         paired=paired,
         tied=ratios.are_tied(measured),
+        unit="conversation" if whole else "prompt",
         draws=DRAWS,
         seed=seed,
         warnings=warnings,
@@ -141,6 +160,8 @@ def _stems(
         raise TooLarge(f"That is over {limits.GEOMETRY_VALUES:,} values. Give fewer layers.")
     if len({state.layer for state in states}) > limits.GEOMETRY_LAYERS:
         raise TooLarge(f"That is over {limits.GEOMETRY_LAYERS} layers. Give fewer.")
+    if absent := sorted((asked or set()) - {state.layer for state in states}):
+        warnings.append(f"Left out, for want of any State: layers {absent}.")
     return [list(stem) for _, stem in groupby(states, lambda state: stem_of[state.id])]
 
 
@@ -169,8 +190,11 @@ def _by_layer(states: Sequence[State]) -> Iterable[tuple[tuple[int, str], list[S
     return sorted(found.items())
 
 
-def _terms(storage: Storage, states: Sequence[State]) -> Array:
-    """Each unit vector's squared distance from their centre. Many States are read twice."""
+def _terms(storage: Storage, states: Sequence[State]) -> tuple[Array, int]:
+    """Each unit vector's squared distance from their centre, and how many of them differ.
+
+    Many States are read twice.
+    """
 
     def read() -> Iterator[Array]:
         vectors = map(_vector, storage.tensors([state.id for state in states]))
@@ -178,7 +202,11 @@ def _terms(storage: Storage, states: Sequence[State]) -> Array:
 
     kept = list(read()) if len(states) * states[0].width <= arrays.VALUES_HELD else None
     centre = sum(block.sum(axis=0) for block in kept or read()) / len(states)
-    return np.concatenate([arrays.squares(block - centre) for block in kept or read()])
+    terms, seen = [], set[int]()
+    for block in kept or read():
+        terms.append(arrays.squares(block - centre))
+        seen.update(hash(row.tobytes()) for row in block)
+    return np.concatenate(terms), len(seen)
 
 
 def _vector(tensor: Array) -> Array:

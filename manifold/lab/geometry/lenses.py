@@ -10,9 +10,10 @@ from manifold.lab import statistics
 from manifold.lab.geometry import choosing, pairing
 from manifold.lab.local import storage_of
 from manifold.schemas import checks, limits
-from manifold.schemas.errors import Incompatible, InvalidInput, TooLarge
+from manifold.schemas.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.schemas.states import Refs, State, row_numbers
 from manifold.schemas.studies import Candidate, Lens, LensCell, LensColumn
+from manifold.schemas.words import Policy
 from manifold.storage import Storage
 from manifold.store import Store
 
@@ -21,19 +22,27 @@ _MOST_TOKENS = 100
 
 
 def lens(
-    store: Store, engine: TorchEngine, selection: Refs | None = None, *, row: int = -1, k: int = 10
+    store: Store,
+    engine: TorchEngine,
+    selection: Refs | None = None,
+    *,
+    policy: Policy | None = None,
+    row: int = -1,
+    k: int = 10,
 ) -> Lens:
     """The k likeliest tokens at each layer, with a column for each request or sample.
 
     Without a `selection`, it takes all the States of the engine's model. `row` picks from traces.
+    Without a `policy`, it prefers States of one position to means.
     """
     storage, warnings = storage_of(store), list[str]()
     k = checks.whole_number(k, "k", 1, _MOST_TOKENS)
+    policy = None if policy is None else checks.one_of(policy, Policy, "policy")
     if not isinstance(engine, TorchEngine):
         raise InvalidInput("The lens needs the model's weights. Give a manifold.TorchEngine.")
     with storage.read():
         model = storage.models.get(engine.describe().model).name
-        columns = _columns(storage, _states(storage, model, selection, warnings))
+        columns = _columns(storage, _states(storage, model, selection, policy, warnings))
         labels = [pairing.label(storage, column[-1]) for column in columns]
     variants = [
         LensColumn(label=label, layers=list(_cells(engine, column, row, k)))
@@ -45,7 +54,7 @@ def lens(
 
 
 def _states(
-    storage: Storage, model: str, selection: Refs | None, warnings: list[str]
+    storage: Storage, model: str, selection: Refs | None, policy: Policy | None, warnings: list[str]
 ) -> list[State]:
     states = choosing.selected(storage, f"model/{model}" if selection is None else selection)
     for state in states:
@@ -54,10 +63,12 @@ def _states(
                 f"{state} is from {state.model}, and the engine runs {model}. Run that State's "
                 "own model, with its adapter if it had one."
             )
+    if not (states := [state for state in states if policy in (None, state.policy)]):
+        raise NotFound(f"None of those States has the policy {policy}. Leave the policy out.")
     why = "taken after the final norm, which the lens would apply again"
     if not (states := choosing.keeping(states, lambda s: s.site == "residual", why, warnings)):
         raise Incompatible(f"Those States were {why}. Give some from a block's output.")
-    return choosing.of_one_kind(states, warnings)
+    return choosing.of_one_kind(states, warnings, ("last", "all"), "the policy")
 
 
 def _columns(storage: Storage, states: Sequence[State]) -> list[list[State]]:

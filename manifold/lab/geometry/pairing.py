@@ -1,7 +1,9 @@
 """Which States stand on the same prompt: across layers, and across models."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from networkx.utils import UnionFind
 
 from manifold.schemas.exchanges import REASONER, REPLIER
 from manifold.schemas.states import State
@@ -41,6 +43,42 @@ def across_models(
     if max(read.values()) > 1 or min(shared.values()) < 2:
         return None
     return {state.id: prompts[keys[state.id]] for state in states}
+
+
+def conversations(
+    storage: Storage, states: Sequence[State], keys: dict[str, Hashable]
+) -> dict[Hashable, Hashable]:
+    """What each key is drawn with. Empty unless a conversation has several States at a layer."""
+    turns = [(state, storage.turns.reply_of(state.id)) for state in states]
+    held = [(state, turn.conversation) for state, turn in turns if turn]
+    if len({(its, state.model, state.layer) for state, its in held}) == len(held):
+        return {}
+    # Paired prompts join a conversation to its counterpart under the other model.
+    joined: UnionFind[Hashable] = UnionFind()
+    first: dict[Hashable, Hashable] = {}
+    for state, conversation in held:
+        joined.union(keys[state.id], first.setdefault(conversation, keys[state.id]))
+    return {key: joined[key] for key in keys.values()}
+
+
+def doubts(storage: Storage, states: Sequence[State], keys: dict[str, Hashable]) -> Iterator[str]:
+    """What would bias one stem: repeated prompts, or two models that read different ones."""
+    prompts = {key: prompt_of(storage, s) for key, s in {keys[s.id]: s for s in states}.items()}
+    read: defaultdict[int, defaultdict[str, list[Prompt]]] = defaultdict(lambda: defaultdict(list))
+    for state in states:
+        read[state.layer][state.model].append(prompts[keys[state.id]])
+    sides = [side for models in read.values() for side in models.values()]
+    if any(len(known := list(filter(None, side))) > len(set(known)) for side in sides):
+        yield (
+            "The stored turns show repeated prompts, which lower the distance and narrow its "
+            "interval. Give a stem that holds each once."
+        )
+    both = [list(models.values()) for models in read.values() if len(models) == 2]
+    cure = "so the ratio may show the prompts and not the models. Give a stem of shared prompts."
+    if any(all(a + b) and set(a) != set(b) for a, b in both):
+        yield f"The stored turns show that the models read different prompts, {cure}"
+    elif uneven := [sorted(map(len, pair)) for pair in both if len(pair[0]) != len(pair[1])]:
+        yield f"One model has {uneven[0][0]:,} States where the other has {uneven[0][1]:,}, {cure}"
 
 
 def prompt_of(storage: Storage, state: State) -> Prompt:

@@ -22,6 +22,16 @@ class Stem(NamedTuple):
     prompts: Sequence[Hashable]
     terms: Array
     """Each unit vector's squared distance from their centre."""
+    conversations: Sequence[Hashable] = ()
+    """Each prompt's, if whole ones are drawn."""
+
+    @property
+    def units(self) -> Sequence[Hashable]:
+        return self.conversations or self.prompts
+
+    @property
+    def influence(self) -> Array:
+        return bootstrap.influence(self.terms, len(set(self.units)))
 
     @property
     def pairs(self) -> int:
@@ -37,7 +47,7 @@ def by_layer(measured: Measured, seed: int, warnings: list[str]) -> list[LayerDi
     distances = {key: _pooled(stems) for key, stems in measured.items()}
     drawn = {key for key, stems in measured.items() if distances[key] and _are_enough(stems)}
     cells = [
-        bootstrap.Cell(place, side, stem.prompts, bootstrap.influence(stem.terms) * weight)
+        bootstrap.Cell(place, side, stem.units, stem.influence * weight)
         for place, layer in enumerate(layers)
         for side in (0, 1)
         if (layer, side) in drawn
@@ -48,8 +58,11 @@ def by_layer(measured: Measured, seed: int, warnings: list[str]) -> list[LayerDi
     if any(
         distance and key not in drawn for key, distance in distances.items() if key[0] in layers
     ):
+        whole = any(stem.conversations for stems in measured.values() for stem in stems)
         warnings.append(
-            f"An interval needs {_FEWEST} prompts, and {_FEWEST_IN_A_STEM} in each stem."
+            f"An interval needs {_FEWEST} {'conversations' if whole else 'prompts'}, and "
+            f"{_FEWEST_IN_A_STEM} in each stem."
+            f"{' The States of one conversation are not independent.' if whole else ''}"
         )
     found = []
     for place, layer in enumerate(layers):
@@ -99,7 +112,8 @@ def _count(stems: Sequence[Stem]) -> int:
 
 
 def _are_enough(stems: Sequence[Stem]) -> bool:
-    return _count(stems) >= _FEWEST and all(len(s.terms) >= _FEWEST_IN_A_STEM for s in stems)
+    units = [set(stem.units) for stem in stems]
+    return len(set().union(*units)) >= _FEWEST and min(map(len, units)) >= _FEWEST_IN_A_STEM
 
 
 def _around(value: float | None, margin: float, most: float = math.inf) -> Interval | None:

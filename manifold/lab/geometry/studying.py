@@ -155,6 +155,11 @@ def _setups(
         if adapter is None or not isinstance(band, Iterable):
             raise InvalidInput("`off` needs an adapter, and is a list of bands: [range(9, 12)].")
         layers = [checks.layer_number(layer) for layer in band]
+        if isinstance(band, tuple) and len(layers) == 2 and abs(layers[1] - layers[0]) > 1:
+            raise InvalidInput(
+                f"In `off`, {band} could be two layers or a band's ends. Give "
+                f"range({min(layers)}, {max(layers) + 1}) for the band, or {layers} for the two."
+            )
         yield f"adapter off in {checks.spans(layers)}", {"adapter": adapter, "adapter_off": layers}
 
 

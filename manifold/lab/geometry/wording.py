@@ -1,13 +1,27 @@
 """Sentences that a figure and a terminal share."""
 
+from collections.abc import Sequence
+from itertools import takewhile
+from statistics import fmean, geometric_mean
+
 from manifold.schemas.checks import counted
 from manifold.schemas.geometry import Dimension, Divergence, SpaceHealth, Trajectories
 from manifold.schemas.states import Space
 from manifold.schemas.studies import Candidate, Lens, LensCell, Protocol
 
+SPACES = "In a token, · is a space."
+
 
 def space(found: Trajectories | Dimension | SpaceHealth) -> str:
     return str(Space(found.model, found.layer, found.site))
+
+
+def mean(found: Divergence) -> str:
+    if ratios := [layer.ratio for layer in found.layers if layer.ratio]:
+        layers = counted(len(ratios), "layer")
+        return f"The ratio's geometric mean over {layers} is {geometric_mean(ratios):.3g}."
+    distance = fmean(layer.distance for layer in found.layers)
+    return f"The mean distance over {counted(len(found.layers), 'layer')} is {distance:.3g}."
 
 
 def bands(found: Divergence) -> str:
@@ -31,7 +45,7 @@ def bands(found: Divergence) -> str:
 def draws(found: Divergence) -> str:
     pairing = "paired by their text" if found.paired else "unpaired (no stored turns match)"
     return (
-        f"Intervals are at 95% for each layer, from {found.draws:,} draws of the prompts"
+        f"Intervals are at 95% for each layer, from {found.draws:,} draws of the {found.unit}s"
         f"{f', {pairing}' if found.against else ''}."
         f"{'' if found.tied else ' Not every layer is known to have the same prompts.'}"
     )
@@ -69,6 +83,22 @@ def protocol(asked: Protocol) -> str:
     )
     read = f"{variants} of {counted(len(asked.stems), 'stem')}, {wrapping}."
     return f"{read} {replies}" if asked.max_tokens else read
+
+
+def differences(labels: Sequence[str]) -> list[str]:
+    """Without the words that all the labels share at their start and their end."""
+    words = [label.split(" ") for label in labels]
+    if len(set(labels)) < 2 or max(map(len, labels)) <= 32:
+        return list(labels)
+    spare = min(map(len, words)) - 1
+    start = min(_shared(words), spare)
+    end = min(_shared([each[::-1] for each in words]), spare - start)
+    kept = (" ".join(each[start : len(each) - end]) for each in words)
+    return [f"{'…' if start else ''}{text}{'…' if end else ''}" for text in kept]
+
+
+def _shared(words: Sequence[Sequence[str]]) -> int:
+    return len(list(takewhile(lambda place: len(set(place)) == 1, zip(*words, strict=False))))
 
 
 def cut(text: str, most: int = 60) -> str:
