@@ -54,6 +54,7 @@ def add_odd_states(store, folder):
 
     rows[0] *= 100
     store.add(rows[:20], ODD_MODEL, 3, name="Trace", parents=[odd, "f" * 32])
+    store.remove(store.add(rows[1], ODD_MODEL, 3, parents="Trace"))
     for trace in np.split(rows[20:100], 8):
         store.add(trace, ODD_MODEL, 3)
     store.add_many(rows[100:], "org/plain", 3)
@@ -156,7 +157,10 @@ def test_propositions_are_marked_by_code_point_even_where_they_overlap(tab):
 
 def test_gaps_sinks_and_unknown_ancestry_are_shown(site, tab):
     page = tab.open("state/Trace")
-    expect(page.locator(".node.gap")).to_contain_text("ffffffff")
+    parent = page.locator(".node.gap", has_text="has not arrived")
+    child = page.locator(".node.gap", has_text="was removed")
+    left, middle, right = centres([parent, page.locator(".node[aria-current]"), child])
+    assert left < middle < right
     expect(tab.section("Lineage")).to_contain_text("has not arrived")
     expect(tab.section("Norms by position")).to_contain_text("1 attention sink")
     tab.open(f"state/{fresh_state(site, 1).id}")

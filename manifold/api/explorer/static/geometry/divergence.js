@@ -13,9 +13,11 @@ export const divergence = (found) =>
 /** Intervals are bars, not a ribbon, since layers between the measured ones have none. */
 function series(layers, y, interval, stroke) {
   const [y1, y2] = [0, 1].map((end) => (layer) => layer[interval]?.[end]);
+  const hasAll = d3.pairs(layers).every(([a, b]) => b.layer === a.layer + 1);
+  const strokeDasharray = hasAll ? null : "2 4"; // It crosses layers that were not measured.
   return [
     Plot.ruleX(layers, { x: "layer", y1, y2, stroke, strokeOpacity: 0.35, strokeWidth: 3 }),
-    Plot.line(layers, { x: "layer", y, stroke, strokeWidth: 1.25 }),
+    Plot.line(layers, { x: "layer", y, stroke, strokeWidth: 1.25, strokeDasharray }),
     Plot.dot(layers, { x: "layer", y, fill: stroke, r: 2.5 }),
   ];
 }

@@ -14,7 +14,7 @@ export const lineage = (state) =>
     "Lineage",
     later(async () => {
       const family = await get(statePath(state.id, "family"), { limit: MOST });
-      const graph = graphOf(family, state);
+      const graph = graphOf(family, state, await lostChildren(family, state));
       return [
         responsive((width) => drawGraph(graph, width)),
         note(
@@ -34,7 +34,16 @@ const gapWarning = ({ state, missing, reason }) =>
 const brief = (missing) =>
   /^[0-9a-f]{32}$/.test(missing) ? shortId(missing) : clipped(missing, 18);
 
-function graphOf({ states, edges, gaps }, subject) {
+/** What is missing just below a State. A gap does not say on which side it lies. */
+async function lostChildren({ gaps }, subject) {
+  const isOwn = (gap) => gap.state === subject.id;
+  // Only a broken State can lack a parent, so only then is the longer walk needed.
+  const mayBeParents = subject.ancestry === "broken" && gaps.some(isOwn);
+  const below = mayBeParents ? (await get(statePath(subject.id, "descendants"))).gaps : gaps;
+  return new Set(below.filter(isOwn).map((gap) => gap.missing));
+}
+
+function graphOf({ states, edges, gaps }, subject, lostChildren) {
   const nodes = new Map(states.map((state) => [state.id, stateNode(state, subject)]));
   const links = [...edges];
 
@@ -43,9 +52,8 @@ function graphOf({ states, edges, gaps }, subject) {
     const id = `gap ${missing}`;
     const title = `${missing} ${reason}`;
     nodes.set(id, { id, kind: "gap", label: "missing", detail: brief(missing), title });
-    // A gap does not say on which side it lies, so its tie has no arrow.
-    const isAbove = !below.has(state) && (state !== subject.id || subject.ancestry === "broken");
-    links.push(isAbove ? { parent: id, child: state } : { parent: state, child: id });
+    const isBelow = state === subject.id ? lostChildren.has(missing) : below.has(state);
+    links.push(isBelow ? { parent: state, child: id } : { parent: id, child: state });
   }
   for (const state of states.filter(({ ancestry }) => ancestry === "unknown")) {
     const id = `before ${state.id}`;
