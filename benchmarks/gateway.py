@@ -20,8 +20,8 @@ from fastapi import FastAPI, Request, Response
 
 import manifold
 from benchmarks.measure import Report, timed
-from manifold.api import server
-from manifold.api.guards import Keys
+from manifold.api.serving import listening
+from manifold.api.serving.guards import Keys
 from manifold.codecs import safetensors
 
 _MODEL = "bench/instant"
@@ -104,6 +104,6 @@ def _instant_engine(captures: Path) -> FastAPI:
 
 
 if __name__ == "__main__":
-    with server.listen("127.0.0.1", 0, Keys()) as listener:
-        print(server.url_of(listener), flush=True)
-        server.server_for(_instant_engine(Path(sys.argv[1]))).run([listener])
+    with listening.listen("127.0.0.1", 0, Keys()) as listener:
+        print(listening.url_of(listener), flush=True)
+        listening.server_for(_instant_engine(Path(sys.argv[1]))).run([listener])

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from manifold.api.engine import create_engine_app
-from manifold.api.guards import Keys
+from manifold.api.serving.guards import Keys
 from tests.support import serving_app
 from tests.tiny_models import CHAT_TEMPLATE, tiny_engine, tiny_tokenizer
 

@@ -15,7 +15,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 import manifold
 from manifold.api.gateway import create_gateway
-from manifold.api.guards import Keys
+from manifold.api.serving.guards import Keys
 from tests.support import serving_app, write_deposit
 
 

@@ -12,8 +12,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from manifold.api import server
-from manifold.api.guards import Keys
+from manifold.api.serving import listening
+from manifold.api.serving.guards import Keys
+from manifold.api.store.app import create_app
 
 ROOT = Path(__file__).parents[1]
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -109,18 +110,18 @@ def requests(states):
 
 
 def serving(store, keys=None):
-    return serving_app(server.create_app(store, keys or Keys()))
+    return serving_app(create_app(store, keys or Keys()))
 
 
 @contextmanager
 def serving_app(app):
     """A real server on a free loopback port. Yields its URL."""
-    with server.listen("127.0.0.1", 0, Keys()) as listener:
-        service = server.server_for(app)
+    with listening.listen("127.0.0.1", 0, Keys()) as listener:
+        service = listening.server_for(app)
         thread = threading.Thread(target=service.run, args=([listener],))
         thread.start()
         try:
-            yield server.url_of(listener)
+            yield listening.url_of(listener)
         finally:
             service.should_exit = True
             thread.join()

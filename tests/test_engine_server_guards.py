@@ -7,7 +7,7 @@ import signal
 import httpx
 import pytest
 
-from manifold.api.guards import Keys
+from manifold.api.serving.guards import Keys
 from manifold.schemas import limits
 from tests.engine_server_support import (
     PROMPT,

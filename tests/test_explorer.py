@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 import manifold
 from manifold.api import explorer
-from manifold.api.guards import Keys
+from manifold.api.serving.guards import Keys
 from manifold.schemas.errors import Unverified
 from manifold.schemas.words import Ancestry, EdgeKind, ExportFormat, Kind, Metric
 from tests.browser import PHONE, Tab, chromium

@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from manifold.api.guards import Keys
+from manifold.api.serving.guards import Keys
 from manifold.engines.protocol import OWN_FOLDER
 from manifold.schemas import limits
 from tests.gateway_support import client_of, fresh, scripted_gateway, user

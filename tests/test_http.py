@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import manifold
-from manifold.api.guards import Keys
+from manifold.api.serving.guards import Keys
 from tests.support import BF16, output_of, python, serving, write_deposit
 
 

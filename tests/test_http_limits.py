@@ -139,7 +139,7 @@ def test_large_uploads_wait_their_turn_while_searches_go_on(local, monkeypatch):
         proceed.set()
         return a_third_got_in, {reply.result() for reply in replies}
 
-    monkeypatch.setattr("manifold.api.routes.uploads.only_tensor", hold)
+    monkeypatch.setattr("manifold.api.store.routes.uploads.only_tensor", hold)
     body = bytes(size)
     with serving(local) as url, ThreadPoolExecutor(24) as threads:
         outcome, peak = peak_bytes(upload_many)

@@ -10,8 +10,8 @@ import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
 import manifold
-from manifold.api.guards import Keys
 from manifold.api.mcp.server import create_server
+from manifold.api.serving.guards import Keys
 from manifold.cli.demo import SAMPLES
 from tests.support import dialogue, serving, write_deposit, write_transcript
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import typer.main
 
 import manifold
-from manifold.api.guards import Keys
-from manifold.api.remote_lineage import RemoteLineage
-from manifold.api.server import create_app
+from manifold.api.client.lineage import RemoteLineage
+from manifold.api.serving.guards import Keys
+from manifold.api.store.app import create_app
 from manifold.cli import app
 from manifold.derive.calls import Derive
 from manifold.lineage.lineage import Lineage

@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import manifold
-from manifold.api.guards import Keys
+from manifold.api.serving.guards import Keys
 from tests import soak
 from tests.engine_support import engine_server, wait_until
 from tests.support import python, safetensors_bytes, server_process, serving

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 import manifold
 from manifold import Mount
-from manifold.api.guards import Keys
+from manifold.api.serving.guards import Keys
 from tests.engine_support import MODEL, engine_server, wait_until
 from tests.support import write_deposit
 from tests.tiny_models import (

@@ -1,1 +1,1 @@
-"""The HTTP faces: the server, its guards, and the client."""
+"""The faces that other programs speak to, and the client that speaks to the store's."""

@@ -15,7 +15,7 @@ from manifold.cli.session import Session, command
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from manifold.api.guards import Keys
+    from manifold.api.serving.guards import Keys
 
 app = typer.Typer()
 
@@ -56,7 +56,7 @@ def run(
     endpoint_url: str | None = None,
 ) -> None:
     _keep_lean()
-    from manifold.api.server import create_app
+    from manifold.api.store.app import create_app
 
     with (
         listening(host, port) as listener,
@@ -70,7 +70,7 @@ def run(
 
 def _keep_lean() -> None:
     """Before the store is imported, which starts threads."""
-    from manifold.api.allocator import keep_lean
+    from manifold.api.serving.allocator import keep_lean
 
     keep_lean()
 
@@ -79,8 +79,8 @@ def _run_replica(url: str, host: str, port: int, endpoint_url: str | None) -> No
     _keep_lean()
     import platformdirs
 
-    from manifold.api.read_only import refuse_writes
-    from manifold.api.server import create_app
+    from manifold.api.store.app import create_app
+    from manifold.api.store.read_only import refuse_writes
     from manifold.backup.replica import replica
     from manifold.store import Store
 
@@ -101,8 +101,8 @@ class Listener:
     keys: "Keys"
 
     def serve(self, service: "ASGIApp", greeting: Iterable[str]) -> None:
-        from manifold.api import logs
-        from manifold.api.server import server_for
+        from manifold.api.serving import logs
+        from manifold.api.serving.listening import server_for
 
         server = server_for(service)
         secrets = [self.keys.write, self.keys.read, *map(_key, _OTHER_SECRETS)]
@@ -124,9 +124,9 @@ def _key(variable: str) -> str | None:
 @contextlib.contextmanager
 def listening(host: str, port: int) -> Iterator[Listener]:
     """Enter this first, so that a port in use is found out before any slow work."""
-    from manifold.api import server
-    from manifold.api.guards import Keys
+    from manifold.api.serving.guards import Keys
+    from manifold.api.serving.listening import listen, url_of
 
     keys = Keys(_key("MANIFOLD_API_KEY"), _key("MANIFOLD_READ_KEY"))
-    with server.listen(host, port, keys) as bound:
-        yield Listener(bound, server.url_of(bound), keys)
+    with listen(host, port, keys) as bound:
+        yield Listener(bound, url_of(bound), keys)

@@ -14,9 +14,9 @@ from manifold.api.engine.injector import Injector
 from manifold.api.engine.recorder import Recorder
 from manifold.api.engine.sources import Sources
 from manifold.api.engine.worker import Worker
-from manifold.api.guards import Guards, Keys
-from manifold.api.observer import observe
-from manifold.api.replies import reply
+from manifold.api.serving.guards import Guards, Keys
+from manifold.api.serving.observer import observe
+from manifold.api.serving.replies import reply
 
 if TYPE_CHECKING:
     from manifold.engines.local import TorchEngine

@@ -7,7 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from manifold.api.replies import explained, reply
+from manifold.api.serving.replies import explained, reply
 from manifold.schemas.errors import Incompatible, InvalidInput, ManifoldError
 
 

@@ -11,9 +11,9 @@ from manifold.api.gateway.chosen_ids import ChosenIds
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.relay import Relay
 from manifold.api.gateway.upstream import Upstream
-from manifold.api.guards import Guards, Keys
-from manifold.api.observer import observe
-from manifold.api.replies import shape_errors
+from manifold.api.serving.guards import Guards, Keys
+from manifold.api.serving.observer import observe
+from manifold.api.serving.replies import shape_errors
 from manifold.engines.vllm.engine import VllmEngine
 from manifold.store import Store
 

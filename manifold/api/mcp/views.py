@@ -1,7 +1,7 @@
 """The views that are routes but no calls of a store, from either kind of store."""
 
 from manifold.api.client import RemoteStore
-from manifold.api.transport import state_path
+from manifold.api.client.transport import state_path
 from manifold.lineage.family import family as local_family
 from manifold.schemas.documents import StateList
 from manifold.schemas.states import Ref

@@ -1,12 +1,12 @@
-"""`manifold.connect`: a store's calls, over HTTP. A test holds its signatures to Store's."""
+"""A store's calls, over HTTP. A test holds their signatures to Store's."""
 
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, Unpack
 
 from manifold.api import bodies
-from manifold.api.remote_lineage import RemoteLineage
-from manifold.api.transport import Transport, state_path
+from manifold.api.client.lineage import RemoteLineage
+from manifold.api.client.transport import Transport, state_path
 from manifold.codecs import safetensors
 from manifold.derive.calls import Derive
 from manifold.export.calls import ExportCalls

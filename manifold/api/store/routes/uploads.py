@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from manifold.api.bodies import NewRows, NewState
-from manifold.api.files import BINARY, Upload, only_tensor
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
+from manifold.api.store.files import BINARY, Upload, only_tensor
 from manifold.ingest import batch, uploads
 from manifold.ingest.sources import Source
 from manifold.schemas import limits

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Query, Response
 from pydantic import Field, field_validator
 
 import manifold
-from manifold.api import inert
 from manifold.api.bodies import Body
-from manifold.api.replies import reply
-from manifold.api.routes.queues import one_at_a_time
+from manifold.api.serving.replies import reply
+from manifold.api.store import inert
+from manifold.api.store.routes.queues import one_at_a_time
 from manifold.schemas import geometry, limits
 from manifold.schemas.words import Policy, Site
 from manifold.store import Store

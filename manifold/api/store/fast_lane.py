@@ -14,9 +14,9 @@ from pydantic import ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from manifold.api.bodies import NeighborsQuestion
-from manifold.api.observer import TEMPLATE
-from manifold.api.replies import refusal
-from manifold.api.routes.search import answer_neighbors
+from manifold.api.serving.observer import TEMPLATE
+from manifold.api.serving.replies import refusal
+from manifold.api.store.routes.search import answer_neighbors
 from manifold.schemas.errors import ManifoldError
 from manifold.store import Store
 

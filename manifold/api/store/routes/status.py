@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
 from manifold.schemas.backup import Status
 from manifold.store import Store
 

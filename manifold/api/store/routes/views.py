@@ -3,8 +3,8 @@
 from fastapi import APIRouter, Response
 
 import manifold
-from manifold.api.replies import reply
-from manifold.api.routes.queues import one_at_a_time
+from manifold.api.serving.replies import reply
+from manifold.api.store.routes.queues import one_at_a_time
 from manifold.lineage.family import family
 from manifold.schemas.documents import StateList
 from manifold.schemas.views import BoundTurns, Family, Histogram, Norms, Plane

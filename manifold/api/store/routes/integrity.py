@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
 from manifold.schemas.health import Erasure, Verification
 from manifold.store import Store
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from manifold.api.bodies import Links
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
 from manifold.schemas.documents import Count, EdgeList, Graph
 from manifold.schemas.lineage import Walk
 from manifold.schemas.states import State

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Mount
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from manifold.api import logs, metrics, replies
+from manifold.api.serving import logs, metrics, replies
 from manifold.store import Store
 
 TEMPLATE = "manifold.route"

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from manifold.api.bodies import NewName
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
 from manifold.codecs import safetensors
 from manifold.export import formats, reading, writing
 from manifold.schemas import limits

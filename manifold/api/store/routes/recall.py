@@ -4,8 +4,8 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Response
 
-from manifold.api.files import BINARY, Upload
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
+from manifold.api.store.files import BINARY, Upload
 from manifold.codecs import u24
 from manifold.schemas.documents import Count, OfferList, PropositionList, TextHits, TurnList
 from manifold.schemas.recall import RecallQuestion, TextQuestion

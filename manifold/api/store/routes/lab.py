@@ -3,9 +3,9 @@
 from fastapi import APIRouter, Response
 
 import manifold
-from manifold.api import inert
-from manifold.api.replies import reply
-from manifold.api.routes.queues import one_at_a_time
+from manifold.api.serving.replies import reply
+from manifold.api.store import inert
+from manifold.api.store.routes.queues import one_at_a_time
 from manifold.schemas.adapters import AdapterList
 from manifold.schemas.findings import ExperimentList, Report
 from manifold.schemas.maps import MapList

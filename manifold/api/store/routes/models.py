@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from manifold.api.bodies import Declaration, ModelAlias, ModelRename
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
 from manifold.schemas.documents import ModelList
 from manifold.schemas.states import Model
 from manifold.store import Store

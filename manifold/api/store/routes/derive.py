@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from manifold.api.bodies import Selection
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
 from manifold.schemas import limits
 from manifold.schemas.documents import StateList
 from manifold.schemas.errors import TooLarge

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from manifold.api.bodies import MutualQuestion, NeighborsQuestion, SpaceQuestion, VectorQuestion
-from manifold.api.files import BINARY, Upload, only_tensor
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
+from manifold.api.store.files import BINARY, Upload, only_tensor
 from manifold.schemas import checks, limits
 from manifold.schemas.documents import Neighbors, NeighborsList, PairList
 from manifold.schemas.search import Comparison

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from manifold.api import intake
-from manifold.api.replies import refusal
+from manifold.api.serving import intake
+from manifold.api.serving.replies import refusal
 from manifold.schemas import limits
 from manifold.schemas.errors import Forbidden, ManifoldError, Unauthorized
 

@@ -4,8 +4,8 @@ from fastapi import FastAPI
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from manifold.api.replies import refusal
-from manifold.api.server import READING_POSTS
+from manifold.api.serving.replies import refusal
+from manifold.api.store.app import READING_POSTS
 from manifold.schemas.errors import Forbidden
 
 

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, Response
 
-from manifold.api.replies import reply
+from manifold.api.serving.replies import reply
 from manifold.runs import recording
 from manifold.schemas.documents import ReceiptList
 from manifold.schemas.exchanges import Recorded, Recording

@@ -1,0 +1,1 @@
+"""The store's own HTTP face, which `manifold serve` runs."""
