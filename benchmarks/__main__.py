@@ -20,9 +20,10 @@ PARTS = {
     "gateway": "gateway",
     "geometry": "geometry",
     "calibration": "geometry",
+    "explorer": "explorer",
     "million": "growth",
 }
-WITHOUT_ACTIVATIONS = {"startup", "locomo", "capture", "gateway", "geometry", "calibration"}
+WITH_ACTIVATIONS = {"real", "isotropic", "deposits", "singles", "million"}
 
 
 def run(part: str) -> None:
@@ -34,7 +35,7 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - PARTS.keys():
         sys.exit(f"No part is called {unknown.pop()}. The parts are: {', '.join(PARTS)}.")
     data.FOLDER.mkdir(exist_ok=True)
-    if set(sys.argv[1:] or PARTS) - WITHOUT_ACTIVATIONS:
+    if set(sys.argv[1:] or PARTS) & WITH_ACTIVATIONS:
         data.activations()
     print(HEADER, flush=True)
     for name in sys.argv[1:] or PARTS:
