@@ -97,10 +97,10 @@ def test_no_ancestry_means_refusal(line):
         ({"attend": True, "within": None}, "Give text and `within`"),
         ({"attend": True, "ref": "main1"}, "nothing by similarity"),
         ({"attend": True, "semantic": True}, "nothing by similarity"),
-        ({"positions": "prefix"}, "set `engine` to torch"),
-        ({"max_rows": 9}, "set `engine` to torch"),
-        ({"engine": "torch", "max_rows": 9, "positions": "all"}, "leave `positions` out"),
-        ({"engine": "torch", "max_rows": 1}, "max_rows must be"),
+        ({"positions": "prefix"}, "set `engine_kind` to torch"),
+        ({"max_rows": 9}, "set `engine_kind` to torch"),
+        ({"engine_kind": "torch", "max_rows": 9, "positions": "all"}, "leave `positions` out"),
+        ({"engine_kind": "torch", "max_rows": 1}, "max_rows must be"),
         ({"engine": "llama.cpp"}, "engine cannot be"),
     ],
 )
@@ -143,29 +143,31 @@ def test_a_trace_is_a_prefix_only_for_an_engine_that_can_mount_one(traces, engin
     assert (plan.layer, plan.positions, plan.row, plan.alpha) == (3, "first", rows - 1, 0.5)
     assert "needs the torch engine" in plan.warnings[-1]
 
-    (offer,) = traces.recall("fig", engine="torch")
+    (offer,) = traces.recall("fig", engine_kind="torch")
     plan = offer.mount
     assert (plan.layer, plan.positions, plan.mode, plan.alpha) == (0, "prefix", "replace", 1)
     assert (plan.row, plan.rows, plan.warnings) == (None, None, [])
     (receipt,) = traces.generate(engine, "Say", offer, max_tokens=1).receipts
     assert receipt.counted == plan.expected_applications.per_request == rows
 
-    (warning,) = traces.recall("fig", engine="torch", layer=3)[0].mount.warnings
+    (warning,) = traces.recall("fig", engine_kind="torch", layer=3)[0].mount.warnings
     assert "Layer 3 of 4 is deep for a prefix" in warning
-    assert traces.recall("fig", engine="torch", positions="all")[0].mount.row == rows - 1
+    assert traces.recall("fig", engine_kind="torch", positions="all")[0].mount.row == rows - 1
 
 
 def test_a_reduced_state_is_not_promised_a_fact(line):
-    (offer,) = line.recall("hamburger", engine="torch")
+    (offer,) = line.recall("hamburger", engine_kind="torch")
     assert offer.mount.positions == "first"
     assert "not known to carry a fact" in offer.mount.warnings[0]
-    (offer,) = line.recall("hamburger", engine="torch", max_rows=9)
+    (offer,) = line.recall("hamburger", engine_kind="torch", max_rows=9)
     assert offer.mount is None and "policy `all`" in offer.reason
 
 
 def test_max_rows_plans_the_best_sentences_behind_one_sink(traces, engine, at_hand):
     def ask(max_rows):
-        return traces.recall(ASK, within="new@1", attend=True, engine="torch", max_rows=max_rows)
+        return traces.recall(
+            ASK, within="new@1", attend=True, engine_kind="torch", max_rows=max_rows
+        )
 
     new, old = "<s>The code word is now fig.", "Été is the code word, é."
     needed = 26 + len(old.encode())
@@ -179,7 +181,7 @@ def test_max_rows_plans_the_best_sentences_behind_one_sink(traces, engine, at_ha
 
 def test_without_the_tokenizer_a_trace_counts_whole(traces, monkeypatch):
     monkeypatch.setattr("manifold.codecs.tokenizers.decode", lambda *_: None)
-    (offer,) = traces.recall("rains", engine="torch", max_rows=100)
+    (offer,) = traces.recall("rains", engine_kind="torch", max_rows=100)
     assert offer.mount.rows == list(range(offer.state.rows))
     assert "whole trace" in offer.mount.warnings[0]
 
@@ -188,5 +190,5 @@ def test_a_trace_of_the_reply_does_not_hold_the_prompt(store, engine, at_hand):
     store.generate(
         engine, "The code word is fig.", layers=1, policy="all", min_tokens=4, max_tokens=4
     )
-    assert "span `both`" in store.recall("fig", engine="torch")[0].mount.warnings[0]
-    assert "span `both`" in store.recall("fig", engine="torch", max_rows=50)[0].reason
+    assert "span `both`" in store.recall("fig", engine_kind="torch")[0].mount.warnings[0]
+    assert "span `both`" in store.recall("fig", engine_kind="torch", max_rows=50)[0].reason

@@ -79,3 +79,10 @@ def test_labels_stay_readable(tmp_path):
         assert "日本語" in figures.svg(drawn) and not caught
         figures.save(drawn, tmp_path / "a.png")
     assert ["boxes" in str(each.message) for each in caught] == [True]
+
+
+def test_variants_that_differ_early_in_a_long_prompt_are_told_apart(local):
+    engine, ending = tiny_engine(), " tell us" * 9
+    local.capture(engine, [f"Now {who},{ending}" for who in ("pilot", "cook")])
+    labels = [variant.label for variant in geometry.lens(local, engine).variants]
+    assert wording.differences(labels) == ["…pilot,…", "…cook,…"]

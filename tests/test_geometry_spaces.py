@@ -83,7 +83,7 @@ def test_health_agrees_with_the_definitions(local, monkeypatch):
         assert (each.mean, each.deviation, each.share) == pytest.approx(expected)
     assert found.background.mean == pytest.approx(1 - pdist(rows, "cosine").mean())
     centred = 1 - pdist(rows - rows.mean(axis=0), "cosine")
-    assert found.centred_background.p05 == pytest.approx(np.percentile(centred, 5))
+    assert found.centered_background.p05 == pytest.approx(np.percentile(centred, 5))
     assert (found.duplicates, found.duplicate_groups) == (2, [[ids[10], ids[20], ids[30]]])
     assert [(each.state, each.flag) for each in found.flagged_states] == [(zero.id, "zero")]
 

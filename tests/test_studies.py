@@ -74,7 +74,7 @@ def test_the_study_mounts_what_recall_plans(study, model, tmp_path, monkeypatch,
         for size in (1, 2):
             budget = item.budget(size)
             mounts = item.mounts(item.by_words(attend).sentences, budget)
-            offers = item.recall(item.question, attend=attend, engine="torch", max_rows=budget)
+            offers = item.recall(item.question, attend=attend, engine_kind="torch", max_rows=budget)
             assert 0 < sum(len(mount.rows) for mount in mounts) <= budget
             assert [(o.state.id, o.mount.rows) for o in offers] == [
                 (mount.source.id, mount.rows) for mount in mounts

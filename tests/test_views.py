@@ -13,9 +13,9 @@ import pytest
 
 import manifold
 from manifold import geometry
-from manifold.api import server
-from manifold.api.guards import Keys
-from manifold.api.read_only import refuse_writes
+from manifold.api.serving.guards import Keys
+from manifold.api.store.app import create_app
+from manifold.api.store.read_only import refuse_writes
 from manifold.lab import figures
 from manifold.lab.geometry import components
 from manifold.schemas import limits
@@ -29,7 +29,7 @@ M = "org/m"
 def served(tmp_path_factory):
     """As a replica is served, and read with a read key."""
     with manifold.open(tmp_path_factory.mktemp("views") / "store") as store:
-        refuse_writes(app := server.create_app(store, Keys("write", "read")))
+        refuse_writes(app := create_app(store, Keys("write", "read")))
         key = {"Authorization": "Bearer read"}
         with serving_app(app) as url, httpx.Client(base_url=f"{url}/v1", headers=key) as http:
             http.timeout = 300
@@ -189,6 +189,7 @@ def test_a_family_shows_its_gaps(lab, get, inbox):
     assert listed(found) == [third.id, second.id] and not found["truncated"]
     above, below = found["gaps"]
     assert (above["state"], above["missing"]) == (second.id, gone.id)
+    assert (above["relation"], below["relation"]) == ("parent", "child")
     assert "removed" in above["reason"] and third.ancestry == "broken"
     assert [below] == [gap.model_dump() for gap in lab.lineage.descendants(third).gaps]
 

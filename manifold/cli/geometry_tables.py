@@ -35,9 +35,10 @@ def trajectories(found: "geometry.Trajectories") -> Iterator[str]:
     from manifold.lab.geometry import wording
 
     yield f"{wording.space(found)}: {counted(len(found.curves), 'trace')}"
+    labels = map(wording.cut, wording.differences([curve.label for curve in found.curves]))
     rows = [
-        (c.state[:8], len(c.rows), None if c.basin is None else c.basin + 1, c.group, c.label)
-        for c in found.curves
+        (c.state[:8], len(c.rows), None if c.basin is None else c.basin + 1, c.group, label)
+        for c, label in zip(found.curves, labels, strict=True)
     ]
     lines = terminal.table([("id", "points", "basin", "group", "label"), *rows], right=(1, 2))
     yield from (f"  {line}" for line in lines)
@@ -63,7 +64,7 @@ def health(found: "geometry.SpaceHealth") -> Iterator[str]:
 
     yield f"{wording.space(found)}: {counted(found.states, 'State')}, {found.width:,} wide"
     yield from _distributions(
-        {"norm": found.norms, "cosine": found.background, "centred": found.centred_background}
+        {"norm": found.norms, "cosine": found.background, "centred": found.centered_background}
     )
     share = f", with {found.outlier_share:.1%} of the squared norm" if found.outliers else ""
     yield f"{counted(found.outliers, 'outlier dimension')}{share}."

@@ -47,7 +47,7 @@ def recall(
     attend: Annotated[
         bool, typer.Option("--attend", help="Weigh the ancestors' propositions; needs --within.")
     ] = False,
-    engine: Annotated[
+    engine_kind: Annotated[
         EngineKind, typer.Option(help="What will mount it. Only torch mounts a prefix.")
     ] = "vllm",
     max_rows: Annotated[
@@ -80,7 +80,7 @@ def recall(
         conversation=conversation,
         semantic=semantic,
         attend=attend,
-        engine=engine,
+        engine_kind=engine_kind,
         max_rows=max_rows,
         mode=mode,
         positions=positions,

@@ -11,8 +11,7 @@ from manifold.cli import terminal
 from manifold.cli.receipts import run_facts
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.checks import counted, spans
-from manifold.schemas.words import SelectBy
-from manifold.schemas.words import Site
+from manifold.schemas.words import SelectBy, Site
 
 if TYPE_CHECKING:
     from manifold.schemas.documents import StatePage

@@ -163,7 +163,8 @@ def _lens_lines(found: "Lens") -> Iterator[str]:
         for layer, row in wording.lens_rows(found)
     ]
     yield from terminal.table([["layer", *range(1, len(found.variants) + 1)], *tops], right=[0])
-    yield from (f"{n}: {variant.label}" for n, variant in enumerate(found.variants, 1))
+    labels = wording.differences([variant.label for variant in found.variants])
+    yield from (f"{n}: {wording.cut(label, 90)}" for n, label in enumerate(labels, 1))
     yield wording.SPACES
     yield from found.warnings
 

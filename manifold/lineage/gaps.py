@@ -1,6 +1,7 @@
 """Where the record stops short, and what would mend it."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from manifold.schemas.lineage import Gap
 from manifold.storage import Storage
@@ -26,12 +27,18 @@ def gap_at(storage: Storage, edge: EdgeRow, direction: Direction) -> Gap:
         reason = f"was removed; bring {removed[0]} back (--restore)"
     else:
         reason = "has not arrived; ingest it"
-    return Gap(state=near, missing=far, reason=reason)
+    relation: Literal["parent", "child"] = "parent" if direction == "up" else "child"
+    return Gap(state=near, missing=far, relation=relation, reason=reason)
 
 
 def awaited_replies(storage: Storage, states: Iterable[str]) -> list[Gap]:
     """The replies that follow these States and have none of their own."""
     return [
-        Gap(state=before, missing=storage.turns.label(reply), reason=_REASONS["late"])
+        Gap(
+            state=before,
+            missing=storage.turns.label(reply),
+            relation="child",
+            reason=_REASONS["late"],
+        )
         for before, reply in storage.turns.replies_without_state_after(states)
     ]

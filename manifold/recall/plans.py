@@ -38,10 +38,10 @@ _APPLICATIONS = {
 
 def require_possible(question: RecallQuestion) -> None:
     needs_prefix = question.positions == "prefix" or question.max_rows is not None
-    if needs_prefix and question.engine != "torch":
+    if needs_prefix and question.engine_kind != "torch":
         raise InvalidInput(
             "`prefix` and `max_rows` plan a mount that vLLM cannot make. If the torch engine will "
-            "mount it, set `engine` to torch."
+            "mount it, set `engine_kind` to torch."
         )
     if question.max_rows is not None and (question.text is None or not _wants_prefix(question)):
         raise InvalidInput(
@@ -101,7 +101,7 @@ def offer(
 
 
 def obstacle(state: State, question: RecallQuestion) -> str | None:
-    if state.layer < 0 and question.engine == "vllm":
+    if state.layer < 0 and question.engine_kind == "vllm":
         return "It is an embedding, and vLLM writes only to the outputs of blocks."
     if state.ancestry not in COMPLETE and not question.allow_incomplete:
         return (
@@ -129,7 +129,7 @@ def _unverified(receipt: Receipt) -> str:
 
 
 def _wants_prefix(question: RecallQuestion) -> bool:
-    return question.engine == "torch" and question.positions in (None, "prefix")
+    return question.engine_kind == "torch" and question.positions in (None, "prefix")
 
 
 def _is_too_deep(state: State, blocks: int | None) -> bool:

@@ -172,7 +172,7 @@ class SpaceHealth(Record):
     outlier_dimensions: list[OutlierDimension]
     dimension_sizes: list[float] = Field(description="Each dimension's root mean square.")
     background: Distribution | None = Field(description="Cosines among up to 1,000 States.")
-    centred_background: Distribution | None = Field(description="With the mean taken off.")
+    centered_background: Distribution | None = Field(description="With the mean taken off.")
     duplicates: int = Field(description="States whose vector repeats an earlier one's.")
     duplicate_groups: list[list[str]]
     flagged: int

@@ -1,7 +1,7 @@
 """What a walk along recorded lineage returns."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from pydantic import Field
 
@@ -36,6 +36,7 @@ class Gap(Record):
 
     state: str = Field(description="The id of the State next to the gap.")
     missing: str = Field(description="The id, request or turn that is not there.")
+    relation: Literal["parent", "child"] = Field(description="What that is to `state`.")
     reason: str
 
 

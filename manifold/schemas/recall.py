@@ -62,7 +62,7 @@ class RecallQuestion(_Question):
     attend: bool = Field(
         default=False, description="Rank by concept attention; needs `text` and `within`."
     )
-    engine: EngineKind = Field(
+    engine_kind: EngineKind = Field(
         default="vllm", description="What will mount the plans. Only `torch` can mount a prefix."
     )
     max_rows: RowCount | None = Field(
@@ -92,7 +92,7 @@ class RecallOptions(TypedDict, total=False):
     conversation: str | None
     semantic: bool
     attend: bool
-    engine: EngineKind
+    engine_kind: EngineKind
     max_rows: int | None
     mode: MountMode | None
     positions: PlanPositions | None

@@ -118,7 +118,7 @@ class Recall(_InText):
     ref: RefText | None = None
     model: str | None = Field(default=None, description="Needed if the store has several.")
     layer: int | None = None
-    engine: EngineKind = Field(default="vllm", description="What would mount the plans.")
+    engine_kind: EngineKind = Field(default="vllm", description="What would mount the plans.")
 
     def answer(self, store: AnyStore) -> documents.OfferList:
         if self.text is None and self.ref is None:

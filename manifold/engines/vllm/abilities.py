@@ -7,6 +7,10 @@ from typing import Any
 from manifold.engines.protocol import Capture, Job, Write
 from manifold.schemas.errors import Incompatible
 
+PLACEMENTS = ("first", "all")
+PROMPT_POLICIES = (None, "last")
+"""What it can capture of a prompt that it only reads."""
+
 
 def require_able(job: Job) -> None:
     require_mountable(job.writes)
@@ -19,7 +23,7 @@ def require_able(job: Job) -> None:
     capture = job.capture or Capture()
     if isinstance(capture.layers, tuple) and -1 in capture.layers:
         raise _unable("capture the embedding")
-    if job.sampling.max_tokens == 0 and capture.policy not in (None, "last"):
+    if job.sampling.max_tokens == 0 and capture.policy not in PROMPT_POLICIES:
         raise _unable("capture more of a prompt than its last token")
     if job.sampling.max_tokens and capture.span != "reply":
         raise _unable("capture the prompt while it generates")
@@ -29,7 +33,7 @@ def require_mountable(writes: Sequence[Write]) -> None:
     if len(writes) > 1:
         raise _unable("hold more than one mount")
     for write in writes:
-        if write.positions not in ("first", "all"):
+        if write.positions not in PLACEMENTS:
             raise _unable("mount anywhere but at `first` or `all` positions")
         if write.layer < 0:
             raise _unable("write to the embedding")

@@ -10,6 +10,7 @@ import numpy as np
 
 from manifold.engines.local import TorchEngine
 from manifold.engines.protocol import Engine
+from manifold.engines.vllm import abilities
 from manifold.lab.experiments import comparisons
 from manifold.lab.experiments.materials import Materials
 from manifold.lab.experiments.running import target_tokens
@@ -117,9 +118,11 @@ def _beyond_a_hit(design: Design, engine: Engine) -> Iterator[str]:
 
 
 def _beyond_vllm(setting: Setting, *, captures: bool) -> str | None:
-    if setting.positions not in ("first", "all") or setting.layer < 0:
+    if setting.positions not in abilities.PLACEMENTS or setting.layer < 0:
         return "mount there"
-    return "capture that of a prompt" if captures and setting.policy not in (None, "last") else None
+    if captures and setting.policy not in abilities.PROMPT_POLICIES:
+        return "capture that of a prompt"
+    return None
 
 
 def _versions(engine: Engine) -> dict[str, str]:

@@ -190,7 +190,7 @@ def _health(found: SpaceHealth) -> "Figure":
         for each in marked[:3]:
             place = {"xytext": (3, 0), "textcoords": "offset points", "va": "center"}
             sizes.annotate(str(each), (each, values[each]), size=7, **place)  # type: ignore[arg-type]
-    backgrounds = {"as stored": found.background, "centred": found.centred_background}
+    backgrounds = {"as stored": found.background, "centred": found.centered_background}
     keys = [
         (_histogram(cosines, spread, COLOURS[place], as_density=True), label)
         for place, (label, spread) in enumerate(backgrounds.items())

@@ -9,7 +9,8 @@ from manifold.schemas.exchanges import REASONER, REPLIER
 from manifold.schemas.states import State
 from manifold.storage import Storage
 
-_LABEL_LENGTH = 60
+_LABEL_LENGTH = 1000
+"""Long enough to hold the words in which variants differ; a display cuts it further."""
 
 Prompt = tuple[tuple[str, str, str | None], ...]
 """Each turn's speaker, its text, and what it branches from."""

@@ -94,7 +94,7 @@ def health(
         outlier_dimensions=outliers[:_LISTED],
         dimension_sizes=sizes.tolist(),
         background=_cosines(sample),
-        centred_background=_cosines(sample - survey.mean) if len(survey.twins) > 1 else None,
+        centered_background=_cosines(sample - survey.mean) if len(survey.twins) > 1 else None,
         duplicates=len(usable) - len(survey.twins),
         duplicate_groups=[ids[:_LISTED] for ids in twins[:_LISTED]],
         flagged=len(flagged),

@@ -21,7 +21,7 @@ export function health(found) {
       {},
       spread("Norms", found.norms, "norm", "States"),
       spread("Background", found.background, "cosine", "pairs"),
-      spread("Background, less the mean", found.centred_background, "cosine", "pairs"),
+      spread("Background, less the mean", found.centered_background, "cosine", "pairs"),
     ),
     h("div.panels", {}, sizes(found), outliers(found)),
     oddStates(found),

@@ -1,6 +1,6 @@
 import { chart, legend, OTHER, SERIES } from "../charts.js";
 import { h } from "../dom.js";
-import { count, counted, fixed, percent } from "../format.js";
+import { clipped, count, counted, fixed, percent } from "../format.js";
 import { facts, note, section } from "../parts.js";
 
 export function trajectories({ curves, basins, separation, explained, sinks }) {
@@ -16,7 +16,10 @@ export function trajectories({ curves, basins, separation, explained, sinks }) {
     marks: [
       Plot.line(points, { ...style, stroke: paint, strokeWidth: 1, strokeOpacity: 0.45 }),
       Plot.dot(points, Plot.selectLast({ ...style, fill: paint, r: 3.5 })),
-      Plot.tip(points, Plot.pointer({ x: "x", y: "y", title: ({ curve }) => curve.label })),
+      Plot.tip(
+        points,
+        Plot.pointer({ x: "x", y: "y", title: ({ curve }) => clipped(curve.label, 200) }),
+      ),
     ],
   });
   const basinLabel = ({ states }, n) => `basin ${n + 1}, ${counted(states.length, "trace")}`;

@@ -14,7 +14,7 @@ export const lineage = (state) =>
     "Lineage",
     later(async () => {
       const family = await get(statePath(state.id, "family"), { limit: MOST });
-      const graph = graphOf(family, state, await lostChildren(family, state));
+      const graph = graphOf(family, state);
       return [
         responsive((width) => drawGraph(graph, width)),
         note(
@@ -34,26 +34,15 @@ const gapWarning = ({ state, missing, reason }) =>
 const brief = (missing) =>
   /^[0-9a-f]{32}$/.test(missing) ? shortId(missing) : clipped(missing, 18);
 
-/** What is missing just below a State. A gap does not say on which side it lies. */
-async function lostChildren({ gaps }, subject) {
-  const isOwn = (gap) => gap.state === subject.id;
-  // Only a broken State can lack a parent, so only then is the longer walk needed.
-  const mayBeParents = subject.ancestry === "broken" && gaps.some(isOwn);
-  const below = mayBeParents ? (await get(statePath(subject.id, "descendants"))).gaps : gaps;
-  return new Set(below.filter(isOwn).map((gap) => gap.missing));
-}
-
-function graphOf({ states, edges, gaps }, subject, lostChildren) {
+function graphOf({ states, edges, gaps }, subject) {
   const nodes = new Map(states.map((state) => [state.id, stateNode(state, subject)]));
   const links = [...edges];
 
-  const below = descendants(subject.id, edges);
-  for (const { state, missing, reason } of gaps) {
+  for (const { state, missing, relation, reason } of gaps) {
     const id = `gap ${missing}`;
     const title = `${missing} ${reason}`;
     nodes.set(id, { id, kind: "gap", label: "missing", detail: brief(missing), title });
-    const isBelow = state === subject.id ? lostChildren.has(missing) : below.has(state);
-    links.push(isBelow ? { parent: state, child: id } : { parent: id, child: state });
+    links.push(relation === "child" ? { parent: state, child: id } : { parent: id, child: state });
   }
   for (const state of states.filter(({ ancestry }) => ancestry === "unknown")) {
     const id = `before ${state.id}`;
@@ -63,14 +52,6 @@ function graphOf({ states, edges, gaps }, subject, lostChildren) {
   }
   const isWhole = ({ parent, child }) => nodes.has(parent) && nodes.has(child);
   return { nodes: [...nodes.values()], links: links.filter(isWhole), subject: subject.id };
-}
-
-function descendants(id, edges) {
-  const children = d3.group(edges, (edge) => edge.parent);
-  const found = new Set([id]);
-  for (const each of found) children.get(each)?.forEach((edge) => found.add(edge.child));
-  found.delete(id);
-  return found;
 }
 
 function stateNode(state, subject) {
