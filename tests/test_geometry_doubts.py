@@ -64,7 +64,14 @@ def test_prompts_and_bands_are_not_guessed(tmp_path):
     (file := tmp_path / "c.jsonl").write_text('{"prompt": "a"}\n\n"b"\n')
     assert read_prompts(file) == ["a", "b"]
     file.write_text('{"text": "a"}')
-    with pytest.raises(manifold.InvalidInput, match="line 1 has no prompt"):
+    with pytest.raises(manifold.InvalidInput, match="Line 1 has no prompt"):
+        read_prompts(file)
+    file.write_text('[\n  {"prompt": "a"},\n  {"prompt": "b"}\n]')
+    assert read_prompts(file) == ["a", "b"]
+    file = file.rename(tmp_path / "c.txt")
+    assert read_prompts(file) == ["a", "b"]
+    file.write_text('Title\n{"prompt": "a"}')
+    with pytest.raises(manifold.InvalidInput, match="a line starts like it"):
         read_prompts(file)
     with pytest.raises(manifold.InvalidInput, match=r"range\(0, 3\)"):
         dict(studying._setups("adapter", [(0, 2)]))

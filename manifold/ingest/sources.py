@@ -1,6 +1,5 @@
 """Finding files and telling what they are. Nothing here changes a file or knows of a store."""
 
-import json
 import os
 import stat
 import sys
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from manifold.codecs import aliases, formats, safetensors, sigcap, text, transcript
+from manifold.codecs import aliases, formats, prompts, safetensors, sigcap, text, transcript
 from manifold.engines.protocol import OWN_FOLDER
 from manifold.schemas import limits
 from manifold.schemas.errors import InvalidInput, ManifoldError, NotFound, TooLarge
@@ -224,29 +223,8 @@ def _unknown(file: Found) -> Skip | InvalidInput:
     return Skip("unknown_kind", reason)
 
 
-def _prompt_in(line: str, where: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        record = None
-    prompt = record.get("prompt") if isinstance(record, dict) else record
-    if isinstance(prompt, str) and prompt.strip():
-        return prompt
-    raise InvalidInput(
-        f'{where} has no prompt as text. Write {{"prompt": "..."}} on each line, or give a .txt '
-        "file of plain lines."
-    )
-
-
 def read_prompts(file: str | os.PathLike[str]) -> list[str]:
-    """One from each line that is not blank. In a .jsonl file, it is the line's `prompt`."""
     try:
-        lines = text.decode(read_whole(file)).replace("\ufeff", "").split("\n")
+        return prompts.decode(read_whole(file), os.fspath(file))
     except ManifoldError as error:
         raise type(error)(f"{os.fspath(file)}: {error}") from None
-    given = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
-    if Path(file).suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        given = {n: _prompt_in(line, f"{os.fspath(file)}, line {n}") for n, line in given.items()}
-    if prompts := list(given.values()):
-        return prompts
-    raise InvalidInput(f"{os.fspath(file)} is empty. Write a prompt on each line.")

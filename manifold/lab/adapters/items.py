@@ -1,12 +1,11 @@
 """The texts that users give: prompts with their targets and contexts, and unrelated passages."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from manifold.codecs import text
+from manifold.codecs import prompts
 from manifold.engines.protocol import Prompt
 from manifold.ingest import sources
 from manifold.lab.readings import folded
@@ -18,9 +17,6 @@ from manifold.schemas.records import validated
 File = str | os.PathLike[str] | bytes
 Items = File | Iterable[str | Mapping[str, Any]]
 """A file of JSON Lines or with a prompt a line, or a list of such records or prompts."""
-
-# On any line, so that a title above the records is refused and does not make prompts of them.
-_RECORDS = re.compile(r'^[ \t\ufeff\u200b]*+(\{\s*+["\']|\[\s*+[{"])', re.MULTILINE)
 
 
 def read(given: Items) -> dict[str, Item]:
@@ -86,7 +82,8 @@ def _records(given: Items, *, may_be_json: bool) -> list[tuple[str, Any]]:
     if isinstance(given, str | os.PathLike | bytes):
         name = "The file" if isinstance(given, bytes) else os.fspath(given)
         with at(name):
-            lines = _lines(text.decode(sources.read_whole(given)), may_be_json)
+            data = sources.read_whole(given)
+            lines = prompts.records(data, name) if may_be_json else prompts.lines(data)
             found = [(f"{name}, line {line}", record) for line, record in lines]
         # One line can hold a whole array of records.
         if len({where for where, _ in found}) < len(found):
@@ -100,13 +97,6 @@ def _records(given: Items, *, may_be_json: bool) -> list[tuple[str, Any]]:
     if len(found) > limits.ITEMS:
         raise TooLarge(f"{name} has over {limits.ITEMS:,} items. Use fewer.")
     return found
-
-
-def _lines(content: str, may_be_json: bool) -> Iterable[tuple[int, object]]:
-    if may_be_json and _RECORDS.search(content):
-        return text.json_records(content)
-    lines = enumerate((line.strip("\ufeff\u200b\x1a").strip() for line in content.split("\n")), 1)
-    return [(number, line) for number, line in lines if line]
 
 
 def _item(record: object) -> Item:

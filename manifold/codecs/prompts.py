@@ -1,0 +1,49 @@
+"""Files of prompts: one on each line, or JSON records."""
+
+import re
+
+from manifold.codecs import text
+from manifold.schemas.errors import InvalidInput
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# On any line, so that a title above the records is refused and does not make prompts of them.
+_RECORDS = re.compile(r'^[ \t\ufeff\u200b]*+(\{\s*+["\']|\[\s*+[{"])', re.MULTILINE)
+
+
+def lines(data: bytes) -> list[tuple[int, str]]:
+    """Each line that is not blank, with its number."""
+    bare = (line.strip("\ufeff\u200b\x1a").strip() for line in text.decode(data).split("\n"))
+    return [(number, line) for number, line in enumerate(bare, 1) if line]
+
+
+def records(data: bytes, name: str) -> list[tuple[int, object]]:
+    """JSON values if the file's name or one of its lines says so, and otherwise its lines."""
+    content = text.decode(data)
+    if name.lower().endswith(_JSON_SUFFIXES):
+        return list(text.json_records(content))
+    if not _RECORDS.search(content):
+        return list(lines(data))
+    try:
+        return list(text.json_records(content))
+    except InvalidInput as error:
+        raise InvalidInput(
+            f"{error} The file is read as JSON because a line starts like it. If that line is a "
+            'prompt, write every line as {"prompt": "..."}.'
+        ) from None
+
+
+def decode(data: bytes, name: str) -> list[str]:
+    """The prompts alone; a record's other keys are passed over."""
+    if found := [_prompt_in(record, line) for line, record in records(data, name)]:
+        return found
+    raise InvalidInput("It is empty. Write a prompt on each line.")
+
+
+def _prompt_in(record: object, line: int) -> str:
+    prompt = record.get("prompt") if isinstance(record, dict) else record
+    if isinstance(prompt, str) and prompt.strip():
+        return prompt
+    raise InvalidInput(
+        f'Line {line} has no prompt as text. Write {{"prompt": "..."}} on each line, or plain '
+        "lines."
+    )
