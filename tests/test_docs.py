@@ -1,8 +1,7 @@
-"""The manual's examples run. Those that need a GPU host or a user's own files at least parse."""
+"""The README's tour and the manual's Python run, and no command has a flag that does not exist."""
 
 import os
 import re
-import shlex
 import shutil
 import signal
 import socket
@@ -18,14 +17,8 @@ import manifold
 from manifold.cli import app
 from manifold.cli.demo import SAMPLES
 from manifold.cli.sections import SECTIONS
+from tests.manual import PAGES, blocks, commands
 from tests.support import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
 
 EXAMPLES = {
     f"{page.name}:{number}": code
@@ -79,15 +72,8 @@ def test_the_readmes_tour_runs_in_a_shell(tmp_path, s3, bucket):
     assert manifold.open(tmp_path / "another-lab").states()[0].id == copy.get("Key").id
 
 
-def shell_examples():
-    for page in PAGES:
-        for block in blocks(page.read_text(), "(?:sh|console)"):
-            for line in re.findall(r"^(?:\$ )?manifold (.*)", block.replace("\\\n", ""), re.M):
-                yield shlex.split(re.split(r" [|>&]", line)[0], comments=True)
-
-
 def test_every_command_in_the_manual_has_the_flags_that_it_is_given():
-    unknown, examples = [], list(shell_examples())
+    unknown, examples = [], [words for page in PAGES for words in commands(page)]
     for words in examples:
         command, rest = typer.main.get_command(app), list(words)
         while hasattr(command, "commands") and not rest[0].startswith("-"):

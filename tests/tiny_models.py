@@ -134,14 +134,14 @@ def save_tiny_model(folder, family="llama", *, chat_template=None, **options) ->
     return Path(folder)
 
 
-def save_tiny_lora(folder, family="llama", *, seed=0) -> Path:
+def save_tiny_lora(folder, family="llama", *, seed=0, **changes) -> Path:
     """A LoRA for `tiny_model(family)`. Its weights are random, so it changes the model."""
     import peft
 
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False
     )
-    model = tiny_model(family)
+    model = tiny_model(family, **changes)
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         peft.get_peft_model(model, config).save_pretrained(folder)
