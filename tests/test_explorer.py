@@ -97,7 +97,7 @@ def test_every_view_fits_a_phone_keeps_text_as_text_and_asks_only_public_routes(
         f"search?q={quote(MARKUP)}": ODD_NAME,
         f"state/{quote(ODD_NAME, safe='')}": "Not verified",
         "state/Trace": "Norms by position",
-        f"map?{odd}&state={site.store.get(ODD_NAME).id}": MARKUP,
+        f"projection?{odd}&state={site.store.get(ODD_NAME).id}": MARKUP,
         f"geometry/health?model={DEMO}": "6 of 576",
         f"geometry/divergence?model={DEMO}": "Mean cosine distance",
         f"geometry/trajectories?{odd}": "Each line is one trace",
@@ -193,8 +193,8 @@ def test_search_by_keyboard_alone(tab):
     expect(page.get_by_role("searchbox")).to_have_value("manifold gh")
 
 
-def test_the_map_draws_only_recorded_edges_and_takes_keys_and_clicks(site, tab):
-    page = tab.open(f"map?model={DEMO}")
+def test_the_projection_draws_only_recorded_edges_and_takes_keys_and_clicks(site, tab):
+    page = tab.open(f"projection?model={DEMO}")
     plane = manifold.geometry.projection(site.store, DEMO, 29)
     assert page.locator(".point").count() == 41
     assert page.locator(".plane .edge").count() == len(plane.edges) > 0
@@ -307,7 +307,7 @@ def test_a_slow_answer_shows_as_loading_and_never_replaces_a_later_one(site, tab
 
 def test_an_empty_store_a_refusal_and_a_dead_server_each_say_so(local, tab):
     with serving(local) as url:
-        for view in ("states", "map", "geometry"):
+        for view in ("states", "projection", "geometry"):
             expect(tab.visit(f"{url}/#/{view}").locator(".empty")).to_contain_text("no States yet")
         said = httpx.get(f"{url}/v1/states/absent").json()["error"]["message"]
         page = tab.visit(f"{url}/#/state/absent")

@@ -1,4 +1,4 @@
-// How a recorded edge is drawn, in the lineage graph and on the map. Its dashes tell its kind.
+// How a recorded edge is drawn, in the lineage graph and in the projection. Its dashes tell its kind.
 
 import { h, svg } from "./dom.js";
 

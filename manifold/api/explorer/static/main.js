@@ -10,14 +10,14 @@ import { page } from "./parts.js";
 import { watchSearchBox } from "./search-box.js";
 import { watchTheme } from "./theme.js";
 import { geometry } from "./views/geometry.js";
-import { map } from "./views/map.js";
+import { projection } from "./views/projection.js";
 import { experiment, reports, study } from "./views/reports.js";
 import { search } from "./views/search.js";
 import { state } from "./views/state.js";
 import { states } from "./views/states.js";
 
 const VIEWS = new Map(
-  Object.entries({ states, state, search, map, geometry, reports, experiment, study }),
+  Object.entries({ states, state, search, projection, geometry, reports, experiment, study }),
 );
 const main = document.querySelector("main");
 

@@ -21,7 +21,11 @@ export async function state(options, ref) {
     " · ",
     h("a", { href: href("states", spaceOf(state)) }, layerLabel(state)),
     " · ",
-    h("a", { href: href("map", { ...spaceOf(state), state: state.id }) }, "on the map"),
+    h(
+      "a",
+      { href: href("projection", { ...spaceOf(state), state: state.id }) },
+      "in the projection",
+    ),
   ];
   return [
     heading(state.name ?? h("span.id", {}, shortId(state.id)), space, actions(state)),

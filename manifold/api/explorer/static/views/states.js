@@ -9,22 +9,23 @@ import { layerChoice, noStates } from "../spaces.js";
 
 const PAGE = 100;
 
-export async function states({ model, layer, site, named, after }) {
+export async function states({ model, layer, site, named_only, after }) {
   const [{ models }, found] = await Promise.all([
     get("models"),
-    get("states", { model, layer, site, named_only: named, after, limit: PAGE }),
+    get("states", { model, layer, site, named_only, after, limit: PAGE }),
   ]);
   if (!models.length) return page("States", null, noStates());
 
-  const namedOnly = (on) => go(hrefWith({ named: on || null, after: null }));
+  const isNamedOnly = /^(true|t|1|on|yes|y)$/i.test(named_only); // As the server reads it.
+  const namedOnly = (on) => go(hrefWith({ named_only: on || null, after: null }));
   const list = h(
     "div",
     {},
     heading(
       model ?? "States",
-      `${counted(found.total, named ? "named State" : "State")}, in order of arrival`,
+      `${counted(found.total, isNamedOnly ? "named State" : "State")}, in order of arrival`,
       model ? layerChoice(models, { model, layer, site }, ["", "all"]) : null,
-      checkbox("named-only", "Named only", Boolean(named), namedOnly),
+      checkbox("named-only", "Named only", isNamedOnly, namedOnly),
     ),
     found.states.length
       ? table(columns(!model && models.length > 1), found.states, { "data-list": "main" })

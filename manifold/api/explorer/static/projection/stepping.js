@@ -1,4 +1,4 @@
-// Where an arrow key leads on the map.
+// Where an arrow key leads in the projection.
 
 export const DIRECTIONS = {
   ArrowRight: ["x", 1],

@@ -36,7 +36,8 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
     {
       tabindex: 0,
       role: "application",
-      "aria-label": "The map. Arrow keys choose a State, Enter opens it, plus and minus zoom.",
+      "aria-label":
+        "The projection. Arrow keys choose a State, Enter opens it, plus and minus zoom.",
       onclick: (event) => choose(pointAt(event)),
       onpointermove: (event) => hover(pointAt(event)),
       onpointerleave: () => hover(undefined),
@@ -46,7 +47,7 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
   );
 
   let [width, height, fitted, hovered] = [0, 0, d3.zoomIdentity];
-  const zoom = d3.zoom().scaleExtent([1, 200]).filter(isForTheMap).on("zoom", place);
+  const zoom = d3.zoom().scaleExtent([1, 200]).filter(isForThePlane).on("zoom", place);
   const selection = d3.select(drawing).call(zoom);
   const at = ({ x, y }) => d3.zoomTransform(drawing).apply(fitted.apply([x, -y]));
 
@@ -137,11 +138,11 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
   const button = (text, name, key) =>
     h("button", { "aria-label": name, onclick: () => zoomBy(ZOOMS[key]) }, text);
   const buttons = h("div.zoom", {}, button("+", "Zoom in", "+"), button("−", "Zoom out", "-"));
-  return { element: h("div.map", {}, responsive(resize), buttons), set };
+  return { element: h("div.projection", {}, responsive(resize), buttons), set };
 }
 
-/** Until the map is zoomed, one finger scrolls the page. */
-function isForTheMap(event) {
+/** Until the plane is zoomed, one finger scrolls the page. */
+function isForThePlane(event) {
   if (event.type === "touchstart") return event.touches.length > 1 || d3.zoomTransform(this).k > 1;
   return !event.button;
 }

@@ -7,27 +7,27 @@ import { h } from "../dom.js";
 import { edgeLegend } from "../edges.js";
 import { clipped, count, counted, percent } from "../format.js";
 import { fill, later } from "../loading.js";
-import { drawPlane } from "../map/plane.js";
+import { drawPlane } from "../projection/plane.js";
 import { checkbox, heading, note, page, section, stateLink, warnings } from "../parts.js";
 import { chosenSpace, layerChoice, modelChoice, noStates } from "../spaces.js";
 
 const CONVERSATIONS_LISTED = 40;
 
-export async function map(options) {
+export async function projection(options) {
   const models = (await get("models")).models.filter((model) => model.states);
-  if (!models.length) return page("Map", null, noStates());
+  if (!models.length) return page("Projection", null, noStates());
   const space = chosenSpace(models, options);
   const subtitle = "Nearness here is not kinship. Only arrows are recorded lineage.";
   return [
-    heading("Map", subtitle, modelChoice(models, space.model), layerChoice(models, space)),
+    heading("Projection", subtitle, modelChoice(models, space.model), layerChoice(models, space)),
     later(async () =>
-      mapOf(await get("geometry/projection", { ...space, include: options.state }), options),
+      drawn(await get("geometry/projection", { ...space, include: options.state }), options),
     ),
   ];
 }
 
-function mapOf(projection, options) {
-  const { points, edges, explained, states } = projection;
+function drawn(found, options) {
+  const { points, edges, explained, states } = found;
   const conversations = d3.sort(
     d3.rollup(
       points.filter((p) => p.conversation),
@@ -45,7 +45,7 @@ function mapOf(projection, options) {
   const colour = (conversation) => colours.get(conversation) ?? OTHER;
 
   const readout = h("div.readout", { "aria-live": "polite" });
-  const plane = drawPlane(projection, colour, (point) => {
+  const plane = drawPlane(found, colour, (point) => {
     amend({ state: point?.state });
     fill(readout, () => described(point));
   });
@@ -72,7 +72,7 @@ function mapOf(projection, options) {
   return h(
     "div.with-aside",
     {},
-    h("div", {}, plane.element, caption, warnings(projection.warnings)),
+    h("div", {}, plane.element, caption, warnings(found.warnings)),
     h(
       "aside",
       {},
@@ -85,7 +85,7 @@ function mapOf(projection, options) {
 
 async function described(point) {
   if (!point)
-    return note("Click a point, or focus the map and use the arrow keys. Enter opens it.");
+    return note("Click a point, or focus the plane and use the arrow keys. Enter opens it.");
   const { turns } = await get(statePath(point.state, "turns"));
   return [
     h("p", {}, stateLink({ id: point.state, name: point.name })),
@@ -100,22 +100,20 @@ async function described(point) {
 
 function conversationList(conversations, colour, options, plane) {
   if (!conversations.length) return note("These States are bound to no conversation.");
-  const buttons = conversations
-    .slice(0, CONVERSATIONS_LISTED)
-    .map(([name, size]) =>
-      h(
-        "button.plain",
-        {
-          "data-item": true,
-          "aria-pressed": `${name === options.conversation}`,
-          value: name,
-          onclick,
-        },
-        swatch(colour(name)),
-        h("bdi", {}, name),
-        h("span.number", {}, count(size)),
-      ),
-    );
+  const buttons = conversations.slice(0, CONVERSATIONS_LISTED).map(([name, size]) =>
+    h(
+      "button.plain",
+      {
+        "data-item": true,
+        "aria-pressed": `${name === options.conversation}`,
+        value: name,
+        onclick,
+      },
+      swatch(colour(name)),
+      h("bdi", {}, name),
+      h("span.number", {}, count(size)),
+    ),
+  );
   function onclick({ currentTarget: pressed }) {
     const conversation = pressed.ariaPressed === "true" ? undefined : pressed.value;
     for (const button of buttons) button.ariaPressed = `${button.value === conversation}`;
