@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -163,9 +163,17 @@ class Store(EngineCalls, ExportCalls):
         """The State with this name, id, id prefix or request id. `REF@31` picks a layer."""
         return refs.resolve(self._storage, ref)
 
-    def states(self, model: str | None = None, named_only: bool = False) -> list[State]:
-        """Every State, in order of arrival."""
-        return all_pages(lambda after: self.page(model, named_only, after=after, limit=limits.PAGE))
+    def states(
+        self,
+        model: str | None = None,
+        named_only: bool = False,
+        *,
+        layer: int | None = None,
+        site: Site | None = None,
+    ) -> list[State]:
+        """Every State that fits, in order of arrival."""
+        page = partial(self.page, model, named_only, layer=layer, site=site, limit=limits.PAGE)
+        return all_pages(lambda after: page(after=after))
 
     def page(
         self,

@@ -74,6 +74,7 @@ def test_a_page_keeps_to_a_layer_and_a_site(store):
     assert first.total == 5 and store.page(M, layer=7).total == 0
     assert ids(store.page(M, layer=1).states) == high + normed
     assert ids(store.page(site="final_norm").states) == normed
+    assert ids(store.states(M, layer=1, site="residual")) == high
     for wrong in ({"layer": 10**30}, {"site": "mlp"}):
         with pytest.raises(manifold.InvalidInput):
             store.page(**wrong)
@@ -319,3 +320,17 @@ def test_figures_can_be_saved_from_many_threads():
     with ThreadPoolExecutor(8) as threads:
         assert set(threads.map(draw, range(48))) == {draw(0)}
     assert dict(matplotlib.rcParams.find_all("svg")) == before
+
+
+def test_excerpts_are_the_last_prompts_and_else_the_replies(lab, get, inbox):
+    asked = chat("asked", "x1", text="First")
+    asked.insert(1, {"conversation": "asked", "speaker": "user", "text": "Why\n  so? " * 30})
+    write_transcript(inbox / "t.jsonl", [*asked, chat("told", "x2")[1]])
+    for request in ("x1", "x2", "x3"):
+        write_deposit(inbox, request)
+    lab.ingest(inbox)
+    first, second, bare = (lab.get(request).id for request in ("x1", "x2", "x3"))
+    assert get("excerpts", state=[first, second, bare, "nobody"])["excerpts"] == {
+        first: ("Why so? " * 15)[:119] + "…",
+        second: "Reply 1.",
+    }

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from manifold.cli import terminal
+import manifold
+from manifold.cli import captions, terminal
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.checks import counted
 from manifold.schemas.words import Conversation, Metric, Policy, RowMetric, Site
@@ -48,16 +49,18 @@ def neighbors(
     from manifold.schemas.search import Filters
 
     filters = Filters(policy=policy, session=label, since=since, until=until)
-    hits = session.open().neighbors(
+    store = session.open()
+    hits = store.neighbors(
         ref, k, metric, named_only, conversation=conversation, approximate=approximate, **filters
     )
-    session.show(Neighbors.of(hits), ranking(hits))
+    session.show(Neighbors.of(hits), ranking(store, hits))
 
 
-def ranking(hits: "Hits") -> Iterator[str]:
-    header = ("", hits.metric, "percentile", "State", "conversation", "request")
+def ranking(store: "manifold.Store", hits: "Hits") -> Iterator[str]:
+    header = ("", hits.metric, "percentile", "State", "conversation", "captured on")
+    said = captions.of(store, (hit.state for hit in hits))
     rows = [
-        (rank, *_score(hit.score, hit.percentile), s, s.conversation, s.request_id)
+        (rank, *_score(hit.score, hit.percentile), s, s.conversation, said[s.id])
         for rank, hit in enumerate(hits, 1)
         for s in [hit.state]
     ]
@@ -136,3 +139,5 @@ def _comparison(found: "Comparison") -> Iterator[str]:
     yield f"Norms {found.norms[0]:.6g} and {found.norms[1]:.6g}; distance {found.distance:.6g}."
     if found.identical:
         yield "Their tensors are identical, bit for bit."
+    elif max(found.a.rows, found.b.rows) > 1:
+        yield "Their tensors differ. A trace counts here as the mean of its rows, in any order."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 import manifold
-from manifold.cli import terminal
+from manifold.cli import captions, terminal
 from manifold.cli.receipts import run_facts
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.checks import counted, spans
@@ -31,18 +31,20 @@ def ls(
     after: Annotated[str | None, typer.Option(help="Go on from the page before.")] = None,
 ) -> None:
     """List States, in order of arrival."""
-    page = session.open().page(model, named_only, layer=layer, site=site, after=after, limit=limit)
-    session.show(page, _listing(page))
+    store = session.open()
+    page = store.page(model, named_only, layer=layer, site=site, after=after, limit=limit)
+    session.show(page, _listing(store, page))
 
 
-def _listing(page: "StatePage") -> Iterator[str]:
+def _listing(store: "manifold.Store", page: "StatePage") -> Iterator[str]:
     header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)")
+    said = captions.of(store, page.states, 32)
     rows = [
-        (s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s))
+        (s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s), said[s.id])
         for s in page.states
     ]
     if rows:
-        yield from terminal.table([header, *rows], right=(3, 5))
+        yield from terminal.table([(*header, "captured on"), *rows], right=(3, 5))
     more = f" Showing {len(rows):,}; go on with --after {page.next}." if page.next else ""
     yield f"{counted(page.total, 'State')}.{more}"
 
@@ -52,10 +54,12 @@ def show(session: Session, ref: RefArgument) -> None:
     """Show a State's provenance."""
     store = session.open()
     state = store.get(ref)
-    session.show(state, _details(state, run_facts(store, state)))
+    session.show(state, _details(store, state))
 
 
-def _details(state: "State", of_its_run: Iterable[tuple[str, str]]) -> Iterator[str]:
+def _details(store: "manifold.Store", state: "State") -> Iterator[str]:
+    from manifold.storage import excerpts
+
     yield str(state)
     truncated = ", truncated by the engine" if state.truncated else ""
     facts = {
@@ -67,6 +71,7 @@ def _details(state: "State", of_its_run: Iterable[tuple[str, str]]) -> Iterator[
         "not searched": state.flag and f"its float32 vector is flagged: {state.flag}",
         "ancestry": state.ancestry,
         "conversation": state.conversation,
+        "captured on": excerpts.of(store._storage, [state.id]).get(state.id),
         "request": state.request_id,
         "session": state.session,
         "time": f"{_time(state)} UTC",
@@ -75,7 +80,7 @@ def _details(state: "State", of_its_run: Iterable[tuple[str, str]]) -> Iterator[
         "hash": state.hash,
         **_from_its_tensor(state),
     }
-    listed = [*facts.items(), *of_its_run]
+    listed = [*facts.items(), *run_facts(store, state)]
     yield from terminal.table((f"  {key}", fact) for key, fact in listed if fact)
 
 

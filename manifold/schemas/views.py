@@ -20,6 +20,10 @@ class BoundTurns(Record):
     omitted: int = Field(default=0, description="Earlier prompts, past the limit.")
 
 
+class Excerpts(Record):
+    excerpts: dict[str, str] = Field(description="By id; a State with no stored text has none.")
+
+
 class Norms(Record):
     """One value for each row of a State."""
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
 from manifold.api import bodies
@@ -149,10 +150,16 @@ class RemoteStore(EngineCalls, ExportCalls):
     def get(self, ref: Ref) -> State:
         return self._call(State, "GET", state_path(ref))
 
-    def states(self, model: str | None = None, named_only: bool = False) -> list[State]:
-        return documents.all_pages(
-            lambda after: self.page(model, named_only, after=after, limit=limits.PAGE)
-        )
+    def states(
+        self,
+        model: str | None = None,
+        named_only: bool = False,
+        *,
+        layer: int | None = None,
+        site: Site | None = None,
+    ) -> list[State]:
+        page = partial(self.page, model, named_only, layer=layer, site=site, limit=limits.PAGE)
+        return documents.all_pages(lambda after: page(after=after))
 
     def page(
         self,

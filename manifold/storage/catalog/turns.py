@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from manifold.schemas import names
+from manifold.schemas.exchanges import REASONER
 from manifold.schemas.turns import SamplingSettings, Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
 
@@ -89,6 +90,15 @@ class Turns:
     def reply_of(self, state_id: str) -> TurnRow | None:
         keys = self._db.column("SELECT turn FROM bindings WHERE state = ? LIMIT 1", state_id)
         return next(iter(self.by_keys(keys)), None)
+
+    def openings(self, states: Iterable[str], length: int) -> dict[str, str]:
+        """For each State, the start of the last turn before its reply, or else of the reply."""
+        sql = (
+            "SELECT b.state, substr(t.text, 1, ?) FROM bindings b "
+            f"CROSS JOIN turns t ON t.reply = b.turn WHERE b.state IN {EACH} AND t.text != '' "
+            "ORDER BY t.key != b.turn AND t.speaker != ?, t.position"
+        )
+        return dict(self._db.all(sql, length, each(states), REASONER))
 
     def states_of(self, turns: Iterable[int]) -> defaultdict[int, list[tuple[int, str]]]:
         """Each turn's States as (seq, id), deepest first. A prompt has those of the next reply."""

@@ -1,15 +1,17 @@
 """Bounded views, for the explorer and for agents."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
 
 import manifold
 from manifold.api.serving.replies import reply
 from manifold.api.store.routes.queues import one_at_a_time
 from manifold.lineage.family import family
 from manifold.schemas.documents import StateList
-from manifold.schemas.views import BoundTurns, Family, Histogram, Norms, Plane
+from manifold.schemas.views import BoundTurns, Excerpts, Family, Histogram, Norms, Plane
 from manifold.schemas.words import Metric, Site
-from manifold.storage import listing, norms
+from manifold.storage import excerpts, listing, norms
 from manifold.store import Store
 
 
@@ -21,6 +23,11 @@ def router(store: Store) -> APIRouter:
     def find_names(text: str, limit: int = 20) -> Response:
         """What the text may mean as a ref, and then the States whose names hold it."""
         return reply(StateList(states=listing.called(storage, text, limit)))
+
+    @routes.get("/excerpts", response_model=Excerpts)
+    def prompts_in_brief(state: Annotated[list[str], Query(description="A full id.")]) -> Response:
+        """A line for each State: the start of the prompt that it was captured on."""
+        return reply(Excerpts(excerpts=excerpts.of(storage, state)))
 
     @routes.get("/states/{ref:path}/turns", response_model=BoundTurns)
     def bound_turns(ref: str) -> Response:
