@@ -14,6 +14,7 @@ from manifold.schemas.states import State
 
 _MEASURED = "On SmolLM2-135M, the one model measured,"
 _MAPPED = f"It is a map's prediction. {_MEASURED} mapped mounts did no better than none."
+_CONTROL = "An experiment made it up as a control, or it ran under one, so it may be noise."
 _PREFIX_DEPTH = 1 / 3
 """Past this share of the blocks, a prefix brought few facts back."""
 _SHORTFALLS = {
@@ -65,6 +66,7 @@ def offer(
     blocks: int | None,
     ran_under: list[Receipt],
     rows: list[int] | None,
+    is_control: bool,
     is_mapped: bool,
 ) -> Offer:
     """`rows` are the State's share of `max_rows`."""
@@ -93,6 +95,7 @@ def offer(
                 *_warnings(state, settings, blocks),
                 *_expectations(state, settings, blocks),
                 *(_of_rows(state, evidence, question) if as_prefix else ()),
+                *([_CONTROL] if is_control else ()),
                 *([_MAPPED] if is_mapped else ()),
                 *(_unverified(receipt) for receipt in ran_under if not receipt.verified),
             ],

@@ -55,6 +55,7 @@ class Recall:
                 caller.model.blocks,
                 ran_under=self._storage.receipts.under(state.request_id),
                 rows=shares.get(state.id),
+                is_control=scope.is_control(self._storage, state),
                 is_mapped=any(e.kind == "mapped" for e in self._storage.edges.into(state.id)),
             )
             for state, evidence in found
@@ -104,7 +105,8 @@ class Recall:
                 s for s in hit.states if caller.can_mount(s) and (not allowed or s.id in allowed)
             ]
             for state in refs.deepest(plans.suited(fitting, question)):
-                found.setdefault(state.id, (state, hit))
+                if state.id not in found and not scope.is_control(self._storage, state):
+                    found[state.id] = state, hit
             if len(found) >= count:
                 break
         return found

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from manifold.schemas.errors import Incompatible, InvalidInput
 from manifold.schemas.recall import RecallQuestion
 from manifold.schemas.states import State
+from manifold.schemas.words import CONTROL_SESSION
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.models import ModelRow
 
@@ -23,6 +24,12 @@ def line(storage: Storage, within: str) -> list[tuple[State, int]]:
     for edge in walk.edges:  # They come nearest first.
         distances.setdefault(edge.parent, distances[edge.child] + 1)
     return [(state, distances[state.id]) for state in (walk.start, *walk.states)]
+
+
+def is_control(storage: Storage, state: State) -> bool:
+    """An experiment made it up, or it ran under one that was. Its text does not tell of that."""
+    mounted = storage.states.by_ids([r.source for r in storage.receipts.under(state.request_id)])
+    return any(each.session == CONTROL_SESSION for each in (state, *mounted))
 
 
 @dataclass(frozen=True)

@@ -33,3 +33,6 @@ RowMetric = Literal["cosine", "dot"]
 Dtype = Literal["bfloat16", "float16", "float32", "float64"]
 ExportFormat = Literal["sigcap", "gguf", "vllm-lens", "npy", "pt", "parquet", "arrow"]
 Numbering = Literal["block", "block-input", "hf", "repeng", "vllm", "cvector-generator"]
+
+CONTROL_SESSION = "experiment control"
+"""The session of the States that an experiment makes up, so that recall can pass them by."""

@@ -5,9 +5,8 @@ import numpy as np
 from manifold.schemas import identity, tensors
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
+from manifold.schemas.words import CONTROL_SESSION
 from manifold.store import Store
-
-SESSION = "experiment control"
 
 
 def random(store: Store, source: State, seed: int, unit: str, draw: int) -> State:
@@ -32,7 +31,7 @@ def shuffled(store: Store, source: State, seed: int, unit: str) -> State:
 def made_from(store: Store, source: State, tensor: Array, how: str) -> State:
     origin = f"{how} of {source.id}"
     return store.add(
-        tensor, source.model, source.layer, parents=source, origin=origin, session=SESSION
+        tensor, source.model, source.layer, parents=source, origin=origin, session=CONTROL_SESSION
     )
 
 
