@@ -1,11 +1,11 @@
 """Write the demo's captures: real SmolLM2-135M activations, laid out as the engine lays them out.
 
     pip install ".[torch]"
-    python examples/make_samples.py manifold/samples/captures
+    python examples/make_samples.py manifold/samples
 
-The replies are scripted, and the model reads them. Each deposit holds the mean residual over the
-positions that predict its reply. Nothing here imports Manifold, so it also shows how any program
-can write deposits.
+The replies are scripted, and the model reads them. A deposit in captures/ holds the mean residual
+over the positions that predict its reply, and one in traces/ a row for each token of a fact.
+Nothing here imports Manifold, so it also shows how any program can write deposits.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ import sys
 import tomllib
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -21,20 +22,28 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 LAYERS = (14, 29)
+TRACE_LAYER = 2
 START = datetime(2026, 9, 1, 9, tzinfo=UTC)
 
 
-def capture(model: torch.nn.Module, prompt: list[int], reply: list[int]) -> dict[str, torch.Tensor]:
+def read(
+    model: torch.nn.Module, tokens: list[int], layers: tuple[int, ...]
+) -> tuple[list[torch.Tensor], torch.Tensor]:
     """Hooks read each block's own output; `output_hidden_states` would norm the last one."""
     outputs: list[torch.Tensor] = []
     hooks = [
         model.model.layers[layer].register_forward_hook(lambda _, __, out: outputs.append(out[0]))
-        for layer in LAYERS
+        for layer in layers
     ]
     with torch.no_grad():
-        logits = model(torch.tensor([prompt + reply])).logits[0]
+        logits = model(torch.tensor([tokens])).logits[0]
     for hook in hooks:
         hook.remove()
+    return outputs, logits
+
+
+def capture(model: torch.nn.Module, prompt: list[int], reply: list[int]) -> dict[str, torch.Tensor]:
+    outputs, logits = read(model, prompt + reply, LAYERS)
     sampled = slice(len(prompt) - 1, -1)
     probabilities = logits[sampled].float().softmax(-1)
     entropy = torch.special.entr(probabilities).sum(-1)
@@ -55,7 +64,7 @@ def write_deposit(
         "format": "sigcap-v1",
         "engine": "transformers",
         "tier": "residual_raw",
-        "token_reduce": "mean",
+        "token_reduce": "mean" if "logit" in tensors else "all",
         "model": MODEL,
         "session": "demo",
         "request_id": request_id,
@@ -67,13 +76,31 @@ def write_deposit(
     return name
 
 
-def main(folder: Path) -> None:
-    script = tomllib.loads(Path(__file__).with_name("sample_conversations.toml").read_text())
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()
+def write_transcript(folder: Path, turns: list[dict[str, object]]) -> None:
+    (folder / "transcript.jsonl").write_text("".join(f"{json.dumps(turn)}\n" for turn in turns))
+
+
+def write_traces(folder: Path, model: torch.nn.Module, tokenizer: Any, facts: list[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    transcript = []
+    for number, fact in enumerate(facts, 1):
+        tokens, digest = tokenizer.encode(fact), hashlib.sha256(fact.encode()).hexdigest()
+        (rows,), _ = read(model, tokens, (TRACE_LAYER,))
+        # Position 0 is a prompt's last token.
+        index = torch.tensor([[float(at), TRACE_LAYER] for at in range(1 - len(tokens), 1)])
+        tensors, when = {"residual": rows, "residual.index": index}, START + timedelta(hours=number)
+        write_deposit(folder, tensors, f"cmpl-{digest[:16]}-{digest[16:24]}", when, len(tokens))
+        turn = {"conversation": f"fact-{number}", "speaker": "user", "text": fact}
+        transcript.append({**turn, "request_id": f"cmpl-{digest[:16]}"})
+    write_transcript(folder, transcript)
+
+
+def write_conversations(
+    folder: Path, model: torch.nn.Module, tokenizer: Any, conversations: list[dict[str, Any]]
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     transcript, aliases, when = [], {}, START
-    for conversation in script["conversation"]:
+    for conversation in conversations:
         history, turns = "", conversation["turns"]
         for question, answer in zip(turns[::2], turns[1::2], strict=True):
             history += f"User: {question}\nAssistant:"
@@ -91,8 +118,16 @@ def main(folder: Path) -> None:
             when += timedelta(minutes=1)
         if "name" in conversation:
             aliases[conversation["name"]] = file_name
-    (folder / "transcript.jsonl").write_text("".join(f"{json.dumps(t)}\n" for t in transcript))
+    write_transcript(folder, transcript)
     (folder / "residuals.json").write_text(json.dumps({"aliases": aliases}, indent=2) + "\n")
+
+
+def main(folder: Path) -> None:
+    script = tomllib.loads(Path(__file__).with_name("sample_conversations.toml").read_text())
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()
+    write_conversations(folder / "captures", model, tokenizer, script["conversation"])
+    write_traces(folder / "traces", model, tokenizer, script["facts"])
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tests.support import ROOT, chat, output_of, python, write_deposit, write_tr
 def test_the_demo_leaves_the_users_store_alone(tmp_path, own_home):
     environment = {"MANIFOLD_STORE": str(tmp_path / "mine")}
     result = CliRunner().invoke(app, ["demo", "--no-serve"], env=environment)
-    assert "Added 82 States, 82 turns and 4 names" in result.output
+    assert "Added 88 States, 88 turns and 4 names" in result.output
     assert "4 ancestors." in result.output
     assert not (tmp_path / "mine").exists()
     script = ROOT / "examples" / "walk_lineage.py"

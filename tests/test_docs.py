@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -30,9 +31,18 @@ EXAMPLES = {
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_a_python_example_runs_on_the_demos_captures(example, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    manifold.open("lab").ingest(shutil.copytree(SAMPLES / "captures", tmp_path / "signals"))
+    shutil.copytree(SAMPLES, tmp_path / "manifold" / "samples")
+    if not example.startswith("README"):  # A newcomer has no store yet.
+        manifold.open("lab").ingest(shutil.copytree(SAMPLES / "captures", tmp_path / "signals"))
     exec(EXAMPLES[example], {})
     assert bool(capsys.readouterr().out) == ("print(" in EXAMPLES[example])
+
+
+def test_the_readmes_first_screen_shows_what_is_printed(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (shown,) = blocks((ROOT / "README.md").read_text(), "console")
+    for command, printed in re.findall(r"\$ manifold (.*)\n([^$]*)", shown):
+        assert cli(*shlex.split(command)).strip() == printed.strip()
 
 
 def test_the_readmes_tour_runs_in_a_shell(tmp_path, s3, bucket):
@@ -63,12 +73,15 @@ def test_the_readmes_tour_runs_in_a_shell(tmp_path, s3, bucket):
     said = (tmp_path / "said.txt").read_text()
     assert shell.returncode == 0, said
     assert "The key is under the blue pot." in said
+    assert "mount: replace, alpha 1, positions prefix" in said and "warning" not in said
 
     copy = manifold.open(tmp_path / "copy")
     (receipt,) = copy.receipts("Hamburger")
     assert receipt.verified
     assert "hamburger" in copy.turns(copy.get(receipt.children[0]).conversation)[-1].text
-    assert manifold.experiments.report(copy, "trial").verdicts.specific
+    assert manifold.experiments.report(
+        manifold.open(tmp_path / "trials"), "trial"
+    ).verdicts.specific
     assert manifold.open(tmp_path / "another-lab").states()[0].id == copy.get("Key").id
 
 
@@ -87,4 +100,8 @@ def test_every_command_in_the_manual_has_the_flags_that_it_is_given():
 def test_the_help_lists_every_command_once_and_whole(cli):
     listed = [name for names in SECTIONS.values() for name in names]
     assert sorted(listed) == sorted(typer.main.get_command(app).commands)
-    assert "...\n" not in cli("--help").split("Options")[1]
+    groups = [
+        [n] for n, c in typer.main.get_command(app).commands.items() if hasattr(c, "commands")
+    ]
+    for group in ([], *groups):
+        assert "...\n" not in cli(*group, "--help").split("Options")[1]

@@ -5,7 +5,9 @@ import safetensors.numpy
 import xxhash
 
 import manifold
+from manifold.lab.experiments import controls
 from tests.support import dialogue, requests, write_deposit, write_transcript
+from tests.tiny_models import tiny_engine
 
 ASK = "What was our code word?"
 VECTORS = {"trunk1": [1, 0, 0], "left1": [0, 1, 0], "left2": [0, 1, 0.3], "right1": [0, 1, 0.01]}
@@ -180,7 +182,8 @@ def test_an_empty_store_recalls_nothing(store):
 
 
 def test_the_demos_plan_can_be_used_as_it_is(cli, url, tmp_path):
-    assert '"Hamburger is our code word." (relationship)' in cli("demo", "--no-serve")
+    shown = cli("demo", "--no-serve")
+    assert "called Biscuit" in shown and "positions prefix" in shown and "warning" not in shown
     reply = httpx.post(f"{url}/v1/recall", json={"text": ASK, "within": "Hamburger@14"}).json()
     assert reply == cli("recall", ASK, "--within", "Hamburger@14", "--json")
     plan = reply["offers"][0]["mount"]
@@ -193,3 +196,13 @@ def test_the_demos_plan_can_be_used_as_it_is(cli, url, tmp_path):
     assert "cosine 1," in cli("recall", "--vector", tmp_path / "v.npy", "--layer", 14)
     assert "Hamburger is our code word" in cli("find", ASK, "--kind", "relationship")
     assert cli("find", "zebra") == cli("recall", "zebra") == "Nothing matches.\n"
+
+
+def test_a_run_under_an_experiments_noise_is_no_evidence(local):
+    engine = tiny_engine()
+    (source,) = local.capture(engine, "Our word is fig.", [1])[0].states
+    noise = controls.random(local, source, seed=0, unit="fig", draw=0)
+    (child,) = local.generate(engine, "The word is fig", noise, layers=[1], max_tokens=1).states
+    assert [offer.state.id for offer in local.recall("word fig")] == [source.id]
+    warned = {o.state.id: "control" in " ".join(o.mount.warnings) for o in local.recall(ref=noise)}
+    assert warned == {source.id: False, child.id: True}

@@ -1,6 +1,9 @@
 """`manifold demo`: the main job, on bundled captures."""
 
+import os
 import shlex
+import shutil
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -16,7 +19,7 @@ app = typer.Typer()
 SAMPLES = Path(__file__).parents[1] / "samples"
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _NAME = "Manifold Ghost"
-_QUESTION = "What was our code word?"
+_QUESTION = "What is our cat called?"
 
 
 @command(app)
@@ -30,24 +33,40 @@ def demo(
     """Try Manifold on sample captures, and then serve them."""
     # MANIFOLD_STORE is passed over on purpose: the samples must not land among real States.
     session = Session(session.store or data_folder() / "demo", session.as_json)
+    folders = [SAMPLES / "captures", SAMPLES / "traces"]
     with session.open(create=True) as store:
-        report = store.ingest(SAMPLES / "captures", restore=True)
+        report = store.ingest(folders, restore=True)
         hits, ancestors = store.neighbors(_NAME, k=5), store.lineage.ancestors(_NAME)
         store.declare_model(_MODEL, width=576, blocks=30, architecture="llama")
-        offers = store.recall(_QUESTION, _MODEL, k=1)
+        offers = store.recall(_QUESTION, _MODEL, k=1, engine_kind="torch")
+        ranking = list(search.ranking(store, hits))
     lines = [
-        "Real activations of SmolLM2-135M, captured on ten short conversations.",
-        *_step("ingest captures/", [next(ingest.summary(report))]),
-        *_step(f"neighbors '{_NAME}' -k 5", search.ranking(hits)),
+        "Real activations of SmolLM2-135M, captured on ten short conversations and six facts.",
+        *_step(shlex.join(["ingest", *map(_nearby, folders)]), [next(ingest.summary(report))]),
+        *_step(f"neighbors '{_NAME}' -k 5", ranking),
         *_step(f"ancestors '{_NAME}'", lineage.ancestor_lines(ancestors)),
-        *_step(f"recall '{_QUESTION}' -k 1", recall.offer_lines(offers)),
+        *_step(f"recall '{_QUESTION}' -k 1 --engine-kind torch", recall.offer_lines(offers)),
         "",
-        f"To go on from here: export MANIFOLD_STORE={shlex.quote(str(store.path))}",
+        "To go on from here:",
+        *_activation(),
+        f"  export MANIFOLD_STORE={shlex.quote(str(store.path))}",
     ]
     session.show(report, lines)
     if then_serve:
         terminal.show([""])
+        os.environ.setdefault("MANIFOLD_LOG", "errors")  # A line for each request would bury this.
         serve.run(session, "127.0.0.1", port, _hints)
+
+
+def _activation() -> list[str]:
+    """`make demo` runs the command from an environment that the shell has not entered."""
+    script = Path(sys.prefix, "bin", "activate")
+    is_needed = script.exists() and not shutil.which("manifold")
+    return [f"  . {shlex.quote(_nearby(script))}"] if is_needed else []
+
+
+def _nearby(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def _step(arguments: str, output: Iterable[str]) -> list[str]:
