@@ -24,7 +24,7 @@ def test_capture_mount_and_list_the_receipts(cli, here, local, url, tmp_path):
         "Two",
         "--alpha",
         "-1.5",
-        "--at",
+        "--mount-layer",
         "1",
         "--positions",
         "0,2",
@@ -53,7 +53,7 @@ def test_the_same_commands_drive_an_engine_over_http(cli, local, inbox):
             "--deposit-timeout",
             "9",
         ]
-        cli("capture", "A source.", "--name", "Source", "--layer", "1", *there)
+        cli("capture", "A source.", "--name", "Source", "--layers", "1", *there)
         for flag in ("--timeout", "--deposit-timeout"):
             assert f"{flag[2:].replace('-', '_')} is 0" in cli(
                 "capture", "A", *there, flag, "0", status=1
@@ -78,3 +78,17 @@ def test_the_same_commands_drive_an_engine_over_http(cli, local, inbox):
 def test_wrong_usage_is_explained_and_makes_no_store(cli, tmp_path, words, message):
     assert message in cli(*words, status=2)
     assert not (tmp_path / "store").exists()
+
+
+def test_what_a_mount_or_a_score_leaves_out_of_a_trace_is_said(cli, local, tmp_path):
+    here = ["--model", save_tiny_model(tmp_path / "org" / "tiny")]
+    cli("capture", "A trace.", "--name", "Trace", "--layers", 1, "--policy", "all", *here)
+    mount = ["generate", "Go", "--mount", "Trace", "--max-tokens", 1, *here]
+    told = cli(*mount, "--layers", 2)
+    assert "at layer 1, add first, alpha 0.5" in told and "last of the source's 9 rows" in told
+    assert "rows" not in cli(*mount, "--rows", 3) + cli(*mount, "--positions", "prefix")
+    assert "--mount-layer" in cli(*mount, "--layer", 2, status=2)
+
+    local.derive.slice("Trace", range(8, -1, -1), name="Reversed")
+    assert "Their tensors differ" in cli("compare", "Trace", "Reversed")
+    assert cli("ls").count('"A trace."') == 1 and "A trace." in cli("show", "Trace")

@@ -75,6 +75,7 @@ def test_recall_mounts_nothing_that_it_cannot_vouch_for(gateway, engine):
         ({"mount": "crane", "mode": "state"}, 422, "mode"),
         ({"mount": "crane", "layer": 8}, 422, "8 blocks"),
         ({"mount": "crane", "row": 1}, 422, "row"),
+        ({"mount": "crane", "positions": "prefix"}, 422, "manifold generate"),
         ({"name": "%FF"}, 422, "UTF-8"),
         ({"mount": "nothing"}, 404, "nothing"),
         ({"mount": "crane", "options": {"model": "other"}}, 409, "org/other"),

@@ -152,7 +152,7 @@ def test_the_commands_read_a_file_of_pairs_and_draw(local, planted, cli, tmp_pat
     (sheet := tmp_path / "pairs.csv").write_text("\r\n".join([*rows, ";;"]), encoding="utf-16")
     records = [dict(zip(("source", "target", "group"), p, strict=True)) for p in planted.pairs]
     lines = write_transcript(tmp_path / "pairs.jsonl", records)
-    hold = [word for n in range(8) for word in ("--hold", f"talk {n}")]
+    hold = [word for n in range(8) for word in ("--held-out-group", f"talk {n}")]
     found = cli("map", "fit", "--pairs", sheet, *hold, "--method", "procrustes", "--json")
     assert [source for source, _ in found["held_out_pairs"]] == planted.a[:40]
     assert found["id"][:8] in cli("map", "fit", "--pairs", lines, *hold, "--method", "procrustes")

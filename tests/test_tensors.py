@@ -63,6 +63,14 @@ def test_torch_tensors_keep_their_dtype(store):
     assert state.tensor.astype(np.float32).tolist() == [[1, 3], [70144, 4]]
 
 
+def test_a_hooks_tuple_is_refused_and_its_tensor_goes_back_to_torch(store):
+    output = (torch.tensor([[1.5, 70144.0]], requires_grad=True).bfloat16(),)
+    with pytest.raises(manifold.InvalidInput, match=r"output\[0\]"):
+        store.add(output, "m", 0)
+    stored = store.add(output[0], "m", 0).tensor
+    assert torch.equal(torch.from_numpy(stored.view("int16")).view(torch.bfloat16), output[0])
+
+
 def test_a_cosine_search_does_not_normalise_what_is_stored(store):
     query = np.float32([3, 4, 0, 0])
     state = store.add(query, model="m", layer=0)

@@ -52,7 +52,7 @@ def pairs(
     dtype: engines.Dtype = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Collect X/Y pairs: along lineage edges, from two selections, or from prompts."""
+    """Collect X/Y pairs from lineage, two selections, or prompts."""
     from manifold.lab.adapters import items
     from manifold.schemas.adapters import PairsWritten
 
@@ -118,7 +118,7 @@ def fit(
     device: engines.Device = None,
     dtype: engines.Dtype = None,
 ) -> None:
-    """Fit an adapter in closed form, test it on held-out pairs, and keep it."""
+    """Fit an adapter in closed form. Test it on held-out pairs, and keep it."""
     of = manifold.TorchEngine(model, device=device, dtype=dtype) if model and module else model
     data = manifold.adapters.read_pairs(file, of, layer=layer, module=module)
     with session.open(create=True) as store:
@@ -156,7 +156,7 @@ def evaluate(
     output: outputs.Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Test an adapter on held-out pairs, the wanted behaviour and unrelated text."""
+    """Test an adapter on pairs, a behaviour and unrelated text."""
     from manifold.lab import figures
     from manifold.lab.adapters import items
 
@@ -209,7 +209,7 @@ def export(
     ],
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a projection's adapter as a PEFT LoRA, or any adapter's matrices."""
+    """Write an adapter's matrices. A projection's can also be a PEFT LoRA."""
     from manifold.schemas.documents import Written
 
     written = manifold.adapters.export(session.open(), ref, output, overwrite=overwrite)

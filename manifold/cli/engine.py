@@ -65,7 +65,7 @@ def reset(
     captures: options.CapturesFolder,
     exports: options.Exports = None,
 ) -> None:
-    """Unmount whatever the patched vLLM has mounted, and empty its prefix cache."""
+    """Clear an engine's mount and its prefix cache."""
     with options.remote(engine, captures, exports, None) as upstream:
         done = upstream.reset()
     lines = [f"Unmounted {done.unmounted}." if done.unmounted else "There was no mount to remove."]

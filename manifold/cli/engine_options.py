@@ -10,12 +10,17 @@ import manifold
 if TYPE_CHECKING:
     from manifold.engines.protocol import Engine
 
-Url = Annotated[str, typer.Option("--engine", metavar="URL", help="The patched vLLM.")]
+Url = Annotated[
+    str, typer.Option("--engine", metavar="URL", help="The patched vLLM, or `engine serve`.")
+]
 CapturesFolder = Annotated[
     Path, typer.Option("--captures", metavar="FOLDER", help="Where its deposits appear.")
 ]
 OptionalUrl = Annotated[
-    str | None, typer.Option("--engine", metavar="URL", help="The patched vLLM, with --captures.")
+    str | None,
+    typer.Option(
+        "--engine", metavar="URL", help="The patched vLLM or `engine serve`; needs --captures."
+    ),
 ]
 OptionalCaptures = Annotated[
     Path | None, typer.Option("--captures", metavar="FOLDER", help="Where its deposits appear.")

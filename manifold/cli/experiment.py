@@ -35,7 +35,7 @@ def run(
     exports: engines.Exports = None,
     path_map: engines.PathMap = None,
 ) -> None:
-    """Freeze an experiment and run it, or go on with one that was interrupted."""
+    """Freeze an experiment and run it. If it was interrupted, go on."""
     from manifold.lab.experiments import files, freezing
 
     design = files.read(file)
@@ -110,7 +110,7 @@ def rate(
 def _show(session: Session, found: "Report", page: Path | None, overwrite: bool) -> None:
     if page:
         outputs.write(page, manifold.experiments.html(found), overwrite=overwrite)
-    session.show(found, _lines(found))
+    session.show(found, [*_lines(found), *([f"Wrote {page}."] if page else ())])
     raise typer.Exit(1 if found.unverified else 0)
 
 
@@ -133,4 +133,5 @@ def _lines(found: "Report") -> Iterator[str]:
         yield f"UNVERIFIED item {trial.item}, {trial.arm}, {setting}: {trial.unverified}"
     if found.unverified:
         yield f"{counted(len(found.unverified), 'unverified run')} left out; --json lists all."
-    yield wording.verdicts(found.verdicts)
+    if len(found.settings) > 1:
+        yield f"Over all settings: {wording.verdicts(found.verdicts)}"

@@ -44,7 +44,10 @@ def divergence(
     output: Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """The mean pairwise cosine distance at each layer, and its ratio between two models."""
+    """Measure how far apart prompts lie at each layer.
+
+    That is their mean pairwise cosine distance, and its ratio between two models.
+    """
     only = None if layers is None else parsing.numbers(layers)
     if layers is not None and only is None:
         raise typer.BadParameter("--layers takes numbers such as 0,8,16.")
@@ -71,7 +74,7 @@ def trajectories(
     output: Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Draw a space's traces as curves, and test whether they fall into basins."""
+    """Draw a space's traces as curves, and test for basins."""
     from manifold.schemas.geometry import groups_from
 
     outputs.require_room(figure=output, overwrite=overwrite)
@@ -101,7 +104,7 @@ def dimension(
     output: Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Each point's local intrinsic dimension, and their distribution."""
+    """Estimate each point's local intrinsic dimension."""
     outputs.require_room(figure=output, overwrite=overwrite)
     result = manifold.geometry.dimension(
         session.open(),
@@ -127,7 +130,7 @@ def health(
     output: Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """A space's norms, outlier dimensions, background cosine, duplicates and flagged States."""
+    """Check a space's norms, outliers, cosines and duplicates."""
     outputs.require_room(figure=output, overwrite=overwrite)
     result = manifold.geometry.health(
         session.open(), selection, model=model, layer=layer, site=site, policy=policy

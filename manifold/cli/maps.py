@@ -46,7 +46,7 @@ def fit(
     held_out: Annotated[
         float | None, typer.Option(help="A share of the pairs, or a number. Default: 0.2.")
     ] = None,
-    hold: Annotated[
+    held_out_group: Annotated[
         list[str] | None,
         typer.Option(metavar="GROUP", help="A group, conversation or session; may be repeated."),
     ] = None,
@@ -55,9 +55,9 @@ def fit(
     output: Figure = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Fit a linear map on paired States, and test it on held-out conversations."""
-    if hold and held_out is not None:
-        raise typer.BadParameter("Give --hold or --held-out, not both.")
+    """Fit a linear map on paired States. Test it on held-out conversations."""
+    if held_out_group and held_out is not None:
+        raise typer.BadParameter("Give --held-out or --held-out-group, not both.")
     outputs.require_room(figure=output, overwrite=overwrite)
     share = 0.2 if held_out is None else int(held_out) if held_out.is_integer() else held_out
     found = manifold.maps.fit(
@@ -69,7 +69,7 @@ def fit(
         method=method,
         strength=strength,
         reduce=reduce,
-        held_out=hold or share,
+        held_out=held_out_group or share,
         seed=seed,
         name=name,
     )

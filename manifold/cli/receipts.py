@@ -41,9 +41,12 @@ def run_facts(store: "manifold.Store", state: "State") -> Iterator[tuple[str, st
         yield "finish", reply.finish_reason or "none: the reply was cut short"
     with store._storage.read():
         ran_under = store._storage.receipts.under(state.request_id)
-    for each in ran_under:
-        mount = f"{mounted(each)} at layer {each.layer}, {each.mode} {each.positions}"
-        yield "ran under", f"{mount}, alpha {each.alpha:g}: {verdict(each)}, receipt {each.id[:8]}"
+    yield from (("ran under", in_full(receipt)) for receipt in ran_under)
+
+
+def in_full(r: "Receipt") -> str:
+    mount = f"{_mounted(r)} at layer {r.layer}, {r.mode} {r.positions}, alpha {r.alpha:g}"
+    return f"{mount}: {_verdict(r)}, receipt {r.id[:8]}"
 
 
 def _sampling(settings: "SamplingSettings") -> str:
@@ -63,17 +66,17 @@ def _receipt_lines(found: list["Receipt"]) -> Iterator[str]:
 
 
 def _row(r: "Receipt") -> tuple[object, ...]:
-    mount = (mounted(r), r.layer, r.mode, r.positions, f"{r.alpha:g}")
+    mount = (_mounted(r), r.layer, r.mode, r.positions, f"{r.alpha:g}")
     children = " ".join(child[:8] for child in r.children[-3:])
-    return r.id[:8], f"{r.time:%Y-%m-%d %H:%M:%S}", *mount, verdict(r), children or None
+    return r.id[:8], f"{r.time:%Y-%m-%d %H:%M:%S}", *mount, _verdict(r), children or None
 
 
-def mounted(receipt: "Receipt") -> str:
+def _mounted(receipt: "Receipt") -> str:
     source = receipt.source[:8]
     return f"adapter {receipt.adapter} ({source})" if receipt.adapter else source
 
 
-def verdict(receipt: "Receipt") -> str:
+def _verdict(receipt: "Receipt") -> str:
     made, due = ("?" if n is None else f"{n:,}" for n in (receipt.counted, receipt.expected))
     word = "verified" if receipt.verified else "UNVERIFIED"
     return f"{word} ({made} of {due}{', reported' if receipt.reported else ''})"

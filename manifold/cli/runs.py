@@ -8,7 +8,7 @@ import typer
 import manifold
 from manifold.cli import engine_options as engines
 from manifold.cli import parsing, terminal
-from manifold.cli.receipts import mounted, verdict
+from manifold.cli.receipts import in_full
 from manifold.cli.session import Session, command
 from manifold.schemas.checks import counted
 from manifold.schemas.words import CapturePolicy, MountMode, Span
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Layers = Annotated[
-    str | None,
-    typer.Option("--layers", "--layer", help="Such as 0,15,29, or all. Default: the last."),
+    str | None, typer.Option(help="To capture, such as 2, or 0,15,29, or all. Default: the last.")
 ]
 
 
@@ -81,10 +80,15 @@ def generate(
         MountMode | None, typer.Option(help="Default: add; for a prefix, replace.")
     ] = None,
     positions: Annotated[
-        str | None, typer.Option(help="first (the default), all, ordered, prefix, or 0,1,2.")
+        str | None,
+        typer.Option(
+            help="first (the default: the last prompt token), all, ordered, prefix, or 0,1,2."
+        ),
     ] = None,
     alpha: Annotated[float | None, typer.Option(help="Default: 0.5 to add, 1 to replace.")] = None,
-    at: Annotated[int | None, typer.Option(help="The layer to write. Default: its own.")] = None,
+    mount_layer: Annotated[
+        int | None, typer.Option(help="The layer to write. Default: the State's own.")
+    ] = None,
     rows: Annotated[str | None, typer.Option(help="Of a trace, such as 3, 0,2 or -10:.")] = None,
     mount_adapter: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="One from `manifold adapter fit`.")
@@ -116,11 +120,13 @@ def generate(
     deposit_timeout: engines.DepositTimeout = None,
 ) -> None:
     """Generate a reply, with States mounted or none, and record it."""
-    if not mount and (mode, positions, alpha, at, rows) != (None,) * 5:
-        raise typer.BadParameter("--mode, --positions, --alpha, --at and --rows need a --mount.")
+    if not mount and (mode, positions, alpha, mount_layer, rows) != (None,) * 5:
+        raise typer.BadParameter(
+            "--mode, --positions, --alpha, --mount-layer and --rows need a --mount."
+        )
     placed: Any = parsing.numbers(positions or "") or positions or "first"
     settings: dict[str, Any] = {
-        "layer": at,
+        "layer": mount_layer,
         "mode": mode,
         "alpha": alpha,
         "rows": None if rows is None else parsing.rows(rows),
@@ -161,9 +167,7 @@ def generate(
     session.show(run, run.text.split("\n"))
     if not session.as_json:  # Beside the reply, so that the reply alone can be piped.
         for receipt in run.receipts:
-            terminal.warn(
-                f"Mounted {mounted(receipt)}: {verdict(receipt)}, receipt {receipt.id[:8]}."
-            )
+            terminal.warn(f"Mounted {in_full(receipt)}.")
         terminal.warn(f"Captured {_states(run)}.")
     _warn_of([run])
 

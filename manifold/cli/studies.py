@@ -44,7 +44,7 @@ def lens(
     device: engines.Device = None,
     dtype: engines.Dtype = None,
 ) -> None:
-    """Read each layer through the model's own head: the logit lens."""
+    """Read each layer through the model's head: the logit lens."""
     from manifold.lab import figures
 
     outputs.require_room(figure=output, page=page, overwrite=overwrite)
@@ -86,7 +86,10 @@ def run(
     device: engines.Device = None,
     dtype: engines.Dtype = None,
 ) -> None:
-    """Study prompt variants under a model and its adapter: divergence, lens and trajectories."""
+    """Study prompt variants under a model and its PEFT adapter.
+
+    It measures their divergence, lens and trajectories, and keeps the study.
+    """
     layers = None if trace_layers is None else parsing.numbers(trace_layers)
     if trace_layers is not None and layers is None:
         raise typer.BadParameter("--trace-layers takes numbers such as 9,19,29.")

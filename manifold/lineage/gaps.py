@@ -24,7 +24,8 @@ def gap_at(storage: Storage, edge: EdgeRow, direction: Direction) -> Gap:
     if edge.gap:
         reason = _REASONS[edge.gap]
     elif removed := storage.states.tombstones([far]):
-        reason = f"was removed; bring {removed[0]} back (--restore)"
+        called = f" (it was {removed[0].name})" if removed[0].name else ""
+        reason = f"was removed{called}; ingest its file with --restore, or repeat its `add`"
     else:
         reason = "has not arrived; ingest it"
     relation: Literal["parent", "child"] = "parent" if direction == "up" else "child"

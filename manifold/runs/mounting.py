@@ -1,6 +1,6 @@
 """From a mount that names a State to a write that an engine can make, and to its report."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from manifold.engines.protocol import Count, ModelCard, Write
@@ -18,6 +18,8 @@ class Prepared:
     source: State
     settings: Settings
     write: Write
+    is_cut_unasked: bool
+    """A trace gives only its last row, and the caller chose none."""
 
     def report(
         self, requests: Sequence[str], sampled: int | None, count: Count, warnings: Sequence[str]
@@ -46,10 +48,14 @@ class Prepared:
                 f"min_tokens to at least {needed:,}, or mount fewer rows or earlier positions."
             )
 
-    def _warnings(self) -> list[str]:
-        if self.settings.layer + 1 != self.card.blocks:
-            return []
-        return [last_block_warning(self.settings.layer)]
+    def _warnings(self) -> Iterator[str]:
+        if self.settings.layer + 1 == self.card.blocks:
+            yield last_block_warning(self.settings.layer)
+        if self.is_cut_unasked:
+            yield (
+                f"Only the last of the source's {self.source.rows:,} rows is mounted. Choose the "
+                "row, or on the torch engine mount them all, at the positions `prefix`."
+            )
 
 
 def require_same_model(ledger: Ledger, card: ModelCard, parent: State) -> None:
@@ -80,4 +86,5 @@ def prepare(ledger: Ledger, card: ModelCard, mount: Mount) -> Prepared:
     positions = settings.positions
     placed = tuple(positions) if isinstance(positions, list) else positions
     write = Write(rows, settings.layer, settings.mode, placed, settings.alpha)
-    return Prepared(card, source, settings, write)
+    is_cut_unasked = mount.rows is None and settings.rows is not None
+    return Prepared(card, source, settings, write, is_cut_unasked)

@@ -20,5 +20,5 @@ def require(extra: Extra, purpose: str, *packages: str) -> None:
 def missing(extra: Extra, purpose: str, needed: str, problem: str) -> Unavailable:
     return Unavailable(
         f"{purpose} needs {needed}, from the `{extra}` extra ({problem}). In Manifold's clone, "
-        f"run: pip install '.[{extra}]'"
+        f"run: pip install '.[{extra}]' (for a wheel, put its path in place of the dot)"
     )

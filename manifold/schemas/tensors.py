@@ -40,6 +40,11 @@ def widens(dtype: str, to: str) -> bool:
 def as_array(value: object) -> Array:
     """A numpy view of a numpy array, a torch tensor or nested lists, with the bits unchanged."""
     torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, tuple) and torch.is_tensor(next(iter(value), None)):
+        raise InvalidInput(
+            "That is a tuple of tensors, as some blocks give a hook. Pick one, such as "
+            "output[0], or join them with torch.stack."
+        )
     try:
         if torch is not None and isinstance(value, torch.Tensor):
             tensor = value.detach().cpu()

@@ -51,8 +51,8 @@ def _create(root: Path, *, allowed: bool) -> None:
         raise _lost_catalog(root, "is missing")
     if not allowed:
         raise NotFound(
-            f"There is no store at {root}. Make one with `manifold ingest`, or point --store or "
-            "MANIFOLD_STORE at yours."
+            f"There is no store at {root}. `manifold ingest`, `capture` and `pull` make one; or "
+            "point --store or MANIFOLD_STORE at yours."
         )
     with disk_errors(root):
         make_folder(root)

@@ -58,6 +58,11 @@ def read(headers: list[tuple[bytes, bytes]]) -> Wishes:
                     f"takes one each of: {', '.join(map(_header, Wishes.model_fields))}."
                 )
             given[field] = _text(value, header)
+    if given.get("positions") in ("prefix", "ordered"):
+        raise InvalidInput(
+            "The patched vLLM mounts one row, at `first` or `all` positions. To mount a whole "
+            "trace, use `manifold generate --model`, which runs the model itself."
+        )
     wishes = validated(Wishes, **given)
     if wishes.mount and wishes.recall:
         raise InvalidInput("Send X-Manifold-Mount or X-Manifold-Recall, not both.")

@@ -87,7 +87,10 @@ class Guards:
             for key in (self._keys.write, self._keys.read)
         )
         if not (may_write or may_read):
-            raise Unauthorized("This server wants a key. Send `Authorization: Bearer <key>`.")
+            raise Unauthorized(
+                "This server wants a key. Send `Authorization: Bearer <key>`. `manifold.connect` "
+                "takes it as `api_key`, and `manifold mcp` from MANIFOLD_API_KEY."
+            )
         if not (may_write or scope["method"] == "GET" or scope["path"] in self._reading_posts):
             raise Forbidden("That key may only read. Use the server's write key.")
 
