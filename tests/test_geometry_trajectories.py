@@ -86,7 +86,7 @@ def test_named_groups_get_the_exact_permutation_p(local):
     centres = traces[:8].mean(axis=1) - traces[:8].mean(axis=(0, 1))
     gaps = [np.linalg.norm(centres[[*half]].sum(0)) for half in itertools.combinations(range(8), 4)]
     exact = np.mean(np.array(gaps) >= gaps[0] - 1e-9)
-    assert found.group_separation.p == pytest.approx(exact, abs=0.04)
+    assert found.group_separation.p == pytest.approx(exact)
     assert [curve.group for curve in found.curves] == [*"aaaabbbb", None]
     for groups, message in [
         ({"a": ids[:4]}, "two or more groups"),
@@ -95,6 +95,17 @@ def test_named_groups_get_the_exact_permutation_p(local):
     ]:
         with pytest.raises(manifold.InvalidInput, match=message):
             geometry.trajectories(local, groups=groups)
+
+
+def test_too_many_divisions_to_try_are_sampled():
+    centres, labels = np.random.default_rng(1).normal(size=(14, 3)), np.arange(14) // 7
+    centred = centres - centres.mean(axis=0)
+    gaps = [
+        np.linalg.norm(centred[[*half]].sum(0)) for half in itertools.combinations(range(14), 7)
+    ]
+    found = basins.named(centres, labels, seed=0)
+    assert len(found.null) == basins.DRAWS < len(gaps)
+    assert found.p == pytest.approx(np.mean(np.array(gaps) >= gaps[0] - 1e-9), abs=0.04)
 
 
 def test_ward_agrees_with_scipy():

@@ -3,7 +3,8 @@
 A trace is one observation, however many rows it has, because its rows follow from each other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import combinations, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -30,11 +31,30 @@ class Division(NamedTuple):
 def named(centres: Array, labels: Array, seed: int) -> Division:
     """Groups that were fixed in advance, against whole traces permuted among them."""
     squared = arrays.squared_distances(centres - centres.mean(axis=0))
-    shuffled = np.random.default_rng(seed).permuted(np.tile(labels, (DRAWS, 1)), axis=1)
-    parts = np.array_split(np.vstack([labels, shuffled]), _batches(len(centres)))
-    shares = np.concatenate([_between(squared[None], part) for part in parts])
+    # Where all can be tried, a p near the level does not fall to either side by the draw.
+    others = list(islice(_other_orders(labels), DRAWS + 1))
+    if len(others) > DRAWS:
+        others = list(np.random.default_rng(seed).permuted(np.tile(labels, (DRAWS, 1)), axis=1))
+    parts = np.array_split(np.vstack([labels, *others]), _batches(len(centres)))
+    shares = np.concatenate([_between(squared[None], part) for part in parts if len(part)])
     p = float(np.mean(shares >= shares[0]))
     return Division(labels, shares[0], shares[1:], p, _silhouette(squared, labels))
+
+
+def _other_orders(labels: Array) -> Iterator[Array]:
+    """Every other way to give the traces these labels."""
+
+    def dealt(order: Array, groups: list[int]) -> Iterator[Array]:
+        if not groups:
+            yield order
+            return
+        for places in combinations(np.flatnonzero(order < 0), int((labels == groups[0]).sum())):
+            filled = order.copy()
+            filled[list(places)] = groups[0]
+            yield from dealt(filled, groups[1:])
+
+    orders = dealt(np.full_like(labels, -1), np.unique(labels).tolist())
+    return (order for order in orders if (order != labels).any())
 
 
 def found(centres: Array, seed: int) -> Division:
