@@ -19,6 +19,8 @@ _OFFLINE = [
     "--disable-sync",
 ]
 _PATIENCE_MS = 60_000  # Other tests may have both cores.
+# A figure in a column that phones skip is never drawn.
+_UNFINISHED = "[aria-busy], .responsive:empty:not(th *), th:visible .responsive:empty"
 
 
 @contextmanager
@@ -59,7 +61,7 @@ class Tab:
     def settled(self):
         self.page.evaluate("new Promise((done) => setTimeout(done))")  # For `hashchange`.
         self.page.wait_for_selector("main:not(:has(noscript))")
-        expect(self.page.locator("[aria-busy], .responsive:empty")).to_have_count(0)
+        expect(self.page.locator(_UNFINISHED)).to_have_count(0)
         return self.page
 
     def section(self, title):

@@ -26,6 +26,9 @@ MARKUP = "<img src=x onerror=alert(1)>"
 ODD_MODEL = f"org/{MARKUP}&#?"
 ODD_NAME = f'{MARKUP} "%&#?' + "w" * 60
 ODD_TEXT = f"😀𝒳 </p><script>alert(1)</script> The kiln is hot. {MARKUP}"  # noqa: RUF001
+CHAT = "org/chat"
+LONG_NAME = "L" * 200
+REVERSING = "We met. \u2069\u202eevil. So it goes."  # The first control would end a `<bdi>`.
 KEYS = Keys("wríte", "read")
 
 
@@ -35,6 +38,7 @@ def site(tmp_path_factory):
     with chromium() as browser, manifold.open(folder / "store") as store:
         store.ingest(ROOT / "manifold" / "samples" / "captures", restore=True)
         add_odd_states(store, folder)
+        add_chats(store, folder)
         add_reports(store, folder)
         with serving(store) as url, serving(store, KEYS) as locked:
             yield SimpleNamespace(browser=browser, store=store, url=url, locked=locked)
@@ -61,6 +65,23 @@ def add_odd_states(store, folder):
     report = {"model": ODD_MODEL, "engine": MARKUP, "request_ids": ["r"], "alpha": 0.5}
     with pytest.raises(Unverified):
         store.report_mount(odd, counted=0, **report)
+
+
+def add_chats(store, folder):
+    """Two conversations that go by a completion's id, and a named one."""
+    chats = {
+        "cmpl-a": ["Why is the sky blue?"],
+        "chatcmpl-b": [REVERSING],
+        "tea": ["Hot?", "Milk?"],
+    }
+    for name, prompts in chats.items():
+        for n in range(len(prompts)):
+            store.ingest(write_deposit(folder, f"{name}{n + 1}", model=CHAT))
+        texts = [text for prompt in prompts for text in (prompt, "Yes.")]
+        store.ingest(write_transcript(folder / f"{name}.jsonl", dialogue(name, *texts)))
+    store.name("cmpl-a1", LONG_NAME)
+    mark = {"conversation": "chatcmpl-b", "position": 1, "text": "evil.", "kind": "fact"}
+    store.import_propositions(json.dumps(mark | {"keys": ["evil"]}).encode())
 
 
 def add_reports(store, folder):
@@ -103,6 +124,7 @@ def test_every_view_fits_a_phone_keeps_text_as_text_and_asks_only_public_routes(
         f"geometry/trajectories?{odd}": "Each line is one trace",
         f"geometry/dimension?model={DEMO}": "Distinct points",
         "reports": MARKUP,
+        f"states?model={CHAT}": LONG_NAME,
         "nowhere": "No such page",
     }
     tab.page.set_viewport_size(PHONE)
@@ -161,11 +183,21 @@ def test_gaps_sinks_and_unknown_ancestry_are_shown(site, tab):
     child = page.locator(".node.gap", has_text="was removed")
     left, middle, right = centres([parent, page.locator(".node[aria-current]"), child])
     assert left < middle < right
-    expect(tab.section("Lineage")).to_contain_text("has not arrived")
-    expect(tab.section("Norms by position")).to_contain_text("1 attention sink")
+    expect(tab.section("Lineage")).to_contain_text("Its parent ffffffff has not arrived")
+    expect(tab.section("Norms by position")).to_contain_text(
+        "over ten times the median: this trace has 1."
+    )
+    expect(tab.section("Neighbours")).to_contain_text("A trace is scored by the mean of its rows")
     tab.open(f"state/{fresh_state(site, 1).id}")
     expect(page.locator(".node.unknown")).to_have_count(1)
     expect(tab.section("Turn")).to_contain_text("No turn")
+
+
+def test_a_traces_positions_are_explained(tab):
+    norms = {"norms": [1, 2, 3], "positions": [-1, 0, 1], "sinks": []}
+    tab.page.route("**/norms", lambda route: route.fulfill(json=norms))
+    tab.open("state/Trace")
+    expect(tab.section("Norms by position")).to_contain_text("0 is the prompt's last token")
 
 
 def test_the_list_pages_and_filters(site, tab):
@@ -179,6 +211,50 @@ def test_the_list_pages_and_filters(site, tab):
     page.get_by_label("Named only").check()
     expect(page.locator("tbody tr")).to_have_count(4)
     expect(page.get_by_label("Named only")).to_be_focused()
+    expect(page).to_have_url(re.compile("named_only=true"))
+
+
+def test_lists_say_what_a_state_is_about_and_a_long_name_squeezes_nothing(tab):
+    page = tab.open(f"states?model={CHAT}")
+    about = page.locator("td.about")
+    expect(about).to_have_text(["Why is the sky blue?", REVERSING, "teaHot?", "teaMilk?"])
+    assert about.first.bounding_box()["width"] > 250
+
+    tab.open("state/tea1")
+    expect(tab.section("Neighbours")).to_contain_text("Why is the sky blue?")
+    expect(tab.section("Neighbours")).not_to_contain_text("cmpl-")
+
+    tab.open(f"projection?model={CHAT}")
+    expect(page.locator(".conversations > *")).to_have_text(["tea2", "Other States2"])
+    assert page.locator(".point[fill*=series]").count() == 2
+
+
+def test_a_phone_keeps_the_percentile(tab):
+    tab.page.set_viewport_size(PHONE)
+    titles = tab.open("state/Manifold Ghost").locator(".neighbors th:visible")
+    expect(titles).to_have_text(["State", "About", "Percentile"])
+
+
+def test_a_direction_control_reorders_nothing(tab):
+    for address, place in ((f"states?model={CHAT}", "td.about"), ("state/chatcmpl-b1", ".said")):
+        text = tab.open(address).locator(place, has_text="evil")
+        assert text.text_content() == REVERSING
+        lefts = text.evaluate(LEFTS_OF_LETTERS)
+        assert len(lefts) > 10 and lefts == sorted(lefts), address
+
+
+LEFTS_OF_LETTERS = """(element) => {
+  const [walker, lefts] = [document.createTreeWalker(element, NodeFilter.SHOW_TEXT), []];
+  while (walker.nextNode()) {
+    for (const { index } of walker.currentNode.data.matchAll(/\\w/g)) {
+      const range = new Range();
+      range.setStart(walker.currentNode, index);
+      range.setEnd(walker.currentNode, index + 1);
+      lefts.push(range.getBoundingClientRect().left);
+    }
+  }
+  return lefts;
+}"""
 
 
 def test_search_by_keyboard_alone(tab):
@@ -208,10 +284,46 @@ def test_the_projection_draws_only_recorded_edges_and_takes_keys_and_clicks(site
     assert tab.settled().locator(".point:not(.faded)").count() == 5
 
     page.locator(".plane").focus()
-    for key in ("Escape", "ArrowRight", "ArrowRight", "+", "Enter"):
+    for key in ("Escape", "ArrowRight", "PageDown", "+", "Enter"):
         page.keyboard.press(key)
     second = sorted(plane.points, key=lambda point: point.x)[1]
     expect(page).to_have_url(f"{site.url}/#/state/{second.state}")
+
+
+def test_arrows_step_to_the_nearest_point_that_way_and_labels_keep_off_the_axes(site, tab):
+    places = {"Start": (0, 0), "Above": (1, 4), "Far": (60, 1), "Left": (-30, 0), "Low": (0, -9)}
+    places["Just out of view once zoomed"] = (-23.5, 5)
+    for n, name in enumerate(places):
+        site.store.add(np.eye(8)[n], "org/grid", 0, name=name)
+    plane = manifold.geometry.projection(site.store, "org/grid", 0).model_dump(mode="json")
+    for point in plane["points"]:
+        point["x"], point["y"] = places[point["name"]]
+    tab.page.route("**/geometry/projection?*", lambda route: route.fulfill(json=plane))
+    page = tab.open(f"projection?model=org/grid&state={site.store.get('Start').id}")
+    page.locator(".plane").focus()
+    for key, name in (("ArrowUp", "Above"), ("ArrowUp", "Above"), ("ArrowDown", "Start")):
+        page.keyboard.press(key)
+        assert page.url.endswith(site.store.get(name).id), key
+
+    for _ in range(3):
+        page.keyboard.press("+")
+        title = page.locator(".axis").last.bounding_box()
+        lefts = [label.bounding_box()["x"] for label in page.locator(".label").all()]
+        assert min(lefts) >= title["x"] + title["width"] - 2
+
+
+def test_a_space_with_too_little_to_draw_is_no_error(site, tab):
+    site.store.add(np.ones(8), "org/lone", 0)
+    for view, text in (
+        ("projection", "This space has one State"),
+        ("geometry/trajectories", "This space has no traces"),
+        ("geometry/dimension", "a dimension needs"),
+    ):
+        page = tab.open(f"{view}?model=org/lone")
+        expect(page.locator("main")).to_contain_text(text)
+        expect(page.locator("main")).not_to_contain_text("0.0%")
+        assert page.locator(".problem").count() == 0, view
+    expect(tab.open("geometry/trajectories?model=org/absent").locator(".problem")).to_be_visible()
 
 
 def test_two_models_divergence_is_drawn_with_its_ratio(site, tab):
@@ -224,16 +336,35 @@ def test_two_models_divergence_is_drawn_with_its_ratio(site, tab):
     expect(tab.section("Ratio").locator("circle")).to_have_count(1)
 
 
-def test_reports_are_framed_without_scripts(tab):
+def test_reports_are_framed_without_scripts_in_the_theme_and_legible_on_a_phone(tab):
+    tab.page.set_viewport_size(PHONE)
+    tab.page.emulate_media(color_scheme="null")  # Or Playwright holds every frame to light.
+    tab.open("reports")
+    tab.press("Dark")
     for link, title in ((MARKUP, MARKUP), ("Hi", "Hi")):
         page = tab.open("reports")
         page.get_by_role("link", name=link, exact=True).click()
         expect(page.frame_locator("iframe").locator("h1")).to_contain_text(title)
         assert page.locator("iframe").get_attribute("sandbox") == ""
+        report = page.frame_locator("iframe")
+        expect(report.locator("body")).to_have_css("background-color", "rgb(20, 21, 23)")
+        figure = report.locator("figure").first
+        box, drawing = figure.bounding_box(), figure.locator("svg").bounding_box()
+        assert box["width"] < PHONE["width"] < drawing["width"]
 
 
-def test_naming_and_linking(site, tab):
-    parent, child = fresh_state(site, 2), fresh_state(site, 3)
+def test_a_ref_that_fits_nothing_gets_a_heading_and_links(tab):
+    page = tab.open("state/Manifold Ghots")
+    expect(page.locator("h1")).to_have_text("No such State")
+    page.get_by_role("link", name="Manifold Ghost").click()
+    expect(page.locator("h1")).to_have_text("Manifold Ghost")
+    for view in ("experiment", "study"):
+        expect(tab.open(f"{view}/zz").locator("h1")).to_have_text(f"No such {view}")
+        assert page.locator("main button").count() == 0
+
+
+def test_naming(site, tab):
+    child = fresh_state(site, 3)
     page = tab.open(f"state/{child.id}")
     tab.press("Name")
     page.keyboard.type("a/b\n")
@@ -243,17 +374,53 @@ def test_naming_and_linking(site, tab):
     expect(page.locator("h1")).to_have_text("Heir")
 
     tab.open("state/Heir")
-    tab.press("Link")
-    page.keyboard.type(f"{parent.id[:8]}\n")
-    expect(page.locator(".edge-label")).to_have_text("declared")
-    assert [state.id for state in site.store.lineage.descendants(parent).states] == [child.id]
+    tab.press("Rename")
+    page.keyboard.type("Scion\n")
+    expect(page.locator("h1")).to_have_text("Scion")
 
-    tab.open("state/Heir")
     tab.press("Rename")
     page.get_by_role("textbox", name="Name").fill("")
     tab.press("Save")
     expect(page.locator("h1")).to_have_text(child.id[:8])
     assert site.store.get(child).name is None
+
+
+def test_an_edge_is_declared_by_a_suggested_name_and_removed_once_confirmed(site, tab):
+    parent, child = site.store.name(fresh_state(site, 2), "Forebear"), fresh_state(site, 6)
+    page = tab.open(f"state/{child.id}")
+    tab.press("Add lineage edge")
+    page.keyboard.type("foreb")
+    expect(page.locator("datalist option")).to_have_attribute("value", "Forebear")
+    page.keyboard.type("ear\n")
+    expect(page.locator(".edge-label")).to_have_text("declared")
+
+    tab.press("Remove edge")
+    page.keyboard.press("Enter")  # Cancel has the focus.
+    expect(page.locator("dialog")).to_have_count(0)
+    assert [state.id for state in site.store.lineage.descendants(parent).states] == [child.id]
+    tab.press("Remove edge")
+    tab.press("Remove")
+    expect(page.locator(".node.unknown")).to_have_count(1)
+    expect(page.locator(".edge-label")).to_have_count(0)
+    assert site.store.get(child).ancestry == "unknown"
+
+
+def test_downloads_offer_the_formats_that_fit_under_the_states_name(site, tab):
+    for state in (fresh_state(site, 7), site.store.get(LONG_NAME), site.store.get("Trace")):
+        page = tab.open(f"state/{state.id}")
+        tab.press("Download")
+        with httpx.Client(base_url=f"{site.url}/v1/states/{state.id}") as http:
+            served = [
+                f for f in get_args(ExportFormat) if http.get(f"/tensor?format={f}").is_success
+            ]
+        assert sorted(page.locator("dialog option").all_text_contents()) == sorted(served)
+        tab.press("Cancel")
+    tab.press("Download")
+    page.get_by_label("Format").select_option("npy")
+    expect(page.locator("dialog .note")).to_contain_text("NumPy")
+    with page.expect_download() as saved:
+        tab.press("Download")
+    assert saved.value.suggested_filename == "Trace.npy"
 
 
 def test_a_key_is_asked_for_and_a_read_key_downloads_but_cannot_write(site, tab):
@@ -347,7 +514,7 @@ def test_the_pages_lists_of_words_are_the_stores():
         (Ancestry, "parts.js"),
         (Kind, "styles/turns.css"),
         (Metric, "state/neighbors.js"),
-        (ExportFormat, "state/actions.js"),
+        (ExportFormat, "state/download.js"),
     ):
         source = (static / file).read_text("utf-8")
         assert [

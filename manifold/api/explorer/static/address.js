@@ -31,8 +31,11 @@ export const onChange = (listener) => addEventListener("hashchange", listener);
 
 export const refresh = () => dispatchEvent(new HashChangeEvent("hashchange"));
 
+/** An array repeats its key. */
 export function queryOf(options) {
-  const given = Object.entries(options).filter(([, value]) => (value ?? "") !== "");
+  const given = Object.entries(options)
+    .flatMap(([key, values]) => [values].flat().map((value) => [key, value]))
+    .filter(([, value]) => (value ?? "") !== "");
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 

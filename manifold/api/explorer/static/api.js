@@ -6,9 +6,10 @@ import { authorization } from "./key.js";
 
 /** Its message is a sentence for the user, and the server's own wherever there is one. */
 export class Refusal extends Error {
-  constructor(message, status) {
+  constructor(message, status, candidates = []) {
     super(message);
     this.status = status;
+    this.candidates = candidates;
   }
 }
 
@@ -40,12 +41,12 @@ export async function write(method, path, body) {
   return (await request(method, path, { body })).json();
 }
 
-/** A plain link could not carry the key. The server's name for the file wins over `name`. */
+/** A plain link could not carry the key. `name` gains a suffix if the server gives one. */
 export async function download(path, query, name) {
   const reply = await request("GET", path, { query });
-  const given = reply.headers.get("Content-Disposition")?.match(/filename="(.+)"/)?.[1];
+  const suffix = reply.headers.get("Content-Disposition")?.match(/(\.\w+)"$/)?.[1] ?? "";
   const url = URL.createObjectURL(await reply.blob());
-  h("a", { href: url, download: given ?? name }).click();
+  h("a", { href: url, download: name + suffix }).click();
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }
 
@@ -58,5 +59,5 @@ async function request(method, path, { query = {}, body, signal }) {
   if (reply.ok) return reply;
   const failure = await reply.json().catch(() => null); // A proxy's errors have another shape.
   const message = failure?.error?.message ?? `The server answered ${reply.status}.`;
-  throw new Refusal(message, reply.status);
+  throw new Refusal(message, reply.status, failure?.error?.candidates);
 }

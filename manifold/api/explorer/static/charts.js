@@ -46,5 +46,5 @@ export const legend = (entries) =>
   h(
     "ul.legend",
     {},
-    entries.map(([colour, label]) => h("li", {}, swatch(colour), label)),
+    entries.map(([colour, label]) => h("li", {}, swatch(colour), h("bdi", {}, label))),
   );

@@ -28,9 +28,18 @@ export function openDialog(title, fields, verb, submit) {
     { "aria-label": title, onclose: () => dialog.remove() },
     h("form", { onsubmit }, h("h2", {}, title), fields, outcome, buttons),
   );
+  // A link in it, or Back, leads to a view that it is not about.
+  addEventListener("hashchange", () => dialog.close(), { once: true });
   document.body.append(dialog);
   dialog.showModal();
+  // Typing replaces what the field holds. Without a field, a link must not take the focus.
+  const first = dialog.querySelector("input, select") ?? cancel;
+  first.focus();
+  first.select?.();
 }
+
+export const field = (label, attributes) =>
+  h("label.field", {}, label, h("input", { autocomplete: "off", ...attributes }));
 
 /** Buttons that each save a file, given as `{label: [path, query, name]}`. */
 export function downloads(files) {

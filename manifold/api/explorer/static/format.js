@@ -15,10 +15,10 @@ export const time = (iso) => d3.utcFormat("%Y-%m-%d %H:%M")(new Date(iso));
 
 export const shortId = (id) => id.slice(0, 8);
 
+export const shortIds = (text) => text.replaceAll(/\b[0-9a-f]{32,}\b/g, shortId);
+
 export const layerLabel = ({ layer, site }) =>
   site === "residual" ? `layer ${layer}` : `layer ${layer}, ${site.replace("_", " ")}`;
-
-export const spaceLabel = (space) => `${space.model} ${layerLabel(space)}`;
 
 export const shape = (state) => `${count(state.rows)} × ${count(state.width)}`;
 

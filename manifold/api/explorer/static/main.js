@@ -2,6 +2,7 @@
 
 import { current, onChange } from "./address.js";
 import { abandonReads } from "./api.js";
+import { isolated } from "./direction.js";
 import { h } from "./dom.js";
 import { watchKey } from "./key.js";
 import { watchArrows } from "./keyboard.js";
@@ -32,7 +33,7 @@ async function show() {
   if (!(await fill(main, () => (VIEWS.get(view) ?? nowhere)(options, ref)))) return;
 
   const heading = main.querySelector("h1");
-  document.title = heading ? `${heading.textContent} · Manifold` : "Manifold";
+  document.title = heading ? `${isolated(heading.textContent)} · Manifold` : "Manifold";
   // A control that changed an option has been drawn afresh, and keeps the focus.
   const redrawn = control && document.getElementById(control);
   if (redrawn) return redrawn.focus();

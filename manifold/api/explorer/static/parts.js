@@ -1,6 +1,7 @@
 // The pieces that views are made of.
 
 import { stateHref } from "./address.js";
+import { withoutControls } from "./direction.js";
 import { h, present } from "./dom.js";
 import { shortId } from "./format.js";
 
@@ -46,7 +47,7 @@ export const stateLink = ({ id, name }, attributes = {}) =>
   h(
     "a.state",
     { href: stateHref(id), ...attributes },
-    name ? [h("bdi", {}, name), " "] : null,
+    name ? [h("bdi", { title: name }, name), " "] : null,
     h("span.id", {}, shortId(id)),
   );
 
@@ -60,8 +61,12 @@ export const facts = (entries) =>
       .map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, value))),
   );
 
-/** A column is `{title, cell, kind}`. Of its kinds, `number` is set right; `wide` skips phones. */
-export function table(columns, rows, attributes = { "data-list": true }) {
+/**
+ * A column is `{title, cell, kind}`, or null or false for none. Of its kinds, `number` is set right,
+ * `wide` skips phones, and `widest` skips small laptops too.
+ */
+export function table(offered, rows, attributes = { "data-list": true }) {
+  const columns = present(offered);
   const head = columns.map(({ title, kind }) => h("th", { class: kind, scope: "col" }, title));
   const cells = (row) => columns.map(({ cell, kind }) => h("td", { class: kind }, cell(row)));
   return h(
@@ -82,7 +87,7 @@ export function select(label, choices, chosen, onChoose) {
   const isChosen = ([value]) => String(value) === String(chosen);
   if (!pairs.some(isChosen)) pairs.push([chosen, chosen]);
   const options = pairs.map((pair) =>
-    h("option", { value: pair[0], selected: isChosen(pair) }, pair[1]),
+    h("option", { value: pair[0], selected: isChosen(pair) }, withoutControls(`${pair[1]}`)),
   );
   const id = `choose-${label.toLowerCase().replaceAll(" ", "-")}`;
   const onchange = (event) => onChoose?.(event.target.value);

@@ -23,6 +23,12 @@ export function chosenSpace(models, options) {
   };
 }
 
+/** Without a layer, whether the model is. */
+export const isStored = (models, { model, layer, site }) =>
+  layersOf(models, model).some(
+    (each) => layer === undefined || (`${each.layer}` === `${layer}` && each.site === site),
+  );
+
 export function modelChoice(models, chosen, ...more) {
   const choose = (model) =>
     go(hrefWith({ model, layer: null, site: null, against: null, ...IN_A_SPACE }));

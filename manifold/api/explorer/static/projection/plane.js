@@ -8,7 +8,7 @@ import { clipped, percent, shortId } from "../format.js";
 import { hasModifier } from "../keyboard.js";
 import { placeLabels } from "./labels.js";
 import { between, fit } from "./pixels.js";
-import { DIRECTIONS, nextPoint } from "./stepping.js";
+import { isStep, nextPoint } from "./stepping.js";
 
 const CROWD = 200;
 const REACH = 24;
@@ -30,14 +30,16 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
   const arrowLayer = svg("g", { class: edges.length > CROWD && "crowded" }, arrows);
   const labels = svg("g");
   const ring = svg("circle.ring", { r: radius + 4 });
-  const axes = explained.map((share, n) => svg("text.axis", {}, `PC ${n + 1}, ${percent(share)}`));
+  const axes = explained.map((share, n) =>
+    svg("text.axis", {}, `PC ${n + 1}`, explained[0] > 0 && `, ${percent(share)}`),
+  );
   const drawing = svg(
     "svg.plane",
     {
       tabindex: 0,
       role: "application",
       "aria-label":
-        "The projection. Arrow keys choose a State, Enter opens it, plus and minus zoom.",
+        "The projection. Arrow keys choose a State, Page Down and Page Up visit each in turn, Enter opens it, plus and minus zoom.",
       onclick: (event) => choose(pointAt(event)),
       onpointermove: (event) => hover(pointAt(event)),
       onpointerleave: () => hover(undefined),
@@ -92,7 +94,7 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
       text: point.name ? clipped(point.name, 24) : shortId(point.state),
       isNeeded: point === hovered || point === shown.chosen,
     }));
-    labels.replaceChildren(...placeLabels(marks, points.map(at), width));
+    labels.replaceChildren(...placeLabels(marks, points.map(at), width, height));
   }
 
   function pointAt(event) {
@@ -120,7 +122,7 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
 
   function onkeydown(event) {
     if (hasModifier(event)) return;
-    if (event.key in DIRECTIONS) {
+    if (isStep(event.key)) {
       choose(nextPoint(points, shown.chosen, event.key));
       selection.call(zoom.translateTo, ...fitted.apply([shown.chosen.x, -shown.chosen.y]));
     } else if (event.key in ZOOMS) zoomBy(ZOOMS[event.key]);

@@ -1,19 +1,33 @@
-// Where an arrow key leads in the projection.
+// Where a key leads in the projection.
 
-export const DIRECTIONS = {
-  ArrowRight: ["x", 1],
-  ArrowLeft: ["x", -1],
-  ArrowUp: ["y", 1],
-  ArrowDown: ["y", -1],
+const DIRECTIONS = {
+  ArrowRight: [1, 0],
+  ArrowLeft: [-1, 0],
+  ArrowUp: [0, 1],
+  ArrowDown: [0, -1],
 };
 
-/**
- * The next point along that axis. The nearest one in a direction would feel more natural, but
- * could leave some points out of reach, and this order visits all, even those that coincide.
- */
-export function nextPoint(points, from, key) {
-  const [axis, step] = DIRECTIONS[key];
-  const ordered = d3.sort(points, (point) => point[axis]);
+/** Arrows can leave a point out of reach, as where two coincide. These keys visit every one. */
+const TURNS = { PageDown: 1, PageUp: -1 };
+
+export const isStep = (key) => key in DIRECTIONS || key in TURNS;
+
+export const nextPoint = (points, from, key) =>
+  key in TURNS ? inTurn(points, from, TURNS[key]) : towards(points, from, DIRECTIONS[key]);
+
+/** The nearest point that lies more in that direction than to either side of it. */
+function towards(points, from, [dx, dy]) {
+  if (!from) return d3.least(points, ({ x, y }) => x * dx + y * dy);
+  const ahead = points.filter(({ x, y }) => {
+    const along = (x - from.x) * dx + (y - from.y) * dy;
+    const across = (x - from.x) * dy - (y - from.y) * dx;
+    return along > 0 && along >= Math.abs(across);
+  });
+  return d3.least(ahead, ({ x, y }) => Math.hypot(x - from.x, y - from.y)) ?? from;
+}
+
+function inTurn(points, from, step) {
+  const ordered = d3.sort(points, (point) => point.x);
   if (!from) return ordered.at(step > 0 ? 0 : -1);
   return ordered[ordered.indexOf(from) + step] ?? from;
 }

@@ -1,21 +1,18 @@
-// Name, link and download.
+// The buttons beside a State's heading.
 
 import { current, go, href, refresh } from "../address.js";
-import { download, statePath, write } from "../api.js";
-import { openDialog } from "../dialog.js";
+import { statePath, write } from "../api.js";
+import { field, openDialog } from "../dialog.js";
 import { h } from "../dom.js";
-import { note, select } from "../parts.js";
-
-const FORMATS = ["sigcap", "npy", "pt", "gguf", "vllm-lens", "parquet", "arrow"];
+import { note } from "../parts.js";
+import { declareEdge } from "./declaring.js";
+import { offerDownload } from "./download.js";
 
 export const actions = (state) => [
   h("button", { id: "name", onclick: () => name(state) }, state.name ? "Rename" : "Name"),
-  h("button", { id: "link", onclick: () => link(state) }, "Link"),
-  h("button", { onclick: () => save(state) }, "Download"),
+  h("button", { id: "declare", onclick: () => declareEdge(state) }, "Add lineage edge"),
+  h("button", { onclick: () => offerDownload(state) }, "Download"),
 ];
-
-const field = (label, attributes) =>
-  h("label.field", {}, label, h("input", { autocomplete: "off", autofocus: true, ...attributes }));
 
 function name(state) {
   const fields = [
@@ -26,33 +23,6 @@ function name(state) {
     await write("PUT", statePath(state.id, "name"), { name: name.trim() || null });
     showAgain(state);
   });
-}
-
-function link(state) {
-  const roles = [
-    ["parent", "its parent"],
-    ["child", "its child"],
-  ];
-  const fields = [
-    field("The other State", { name: "other", required: true, placeholder: "A name or an id" }),
-    select("Is", roles, "parent"),
-    note("This records a declared edge. Link what you know, not what looks alike."),
-  ];
-  openDialog("Link this State", fields, "Link", async ({ other, is }) => {
-    const [parent, child] = is === "parent" ? [other, state.id] : [state.id, other];
-    await write("POST", "edges", { edges: [{ parent, child }] });
-    showAgain(state);
-  });
-}
-
-function save(state) {
-  const fields = [
-    select("Format", FORMATS, "sigcap"),
-    note("A sigcap file holds the tensor bit for bit, and ingests elsewhere under the same id."),
-  ];
-  openDialog("Download this State", fields, "Download", ({ format }) =>
-    download(statePath(state.id, "tensor"), { format }, state.id),
-  );
 }
 
 /** By id, since the address may hold a name that has just been taken away. */

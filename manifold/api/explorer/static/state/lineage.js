@@ -1,10 +1,12 @@
 // A State's recorded relatives. Where the record stops, the graph says so.
 
 import { get, statePath } from "../api.js";
+import { isolated } from "../direction.js";
 import { h, responsive } from "../dom.js";
-import { clipped, shortId } from "../format.js";
+import { clipped, shortId, shortIds } from "../format.js";
 import { later } from "../loading.js";
 import { ANCESTRY, ancestry, note, section, stateLink, sentence } from "../parts.js";
+import { declaredEdges } from "./declaring.js";
 import { drawGraph } from "./graph.js";
 
 const MOST = 30;
@@ -23,16 +25,24 @@ export const lineage = (state) =>
           `. ${ANCESTRY[state.ancestry]}`,
           family.truncated && " Only its nearest relatives are shown; open one to go further.",
         ),
-        family.gaps.map(gapWarning),
+        family.gaps.map((gap) => gapWarning(gap, family, state)),
+        declaredEdges(family, state),
       ];
     }),
   );
 
-const gapWarning = ({ state, missing, reason }) =>
-  h("p.warning", {}, "Gap at ", stateLink({ id: state }), ": ", sentence(`${missing} ${reason}.`));
-
-const brief = (missing) =>
-  /^[0-9a-f]{32}$/.test(missing) ? shortId(missing) : clipped(missing, 18);
+const gapWarning = ({ state, missing, relation, reason }, { states }, subject) =>
+  h(
+    "p.warning",
+    {},
+    state === subject.id
+      ? "Its"
+      : [stateLink(states.find(({ id }) => id === state) ?? { id: state }), ": its"],
+    ` ${relation} `,
+    h("bdi.id", {}, shortIds(missing)),
+    " ",
+    sentence(`${shortIds(reason)}.`),
+  );
 
 function graphOf({ states, edges, gaps }, subject) {
   const nodes = new Map(states.map((state) => [state.id, stateNode(state, subject)]));
@@ -40,8 +50,14 @@ function graphOf({ states, edges, gaps }, subject) {
 
   for (const { state, missing, relation, reason } of gaps) {
     const id = `gap ${missing}`;
-    const title = `${missing} ${reason}`;
-    nodes.set(id, { id, kind: "gap", label: "missing", detail: brief(missing), title });
+    const title = `${isolated(shortIds(missing))} ${shortIds(reason)}`;
+    nodes.set(id, {
+      id,
+      kind: "gap",
+      label: "missing",
+      detail: clipped(shortIds(missing), 18),
+      title,
+    });
     links.push(relation === "child" ? { parent: state, child: id } : { parent: id, child: state });
   }
   for (const state of states.filter(({ ancestry }) => ancestry === "unknown")) {
@@ -58,7 +74,7 @@ function stateNode(state, subject) {
   const details = [
     state.name && shortId(state.id),
     state.ancestry === "root" && "root",
-    state.model !== subject.model && clipped(state.model.split("/").at(-1), 16),
+    state.model !== subject.model && isolated(clipped(state.model.split("/").at(-1), 16)),
     state.layer !== subject.layer && `layer ${state.layer}`,
   ];
   return {

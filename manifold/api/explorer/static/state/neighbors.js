@@ -5,6 +5,7 @@ import { amend } from "../address.js";
 import { get, statePath } from "../api.js";
 import { bars, chart } from "../charts.js";
 import { h } from "../dom.js";
+import { aboutColumn } from "../excerpts.js";
 import { count, counted, fixed, number } from "../format.js";
 import { fill } from "../loading.js";
 import { empty, note, section, select, stateLink, table } from "../parts.js";
@@ -37,19 +38,30 @@ async function answer(state, { metric, k }) {
   ]);
   if (!neighbors.length) return empty("Its space has no other State to compare it with.");
   const score = (hit) => (metric === "dot" ? number(hit.score) : fixed(hit.score, 4));
+  const hasPercentiles = background.pairs > 0;
   const columns = [
     { title: "State", cell: (hit) => stateLink(hit.state, { "data-item": true }) },
-    { title: "Conversation", kind: "text wide", cell: (hit) => hit.state.conversation },
-    ...(background.pairs ? [againstBackground(neighbors, background)] : []),
-    { title: "Score", kind: "number", cell: score },
-    { title: "Percentile", kind: "number wide", cell: (hit) => fixed(hit.percentile, 1) },
+    await aboutColumn(neighbors, (hit) => hit.state),
+    hasPercentiles && againstBackground(neighbors, background),
+    { title: "Score", kind: hasPercentiles ? "number wide" : "number", cell: score },
+    hasPercentiles && {
+      title: "Percentile",
+      kind: "number",
+      cell: (hit) => fixed(hit.percentile, 1),
+    },
   ];
   return [
     table(columns, neighbors),
     note(
       `The nearest of ${counted(pool, "State")}. `,
-      background.pairs
-        ? `The histogram shows the scores of ${count(background.pairs)} pairs in this space. `
+      [state, ...neighbors.map((hit) => hit.state)].some(({ rows }) => rows > 1) &&
+        "A trace is scored by the mean of its rows. ",
+      hasPercentiles
+        ? [
+            `Percentiles are among the scores of ${count(background.pairs)} pairs in this space`,
+            h("span.widest", {}, ", shown in the histogram"),
+            ". ",
+          ]
         : "The space is too small to say what score is usual. ",
       "Similarity is not lineage.",
     ),
@@ -75,5 +87,5 @@ function againstBackground(neighbors, background) {
       { style: `margin-inline: ${MARGIN}px` },
       h("span.score", { style: `left: ${place(hit.score)}%` }),
     );
-  return { title, cell, kind: "scale" };
+  return { title, cell, kind: "scale widest" };
 }

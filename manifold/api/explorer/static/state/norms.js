@@ -2,7 +2,7 @@
 
 import { get, statePath } from "../api.js";
 import { chart, WHOLE } from "../charts.js";
-import { counted, number } from "../format.js";
+import { count, counted, number } from "../format.js";
 import { later } from "../loading.js";
 import { note, section } from "../parts.js";
 
@@ -39,8 +39,11 @@ function drawn({ norms, positions, sinks }) {
     }),
     note(
       `${counted(rows.length, "row")}, with a median norm of ${number(d3.median(norms))}.`,
-      sinks.length > 0 &&
-        ` Ringed: ${counted(sinks.length, "attention sink")}, at over ten times the median.`,
+      positions &&
+        " Position 0 is the prompt's last token; negative positions are its earlier tokens, and " +
+          "positive ones are the reply's.",
+      " A ring marks an attention sink, a row whose norm is over ten times the median: ",
+      sinks.length ? `this trace has ${count(sinks.length)}.` : "this trace has none.",
     ),
   ];
 }

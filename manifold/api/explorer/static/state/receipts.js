@@ -42,7 +42,7 @@ function receipt(mount, state, open) {
       Positions: [mount.positions].flat().join(", "),
       Rows: mount.rows && counted(mount.rows.length, "chosen row"),
       Counted: `${tally(mount.counted)} of ${tally(expected)} expected`,
-      Engine: `${mount.engine}${mount.reported ? ", as it reported" : ""}`,
+      Engine: [h("bdi", {}, mount.engine), mount.reported && ", as it reported"],
       Children: [
         children.slice(0, CHILDREN_SHOWN).map((id) => [stateLink({ id }), " "]),
         rest > 0 && `and ${count(rest)} more`,

@@ -10,7 +10,7 @@ import { health } from "../geometry/health.js";
 import { trajectories } from "../geometry/trajectories.js";
 import { later } from "../loading.js";
 import { empty, heading, page, select, warnings } from "../parts.js";
-import { chosenSpace, layerChoice, modelChoice, noStates } from "../spaces.js";
+import { chosenSpace, isStored, layerChoice, modelChoice, noStates } from "../spaces.js";
 
 const ANALYSES = [
   ["health", "Health", "Is anything odd about this space?", health],
@@ -34,7 +34,13 @@ export async function geometry(options, ref) {
     heading("Geometry", question, modelChoice(models, space.model), narrowing),
     tabs(name, options),
     later(async () => {
-      const finding = await get(`geometry/${name}`, query);
+      let finding;
+      try {
+        finding = await get(`geometry/${name}`, query);
+      } catch (error) {
+        if (hasTooLittle(error, models, query)) return nothingToDraw(name, error);
+        throw error;
+      }
       const files = {
         "Download SVG": [`geometry/${name}.svg`, query, `${name}.svg`],
         "Download JSON": [`geometry/${name}`, query, `${name}.json`],
@@ -43,6 +49,17 @@ export async function geometry(options, ref) {
     }),
   ];
 }
+
+/** If all that the query names is in the store, a refusal is about what the space holds. */
+const hasTooLittle = ({ status }, models, query) =>
+  [404, 422].includes(status) && !query.against && isStored(models, query);
+
+const nothingToDraw = (name, { status, message }) =>
+  empty(
+    name === "trajectories" && status === 404
+      ? "This space has no traces. Choose another layer, or capture some with the policy `all`."
+      : message,
+  );
 
 function tabs(chosen, options) {
   const tab = ([name, title]) =>

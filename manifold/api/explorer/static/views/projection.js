@@ -2,16 +2,16 @@
 
 import { amend } from "../address.js";
 import { get, statePath } from "../api.js";
-import { OTHER, SERIES, swatch } from "../charts.js";
+import { OTHER } from "../charts.js";
 import { h } from "../dom.js";
 import { edgeLegend } from "../edges.js";
+import { isUnnamed } from "../excerpts.js";
 import { clipped, count, counted, percent } from "../format.js";
 import { fill, later } from "../loading.js";
-import { drawPlane } from "../projection/plane.js";
 import { checkbox, heading, note, page, section, stateLink, warnings } from "../parts.js";
+import { conversationLegend, conversationsOf } from "../projection/conversations.js";
+import { drawPlane } from "../projection/plane.js";
 import { chosenSpace, layerChoice, modelChoice, noStates } from "../spaces.js";
-
-const CONVERSATIONS_LISTED = 40;
 
 export async function projection(options) {
   const models = (await get("models")).models.filter((model) => model.states);
@@ -27,21 +27,9 @@ export async function projection(options) {
 }
 
 function drawn(found, options) {
-  const { points, edges, explained, states } = found;
-  const conversations = d3.sort(
-    d3.rollup(
-      points.filter((p) => p.conversation),
-      (all) => all.length,
-      (p) => p.conversation,
-    ),
-    ([, size]) => -size,
-  );
-  const colours = new Map(
-    d3.zip(
-      conversations.map(([name]) => name),
-      SERIES,
-    ),
-  );
+  const { points, edges } = found;
+  const conversations = conversationsOf(points);
+  const colours = new Map(conversations.map(({ name, colour }) => [name, colour]));
   const colour = (conversation) => colours.get(conversation) ?? OTHER;
 
   const readout = h("div.readout", { "aria-live": "polite" });
@@ -57,11 +45,11 @@ function drawn(found, options) {
     amend({ edges: hasEdges ? null : "off" });
     plane.set({ hasEdges });
   }
-  const shown = points.length < states ? `${count(points.length)} of ` : "";
-  const caption = note(
-    `${shown}${counted(states, "State")}, by PCA. The plane shows ${percent(d3.sum(explained))} `,
-    "of the variance, so States that look close may be far apart.",
-  );
+  function pick(conversation) {
+    amend({ conversation });
+    plane.set({ conversation });
+  }
+  const legend = later(() => conversationLegend(conversations, points, options.conversation, pick));
   const lineage = edges.length
     ? section(
         "Lineage",
@@ -72,14 +60,20 @@ function drawn(found, options) {
   return h(
     "div.with-aside",
     {},
-    h("div", {}, plane.element, caption, warnings(found.warnings)),
-    h(
-      "aside",
-      {},
-      section("Chosen State", readout),
-      lineage,
-      section("Conversations", conversationList(conversations, colour, options, plane)),
-    ),
+    h("div", {}, plane.element, caption(found), warnings(found.warnings)),
+    h("aside", {}, section("Chosen State", readout), lineage, section("Conversations", legend)),
+  );
+}
+
+function caption({ points, explained, states }) {
+  if (states === 1) return note("This space has one State. A projection needs more to compare.");
+  const sample = points.length < states ? `${count(points.length)} of ` : "";
+  const shown = `${sample}${counted(states, "State")}`;
+  const share = d3.sum(explained);
+  if (!share) return note(`${shown}, all at one point.`);
+  return note(
+    `${shown}, by PCA. The plane shows ${percent(share)} of the variance`,
+    share < 0.9995 ? ", so States that look close may be far apart." : ".",
   );
 }
 
@@ -89,42 +83,17 @@ async function described(point) {
   const { turns } = await get(statePath(point.state, "turns"));
   return [
     h("p", {}, stateLink({ id: point.state, name: point.name })),
-    point.conversation && note(point.conversation),
+    point.conversation && !isUnnamed(point) && note(point.conversation),
     turns
       .slice(-2)
       .map(({ turn }) =>
-        h("p.excerpt", {}, h("span.quiet", {}, turn.speaker), " ", clipped(turn.text, 110)),
+        h(
+          "p.excerpt",
+          {},
+          h("bdi.quiet", {}, turn.speaker),
+          " ",
+          h("bdi", {}, clipped(turn.text, 110)),
+        ),
       ),
-  ];
-}
-
-function conversationList(conversations, colour, options, plane) {
-  if (!conversations.length) return note("These States are bound to no conversation.");
-  const buttons = conversations.slice(0, CONVERSATIONS_LISTED).map(([name, size]) =>
-    h(
-      "button.plain",
-      {
-        "data-item": true,
-        "aria-pressed": `${name === options.conversation}`,
-        value: name,
-        onclick,
-      },
-      swatch(colour(name)),
-      h("bdi", {}, name),
-      h("span.number", {}, count(size)),
-    ),
-  );
-  function onclick({ currentTarget: pressed }) {
-    const conversation = pressed.ariaPressed === "true" ? undefined : pressed.value;
-    for (const button of buttons) button.ariaPressed = `${button.value === conversation}`;
-    amend({ conversation });
-    plane.set({ conversation });
-  }
-  const rest = conversations.length - buttons.length;
-  return [
-    h("div.conversations", { "data-list": true }, buttons),
-    conversations.length > SERIES.length &&
-      note(`Only the ${SERIES.length} largest have a colour. Press one to pick it out.`),
-    rest > 0 && note(`${count(rest)} smaller ones are not listed.`),
   ];
 }

@@ -4,8 +4,9 @@ import { href } from "../address.js";
 import { get, getText } from "../api.js";
 import { downloads } from "../dialog.js";
 import { h } from "../dom.js";
-import { count, shortId, time } from "../format.js";
-import { later } from "../loading.js";
+import { count, shortId, shortIds, time } from "../format.js";
+import { problem } from "../loading.js";
+import { isBadRef, notFound } from "../not-found.js";
 import { empty, page, section, table } from "../parts.js";
 
 // The one place where text becomes markup. Its frame has no scripts, no origin and no network.
@@ -35,26 +36,28 @@ export const experiment = (_, ref) => report("Experiment", "experiments", ref);
 
 export const study = (_, ref) => report("Study", "studies", ref);
 
-function report(title, collection, ref) {
+async function report(title, collection, ref) {
+  const view = title.toLowerCase();
   const path = `${collection}/${encodeURIComponent(ref)}`;
-  const name = `${title.toLowerCase()}-${shortId(ref)}`;
-  const files = {
-    "Download page": [`${path}/page`, {}, `${name}.html`],
-    "Download JSON": [path, {}, `${name}.json`],
-  };
-  return [
+  const name = `${view}-${shortIds(ref)}`;
+  const json = { "Download JSON": [path, {}, `${name}.json`] };
+  const header = (files) =>
     h(
       "header.heading",
       {},
-      h("h1", {}, `${title} `, h("span.id", {}, shortId(ref))),
+      h("h1", {}, `${title} `, h("bdi", {}, shortIds(ref))),
       downloads(files),
-    ),
-    later(async () => {
-      const frame = h("iframe.report", { sandbox: "", title });
-      frame.srcdoc = reportMarkup.createHTML(await getText(`${path}/page`));
-      return frame;
-    }),
-  ];
+    );
+  try {
+    const frame = h("iframe.report", { sandbox: "", title });
+    frame.srcdoc = reportMarkup.createHTML(await getText(`${path}/page`));
+    return [header({ "Download page": [`${path}/page`, {}, `${name}.html`], ...json }), frame];
+  } catch (error) {
+    if (isBadRef(error)) return notFound(error, view, view, "reports");
+    // A server without the `plot` extra has no page, but still has the JSON.
+    if (error.status === 503) return [header(json), problem(error)];
+    throw error;
+  }
 }
 
 const link = (view, id, text) => h("a", { href: href(view, {}, id), "data-item": true }, text);
@@ -70,8 +73,10 @@ const EXPERIMENT_COLUMNS = [
   { title: "Frozen, UTC", kind: "number wide quiet", cell: (each) => time(each.frozen_at) },
 ];
 
+const models = (study) => study.models.map((model, n) => [n > 0 && ", ", h("bdi", {}, model)]);
+
 const STUDY_COLUMNS = [
   { title: "Name", cell: (each) => link("study", each.id, each.name ?? shortId(each.id)) },
-  { title: "Models", kind: "text", cell: (each) => each.models.join(", ") },
+  { title: "Models", kind: "text", cell: models },
   { title: "Made, UTC", kind: "number wide quiet", cell: (each) => time(each.made_at) },
 ];

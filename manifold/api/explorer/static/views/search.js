@@ -2,7 +2,8 @@
 
 import { ask, get } from "../api.js";
 import { h } from "../dom.js";
-import { layerLabel, spaceLabel } from "../format.js";
+import { aboutColumn, isUnnamed } from "../excerpts.js";
+import { layerLabel } from "../format.js";
 import { problem } from "../loading.js";
 import { spoken } from "../marked.js";
 import { empty, note, page, section, stateLink, table } from "../parts.js";
@@ -20,21 +21,30 @@ export async function search({ q }) {
   const results = h(
     "div.results",
     { "data-list": "main" },
-    section("Names and ids", names.reason ? problem(names.reason) : named(names.value.states)),
+    section(
+      "Names and ids",
+      names.reason ? problem(names.reason) : await named(names.value.states),
+    ),
     section("Turns", text.reason ? problem(text.reason) : turns(text.value.hits)),
   );
   return page(["Search for “", h("bdi", {}, q), "”"], null, results);
 }
 
-function named(states) {
+async function named(states) {
   if (!states.length) return empty("No name contains this, and no State has it as an id.");
   const columns = [
     { title: "State", cell: (state) => stateLink(state, { "data-item": true }) },
-    { title: "Conversation", kind: "text", cell: (state) => state.conversation },
-    { title: "Space", kind: "text wide", cell: spaceLabel },
+    await aboutColumn(states),
+    { title: "Space", kind: "wide", cell: space },
   ];
   return [table(columns, states, {}), limitNote(states)];
 }
+
+const space = (state) => [
+  h("bdi.model", { title: state.model }, state.model),
+  " ",
+  layerLabel(state),
+];
 
 function turns(hits) {
   if (!hits.length) return empty("No turn has these words.");
@@ -54,7 +64,12 @@ function hit({ turn, propositions, states, direct }) {
     h(
       "p.note.sources",
       {},
-      h("span", {}, h("bdi", {}, turn.conversation), `, turn ${turn.position}`),
+      h(
+        "span",
+        {},
+        !isUnnamed(turn) && [h("bdi", {}, turn.conversation), ", "],
+        `turn ${turn.position}`,
+      ),
       links.length ? links : h("span", {}, "no State"),
       states.length > LAYERS_SHOWN && h("span", {}, `and ${states.length - LAYERS_SHOWN} more`),
       !direct && h("span", {}, "matches through the turns around it"),

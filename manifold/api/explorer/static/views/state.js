@@ -4,6 +4,7 @@ import { href } from "../address.js";
 import { get, statePath } from "../api.js";
 import { h } from "../dom.js";
 import { layerLabel, shortId } from "../format.js";
+import { isBadRef, notFound } from "../not-found.js";
 import { heading } from "../parts.js";
 import { spaceOf } from "../spaces.js";
 import { actions } from "../state/actions.js";
@@ -15,17 +16,21 @@ import { receipts } from "../state/receipts.js";
 import { turns } from "../state/turns.js";
 
 export async function state(options, ref) {
-  const state = await get(statePath(ref));
+  try {
+    return shown(await get(statePath(ref)), options);
+  } catch (error) {
+    if (isBadRef(error)) return notFound(error, "State", "state", "states");
+    throw error;
+  }
+}
+
+function shown(state, options) {
   const space = [
-    h("a", { href: href("states", { model: state.model }) }, state.model),
+    h("a", { href: href("states", { model: state.model }) }, h("bdi", {}, state.model)),
     " · ",
     h("a", { href: href("states", spaceOf(state)) }, layerLabel(state)),
     " · ",
-    h(
-      "a",
-      { href: href("projection", { ...spaceOf(state), state: state.id }) },
-      "in the projection",
-    ),
+    h("a", { href: href("projection", { ...spaceOf(state), state: state.id }) }, "projection"),
   ];
   return [
     heading(state.name ?? h("span.id", {}, shortId(state.id)), space, actions(state)),

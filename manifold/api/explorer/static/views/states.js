@@ -3,6 +3,7 @@
 import { go, href, hrefWith } from "../address.js";
 import { get } from "../api.js";
 import { h } from "../dom.js";
+import { aboutColumn } from "../excerpts.js";
 import { count, counted, layerLabel, shape, time } from "../format.js";
 import { ancestry, checkbox, empty, heading, page, stateLink, table } from "../parts.js";
 import { layerChoice, noStates } from "../spaces.js";
@@ -18,6 +19,7 @@ export async function states({ model, layer, site, named_only, after }) {
 
   const isNamedOnly = /^(true|t|1|on|yes|y)$/i.test(named_only); // As the server reads it.
   const namedOnly = (on) => go(hrefWith({ named_only: on || null, after: null }));
+  const about = await aboutColumn(found.states);
   const list = h(
     "div",
     {},
@@ -28,7 +30,7 @@ export async function states({ model, layer, site, named_only, after }) {
       checkbox("named-only", "Named only", isNamedOnly, namedOnly),
     ),
     found.states.length
-      ? table(columns(!model && models.length > 1), found.states, { "data-list": "main" })
+      ? table(columns(about, !model && models.length > 1), found.states, { "data-list": "main" })
       : empty("No State fits these filters."),
     pager(found, after),
   );
@@ -62,16 +64,18 @@ function modelIndex(models, chosen) {
   );
 }
 
-const columns = (withModel) => [
+const columns = (about, withModel) => [
   { title: "State", cell: (state) => stateLink(state, { "data-item": true }) },
-  { title: "Conversation", kind: "text", cell: (state) => state.conversation },
-  ...(withModel ? [{ title: "Model", kind: "text wide", cell: (state) => state.model }] : []),
+  about,
+  withModel && { title: "Model", kind: "wide", cell: modelName },
   { title: "Layer", kind: "number", cell: (state) => layerLabel(state).replace("layer ", "") },
-  { title: "Policy", kind: "wide", cell: (state) => state.policy },
-  { title: "Shape", kind: "number wide", cell: shape },
+  !withModel && { title: "Policy", kind: "widest", cell: (state) => state.policy },
+  { title: "Shape", kind: "number widest", cell: shape },
   { title: "Ancestry", kind: "wide", cell: (state) => ancestry(state.ancestry) },
-  { title: "Captured, UTC", kind: "number wide quiet", cell: (state) => time(state.created_at) },
+  { title: "Captured, UTC", kind: "number widest quiet", cell: (state) => time(state.created_at) },
 ];
+
+const modelName = ({ model }) => h("bdi.model", { title: model }, model.split("/").at(-1));
 
 const pager = ({ states, total, next }, after) =>
   Boolean(after || next) &&
