@@ -1,6 +1,5 @@
-"""The explorer in a real browser, on the demo's States and some awkward ones."""
+"""The explorer in a real browser."""
 
-import json
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,20 +14,21 @@ from playwright.sync_api import expect
 import manifold
 from manifold.api import explorer
 from manifold.api.serving.guards import Keys
-from manifold.schemas.errors import Unverified
 from manifold.schemas.words import Ancestry, EdgeKind, ExportFormat, Kind, Metric
 from tests.browser import PHONE, Tab, chromium
-from tests.support import ROOT, dialogue, serving, write_deposit, write_transcript
-from tests.tiny_models import save_tiny_model, tiny_engine, tiny_model
+from tests.explorer_store import (
+    CHAT,
+    DEMO,
+    LONG_NAME,
+    MARKUP,
+    ODD_MODEL,
+    ODD_NAME,
+    ODD_TEXT,
+    REVERSING,
+    fill,
+)
+from tests.support import serving
 
-DEMO = "HuggingFaceTB/SmolLM2-135M"
-MARKUP = "<img src=x onerror=alert(1)>"
-ODD_MODEL = f"org/{MARKUP}&#?"
-ODD_NAME = f'{MARKUP} "%&#?' + "w" * 60
-ODD_TEXT = f"😀𝒳 </p><script>alert(1)</script> The kiln is hot. {MARKUP}"  # noqa: RUF001
-CHAT = "org/chat"
-LONG_NAME = "L" * 200
-REVERSING = "We met. \u2069\u202eevil. So it goes."  # The first control would end a `<bdi>`.
 KEYS = Keys("wríte", "read")
 
 
@@ -36,64 +36,9 @@ KEYS = Keys("wríte", "read")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("explorer")
     with chromium() as browser, manifold.open(folder / "store") as store:
-        store.ingest(ROOT / "manifold" / "samples" / "captures", restore=True)
-        add_odd_states(store, folder)
-        add_chats(store, folder)
-        add_reports(store, folder)
+        fill(store, folder)
         with serving(store) as url, serving(store, KEYS) as locked:
             yield SimpleNamespace(browser=browser, store=store, url=url, locked=locked)
-
-
-def add_odd_states(store, folder):
-    rows = np.random.default_rng(0).normal(size=(400, 8)).astype(np.float32)
-    store.ingest(write_deposit(folder, f"{MARKUP}1", file_name="a.safetensors", model=ODD_MODEL))
-    store.ingest(write_transcript(folder / "t.jsonl", dialogue(MARKUP, "Is it?", ODD_TEXT)))
-    marks = [("The kiln is hot.", "fact"), ("is hot", "insight")]
-    lines = [
-        json.dumps({"conversation": MARKUP, "position": 2, "text": t, "kind": k, "keys": ["kiln"]})
-        for t, k in marks
-    ]
-    store.import_propositions("\n".join(lines).encode())
-    odd = store.name(store.states(ODD_MODEL)[0], ODD_NAME)
-
-    rows[0] *= 100
-    store.add(rows[:20], ODD_MODEL, 3, name="Trace", parents=[odd, "f" * 32])
-    store.remove(store.add(rows[1], ODD_MODEL, 3, parents="Trace"))
-    for trace in np.split(rows[20:100], 8):
-        store.add(trace, ODD_MODEL, 3)
-    store.add_many(rows[100:], "org/plain", 3)
-    report = {"model": ODD_MODEL, "engine": MARKUP, "request_ids": ["r"], "alpha": 0.5}
-    with pytest.raises(Unverified):
-        store.report_mount(odd, counted=0, **report)
-
-
-def add_chats(store, folder):
-    """Two conversations that go by a completion's id, and a named one."""
-    chats = {
-        "cmpl-a": ["Why is the sky blue?"],
-        "chatcmpl-b": [REVERSING],
-        "tea": ["Hot?", "Milk?"],
-    }
-    for name, prompts in chats.items():
-        for n in range(len(prompts)):
-            store.ingest(write_deposit(folder, f"{name}{n + 1}", model=CHAT))
-        texts = [text for prompt in prompts for text in (prompt, "Yes.")]
-        store.ingest(write_transcript(folder / f"{name}.jsonl", dialogue(name, *texts)))
-    store.name("cmpl-a1", LONG_NAME)
-    mark = {"conversation": "chatcmpl-b", "position": 1, "text": "evil.", "kind": "fact"}
-    store.import_propositions(json.dumps(mark | {"keys": ["evil"]}).encode())
-
-
-def add_reports(store, folder):
-    (folder / "trial.toml").write_text(
-        f'title = "{MARKUP}"\nmax_tokens = 2\narms = ["none", "source", "random"]\nitems = ['
-        '{ source = "Red.", prompt = "It is", target = "red" },'
-        '{ source = "Blue.", prompt = "It is", target = "blue" }]\n[[sweep]]\nlayer = 1'
-    )
-    manifold.experiments.run(store, folder / "trial.toml", tiny_engine(tiny_model()))
-    (folder / "hi.txt").write_text("hi\nhello\n")
-    model = save_tiny_model(folder / "m")
-    manifold.geometry.run(store, folder / "hi.txt", model, name="Hi", max_tokens=0)
 
 
 @pytest.fixture
