@@ -42,9 +42,12 @@ def _times(page: Page, folder: Path, size: int) -> dict[str, float]:
     with manifold.open(folder) as store:
         for layer, rows in enumerate(np.random.default_rng(0).normal(size=(2, size // 2, 16))):
             store.add_many(rows.astype(np.float32), model="bench/m", layer=layer)
+        last = None
+        while following := store.page(after=last, limit=_ROWS).next:
+            last = following
         views = {
             "first page": "#/states",
-            "last page": f"#/states?after={store.states()[-_ROWS - 1].id}",
+            "last page": f"#/states?after={last}",
             "one layer": "#/states?model=bench/m&layer=1",
         }
         with serving(store) as url:
