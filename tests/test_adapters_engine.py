@@ -291,7 +291,7 @@ def test_from_prompts_to_a_lora_that_peft_loads(cli, local, tmp_path, family, mo
     assert_close(mounted.logits, local.generate(tuned, "Gnus", **SHORT).logits, 1e-5)
     if family == "llama":
         told = cli("generate", "Gnus", "--mount-adapter", "brief", "--max-tokens", 1, *here)
-        assert f"Mounted adapter {adapter}: verified (5 of 5)" in told
+        assert f"Mounted adapter {adapter} at layer 1, add all, alpha 1: verified (5 of 5)" in told
         tests = ["--behavior", prompts, "--unrelated", prompts, "-o", tmp_path / "a.svg"]
         assert "Perplexity: untouched" in cli("adapter", "eval", "Brief", *tests)
         assert "constant offset" in (tmp_path / "a.svg").read_text()

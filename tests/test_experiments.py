@@ -283,7 +283,7 @@ def test_the_command_prints_json_and_writes_a_page_where_text_stays_text(cli, fi
     assert tags.count("svg") == 4 and "script" not in tags
     assert "exists" in cli("experiment", "run", path, "--html", page, status=1)
     told = cli("experiment", "report", report["experiment"]["hash"][:8])
-    assert told.endswith("Applied: yes. Changed behaviour: yes. Specific to the source: NO.\n")
+    assert told.count("Applied: yes. Changed behaviour: yes. Specific to the source: NO.") == 1
     assert "2 of 2" in cli("experiment", "ls")
 
 
