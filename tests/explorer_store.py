@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 
-import manifold
 from manifold.schemas.errors import Unverified
 from tests.support import ROOT, dialogue, write_deposit, write_transcript
-from tests.tiny_models import save_tiny_model, tiny_engine, tiny_model
+from tests.tiny_reports import add_reports
 
 DEMO = "HuggingFaceTB/SmolLM2-135M"
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -24,7 +23,8 @@ def fill(store, folder):
     store.ingest(ROOT / "manifold" / "samples" / "captures", restore=True)
     add_odd_states(store, folder)
     add_chats(store, folder)
-    add_reports(store, folder)
+    settings = 'max_tokens = 2\narms = ["none", "source", "random"]'
+    add_reports(store, folder, title=MARKUP, settings=settings, prompts="hi\nhello\n")
 
 
 def add_odd_states(store, folder):
@@ -65,15 +65,3 @@ def add_chats(store, folder):
     store.name("cmpl-a1", LONG_NAME)
     mark = {"conversation": "chatcmpl-b", "position": 1, "text": "evil.", "kind": "fact"}
     store.import_propositions(json.dumps(mark | {"keys": ["evil"]}).encode())
-
-
-def add_reports(store, folder):
-    (folder / "trial.toml").write_text(
-        f'title = "{MARKUP}"\nmax_tokens = 2\narms = ["none", "source", "random"]\nitems = ['
-        '{ source = "Red.", prompt = "It is", target = "red" },'
-        '{ source = "Blue.", prompt = "It is", target = "blue" }]\n[[sweep]]\nlayer = 1'
-    )
-    manifold.experiments.run(store, folder / "trial.toml", tiny_engine(tiny_model()))
-    (folder / "hi.txt").write_text("hi\nhello\n")
-    model = save_tiny_model(folder / "m")
-    manifold.geometry.run(store, folder / "hi.txt", model, name="Hi", max_tokens=0)

@@ -20,7 +20,7 @@ from manifold.lab import figures
 from manifold.lab.geometry import components
 from manifold.schemas import limits
 from tests.support import chat, dialogue, ids, serving_app, write_deposit, write_transcript
-from tests.tiny_models import save_tiny_model, tiny_engine, tiny_model
+from tests.tiny_reports import add_reports
 
 M = "org/m"
 
@@ -274,14 +274,8 @@ def assert_inert(response, media_type):
 
 def test_the_labs_routes_give_what_its_commands_do(lab, get, cli, tmp_path, monkeypatch):
     title = "<b>a/b"
-    (tmp_path / "trial.toml").write_text(
-        f'title = "{title}"\nmax_tokens = 1\nrandom_seeds = 1\nitems = ['
-        '{ source = "Red.", prompt = "It is", target = "red" },'
-        '{ source = "Blue.", prompt = "It is", target = "blue" }]\n[[sweep]]\nlayer = 1'
-    )
-    manifold.experiments.run(lab, tmp_path / "trial.toml", tiny_engine(tiny_model()))
-    (tmp_path / "hi.txt").write_text("hi <b>\nhello\n")
-    geometry.run(lab, tmp_path / "hi.txt", save_tiny_model(tmp_path / "m"), name="Hi", max_tokens=0)
+    settings = "max_tokens = 1\nrandom_seeds = 1"
+    add_reports(lab, tmp_path, title=title, settings=settings, prompts="hi <b>\nhello\n")
     x, y = normal(60, 4), normal(60, 4) * 2 + 1
     sides = zip(lab.add_many(x, M, 0), lab.add_many(y, M, 1), strict=True)
     manifold.maps.fit(lab, pairs=list(sides), strength=0)
