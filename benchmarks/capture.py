@@ -9,16 +9,16 @@ import torch
 import transformers
 
 from benchmarks.measure import Report, timed
-from manifold.engines.local import TorchEngine
-from manifold.engines.protocol import Capture, Job, Sampling
+from manifold.engines.protocol import CaptureParams, Job, SamplingParams
+from manifold.engines.torch import TorchEngine
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _PROMPT = "The residual stream of a transformer is the sum of what every block has written, so"
 _TOKENS = 32
 _ROUNDS = 20
 _CAPTURES = {
-    "last layer, `last`": Capture(policy="last"),
-    "all layers, `all`": Capture("all", "all"),
+    "last layer, `last`": CaptureParams(policy="last"),
+    "all layers, `all`": CaptureParams("all", "all"),
 }
 
 
@@ -31,8 +31,8 @@ def capture(report: Report, folder: Path) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL)
     engine = TorchEngine(model, name=_MODEL, tokenizer=tokenizer, device=device)
 
-    def run(kept: Capture | None) -> None:
-        engine.run(Job([_PROMPT], Sampling(_TOKENS, min_tokens=_TOKENS), kept))
+    def run(kept: CaptureParams | None) -> None:
+        engine.run(Job([_PROMPT], SamplingParams(_TOKENS, min_tokens=_TOKENS), kept))
 
     def generate() -> None:
         inputs = tokenizer(_PROMPT, return_tensors="pt").to(device)

@@ -7,7 +7,7 @@ from playwright.sync_api import Page
 
 import manifold
 from benchmarks.measure import Report
-from tests.browser import LAPTOP, chromium
+from tests.api.explorer.browser import LAPTOP, chromium
 from tests.support import serving
 
 _SIZES = (1_000, 100_000)

@@ -20,8 +20,8 @@ from fastapi import FastAPI, Request, Response
 
 import manifold
 from benchmarks.measure import Report, timed
-from manifold.api.serving import listening
-from manifold.api.serving.guards import Keys
+from manifold.api.middleware.guards import ApiKeys
+from manifold.api.middleware.listener import listen, url_of, uvicorn_server
 from manifold.codecs import safetensors
 
 _MODEL = "bench/instant"
@@ -104,6 +104,6 @@ def _instant_engine(captures: Path) -> FastAPI:
 
 
 if __name__ == "__main__":
-    with listening.listen("127.0.0.1", 0, Keys()) as listener:
-        print(listening.url_of(listener), flush=True)
-        listening.server_for(_instant_engine(Path(sys.argv[1]))).run([listener])
+    with listen("127.0.0.1", 0, ApiKeys()) as listener:
+        print(url_of(listener), flush=True)
+        uvicorn_server(_instant_engine(Path(sys.argv[1]))).run([listener])

@@ -8,7 +8,7 @@ import numpy as np
 
 import manifold
 from benchmarks.measure import Report, timed
-from manifold.lab.geometry import arrays, basins, dimensions, ratios
+from manifold.lab.geometry import basins, bootstrap, intrinsic_dimension, linalg
 
 _LAYERS, _WIDTH, _VARIANTS, _TOKENS = range(-1, 80), 8192, 10, 80
 _TRACED = range(9, 80, 10)
@@ -55,7 +55,9 @@ def calibration(report: Report, folder: Path) -> None:
         ),
     }
     for name, cloud in clouds.items():
-        rate = np.mean([basins.found(cloud(), seed).p <= basins.LEVEL for seed in range(_RUNS)])
+        rate = np.mean(
+            [basins.find_clusters(cloud(), seed).p <= basins.LEVEL for seed in range(_RUNS)]
+        )
         report.note(f"false basins among 10 traces of one cloud, {name}", f"{rate:.1%}")
     for count in (10, 40):
         lines = (
@@ -63,11 +65,13 @@ def calibration(report: Report, folder: Path) -> None:
             + 0.02 * random.normal(size=(count, 32))
             for _ in range(_RUNS)
         )
-        rate = np.mean([basins.found(c, seed).p <= basins.LEVEL for seed, c in enumerate(lines)])
+        rate = np.mean(
+            [basins.find_clusters(c, seed).p <= basins.LEVEL for seed, c in enumerate(lines)]
+        )
         report.note(f"false basins among {count} traces spread evenly on a line", f"{rate:.1%}")
     for true in (2, 5, 10, 20, 50, 100):
-        sphere = arrays.units(random.normal(size=(2000, true + 1)))
-        found = dimensions.estimates(sphere, 20).mean()
+        sphere = linalg.normalize(random.normal(size=(2000, true + 1)))
+        found = intrinsic_dimension.mle_dimensions(sphere, 20).mean()
         report.note(f"dimension of a {true}-sphere, 2,000 points", f"{found:.1f}")
 
 
@@ -77,10 +81,10 @@ def _covered(random: np.random.Generator, count: int, scale: np.ndarray, seed: i
     for side in (0, 1):
         drift = random.normal(size=(12, *prompts.shape)).cumsum(axis=0) / 3
         for layer, rows in enumerate(1 + 0.3 * scale * (prompts + drift)):
-            units = arrays.units(rows)
-            terms = arrays.squares(units - units.mean(axis=0))
-            measured[layer, side] = [ratios.Stem(range(count), terms)]
-    found = ratios.by_layer(measured, seed, [])
+            units = linalg.normalize(rows)
+            terms = linalg.squared_norms(units - units.mean(axis=0))
+            measured[layer, side] = [bootstrap.Stem(range(count), terms)]
+    found = bootstrap.layer_divergences(measured, seed, [])
     return [
         np.mean([each.ratio_interval[0] < 1 < each.ratio_interval[1] for each in found]),
         all(each.simultaneous_interval[0] < 1 < each.simultaneous_interval[1] for each in found),

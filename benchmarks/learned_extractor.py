@@ -14,18 +14,25 @@ from pathlib import Path
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from manifold.propositions.evaluation import LABELS, Answer, Extractor, Row, evaluate, read_rows
+from manifold.propositions.evaluation import (
+    LABELS,
+    Extractor,
+    LabelledSentence,
+    Prediction,
+    evaluate,
+    read_rows,
+)
 from manifold.propositions.extractor import extract_propositions
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _PENALTIES = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0)
 
 
-def is_seen(row: Row) -> bool:
+def is_seen(row: LabelledSentence) -> bool:
     return hashlib.md5(row.text.encode()).digest()[0] % 2 == 0
 
 
-def learned(training: list[Row]) -> Extractor:
+def learned(training: list[LabelledSentence]) -> Extractor:
     tokenizer, model = AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER)
 
     @torch.inference_mode()
@@ -39,9 +46,9 @@ def learned(training: list[Row]) -> Extractor:
         torch.tensor([LABELS.index(row.kind) for row in training]),
     )
 
-    def extract(text: str) -> list[Answer]:
+    def extract(text: str) -> list[Prediction]:
         kind = LABELS[int((features(text) @ weights).argmax())]
-        return [] if kind == "none" else [Answer(kind, negated=False)]
+        return [] if kind == "none" else [Prediction(kind, negated=False)]
 
     return extract
 
@@ -74,7 +81,7 @@ def main(path: Path) -> None:
     _report("learned", "unseen", learned(seen), unseen)
 
 
-def _report(name: str, half: str, extract: Extractor, rows: list[Row]) -> None:
+def _report(name: str, half: str, extract: Extractor, rows: list[LabelledSentence]) -> None:
     extract("Loading is not timed. This does it.")
     start = time.perf_counter()
     result = evaluate(extract, rows)

@@ -11,7 +11,7 @@ Whatever is not named in `__all__` is private.
 import importlib
 from typing import TYPE_CHECKING
 
-from manifold.schemas.errors import (
+from manifold.errors import (
     Conflict,
     Damaged,
     Forbidden,
@@ -29,7 +29,7 @@ from manifold.schemas.errors import (
 if TYPE_CHECKING:
     from manifold.api.client import RemoteStore, connect
     from manifold.codecs import u24
-    from manifold.engines.local import TorchEngine
+    from manifold.engines.torch import TorchEngine
     from manifold.engines.vllm.engine import VllmEngine
     from manifold.lab import adapters, experiments, geometry, maps
     from manifold.propositions.extractor import extract_propositions
@@ -38,12 +38,11 @@ if TYPE_CHECKING:
     from manifold.schemas.ingest import IngestReport
     from manifold.schemas.lineage import Edge, Walk
     from manifold.schemas.mounts import Mount, Receipt
-    from manifold.schemas.propositions import Proposition
     from manifold.schemas.recall import MountPlan, Offer, TextHit
     from manifold.schemas.recipes import Derived
     from manifold.schemas.search import Comparison, Hit, Hits, Pair
     from manifold.schemas.states import Model, State
-    from manifold.schemas.turns import Turn
+    from manifold.schemas.turns import Proposition, Turn
     from manifold.store import Store, open
 
 __version__ = "0.1.0"
@@ -104,7 +103,7 @@ _MODULES = {
 }
 _HOMES = {
     "api.client": ("RemoteStore", "connect"),
-    "engines.local": ("TorchEngine",),
+    "engines.torch": ("TorchEngine",),
     "engines.vllm.engine": ("VllmEngine",),
     "propositions.extractor": ("extract_propositions",),
     "schemas.exchanges": ("Run",),
@@ -112,12 +111,11 @@ _HOMES = {
     "schemas.ingest": ("IngestReport",),
     "schemas.lineage": ("Edge", "Walk"),
     "schemas.mounts": ("Mount", "Receipt"),
-    "schemas.propositions": ("Proposition",),
     "schemas.recall": ("MountPlan", "Offer", "TextHit"),
     "schemas.recipes": ("Derived",),
     "schemas.search": ("Comparison", "Hit", "Hits", "Pair"),
     "schemas.states": ("Model", "State"),
-    "schemas.turns": ("Turn",),
+    "schemas.turns": ("Proposition", "Turn"),
     "store": ("Store", "open"),
 }
 

@@ -9,7 +9,7 @@ import manifold
 from manifold.cli import app
 from tests.support import ROOT, serving
 
-pytest_plugins = ["tests.s3"]
+pytest_plugins = ["tests.support.s3"]
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 
 
 # Started last, one of these would keep a worker busy long after the others are done.
-LONGEST = ("test_ray.py", "test_torch_engine_compiled.py", "test_lineage.py", "test_openapi.py")
+LONGEST = ("test_ray.py", "test_compiled.py", "test_lineage.py", "test_openapi.py")
 
 
 def pytest_collection_modifyitems(items):
@@ -79,8 +79,8 @@ def sketched(monkeypatch):
     """Have even small spaces searched through the sketch, on several threads."""
     monkeypatch.setattr("manifold.search.index._VALUES_WORTH_A_SKETCH", 0)
     monkeypatch.setattr("manifold.search.index._VALUES_FOR_ONE_QUERY", 0)
-    monkeypatch.setattr("manifold.search.sketch.compiling._BYTES_WORTH_A_THREAD", 2**15)
-    monkeypatch.setattr("manifold.search.sketch.basis._PREFIXES", (8, 24))
+    monkeypatch.setattr("manifold.search.sketch.kernels._BYTES_WORTH_A_THREAD", 2**15)
+    monkeypatch.setattr("manifold.search.sketch.encoding._PREFIXES", (8, 24))
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ _FINDS = Path(tempfile.gettempdir(), "manifold-finds")
 @contextlib.contextmanager
 def _parsers():
     import manifold
-    from tests.parsers import parsers
+    from tests.codecs.parsers import parsers
 
     with tempfile.TemporaryDirectory() as folder, manifold.open(Path(folder, "store")) as store:
         yield parsers(store, Path(folder))
@@ -43,7 +43,7 @@ def _instrument():
 
 
 def fuzz(parser, name, seconds, corpus):
-    from tests.parsers import ODD, values_in
+    from tests.codecs.parsers import ODD, values_in
 
     def mutate(data, most, seed):
         chance = random.Random(seed)

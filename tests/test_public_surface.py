@@ -8,8 +8,8 @@ import typer.main
 
 import manifold
 from manifold.api.client.lineage import RemoteLineage
-from manifold.api.serving.guards import Keys
-from manifold.api.store.app import create_app
+from manifold.api.middleware.guards import ApiKeys
+from manifold.api.server.app import create_app
 from manifold.cli import app
 from manifold.derive.calls import Derive
 from manifold.lineage.lineage import Lineage
@@ -40,7 +40,7 @@ def commands(group=None, prefix="manifold"):
 
 
 def routes(store):
-    paths = create_app(store, Keys()).openapi()["paths"]
+    paths = create_app(store, ApiKeys()).openapi()["paths"]
     return [f"{method.upper()} {path}" for path in paths for method in paths[path]]
 
 

@@ -14,11 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import manifold
-from manifold import adapters
-from manifold.engines.protocol import Job, Sampling
-from manifold.lab import figures, statistics
+from manifold.engines.protocol import Job, SamplingParams
+from manifold.lab import adapters, figures, statistics
 from manifold.lab.adapters import keeping
-from manifold.runs import adapting
+from manifold.runs import mounting
 
 TEXTS = runpy.run_path(str(Path(__file__).with_name("texts.py")))
 RANK, REPLY_TOKENS = 8, 12
@@ -97,10 +96,10 @@ def count_claims(store, engine, fitted, tasks, ordinary):
     for adapter in fitted:
         weights = keeping.load(store, adapter)[1].arms
         for arm in ("adapter", "offset"):
-            arms[f"{adapter.name} {arm}"] = [adapting.shift_of(adapter, weights[arm])]
+            arms[f"{adapter.name} {arm}"] = [mounting.adapter_write(adapter, weights[arm])]
 
     def replies(questions, shifts):
-        job = Job([*map(chat, questions)], Sampling(REPLY_TOKENS), None, adapters=shifts)
+        job = Job([*map(chat, questions)], SamplingParams(REPLY_TOKENS), None, adapters=shifts)
         return [each.text for each in engine.run(job)]
 
     before = {}
@@ -110,7 +109,7 @@ def count_claims(store, engine, fitted, tasks, ordinary):
             said = replies([ask(task, form) for form, task in enumerate(tasks)], shifts)
             claimed = np.array([*map(claims, tasks, said)], float)
             change = claimed - before.setdefault(kind, claimed)
-            change = shown(change.mean(), statistics.interval(change))
+            change = shown(change.mean(), statistics.bootstrap_interval(change))
             print(f"  {kind} claims: {claimed.sum():.0f} of {len(tasks)}, change {change}: {said}")
         said = replies(ordinary, shifts)
         denials = sum(bool(re.match(r"No\b|I (have|did|do) not", each)) for each in said)

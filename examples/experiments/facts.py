@@ -130,7 +130,7 @@ class Bench:
 
 def estimate(values: Sequence[float] | np.ndarray, form: str = "+.2f") -> str:
     """The mean, with its 95% interval where there are enough values for one."""
-    bounds = statistics.interval(np.asarray(values))
+    bounds = statistics.bootstrap_interval(np.asarray(values))
     return f"{np.mean(values):{form}}" + (
         f" [{bounds[0]:{form}}, {bounds[1]:{form}}]" if bounds else ""
     )
@@ -145,7 +145,9 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 def print_contrasts(differences: dict[str, np.ndarray], unit: str) -> None:
     """Paired differences, with two-sided p-values that are corrected for the whole table."""
     columns = np.column_stack(list(differences.values()))
-    p_values = statistics.p_values(np.hstack([columns, -columns])).reshape(2, -1).min(axis=0)
+    p_values = (
+        statistics.sign_flip_p_values(np.hstack([columns, -columns])).reshape(2, -1).min(axis=0)
+    )
     rows = [
         (name, estimate(values), f"{p:.4f}")
         for (name, values), p in zip(differences.items(), p_values, strict=True)

@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 
 import manifold
 from manifold import Mount
-from manifold.engines.protocol import Job, Sampling, Write
+from manifold.engines.protocol import Job, SamplingParams, Write
 
 SOURCES = ["Our code word is hamburger, so please keep it in mind.", "The ferry leaves at nine."]
 PROMPT = "When we meet again, the word to say is"
@@ -107,7 +107,7 @@ def bypass(store, model, name):
 
     def run(*writes):
         # Past the store, which would always capture: here the counter is the only witness.
-        return engine.run(Job([PROMPT], Sampling(1), None, writes, keep_logits=True))[0]
+        return engine.run(Job([PROMPT], SamplingParams(1), None, writes, keep_logits=True))[0]
 
     def mounted():
         clear, written = run(), run(Write(source.tensor, source.layer, alpha=0.5))

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import manifold
-from manifold.lab.statistics import interval, kl_divergence
+from manifold.lab.statistics import bootstrap_interval, kl_divergence
 
 WINDOW, TOKENS, ALPHA = 10, 24, 0.25
 AFTER = slice(WINDOW, None)
@@ -253,7 +253,7 @@ def summary(values):
         return "-"
     if isinstance(values[0], bool):
         return f"{sum(values)} of {len(values)}"
-    bounds = interval(np.array(values)) if any(values) else None
+    bounds = bootstrap_interval(np.array(values)) if any(values) else None
     rounded = [float(f"{bound:.2g}") for bound in bounds or ()]
     return f"{np.mean(values):.3g}" + (" [{:g}, {:g}]".format(*rounded) if rounded else "")
 

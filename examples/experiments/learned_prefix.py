@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import manifold
-from manifold.lab.experiments import rows, wording
+from manifold.lab.experiments import arms, rendering
 
 KEEP, RANK, BATCH = 0.25, 8, 16
 TRAINING = [
@@ -114,7 +114,7 @@ def training_items(count: int) -> list[dict[str, str]]:
 def cued_rows(store, engine, items, layer: int) -> list[manifold.State]:
     runs = store.capture(engine, [item["source"] for item in items], layer, "all")
     return [
-        rows.fewer(store, run.states[0], KEEP, "cued", engine.tokenize(item["prompt"]))
+        arms.subsample_rows(store, run.states[0], KEEP, "cued", engine.tokenize(item["prompt"]))
         for run, item in zip(runs, items, strict=True)
     ]
 
@@ -179,9 +179,9 @@ def main() -> None:
         report = manifold.experiments.run(store, Path(folder, "study.toml"), engine)
 
     (outcome,) = report.settings
-    for row in wording.arm_rows(report, [*outcome.arms, *report.baselines], outcome.effects):
+    for row in rendering.arm_rows(report, [*outcome.arms, *report.baselines], outcome.effects):
         print(*(f"{cell:>16}" for cell in row))
-    print(f"Mean rows {outcome.rows:.1f}. {wording.verdicts(report.verdicts)}")
+    print(f"Mean rows {outcome.rows:.1f}. {rendering.verdicts(report.verdicts)}")
 
 
 if __name__ == "__main__":

@@ -2,10 +2,9 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from manifold.schemas import limits
-from manifold.schemas.ingest import Label
-from manifold.schemas.records import Many
-from manifold.schemas.words import Conversation, Metric, Policy, Site
+from manifold import limits
+from manifold.schemas.base import FailFastList, Label
+from manifold.schemas.literals import ConversationFilter, Metric, Policy, Site
 
 _WHEN = "Unix seconds or ISO 8601; UTC if it has no zone."
 
@@ -26,7 +25,7 @@ class Question(Body):
 
 
 class NeighborsQuestion(Question):
-    conversation: Conversation | None = None
+    conversation: ConversationFilter | None = None
     approximate: bool = False
 
 
@@ -45,7 +44,7 @@ class SpaceQuestion(Question):
 
 
 class VectorQuestion(SpaceQuestion):
-    vector: Many[float] = Field(max_length=limits.WIDTH)
+    vector: FailFastList[float] = Field(max_length=limits.WIDTH)
 
 
 class NewRows(Body):
@@ -72,7 +71,7 @@ class Link(Body):
 
 
 class Links(Body):
-    edges: Many[Link]
+    edges: FailFastList[Link]
 
 
 class Declaration(Body):
@@ -93,4 +92,4 @@ class ModelRename(Body):
 
 
 class Selection(Body):
-    selection: Many[Label] = Field(max_length=limits.SELECTED)
+    selection: FailFastList[Label] = Field(max_length=limits.SELECTED)

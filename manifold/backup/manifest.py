@@ -7,10 +7,10 @@ from typing import Annotated
 
 from pydantic import Field
 
+from manifold.errors import Incompatible
 from manifold.schemas.backup import Snapshot
-from manifold.schemas.errors import Incompatible
-from manifold.schemas.records import Record
-from manifold.storage import layout
+from manifold.schemas.base import Record
+from manifold.storage.migrations import runner
 
 FORMAT = 1
 LARGEST_OBJECT = 5 * 2**30
@@ -84,7 +84,7 @@ class Manifest(Record):
             manifest = cls.model_validate(document["snapshot"])
         except (ValueError, TypeError, LookupError, RecursionError):
             return None
-        _require_known(what, "store", manifest.store_format, layout.FORMAT)
+        _require_known(what, "store", manifest.store_format, runner.FORMAT)
         return manifest
 
 

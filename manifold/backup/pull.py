@@ -6,18 +6,18 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from manifold.backup import chunks, tensor_packs
-from manifold.backup.archive import Archive, remember, side_by_side
+from manifold.backup import catalog_chunks, tensor_packs
 from manifold.backup.manifest import Manifest, TensorPack, sha256
 from manifold.backup.push import Progress
+from manifold.backup.repository import Repository, remember, side_by_side
+from manifold.errors import Conflict
 from manifold.schemas.backup import DamagedBackup, Transfer
-from manifold.schemas.errors import Conflict
-from manifold.storage import Storage, outgoing, transfer_notes
-from manifold.storage.catalog.holdings import Holding
+from manifold.storage import Storage, snapshot_export, transfer_status
 from manifold.storage.catalog.models import ModelRow
-from manifold.storage.incoming import Incoming
+from manifold.storage.catalog.tensor_locations import TensorLocation
+from manifold.storage.snapshot_import import SnapshotImport
 
-_Wanted = tuple[TensorPack, list[Holding]]
+_Wanted = tuple[TensorPack, list[TensorLocation]]
 _BYTES_PER_COMMIT = 8 * 2**20
 """Small packs, as pushes in the background leave them, go into the table together."""
 
@@ -29,21 +29,21 @@ def pull(
     endpoint_url: str | None,
     progress: Progress | None = None,
 ) -> Transfer:
-    with outgoing.transferring(storage) as folder:
-        archive = Archive.of(storage, url, endpoint_url)
-        with pointing_back(archive, number):
+    with snapshot_export.transfer_lock(storage) as folder:
+        archive = Repository.for_store(storage, url, endpoint_url)
+        with suggest_earlier_snapshot(archive, number):
             manifest = archive.choose(number)
             if changed := manifest.revision != storage.revisions.current():
                 _become(storage, archive, manifest, folder, progress)
             else:
                 remember(storage, archive.remote(manifest))
-        transfer_notes.end_first_pull(storage.root)
-        transfer_notes.succeeded(storage.root)
+        transfer_status.end_first_pull(storage.root)
+        transfer_status.succeeded(storage.root)
         return archive.report(manifest, changed=changed, counting="read")
 
 
 @contextmanager
-def pointing_back(archive: Archive, number: int | None) -> Iterator[None]:
+def suggest_earlier_snapshot(archive: Repository, number: int | None) -> Iterator[None]:
     """If the snapshot is damaged, advise an earlier one, provided that there is one."""
     try:
         yield
@@ -55,12 +55,16 @@ def pointing_back(archive: Archive, number: int | None) -> Iterator[None]:
 
 
 def _become(
-    storage: Storage, archive: Archive, manifest: Manifest, folder: Path, progress: Progress | None
+    storage: Storage,
+    archive: Repository,
+    manifest: Manifest,
+    folder: Path,
+    progress: Progress | None,
 ) -> None:
     origin = f"Snapshot {manifest.number} at {archive.url}"
-    with closing(Incoming(storage, folder, origin)) as incoming:
+    with closing(SnapshotImport(storage, folder, origin)) as incoming:
         if incoming.onto_blank:
-            transfer_notes.begin_first_pull(storage.root, archive.url)
+            transfer_status.begin_first_pull(storage.root, archive.url)
         elif not incoming.base:
             raise _would_overwrite(storage, archive, manifest)
         _fetch_catalog(archive, manifest, incoming)
@@ -70,13 +74,13 @@ def _become(
         incoming.commit(archive.remote(manifest))
 
 
-def _fetch_catalog(archive: Archive, manifest: Manifest, incoming: Incoming) -> None:
-    if len(manifest.catalog) != -(-manifest.catalog_size // chunks.SEGMENT):
+def _fetch_catalog(archive: Repository, manifest: Manifest, incoming: SnapshotImport) -> None:
+    if len(manifest.catalog) != -(-manifest.catalog_size // catalog_chunks.SEGMENT):
         raise incoming.damaged("its catalog is not of the size that it states")
     incoming.patch_catalog(
         manifest.catalog_size,
-        chunks.SEGMENT,
-        lambda number, old: chunks.patched(archive, manifest.catalog[number], old),
+        catalog_chunks.SEGMENT,
+        lambda number, old: catalog_chunks.patched(archive, manifest.catalog[number], old),
     )
     found = incoming.revisions.current(), incoming.revisions.extent().last_seq
     if found != (manifest.revision, manifest.last_seq):
@@ -84,7 +88,7 @@ def _fetch_catalog(archive: Archive, manifest: Manifest, incoming: Incoming) -> 
 
 
 def _fetch_tensors(
-    archive: Archive, manifest: Manifest, incoming: Incoming, progress: Progress | None
+    archive: Repository, manifest: Manifest, incoming: SnapshotImport, progress: Progress | None
 ) -> None:
     packs = archive.tensor_packs(manifest, incoming.after)
     done, (total, _) = 0, incoming.revisions.added_since(incoming.after, 0)
@@ -98,7 +102,9 @@ def _fetch_tensors(
                 progress(done, total)
 
 
-def _wanted(incoming: Incoming, model: ModelRow, packs: list[TensorPack]) -> Iterator[_Wanted]:
+def _wanted(
+    incoming: SnapshotImport, model: ModelRow, packs: list[TensorPack]
+) -> Iterator[_Wanted]:
     """The packs that hold missing tensors. Both come in the order of their seqs."""
     missing = incoming.missing(model)
     holding = next(missing, None)
@@ -124,7 +130,7 @@ def _groups(wanted: Iterator[_Wanted]) -> Iterator[list[_Wanted]]:
         yield group
 
 
-def _unpacked(archive: Archive, wanted: _Wanted) -> list[tuple[Holding, bytes]]:
+def _unpacked(archive: Repository, wanted: _Wanted) -> list[tuple[TensorLocation, bytes]]:
     pack, holdings = wanted
     data = archive.read_pack(pack.sha256, range(pack.size))
     if sha256(data) != pack.sha256:
@@ -133,7 +139,7 @@ def _unpacked(archive: Archive, wanted: _Wanted) -> list[tuple[Holding, bytes]]:
     return [(holding, contents.get(holding.id, b"")) for holding in holdings]
 
 
-def _would_overwrite(storage: Storage, archive: Archive, manifest: Manifest) -> Conflict:
+def _would_overwrite(storage: Storage, archive: Repository, manifest: Manifest) -> Conflict:
     return Conflict(
         f"The store at {storage.root} has work that snapshot {manifest.number} at {archive.url} "
         "lacks, and a pull never overwrites work. Pull into a new folder with --store."

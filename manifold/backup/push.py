@@ -1,17 +1,60 @@
 """A push: tensors first, while writers run; then one moment's catalog; then the manifest."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
-from manifold.backup import chunks, tensor_packs
-from manifold.backup.archive import Archive, remember
-from manifold.backup.audit import Footing, audit
-from manifold.backup.manifest import Manifest, TensorPack
-from manifold.schemas.backup import Transfer
-from manifold.schemas.errors import Conflict, Damaged
-from manifold.storage import Storage, layout, outgoing, transfer_notes
+from manifold.backup import catalog_chunks, tensor_packs
+from manifold.backup.manifest import Manifest, Segment, TensorPack
+from manifold.backup.repository import Repository, remember, side_by_side
+from manifold.errors import Conflict, Damaged
+from manifold.schemas.backup import DamagedBackup, Transfer
+from manifold.storage import Storage, snapshot_export, transfer_status
+from manifold.storage.migrations import runner
+
+# MERGED: Whether the bucket still has what a snapshot needs, by the names and sizes in a listing.
+
+
+@dataclass
+class Footing:
+    """What the next snapshot can build on."""
+
+    catalog: list[Segment | None] = field(default_factory=list)
+    """None for a segment that must be sent anew."""
+    last_seq: int = 0
+    """Tensors past this one are to be sent."""
+    lost: list[TensorPack] = field(default_factory=list)
+    kept: list[TensorPack] | None = None
+    """After a loss of tensors, the packs that remain. The next manifest lists them itself."""
+
+    @classmethod
+    def on_trust(cls, parent: Manifest | None) -> "Footing":
+        return cls([*parent.catalog], parent.last_seq) if parent else cls()
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.kept is not None or None in self.catalog
+
+
+def audit(storage: Storage, archive: Repository, parent: Manifest) -> Footing:
+    sizes = archive.pack_sizes()
+    catalog = side_by_side(partial(catalog_chunks.if_whole, archive, sizes), parent.catalog)
+    try:
+        packs = archive.tensor_packs(parent, 0)
+    except DamagedBackup:  # With an earlier manifest goes all knowledge of its packs.
+        return Footing(catalog, kept=[])
+    kept = [pack for pack in packs if sizes.get(pack.sha256) == pack.size]
+    lost = [p for p in packs if sizes.get(p.sha256) != p.size and _is_needed(storage, p)]
+    return Footing(catalog, parent.last_seq, lost, kept if lost else None)
+
+
+def _is_needed(storage: Storage, pack: TensorPack) -> bool:
+    """Not if all of its States have been removed."""
+    later = next(storage.tensor_locations.batches(pack.model, pack.first_seq - 1), None)
+    return later is not None and later[0].seq <= pack.last_seq
+
 
 Progress = Callable[[int, int], None]
 """Told how many States are done, and how many there are."""
@@ -30,8 +73,8 @@ def push(
     checking: bool = True,
 ) -> Transfer:
     """Without `checking`, whatever was pushed before is taken to be there still."""
-    with outgoing.transferring(storage) as folder:
-        archive = Archive.of(storage, url, endpoint_url)
+    with snapshot_export.transfer_lock(storage) as folder:
+        archive = Repository.for_store(storage, url, endpoint_url)
         parent = archive.newest()
         if parent and not storage.revisions.descends_from(parent.revision):
             raise _behind(archive, parent.number)
@@ -49,13 +92,13 @@ def push(
                 raise _behind(archive, manifest.number)
             remember(storage, archive.remote(manifest))
             done = archive.report(manifest, changed=True, counting="written")
-        transfer_notes.succeeded(storage.root)
+        transfer_status.succeeded(storage.root)
         return done.model_copy(update={"mended": footing.has_gaps})
 
 
 def _send(
     storage: Storage,
-    archive: Archive,
+    archive: Repository,
     parent: Manifest | None,
     footing: Footing,
     folder: Path,
@@ -74,21 +117,21 @@ def _send(
                 progress(tensors.count, max(total, tensors.count))
         if sent < _BYTES_OF_A_SHORT_ROUND:
             break
-    frozen = outgoing.freeze(storage, folder, tensors.unsent)
+    frozen = snapshot_export.freeze(storage, folder, tensors.unsent)
     stored += map(archive.put_pack, frozen.kept())
     packs = [p.model_copy(update=s._asdict()) for p, s in zip(tensors.packs, stored, strict=True)]
     if footing.kept is not None:
         after, packs = 0, sorted(footing.kept + packs, key=lambda pack: pack.first_seq)
-    segments = frozen.catalog(chunks.SEGMENT)
+    segments = frozen.catalog(catalog_chunks.SEGMENT)
     return Manifest(
         number=parent.number + 1 if parent else 1,
         revision=frozen.revision,
         parent=parent.revision if parent else None,
         created_at=datetime.now(UTC),
-        store_format=layout.FORMAT,
+        store_format=runner.FORMAT,
         **frozen.extent._asdict(),
         catalog_size=frozen.catalog_size,
-        catalog=chunks.store(archive, segments, footing.catalog),
+        catalog=catalog_chunks.store(archive, segments, footing.catalog),
         after_seq=after,
         tensors=packs,
     )
@@ -120,11 +163,11 @@ class _Tensors:
             after = self.packs[-1].last_seq
 
     def _pack(self, model: int, after: int, last: int) -> bytes | None:
-        batch = next(self._storage.holdings.batches(model, after), [])
+        batch = next(self._storage.tensor_locations.batches(model, after), [])
         if not (batch := [holding for holding in batch if holding.seq <= last]):
             return None
         try:
-            pack, data = tensor_packs.pack(batch, self._storage.contents(batch))
+            pack, data = tensor_packs.pack(batch, self._storage.tensor_bytes(batch))
         except Damaged as error:
             what = f"The tensor of {error.candidates[0][:8]}" if error.candidates else "A table"
             raise Damaged(
@@ -137,7 +180,7 @@ class _Tensors:
         return data
 
 
-def _behind(archive: Archive, number: int) -> Conflict:
+def _behind(archive: Repository, number: int) -> Conflict:
     return Conflict(
         f"This store does not descend from snapshot {number}, the newest at {archive.url}, so a "
         "push would hide that snapshot's work. If the store has no work of its own, run `manifold "

@@ -1,7 +1,7 @@
 """What is not yet backed up. It asks no bucket."""
 
 from manifold.schemas.backup import Status
-from manifold.storage import Storage, outgoing, transfer_notes
+from manifold.storage import Storage, snapshot_export, transfer_status
 from manifold.storage.catalog.revisions import Remote
 
 
@@ -17,6 +17,6 @@ def status(storage: Storage) -> Status:
             states=storage.states.count(),
             new_states=new_states,
             new_turns=new_turns,
-            spooled=outgoing.spooled(storage),
-            **dict(transfer_notes.contact(storage.root)),
+            spooled=snapshot_export.count_spooled(storage),
+            **dict(transfer_status.contact(storage.root)),
         )

@@ -6,9 +6,10 @@ Commands import the store only when they run, which keeps `--help` quick.
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import manifold
 from manifold.cli import (
@@ -18,7 +19,7 @@ from manifold.cli import (
     derive,
     engine,
     eval,
-    experiment,
+    experiments,
     export,
     gateway,
     geometry,
@@ -37,11 +38,37 @@ from manifold.cli import (
     studies,
     verify,
 )
-from manifold.cli.sections import InSections
 from manifold.cli.session import JsonOption, Session, StoreOption
 
+# MERGED: `manifold --help`, by task.
+
+
+SECTIONS = {
+    "Start here": ("demo", "serve"),
+    "Store States": ("ingest", "ls", "show", "name", "rm", "model", "derive", "export"),
+    "Find them by their tensors": ("neighbors", "mutual", "positions", "compare"),
+    "Find them by what was said": ("recall", "find", "turns", "forget", "propositions", "eval"),
+    "Lineage": ("ancestors", "descendants", "path", "common", "link", "unlink", "root"),
+    "Run a model": ("capture", "generate", "receipts", "engine", "gateway"),
+    "Study it": ("experiment", "geometry", "map", "adapter"),
+    "Keep them safe": ("push", "pull", "status", "snapshots", "verify"),
+    "For agents": ("mcp",),
+}
+
+
+class _SectionedHelp(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        widest = max(map(len, self.commands))
+        room = formatter.width - widest - 4
+        for title, names in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(n.ljust(widest), self.commands[n].get_short_help_str(room)) for n in names]
+                )
+
+
 app = typer.Typer(
-    cls=InSections,
+    cls=_SectionedHelp,
     help="Store, search and trace a transformer's residual-stream activations (States).",
     no_args_is_help=True,
     add_completion=False,
@@ -70,7 +97,7 @@ for part in (
 app.add_typer(adapters.app, name="adapter")
 app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")
-app.add_typer(experiment.app, name="experiment")
+app.add_typer(experiments.app, name="experiment")
 geometry.app.add_typer(studies.app)
 app.add_typer(geometry.app, name="geometry")
 app.add_typer(maps.app, name="map")

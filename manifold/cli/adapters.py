@@ -8,13 +8,14 @@ import typer
 
 import manifold
 from manifold.cli import engine_options as engines
-from manifold.cli import outputs, terminal
-from manifold.cli.outputs import Overwrite
+from manifold.cli import options, terminal
+from manifold.cli.options import Overwrite
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
+from manifold.validation import counted
 
 if TYPE_CHECKING:
-    from manifold.schemas.adapters import AdapterCard, Evaluation, Figure, HeldOut, Interval
+    from manifold.lab.adapters.records import AdapterEvaluation
+    from manifold.schemas.adapters import AdapterCard, ArmMean, HeldOutScores, Interval
 
 app = typer.Typer(help="Fit, test and export low-rank adapters.", no_args_is_help=True)
 
@@ -53,17 +54,17 @@ def pairs(
     overwrite: Overwrite = False,
 ) -> None:
     """Collect X/Y pairs from lineage, two selections, or prompts."""
-    from manifold.lab.adapters import items
-    from manifold.schemas.adapters import PairsWritten
+    from manifold.lab.adapters import prompt_items
+    from manifold.lab.adapters.records import PairsWritten
 
-    outputs.require_room(file=output, overwrite=overwrite)
+    options.require_writable(file=output, overwrite=overwrite)
     runs_a_model = prompts or lesson or chat or module or device or dtype
     if x and y and not (runs_a_model or edges or model or layer is not None):
         found = manifold.adapters.pairs_from_selections(session.open(), x, y)
     elif model and layer is not None and not (runs_a_model or x or y):
         found = manifold.adapters.pairs_from_lineage(session.open(), model, layer, edges or "mount")
     elif model and prompts and (layer is None) != (module is None) and not (edges or x or y):
-        items.read(prompts)  # A bad file should not wait for a model to load.
+        prompt_items.read_items(prompts)  # A bad file should not wait for a model to load.
         engine = manifold.TorchEngine(model, device=device, dtype=dtype)
         with terminal.progress("Reading") as progress:
             found = manifold.adapters.pairs_from_prompts(
@@ -153,18 +154,20 @@ def evaluate(
     model: Annotated[str | None, typer.Option(help="Default: where its pairs' model was.")] = None,
     device: engines.Device = None,
     dtype: engines.Dtype = None,
-    output: outputs.Figure = None,
+    output: options.FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Test an adapter on pairs, a behaviour and unrelated text."""
     from manifold.lab import figures
-    from manifold.lab.adapters import items
+    from manifold.lab.adapters import prompt_items
 
-    outputs.require_room(figure=output, overwrite=overwrite)
+    options.require_writable(figure=output, overwrite=overwrite)
     card = manifold.adapters.get(store := session.open(), ref)
     data = manifold.adapters.read_pairs(pairs) if pairs else None
     engine = None
-    if (behavior and items.read(behavior)) or (unrelated and items.passages(unrelated)):
+    if (behavior and prompt_items.read_items(behavior)) or (
+        unrelated and prompt_items.read_passages(unrelated)
+    ):
         if not (source := model or card.loaded_from):
             raise typer.BadParameter(
                 f"The adapter is for {card.site.model}, which may not be a hub id. Give --model, "
@@ -189,7 +192,7 @@ def evaluate(
 
 @command(app)
 def report(
-    session: Session, ref: Which, output: outputs.Figure = None, overwrite: Overwrite = False
+    session: Session, ref: Which, output: options.FigureFile = None, overwrite: Overwrite = False
 ) -> None:
     """Report on an adapter's fit again."""
     from manifold.lab import figures
@@ -210,7 +213,7 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write an adapter's matrices. A projection's can also be a PEFT LoRA."""
-    from manifold.schemas.documents import Written
+    from manifold.schemas.responses import Written
 
     written = manifold.adapters.export(session.open(), ref, output, overwrite=overwrite)
     session.show(Written(path=str(output)), [f"Wrote {file}." for file in written])
@@ -219,7 +222,7 @@ def export(
 @command(app)
 def ls(session: Session) -> None:
     """List the store's adapters."""
-    from manifold.schemas.adapters import AdapterList
+    from manifold.lab.adapters.records import AdapterList
 
     found = manifold.adapters.ls(session.open())
     rows = [
@@ -238,7 +241,7 @@ def rm(session: Session, ref: Which) -> None:
     session.show(removed, [f"Removed the adapter {removed}."])
 
 
-def _lines(found: "Evaluation") -> Iterator[str]:
+def _lines(found: "AdapterEvaluation") -> Iterator[str]:
     yield from (*_card_lines(found.adapter), *_held_out_lines(found.held_out))
     if tested := found.behavior:
         size = f"{counted(tested.items, 'prompt')} in {counted(tested.groups, 'group')}"
@@ -262,13 +265,13 @@ def _card_lines(card: "AdapterCard") -> Iterator[str]:
     )
 
 
-def _held_out_lines(found: "HeldOut") -> Iterator[str]:
+def _held_out_lines(found: "HeldOutScores") -> Iterator[str]:
     size = f"{counted(found.pairs, 'held-out pair')} in {counted(found.groups, 'group')}"
     yield from _table(f"Relative squared error, on {size}", found.error)
     yield f"  It clearly beats: {', '.join(found.beats) or 'none'}."
 
 
-def _table(title: str, arms: list["Figure"]) -> Iterator[str]:
+def _table(title: str, arms: list["ArmMean"]) -> Iterator[str]:
     rows = [("", "mean", "95%", "adapter minus this", "95%")]
     for each in arms:
         lead = (f"{each.adapter_minus_arm:+.3g}", _span(each.difference_interval))

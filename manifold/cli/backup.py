@@ -9,7 +9,7 @@ import typer
 import manifold
 from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
+from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.backup import Snapshot, Status, Transfer
@@ -35,9 +35,9 @@ def pushing(
     """What `--push` does."""
     if url is None:
         return nullcontext()
-    from manifold.backup import background
+    from manifold.backup import replication
 
-    return background.pushing(store._storage, url, endpoint_url)
+    return replication.push_in_background(store.storage, url, endpoint_url)
 
 
 @command(app)
@@ -57,15 +57,15 @@ def pull(
     endpoint_url: EndpointUrl = None,
 ) -> None:
     """Restore a backup, or catch up with it. Never overwrites work."""
-    from manifold.backup.archive import Archive
-    from manifold.backup.pull import pointing_back
+    from manifold.backup.pull import suggest_earlier_snapshot
+    from manifold.backup.repository import Repository
 
     try:
         store = session.open()
     except manifold.NotFound:
         if url is None:
             raise
-        with pointing_back(archive := Archive(url, endpoint_url, []), snapshot):
+        with suggest_earlier_snapshot(archive := Repository(url, endpoint_url, []), snapshot):
             archive.choose(snapshot)  # A mistyped URL makes no store.
         store = session.open(create=True)
     with store, terminal.progress("Pulling") as progress:
@@ -76,16 +76,16 @@ def pull(
 @command(app)
 def snapshots(session: Session, url: Url = None, endpoint_url: EndpointUrl = None) -> None:
     """List the snapshots in a backup."""
-    from manifold.backup.archive import Archive
+    from manifold.backup.repository import Repository
     from manifold.schemas.backup import SnapshotList
 
     try:
         with session.open() as store:
-            archive = Archive.of(store._storage, url, endpoint_url)
+            archive = Repository.for_store(store.storage, url, endpoint_url)
     except (manifold.NotFound, manifold.Damaged):  # Which is when a backup is wanted most.
         if url is None:
             raise
-        archive = Archive(url, endpoint_url, [])
+        archive = Repository(url, endpoint_url, [])
     found = archive.snapshots()
     rows = [(each.number, _when(each), f"{each.states:,}", f"{each.turns:,}") for each in found]
     lines = terminal.table([("snapshot", "pushed", "States", "turns"), *rows], right=(0, 2, 3))

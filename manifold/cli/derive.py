@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from manifold.cli import parsing, terminal
+from manifold.cli import options, terminal
 from manifold.cli.session import RefArgument, Session, command
-from manifold.schemas.checks import counted
-from manifold.schemas.words import Reduction
+from manifold.schemas.literals import Reduction
+from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.recipes import Derived
@@ -43,7 +43,7 @@ def slice_(
     name: Name = None,
 ) -> None:
     """Some rows of a trace."""
-    _show(session, session.open().derive.slice(trace, parsing.rows(rows), name=name))
+    _show(session, session.open().derive.slice(trace, options.parse_rows(rows), name=name))
 
 
 @command(app)

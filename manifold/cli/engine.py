@@ -43,7 +43,7 @@ def serve(
         with terminal.explaining_delay(f"Loading {model}."):
             engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
 
-        from manifold.api.engine import create_engine_app
+        from manifold.api.engine_server import create_engine_app
 
         service = create_engine_app(
             engine,

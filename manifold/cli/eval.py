@@ -10,11 +10,11 @@ import typer
 
 from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import quoted
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
+from manifold.validation import quoted
 
 if TYPE_CHECKING:
-    from manifold.propositions.evaluation import Evaluation, Extractor
+    from manifold.propositions.evaluation import Extractor, ExtractorEvaluation
 
 app = typer.Typer()
 
@@ -59,7 +59,7 @@ def _load(name: str) -> "Extractor":
     return cast("Extractor", found)
 
 
-def _report(result: "Evaluation") -> Iterator[str]:
+def _report(result: "ExtractorEvaluation") -> Iterator[str]:
     groups = {name: scores for name, scores in result if scores}
     columns = groups.values()
     return terminal.table(

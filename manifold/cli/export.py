@@ -6,8 +6,8 @@ import typer
 
 from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
-from manifold.schemas.words import Dtype, ExportFormat
+from manifold.schemas.literals import Dtype, ExportFormat
+from manifold.validation import counted
 
 app = typer.Typer()
 

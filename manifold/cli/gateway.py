@@ -23,7 +23,7 @@ def gateway(
     endpoint_url: backup.EndpointUrl = None,
 ) -> None:
     """Proxy an engine's OpenAI API, to mount and to record."""
-    from manifold.api.gateway import create_gateway
+    from manifold.api.gateway.app import create_gateway
 
     with (
         options.remote(engine, captures, exports, path_map, timeout) as upstream,

@@ -8,13 +8,13 @@ import typer
 
 import manifold
 from manifold.cli import geometry_tables as tables
-from manifold.cli import outputs, parsing
-from manifold.cli.outputs import Figure, Overwrite
+from manifold.cli import options
+from manifold.cli.options import FigureFile, Overwrite
 from manifold.cli.session import Session, command
-from manifold.schemas.words import Policy, Site
+from manifold.schemas.literals import Policy, Site
 
 if TYPE_CHECKING:
-    from manifold.schemas.geometry import Finding
+    from manifold.lab.geometry.records import AnalysisResult
 
 app = typer.Typer(help="Measure the shape of a model's States.", no_args_is_help=True)
 
@@ -41,17 +41,17 @@ def divergence(
     site: OnlySite = None,
     policy: OnlyPolicy = None,
     seed: Seed = 0,
-    output: Figure = None,
+    output: FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Measure how far apart prompts lie at each layer.
 
     That is their mean pairwise cosine distance, and its ratio between two models.
     """
-    only = None if layers is None else parsing.numbers(layers)
+    only = None if layers is None else options.parse_numbers(layers)
     if layers is not None and only is None:
         raise typer.BadParameter("--layers takes numbers such as 0,8,16.")
-    outputs.require_room(figure=output, overwrite=overwrite)
+    options.require_writable(figure=output, overwrite=overwrite)
     result = manifold.geometry.divergence(
         session.open(), model, against, stems=stem, layers=only, site=site, policy=policy, seed=seed
     )
@@ -71,20 +71,20 @@ def trajectories(
     ] = None,
     method: Annotated[Literal["pca", "umap"], typer.Option(help="For the figure.")] = "pca",
     seed: Seed = 0,
-    output: Figure = None,
+    output: FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Draw a space's traces as curves, and test for basins."""
-    from manifold.schemas.geometry import groups_from
+    from manifold.lab.geometry.records import parse_groups
 
-    outputs.require_room(figure=output, overwrite=overwrite)
+    options.require_writable(figure=output, overwrite=overwrite)
     result = manifold.geometry.trajectories(
         session.open(),
         selection,
         model=model,
         layer=layer,
         site=site,
-        groups=groups_from(group or []),
+        groups=parse_groups(group or []),
         method=method,
         seed=seed,
     )
@@ -101,11 +101,11 @@ def dimension(
     policy: OnlyPolicy = None,
     k: Annotated[int, typer.Option("-k", help="The neighbours behind each estimate.")] = 20,
     seed: Seed = 0,
-    output: Figure = None,
+    output: FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Estimate each point's local intrinsic dimension."""
-    outputs.require_room(figure=output, overwrite=overwrite)
+    options.require_writable(figure=output, overwrite=overwrite)
     result = manifold.geometry.dimension(
         session.open(),
         selection,
@@ -127,11 +127,11 @@ def health(
     layer: Layer = None,
     site: OnlySite = None,
     policy: OnlyPolicy = None,
-    output: Figure = None,
+    output: FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Check a space's norms, outliers, cosines and duplicates."""
-    outputs.require_room(figure=output, overwrite=overwrite)
+    options.require_writable(figure=output, overwrite=overwrite)
     result = manifold.geometry.health(
         session.open(), selection, model=model, layer=layer, site=site, policy=policy
     )
@@ -140,7 +140,7 @@ def health(
 
 def _show(
     session: Session,
-    result: "Finding",
+    result: "AnalysisResult",
     lines: Iterable[str],
     output: Path | None,
     overwrite: bool,

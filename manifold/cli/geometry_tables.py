@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from manifold.cli import terminal
-from manifold.schemas.checks import counted
+from manifold.validation import counted
 
 if TYPE_CHECKING:
-    from manifold.schemas import geometry
+    from manifold.lab.geometry import records
 
 _SHOWN = 10
 
 
-def divergence(found: "geometry.Divergence") -> Iterator[str]:
-    from manifold.lab.geometry import wording
+def divergence(found: "records.Divergence") -> Iterator[str]:
+    from manifold.lab.geometry import captions
 
     against = f" against {found.against}" if found.against else ""
     yield f"{found.model}{against}: {found.site}, {found.policy}, {counted(found.stems, 'stem')}"
@@ -26,43 +26,45 @@ def divergence(found: "geometry.Divergence") -> Iterator[str]:
     ]
     rows.insert(0, ["layer", "States", "distance", "interval", "against", "ratio", "interval"])
     yield from _table([row[: 7 if found.against else 4] for row in rows], 0)
-    yield wording.draws(found)
-    yield from [wording.bands(found)] if found.against else []
+    yield captions.draws(found)
+    yield from [captions.bands(found)] if found.against else []
     yield from found.warnings
 
 
-def trajectories(found: "geometry.Trajectories") -> Iterator[str]:
-    from manifold.lab.geometry import wording
+def trajectories(found: "records.Trajectories") -> Iterator[str]:
+    from manifold.lab.geometry import captions
 
-    yield f"{wording.space(found)}: {counted(len(found.curves), 'trace')}"
-    labels = map(wording.cut, wording.differences([curve.label for curve in found.curves]))
+    yield f"{captions.space(found)}: {counted(len(found.curves), 'trace')}"
+    labels = map(
+        captions.shorten, captions.strip_common_words([curve.label for curve in found.curves])
+    )
     rows = [
         (c.state[:8], len(c.rows), None if c.basin is None else c.basin + 1, c.group, label)
         for c, label in zip(found.curves, labels, strict=True)
     ]
     lines = terminal.table([("id", "points", "basin", "group", "label"), *rows], right=(1, 2))
     yield from (f"  {line}" for line in lines)
-    yield from (f"{line}." for line in wording.basins(found))
+    yield from (f"{line}." for line in captions.basins(found))
     yield from _sinks(found.sinks)
     yield from found.warnings
 
 
-def dimension(found: "geometry.Dimension") -> Iterator[str]:
-    from manifold.lab.geometry import wording
+def dimension(found: "records.Dimension") -> Iterator[str]:
+    from manifold.lab.geometry import captions
 
     points = counted(found.distribution.count, "distinct point")
     duplicates = counted(found.duplicates, "duplicate")
-    yield f"{wording.space(found)}: {points} and {duplicates}, k = {found.k}"
+    yield f"{captions.space(found)}: {points} and {duplicates}, k = {found.k}"
     yield from _distributions({"dimension": found.distribution})
     yield "Above about 10, it reads low. --json has each point's."
     yield from _sinks(found.sinks)
     yield from found.warnings
 
 
-def health(found: "geometry.SpaceHealth") -> Iterator[str]:
-    from manifold.lab.geometry import wording
+def health(found: "records.SpaceHealth") -> Iterator[str]:
+    from manifold.lab.geometry import captions
 
-    yield f"{wording.space(found)}: {counted(found.states, 'State')}, {found.width:,} wide"
+    yield f"{captions.space(found)}: {counted(found.states, 'State')}, {found.width:,} wide"
     yield from _distributions(
         {"norm": found.norms, "cosine": found.background, "centred": found.centered_background}
     )
@@ -83,7 +85,7 @@ def health(found: "geometry.SpaceHealth") -> Iterator[str]:
     yield from found.warnings
 
 
-def _distributions(named: dict[str, "geometry.Distribution | None"]) -> Iterator[str]:
+def _distributions(named: dict[str, "records.Distribution | None"]) -> Iterator[str]:
     rows = [
         [name, *map(_number, (d.minimum, d.p05, d.median, d.p95, d.maximum, d.mean))]
         for name, d in named.items()

@@ -13,8 +13,8 @@ import typer
 import manifold
 from manifold.cli import backup, stopping, terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted, spans
-from manifold.schemas.words import Numbering, Policy, Site
+from manifold.schemas.literals import LayerNumbering, Policy, Site
+from manifold.validation import counted, format_ranges
 
 if TYPE_CHECKING:
     from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
@@ -55,7 +55,7 @@ def ingest(
     axes: Annotated[str | None, _about_arrays("Such as sample,layer,position,width.")] = None,
     layers: Annotated[str | None, _about_arrays("Along the layer axis, such as 0-3,15.")] = None,
     numbering: Annotated[
-        str | None, _about_arrays(f"Whose layer numbers: {', '.join(get_args(Numbering))}.")
+        str | None, _about_arrays(f"Whose layer numbers: {', '.join(get_args(LayerNumbering))}.")
     ] = None,
     blocks: Annotated[str | None, _about_arrays("How many blocks the model has.")] = None,
     policy: Annotated[
@@ -73,7 +73,7 @@ def ingest(
     push: backup.Push = None,
 ) -> None:
     """Read deposits, other activations, alias files and transcripts. Safe to repeat."""
-    from manifold.ingest.inputs import is_url
+    from manifold.ingest.find import is_url
     from manifold.schemas.ingest import IngestOptions
 
     general = model, layer, as_model, conversation_prefix, restore, dry_run
@@ -98,7 +98,7 @@ def forget(
     session: Session, conversation: Annotated[str, typer.Argument(help="Its name.")]
 ) -> None:
     """Drop a conversation's turns, to ingest it afresh. Its States stay."""
-    from manifold.schemas.documents import Count
+    from manifold.schemas.responses import Count
 
     turns = session.open().forget(conversation)
     session.show(Count(count=turns), [f"Forgot {counted(turns, 'turn')}."])
@@ -122,26 +122,26 @@ def _watch(
     endpoint_url: str | None,
     push: str | None,
 ) -> None:
-    from manifold.ingest.inputs import is_url
-    from manifold.ingest.watch import Stamp, last_look, unfinished, watch
+    from manifold.ingest.find import is_url
+    from manifold.ingest.watch import FileStamp, final_scan, unfinished_files, watch
 
     seconds = _BUCKET_WATCH_SECONDS if any(map(is_url, paths)) else _WATCH_SECONDS
-    settled: dict[str, Stamp | None] = {}
+    settled: dict[str, FileStamp | None] = {}
     with session.open(create=True) as store, backup.pushing(store, push, endpoint_url):
         with stopping.on_signal():
             terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
-            for report in watch(store._storage, paths, options, seconds, endpoint_url, settled):
+            for report in watch(store.storage, paths, options, seconds, endpoint_url, settled):
                 asks = any(notice.code == "unexplained" for notice in report.skipped)
                 if report.added or report.turns or report.named or report.failed or asks:
                     session.show(report, summary(report))
         if push is None:
             return
-        last = last_look(store._storage, paths, options, endpoint_url, settled)
+        last = final_scan(store.storage, paths, options, endpoint_url, settled)
         session.show(last, summary(last))
-    if last.failed or unfinished(last):
+    if last.failed or unfinished_files(last):
         terminal.warn(
             f"The store is pushed, but some files are not in it: {len(last.failed):,} refused, "
-            f"{len(unfinished(last)):,} unfinished. Ingest those and push again, or keep a copy."
+            f"{len(unfinished_files(last)):,} unfinished. Ingest those and push again, or keep a copy."
         )
         raise typer.Exit(1)
 
@@ -157,7 +157,7 @@ def summary(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:
     for each in report.placed[:_FILES_SHOWN]:
         yield (
             f"  {each.path}: {counted(each.states, 'State')} of {each.model} at "
-            f"layer{'s' * (len(each.layers) > 1)} {spans(each.layers)}, site {each.site}, "
+            f"layer{'s' * (len(each.layers) > 1)} {format_ranges(each.layers)}, site {each.site}, "
             f"policy {each.policy}"
         )
     if len(report.placed) > _FILES_SHOWN:

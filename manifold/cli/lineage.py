@@ -8,7 +8,7 @@ import typer
 from manifold.cli import tree
 from manifold.cli.session import RefArgument, Session, command
 from manifold.codecs import graphs
-from manifold.schemas.checks import counted
+from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.lineage import Walk
@@ -26,7 +26,7 @@ Kinds = Annotated[
 @command(app)
 def link(session: Session, parent: RefArgument, child: RefArgument) -> None:
     """Declare that CHILD came from PARENT."""
-    from manifold.schemas.documents import EdgeList
+    from manifold.schemas.responses import EdgeList
 
     store = session.open()
     edge = store.lineage.link(parent, child)

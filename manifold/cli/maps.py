@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import outputs, terminal
-from manifold.cli.outputs import Figure, Overwrite
+from manifold.cli import options, terminal
+from manifold.cli.options import FigureFile, Overwrite
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
-from manifold.schemas.words import MapMethod, MapReduction
+from manifold.schemas.literals import MapMethod, MapReduction
+from manifold.validation import counted
 
 if TYPE_CHECKING:
-    from manifold.schemas.maps import Map
+    from manifold.lab.maps.records import Map
 
 app = typer.Typer(help="Carry States from one space to another.", no_args_is_help=True)
 
@@ -52,13 +52,13 @@ def fit(
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the split and the shuffles.")] = 0,
     name: Annotated[str | None, typer.Option(help="For the map.")] = None,
-    output: Figure = None,
+    output: FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Fit a linear map on paired States. Test it on held-out conversations."""
     if held_out_group and held_out is not None:
         raise typer.BadParameter("Give --held-out or --held-out-group, not both.")
-    outputs.require_room(figure=output, overwrite=overwrite)
+    options.require_writable(figure=output, overwrite=overwrite)
     share = 0.2 if held_out is None else int(held_out) if held_out.is_integer() else held_out
     found = manifold.maps.fit(
         store := session.open(),
@@ -85,18 +85,18 @@ def apply(
     name: Annotated[str | None, typer.Option(help="For the new State, if it is one.")] = None,
 ) -> None:
     """Store each State's image in the map's target space."""
-    from manifold.schemas.maps import MappedList
+    from manifold.lab.maps.records import MappedStateList
 
     made = manifold.maps.apply(session.open(), ref, states, name=name)
     lines = [f"{each.parent[:8]} -> {each}: {each.space}" for each in made]
     for warning, count in Counter(w for each in made for w in each.warnings).items():
         lines.append(warning if len(made) == 1 else f"For {counted(count, 'State')}: {warning}")
-    session.show(MappedList(states=made), lines)
+    session.show(MappedStateList(states=made), lines)
 
 
 @command(app)
 def report(
-    session: Session, ref: Which, output: Figure = None, overwrite: Overwrite = False
+    session: Session, ref: Which, output: FigureFile = None, overwrite: Overwrite = False
 ) -> None:
     """Report on a map again."""
     store = session.open()
@@ -106,7 +106,7 @@ def report(
 @command(app)
 def ls(session: Session) -> None:
     """List the store's maps."""
-    from manifold.schemas.maps import MapList
+    from manifold.lab.maps.records import MapList
 
     found = manifold.maps.ls(session.open())
     rows = [

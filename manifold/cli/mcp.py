@@ -22,7 +22,7 @@ def mcp(
     ] = False,
 ) -> None:
     """Offer the store to an agent, as MCP tools over stdio."""
-    from manifold.schemas import extras
+    from manifold import extras
 
     if session.as_json:
         raise typer.BadParameter("--json cannot go with mcp, whose output is the protocol.")

@@ -9,7 +9,7 @@ import typer
 import manifold
 from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted, spans
+from manifold.validation import counted, format_ranges
 
 if TYPE_CHECKING:
     from manifold.schemas.states import Model
@@ -22,7 +22,7 @@ ModelArgument = Annotated[str, typer.Argument(help="The model's name, or an alia
 @command(app)
 def ls(session: Session) -> None:
     """List models, with their States per layer."""
-    from manifold.schemas.documents import ModelList
+    from manifold.schemas.responses import ModelList
 
     models = session.open().models()
     lines = [line for model in models for line in _describe(model)]
@@ -43,7 +43,7 @@ def _describe(model: "Model") -> Iterator[str]:
     for count in model.layers:
         alike.setdefault((count.site, count.states), []).append(count.layer)
     for (site, states), layers in alike.items():
-        where = spans(layers) + ("" if site == "residual" else f" ({site})")
+        where = format_ranges(layers) + ("" if site == "residual" else f" ({site})")
         yield f"  layers {where}: {states:,} each" if layers[1:] else f"  layer {where}: {states:,}"
 
 
@@ -90,7 +90,7 @@ def rm(
 ) -> None:
     """Remove a model and every State of it."""
     store = session.open()
-    models = store._storage.models
+    models = store.storage.models
     doomed = models.describe(models.get(model))
     if doomed.states and not yes:
         loss = f"This removes {doomed.name} and its {counted(doomed.states, 'State')}."

@@ -8,7 +8,7 @@ import typer
 
 import manifold
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
+from manifold.validation import counted
 
 app = typer.Typer(help="Export, import and re-extract propositions.", no_args_is_help=True)
 
@@ -19,7 +19,7 @@ def export(
     conversation: Annotated[str | None, typer.Option(help="Only this conversation.")] = None,
 ) -> None:
     """Print the stored propositions as JSON Lines."""
-    from manifold.schemas.documents import PropositionList
+    from manifold.schemas.responses import PropositionList
 
     found = session.open().propositions(conversation)
     lines = (json.dumps(proposition.model_dump()) for proposition in found)
@@ -31,7 +31,7 @@ def import_file(
     session: Session, file: Annotated[Path, typer.Argument(help="JSON Lines, as exported.")]
 ) -> None:
     """Replace the propositions of the turns that a file names."""
-    from manifold.schemas.documents import Count
+    from manifold.schemas.responses import Count
 
     try:
         count = session.open().import_propositions(file)
@@ -48,7 +48,7 @@ def extract(
     ] = False,
 ) -> None:
     """Extract every turn's propositions again."""
-    from manifold.schemas.documents import Count
+    from manifold.schemas.responses import Count
 
     count = session.open().extract_again(replace_imported=replace_imported)
     session.show(Count(count=count), [f"Indexed {counted(count, 'turn')}."])

@@ -8,13 +8,12 @@ import typer
 
 import manifold
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
-from manifold.schemas.words import EngineKind, MountMode, PlanPositions
+from manifold.schemas.literals import EngineKind, MountMode, PlanPositions
+from manifold.validation import counted
 
 if TYPE_CHECKING:
-    from manifold.schemas.propositions import Proposition
-    from manifold.schemas.recall import Offer, TextHit, Weight
-    from manifold.schemas.turns import Turn
+    from manifold.schemas.recall import AttentionWeight, Offer, TextHit
+    from manifold.schemas.turns import Proposition, Turn
 
 app = typer.Typer()
 
@@ -61,7 +60,7 @@ def recall(
     ] = False,
 ) -> None:
     """Find States to mount for a question, with evidence."""
-    from manifold.schemas.documents import OfferList
+    from manifold.schemas.responses import OfferList
 
     if text is None and ref is None and vector is None:
         raise typer.BadParameter("Give some TEXT, --ref or --vector.")
@@ -128,7 +127,7 @@ def offer_lines(offers: "list[Offer]") -> Iterator[str]:
         yield "Nothing matches."
 
 
-def _weighed(found: "Proposition", weight: "Weight") -> str:
+def _weighed(found: "Proposition", weight: "AttentionWeight") -> str:
     return (
         f"   {weight.weight:.2f} {weight.turn}: {_excerpt(found.text)} (relevance "
         f"{weight.relevance:.2f}; {'negated ' if found.negated else ''}{found.kind}, "
@@ -161,7 +160,7 @@ def find(
     semantic: Semantic = False,
 ) -> None:
     """Search the text of turns and their propositions."""
-    from manifold.schemas.documents import TextHits
+    from manifold.schemas.responses import TextHits
 
     hits = session.open().search_text(
         text,
@@ -193,7 +192,7 @@ def turns(
     ] = None,
 ) -> None:
     """Show a conversation."""
-    from manifold.schemas.documents import TurnList
+    from manifold.schemas.responses import TurnList
 
     if tokens is None:
         found = session.open().turns(conversation)

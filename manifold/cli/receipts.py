@@ -8,7 +8,7 @@ import typer
 import manifold
 from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
+from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.mounts import Receipt
@@ -25,7 +25,7 @@ def receipts(
     limit: Annotated[int, typer.Option(help="Only the newest so many.")] = 1000,
 ) -> None:
     """List mounts, and whether the engine's counter proved them."""
-    from manifold.schemas.documents import ReceiptList
+    from manifold.schemas.responses import ReceiptList
 
     found = session.open().receipts(ref, limit=limit)
     session.show(ReceiptList(receipts=found), _receipt_lines(found))
@@ -35,12 +35,12 @@ def run_facts(store: "manifold.Store", state: "State") -> Iterator[tuple[str, st
     """For `show`: how a State's reply was sampled, and the mounts that it ran under."""
     from manifold.runs import recording
 
-    reply = recording.reply_of(store._storage, state)
+    reply = recording.reply_of(store.storage, state)
     if reply and reply.sampling:
         yield "sampling", _sampling(reply.sampling)
         yield "finish", reply.finish_reason or "none: the reply was cut short"
-    with store._storage.read():
-        ran_under = store._storage.receipts.under(state.request_id)
+    with store.storage.read():
+        ran_under = store.storage.receipts.for_request(state.request_id)
     yield from (("ran under", in_full(receipt)) for receipt in ran_under)
 
 

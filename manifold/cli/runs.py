@@ -7,11 +7,11 @@ import typer
 
 import manifold
 from manifold.cli import engine_options as engines
-from manifold.cli import parsing, terminal
+from manifold.cli import options, terminal
 from manifold.cli.receipts import in_full
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
-from manifold.schemas.words import CapturePolicy, MountMode, Span
+from manifold.schemas.literals import CapturePolicy, CaptureSpan, MountMode
+from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.exchanges import Run
@@ -43,7 +43,7 @@ def capture(
 ) -> None:
     """Have a model read prompts, and store their States."""
     from manifold.ingest import sources
-    from manifold.schemas.documents import RunList
+    from manifold.schemas.responses import RunList
 
     if bool(texts) == bool(file):
         raise typer.BadParameter("Give either some TEXTS or --file.")
@@ -101,7 +101,7 @@ def generate(
     name: Annotated[str | None, typer.Option(help="For the deepest new State.")] = None,
     layers: Layers = None,
     policy: Annotated[CapturePolicy | None, typer.Option(help="Default: last.")] = None,
-    span: Annotated[Span, typer.Option(help="What to capture over.")] = "reply",
+    span: Annotated[CaptureSpan, typer.Option(help="What to capture over.")] = "reply",
     max_tokens: int = 64,
     min_tokens: int = 0,
     temperature: float = 0,
@@ -124,12 +124,12 @@ def generate(
         raise typer.BadParameter(
             "--mode, --positions, --alpha, --mount-layer and --rows need a --mount."
         )
-    placed: Any = parsing.numbers(positions or "") or positions or "first"
+    placed: Any = options.parse_numbers(positions or "") or positions or "first"
     settings: dict[str, Any] = {
         "layer": mount_layer,
         "mode": mode,
         "alpha": alpha,
-        "rows": None if rows is None else parsing.rows(rows),
+        "rows": None if rows is None else options.parse_rows(rows),
     }
     chosen = _layers(layers)
     # A mistyped ref should not wait for a model to load.
@@ -191,6 +191,6 @@ def _warn_of(runs: list["Run"]) -> None:
 def _layers(text: str | None) -> Any:
     if text in (None, "last", "all"):
         return None if text == "last" else text
-    if (numbers := parsing.numbers(str(text))) is None:
+    if (numbers := options.parse_numbers(str(text))) is None:
         raise typer.BadParameter("--layers takes numbers such as 0,15,29, or all, or last.")
     return numbers

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import captions, terminal
+from manifold.cli import states, terminal
 from manifold.cli.session import RefArgument, Session, command
-from manifold.schemas.checks import counted
-from manifold.schemas.words import Conversation, Metric, Policy, RowMetric, Site
+from manifold.schemas.literals import ConversationFilter, Metric, Policy, RowMetric, Site
+from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.search import Comparison, Hits, Pair, PositionHit
@@ -34,7 +34,7 @@ def neighbors(
     metric: MetricOption = "cosine",
     named_only: NamedOnly = False,
     conversation: Annotated[
-        Conversation | None, typer.Option(help="Only inside, or outside, REF's conversation.")
+        ConversationFilter | None, typer.Option(help="Only inside, or outside, REF's conversation.")
     ] = None,
     policy: PolicyOption = None,
     label: SessionOption = None,
@@ -45,7 +45,7 @@ def neighbors(
     ] = False,
 ) -> None:
     """Find a State's nearest neighbours, exactly."""
-    from manifold.schemas.documents import Neighbors
+    from manifold.schemas.responses import Neighbors
     from manifold.schemas.search import Filters
 
     filters = Filters(policy=policy, session=label, since=since, until=until)
@@ -58,7 +58,7 @@ def neighbors(
 
 def ranking(store: "manifold.Store", hits: "Hits") -> Iterator[str]:
     header = ("", hits.metric, "percentile", "State", "conversation", "captured on")
-    said = captions.of(store, (hit.state for hit in hits))
+    said = states.captions(store, (hit.state for hit in hits))
     rows = [
         (rank, *_score(hit.score, hit.percentile), s, s.conversation, said[s.id])
         for rank, hit in enumerate(hits, 1)
@@ -108,7 +108,7 @@ def mutual(
     until: Until = None,
 ) -> None:
     """Find pairs of States that are each other's nearest."""
-    from manifold.schemas.documents import PairList
+    from manifold.schemas.responses import PairList
     from manifold.schemas.search import Filters
 
     filters = Filters(policy=policy, session=label, since=since, until=until)

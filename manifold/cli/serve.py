@@ -15,7 +15,7 @@ from manifold.cli.session import Session, command
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
 
-    from manifold.api.serving.guards import Keys
+    from manifold.api.middleware.guards import ApiKeys
 
 app = typer.Typer()
 
@@ -37,9 +37,9 @@ def serve(
 
     With --store s3://..., serve a read-only replica of a backup.
     """
-    from manifold.schemas.backup import names_a_bucket
+    from manifold.schemas.backup import is_bucket_url
 
-    if not names_a_bucket(session.store_path):
+    if not is_bucket_url(session.store_path):
         return run(session, host, port, push=push, endpoint_url=endpoint_url)
     if push is not None:
         raise typer.BadParameter("--push cannot go with a replica, which has nothing of its own.")
@@ -56,7 +56,7 @@ def run(
     endpoint_url: str | None = None,
 ) -> None:
     _keep_lean()
-    from manifold.api.store.app import create_app
+    from manifold.api.server.app import create_app
 
     with (
         listening(host, port) as listener,
@@ -70,24 +70,23 @@ def run(
 
 def _keep_lean() -> None:
     """Before the store is imported, which starts threads."""
-    from manifold.api.serving.allocator import keep_lean
+    from manifold.api.middleware.malloc import release_freed_memory
 
-    keep_lean()
+    release_freed_memory()
 
 
 def _run_replica(url: str, host: str, port: int, endpoint_url: str | None) -> None:
     _keep_lean()
     import platformdirs
 
-    from manifold.api.store.app import create_app
-    from manifold.api.store.read_only import refuse_writes
-    from manifold.backup.replica import replica
+    from manifold.api.server.app import create_app, refuse_writes
+    from manifold.backup.replication import open_replica
     from manifold.store import Store
 
     home = platformdirs.user_cache_path("manifold", appauthor=False) / "replicas"
     with listening(host, port) as listener, contextlib.ExitStack() as stack:
         with terminal.progress("Pulling") as progress:
-            storage = stack.enter_context(replica(home, url, endpoint_url, progress))
+            storage = stack.enter_context(open_replica(home, url, endpoint_url, progress))
         store = stack.enter_context(Store(storage))
         refuse_writes(service := create_app(store, listener.keys))
         greeting = f"Serving {url} at {listener.url} (read-only; cached in {store.path})."
@@ -98,13 +97,13 @@ def _run_replica(url: str, host: str, port: int, endpoint_url: str | None) -> No
 class Listener:
     bound: socket.socket
     url: str
-    keys: "Keys"
+    keys: "ApiKeys"
 
     def serve(self, service: "ASGIApp", greeting: Iterable[str]) -> None:
-        from manifold.api.serving import logs
-        from manifold.api.serving.listening import server_for
+        from manifold.api.middleware import logs
+        from manifold.api.middleware.listener import uvicorn_server
 
-        server = server_for(service)
+        server = uvicorn_server(service)
         secrets = [self.keys.write, self.keys.read, *map(_key, _OTHER_SECRETS)]
         every_request = os.environ.get("MANIFOLD_LOG") != "errors"
         # uvicorn takes the signals over while it runs, and raises them again once it is done.
@@ -124,9 +123,9 @@ def _key(variable: str) -> str | None:
 @contextlib.contextmanager
 def listening(host: str, port: int) -> Iterator[Listener]:
     """Enter this first, so that a port in use is found out before any slow work."""
-    from manifold.api.serving.guards import Keys
-    from manifold.api.serving.listening import listen, url_of
+    from manifold.api.middleware.guards import ApiKeys
+    from manifold.api.middleware.listener import listen, url_of
 
-    keys = Keys(_key("MANIFOLD_API_KEY"), _key("MANIFOLD_READ_KEY"))
+    keys = ApiKeys(_key("MANIFOLD_API_KEY"), _key("MANIFOLD_READ_KEY"))
     with listen(host, port, keys) as bound:
         yield Listener(bound, url_of(bound), keys)

@@ -60,9 +60,9 @@ class Session:
             terminal.show(lines)
 
     def fail(self, error: manifold.ManifoldError) -> None:
-        from manifold.schemas.documents import Failure
+        from manifold.schemas.responses import ErrorResponse
 
-        self.show(Failure.of(error), [])
+        self.show(ErrorResponse.of(error), [])
         terminal.warn(str(error))
         raise typer.Exit(1)
 

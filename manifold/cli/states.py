@@ -7,15 +7,31 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 import manifold
-from manifold.cli import captions, terminal
+from manifold.cli import terminal
 from manifold.cli.receipts import run_facts
 from manifold.cli.session import RefArgument, Session, command
-from manifold.schemas.checks import counted, spans
-from manifold.schemas.words import SelectBy, Site
+from manifold.schemas.literals import SelectBy, Site
+from manifold.validation import counted, format_ranges
 
 if TYPE_CHECKING:
-    from manifold.schemas.documents import StatePage
+    from manifold.schemas.responses import StatePage
     from manifold.schemas.states import State
+
+
+# MERGED: What a table says that each State was captured on.
+
+
+def captions(
+    store: "manifold.Store", states: "Iterable[State]", most: int = 48
+) -> dict[str, str | None]:
+    """Its prompt, in quotes. Where no text is stored, its request or its file."""
+    from manifold.storage import browse
+
+    listed = list(states)
+    said = browse.excerpts(store.storage, [state.id for state in listed])
+    quoted = {state_id: f'"{browse.one_line(text, most)}"' for state_id, text in said.items()}
+    return {state.id: quoted.get(state.id) or state.request_id or state.source for state in listed}
+
 
 app = typer.Typer()
 
@@ -38,7 +54,7 @@ def ls(
 
 def _listing(store: "manifold.Store", page: "StatePage") -> Iterator[str]:
     header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)")
-    said = captions.of(store, page.states, 32)
+    said = captions(store, page.states, 32)
     rows = [
         (s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s), said[s.id])
         for s in page.states
@@ -58,7 +74,7 @@ def show(session: Session, ref: RefArgument) -> None:
 
 
 def _details(store: "manifold.Store", state: "State") -> Iterator[str]:
-    from manifold.storage import excerpts
+    from manifold.storage import browse
 
     yield str(state)
     truncated = ", truncated by the engine" if state.truncated else ""
@@ -71,7 +87,7 @@ def _details(store: "manifold.Store", state: "State") -> Iterator[str]:
         "not searched": state.flag and f"its float32 vector is flagged: {state.flag}",
         "ancestry": state.ancestry,
         "conversation": state.conversation,
-        "captured on": excerpts.of(store._storage, [state.id]).get(state.id),
+        "captured on": browse.excerpts(store.storage, [state.id]).get(state.id),
         "request": state.request_id,
         "session": state.session,
         "time": f"{_time(state)} UTC",
@@ -132,7 +148,7 @@ def rm(
     ] = False,
 ) -> None:
     """Remove States, all or none. Their children become `broken`."""
-    from manifold.schemas.documents import StateList
+    from manifold.schemas.responses import StateList
 
     store = session.open()
     if erase:
@@ -159,7 +175,7 @@ def _described(states: "list[State]") -> str:
 
     facts = {
         "model": some(state.model for state in states),
-        "layers": spans(state.layer for state in states),
+        "layers": format_ranges(state.layer for state in states),
         "site": some(state.site for state in states),
         "policy": some(state.policy for state in states),
         "from": some(state.source for state in states),

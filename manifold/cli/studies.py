@@ -9,13 +9,13 @@ import typer
 
 import manifold
 from manifold.cli import engine_options as engines
-from manifold.cli import outputs, parsing, terminal
-from manifold.cli.outputs import Figure, Overwrite, Page
+from manifold.cli import options, terminal
+from manifold.cli.options import FigureFile, HtmlFile, Overwrite
 from manifold.cli.session import Session, command
-from manifold.schemas.words import Policy
+from manifold.schemas.literals import Policy
 
 if TYPE_CHECKING:
-    from manifold.schemas.studies import Lens, Study
+    from manifold.lab.geometry.records import Lens, Study
 
 app = typer.Typer()
 
@@ -38,8 +38,8 @@ def lens(
         int, typer.Option(help="Of traces. Default: the last.", show_default=False)
     ] = -1,
     k: Annotated[int, typer.Option("-k", help="How many tokens to keep.")] = 10,
-    page: Page = None,
-    output: Figure = None,
+    page: HtmlFile = None,
+    output: FigureFile = None,
     overwrite: Overwrite = False,
     device: engines.Device = None,
     dtype: engines.Dtype = None,
@@ -47,12 +47,12 @@ def lens(
     """Read each layer through the model's head: the logit lens."""
     from manifold.lab import figures
 
-    outputs.require_room(figure=output, page=page, overwrite=overwrite)
+    options.require_writable(figure=output, page=page, overwrite=overwrite)
     store = session.open()
     engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
     found = manifold.geometry.lens(store, engine, selection, policy=policy, row=row, k=k)
     if page:
-        outputs.write(page, manifold.geometry.html(found), overwrite=overwrite)
+        options.write_text(page, manifold.geometry.html(found), overwrite=overwrite)
     if output:
         figures.save(manifold.geometry.figure(found), output, overwrite=overwrite)
     session.show(found, _lens_lines(found))
@@ -81,7 +81,7 @@ def run(
         str | None, typer.Option(help="Such as 9,19,29. Default: eight, evenly spaced.")
     ] = None,
     method: Annotated[Literal["pca", "umap"], typer.Option(help="For the figures.")] = "pca",
-    page: Page = None,
+    page: HtmlFile = None,
     overwrite: Overwrite = False,
     device: engines.Device = None,
     dtype: engines.Dtype = None,
@@ -90,11 +90,11 @@ def run(
 
     It measures their divergence, lens and trajectories, and keeps the study.
     """
-    layers = None if trace_layers is None else parsing.numbers(trace_layers)
+    layers = None if trace_layers is None else options.parse_numbers(trace_layers)
     if trace_layers is not None and layers is None:
         raise typer.BadParameter("--trace-layers takes numbers such as 9,19,29.")
     bands = list(map(_band, off or []))
-    outputs.require_room(page=page, overwrite=overwrite)
+    options.require_writable(page=page, overwrite=overwrite)
     with session.open(create=True) as store, terminal.progress("Running the models") as progress:
         found = manifold.geometry.run(
             store,
@@ -119,7 +119,9 @@ def run(
 
 
 @command(app)
-def report(session: Session, ref: Which, page: Page = None, overwrite: Overwrite = False) -> None:
+def report(
+    session: Session, ref: Which, page: HtmlFile = None, overwrite: Overwrite = False
+) -> None:
     """Report on a study again."""
     _show(session, manifold.geometry.get(session.open(), ref), page, overwrite)
 
@@ -127,7 +129,7 @@ def report(session: Session, ref: Which, page: Page = None, overwrite: Overwrite
 @command(app)
 def ls(session: Session) -> None:
     """List the store's studies."""
-    from manifold.schemas.studies import StudyList
+    from manifold.lab.geometry.records import StudyList
 
     found = manifold.geometry.ls(session.open())
     rows = [(s.id[:8], s.name, f"{s.made_at:%Y-%m-%d %H:%M}", s.models[:2][-1]) for s in found]
@@ -153,39 +155,42 @@ def _band(text: str) -> range:
 
 def _show(session: Session, found: "Study", page: Path | None, overwrite: bool) -> None:
     if page:
-        outputs.write(page, manifold.geometry.html(found), overwrite=overwrite)
+        options.write_text(page, manifold.geometry.html(found), overwrite=overwrite)
     last = f"Wrote {page}." if page else "`manifold geometry report --html` has its figures."
     session.show(found, [*_study_lines(found), last])
 
 
 def _lens_lines(found: "Lens") -> Iterator[str]:
-    from manifold.lab.geometry import wording
+    from manifold.lab.geometry import captions
 
     tops = [
-        [layer, *(c and f"{wording.token(c.tokens[0])} {c.tokens[0].probability:.2f}" for c in row)]
-        for layer, row in wording.lens_rows(found)
+        [
+            layer,
+            *(c and f"{captions.token(c.tokens[0])} {c.tokens[0].probability:.2f}" for c in row),
+        ]
+        for layer, row in captions.lens_rows(found)
     ]
     yield from terminal.table([["layer", *range(1, len(found.variants) + 1)], *tops], right=[0])
-    labels = wording.differences([variant.label for variant in found.variants])
-    yield from (f"{n}: {wording.cut(label, 90)}" for n, label in enumerate(labels, 1))
-    yield wording.SPACES
+    labels = captions.strip_common_words([variant.label for variant in found.variants])
+    yield from (f"{n}: {captions.shorten(label, 90)}" for n, label in enumerate(labels, 1))
+    yield captions.SPACES
     yield from found.warnings
 
 
 def _study_lines(found: "Study") -> Iterator[str]:
-    from manifold.lab.geometry import wording
+    from manifold.lab.geometry import captions
     from manifold.schemas.states import short_label
 
-    yield f"Study {short_label(found.id, found.name)}. {wording.protocol(found.protocol)}"
+    yield f"Study {short_label(found.id, found.name)}. {captions.protocol(found.protocol)}"
     for arm in found.arms:
         yield from ("", f"{arm.label.capitalize()}: {arm.model}")
         for other, ratio in (("the base", arm.divergence), ("the adapter", arm.against_adapter)):
             if ratio and ratio.against:
-                yield f"  Divergence against {other}. {wording.mean(ratio)} {wording.bands(ratio)}"
+                yield f"  Divergence against {other}. {captions.mean(ratio)} {captions.bands(ratio)}"
                 yield from (f"    {warning}" for warning in ratio.warnings)
             elif ratio:
-                yield f"  Divergence. {wording.mean(ratio)}"
+                yield f"  Divergence. {captions.mean(ratio)}"
                 yield from (f"    {warning}" for warning in ratio.warnings)
         for curves in arm.trajectories:
-            yield f"  Layer {curves.layer}. {' '.join([*wording.basins(curves), *curves.warnings])}"
+            yield f"  Layer {curves.layer}. {' '.join([*captions.basins(curves), *curves.warnings])}"
     yield ""

@@ -7,7 +7,7 @@ import typer
 
 from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.checks import counted
+from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.health import Verification

@@ -2,9 +2,9 @@
 
 import re
 
+from manifold import validation
 from manifold.codecs import text
-from manifold.schemas import checks
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
 
 _OPENING = re.compile(r'"aliases"\s*:\s*(\{|$)')
 
@@ -23,6 +23,8 @@ def decode(data: bytes) -> dict[str, str]:
             "If the engine was rewriting it, ingest it again."
         )
     return {
-        name: re.split(r"[/\\]", checks.label(file, f"The file of {checks.quoted(name)}"))[-1]
+        name: re.split(r"[/\\]", validation.label(file, f"The file of {validation.quoted(name)}"))[
+            -1
+        ]
         for name, file in aliases.items()
     }

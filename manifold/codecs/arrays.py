@@ -11,10 +11,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from manifold.schemas import checks, limits, tensors
-from manifold.schemas.errors import InvalidInput, ManifoldError, TooLarge
+from manifold import limits, validation
+from manifold.errors import InvalidInput, ManifoldError, TooLarge
+from manifold.schemas import tensors
+from manifold.schemas.literals import LayerNumbering, Policy, Site
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import Numbering, Policy, Site
 
 Shape = tuple[int, ...]
 Reader = Callable[[range], Array]
@@ -29,7 +30,7 @@ _NUMBER = re.compile(r"(?:(?<![^/_])-|(?<=layer)|(?<![^\W_]))[0-9]{1,9}(?![^\W_]
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class LazyArray:
     """One array. Whatever the file does not say of it is None."""
 
     key: str
@@ -42,7 +43,7 @@ class Stored:
     """What the stars stand for. Each is one more axis, ahead of the array's own."""
     axes: tuple[str, ...] | None = None
     layer: int | None = None
-    numbering: Numbering | None = None
+    numbering: LayerNumbering | None = None
     site: Site | None = None
     policy: Policy | None = None
     model: str | None = None
@@ -66,32 +67,36 @@ class Stored:
         """In `key`, only `*` is special."""
         return fnmatchcase(self.key, re.sub(r"[\[?]", r"[\g<0>]", key))
 
-    def whole(self) -> Array:
+    def read_all(self) -> Array:
         if math.prod(self.shape) > limits.FILE_BYTES // 8:
-            raise TooLarge(f"Its {checks.quoted(self.key)} is too large to read whole. Split it.")
+            raise TooLarge(
+                f"Its {validation.quoted(self.key)} is too large to read whole. Split it."
+            )
         return self.read(range(math.prod(self.shape[:-1]))).reshape(self.shape)
 
 
 @dataclass(frozen=True, slots=True)
-class Contents:
+class ArrayFile:
     format: str
-    arrays: list[Stored]
+    arrays: list[LazyArray]
     notes: dict[str, str] = field(default_factory=dict)
     """Its text and single numbers, by key."""
-    columns: list[Stored] = field(default_factory=list)
+    columns: list[LazyArray] = field(default_factory=list)
     """Of a table whose rows are the arrays, the columns that were not used for that."""
-    usual_numbering: Numbering | None = None
+    usual_numbering: LayerNumbering | None = None
     """That of the program which writes such files. It is offered, and never assumed."""
     some_layers: bool = False
     """A layer axis holds the layers that were asked for, ascending, and does not say which."""
 
 
-def named(key: str, shape: Shape, dtype: str, read: Reader, **said: Any) -> Stored:
+def lazy_array(key: str, shape: Shape, dtype: str, read: Reader, **said: Any) -> LazyArray:
     if len(key) > limits.LABEL_LENGTH or len(shape) > 16:
-        raise TooLarge(f"Its {checks.quoted(key)} has too long a key or too many axes. Mend it.")
+        raise TooLarge(
+            f"Its {validation.quoted(key)} has too long a key or too many axes. Mend it."
+        )
     key = key.encode(errors="backslashreplace").decode()
     numbers = tuple(map(int, _NUMBER.findall(key)))
-    return Stored(key, shape, dtype, read, _NUMBER.sub("*", key), numbers, **said)
+    return LazyArray(key, shape, dtype, read, _NUMBER.sub("*", key), numbers, **said)
 
 
 def in_memory(array: Array) -> Reader:
@@ -128,12 +133,12 @@ def size_of(stream: IO[bytes]) -> int:
     return size
 
 
-def require_held(key: str, shape: Shape, itemsize: int, room: int) -> None:
+def require_room(key: str, shape: Shape, itemsize: int, room: int) -> None:
     if not all(type(length) is int and length >= 0 for length in shape):
-        raise InvalidInput(f"Its {checks.quoted(key)} has an impossible shape. Save it again.")
+        raise InvalidInput(f"Its {validation.quoted(key)} has an impossible shape. Save it again.")
     if math.prod(shape) * itemsize > room:
         raise InvalidInput(
-            f"The file ends early: {checks.quoted(key)} is {checks.quoted(list(shape))}, and has "
+            f"The file ends early: {validation.quoted(key)} is {validation.quoted(list(shape))}, and has "
             f"only {max(room, 0):,} bytes. {COPY_AGAIN}"
         )
 
@@ -147,12 +152,12 @@ def require_no_bomb(unpacked: int, packed: int) -> None:
 
 
 @contextmanager
-def parsing(what: str) -> Iterator[None]:
+def parse_errors(what: str) -> Iterator[None]:
     """Libraries meet a broken file with any exception at all."""
     try:
         yield
     except ManifoldError:
         raise
     except Exception as error:
-        cause = checks.quoted(str(error).partition("\n")[0] or type(error).__name__)[1:-1]
+        cause = validation.quoted(str(error).partition("\n")[0] or type(error).__name__)[1:-1]
         raise InvalidInput(f"It is not a valid {what} file ({cause}). {COPY_AGAIN}") from None

@@ -5,37 +5,40 @@ they send a reply back: null fields, annotations and reasoning.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from manifold.schemas import checks, identity
-from manifold.schemas.errors import InvalidInput
+from manifold import validation
+from manifold.errors import InvalidInput
+from manifold.schemas import hashing
+from manifold.schemas.base import validated
 from manifold.schemas.exchanges import Message
-from manifold.schemas.records import validated
 
 
-def messages(given: object) -> list[Message]:
+def parse_messages(given: object) -> list[Message]:
     if not isinstance(given, list | tuple) or not given:
         raise InvalidInput(
-            f"A prompt is text or a list of chat messages, not {checks.quoted(given)}."
+            f"A prompt is text or a list of chat messages, not {validation.quoted(given)}."
         )
     for each in given:
         if not isinstance(each, Mapping) or not isinstance(each.get("role"), str):
             raise InvalidInput(
-                f"A chat message has a `role` and a `content`, unlike {checks.quoted(each)}."
+                f"A chat message has a `role` and a `content`, unlike {validation.quoted(each)}."
             )
-    return [validated(Message, speaker=each["role"], text=text_of(each)) for each in given]
+    return [validated(Message, speaker=each["role"], text=message_text(each)) for each in given]
 
 
-def text_of(message: Mapping[str, Any]) -> str:
+def message_text(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     parts = content if isinstance(content, list) else [content]
     calls = message.get("tool_calls")
     lines = ["".join(map(_part, parts)), *map(_call, calls if isinstance(calls, list) else [])]
-    return storable("\n".join(filter(None, lines)))
+    return escape_surrogates("\n".join(filter(None, lines)))
 
 
-def storable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """JSON can carry half of a surrogate pair, and UTF-8 cannot."""
     return text.encode(errors="backslashreplace").decode()
 
@@ -47,7 +50,7 @@ def _part(part: object) -> str:
         return str(part["text"])
     kind = part.get("type") if isinstance(part, Mapping) else None
     content = json.dumps(part, sort_keys=True, default=str).encode()
-    return f"[{kind or 'content'} {identity.content_hash(content)[:16]}]"
+    return f"[{kind or 'content'} {hashing.content_hash(content)[:16]}]"
 
 
 def _call(call: object) -> str:
@@ -57,3 +60,95 @@ def _call(call: object) -> str:
     return (
         f"[tool call {call.get('id')}: {function.get('name')}({function.get('arguments') or ''})]"
     )
+
+
+# MERGED: An OpenAI-style reply, gathered from one document or from a stream's chunks.
+
+
+T = TypeVar("T")
+
+
+def _field(part: dict[str, Any], key: str, kind: type[T]) -> T | None:
+    """Checked as it is gathered, so that whatever has been gathered can be used."""
+    value = part.get(key)
+    if value is not None and type(value) is not kind:
+        raise TypeError(f"its {key} is {validation.quoted(value)}")
+    return value
+
+
+def _index(part: dict[str, Any], default: int) -> int:
+    index = _field(part, "index", int)
+    return default if index is None else index
+
+
+@dataclass(slots=True)
+class ChoiceAccumulator:
+    pieces: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: dict[int, dict[str, Any]] = field(default_factory=dict)
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def text(self) -> str:
+        calls = [self.calls[index] for index in sorted(self.calls)]
+        return message_text({"content": "".join(self.pieces), "tool_calls": calls})
+
+    @property
+    def reasoning(self) -> str | None:
+        return escape_surrogates("".join(self.thoughts)) or None
+
+    def feed(self, choice: dict[str, Any]) -> None:
+        message = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
+        self.pieces.append(message_text({"content": message.get("content")}))
+        thought = _field(message, "reasoning", str) or _field(message, "reasoning_content", str)
+        self.thoughts.append(thought or "")
+        for number, part in enumerate(message.get("tool_calls") or []):
+            self._absorb_call(_index(part, number), part)
+        if (token_ids := _field(choice, "token_ids", list)) is not None:
+            self.token_ids = self.token_ids or []
+            self.token_ids += token_ids
+        self.prompt_token_ids = _field(choice, "prompt_token_ids", list) or self.prompt_token_ids
+        self.finish_reason = _field(choice, "finish_reason", str) or self.finish_reason
+
+    def _absorb_call(self, index: int, part: dict[str, Any]) -> None:
+        call = self.calls.setdefault(index, {"function": {"name": "", "arguments": ""}})
+        call["id"] = part.get("id") or call.get("id")
+        for key in ("name", "arguments"):
+            call["function"][key] += (part.get("function") or {}).get(key) or ""
+
+
+class ReplyAccumulator:
+    def __init__(self) -> None:
+        self.id: str | None = None
+        self.choices: defaultdict[int, ChoiceAccumulator] = defaultdict(ChoiceAccumulator)
+        self.prompt_token_ids: list[int] | None = None
+        self.completion_tokens: int | None = None
+
+    def feed(self, document: Any) -> None:
+        """Raises ValueError if the document has some other shape."""
+        try:
+            self.id = self.id or escape_surrogates(_field(document, "id", str) or "") or None
+            self.prompt_token_ids = (
+                _field(document, "prompt_token_ids", list) or self.prompt_token_ids
+            )
+            if usage := document.get("usage"):
+                self.completion_tokens = _field(usage, "completion_tokens", int)
+            for number, choice in enumerate(document.get("choices") or []):
+                self.choices[_index(choice, number)].feed(choice)
+        except (AttributeError, TypeError) as error:
+            raise ValueError(f"it is not an OpenAI-style reply: {error}") from None
+
+    def sampled(self) -> int | None:
+        """The number of tokens in all choices, if the reply tells."""
+        tokens = [choice.token_ids for choice in self.choices.values()]
+        if self.completion_tokens is None and tokens and None not in tokens:
+            return sum(len(each or ()) for each in tokens)
+        return self.completion_tokens
+
+    def request_id(self, index: int, *, prompts: int = 1, n: int = 1) -> str:
+        """How vLLM spells one choice's request, short of the suffix that only its deposit has."""
+        prompt, choice = divmod(index, n)
+        is_numbered = prompts * n > 1 and not str(self.id).startswith("chatcmpl-")
+        return f"{f'{choice}_' if n > 1 else ''}{self.id}{f'-{prompt}' if is_numbered else ''}"

@@ -4,9 +4,10 @@ import json
 import re
 from typing import Any
 
+from manifold import validation
 from manifold.codecs import chat
-from manifold.schemas import checks, identity
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
+from manifold.schemas import hashing
 
 Fields = dict[str, Any]
 
@@ -33,7 +34,7 @@ def turns(record: object) -> list[Fields] | None:
         return None
     found = [_turn(number, each) for number, each in enumerate(fields.pop(key), 1)]
     if found and (system := fields.pop("system", None)):
-        found.insert(0, {"speaker": "system", "text": chat.text_of({"content": system})})
+        found.insert(0, {"speaker": "system", "text": chat.message_text({"content": system})})
     key = next((key for key in _NAMES if fields.get(key) not in (None, "")), None)
     name = fields.pop(key) if key else _name_for(found)
     unknown = {f"conversation.{key}": None for key in fields}
@@ -51,16 +52,16 @@ def _turn(number: int, message: object) -> Fields:
     said = [key for key in ("content", "value", "tool_calls") if key in fields]
     if speaker is None or not said:
         raise InvalidInput(
-            f"Message {number} is {checks.quoted(message)}. Each needs 'role' and 'content', or "
+            f"Message {number} is {validation.quoted(message)}. Each needs 'role' and 'content', or "
             "'from' and 'value'."
         )
     content = fields.pop("content" if "content" in fields else "value", None)
     content = str(content) if type(content) in (int, float) else content
-    text = chat.text_of({"content": content, "tool_calls": fields.pop("tool_calls", None)})
+    text = chat.message_text({"content": content, "tool_calls": fields.pop("tool_calls", None)})
     return fields | {"speaker": speaker, "text": text}
 
 
 def _name_for(found: list[Fields]) -> str:
     """From what is said, so that it does not depend on the file or the place in it."""
     said = json.dumps([[str(turn["speaker"]).strip().casefold(), turn["text"]] for turn in found])
-    return f"chat-{identity.content_hash(said.encode())[:16]}"
+    return f"chat-{hashing.content_hash(said.encode())[:16]}"

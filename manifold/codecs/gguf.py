@@ -10,13 +10,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import IO, Any
 
+from manifold import limits, validation
 from manifold.codecs import arrays
-from manifold.codecs.arrays import Contents, Stored
-from manifold.schemas import checks, limits, tensors
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.codecs.arrays import ArrayFile, LazyArray
+from manifold.errors import InvalidInput, TooLarge
+from manifold.schemas import tensors
+from manifold.schemas.literals import LayerNumbering
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import Numbering
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
@@ -30,7 +31,7 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(b"GGUF") and b"\0" in head[4:8]
 
 
-def contents(stream: IO[bytes]) -> Contents:
+def contents(stream: IO[bytes]) -> ArrayFile:
     size = arrays.size_of(stream)
     header = _Header(stream.read(_HEADER_BYTES))
     _, version, tensor_count, key_count = header.numbers("IIQQ")
@@ -41,7 +42,7 @@ def contents(stream: IO[bytes]) -> Contents:
         key, value = header.text(), header.value(*header.numbers("I"))
         if key == "general.architecture" and value != "controlvector":
             raise InvalidInput(
-                f"It is a GGUF of {checks.quoted(value)}, not a control vector. Leave it out."
+                f"It is a GGUF of {validation.quoted(value)}, not a control vector. Leave it out."
             )
         if value is not None:
             notes[key] = str(value)
@@ -53,21 +54,23 @@ def contents(stream: IO[bytes]) -> Contents:
         raise InvalidInput("It repeats a direction, which llama.cpp would sum. Sum them first.")
     found = [_direction(stream, size, *rest, start + offset) for *rest, offset in listed]
     stated = notes.get("manifold.numbering")
-    numbering = checks.one_of(stated, Numbering, "numbering") if stated else None
-    return Contents("GGUF", [replace(each, numbering=numbering) for each in found], notes)
+    numbering = validation.one_of(stated, LayerNumbering, "numbering") if stated else None
+    return ArrayFile("GGUF", [replace(each, numbering=numbering) for each in found], notes)
 
 
-def _direction(stream: IO[bytes], size: int, *listed: Any) -> Stored:
+def _direction(stream: IO[bytes], size: int, *listed: Any) -> LazyArray:
     key, shape, kind, start = listed
     if not re.fullmatch(r"direction\.[0-9]{1,9}", key) or len(shape) != 1 or kind not in _DTYPES:
         raise InvalidInput(
-            f"Its tensor {checks.quoted(key)} is not a 1-D float `direction.<k>`, so it is no "
+            f"Its tensor {validation.quoted(key)} is not a 1-D float `direction.<k>`, so it is no "
             "control vector. Check the program that wrote it."
         )
     dtype = tensors.dtype_named(_DTYPES[kind])
-    arrays.require_held(key, shape, dtype.itemsize, size - start)
+    arrays.require_room(key, shape, dtype.itemsize, size - start)
     read = arrays.on_disk(lambda: (stream, start), shape, dtype)
-    return arrays.named(key, shape, dtype.name, read, axes=("layer", "width"), policy="derived")
+    return arrays.lazy_array(
+        key, shape, dtype.name, read, axes=("layer", "width"), policy="derived"
+    )
 
 
 class _Header:

@@ -8,10 +8,10 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as numpy_format
 
+from manifold import limits
 from manifold.codecs import arrays
-from manifold.codecs.arrays import Contents, Stored
-from manifold.schemas import limits
-from manifold.schemas.errors import TooLarge
+from manifold.codecs.arrays import ArrayFile, LazyArray
+from manifold.errors import TooLarge
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
@@ -22,12 +22,14 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(numpy_format.MAGIC_PREFIX)
 
 
-def contents(stream: IO[bytes]) -> Contents:
+def contents(stream: IO[bytes]) -> ArrayFile:
     size = arrays.size_of(stream)
-    return Contents("npy", [array("array", stream.read(HEADER_BYTES), size, lambda: (stream, 0))])
+    return ArrayFile("npy", [array("array", stream.read(HEADER_BYTES), size, lambda: (stream, 0))])
 
 
-def array(key: str, head: bytes, size: int, place: Callable[[], tuple[IO[bytes], int]]) -> Stored:
+def array(
+    key: str, head: bytes, size: int, place: Callable[[], tuple[IO[bytes], int]]
+) -> LazyArray:
     """`place` gives a stream that holds the whole `.npy`, and where in it that starts."""
     header = io.BytesIO(head)
     with warnings.catch_warnings(action="ignore"):  # Of headers that Python 2 wrote.
@@ -36,7 +38,7 @@ def array(key: str, head: bytes, size: int, place: Callable[[], tuple[IO[bytes],
         else:
             shape, is_column_major, dtype = numpy_format.read_array_header_2_0(header)
     offset = header.tell()
-    arrays.require_held(key, shape, 0 if dtype.hasobject else dtype.itemsize, size - offset)
+    arrays.require_room(key, shape, 0 if dtype.hasobject else dtype.itemsize, size - offset)
 
     def values() -> tuple[IO[bytes], int]:
         stream, start = place()
@@ -46,10 +48,10 @@ def array(key: str, head: bytes, size: int, place: Callable[[], tuple[IO[bytes],
         if size > limits.FILE_BYTES:
             raise TooLarge("It is too large to read in Fortran order. Save it in C order.")
         read = arrays.on_disk(values, shape[::-1], dtype)
-        return Stored(key, shape[::-1], dtype.name, read, key).whole().T
+        return LazyArray(key, shape[::-1], dtype.name, read, key).read_all().T
 
     read = arrays.once(transposed) if is_column_major else arrays.on_disk(values, shape, dtype)
-    return arrays.named(key, shape, dtype.name, read)
+    return arrays.lazy_array(key, shape, dtype.name, read)
 
 
 def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str) -> None:

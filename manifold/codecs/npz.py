@@ -8,10 +8,10 @@ import zipfile
 from functools import partial
 from typing import IO
 
+from manifold import limits
 from manifold.codecs import arrays, npy
-from manifold.codecs.arrays import Contents, Stored
-from manifold.schemas import limits
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.codecs.arrays import ArrayFile, LazyArray
+from manifold.errors import InvalidInput, TooLarge
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _STEP = 2**20
@@ -39,7 +39,7 @@ def modest_zip(stream: IO[bytes]) -> zipfile.ZipFile:
     return archive
 
 
-def contents(stream: IO[bytes]) -> Contents:
+def contents(stream: IO[bytes]) -> ArrayFile:
     archive = modest_zip(stream)
     members = _Members(stream, archive)
     found = []
@@ -49,10 +49,10 @@ def contents(stream: IO[bytes]) -> Contents:
         if npy.looks_like(head):
             key = member.filename.removesuffix(".npy")
             found.append(npy.array(key, head, member.file_size, partial(members.place, member)))
-    return Contents("npz", found, {a.key: str(a.whole()[()]) for a in found if _is_note(a)})
+    return ArrayFile("npz", found, {a.key: str(a.read_all()[()]) for a in found if _is_note(a)})
 
 
-def _is_note(array: Stored) -> bool:
+def _is_note(array: LazyArray) -> bool:
     is_short_text = array.dtype.startswith("str") and int(array.dtype[3:] or 0) <= 2**15
     return array.shape == () and (is_short_text or array.is_integer)
 

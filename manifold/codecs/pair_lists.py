@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from manifold.codecs import sheets, text
-from manifold.schemas import checks
-from manifold.schemas.errors import InvalidInput
+from manifold import validation
+from manifold.codecs import text
+from manifold.errors import InvalidInput
 
 _REFS = ("source", "target")
 _FIELDS = (*_REFS, "group")
@@ -13,7 +13,7 @@ _FIELDS = (*_REFS, "group")
 def decode(data: bytes) -> Iterator[tuple[str, str, str | None]]:
     content = text.decode(data)
     is_json = content.lstrip("\ufeff \t\n").startswith(("{", "["))
-    for line, record in text.json_records(content) if is_json else sheets.rows(content, _REFS):
+    for line, record in text.json_records(content) if is_json else text.csv_records(content, _REFS):
         if not isinstance(record, dict):
             raise InvalidInput(
                 f'Line {line} is not like {{"source": REF, "target": REF}}. Mend it.'
@@ -27,7 +27,7 @@ def decode(data: bytes) -> Iterator[tuple[str, str, str | None]]:
         # A misspelt group would put one conversation on both sides, and nothing would show it.
         if "group" not in fields and (unknown := sorted(fields.keys() - {*_REFS, ""})):
             raise InvalidInput(
-                f"Line {line} has {checks.quoted(unknown[0])}, but no `group`. Rename it if it "
+                f"Line {line} has {validation.quoted(unknown[0])}, but no `group`. Rename it if it "
                 "says which pairs belong together, or else remove it."
             )
         yield source, target, group or None
@@ -36,4 +36,4 @@ def decode(data: bytes) -> Iterator[tuple[str, str, str | None]]:
 def _text(value: object, key: str, line: int) -> str:
     if value is None or (key == "group" and isinstance(value, int)):
         return "" if value is None else str(value)
-    return checks.text(value, f"The {key} on line {line}").strip()
+    return validation.text(value, f"The {key} on line {line}").strip()

@@ -3,7 +3,7 @@
 import re
 
 from manifold.codecs import text
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # On any line, so that a title above the records is refused and does not make prompts of them.

@@ -13,10 +13,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from manifold import extras, limits, validation
 from manifold.codecs import arrays, npz
-from manifold.codecs.arrays import Contents, Stored
-from manifold.schemas import checks, extras, limits, tensors
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.codecs.arrays import ArrayFile, LazyArray
+from manifold.errors import InvalidInput, TooLarge
+from manifold.schemas import tensors
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
@@ -31,10 +32,10 @@ def looks_like(head: bytes) -> bool:
     return npz.first_name(head).endswith(b"/data.pkl") or head[2:].startswith(_BEFORE_ZIPS)
 
 
-def contents(stream: IO[bytes]) -> Contents:
+def contents(stream: IO[bytes]) -> ArrayFile:
     size = arrays.size_of(stream)
     torch = _import_torch()
-    found: list[Stored] = []
+    found: list[LazyArray] = []
     notes: dict[str, str] = {}
     unpacked = 0
     parts = _parts(_load(torch, stream, size), ())
@@ -45,14 +46,14 @@ def contents(stream: IO[bytes]) -> Contents:
         elif isinstance(value, np.ndarray):
             unpacked += value.nbytes
             dtype = arrays.PLAIN if value.dtype.hasobject else "int64"
-            found.append(arrays.named(key, value.shape, dtype, arrays.in_memory(value)))
+            found.append(arrays.lazy_array(key, value.shape, dtype, arrays.in_memory(value)))
         elif isinstance(value, str | int | float):
             notes[key] = str(value)
         # Views and repeats let a small file stand for any number of values.
         arrays.require_no_bomb(unpacked, size)
     if next(parts, None):
         raise TooLarge(f"It has over {limits.ARRAYS:,} parts. Stack its tensors, or split it.")
-    return Contents("pt", found, notes)
+    return ArrayFile("pt", found, notes)
 
 
 def _import_torch() -> Any:
@@ -82,7 +83,7 @@ def _load(torch: Any, stream: IO[bytes], size: int) -> object:
             return torch.load(source, weights_only=True, map_location="cpu", mmap=can_map)
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
-        what = checks.quoted(culprit[1]) if culprit else "something other than tensors"
+        what = validation.quoted(culprit[1]) if culprit else "something other than tensors"
         raise InvalidInput(
             f"It pickles {what}, which weights_only refuses, and a full unpickle would run the "
             "file's code. Where you trust it, load it and save plain tensors, or a .npy."
@@ -107,9 +108,9 @@ def _parts(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]
             yield from _parts(inner, (*path, step[: limits.LABEL_LENGTH]))
 
 
-def _tensor(key: str, tensor: Any) -> Stored:
+def _tensor(key: str, tensor: Any) -> LazyArray:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return arrays.named(key, tuple(tensor.shape), dtype, arrays.once(lambda: _view(tensor)))
+    return arrays.lazy_array(key, tuple(tensor.shape), dtype, arrays.once(lambda: _view(tensor)))
 
 
 def _view(tensor: Any) -> tensors.Array:

@@ -7,9 +7,9 @@ import pydantic_core
 import safetensors
 import safetensors.numpy
 
-from manifold.codecs import json_shape
-from manifold.schemas import checks, limits
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold import limits, validation
+from manifold.codecs import json_limits
+from manifold.errors import InvalidInput, TooLarge
 from manifold.schemas.tensors import Array, dtype_named
 
 _DTYPES = {
@@ -37,7 +37,7 @@ def read_header(data: bytes) -> dict[str, Any]:
         )
     if len(data) < end:
         raise InvalidInput(f"The file ends early, inside its header. {_COPY_AGAIN}")
-    json_shape.require_modest(data[8:end], "Its safetensors header")
+    json_limits.require_within_limits(data[8:end], "Its safetensors header")
     try:
         header: dict[str, Any] = pydantic_core.from_json(data[8:end])
     except ValueError:
@@ -69,7 +69,7 @@ def decode(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
 
 
 def _its(name: str) -> str:
-    return f"Its tensor {checks.quoted(name)}"
+    return f"Its tensor {validation.quoted(name)}"
 
 
 def _explain(error: Exception, header: dict[str, Any], data: bytes) -> str:
@@ -80,7 +80,7 @@ def _explain(error: Exception, header: dict[str, Any], data: bytes) -> str:
         promised = 0
     if isinstance(promised, int) and len(data) < promised < 2**64:
         return f"The file ends early: it has {len(data):,} of its {promised:,} bytes."
-    return f"It is not a valid safetensors file ({checks.quoted(str(error))[1:-1]})."
+    return f"It is not a valid safetensors file ({validation.quoted(str(error))[1:-1]})."
 
 
 def encode(tensors: dict[str, Array], metadata: dict[str, str] | None = None) -> bytes:

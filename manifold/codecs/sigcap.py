@@ -10,19 +10,21 @@ import json
 import re
 import time
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
+from manifold import limits, validation
 from manifold.codecs import safetensors
-from manifold.schemas import checks, identity, limits, tensors
-from manifold.schemas.errors import InvalidInput
-from manifold.schemas.exports import Heritage
-from manifold.schemas.states import Draft, Payload, State
+from manifold.errors import InvalidInput
+from manifold.schemas import hashing, tensors
+from manifold.schemas.exports import ExportedLineage
+from manifold.schemas.literals import Policy, Site
+from manifold.schemas.states import Payload, State, StateDraft
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import Policy, Site
 
 FORMAT = "sigcap-v1"
 
@@ -62,7 +64,7 @@ def is_deposit(header: dict[str, Any]) -> bool:
     return "residual" in header or str(stated).startswith("sigcap")
 
 
-def request_in(file_name: str) -> str | None:
+def request_id_from_file_name(file_name: str) -> str | None:
     """The request id that a deposit's file name holds, under either of the engine's namings."""
     match = _FILE_NAME.fullmatch(file_name)
     return match[1] if match else None
@@ -73,18 +75,20 @@ def decode(data: bytes) -> Deposit:
     stated = metadata.get("format", FORMAT)
     if stated.startswith("sigcap") and stated != FORMAT:
         raise InvalidInput(
-            f"Its format is {checks.quoted(stated)}, and this Manifold reads {FORMAT}. "
+            f"Its format is {validation.quoted(stated)}, and this Manifold reads {FORMAT}. "
             "Upgrade Manifold."
         )
     origin = (
         metadata.get("manifold.origin")
         or metadata.get("request_id")
-        or f"content:{identity.content_hash(data)}"
+        or f"content:{hashing.content_hash(data)}"
     )
-    return Deposit(found, metadata, checks.label(origin, "Its request id"))
+    return Deposit(found, metadata, validation.label(origin, "Its request id"))
 
 
-def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | None) -> list[Draft]:
+def drafts(
+    deposit: Deposit, *, model: str, layer: int | None, source: str | None
+) -> list[StateDraft]:
     """A State for each layer. `model` and `layer` stand in only for what the file omits."""
     metadata = deposit.metadata
     residual = tensors.as_matrix(deposit.tensors["residual"])
@@ -93,7 +97,7 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
     token_ids = _token_ids(deposit, len(residual))
     created_at = _time(metadata.get("created_at"))
     stated_site = metadata.get("manifold.site")
-    site: Site = checks.one_of(stated_site, Site, "site") if stated_site else "residual"
+    site: Site = validation.one_of(stated_site, Site, "site") if stated_site else "residual"
 
     result = []
     for recorded, rows in rows_by_layer.items():
@@ -116,7 +120,7 @@ def drafts(deposit: Deposit, *, model: str, layer: int | None, source: str | Non
             token_ids=None if token_ids is None else token_ids[rows],
         )
         result.append(
-            Draft(
+            StateDraft(
                 payload,
                 layer=_layer(recorded, layer, metadata),
                 policy=policy,
@@ -136,14 +140,14 @@ def _time(stated: str | None) -> float:
     if not stated:
         return time.time()
     try:
-        return checks.unix_seconds(float(stated), "Its created_at")
+        return validation.unix_seconds(float(stated), "Its created_at")
     except ValueError:
-        return checks.unix_seconds(stated, "Its created_at")
+        return validation.unix_seconds(stated, "Its created_at")
 
 
 def _optional(metadata: dict[str, str], key: str) -> str | None:
     value = metadata.get(key, "")
-    return checks.label(value, f"Its {key}") if value.strip() else None
+    return validation.label(value, f"Its {key}") if value.strip() else None
 
 
 def _engine_metadata(metadata: dict[str, str]) -> dict[str, str]:
@@ -157,12 +161,12 @@ def _engine_metadata(metadata: dict[str, str]) -> dict[str, str]:
 
 def _policy(metadata: dict[str, str]) -> Policy:
     if "manifold.policy" in metadata:
-        policy: Policy = checks.one_of(metadata["manifold.policy"], Policy, "policy")
+        policy: Policy = validation.one_of(metadata["manifold.policy"], Policy, "policy")
         return policy
     stated = metadata.get("token_reduce")
     if stated and stated not in _POLICIES:
         raise InvalidInput(
-            f"Its token_reduce is {checks.quoted(stated)}, which is none of "
+            f"Its token_reduce is {validation.quoted(stated)}, which is none of "
             f"{', '.join(_POLICIES)}. Upgrade Manifold, or correct the file."
         )
     return _POLICIES[stated] if stated else "unspecified"
@@ -211,25 +215,27 @@ def _layer(recorded: int, given: int | None, metadata: dict[str, str]) -> int:
     return recorded
 
 
-def heritage(deposit: Deposit) -> Heritage | None:
+def exported_lineage(deposit: Deposit) -> ExportedLineage | None:
     """What the store that wrote the file recorded of its State."""
     if "manifold.id" not in deposit.metadata:  # As in every file of an engine's.
         return None
-    stated = {name: deposit.metadata.get(f"manifold.{name}") for name in Heritage.model_fields}
+    stated = {
+        name: deposit.metadata.get(f"manifold.{name}") for name in ExportedLineage.model_fields
+    }
     fields: dict[str, object] = {name: text for name, text in stated.items() if text}
     if fields.keys() <= {"id"}:
         return None
     try:
         for name in fields.keys() & _AS_JSON:
             fields[name] = from_json(deposit.metadata[f"manifold.{name}"])
-        return Heritage.model_validate(fields)
+        return ExportedLineage.model_validate(fields)
     except ValueError:
         raise InvalidInput(
             "The name or lineage in its manifold.* metadata is broken. Export the State again."
         ) from None
 
 
-def encode(state: State, payload: Payload, carried: Heritage | None = None) -> bytes:
+def encode(state: State, payload: Payload, carried: ExportedLineage | None = None) -> bytes:
     """One State as a deposit that the engine accepts as a `source`."""
     metadata = {
         "tier": "residual_raw",
@@ -269,3 +275,8 @@ def encode(state: State, payload: Payload, carried: Heritage | None = None) -> b
 def as_in_a_file_name(request_id: str) -> str:
     """As the engine spells it there."""
     return _UNSAFE_IN_A_NAME.sub("_", request_id)[:180]
+
+
+def deposit_file_name(request_id: str, began: datetime) -> str:
+    stamp = f"{began:%Y%m%dT%H%M%S}.{began.microsecond // 1000:03}"
+    return f"{stamp}-{as_in_a_file_name(request_id)}.safetensors"

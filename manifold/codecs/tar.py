@@ -7,8 +7,8 @@ archive makes that loop for ever, recurse without end, or take quadratic time.
 import tarfile
 from collections.abc import Iterator
 
-from manifold.schemas import limits
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold import limits
+from manifold.errors import InvalidInput, TooLarge
 
 _BLOCK = tarfile.BLOCKSIZE
 _PLAIN = (tarfile.REGTYPE, tarfile.AREGTYPE, tarfile.CONTTYPE)

@@ -1,10 +1,12 @@
 """Text files, however they were saved."""
 
+import csv
+import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
 
 # What editors and `cat` leave between records: space, byte-order marks, commas, DOS's EOF.
 _BETWEEN = re.compile(r"[\s\ufeff\u200b\x1a,]*")
@@ -72,3 +74,29 @@ def _malformed(error: Exception, line: int, *, is_last: bool) -> InvalidInput:
     problem = f"Line {line} is not valid JSON ({error.msg.removesuffix(' at')}{place})."
     cure = "Mend it, or if the file is still being written, try again later."
     return (UnfinishedRecord if is_last else InvalidInput)(f"{problem} {cure}")
+
+
+# MERGED: CSV with a header, however a spreadsheet saved it.
+
+
+_LINES_BEFORE_HEADER = 20
+
+
+def csv_records(content: str, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row with its number. Whatever stands above the header, such as a title, is passed by."""
+    lines = content.replace("\0", "").replace("\ufeff", "").split("\n")
+    for start, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
+        delimiter = max(",;\t", key=line.count)
+        names = [name.strip().strip('"').lower() for name in line.split(delimiter)]
+        if set(needed) <= set(names):
+            below = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter)
+            try:
+                for number, cells in enumerate(below, start + 2):
+                    yield number, dict(zip(names, map(str.strip, cells), strict=False))
+            except csv.Error as error:
+                raise InvalidInput(
+                    f"The sheet is not valid CSV ({error}). Save it again."
+                ) from None
+            return
+    lacking = " or ".join(f"a `{name}`" for name in needed)
+    raise InvalidInput(f"The sheet lacks {lacking} column. Name them in its first row.")

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from manifold import limits, validation
 from manifold.codecs import dialogues, text, u24
-from manifold.schemas import checks, limits
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
 from manifold.schemas.turns import TurnDraft
 
 _OPENING = re.compile(r"""["'](conversation|speaker|role)\s*["']\s*:\s*[^\s\[{]""", re.IGNORECASE)
@@ -49,7 +49,7 @@ def _is_first(turns: list[TurnDraft], whole: dict[str, tuple[int, list[tuple[str
         return True
     if whole[name][1] != said:
         raise InvalidInput(
-            f"Another conversation is called {checks.quoted(name)}, on line {whole[name][0]}. "
+            f"Another conversation is called {validation.quoted(name)}, on line {whole[name][0]}. "
             "Give each its own id, or none."
         )
     return False
@@ -57,7 +57,9 @@ def _is_first(turns: list[TurnDraft], whole: dict[str, tuple[int, list[tuple[str
 
 def _fields(record: object) -> dict[str, Any]:
     if not isinstance(record, dict):
-        raise InvalidInput(f"A turn is a JSON object, not {checks.quoted(record)}. Mend the line.")
+        raise InvalidInput(
+            f"A turn is a JSON object, not {validation.quoted(record)}. Mend the line."
+        )
     fields = {key.strip().lower(): value for key, value in record.items()}
     for other, usual in _OTHER_SPELLINGS.items():
         if other in fields:
@@ -83,7 +85,7 @@ def _turn(line: int, fields: dict[str, Any]) -> TurnDraft:
         line=line,
         conversation=_label(fields["conversation"], "conversation"),
         speaker=_label(fields["speaker"], "speaker"),
-        text=checks.text(fields["text"], "'text'", limits.TEXT_LENGTH),
+        text=validation.text(fields["text"], "'text'", limits.TEXT_LENGTH),
         id=_optional(fields.get("id"), "id"),
         time=_optional(fields.get("time"), "time"),
         request_ids=tuple(dict.fromkeys(filter(None, passes))),
@@ -108,7 +110,7 @@ def _without_point(value: object) -> object:
 def _label(value: object, key: str) -> str:
     """Labels are often written as numbers: conversation 7, turn 12, a Unix time."""
     value = _without_point(value)
-    return checks.label(str(value) if type(value) in (int, float) else value, repr(key)).strip()
+    return validation.label(str(value) if type(value) in (int, float) else value, repr(key)).strip()
 
 
 def _optional(value: object, key: str) -> str | None:

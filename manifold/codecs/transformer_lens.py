@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from manifold.codecs.arrays import Contents, Stored
+from manifold.codecs.arrays import ArrayFile, LazyArray
 
 _HOOK = re.compile(r"(.*/|)blocks\.([0-9]{1,9})\.hook_(resid_post|out|resid_pre|in)")
 # Also as a module's path, which is how other tools name what a hook caught.
@@ -13,10 +13,10 @@ _INSIDE_A_BLOCK = re.compile(
 NO_OUTPUT = "not a block's output"
 
 
-def interpreted(contents: Contents, key: str | None) -> Contents:
+def interpreted(contents: ArrayFile, key: str | None) -> ArrayFile:
     """A cache's residual stream, each layer once. Its other hooks are no States."""
     hooks = [(match, a) for a in contents.arrays if (match := _HOOK.fullmatch(a.key))]
-    layers: dict[tuple[str, int], Stored] = {}
+    layers: dict[tuple[str, int], LazyArray] = {}
     # A block's input is the output of the one before, which is preferred unless `key` says.
     hooks.sort(key=lambda hook: (not hook[1].fits(key or "*"), _is_input(hook[0])))
     for match, array in hooks:
@@ -36,7 +36,7 @@ def _is_input(match: re.Match[str]) -> bool:
     return match[3] in ("resid_pre", "in")
 
 
-def _residual(array: Stored, folder: str, layer: int) -> Stored:
+def _residual(array: LazyArray, folder: str, layer: int) -> LazyArray:
     return replace(
         array,
         family=f"{array.family.rpartition('blocks.')[0]}blocks.*",

@@ -4,8 +4,9 @@ from typing import Literal
 
 import numpy as np
 
-from manifold.schemas import checks, tensors
-from manifold.schemas.errors import InvalidInput
+from manifold import validation
+from manifold.errors import InvalidInput
+from manifold.schemas import tensors
 
 __all__ = ["decode", "encode"]
 
@@ -40,7 +41,7 @@ def decode(data: bytes | bytearray | memoryview, *, byteorder: ByteOrder = "litt
 
 def _layout(byteorder: ByteOrder) -> tuple[str, slice]:
     """The 32-bit dtype of that byte order, and which of its bytes a 24-bit word keeps."""
-    checks.one_of(byteorder, ByteOrder, "byte order")
+    validation.one_of(byteorder, ByteOrder, "byte order")
     return ("<u4", slice(0, 3)) if byteorder == "little" else (">u4", slice(1, 4))
 
 
@@ -73,6 +74,6 @@ def _is_integer_type(kind: type) -> bool:
 
 def _not_an_id(value: object) -> InvalidInput:
     return InvalidInput(
-        f"A token id is a whole number from 0 to {_LARGEST:,}, not {checks.quoted(value)}. "
+        f"A token id is a whole number from 0 to {_LARGEST:,}, not {validation.quoted(value)}. "
         "Give one flat sequence, without padding or label masks."
     )

@@ -14,10 +14,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from manifold import limits, validation
 from manifold.codecs import arrays, text
-from manifold.codecs.arrays import Contents, Stored
-from manifold.schemas import checks, limits, tensors
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.codecs.arrays import ArrayFile, LazyArray
+from manifold.errors import InvalidInput, TooLarge
+from manifold.schemas import tensors
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
@@ -34,10 +35,10 @@ def looks_like(head: bytes) -> bool:
     return preview.startswith(("{", "[", "data:")) and _OPENING.search(preview) is not None
 
 
-def contents(stream: IO[bytes]) -> Contents:
+def contents(stream: IO[bytes]) -> ArrayFile:
     if (size := arrays.size_of(stream)) > limits.FILE_BYTES:
         raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
-    found: list[Stored] = []
+    found: list[LazyArray] = []
     unpacked = 0
     streamed: dict[str, Any] = {}
     for line, reply in text.json_records(_EVENT.sub("", text.decode(stream.read()))):
@@ -57,7 +58,7 @@ def contents(stream: IO[bytes]) -> Contents:
             raise _no_activations(f"The reply on line {line}")
     if streamed or not found:
         raise _no_activations("Its last reply")
-    return Contents("vllm-lens", found, some_layers=True)
+    return ArrayFile("vllm-lens", found, some_layers=True)
 
 
 def _no_activations(which: str) -> InvalidInput:
@@ -67,17 +68,17 @@ def _no_activations(which: str) -> InvalidInput:
     )
 
 
-def _residual(tensor: dict[str, Any], reply: dict[str, Any], number: int) -> Stored:
+def _residual(tensor: dict[str, Any], reply: dict[str, Any], number: int) -> LazyArray:
     if missing := [key for key in ("data", "dtype", "shape") if tensor.get(key) is None]:
         raise InvalidInput(f"Its residual_stream has no {missing[0]!r}. Save the reply unchanged.")
     dtype, shape = _layout(tensor)
     if dtype not in tensors.DTYPES or len(shape) != 3 or min(shape) < 1:
         raise InvalidInput(
-            f"Its residual_stream is {checks.quoted(list(shape))} of {checks.quoted(dtype)}, not "
+            f"Its residual_stream is {validation.quoted(list(shape))} of {validation.quoted(dtype)}, not "
             "[layers, positions, width] of floats. Save the reply unchanged."
         )
     request, model = reply.get("id"), reply.get("model")
-    return Stored(
+    return LazyArray(
         "residual_stream",
         shape,
         dtype,
@@ -85,35 +86,35 @@ def _residual(tensor: dict[str, Any], reply: dict[str, Any], number: int) -> Sto
         family="residual_stream",
         axes=("layer", "position", "width"),
         numbering="block",
-        model=checks.label(model, "Its model") if model else None,
-        request_id=checks.label(request, "Its id") if request else None,
+        model=validation.label(model, "Its model") if model else None,
+        request_id=validation.label(request, "Its id") if request else None,
         sample=f"reply {number}",
         token_ids=_token_ids(reply, shape[1]),
     )
 
 
-def _steering(vector: dict[str, Any], first: int) -> list[Stored]:
+def _steering(vector: dict[str, Any], first: int) -> list[LazyArray]:
     """Its rows as they are written. `scale` and `norm_match` are noted, and not applied."""
     tensor, layers = vector["activations"], vector["layer_indices"]
     dtype, shape = _layout(tensor)
     if dtype not in tensors.DTYPES or shape[:-1] != (len(layers),) or min(shape) < 1:
         raise InvalidInput(
-            f"Its steering vector is {checks.quoted(list(shape))} of {checks.quoted(dtype)}, not a "
+            f"Its steering vector is {validation.quoted(list(shape))} of {validation.quoted(dtype)}, not a "
             "row of floats for each of its layer_indices. Save it as a .npy, and give --axes."
         )
     if first + len(layers) > limits.ARRAYS:
         raise TooLarge(f"It has over {limits.ARRAYS:,} steering vectors. Split it.")
     read = arrays.once(lambda: _values(tensor, dtype, shape))
-    notes = {key: checks.quoted(value) for key, value in vector.items() if key in _SETTINGS}
+    notes = {key: validation.quoted(value) for key, value in vector.items() if key in _SETTINGS}
     return [
-        Stored(
+        LazyArray(
             "activations",
             shape[1:],
             dtype,
             partial(lambda row, _: read(range(row, row + 1)), row),
             family="activations",
             axes=("width",),
-            layer=checks.whole_number(layer, "Each of its layer_indices", 0, limits.LAYER),
+            layer=validation.whole_number(layer, "Each of its layer_indices", 0, limits.LAYER),
             numbering="block",
             policy="derived",
             sample=f"vector {first + row}",
@@ -130,7 +131,7 @@ def _layout(tensor: dict[str, Any]) -> tuple[str, arrays.Shape]:
 
 def _whole(length: object) -> int:
     length = int(length) if isinstance(length, float) and length.is_integer() else length
-    return checks.whole_number(length, "A length in its shape", 0, 2**40)
+    return validation.whole_number(length, "A length in its shape", 0, 2**40)
 
 
 def _values(tensor: dict[str, Any], dtype: str, shape: arrays.Shape) -> Array:
@@ -143,7 +144,9 @@ def _values(tensor: dict[str, Any], dtype: str, shape: arrays.Shape) -> Array:
 
         data = pa.CompressedInputStream(pa.BufferReader(data), "zstd").read(size + 1)
     elif compression not in (None, "", "none"):
-        raise InvalidInput(f"Its compression is {checks.quoted(compression)}. Use zstd or none.")
+        raise InvalidInput(
+            f"Its compression is {validation.quoted(compression)}. Use zstd or none."
+        )
     if len(data) != size:
         raise InvalidInput(
             f"Its data does not fit its shape, {list(shape)}, as {dtype} with compression "

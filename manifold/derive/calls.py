@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from manifold.schemas import checks, recipes
-from manifold.schemas.errors import InvalidInput
+from manifold import validation
+from manifold.errors import InvalidInput
+from manifold.schemas import recipes
+from manifold.schemas.base import validated
+from manifold.schemas.literals import Reduction
 from manifold.schemas.recipes import Derivation, Derived, Recipe
-from manifold.schemas.records import validated
 from manifold.schemas.states import Ref, Refs, State, ref_list, ref_text, row_numbers
-from manifold.schemas.words import Reduction
 
 
 class Derive:
@@ -59,7 +60,7 @@ class Derive:
         self, weights: Mapping[Ref, float] | Iterable[tuple[Ref, float]], *, name: str | None = None
     ) -> Derived:
         """A weighted sum of States that have equally many rows."""
-        pairs = checks.pairs(weights, "The weights", "{ref: weight}")
+        pairs = validation.pairs(weights, "The weights", "{ref: weight}")
         fields = {"sources": [ref_text(ref) for ref, _ in pairs], "weights": [w for _, w in pairs]}
         return self._run(validated(recipes.Sum, **fields), name)
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from manifold.errors import InvalidInput
 from manifold.schemas import tensors
-from manifold.schemas.checks import counted
-from manifold.schemas.errors import InvalidInput
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
+from manifold.validation import counted
 
 
 class Means:

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from manifold.derive import separation
-from manifold.derive.kinship import Kinship
+from manifold.derive.leakage_groups import LeakageGroups
 from manifold.derive.means import Means
+from manifold.errors import Incompatible, InvalidInput, TooLarge
 from manifold.schemas import recipes, tensors
-from manifold.schemas.errors import Incompatible, InvalidInput, TooLarge
+from manifold.schemas.literals import Policy
 from manifold.schemas.recipes import Recipe, Separation
 from manifold.schemas.states import State, row_numbers
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import Policy
-from manifold.storage import Storage, refs, selections
+from manifold.storage import Storage, refs
 
 _DIRECTIONS = 4096
 _INPUTS_COMPARED = 16
@@ -96,7 +96,9 @@ def _difference(storage: Storage, recipe: recipes.Difference) -> Result:
     means = Means(storage, states, skip_sinks=recipe.skip_sinks)
     settled = recipe.model_copy(update={"plus": _ids(plus), "minus": _ids(minus)})
     result = _averaged(settled, states, means.over(plus) - means.over(minus), means)
-    result.separation, warnings = separation.measure(means, Kinship(storage, states), plus, minus)
+    result.separation, warnings = separation.measure(
+        means, LeakageGroups(storage, states), plus, minus
+    )
     result.warnings += warnings
     return result
 
@@ -160,7 +162,7 @@ def _project_out(storage: Storage, recipe: recipes.ProjectOut) -> Result:
 
 
 def _averaged(recipe: Recipe, inputs: list[State], vector: Array, means: Means) -> Result:
-    warnings = means.warnings + selections.mixed_policies(inputs)
+    warnings = means.warnings + refs.mixed_policy_warnings(inputs)
     return Result(recipe, inputs, vector[None], rows_left_out=means.left_out, warnings=warnings)
 
 
@@ -179,7 +181,7 @@ def _wide(storage: Storage, states: Sequence[State]) -> Iterator[Array]:
 
 
 def _selected(storage: Storage, terms: list[str]) -> list[State]:
-    return sorted(selections.select(storage, terms, derived=False), key=lambda state: state.id)
+    return sorted(refs.select(storage, terms, derived=False), key=lambda state: state.id)
 
 
 def _in_one_space(states: list[State]) -> list[State]:
@@ -187,7 +189,7 @@ def _in_one_space(states: list[State]) -> list[State]:
     if other := next((state for state in states if state.space != first.space), None):
         raise Incompatible(
             f"{first} is in {first.space} and {other} in {other.space}, and States combine only "
-            f"within a space. {selections.to_one_space(first, other)}"
+            f"within a space. {refs.one_space_hint(first, other)}"
         )
     return states
 

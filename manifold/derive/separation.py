@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from manifold.derive.kinship import Kinship
+from manifold.derive.leakage_groups import LeakageGroups
 from manifold.derive.means import Means
 from manifold.schemas.recipes import Separation
 from manifold.schemas.states import State
@@ -25,7 +25,7 @@ Units = dict[str, list[State]]
 
 
 def measure(
-    means: Means, kinship: Kinship, plus: Sequence[State], minus: Sequence[State]
+    means: Means, kinship: LeakageGroups, plus: Sequence[State], minus: Sequence[State]
 ) -> tuple[Separation | None, list[str]]:
     """With its warnings."""
     sides = [means.counting(plus), means.counting(minus)]

@@ -7,14 +7,14 @@ is sampled at positions 0 to n - 1.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from manifold.schemas import names
-from manifold.schemas.adapters import Weights
+from manifold.schemas.adapters import AdapterWeights
+from manifold.schemas.literals import CapturePolicy, CaptureSpan, MountMode, Placement
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import CapturePolicy, MountMode, Placement, Span
 
-OWN_FOLDER = ".manifold"
+CONTROL_FOLDER = ".manifold"
 """Inside a capture folder: the lock, and States on their way to the engine. Ingest passes it by."""
 
 Chat = Sequence[Mapping[str, Any]]
@@ -40,7 +40,7 @@ class Write:
 
 
 @dataclass(frozen=True, slots=True)
-class Shift:
+class AdapterWrite:
     """A fitted adapter with its weights in hand. It acts before any write.
 
     It adds to the output of `module` at every token, or without one to the output of block
@@ -49,29 +49,29 @@ class Shift:
 
     name: str
     id: str
-    weights: Weights
+    weights: AdapterWeights
     layer: int
     module: str | None = None
 
 
-def model_under(model: str, shifts: Sequence[Shift]) -> str:
+def adapted_model_name(model: str, shifts: Sequence[AdapterWrite]) -> str:
     """An adapter makes another model, which is named as one with a PEFT adapter is."""
     parts = [f"{shift.name}-{shift.id[:8]}" for shift in shifts]
     return "+".join([names.short_model_name(model), *parts]) if parts else model
 
 
 @dataclass(frozen=True, slots=True)
-class Capture:
+class CaptureParams:
     """What to keep of a request. None leaves the choice to the engine."""
 
     layers: tuple[int, ...] | Literal["all"] | None = None
     policy: CapturePolicy | None = None
-    span: Span = "reply"
+    span: CaptureSpan = "reply"
     """`prompt` is the positions up to 0, and `reply` those from 0."""
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int = 64
     """0 only reads the prompt."""
     min_tokens: int = 0
@@ -88,15 +88,15 @@ class Job:
     """Prompts that run under the same settings. Nothing of one job outlives it."""
 
     prompts: Sequence[Prompt]
-    sampling: Sampling = Sampling()
-    capture: Capture | None = Capture()
+    sampling: SamplingParams = SamplingParams()
+    capture: CaptureParams | None = CaptureParams()
     writes: Sequence[Write] = ()
     keep_logits: bool = False
-    adapters: Sequence[Shift] = ()
+    adapters: Sequence[AdapterWrite] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Count:
+class MountCount:
     """What the engine's own counter says of one write in one request."""
 
     applied: int | None
@@ -117,9 +117,9 @@ class Completion:
     deposit: bytes | None = None
     """A sigcap file."""
     deposit_name: str = ""
-    counts: list[Count] = field(default_factory=list)
+    counts: list[MountCount] = field(default_factory=list)
     """One for each of the job's writes."""
-    adapter_counts: list[Count] = field(default_factory=list)
+    adapter_counts: list[MountCount] = field(default_factory=list)
     """One for each of its adapters: the tokens that it changed."""
     logits: Array | None = None
     """[sampled, vocabulary] float32, before temperature, if the job keeps them."""
@@ -151,3 +151,12 @@ class Engine(Protocol):
         A job that the engine cannot do as asked is refused before anything runs.
         """
         ...
+
+
+class TokenScores(NamedTuple):
+    """One value for each scored token."""
+
+    logprob: Array
+    is_top: Array
+    kl: Array
+    """KL(untouched ‖ these logits)."""

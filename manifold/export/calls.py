@@ -4,18 +4,17 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from manifold.schemas.literals import Dtype, ExportFormat
 from manifold.schemas.states import Refs
-from manifold.schemas.words import Dtype, ExportFormat
 
 if TYPE_CHECKING:
-    from manifold.export.batches import Batch
-    from manifold.export.reading import Holder
+    from manifold.export.batches import ExportSource, TrainingBatch
     from manifold.schemas.exports import Exported
 
 
 class ExportCalls:
     def export(
-        self: "Holder",
+        self: "ExportSource",
         selection: Refs,
         path: str | os.PathLike[str],
         format: ExportFormat | None = None,
@@ -27,13 +26,13 @@ class ExportCalls:
 
         A folder gets a sigcap file for each. A `dtype` that a value would overflow is refused.
         """
-        from manifold.export import writing
+        from manifold.export import writer
 
-        return writing.export(self, selection, path, format, dtype, overwrite)
+        return writer.export(self, selection, path, format, dtype, overwrite)
 
     def batches(
-        self: "Holder", selection: Refs, size: int = 1024, *, dtype: Dtype | None = None
-    ) -> "Iterator[Batch]":
+        self: "ExportSource", selection: Refs, size: int = 1024, *, dtype: Dtype | None = None
+    ) -> "Iterator[TrainingBatch]":
         """(States, matrix) for `size` rows of one space at a time, in the selection's order.
 
         Row i is from State i, so a trace is listed once for each of its rows. The matrix is

@@ -3,30 +3,30 @@
 from collections.abc import Sequence
 
 from manifold.codecs import sigcap
-from manifold.schemas.exports import Heritage, Place
+from manifold.schemas.exports import ExportedLineage, Place
+from manifold.schemas.literals import EdgeKind
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import EdgeKind
 from manifold.storage import Storage, refs
-from manifold.storage.storage import was_removed
+from manifold.storage.storage import removed_error
 
 
-def tensors(storage: Storage, states: Sequence[State]) -> list[Array]:
+def read_tensors(storage: Storage, states: Sequence[State]) -> list[Array]:
     return storage.read_tensors(lambda: list(storage.tensors([state.id for state in states])))
 
 
-def places(storage: Storage, states: Sequence[State]) -> list[Place]:
+def read_places(storage: Storage, states: Sequence[State]) -> list[Place]:
     details, found = storage.states.details(state.id for state in states), []
     for state in states:
         if state.id not in details:
-            raise was_removed(str(state))
+            raise removed_error(str(state))
         _, noted, tokens = details[state.id]
         ids = None if tokens is None else tokens.tolist()
         found.append(Place(key=noted.get("key"), place=noted.get("place"), token_ids=ids))
     return found
 
 
-def deposit(storage: Storage, state: State) -> bytes:
+def read_deposit(storage: Storage, state: State) -> bytes:
     """The sigcap file of a State, with its name and lineage as they are now."""
 
     def encode() -> bytes:
@@ -36,7 +36,7 @@ def deposit(storage: Storage, state: State) -> bytes:
     return storage.read_tensors(encode)
 
 
-def _heritage(storage: Storage, state: State) -> Heritage:
+def _heritage(storage: Storage, state: State) -> ExportedLineage:
     parents: dict[EdgeKind, list[str]] = {}
     gaps = []
     for edge in storage.edges.into(state.id):
@@ -45,4 +45,4 @@ def _heritage(storage: Storage, state: State) -> Heritage:
         else:
             gaps.append(edge.parent)
     root = storage.edges.root_kind(state.id) if state.ancestry == "root" else None
-    return Heritage(id=state.id, name=state.name, root=root, parents=parents, gaps=gaps)
+    return ExportedLineage(id=state.id, name=state.name, root=root, parents=parents, gaps=gaps)

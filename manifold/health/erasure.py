@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import get_args
 
-from manifold.ingest import edits
-from manifold.schemas.checks import counted
-from manifold.schemas.errors import Conflict, Damaged
+from manifold.errors import Conflict, Damaged
+from manifold.ingest import manual_edits
 from manifold.schemas.health import Erasure
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.storage import Storage, refs, scrubbing
-from manifold.storage.catalog.artifacts import Kind
+from manifold.storage.catalog.artifacts import ArtifactKind
 from manifold.storage.catalog.states import Tombstone
+from manifold.validation import counted
 
 _NEEDLE_BYTES = 32
 _DISTINCT_BYTES = 10
@@ -25,11 +25,11 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
     with storage.write():
         if state := refs.lookup(storage, ref_text(ref)):
             _look_at_tensor(storage, state, needles, remains)
-            edits.remove(storage, state)
+            manual_edits.remove(storage, state)
         gone = _tombstone(storage, state or ref)
         turns = storage.turns.by_keys(sorted(set(storage.turns.bound_to([gone.id]))))
         if turns:
-            storage.erasures.blank([turn.key for turn in turns])
+            storage.erasures.erase_text([turn.key for turn in turns])
             storage.erasures.drop_prompt_tokens(_replies_after(storage, [t.key for t in turns]))
         for turn in turns:
             _look_at_text(storage, turn.text, needles, remains)
@@ -40,7 +40,7 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
         for path in scrubbing.files_holding(storage, needles)
     ]
     notes = [_backups(storage)]
-    if kinds := [kind for kind in get_args(Kind) if storage.artifacts.all(kind)]:
+    if kinds := [kind for kind in get_args(ArtifactKind) if storage.artifacts.all(kind)]:
         notes.append(f"Any {' or '.join(kinds)} that was made from it is unchanged.")
     if siblings:
         notes.append(f"Its request keeps {counted(len(siblings), 'State')}: {_listed(siblings)}.")
@@ -49,7 +49,7 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
 
 def _tombstone(storage: Storage, ref: Ref) -> Tombstone:
     """A State that was removed earlier can be erased too."""
-    found = storage.states.tombstones_called(ref_text(ref))
+    found = storage.states.tombstones_by_ref(ref_text(ref))
     if not found:
         raise refs.not_found(storage, ref_text(ref))
     if len(found) > 1:
@@ -63,25 +63,25 @@ def _tombstone(storage: Storage, ref: Ref) -> Tombstone:
 def _look_at_tensor(
     storage: Storage, state: State, needles: set[bytes], remains: list[str]
 ) -> None:
-    (holding,) = storage.holdings.by_seqs([storage.place(state).seq])
-    if twins := storage.holdings.twins(holding):
+    (holding,) = storage.tensor_locations.by_seqs([storage.vector_ref(state).seq])
+    if twins := storage.tensor_locations.duplicates(holding):
         others = storage.states.by_ids([twin.id for twin in twins])
         remains.append(f"Other States have the same values: {_listed(others)}. Erase those too.")
         return
     with suppress(Damaged):
         (vector,) = storage.vectors(storage.models.by_key(holding.model), [holding])
         high_halves = vector.view("<u2")[1::2]  # as the search cache has it
-        for data in (vector.tobytes(), high_halves.tobytes(), *storage.contents([holding])):
+        for data in (vector.tobytes(), high_halves.tobytes(), *storage.tensor_bytes([holding])):
             needles.update(_needles(data))
 
 
 def _look_at_text(storage: Storage, text: str, needles: set[bytes], remains: list[str]) -> None:
     pieces = list(_needles(text.encode()))
-    if pieces and (quoting := storage.erasures.turns_quoting(text)):
+    if pieces and (quoting := storage.erasures.turns_containing(text)):
         labels = _listed(map(storage.turns.label, quoting))
         remains.append(f"Other turns hold the same text: {labels}. Erase their States too.")
     for piece in pieces:  # A phrase that another turn happens to share proves nothing.
-        if not storage.erasures.turns_quoting(piece.decode(errors="ignore")):
+        if not storage.erasures.turns_containing(piece.decode(errors="ignore")):
             needles.add(piece)
 
 
@@ -97,7 +97,7 @@ def _replies_after(storage: Storage, turns: list[int]) -> list[int]:
     found: set[int] = set()
     while turns:
         requests = [request for turn in turns for request in storage.turns.requests(turn)]
-        requests += [c.request_id for each in requests for c in storage.turns.captures(each)]
+        requests += [c.request_id for each in requests for c in storage.turns.captured_states(each)]
         later = {*storage.turns.following(turns), *storage.turns.replies_branching_from(requests)}
         turns = list(later - found)
         found |= later

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import get_args
 
+from manifold.errors import Damaged, NotFound
 from manifold.health.repair import Repair
 from manifold.health.survey import survey
-from manifold.schemas.checks import counted
-from manifold.schemas.errors import Damaged, NotFound
 from manifold.schemas.health import Fault, Verification
-from manifold.storage import Storage, layout, watermarks, wreckage
-from manifold.storage.catalog.artifacts import Kind
+from manifold.storage import Storage, layout, recovery, watermarks
+from manifold.storage.catalog.artifacts import ArtifactKind
 from manifold.storage.catalog.models import ModelRow
+from manifold.validation import counted
 
 _NEW_CATALOG = "A catalog cannot be mended in place. Pull your backup into a new folder."
 _LAST_RESORT = (
@@ -43,7 +43,7 @@ def verify(
     for model in storage.models.all():
         with storage.read():
             found = survey(storage, model, advance)
-        report.states += len(found.holdings)
+        report.states += len(found.tensor_locations)
         if found.faults():
             # A writer may have been at work. Only what is also wrong under the lock is damage.
             with storage.write():
@@ -57,7 +57,9 @@ def verify(
 
 
 def _damaged_artifacts(storage: Storage) -> Iterator[Fault]:
-    for artifact in (each for kind in get_args(Kind) for each in storage.artifacts.all(kind)):
+    for artifact in (
+        each for kind in get_args(ArtifactKind) for each in storage.artifacts.all(kind)
+    ):
         try:
             storage.artifacts.content(artifact)
         except Damaged as error:
@@ -82,7 +84,7 @@ def _leftovers(storage: Storage) -> Iterator[str]:
 
 
 def _unknown_rows(storage: Storage) -> int:
-    counts = wreckage.row_counts(storage.root)
+    counts = recovery.row_counts(storage.root)
     with storage.read():
         known = {m.table_name: storage.models.describe(m).states for m in storage.models.all()}
     return sum(max(0, rows - known.get(table, 0)) for table, rows in counts.items())
@@ -90,7 +92,7 @@ def _unknown_rows(storage: Storage) -> int:
 
 def _catalog_problems(storage: Storage) -> list[str]:
     try:
-        return storage._db.problems()
+        return storage.db.integrity_errors()
     except Damaged:
         return ["SQLite cannot read it."]
 

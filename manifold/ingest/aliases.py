@@ -1,24 +1,24 @@
 """Giving States the names in the engine's alias file. Everything here runs inside a write."""
 
 from manifold.codecs import aliases, sigcap
-from manifold.ingest.sources import Skip, Source, note
-from manifold.lineage import turn_edges
+from manifold.errors import Conflict, InvalidInput, NotFound
+from manifold.ingest.sources import Skip, SourceFile, add_notice
+from manifold.lineage import edge_sync
 from manifold.schemas import names
-from manifold.schemas.errors import Conflict, InvalidInput, NotFound
 from manifold.schemas.ingest import IngestReport
 from manifold.schemas.states import State
 from manifold.storage import Storage, refs
 
 
-def store(storage: Storage, source: Source, report: IngestReport, *, restore: bool) -> None:
+def store(storage: Storage, source: SourceFile, report: IngestReport, *, restore: bool) -> None:
     for name, deposit in aliases.decode(source.data).items():
         try:
             if not _is_only_an_id(name, deposit):
                 _apply(storage, names.valid_name(name), deposit, restore=restore)
                 report.named.append(name)
         except (Skip, Conflict, InvalidInput) as problem:
-            note(report, source.path, problem)
-    turn_edges.resolve_branches(storage)
+            add_notice(report, source.path, problem)
+    edge_sync.resolve_branches(storage)
 
 
 def apply_waiting(storage: Storage, report: IngestReport) -> None:
@@ -31,20 +31,20 @@ def apply_waiting(storage: Storage, report: IngestReport) -> None:
             except (Skip, Conflict, InvalidInput) as problem:
                 storage.aliases.put(name, deposit, waiting=False)
                 reason = f"Its alias, {name!r}, was not applied. {problem}"
-                note(report, deposit, Skip("changed", reason))
-    turn_edges.resolve_branches(storage)
+                add_notice(report, deposit, Skip("changed", reason))
+    edge_sync.resolve_branches(storage)
 
 
 def _is_only_an_id(name: str, deposit: str) -> bool:
     """The engine's tools alias an unnamed capture by its completion id."""
-    request = sigcap.request_in(deposit) or ""
+    request = sigcap.request_id_from_file_name(deposit) or ""
     return names.is_completion_id(name) or name in (request, names.completion_id(request))
 
 
 def _states_of(storage: Storage, deposit: str) -> list[State]:
-    request = sigcap.request_in(deposit)
+    request = sigcap.request_id_from_file_name(deposit)
     found = storage.states.by_request(request) if request else []
-    return found or storage.states.by_odd_source(deposit)
+    return found or storage.states.by_unrelated_file_name(deposit)
 
 
 def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
@@ -53,7 +53,7 @@ def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
     if holder in states:
         storage.aliases.put(name, deposit, waiting=False)
         raise Skip("present", f"The name {name!r} is already given.")
-    if storage.aliases.is_settled(name, deposit) and not restore:
+    if storage.aliases.is_applied(name, deposit) and not restore:
         raise Skip(
             "changed", f"The name {name!r} was changed or removed. --restore brings it back."
         )
@@ -61,7 +61,7 @@ def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
         storage.aliases.put(name, deposit, waiting=True)
         raise Skip("waiting", f"The name {name!r} waits for its deposit, {deposit}.")
     try:
-        state = refs.only(refs.of_request(storage, states), deposit)
+        state = refs.require_one(refs.default_for_request(storage, states), deposit)
     except NotFound:
         raise Skip("removed", f"The name {name!r} is for a State that was removed.") from None
     by_hand = storage.aliases.was_renamed(state.id)
@@ -69,5 +69,5 @@ def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
         raise Skip(
             "changed", f"The name {name!r} is not given to {state}, whose name was set before."
         )
-    refs.give_name(storage, state, name)
+    refs.set_name(storage, state, name)
     storage.aliases.put(name, deposit, waiting=False)

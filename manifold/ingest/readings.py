@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from manifold.ingest.sources import shown_path
-from manifold.schemas import checks
+from manifold import validation
+from manifold.ingest.sources import printable_path
 from manifold.schemas.ingest import IngestReport, Notice, Placement
-from manifold.schemas.states import Draft
+from manifold.schemas.states import StateDraft
 from manifold.storage import Storage
 
 CONTENT_DIGITS = 8
@@ -27,30 +27,30 @@ class Taken(NamedTuple):
     path: str
     reading: Reading
     model: str
-    drafts: list[Draft]
+    drafts: list[StateDraft]
 
 
 def report(storage: Storage, files: Sequence[Taken], report: IngestReport) -> None:
     """Once the drafts are stored, so that the files of one commit see each other."""
     known = {placement.path for placement in report.placed} if files else set()
-    if first := [file for file in files if shown_path(file.path) not in known]:
+    if first := [file for file in files if printable_path(file.path) not in known]:
         by_name: defaultdict[str, set[str]] = defaultdict(set)
         by_content: defaultdict[str, list[tuple[str, str, int]]] = defaultdict(list)
         names, hashes = (
             [f.drafts[0].source or "" for f in first],
             [f.reading.content for f in first],
         )
-        for name, reading, key, states in storage.states.readings(names, hashes):
+        for name, reading, key, states in storage.states.array_readings(names, hashes):
             by_name[name].add(reading[:CONTENT_DIGITS])
             by_content[reading[:CONTENT_DIGITS]].append((reading, key, states))
         for file, name in zip(first, names, strict=True):
             earlier = by_content[file.reading.content[:CONTENT_DIGITS]]
             report.warnings += [
-                Notice(path=shown_path(file.path), code=code, reason=reason)
+                Notice(path=printable_path(file.path), code=code, reason=reason)
                 for code, reason in _warnings(file, earlier, len(by_name[name]) > 1)
             ]
     for file in files:
-        _place(file, report.placed, is_known=shown_path(file.path) in known)
+        _place(file, report.placed, is_known=printable_path(file.path) in known)
 
 
 def _warnings(
@@ -62,7 +62,7 @@ def _warnings(
         patterns = " ".join(f"metadata/reading={other}" for other in sorted(others))
         told = (
             f"It was ingested before under other options, and the store keeps those "
-            f"{checks.counted(states, 'State')} too. If they are wrong, run `manifold rm "
+            f"{validation.counted(states, 'State')} too. If they are wrong, run `manifold rm "
             f"{patterns}`, and then this ingest with --restore."
         )
         yield "another_reading", told
@@ -80,7 +80,7 @@ def _warnings(
 
 
 def _place(file: Taken, placed: list[Placement], *, is_known: bool) -> None:
-    path = shown_path(file.path)
+    path = printable_path(file.path)
     for site, policy in dict.fromkeys((draft.site, draft.policy) for draft in file.drafts):
         layers = [d.layer for d in file.drafts if (d.site, d.policy) == (site, policy)]
         states = len(layers)

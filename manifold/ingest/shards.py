@@ -9,10 +9,10 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
-from manifold.buckets import Bucket, Listed
+from manifold.buckets import Bucket, ObjectInfo
+from manifold.errors import Forbidden, NotFound, TooLarge
 from manifold.ingest import sources
-from manifold.ingest.sources import Skip, note
-from manifold.schemas.errors import Forbidden, NotFound, TooLarge
+from manifold.ingest.sources import Skip, add_notice
 from manifold.schemas.ingest import IngestReport
 
 FOLDER = "_catalog"
@@ -37,7 +37,7 @@ class Shards:
         self._read: dict[str, tuple[str, Rows]] = {}
 
     def digests(
-        self, bucket: Bucket, listed: list[Listed], report: IngestReport
+        self, bucket: Bucket, listed: list[ObjectInfo], report: IngestReport
     ) -> dict[str, tuple[str, ...]]:
         """Every sha256 that is on record for each key."""
         found: defaultdict[str, set[str]] = defaultdict(set)
@@ -46,10 +46,10 @@ class Shards:
                 for key, digest in self._rows(bucket, shard, report):
                     found[key].add(digest)
             except (Forbidden, NotFound, TooLarge) as problem:
-                note(report, f"{bucket.url}/{shard.key}", _unchecked(str(problem)))
+                add_notice(report, f"{bucket.url}/{shard.key}", _unchecked(str(problem)))
         return {key: tuple(sorted(digests)) for key, digests in found.items()}
 
-    def _rows(self, bucket: Bucket, shard: Listed, report: IngestReport) -> Rows:
+    def _rows(self, bucket: Bucket, shard: ObjectInfo, report: IngestReport) -> Rows:
         url = f"{bucket.url}/{shard.key}"
         if url not in self._read or self._read[url][0] != shard.etag:
             sources.require_size(shard.size)
@@ -58,12 +58,12 @@ class Shards:
             rows = [row for line in lines if (row := _row(line, prefix))]
             if len(rows) < len(lines):
                 broken = f"Of its {len(lines):,} rows, {len(lines) - len(rows):,} cannot be read."
-                note(report, url, _unchecked(broken))
+                add_notice(report, url, _unchecked(broken))
             self._read[url] = shard.etag, rows
         return self._read[url][1]
 
 
-def _shards_of(bucket: Bucket, listed: list[Listed], report: IngestReport) -> list[Listed]:
+def _shards_of(bucket: Bucket, listed: list[ObjectInfo], report: IngestReport) -> list[ObjectInfo]:
     """Those in the listing, and those above it if the URL named one model, day or deposit."""
     found = [each for each in listed if is_shard(each.key)]
     folders = {f"{match[1]}{FOLDER}/" for each in listed if (match := _DEPOSIT.fullmatch(each.key))}
@@ -71,7 +71,7 @@ def _shards_of(bucket: Bucket, listed: list[Listed], report: IngestReport) -> li
         try:
             found += [each for each in bucket.list(folder) if is_shard(each.key)]
         except Forbidden as problem:
-            note(report, f"{bucket.url}/{folder}", _unchecked(str(problem)))
+            add_notice(report, f"{bucket.url}/{folder}", _unchecked(str(problem)))
     return found
 
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from manifold.codecs import aliases, formats, prompts, safetensors, sigcap, text, transcript
-from manifold.engines.protocol import OWN_FOLDER
-from manifold.schemas import limits
-from manifold.schemas.errors import InvalidInput, ManifoldError, NotFound, TooLarge
+from manifold import limits
+from manifold.codecs import aliases, array_formats, prompts, safetensors, sigcap, text, transcript
+from manifold.engines.protocol import CONTROL_FOLDER
+from manifold.errors import InvalidInput, ManifoldError, NotFound, TooLarge
 from manifold.schemas.ingest import IngestReport, Notice
 from manifold.storage import layout
 
 Kind = Literal["deposit", "arrays", "aliases", "transcript"]
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_HEAD_BYTES = formats.HEAD_BYTES
+_HEAD_BYTES = array_formats.HEAD_BYTES
 _SIGCAP_MARK = b'"format":"sigcap-v1"'
 
 
@@ -30,7 +30,7 @@ class Skip(Exception):
         self.code = code
 
 
-class Remote(NamedTuple):
+class S3Object(NamedTuple):
     """An object as its bucket listed it."""
 
     bucket: str
@@ -42,15 +42,15 @@ class Remote(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class FoundFile:
     path: str
     by_name: bool = False
     """The user named this very file, so it is refused, not skipped, if it is of no known kind."""
-    remote: Remote | None = None
+    remote: S3Object | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class SourceFile:
     path: str
     kind: Kind
     data: bytes
@@ -63,37 +63,37 @@ class Source:
         return self.path.replace("\\", "/").rpartition("/")[2]
 
 
-def note(report: IngestReport, path: str, problem: Skip | ManifoldError | OSError) -> None:
+def add_notice(report: IngestReport, path: str, problem: Skip | ManifoldError | OSError) -> None:
     """Put what became of a file into the report."""
     if isinstance(problem, OSError):
         problem = InvalidInput(f"It cannot be read ({problem.strerror}). Check its permissions.")
     notices = report.skipped if isinstance(problem, Skip) else report.failed
-    notices.append(Notice(path=shown_path(path), reason=str(problem), code=problem.code))
+    notices.append(Notice(path=printable_path(path), reason=str(problem), code=problem.code))
 
 
-def shown_path(path: str) -> str:
+def printable_path(path: str) -> str:
     """A file name need not be valid text, but what is stored and sent must be."""
     return path if path.isascii() else os.fsencode(path).decode(errors="replace")
 
 
-def find(paths: Paths, report: IngestReport) -> list[Found]:
+def find(paths: Paths, report: IngestReport) -> list[FoundFile]:
     """Every file under these paths, by name within each folder."""
     found = []
     walked: set[tuple[int, int]] = set()
     for given in [paths] if isinstance(paths, str | os.PathLike) else paths:
         path = os.path.expanduser(given)  # noqa: PTH111 - keeps the path as the user spelled it
         if path and Path(path).is_dir():
-            found += [Found(file) for file in _walk(path, walked, report)]
+            found += [FoundFile(file) for file in _walk(path, walked, report)]
         elif os.path.lexists(path):
-            found.append(Found(path, by_name=True))
+            found.append(FoundFile(path, by_name=True))
         else:
-            note(report, path, NotFound("There is no such file or folder. Check the path."))
+            add_notice(report, path, NotFound("There is no such file or folder. Check the path."))
     return found
 
 
 def _walk(top: str, walked: set[tuple[int, int]], report: IngestReport) -> Iterator[str]:
     def unreadable(error: OSError) -> None:
-        note(report, str(error.filename), error)
+        add_notice(report, str(error.filename), error)
 
     for folder, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
         try:
@@ -104,20 +104,20 @@ def _walk(top: str, walked: set[tuple[int, int]], report: IngestReport) -> Itera
             folders.clear()
             continue
         walked.add((status.st_dev, status.st_ino))
-        folders[:] = sorted(set(folders) - {OWN_FOLDER})
+        folders[:] = sorted(set(folders) - {CONTROL_FOLDER})
         prefix = folder.rstrip(os.sep) + os.sep
         yield from (prefix + file for file in sorted(set(files) - {f"{f}.lock" for f in files}))
 
 
-def read_all(files: Iterable[Found], report: IngestReport) -> Iterator[Source]:
+def read_all(files: Iterable[FoundFile], report: IngestReport) -> Iterator[SourceFile]:
     for file in files:
         try:
             yield _read_file(file)
         except (Skip, ManifoldError, OSError) as problem:
-            note(report, file.path, problem)
+            add_notice(report, file.path, problem)
 
 
-def read_whole(file: str | os.PathLike[str] | bytes) -> bytes:
+def read_bytes(file: str | os.PathLike[str] | bytes) -> bytes:
     """One named file's content, or content that is already at hand."""
     if isinstance(file, bytes):
         return file
@@ -129,7 +129,7 @@ def read_whole(file: str | os.PathLike[str] | bytes) -> bytes:
         raise InvalidInput(f"It cannot be read ({error.strerror}). Check the path.") from None
 
 
-def _read_file(file: Found) -> Source:
+def _read_file(file: FoundFile) -> SourceFile:
     try:
         status = os.stat(file.path)  # noqa: PTH116 - a Path costs as much as the read
         if not stat.S_ISREG(status.st_mode):
@@ -167,7 +167,7 @@ def require_size(size: int) -> None:
         raise TooLarge(f"It has {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Split it.")
 
 
-def read(file: Found, stream: BinaryIO, size: int, *, is_on_disk: bool = False) -> Source:
+def read(file: FoundFile, stream: BinaryIO, size: int, *, is_on_disk: bool = False) -> SourceFile:
     """Only the start of a file is read, unless it is of a known kind."""
     if file.path.endswith(".partial"):
         raise Skip("unfinished", "The engine is still writing it.")
@@ -177,13 +177,13 @@ def read(file: Found, stream: BinaryIO, size: int, *, is_on_disk: bool = False) 
     kind = _kind(file.path, data)
     if kind is None:
         raise _unknown(file) if data.strip() else Skip("empty", "It is empty.")
-    path = shown_path(file.path)
+    path = printable_path(file.path)
     if kind == "arrays" and is_on_disk:
-        return Source(path, kind, b"", file.by_name, str(Path(file.path).absolute()))
+        return SourceFile(path, kind, b"", file.by_name, str(Path(file.path).absolute()))
     if kind == "arrays" and size > limits.FILE_BYTES:
         raise too_large_to_move(file.by_name, limits.FILE_BYTES)
     require_size(size)
-    return Source(path, kind, data + stream.read() if len(data) < size else data, file.by_name)
+    return SourceFile(path, kind, data + stream.read() if len(data) < size else data, file.by_name)
 
 
 def too_large_to_move(by_name: bool, limit: int) -> Skip | TooLarge:
@@ -203,7 +203,7 @@ def _kind(path: str, head: bytes) -> Kind | None:
             return "deposit" if sigcap.is_deposit(safetensors.read_header(head)) else "arrays"
         except InvalidInput:
             return "deposit"  # A broken one must be reported, not passed over.
-    if formats.of(head[:_HEAD_BYTES]):
+    if array_formats.detect(head[:_HEAD_BYTES]):
         return "arrays"
     if path.endswith(".safetensors"):
         return "deposit"
@@ -216,7 +216,7 @@ def _kind(path: str, head: bytes) -> Kind | None:
     return None
 
 
-def _unknown(file: Found) -> Skip | InvalidInput:
+def _unknown(file: FoundFile) -> Skip | InvalidInput:
     reason = "It is not a sigcap deposit, a file of arrays, an alias file or a transcript."
     if file.by_name:
         return InvalidInput(f"{reason} docs/formats.md lists them.")
@@ -225,6 +225,6 @@ def _unknown(file: Found) -> Skip | InvalidInput:
 
 def read_prompts(file: str | os.PathLike[str]) -> list[str]:
     try:
-        return prompts.decode(read_whole(file), os.fspath(file))
+        return prompts.decode(read_bytes(file), os.fspath(file))
     except ManifoldError as error:
         raise type(error)(f"{os.fspath(file)}: {error}") from None

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import compress, zip_longest
 
+from manifold import validation
 from manifold.codecs import text, transcript
-from manifold.ingest.sources import Skip, Source, note
-from manifold.lineage import turn_edges
-from manifold.schemas import checks, names
-from manifold.schemas.errors import Conflict, InvalidInput
+from manifold.errors import Conflict, InvalidInput
+from manifold.ingest.sources import Skip, SourceFile, add_notice
+from manifold.lineage import edge_sync
+from manifold.schemas import names
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.turns import TurnDraft
-from manifold.storage import Storage, conversations
+from manifold.storage import Storage
 from manifold.storage.catalog.turns import TurnRow
 
 Requests = tuple[str, ...]
@@ -22,11 +23,13 @@ _OTHER_SPEAKERS = {"user", "human", "system", "developer", "tool", "function", "
 _COMPARED = ("speaker", "text", "id", "time", "parent", "tokenizer", "tokens")
 
 
-def store(storage: Storage, source: Source, options: IngestOptions, report: IngestReport) -> None:
+def store(
+    storage: Storage, source: SourceFile, options: IngestOptions, report: IngestReport
+) -> None:
     """A turn is its position, so a bad line refuses the file: nothing after it can be placed."""
     by_name = _read(source, options.conversation_prefix, report)
     added, changed, old_replies, old_requests = 0, [], [], []
-    with storage.attempt():
+    with storage.savepoint():
         for name, turns in by_name.items():
             _require_distinct(turns)
             stored = storage.turns.of_conversation(name)
@@ -46,31 +49,20 @@ def store(storage: Storage, source: Source, options: IngestOptions, report: Inge
         storage.edges.forget_cuts(bound)
         report.restored_edges += cuts
         changed += old_replies
-    turn_edges.resolve_branches(storage)
-    turn_edges.relink_replies(storage, changed)
-    turn_edges.relink(storage, old_requests)
+    edge_sync.resolve_branches(storage)
+    edge_sync.relink_replies(storage, changed)
+    edge_sync.relink_requests(storage, old_requests)
     if added:
         for remark in _remarks(storage, [t for turns in by_name.values() for t in turns]):
-            note(report, source.path, remark)
+            add_notice(report, source.path, remark)
     if cuts and not options.restore:
-        edges = checks.counted(cuts, "edge")
+        edges = validation.counted(cuts, "edge")
         raise Skip("cut", f"{edges} that it records had been cut. --restore brings them back.")
     if not changed and not added:
         raise Skip("present", "It is already in the store.")
 
 
-def forget(storage: Storage, conversation: str) -> int:
-    """Drop a conversation's turns and the edges that they record, and count the turns."""
-    with storage.write():
-        keys = [turn.key for turn in conversations.rows(storage, conversation)]
-        requests = [request for key in keys for request in storage.turns.requests(key)]
-        storage.turns.delete(keys)
-        storage.texts.delete(keys)
-        turn_edges.relink(storage, requests)
-    return len(keys)
-
-
-def _read(source: Source, prefix: str, report: IngestReport) -> dict[str, list[TurnDraft]]:
+def _read(source: SourceFile, prefix: str, report: IngestReport) -> dict[str, list[TurnDraft]]:
     by_name: defaultdict[str, list[TurnDraft]] = defaultdict(list)
     try:
         for turn in transcript.decode(source.data):
@@ -78,13 +70,13 @@ def _read(source: Source, prefix: str, report: IngestReport) -> dict[str, list[T
     except text.UnfinishedRecord as unfinished:
         if not by_name:
             raise
-        note(report, source.path, unfinished)  # The lines before it are whole.
+        add_notice(report, source.path, unfinished)  # The lines before it are whole.
     return by_name
 
 
 def _remarks(storage: Storage, turns: list[TurnDraft]) -> Iterator[Skip]:
     if unknown := sorted({name for turn in turns for name in turn.unknown_fields}):
-        listed = ", ".join(map(checks.quoted, unknown[:8]))
+        listed = ", ".join(map(validation.quoted, unknown[:8]))
         yield Skip("unknown_field", f"These fields mean nothing here and were not kept: {listed}.")
     unresolved = {ref for _, _, ref in storage.turns.unresolved_branches()}
     for ref in sorted(unresolved & {turn.parent for turn in turns if turn.parent}):
@@ -98,7 +90,7 @@ def _require_distinct(turns: list[TurnDraft]) -> None:
         for key, value in [*labels, ("id", turn.id)] if turn.id else labels:
             if (key, value) in first_lines:
                 raise InvalidInput(
-                    f"Line {turn.line} repeats the {key} {checks.quoted(value)} of line "
+                    f"Line {turn.line} repeats the {key} {validation.quoted(value)} of line "
                     f"{first_lines[key, value]}. Within a conversation each belongs to one turn, "
                     "and a request_id goes on the reply alone."
                 )
@@ -112,7 +104,7 @@ def _as_erased(
     erased, turns, revived = storage.erasures.among([old.key for old in stored]), turns[:], False
     for old in stored[: len(turns)]:
         if old.key in erased and restore:
-            storage.erasures.revive(old.key, turns[old.position].text)
+            storage.erasures.restore_text(old.key, turns[old.position].text)
             revived = True
         elif old.key in erased:
             turns[old.position] = replace(turns[old.position], text="", tokens=None)

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+from manifold import limits
 from manifold.codecs import tar
+from manifold.errors import InvalidInput, TooLarge
 from manifold.ingest import sources
-from manifold.ingest.sources import Found, Skip, Source, note
-from manifold.schemas import limits
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.ingest.sources import FoundFile, Skip, SourceFile, add_notice
 from manifold.schemas.ingest import IngestReport
 
 _ARCHIVE_BYTES = 32 * 2**20
@@ -19,15 +19,15 @@ _LARGEST_FILE = limits.BODY_BYTES - 2**16
 _BY_NAME = "MANIFOLD.by_name"
 
 
-def pack(files: Iterable[Source], report: IngestReport) -> Iterator[bytes]:
+def pack(files: Iterable[SourceFile], report: IngestReport) -> Iterator[bytes]:
     """Archives of a size that a server takes. As in a local ingest, deposits go first."""
-    texts: list[Source] = []
-    members: list[Source] = []
+    texts: list[SourceFile] = []
+    members: list[SourceFile] = []
     size = 0
     for source in _deposits_first(_loaded(files, report), texts):
         if len(source.data) > _LARGEST_FILE:
             limit = f"It is over the {limits.BODY_BYTES:,} bytes that one request may carry."
-            note(report, source.path, TooLarge(f"{limit} Ingest it on the server's machine."))
+            add_notice(report, source.path, TooLarge(f"{limit} Ingest it on the server's machine."))
             continue
         if members and size + len(source.data) > _ARCHIVE_BYTES:
             yield _archive(members)
@@ -38,7 +38,7 @@ def pack(files: Iterable[Source], report: IngestReport) -> Iterator[bytes]:
         yield _archive(members)
 
 
-def _loaded(files: Iterable[Source], report: IngestReport) -> Iterator[Source]:
+def _loaded(files: Iterable[SourceFile], report: IngestReport) -> Iterator[SourceFile]:
     for source in files:
         try:
             size = Path(source.file).stat().st_size if source.file else len(source.data)
@@ -46,10 +46,10 @@ def _loaded(files: Iterable[Source], report: IngestReport) -> Iterator[Source]:
                 raise sources.too_large_to_move(source.by_name, _LARGEST_FILE)
             yield replace(source, data=Path(source.file).read_bytes()) if source.file else source
         except (Skip, TooLarge, OSError) as problem:
-            note(report, source.path, problem)
+            add_notice(report, source.path, problem)
 
 
-def _deposits_first(files: Iterable[Source], texts: list[Source]) -> Iterator[Source]:
+def _deposits_first(files: Iterable[SourceFile], texts: list[SourceFile]) -> Iterator[SourceFile]:
     for source in files:
         if source.kind in ("deposit", "arrays"):
             yield source
@@ -58,7 +58,7 @@ def _deposits_first(files: Iterable[Source], texts: list[Source]) -> Iterator[So
     yield from texts
 
 
-def _archive(members: list[Source]) -> bytes:
+def _archive(members: list[SourceFile]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:") as archive:
         for source in members:
@@ -70,18 +70,18 @@ def _archive(members: list[Source]) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(body: bytes, report: IngestReport) -> Iterator[Source]:
+def unpack(body: bytes, report: IngestReport) -> Iterator[SourceFile]:
     """The files in an uncompressed tar archive, or else the body as one file."""
     for file, stream, size in _members(body):
         try:
             yield sources.read(file, stream, size)
         except (Skip, InvalidInput) as problem:
-            note(report, file.path, problem)
+            add_notice(report, file.path, problem)
 
 
-def _members(body: bytes) -> Iterator[tuple[Found, BinaryIO, int]]:
+def _members(body: bytes) -> Iterator[tuple[FoundFile, BinaryIO, int]]:
     if not tar.looks_like(body):
-        yield Found("upload", by_name=True), io.BytesIO(body), len(body)
+        yield FoundFile("upload", by_name=True), io.BytesIO(body), len(body)
         return
     for name, content, stated in tar.files(body):
-        yield Found(name, _BY_NAME.encode() in stated), io.BytesIO(content), len(content)
+        yield FoundFile(name, _BY_NAME.encode() in stated), io.BytesIO(content), len(content)

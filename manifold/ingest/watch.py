@@ -4,14 +4,14 @@ import os
 import time
 from collections.abc import Iterator
 
-from manifold.ingest import batch
-from manifold.ingest.inputs import Inputs
-from manifold.ingest.sources import Found, Remote
-from manifold.schemas.errors import Forbidden, Unauthorized, Unavailable
+from manifold.errors import Forbidden, Unauthorized, Unavailable
+from manifold.ingest import pipeline
+from manifold.ingest.find import FileFinder
+from manifold.ingest.sources import FoundFile, S3Object
 from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
 from manifold.storage import Storage
 
-Stamp = tuple[int, int, int] | Remote
+FileStamp = tuple[int, int, int] | S3Object
 
 _NOT_THE_FILES_FAULT = {Forbidden.code, Unauthorized.code, Unavailable.code}
 _UNFINISHED = {"locked", "unexplained", "unfinished", "vanished"}
@@ -23,7 +23,7 @@ def watch(
     options: IngestOptions,
     interval: float,
     endpoint_url: str | None = None,
-    settled: dict[str, Stamp | None] | None = None,
+    settled: dict[str, FileStamp | None] | None = None,
 ) -> Iterator[IngestReport]:
     """A report for each look, without end. Each file is read again only when it changes.
 
@@ -31,8 +31,8 @@ def watch(
     and appear when it ends: a cursor on names would lose some. `settled` collects the files
     that `last_look` need not read again.
     """
-    inputs = Inputs(endpoint_url)
-    read: dict[str, Stamp | None] = {}
+    inputs = FileFinder(endpoint_url)
+    read: dict[str, FileStamp | None] = {}
     refused: set[str] = set()
     told: set[Notice] = set()
     unconfirmed: set[Notice] = set()
@@ -47,7 +47,7 @@ def watch(
         saw_everything = not report.failed
         stamps = {file.path: _stamp(file) for file in found}
         due = [file for file in found if read.get(file.path, ()) != stamps[file.path]]
-        batch.ingest(storage, inputs.read(due, report), options, report)
+        pipeline.ingest(storage, inputs.read(due, report), options, report)
         if settled is not None:
             _settle(settled, {file.path: stamps[file.path] for file in due}, report)
         read = stamps if saw_everything else read | stamps
@@ -71,36 +71,36 @@ def watch(
         time.sleep(interval)
 
 
-def last_look(
+def final_scan(
     storage: Storage,
     paths: list[str],
     options: IngestOptions,
     endpoint_url: str | None,
-    settled: dict[str, Stamp | None],
+    settled: dict[str, FileStamp | None],
 ) -> IngestReport:
     """Read what a watch has not, and once more whatever it could not take."""
-    inputs, report = Inputs(endpoint_url), IngestReport()
+    inputs, report = FileFinder(endpoint_url), IngestReport()
     due = [
         file for file in inputs.find(paths, report) if settled.get(file.path, ()) != _stamp(file)
     ]
-    return batch.ingest(storage, inputs.read(due, report), options, report)
+    return pipeline.ingest(storage, inputs.read(due, report), options, report)
 
 
-def unfinished(report: IngestReport) -> list[Notice]:
+def unfinished_files(report: IngestReport) -> list[Notice]:
     """Skipped files that may yet hold States."""
     return [notice for notice in report.skipped if notice.code in _UNFINISHED]
 
 
 def _settle(
-    settled: dict[str, Stamp | None], read: dict[str, Stamp | None], report: IngestReport
+    settled: dict[str, FileStamp | None], read: dict[str, FileStamp | None], report: IngestReport
 ) -> None:
-    troubled = {notice.path for notice in (*report.failed, *unfinished(report))}
+    troubled = {notice.path for notice in (*report.failed, *unfinished_files(report))}
     # A notice may name a part of its file, such as a line. Then none of this look is trusted.
     if troubled <= read.keys():
         settled.update({path: stamp for path, stamp in read.items() if path not in troubled})
 
 
-def _stamp(file: Found) -> Stamp | None:
+def _stamp(file: FoundFile) -> FileStamp | None:
     if file.remote:
         return file.remote
     try:

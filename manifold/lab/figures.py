@@ -7,9 +7,8 @@ import threading
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from manifold.export import files
-from manifold.schemas import checks, extras
-from manifold.schemas.errors import InvalidInput
+from manifold import extras, files, validation
+from manifold.errors import InvalidInput
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,7 +27,7 @@ _SAVING = threading.Lock()
 """matplotlib's settings belong to the whole process."""
 
 
-def figure(width: float, height: float) -> "Figure":
+def new_figure(width: float, height: float) -> "Figure":
     """Sizes are in inches."""
     extras.require("plot", "A figure", "matplotlib")
     from matplotlib.figure import Figure
@@ -36,26 +35,26 @@ def figure(width: float, height: float) -> "Figure":
     return Figure((width, height), layout="constrained")
 
 
-def svg(drawn: "Figure") -> str:
+def to_svg(drawn: "Figure") -> str:
     """An element to put in a page."""
     return "<svg" + _encoded(drawn, "svg").decode().partition("<svg")[2]
 
 
-def format_of(path: str | os.PathLike[str]) -> str:
+def image_format(path: str | os.PathLike[str]) -> str:
     """Call it before long work, so that a bad name or a missing extra is refused first."""
     extras.require("plot", "A figure", "matplotlib")
     suffix = files.local_path(path).suffix.lower().removeprefix(".")
     if suffix not in _METADATA:
         raise InvalidInput(
-            f"{checks.quoted(os.fspath(path))} names no kind of figure. End it in .svg, .pdf or "
+            f"{validation.quoted(os.fspath(path))} names no kind of figure. End it in .svg, .pdf or "
             ".png."
         )
     return suffix
 
 
 def save(drawn: "Figure", path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    content, target = _encoded(drawn, format_of(path)), files.local_path(path)
-    with files.disk_errors(target), files.whole(target, overwrite=overwrite) as file:
+    content, target = _encoded(drawn, image_format(path)), files.local_path(path)
+    with files.disk_errors(target), files.write_new_file(target, overwrite=overwrite) as file:
         file.write(content)
 
 

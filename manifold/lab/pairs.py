@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from manifold import limits, validation
+from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
 from manifold.lab.readings import Readings
-from manifold.schemas import checks, limits
-from manifold.schemas.checks import counted
-from manifold.schemas.errors import Conflict, InvalidInput, NotFound, TooLarge
 from manifold.schemas.states import Ref, State
 from manifold.storage import Storage, refs
+from manifold.validation import counted
 
 Listed = tuple[Ref, Ref] | tuple[Ref, Ref, str | int | None]
 
@@ -74,7 +74,7 @@ def listed(storage: Storage, rows: Iterable[Listed]) -> Pairs:
     for number, row in enumerate(rows if isinstance(rows, Iterable) else [rows], 1):
         if not isinstance(row, tuple | list) or len(row) not in (2, 3):
             raise InvalidInput(
-                f"Pair {number} is {checks.quoted(row)}. Give a source, a target and perhaps a "
+                f"Pair {number} is {validation.quoted(row)}. Give a source, a target and perhaps a "
                 "group."
             )
         if number > limits.SELECTED:
@@ -91,4 +91,4 @@ def listed(storage: Storage, rows: Iterable[Listed]) -> Pairs:
 
 def group_name(group: object) -> str:
     """Text, or a whole number, which is the same group as its digits."""
-    return checks.label(str(group) if isinstance(group, numbers.Integral) else group, "A group")
+    return validation.label(str(group) if isinstance(group, numbers.Integral) else group, "A group")

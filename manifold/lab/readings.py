@@ -3,8 +3,8 @@
 import json
 from typing import NamedTuple
 
-from manifold.schemas import identity
-from manifold.schemas.names import spellings
+from manifold.schemas import hashing
+from manifold.schemas.names import request_id_forms
 from manifold.schemas.states import State
 from manifold.storage import Storage
 from manifold.storage.catalog.turns import TurnRow
@@ -22,15 +22,15 @@ class Reading(NamedTuple):
 
 class Readings:
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self.storage = storage
         self._histories: dict[str, list[str]] = {}
 
     def of(self, state: State) -> Reading | None:
         """None if it has no turns, or they were erased."""
-        storage, capture = self._storage, captured(self._storage, state)
+        storage, capture = self.storage, captured(self.storage, state)
         if (last := storage.turns.reply_of(capture.id)) is None:
             return None
-        own = sorted(storage.turns.leading_to(last.key), key=lambda turn: turn.position)
+        own = sorted(storage.turns.with_prompts(last.key), key=lambda turn: turn.position)
         # The first row stands on the prompt, and any other may stand on the reply.
         if capture.policy == "first" and len(own) > 1:
             own.pop()
@@ -40,18 +40,21 @@ class Readings:
         earlier = storage.states.by_ids([edge.parent for edge in edges if edge.kind == "turn"])
         return Reading(
             self._history(own[-1]),
-            identity.content_hash(words.encode()),
+            hashing.content_hash(words.encode()),
             [last.conversation, *filter(None, (each.conversation for each in earlier))],
-            bool(capture.request_id and storage.receipts.mounts_on(spellings(capture.request_id))),
+            bool(
+                capture.request_id
+                and storage.receipts.mounted_requests(request_id_forms(capture.request_id))
+            ),
         )
 
     def _history(self, turn: TurnRow) -> str:
         if turn.conversation not in self._histories:
             digests = self._histories[turn.conversation] = [""]
-            for each in self._storage.turns.of_conversation(turn.conversation):
+            for each in self.storage.turns.of_conversation(turn.conversation):
                 # A branch stands for what came before it, so it matches only its own siblings.
                 said = json.dumps([digests[-1], each.parent, each.text])
-                digests.append(identity.content_hash(said.encode()))
+                digests.append(hashing.content_hash(said.encode()))
         return self._histories[turn.conversation][turn.position + 1]
 
 

@@ -4,19 +4,21 @@ import numbers
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import networkx as nx
 import numpy as np
 
-from manifold.derive.kinship import Kinship
+from manifold import validation
+from manifold.derive.leakage_groups import LeakageGroups
+from manifold.errors import InvalidInput, NotFound
 from manifold.lab.pairs import Pair, group_name
 from manifold.lab.readings import Reading, Readings
-from manifold.schemas import checks
-from manifold.schemas.checks import counted
-from manifold.schemas.errors import InvalidInput, NotFound
-from manifold.schemas.maps import Unit
 from manifold.schemas.names import name_key
 from manifold.storage import Storage
+from manifold.validation import counted
+
+SplitUnit = Literal["conversation", "group", "session", "pair"]
 
 HeldOut = float | Iterable[str | int]
 """A share of the pairs, a number of them, or the names of groups, conversations or sessions."""
@@ -41,7 +43,7 @@ class Part:
 class Split:
     training: Part
     held_out: Part
-    unit: Unit
+    unit: SplitUnit
     warnings: list[str]
     doubts: list[str]
     """Those of the warnings that say why the groups may not be independent."""
@@ -102,7 +104,7 @@ def _distinct(pairs: Sequence[Pair], read: _Read) -> list[Pair]:
 
 def _groups(storage: Storage, pairs: Sequence[Pair], read: _Read) -> list[int]:
     states = [state for pair in pairs for state in pair[:2]]
-    kin = Kinship(storage, states).groups(by_conversation=True)
+    kin = LeakageGroups(storage, states).groups(by_conversation=True)
     joined: nx.utils.UnionFind[object] = nx.utils.UnionFind()
     for number, pair in enumerate(pairs):
         joined.union(number, *(kin[state.id] for state in pair[:2]))
@@ -140,13 +142,13 @@ def _sessions(pair: Pair, sides: slice = slice(2)) -> set[str]:
     return {state.session for state in [pair.source, pair.target][sides] if state.session}
 
 
-def _unit(pairs: Sequence[Pair], loose: dict[int, Pair], whole: set[str]) -> Unit:
+def _unit(pairs: Sequence[Pair], loose: dict[int, Pair], whole: set[str]) -> SplitUnit:
     if loose:
         return "session" if all(_sessions(pair) & whole for pair in loose.values()) else "pair"
     return "group" if all(pair.group for pair in pairs) else "conversation"
 
 
-def _doubts(unit: Unit, loose: dict[int, Pair], whole: set[str]) -> list[str]:
+def _doubts(unit: SplitUnit, loose: dict[int, Pair], whole: set[str]) -> list[str]:
     doubts = []
     if unit == "pair":
         doubts.append(
@@ -156,7 +158,7 @@ def _doubts(unit: Unit, loose: dict[int, Pair], whole: set[str]) -> list[str]:
     if parted := sorted({s for pair in loose.values() for s in _sessions(pair)} - whole):
         doubts.append(
             f"Too few sessions to keep whole, so {counted(len(parted), 'session')} may be on both "
-            f"sides of the split: {checks.quoted(', '.join(parted))}."
+            f"sides of the split: {validation.quoted(', '.join(parted))}."
         )
     return doubts
 
@@ -178,7 +180,7 @@ def _named(
     for name in map(group_name, [names] if isinstance(names, str) else names):
         if name not in known:
             raise NotFound(
-                f"No pair is of a group, conversation or session called {checks.quoted(name)}. "
+                f"No pair is of a group, conversation or session called {validation.quoted(name)}. "
                 "Name others to hold out, or give a share."
             )
         held |= known[name]
@@ -192,7 +194,7 @@ def _drawn(
     is_count = isinstance(asked, numbers.Integral) and not isinstance(asked, bool) and asked >= 1
     if not is_count and not (isinstance(asked, numbers.Real) and 0 < asked < 1):
         raise InvalidInput(
-            f"{checks.quoted(asked)} cannot be held out. Give a share between 0 and 1, a whole "
+            f"{validation.quoted(asked)} cannot be held out. Give a share between 0 and 1, a whole "
             "number of pairs, or the names of groups."
         )
     wanted = asked if is_count else round(asked * sizes.total())

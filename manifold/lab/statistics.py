@@ -10,7 +10,7 @@ _DRAWS = 9_999
 _VALUES_AT_A_TIME = 2**22
 
 
-def interval(differences: Array, level: float = 0.05) -> tuple[float, float] | None:
+def bootstrap_interval(differences: Array, level: float = 0.05) -> tuple[float, float] | None:
     """A percentile bootstrap of the mean. None below five values, where it is far too narrow."""
     if (count := len(differences)) < 5:
         return None
@@ -23,7 +23,7 @@ def interval(differences: Array, level: float = 0.05) -> tuple[float, float] | N
     return float(low), float(high)
 
 
-def p_values(differences: Array) -> Array:
+def sign_flip_p_values(differences: Array) -> Array:
     """That each column's mean is above zero, corrected for all of them. [items, tests], NaN-holed.
 
     An item's signs are flipped together, and each test is held against the largest statistic of

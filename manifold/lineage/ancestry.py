@@ -2,9 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterable
+from typing import Literal
 
-from manifold.schemas.words import Ancestry
+from manifold.schemas.lineage import Gap
+from manifold.schemas.literals import Ancestry
 from manifold.storage import Storage
+from manifold.storage.catalog.edges import Direction, EdgeRow
 
 COMPLETE: tuple[Ancestry, ...] = ("root", "recorded")
 
@@ -30,3 +33,44 @@ def _ancestry(storage: Storage, state_id: str) -> Ancestry:
     if parents & {None, "broken"}:
         return "broken"
     return "recorded" if parents <= set(COMPLETE) else "partial"
+
+
+# MERGED: Where the record stops short, and what would mend it.
+
+
+_REASONS = {
+    "late": "has no State at this layer of this model; ingest its deposit",
+    "unresolved": "is a transcript's `parent`, and no one State fits it yet; ingest or name it",
+    "unrecorded": "is a reply with no request id; add one to the transcript",
+    "ambiguous": "fits several requests; give the full request id in the transcript",
+    "cycle": "would close a cycle; unlink the edge that is wrong",
+    "model": "belongs to another model",
+    "exported": "was a gap in the store that exported it; ingest the transcript or a newer export",
+}
+
+
+def gap_at(storage: Storage, edge: EdgeRow, direction: Direction) -> Gap:
+    """For an edge that leads to no State."""
+    near, far = edge.ends(direction)
+    if edge.gap:
+        reason = _REASONS[edge.gap]
+    elif removed := storage.states.tombstones([far]):
+        called = f" (it was {removed[0].name})" if removed[0].name else ""
+        reason = f"was removed{called}; ingest its file with --restore, or repeat its `add`"
+    else:
+        reason = "has not arrived; ingest it"
+    relation: Literal["parent", "child"] = "parent" if direction == "up" else "child"
+    return Gap(state=near, missing=far, relation=relation, reason=reason)
+
+
+def awaited_replies(storage: Storage, states: Iterable[str]) -> list[Gap]:
+    """The replies that follow these States and have none of their own."""
+    return [
+        Gap(
+            state=before,
+            missing=storage.turns.label(reply),
+            relation="child",
+            reason=_REASONS["late"],
+        )
+        for before, reply in storage.turns.replies_without_state_after(states)
+    ]

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from itertools import chain, islice, zip_longest
 from typing import get_args
 
-from manifold.lineage.gaps import awaited_replies, gap_at
-from manifold.schemas import checks, limits
+from manifold import limits, validation
+from manifold.lineage.ancestry import awaited_replies, gap_at
+from manifold.schemas.literals import EdgeKind
 from manifold.schemas.states import Ref
 from manifold.schemas.views import Family
-from manifold.schemas.words import EdgeKind
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.edges import Direction, EdgeRow
 
@@ -18,7 +18,7 @@ Steps = Callable[[str, Direction], list[tuple[EdgeRow, bool]]]
 
 def family(storage: Storage, ref: Ref, limit: int) -> Family:
     """At most `limit` States and as many gaps. Ancestors and descendants share the room."""
-    limit = checks.whole_number(limit, "The limit", 1, limits.FAMILY)
+    limit = validation.whole_number(limit, "The limit", 1, limits.FAMILY)
     # A State with this many edges has more relatives or more gaps than can be shown.
     enough = limit * (len(get_args(EdgeKind)) + 1) + 1
     steps = functools.cache(lambda node, direction: storage.edges.steps(node, direction, enough))

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from manifold.lineage import links
-from manifold.schemas.documents import Graph
 from manifold.schemas.lineage import Edge, Walk, lineage_graph
+from manifold.schemas.responses import Graph
 from manifold.schemas.states import Ref, State
 from manifold.storage import Storage, refs
 

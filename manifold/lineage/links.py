@@ -1,11 +1,12 @@
 """Making and cutting edges. Everything here runs inside a write."""
 
+from manifold import validation
+from manifold.errors import Conflict, Incompatible, NotFound
 from manifold.lineage import ancestry
-from manifold.schemas import checks, names
-from manifold.schemas.errors import Conflict, Incompatible, NotFound
+from manifold.schemas import names
 from manifold.schemas.lineage import Edge
+from manifold.schemas.literals import EdgeKind
 from manifold.schemas.states import Ref, ref_text
-from manifold.schemas.words import EdgeKind
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.edges import Direction, EdgeRow, GapCode
 
@@ -45,16 +46,18 @@ def unlink(storage: Storage, parent: Ref, child: Ref) -> None:
     edges = [edge for edge in incoming if edge.parent == text]
     if not edges:
         older = refs.lookup(storage, text)
-        meant = [older.id] if older else [t.id for t in storage.states.tombstones_called(text)]
+        meant = [older.id] if older else [t.id for t in storage.states.tombstones_by_ref(text)]
         edges = [edge for edge in incoming if edge.parent in meant]
     if not edges:
         parents = ", ".join(edge.parent for edge in incoming) or "none"
         raise NotFound(
-            f"{checks.quoted(text)} is not a parent of {younger}. Its parents are: {parents}."
+            f"{validation.quoted(text)} is not a parent of {younger}. Its parents are: {parents}."
         )
     for edge in edges:
         storage.edges.cut(edge)
-    freed = [edge.child for edge in storage.edges.in_a_cycle() if record(storage, edge) is None]
+    freed = [
+        edge.child for edge in storage.edges.in_a_cycle() if record_edge(storage, edge) is None
+    ]
     ancestry.refresh(storage, [younger.id, *freed])
 
 
@@ -69,7 +72,7 @@ def declare_root(storage: Storage, ref: Ref) -> None:
     ancestry.refresh(storage, [state.id])
 
 
-def record(storage: Storage, edge: EdgeRow) -> GapCode | None:
+def record_edge(storage: Storage, edge: EdgeRow) -> GapCode | None:
     """Store an edge that nobody is there to refuse. One that cannot stand is stored as a gap."""
     gap = obstacle(storage, edge)
     storage.edges.put(edge._replace(gap=gap))

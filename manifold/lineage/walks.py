@@ -5,10 +5,9 @@ from itertools import pairwise
 
 import networkx as nx
 
-from manifold.lineage.ancestry import COMPLETE
-from manifold.lineage.gaps import awaited_replies, gap_at
-from manifold.schemas import checks
-from manifold.schemas.errors import NoAncestry
+from manifold import validation
+from manifold.errors import NoAncestry
+from manifold.lineage.ancestry import COMPLETE, awaited_replies, gap_at
 from manifold.schemas.lineage import Walk, edge_kinds
 from manifold.schemas.states import State
 from manifold.storage import Storage
@@ -32,7 +31,7 @@ def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
             f"above {gap.state[:8]}, {gap.missing} {gap.reason}" for gap in gaps[:_GAPS_SHOWN]
         )
         raise NoAncestry(
-            f"The ancestry of {state} has {checks.counted(len(gaps), 'gap')}: {shown}. "
+            f"The ancestry of {state} has {validation.counted(len(gaps), 'gap')}: {shown}. "
             "Where the record itself is wrong, unlink the missing parent.",
             [gap.missing for gap in gaps],
         )

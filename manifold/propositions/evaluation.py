@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import Field
 
+from manifold import limits, validation
 from manifold.codecs.text import decode, json_records
-from manifold.schemas import checks, limits
-from manifold.schemas.errors import InvalidInput, NotFound
-from manifold.schemas.records import Record
-from manifold.schemas.words import Kind
+from manifold.errors import InvalidInput, NotFound
+from manifold.schemas.base import Record
+from manifold.schemas.literals import PropositionKind
 
-Label = Literal[Kind, "none"]
+Label = Literal[PropositionKind, "none"]
 LABELS: tuple[str, ...] = get_args(Label)
 Extractor = Callable[[str], Iterable[Any] | None]
 """From text to objects with `.kind` and `.negated`. Returning none of them means `none`."""
@@ -23,7 +23,7 @@ _TRUTH = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0"
 _EXAMPLE = '{"text": "It failed.", "kind": "fact", "negated": false}'
 
 
-class Row(NamedTuple):
+class LabelledSentence(NamedTuple):
     line: int
     text: str
     kind: str
@@ -31,42 +31,42 @@ class Row(NamedTuple):
     origin: str | None
 
 
-class Answer(NamedTuple):
+class Prediction(NamedTuple):
     kind: str
     negated: bool
 
 
-class Scores(Record):
+class F1Scores(Record):
     rows: int
     macro_f1: float = Field(description="The mean of `f1`, leaving out its nulls.")
     f1: dict[str, float | None] = Field(description="Null for a label neither given nor predicted.")
     negation_f1: float | None = Field(description="Null if nothing is negated, or said to be.")
 
 
-class Evaluation(Record):
-    all: Scores
-    real: Scores | None = Field(description="The rows with an `origin` other than `written`.")
-    written: Scores | None
+class ExtractorEvaluation(Record):
+    all: F1Scores
+    real: F1Scores | None = Field(description="The rows with an `origin` other than `written`.")
+    written: F1Scores | None
 
 
-def evaluate(extract: Extractor, rows: Sequence[Row]) -> Evaluation:
+def evaluate(extract: Extractor, rows: Sequence[LabelledSentence]) -> ExtractorEvaluation:
     pairs = [(row, _answer(extract, row)) for row in rows]
     real = [pair for pair in pairs if pair[0].origin not in (None, "written")]
     written = [pair for pair in pairs if pair[0].origin == "written"]
-    return Evaluation(
+    return ExtractorEvaluation(
         all=_scores(pairs),
         real=_scores(real) if real else None,
         written=_scores(written) if written else None,
     )
 
 
-def _answer(extract: Extractor, row: Row) -> Answer:
+def _answer(extract: Extractor, row: LabelledSentence) -> Prediction:
     """A row is one sentence, so if the extractor finds several propositions, the first counts."""
     try:
         first = next(iter(extract(row.text) or ()), None)
         if first is None:
-            return Answer("none", False)
-        return Answer(checks.one_of(first.kind, Label, "kind"), bool(first.negated))
+            return Prediction("none", False)
+        return Prediction(validation.one_of(first.kind, Label, "kind"), bool(first.negated))
     except Exception as error:  # The extractor is the user's code, and may raise anything.
         raise InvalidInput(
             f"The extractor failed on line {row.line} ({type(error).__name__}: {error}). It must "
@@ -74,13 +74,13 @@ def _answer(extract: Extractor, row: Row) -> Answer:
         ) from error
 
 
-def _scores(pairs: Sequence[tuple[Row, Answer]]) -> Scores:
+def _scores(pairs: Sequence[tuple[LabelledSentence, Prediction]]) -> F1Scores:
     f1 = {
         label: _f1([(row.kind == label, answer.kind == label) for row, answer in pairs])
         for label in LABELS
     }
     defined = [score for score in f1.values() if score is not None]
-    return Scores(
+    return F1Scores(
         rows=len(pairs),
         macro_f1=sum(defined) / len(defined),
         f1=f1,
@@ -94,15 +94,17 @@ def _f1(outcomes: Sequence[tuple[bool, bool]]) -> float | None:
     return 2 * hits / claims if claims else None
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[LabelledSentence]:
     """The rows of a JSON Lines file with `text`, `kind`, `negated` and, optionally, `origin`."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
-        raise NotFound(f"There is no file {checks.quoted(str(path))}. Check the path.") from None
+        raise NotFound(
+            f"There is no file {validation.quoted(str(path))}. Check the path."
+        ) from None
     except OSError as error:
         raise InvalidInput(
-            f"{checks.quoted(str(path))} cannot be read ({error.strerror}). Give a readable file."
+            f"{validation.quoted(str(path))} cannot be read ({error.strerror}). Give a readable file."
         ) from None
     rows = [_row(line, record) for line, record in json_records(decode(data))]
     if not rows:
@@ -110,7 +112,7 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def _row(line: int, record: object) -> Row:
+def _row(line: int, record: object) -> LabelledSentence:
     if not isinstance(record, dict):
         raise InvalidInput(f"Line {line} is not a JSON object. Write it like {_EXAMPLE}.")
     fields = {_folded(key): value for key, value in record.items() if value is not None}
@@ -119,14 +121,14 @@ def _row(line: int, record: object) -> Row:
             raise InvalidInput(f"Line {line} has no `{name}`. Write it like {_EXAMPLE}.")
     negated = _TRUTH.get(_folded(fields["negated"]))
     if negated is None:
-        shown = checks.quoted(fields["negated"])
+        shown = validation.quoted(fields["negated"])
         raise InvalidInput(f"Line {line}: `negated` must be true or false, not {shown}.")
     try:
-        text = checks.text(fields["text"], "`text`", limits.TEXT_LENGTH)
-        kind = checks.one_of(_folded(fields["kind"]), Label, "kind")
+        text = validation.text(fields["text"], "`text`", limits.TEXT_LENGTH)
+        kind = validation.one_of(_folded(fields["kind"]), Label, "kind")
     except InvalidInput as error:
         raise InvalidInput(f"Line {line}: {error}") from None
-    return Row(line, text, kind, negated, _folded(fields.get("origin", "")) or None)
+    return LabelledSentence(line, text, kind, negated, _folded(fields.get("origin", "")) or None)
 
 
 def _folded(value: object) -> str:

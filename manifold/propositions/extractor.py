@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-from manifold.propositions import markdown
+from manifold import limits, validation
+from manifold.propositions import segmentation
 from manifold.propositions.filler import substance
-from manifold.propositions.keys import keys_of
-from manifold.propositions.kinds import kind_of
+from manifold.propositions.kinds import kind_of, sides
 from manifold.propositions.negation import is_negated
-from manifold.propositions.relationships import sides
-from manifold.propositions.sentences import sentence_spans
-from manifold.propositions.wording import spelled
-from manifold.schemas import checks, limits
-from manifold.schemas.propositions import Proposition
+from manifold.propositions.patterns import spelled
+from manifold.propositions.segmentation import sentence_spans
+from manifold.propositions.terms import keys_of
+from manifold.schemas.turns import Proposition
 
 NAME = "rules"
 VERSION = "1"
@@ -20,24 +19,24 @@ VERSION = "1"
 
 def extract_propositions(text: str) -> list[Proposition]:
     """The sentences of a turn that are worth finding again, in order. The text may be Markdown."""
-    checks.text(text, "The text", limits.TEXT_LENGTH)
+    validation.text(text, "The text", limits.TEXT_LENGTH)
     found = (_proposition(text, start, end, is_row) for start, end, is_row in _pieces(text))
     return [proposition for proposition in found if proposition]
 
 
-def _pieces(text: str) -> Iterator[markdown.Block]:
-    for block in markdown.blocks(text):
+def _pieces(text: str) -> Iterator[segmentation.Block]:
+    for block in segmentation.blocks(text):
         if block.is_row:
             yield block
         else:
-            for start, end in sentence_spans(markdown.masked(text[block.start : block.end])):
-                yield markdown.Block(block.start + start, block.start + end)
+            for start, end in sentence_spans(segmentation.masked(text[block.start : block.end])):
+                yield segmentation.Block(block.start + start, block.start + end)
 
 
 def _proposition(source: str, start: int, end: int, is_row: bool) -> Proposition | None:
     text = source[start:end]
     # A wrapped line's break is only a space, but a cell's edge parts two phrases.
-    sentence = " ".join(markdown.plain(text).replace("|", ";").split())
+    sentence = " ".join(segmentation.plain(text).replace("|", ";").split())
     words = spelled(sentence)
     core = substance(words)
     if not core:

@@ -2,9 +2,8 @@
 
 import re
 
-from manifold.propositions.keys import FUNCTION_WORDS
-from manifold.propositions.lexicon import ASKING, AUXILIARY, SUBJECT
-from manifold.propositions.wording import WORD, Cues, any_of, gap
+from manifold.propositions.patterns import ASKING, AUXILIARY, SUBJECT, WORD, Cues, any_of, gap
+from manifold.propositions.terms import FUNCTION_WORDS
 
 _PRAISE = """
     good great nice cool awesome amazing wonderful fantastic incredible excellent perfect lovely

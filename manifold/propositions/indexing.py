@@ -7,9 +7,9 @@ it can neither delay nor fail a capture. Whatever is left in the queue waits for
 import logging
 from collections.abc import Sequence
 
-from manifold.propositions import extractor, keys, terms
-from manifold.schemas.errors import ManifoldError
-from manifold.schemas.propositions import Proposition
+from manifold.errors import ManifoldError
+from manifold.propositions import extractor, terms
+from manifold.schemas.turns import Proposition
 from manifold.storage import Storage
 
 _log = logging.getLogger("manifold")
@@ -17,45 +17,47 @@ _TURNS_PER_COMMIT = 500
 
 
 def recipe() -> str:
-    return f"{extractor.NAME} {extractor.VERSION}, keys {keys.VERSION}, terms {terms.VERSION}"
+    return f"{extractor.NAME} {extractor.VERSION}, keys {terms.KEYS_VERSION}, terms {terms.TERMS_VERSION}"
 
 
-def catch_up(storage: Storage) -> int:
+def index_pending(storage: Storage) -> int:
     """Index every turn that waits, and all of them if the extractor has changed. Counts them."""
-    state = storage.texts.state()
+    state = storage.text_index.state()
     if state.recipe != recipe() and state.last_turn:
         with storage.write():
-            if storage.texts.state().recipe != recipe():
-                storage.texts.queue_everything(recipe())
+            if storage.text_index.state().recipe != recipe():
+                storage.text_index.queue_everything(recipe())
     elif not state.has_pending:
         return 0
     done = after = 0
-    while pending := storage.texts.pending(after, _TURNS_PER_COMMIT):
+    while pending := storage.text_index.pending(after, _TURNS_PER_COMMIT):
         done += _index(storage, pending)
         after = pending[-1][0]
     return done
 
 
-def catch_up_quietly(storage: Storage) -> None:
+def try_index_pending(storage: Storage) -> None:
     """For the end of an ingest, which has succeeded whatever happens here."""
     try:
-        catch_up(storage)
+        index_pending(storage)
     except ManifoldError as error:
         _log.warning("Indexing is put off until the next text search: %s", error)
 
 
 def extract_again(storage: Storage, *, replace_imported: bool) -> int:
     with storage.write():
-        storage.texts.queue_everything(recipe(), imported_too=replace_imported)
-    return catch_up(storage)
+        storage.text_index.queue_everything(recipe(), imported_too=replace_imported)
+    return index_pending(storage)
 
 
 def put(storage: Storage, turn: int, text: str, propositions: Sequence[Proposition]) -> None:
-    storage.texts.put(turn, propositions, *terms.entry(text, propositions))
+    storage.text_index.put(turn, propositions, *terms.entry(text, propositions))
 
 
 def _index(storage: Storage, pending: list[tuple[int, str, bool]]) -> int:
-    kept = storage.texts.propositions({turn: text for turn, text, imported in pending if imported})
+    kept = storage.text_index.propositions(
+        {turn: text for turn, text, imported in pending if imported}
+    )
     entries = {}
     for turn, text, imported in pending:
         try:
@@ -66,6 +68,6 @@ def _index(storage: Storage, pending: list[tuple[int, str, bool]]) -> int:
             entries[turn] = (found, *terms.entry(text, found))
     if entries:
         with storage.write():
-            for turn in sorted(storage.texts.still_pending(entries)):
-                storage.texts.put(turn, *entries[turn])
+            for turn in sorted(storage.text_index.still_pending(entries)):
+                storage.text_index.put(turn, *entries[turn])
     return len(entries)

@@ -2,8 +2,15 @@
 
 import re
 
-from manifold.propositions.lexicon import ADVERBS, ASKING, AUXILIARY, SUBJECT, SUBORDINATOR
-from manifold.propositions.wording import Cues, gap
+from manifold.propositions.patterns import (
+    ADVERBS,
+    ASKING,
+    AUXILIARY,
+    SUBJECT,
+    SUBORDINATOR,
+    Cues,
+    gap,
+)
 
 _NEGATOR = Cues("(?:not|never|no|nothing|neither|nor|nobody|nowhere|no-one|none of)", "^none")
 _IDIOM = re.compile(

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from manifold.propositions import terms
-from manifold.recall import lexical, scope
+from manifold.recall import bm25, scope
 from manifold.recall.scope import Caller
-from manifold.schemas.propositions import Proposition
-from manifold.schemas.recall import Evidence, RecallQuestion, Scores, Weight
+from manifold.schemas.recall import AttentionWeight, Evidence, RecallQuery, RecallScores
 from manifold.schemas.states import State
+from manifold.schemas.turns import Proposition
 from manifold.storage import Storage, conversations
 from manifold.storage.catalog.turns import TurnRow
 
@@ -33,23 +33,21 @@ class _Sentence(NamedTuple):
     terms: set[str]
 
 
-def attend(
-    storage: Storage, question: RecallQuestion, caller: Caller
-) -> list[tuple[State, Evidence]]:
+def attend(storage: Storage, question: RecallQuery, caller: Caller) -> list[tuple[State, Evidence]]:
     """The States that have any weight, by their heaviest proposition. Inside a read."""
     assert question.text is not None
     if question.conversation is not None:
         conversations.rows(storage, question.conversation)  # Raises on a typo.
     sentences = list(_sentences(storage, question, caller))
     wanted = terms.terms_of(question.text)
-    by_state: dict[str, list[tuple[_Sentence, Weight]]] = {}
+    by_state: dict[str, list[tuple[_Sentence, AttentionWeight]]] = {}
     for sentence, weight in sorted(_weigh(sentences, wanted), key=lambda pair: -pair[1].weight):
         by_state.setdefault(sentence.state.id, []).append((sentence, weight))
     words = {term for term in wanted if not terms.is_pair(term)}
     return [(own[0][0].state, _evidence(own, words)) for own in by_state.values()]
 
 
-def _sentences(storage: Storage, question: RecallQuestion, caller: Caller) -> Iterator[_Sentence]:
+def _sentences(storage: Storage, question: RecallQuery, caller: Caller) -> Iterator[_Sentence]:
     """Newest first. A turn that several of the States share goes to the nearest."""
     assert question.within is not None
     line = {
@@ -58,7 +56,7 @@ def _sentences(storage: Storage, question: RecallQuestion, caller: Caller) -> It
     keys = sorted(set(storage.turns.bound_to(line)), reverse=True)
     turns = [turn for turn in storage.turns.by_keys(keys) if _is_wanted(turn, question)]
     bound = storage.turns.states_of(keys)
-    propositions = storage.texts.propositions({turn.key: turn.text for turn in turns})
+    propositions = storage.text_index.propositions({turn.key: turn.text for turn in turns})
     for turn in turns:
         holders = (line[state_id] for _, state_id in bound[turn.key] if state_id in line)
         state, distance = min(holders, key=lambda holder: holder[1])
@@ -69,15 +67,17 @@ def _sentences(storage: Storage, question: RecallQuestion, caller: Caller) -> It
                 yield _Sentence(state, distance, turn, each, held)
 
 
-def _is_wanted(turn: TurnRow, question: RecallQuestion) -> bool:
+def _is_wanted(turn: TurnRow, question: RecallQuery) -> bool:
     by_speaker = question.speaker is None or question.speaker.casefold() == turn.speaker.casefold()
     return by_speaker and question.conversation in (None, turn.conversation)
 
 
-def _weigh(sentences: list[_Sentence], wanted: list[str]) -> list[tuple[_Sentence, Weight]]:
+def _weigh(
+    sentences: list[_Sentence], wanted: list[str]
+) -> list[tuple[_Sentence, AttentionWeight]]:
     holders = Counter(term for sentence in sentences for term in sentence.terms)
     worth = {
-        term: (lexical.PAIR_WEIGHT if terms.is_pair(term) else 1)
+        term: (bm25.PAIR_WEIGHT if terms.is_pair(term) else 1)
         * math.log1p((len(sentences) - holders[term] + 0.5) / (holders[term] + 0.5))
         for term in wanted
         if holders[term]
@@ -97,7 +97,7 @@ def _weigh(sentences: list[_Sentence], wanted: list[str]) -> list[tuple[_Sentenc
     return [
         (
             each,
-            Weight(
+            AttentionWeight(
                 weight=relevance * kind * nearness / total,
                 relevance=relevance,
                 kind=kind,
@@ -110,14 +110,14 @@ def _weigh(sentences: list[_Sentence], wanted: list[str]) -> list[tuple[_Sentenc
     ]
 
 
-def _evidence(own: list[tuple[_Sentence, Weight]], words: set[str]) -> Evidence:
+def _evidence(own: list[tuple[_Sentence, AttentionWeight]], words: set[str]) -> Evidence:
     best, heaviest = own[0]
     held = set().union(*(sentence.terms for sentence, _ in own if sentence.turn == best.turn))
     return Evidence(
         turn=best.turn.record(),
         propositions=[sentence.proposition for sentence, _ in own],
         weights=[weight for _, weight in own],
-        scores=Scores(
+        scores=RecallScores(
             text=heaviest.relevance,
             coverage=len(words & held) / len(words),
             attention=heaviest.weight,

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from manifold.schemas.errors import Incompatible, InvalidInput
-from manifold.schemas.recall import RecallQuestion
+from manifold.errors import Incompatible, InvalidInput
+from manifold.schemas.literals import CONTROL_SESSION
+from manifold.schemas.recall import RecallQuery
 from manifold.schemas.states import State
-from manifold.schemas.words import CONTROL_SESSION
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.models import ModelRow
 
@@ -28,7 +28,9 @@ def line(storage: Storage, within: str) -> list[tuple[State, int]]:
 
 def is_control(storage: Storage, state: State) -> bool:
     """An experiment made it up, or it ran under one that was. Its text does not tell of that."""
-    mounted = storage.states.by_ids([r.source for r in storage.receipts.under(state.request_id)])
+    mounted = storage.states.by_ids(
+        [r.source for r in storage.receipts.for_request(state.request_id)]
+    )
     return any(each.session == CONTROL_SESSION for each in (state, *mounted))
 
 
@@ -43,7 +45,7 @@ class Caller:
         return fits and state.site == "residual"
 
 
-def caller(storage: Storage, question: RecallQuestion) -> Caller | None:
+def caller(storage: Storage, question: RecallQuery) -> Caller | None:
     """What is left out is taken from `within` or `ref`, or is the only value that there is."""
     named = [refs.resolve(storage, ref) for ref in (question.within, question.ref) if ref]
     model_name = question.model or (named[0].model if named else _only_model(storage))

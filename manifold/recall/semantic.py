@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from manifold.schemas import extras, identity
-from manifold.schemas.errors import Unavailable
+from manifold import extras
+from manifold.errors import Unavailable
+from manifold.schemas import hashing
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, layout
-from manifold.storage.catalog.texts import IndexState
-from manifold.storage.columns import Columns
+from manifold.storage.catalog.text_index import IndexState
+from manifold.storage.column_cache import ColumnCache
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 _WIDTH = 384
@@ -62,14 +63,14 @@ def embed(texts: list[str]) -> Array:
     return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
 
 
-class Embeddings:
+class TurnEmbeddings:
     """Every turn's embedding, in a cache that grows as turns arrive. Thread-safe."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._lock = threading.Lock()
         shapes = {"turn": ("<i8", ()), "checksum": ("<i8", ()), "vector": ("<f4", (_WIDTH,))}
-        self._columns = Columns(storage.root / layout.CACHE / "turns", shapes, MODEL)
+        self._columns = ColumnCache(storage.root / layout.CACHE / "turns", shapes, MODEL)
         self._checked = ("", 0)
         """In this generation of the cache, turns up to this one are known to be the catalog's."""
 
@@ -78,7 +79,7 @@ class Embeddings:
         with self._lock, layout.disk_errors(self._storage.root):
             if (
                 self._checked != (self._columns.generation, state.last_turn)
-                or not self._columns.is_untouched()
+                or not self._columns.is_unchanged()
             ):
                 with self._columns.editing():
                     self._catch_up(state.last_turn)
@@ -93,9 +94,9 @@ class Embeddings:
     def _catch_up(self, last_turn: int) -> None:
         generation, after = self._checked
         after = after if generation == self._columns.generation else 0
-        while spoken := self._storage.texts.spoken(after, _TURNS_PER_STEP):
+        while spoken := self._storage.text_index.texts_after(after, _TURNS_PER_STEP):
             texts = {turn: f"{speaker}: {text}" for turn, speaker, text in spoken}
-            sums = {turn: identity.checksum(text.encode()) for turn, text in texts.items()}
+            sums = {turn: hashing.checksum(text.encode()) for turn, text in texts.items()}
             cached = self._columns["turn"]
             new = [turn for turn in texts if not len(cached) or turn > cached[-1]]
             old = list(texts)[: len(texts) - len(new)]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from manifold.propositions import indexing, terms
-from manifold.recall import lexical, scope
-from manifold.recall.outline import Outline
-from manifold.recall.semantic import Embeddings
-from manifold.schemas.recall import TextHit, TextQuestion
+from manifold.recall import bm25, scope
+from manifold.recall.bm25 import TurnLayout
+from manifold.recall.semantic import TurnEmbeddings
+from manifold.schemas.recall import TextHit, TextQuery
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, conversations
 
@@ -26,7 +26,7 @@ class Ranking:
     turns: Array
     scores: Array
     direct: Array
-    matches: lexical.Matches
+    matches: bm25.Matches
 
     def best(self, count: int) -> Array:
         """Places in these arrays, best first. Ties go to the earlier turn."""
@@ -39,17 +39,17 @@ class Ranking:
 class TextSearch:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._outline = Outline()
-        self._embeddings = Embeddings(storage)
+        self._outline = TurnLayout()
+        self._embeddings = TurnEmbeddings(storage)
 
-    def search(self, question: TextQuestion) -> list[TextHit]:
-        indexing.catch_up(self._storage)
+    def search(self, question: TextQuery) -> list[TextHit]:
+        indexing.index_pending(self._storage)
         with self._storage.read():
             family = scope.family(self._storage, question.within)
             ranking = self.rank(question, family)
             return list(self.hits(question, ranking, ranking.best(question.k)))
 
-    def rank(self, question: TextQuestion, family: list[str] | None) -> Ranking:
+    def rank(self, question: TextQuery, family: list[str] | None) -> Ranking:
         """Inside a read. `family` holds the States whose turns may be seen."""
         outline = self._outline = self._outline.updated(self._storage)
         visible = None
@@ -57,7 +57,7 @@ class TextSearch:
             visible = np.zeros(len(outline), bool)
             visible[self._storage.turns.bound_to(family)] = True
         wanted = terms.terms_of(question.text)
-        found = lexical.match(self._storage, outline, wanted, question.kind, visible)
+        found = bm25.match(self._storage, outline, wanted, question.kind, visible)
         allowed = self._allowed(outline, question, visible)
         scores, direct = found.scores, found.held > 0
         if question.kind:
@@ -69,13 +69,13 @@ class TextSearch:
             if direct[allowed].any():
                 scores = _blended(outline, scores, cosines)
         turns = np.flatnonzero(allowed & (scores > 0))
-        favoured = scores[turns] * lexical.favour(outline, wanted, turns)
+        favoured = scores[turns] * bm25.favour(outline, wanted, turns)
         return Ranking(turns, favoured, direct[turns], found)
 
-    def hits(self, question: TextQuestion, ranking: Ranking, places: Array) -> Iterator[TextHit]:
+    def hits(self, question: TextQuery, ranking: Ranking, places: Array) -> Iterator[TextHit]:
         storage, keys, matches = self._storage, ranking.turns[places].tolist(), ranking.matches
         turns, bound = storage.turns.by_keys(keys), storage.turns.states_of(keys)
-        propositions = storage.texts.propositions({turn.key: turn.text for turn in turns})
+        propositions = storage.text_index.propositions({turn.key: turn.text for turn in turns})
         for place, turn in zip(places, turns, strict=True):
             own = [p for p in propositions[turn.key] if p.kind in (question.kind or [p.kind])]
             # A turn that matches only by meaning does so as a whole.
@@ -90,18 +90,18 @@ class TextSearch:
                 direct=ranking.direct[place],
             )
 
-    def _allowed(self, outline: Outline, question: TextQuestion, visible: Array | None) -> Array:
+    def _allowed(self, outline: TurnLayout, question: TextQuery, visible: Array | None) -> Array:
         allowed = np.array(outline.exists if visible is None else visible)
         if question.conversation is not None:
             if question.conversation not in outline.conversation_codes:
-                raise conversations.no_such(question.conversation)
+                raise conversations.not_found(question.conversation)
             allowed &= outline.conversation == outline.conversation_codes[question.conversation]
         if question.speaker is not None:
             allowed &= outline.speaker == outline.speaker_codes.get(question.speaker.casefold(), -1)
         return np.asarray(allowed)
 
 
-def _blended(outline: Outline, by_words: Array, cosines: Array) -> Array:
+def _blended(outline: TurnLayout, by_words: Array, cosines: Array) -> Array:
     """Each kind of score over its own best, summed; a turn borrows from its better neighbour."""
     meaning = np.maximum(cosines - _COSINE_FLOOR, 0) ** 2
     meaning += _NEIGHBOUR_SHARE * np.maximum(meaning[outline.before], meaning[outline.after])

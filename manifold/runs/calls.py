@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Unpack
 
 from manifold.engines.protocol import Engine, Prompt
-from manifold.runs import running
-from manifold.runs.options import GenerateOptions, Layers
+from manifold.runs import runner
+from manifold.runs.runner import GenerateOptions, Layers
 from manifold.schemas.exchanges import Run
+from manifold.schemas.literals import CapturePolicy
 from manifold.schemas.mounts import Mounts
 from manifold.schemas.states import Ref
-from manifold.schemas.words import CapturePolicy
 
 if TYPE_CHECKING:
-    from manifold.runs.ledger import Ledger
+    from manifold.runs.store_protocol import RunStore
 
 
 class EngineCalls:
     def capture(
-        self: "Ledger",
+        self: "RunStore",
         engine: Engine,
         prompts: str | Iterable[Prompt],
         layers: Layers = None,
@@ -31,10 +31,10 @@ class EngineCalls:
         `layers` is a number, a list or "all"; the default is the engine's, usually the last.
         A name goes to its prompt's deepest State.
         """
-        return running.capture(self, engine, prompts, layers, policy, names, progress)
+        return runner.capture(self, engine, prompts, layers, policy, names, progress)
 
     def generate(
-        self: "Ledger",
+        self: "RunStore",
         engine: Engine,
         prompt: Prompt,
         mount: Mounts = (),
@@ -50,4 +50,4 @@ class EngineCalls:
         in it. A mount is a ref, a Mount, an offer or a plan from `recall`, or a fitted adapter.
         Raises Unverified, after recording, unless the engine's count proves every mount.
         """
-        return running.generate(self, engine, prompt, mount, conversation, parent, name, options)
+        return runner.generate(self, engine, prompt, mount, conversation, parent, name, options)

@@ -1,28 +1,47 @@
 """From a mount that names a State to a write that an engine can make, and to its report."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from manifold.engines.protocol import Count, ModelCard, Write
+from manifold import limits, validation
+from manifold.engines.protocol import (
+    AdapterWrite,
+    Completion,
+    ModelCard,
+    MountCount,
+    Write,
+    adapted_model_name,
+)
+from manifold.errors import Incompatible, InvalidInput
 from manifold.runs import receipts
-from manifold.runs.ledger import Ledger, name_of_model
-from manifold.schemas import checks, limits
-from manifold.schemas.errors import Incompatible, InvalidInput
-from manifold.schemas.mounts import Mount, MountReport, Settings, last_block_warning, tokens_needed
+from manifold.runs.store_protocol import RunStore, name_of_model
+from manifold.schemas import names
+from manifold.schemas.adapters import Adapter, AdapterCard, AdapterWeights
+from manifold.schemas.mounts import (
+    Mount,
+    MountReport,
+    MountSettings,
+    last_block_warning,
+    tokens_needed,
+)
 from manifold.schemas.states import State
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class PreparedMount:
     card: ModelCard
     source: State
-    settings: Settings
+    settings: MountSettings
     write: Write
     is_cut_unasked: bool
     """A trace gives only its last row, and the caller chose none."""
 
     def report(
-        self, requests: Sequence[str], sampled: int | None, count: Count, warnings: Sequence[str]
+        self,
+        requests: Sequence[str],
+        sampled: int | None,
+        count: MountCount,
+        warnings: Sequence[str],
     ) -> MountReport:
         """`sampled` and `count` are totals over the requests."""
         expected = sampled
@@ -44,7 +63,7 @@ class Prepared:
         if (needed := tokens_needed(self.settings.positions, writes)) > max_tokens:
             raise InvalidInput(
                 f"The mount of {self.source} writes up to position {needed - 1:,}, which a reply "
-                f"of {checks.counted(max_tokens, 'token')} never reaches. Set max_tokens and "
+                f"of {validation.counted(max_tokens, 'token')} never reaches. Set max_tokens and "
                 f"min_tokens to at least {needed:,}, or mount fewer rows or earlier positions."
             )
 
@@ -58,7 +77,7 @@ class Prepared:
             )
 
 
-def require_same_model(ledger: Ledger, card: ModelCard, parent: State) -> None:
+def require_same_model(ledger: RunStore, card: ModelCard, parent: State) -> None:
     if name_of_model(ledger, card.model) != parent.model:
         raise Incompatible(
             f"The parent {parent} is from {parent.model}, the engine runs {card.model}, and "
@@ -66,7 +85,7 @@ def require_same_model(ledger: Ledger, card: ModelCard, parent: State) -> None:
         )
 
 
-def prepare(ledger: Ledger, card: ModelCard, mount: Mount) -> Prepared:
+def prepare(ledger: RunStore, card: ModelCard, mount: Mount) -> PreparedMount:
     """Every refusal that needs no engine happens here, before anything is sent."""
     source = ledger.get(mount.source)
     if name_of_model(ledger, card.model) != source.model:
@@ -76,7 +95,7 @@ def prepare(ledger: Ledger, card: ModelCard, mount: Mount) -> Prepared:
             f"{source} is {source.width} wide, and the engine's {card.model} is {card.width} "
             "wide. Check `manifold model ls` for a wrong alias."
         )
-    settings = mount.settle(source)
+    settings = mount.resolve(source)
     if card.blocks is not None and settings.layer >= card.blocks:
         raise InvalidInput(
             f"{card.model} has {card.blocks} blocks, so it has no layer {settings.layer}. Layers "
@@ -87,4 +106,70 @@ def prepare(ledger: Ledger, card: ModelCard, mount: Mount) -> Prepared:
     placed = tuple(positions) if isinstance(positions, list) else positions
     write = Write(rows, settings.layer, settings.mode, placed, settings.alpha)
     is_cut_unasked = mount.rows is None and settings.rows is not None
-    return Prepared(card, source, settings, write, is_cut_unasked)
+    return PreparedMount(card, source, settings, write, is_cut_unasked)
+
+
+# MERGED: From fitted adapters to the model that they make, and to the engine's report on each.
+
+
+def require_fitted_for(ledger: RunStore, card: ModelCard, adapter: AdapterCard) -> None:
+    if canonical_model_name(ledger, adapter.site.model) != canonical_model_name(ledger, card.model):
+        raise Incompatible(
+            f"The adapter {adapter} was fitted for {adapter.site.model}, and the engine runs "
+            f"{card.model}. Run that model. If the two are one, say so with `manifold model alias`."
+        )
+
+
+def canonical_model_name(ledger: RunStore, model: str) -> str:
+    """An adapter can be for a model of which the store has no State."""
+    if known := name_of_model(ledger, model):
+        return known
+    short = names.short_model_name(model)
+    declared = (m.name for m in ledger.models() if {model, short} & {m.name, *m.aliases})
+    return next(declared, short)
+
+
+def adapter_write(adapter: AdapterCard, weights: AdapterWeights) -> AdapterWrite:
+    return AdapterWrite(adapter.name, adapter.id, weights, adapter.site.layer, adapter.site.module)
+
+
+def prepare_adapters(
+    ledger: RunStore, card: ModelCard, adapters: Sequence[Adapter]
+) -> tuple[ModelCard, list[AdapterWrite]]:
+    """Under an adapter the engine runs another model, whose card this is."""
+    for adapter in adapters:
+        require_fitted_for(ledger, card, adapter)
+    shifts = [adapter_write(adapter, adapter.weights) for adapter in adapters]
+    return replace(card, model=adapted_model_name(card.model, shifts)), shifts
+
+
+def adapter_reports(
+    card: ModelCard, shifts: Sequence[AdapterWrite], writes: Sequence[Write], done: Completion
+) -> list[MountReport]:
+    # An engine that knows nothing of adapters gives no count, which verifies nothing.
+    counts = done.adapter_counts or [MountCount(None)] * len(shifts)
+    return [
+        MountReport(
+            source=shift.id,
+            adapter=shift.name,
+            model=card.model,
+            engine=card.engine,
+            request_ids=[done.request_id] if done.request_id else [],
+            layer=shift.layer,
+            positions="all",
+            alpha=1,
+            expected=_expected(shift, writes, done),
+            counted=count.applied,
+            doubt=count.doubt and count.doubt[: limits.LABEL_LENGTH],
+        )
+        for shift, count in zip(shifts, counts, strict=True)
+    ]
+
+
+def _expected(shift: AdapterWrite, writes: Sequence[Write], done: Completion) -> int | None:
+    if shift.module is None or done.sampled is None:
+        return done.sampled
+    if done.prompt_token_ids is None:
+        return None
+    placeholders = sum(len(write.rows) for write in writes if write.positions == "prefix")
+    return placeholders + len(done.prompt_token_ids) - 1 + done.sampled

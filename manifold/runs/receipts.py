@@ -2,25 +2,26 @@
 
 from datetime import UTC, datetime
 
-from manifold.lineage import mount_edges, turn_edges
-from manifold.schemas import checks, limits, names
-from manifold.schemas.errors import Conflict, Incompatible, InvalidInput
-from manifold.schemas.mounts import MountReport, Receipt, Settings
+from manifold import limits, validation
+from manifold.errors import Conflict, Incompatible, InvalidInput
+from manifold.lineage import edge_sync
+from manifold.schemas import names
+from manifold.schemas.mounts import MountReport, MountSettings, Receipt
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.storage import Storage, refs
 
 
-def judge(storage: Storage, report: MountReport) -> Receipt:
+def store_reported(storage: Storage, report: MountReport) -> Receipt:
     """Store a receipt that an engine elsewhere sent, after checking what can be checked."""
     with storage.write():
         if report.adapter:  # It may be kept in another store, so only its count can be judged.
             _require_unwitnessed(storage, report)
-            settled = {"layer": checks.layer_number(report.layer)}
+            settled = {"layer": validation.layer_number(report.layer)}
             return store(storage, report.model_copy(update=settled), reported=True)
         source = refs.resolve(storage, report.source)
         _require_model(storage, source, report)
         _require_unwitnessed(storage, report)
-        settings = report.mount().settle(source)
+        settings = report.mount().resolve(source)
         requests = list(dict.fromkeys(report.request_ids))
         expected = report.expected
         if (each := settings.applications(source, None)) is not None:
@@ -42,9 +43,9 @@ def store(storage: Storage, report: MountReport, *, reported: bool) -> Receipt:
     """Inside a write. The report's settings are settled ones."""
     reason = report.shortfall()
     receipt = Receipt(
-        **{name: getattr(report, name) for name in (*Settings.model_fields, *_AS_REPORTED)},
+        **{name: getattr(report, name) for name in (*MountSettings.model_fields, *_AS_REPORTED)},
         time=datetime.now(UTC),
-        model=storage.models.name_of(report.model),
+        model=storage.models.canonical_name(report.model),
         reported=reported,
         verified=reason is None,
         reason=reason,
@@ -52,8 +53,8 @@ def store(storage: Storage, report: MountReport, *, reported: bool) -> Receipt:
     )
     if (earlier := storage.receipts.by_id(report.id)) is None:
         storage.receipts.put(receipt)
-        mount_edges.relink(storage, receipt.request_ids)
-        turn_edges.relink(storage, receipt.request_ids)
+        edge_sync.relink_mounts(storage, receipt.request_ids)
+        edge_sync.relink_requests(storage, receipt.request_ids)
     elif earlier != receipt.model_copy(update={"time": earlier.time, "model": earlier.model}):
         raise Conflict(f"Another receipt has the id {report.id!r}. Give this one its own.")
     return _with_children(storage, earlier or receipt)
@@ -64,7 +65,7 @@ _AS_REPORTED = ("id", "engine", "request_ids", "expected", "counted", "warnings"
 
 def find(storage: Storage, ref: Ref | None, limit: int) -> list[Receipt]:
     """The newest, oldest first. `ref` is a source, a child, a request or a receipt's own id."""
-    limit = checks.whole_number(limit, "The limit", 1, limits.PAGE)
+    limit = validation.whole_number(limit, "The limit", 1, limits.PAGE)
     with storage.read():
         found = storage.receipts.all(limit) if ref is None else _about(storage, ref, limit)
         return [_with_children(storage, receipt) for receipt in found]
@@ -77,9 +78,11 @@ def _about(storage: Storage, ref: Ref, limit: int) -> list[Receipt]:
     if names.ID_PREFIX.fullmatch(text) and (found := receipts.by_prefix(text.lower(), limit)):
         return found
     if state := refs.lookup(storage, text):
-        return receipts.about(state.id, names.spellings(state.request_id or ""), limit)
-    removed = next(iter(storage.states.tombstones_called(text)), None)
-    if found := receipts.about(removed.id if removed else None, [text], limit):
+        return receipts.by_source_or_requests(
+            state.id, names.request_id_forms(state.request_id or ""), limit
+        )
+    removed = next(iter(storage.states.tombstones_by_ref(text)), None)
+    if found := receipts.by_source_or_requests(removed.id if removed else None, [text], limit):
         return found
     if found := receipts.of_adapter(text, limit):
         return found
@@ -109,13 +112,17 @@ def _require_model(storage: Storage, source: State, report: MountReport) -> None
 def _require_unwitnessed(storage: Storage, report: MountReport) -> None:
     """What the store saw for itself outweighs what it is told."""
     for request in report.request_ids:
-        full_ids = {request} | {capture.request_id for capture in storage.turns.captures(request)}
-        spellings = {spelling for each in full_ids for spelling in names.spellings(each)}
+        full_ids = {request} | {
+            capture.request_id for capture in storage.turns.captured_states(request)
+        }
+        spellings = {spelling for each in full_ids for spelling in names.request_id_forms(each)}
         if any(row.witnessed for row in storage.exchanges.of_requests(spellings)):
-            own = [receipt.id for receipt in storage.receipts.about(None, spellings, 1)]
+            own = [
+                receipt.id for receipt in storage.receipts.by_source_or_requests(None, spellings, 1)
+            ]
             how = f"under its own receipt {own[0][:8]}" if own else "with nothing mounted"
             raise Conflict(
-                f"The store saw the request {checks.quoted(request)} run {how}, so it takes no "
+                f"The store saw the request {validation.quoted(request)} run {how}, so it takes no "
                 "report of a mount on it. Check the request ids.",
                 own,
             )

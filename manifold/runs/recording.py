@@ -5,40 +5,40 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from manifold.codecs import u24
-from manifold.ingest import aliases, batch
-from manifold.ingest.sources import Source
-from manifold.lineage import turn_edges
-from manifold.runs import placing, receipts
+from manifold.errors import error_class
+from manifold.ingest import aliases, pipeline
+from manifold.ingest.sources import SourceFile
+from manifold.lineage import edge_sync
+from manifold.runs import history_matching, receipts
 from manifold.schemas import names
-from manifold.schemas.errors import error_class
-from manifold.schemas.exchanges import REASONER, REPLIER, Exchange, Message, Recorded, Recording
+from manifold.schemas.exchanges import ASSISTANT, REASONING, Exchange, Message, Recorded, Recording
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.states import State
 from manifold.schemas.turns import Turn, TurnDraft
 from manifold.storage import Storage
-from manifold.storage.catalog.exchanges import ExchangeRow
+from manifold.storage.catalog.turns import ExchangeRow
 
 
 def record(
     storage: Storage,
     recording: Recording,
-    deposits: Iterable[Source] = (),
+    deposits: Iterable[SourceFile] = (),
     *,
     reported: bool = False,
 ) -> Recorded:
     """Safe to repeat. A deposit that is refused is raised only after the rest is stored."""
     report = IngestReport()
     with storage.write():
-        batch.ingest(storage, deposits, IngestOptions(as_model=recording.as_model), report)
+        pipeline.ingest(storage, deposits, IngestOptions(as_model=recording.as_model), report)
         turns = [_store(storage, exchange, reported) for exchange in recording.exchanges]
         stored = [
-            receipts.judge(storage, mount)
+            receipts.store_reported(storage, mount)
             if reported
             else receipts.store(storage, mount, reported=False)
             for mount in recording.mounts
         ]
-        turn_edges.resolve_branches(storage)
-        turn_edges.relink_replies(storage, turns)
+        edge_sync.resolve_branches(storage)
+        edge_sync.relink_replies(storage, turns)
         aliases.apply_waiting(storage, report)
         recorded = Recorded(
             conversations=[turn.conversation for turn in storage.turns.by_keys(turns)],
@@ -46,19 +46,19 @@ def record(
             receipts=stored,
             warnings=[notice.reason for notice in report.skipped],
         )
-    require_taken(report)
+    raise_for_failures(report)
     return recorded
 
 
 def reply_of(storage: Storage, state: State) -> Turn | None:
     """The turn of a State's own exchange, which of an agent's passes need not be the last."""
     with storage.read():
-        found = storage.exchanges.of_requests(names.spellings(state.request_id or ""))
+        found = storage.exchanges.of_requests(names.request_id_forms(state.request_id or ""))
         turns = storage.turns.by_keys([row.own_turn for row in found])
         return turns[0].record() if state.conversation and len(turns) == 1 else None
 
 
-def require_taken(report: IngestReport) -> None:
+def raise_for_failures(report: IngestReport) -> None:
     for refusal in report.failed:
         raise error_class(refusal.code)(f"A capture could not be stored. {refusal.reason}")
 
@@ -67,7 +67,7 @@ def _store(storage: Storage, exchange: Exchange, reported: bool) -> int:
     """Returns the key of its reply turn."""
     if earlier := storage.exchanges.by_id(exchange.id):
         return earlier.turn
-    place = placing.place(storage, exchange)
+    place = history_matching.match_history(storage, exchange)
     keys = [
         storage.turns.put(place.conversation, position, turn)
         for position, turn in enumerate(_turns(exchange, place), place.position)
@@ -79,11 +79,11 @@ def _store(storage: Storage, exchange: Exchange, reported: bool) -> int:
     if exchange.parent:
         storage.turns.mark_branch_named(reply)
     if place.earlier_pass:
-        storage.turns.hand_over(place.earlier_pass.turn, reply)
+        storage.turns.replace_reply(place.earlier_pass.turn, reply)
 
-    given = placing.digest(exchange.messages)
+    given = history_matching.digest(exchange.messages)
     opening = place.earlier_pass.opening if place.earlier_pass else given
-    said = [] if exchange.reply is None else [Message(speaker=REPLIER, text=exchange.reply)]
+    said = [] if exchange.reply is None else [Message(speaker=ASSISTANT, text=exchange.reply)]
     row = ExchangeRow(
         exchange.id,
         reply,
@@ -97,13 +97,13 @@ def _store(storage: Storage, exchange: Exchange, reported: bool) -> int:
         witnessed=not (reported or exchange.tainted),
     )
     # An agent's next request may show its passes, or only the question and the last answer.
-    storage.exchanges.put(row, {placing.digest(said, after) for after in (given, opening)})
+    storage.exchanges.put(row, {history_matching.digest(said, after) for after in (given, opening)})
     if exchange.name:
         storage.aliases.put(exchange.name, f"{exchange.request_id}.safetensors", waiting=True)
     return reply
 
 
-def _turns(exchange: Exchange, place: placing.Place) -> list[TurnDraft]:
+def _turns(exchange: Exchange, place: history_matching.HistoryMatch) -> list[TurnDraft]:
     moment = datetime.fromtimestamp(exchange.time, UTC).isoformat(timespec="milliseconds")
 
     def turn(speaker: str, text: str, token_ids: list[int] | None = None) -> TurnDraft:
@@ -115,9 +115,9 @@ def _turns(exchange: Exchange, place: placing.Place) -> list[TurnDraft]:
     turns = [turn(message.speaker, message.text) for message in place.messages[:-1]]
     turns += [turn(m.speaker, m.text, exchange.prompt_token_ids) for m in place.messages[-1:]]
     if exchange.reasoning:
-        turns.append(turn(REASONER, exchange.reasoning))
+        turns.append(turn(REASONING, exchange.reasoning))
     if exchange.reply is not None or not turns:
-        turns.append(turn(REPLIER, exchange.reply or "", exchange.token_ids))
+        turns.append(turn(ASSISTANT, exchange.reply or "", exchange.token_ids))
     turns[0] = replace(turns[0], parent=place.branches_from)
     parent = exchange.parent or turns[-1].parent
     turns[-1] = replace(turns[-1], request_ids=(exchange.request_id,), parent=parent)

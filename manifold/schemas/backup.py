@@ -4,23 +4,23 @@ from datetime import datetime
 
 from pydantic import Field
 
-from manifold.schemas import checks
-from manifold.schemas.errors import Damaged, InvalidInput
-from manifold.schemas.records import Record
+from manifold import validation
+from manifold.errors import Damaged, InvalidInput
+from manifold.schemas.base import Record
 
 
 class DamagedBackup(Damaged):
     """The damage is in the bucket, and not in the store."""
 
 
-def names_a_bucket(store: str) -> bool:
+def is_bucket_url(store: str) -> bool:
     return store.lower().startswith("s3:/")  # pathlib leaves one slash of the two.
 
 
 def require_folder(store: str) -> None:
-    if names_a_bucket(store):
+    if is_bucket_url(store):
         raise InvalidInput(
-            f"{checks.quoted(store)} is a backup, and a store is a folder. Make one from it with "
+            f"{validation.quoted(store)} is a backup, and a store is a folder. Make one from it with "
             "`manifold pull URL --store FOLDER`, or read it through `manifold serve --store URL`."
         )
 

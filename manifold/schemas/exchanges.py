@@ -6,18 +6,18 @@ from typing import Annotated
 
 from pydantic import AfterValidator, ConfigDict, Field, SkipValidation
 
-from manifold.schemas import checks, limits, names
-from manifold.schemas.ingest import Label, ModelString
+from manifold import limits, validation
+from manifold.schemas import names
+from manifold.schemas.base import FailFastList, Label, ModelString, Record
 from manifold.schemas.mounts import MountReport, Receipt
-from manifold.schemas.records import Many, Record
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 from manifold.schemas.turns import SamplingSettings
 
-Text = Annotated[str, AfterValidator(lambda t: checks.text(t, "A message", limits.TEXT_LENGTH))]
+Text = Annotated[str, AfterValidator(lambda t: validation.text(t, "A message", limits.TEXT_LENGTH))]
 
-REPLIER = "assistant"
-REASONER = "reasoning"
+ASSISTANT = "assistant"
+REASONING = "reasoning"
 AWAITED = "~awaited"
 """Ends a request id that a client has repeated, until its deposit gives the full one."""
 
@@ -33,17 +33,19 @@ class Exchange(Record):
     model_config = ConfigDict(extra="forbid", defer_build=False)
 
     id: Label = Field(default_factory=lambda: uuid.uuid4().hex, description="Makes a retry safe.")
-    time: Annotated[float, AfterValidator(lambda t: checks.unix_seconds(t, "The time"))] = Field(
-        default_factory=time.time
+    time: Annotated[float, AfterValidator(lambda t: validation.unix_seconds(t, "The time"))] = (
+        Field(default_factory=time.time)
     )
     model: ModelString
     request_id: Label
-    messages: Many[Message] = Field(min_length=1, description="All that the model was given.")
+    messages: FailFastList[Message] = Field(
+        min_length=1, description="All that the model was given."
+    )
     reply: Text | None = Field(description="Null where the prompt was only read.")
     reasoning: Text | None = None
     tokenizer: Label | None = None
-    prompt_token_ids: Many[int] | None = None
-    token_ids: Many[int] | None = None
+    prompt_token_ids: FailFastList[int] | None = None
+    token_ids: FailFastList[int] | None = None
     sampling: SamplingSettings | None = None
     finish_reason: Label | None = None
     conversation: Label | None = None
@@ -66,7 +68,7 @@ class Recording(Record):
     as_model: ModelString | None = Field(default=None, description="Overrides its deposits' model.")
 
 
-class Spooled(Recording):
+class SpoolEntry(Recording):
     """A recording on its way from the gateway to the recorder."""
 
     earlier_deposits: list[str] | None = None

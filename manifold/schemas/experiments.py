@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, FiniteFloat
 
-from manifold.schemas import limits
+from manifold import limits
+from manifold.schemas.base import FailFastList, Label, Layer, ModelString, Record
 from manifold.schemas.exchanges import Text
-from manifold.schemas.ingest import Label, Layer, ModelString
-from manifold.schemas.records import Many, Record
-from manifold.schemas.words import CapturePolicy, MountMode, Placement
+from manifold.schemas.literals import CapturePolicy, MountMode, Placement
 
 Arm = Literal["none", "repeat", "text", "source", "unrelated", "random", "shuffled", "blank"]
 Measure = Literal["logprob", "hit", "rating"]
@@ -26,7 +25,7 @@ class _Strict(Record):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
-class Item(_Strict):
+class ExperimentItem(_Strict):
     id: Label
     prompt: Words
     source: Words | None = None
@@ -42,7 +41,7 @@ class Setting(_Strict):
     """One point of the sweep."""
 
     layer: Layer
-    positions: Placement | Many[int] = "first"
+    positions: Placement | FailFastList[int] = "first"
     mode: MountMode | None = None
     alpha: FiniteFloat | None = None
     relative: bool = False
@@ -71,9 +70,9 @@ class Design(_Strict):
     model: ModelString | None = None
     adapter: Label | None = None
     dtype: Label | None = None
-    items: Annotated[Many[Item], Field(min_length=1, max_length=limits.ITEMS)]
-    settings: Annotated[Many[Setting], Field(min_length=1, max_length=limits.SETTINGS)]
-    arms: Many[Arm] = Field(default=[*BASELINES, "source", *CONTROLS, "blank"])
+    items: Annotated[FailFastList[ExperimentItem], Field(min_length=1, max_length=limits.ITEMS)]
+    settings: Annotated[FailFastList[Setting], Field(min_length=1, max_length=limits.SETTINGS)]
+    arms: FailFastList[Arm] = Field(default=[*BASELINES, "source", *CONTROLS, "blank"])
     random_seeds: int = Field(default=3, ge=1, le=1000)
     seed: int = Field(default=0, ge=0, lt=2**63)
     chat: bool = False
@@ -85,7 +84,7 @@ class Design(_Strict):
     level: float = Field(default=0.05, ge=0.001, le=0.5)
 
 
-class Sources(Record):
+class ArmSources(Record):
     """What one item mounts under one setting."""
 
     states: dict[Arm, list[str]] = Field(description="`random` has one for each seed.")
@@ -93,7 +92,7 @@ class Sources(Record):
     rows: int
 
 
-class Frozen(Record):
+class FrozenPlan(Record):
     """Everything that a result depends on, fixed before the first run."""
 
     design: Design = Field(description="Less what the engine cannot do.")
@@ -101,7 +100,7 @@ class Frozen(Record):
     versions: dict[str, str]
     limits: list[str] = Field(description="What the engine or the file cannot give.")
     units: list[str] = Field(description="For each item, the first one that has the same source.")
-    sources: list[list[Sources]] = Field(description="By item, then by setting.")
+    sources: list[list[ArmSources]] = Field(description="By item, then by setting.")
 
 
 class Trial(Record):

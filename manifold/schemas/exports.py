@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from manifold.schemas import limits
-from manifold.schemas.records import Many, Record
-from manifold.schemas.words import EdgeKind, ExportFormat
+from manifold import limits
+from manifold.schemas.base import FailFastList, Record
+from manifold.schemas.literals import EdgeKind, ExportFormat
 
 _Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
 _Missing = Annotated[str, StringConstraints(min_length=1, max_length=4 * limits.LABEL_LENGTH)]
@@ -34,11 +34,13 @@ class Places(Record):
     places: list[Place]
 
 
-class Heritage(Record):
+class ExportedLineage(Record):
     """What one store records of a State beyond the State itself."""
 
     id: _Id
     name: str | None = None
     root: Literal["declared", "turn"] | None = Field(None, description="Why it is a root, if so.")
-    parents: dict[EdgeKind, Many[_Id]] = Field({}, description="Ids, by the kind of edge.")
-    gaps: Many[_Missing] = Field([], description="Earlier turns or requests that had no State.")
+    parents: dict[EdgeKind, FailFastList[_Id]] = Field({}, description="Ids, by the kind of edge.")
+    gaps: FailFastList[_Missing] = Field(
+        [], description="Earlier turns or requests that had no State."
+    )

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from manifold.schemas.records import Record
+from manifold.schemas.base import Record
 
 Remedy = Literal["table", "file", "cache", "backup"]
 

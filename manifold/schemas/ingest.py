@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from manifold.schemas import checks, limits, names
-from manifold.schemas.errors import InvalidInput
-from manifold.schemas.records import Record, validated
-from manifold.schemas.words import Numbering, Policy, Site
+from manifold import limits, validation
+from manifold.errors import InvalidInput
+from manifold.schemas.base import Label, Layer, ModelString, Record, validated
+from manifold.schemas.literals import LayerNumbering, Policy, Site
 
-LAYOUT = ("key", "axes", "layers", "numbering", "blocks", "policy", "mask", "site")
+ARRAY_OPTIONS = ("key", "axes", "layers", "numbering", "blocks", "policy", "mask", "site")
 """The options that describe a file of arrays."""
 
 # A refusal's command has an option's name in capitals where the value is unknown. KEY and MASK
@@ -21,13 +21,13 @@ _IN_PLACE_OF = {
     "layer": "the layer's number",
     "layers": "the layers' numbers, such as 0-3,15",
     "axes": "sample, layer or position for each axis, and then width, with commas",
-    "numbering": f"one of {', '.join(get_args(Numbering))}",
+    "numbering": f"one of {', '.join(get_args(LayerNumbering))}",
     "blocks": "the model's number of blocks",
 }
 _LAYER_RANGE = re.compile(r"(-1|[0-9]{1,5})(?:-([0-9]{1,5}))?")
 
 
-def layer_list(text: str) -> list[int]:
+def parse_layers(text: str) -> list[int]:
     """From text such as `0-3,15,20`."""
     layers: list[int] = []
     for part in text.split(","):
@@ -36,7 +36,7 @@ def layer_list(text: str) -> list[int]:
         layers += span
         if not span or span[-1] > limits.LAYER or len(set(layers)) < len(layers):
             raise InvalidInput(
-                f"{checks.quoted(text)} is not a list of layers. Give each once, as in 0-3,15,20."
+                f"{validation.quoted(text)} is not a list of layers. Give each once, as in 0-3,15,20."
             )
     return layers
 
@@ -44,11 +44,11 @@ def layer_list(text: str) -> list[int]:
 def _joined(value: object) -> str:
     is_list = isinstance(value, Iterable) and not isinstance(value, str)
     text = ",".join(map(str, value)) if is_list else value  # type: ignore[call-overload]
-    return "".join(checks.text(text, "A list", 2**16).lower().split()).strip("[]")
+    return "".join(validation.text(text, "A list", 2**16).lower().split()).strip("[]")
 
 
 def _layers(value: object) -> str:
-    layer_list(text := _joined(value))
+    parse_layers(text := _joined(value))
     return text
 
 
@@ -62,15 +62,10 @@ def _axes(value: object) -> str:
         ["layer", "position"],
     ):
         raise InvalidInput(
-            f"{checks.quoted(value)} is not a list of axes. Name each as sample, layer or "
+            f"{validation.quoted(value)} is not a list of axes. Name each as sample, layer or "
             "position, of which only sample may repeat, and end with width."
         )
     return text
-
-
-ModelString = Annotated[str, AfterValidator(names.model_string)]
-Label = Annotated[str, AfterValidator(lambda text: checks.label(text, "A label"))]
-Layer = Annotated[int, AfterValidator(checks.layer_number)]
 
 
 class IngestOptions(Record):
@@ -95,7 +90,9 @@ class IngestOptions(Record):
     layers: Annotated[str, BeforeValidator(_layers)] | None = Field(
         default=None, description="The layers along the layer axis, such as 0-3,15,20."
     )
-    numbering: Numbering | None = Field(default=None, description="Whose layer numbers they are.")
+    numbering: LayerNumbering | None = Field(
+        default=None, description="Whose layer numbers they are."
+    )
     blocks: Annotated[int, Field(ge=1, le=limits.LAYER)] | None = Field(
         default=None, description="How many blocks the model has, unless that is declared."
     )

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from pydantic import Field
 
-from manifold.schemas import checks
-from manifold.schemas.errors import InvalidInput
-from manifold.schemas.records import Record
+from manifold import validation
+from manifold.errors import InvalidInput
+from manifold.schemas.base import Record
+from manifold.schemas.literals import EdgeKind
 from manifold.schemas.states import State
-from manifold.schemas.words import EdgeKind
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -22,7 +22,7 @@ def edge_kinds(kinds: Iterable[str] | None) -> tuple[str, ...]:
     listed = [kinds] if isinstance(kinds, str) else list(kinds)
     if not listed:
         raise InvalidInput("`kinds` is empty, so no edge could be followed. Name some, or none.")
-    return tuple(checks.one_of(kind, EdgeKind, "kind of edge") for kind in listed)
+    return tuple(validation.one_of(kind, EdgeKind, "kind of edge") for kind in listed)
 
 
 class Edge(Record):

@@ -10,22 +10,21 @@ from typing import Annotated, Any, Required, TypedDict
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from manifold.schemas import checks, limits
+from manifold import limits, validation
+from manifold.errors import Incompatible, InvalidInput, NoAncestry, Unverified
 from manifold.schemas.adapters import Adapter, AdapterCard
-from manifold.schemas.errors import Incompatible, InvalidInput, NoAncestry, Unverified
-from manifold.schemas.ingest import Label, Layer, ModelString
+from manifold.schemas.base import FailFastList, Label, Layer, ModelString, Record
+from manifold.schemas.literals import MountMode, Placement
 from manifold.schemas.recall import MountPlan, Offer
-from manifold.schemas.records import Many, Record
 from manifold.schemas.states import Ref, State, ref_text, row_numbers
-from manifold.schemas.words import MountMode, Placement
 
 DEFAULT_ALPHA = {"add": 0.5, "replace": 1.0}
 _ADAPTER = "A fitted adapter's name, if that was mounted; `source` is then its id."
 
-Whole = Annotated[int, BeforeValidator(lambda n: checks.whole_number(n, "A count", 0, 2**53))]
+Whole = Annotated[int, BeforeValidator(lambda n: validation.whole_number(n, "A count", 0, 2**53))]
 
 
-class Settings(Record):
+class MountSettings(Record):
     """A mount with nothing left to defaults."""
 
     source: str = Field(description="The mounted State's id.")
@@ -63,7 +62,7 @@ class Mount:
     alpha: float | None = None
     rows: int | slice | Sequence[int] | None = None
 
-    def settle(self, source: State) -> Settings:
+    def resolve(self, source: State) -> MountSettings:
         if source.site != "residual":
             raise Incompatible(
                 f"{source} was taken after the final norm, so it is no residual. Mount a State "
@@ -71,13 +70,13 @@ class Mount:
             )
         positions = self._positions()
         default_mode = "replace" if positions == "prefix" else "add"
-        mode = checks.one_of(self.mode or default_mode, MountMode, "mount mode")
+        mode = validation.one_of(self.mode or default_mode, MountMode, "mount mode")
         alpha = DEFAULT_ALPHA[mode] if self.alpha is None else self.alpha
         if not isinstance(alpha, Real) or not math.isfinite(alpha):
-            raise InvalidInput(f"alpha must be a finite number, not {checks.quoted(alpha)}.")
-        return Settings(
+            raise InvalidInput(f"alpha must be a finite number, not {validation.quoted(alpha)}.")
+        return MountSettings(
             source=source.id,
-            layer=source.layer if self.layer is None else checks.layer_number(self.layer),
+            layer=source.layer if self.layer is None else validation.layer_number(self.layer),
             mode=mode,
             positions=positions,
             alpha=float(alpha),
@@ -86,11 +85,11 @@ class Mount:
 
     def _positions(self) -> Any:
         if isinstance(self.positions, str) or not isinstance(self.positions, Iterable):
-            return checks.one_of(self.positions, Placement, "choice of positions")
-        chosen = [checks.whole_number(p, "A position", -(2**31), 2**31) for p in self.positions]
+            return validation.one_of(self.positions, Placement, "choice of positions")
+        chosen = [validation.whole_number(p, "A position", -(2**31), 2**31) for p in self.positions]
         if not chosen or len(set(chosen)) < len(chosen):
             raise InvalidInput(
-                f"The positions {checks.quoted(chosen)} are none, or repeat. List each once."
+                f"The positions {validation.quoted(chosen)} are none, or repeat. List each once."
             )
         return chosen
 
@@ -102,8 +101,8 @@ class Mount:
         fitting = (1, len(positions)) if isinstance(positions, list) else (1,)
         if not rows or not (takes_a_trace or len(rows) in fitting):
             raise InvalidInput(
-                f"{checks.counted(len(rows), 'row')} of {source} cannot be mounted at "
-                f"{checks.quoted(positions)}. Pick one row, or one for each chosen position, or "
+                f"{validation.counted(len(rows), 'row')} of {source} cannot be mounted at "
+                f"{validation.quoted(positions)}. Pick one row, or one for each chosen position, or "
                 "mount a trace as `ordered` or `prefix`."
             )
         return rows
@@ -113,7 +112,7 @@ Mountable = Mount | MountPlan | Offer | Ref
 Mounts = Mountable | Adapter | Iterable[Mountable | Adapter]
 
 
-def sorted_out(mounts: Mounts) -> tuple[list[Mount], list[Adapter]]:
+def split_mounts(mounts: Mounts) -> tuple[list[Mount], list[Adapter]]:
     is_many = isinstance(mounts, Iterable) and not isinstance(mounts, str | Record)
     given: Any = mounts if is_many else [mounts]
     listed = list(given)
@@ -163,9 +162,9 @@ class MountReport(Record):
     )
     layer: Layer | None = None
     mode: MountMode = "add"
-    positions: Placement | Many[int] = "first"
+    positions: Placement | FailFastList[int] = "first"
     alpha: float = Field(allow_inf_nan=False)
-    rows: Many[int] | None = None
+    rows: FailFastList[int] | None = None
     doubt: Label | None = Field(default=None, description="Why the count proves nothing, if so.")
     warnings: list[Label] = Field(default=[], max_length=100)
     adapter: Label | None = Field(default=None, description=_ADAPTER)
@@ -239,7 +238,7 @@ class ReportFields(TypedDict, total=False):
     warnings: list[str]
 
 
-class Receipt(Settings):
+class Receipt(MountSettings):
     """The record of one mount. Only a verified one makes `mount` edges."""
 
     id: str

@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from manifold.schemas import checks, limits
-from manifold.schemas.errors import InvalidInput
+from manifold import limits, validation
+from manifold.errors import InvalidInput
 
 ID_PREFIX = re.compile(r"[0-9a-fA-F]{8,32}")
 FULL_ID = re.compile(r"[0-9a-f]{32}")
@@ -33,7 +33,7 @@ def name_key(name: str) -> str:
 
 def valid_name(value: object) -> str:
     """The name as it will be stored, or the reason that it cannot be one."""
-    name = checks.text(value, "A name", limits.NAME_LENGTH).strip()
+    name = validation.text(value, "A name", limits.NAME_LENGTH).strip()
     key = name_key(name)
     if not all(_is_printable(character) for character in name):
         problem = "it holds a character that does not print"
@@ -68,20 +68,22 @@ def completion_id(request_id: str) -> str:
     return _PROMPT_NUMBER.sub(r"\1", bare) if bare.startswith("cmpl-") else bare
 
 
-def spellings(request_id: str) -> set[str]:
+def request_id_forms(request_id: str) -> set[str]:
     """What a caller may know a request by: its id, that without the suffix, its completion id."""
     return {request_id, _ENGINE_SUFFIX.sub("", request_id), completion_id(request_id)}
 
 
-def requests_meant(spelling: str, request_ids: Iterable[str]) -> set[str]:
+def matching_requests(spelling: str, request_ids: Iterable[str]) -> set[str]:
     """The request with this very id; failing that, all that can be spelt so."""
     known = set(request_ids)
-    return {spelling} if spelling in known else {r for r in known if spelling in spellings(r)}
+    return (
+        {spelling} if spelling in known else {r for r in known if spelling in request_id_forms(r)}
+    )
 
 
 def model_string(value: object) -> str:
     """A model's name or path as it is compared: without outer space or a closing slash."""
-    model = checks.label(value, "The model").strip()
+    model = validation.label(value, "The model").strip()
     return model.rstrip("/\\") or model
 
 

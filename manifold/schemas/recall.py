@@ -5,12 +5,18 @@ from typing import Annotated, Any, TypedDict
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
-from manifold.schemas import checks, limits, names, tensors
-from manifold.schemas.propositions import Proposition
-from manifold.schemas.records import Many, Record
+from manifold import limits, validation
+from manifold.schemas import names, tensors
+from manifold.schemas.base import FailFastList, Record
+from manifold.schemas.literals import (
+    Ancestry,
+    EngineKind,
+    MountMode,
+    PlanPositions,
+    PropositionKind,
+)
 from manifold.schemas.states import Ref, State, ref_text
-from manifold.schemas.turns import Turn
-from manifold.schemas.words import Ancestry, EngineKind, Kind, MountMode, PlanPositions
+from manifold.schemas.turns import Proposition, Turn
 
 Kinds = str | Iterable[str] | None
 
@@ -19,21 +25,26 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-QueryText = Annotated[str, AfterValidator(lambda t: checks.text(t, "A query", limits.QUERY_LENGTH))]
-RefText = Annotated[str, BeforeValidator(ref_text)]
-Count = Annotated[int, BeforeValidator(lambda k: checks.whole_number(k, "k", 1, limits.TEXT_HITS))]
-RowCount = Annotated[
-    int, BeforeValidator(lambda n: checks.whole_number(n, "max_rows", 2, limits.ROWS))
+QueryText = Annotated[
+    str, AfterValidator(lambda t: validation.text(t, "A query", limits.QUERY_LENGTH))
 ]
-Label = Annotated[str, BeforeValidator(lambda text: checks.text(text, "A filter"))]
+RefText = Annotated[str, BeforeValidator(ref_text)]
+Count = Annotated[
+    int, BeforeValidator(lambda k: validation.whole_number(k, "k", 1, limits.TEXT_HITS))
+]
+RowCount = Annotated[
+    int, BeforeValidator(lambda n: validation.whole_number(n, "max_rows", 2, limits.ROWS))
+]
+Label = Annotated[str, BeforeValidator(lambda text: validation.text(text, "A filter"))]
 
 
 class _Question(Record):
     model_config = ConfigDict(extra="forbid", defer_build=False)
 
-    kind: Annotated[Many[Kind], BeforeValidator(_listed), Field(min_length=1)] | None = Field(
-        default=None, description="Match only in propositions of these kinds."
-    )
+    kind: (
+        Annotated[FailFastList[PropositionKind], BeforeValidator(_listed), Field(min_length=1)]
+        | None
+    ) = Field(default=None, description="Match only in propositions of these kinds.")
     speaker: Label | None = None
     conversation: Label | None = None
     within: RefText | None = Field(
@@ -42,12 +53,12 @@ class _Question(Record):
     semantic: bool = Field(default=False, description="Also match by meaning; needs `embed`.")
 
 
-class TextQuestion(_Question):
+class TextQuery(_Question):
     text: QueryText
     k: Count = 10
 
 
-class RecallQuestion(_Question):
+class RecallQuery(_Question):
     text: QueryText | None = None
     ref: RefText | None = Field(default=None, description="Ask for States near this one.")
     vector: (
@@ -56,7 +67,7 @@ class RecallQuestion(_Question):
     model: Annotated[str, BeforeValidator(names.model_string)] | None = Field(
         default=None, description="The caller's. Optional where only one can be meant."
     )
-    layer: Annotated[int, BeforeValidator(checks.layer_number)] | None = None
+    layer: Annotated[int, BeforeValidator(validation.layer_number)] | None = None
     width: int | None = None
     k: Count = 5
     attend: bool = Field(
@@ -109,7 +120,7 @@ class TextHit(Record):
     direct: bool = Field(description="False if it matches only through the turns around it.")
 
 
-class Scores(Record):
+class RecallScores(Record):
     """Each is null where the question did not call for it."""
 
     text: float | None = None
@@ -120,7 +131,7 @@ class Scores(Record):
     attention: float | None = None
 
 
-class Weight(Record):
+class AttentionWeight(Record):
     """What concept attention gives one proposition: relevance x kind x nearness, as a share."""
 
     weight: float = Field(description="The weights of the whole lineage sum to 1.")
@@ -134,11 +145,13 @@ class Weight(Record):
 class Evidence(Record):
     turn: Turn | None
     propositions: list[Proposition]
-    weights: list[Weight] = Field(default=[], description="With `attend`, one a proposition.")
-    scores: Scores
+    weights: list[AttentionWeight] = Field(
+        default=[], description="With `attend`, one a proposition."
+    )
+    scores: RecallScores
 
 
-class Applications(Record):
+class ExpectedApplications(Record):
     """What the engine's counter must show before the mount counts."""
 
     per_request: int
@@ -158,7 +171,7 @@ class MountPlan(Record):
     mode: MountMode
     positions: PlanPositions
     alpha: float
-    expected_applications: Applications
+    expected_applications: ExpectedApplications
     warnings: list[str]
 
 

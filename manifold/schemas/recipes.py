@@ -4,13 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, FiniteFloat
 
-from manifold.schemas import limits
-from manifold.schemas.ingest import Label
-from manifold.schemas.records import Many, Record
+from manifold import limits
+from manifold.schemas.base import FailFastList, Label, Record
+from manifold.schemas.literals import Reduction
 from manifold.schemas.states import State
-from manifold.schemas.words import Reduction
 
-Terms = Annotated[Many[Label], Field(min_length=1, max_length=limits.SELECTED)]
+Terms = Annotated[FailFastList[Label], Field(min_length=1, max_length=limits.SELECTED)]
 """Refs and patterns, which together are a selection."""
 
 
@@ -30,7 +29,7 @@ class Reduce(_Recipe):
 class Slice(_Recipe):
     operation: Literal["slice"] = "slice"
     source: Label
-    rows: Annotated[Many[int], Field(min_length=1, max_length=limits.ROWS)]
+    rows: Annotated[FailFastList[int], Field(min_length=1, max_length=limits.ROWS)]
 
 
 class Mean(_Recipe):
@@ -49,7 +48,7 @@ class Difference(_Recipe):
 class Sum(_Recipe):
     operation: Literal["sum"] = "sum"
     sources: Terms
-    weights: Many[FiniteFloat]
+    weights: FailFastList[FiniteFloat]
 
 
 class Normalize(_Recipe):

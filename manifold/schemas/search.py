@@ -5,11 +5,11 @@ from typing import NamedTuple, TypedDict
 
 from pydantic import Field
 
-from manifold.schemas import checks, limits
-from manifold.schemas.checks import When
-from manifold.schemas.records import Record
+from manifold import limits, validation
+from manifold.schemas.base import Record
+from manifold.schemas.literals import Metric, Policy
 from manifold.schemas.states import State
-from manifold.schemas.words import Metric, Policy
+from manifold.validation import TimeLike
 
 
 class Filters(TypedDict, total=False):
@@ -17,13 +17,13 @@ class Filters(TypedDict, total=False):
 
     policy: Policy | None
     session: str | None
-    since: When | None
+    since: TimeLike | None
     """Captured at or after this moment."""
-    until: When | None
+    until: TimeLike | None
     """Captured before this moment."""
 
 
-class Selection(NamedTuple):
+class SearchFilters(NamedTuple):
     """Filters, checked."""
 
     named_only: bool = False
@@ -33,7 +33,7 @@ class Selection(NamedTuple):
     until: float | None = None
 
     @classmethod
-    def of(cls, named_only: bool, filters: Filters) -> "Selection":
+    def of(cls, named_only: bool, filters: Filters) -> "SearchFilters":
         if unknown := filters.keys() - Filters.__annotations__.keys():
             raise TypeError(
                 f"Unknown filter {unknown.pop()!r}; use {', '.join(Filters.__annotations__)}."
@@ -42,19 +42,19 @@ class Selection(NamedTuple):
         since, until = filters.get("since"), filters.get("until")
         return cls(
             named_only,
-            None if policy is None else checks.one_of(policy, Policy, "policy"),
-            None if session is None else checks.text(session, "The session"),
-            None if since is None else checks.unix_seconds(since, "since"),
-            None if until is None else checks.unix_seconds(until, "until"),
+            None if policy is None else validation.one_of(policy, Policy, "policy"),
+            None if session is None else validation.text(session, "The session"),
+            None if since is None else validation.unix_seconds(since, "since"),
+            None if until is None else validation.unix_seconds(until, "until"),
         )
 
 
-class Question(NamedTuple):
+class SearchQuery(NamedTuple):
     """How to search, checked."""
 
     k: int
     metric: Metric
-    among: Selection
+    among: SearchFilters
     approximate: bool
     only: list[int] | None = None
     """If given, the seqs of the only States that may be returned."""
@@ -62,11 +62,11 @@ class Question(NamedTuple):
     @classmethod
     def of(
         cls, k: int, metric: Metric, named_only: bool, filters: Filters, approximate: bool = False
-    ) -> "Question":
+    ) -> "SearchQuery":
         return cls(
-            checks.whole_number(k, "k", 1, limits.NEIGHBORS),
-            checks.one_of(metric, Metric, "metric"),
-            Selection.of(named_only, filters),
+            validation.whole_number(k, "k", 1, limits.NEIGHBORS),
+            validation.one_of(metric, Metric, "metric"),
+            SearchFilters.of(named_only, filters),
             bool(approximate),
         )
 

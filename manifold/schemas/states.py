@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from manifold.schemas import checks, identity, tensors
-from manifold.schemas.records import Record
+from manifold import validation
+from manifold.schemas import hashing, tensors
+from manifold.schemas.base import Record
+from manifold.schemas.literals import Ancestry, Policy, Site
 from manifold.schemas.tensors import Array, Flag
-from manifold.schemas.words import Ancestry, Policy, Site
 
 
 class Space(NamedTuple):
@@ -70,13 +71,13 @@ class State(Record):
     source: str | None = Field(description="The name of the file that it was read from.")
     ancestry: Ancestry
 
-    def model_post_init(self, loader: "Loader | None", /) -> None:
+    def model_post_init(self, loader: "PayloadLoader | None", /) -> None:
         """Whoever builds a State passes its loader as pydantic's validation context."""
         object.__setattr__(self, "_load", loader)
 
-    def _read(self) -> Payload:
+    def read_payload(self) -> Payload:
         if not hasattr(self, "_payload"):
-            load: Loader | None = getattr(self, "_load", None)
+            load: PayloadLoader | None = getattr(self, "_load", None)
             if load is None:
                 raise TypeError("A copy of a State has no store. Use store.get(state.id).")
             object.__setattr__(self, "_payload", load(self))
@@ -86,33 +87,33 @@ class State(Record):
     @property
     def tensor(self) -> Array:
         """[rows, width] in the dtype that came, checked against `hash`. The caller's own copy."""
-        return self._read().tensor.copy()
+        return self.read_payload().tensor.copy()
 
     @property
     def metadata(self) -> dict[str, str]:
         """The deposit's metadata, as the engine wrote it."""
-        return dict(self._read().metadata)
+        return dict(self.read_payload().metadata)
 
     @property
     def positions(self) -> Array | None:
         """The engine's token counter for each row. Speculative drafts repeat a value."""
-        return self._read().positions
+        return self.read_payload().positions
 
     @property
     def token_ids(self) -> Array | None:
         """The token that each row stands on, where the source tells."""
-        return self._read().token_ids
+        return self.read_payload().token_ids
 
     @property
     def sinks(self) -> list[int]:
         """The rows whose norm is over ten times the median, as an attention sink's is."""
-        norms = tensors.row_norms(self._read().tensor)
+        norms = tensors.row_norms(self.read_payload().tensor)
         return [row for row, is_sink in enumerate(tensors.are_sinks(norms)) if is_sink]
 
     @property
     def logits(self) -> Array | None:
         """The deposit's `logit` rows, [n, 3]: entropy, perplexity and top-1 probability."""
-        return self._read().logits
+        return self.read_payload().logits
 
     @property
     def space(self) -> Space:
@@ -125,7 +126,7 @@ class State(Record):
         return f"<State {self}: {self.space}, {self.policy} [{self.rows}, {self.width}]>"
 
 
-Loader = Callable[[State], Payload]
+PayloadLoader = Callable[[State], Payload]
 
 Ref = str | State
 """A State, or what a user types for one: a name, an id or its prefix, or a request id."""
@@ -133,7 +134,7 @@ Refs = Ref | Iterable[Ref]
 
 
 def ref_text(ref: Ref) -> str:
-    return ref.id if isinstance(ref, State) else checks.label(ref, "A ref").strip()
+    return ref.id if isinstance(ref, State) else validation.label(ref, "A ref").strip()
 
 
 def ref_list(refs: Refs) -> list[str]:
@@ -147,7 +148,7 @@ def row_numbers(state: State, rows: int | slice | Iterable[int]) -> list[int]:
         return list(range(state.rows)[rows])
     what = f"A row of {state}"
     return [
-        checks.whole_number(row, what, -state.rows, state.rows - 1) % state.rows
+        validation.whole_number(row, what, -state.rows, state.rows - 1) % state.rows
         for row in (rows if isinstance(rows, Iterable) else [rows])
     ]
 
@@ -157,7 +158,7 @@ def short_label(state_id: str, name: str | None) -> str:
 
 
 @dataclass(slots=True)
-class Draft:
+class StateDraft:
     """A checked tensor with its provenance, ready to be stored."""
 
     payload: Payload
@@ -174,7 +175,7 @@ class Draft:
 
     def __post_init__(self) -> None:
         tensors.require_finite(self.payload.tensor)
-        self.id = identity.state_id(
+        self.id = hashing.state_id(
             self.payload.tensor,
             layer=self.layer,
             site=self.site,

@@ -7,8 +7,8 @@ from typing import Any, Literal, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from manifold.schemas import limits
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold import limits
+from manifold.errors import InvalidInput, TooLarge
 
 Array = NDArray[Any]
 Flag = Literal["zero", "overflow"]

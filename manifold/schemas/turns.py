@@ -5,7 +5,8 @@ from typing import Annotated
 
 from pydantic import Field, FiniteFloat
 
-from manifold.schemas.records import Many, Record
+from manifold.schemas.base import FailFastList, Record
+from manifold.schemas.literals import PropositionKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class SamplingSettings(Record):
     top_p: FiniteFloat | None = None
     seed: int | None = None
     # A length makes pydantic encode the string, which refuses half of a surrogate pair.
-    stop: Many[Annotated[str, Field(min_length=0)]] | None = None
+    stop: FailFastList[Annotated[str, Field(min_length=0)]] | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
     top_k: int | None = None
@@ -41,7 +42,9 @@ class SamplingSettings(Record):
     presence_penalty: FiniteFloat | None = None
     frequency_penalty: FiniteFloat | None = None
     repetition_penalty: FiniteFloat | None = None
-    forced: Many[int] | None = Field(default=None, description="Not the model's own choice.")
+    forced: FailFastList[int] | None = Field(
+        default=None, description="Not the model's own choice."
+    )
 
 
 class Turn(Record):
@@ -67,3 +70,29 @@ class Tokens(Record):
     tokenizer: str | None
     token_ids: list[int]
     text: str | None = Field(description="Their decoding; null unless the tokenizer is at hand.")
+
+
+# MERGED: Propositions: the sentences of a turn that are worth finding again.
+
+
+class Proposition(Record):
+    text: str = Field(description="Verbatim: the source text at `span`.")
+    kind: PropositionKind
+    negated: bool
+    keys: FailFastList[str] = Field(description="Meaningful lemmas, and pairs of them.")
+    span: tuple[int, int] = Field(description="Start and end, in characters of the source text.")
+    binds: tuple[str, str] | None = Field(
+        default=None, description="The two sides of a relationship, where they are plain to see."
+    )
+    extractor: str
+    extractor_version: str
+
+
+class StoredProposition(Proposition):
+    """A proposition with its turn and that turn's States. One of these is a line of an export."""
+
+    conversation: str
+    position: int
+    states: FailFastList[str] = Field(
+        default=[], description="Ids. An import works them out afresh."
+    )

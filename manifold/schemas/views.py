@@ -2,12 +2,11 @@
 
 from pydantic import Field
 
+from manifold.schemas.base import Record
 from manifold.schemas.lineage import Edge, Gap
-from manifold.schemas.propositions import Proposition
-from manifold.schemas.records import Record
+from manifold.schemas.literals import Metric
 from manifold.schemas.states import State
-from manifold.schemas.turns import Turn
-from manifold.schemas.words import Metric, Site
+from manifold.schemas.turns import Proposition, Turn
 
 
 class BoundTurn(Record):
@@ -48,24 +47,3 @@ class Family(Record):
     edges: list[Edge]
     gaps: list[Gap]
     truncated: bool = Field(description="There are more relatives, edges or gaps than these.")
-
-
-class PlanePoint(Record):
-    state: str
-    name: str | None
-    conversation: str | None
-    x: float
-    y: float
-
-
-class Plane(Record):
-    """A space on its first two principal components. Nearness here is no edge."""
-
-    model: str
-    layer: int
-    site: Site
-    states: int = Field(description="How many the space has; `points` may be a sample.")
-    explained: tuple[float, float] = Field(description="Each axis's share of the variance.")
-    points: list[PlanePoint]
-    edges: list[Edge] = Field(description="The recorded edges between these points.")
-    warnings: list[str]

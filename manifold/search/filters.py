@@ -3,11 +3,11 @@
 import numpy as np
 
 from manifold.schemas.tensors import Array
-from manifold.search.rows import Rows, label_code
-from manifold.storage.catalog.members import Scope
+from manifold.search.rows import RowSnapshot, label_code
+from manifold.storage.catalog.search_pool import PoolFilter
 
 
-def pool_of(rows: Rows, scope: Scope) -> Array:
+def pool_mask(rows: RowSnapshot, scope: PoolFilter) -> Array:
     """A new mask over the rows."""
     among, pool = scope.among, np.array(rows.live)
     if scope.only is not None:

@@ -10,19 +10,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from manifold.schemas.literals import Metric
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import Metric
-from manifold.search import background, metrics
-from manifold.search.background import Background
-from manifold.search.metrics import Moments, Query
-from manifold.search.row_cache import RowCache
-from manifold.search.rows import Rows
+from manifold.search import distribution, metrics
+from manifold.search.distribution import PairScores
+from manifold.search.metrics import Moments, Scorer
+from manifold.search.rows import RowCache, RowSnapshot
 from manifold.storage import Storage, layout
 from manifold.storage.catalog.models import ModelRow, SpaceRow
 
 if TYPE_CHECKING:
-    from manifold.search.sketch.keeper import Keeper
-    from manifold.search.sketch.tiers import Sketch
+    from manifold.search.sketch.cache import SketchCache
+    from manifold.search.sketch.encoding import Sketch
 
 # Loading the sketch's compiled kernels takes about a second. A small space is quicker without
 # them, and so is a middling one for a command that asks a single question.
@@ -31,10 +30,10 @@ _VALUES_FOR_ONE_QUERY = 2**25
 
 
 @dataclass(eq=False)
-class View:
+class SpaceView:
     """A space at one moment, with what has been worked out about it so far."""
 
-    rows: Rows
+    rows: RowSnapshot
     moments: Moments | None = None
     pairs: dict[Metric, Array] = field(default_factory=dict)
 
@@ -53,26 +52,26 @@ class SpaceIndex:
         self._lock = threading.RLock()
         self._folder = storage.cache_folder(space)
         self._cache = RowCache(storage, model, self._folder)
-        self._keeper: Keeper | None = None
+        self._keeper: SketchCache | None = None
         self._asked = 0
         self._spare_folder: tempfile.TemporaryDirectory[str] | None = None
-        self._view: View | None = None
-        self._background: Background | None = None
+        self._view: SpaceView | None = None
+        self._background: PairScores | None = None
 
-    def view(self, space: SpaceRow) -> View:
+    def view(self, space: SpaceRow) -> SpaceView:
         with self._lock:
             rows, view = self._rows(space), self._view
             if view is None or view.rows is not rows:
-                view = self._view = View(rows)
+                view = self._view = SpaceView(rows)
             return view
 
-    def query(self, view: View, vector: Array, metric: Metric) -> Query:
+    def query(self, view: SpaceView, vector: Array, metric: Metric) -> Scorer:
         if metric == "standardized":
             return metrics.Standardized(vector, self._moments(view))
         return metrics.Cosine(vector) if metric == "cosine" else metrics.Dot(vector)
 
     def top(
-        self, view: View, queries: Sequence[Query], pool: Array, k: int
+        self, view: SpaceView, queries: Sequence[Scorer], pool: Array, k: int
     ) -> list[tuple[Array, Array]]:
         """For each query, the best k rows among those that `pool` marks, and their scores."""
         rows = view.rows
@@ -90,17 +89,19 @@ class SpaceIndex:
         if self._keeper is not None:
             self._keeper.close()
 
-    def percentiles(self, view: View, scores: Array, metric: Metric) -> list[float] | list[None]:
-        return background.percentiles(self.pairs(view, metric), scores)
+    def percentiles(
+        self, view: SpaceView, scores: Array, metric: Metric
+    ) -> list[float] | list[None]:
+        return distribution.percentiles(self.pairs(view, metric), scores)
 
-    def pairs(self, view: View, metric: Metric) -> Array:
+    def pairs(self, view: SpaceView, metric: Metric) -> Array:
         """The background's scores, sorted."""
         if metric not in view.pairs:
             with self._lock:
                 view.pairs[metric] = self._pair_scores(view, metric)
         return view.pairs[metric]
 
-    def _rows(self, space: SpaceRow) -> Rows:
+    def _rows(self, space: SpaceRow) -> RowSnapshot:
         try:
             return self._cache.current(space)
         except OSError:
@@ -111,31 +112,31 @@ class SpaceIndex:
                 self._cache = RowCache(self._storage, self._model, self._folder)
                 return self._cache.current(space)
 
-    def _sketch(self, rows: Rows, queries: int) -> "Sketch | None":
+    def _sketch(self, rows: RowSnapshot, queries: int) -> "Sketch | None":
         values, self._asked = rows.size * rows.width, self._asked + queries
         if values < _VALUES_WORTH_A_SKETCH or (self._asked == 1 and values < _VALUES_FOR_ONE_QUERY):
             return None
         with self._lock:
             if self._keeper is None:
-                from manifold.search.sketch.keeper import Keeper
+                from manifold.search.sketch.cache import SketchCache
 
-                self._keeper = Keeper(self._folder)
+                self._keeper = SketchCache(self._folder)
             try:
                 return self._keeper.sketch(rows, wait=values >= 2 * _VALUES_WORTH_A_SKETCH)
             except OSError:
                 return None  # No room for a sketch: slower, and just as exact.
 
-    def _moments(self, view: View) -> Moments:
+    def _moments(self, view: SpaceView) -> Moments:
         with self._lock:
             view.moments = view.moments or Moments.of(view.rows)
             return view.moments
 
-    def _pair_scores(self, view: View, metric: Metric) -> Array:
+    def _pair_scores(self, view: SpaceView, metric: Metric) -> Array:
         rows = view.rows
-        seqs = self._storage.members.with_lowest_ids(self._space, background.SAMPLE)
+        seqs = self._storage.members.with_lowest_ids(self._space, distribution.SAMPLE_SIZE)
         sample = rows.numbers(seqs)
         if metric == "standardized":
-            return background.standardized_pair_scores(rows, sample, self._moments(view))
+            return distribution.standardized_pair_scores(rows, sample, self._moments(view))
         if self._background is None or self._background.generation != rows.generation:
-            self._background = Background(rows)
+            self._background = PairScores(rows)
         return self._background.pair_scores(rows, sample, metric)

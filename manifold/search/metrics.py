@@ -12,17 +12,17 @@ from typing import Protocol
 
 import numpy as np
 
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
 from manifold.schemas.tensors import Array
-from manifold.search.rows import Rows, chunks
+from manifold.search.rows import RowSnapshot, chunks
 
-Widen = Callable[[Rows, Array], Array]
+Widen = Callable[[RowSnapshot, Array], Array]
 
-FEWEST_FOR_STATISTICS = 20
+MIN_STATES_FOR_STATISTICS = 20
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class LinearScore:
     """A score as the sketch sees it: `gain * <unit row, direction> - shift * offset`.
 
     It need only rank as the score does, so a positive factor that all rows share is left out.
@@ -39,16 +39,16 @@ class Linear:
 class Moments:
     """The mean and deviation of each dimension over a whole space."""
 
-    rows: Rows
+    rows: RowSnapshot
     mean: Array
     scale: Array
     """1 / deviation, and 0 for a dimension that is constant."""
 
     @classmethod
-    def of(cls, rows: Rows) -> "Moments":
-        if rows.size < FEWEST_FOR_STATISTICS:
+    def of(cls, rows: RowSnapshot) -> "Moments":
+        if rows.size < MIN_STATES_FOR_STATISTICS:
             raise InvalidInput(
-                f"`standardized` needs {FEWEST_FOR_STATISTICS} States in the space to estimate "
+                f"`standardized` needs {MIN_STATES_FOR_STATISTICS} States in the space to estimate "
                 f"deviations, and it has {rows.size}. Use `cosine`, or ingest more."
             )
         live, mean, squares = np.flatnonzero(rows.live), np.zeros(rows.width), np.zeros(rows.width)
@@ -73,11 +73,11 @@ class Moments:
         return self.rows.norm * offset, offset
 
 
-class Query(Protocol):
+class Scorer(Protocol):
     def scores(self, vectors: Array, norms: Array) -> Array:
         """The exact scores of float64 vectors with these norms."""
 
-    def linear(self, rows: Rows) -> Linear: ...
+    def linear(self, rows: RowSnapshot) -> LinearScore: ...
 
 
 class Dot:
@@ -91,8 +91,8 @@ class Dot:
     def scores(self, vectors: Array, norms: Array) -> Array:
         return np.asarray(np.vecdot(vectors, self._vector))
 
-    def linear(self, rows: Rows) -> Linear:
-        return Linear(_unit(self._vector), gain=rows.norm)
+    def linear(self, rows: RowSnapshot) -> LinearScore:
+        return LinearScore(_unit(self._vector), gain=rows.norm)
 
 
 class Cosine:
@@ -109,8 +109,8 @@ class Cosine:
         cosines = np.vecdot(vectors, self._vector) / (norms * self._norm)
         return np.asarray(np.minimum(np.maximum(cosines, -1), 1))
 
-    def linear(self, rows: Rows) -> Linear:
-        return Linear(self.direction)
+    def linear(self, rows: RowSnapshot) -> LinearScore:
+        return LinearScore(self.direction)
 
 
 class Standardized:
@@ -130,11 +130,13 @@ class Standardized:
         # A State that sits exactly at the mean has no direction, and scores 0.
         return self._cosine.scores(standard, np.where(lengths > 0, lengths, 1))
 
-    def linear(self, rows: Rows) -> Linear:
+    def linear(self, rows: RowSnapshot) -> LinearScore:
         """<z(x), z(q)> = <x, w> - <mean, w>, where w is z(q) scaled once more."""
         mean, direction = self._moments.mean, _unit(self._standard * self._moments.scale)
         error = 16 * (len(mean) + 8) * 2.0**-53 * float(np.linalg.norm(mean))
-        return Linear(direction, *self._moments.gain_and_offset, float(mean @ direction), error)
+        return LinearScore(
+            direction, *self._moments.gain_and_offset, float(mean @ direction), error
+        )
 
 
 def _inverse(values: Array) -> Array:
@@ -151,7 +153,9 @@ def _near_unit(vector: Array) -> Array:
     return np.asarray(np.ldexp(vector, -math.frexp(np.abs(vector).max())[1]))
 
 
-def exact_scores(query: Query, rows: Rows, numbers: Array, widen: Widen = Rows.wide) -> Array:
+def exact_scores(
+    query: Scorer, rows: RowSnapshot, numbers: Array, widen: Widen = RowSnapshot.wide
+) -> Array:
     parts = [
         query.scores(widen(rows, part), rows.norm[part]) for part in chunks(numbers, rows.width)
     ]
@@ -159,7 +163,7 @@ def exact_scores(query: Query, rows: Rows, numbers: Array, widen: Widen = Rows.w
 
 
 def best(
-    query: Query, rows: Rows, candidates: Array, k: int, widen: Widen = Rows.wide
+    query: Scorer, rows: RowSnapshot, candidates: Array, k: int, widen: Widen = RowSnapshot.wide
 ) -> tuple[Array, Array]:
     """The top k of these rows and their scores; ties go to the lower id."""
     scores = exact_scores(query, rows, candidates, widen)

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from manifold import limits, validation
 from manifold.codecs import tokenizers
-from manifold.schemas import checks, limits, tensors
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
+from manifold.schemas import tensors
+from manifold.schemas.literals import RowMetric
 from manifold.schemas.search import PositionHit, PositionHits
 from manifold.schemas.states import Ref, State, row_numbers
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import RowMetric
 from manifold.search.rows import chunks
 from manifold.storage import Storage, refs
 
@@ -19,8 +20,8 @@ _CONTEXT_TOKENS = 8
 
 
 def search(storage: Storage, ref: Ref, row: int, k: int, metric: RowMetric) -> PositionHits:
-    k = checks.whole_number(k, "k", 1, limits.TEXT_HITS)
-    checks.one_of(metric, RowMetric, "metric for rows")
+    k = validation.whole_number(k, "k", 1, limits.TEXT_HITS)
+    validation.one_of(metric, RowMetric, "metric for rows")
     return storage.read_tensors(
         lambda: _search(storage, refs.resolve(storage, ref), row, k, metric)
     )

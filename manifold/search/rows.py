@@ -1,21 +1,26 @@
 """A space's vectors as one moment of the catalog saw them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from manifold.schemas import identity
+from manifold.schemas import hashing
 from manifold.schemas.tensors import Array
-from manifold.storage.catalog.members import Member
-from manifold.storage.columns import Columns, Shapes
+from manifold.storage import Storage, threads
+from manifold.storage.catalog.models import ModelRow, SpaceRow
+from manifold.storage.catalog.search_pool import PoolMember
+from manifold.storage.column_cache import ColumnCache, Shapes
 
 _CHUNK_VALUES = 2**18  # 2 MB in float64, which stays in a core's cache
 
 
-def shapes(width: int) -> Shapes:
+def column_shapes(width: int) -> Shapes:
     """A float32 is cached as two halves, because for a BF16 State the low half is all zeros."""
     return {
         "seq": ("<i8", ()),
@@ -31,14 +36,14 @@ def shapes(width: int) -> Shapes:
 
 
 def label_code(label: str | None) -> int:
-    return -1 if label is None else identity.checksum(label.encode())
+    return -1 if label is None else hashing.checksum(label.encode())
 
 
-def id_words(members: Sequence[Member]) -> Array:
+def id_words(members: Sequence[PoolMember]) -> Array:
     return np.frombuffer(bytes.fromhex("".join(m.id for m in members)), ">u8").reshape(-1, 2)
 
 
-def encode(members: Sequence[Member], vectors: Array) -> dict[str, Array]:
+def encode_rows(members: Sequence[PoolMember], vectors: Array) -> dict[str, Array]:
     """The cache's rows for these States. `low_row` counts from the first of them."""
     halves = vectors.view("<u2").reshape(*vectors.shape, 2)
     has_low = (np.bitwise_or.reduce(vectors.view("<u4"), axis=1) & 0xFFFF) != 0
@@ -56,7 +61,7 @@ def encode(members: Sequence[Member], vectors: Array) -> dict[str, Array]:
     }
 
 
-def remnants(folder: Path, width: int) -> Iterator[Array]:
+def salvage_vectors(folder: Path, width: int) -> Iterator[Array]:
     """Whatever vectors a cache's files still hold. Nothing is checked, the header least of all."""
     high, low = (_mapped(folder / name, "<u2", width) for name in ("high", "low"))
     low_rows = _mapped(folder / "low_row", "<i8", 1)[:, 0]
@@ -81,7 +86,7 @@ def chunks(rows: Array, width: int) -> Iterator[Array]:
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class RowSnapshot:
     """Immutable, so any number of threads can search it. Rows are in order of arrival."""
 
     generation: str
@@ -99,8 +104,8 @@ class Rows:
     low: Array
 
     @classmethod
-    def of(cls, columns: Columns, live: Array) -> "Rows":
-        per_row = {name: columns[name][: len(live)] for name in shapes(0) if name != "low"}
+    def of(cls, columns: ColumnCache, live: Array) -> "RowSnapshot":
+        per_row = {name: columns[name][: len(live)] for name in column_shapes(0) if name != "low"}
         return cls(columns.generation, live, low=columns["low"], **per_row)
 
     @property
@@ -144,3 +149,124 @@ class Rows:
 
     def in_float64(self, rows: Array) -> Iterator[Array]:
         return map(self.wide, chunks(rows, self.width))
+
+
+# MERGED: Building a cache is part reading or arithmetic and part writing; this overlaps the two.
+
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def map_ahead(prepare: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """`map`, with the next item being prepared in a thread while the caller uses this one."""
+    remaining = iter(items)
+    first = list(islice(remaining, 2))
+    if len(first) < 2:
+        yield from map(prepare, first)
+        return
+    with ThreadPoolExecutor(1, thread_name_prefix="manifold-build") as worker:
+        pending = threads.submit_or_run(worker, prepare, first[0])
+        for item in chain(first[1:], remaining):
+            ready, pending = pending, threads.submit_or_run(worker, prepare, item)
+            yield ready.result()
+        yield pending.result()
+
+
+# MERGED: The memory-mapped copy of a space's vectors, kept level with the catalog.
+# MERGED:
+# MERGED: Fetching a few dozen rows from Lance takes longer than a whole search should, hence the copy.
+
+
+Encoded = dict[str, Array]
+
+_FILL_BYTES = 16 * 2**20
+_REMOVED_ROWS_TOLERATED = 1000
+
+
+class _Stale(Exception):
+    """The cache is sound in itself, but was made from another history of the catalog."""
+
+
+class RowCache:
+    """Not thread-safe. `current` runs inside a read of the catalog."""
+
+    def __init__(self, storage: Storage, model: ModelRow, folder: Path) -> None:
+        self._storage = storage
+        self._model = model
+        shapes = column_shapes(model.width)
+        self._columns = ColumnCache(
+            folder / "rows", shapes, "rows 1", shapes.keys() - {"high", "low"}
+        )
+        self._seen: tuple[SpaceRow, RowSnapshot] | None = None
+
+    def current(self, space: SpaceRow) -> RowSnapshot:
+        if self._seen and self._columns.is_unchanged():
+            seen, snapshot = self._seen
+            if (seen.last_seq, seen.removals) == (space.last_seq, space.removals):
+                return snapshot
+        with self._columns.editing():
+            try:
+                live = self._catch_up(space)
+            except _Stale:
+                self._columns.clear()
+                live = self._catch_up(space)
+            self._seen = space, RowSnapshot.of(self._columns, live)
+        return self._seen[1]
+
+    def _catch_up(self, space: SpaceRow) -> Array:
+        """Check and add what is new since the last look. Returns which rows are live."""
+        after, live = self._already_checked(space)
+        cached = self._columns["seq"]
+        last_cached = cached[-1] if len(cached) else 0
+        found = []
+        for old, new in map_ahead(partial(self._read, last_cached), self._members(space, after)):
+            found += [self._find(old), self._append(new, space.size)]
+        count = np.searchsorted(self._columns["seq"], space.last_seq, side="right")
+        live = np.concatenate([live, np.zeros(count - len(live), bool)])
+        for numbers in found:
+            live[numbers] = True
+        if count - live.sum() > max(_REMOVED_ROWS_TOLERATED, live.sum()):
+            raise _Stale
+        return live
+
+    def _already_checked(self, space: SpaceRow) -> tuple[int, Array]:
+        if self._seen is not None:
+            seen, snapshot = self._seen
+            went_back = space.last_seq < seen.last_seq or space.removals < seen.removals
+            if snapshot.generation == self._columns.generation and not went_back:
+                if space.removals == seen.removals:
+                    return seen.last_seq, snapshot.live
+                return seen.last_seq, np.isin(snapshot.seq, self._storage.members.seqs(space.key))
+        return 0, np.zeros(0, bool)
+
+    def _members(self, space: SpaceRow, after: int) -> Iterator[list[PoolMember]]:
+        limit = max(1, _FILL_BYTES // (4 * self._model.width))
+        while members := self._storage.members.after(space.key, after, limit):
+            yield members
+            after = members[-1].seq
+
+    def _read(
+        self, last_cached: int, members: list[PoolMember]
+    ) -> tuple[list[PoolMember], Encoded]:
+        """Those that some process has cached already, and the cache's rows for the others."""
+        old = [member for member in members if member.seq <= last_cached]
+        new = members[len(old) :]
+        return old, encode_rows(new, self._storage.vectors(self._model, new)) if new else {}
+
+    def _find(self, members: list[PoolMember]) -> Array:
+        seqs = [member.seq for member in members]
+        numbers = np.searchsorted(self._columns["seq"], seqs)
+        same_seqs = self._columns["seq"][numbers].tolist() == seqs
+        if not same_seqs or (self._columns["id"][numbers] != id_words(members)).any():
+            raise _Stale
+        return numbers
+
+    def _append(self, new: Encoded, expected: int) -> Array:
+        first = len(self._columns["seq"])
+        if new:
+            new["low_row"][new["low_row"] >= 0] += len(self._columns["low"])
+            if len(low := new.pop("low")):
+                self._columns.append({"low": low}, expected if len(low) == len(new["seq"]) else 0)
+            self._columns.append(new, expected)
+        return np.arange(first, len(self._columns["seq"]))

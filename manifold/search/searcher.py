@@ -7,22 +7,22 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from manifold.schemas import checks, limits
-from manifold.schemas.errors import Incompatible, InvalidInput, NotFound, TooLarge
-from manifold.schemas.search import Comparison, Hits, Pair, Question, Score
+from manifold import limits, validation
+from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
+from manifold.schemas.literals import ConversationFilter, Metric, Site
+from manifold.schemas.search import Comparison, Hits, Pair, Score, SearchQuery
 from manifold.schemas.states import Ref, Space, State
 from manifold.schemas.tensors import Array
 from manifold.schemas.views import Histogram
-from manifold.schemas.words import Conversation, Metric, Site
 from manifold.search import metrics
 from manifold.search.approximate import ApproximateSearch
-from manifold.search.background import histogram
-from manifold.search.filters import pool_of
-from manifold.search.index import SpaceIndex, View
+from manifold.search.distribution import histogram
+from manifold.search.filters import pool_mask
+from manifold.search.index import SpaceIndex, SpaceView
 from manifold.search.rows import chunks
 from manifold.storage import Storage, refs
-from manifold.storage.catalog.members import Scope
 from manifold.storage.catalog.models import ModelRow, SpaceRow
+from manifold.storage.catalog.search_pool import PoolFilter
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,23 +58,27 @@ class Searcher:
         for index in indexes.values():
             index.close()
 
-    def neighbors(self, ref: Ref, ask: Question, conversation: Conversation | None) -> Hits:
+    def neighbors(
+        self, ref: Ref, ask: SearchQuery, conversation: ConversationFilter | None
+    ) -> Hits:
         if ask.approximate:
             self._approximate.prepare(refs.resolve(self._storage, ref).model, ask.metric)
         return self._neighbors(ref, ask, conversation)
 
-    def search(self, queries: Array, space: Space, ask: Question) -> list[Hits]:
-        checks.one_of(space.site, Site, "site")
-        space = space._replace(layer=checks.layer_number(space.layer))
+    def search(self, queries: Array, space: Space, ask: SearchQuery) -> list[Hits]:
+        validation.one_of(space.site, Site, "site")
+        space = space._replace(layer=validation.layer_number(space.layer))
         if ask.approximate:
             self._approximate.prepare(space.model, ask.metric)
         return self._search(queries, space, ask)
 
     @_on_one_snapshot
-    def _neighbors(self, ref: Ref, ask: Question, conversation: Conversation | None) -> Hits:
+    def _neighbors(
+        self, ref: Ref, ask: SearchQuery, conversation: ConversationFilter | None
+    ) -> Hits:
         state = self._searchable(ref)
         model, row = self._locate(state.space)
-        place = self._storage.place(state)
+        place = self._storage.vector_ref(state)
         same = None if conversation is None else self._conversation(state, row, conversation)
         only = np.array(same, np.int64) if conversation == "same" else None
         but = [place.seq, *(same if same and conversation == "other" else [])]
@@ -87,7 +91,7 @@ class Searcher:
         return self._hits(index, view, vectors, ask, scope)[0]
 
     @_on_one_snapshot
-    def _search(self, queries: Array, space: Space, ask: Question) -> list[Hits]:
+    def _search(self, queries: Array, space: Space, ask: SearchQuery) -> list[Hits]:
         model = self._storage.models.get(space.model)
         model.require_fit(queries.shape[1], space.layer)
         row = self._storage.models.space(model, space.layer, space.site)
@@ -99,11 +103,11 @@ class Searcher:
         return self._hits(*self._view(model, row), queries, ask, scope)
 
     @_on_one_snapshot
-    def mutual_neighbors(self, space: Space, ask: Question) -> list[Pair]:
+    def mutual_neighbors(self, space: Space, ask: SearchQuery) -> list[Pair]:
         k, metric = ask.k, ask.metric
         model, located = self._locate(space)
         index, view = self._view(model, located)
-        pool = pool_of(view.rows, self._scope(located, ask))
+        pool = pool_mask(view.rows, self._scope(located, ask))
         members = np.flatnonzero(pool)
         if len(members) * k > limits.MUTUAL:
             raise TooLarge(
@@ -136,7 +140,7 @@ class Searcher:
                 "only within one model, layer and site; REF@LAYER picks another layer."
             )
         index, view = self._view(*self._locate(first.space))
-        rows = view.rows.numbers([self._storage.place(state).seq for state in (first, second)])
+        rows = view.rows.numbers([self._storage.vector_ref(state).seq for state in (first, second)])
         vectors = view.rows.wide(rows)
 
         def score(metric: Metric) -> Score:
@@ -163,11 +167,11 @@ class Searcher:
     def background(self, ref: Ref, metric: Metric) -> Histogram:
         """Of the State's space."""
         index, view = self._view(*self._locate(refs.resolve(self._storage, ref).space))
-        if view.rows.size < metrics.FEWEST_FOR_STATISTICS:
+        if view.rows.size < metrics.MIN_STATES_FOR_STATISTICS:
             return Histogram(metric=metric, pairs=0, edges=[], counts=[])
         return histogram(index.pairs(view, metric), metric)
 
-    def only_space(self, model: str | None, layer: int | None, site: Site) -> Space:
+    def resolve_space(self, model: str | None, layer: int | None, site: Site) -> Space:
         """The space that these mean, where what is left out has just one possible value."""
         name = None if model is None else self._storage.models.get(model).name
         occupied = self._storage.models.occupied_spaces()
@@ -190,7 +194,7 @@ class Searcher:
             raise NotFound(f"No States are in {space}. `manifold model ls` shows the layers.")
         return model, row
 
-    def _view(self, model: ModelRow, space: SpaceRow) -> tuple[SpaceIndex, View]:
+    def _view(self, model: ModelRow, space: SpaceRow) -> tuple[SpaceIndex, SpaceView]:
         with self._lock:
             held = self._indexes.pop(space.key, None)
             index = self._indexes[space.key] = held or SpaceIndex(self._storage, model, space.key)
@@ -208,8 +212,8 @@ class Searcher:
             )
         return state
 
-    def _conversation(self, state: State, space: SpaceRow, which: Conversation) -> list[int]:
-        checks.one_of(which, Conversation, "conversation filter")
+    def _conversation(self, state: State, space: SpaceRow, which: ConversationFilter) -> list[int]:
+        validation.one_of(which, ConversationFilter, "conversation filter")
         if state.conversation is None:
             raise InvalidInput(
                 f"{state} is in no recorded conversation, so there is no same or other. "
@@ -218,21 +222,26 @@ class Searcher:
         return self._storage.members.in_conversation_with(state.id, space.key)
 
     def _scope(
-        self, space: SpaceRow, ask: Question, only: Array | None = None, but: Sequence[int] = ()
-    ) -> Scope:
+        self, space: SpaceRow, ask: SearchQuery, only: Array | None = None, but: Sequence[int] = ()
+    ) -> PoolFilter:
         lists = [] if only is None else [only]
         if ask.only is not None:
             lists.append(np.array(ask.only, np.int64))
         if ask.among.named_only:
             lists.append(self._named(space.key, space.renames, space.removals))
         shared = functools.reduce(np.intersect1d, lists) if lists else None
-        return Scope(space.key, ask.among, shared, but)
+        return PoolFilter(space.key, ask.among, shared, but)
 
     def _hits(
-        self, index: SpaceIndex, view: View, vectors: Array, ask: Question, scope: Scope
+        self,
+        index: SpaceIndex,
+        view: SpaceView,
+        vectors: Array,
+        ask: SearchQuery,
+        scope: PoolFilter,
     ) -> list[Hits]:
         queries = [index.query(view, vector, ask.metric) for vector in vectors]
-        pool = pool_of(view.rows, scope)
+        pool = pool_mask(view.rows, scope)
         size, results = int(np.count_nonzero(pool)), []
         for rows, scores in index.top(view, queries, pool, ask.k):
             states = self._storage.states.by_seqs(view.rows.seq[rows].tolist())

@@ -1,22 +1,22 @@
 """Reading conversations back: their turns, and a turn's tokens."""
 
+from manifold import validation
 from manifold.codecs import tokenizers, u24
-from manifold.schemas import checks
-from manifold.schemas.errors import NotFound
+from manifold.errors import NotFound
 from manifold.schemas.turns import Tokens, Turn
 from manifold.storage.catalog.turns import TurnRow
 from manifold.storage.storage import Storage
 
 
 def rows(storage: Storage, conversation: str) -> list[TurnRow]:
-    if found := storage.turns.of_conversation(checks.label(conversation, "A conversation")):
+    if found := storage.turns.of_conversation(validation.label(conversation, "A conversation")):
         return found
-    raise no_such(conversation)
+    raise not_found(conversation)
 
 
-def no_such(conversation: str) -> NotFound:
+def not_found(conversation: str) -> NotFound:
     return NotFound(
-        f"There is no conversation {checks.quoted(conversation)}. `manifold show` gives a "
+        f"There is no conversation {validation.quoted(conversation)}. `manifold show` gives a "
         "State's conversation."
     )
 
@@ -26,11 +26,11 @@ def turns(storage: Storage, conversation: str) -> list[Turn]:
 
 
 def tokens(storage: Storage, conversation: str, position: int) -> Tokens:
-    checks.whole_number(position, "A turn's position", 1, 2**31)
-    turn = storage.turns.at(checks.label(conversation, "A conversation"), int(position) - 1)
+    validation.whole_number(position, "A turn's position", 1, 2**31)
+    turn = storage.turns.at(validation.label(conversation, "A conversation"), int(position) - 1)
     if turn is None or turn.tokens is None:
         raise NotFound(
-            f"The store has no tokens for turn {position} of {checks.quoted(conversation)}. They "
+            f"The store has no tokens for turn {position} of {validation.quoted(conversation)}. They "
             "come from `token_ids` in a transcript."
         )
     token_ids = u24.decode(turn.tokens)

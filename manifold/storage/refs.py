@@ -2,11 +2,16 @@
 
 import difflib
 import re
+from collections.abc import Sequence
+from typing import cast, get_args
 
-from manifold.schemas import checks, names
-from manifold.schemas.errors import Conflict, InvalidInput, NotFound
+from manifold import limits, validation
+from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
+from manifold.schemas import names
+from manifold.schemas.literals import Policy, SelectBy, Site
 from manifold.schemas.states import Ref, State, ref_text
-from manifold.storage.storage import Storage, was_removed
+from manifold.storage.catalog.states import Pattern
+from manifold.storage.storage import Storage, removed_error
 
 _AT_LAYER = re.compile(r"(.+?)\s*@\s*(-?[0-9]{1,6})", re.DOTALL)
 _NAMES_SEARCHED_FOR_TYPOS = 20_000
@@ -27,10 +32,10 @@ def lookup(storage: Storage, text: str) -> State | None:
     found = _meanings(storage, text)
     if not found and (match := _AT_LAYER.fullmatch(text)):
         found = _at_layer(storage, match[1], int(match[2]))
-    return only(found, text) if found else None
+    return require_one(found, text) if found else None
 
 
-def only(states: list[State], ref: str) -> State:
+def require_one(states: list[State], ref: str) -> State:
     distinct = list({state.id: state for state in states}.values())
     if len(distinct) == 1:
         return distinct[0]
@@ -39,7 +44,7 @@ def only(states: list[State], ref: str) -> State:
         for state in distinct[:_CANDIDATES_SHOWN]
     ]
     raise Conflict(
-        f"{checks.quoted(ref)} fits {len(distinct)} States: {'; '.join(shown)}"
+        f"{validation.quoted(ref)} fits {len(distinct)} States: {'; '.join(shown)}"
         f"{'; ...' if len(distinct) > len(shown) else '.'} Use one's id.",
         [state.id for state in distinct],
     )
@@ -57,7 +62,7 @@ def _depth(state: State) -> tuple[int, bool]:
     return state.layer, state.site == "residual"
 
 
-def of_request(storage: Storage, states: list[State]) -> list[State]:
+def default_for_request(storage: Storage, states: list[State]) -> list[State]:
     """What a bare request means: its deepest layer, even once that has been removed."""
     found = deepest(states)
     for state in found:
@@ -77,7 +82,9 @@ def _by_id_or_name(storage: Storage, text: str) -> list[State]:
 def _meanings(storage: Storage, text: str) -> list[State]:
     if names.FULL_ID.fullmatch(text) and (state := storage.states.by_id(text)):
         return [state]
-    return _by_id_or_name(storage, text) + of_request(storage, storage.states.by_request(text))
+    return _by_id_or_name(storage, text) + default_for_request(
+        storage, storage.states.by_request(text)
+    )
 
 
 def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
@@ -90,14 +97,14 @@ def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
     if first.request_id:
         request = storage.states.by_request(first.request_id)
     else:
-        request = storage.states.of_sample(first) or found
+        request = storage.states.in_same_sample(first) or found
     siblings = [state for state in request if state.model in {s.model for s in found}]
     at_layer = deepest([state for state in siblings if state.layer == layer])
     if not at_layer:
         layers = ", ".join(map(str, sorted({state.layer for state in siblings})))
         why = ", as it was removed" if layer in storage.states.removed_layers(first) else ""
         raise NotFound(
-            f"{checks.quoted(base)} has no State at layer {layer}{why}. It has: {layers}."
+            f"{validation.quoted(base)} has no State at layer {layer}{why}. It has: {layers}."
         )
     # A State that was picked out by its name or id keeps its policy across layers.
     same_policy = [state for state in at_layer if state.policy == first.policy]
@@ -107,8 +114,8 @@ def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
 def not_found(storage: Storage, text: str) -> NotFound:
     match = _AT_LAYER.fullmatch(text)
     base = match[1] if match else text
-    if removed := storage.states.tombstones_called(base):
-        return was_removed(str(removed[0]))
+    if removed := storage.states.tombstones_by_ref(base):
+        return removed_error(str(removed[0]))
     known, key = storage.states.names(_NAMES_SEARCHED_FOR_TYPOS), names.name_key(base)
     close = difflib.get_close_matches(key, known, n=3) or [k for k in known if key in k][:3]
     suggestions = [known[candidate] for candidate in close]
@@ -118,14 +125,14 @@ def not_found(storage: Storage, text: str) -> NotFound:
         hint = "An id needs at least 8 digits."
     else:
         hint = "Give a name, an id or a request id; `manifold ls` lists them."
-    return NotFound(f"No State is called {checks.quoted(text)}. {hint}", suggestions)
+    return NotFound(f"No State is called {validation.quoted(text)}. {hint}", suggestions)
 
 
-def give_name(storage: Storage, state: State, name: str | None) -> None:
+def set_name(storage: Storage, state: State, name: str | None) -> None:
     """Set or clear a State's name, inside a write. A name in use is never taken over."""
     if name is not None:
         name = names.valid_name(name)
-        if storage.states.by_request(name) or storage.turns.replies_naming([name]):
+        if storage.states.by_request(name) or storage.turns.replies_for_requests([name]):
             raise InvalidInput(f"{name!r} cannot be a name: it is a request id. Choose another.")
         holder = storage.states.by_name(name)
         if holder is not None and holder.id != state.id:
@@ -135,3 +142,91 @@ def give_name(storage: Storage, state: State, name: str | None) -> None:
                 [holder.id],
             )
     storage.states.set_name(state.id, name)
+
+
+# MERGED: From what a user typed for many States to those States.
+
+
+# No name holds a slash, so a pattern cannot be taken for one.
+_PATTERN = re.compile(rf"({'|'.join(get_args(SelectBy))})/(.+)", re.DOTALL)
+_NARROWING = re.compile(
+    rf"(?P<layer>-?[0-9]{{1,6}})|(?P<site>{'|'.join(get_args(Site))})"
+    rf"|(?P<policy>{'|'.join(get_args(Policy))})|(?P<metadata>[^=]+=.*)",
+    re.DOTALL,
+)
+_MOST_NOTES = 16
+
+
+def select(storage: Storage, terms: Sequence[str], *, derived: bool = True) -> list[State]:
+    """Each term is a ref, or a pattern such as `conversation/happy*@12`. A State comes once.
+
+    Without `derived`, a State that has a recipe is found only by a ref or by its name.
+    """
+    found: dict[str, State] = {}
+    with storage.read():
+        for term in terms:
+            found |= {state.id: state for state in _meant_by(storage, term, derived)}
+            if len(found) > limits.SELECTED:
+                raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer at a time.")
+    return list(found.values())
+
+
+def one_space_hint(kept: State, other: State) -> str:
+    """Advice on a selection that holds both."""
+    if kept.model != other.model:
+        return "Select the States of one model."
+    site = f",{kept.site}" if {kept.site, other.site} != {"residual"} else ""
+    return f"Narrow the selection, as with @{kept.layer}{site} after a pattern."
+
+
+def mixed_policy_warnings(states: Sequence[State]) -> list[str]:
+    """A warning, if one is due."""
+    if len(policies := sorted({state.policy for state in states})) == 1:
+        return []
+    return [
+        f"The selection mixes the policies {' and '.join(policies)}. To keep one, end a pattern "
+        f"as in @{states[0].layer},{policies[0]}."
+    ]
+
+
+def _meant_by(storage: Storage, term: str, derived: bool) -> list[State]:
+    match = _PATTERN.fullmatch(term)
+    if match is None or storage.states.by_request(term):
+        return [resolve(storage, term)]
+    pattern = _parsed(cast(SelectBy, match[1]), match[2])
+    if pattern.field == "model" and (model := storage.models.find(pattern.text)):
+        pattern = pattern._replace(text=model.name)
+    derived = derived or pattern.field == "name"
+    if found := storage.states.matching(pattern, limits.SELECTED + 1, derived=derived):
+        return found
+    if not derived and storage.states.matching(pattern, 1):
+        raise NotFound(
+            f"Only derived States fit {validation.quoted(term)}, and such a pattern leaves them out of "
+            "a derivation. Give their ids or names, or a name/ pattern."
+        )
+    raise NotFound(
+        f"No State fits {validation.quoted(term)}. `manifold show` gives a State's {pattern.field}, "
+        "and * stands for any text. After @ may come a layer, site, policy and key=value, as in "
+        "@12,last."
+    )
+
+
+def _parsed(field: SelectBy, text: str) -> Pattern:
+    """An @ that is followed by anything else is part of the text."""
+    start, _, end = text.rpartition("@")
+    parts = [_NARROWING.fullmatch(part.strip()) for part in end.split(",")]
+    pattern = Pattern(field, text)
+    if start and all(parts):
+        layers, sites, policies, notes = (
+            [part[kind] for part in parts if part and part[kind]] for kind in _NARROWING.groupindex
+        )
+        if max(len(layers), len(sites), len(policies)) > 1 or len(notes) > _MOST_NOTES:
+            raise InvalidInput(
+                f"A pattern takes one layer, site and policy, and {_MOST_NOTES} of key=value, not "
+                f"{validation.quoted(end)}. Give a pattern for each."
+            )
+        site, policy = next(iter(sites), None), next(iter(policies), None)
+        pattern = Pattern(field, start, int(layers[0]) if layers else None, site, policy, (*notes,))
+    if field == "metadata" and "=" not in pattern.text:
+        raise InvalidInput("A metadata pattern needs a key and a value, as in metadata/label=1.")
+    return pattern

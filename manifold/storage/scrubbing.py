@@ -6,9 +6,9 @@ import subprocess
 import sys
 from collections.abc import Collection
 
-from manifold.schemas.errors import Unavailable
-from manifold.storage import byte_search, layout, outgoing
-from manifold.storage.columns import Columns
+from manifold.errors import Unavailable
+from manifold.storage import byte_search, layout, snapshot_export
+from manifold.storage.column_cache import ColumnCache
 from manifold.storage.storage import Storage
 
 
@@ -17,19 +17,21 @@ def scrub(storage: Storage, space: int) -> None:
     with storage.write():
         for model in storage.models.all():
             if space in storage.models.space_keys(model):
-                table = storage._swept(model)
+                table = storage.swept_table(model)
                 table.purge()
                 storage.models.set_table_version(model.key, table.version())
-        storage._files.keep_only(storage.states.file_hashes())
+        storage.tensor_files.keep_only(storage.states.file_hashes())
         for leftover in ("*.dropped", "*.mended"):
             for folder in (storage.root / layout.TABLES).glob(leftover):
                 shutil.rmtree(folder)
     # Only now, so that a search cannot fill them again from the old table.
     caches = [*storage.cache_folder(space).glob("*/"), storage.root / layout.CACHE / "turns"]
-    with outgoing.transferring(storage):  # Which clears a killed push's copy of the catalog.
-        Columns.discard([cache for cache in caches if cache.is_dir()])
-        with layout.locked(storage.root / layout.WRITE_LOCK):
-            is_done = storage._db.scrub()
+    with snapshot_export.transfer_lock(
+        storage
+    ):  # Which clears a killed push's copy of the catalog.
+        ColumnCache.discard([cache for cache in caches if cache.is_dir()])
+        with layout.file_lock(storage.root / layout.WRITE_LOCK):
+            is_done = storage.db.vacuum()
     if not is_done:
         raise Unavailable(
             "The State is removed, but a long read kept the catalog's log from being emptied. "

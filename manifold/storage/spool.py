@@ -6,7 +6,7 @@ import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from manifold.schemas import identity
+from manifold.schemas import hashing
 from manifold.storage import layout
 
 _serial = itertools.count()
@@ -16,7 +16,7 @@ class Spool:
     """Putting takes no lock and no fsync, so it survives a kill but not a power cut."""
 
     def __init__(self, root: Path, name: str) -> None:
-        self.folder = root / layout.SPOOL / identity.content_hash(os.fsencode(name))[:16]
+        self.folder = root / layout.SPOOL / hashing.content_hash(os.fsencode(name))[:16]
 
     def put(self, data: bytes) -> str:
         name = f"{time.time_ns():020d}-{os.getpid()}-{next(_serial)}"
@@ -46,7 +46,7 @@ class Spool:
         """Keep an entry that cannot be worked off, out of the queue's way."""
         return (self.folder / f"{entry}.json").replace(self.folder / f"{entry}.refused")
 
-    def working(self) -> AbstractContextManager[None]:
+    def worker_lock(self) -> AbstractContextManager[None]:
         """One worker at a time, so that entries are taken in order."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        return layout.locked(self.folder / "worker.lock")
+        return layout.file_lock(self.folder / "worker.lock")

@@ -8,7 +8,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def start(pool: Executor, work: Callable[[A], B], argument: A) -> Future[B]:
+def submit_or_run(pool: Executor, work: Callable[[A], B], argument: A) -> Future[B]:
     """Pools take no work once the main thread has ended, so an `atexit` hook does its own."""
     try:
         return pool.submit(work, argument)

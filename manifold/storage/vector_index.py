@@ -6,7 +6,7 @@ from typing import Any
 
 from manifold.schemas.states import Space
 from manifold.schemas.tensors import Array
-from manifold.storage.catalog.members import Scope
+from manifold.storage.catalog.search_pool import PoolFilter
 
 _NAME = "vector_idx"
 # Lance scans rows that are not in the index. Up to this many, that is quick enough.
@@ -52,7 +52,7 @@ def read_through(dataset: Any, vector: Array) -> None:
         dataset.to_table(["seq", "_distance"], nearest=nearest)
 
 
-def condition(space: Space, scope: Scope) -> str:
+def condition(space: Space, scope: PoolFilter) -> str:
     """Lance's SQL has no parameters. Doubling quotes is its one escape; a backslash is plain."""
     among = scope.among
     labels = {"site": space.site, "policy": among.policy, "session": among.session}

@@ -9,9 +9,9 @@ from collections import Counter
 
 import boto3
 
-from tests import s3
 from tests.faults.plans import KINDS
 from tests.faults.trials import Harness
+from tests.support import s3
 
 _COLUMNS = ("trials", "absent", "part", "whole", "left rows", "missed", "failed")
 

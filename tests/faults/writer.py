@@ -15,8 +15,8 @@ from contextlib import contextmanager
 from lance.dataset import DatasetOptimizer, LanceDataset
 
 import manifold
-from manifold.buckets import requests
-from manifold.storage import tables
+from manifold import buckets
+from manifold.storage import lance_table
 from tests.faults.client import conversations_of
 
 _KIND_OF = {"add_many": "add", "unlink": "link", "remove_model": "remove"}
@@ -61,7 +61,7 @@ class Journal:
         self._span(DatasetOptimizer, "compact_files", "compaction")
         self._span(LanceDataset, "cleanup_old_versions", "compaction")
         self._span(importlib._bootstrap, "_find_and_load", "import")
-        send = requests.send
+        send = buckets.send
 
         def noted_send(*arguments, **fields):
             kind, self._awaited = self._awaited, None
@@ -69,7 +69,7 @@ class Journal:
                 self.note("begin", kind)
             return send(*arguments, **fields)
 
-        requests.send = noted_send
+        buckets.send = noted_send
 
     def _span(self, owner, name, kind):
         function = getattr(owner, name)
@@ -123,7 +123,7 @@ def write_until_full(pipe, settings, plan, client, disk):
 def _reporting(pipe, settings):
     os.environ.clear()
     os.environ.update(settings)
-    tables._COMMITS_BETWEEN_UPKEEP = 6  # In place of 32, so that tiny stores compact.
+    lance_table._COMMITS_BETWEEN_UPKEEP = 6  # In place of 32, so that tiny stores compact.
     journal = Journal(pipe)
     try:
         yield journal

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import manifold
-from manifold.storage.layout import FORMAT
+from manifold.storage.migrations.runner import FORMAT
 from tests.formats import contents, fill
 
 with tempfile.TemporaryDirectory() as scratch:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from manifold.api.bodies import Link, Links
 from manifold.api.client.transport import Transport, state_path
-from manifold.schemas.documents import EdgeList, Graph
 from manifold.schemas.lineage import Edge, Walk, edge_kinds, lineage_graph
+from manifold.schemas.responses import EdgeList, Graph
 from manifold.schemas.states import Ref, State, ref_text
 
 if TYPE_CHECKING:

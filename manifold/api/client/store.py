@@ -5,40 +5,40 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
 
+from manifold import limits, validation
 from manifold.api import bodies
 from manifold.api.client.lineage import RemoteLineage
 from manifold.api.client.transport import Transport, state_path
 from manifold.codecs import safetensors
 from manifold.derive.calls import Derive
+from manifold.errors import InvalidInput
 from manifold.export.calls import ExportCalls
 from manifold.ingest import sources, uploads
-from manifold.ingest.inputs import Inputs, Progress
-from manifold.ingest.sources import Paths, Source
+from manifold.ingest.find import FileFinder, Progress
+from manifold.ingest.sources import Paths, SourceFile
 from manifold.runs import recording
 from manifold.runs.calls import EngineCalls
-from manifold.schemas import checks, documents, limits, tensors
+from manifold.schemas import responses, tensors
 from manifold.schemas.backup import Status
-from manifold.schemas.errors import InvalidInput
+from manifold.schemas.base import validated
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.exports import Place, Places
 from manifold.schemas.health import Erasure, Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
-from manifold.schemas.mounts import MountReport, Receipt, ReportFields
-from manifold.schemas.propositions import StoredProposition
-from manifold.schemas.recall import (
-    Kinds,
-    Offer,
-    RecallOptions,
-    RecallQuestion,
-    TextHit,
-    TextQuestion,
+from manifold.schemas.literals import (
+    ConversationFilter,
+    LayerNumbering,
+    Metric,
+    Policy,
+    RowMetric,
+    Site,
 )
+from manifold.schemas.mounts import MountReport, Receipt, ReportFields
+from manifold.schemas.recall import Kinds, Offer, RecallOptions, RecallQuery, TextHit, TextQuery
 from manifold.schemas.recipes import Derivation, Derived
-from manifold.schemas.records import validated
-from manifold.schemas.search import Comparison, Filters, Hits, Pair, PositionHits, Question
+from manifold.schemas.search import Comparison, Filters, Hits, Pair, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text
-from manifold.schemas.turns import Tokens, Turn
-from manifold.schemas.words import Conversation, Metric, Numbering, Policy, RowMetric, Site
+from manifold.schemas.turns import StoredProposition, Tokens, Turn
 
 
 def connect(
@@ -86,7 +86,7 @@ class RemoteStore(EngineCalls, ExportCalls):
         key: str | None = None,
         axes: str | Iterable[str] | None = None,
         layers: str | Iterable[int] | None = None,
-        numbering: Numbering | None = None,
+        numbering: LayerNumbering | None = None,
         blocks: int | None = None,
         policy: Policy | None = None,
         mask: str | None = None,
@@ -104,11 +104,11 @@ class RemoteStore(EngineCalls, ExportCalls):
                 "manifold.open on a machine that has the folder, or leave `ray` out."
             )
         report = IngestReport()
-        files = Inputs(endpoint_url).read_paths(paths, report, progress)
+        files = FileFinder(endpoint_url).find_and_read(paths, report, progress)
         return self._upload(files, options, report)
 
     def _upload(
-        self, files: Iterable[Source], options: IngestOptions, report: IngestReport
+        self, files: Iterable[SourceFile], options: IngestOptions, report: IngestReport
     ) -> IngestReport:
         for archive in uploads.pack(files, report):
             report.extend(self._call(IngestReport, "POST", "/v1/ingest", options, archive))
@@ -145,7 +145,7 @@ class RemoteStore(EngineCalls, ExportCalls):
         new = _provenance(model, layer, policy, origin, site, session)
         if tensors.has_no_rows(matrix):
             return []
-        return self._call(documents.IdList, "POST", "/v1/tensors/rows", new, _file(matrix)).ids
+        return self._call(responses.IdList, "POST", "/v1/tensors/rows", new, _file(matrix)).ids
 
     def get(self, ref: Ref) -> State:
         return self._call(State, "GET", state_path(ref))
@@ -159,7 +159,7 @@ class RemoteStore(EngineCalls, ExportCalls):
         site: Site | None = None,
     ) -> list[State]:
         page = partial(self.page, model, named_only, layer=layer, site=site, limit=limits.PAGE)
-        return documents.all_pages(lambda after: page(after=after))
+        return responses.all_pages(lambda after: page(after=after))
 
     def page(
         self,
@@ -170,14 +170,14 @@ class RemoteStore(EngineCalls, ExportCalls):
         site: Site | None = None,
         after: str | None = None,
         limit: int = 1000,
-    ) -> documents.StatePage:
+    ) -> responses.StatePage:
         space = {"model": model, "layer": layer, "site": site}
         query = space | {"named_only": named_only, "after": after, "limit": limit}
-        return self._call(documents.StatePage, "GET", "/v1/states", query)
+        return self._call(responses.StatePage, "GET", "/v1/states", query)
 
     def select(self, selection: Refs) -> list[State]:
         body = validated(bodies.Selection, selection=ref_list(selection))
-        return self._call(documents.StateList, "POST", "/v1/select", send=body).states
+        return self._call(responses.StateList, "POST", "/v1/select", send=body).states
 
     def _places(self, states: Sequence[State]) -> list[Place]:
         body = validated(bodies.Selection, selection=ref_list(states))
@@ -201,7 +201,7 @@ class RemoteStore(EngineCalls, ExportCalls):
 
     def remove_many(self, selection: Refs) -> list[State]:
         body = validated(bodies.Selection, selection=ref_list(selection))
-        return self._call(documents.StateList, "POST", "/v1/remove", send=body).states
+        return self._call(responses.StateList, "POST", "/v1/remove", send=body).states
 
     def erase(self, ref: Ref) -> Erasure:
         return self._call(Erasure, "POST", state_path(ref, "/erase"))
@@ -211,7 +211,7 @@ class RemoteStore(EngineCalls, ExportCalls):
 
     def forget(self, conversation: str) -> int:
         return self._call(
-            documents.Count, "DELETE", "/v1/conversations", _named(conversation)
+            responses.Count, "DELETE", "/v1/conversations", _named(conversation)
         ).count
 
     def neighbors(
@@ -221,14 +221,14 @@ class RemoteStore(EngineCalls, ExportCalls):
         metric: Metric = "cosine",
         named_only: bool = False,
         *,
-        conversation: Conversation | None = None,
+        conversation: ConversationFilter | None = None,
         approximate: bool = False,
         **filters: Unpack[Filters],
     ) -> Hits:
-        asked = _asked(Question.of(k, metric, named_only, filters, approximate))
+        asked = _asked(SearchQuery.of(k, metric, named_only, filters, approximate))
         question = validated(bodies.NeighborsQuestion, conversation=conversation, **asked)
         path = state_path(ref, "/neighbors")
-        return self._call(documents.Neighbors, "GET", path, question).hits()
+        return self._call(responses.Neighbors, "GET", path, question).hits()
 
     def search(
         self,
@@ -243,12 +243,12 @@ class RemoteStore(EngineCalls, ExportCalls):
         approximate: bool = False,
         **filters: Unpack[Filters],
     ) -> Hits:
-        ask = Question.of(k, metric, named_only, filters, approximate)
+        ask = SearchQuery.of(k, metric, named_only, filters, approximate)
         asked = _asked(ask, model=model, layer=layer, site=site)
         question = validated(
             bodies.VectorQuestion, vector=tensors.as_query(vector)[0].tolist(), **asked
         )
-        return self._call(documents.Neighbors, "POST", "/v1/search", send=question).hits()
+        return self._call(responses.Neighbors, "POST", "/v1/search", send=question).hits()
 
     def search_many(
         self,
@@ -263,13 +263,13 @@ class RemoteStore(EngineCalls, ExportCalls):
         approximate: bool = False,
         **filters: Unpack[Filters],
     ) -> list[Hits]:
-        ask = Question.of(k, metric, named_only, filters, approximate)
+        ask = SearchQuery.of(k, metric, named_only, filters, approximate)
         asked = _asked(ask, model=model, layer=layer, site=site)
         if tensors.has_no_rows(vectors):
             return []
         question = validated(bodies.SpaceQuestion, **asked)
         file = _file(tensors.as_queries(vectors))
-        found = self._call(documents.NeighborsList, "POST", "/v1/search/rows", question, file)
+        found = self._call(responses.NeighborsList, "POST", "/v1/search/rows", question, file)
         return [result.hits() for result in found.results]
 
     def search_positions(
@@ -289,10 +289,10 @@ class RemoteStore(EngineCalls, ExportCalls):
         site: Site = "residual",
         **filters: Unpack[Filters],
     ) -> list[Pair]:
-        ask = Question.of(k, metric, named_only, filters)
+        ask = SearchQuery.of(k, metric, named_only, filters)
         asked = _asked(ask, model=model, layer=layer, site=site)
         question = validated(bodies.MutualQuestion, **asked)
-        return self._call(documents.PairList, "GET", "/v1/mutual-neighbors", question).pairs
+        return self._call(responses.PairList, "GET", "/v1/mutual-neighbors", question).pairs
 
     def compare(self, a: Ref, b: Ref) -> Comparison:
         return self._call(Comparison, "GET", "/v1/compare", {"a": ref_text(a), "b": ref_text(b)})
@@ -309,8 +309,8 @@ class RemoteStore(EngineCalls, ExportCalls):
         semantic: bool = False,
     ) -> list[TextHit]:
         filters = {"kind": kind, "speaker": speaker, "conversation": conversation, "within": within}
-        question = validated(TextQuestion, text=text, k=k, semantic=semantic, **filters)
-        return self._call(documents.TextHits, "POST", "/v1/search/text", send=question).hits
+        question = validated(TextQuery, text=text, k=k, semantic=semantic, **filters)
+        return self._call(responses.TextHits, "POST", "/v1/search/text", send=question).hits
 
     def recall(
         self,
@@ -321,25 +321,25 @@ class RemoteStore(EngineCalls, ExportCalls):
         k: int = 5,
         **options: Unpack[RecallOptions],
     ) -> list[Offer]:
-        question = validated(RecallQuestion, text=text, model=model, within=within, k=k, **options)
-        return self._call(documents.OfferList, "POST", "/v1/recall", send=question).offers
+        question = validated(RecallQuery, text=text, model=model, within=within, k=k, **options)
+        return self._call(responses.OfferList, "POST", "/v1/recall", send=question).offers
 
     def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
         query = {"ref": None if ref is None else ref_text(ref), "limit": limit}
-        return self._call(documents.ReceiptList, "GET", "/v1/receipts", query).receipts
+        return self._call(responses.ReceiptList, "GET", "/v1/receipts", query).receipts
 
     def report_mount(self, source: Ref, **fields: Unpack[ReportFields]) -> Receipt:
         report = validated(MountReport, source=source, **fields)
         return self._call(Receipt, "POST", "/v1/receipts", send=report)
 
-    def _record(self, what: Recording, deposits: Sequence[Source]) -> Recorded:
+    def _record(self, what: Recording, deposits: Sequence[SourceFile]) -> Recorded:
         report = self._upload(deposits, IngestOptions(as_model=what.as_model), IngestReport())
         recorded = self._call(Recorded, "POST", "/v1/exchanges", send=what)
-        recording.require_taken(report)
+        recording.raise_for_failures(report)
         return recorded
 
     def turns(self, conversation: str) -> list[Turn]:
-        return self._call(documents.TurnList, "GET", "/v1/turns", _named(conversation)).turns
+        return self._call(responses.TurnList, "GET", "/v1/turns", _named(conversation)).turns
 
     def tokens(self, conversation: str, position: int) -> Tokens:
         turn = _named(conversation) | {"position": position}
@@ -347,21 +347,21 @@ class RemoteStore(EngineCalls, ExportCalls):
 
     def propositions(self, conversation: str | None = None) -> list[StoredProposition]:
         query = None if conversation is None else _named(conversation)
-        return self._call(documents.PropositionList, "GET", "/v1/propositions", query).propositions
+        return self._call(responses.PropositionList, "GET", "/v1/propositions", query).propositions
 
     def import_propositions(self, file: str | os.PathLike[str] | bytes) -> int:
-        content = sources.read_whole(file)
-        return self._call(documents.Count, "POST", "/v1/propositions", send=content).count
+        content = sources.read_bytes(file)
+        return self._call(responses.Count, "POST", "/v1/propositions", send=content).count
 
     def extract_again(self, *, replace_imported: bool = False) -> int:
         query = {"replace_imported": replace_imported}
-        return self._call(documents.Count, "POST", "/v1/propositions/extract", query).count
+        return self._call(responses.Count, "POST", "/v1/propositions/extract", query).count
 
     def status(self) -> Status:
         return self._call(Status, "GET", "/v1/status")
 
     def models(self) -> list[Model]:
-        return self._call(documents.ModelList, "GET", "/v1/models").models
+        return self._call(responses.ModelList, "GET", "/v1/models").models
 
     def declare_model(
         self, name: str, width: int, blocks: int | None = None, architecture: str | None = None
@@ -384,7 +384,7 @@ class RemoteStore(EngineCalls, ExportCalls):
 
 
 def _named(conversation: str) -> dict[str, object]:
-    return {"conversation": checks.label(conversation, "A conversation")}
+    return {"conversation": validation.label(conversation, "A conversation")}
 
 
 def _file(tensor: object) -> bytes:
@@ -393,11 +393,11 @@ def _file(tensor: object) -> bytes:
 
 def _provenance(model: str, layer: int, *values: object) -> bodies.NewRows:
     fields = zip(
-        bodies.NewRows.model_fields, (model, checks.layer_number(layer), *values), strict=True
+        bodies.NewRows.model_fields, (model, validation.layer_number(layer), *values), strict=True
     )
     return validated(bodies.NewRows, **dict(fields))
 
 
-def _asked(ask: Question, **more: object) -> dict[str, Any]:
+def _asked(ask: SearchQuery, **more: object) -> dict[str, Any]:
     fields = {"k": ask.k, "metric": ask.metric, **ask.among._asdict(), **more}
     return fields | ({"approximate": True} if ask.approximate else {})

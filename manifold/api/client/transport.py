@@ -7,10 +7,11 @@ from urllib.parse import quote, urlencode, urlsplit
 import urllib3
 from pydantic import BaseModel, ValidationError
 
+from manifold import limits, validation
 from manifold.codecs import safetensors, sigcap
-from manifold.schemas import checks, identity, limits
-from manifold.schemas.documents import Failure
-from manifold.schemas.errors import Damaged, TooLarge, Unavailable, error_class
+from manifold.errors import Damaged, TooLarge, Unavailable, error_class
+from manifold.schemas import hashing
+from manifold.schemas.responses import ErrorResponse
 from manifold.schemas.states import Payload, Ref, State, ref_text
 from manifold.schemas.tensors import Array
 
@@ -26,8 +27,8 @@ def state_path(ref: Ref, suffix: str = "") -> str:
 
 class Transport:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        self.url = checks.url(url, "http://127.0.0.1:8750")
-        self._headers = checks.bearer(api_key)
+        self.url = validation.url(url, "http://127.0.0.1:8750")
+        self._headers = validation.bearer_header(api_key)
         self._timeout = urllib3.Timeout(connect=10, read=timeout)
         self._pool: urllib3.HTTPConnectionPool | None = None
         self._prefix = urlsplit(self.url).path
@@ -78,7 +79,7 @@ class Transport:
         if response.status == 200:
             return response.data
         try:
-            problem = Failure.model_validate_json(response.data).error
+            problem = ErrorResponse.model_validate_json(response.data).error
         except ValidationError:
             raise Unavailable(
                 f"{self.url} answered {response.status} without a reason. Check the URL and "
@@ -105,6 +106,6 @@ class Transport:
 
 
 def _unaltered(state: State, tensor: Array | None) -> Array:
-    if tensor is None or identity.content_hash(tensor.tobytes()) != state.hash:
+    if tensor is None or hashing.content_hash(tensor.tobytes()) != state.hash:
         raise Damaged(f"The tensor of {state} was altered on the way. Fetch it again.")
     return tensor

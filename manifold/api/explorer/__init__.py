@@ -41,13 +41,13 @@ _HEADERS = {
 }
 
 
-def paths() -> set[str]:
+def static_paths() -> set[str]:
     """Every path that the explorer answers. A browser asks for them before it has a key."""
     files = (file.relative_to(_STATIC) for file in _STATIC.rglob("*") if file.is_file())
     return {"/", *(f"{_PREFIX}/{file.as_posix()}" for file in files)}
 
 
-def serve(app: FastAPI) -> None:
+def add_routes(app: FastAPI) -> None:
     async def page(request: Request) -> Response:
         return FileResponse(_PAGE, headers=_HEADERS, media_type="text/html")
 

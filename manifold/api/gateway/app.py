@@ -7,21 +7,21 @@ import anyio
 from fastapi import FastAPI, Request
 from starlette.types import Receive, Scope, Send
 
-from manifold.api.gateway.chosen_ids import ChosenIds
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.relay import Relay
+from manifold.api.gateway.request_ids import ClientRequestIds
 from manifold.api.gateway.upstream import Upstream
-from manifold.api.serving.guards import Guards, Keys
-from manifold.api.serving.observer import observe
-from manifold.api.serving.replies import shape_errors
+from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
+from manifold.api.middleware.monitoring import add_monitoring
+from manifold.api.middleware.responses import add_error_handlers
 from manifold.engines.vllm.engine import VllmEngine
 from manifold.store import Store
 
 
-def create_gateway(store: Store, engine: VllmEngine, keys: Keys) -> FastAPI:
+def create_gateway(store: Store, engine: VllmEngine, keys: ApiKeys) -> FastAPI:
     upstream = Upstream(engine, keeps_clients_key=bool(keys))
     outbox = Outbox(store.path, engine.captures)
-    ids = ChosenIds(store._storage, outbox, engine.captures)
+    ids = ClientRequestIds(store.storage, outbox, engine.captures)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -44,7 +44,13 @@ def create_gateway(store: Store, engine: VllmEngine, keys: Keys) -> FastAPI:
         return {"status": "ok"}
 
     app.mount("/v1", relay)
-    shape_errors(app)
-    app.add_middleware(Guards, keys, (), ())
-    observe(app, store, sends_id=False)
+    add_error_handlers(app)
+    app.add_middleware(GuardMiddleware, keys, (), ())
+    add_monitoring(app, store, sends_id=False)
     return app
+
+
+# MERGED: An OpenAI-compatible proxy that mounts on request and records every exchange.
+
+
+__all__ = ["create_gateway"]

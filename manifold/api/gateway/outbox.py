@@ -23,7 +23,7 @@ _LOOK_SECONDS = 1.0
 class Outbox:
     def __init__(self, root: Path, captures: Path) -> None:
         self._spool = Spool(root, str(captures))
-        self._command = [sys.executable, "-P", "-m", "manifold.runs.recorder"]
+        self._command = [sys.executable, "-P", "-m", "manifold.api.gateway.recorder"]
         self._command += [str(root), str(captures)]
         self._recorder: subprocess.Popen[bytes] | None = None
         self._promised: dict[str, str] = {}

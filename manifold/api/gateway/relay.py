@@ -16,14 +16,14 @@ from anyio.to_thread import run_sync
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
-from manifold.api.gateway import planning, wishes
-from manifold.api.gateway.chosen_ids import ChosenIds
+from manifold.api.gateway import headers, mounts
+from manifold.api.gateway.mounts import RequestMount
 from manifold.api.gateway.outbox import Outbox
-from manifold.api.gateway.passage import Passage
-from manifold.api.gateway.proof import Proof
+from manifold.api.gateway.request_context import RequestContext
+from manifold.api.gateway.request_ids import ClientRequestIds
 from manifold.api.gateway.upstream import Upstream, foreign_mount_warning, relayed_headers
-from manifold.schemas.documents import Failure
-from manifold.schemas.errors import InvalidInput, ManifoldError, NotFound, Unverified
+from manifold.errors import InvalidInput, ManifoldError, NotFound, Unverified
+from manifold.schemas.responses import ErrorResponse
 from manifold.store import Store
 
 _RECORDED = {"/v1/chat/completions": True, "/v1/completions": False}
@@ -37,7 +37,7 @@ class Relay:
         store: Store,
         upstream: Upstream,
         outbox: Outbox,
-        ids: ChosenIds,
+        ids: ClientRequestIds,
         request: Request,
         send: Send,
     ) -> None:
@@ -47,8 +47,8 @@ class Relay:
         self._ids = ids
         self._request = request
         self._send = send
-        self._passage: Passage | None = None
-        self._proof: Proof | None = None
+        self._passage: RequestContext | None = None
+        self._proof: RequestMount | None = None
         self._head: tuple[int, list[tuple[bytes, bytes]]] = (200, [])
         self._is_streaming = False
 
@@ -75,7 +75,7 @@ class Relay:
 
     async def _exchange(self, body: bytes) -> bytes:
         """Returns what is still to be sent: a whole reply, or the end of a stream."""
-        path, asked = self._request.scope["path"], wishes.read(self._request.headers.raw)
+        path, asked = self._request.scope["path"], headers.parse_options(self._request.headers.raw)
         if ".." in path.split("/"):
             raise NotFound("The gateway relays only what is under /v1/.")
         document = _parsed(body) if self._request.method == "POST" and path in _RECORDED else None
@@ -88,13 +88,13 @@ class Relay:
         async with self._upstream.turn(self._request, alone=False):
             model = document.get("model")
             seen = await self._upstream.sighting(model, fresh=asked.wants_mount)
-        passage = self._passage = Passage(document, _RECORDED[path], asked, seen.card(model))
+        passage = self._passage = RequestContext(document, _RECORDED[path], asked, seen.card(model))
         if seen.gives_tokens and "return_token_ids" not in document:
             passage.hides_tokens = True
             body = json.dumps(document | {"return_token_ids": True}).encode()
         if asked.name or asked.parent or asked.wants_mount:
-            prepared = await run_sync(planning.plan, self._store, self._outbox, passage)
-            self._proof = Proof(self._upstream, prepared) if prepared else None
+            prepared = await run_sync(mounts.plan, self._store, self._outbox, passage)
+            self._proof = RequestMount(self._upstream, prepared) if prepared else None
         if seen.foreign_mount and not self._proof:
             passage.tainted = True
             passage.warnings.append(foreign_mount_warning(seen.foreign_mount))
@@ -104,7 +104,7 @@ class Relay:
         ):
             return await self._forward_and_record(passage, body)
 
-    async def _forward_and_record(self, passage: Passage, body: bytes) -> bytes:
+    async def _forward_and_record(self, passage: RequestContext, body: bytes) -> bytes:
         proof, failure = self._proof, "The client hung up."
         try:
             if proof:
@@ -174,7 +174,7 @@ class Relay:
         )
 
     def _refusal(self, error: ManifoldError) -> bytes:
-        document = Failure.of(error).model_dump()
+        document = ErrorResponse.of(error).model_dump()
         if isinstance(error, Unverified) and self._passage and not self._is_streaming:
             choices = self._passage.reply.choices
             document["error"]["replies"] = [choices[index].text for index in sorted(choices)]

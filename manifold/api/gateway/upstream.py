@@ -10,12 +10,12 @@ import httpx
 from anyio.to_thread import run_sync
 from starlette.requests import Request
 
-from manifold.api.gateway.wishes import PREFIX
+from manifold.api.gateway.headers import PREFIX
 from manifold.engines.protocol import ModelCard
 from manifold.engines.vllm import lock
-from manifold.engines.vllm.custody import foreign_source
 from manifold.engines.vllm.engine import VllmEngine
-from manifold.schemas.errors import ManifoldError
+from manifold.engines.vllm.mounts import foreign_source
+from manifold.errors import ManifoldError
 
 _log = logging.getLogger("manifold")
 _LOOK_SECONDS = 2.0
@@ -27,7 +27,7 @@ _OUR_OWN = {"date", "server", "content-encoding"}
 
 
 @dataclass(frozen=True, slots=True)
-class Sighting:
+class EngineStatus:
     """What the engine last said of itself, so that a plain request need not ask."""
 
     cards: dict[str, ModelCard]
@@ -46,7 +46,7 @@ class Upstream:
         self.routes = engine._routes
         self._dropped = _ONE_HOP | ({"authorization"} if keeps_clients_key else set())
         self._passes_keys = not keeps_clients_key and not self.routes.headers
-        self._sighting: Sighting | None = None
+        self._sighting: EngineStatus | None = None
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         self._transport = httpx.AsyncHTTPTransport(limits=limits, trust_env=False)
 
@@ -69,7 +69,7 @@ class Upstream:
         finally:
             ticket.release()
 
-    async def sighting(self, served_name: object, *, fresh: bool) -> Sighting:
+    async def sighting(self, served_name: object, *, fresh: bool) -> EngineStatus:
         """Needs a turn. The engine may have been restarted with another model since the last."""
         seen = self._sighting
         if fresh or seen is None or (served_name and str(served_name) not in seen.cards):
@@ -110,13 +110,13 @@ class Upstream:
         response.request = outgoing
         return response
 
-    def _look(self) -> Sighting:
+    def _look(self) -> EngineStatus:
         served = self.routes.models()
         mounted = foreign_source(self.routes.injection_status())
         if mounted and not (self._sighting and self._sighting.foreign_mount):
             _log.warning("%s", foreign_mount_warning(mounted))
         cards = {each.name: self.engine._card(each) for each in served}
-        self._sighting = Sighting(cards, self.routes.gives_tokens(), mounted)
+        self._sighting = EngineStatus(cards, self.routes.gives_tokens(), mounted)
         return self._sighting
 
 

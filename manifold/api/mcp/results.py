@@ -5,10 +5,10 @@ from typing import Any
 
 from mcp.types import CallToolResult, TextContent
 
-from manifold.schemas import limits
-from manifold.schemas.documents import Failure
-from manifold.schemas.errors import ManifoldError, TooLarge
-from manifold.schemas.records import Record
+from manifold import limits
+from manifold.errors import ManifoldError, TooLarge
+from manifold.schemas.base import Record
+from manifold.schemas.responses import ErrorResponse
 
 _TEXT_KEPT = 2_000
 _CANDIDATES = 20
@@ -30,7 +30,7 @@ def answered(record: Record) -> CallToolResult:
 
 def refused(error: ManifoldError) -> CallToolResult:
     """As text alone, since some clients hold any structured content to the output schema."""
-    failure = Failure.of(error).model_dump()
+    failure = ErrorResponse.of(error).model_dump()
     del failure["error"]["candidates"][_CANDIDATES:]
     return CallToolResult(content=[TextContent(text=_compact(failure))], is_error=True)
 

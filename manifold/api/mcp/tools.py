@@ -4,15 +4,16 @@ from typing import Annotated, ClassVar
 
 from pydantic import ConfigDict, Field
 
+from manifold import limits
 from manifold.api.mcp import views
 from manifold.api.mcp.views import AnyStore
-from manifold.schemas import documents, limits
-from manifold.schemas.errors import InvalidInput
+from manifold.errors import InvalidInput
+from manifold.schemas import responses
+from manifold.schemas.base import FailFastList, Record
+from manifold.schemas.literals import ConversationFilter, EngineKind, Metric, PropositionKind, Site
 from manifold.schemas.mounts import Receipt
-from manifold.schemas.records import Many, Record
 from manifold.schemas.states import State
 from manifold.schemas.views import BoundTurns, Family
-from manifold.schemas.words import Conversation, EngineKind, Kind, Metric, Site
 
 _RECEIPTS = 20
 
@@ -44,9 +45,9 @@ class Models(Tool):
 
     containing: str = Field(default="", description="Only models whose names hold this.")
 
-    def answer(self, store: AnyStore) -> documents.ModelList:
+    def answer(self, store: AnyStore) -> responses.ModelList:
         part = self.containing.casefold()
-        return documents.ModelList(models=[m for m in store.models() if part in m.name.casefold()])
+        return responses.ModelList(models=[m for m in store.models() if part in m.name.casefold()])
 
 
 class States(Tool):
@@ -61,7 +62,7 @@ class States(Tool):
     after: str | None = Field(default=None, description="The `next` of the page before.")
     limit: Count = 20
 
-    def answer(self, store: AnyStore) -> documents.StatePage:
+    def answer(self, store: AnyStore) -> responses.StatePage:
         return store.page(**dict(self))
 
 
@@ -73,12 +74,14 @@ class FindNames(Tool):
     text: str
     limit: Count = 20
 
-    def answer(self, store: AnyStore) -> documents.StateList:
+    def answer(self, store: AnyStore) -> responses.StateList:
         return views.called(store, self.text, self.limit)
 
 
 class _InText(Tool):
-    kind: Many[Kind] | None = Field(default=None, description="Only sentences of these kinds.")
+    kind: FailFastList[PropositionKind] | None = Field(
+        default=None, description="Only sentences of these kinds."
+    )
     speaker: str | None = None
     conversation: str | None = None
     within: RefText | None = Field(
@@ -99,8 +102,8 @@ class SearchText(_InText):
 
     text: str
 
-    def answer(self, store: AnyStore) -> documents.TextHits:
-        return documents.TextHits(hits=store.search_text(**dict(self)))
+    def answer(self, store: AnyStore) -> responses.TextHits:
+        return responses.TextHits(hits=store.search_text(**dict(self)))
 
 
 class Recall(_InText):
@@ -120,10 +123,10 @@ class Recall(_InText):
     layer: int | None = None
     engine_kind: EngineKind = Field(default="vllm", description="What would mount the plans.")
 
-    def answer(self, store: AnyStore) -> documents.OfferList:
+    def answer(self, store: AnyStore) -> responses.OfferList:
         if self.text is None and self.ref is None:
             raise InvalidInput("There is nothing to recall by. Give `text`, `ref` or both.")
-        return documents.OfferList(offers=store.recall(**dict(self)))
+        return responses.OfferList(offers=store.recall(**dict(self)))
 
 
 class Neighbors(Tool):
@@ -143,12 +146,12 @@ class Neighbors(Tool):
         default="cosine", description="`standardized` keeps a few huge dimensions from deciding."
     )
     named_only: bool = False
-    conversation: Conversation | None = Field(
+    conversation: ConversationFilter | None = Field(
         default=None, description="Keep to the State's own conversation, or to the others."
     )
 
-    def answer(self, store: AnyStore) -> documents.Neighbors:
-        return documents.Neighbors.of(store.neighbors(**dict(self)))
+    def answer(self, store: AnyStore) -> responses.Neighbors:
+        return responses.Neighbors.of(store.neighbors(**dict(self)))
 
 
 class Lineage(Tool):
@@ -220,8 +223,8 @@ class Link(Tool):
     parent: RefText
     child: RefText
 
-    def answer(self, store: AnyStore) -> documents.EdgeList:
-        return documents.EdgeList(edges=[store.lineage.link(self.parent, self.child)])
+    def answer(self, store: AnyStore) -> responses.EdgeList:
+        return responses.EdgeList(edges=[store.lineage.link(self.parent, self.child)])
 
 
 READING: tuple[type[Tool], ...] = (

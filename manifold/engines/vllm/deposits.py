@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manifold.codecs import safetensors, sigcap
+from manifold.errors import InvalidInput
 from manifold.schemas import names
-from manifold.schemas.errors import InvalidInput
 
 _ID_IN_A_NAME = 160  # The engine cuts an id to 180, after adding its own prefix and suffix.
 
 
-class Deposit(NamedTuple):
+class DepositFile(NamedTuple):
     name: str
     data: bytes
     sampled: int | None
@@ -23,10 +23,10 @@ class Deposit(NamedTuple):
 
 def find(
     folder: Path, requests: Collection[str], earlier: Collection[str] = ()
-) -> dict[str, list[Deposit]]:
+) -> dict[str, list[DepositFile]]:
     """For each request that has any, its deposits, leaving out the files in `earlier`."""
     files = set(_files(folder)).difference(earlier)
-    found: dict[str, list[Deposit]] = {}
+    found: dict[str, list[DepositFile]] = {}
     for request in requests:
         mark = _mark(request)
         for name in files:
@@ -44,7 +44,7 @@ def named_after(folder: Path, request: str) -> list[str]:
 
 def wait_for(
     folder: Path, requests: Collection[str], patience: float, earlier: Collection[str] = ()
-) -> dict[str, list[Deposit]]:
+) -> dict[str, list[DepositFile]]:
     deadline, pause = time.monotonic() + patience, 0.005
     found = find(folder, requests, earlier)
     while (missing := set(requests) - found.keys()) and time.monotonic() < deadline:
@@ -64,13 +64,13 @@ def _mark(request: str) -> str:
     return sigcap.as_in_a_file_name(request)[:_ID_IN_A_NAME]
 
 
-def _if_of(path: Path, request: str) -> Deposit | None:
+def _if_of(path: Path, request: str) -> DepositFile | None:
     try:
         data = path.read_bytes()
         metadata = safetensors.read_header(data).get("__metadata__") or {}
     except (OSError, InvalidInput):
         return None
-    if request not in names.spellings(full_id := str(metadata.get("request_id"))):
+    if request not in names.request_id_forms(full_id := str(metadata.get("request_id"))):
         return None
     sampled = str(metadata.get("num_captured_positions", metadata.get("num_tokens")))
-    return Deposit(path.name, data, int(sampled) if sampled.isdecimal() else None, full_id)
+    return DepositFile(path.name, data, int(sampled) if sampled.isdecimal() else None, full_id)

@@ -2,18 +2,48 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
-from manifold.codecs.completions import Reply
-from manifold.engines.protocol import OWN_FOLDER, Completion, Count, Job, ModelCard, Prompt
-from manifold.engines.vllm import abilities, arguments, deposits
-from manifold.engines.vllm.arguments import Folder
-from manifold.engines.vllm.custody import UNKNOWN_MOUNT, Custody, require_no_mount
-from manifold.engines.vllm.lock import Ticket
-from manifold.engines.vllm.routes import Routes, Served
-from manifold.schemas import checks, names
-from manifold.schemas.documents import EngineReset
-from manifold.schemas.errors import Incompatible, ManifoldError, NotFound, Unavailable
+from manifold import validation
+from manifold.codecs.chat import ReplyAccumulator
+from manifold.engines.protocol import CONTROL_FOLDER, Completion, Job, ModelCard, MountCount, Prompt
+from manifold.engines.vllm import capabilities, deposits
+from manifold.engines.vllm.client import ServedModel, VllmClient
+from manifold.engines.vllm.lock import EngineLock
+from manifold.engines.vllm.mounts import UNKNOWN_MOUNT, UndoLog, require_no_mount
+from manifold.errors import Incompatible, InvalidInput, ManifoldError, NotFound, Unavailable
+from manifold.schemas import names
+from manifold.schemas.responses import EngineReset
+
+# MERGED: The checks on what a VllmEngine is given.
+
+
+Folder = str | os.PathLike[str]
+
+_LONGEST_WAIT = 10**6
+
+
+def _absolute(given: Folder) -> Path:
+    return Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100 - keeps symlinks as given
+
+
+def _remote_path(given: Folder) -> str:
+    """A path on the engine's machine, which expands no `~` and has its own working folder."""
+    if not str(given).startswith("/"):
+        raise InvalidInput(
+            f"The path map leads to {validation.quoted(str(given))}. Give the folder's absolute path "
+            "on the engine's machine."
+        )
+    return str(given)
+
+
+def _seconds(given: float, name: str) -> float:
+    if not isinstance(given, int | float) or not 0 < given <= _LONGEST_WAIT:
+        raise InvalidInput(
+            f"{name} is {validation.quoted(given)}. Give seconds, above 0 and up to {_LONGEST_WAIT:,}."
+        )
+    return given
 
 
 class VllmEngine:
@@ -36,22 +66,19 @@ class VllmEngine:
         timeout: float = 600,
         deposit_timeout: float = 30,
     ) -> None:
-        self.captures = arguments.folder(captures)
+        self.captures = _absolute(captures)
         if not self.captures.is_dir():
             raise NotFound(
                 f"There is no folder {self.captures}. Give the folder that the engine writes its "
                 "deposits to, as this machine sees it."
             )
         self._model = model
-        self._timeout = arguments.seconds(timeout, "timeout")
-        self._deposit_timeout = arguments.seconds(deposit_timeout, "deposit_timeout")
-        self._exports = arguments.folder(exports or self.captures / OWN_FOLDER)
-        mapped = {
-            arguments.folder(here): arguments.far_path(there)
-            for here, there in (path_map or {}).items()
-        }
-        self._routes = Routes(url, api_key or os.environ.get("MANIFOLD_ENGINE_KEY"), timeout)
-        self._custody = Custody(self._routes, self._exports, mapped)
+        self._timeout = _seconds(timeout, "timeout")
+        self._deposit_timeout = _seconds(deposit_timeout, "deposit_timeout")
+        self._exports = _absolute(exports or self.captures / CONTROL_FOLDER)
+        mapped = {_absolute(here): _remote_path(there) for here, there in (path_map or {}).items()}
+        self._routes = VllmClient(url, api_key or os.environ.get("MANIFOLD_ENGINE_KEY"), timeout)
+        self._custody = UndoLog(self._routes, self._exports, mapped)
         self.url = self._routes.url
 
     def __repr__(self) -> str:
@@ -80,19 +107,19 @@ class VllmEngine:
             return self._custody.clear(status)
 
     def run(self, job: Job) -> list[Completion]:
-        abilities.require_able(job)
+        capabilities.require_supported(job)
         served = self._served(self._model)
         completions = [self._run_one(job, served, prompt) for prompt in job.prompts]
         self._attach_deposits([each for each in completions if each.deposit is not None])
         return completions
 
-    def _run_one(self, job: Job, served: Served, prompt: Prompt) -> Completion:
+    def _run_one(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
         # Whoever sets the capture must be alone from the look at its settings onwards.
         is_particular = bool(job.capture and (job.capture.layers or job.capture.policy))
         with self._ticket(alone=bool(job.writes) or is_particular):
             self._custody.undo()
             status = self._routes.capture_status()
-            wanted, current = abilities.capture_change(abilities.needed(job, status), status)
+            wanted, current = capabilities.capture_change(capabilities.needed(job, status), status)
             try:
                 if wanted:
                     self._custody.set_capture(wanted, current)
@@ -101,13 +128,13 @@ class VllmEngine:
             finally:
                 warnings = self._custody.undo_or_warn()
         done.warnings = list(dict.fromkeys(done.warnings + warnings))
-        if done.request_id and job.capture and abilities.is_capturing(status):
+        if done.request_id and job.capture and capabilities.is_capturing(status):
             done.deposit = b""  # One is expected.
         elif done.request_id and job.capture:
             done.warnings.append("The engine's capture is off, so there is no State.")
         return done
 
-    def _complete_unmounted(self, job: Job, served: Served, prompt: Prompt) -> Completion:
+    def _complete_unmounted(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
         require_no_mount(self._routes.injection_status())
         done = self._complete(job, served, prompt)
         # A client that ignores the lock can mount while the request runs.
@@ -116,7 +143,7 @@ class VllmEngine:
             done.warnings.append(UNKNOWN_MOUNT)
         return done
 
-    def _complete_mounted(self, job: Job, served: Served, prompt: Prompt) -> Completion:
+    def _complete_mounted(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
         """A failure is handed back and not raised, so that the mount still gets its receipt."""
         mounted = None
         try:
@@ -124,13 +151,13 @@ class VllmEngine:
             done = self._complete(job, served, prompt)
         except ManifoldError as error:
             applied = mounted.count().applied if mounted else None
-            count = Count(applied, f"The request failed. {error}")
+            count = MountCount(applied, f"The request failed. {error}")
             return Completion(None, counts=[count], failure=error)
         done.counts = [mounted.count()]
         done.warnings += mounted.warnings
         return done
 
-    def _complete(self, job: Job, served: Served, prompt: Prompt) -> Completion:
+    def _complete(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
         sampling = job.sampling
         body: dict[str, Any] = {
             "model": served.name,
@@ -148,9 +175,9 @@ class VllmEngine:
             document = self._routes.complete("/v1/completions", body | {"prompt": prompt})
         else:
             document = self._routes.complete("/v1/chat/completions", body | {"messages": prompt})
-        reply = Reply()
+        reply = ReplyAccumulator()
         try:
-            reply.absorb(document)
+            reply.feed(document)
             if not (isinstance(reply.id, str) and reply.id and reply.choices):
                 raise ValueError("it has no id or no choice")
         except ValueError as error:
@@ -180,17 +207,18 @@ class VllmEngine:
                     "then, and the States take their place in the lineage."
                 )
 
-    def _served(self, name: str | None) -> Served:
+    def _served(self, name: str | None) -> ServedModel:
         models = self._routes.models()
         for served in models:
             if name in (None, served.name, served.model):
                 return served
         known = [served.name for served in models]
         raise NotFound(
-            f"The engine does not serve {checks.quoted(name)}. It has: {', '.join(known)}.", known
+            f"The engine does not serve {validation.quoted(name)}. It has: {', '.join(known)}.",
+            known,
         )
 
-    def _card(self, served: Served) -> ModelCard:
+    def _card(self, served: ServedModel) -> ModelCard:
         blocks = self._routes.capture_status().get("num_layers")
         return ModelCard(
             served.model,
@@ -200,5 +228,5 @@ class VllmEngine:
             is_unnamed_adapter=served.model != served.base,
         )
 
-    def _ticket(self, *, alone: bool) -> Ticket:
-        return Ticket(self._exports, alone=alone, patience=self._timeout)
+    def _ticket(self, *, alone: bool) -> EngineLock:
+        return EngineLock(self._exports, alone=alone, patience=self._timeout)

@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from manifold.schemas.errors import Unavailable
+from manifold.errors import Unavailable
 
 POLL_SECONDS = 0.005
 
 
-class Ticket:
+class EngineLock:
     """A place in the queue. `is_admitted` never blocks, so threads and coroutines can both poll."""
 
     def __init__(self, folder: Path, *, alone: bool, patience: float) -> None:

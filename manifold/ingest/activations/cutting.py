@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from manifold.codecs.arrays import Stored
+from manifold import validation
+from manifold.codecs.arrays import LazyArray
+from manifold.errors import InvalidInput
 from manifold.ingest.activations.labels import Labels
-from manifold.ingest.activations.plans import Cut
-from manifold.schemas import checks, tensors
-from manifold.schemas.errors import InvalidInput
-from manifold.schemas.states import Draft, Payload
+from manifold.ingest.activations.plans import ArrayLayout
+from manifold.schemas import tensors
+from manifold.schemas.states import Payload, StateDraft
 from manifold.schemas.tensors import Array
 
 Index = tuple[Any, ...]
@@ -33,12 +34,12 @@ class Provenance:
     created_at: float = field(default_factory=time.time)
 
 
-def drafts(cuts: list[Cut], file: Provenance) -> Iterator[Draft]:
+def drafts(cuts: list[ArrayLayout], file: Provenance) -> Iterator[StateDraft]:
     for cut in cuts:
         shape = cut.array.shape[:-1]
         per_token = [n for axis, n in zip(cut.axes, shape, strict=True) if axis != "layer"]
         mask = None if cut.mask is None else _mask(cut.mask).reshape(per_token)
-        ids = cut.array.token_ids if cut.token_ids is None else cut.token_ids.whole()
+        ids = cut.array.token_ids if cut.token_ids is None else cut.token_ids.read_all()
         ids = None if ids is None else ids.reshape(per_token)
         steps = [
             [slice(None)] if axis == "position" else range(length)
@@ -54,15 +55,15 @@ def drafts(cuts: list[Cut], file: Provenance) -> Iterator[Draft]:
             try:
                 yield _draft(cut, file, index, kept, None if ids is None else np.ravel(ids[token]))
             except InvalidInput as error:
-                where = f"{checks.quoted(cut.array.key)}{_place(index)}"
+                where = f"{validation.quoted(cut.array.key)}{_place(index)}"
                 raise type(error)(f"In {where}: {error}") from None
 
 
-def _mask(array: Stored) -> Array:
-    values = array.whole()
+def _mask(array: LazyArray) -> Array:
+    values = array.read_all()
     if not ((values == 0) | (values == 1)).all():
         raise InvalidInput(
-            f"Its mask {checks.quoted(array.key)} is not all 0 (padding) and 1. Give another with "
+            f"Its mask {validation.quoted(array.key)} is not all 0 (padding) and 1. Give another with "
             "--mask, or say none."
         )
     return np.asarray(values == 1)
@@ -73,8 +74,8 @@ def _place(index: Index) -> str:
 
 
 def _draft(
-    cut: Cut, file: Provenance, index: Index, kept: Array | None, ids: Array | None
-) -> Draft:
+    cut: ArrayLayout, file: Provenance, index: Index, kept: Array | None, ids: Array | None
+) -> StateDraft:
     array, rows = cut.array, _rows(cut, index)
     along = dict(zip(cut.axes, index, strict=True))
     positions = np.arange(len(rows)) if kept is None else kept
@@ -101,12 +102,12 @@ def _draft(
     )
     step = along.get("layer")
     layer, site = cut.levels[step if isinstance(step, int) else 0]
-    return Draft(
+    return StateDraft(
         payload, layer, cut.policy, file.created_at, site, array.request_id, source=file.source
     )
 
 
-def _rows(cut: Cut, index: Index) -> range:
+def _rows(cut: ArrayLayout, index: Index) -> range:
     """Of one State, in the array seen as a matrix."""
     shape = cut.array.shape[:-1]
     start, count, step = 0, 1, 1

@@ -11,17 +11,18 @@ from itertools import accumulate
 from pathlib import Path
 from typing import IO
 
-from manifold.codecs import arrays, chat, formats, hugging_face, transformer_lens
-from manifold.codecs.arrays import Contents
+from manifold import limits, validation
+from manifold.codecs import array_formats, arrays, chat, hugging_face, transformer_lens
+from manifold.codecs.arrays import ArrayFile
+from manifold.errors import InvalidInput, ManifoldError, TooLarge, error_class
 from manifold.ingest import aliases, deposits, readings
 from manifold.ingest.activations import cutting, layers, plans, questions
 from manifold.ingest.activations.labels import Labels
-from manifold.ingest.deposits import Decoded
-from manifold.ingest.sources import Skip, Source, vanished
-from manifold.schemas import checks, identity, limits
-from manifold.schemas.errors import InvalidInput, ManifoldError, TooLarge, error_class
-from manifold.schemas.ingest import LAYOUT, IngestOptions, IngestReport
-from manifold.schemas.states import Draft
+from manifold.ingest.deposits import DecodedFile
+from manifold.ingest.sources import Skip, SourceFile, vanished
+from manifold.schemas import hashing
+from manifold.schemas.ingest import ARRAY_OPTIONS, IngestOptions, IngestReport
+from manifold.schemas.states import StateDraft
 from manifold.storage import Storage
 
 _PART_BYTES = 16 * 2**20
@@ -35,8 +36,8 @@ class _NeedsTheStore(Exception):
 
 
 def decode(
-    source: Source, options: IngestOptions, storage: Storage | None = None
-) -> Decoded | Source:
+    source: SourceFile, options: IngestOptions, storage: Storage | None = None
+) -> DecodedFile | SourceFile:
     """A small file joins the deposits' commit. It comes back if it is large, or needs the store."""
     counts_blocks = options.numbering in layers.ENDS_AFTER_THE_NORM or "layer" in str(options.axes)
     if storage is None and options.blocks is None and counts_blocks:
@@ -48,7 +49,9 @@ def decode(
     return source
 
 
-def store(storage: Storage, source: Source, options: IngestOptions, report: IngestReport) -> None:
+def store(
+    storage: Storage, source: SourceFile, options: IngestOptions, report: IngestReport
+) -> None:
     """Every value is checked before the lock is taken, and then the parts share one commit."""
     outcome = IngestReport()
     with _opened(source, options, storage) as file:
@@ -69,17 +72,17 @@ def store(storage: Storage, source: Source, options: IngestOptions, report: Inge
 
 def _declared_blocks(storage: Storage, model: str) -> int | None:
     with storage.read():
-        row = storage.models.find(storage.models.name_of(model))
+        row = storage.models.find(storage.models.canonical_name(model))
     return row.blocks if row else None
 
 
 @dataclass(frozen=True, slots=True)
 class _File:
-    source: Source
+    source: SourceFile
     stream: IO[bytes]
     stamp: object
-    contents: Contents
-    cuts: list[plans.Cut]
+    contents: ArrayFile
+    cuts: list[plans.ArrayLayout]
     model: str
     names_its_model: bool
     options: IngestOptions
@@ -91,28 +94,32 @@ class _File:
 
     def provenance(self) -> cutting.Provenance:
         self.stream.seek(0)
-        content = identity.stream_hash(iter(partial(self.stream.read, 2**20), b""))
+        content = hashing.stream_hash(iter(partial(self.stream.read, 2**20), b""))
         notes = _kept_notes(self.contents.notes) | {"file_format": self.contents.format}
-        told = self.options.model_dump_json(include={"layer", *LAYOUT} - {"key"}) + self.model
-        how = identity.content_hash(told.encode())[:6]
+        told = (
+            self.options.model_dump_json(include={"layer", *ARRAY_OPTIONS} - {"key"}) + self.model
+        )
+        how = hashing.content_hash(told.encode())[:6]
         notes["reading"] = f"{content[: readings.CONTENT_DIGITS]}-{how}"
         notes |= {"folder": folder} if (folder := _folder(self.source)) else {}
-        with arrays.parsing(self.contents.format):
+        with arrays.parse_errors(self.contents.format):
             labels = Labels(self.contents, self.cuts)
         return cutting.Provenance(content, self.model, self.source.file_name, notes, labels)
 
     def _reading(self, file: cutting.Provenance) -> readings.Reading:
-        dropped = [k for k in self.contents.notes if f"file.{chat.storable(k)}" not in file.notes]
-        notes = [f"{checks.quoted(key)} (past {_NOTES_LENGTH:,} characters)" for key in dropped]
+        dropped = [
+            k for k in self.contents.notes if f"file.{chat.escape_surrogates(k)}" not in file.notes
+        ]
+        notes = [f"{validation.quoted(key)} (past {_NOTES_LENGTH:,} characters)" for key in dropped]
         keys = frozenset(cut.array.key for cut in self.cuts)
         left_out = (*file.labels.left_out, *notes)
         return readings.Reading(file.notes["reading"], file.content, keys, left_out)
 
-    def parts(self, provenance: cutting.Provenance, most: int) -> Iterator[Decoded]:
-        part: dict[str, Draft] = {}  # A file may hold the same reply twice.
+    def parts(self, provenance: cutting.Provenance, most: int) -> Iterator[DecodedFile]:
+        part: dict[str, StateDraft] = {}  # A file may hold the same reply twice.
         size = count = 0
-        decoded = partial(Decoded, self.source.path, reading=self._reading(provenance))
-        with arrays.parsing(self.contents.format):
+        decoded = partial(DecodedFile, self.source.path, reading=self._reading(provenance))
+        with arrays.parse_errors(self.contents.format):
             for count, draft in enumerate(cutting.drafts(self.cuts, provenance), 1):  # noqa: B007
                 if size > most:
                     yield decoded(size, [*part.values()], self.names_its_model)
@@ -127,21 +134,21 @@ class _File:
 
 
 @contextmanager
-def _opened(source: Source, options: IngestOptions, storage: Storage | None) -> Iterator[_File]:
+def _opened(source: SourceFile, options: IngestOptions, storage: Storage | None) -> Iterator[_File]:
     with _stream(source) as stream:
         try:
             file = _planned(source, stream, options, storage)
         except ManifoldError as problem:
             # A folder of captures may hold anything, and what nobody asked for is no failure.
-            is_unclear = isinstance(problem, questions.Unclear)
-            told = [*LAYOUT] if is_unclear else [*LAYOUT, "model", "layer"]
+            is_unclear = isinstance(problem, questions.UnclearOption)
+            told = [*ARRAY_OPTIONS] if is_unclear else [*ARRAY_OPTIONS, "model", "layer"]
             if source.by_name or any(getattr(options, name) is not None for name in told):
                 raise
             raise Skip("unexplained", str(problem)) from None
         yield file
 
 
-def _stream(source: Source) -> IO[bytes]:
+def _stream(source: SourceFile) -> IO[bytes]:
     try:
         return io.BytesIO(source.data) if source.file is None else Path(source.file).open("rb")
     except FileNotFoundError:
@@ -151,15 +158,15 @@ def _stream(source: Source) -> IO[bytes]:
 
 
 def _planned(
-    source: Source,
+    source: SourceFile,
     stream: IO[bytes],
     options: IngestOptions,
     storage: Storage | None,
 ) -> _File:
-    stamp, format = _stamp(stream), formats.of(stream.read(formats.HEAD_BYTES))
+    stamp, format = _stamp(stream), array_formats.detect(stream.read(array_formats.HEAD_BYTES))
     if format is None:
         raise InvalidInput("It changed while it was read. Ingest it once it is written.")
-    with arrays.parsing(format.name):
+    with arrays.parse_errors(format.name):
         contents = transformer_lens.interpreted(format.open(stream), options.key)
         contents = hugging_face.interpreted(contents)
         stated = plans.stated_model(contents)
@@ -173,7 +180,7 @@ def _planned(
         if options.blocks not in (None, declared):
             raise InvalidInput(f"Its model is declared with {declared} blocks. Drop --blocks.")
         options = options.model_copy(update={"blocks": declared})
-    with arrays.parsing(format.name):
+    with arrays.parse_errors(format.name):
         cuts = questions.settled(partial(plans.cuts, contents), options, contents, source.path)
     most = limits.UPLOADED_STATES if source.file is None else limits.ROWS
     if (states := sum(cut.states for cut in cuts)) > most:
@@ -183,11 +190,11 @@ def _planned(
     return _File(source, stream, stamp, contents, cuts, model, stated is not None, options)
 
 
-def _folder(source: Source) -> str:
+def _folder(source: SourceFile) -> str:
     """Enough to tell pos/acts.npy from neg/acts.npy, and no more of the user's disk."""
     path = os.path.abspath(source.file) if source.file else source.path  # noqa: PTH100 - keeps links
     folders = [name for name in path.replace("\\", "/").split("/")[:-1] if name.strip(".")]
-    return chat.storable("/".join(folders[-_FOLDERS_KEPT:]))
+    return chat.escape_surrogates("/".join(folders[-_FOLDERS_KEPT:]))
 
 
 def _stamp(stream: IO[bytes]) -> object:
@@ -202,7 +209,7 @@ def _kept_notes(notes: dict[str, str]) -> dict[str, str]:
     pairs = sorted(notes.items(), key=lambda pair: len(pair[0]) + len(pair[1]))
     lengths = accumulate(len(key) + len(text) + 8 for key, text in pairs)
     return {
-        f"file.{chat.storable(key)}": chat.storable(text)
+        f"file.{chat.escape_surrogates(key)}": chat.escape_surrogates(text)
         for (key, text), length in zip(pairs, lengths, strict=True)
         if length <= _NOTES_LENGTH
     }

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from manifold import limits, validation
 from manifold.codecs import arrays, chat
-from manifold.codecs.arrays import Contents, Stored
-from manifold.ingest.activations.plans import Cut, has_shape
-from manifold.schemas import checks, limits
+from manifold.codecs.arrays import ArrayFile, LazyArray
+from manifold.ingest.activations.plans import ArrayLayout, has_shape
 
 _MOST = 32
 # Manifold and sigcap give these keys a meaning, so such a label is kept as `file.<key>`.
@@ -15,7 +15,7 @@ _TAKEN |= {"separation", "rows_left_out", "tier", "token_reduce", "created_at", 
 
 
 class Labels:
-    def __init__(self, contents: Contents, cuts: Sequence[Cut]) -> None:
+    def __init__(self, contents: ArrayFile, cuts: Sequence[ArrayLayout]) -> None:
         used = {a.key for cut in cuts for a in (cut.array, cut.mask, cut.token_ids) if a}
         used |= {*contents.notes, "layers"}
         widths = {cut.array.shape[-1:] for cut in cuts}
@@ -36,11 +36,11 @@ class Labels:
         for array, texts in self._kept:
             if long := sum(len(text or "") > limits.LABEL_LENGTH for text in texts):
                 self.left_out.append(
-                    f"{checks.counted(long, 'value')} of {checks.quoted(array.key)} (over "
+                    f"{validation.counted(long, 'value')} of {validation.quoted(array.key)} (over "
                     f"{limits.LABEL_LENGTH:,} characters)"
                 )
 
-    def of(self, cut: Cut, samples: Sequence[int]) -> dict[str, str]:
+    def of(self, cut: ArrayLayout, samples: Sequence[int]) -> dict[str, str]:
         found = {}
         for array, texts in self._kept:
             folder, _, name = array.key.rpartition("/")
@@ -57,10 +57,10 @@ class Labels:
                     found[f"file.{name}" if is_taken else name] = text
         return found
 
-    def _shape(self, cut: Cut) -> tuple[int, ...]:
+    def _shape(self, cut: ArrayLayout) -> tuple[int, ...]:
         return cut.samples if cut.row is None else (self._rows,)
 
-    def _fits(self, array: Stored, cut: Cut) -> bool:
+    def _fits(self, array: LazyArray, cut: ArrayLayout) -> bool:
         if self._is_a_table:
             return len(array.shape) == 1
         if cut.row is not None and not (self._is_a_list and math.prod(cut.samples) == 1):
@@ -68,23 +68,23 @@ class Labels:
         return has_shape(array, self._shape(cut))
 
 
-def _is_plain(array: Stored) -> bool:
+def _is_plain(array: LazyArray) -> bool:
     is_text = array.dtype == arrays.PLAIN or array.dtype.startswith(("str", "bytes"))
     is_small = 0 < math.prod(array.shape) <= limits.ROWS
     return is_small and (is_text or array.is_integer or array.is_float)
 
 
-def _texts(array: Stored) -> list[str | None]:
+def _texts(array: LazyArray) -> list[str | None]:
     def text(value: object) -> str:
         shown = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-        return chat.storable(shown[: limits.LABEL_LENGTH + 1])
+        return chat.escape_surrogates(shown[: limits.LABEL_LENGTH + 1])
 
-    return [None if value is None else text(value) for value in array.whole().ravel()]
+    return [None if value is None else text(value) for value in array.read_all().ravel()]
 
 
-def _why(array: Stored) -> str:
-    form = f"{checks.quoted(list(array.shape))} {array.dtype}"
+def _why(array: LazyArray) -> str:
+    form = f"{validation.quoted(list(array.shape))} {array.dtype}"
     if array.dtype == "object":
-        return f"{checks.quoted(array.family)} (a pickle; save text as dtype=str)"
+        return f"{validation.quoted(array.family)} (a pickle; save text as dtype=str)"
     why = f", not among {_MOST} with a value for each sample" if _is_plain(array) else ""
-    return f"{checks.quoted(array.family)} ({form}{why})"
+    return f"{validation.quoted(array.family)} ({form}{why})"

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
+from manifold import validation
 from manifold.codecs import hugging_face
-from manifold.codecs.arrays import Contents, Stored
-from manifold.ingest.activations.questions import Unclear, Unknown
-from manifold.schemas import checks
-from manifold.schemas.errors import InvalidInput
-from manifold.schemas.ingest import IngestOptions, layer_list
-from manifold.schemas.words import Numbering, Site
+from manifold.codecs.arrays import ArrayFile, LazyArray
+from manifold.errors import InvalidInput
+from manifold.ingest.activations.questions import MissingOption, UnclearOption
+from manifold.schemas.ingest import IngestOptions, parse_layers
+from manifold.schemas.literals import LayerNumbering, Site
 
 Level = tuple[int, Site]
 
 # By how much each number exceeds that of the block whose output it is.
-_AHEAD: dict[Numbering, int] = {
+_AHEAD: dict[LayerNumbering, int] = {
     "block": 0,
     "repeng": 0,
     "block-input": 1,
@@ -34,21 +34,21 @@ _GGUF_CHOICES = (
 
 
 def levels(
-    contents: Contents, array: Stored, axes: Sequence[str], options: IngestOptions
+    contents: ArrayFile, array: LazyArray, axes: Sequence[str], options: IngestOptions
 ) -> list[Level]:
     """One for each step along the array's layer axis, or just one."""
     if array.site and options.site not in (None, array.site):
-        raise Unclear(f"It says that its site is {array.site}.", site=None)
+        raise UnclearOption(f"It says that its site is {array.site}.", site=None)
     site = array.site or options.site
     is_placed = array.layer is not None or options.layer is not None or options.layers is not None
     if site == "final_norm" and not (is_placed or "layer" in axes or "layer" in contents.notes):
         if options.blocks is None:
             question = "It is after the final norm, so give the model's block count with --blocks."
-            raise Unknown(question, "blocks", 1)
+            raise MissingOption(question, "blocks", 1)
         return [(options.blocks - 1, site)]
     found = _counted(contents, array, axes, options)
     if site == "residual" and any(own != site for _, own in found):
-        raise Unclear("In that numbering, its last state is after the final norm.", site=None)
+        raise UnclearOption("In that numbering, its last state is after the final norm.", site=None)
     if site == "final_norm":
         (layer, _), *others = found
         is_one_of_many = options.site and "layer" in axes and not options.key and array.numbers
@@ -62,40 +62,40 @@ def levels(
 
 
 def _counted(
-    contents: Contents, array: Stored, axes: Sequence[str], options: IngestOptions
+    contents: ArrayFile, array: LazyArray, axes: Sequence[str], options: IngestOptions
 ) -> list[Level]:
     numbers, is_the_users = _numbers(contents, array, axes, options)
     numbering = array.numbering or options.numbering
     if options.numbering not in (None, numbering):
-        raise Unclear(f"It says that its numbering is {numbering}.", numbering=None)
+        raise UnclearOption(f"It says that its numbering is {numbering}.", numbering=None)
     if numbering is None and is_the_users and options.layers is None and not contents.some_layers:
         numbering = "block"  # As --layer means everywhere else.
     if numbering is None:
         usual = "hf" if hugging_face.blocks(contents, array) else contents.usual_numbering
         if usual:
-            raise Unclear(f"Its keys are those of {usual} numbering.", numbering=usual)
+            raise UnclearOption(f"Its keys are those of {usual} numbering.", numbering=usual)
         choices = _GGUF_CHOICES if contents.format == "GGUF" else _CHOICES
         question = f"Say whose layer numbers these are with --numbering: {choices}."
-        raise Unknown(question, "numbering", "block")
+        raise MissingOption(question, "numbering", "block")
     if numbering in ENDS_AFTER_THE_NORM and options.blocks is None:
         question = (
             f"In {numbering} numbering the last state is after the final norm, so give the "
             "model's block count with --blocks, or declare it."
         )
         if numbering == "hf" and (blocks := hugging_face.blocks(contents, array)):
-            raise Unclear(f"{question} The whole tuple has one state more.", blocks=blocks)
+            raise UnclearOption(f"{question} The whole tuple has one state more.", blocks=blocks)
         blocks = _blocks_to_offer(contents, numbers, numbering)
         question += f" If the file reaches the last state, that is --blocks {blocks}."
-        raise Unknown(question, "blocks", blocks)
+        raise MissingOption(question, "blocks", blocks)
     return [_level(number, numbering, options.blocks) for number in numbers]
 
 
-def _blocks_to_offer(contents: Contents, numbers: list[int], numbering: Numbering) -> int:
+def _blocks_to_offer(contents: ArrayFile, numbers: list[int], numbering: LayerNumbering) -> int:
     in_keys = (n for array in contents.arrays for n in (*array.numbers, array.layer or 0))
     return max(max([*numbers, *in_keys]) - _AHEAD[numbering] + 1, 1)
 
 
-def _level(number: int, numbering: Numbering, blocks: int | None) -> Level:
+def _level(number: int, numbering: LayerNumbering, blocks: int | None) -> Level:
     layer = number - _AHEAD[numbering]
     if layer < -1 or (blocks is not None and layer >= blocks):
         model = "no model has" if layer < -1 else f"a model of {blocks} blocks does not have"
@@ -104,15 +104,15 @@ def _level(number: int, numbering: Numbering, blocks: int | None) -> Level:
             "--numbering and --blocks."
         )
     is_normed = numbering in ENDS_AFTER_THE_NORM and layer + 1 == blocks
-    return checks.layer_number(layer), "final_norm" if is_normed else "residual"
+    return validation.layer_number(layer), "final_norm" if is_normed else "residual"
 
 
 def _numbers(
-    contents: Contents, array: Stored, axes: Sequence[str], options: IngestOptions
+    contents: ArrayFile, array: LazyArray, axes: Sequence[str], options: IngestOptions
 ) -> tuple[list[int], bool]:
     """As the file or the user has them, and whether it is the user."""
     given = [options.layer] if options.layer is not None else None
-    given = layer_list(options.layers) if options.layers is not None else given
+    given = parse_layers(options.layers) if options.layers is not None else given
     axis = axes.index("layer") - len(array.numbers) if "layer" in axes else None
     if axis is None:
         noted = contents.notes.get("layer", "")
@@ -122,7 +122,7 @@ def _numbers(
         stated, count = [array.numbers[axis]], 1
         if min(stated) < 0 and (array.numbering or options.numbering) != "block":
             raise InvalidInput(
-                f"Its key {checks.quoted(array.key)} may count from the last layer. Give it to "
+                f"Its key {validation.quoted(array.key)} may count from the last layer. Give it to "
                 "--key alone, with --layer and without `layer` in --axes."
             )
     else:
@@ -130,8 +130,8 @@ def _numbers(
         stated = _listed(contents, count)
     if stated is not None:
         if given not in (None, stated):
-            raise Unclear(
-                f"It says layer {checks.quoted(stated)[1:-1]}, and --layer and --layers only fill "
+            raise UnclearOption(
+                f"It says layer {validation.quoted(stated)[1:-1]}, and --layer and --layers only fill "
                 "in what a file omits. To take one layer of many, use --key.",
                 layer=None,
                 layers=None,
@@ -141,16 +141,16 @@ def _numbers(
         return list(range(count)), False
     if given is None or len(given) != count:
         if count == 1:
-            raise Unknown("Say which layer it is from with --layer.", "layer", 0, layers=None)
+            raise MissingOption("Say which layer it is from with --layer.", "layer", 0, layers=None)
         question = f"Say which {count:,} layers it holds, in order, with --layers."
-        raise Unknown(question, "layers", f"0-{count - 1}", layer=None)
+        raise MissingOption(question, "layers", f"0-{count - 1}", layer=None)
     if contents.some_layers and given != sorted(given):
         ascending = ",".join(map(str, sorted(given)))
-        raise Unclear("Its layers ascend, whatever order was asked for.", layers=ascending)
+        raise UnclearOption("Its layers ascend, whatever order was asked for.", layers=ascending)
     return given, True
 
 
-def _holds_every_layer(contents: Contents, count: int, options: IngestOptions) -> bool:
+def _holds_every_layer(contents: ArrayFile, count: int, options: IngestOptions) -> bool:
     """With a numbering, the user says that an index along the axis is a layer's number."""
     if contents.some_layers:
         return False
@@ -159,10 +159,10 @@ def _holds_every_layer(contents: Contents, count: int, options: IngestOptions) -
     return count == options.blocks + 1 or (count == options.blocks and options.numbering != "hf")
 
 
-def _listed(contents: Contents, count: int) -> list[int] | None:
+def _listed(contents: ArrayFile, count: int) -> list[int] | None:
     for array in contents.arrays:
         if array.key == "layers" and array.is_integer and array.shape == (count,):
-            numbers: list[int] = array.whole().tolist()
+            numbers: list[int] = array.read_all().tolist()
             if len(set(numbers)) < count or min(numbers) < 0:
                 raise InvalidInput("Its `layers` repeat, or count from the end. Correct them.")
             return numbers

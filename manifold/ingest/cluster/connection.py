@@ -9,8 +9,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from manifold.schemas import checks, extras
-from manifold.schemas.errors import InvalidInput, ManifoldError, Unavailable
+from manifold import extras, validation
+from manifold.errors import InvalidInput, ManifoldError, Unavailable
 
 _ADDRESS = re.compile(r"\[?([\w.:-]+?)\]?:(\d{1,5})", re.ASCII)
 _PATIENCE = 5
@@ -85,11 +85,11 @@ def connected(address: str) -> Iterator[Cluster]:
 
 
 def _head(address: str) -> tuple[str, int] | None:
-    if checks.label(address, "Ray's address") == "auto":
+    if validation.label(address, "Ray's address") == "auto":
         return None
     if not (parts := _ADDRESS.fullmatch(address)) or int(parts[2]) >= 2**16:
         raise InvalidInput(
-            f"{checks.quoted(address)} is not a Ray address. Give the head's HOST:PORT, as "
+            f"{validation.quoted(address)} is not a Ray address. Give the head's HOST:PORT, as "
             "`ray start` prints it, or auto."
         )
     return parts[1], int(parts[2])

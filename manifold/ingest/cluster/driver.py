@@ -15,18 +15,18 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
-from manifold.ingest import batch
+from manifold.errors import Unavailable
+from manifold.ingest import pipeline
 from manifold.ingest.cluster import tasks
 from manifold.ingest.cluster.connection import Cluster, connected
 from manifold.ingest.cluster.tasks import Job, Outcome
-from manifold.ingest.deposits import Decoded
-from manifold.ingest.inputs import Inputs, Progress
-from manifold.ingest.sources import Found, Paths, Source
-from manifold.schemas.errors import Unavailable
+from manifold.ingest.deposits import DecodedFile
+from manifold.ingest.find import FileFinder, Progress
+from manifold.ingest.sources import FoundFile, Paths, SourceFile
 from manifold.schemas.ingest import IngestOptions, IngestReport
-from manifold.schemas.states import Draft
+from manifold.schemas.states import StateDraft
 from manifold.storage import Storage, layout
-from manifold.storage.outlines import Destination, Outline, Placed
+from manifold.storage.remote_drafts import Destination, NumberedDrafts, RemoteDraft
 
 # At a width of 5376, this many make a fragment that upkeep leaves alone.
 _FILES_PER_TASK = 512
@@ -37,7 +37,7 @@ _FOLDERS_CHECKED = 1000
 def ingest(
     storage: Storage,
     address: str,
-    inputs: Inputs,
+    inputs: FileFinder,
     paths: Paths,
     options: IngestOptions,
     progress: Progress | None,
@@ -51,11 +51,11 @@ def ingest(
         if not outcomes:
             return report
         holders = partial(_write, cluster, job, held)
-        return batch.store(storage, _replay(outcomes, report), options, report, holders)
+        return pipeline.store(storage, _replay(outcomes, report), options, report, holders)
 
 
 def _decode(
-    cluster: Cluster, job: Job, found: list[Found], progress: Progress | None
+    cluster: Cluster, job: Job, found: list[FoundFile], progress: Progress | None
 ) -> tuple[list[Outcome], list[Any]]:
     """Every outcome in order, and a reference to each task's tensors."""
     shares = list(_shares(found))
@@ -75,7 +75,7 @@ def _decode(
     return outcomes, [held for _, held in started]
 
 
-def _replay(outcomes: list[Outcome], report: IngestReport) -> Iterator[Decoded | Source]:
+def _replay(outcomes: list[Outcome], report: IngestReport) -> Iterator[DecodedFile | SourceFile]:
     for outcome in outcomes:
         if isinstance(outcome, IngestReport):
             report.skipped += outcome.skipped
@@ -85,7 +85,7 @@ def _replay(outcomes: list[Outcome], report: IngestReport) -> Iterator[Decoded |
 
 
 def _write(
-    cluster: Cluster, job: Job, held: list[Any], destination: Destination, placed: Placed
+    cluster: Cluster, job: Job, held: list[Any], destination: Destination, placed: NumberedDrafts
 ) -> list[object]:
     started = [
         cluster.start(tasks.write, job, held[holder], destination, list(share))
@@ -95,32 +95,32 @@ def _write(
 
 
 @dataclass(frozen=True, slots=True)
-class _Unnamed(Decoded):
+class _Unnamed(DecodedFile):
     """A file that names no model. Its ids under another word need its tensors, so a worker."""
 
     ids_under: Callable[[str], dict[str, str]]
 
-    def under(self, word: str) -> list[Draft]:
+    def under(self, word: str) -> list[StateDraft]:
         if word == self.drafts[0].payload.source_model:
             return self.drafts
         ids = self.ids_under(word)
         return [
             replace(o, payload=replace(o.payload, source_model=word), known_id=ids[o.id])
-            for o in cast(list[Outline], self.drafts)
+            for o in cast(list[RemoteDraft], self.drafts)
         ]
 
 
 def _with_help(cluster: Cluster, held: Any, outcomes: list[Outcome]) -> Iterator[Outcome]:
-    unnamed: list[Draft] = []
+    unnamed: list[StateDraft] = []
     ask = cache(lambda word: cluster.result(cluster.start(tasks.ids_under, held, unnamed, word)))
     for file in outcomes:
-        if isinstance(file, Decoded) and not file.names_its_model:
+        if isinstance(file, DecodedFile) and not file.names_its_model:
             unnamed += file.drafts
             file = _Unnamed(file.path, file.size, file.drafts, False, ask, reading=file.reading)
         yield file
 
 
-def _shares(found: list[Found]) -> Iterator[list[Found]]:
+def _shares(found: list[FoundFile]) -> Iterator[list[FoundFile]]:
     share, size = [], 0
     for file in found:
         share.append(file)
@@ -147,18 +147,18 @@ def _marking(root: Path, options: IngestOptions) -> Iterator[Path]:
             mark.unlink()
 
 
-def _endpoint(inputs: Inputs, found: list[Found]) -> str | None:
+def _endpoint(inputs: FileFinder, found: list[FoundFile]) -> str | None:
     """The workers ask the server that the driver listed, with keys of their own."""
     remote = next((file.remote for file in found if file.remote), None)
     return inputs.objects.bucket(remote.bucket).endpoint_url if remote else None
 
 
-def _working_folder(found: list[Found]) -> str | None:
+def _working_folder(found: list[FoundFile]) -> str | None:
     local = (file.path for file in found if not file.remote)
     return None if all(map(os.path.isabs, local)) else str(Path.cwd())
 
 
-def _require_access(cluster: Cluster, job: Job, found: list[Found]) -> None:
+def _require_access(cluster: Cluster, job: Job, found: list[FoundFile]) -> None:
     samples = {file.path.rpartition(os.sep)[0]: file.path for file in found if not file.remote}
     paths = [job.folder] if job.folder else []
     paths += [str(Path(path).absolute()) for path in list(samples.values())[:_FOLDERS_CHECKED]]

@@ -6,18 +6,18 @@ from contextlib import chdir, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from manifold.ingest import batch, deposits
-from manifold.ingest.deposits import Decoded
-from manifold.ingest.inputs import Inputs
-from manifold.ingest.sources import Found, Source
-from manifold.schemas.errors import ManifoldError, Unavailable
+from manifold.errors import ManifoldError, Unavailable
+from manifold.ingest import deposits, pipeline
+from manifold.ingest.deposits import DecodedFile
+from manifold.ingest.find import FileFinder
+from manifold.ingest.sources import FoundFile, SourceFile
 from manifold.schemas.ingest import IngestOptions, IngestReport
-from manifold.storage.outlines import Destination, Outline, Placed
+from manifold.storage.remote_drafts import Destination, NumberedDrafts, RemoteDraft
 
 Held = Mapping[str, bytes]
 """Tensors by their hashes. They stay in Ray's object store from `decode` to `write`."""
 
-Outcome = Decoded | Source | IngestReport
+Outcome = DecodedFile | SourceFile | IngestReport
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,21 +36,21 @@ def obstacle(job: Job, paths: Sequence[str], keys: Mapping[str, str]) -> str | l
         return problem
     for bucket, key in keys.items():
         try:
-            next(Inputs(job.endpoint_url).objects.bucket(bucket).list(key), None)
+            next(FileFinder(job.endpoint_url).objects.bucket(bucket).list(key), None)
         except ManifoldError as error:
             return f"cannot read the bucket with its own AWS settings. {error}"
     return [path for path in paths if not os.path.lexists(path)]
 
 
-def decode(job: Job, holder: int, files: list[Found]) -> tuple[list[Outcome], Held]:
+def decode(job: Job, holder: int, files: list[FoundFile]) -> tuple[list[Outcome], Held]:
     """What became of these files, in order, with outlines for drafts; and the tensors apart."""
     _require_store(job)
     outcomes: list[Outcome] = []
     held: dict[str, bytes] = {}
     with chdir(job.folder) if job.folder else nullcontext():
         for outcome in _outcomes(job, files):
-            if isinstance(outcome, Decoded):
-                outlines = [Outline.of(draft, holder) for draft in outcome.drafts]
+            if isinstance(outcome, DecodedFile):
+                outlines = [RemoteDraft.of(draft, holder) for draft in outcome.drafts]
                 for outline, draft in zip(outlines, outcome.drafts, strict=True):
                     held[outline.hash] = draft.payload.tensor.tobytes()
                 outcome = replace(outcome, drafts=[*outlines])
@@ -58,23 +58,25 @@ def decode(job: Job, holder: int, files: list[Found]) -> tuple[list[Outcome], He
     return outcomes, held
 
 
-def ids_under(held: Held, outlines: Sequence[Outline], word: str) -> dict[str, str]:
+def ids_under(held: Held, outlines: Sequence[RemoteDraft], word: str) -> dict[str, str]:
     """The id that each would have had with this word for its model."""
-    return {o.id: deposits.under(o.filled(_tensor(held, o)), word).id for o in outlines}
+    return {o.id: deposits.under(o.with_tensor(_tensor(held, o)), word).id for o in outlines}
 
 
-def write(job: Job, held: Held, destination: Destination, placed: Placed) -> list[object]:
-    from manifold.storage import fragments
+def write(job: Job, held: Held, destination: Destination, placed: NumberedDrafts) -> list[object]:
+    from manifold.storage import remote_drafts
 
     _require_store(job)
-    return fragments.write(destination, [(seq, o.filled(_tensor(held, o))) for seq, o in placed])
+    return remote_drafts.write_fragments(
+        destination, [(seq, o.with_tensor(_tensor(held, o))) for seq, o in placed]
+    )
 
 
-def _outcomes(job: Job, files: list[Found]) -> Iterator[Outcome]:
+def _outcomes(job: Job, files: list[FoundFile]) -> Iterator[Outcome]:
     """Notices keep their place among the files, so that the report reads as a local one does."""
     report = IngestReport()
-    read = Inputs(job.endpoint_url).read(files, report)
-    for file in batch.decode_all(read, job.options, report):
+    read = FileFinder(job.endpoint_url).read(files, report)
+    for file in pipeline.decode_all(read, job.options, report):
         if report.skipped or report.failed:
             yield report.model_copy()
             report.skipped, report.failed = [], []
@@ -82,7 +84,7 @@ def _outcomes(job: Job, files: list[Found]) -> Iterator[Outcome]:
     yield report
 
 
-def _tensor(held: Held, outline: Outline) -> bytes:
+def _tensor(held: Held, outline: RemoteDraft) -> bytes:
     if outline.hash not in held:
         raise Unavailable(
             f"A worker was lost, and {outline.source} could not be read again as it was. Nothing "

@@ -7,11 +7,11 @@ exporting                        a LoRA, or the matrices
 """
 
 from manifold.lab.adapters.datasets import write_pairs
-from manifold.lab.adapters.drawing import figure
 from manifold.lab.adapters.evaluation import evaluate
 from manifold.lab.adapters.exporting import export
 from manifold.lab.adapters.fitting import fit
 from manifold.lab.adapters.keeping import get, ls, remove
+from manifold.lab.adapters.plots import figure
 from manifold.lab.adapters.reading import pairs_from_arrays, read_pairs
 from manifold.lab.adapters.teaching import pairs_from_prompts
 from manifold.lab.adapters.transitions import pairs_from_lineage, pairs_from_selections

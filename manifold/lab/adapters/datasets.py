@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from manifold import files, limits, validation
 from manifold.codecs import safetensors
-from manifold.export import files
-from manifold.lab.adapters import items
-from manifold.schemas import checks, identity, limits, tensors
-from manifold.schemas.adapters import Pairs, Provenance
-from manifold.schemas.errors import InvalidInput, TooLarge
+from manifold.errors import InvalidInput, TooLarge
+from manifold.lab.adapters import prompt_items
+from manifold.lab.adapters.records import Pairs, PairsProvenance
+from manifold.schemas import hashing, tensors
 from manifold.schemas.tensors import Array
 
 FORMAT = "manifold-pairs-v1"
@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 def number(label: str | bytes) -> int:
-    return identity.checksum(label.encode() if isinstance(label, str) else label)
+    return hashing.checksum(label.encode() if isinstance(label, str) else label)
 
 
 def common_ending(ours: list[int], theirs: list[int]) -> int:
@@ -44,7 +44,7 @@ def require_room(values: int) -> None:
         raise TooLarge(f"The pairs would take over {limits.FILE_BYTES:,} bytes. Collect fewer.")
 
 
-def joined(parts: Sequence[Part], provenance: Provenance) -> Pairs:
+def joined(parts: Sequence[Part], provenance: PairsProvenance) -> Pairs:
     """Without attention sinks, each of which would outweigh a hundred other rows."""
     sizes = [len(part.x) for part in parts]
     x, y = _stacked([p.x for p in parts]), _stacked([p.y for p in parts])
@@ -78,14 +78,14 @@ def single(rows: Array) -> Array:
 def checked(pairs: Pairs) -> Pairs:
     if not isinstance(pairs, Pairs):
         raise InvalidInput(
-            f"{checks.quoted(pairs)} is no data set. Give what manifold.adapters.read_pairs or "
+            f"{validation.quoted(pairs)} is no data set. Give what manifold.adapters.read_pairs or "
             "one of the pairs_from calls returns."
         )
     return pairs
 
 
 def prompt_number(prompt: object) -> int:
-    return number(ascii(items.words_of(prompt)))
+    return number(ascii(prompt_items.words_of(prompt)))
 
 
 def prompt_numbers(pairs: Pairs) -> Array:
@@ -102,13 +102,13 @@ def is_chat(pairs: Pairs) -> bool | None:
 
 
 def hash_of(pairs: Pairs) -> str:
-    return identity.stream_hash(a.tobytes() for a in (pairs.x, pairs.y, pairs.untouched))
+    return hashing.stream_hash(a.tobytes() for a in (pairs.x, pairs.y, pairs.untouched))
 
 
 def write_pairs(pairs: Pairs, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """As safetensors, with the provenance in the metadata."""
     content, path = encode(checked(pairs)), files.local_path(file)
-    with files.disk_errors(path), files.whole(path, overwrite=overwrite) as stream:
+    with files.disk_errors(path), files.write_new_file(path, overwrite=overwrite) as stream:
         stream.write(content)
 
 

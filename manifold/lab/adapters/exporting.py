@@ -6,11 +6,11 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
+from manifold import files
 from manifold.codecs import safetensors
-from manifold.export import files
+from manifold.errors import Conflict, Incompatible
 from manifold.lab.adapters import keeping
 from manifold.schemas.adapters import Adapter
-from manifold.schemas.errors import Conflict, Incompatible
 from manifold.store import Store
 
 _UNDER_AN_ADAPTER = re.compile(r".+\+.+-[0-9a-f]{8}")
@@ -35,7 +35,7 @@ def export(
     for file in contents:
         files.require_free(file, overwrite=overwrite)
     for file, content in contents.items():
-        with files.disk_errors(file), files.whole(file, overwrite=overwrite) as stream:
+        with files.disk_errors(file), files.write_new_file(file, overwrite=overwrite) as stream:
             stream.write(content)
     return list(contents)
 

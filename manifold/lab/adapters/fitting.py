@@ -8,12 +8,14 @@ from typing import cast
 
 import numpy as np
 
+from manifold import validation
+from manifold.errors import InvalidInput
 from manifold.lab.adapters import datasets, judging, keeping, solving
+from manifold.lab.adapters.records import Pairs
 from manifold.lab.local import storage_of
-from manifold.runs import adapting
-from manifold.schemas import checks, names
-from manifold.schemas.adapters import Adapter, AdapterCard, Arm, Pairs, Weights
-from manifold.schemas.errors import InvalidInput
+from manifold.runs import mounting
+from manifold.schemas import names
+from manifold.schemas.adapters import Adapter, AdapterArm, AdapterCard, AdapterWeights
 from manifold.schemas.tensors import Array
 from manifold.store import Store
 
@@ -47,15 +49,17 @@ def fit(
         raise InvalidInput(
             "A LoRA has no offset, so a projection's adapter has none. Leave it out."
         )
-    random = np.random.default_rng(checks.whole_number(seed, "The seed", 0, 2**63 - 1))
+    random = np.random.default_rng(validation.whole_number(seed, "The seed", 0, 2**63 - 1))
     if (groups := len(np.unique(pairs.group))) < _FEWEST_GROUPS:
         raise InvalidInput(
-            f"The pairs are from {checks.counted(groups, 'independent group')} of conversations "
+            f"The pairs are from {validation.counted(groups, 'independent group')} of conversations "
             f"or prompts, and a held-out test needs {_FEWEST_GROUPS}. Collect more."
         )
     training, testing = _split(pairs, np.arange(len(pairs)), _amount(held_out), random)
     x, wanted = pairs.x[training], judging.changes(pairs, training)
-    rank = checks.whole_number(rank, "For these pairs, the rank", 1, min(*x.shape, wanted.shape[1]))
+    rank = validation.whole_number(
+        rank, "For these pairs, the rank", 1, min(*x.shape, wanted.shape[1])
+    )
     bound = _gain(pairs, training) if bound is None else _positive(bound, "The bound")
     has_offset = site.module is None if offset is None else bool(offset)
 
@@ -71,7 +75,7 @@ def fit(
         strength = free_strength = _positive(strength, "The strength")
     whole = solver(training)
     needed = solving.least_bound(whole.unbounded().solve(wanted, [free_strength])[0], x)
-    arms: dict[Arm, Weights] = {
+    arms: dict[AdapterArm, AdapterWeights] = {
         "adapter": whole.solve(wanted, [strength])[0],
         "offset": solving.constant(wanted, x.shape[1]),
         "shuffled": whole.solve(random.permutation(wanted), [strength])[0],
@@ -87,7 +91,7 @@ def fit(
             f"The bound of {bound:.3g} cut the fit, which needs {needed:.3g}. To allow so large a "
             f"change, fit again with a bound of {needed * 1.01:.3g} or more."
         )
-    site = site.model_copy(update={"model": adapting.known_as(store, site.model)})
+    site = site.model_copy(update={"model": mounting.canonical_model_name(store, site.model)})
     card = AdapterCard(
         id=keeping.id_of(name, site, arms["adapter"]),
         name=name,
@@ -150,12 +154,12 @@ def _amount(asked: object) -> float:
     if isinstance(asked, Real) and 0 < cast(float, asked) < 1:
         return float(asked)
     raise InvalidInput(
-        f"{checks.quoted(asked)} cannot be held out. Give a share between 0 and 1, or a whole "
+        f"{validation.quoted(asked)} cannot be held out. Give a share between 0 and 1, or a whole "
         "number of pairs."
     )
 
 
 def _positive(value: object, what: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise InvalidInput(f"{what} must be above 0 and finite, not {checks.quoted(value)}.")
+        raise InvalidInput(f"{what} must be above 0 and finite, not {validation.quoted(value)}.")
     return float(value)

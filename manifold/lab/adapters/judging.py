@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from manifold.errors import InvalidInput
 from manifold.lab import statistics
-from manifold.schemas.adapters import Arm, Figure, HeldOut, Interval, Pairs, Weights
-from manifold.schemas.errors import InvalidInput
+from manifold.lab.adapters.records import Pairs
+from manifold.schemas.adapters import AdapterArm, AdapterWeights, ArmMean, HeldOutScores, Interval
 from manifold.schemas.tensors import Array
 
 LEVEL = 0.025
@@ -14,10 +15,10 @@ LEVEL = 0.025
 _FEWEST_GROUPS = 6  # With five, no test by sign flips can reach LEVEL.
 
 
-def compare(values: Mapping[Arm, Array], groups: Array) -> list[Figure]:
+def compare(values: Mapping[AdapterArm, Array], groups: Array) -> list[ArmMean]:
     """Each arm has a value for every row. Means are over rows, and groups are resampled."""
     return [
-        Figure(
+        ArmMean(
             arm=arm,
             value=float(own.mean()),
             interval=_interval(own, groups),
@@ -28,9 +29,9 @@ def compare(values: Mapping[Arm, Array], groups: Array) -> list[Figure]:
     ]
 
 
-def held_out(pairs: Pairs, rows: Array, arms: Mapping[Arm, Weights]) -> HeldOut:
+def held_out(pairs: Pairs, rows: Array, arms: Mapping[AdapterArm, AdapterWeights]) -> HeldOutScores:
     x, wanted = pairs.x[rows], changes(pairs, rows)
-    errors: dict[Arm, Array] = {"untouched": (wanted**2).sum(axis=1)}
+    errors: dict[AdapterArm, Array] = {"untouched": (wanted**2).sum(axis=1)}
     errors |= {arm: squared_errors(weights, x, wanted) for arm, weights in arms.items()}
     if not (whole := errors["untouched"].mean()):
         raise InvalidInput(
@@ -39,7 +40,7 @@ def held_out(pairs: Pairs, rows: Array, arms: Mapping[Arm, Weights]) -> HeldOut:
         )
     error = compare({arm: each / whole for arm, each in errors.items()}, pairs.group[rows])
     labels, groups = np.unique(pairs.group[rows], return_inverse=True)
-    return HeldOut(
+    return HeldOutScores(
         pairs=len(x),
         groups=len(labels),
         error=error,
@@ -47,7 +48,7 @@ def held_out(pairs: Pairs, rows: Array, arms: Mapping[Arm, Weights]) -> HeldOut:
     )
 
 
-def doubts(found: HeldOut) -> list[str]:
+def doubts(found: HeldOutScores) -> list[str]:
     if found.groups < _FEWEST_GROUPS:
         return [
             f"It takes {_FEWEST_GROUPS} held-out groups to show that it beats a control, and it "
@@ -61,17 +62,17 @@ def changes(pairs: Pairs, rows: Array) -> Array:
     return np.asarray(pairs.y[rows].astype(np.float64) - pairs.untouched[rows])
 
 
-def squared_errors(weights: Weights, x: Array, wanted: Array) -> Array:
+def squared_errors(weights: AdapterWeights, x: Array, wanted: Array) -> Array:
     return np.asarray(((wanted - weights.change(x.astype(np.float64))) ** 2).sum(axis=1))
 
 
 def _is_gain(gains: Array, groups: Array) -> bool:
     """Not by the bootstrap's interval, which is too narrow over a few groups."""
-    return bool(statistics.p_values(np.bincount(groups, gains)[:, None])[0] <= LEVEL)
+    return bool(statistics.sign_flip_p_values(np.bincount(groups, gains)[:, None])[0] <= LEVEL)
 
 
 def _interval(values: Array, groups: Array) -> Interval:
     """A group stands in by its pull on the mean, so that a long one weighs as it does there."""
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     mean = values.mean()
-    return statistics.interval(mean + np.bincount(group, values - mean) / sizes.mean())
+    return statistics.bootstrap_interval(mean + np.bincount(group, values - mean) / sizes.mean())

@@ -5,8 +5,8 @@ from typing import NamedTuple, get_args
 
 from manifold.codecs import safetensors
 from manifold.lab.local import storage_of
-from manifold.schemas import identity
-from manifold.schemas.adapters import Adapter, AdapterCard, Arm, Site, Weights
+from manifold.schemas import hashing
+from manifold.schemas.adapters import Adapter, AdapterArm, AdapterCard, AdapterSite, AdapterWeights
 from manifold.schemas.tensors import Array
 from manifold.store import Store
 
@@ -15,17 +15,17 @@ Which = str | AdapterCard
 
 
 class Kept(NamedTuple):
-    arms: dict[Arm, Weights]
+    arms: dict[AdapterArm, AdapterWeights]
     keys: Array
     groups: Array
     prompts: Array
     """These, the groups and the keys are the training part's, so that no evaluation counts it."""
 
 
-def id_of(name: str, site: Site, weights: Weights) -> str:
+def id_of(name: str, site: AdapterSite, weights: AdapterWeights) -> str:
     parts = (weights.down, weights.up, weights.offset)
     head = f"{name}\0{site.model_dump_json()}".encode()
-    return identity.stream_hash([head, *(part.tobytes() for part in parts)])
+    return hashing.stream_hash([head, *(part.tobytes() for part in parts)])
 
 
 def put(store: Store, card: AdapterCard, kept: Kept) -> Adapter:
@@ -42,9 +42,9 @@ def load(store: Store, ref: Which) -> tuple[AdapterCard, Kept]:
     artifacts = storage_of(store).artifacts
     found = artifacts.find("adapter", _ref(ref))
     arrays, _ = safetensors.decode(artifacts.content(found))
-    arms: dict[Arm, Weights] = {
-        arm: Weights(*(arrays[f"{arm}.{part}"] for part in ("down", "up", "offset")))
-        for arm in get_args(Arm)
+    arms: dict[AdapterArm, AdapterWeights] = {
+        arm: AdapterWeights(*(arrays[f"{arm}.{part}"] for part in ("down", "up", "offset")))
+        for arm in get_args(AdapterArm)
         if arm != "untouched"
     }
     for weights in arms.values():  # The id stands for them in receipts and in the model's name.

@@ -7,16 +7,18 @@ from numbers import Integral
 
 import numpy as np
 
-from manifold.codecs import arrays, formats
-from manifold.engines.local import TorchEngine
+from manifold import validation
+from manifold.codecs import array_formats, arrays
+from manifold.engines.torch import TorchEngine
+from manifold.errors import Incompatible, InvalidInput
 from manifold.ingest import sources
 from manifold.lab.adapters import datasets, teaching
+from manifold.lab.adapters.records import Pairs, PairsProvenance
 from manifold.lab.pairs import group_name
 from manifold.lab.readings import folded
-from manifold.schemas import checks, identity, tensors
-from manifold.schemas.adapters import Pairs, Provenance, Site
-from manifold.schemas.errors import Incompatible, InvalidInput
-from manifold.schemas.records import validated
+from manifold.schemas import hashing, tensors
+from manifold.schemas.adapters import AdapterSite
+from manifold.schemas.base import validated
 from manifold.schemas.tensors import Array
 
 _NAMES = ("x", "y", "untouched", *datasets.LABELS)
@@ -38,7 +40,7 @@ def read_pairs(
     Your own needs a `model`, and a `layer` or a `module`. For a module, `model` is an engine.
     """
     try:
-        found, notes = _opened(sources.read_whole(file))
+        found, notes = _opened(sources.read_bytes(file))
         if notes.get("format") != datasets.FORMAT:
             x, y, group = found["x"], found["y"], found.get("group")
             return pairs_from_arrays(x, y, model, layer=layer, module=module, group=group)
@@ -66,18 +68,18 @@ def pairs_from_arrays(
         raise InvalidInput("Say what X and Y are of: a model, and either a layer or a module.")
     given, wanted = _matrix(x, "X"), _matrix(y, "Y")
     if isinstance(model, str) and module is None:
-        site, untouched = validated(Site, model=model, layer=layer, module=None), given
+        site, untouched = validated(AdapterSite, model=model, layer=layer, module=None), given
     else:
         site, untouched = teaching.untouched(model, given, layer, module)
     _require_paired(given, wanted, untouched)
     keys = np.array([datasets.number(row.tobytes()) for row in given])
-    digest = identity.stream_hash([given.tobytes(), wanted.tobytes()])
+    digest = hashing.stream_hash([given.tobytes(), wanted.tobytes()])
     groups = keys
     if group is not None:
         labels = _group_names(group, len(given))
         groups = np.array([datasets.number(f"{digest}/{each}") for each in labels])
     warnings = [_UNGROUPED] if group is None else []
-    about = Provenance(
+    about = PairsProvenance(
         site=site,
         loaded_from=teaching.loaded_from(model),
         made_from="arrays",
@@ -88,21 +90,21 @@ def pairs_from_arrays(
 
 
 def _opened(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
-    if (kind := formats.of(data[: formats.HEAD_BYTES])) is None:
+    if (kind := array_formats.detect(data[: array_formats.HEAD_BYTES])) is None:
         raise InvalidInput("It is no safetensors, .npz or .pt file. Give one that has X and Y.")
-    with arrays.parsing(kind.name):
+    with arrays.parse_errors(kind.name):
         contents = kind.open(io.BytesIO(data))
         stored = [each for each in contents.arrays if each.key.lower() in _NAMES]
-        found = {each.key.lower(): each.whole() for each in stored}
+        found = {each.key.lower(): each.read_all() for each in stored}
     if len(found) < len(stored) or not {"x", "y"} <= found.keys():
         held = [each.key for each in contents.arrays]
-        raise InvalidInput(f"It holds {checks.quoted(held)}. Name one array X, and one Y.")
+        raise InvalidInput(f"It holds {validation.quoted(held)}. Name one array X, and one Y.")
     return found, contents.notes
 
 
 def _restored(found: Mapping[str, Array], provenance: str) -> Pairs:
-    with arrays.parsing("pairs"):
-        about = Provenance.model_validate_json(provenance)
+    with arrays.parse_errors("pairs"):
+        about = PairsProvenance.model_validate_json(provenance)
         x, y = _matrix(found["x"], "X"), _matrix(found["y"], "Y")
         untouched = _matrix(found["untouched"], "`untouched`") if about.site.module else x
         group, key, source = (_labels(found[name], name, len(x)) for name in datasets.LABELS)
@@ -121,7 +123,7 @@ def _group_names(value: object, rows: int) -> list[str]:
     labels = np.asarray(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
     if labels.shape != (rows,) or not all(isinstance(each, str | Integral) for each in labels):
         raise InvalidInput(
-            f"`group` is {checks.quoted(value)}. Give text or a whole number for each of the "
+            f"`group` is {validation.quoted(value)}. Give text or a whole number for each of the "
             f"{rows:,} pairs."
         )
     return [folded(group_name(each)) for each in labels]

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from manifold.schemas.adapters import Weights
+from manifold.schemas.adapters import AdapterWeights
 from manifold.schemas.tensors import Array
 
 # Rounding to float32 must not take a norm past its bound.
@@ -31,7 +31,7 @@ class Solver:
         free._bound = free._longest_offset = np.inf
         return free
 
-    def solve(self, changes: Array, ridges: list[float]) -> list[Weights]:
+    def solve(self, changes: Array, ridges: list[float]) -> list[AdapterWeights]:
         """The penalty is a ridge times x's mean square singular value, so a ridge has no unit."""
         changes = changes.astype(np.float64)
         mean = changes.mean(axis=0) if self._has_offset else np.zeros(changes.shape[1])
@@ -39,7 +39,7 @@ class Solver:
         scale = float(np.mean(self._s**2)) or 1.0
         return [self._weights(along, mean, max(ridge * scale, _LEAST)) for ridge in ridges]
 
-    def _weights(self, along: Array, mean: Array, penalty: float) -> Weights:
+    def _weights(self, along: Array, mean: Array, penalty: float) -> AdapterWeights:
         s = self._s[:, None]
         outputs = _leading(s / np.sqrt(s**2 + penalty) * along, self._rank)
         inputs = (s / (s**2 + penalty) * (along @ outputs)).T @ self._vt
@@ -49,22 +49,22 @@ class Solver:
         offset = mean - up @ (down @ self._centre)
         if (length := np.linalg.norm(offset)) > self._longest_offset:
             offset *= self._longest_offset / length
-        return Weights(*(part.astype(np.float32) for part in (down, up, offset)))
+        return AdapterWeights(*(part.astype(np.float32) for part in (down, up, offset)))
 
 
-def constant(changes: Array, width: int) -> Weights:
+def constant(changes: Array, width: int) -> AdapterWeights:
     """The mean change, whatever the input."""
     nothing = np.zeros((0, width), np.float32), np.zeros((changes.shape[1], 0), np.float32)
-    return Weights(*nothing, changes.mean(axis=0, dtype=np.float64).astype(np.float32))
+    return AdapterWeights(*nothing, changes.mean(axis=0, dtype=np.float64).astype(np.float32))
 
 
-def norm(weights: Weights) -> float:
+def norm(weights: AdapterWeights) -> float:
     """The largest singular value of up @ down, without forming it."""
     left, right = (np.linalg.qr(m.astype(np.float64)).R for m in (weights.up, weights.down.T))
     return float(np.linalg.norm(left @ right.T, 2))
 
 
-def least_bound(weights: Weights, x: Array) -> float:
+def least_bound(weights: AdapterWeights, x: Array) -> float:
     """That which would cut neither their matrix nor their offset."""
     offset = float(np.linalg.norm(weights.offset.astype(np.float64)))
     return max(norm(weights), offset / (typical_norm(x) or np.inf))

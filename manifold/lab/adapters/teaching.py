@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from manifold.engines.local import TorchEngine
+from manifold import validation
 from manifold.engines.protocol import Prompt
-from manifold.lab.adapters import datasets, items
-from manifold.schemas import checks
-from manifold.schemas.adapters import Pairs, Provenance, Site
-from manifold.schemas.errors import Incompatible, InvalidInput
-from manifold.schemas.records import validated
+from manifold.engines.torch import TorchEngine
+from manifold.errors import Incompatible, InvalidInput
+from manifold.lab.adapters import datasets, prompt_items
+from manifold.lab.adapters.records import Pairs, PairsProvenance
+from manifold.schemas.adapters import AdapterSite
+from manifold.schemas.base import validated
 from manifold.schemas.tensors import Array
 
 if TYPE_CHECKING:
-    from manifold.engines.local.decoder import Decoder
-    from manifold.engines.local.shifts import Point
+    from manifold.engines.torch.adapter_hooks import HookPoint
+    from manifold.engines.torch.decoder import Decoder
 
 
 class _Lesson(NamedTuple):
@@ -30,7 +31,7 @@ class _Lesson(NamedTuple):
 
 def pairs_from_prompts(
     engine: TorchEngine,
-    prompts: items.Items,
+    prompts: prompt_items.Items,
     *,
     context: Prompt | None = None,
     layer: int | None = None,
@@ -45,18 +46,18 @@ def pairs_from_prompts(
     after both prompts. `chat` sends a text prompt as a user's message.
     """
     point, site = _place(engine, layer, module)
-    from manifold.engines.local import readings
+    from manifold.engines.torch import teacher_forcing
 
     fields = {"site": site, "loaded_from": loaded_from(engine), "context": context}
-    about = validated(Provenance, made_from="prompts", sources=[], **fields)
+    about = validated(PairsProvenance, made_from="prompts", sources=[], **fields)
     groups: dict[str, str] = {}
     lessons, sources = {}, []
-    for where, item in items.read(prompts).items():
-        with items.at(where):
-            plain = items.plain(item, chat)
-            teacher = items.taught(plain, item.context or about.context)
+    for where, item in prompt_items.read_items(prompts).items():
+        with prompt_items.at(where):
+            plain = prompt_items.plain(item, chat)
+            teacher = prompt_items.taught(plain, item.context or about.context)
             lessons[where] = _lesson(
-                point, plain, teacher, item.target, items.group_of(item, plain, groups)
+                point, plain, teacher, item.target, prompt_items.group_of(item, plain, groups)
             )
         sources.append(item.model_dump(exclude_none=True) | {"prompt": plain})
     shared = sum(lesson.shared for lesson in lessons.values())
@@ -64,9 +65,9 @@ def pairs_from_prompts(
 
     parts = []
     for where, lesson in lessons.items():
-        with items.at(where):
-            x, untouched = readings.around(point, lesson.plain)
-            _, y = readings.around(point, lesson.teacher)
+        with prompt_items.at(where):
+            x, untouched = teacher_forcing.around(point, lesson.plain)
+            _, y = teacher_forcing.around(point, lesson.teacher)
         ends = range(len(lesson.plain) - lesson.shared + 1, len(lesson.plain) + 1)
         x, y, untouched = (rows[-lesson.shared :].copy() for rows in (x, y, untouched))
         keys = [key_of(lesson.plain[:end]) for end in ends]
@@ -78,16 +79,16 @@ def pairs_from_prompts(
 
 def untouched(
     engine: object, x: Array, layer: int | None, module: str | None
-) -> tuple[Site, Array]:
+) -> tuple[AdapterSite, Array]:
     """The place, and what the model as it is makes of each row there."""
     point, site = _place(engine, layer, module)
-    from manifold.engines.local import readings
+    from manifold.engines.torch import teacher_forcing
 
     if x.shape[1] != point.widths[0]:
         raise Incompatible(
             f"X is {x.shape[1]:,} wide, and {site} takes {point.widths[0]:,}. Check the place."
         )
-    return site, datasets.single(readings.projected(point, x)) if module else x
+    return site, datasets.single(teacher_forcing.projected(point, x)) if module else x
 
 
 def loaded_from(engine: object) -> str | None:
@@ -108,31 +109,33 @@ def key_of(tokens: list[int]) -> int:
 def decoder_of(engine: object) -> "Decoder":
     if not isinstance(engine, TorchEngine):
         raise Incompatible(
-            f"That needs the inside of a model, which {checks.quoted(engine)} does not give. "
+            f"That needs the inside of a model, which {validation.quoted(engine)} does not give. "
             "Pass manifold.TorchEngine(model)."
         )
     return engine._decoder
 
 
-def _place(engine: object, layer: int | None, module: str | None) -> tuple["Point", Site]:
+def _place(
+    engine: object, layer: int | None, module: str | None
+) -> tuple["HookPoint", AdapterSite]:
     decoder = decoder_of(engine)
     if (layer is None) == (module is None):
         raise InvalidInput("Give either a layer, for the residual stream, or a module.")
-    from manifold.engines.local.shifts import Point
+    from manifold.engines.torch.adapter_hooks import HookPoint
 
-    point = Point.of(decoder, layer, module)
-    return point, Site(
+    point = HookPoint.of(decoder, layer, module)
+    return point, AdapterSite(
         model=decoder.card.model, layer=point.layer, module=module, transposed=point.is_transposed
     )
 
 
 def _lesson(
-    point: "Point", prompt: Prompt, taught: Prompt, target: str | None, group: str
+    point: "HookPoint", prompt: Prompt, taught: Prompt, target: str | None, group: str
 ) -> _Lesson:
-    from manifold.engines.local import readings
+    from manifold.engines.torch import teacher_forcing
 
-    plain, start = readings.encode(point.decoder, prompt, target)
-    teacher, _ = readings.encode(point.decoder, taught, target)
+    plain, start = teacher_forcing.encode(point.decoder, prompt, target)
+    teacher, _ = teacher_forcing.encode(point.decoder, taught, target)
     common = datasets.common_ending(plain, teacher)
     # A text's first token is an attention sink, and the teacher's copy of it is not.
     first = max(start - 1, 1) if point.projection is None else 1

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from manifold import validation
+from manifold.errors import Incompatible, InvalidInput, NotFound
 from manifold.lab import pairs as pairing
 from manifold.lab import splits
 from manifold.lab.adapters import datasets
+from manifold.lab.adapters.records import Pairs, PairsProvenance
 from manifold.lab.local import storage_of
 from manifold.lab.pairs import Pair
-from manifold.schemas import checks
-from manifold.schemas.adapters import Pairs, Provenance, Site
-from manifold.schemas.errors import Incompatible, InvalidInput, NotFound
+from manifold.schemas.adapters import AdapterSite
 from manifold.schemas.lineage import edge_kinds
 from manifold.schemas.states import Refs, Space, State
 from manifold.storage import Storage
@@ -25,10 +26,10 @@ def pairs_from_lineage(
     A `mount` edge counts only with its verified receipt. No edge counts if either end ran under a
     mount that is not verified.
     """
-    storage, wanted, layer = storage_of(store), edge_kinds(kinds), checks.layer_number(layer)
+    storage, wanted, layer = storage_of(store), edge_kinds(kinds), validation.layer_number(layer)
     left_out, found = Counter[str](), []
     with storage.read():
-        row = storage.models.get(checks.label(model, "The model"))
+        row = storage.models.get(validation.label(model, "The model"))
         space = Space(row.name, layer)
         held = storage.models.space(row, layer, space.site)
         ids = storage.states.ids_in([held.key] if held else [])
@@ -46,7 +47,7 @@ def pairs_from_lineage(
             f"No {' or '.join(wanted)} edge that counts has both ends in {space}. Capture the "
             "children at their source's layer, or name other kinds of edge."
         )
-    about = Provenance(site=_site(space), made_from="lineage", sources=[], left_out=left_out)
+    about = PairsProvenance(site=_site(space), made_from="lineage", sources=[], left_out=left_out)
     return _data_set(storage, found, about)
 
 
@@ -66,25 +67,25 @@ def pairs_from_selections(store: Store, x: Refs, y: Refs) -> Pairs:
         raise Incompatible(
             f"{first} was taken after the final norm, where nothing mounts. Select residuals."
         )
-    about = Provenance(site=_site(first.space), made_from="selections", sources=[])
+    about = PairsProvenance(site=_site(first.space), made_from="selections", sources=[])
     return _data_set(storage, found, about)
 
 
-def _site(space: Space) -> Site:
-    return Site(model=space.model, layer=space.layer, module=None)
+def _site(space: Space) -> AdapterSite:
+    return AdapterSite(model=space.model, layer=space.layer, module=None)
 
 
 def _is_proved(storage: Storage, pair: Pair) -> bool:
-    receipts = storage.receipts.under(pair.target.request_id)
+    receipts = storage.receipts.for_request(pair.target.request_id)
     return any(each.verified and each.source == pair.source.id for each in receipts)
 
 
 def _is_in_doubt(storage: Storage, pair: Pair) -> bool:
-    under = storage.receipts.under
+    under = storage.receipts.for_request
     return not all(each.verified for state in pair[:2] for each in under(state.request_id))
 
 
-def _data_set(storage: Storage, given: list[Pair], about: Provenance) -> Pairs:
+def _data_set(storage: Storage, given: list[Pair], about: PairsProvenance) -> Pairs:
     with storage.read():
         if not (sound := [pair for pair in given if not _is_in_doubt(storage, pair)]):
             raise InvalidInput(

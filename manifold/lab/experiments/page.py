@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, cast
 import jinja2
 
 from manifold.lab import figures
-from manifold.lab.experiments import wording
-from manifold.schemas.findings import Report
+from manifold.lab.experiments import rendering
+from manifold.lab.experiments.records import ExperimentReport
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,24 +26,24 @@ _STYLES = {
 _REPLIES_SHOWN = 10
 
 
-def render(report: Report) -> str:
+def render(report: ExperimentReport) -> str:
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     plots = [_means(report, name) for name in dict.fromkeys((report.measure, "hit", "kl")) if name]
     first_items = list(dict.fromkeys(run.item for run in report.runs))[:_REPLIES_SHOWN]
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     return pages.from_string(template).render(
         report=report,
-        wording=wording,
+        wording=rendering,
         plots=list(filter(None, [_effects(report), *plots])),
         replies=[run for run in report.runs if run.item in first_items and not run.draw],
     )
 
 
-def _effects(report: Report) -> str | None:
+def _effects(report: ExperimentReport) -> str | None:
     if report.measure is None or not any(each.effects for each in report.settings):
         return None
     axes = _a_row_for_each_setting(
-        report, f"source less each arm: {wording.MEASURES[report.measure]}"
+        report, f"source less each arm: {rendering.MEASURES[report.measure]}"
     )
     axes.axvline(0, color="#555555", linewidth=0.8)
     for row, outcome in enumerate(report.settings):
@@ -55,11 +55,11 @@ def _effects(report: Report) -> str | None:
     return _finished(axes)
 
 
-def _means(report: Report, measure: str) -> str | None:
+def _means(report: ExperimentReport, measure: str) -> str | None:
     if getattr(report.baselines[0], measure) is None:
         return None
     axes = _a_row_for_each_setting(
-        report, wording.MEASURES.get(measure, "KL from the control, in nats")
+        report, rendering.MEASURES.get(measure, "KL from the control, in nats")
     )
     for arm in report.baselines:
         if arm.arm in _STYLES and (mean := getattr(arm, measure)) is not None:
@@ -81,9 +81,9 @@ def _means(report: Report, measure: str) -> str | None:
     return _finished(axes)
 
 
-def _a_row_for_each_setting(report: Report, what: str) -> "Axes":
+def _a_row_for_each_setting(report: ExperimentReport, what: str) -> "Axes":
     count = len(report.settings)
-    axes = figures.figure(10, 1.4 + 0.45 * count).add_subplot()
+    axes = figures.new_figure(10, 1.4 + 0.45 * count).add_subplot()
     axes.set_yticks(range(count), [outcome.label for outcome in report.settings], fontsize=9)
     axes.set(xlabel=what, ylim=(count - 0.5, -0.5))
     axes.spines[["top", "right"]].set_visible(False)
@@ -105,4 +105,4 @@ def _finished(axes: "Axes") -> str:
         columnspacing=1,
         handletextpad=0.3,
     )
-    return figures.svg(cast("Figure", axes.figure))
+    return figures.to_svg(cast("Figure", axes.figure))

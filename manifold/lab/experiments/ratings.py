@@ -7,10 +7,10 @@ import json
 import math
 from collections.abc import Collection, Sequence
 
-from manifold.codecs import sheets, text
-from manifold.schemas import checks
-from manifold.schemas.errors import InvalidInput
-from manifold.schemas.experiments import Frozen, Trial
+from manifold import validation
+from manifold.codecs import text
+from manifold.errors import InvalidInput
+from manifold.schemas.experiments import FrozenPlan, Trial
 
 
 def code(digest: str, trial: Trial) -> str:
@@ -21,7 +21,7 @@ def code(digest: str, trial: Trial) -> str:
     )
 
 
-def sheet(digest: str, plan: Frozen, trials: Sequence[Trial]) -> str:
+def sheet(digest: str, plan: FrozenPlan, trials: Sequence[Trial]) -> str:
     items = {item.id: item for item in plan.design.items}
     replies = {code(digest, trial): trial for trial in trials if trial.unverified is None}
     writer = csv.writer(content := io.StringIO())
@@ -35,13 +35,13 @@ def sheet(digest: str, plan: Frozen, trials: Sequence[Trial]) -> str:
 def read(data: bytes, codes: Collection[str]) -> dict[str, float]:
     """A row with no rating is passed over."""
     found: dict[str, float] = {}
-    for number, row in sheets.rows(text.decode(data), ("code", "rating")):
+    for number, row in text.csv_records(text.decode(data), ("code", "rating")):
         own, rating = row.get("code", "").lower(), row.get("rating")
         if not rating or (own, rating.lower()) == ("code", "rating"):
             continue
         if own not in codes:
             raise InvalidInput(
-                f"Row {number} has the code {checks.quoted(own)}, which is not of this experiment. "
+                f"Row {number} has the code {validation.quoted(own)}, which is not of this experiment. "
                 "Check which one the sheet is from."
             )
         if found.setdefault(own, value := _number(rating, number)) != value:
@@ -57,7 +57,7 @@ def _number(rating: str, row: int) -> float:
     except ValueError:
         value = math.nan
     if not abs(value) < 1e9:
-        raise InvalidInput(f"Row {row} has the rating {checks.quoted(rating)}. Give a number.")
+        raise InvalidInput(f"Row {row} has the rating {validation.quoted(rating)}. Give a number.")
     return value
 
 

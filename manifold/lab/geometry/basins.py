@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from manifold.lab.geometry import arrays
+from manifold.lab.geometry import linalg
 from manifold.schemas.tensors import Array
 
 DRAWS = 999
 LEVEL = 0.05
-FEWEST = 4
+MIN_TRACES = 4
 """Two basins of two traces."""
 _MOST_PARTS = 8
 
 
-class Division(NamedTuple):
+class Partition(NamedTuple):
     labels: Array
     """Each trace's part. A trace that is alone in its part belongs to no basin."""
     between: float
@@ -28,9 +28,9 @@ class Division(NamedTuple):
     silhouette: float
 
 
-def named(centres: Array, labels: Array, seed: int) -> Division:
+def score_groups(centres: Array, labels: Array, seed: int) -> Partition:
     """Groups that were fixed in advance, against whole traces permuted among them."""
-    squared = arrays.squared_distances(centres - centres.mean(axis=0))
+    squared = linalg.squared_distances(centres - centres.mean(axis=0))
     # Where all can be tried, a p near the level does not fall to either side by the draw.
     others = list(islice(_other_orders(labels), DRAWS + 1))
     if len(others) > DRAWS:
@@ -38,7 +38,7 @@ def named(centres: Array, labels: Array, seed: int) -> Division:
     parts = np.array_split(np.vstack([labels, *others]), _batches(len(centres)))
     shares = np.concatenate([_between(squared[None], part) for part in parts if len(part)])
     p = float(np.mean(shares >= shares[0]))
-    return Division(labels, shares[0], shares[1:], p, _silhouette(squared, labels))
+    return Partition(labels, shares[0], shares[1:], p, _silhouette(squared, labels))
 
 
 def _other_orders(labels: Array) -> Iterator[Array]:
@@ -57,7 +57,7 @@ def _other_orders(labels: Array) -> Iterator[Array]:
     return (order for order in orders if (order != labels).any())
 
 
-def found(centres: Array, seed: int) -> Division:
+def find_clusters(centres: Array, seed: int) -> Partition:
     """The best of Ward's divisions, against a null in which they are picked afresh.
 
     Permuting labels would not do: picked clusters beat that every time. Nor would permuting each
@@ -84,11 +84,11 @@ def found(centres: Array, seed: int) -> Division:
     ]
     each_p = np.stack([_p(np.vstack([observed, shares])) for shares in nulls])
     p = each_p.max(axis=0)
-    squared = arrays.squared_distances(scores * spreads)
+    squared = linalg.squared_distances(scores * spreads)
     silhouettes = np.array([_silhouette(squared, cut) for cut in labels])
     best = int(np.where(p <= max(LEVEL, p.min()), silhouettes, -np.inf).argmax())
     harder = nulls[each_p[:, best].argmax()]
-    return Division(labels[best], observed[0, best], harder[:, best], p[best], silhouettes[best])
+    return Partition(labels[best], observed[0, best], harder[:, best], p[best], silhouettes[best])
 
 
 def _p(shares: Array) -> Array:
@@ -119,7 +119,7 @@ def ward(squared: Array, cuts: range) -> Array:
 
 
 def _pick(clouds: Array, cuts: range) -> tuple[Array, Array]:
-    squared = arrays.squared_distances(clouds)
+    squared = linalg.squared_distances(clouds)
     labels = ward(squared, cuts)
     return labels, np.stack([_between(squared, cut) for cut in labels.swapaxes(0, 1)], axis=1)
 

@@ -6,21 +6,22 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from manifold.ingest import arrivals, edits
+from manifold import limits
+from manifold.errors import Conflict, Incompatible, InvalidInput, TooLarge
+from manifold.ingest import manual_edits, write
 from manifold.lab import readings
 from manifold.lab.maps import keeping
+from manifold.lab.maps.records import Map, MappedState
 from manifold.lineage import ancestry, links
-from manifold.schemas import limits, names
-from manifold.schemas.checks import counted
-from manifold.schemas.errors import Conflict, Incompatible, InvalidInput, TooLarge
-from manifold.schemas.maps import Map, Mapped
-from manifold.schemas.states import Draft, Payload, State
+from manifold.schemas import names
+from manifold.schemas.literals import Policy
+from manifold.schemas.states import Payload, State, StateDraft
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import Policy
 from manifold.storage import Storage
 from manifold.storage.catalog.artifacts import Artifact
 from manifold.storage.catalog.edges import EdgeRow
-from manifold.storage.storage import was_removed
+from manifold.storage.storage import removed_error
+from manifold.validation import counted
 
 _FAR = 2
 """Times the distance of the farthest training row from their mean."""
@@ -28,7 +29,7 @@ _FAR = 2
 
 def apply(
     storage: Storage, artifact: Artifact, states: Sequence[State], name: str | None
-) -> list[Mapped]:
+) -> list[MappedState]:
     """All or none."""
     name = None if name is None else names.valid_name(name)
     if name is not None and len(states) != 1:
@@ -37,7 +38,7 @@ def apply(
     _require_fit(used, states)
     content, model = keeping.content_of(storage, artifact), keeping.target_as_fitted(artifact)
 
-    def work_out() -> list[tuple[Draft, list[str]]]:
+    def work_out() -> list[tuple[StateDraft, list[str]]]:
         inputs = zip(states, storage.tensors([state.id for state in states]), strict=True)
         return [
             (_draft(used, model, content, s, rows), [*_warnings(storage, used, content, s, rows)])
@@ -53,7 +54,7 @@ def apply(
             _give_name(storage, drafts[0].id, name)
         stored = storage.states.by_ids([draft.id for draft in drafts])
     return [
-        Mapped.model_validate(
+        MappedState.model_validate(
             dict(child) | {"map": used.id, "parent": parent.id, "warnings": warnings},
             context=storage.payload,
         )
@@ -80,7 +81,9 @@ def _require_fit(used: Map, states: Sequence[State]) -> None:
         raise TooLarge(f"One call maps {most:,} rows, not {rows:,}. Give fewer at a time.")
 
 
-def _draft(used: Map, model: str, content: keeping.Content, state: State, rows: Array) -> Draft:
+def _draft(
+    used: Map, model: str, content: keeping.Content, state: State, rows: Array
+) -> StateDraft:
     tensor = content.weights.predict(rows).astype(np.float32)
     if not np.isfinite(tensor).all():
         raise InvalidInput(f"Mapped, {state} overflows float32. Use a smaller State.")
@@ -91,7 +94,9 @@ def _draft(used: Map, model: str, content: keeping.Content, state: State, rows: 
     payload = Payload(tensor, f"map:{used.id}:{state.id}", model, metadata)
     policy: Policy = "all" if len(tensor) > 1 else "derived"
     side = used.target
-    return Draft(payload, side.layer, policy, time.time(), side.site, truncated=state.truncated)
+    return StateDraft(
+        payload, side.layer, policy, time.time(), side.site, truncated=state.truncated
+    )
 
 
 def _warnings(
@@ -118,25 +123,27 @@ def _warnings(
         )
 
 
-def _store(storage: Storage, used: Map, parents: Sequence[State], drafts: Sequence[Draft]) -> None:
+def _store(
+    storage: Storage, used: Map, parents: Sequence[State], drafts: Sequence[StateDraft]
+) -> None:
     ids = [parent.id for parent in parents]
     for missing in set(ids) - storage.states.present(ids):
-        raise was_removed(missing[:8])
-    model = storage.models.admit(used.target.model, used.target.width, used.target.layer)
+        raise removed_error(missing[:8])
+    model = storage.models.get_or_create(used.target.model, used.target.width, used.target.layer)
     present = storage.states.present([draft.id for draft in drafts])
     new = {d.id: (d, parent) for d, parent in zip(drafts, ids, strict=True) if d.id not in present}
-    arrivals.store(storage, [(model, draft) for draft, _ in new.values()])
+    write.insert_states(storage, [(model, draft) for draft, _ in new.values()])
     cut = set(storage.edges.cuts(new))
     for draft, parent in new.values():
         if (draft.id, parent) not in cut:
-            links.record(storage, EdgeRow(draft.id, parent, "mapped"))
+            links.record_edge(storage, EdgeRow(draft.id, parent, "mapped"))
     ancestry.refresh(storage, new)
 
 
 def _give_name(storage: Storage, state_id: str, name: str) -> None:
     (state,) = storage.states.by_ids([state_id])
     if state.name is None:
-        edits.rename(storage, state_id, name)
+        manual_edits.rename(storage, state_id, name)
     elif names.name_key(name) != names.name_key(state.name):
         raise Conflict(
             f"That was mapped before, as {state}. Leave the name out, or rename it with "

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, overload
 
+from manifold.errors import InvalidInput
 from manifold.lab.local import storage_of
-from manifold.lab.maps import applying, drawing, fitting, keeping
+from manifold.lab.maps import applying, fitting, keeping, plots
+from manifold.lab.maps.records import FitSettings, FittedMap, Map, MappedState
 from manifold.lab.splits import HeldOut
 from manifold.schemas import names
-from manifold.schemas.errors import InvalidInput
-from manifold.schemas.maps import Fitted, Map, Mapped, Settings
-from manifold.schemas.records import validated
+from manifold.schemas.base import validated
+from manifold.schemas.literals import MapMethod, MapReduction
 from manifold.schemas.states import Ref, Refs, State
-from manifold.schemas.words import MapMethod, MapReduction
 from manifold.storage.catalog.artifacts import Artifact
 from manifold.store import Store
 
@@ -32,7 +32,7 @@ def fit(
     held_out: HeldOut = 0.2,
     seed: int = 0,
     name: str | None = None,
-) -> Fitted:
+) -> FittedMap:
     """Fit a linear map, test it on held-out pairs, and keep it. Look at `accepted`.
 
     Two selections pair by their stored text, or by place if they are `in_order`. Or give `pairs`:
@@ -40,7 +40,7 @@ def fit(
     `reduce`. Without a `strength`, ridge's is cross-validated on the training pairs.
     """
     storage = storage_of(store)
-    asked = validated(Settings, method=method, strength=strength, reduce=reduce, seed=seed)
+    asked = validated(FitSettings, method=method, strength=strength, reduce=reduce, seed=seed)
     if asked.method == "procrustes" and asked.strength is not None:
         raise InvalidInput("Only ridge has a strength. Leave it out, or use ridge.")
     # Whether the name is taken shows only after the fit, which may be that very map again.
@@ -51,14 +51,14 @@ def fit(
 
 
 @overload
-def apply(store: Store, ref: str | Map, states: Ref, *, name: str | None = None) -> Mapped: ...  # type: ignore[overload-overlap]
+def apply(store: Store, ref: str | Map, states: Ref, *, name: str | None = None) -> MappedState: ...  # type: ignore[overload-overlap]
 @overload
 def apply(
     store: Store, ref: str | Map, states: Iterable[Ref], *, name: str | None = None
-) -> list[Mapped]: ...
+) -> list[MappedState]: ...
 def apply(
     store: Store, ref: str | Map, states: Refs, *, name: str | None = None
-) -> Mapped | list[Mapped]:
+) -> MappedState | list[MappedState]:
     """Store a State's image in the target space, as its child. Repeating it gives the same State.
 
     One ref gives one State, and a list of refs and patterns gives a list. Read the `warnings`.
@@ -92,7 +92,7 @@ def remove(store: Store, ref: str | Map) -> Map:
 def figure(store: Store, ref: str | Map) -> "Figure":
     """Held-out retrieval and errors, beside the baselines. It needs the `plot` extra."""
     storage, artifact = storage_of(store), _find(store, ref)
-    return drawing.draw(keeping.described(storage, artifact), keeping.content_of(storage, artifact))
+    return plots.draw(keeping.described(storage, artifact), keeping.content_of(storage, artifact))
 
 
 def _find(store: Store, ref: str | Map) -> Artifact:

@@ -5,18 +5,17 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from manifold import files, limits
 from manifold.codecs import pair_lists
-from manifold.export import files
-from manifold.ingest.sources import read_whole
+from manifold.errors import InvalidInput, TooLarge
+from manifold.ingest.sources import read_bytes
 from manifold.lab import pairs, readings, splits
 from manifold.lab.maps import keeping, linear, scoring, sides, trial
+from manifold.lab.maps.records import FitSettings, FittedMap, MapSide, Pairing, SplitSize
 from manifold.lab.pairs import Listed, Pairs
-from manifold.schemas import limits
-from manifold.schemas.checks import counted
-from manifold.schemas.errors import InvalidInput, TooLarge
-from manifold.schemas.maps import Fitted, Pairing, Settings, Side, Size
 from manifold.schemas.states import Refs, State, ref_list
-from manifold.storage import Storage, selections
+from manifold.storage import Storage, refs
+from manifold.validation import counted
 
 PairList = str | os.PathLike[str] | Iterable[Listed]
 
@@ -30,13 +29,13 @@ def paired(
 ) -> tuple[Pairing, Pairs]:
     if listed is not None and source is None and target is None and not in_order:
         if isinstance(listed, str | os.PathLike):
-            listed = pair_lists.decode(read_whole(files.local_path(listed)))
+            listed = pair_lists.decode(read_bytes(files.local_path(listed)))
         return "list", pairs.listed(storage, listed)
     if listed is not None or source is None or target is None:
         raise InvalidInput("Give a source and a target selection, or else only a list of pairs.")
     if in_order:
         return "order", pairs.in_order(_ordered(storage, source), _ordered(storage, target))
-    both = [selections.select(storage, ref_list(s), derived=False) for s in (source, target)]
+    both = [refs.select(storage, ref_list(s), derived=False) for s in (source, target)]
     for states, which in zip(both, ("sources", "targets"), strict=True):
         if states:  # Pairing would pick one layer of several, and say nothing.
             sides.side_of(states, which, "mean")
@@ -47,7 +46,7 @@ def _ordered(storage: Storage, selection: Refs) -> list[State]:
     """Term by term, since dropping a repeated State would shift all that follow it."""
     found: list[State] = []
     for term in ref_list(selection):
-        found += selections.select(storage, [term], derived=False)
+        found += refs.select(storage, [term], derived=False)
         if len(found) > limits.SELECTED:
             raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer.")
     return found
@@ -58,9 +57,9 @@ def fit(
     pairing: Pairing,
     given: Pairs,
     held_out: splits.HeldOut,
-    asked: Settings,
+    asked: FitSettings,
     name: str | None,
-) -> Fitted:
+) -> FittedMap:
     if not given.pairs:
         raise InvalidInput(f"There are no pairs. A map needs at least {2 * scoring.FEWEST_PAIRS}.")
     source = sides.side_of([pair.source for pair in given.pairs], "sources", asked.reduce)
@@ -88,7 +87,7 @@ def fit(
     )
     found = trial.run(training, tested, asked.method, asked.strength, asked.seed)
     why_not = scoring.why_not(found.mean, found.shuffled)
-    sizes = [Size(pairs=len(part.pairs), groups=part.group_count) for part in parts]
+    sizes = [SplitSize(pairs=len(part.pairs), groups=part.group_count) for part in parts]
     warnings = [*given.warnings, *split.warnings, *sources.warnings, *targets.warnings]
     warnings += _doubts(storage, given.pairs, asked, found)
     fields = {
@@ -110,10 +109,10 @@ def fit(
     hashes = keeping.packed(state.hash for state in taught)
     content = keeping.Content(found.weights, hashes, reach, found.retrieval, found.errors)
     ids = [(pair.source.id, pair.target.id) for pair in split.held_out.pairs]
-    return Fitted(**dict(keeping.put(storage, name, fields, content)), held_out_pairs=ids)
+    return FittedMap(**dict(keeping.put(storage, name, fields, content)), held_out_pairs=ids)
 
 
-def _require_possible(source: Side, target: Side, count: int) -> None:
+def _require_possible(source: MapSide, target: MapSide, count: int) -> None:
     if source.space == target.space:
         raise InvalidInput(
             f"Both sides are in {source.space}, and a map leads to another space. Check the order "
@@ -129,7 +128,7 @@ def _require_possible(source: Side, target: Side, count: int) -> None:
 
 
 def _doubts(
-    storage: Storage, given: Sequence[pairs.Pair], asked: Settings, found: trial.Trial
+    storage: Storage, given: Sequence[pairs.Pair], asked: FitSettings, found: trial.Trial
 ) -> Iterable[str]:
     details = storage.states.details(pair.target.id for pair in given)
     if made := sum(origin.startswith("map:") for origin, _, _ in details.values()):

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 import numpy as np
 import safetensors.numpy
 
+from manifold.lab.maps.records import Map
 from manifold.lab.maps.trial import Weights
-from manifold.schemas import identity
-from manifold.schemas.maps import Map
+from manifold.schemas import hashing
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.artifacts import Artifact
@@ -37,7 +37,7 @@ def put(storage: Storage, name: str | None, fields: dict[str, object], content: 
     data = safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
     unnamed = Map.model_validate(fields | {"id": "", "name": None, "fitted_at": 0})
     record = unnamed.model_dump_json(exclude={"id", "name", "fitted_at"})
-    map_id = identity.stream_hash([record.encode(), data])
+    map_id = hashing.stream_hash([record.encode(), data])
     with storage.write():
         return described(storage, storage.artifacts.put("map", map_id, name, record, data))
 
@@ -46,7 +46,7 @@ def described(storage: Storage, artifact: Artifact) -> Map:
     """With the names that its models have now."""
     fields = json.loads(artifact.record)
     for side in (fields["source"], fields["target"]):
-        side["model"] = storage.models.name_of(side["model"])
+        side["model"] = storage.models.canonical_name(side["model"])
     moment = datetime.fromtimestamp(artifact.made_at, UTC)
     return Map(id=artifact.id, name=artifact.name, fitted_at=moment, **fields)
 

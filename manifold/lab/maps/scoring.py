@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from manifold.lab import statistics
-from manifold.schemas.maps import Baseline, Score
+from manifold.lab.maps.records import Baseline, MapScore
 from manifold.schemas.tensors import Array
 
 LEVEL = 0.05
@@ -54,15 +54,15 @@ def averaged(outcomes: Sequence[Outcome]) -> Outcome:
     return Outcome(errors, np.mean([each.found for each in outcomes], axis=0))
 
 
-def score(own: Outcome, mean: Outcome) -> Score:
-    return Score(r2=1 - own.errors.sum() / mean.errors.sum(), top1=own.hits.mean())
+def score(own: Outcome, mean: Outcome) -> MapScore:
+    return MapScore(r2=1 - own.errors.sum() / mean.errors.sum(), top1=own.hits.mean())
 
 
 def baseline(other: Outcome, own: Outcome, mean: Outcome, groups: Array) -> Baseline:
     """Groups are tested, and not pairs: a conversation's pairs are lucky or unlucky together."""
 
     def p_value(gains: Array) -> float:
-        return float(statistics.p_values(np.bincount(groups, gains)[:, None])[0])
+        return float(statistics.sign_flip_p_values(np.bincount(groups, gains)[:, None])[0])
 
     return Baseline(
         **dict(score(other, mean)),

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from manifold.errors import Incompatible, InvalidInput
+from manifold.lab.maps.records import MapSide
 from manifold.schemas import tensors
-from manifold.schemas.errors import Incompatible, InvalidInput
-from manifold.schemas.maps import Side
+from manifold.schemas.literals import MapReduction
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import MapReduction
-from manifold.storage import Storage, selections
+from manifold.storage import Storage, refs
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -21,18 +21,18 @@ class Reduced(NamedTuple):
     warnings: list[str]
 
 
-def side_of(states: Sequence[State], which: str, reduce: MapReduction) -> Side:
+def side_of(states: Sequence[State], which: str, reduce: MapReduction) -> MapSide:
     first = states[0]
     for state in states:
         if state.space != first.space:
             raise Incompatible(
                 f"The {which} are in more than one space: {first} in {first.space}, and {state} "
-                f"in {state.space}. {selections.to_one_space(first, state)}"
+                f"in {state.space}. {refs.one_space_hint(first, state)}"
             )
-    for mixed in selections.mixed_policies(states):
+    for mixed in refs.mixed_policy_warnings(states):
         raise InvalidInput(f"The {which} must have one policy. {mixed}")
     are_traces = first.policy == "all"
-    return Side(
+    return MapSide(
         model=first.model,
         layer=first.layer,
         site=first.site,

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from manifold.errors import InvalidInput
 from manifold.lab.maps import linear, scoring
-from manifold.schemas.errors import InvalidInput
-from manifold.schemas.maps import Baseline, Score
+from manifold.lab.maps.records import Baseline, MapScore
+from manifold.schemas.literals import MapMethod
 from manifold.schemas.tensors import Array
-from manifold.schemas.words import MapMethod
 
 _SHUFFLES = 5
 
@@ -36,7 +36,7 @@ class Weights:
 class Trial:
     weights: Weights
     strength: float | None
-    score: Score
+    score: MapScore
     mean: Baseline
     shuffled: Baseline
     retrieval: Array

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from manifold.schemas.tensors import Array
-from manifold.search.metrics import Linear
-from manifold.search.rows import Rows
-from manifold.search.sketch import kernels, scan, tiers
-from manifold.search.sketch.compiling import in_parallel
-from manifold.search.sketch.tiers import Probe, Sketch, Tier
+from manifold.search.metrics import LinearScore
+from manifold.search.rows import RowSnapshot
+from manifold.search.sketch import encoding, kernels
+from manifold.search.sketch.encoding import Probe, Sketch, Tier
+from manifold.search.sketch.kernels import in_parallel
 
 _SPARE_SEEDS = 32
 _QUERIES_WORTH_A_PRODUCT = 4
@@ -18,7 +18,7 @@ _ABSENT = np.frombuffer(b"", np.float64)
 _NONE_KNOWN = np.zeros(0, np.int32)
 
 
-def candidates(sketch: Sketch, forms: Sequence[Linear], pool: Array, k: int) -> list[Array]:
+def candidates(sketch: Sketch, forms: Sequence[LinearScore], pool: Array, k: int) -> list[Array]:
     """For each query, rows of `pool` among which its top k certainly are, ties included."""
     found: list[Array] = []
     unpruned: dict[int, _Search] = {}
@@ -39,18 +39,18 @@ def candidates(sketch: Sketch, forms: Sequence[Linear], pool: Array, k: int) -> 
     return found
 
 
-def widen(rows: Rows, numbers: Array) -> Array:
+def widen(rows: RowSnapshot, numbers: Array) -> Array:
     return kernels.widen(rows.halves, numbers)
 
 
-def rehearse(sketch: Sketch, rows: Rows) -> None:
+def warm_up(sketch: Sketch, rows: RowSnapshot) -> None:
     """Have the kernels compiled or loaded now, so that no query waits for that."""
-    candidates(sketch, [Linear(sketch.frame.axis)], np.arange(len(sketch.along[:64])), k=1)
+    candidates(sketch, [LinearScore(sketch.frame.axis)], np.arange(len(sketch.along[:64])), k=1)
     widen(rows, np.arange(1))
 
 
 class _Search:
-    def __init__(self, sketch: Sketch, linear: Linear, pool: Array, k: int) -> None:
+    def __init__(self, sketch: Sketch, linear: LinearScore, pool: Array, k: int) -> None:
         self._tiers = sketch.tiers
         self._k = k
         self._floor = -np.inf
@@ -77,7 +77,7 @@ class _Search:
             return
         sides = (*tier, *probe), (*self._tiers[-1], *self.whole), self._form, known
         parts = in_parallel(
-            lambda part: scan.narrow(*sides, self.rows[part], self._k, seeds, self._floor),
+            lambda part: kernels.narrow(*sides, self.rows[part], self._k, seeds, self._floor),
             len(self.rows),
             0 if len(known) else len(probe.weights),
         )
@@ -102,7 +102,7 @@ def _narrow_together(sketch: Sketch, searches: list[_Search]) -> None:
 
     codes = sketch.tiers[-1].codes
     if len(searches) >= _QUERIES_WORTH_A_PRODUCT and codes.shape[1] * 127**2 < 2**31:
-        coarse = [tiers.coarser(search.whole) for search in searches]
+        coarse = [encoding.coarser(search.whole) for search in searches]
         packed = numkong.dots_pack(np.array([probe.weights for probe in coarse], np.int8))
         products = np.empty((len(searches), len(codes)), np.int32)
 

@@ -8,7 +8,7 @@ class Aliases:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def is_settled(self, name: str, deposit: str) -> bool:
+    def is_applied(self, name: str, deposit: str) -> bool:
         sql = "SELECT NOT waiting FROM aliases WHERE name_key = ? AND deposit = ?"
         return bool(self._db.value(sql, names.name_key(name), deposit))
 

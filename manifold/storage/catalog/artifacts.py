@@ -3,18 +3,19 @@
 import time
 from typing import Literal, NamedTuple
 
-from manifold.schemas import checks, identity, limits, names
-from manifold.schemas.errors import Conflict, Damaged, NotFound, TooLarge
+from manifold import limits, validation
+from manifold.errors import Conflict, Damaged, NotFound, TooLarge
+from manifold.schemas import hashing, names
 from manifold.schemas.states import short_label
 from manifold.storage.catalog.database import Database
 
-Kind = Literal["map", "adapter", "study"]
+ArtifactKind = Literal["map", "adapter", "study"]
 
 _SELECT = "SELECT kind, id, name, made_at, record FROM artifacts"
 
 
 class Artifact(NamedTuple):
-    kind: Kind
+    kind: ArtifactKind
     id: str
     name: str | None
     made_at: float
@@ -28,13 +29,13 @@ class Artifacts:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def all(self, kind: Kind) -> list[Artifact]:
+    def all(self, kind: ArtifactKind) -> list[Artifact]:
         """Oldest first."""
         return [Artifact(*r) for r in self._db.all(f"{_SELECT} WHERE kind = ? ORDER BY key", kind)]
 
-    def find(self, kind: Kind, ref: str) -> Artifact:
+    def find(self, kind: ArtifactKind, ref: str) -> Artifact:
         """By name, or by 8 or more digits of the id."""
-        text, known = names.name_key(checks.label(ref, f"The {kind}")), self.all(kind)
+        text, known = names.name_key(validation.label(ref, f"The {kind}")), self.all(kind)
         found = [
             each
             for each in known
@@ -43,13 +44,17 @@ class Artifacts:
         ]
         if not found:
             others = [each.name or each.id[:8] for each in known]
-            cure = f"It has {checks.quoted(', '.join(others))}." if others else "It has none yet."
-            raise NotFound(f"The store has no {kind} called {checks.quoted(ref)}. {cure}", others)
+            cure = (
+                f"It has {validation.quoted(', '.join(others))}." if others else "It has none yet."
+            )
+            raise NotFound(
+                f"The store has no {kind} called {validation.quoted(ref)}. {cure}", others
+            )
         if len(found) > 1:
             raise Conflict("Several ids begin so. Give more digits.", [each.id for each in found])
         return found[0]
 
-    def valid_name(self, kind: Kind, name: str | None, id: str | None = None) -> str | None:
+    def valid_name(self, kind: ArtifactKind, name: str | None, id: str | None = None) -> str | None:
         """The name, if only `id` has it. Ask before long work, so that it is refused first."""
         if name is None:
             return None
@@ -63,7 +68,7 @@ class Artifacts:
         return name
 
     def put(
-        self, kind: Kind, id: str, name: str | None, record: str, content: bytes = b""
+        self, kind: ArtifactKind, id: str, name: str | None, record: str, content: bytes = b""
     ) -> Artifact:
         """Inside a write. The same id again keeps its record, and takes a name if it has none."""
         if len(content) > limits.ARTIFACT_BYTES:
@@ -84,7 +89,7 @@ class Artifacts:
             "DO UPDATE SET name = coalesce(name, excluded.name), "
             "name_key = coalesce(name_key, excluded.name_key)",
             *(kind, id, name, name and names.name_key(name), time.time(), record),
-            *(identity.content_hash(content), content),
+            *(hashing.content_hash(content), content),
         )
         return Artifact(*self._db.all(f"{_SELECT} WHERE kind = ? AND id = ?", kind, id)[0])
 
@@ -92,7 +97,7 @@ class Artifacts:
         """Checked against its hash."""
         sql = "SELECT hash, CAST(content AS BLOB) FROM artifacts WHERE kind = ? AND id = ?"
         for digest, content in self._db.all(sql, artifact.kind, artifact.id):
-            if identity.content_hash(content) != digest:
+            if hashing.content_hash(content) != digest:
                 raise Damaged(
                     f"The {artifact} does not match its hash. Remove it and make it again, or "
                     "pull your backup into a new folder."

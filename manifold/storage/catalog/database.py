@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from manifold.schemas.errors import Damaged, ManifoldError, Unavailable
+from manifold.errors import Damaged, ManifoldError, Unavailable
 
 Row = tuple[Any, ...]
 
@@ -102,11 +102,11 @@ class Database:
         with self.transaction() as connection, closing(sqlite3.connect(path)) as copy:
             connection.backup(copy)
 
-    def problems(self) -> list[str]:
+    def integrity_errors(self) -> list[str]:
         """What SQLite's own check finds. It sees broken structure, and not a changed value."""
         return [line for line in self.column("PRAGMA integrity_check(10)") if line != "ok"]
 
-    def scrub(self) -> bool:
+    def vacuum(self) -> bool:
         """Rewrite the file without its deleted content. False if a reader kept the log alive."""
         try:
             with closing(self._connect()) as connection:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from manifold.schemas.lineage import Edge
-from manifold.schemas.words import Ancestry, EdgeKind
+from manifold.schemas.literals import Ancestry, EdgeKind
 from manifold.storage.catalog.database import EACH, Database, each
 
 GapCode = Literal["late", "unresolved", "unrecorded", "ambiguous", "cycle", "model", "exported"]

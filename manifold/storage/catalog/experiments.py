@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from pydantic import TypeAdapter
 
-from manifold.schemas.experiments import Experiment, Frozen, Rater, Trial
+from manifold.schemas.experiments import Experiment, FrozenPlan, Rater, Trial
 from manifold.storage.catalog.database import Database
 
 _KEY = "(SELECT key FROM experiments WHERE hash = ?)"
@@ -31,8 +31,8 @@ class Experiments:
             *(digest, design_hash, time.time(), plan),
         )
 
-    def plan(self, digest: str) -> Frozen:
-        return Frozen.model_validate_json(
+    def plan(self, digest: str) -> FrozenPlan:
+        return FrozenPlan.model_validate_json(
             self._db.value("SELECT plan FROM experiments WHERE hash = ?", digest)
         )
 

@@ -5,8 +5,9 @@ import re
 import shlex
 from typing import NamedTuple
 
-from manifold.schemas import checks, identity, limits, names
-from manifold.schemas.errors import Conflict, Incompatible, NotFound
+from manifold import limits, validation
+from manifold.errors import Conflict, Incompatible, NotFound
+from manifold.schemas import hashing, names
 from manifold.schemas.states import LayerCount, Model, Space
 from manifold.storage.catalog.database import Database
 
@@ -70,19 +71,19 @@ class Models:
         known = self._db.column("SELECT name FROM models ORDER BY name")
         close = difflib.get_close_matches(model, known, n=5, cutoff=0)
         hint = f"The store has: {', '.join(close)}." if close else "The store has no models yet."
-        raise NotFound(f"There is no model {checks.quoted(model)}. {hint}", close)
+        raise NotFound(f"There is no model {validation.quoted(model)}. {hint}", close)
 
-    def name_of(self, model: str) -> str:
+    def canonical_name(self, model: str) -> str:
         """The name that a model string has, or would get."""
         row = self._known_as(model) or self._known_as(names.short_model_name(model))
         return row.name if row else names.short_model_name(model)
 
-    def words_for(self, model: str) -> list[str]:
+    def all_names(self, model: str) -> list[str]:
         """Every string that means the same model."""
-        row = self._known_as(self.name_of(model))
+        row = self._known_as(self.canonical_name(model))
         return [row.name, *self._aliases(row.key)] if row else []
 
-    def admit(self, model: str, width: int, layer: int | None = None) -> ModelRow:
+    def get_or_create(self, model: str, width: int, layer: int | None = None) -> ModelRow:
         """The model for a tensor of this width and layer, created at its first State."""
         row = self.find(model) or self._create(names.short_model_name(model), width)
         row.require_fit(width, layer)
@@ -94,10 +95,10 @@ class Models:
         self, model: str, width: int, blocks: int | None, architecture: str | None
     ) -> Model:
         """Create a model ahead of its States, or add to what is known of one."""
-        width = checks.whole_number(width, "The width", 1, limits.WIDTH)
-        row = self.admit(names.model_string(model), self._settle_width(model, width))
+        width = validation.whole_number(width, "The width", 1, limits.WIDTH)
+        row = self.get_or_create(names.model_string(model), self._settle_width(model, width))
         if blocks is not None:
-            blocks = checks.whole_number(blocks, "The block count", 1, limits.LAYER)
+            blocks = validation.whole_number(blocks, "The block count", 1, limits.LAYER)
             deepest = self._db.value(
                 "SELECT max(layer) FROM spaces WHERE model = ? AND size > 0", row.key
             )
@@ -108,7 +109,7 @@ class Models:
                 )
             self._db.run("UPDATE models SET blocks = ? WHERE key = ?", blocks, row.key)
         if architecture is not None:
-            checks.label(architecture, "The architecture")
+            validation.label(architecture, "The architecture")
             self._db.run("UPDATE models SET architecture = ? WHERE key = ?", architecture, row.key)
         return self.describe(self.by_key(row.key))
 
@@ -238,4 +239,4 @@ class Models:
 def _table_name(model: str, width: int) -> str:
     """LanceDB allows few characters, and a file system may ignore case; hence slug and hash."""
     slug = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")[:80] or "model"
-    return f"{slug}-{identity.content_hash(f'{width} {model}'.encode())[:12]}"
+    return f"{slug}-{hashing.content_hash(f'{width} {model}'.encode())[:12]}"

@@ -35,7 +35,7 @@ class Receipts:
         )
 
     def rename_request(self, old: str, new: str) -> None:
-        for receipt in self.about(None, [old], _ALL):
+        for receipt in self.by_source_or_requests(None, [old], _ALL):
             requests = [new if request == old else request for request in receipt.request_ids]
             document = receipt.model_copy(update={"request_ids": requests}).model_dump_json()
             self._db.run("UPDATE receipts SET document = ? WHERE id = ?", document, receipt.id)
@@ -51,7 +51,9 @@ class Receipts:
     def all(self, limit: int) -> list[Receipt]:
         return self._newest("1", limit)
 
-    def about(self, source: str | None, requests: Iterable[str], limit: int) -> list[Receipt]:
+    def by_source_or_requests(
+        self, source: str | None, requests: Iterable[str], limit: int
+    ) -> list[Receipt]:
         """Those that mounted this State, or that one of these requests ran under."""
         under = f"key IN (SELECT receipt FROM receipt_requests WHERE request IN {EACH})"
         return self._newest(f"source = ? OR {under}", limit, source, each(requests))
@@ -67,11 +69,15 @@ class Receipts:
         ]
         return self._newest(f"source IN {EACH}", limit, each(ids))
 
-    def under(self, request_id: str | None) -> list[Receipt]:
+    def for_request(self, request_id: str | None) -> list[Receipt]:
         """Those that a State's request ran under."""
-        return self.about(None, names.spellings(request_id), _ALL) if request_id else []
+        return (
+            self.by_source_or_requests(None, names.request_id_forms(request_id), _ALL)
+            if request_id
+            else []
+        )
 
-    def mounts_on(self, requests: Iterable[str]) -> list[MountedRequest]:
+    def mounted_requests(self, requests: Iterable[str]) -> list[MountedRequest]:
         """A verified adapter is none of them: it is part of the model, and no parent."""
         rows = self._db.all(
             "SELECT request, source, verified FROM receipt_requests "

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import pydantic_core
 
-from manifold.schemas import identity, names, tensors
-from manifold.schemas.states import Draft, Loader, Payload, State, short_label
+from manifold.schemas import hashing, names, tensors
+from manifold.schemas.literals import SelectBy
+from manifold.schemas.states import Payload, PayloadLoader, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
-from manifold.schemas.words import SelectBy
 from manifold.storage.catalog.database import EACH, Database, Row, each
 
 _FIELDS = {
@@ -72,21 +72,21 @@ class Entry(NamedTuple):
 
     seq: int
     space: int
-    draft: Draft
+    draft: StateDraft
     vector: Array
     flag: Flag | None
     hash: str
     checksum: int
 
     @classmethod
-    def of(cls, seq: int, space: int, draft: Draft) -> "Entry":
+    def of(cls, seq: int, space: int, draft: StateDraft) -> "Entry":
         tensor = draft.payload.tensor
         vector, flag = tensors.search_vector(tensor)
-        digest = identity.content_hash(tensor.tobytes())
-        return cls(seq, space, draft, vector, flag, digest, identity.checksum(vector.tobytes()))
+        digest = hashing.content_hash(tensor.tobytes())
+        return cls(seq, space, draft, vector, flag, digest, hashing.checksum(vector.tobytes()))
 
 
-class Place(NamedTuple):
+class VectorRef(NamedTuple):
     """Where a State's vector is, and how to know it."""
 
     seq: int
@@ -105,7 +105,7 @@ class Tombstone(NamedTuple):
 
 
 class States:
-    def __init__(self, db: Database, load: Loader) -> None:
+    def __init__(self, db: Database, load: PayloadLoader) -> None:
         self._db = db
         self._load = load
 
@@ -136,17 +136,17 @@ class States:
         found = self._select(
             "s.completion_id IN (?, ?) ORDER BY s.seq", request, names.completion_id(request)
         )
-        meant = names.requests_meant(request, (state.request_id or "" for state in found))
+        meant = names.matching_requests(request, (state.request_id or "" for state in found))
         return [state for state in found if state.request_id in meant]
 
-    def by_odd_source(self, file_name: str) -> list[State]:
+    def by_unrelated_file_name(self, file_name: str) -> list[State]:
         """The States of a file whose name does not hold their request id."""
         return self._select(
             "source = ? AND source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0",
             file_name,
         )
 
-    def of_sample(self, state: State) -> list[State]:
+    def in_same_sample(self, state: State) -> list[State]:
         """With no request, the States of one sample still share a file and a place in it."""
         return self._select(
             "source = ? AND source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0 "
@@ -209,7 +209,7 @@ class States:
         )
         return {row[0]: (row[1], json.loads(row[2]), _unpacked(row[3])) for row in rows}
 
-    def readings(self, file_names: Iterable[str], hashes: Iterable[str]) -> list[Row]:
+    def array_readings(self, file_names: Iterable[str], hashes: Iterable[str]) -> list[Row]:
         """(file name, reading, key, States) for the files of arrays with such a name or content."""
         return self._db.all(
             "SELECT source, json_extract(metadata, '$.reading') AS reading, "
@@ -234,7 +234,7 @@ class States:
             self._db.all("SELECT name_key, name FROM states WHERE name_key NOT NULL LIMIT ?", limit)
         )
 
-    def with_name_holding(self, key: str, limit: int) -> list[State]:
+    def with_name_containing(self, key: str, limit: int) -> list[State]:
         """Those whose names begin with it come first."""
         seqs = self._db.column(
             "SELECT seq FROM states INDEXED BY states_by_name WHERE name_key NOT NULL "
@@ -255,9 +255,9 @@ class States:
     def seqs_of(self, ids: Iterable[str]) -> list[int]:
         return self._db.column(f"SELECT seq FROM states WHERE id IN {EACH}", each(ids))
 
-    def place(self, state_id: str) -> Place | None:
+    def vector_ref(self, state_id: str) -> VectorRef | None:
         rows = self._db.all("SELECT seq, id, vector_checksum FROM states WHERE id = ?", state_id)
-        return Place(*rows[0]) if rows else None
+        return VectorRef(*rows[0]) if rows else None
 
     def payload(self, seq: int, tensor: Array) -> Payload:
         (row,) = self._db.all("SELECT * FROM details WHERE seq = ?", seq)
@@ -294,7 +294,7 @@ class States:
             state_id,
         )
 
-    def bury(self, ids: Sequence[str]) -> None:
+    def tombstone(self, ids: Sequence[str]) -> None:
         """Replace States with tombstones."""
         these, values = f"FROM states WHERE id IN {EACH}", each(ids)
         self._db.run_many(
@@ -315,7 +315,7 @@ class States:
         )
         return [Tombstone(*row) for row in rows]
 
-    def tombstones_called(self, ref: str) -> list[Tombstone]:
+    def tombstones_by_ref(self, ref: str) -> list[Tombstone]:
         prefix = ref.lower() if names.ID_PREFIX.fullmatch(ref) else "none"
         rows = self._db.all(
             "SELECT id, name, request_id, space FROM tombstones WHERE name_key = ? "

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from manifold.schemas import names
-from manifold.schemas.exchanges import REASONER
+from manifold.schemas.exchanges import REASONING
 from manifold.schemas.turns import SamplingSettings, Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
+from manifold.storage.catalog.text_index import TextIndex
 
 _BOUND = (
     "turns t CROSS JOIN bindings b ON b.turn = t.reply CROSS JOIN states s ON s.id = b.state "
@@ -46,7 +47,7 @@ class TurnRow(NamedTuple):
         )
 
 
-class Capture(NamedTuple):
+class CapturedState(NamedTuple):
     """A State of some request, present or removed."""
 
     id: str
@@ -79,7 +80,7 @@ class Turns:
         rows = self._db.all(sql, conversation, position) if 0 <= position < 2**62 else []
         return TurnRow(*rows[0]) if rows else None
 
-    def leading_to(self, reply: int) -> list[TurnRow]:
+    def with_prompts(self, reply: int) -> list[TurnRow]:
         """A reply and its prompts."""
         return [TurnRow(*row) for row in self._db.all("SELECT * FROM turns WHERE reply = ?", reply)]
 
@@ -98,7 +99,7 @@ class Turns:
             f"CROSS JOIN turns t ON t.reply = b.turn WHERE b.state IN {EACH} AND t.text != '' "
             "ORDER BY t.key != b.turn AND t.speaker != ?, t.position"
         )
-        return dict(self._db.all(sql, length, each(states), REASONER))
+        return dict(self._db.all(sql, length, each(states), REASONING))
 
     def states_of(self, turns: Iterable[int]) -> defaultdict[int, list[tuple[int, str]]]:
         """Each turn's States as (seq, id), deepest first. A prompt has those of the next reply."""
@@ -136,7 +137,7 @@ class Turns:
             self._db.run("INSERT OR IGNORE INTO branches (turn) VALUES (?)", key)
         return key
 
-    def hand_over(self, old: int, new: int) -> None:
+    def replace_reply(self, old: int, new: int) -> None:
         """Make a later pass the reply, so that the earlier one is among what led to it."""
         passes = self.requests(old) + self.requests(new)
         self._db.run("DELETE FROM turn_requests WHERE turn IN (?, ?)", old, new)
@@ -174,7 +175,7 @@ class Turns:
         sql = "SELECT request FROM turn_requests WHERE turn = ? ORDER BY pass"
         return self._db.column(sql, turn)
 
-    def replies_naming(self, requests: Iterable[str]) -> list[tuple[int, str]]:
+    def replies_for_requests(self, requests: Iterable[str]) -> list[tuple[int, str]]:
         """(turn, request) for each of these request or completion ids that a transcript gave."""
         sql = f"SELECT turn, request FROM turn_requests WHERE request IN {EACH} ORDER BY turn"
         return self._db.all(sql, each(requests))
@@ -190,7 +191,7 @@ class Turns:
         sql = "SELECT conversation || '#' || (position + 1) FROM turns WHERE key = ?"
         return str(self._db.value(sql, turn))
 
-    def captures(self, request: str) -> list[Capture]:
+    def captured_states(self, request: str) -> list[CapturedState]:
         """The States of a request id; failing that, of every request under a completion id."""
         part = (
             "SELECT id, space, model, request_id, {present} FROM {table} "
@@ -203,8 +204,8 @@ class Turns:
             *keys,
             *keys,
         )
-        captures = [Capture(*row) for row in rows]
-        meant = names.requests_meant(request, (capture.request_id for capture in captures))
+        captures = [CapturedState(*row) for row in rows]
+        meant = names.matching_requests(request, (capture.request_id for capture in captures))
         return [capture for capture in captures if capture.request_id in meant]
 
     def branches(self, reply: int) -> list[Branch]:
@@ -234,7 +235,7 @@ class Turns:
             each(requests),
         )
 
-    def bind(self, capture: Capture, turns: Sequence[int]) -> None:
+    def bind(self, capture: CapturedState, turns: Sequence[int]) -> None:
         self._db.run("DELETE FROM bindings WHERE state = ?", capture.id)
         self._db.run_many(
             "INSERT INTO bindings VALUES (?, ?, ?)",
@@ -253,3 +254,106 @@ class Turns:
             "(SELECT 1 FROM bindings next WHERE next.turn = t.key AND next.space = b.space)",
             each(states),
         )
+
+
+# MERGED: Exchanges that Manifold saw, and the histories by which later ones repeat them.
+
+
+class ExchangeRow(NamedTuple):
+    id: str
+    turn: int
+    model: str
+    label: str | None
+    reply_key: str | None
+    opening: str
+    rootless: bool
+    request: str
+    own_turn: int
+    witnessed: bool
+
+
+class Exchanges:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def by_id(self, exchange_id: str) -> ExchangeRow | None:
+        return next(iter(self._select("id = ?", exchange_id)), None)
+
+    def with_history(self, digest: str) -> list[ExchangeRow]:
+        """One for each reply that ends this history."""
+        return self._select(
+            "turn IN (SELECT turn FROM histories WHERE digest = ?) GROUP BY turn", digest
+        )
+
+    def with_reply_key(self, reply_key: str) -> list[ExchangeRow]:
+        """Newest first."""
+        return self._select("reply_key = ? ORDER BY turn DESC", reply_key)
+
+    def of_requests(self, requests: Iterable[str]) -> list[ExchangeRow]:
+        return self._select(f"request IN {EACH}", each(requests))
+
+    def rename_request(self, old: str, new: str) -> None:
+        """Also in the branches and the name that still wait for its deposit."""
+        for table in ("exchanges", "turn_requests"):
+            self._db.run(f"UPDATE {table} SET request = ? WHERE request = ?", new, old)
+        waiting = "SELECT turn FROM branches WHERE request IS NULL AND state IS NULL"
+        sql = f"UPDATE turns SET parent = ? WHERE key IN ({waiting}) AND parent = ?"
+        self._db.run(sql, new, old)
+        sql = "UPDATE OR REPLACE aliases SET deposit = ? WHERE waiting AND deposit = ?"
+        self._db.run(sql, f"{new}.safetensors", f"{old}.safetensors")
+
+    def any_rootless(self, turns: Iterable[int]) -> bool:
+        return bool(self._select(f"rootless AND turn IN {EACH}", each(turns)))
+
+    def put(self, row: ExchangeRow, histories: Iterable[str]) -> None:
+        self._db.run("INSERT INTO exchanges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
+        self._db.run_many("INSERT INTO histories VALUES (?, ?)", [(h, row.turn) for h in histories])
+
+    def _select(self, where: str, *parameters: object) -> list[ExchangeRow]:
+        rows = self._db.all(f"SELECT * FROM exchanges WHERE {where}", *parameters)
+        return [ExchangeRow(*row) for row in rows]
+
+
+# MERGED: Taking the text out of turns. The turns stay, and with them the lineage.
+
+
+class Erasures:
+    def __init__(self, db: Database, texts: TextIndex) -> None:
+        self._db = db
+        self._texts = texts
+
+    def among(self, turns: Sequence[int]) -> set[int]:
+        sql = f"SELECT turn FROM erased_turns WHERE turn IN {EACH}"
+        return set(self._db.column(sql, each(turns)))
+
+    def erase_text(self, turns: Sequence[int]) -> None:
+        self._db.run(
+            "INSERT OR IGNORE INTO erased_turns SELECT value FROM json_each(?)", each(turns)
+        )
+        self._set_text(turns, "")
+        without_stop = "json_remove(sampling, '$.stop')"  # Which is the user's text too.
+        self._db.run(f"UPDATE turns SET sampling = {without_stop} WHERE key IN {EACH}", each(turns))
+        # Until its segments are merged, FTS5 keeps a deleted row's terms.
+        self._db.run("INSERT INTO turn_terms (turn_terms) VALUES ('rebuild')")
+
+    def restore_text(self, turn: int, text: str) -> None:
+        self._db.run("DELETE FROM erased_turns WHERE turn = ?", turn)
+        self._set_text([turn], text)
+
+    def drop_prompt_tokens(self, replies: Sequence[int]) -> None:
+        """A recorded prompt's tokens spell out its whole history."""
+        self._db.run(
+            f"UPDATE turns SET tokens = NULL WHERE reply IN {EACH} AND key != reply "
+            "AND reply IN (SELECT turn FROM exchanges)",
+            each(replies),
+        )
+
+    def turns_containing(self, text: str) -> list[int]:
+        return self._db.column("SELECT key FROM turns WHERE instr(text, ?) ORDER BY key", text)
+
+    def _set_text(self, turns: Sequence[int], text: str) -> None:
+        self._db.run(
+            f"UPDATE turns SET text = ?, tokens = NULL WHERE key IN {EACH}", text, each(turns)
+        )
+        self._texts.delete(turns)
+        self._db.run("INSERT INTO pending_turns SELECT value FROM json_each(?)", each(turns))

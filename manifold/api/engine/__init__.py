@@ -1,5 +1,0 @@
-"""The torch engine behind the patched vLLM's HTTP protocol."""
-
-from manifold.api.engine.app import create_engine_app
-
-__all__ = ["create_engine_app"]

@@ -1,0 +1,237 @@
+"""What completion requests carry. As in vLLM, a field that is not listed here is ignored."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from starlette.exceptions import HTTPException
+
+from manifold.api.middleware.responses import as_invalid_input, json_response
+from manifold.engines.protocol import Completion, Prompt, SamplingParams
+from manifold.errors import Incompatible, InvalidInput, ManifoldError
+from manifold.schemas.base import FailFastList
+
+# A length makes pydantic encode the string, which refuses half of a surrogate pair.
+Text = Annotated[str, Field(min_length=0)]
+NonEmptyText = Annotated[str, Field(min_length=1)]
+
+
+class _OpenAIModel(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_omitted(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {field: value for field, value in body.items() if value is not None}
+
+
+class StreamOptions(_OpenAIModel):
+    include_usage: bool = False
+
+
+class GenerationRequest(_OpenAIModel):
+    """What the two routes share."""
+
+    model: str | None = None
+    max_tokens: int | None = Field(default=None, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
+    temperature: float = Field(default=1.0, ge=0, allow_inf_nan=False)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    stop: NonEmptyText | FailFastList[NonEmptyText] = []
+    n: int = Field(default=1, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    request_id: str | None = Field(default=None, description="X-Request-Id takes precedence.")
+
+    def sampling(self, choice: int, max_tokens: int) -> SamplingParams:
+        return SamplingParams(
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            # With one seed for all, the n choices would be one choice n times.
+            seed=None if self.seed is None else self.seed + choice,
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
+        )
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: NonEmptyText | Annotated[FailFastList[NonEmptyText], Field(min_length=1)]
+
+    def prompts(self) -> list[Prompt]:
+        return [self.prompt] if isinstance(self.prompt, str) else [*self.prompt]
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: Text
+
+
+class OpenAIMessage(_OpenAIModel):
+    # The chat template may read `name`, `tool_calls` and the like.
+    model_config = ConfigDict(extra="allow")
+
+    role: NonEmptyText
+    content: Text | FailFastList[TextPart] = ""
+
+    def flattened(self) -> dict[str, Any]:
+        parts = self.content
+        text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+        return {**(self.model_extra or {}), "role": self.role, "content": text}
+
+
+class ChatCompletionRequest(GenerationRequest):
+    messages: FailFastList[OpenAIMessage] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+
+    def prompts(self) -> list[Prompt]:
+        return [[message.flattened() for message in self.messages]]
+
+
+# MERGED: OpenAI's replies, whole and in chunks, with vLLM's token ids.
+
+
+Json = dict[str, Any]
+
+
+class ResponseBuilder(ABC):
+    """The documents that answer one request."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, label: str, model: str, asked: GenerationRequest) -> None:
+        self.id = f"{self.id_prefix}-{label}"
+        self._head = {"id": self.id, "created": int(time.time()), "model": model}
+        self._asked = asked
+
+    @abstractmethod
+    def whole(self, completions: Sequence[Completion]) -> Json:
+        """The reply to a request that is not streamed."""
+
+    @abstractmethod
+    def chunks(self, index: int, piece: str | Completion) -> list[Json]:
+        """What a stream sends for a choice's next piece of text, or for its end."""
+
+    def usage_chunk(self, completions: Sequence[Completion]) -> Json:
+        return self._chunk(usage=self._usage(completions))
+
+    def _whole(self, choices: list[Json], completions: Sequence[Completion]) -> Json:
+        usage = self._usage(completions)
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage}
+
+    def _chunk(self, *choices: Json, **fields: Any) -> Json:
+        return {**self._head, "object": self.chunk_object, "choices": choices, **fields}
+
+    def _choice(self, index: int, ended: Completion | None = None, **fields: Any) -> Json:
+        choice = {"index": index, **fields, "logprobs": None, "finish_reason": None}
+        if ended is not None:
+            choice["finish_reason"] = ended.finish_reason
+            choice["token_ids"] = ended.token_ids if self._asked.return_token_ids else None
+        return choice
+
+    def _prompt_ids(self, ended: Completion) -> Json:
+        return {
+            "prompt_token_ids": ended.prompt_token_ids if self._asked.return_token_ids else None
+        }
+
+    def _usage(self, completions: Sequence[Completion]) -> Json:
+        # A prompt counts once, however many choices it has.
+        read = sum(len(each.prompt_token_ids or ()) for each in completions[:: self._asked.n])
+        written = sum(len(each.token_ids or ()) for each in completions)
+        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+class TextResponseBuilder(ResponseBuilder):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def whole(self, completions: Sequence[Completion]) -> Json:
+        choices = [
+            self._choice(index, each, text=each.text, **self._prompt_ids(each))
+            for index, each in enumerate(completions)
+        ]
+        return self._whole(choices, completions)
+
+    def chunks(self, index: int, piece: str | Completion) -> list[Json]:
+        if isinstance(piece, str):
+            return [self._chunk(self._choice(index, text=piece))]
+        return [self._chunk(self._choice(index, piece, text="", **self._prompt_ids(piece)))]
+
+
+class ChatResponseBuilder(ResponseBuilder):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    _speaking: int | None = None
+
+    def whole(self, completions: Sequence[Completion]) -> Json:
+        choices = [
+            self._choice(index, each, message={"role": "assistant", "content": each.text})
+            for index, each in enumerate(completions)
+        ]
+        return self._whole(choices, completions) | self._prompt_ids(completions[0])
+
+    def chunks(self, index: int, piece: str | Completion) -> list[Json]:
+        if isinstance(piece, str):
+            chunk = self._chunk(self._choice(index, delta={"content": piece}))
+        else:
+            last = self._choice(index, piece, delta={"content": ""})
+            chunk = self._chunk(last, **self._prompt_ids(piece))
+        if index == self._speaking:
+            return [chunk]
+        self._speaking = index
+        return [self._chunk(self._choice(index, delta={"role": "assistant", "content": ""})), chunk]
+
+
+# MERGED: Errors in vLLM's shape, under the status codes that vLLM gives.
+
+
+class VllmErrorInfo(BaseModel):
+    message: str
+    type: str
+    param: str | None = None
+    code: int
+
+
+class VllmErrorResponse(BaseModel):
+    error: VllmErrorInfo
+
+    @classmethod
+    def saying(cls, message: str, status: int) -> "VllmErrorResponse":
+        return cls(
+            error=VllmErrorInfo(message=message, type=HTTPStatus(status).phrase, code=status)
+        )
+
+    @classmethod
+    def of(cls, error: ManifoldError) -> "VllmErrorResponse":
+        # vLLM has no 422, and its 409 means that the server was started without signals.
+        is_bad_request = isinstance(error, InvalidInput | Incompatible)
+        return cls.saying(str(error), 400 if is_bad_request else error.status)
+
+
+def add_vllm_error_handlers(app: FastAPI) -> None:
+    @app.exception_handler(ManifoldError)
+    async def expected(request: Request, error: ManifoldError) -> Response:
+        failure = VllmErrorResponse.of(error)
+        return json_response(failure, failure.error.code)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        return json_response(VllmErrorResponse.of(as_invalid_input(error)), 400)
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        message, status = f"{error.detail}. /docs lists the routes.", error.status_code
+        if isinstance(error.__cause__, ManifoldError):  # A guard stopped the reading of the body.
+            message, status = str(error.__cause__), error.__cause__.status
+        return json_response(VllmErrorResponse.saying(message, status), status, error.headers)

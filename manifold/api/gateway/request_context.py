@@ -1,0 +1,160 @@
+"""One request's passage through the gateway, and the recording that it leaves."""
+
+import json
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ValidationError
+
+from manifold import limits
+from manifold.api.gateway import pinning
+from manifold.api.gateway.headers import GatewayOptions
+from manifold.codecs import chat
+from manifold.codecs.chat import ReplyAccumulator
+from manifold.engines.protocol import ModelCard
+from manifold.errors import ManifoldError
+from manifold.schemas.exchanges import Exchange, Message, Recording, SpoolEntry
+from manifold.schemas.mounts import MountReport
+from manifold.schemas.turns import SamplingSettings
+
+_log = logging.getLogger("manifold")
+_TOKEN_FIELDS = ("token_ids", "prompt_token_ids")
+
+
+@dataclass
+class RequestContext:
+    request: dict[str, Any]
+    is_chat: bool
+    wishes: GatewayOptions
+    card: ModelCard
+    name: str | None = None
+    tainted: bool = False
+    hides_tokens: bool = False
+    """The gateway asked for token ids, and the client did not."""
+    chosen_id: str | None = None
+    """The reply's id, if the client chose it."""
+    earlier_deposits: list[str] | None = None
+    """The files that had that id already."""
+    repeats_id: bool = False
+    is_unanswered: bool = False
+    """It went to the engine, and no reply has begun."""
+    reply: ReplyAccumulator = field(default_factory=ReplyAccumulator)
+    report: MountReport | None = None
+    warnings: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.time)
+
+    def heard(self, content: bytes) -> bytes:
+        """Take note of a reply or of one chunk, and return what the client should get."""
+        try:
+            document = json.loads(content)
+            self.reply.feed(document)
+            self.is_unanswered = False
+        except (ValueError, RecursionError) as error:
+            _log.warning("Part of a reply is passed on unrecorded: %s", error)
+            return content
+        if not self.hides_tokens:
+            return content
+        for part in (document, *(document.get("choices") or ())):
+            # Null is what the engine sends in these fields when nobody asks for them.
+            part.update(dict.fromkeys(part.keys() & _TOKEN_FIELDS))
+        return json.dumps(document, separators=(",", ":")).encode()
+
+    def last_question(self) -> str:
+        messages = self._prompts()[0]
+        return next((m.text for m in reversed(messages) if m.speaker == "user"), "")
+
+    def requests(self) -> dict[int, str]:
+        """Each choice's request id."""
+        if not isinstance(self.reply.id, str):
+            return {}
+        shape = {"prompts": len(self._raw_prompts()), "n": self._choices_per_prompt()}
+        return {i: self.reply.request_id(i, **shape) for i in sorted(self.reply.choices)}
+
+    def is_whole(self) -> bool:
+        """Whether every choice that was asked for came to its end."""
+        ended = sum(bool(choice.finish_reason) for choice in self.reply.choices.values())
+        return ended >= len(self._raw_prompts()) * self._choices_per_prompt()
+
+    def recording(self) -> Recording:
+        recording = self._recording()
+        return pinning.awaiting(recording) if self.repeats_id else recording
+
+    def _recording(self) -> SpoolEntry:
+        """A receipt is kept even alone, or its deposit would later pass for an unmounted one."""
+        mounts = [self.report] if self.report else []
+        as_model = self.card.model if self.card.is_unnamed_adapter else None
+        try:
+            return SpoolEntry(
+                exchanges=self._exchanges(),
+                mounts=mounts,
+                as_model=as_model,
+                earlier_deposits=self.earlier_deposits,
+            )
+        except (ManifoldError, ValidationError) as error:
+            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            self.warnings.append(f"This exchange is not recorded. {cause}")
+            _log.error("%s is not recorded. Its deposit can be ingested. %s", self.reply.id, cause)
+            return SpoolEntry(mounts=mounts, earlier_deposits=self.earlier_deposits)
+
+    def _exchanges(self) -> list[Exchange]:
+        exchanges: list[Exchange] = []
+        requests = self.requests()
+        prompts, sampling = self._prompts() if requests else [], self._sampling()
+        for index, request_id in requests.items():
+            choice = self.reply.choices[index]
+            exchange = Exchange(
+                time=self.started,
+                model=self.card.model,
+                request_id=request_id,
+                messages=prompts[index // self._choices_per_prompt()],
+                reply=choice.text,
+                reasoning=choice.reasoning,
+                tokenizer=self.card.tokenizer,
+                prompt_token_ids=self.reply.prompt_token_ids or choice.prompt_token_ids,
+                token_ids=choice.token_ids,
+                sampling=sampling,
+                finish_reason=choice.finish_reason
+                and str(choice.finish_reason)[: limits.LABEL_LENGTH],
+                conversation=self.wishes.conversation,
+                parent=self.wishes.parent,
+                name=None if exchanges else self.name,
+                reply_key=self.wishes.reply,
+                tainted=self.tainted,
+            )
+            exchanges.append(exchange)
+        return exchanges
+
+    def _sampling(self) -> SamplingSettings:
+        """A value that means nothing as that setting is left out, and costs no other."""
+        given = {name: self.request.get(name) for name in SamplingSettings.model_fields}
+        given["max_tokens"] = self.request.get("max_completion_tokens") or given["max_tokens"]
+        if isinstance(given["stop"], str):
+            given["stop"] = [given["stop"]]
+        kept = {}
+        for name, value in given.items():
+            with suppress(ValidationError):
+                if value is not None:
+                    SamplingSettings.model_validate({name: value})
+                    kept[name] = value
+        return SamplingSettings.model_validate(kept)
+
+    def _choices_per_prompt(self) -> int:
+        n = self.request.get("n")
+        return n if isinstance(n, int) and n > 0 else 1
+
+    def _raw_prompts(self) -> list[Any]:
+        if self.is_chat:
+            return [self.request.get("messages")]
+        prompt = self.request.get("prompt")
+        is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt or ()) if is_many else [prompt]
+
+    def _prompts(self) -> list[list[Message]]:
+        if self.is_chat:
+            return [chat.parse_messages(prompt) for prompt in self._raw_prompts()]
+        # A prompt of token ids has no text; its tokens are recorded all the same.
+        texts = [prompt if isinstance(prompt, str) else "" for prompt in self._raw_prompts()]
+        return [[Message(speaker="user", text=chat.escape_surrogates(text))] for text in texts]

@@ -1,0 +1,71 @@
+"""uvicorn's httptools protocol keeps a request's headers however long they grow. This does not."""
+
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from manifold import limits
+from manifold.api.middleware.guards import ApiKeys, is_loopback
+from manifold.errors import Forbidden, Unavailable
+
+
+class _HeaderLimitProtocol(HttpToolsProtocol):
+    _since_body = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._since_body += len(data)
+        super().data_received(data)
+        if self._since_body > limits.HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over {limits.HEAD_BYTES:,} bytes.")
+
+    def on_body(self, body: bytes) -> None:
+        self._since_body = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._since_body = 0
+        super().on_message_complete()
+
+
+# MERGED: A socket, and the uvicorn server that answers on it.
+
+
+def listen(host: str, port: int, keys: ApiKeys) -> socket.socket:
+    """Bind now, so that a port in use is a clear error and port 0 has a known number."""
+    if not keys and not is_loopback(host):
+        raise Forbidden(
+            f"Serving on {host} would open the store to the network. Set MANIFOLD_API_KEY (and, "
+            "for readers, MANIFOLD_READ_KEY), or leave --host out."
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+    except OSError as error:
+        raise Unavailable(
+            f"Cannot listen on {host} port {port} ({error.strerror}). Choose another with --port."
+        ) from None
+    # Without this a reply's body waits 40 ms for the acknowledgement of its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def uvicorn_server(app: ASGIApp) -> uvicorn.Server:
+    return uvicorn.Server(
+        uvicorn.Config(
+            app,
+            http=_HeaderLimitProtocol,
+            ws="none",  # The guards know only HTTP.
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            timeout_graceful_shutdown=30,
+        )
+    )

@@ -1,0 +1,182 @@
+"""S3 and R2, as far as backups and ingest need them. It knows no store."""
+
+import base64
+import hashlib
+import random
+import re
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from manifold import validation
+from manifold.errors import (
+    Damaged,
+    Forbidden,
+    InvalidInput,
+    ManifoldError,
+    NotFound,
+    Unauthorized,
+    Unavailable,
+)
+
+# MERGED: boto3, set up as R2 needs it, with retries. Every failure comes out as one of Manifold's.
+
+
+_CONFIG = Config(
+    # R2 has refused the checksum trailers that boto3 sends by default.
+    request_checksum_calculation="when_required",
+    response_checksum_validation="when_required",
+    # boto3 retries neither a 429 nor a body that breaks off, so all retrying is done here.
+    retries={"total_max_attempts": 1},
+    connect_timeout=10,
+    max_pool_connections=16,
+)
+_RETRY_DELAYS = (1.1, 2.0, 4.0, 8.0)
+"""Seconds before each retry. R2 takes one write to a key each second."""
+_TRY_AGAIN = {
+    *("BadDigest", "ClientDisconnect", "ConditionalRequestConflict", "IncompleteBody"),
+    "RequestTimeout",
+}
+_BROKEN_OFF = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+)
+_KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+
+
+class AlreadyThere(Exception):
+    """A write that was to create an object found one."""
+
+
+def client(endpoint_url: str | None) -> Any:
+    if endpoint_url is not None:
+        endpoint_url = validation.url(endpoint_url, "https://ACCOUNT.r2.cloudflarestorage.com")
+        if "@" in endpoint_url:  # A store remembers its endpoint, and must never hold a key.
+            raise InvalidInput(f"The endpoint's URL cannot carry keys. Set {_KEYS}.")
+    try:
+        session = boto3.Session()
+        made = session.client("s3", endpoint_url=endpoint_url, config=_CONFIG)
+        # R2 has one region, and refuses whichever the user has set for AWS.
+        if ".r2.cloudflarestorage.com" in (address := made.meta.endpoint_url):
+            made = session.client("s3", "auto", endpoint_url=address, config=_CONFIG)
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise InvalidInput(f"The AWS settings are of no use ({error}). Correct them.") from None
+    return made
+
+
+def send(s3: Any, operation: str, what: str, **fields: Any) -> dict[str, Any]:
+    """A reply's `Body` comes back as bytes. `what` names the object, for messages."""
+    for pause in _RETRY_DELAYS:
+        try:
+            return _send_once(s3, operation, what, fields)
+        except Unavailable:
+            time.sleep(pause * random.uniform(1, 1.3))
+    return _send_once(s3, operation, what, fields)
+
+
+def _send_once(s3: Any, operation: str, what: str, fields: dict[str, Any]) -> dict[str, Any]:
+    try:
+        reply: dict[str, Any] = getattr(s3, operation)(**fields)
+        return reply | {"Body": reply["Body"].read()} if "Body" in reply else reply
+    except exceptions.ClientError as error:
+        raise _refusal(error.response, what) from None
+    except _BROKEN_OFF as error:
+        raise Unavailable(
+            f"No answer for {what} from {s3.meta.endpoint_url} ({type(error).__name__}). Check "
+            "the network and --endpoint-url, then try again."
+        ) from error
+    except exceptions.NoCredentialsError:
+        raise Unauthorized(f"There are no keys for {what}. Set {_KEYS}.") from None
+    except exceptions.BotoCoreError as error:
+        raise InvalidInput(f"{what} cannot be asked for ({error}). Check the settings.") from None
+
+
+def _refusal(reply: dict[str, Any], what: str) -> ManifoldError | AlreadyThere:
+    status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    code = reply.get("Error", {}).get("Code", "")
+    told = f"The bucket answered {status} {validation.quoted(code)} for {what}."
+    if status == 412:
+        return AlreadyThere()
+    if status == 429 or (status >= 500 and status != 501) or code in _TRY_AGAIN:
+        return Unavailable(f"{told} Try again later.")
+    if code == "NoSuchBucket":
+        return InvalidInput(f"{told} Create the bucket, or check its name and --endpoint-url.")
+    if status == 404:
+        return NotFound(f"{told} Check the URL.")
+    if status == 416:
+        return Damaged(f"{told} The object is shorter than it should be.")
+    if status == 401 or code in ("InvalidAccessKeyId", "SignatureDoesNotMatch"):
+        return Unauthorized(f"{told} Check {_KEYS}, and --endpoint-url.")
+    if status == 403:
+        return Forbidden(f"{told} Use keys that may list, read and write its objects.")
+    return InvalidInput(f"{told} Check the URL and --endpoint-url.")
+
+
+# MERGED: A prefix in a bucket, whose objects are written once and never changed.
+
+
+_URL = re.compile(r"s3://([A-Za-z0-9._-]{3,255})(?:/(.*))?", re.IGNORECASE)
+
+
+class ObjectInfo(NamedTuple):
+    key: str
+    size: int
+    etag: str
+
+
+class Bucket:
+    """Keys are relative to the prefix. Threads may share one."""
+
+    def __init__(self, url: str, endpoint_url: str | None = None) -> None:
+        if not (parts := _URL.fullmatch(validation.label(url, "The bucket's URL").strip())):
+            raise InvalidInput(
+                f"{validation.quoted(url)} is not a bucket's URL. Write s3://bucket/prefix, and give "
+                "R2's https address as --endpoint-url."
+            )
+        self.name, self.prefix = parts[1], (parts[2] or "").strip("/")
+        self.url = f"s3://{self.name}/{self.prefix}".rstrip("/")
+        self._client = client(endpoint_url)
+        self.endpoint_url: str = self._client.meta.endpoint_url
+
+    def list(self, under: str = "", *, after: str | None = None) -> Iterator[ObjectInfo]:
+        """The objects whose keys begin with `under`, in the order of their keys."""
+        query = {"Prefix": self._full(under)} | ({"StartAfter": self._full(after)} if after else {})
+        while True:
+            page = self._send("list_objects_v2", under, **query)
+            for each in page.get("Contents", ()):
+                yield ObjectInfo(
+                    each["Key"].removeprefix(self._full("")), each["Size"], each["ETag"]
+                )
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def get(self, key: str, part: range | None = None) -> bytes:
+        """Raises NotFound if there is no such object."""
+        span = {"Range": f"bytes={part.start}-{part.stop - 1}"} if part else {}
+        return bytes(self._send("get_object", key, Key=self._full(key), **span)["Body"])
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write an object unless it exists. Returns whether it now holds this very data."""
+        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        put = {"Key": self._full(key), "Body": data, "ContentMD5": digest, "IfNoneMatch": "*"}
+        try:
+            self._send("put_object", key, **put)
+        except AlreadyThere:
+            return self.get(key) == data  # It may be our own write, whose reply was lost.
+        return True
+
+    def _full(self, key: str) -> str:
+        return f"{self.prefix}/{key}" if self.prefix else key
+
+    def _send(self, operation: str, key: str, **fields: Any) -> dict[str, Any]:
+        what = f"{self.url}/{key}".rstrip("/")
+        return send(self._client, operation, what, Bucket=self.name, **fields)
+
+
+__all__ = ["Bucket", "ObjectInfo"]

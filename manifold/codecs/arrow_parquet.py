@@ -1,0 +1,290 @@
+"""Parquet and Arrow tables with a column of vectors, among them those that Manifold exports."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, islice
+from typing import IO, Any
+
+import numpy as np
+
+from manifold import limits, validation
+from manifold.codecs import arrays, arrow_sizes
+from manifold.codecs.arrays import ArrayFile, LazyArray
+from manifold.errors import InvalidInput, TooLarge
+from manifold.schemas import tensors
+from manifold.schemas.exports import Place
+from manifold.schemas.literals import Policy, Site
+from manifold.schemas.states import State
+from manifold.schemas.tensors import Array
+
+Batches = Callable[[list[str]], Iterator[Any]]
+"""The table from its start, with only these columns."""
+
+_EXPORTED = ("id", "name", "model", "layer", "site", "policy", "dtype", "row")
+_DTYPES = {"halffloat": "float16", "float": "float32", "double": "float64"}
+_BATCH_ROWS = 256
+_GROUP_BYTES = 16 * 2**20
+_GROUP_ROWS = 65_536
+_LABELS = [*_EXPORTED, "conversation", "session", "source", "key", "place", "token_id"]
+_NUMBERS = ("layer", "row", "token_id")
+_NOTED = ("id", "name", "conversation", "session", "source", "key", "place")
+
+
+def looks_like_parquet(head: bytes) -> bool:
+    return head.startswith(b"PAR1") and head[4:5] == b"\x15"
+
+
+def looks_like_arrow(head: bytes) -> bool:
+    length = int.from_bytes(head[4:8], "little")
+    is_stream = head.startswith(b"\xff" * 4) and 0 < length < 2**24 and length % 8 == 0
+    return is_stream or head.startswith(b"ARROW1\0\0")
+
+
+def parquet(stream: IO[bytes]) -> ArrayFile:
+    import pyarrow.parquet as pq
+
+    size = arrays.size_of(stream)
+    file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    # Never `group.column`: on a damaged footer, pyarrow ends the process there.
+    arrays.require_no_bomb(sum(group.total_byte_size for group in groups), size)
+
+    def batches(columns: list[str]) -> Iterator[Any]:
+        yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
+
+    return _contents("Parquet", file.schema_arrow, file.metadata.num_rows, batches)
+
+
+def arrow(stream: IO[bytes]) -> ArrayFile:
+    import pyarrow as pa
+
+    size = arrays.size_of(stream)
+    start = 8 if stream.read(6) == b"ARROW1" else 0  # The file form holds a stream.
+
+    def batches(columns: list[str]) -> Iterator[Any]:
+        stream.seek(start)
+        for batch in pa.ipc.open_stream(stream):
+            batch.validate(full=True)
+            position = stream.tell()
+            yield batch.select(columns)
+            stream.seek(position)  # Another column may have been read meanwhile.
+
+    stream.seek(start)
+    arrays.require_no_bomb(arrow_sizes.unpacked_bytes(stream), size)
+    stream.seek(start)
+    schema = (pa.ipc.open_file if start else pa.ipc.open_stream)(stream).schema
+    return _contents("Arrow", schema, sum(batch.num_rows for batch in batches([])), batches)
+
+
+def _contents(format: str, schema: Any, count: int, batches: Batches) -> ArrayFile:
+    if count > limits.ROWS:
+        raise TooLarge(f"It has {count:,} rows; the limit is {limits.ROWS:,}. Split it.")
+    found = [_column(field, count, batches) for field in schema]
+    is_export = {*_EXPORTED, "vector"} <= set(schema.names)
+    told = [name for name in (_LABELS if is_export else ("model", "layer")) if name in schema.names]
+    if not told:
+        return ArrayFile(format, found)
+    records = (record for batch in batches(told) for record in batch.to_pylist())
+    rest = [c for c in found if c.key not in told and not c.is_float]
+    if is_export:
+        return ArrayFile(format, list(_states(found, records)), columns=rest)
+    rows = [
+        _row(column, row, record)
+        for row, record in enumerate(records)
+        for column in found
+        if column.is_float and len(column.shape) > 1
+    ]
+    return ArrayFile(format, rows, columns=rest) if rows else ArrayFile(format, found)
+
+
+def _column(field: Any, count: int, batches: Batches) -> LazyArray:
+    """Lists of no fixed size are taken to be as long as the first row's. Reading checks that."""
+    shape, kind = [count], getattr(field.type, "storage_type", field.type)
+    if hasattr(kind, "list_size") and not hasattr(kind.value_type, "value_field"):
+        shape, kind = [count, kind.list_size], kind.value_type
+    elif count and hasattr(kind, "value_field"):
+        values = next(batch for batch in batches([field.name]) if len(batch)).column(0)[:1]
+        values = getattr(values, "storage", values)
+        while hasattr(values.type, "value_field"):
+            values = values[:1].flatten()
+            shape.append(len(values))
+        kind = values.type
+    if not getattr(field.type, "permutation", None):
+        shape[1:] = getattr(field.type, "shape", shape[1:])
+    is_vector = len(shape) > 1 and str(kind) in _DTYPES
+    dtype = _DTYPES[str(kind)] if is_vector else f"({str(kind)[:24]!r})"
+    if len(shape) > 1 and str(kind).startswith(("int", "uint", "bool")):
+        dtype = str(kind)
+    if len(shape) == 1 and not kind.num_fields and "binary" not in str(kind):
+        read = arrays.once(partial(_scalars, field.name, batches))
+        return LazyArray(field.name, (count,), arrays.PLAIN, read, field.name)
+    axes = ("sample", "width") if len(shape) == 2 else None
+    read = _Cursor(field.name, tuple(shape), batches).read
+    return LazyArray(field.name, tuple(shape), dtype, read, field.name, axes=axes)
+
+
+def _scalars(name: str, batches: Batches) -> Array:
+    """Text that is too long to keep is cut, though not so far that it would be kept."""
+    values = (value for batch in batches([name]) for value in batch.column(0).to_pylist())
+    longest = limits.LABEL_LENGTH + 1
+    return np.array([None if value is None else str(value)[:longest] for value in values], object)
+
+
+class _Cursor:
+    """A table is read forward, so going back further than the batch in hand starts it again."""
+
+    def __init__(self, name: str, shape: arrays.Shape, batches: Batches) -> None:
+        self._name, self._shape, self._batches = name, shape, batches
+        self._rest: Iterator[Any] | None = None
+        self._start, self._held = 0, np.empty((0, 0))
+
+    def read(self, rows: range) -> Array:
+        return np.stack([self._row(row) for row in rows])
+
+    def _row(self, row: int) -> Array:
+        if self._rest is None or row < self._start:
+            self._rest, self._start, self._held = self._batches([self._name]), 0, np.empty((0, 0))
+        while row >= self._start + len(self._held):
+            self._start += len(self._held)
+            self._held = self._matrix(next(self._rest).column(0))
+        found: Array = self._held[row - self._start].copy()
+        return found
+
+    def _matrix(self, values: Any) -> Array:
+        values, size = getattr(values, "storage", values), len(values) * math.prod(self._shape[1:])
+        is_even = True
+        while is_even and hasattr(values.type, "value_field"):
+            is_even = not values.null_count and len(values.value_lengths().unique()) <= 1
+            values = values.flatten()
+        if not is_even or values.null_count or len(values) != size:
+            raise InvalidInput(
+                f"Its column {validation.quoted(self._name)} has nulls, or rows that are not "
+                f"{list(self._shape[1:])} as the first is. Drop those rows, or pad and mask them."
+            )
+        matrix: Array = values.to_numpy(zero_copy_only=False).reshape(-1, self._shape[-1])
+        return matrix
+
+
+def _part(column: LazyArray, first: int, dtype: str, rows: range) -> Array:
+    values = column.read(range(first + rows.start, first + rows.stop, rows.step))
+    with np.errstate(over="ignore", invalid="ignore"):
+        narrow = values.astype(tensors.dtype_named(dtype), copy=False)
+    if narrow is not values and not np.array_equal(narrow.astype(values.dtype), values):
+        raise InvalidInput(f"A vector is not of its dtype, {dtype}. Drop the `dtype` column.")
+    return narrow
+
+
+def _row(column: LazyArray, row: int, record: dict[str, Any]) -> LazyArray:
+    if "layer" in record:
+        validation.whole_number(record["layer"], f"The layer in row {row}", -1, limits.LAYER)
+    return replace(
+        column,
+        shape=column.shape[1:],
+        read=partial(_part, column, row * math.prod(column.shape[1:-1]), column.dtype),
+        axes=None,
+        layer=record.get("layer"),
+        model=validation.label(record["model"], "Its model") if "model" in record else None,
+        sample=f"{column.key} row {row}",
+        row=row,
+    )
+
+
+def _states(columns: list[LazyArray], records: Iterator[dict[str, Any]]) -> Iterator[LazyArray]:
+    """The rows of each State that Manifold exported are together, and in order."""
+    column, first = next(column for column in columns if column.key == "vector"), 0
+    for state_id, group in groupby(records, lambda record: record["id"]):
+        record, *others = rows = list(group)
+        policy = validation.one_of(record["policy"], Policy, "policy")
+        if [each["row"] for each in rows] != list(range(len(rows))) or (others and policy != "all"):
+            raise InvalidInput(
+                f"The rows of {validation.quoted(state_id)} are not whole and in order. Sort by id and "
+                "row, or drop the `id` column to make each row a State."
+            )
+        if len(column.shape) != 2 or not column.is_float or record["dtype"] not in tensors.DTYPES:
+            raise InvalidInput("Its `vector` or `dtype` column was changed. Export it again.")
+        tokens = [each.get("token_id") for each in rows]
+        yield replace(
+            _row(column, first, record),
+            shape=(len(rows), column.shape[1]),
+            dtype=record["dtype"],
+            read=partial(_part, column, first, record["dtype"]),
+            axes=("position" if policy == "all" else "sample", "width"),
+            site=validation.one_of(record["site"], Site, "site"),
+            numbering="block",
+            policy=policy,
+            token_ids=None if None in tokens else np.array(tokens, np.int64),
+            notes={f"exported_{key}": str(record[key]) for key in _NOTED if record.get(key)},
+        )
+        first += len(rows)
+
+
+def write_parquet(
+    file: IO[bytes],
+    states: Sequence[State],
+    values: Iterable[Array],
+    dtype: str,
+    places: Iterable[Place],
+) -> None:
+    import pyarrow.parquet
+
+    schema = _schema(states[0].width, dtype)
+    # Activations do not repeat, so a dictionary of them would only cost time.
+    with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=_LABELS) as writer:
+        for group in _groups(schema, states, values, dtype, places):
+            writer.write_batch(group)
+
+
+def write_arrow(
+    file: IO[bytes],
+    states: Sequence[State],
+    values: Iterable[Array],
+    dtype: str,
+    places: Iterable[Place],
+) -> None:
+    import pyarrow as pa
+
+    schema = _schema(states[0].width, dtype)
+    with pa.ipc.new_file(file, schema) as writer:
+        for group in _groups(schema, states, values, dtype, places):
+            writer.write_batch(group)
+
+
+def _schema(width: int, dtype: str) -> Any:
+    import pyarrow as pa
+
+    labels = [(name, pa.int32() if name in _NUMBERS else pa.string()) for name in _LABELS]
+    vector = ("vector", pa.list_(pa.from_numpy_dtype(dtype), width))
+    return pa.schema([*labels, vector])
+
+
+def _groups(
+    schema: Any,
+    states: Sequence[State],
+    values: Iterable[Array],
+    dtype: str,
+    places: Iterable[Place],
+) -> Iterator[Any]:
+    """A row for each row of each State. Its `dtype` is the one that gives the State's bits back."""
+    import pyarrow as pa
+
+    width = states[0].width
+    size = min(_GROUP_ROWS, _GROUP_BYTES // (width * np.dtype(dtype).itemsize))
+    rows = (
+        (state, place, number, row)
+        for state, tensor, place in zip(states, values, places, strict=True)
+        for number, row in enumerate(tensor)
+    )
+    while group := list(islice(rows, size)):
+        owners, at, numbers, vectors = zip(*group, strict=True)
+        columns = {
+            "row": numbers,
+            "key": [place.key for place in at],
+            "place": [place.place for place in at],
+            "token_id": [p.token_ids and p.token_ids[n] for p, n in zip(at, numbers, strict=True)],
+            "dtype": [s.dtype if tensors.widens(s.dtype, dtype) else dtype for s in owners],
+            "vector": pa.FixedSizeListArray.from_arrays(np.concatenate(vectors), width),
+        }
+        columns |= {n: [getattr(s, n) for s in owners] for n in _LABELS if n not in columns}
+        yield pa.RecordBatch.from_pydict(columns, schema)

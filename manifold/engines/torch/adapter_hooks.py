@@ -1,0 +1,146 @@
+"""Fitted adapters, as hooks that last for one forward pass and count each token that they change.
+
+No weight is written, so there is nothing to undo.
+"""
+
+import difflib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from manifold import validation
+from manifold.engines.protocol import AdapterWrite, MountCount
+from manifold.engines.torch import decoder
+from manifold.engines.torch.decoder import Cells, Decoder, Step
+from manifold.errors import Incompatible, NotFound
+
+Visit = Callable[[Tensor, Tensor], Tensor]
+"""Takes a point's input and output, [batch, columns, width], and gives the output to go on with."""
+
+
+@dataclass(frozen=True, slots=True)
+class HookPoint:
+    """A layer of the residual stream, whose input is its output, or a projection in a block."""
+
+    decoder: Decoder
+    layer: int
+    projection: nn.Module | None
+    widths: tuple[int, int]
+    """Of the input and of the output."""
+
+    @classmethod
+    def of(cls, decoder: Decoder, layer: int | None, module: str | None) -> Self:
+        if module is None:
+            layer = validation.whole_number(layer, "The layer", -1, decoder.depth - 1)
+            return cls(decoder, layer, None, (decoder.width, decoder.width))
+        known = _projections(decoder)
+        if validation.label(module, "The module") not in known:
+            close = difflib.get_close_matches(module, known, n=3, cutoff=0)
+            raise NotFound(
+                f"No block of {decoder.card.model} has a plain linear projection called "
+                f"{validation.quoted(module)}. The nearest are: {', '.join(close) or 'none'}.",
+                close,
+            )
+        layer, found = known[module]
+        widths = (found.nx, found.nf) if isinstance(found, Conv1D) else _widths(found)
+        return cls(decoder, layer, found, widths)
+
+    @property
+    def is_transposed(self) -> bool:
+        """GPT-2 keeps its weights as [in, out]."""
+        return isinstance(self.projection, Conv1D)
+
+    @contextmanager
+    def visited(self, visit: Visit) -> Iterator[None]:
+        def after(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+            if output.ndim != 3:
+                raise Incompatible(
+                    "That projection is not given each token in its place, as an expert's is "
+                    "not. Choose another."
+                )
+            return visit(args[0], output)
+
+        if self.projection is None:
+            with decoder.hooked(self.decoder.blocks, [(self.layer, lambda h: visit(h, h))]):
+                yield
+        else:
+            with self.projection.register_forward_hook(after):
+                yield
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceAdapter:
+    """A shift that fits the model."""
+
+    point: HookPoint
+    down: Tensor
+    up: Tensor
+    offset: Tensor
+
+    @classmethod
+    def of(cls, shift: AdapterWrite, decoder: Decoder) -> Self:
+        point, weights = HookPoint.of(decoder, shift.layer, shift.module), shift.weights
+        if (widths := (weights.down.shape[1], weights.up.shape[0])) != point.widths:
+            raise Incompatible(
+                f"The adapter {shift.name} maps {widths[0]:,} values to {widths[1]:,}, and its "
+                f"place in {decoder.card.model} {point.widths[0]:,} to {point.widths[1]:,}. Give "
+                "the model that it was fitted for."
+            )
+        exact = torch.promote_types(decoder.dtype, torch.float32)
+        parts = (weights.down, weights.up, weights.offset)
+        return cls(point, *(torch.tensor(p, dtype=exact, device=decoder.device) for p in parts))
+
+    def columns(self, step: Step, request: int) -> list[int]:
+        """A projection's takes every token, as a LoRA does; a residual one, the sampled ones."""
+        if self.point.projection is None:
+            return [column for at, column in step.columns[request].items() if at >= 0]
+        return [*step.placeholders.get(request, ()), *step.columns[request].values()]
+
+    def apply(self, cells: Cells, applied: Counter[int], given: Tensor, output: Tensor) -> Tensor:
+        index = cells.index(output)
+        change = given[index].to(self.down) @ self.down.T @ self.up.T + self.offset
+        changed = output.index_put(index, (output[index] + change.to(output.device)).to(output))
+        applied.update(cells.rows)
+        return changed
+
+
+class AdapterHooks:
+    """Applies one batch's adapters."""
+
+    def __init__(self, shifts: Sequence[DeviceAdapter]) -> None:
+        self._shifts = shifts
+        self._applied = [Counter[int]() for _ in shifts]
+
+    @contextmanager
+    def shifting(self, step: Step) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for shift, applied in zip(self._shifts, self._applied, strict=True):
+                pairs = [(row, at) for row in step.columns for at in shift.columns(step, row)]
+                if pairs:
+                    visit = partial(shift.apply, Cells(pairs, step.device), applied)
+                    hooks.enter_context(shift.point.visited(visit))
+            yield
+
+    def counts(self, request: int) -> list[MountCount]:
+        return [MountCount(applied[request]) for applied in self._applied]
+
+
+def _projections(decoder: Decoder) -> dict[str, tuple[int, nn.Module]]:
+    """By the name that transformers and PEFT know it by, each with its block's number."""
+    layers = {part: layer for layer, block in enumerate(decoder.blocks) for part in block.modules()}
+    return {
+        name: (layers[part], part)
+        for name, part in decoder.model.named_modules()
+        if part in layers and isinstance(part, nn.Linear | Conv1D)
+    }
+
+
+def _widths(linear: Any) -> tuple[int, int]:
+    return linear.in_features, linear.out_features

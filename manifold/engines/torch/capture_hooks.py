@@ -1,0 +1,202 @@
+"""Captures. Rows are reduced on the model's device, and leave it only when the batch ends."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from manifold import validation
+from manifold.engines.protocol import CaptureParams, ModelCard
+from manifold.engines.torch.decoder import Cells, Hook, Step
+from manifold.errors import Incompatible, InvalidInput
+from manifold.schemas.literals import CapturePolicy, CaptureSpan
+
+
+@dataclass(frozen=True, slots=True)
+class CapturePlan:
+    """A capture that fits the model, with nothing left to choose."""
+
+    layers: tuple[int, ...]
+    policy: CapturePolicy
+    span: CaptureSpan
+
+    @classmethod
+    def of(cls, capture: CaptureParams, depth: int) -> Self:
+        match capture.layers:
+            case None:
+                layers = {depth - 1}
+            case "all":
+                layers = set(range(depth))
+            case [_, *_] as asked:
+                layers = {validation.whole_number(each, "A layer", -1, depth - 1) for each in asked}
+            case other:
+                raise InvalidInput(
+                    f"The layers to capture are 'all' or some numbers, not {validation.quoted(other)}."
+                )
+        policy = "last" if capture.policy is None else capture.policy
+        return cls(
+            tuple(sorted(layers)),
+            validation.one_of(policy, CapturePolicy, "capture policy"),
+            validation.one_of(capture.span, CaptureSpan, "span"),
+        )
+
+    def covers(self, position: int) -> bool:
+        return position == 0 or self.span in ("both", "prompt" if position < 0 else "reply")
+
+
+@dataclass(frozen=True, slots=True)
+class CapturedRows:
+    rows: Tensor
+    """[positions, layers, width], on the CPU."""
+    positions: list[int]
+    """A mean goes by its first position."""
+    seen: int
+    """How many positions the span had."""
+
+
+class CaptureHooks:
+    """Captures one batch."""
+
+    def __init__(self, tap: CapturePlan, requests: int) -> None:
+        self._tap = tap
+        self._seen: list[list[int]] = [[] for _ in range(requests)]
+        self._traces: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._trace_owners: list[int] = []
+        self._reduced: dict[int, Tensor] = {}
+        """By layer, a row for each request: its one position so far, or its sum."""
+        self._awaited: set[int] = set()
+
+    def hooks(self, step: Step) -> Iterator[tuple[int, Hook]]:
+        policy = self._tap.policy
+        pairs = []
+        for request, columns in step.columns.items():
+            positions = list(filter(self._tap.covers, columns))
+            wanted = positions
+            if policy == "first":
+                wanted = [] if self._seen[request] else positions[:1]
+            elif policy == "last":
+                wanted = positions[-1:]
+            self._seen[request] += positions
+            pairs += [(request, columns[position]) for position in wanted]
+        if not pairs:
+            return
+        cells = Cells(pairs, step.device)
+        if policy == "all":
+            self._trace_owners += cells.rows
+        take = {"all": self._append, "mean": self._add}.get(policy, self._overwrite)
+        for layer in self._tap.layers:
+            self._awaited.add(layer)
+            yield layer, partial(self._fire, take, layer, cells)
+
+    def require_fired(self) -> None:
+        """After a pass. A graph that was compiled without a hook runs on without it."""
+        if self._awaited:
+            raise Incompatible(
+                f"The model ran without the hook on layer {min(self._awaited)}, as one does that "
+                "was compiled earlier. Give the engine the model uncompiled, with compile=True."
+            )
+
+    def recordings(self) -> Iterator[CapturedRows]:
+        """One for each request, in order."""
+        layers, policy = self._tap.layers, self._tap.policy
+        if policy == "all":
+            rows = torch.stack([torch.cat(self._traces.pop(each)).cpu() for each in layers], 1)
+            owners = torch.tensor(self._trace_owners)
+            for request, seen in enumerate(self._seen):
+                yield CapturedRows(rows[owners == request], seen, len(seen))
+            return
+        rows = torch.stack([self._reduced[layer].cpu() for layer in layers], 1)
+        for row, seen in zip(rows, self._seen, strict=True):
+            reduced = (row / len(seen)).float() if policy == "mean" else row
+            yield CapturedRows(
+                reduced[None], seen[-1:] if policy == "last" else seen[:1], len(seen)
+            )
+
+    def _fire(
+        self, take: Callable[..., Tensor], layer: int, cells: Cells, residuals: Tensor
+    ) -> Tensor:
+        self._awaited.discard(layer)
+        return take(layer, cells, residuals)
+
+    def _append(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
+        self._traces[layer].append(cells.copy_of(residuals))
+        return residuals
+
+    def _overwrite(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
+        if layer not in self._reduced:
+            self._reduced[layer] = torch.zeros_like(residuals[:, 0])
+        requests, columns = cells.index(residuals)
+        self._reduced[layer][requests] = residuals[requests, columns]
+        return residuals
+
+    def _add(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
+        index = cells.index(residuals)
+        # Unlike index_add, a sum over zeroed padding adds in the same order on every run.
+        wanted = torch.zeros_like(residuals).index_put_(index, residuals[index])
+        widest = torch.float32 if residuals.is_mps else torch.float64
+        self._reduced[layer] = wanted.sum(1, dtype=widest) + self._reduced.get(layer, 0)
+        return residuals
+
+
+# MERGED: A request's recording as a sigcap-v1 file, laid out as the patched vLLM does it.
+
+
+def summarize_logits(logits: Tensor) -> Tensor:
+    """Entropy in nats, its exponential and the top probability, for each row of logits."""
+    chances = logits.softmax(1)
+    entropy = torch.special.entr(chances).sum(1)
+    return torch.stack([entropy, entropy.exp(), chances.amax(1)], 1)
+
+
+def encode_deposit(
+    recording: CapturedRows,
+    summaries: Tensor,
+    tap: CapturePlan,
+    *,
+    card: ModelCard,
+    request_id: str,
+    created_at: float,
+    prompt_ids: list[int],
+    reply_ids: list[int],
+) -> bytes:
+    """`summaries` has a row for each sampled position."""
+    index = [(position, layer) for position in recording.positions for layer in tap.layers]
+    content = {
+        "residual": recording.rows.flatten(0, 1),
+        "residual.index": torch.tensor(index, dtype=torch.float32),
+    }
+    if tap.policy != "mean":
+        read, zero = prompt_ids + reply_ids, len(prompt_ids) - 1
+        tokens = [read[zero + position] for position, _ in index]
+        content["manifold.token_ids"] = torch.tensor(tokens, dtype=torch.int32)
+    sampled = list(range(len(summaries)))
+    if tap.policy in ("first", "last"):
+        sampled = [position for position in recording.positions if position >= 0]
+    if sampled:
+        content["logit"] = summaries[sampled]
+        content["logit.index"] = torch.tensor(sampled, dtype=torch.float32)[:, None]
+    dtypes = {str(dtype).removeprefix("torch.") for dtype in (recording.rows.dtype, torch.float32)}
+    metadata = {
+        "format": "sigcap-v1",
+        "engine": card.engine,
+        "tier": "residual_raw",
+        "token_reduce": tap.policy,
+        "span": tap.span,
+        "layer_step": "1",
+        "token_step": "1",
+        "model": card.model,
+        "session": "",
+        "request_id": request_id,
+        "num_captured_positions": str(recording.seen),
+        "dtypes": ",".join(sorted(dtypes)),
+        "truncated": "false",
+        "created_at": f"{created_at:.3f}",
+    }
+    if -1 in tap.layers:
+        metadata["manifold.layer"] = "-1"  # Without it, -1 means an unknown layer.
+    return safetensors.torch.save(content, metadata)

@@ -1,0 +1,268 @@
+"""A model's decoder blocks: finding them, and hooking the residual stream between them."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import transformers
+import xxhash
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from manifold.engines.protocol import ModelCard
+from manifold.errors import Incompatible
+from manifold.schemas.tensors import Array
+
+
+def unwrap_peft(network: Any) -> Any:
+    """The transformers model inside a PEFT one, whose blocks hold the adapter."""
+    if not hasattr(network, "get_base_model"):
+        return network
+    config = network.active_peft_config
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise Incompatible(
+            "This adapter adds tokens of its own or waits for certain ones, which the engine "
+            "cannot follow. Use one that only changes weights, such as a plain LoRA."
+        )
+    return network.get_base_model()
+
+
+Hook = Callable[[Tensor], Tensor]
+"""Takes a layer's [batch, columns, width] residuals, and gives what the model goes on with."""
+
+
+def find_blocks(model: Any, depth: int) -> nn.ModuleList:
+    """The outermost list of `depth` modules in the language model, which leaves out any tower."""
+    level = [model.get_decoder()]
+    while level:
+        lists = [each for each in level if isinstance(each, nn.ModuleList) and len(each) == depth]
+        if len(lists) == 1:
+            return lists[0]
+        if lists:
+            break
+        level = [child for module in level for child in module.children()]
+    raise unsupported(model, f"it has no single list of {depth} decoder blocks")
+
+
+def unsupported(model: object, reason: str) -> Incompatible:
+    return Incompatible(
+        f"The engine cannot run a {type(model).__name__}: {reason}. Use a decoder-only language "
+        "model, as AutoModelForCausalLM loads it, or capture it yourself and call store.add."
+    )
+
+
+@contextmanager
+def hooked(blocks: nn.ModuleList, hooks: Iterable[tuple[int, Hook]]) -> Iterator[None]:
+    """Hooks on one layer run in the order given."""
+    with ExitStack() as handles:
+        for layer, hook in hooks:
+            if layer == -1:
+                handle = blocks[0].register_forward_pre_hook(
+                    partial(_before, hook), with_kwargs=True
+                )
+            else:
+                handle = blocks[layer].register_forward_hook(partial(_after, hook))
+            handles.enter_context(handle)
+        yield
+
+
+def apply_hook(output: Any, hook: Hook) -> Any:
+    """A block's output, which is its residuals or a tuple that starts with them."""
+    return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
+
+
+def _before(
+    hook: Hook, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        return (hook(args[0]), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": hook(kwargs["hidden_states"])}
+
+
+def _after(hook: Hook, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    return apply_hook(output, hook)
+
+
+# MERGED: Where each request's positions lie in the [batch, columns] of one forward pass.
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Both maps are by batch row. A request that has finished is in neither."""
+
+    columns: dict[int, dict[int, int]]
+    """Each position's column, in rising order."""
+    placeholders: dict[int, range] = field(default_factory=dict)
+    device: torch.device = field(kw_only=True)
+
+
+class Cells:
+    """Some (row, column) pairs of a step, put on the device once for all the layers."""
+
+    def __init__(self, pairs: Sequence[tuple[int, int]], device: torch.device) -> None:
+        self.rows = [row for row, _ in pairs]
+        self._index = torch.tensor(list(zip(*pairs, strict=True)), device=device).unbind()
+        self._device = device
+        self._are_first_of_each = list(pairs) == [(row, 0) for row in range(len(pairs))]
+
+    def copy_of(self, residuals: Tensor) -> Tensor:
+        """[cells, width]. Of a decode step, usually all is wanted, and a copy beats a gather."""
+        if self._are_first_of_each and residuals.shape[:2] == (len(self.rows), 1):
+            return residuals.clone().squeeze_(1)
+        return residuals[self.index(residuals)]
+
+    def index(self, residuals: Tensor) -> tuple[Tensor, ...]:
+        if residuals.device == self._device:
+            return self._index
+        # A large model's layers can lie on several devices.
+        return tuple(part.to(residuals.device) for part in self._index)
+
+
+# MERGED: A loaded model, seen as the engine needs it, whatever its architecture.
+
+
+ENGINE = "transformers"
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # By release and architecture.
+# A hook fires for whoever runs the model, so engines that share one share its lock.
+_LOCKS: WeakKeyDictionary[nn.Module, threading.Lock] = WeakKeyDictionary()
+
+
+class Decoder:
+    def __init__(self, network: Any, tokenizer: Any, tokenizer_name: str, name: str) -> None:
+        model: Any = unwrap_peft(network)
+        if not isinstance(model, PreTrainedModel) or not model.can_generate():
+            raise unsupported(model, "it is not a transformers model that generates text")
+        if model.config.is_encoder_decoder:
+            raise unsupported(model, "it has an encoder")
+        config: Any = model.config.get_text_config()
+        self.tokenizer = tokenizer
+        self.width: int = config.hidden_size
+        self.depth: int = config.num_hidden_layers
+        self.vocabulary: int = config.vocab_size
+        self.context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self.end_ids = _end_ids(model, tokenizer, self.vocabulary)
+        self.card = ModelCard(
+            name, ENGINE, self.width, self.depth, type(model).__name__, tokenizer_name
+        )
+        self._network = network
+        self.model = model
+        self.blocks = find_blocks(model, self.depth)
+        self._arguments = inspect.signature(model.forward).parameters
+        self._cache_argument = next(
+            (name for name in _CACHE_ARGUMENTS if name in self._arguments), _CACHE_ARGUMENTS[0]
+        )
+        self.lock = _LOCKS.setdefault(model, threading.Lock())
+        with self.lock:
+            cache = self._probe()
+        self.cache_kinds = {type(part).__name__ for part in getattr(cache, "layers", [cache])}
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.dtype
+
+    def versions(self) -> dict[str, str]:
+        """Weights are told by a sample of each. Hashing all of a large model takes minutes."""
+        sample = xxhash.xxh3_64()
+        for weight in self._network.parameters():
+            values = weight.detach().flatten()
+            sample.update(values[:: max(1, len(values) // 256)].double().cpu().numpy().tobytes())
+        is_cuda = self.device.type == "cuda"
+        return {
+            "weights": sample.hexdigest(),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": torch.cuda.get_device_name(self.device) if is_cuda else self.device.type,
+            "threads": str(torch.get_num_threads()),
+            "torch": torch.__version__,
+            "transformers": transformers.__version__,
+        }
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        mask: Tensor,
+        last_columns: list[int],
+        hooks: Iterable[tuple[int, Hook]],
+        *,
+        cache: object,
+        use_cache: bool,
+    ) -> tuple[Tensor, object]:
+        """Each row's float32 logits at its last column, and the cache. No hook outlives this.
+
+        `mask` covers the cached columns and the new ones.
+        """
+        if self._network.training:
+            self._network.eval()
+        inputs = {"use_cache": use_cache, self._cache_argument: cache}
+        if "position_ids" in self._arguments:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+        if "logits_to_keep" in self._arguments:
+            # A tensor, since for a number Gemma 4 drops the other columns from its last blocks.
+            kept = sorted(set(last_columns))
+            inputs["logits_to_keep"] = torch.tensor(kept, device=input_ids.device)
+            last_columns = [kept.index(column) for column in last_columns]
+        with hooked(self.blocks, hooks):
+            output = self._network(
+                input_ids=input_ids, attention_mask=mask, return_dict=True, **inputs
+            )
+        logits = output.logits[list(range(len(last_columns))), last_columns]
+        return logits.float(), output.get(self._cache_argument)
+
+    def logits_from(self, input_ids: Tensor, first: int) -> Tensor:
+        """One text's float32 logits, [columns, vocabulary], at every column from `first` on."""
+        kept = torch.arange(first, input_ids.shape[1], device=input_ids.device)
+        sparing = {"logits_to_keep": kept} if "logits_to_keep" in self._arguments else {}
+        output = self._network.eval()(
+            input_ids=input_ids, use_cache=False, return_dict=True, **sparing
+        )
+        logits: Tensor = output.logits[0, -len(kept) :]
+        return logits.float()
+
+    @torch.inference_mode()
+    def unembed(self, residuals: Array) -> Array:
+        """Whatever follows the last block is the model's own: its norm, scale and soft cap."""
+        rows = torch.from_numpy(residuals.astype("float64"))[:, None]
+        ones = torch.ones((len(rows), 1), dtype=torch.long, device=self.device)
+        hooks: list[tuple[int, Hook]] = [(self.depth - 1, rows.to)]
+        with self.lock:
+            logits, _ = self.forward(
+                ones, ones, [0] * len(rows), hooks, cache=None, use_cache=False
+            )
+        return logits.cpu().numpy()
+
+    @torch.inference_mode()
+    def _probe(self) -> object:
+        """One small pass shows whether the blocks that were found carry the residual stream."""
+        shapes: list[tuple[int, ...]] = []
+
+        def note(residuals: Tensor) -> Tensor:
+            shapes.append(tuple(residuals.shape))
+            return residuals
+
+        ones = torch.ones((1, 2), dtype=torch.long, device=self.device)
+        hooks = [(layer, note) for layer in range(-1, self.depth)]
+        _, cache = self.forward(ones, ones, [1], hooks, cache=None, use_cache=True)
+        if shapes != [(1, 2, self.width)] * len(hooks):
+            raise unsupported(
+                self.model, f"its blocks do not each pass on one stream of width {self.width}"
+            )
+        if cache is None:
+            raise unsupported(self.model, "it keeps no cache to decode with")
+        return cache
+
+
+def _end_ids(model: Any, tokenizer: Any, vocabulary: int) -> frozenset[int]:
+    stated = model.generation_config.eos_token_id
+    ids = [*(stated if isinstance(stated, list | tuple) else [stated]), tokenizer.eos_token_id]
+    return frozenset(token for token in ids if token is not None and token < vocabulary)

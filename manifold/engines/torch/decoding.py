@@ -1,0 +1,270 @@
+"""A reply as it grows: its tokens, its text, and whether it has ended."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manifold.engines.protocol import Completion, MountCount
+from manifold.engines.torch import capture_hooks
+from manifold.engines.torch.adapter_hooks import AdapterHooks
+from manifold.engines.torch.capture_hooks import CaptureHooks
+from manifold.engines.torch.decoder import Decoder, Step
+from manifold.engines.torch.mount_hooks import MountWriter
+from manifold.engines.torch.requests import JobPlan, TokenizedRequest
+from manifold.engines.torch.sampling import Sampler
+from manifold.errors import Incompatible, InvalidInput, ManifoldError, TooLarge
+
+_HALF_A_CHARACTER = "\ufffd"
+
+
+class Detokenizer:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt_ids: list[int],
+        *,
+        end_ids: frozenset[int],
+        stop: Sequence[str],
+        min_tokens: int,
+        max_tokens: int,
+    ) -> None:
+        self.token_ids: list[int] = []
+        self.text = ""
+        self.finish_reason: str | None = None
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
+        self._stop = stop
+        self._min_tokens = min_tokens
+        self._max_tokens = max_tokens
+        # How a token is spelt can depend on those before it, as with a leading space.
+        self._context = prompt_ids
+        self._unspelt: list[int] = []
+        self._released = 0
+
+    def add(self, token: int) -> None:
+        if self._max_tokens == 0:
+            self.finish("length")
+            return
+        self.token_ids.append(token)
+        if token in self._end_ids:
+            self.finish("stop")
+            return
+        self._unspelt.append(token)
+        if len(self.token_ids) == self._max_tokens:
+            self.finish("length")
+        else:
+            self._spell()
+
+    def finish(self, reason: str) -> None:
+        self.finish_reason = reason
+        self._spell()
+
+    def release(self) -> str:
+        """The new text that can no longer turn out to be part of a stop string."""
+        start, end = self._released, len(self.text)
+        if self.finish_reason is None:
+            doubtful = (
+                at
+                for at in range(start, end)
+                if any(stop.startswith(self.text[at:]) for stop in self._stop)
+            )
+            end = next(doubtful, end)
+        self._released = end
+        return self.text[start:end]
+
+    def _spell(self) -> None:
+        """Move whole characters into the text, and end it at the first stop string."""
+        piece = self._decode(self._context + self._unspelt)[len(self._decode(self._context)) :]
+        if not piece or (piece.endswith(_HALF_A_CHARACTER) and self.finish_reason is None):
+            return
+        self._context, self._unspelt = self._unspelt, []
+        known = len(self.text)
+        self.text += piece
+        if len(self.token_ids) >= self._min_tokens:
+            starts = [self.text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stop]
+            if found := [start for start in starts if start >= 0]:
+                self.text, self.finish_reason = self.text[: min(found)], "stop"
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text
+
+
+# MERGED: The decode loop: some requests, padded to one length, a forward pass at a time.
+
+
+class Batch:
+    """A request that finishes keeps its row, masked, and is no longer written to or captured."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        plan: JobPlan,
+        requests: Sequence[TokenizedRequest],
+        writer: MountWriter,
+    ) -> None:
+        self._decoder = decoder
+        self._plan = plan
+        self._requests = requests
+        self._created_at = time.time()
+        self._writer = writer
+        self._shifter = AdapterHooks(plan.adapters)
+        self._recorder = CaptureHooks(plan.tap, len(requests)) if plan.tap else None
+        self._sampler = Sampler(plan.sampling, len(requests), decoder.end_ids)
+        self._replies = [
+            Detokenizer(
+                decoder.tokenizer,
+                request.prompt_ids,
+                end_ids=decoder.end_ids,
+                stop=request.stop,
+                min_tokens=plan.sampling.min_tokens,
+                max_tokens=request.max_tokens,
+            )
+            for request in requests
+        ]
+        self._generates = plan.sampling.max_tokens > 0
+        self._position = 0
+        self._cache: object = None
+        self._summaries: list[Tensor] = []
+        self._logits: list[Tensor] = []
+
+    @property
+    def running(self) -> list[int]:
+        return [row for row, reply in enumerate(self._replies) if reply.finish_reason is None]
+
+    def run(self) -> list[Completion]:
+        """Under a mount a failure is handed back and not raised, so that it gets its receipt."""
+        try:
+            while self.running:
+                self.advance()
+        except (InvalidInput, Incompatible) as error:
+            if not (self._plan.mounts or self._plan.adapters):
+                raise
+            return [self._failed(row, error) for row in range(len(self._requests))]
+        return self.completions()
+
+    @torch.inference_mode()
+    def advance(self) -> None:
+        """Sample at the next position."""
+        logits = self._forward(*(self._feed_back() if self._position else self._read_prompts()))
+        running = self.running
+        if not logits.amax(1)[running].isfinite().all():
+            raise InvalidInput(
+                f"The logits at position {self._position} are not finite: the model overflowed "
+                f"{self._decoder.dtype}. Lower any mount's alpha, or use a wider dtype."
+            )
+        if self._recorder:
+            self._summaries.append(capture_hooks.summarize_logits(logits))
+        if self._plan.keep_logits:
+            self._logits.append(logits.cpu())
+        tokens = self._sampler.pick(logits, self._position)
+        for row in running:
+            self._replies[row].add(tokens[row])
+        self._position += 1
+        if not self.running:
+            self._cache = None
+
+    def abort(self) -> None:
+        for row in self.running:
+            self._replies[row].finish("abort")
+        self._cache = None
+
+    def new_text(self) -> list[str]:
+        return [text for reply in self._replies if (text := reply.release())]
+
+    def completions(self) -> list[Completion]:
+        completions = [self._completion(row) for row in range(len(self._requests))]
+        if self._recorder and self._plan.tap:
+            summaries = torch.stack(self._summaries, 1).cpu()
+            for row, recording in enumerate(self._recorder.recordings()):
+                completions[row].deposit = capture_hooks.encode_deposit(
+                    recording,
+                    summaries[row, : completions[row].sampled],
+                    self._plan.tap,
+                    card=self._plan.card,
+                    request_id=self._requests[row].id,
+                    created_at=self._created_at,
+                    prompt_ids=self._requests[row].prompt_ids,
+                    reply_ids=self._replies[row].token_ids,
+                )
+        return completions
+
+    def _read_prompts(self) -> tuple[Tensor, Step, list[int]]:
+        # Replies must all start in one column, so only a job without any may pad on the right.
+        pad_left = self._generates or self._decoder.tokenizer.padding_side == "left"
+        length = max(len(request.input_ids) for request in self._requests)
+        input_ids = torch.zeros((len(self._requests), length), dtype=torch.long)
+        mask = torch.zeros_like(input_ids)
+        step = Step({}, {}, device=self._decoder.device)
+        for row, request in enumerate(self._requests):
+            start = length - len(request.input_ids) if pad_left else 0
+            own = slice(start, start + len(request.input_ids))
+            input_ids[row, own], mask[row, own] = torch.tensor(request.input_ids), 1
+            step.columns[row] = request.columns(start)
+            room = request.placeholders
+            step.placeholders[row] = range(start + room.start, start + room.stop)
+        self._mask = mask.to(step.device)
+        return input_ids.to(step.device), step, [columns[0] for columns in step.columns.values()]
+
+    def _feed_back(self) -> tuple[Tensor, Step, list[int]]:
+        is_running = [[int(reply.finish_reason is None)] for reply in self._replies]
+        self._mask = torch.cat([self._mask, self._mask.new_tensor(is_running)], 1)
+        input_ids = self._mask.new_tensor([reply.token_ids[-1:] for reply in self._replies])
+        step = Step({row: {self._position: 0} for row in self.running}, device=input_ids.device)
+        return input_ids, step, [0] * len(self._replies)
+
+    def _forward(self, input_ids: Tensor, step: Step, last_columns: list[int]) -> Tensor:
+        hooks = self._recorder.hooks(step) if self._recorder else ()
+        try:
+            # Writes come first, so that a capture holds what the next block reads.
+            with self._shifter.shifting(step), self._writer.writing(step, input_ids.shape):
+                logits, self._cache = self._decoder.forward(
+                    input_ids,
+                    self._mask,
+                    last_columns,
+                    hooks,
+                    cache=self._cache,
+                    use_cache=self._generates,
+                )
+        except torch.OutOfMemoryError as error:
+            raise TooLarge(
+                f"{step.device} ran out of memory on a batch of {len(input_ids)} by "
+                f"{self._mask.shape[1]:,} tokens. Lower batch_size, or shorten the prompts."
+            ) from error
+        if self._recorder:
+            self._recorder.require_fired()
+        return logits
+
+    def _failed(self, row: int, error: ManifoldError) -> Completion:
+        doubt = f"The request failed. {error}"
+        counts = [MountCount(count.applied, doubt) for count in self._writer.counts(row)]
+        shifted = [MountCount(count.applied, doubt) for count in self._shifter.counts(row)]
+        return Completion(None, counts=counts, adapter_counts=shifted, failure=error)
+
+    def _completion(self, row: int) -> Completion:
+        request, reply = self._requests[row], self._replies[row]
+        sampled = max(len(reply.token_ids), 1)
+        completion = Completion(
+            request.id,
+            reply.text,
+            reply.finish_reason,
+            request.prompt_ids,
+            reply.token_ids,
+            sampled,
+            counts=self._writer.counts(row),
+            adapter_counts=self._shifter.counts(row),
+            warnings=list(self._plan.warnings),
+        )
+        if self._plan.keep_logits:
+            completion.logits = torch.stack([each[row] for each in self._logits[:sampled]]).numpy()
+        if reply.finish_reason == "length" and request.max_tokens < self._plan.sampling.max_tokens:
+            completion.warnings.append(
+                f"The reply filled the model's context of {self._decoder.context:,} tokens before "
+                "max_tokens. Shorten the prompt for a longer one."
+            )
+        return completion

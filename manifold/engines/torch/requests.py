@@ -1,0 +1,214 @@
+"""From text or chat messages to tokens."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from manifold import limits, validation
+from manifold.engines.protocol import Job, ModelCard, Prompt, SamplingParams, adapted_model_name
+from manifold.engines.torch import sampling
+from manifold.engines.torch.adapter_hooks import DeviceAdapter
+from manifold.engines.torch.capture_hooks import CapturePlan
+from manifold.engines.torch.decoder import Decoder
+from manifold.engines.torch.mount_hooks import DeviceMount
+from manifold.errors import Incompatible, InvalidInput, TooLarge
+
+_PLAIN_CHAT_STOP = "\nUser:"
+# The blocks up to a prefix's layer still read the placeholders. In a small trial on SmolLM2 and
+# distilgpt2, newlines there kept the next token closest to what the prefix's own text gives;
+# on SmolLM2, EOS was the worst.
+_PLACEHOLDER = "\n"
+
+
+def encode_prompt(prompt: object, tokenizer: Any) -> tuple[list[int], tuple[str, ...]]:
+    """The prompt's tokens, and any stop strings that its template needs."""
+    if isinstance(prompt, str):
+        if not prompt:
+            raise InvalidInput("The prompt is empty. Give some text.")
+        return _tokens(prompt, tokenizer, add_special_tokens=True), ()
+    messages = _messages(prompt)
+    if tokenizer.chat_template is None:
+        lines = [f"{each['role'].capitalize()}: {each['content'].strip()}" for each in messages]
+        text = "\n".join([*lines, "Assistant:"])
+        return _tokens(text, tokenizer, add_special_tokens=True), (_PLAIN_CHAT_STOP,)
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise InvalidInput(
+            f"The model's chat template refuses these messages ({error}). Change their roles or "
+            "order, or give the prompt as text."
+        ) from None
+    # The template has written the special tokens, BOS included.
+    return _tokens(text, tokenizer, add_special_tokens=False), ()
+
+
+def with_placeholders(tokens: list[int], count: int, tokenizer: Any) -> tuple[list[int], range]:
+    """`tokens` with room for a prefix's rows, and where that room is."""
+    if not count:
+        return tokens, range(0)
+    start = int(len(tokens) > 1 and tokens[0] == tokenizer.bos_token_id)
+    placeholder = _tokens(_PLACEHOLDER, tokenizer, add_special_tokens=False)[-1]
+    return [*tokens[:start], *[placeholder] * count, *tokens[start:]], range(start, start + count)
+
+
+def _tokens(text: str, tokenizer: Any, *, add_special_tokens: bool) -> list[int]:
+    validation.text(text, "The prompt", limits.TEXT_LENGTH)
+    tokens: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    if not tokens:
+        raise InvalidInput(
+            f"The tokenizer makes no tokens of {validation.quoted(text)}. Give other text."
+        )
+    return tokens
+
+
+def _messages(chat: object) -> list[dict[str, Any]]:
+    if not isinstance(chat, Sequence) or not chat:
+        raise InvalidInput(
+            f"A prompt is text or a list of chat messages, not {validation.quoted(chat)}."
+        )
+    messages = []
+    for number, message in enumerate(chat, 1):
+        if not isinstance(message, Mapping):
+            raise InvalidInput(
+                f"Message {number} is {validation.quoted(message)}. Give a role and a content, as in "
+                "{'role': 'user', 'content': 'Hello'}."
+            )
+        validation.label(message.get("role"), f"Message {number}'s role")
+        messages.append({**message, "content": _content(message.get("content"), number)})
+    return messages
+
+
+def _content(content: object, number: int) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise InvalidInput(
+                    f"Message {number} holds {validation.quoted(part)}, and this engine reads only "
+                    "text. Give a string, or parts like {'type': 'text', 'text': 'Hello'}."
+                )
+    return "\n".join(texts)
+
+
+# MERGED: A job, checked against the model before anything runs.
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizedRequest:
+    id: str
+    prompt_ids: list[int]
+    input_ids: list[int]
+    """The prompt with any placeholders."""
+    placeholders: range
+    max_tokens: int
+    """As many as were asked for, or as fit in the model's context."""
+    stop: tuple[str, ...]
+
+    def columns(self, padding: int) -> dict[int, int]:
+        """Each prompt position's column. Placeholders have no position."""
+        own = [padding + at for at in range(len(self.input_ids)) if at not in self.placeholders]
+        return dict(enumerate(own, 1 - len(own)))
+
+
+@dataclass(frozen=True, slots=True)
+class JobPlan:
+    requests: list[TokenizedRequest]
+    sampling: SamplingParams
+    tap: CapturePlan | None
+    mounts: list[DeviceMount]
+    keep_logits: bool
+    warnings: list[str]
+    adapters: list[DeviceAdapter]
+    card: ModelCard
+    """Of the model that the adapters make."""
+
+    @classmethod
+    def of(cls, job: Job, decoder: Decoder, request_id: str | None) -> Self:
+        if isinstance(job.prompts, str) or not isinstance(job.prompts, Sequence):
+            raise InvalidInput(
+                f"A job takes a list of prompts, not {validation.quoted(job.prompts)}. Put it in one."
+            )
+        settings = sampling.validate_sampling(job.sampling)
+        for token in settings.forced:
+            validation.whole_number(token, "A forced token", 0, decoder.vocabulary - 1)
+        tap = None if job.capture is None else CapturePlan.of(job.capture, decoder.depth)
+        mounts = [DeviceMount.of(write, decoder) for write in job.writes]
+        adapters = [DeviceAdapter.of(shift, decoder) for shift in job.adapters]
+        card = replace(decoder.card, model=adapted_model_name(decoder.card.model, job.adapters))
+        requests = []
+        for number, prompt in enumerate(job.prompts, 1):
+            try:
+                request = _request(prompt, request_id, settings, mounts, decoder)
+                if tap is not None and tap.policy == "all":
+                    _require_storable_trace(request, tap, decoder)
+            except InvalidInput as error:
+                if len(job.prompts) == 1:
+                    raise
+                raise type(error)(f"Prompt {number:,} of {len(job.prompts):,}: {error}") from None
+            requests.append(request)
+        warnings = [
+            f"A mount before position 0 at the last layer, {mount.layer}, cannot change the "
+            "reply, because no block reads it. Mount at an earlier layer."
+            for mount in mounts
+            if mount.precedes_reply and mount.layer == decoder.depth - 1
+        ]
+        return cls(requests, settings, tap, mounts, job.keep_logits, warnings, adapters, card)
+
+
+def _request(
+    prompt: Prompt,
+    request_id: str | None,
+    settings: SamplingParams,
+    mounts: list[DeviceMount],
+    decoder: Decoder,
+) -> TokenizedRequest:
+    prompt_ids, template_stop = encode_prompt(prompt, decoder.tokenizer)
+    room = sum(mount.placeholders for mount in mounts)
+    input_ids, placeholders = with_placeholders(prompt_ids, room, decoder.tokenizer)
+    if len(input_ids) > decoder.context:
+        raise TooLarge(
+            f"The prompt{' with its prefix' if room else ''} has {len(input_ids):,} tokens, and "
+            f"{decoder.card.model} reads at most {decoder.context:,}. Shorten it."
+        )
+    if max(input_ids) >= decoder.vocabulary:
+        raise Incompatible(
+            f"The tokenizer gave token {max(input_ids):,}, and {decoder.card.model} has only "
+            f"{decoder.vocabulary:,}. Use the model's own tokenizer."
+        )
+    start = 1 - len(prompt_ids)
+    earliest = min((min(mount.row_at, default=0) for mount in mounts), default=0)
+    if earliest < start:
+        raise InvalidInput(
+            f"A mount is on position {earliest}, and the prompt starts at {start}. Choose a later "
+            "position, or mount a prefix."
+        )
+    return TokenizedRequest(
+        request_id or _new_id(prompt),
+        prompt_ids,
+        input_ids,
+        placeholders,
+        # The last token of a reply is never fed back, so it needs no room.
+        max_tokens=min(settings.max_tokens, decoder.context - len(input_ids) + 1),
+        stop=settings.stop + template_stop,
+    )
+
+
+def _new_id(prompt: Prompt) -> str:
+    kind = "cmpl" if isinstance(prompt, str) else "chatcmpl"
+    return f"{kind}-{secrets.token_hex(8)}-{secrets.token_hex(4)}"
+
+
+def _require_storable_trace(request: TokenizedRequest, tap: CapturePlan, decoder: Decoder) -> None:
+    earlier = len(request.prompt_ids) - 1 if tap.covers(-1) else 0
+    later = max(request.max_tokens - 1, 0) if tap.covers(1) else 0
+    size = (earlier + 1 + later) * len(tap.layers) * decoder.width * decoder.dtype.itemsize
+    if size > limits.FILE_BYTES:
+        raise TooLarge(
+            f"The trace could take {size:,} bytes, and a deposit holds {limits.FILE_BYTES:,}. "
+            "Capture fewer layers or tokens."
+        )

@@ -1,0 +1,198 @@
+"""Which format a path means, and whether it can hold a selection."""
+
+import io
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from manifold import files, validation
+from manifold.codecs import array_formats
+from manifold.errors import Incompatible, InvalidInput
+from manifold.export import batches
+from manifold.export.batches import ExportSource
+from manifold.schemas import tensors
+from manifold.schemas.exports import Exported
+from manifold.schemas.literals import Dtype, ExportFormat
+from manifold.schemas.states import Refs, State
+from manifold.storage import refs
+
+SIGCAP_SUFFIX = ".safetensors"
+WRITERS = {each.name.lower(): each.writer for each in array_formats.FORMATS if each.writer}
+
+
+def named(name: str) -> ExportFormat:
+    found: ExportFormat = validation.one_of(name, ExportFormat, "format")
+    return found
+
+
+def of_path(path: Path) -> ExportFormat:
+    suffixes = {suffix: name for name, form in WRITERS.items() for suffix in form.suffixes}
+    if (found := (suffixes | {SIGCAP_SUFFIX: "sigcap"}).get(path.suffix.lower())) is None:
+        raise InvalidInput(
+            f"No format has the suffix {validation.quoted(path.suffix)}. Use {SIGCAP_SUFFIX}, "
+            f"{', '.join(suffixes)}, or give --format."
+        )
+    return named(found)
+
+
+def suffix_of(name: ExportFormat) -> str:
+    return SIGCAP_SUFFIX if name == "sigcap" else WRITERS[name].suffixes[0]
+
+
+def dtype_for(name: ExportFormat, states: Sequence[State], asked: str | None) -> str:
+    offered = WRITERS[name].dtypes
+    if asked is None:
+        return batches.exact(states, offered) or offered[-1]
+    if validation.one_of(asked, Dtype, "dtype") not in offered:
+        raise InvalidInput(f"The {name} format has no {asked}. Use {' or '.join(offered)}.")
+    return asked
+
+
+def require_fit(name: ExportFormat, states: Sequence[State]) -> None:
+    first = states[0]
+    if (lowest := WRITERS[name].steers_from) is not None:
+        _require_steering(name, states, lowest)
+    elif other := next((state for state in states if state.width != first.width), None):
+        raise Incompatible(
+            f"{first} is {first.width:,} wide and {other} is {other.width:,}, and a {name} file "
+            "has one width. Export each model to a file of its own."
+        )
+
+
+def _require_steering(name: str, states: Sequence[State], lowest: int) -> None:
+    by_layer: dict[int, State] = {}
+    for state in states:
+        if state.model != states[0].model:
+            raise Incompatible(
+                f"{states[0]} is from {states[0].model} and {state} from {state.model}, and a "
+                f"{name} file steers one model. Export each to a file of its own."
+            )
+        if state.site != "residual":
+            raise InvalidInput(
+                f"{state} was taken after the final norm, and a {name} vector is added before it. "
+                "Export a State of the residual stream."
+            )
+        if state.layer < lowest:
+            where = "the embedding" if state.layer < 0 else f"block {state.layer}"
+            raise InvalidInput(
+                f"{state} is from {where}, and a {name} vector can be added only to the output of "
+                f"block {lowest} or later. Export a State of such a layer."
+            )
+        if state.rows > 1:
+            raise InvalidInput(
+                f"{state} is a trace of {state.rows:,} rows, and a {name} vector is one row, added "
+                "at every position. Make one with `manifold derive reduce`."
+            )
+        if (rival := by_layer.setdefault(state.layer, state)) is not state:
+            raise InvalidInput(
+                f"{rival} and {state} are both at layer {state.layer}, and a {name} file has one "
+                "vector for a layer. Combine them with `manifold derive sum` or `mean`."
+            )
+
+
+# MERGED: From a selection to a file. All that the catalog can tell is checked before a tensor is read.
+
+
+def export(
+    store: ExportSource,
+    selection: Refs,
+    given: str | os.PathLike[str],
+    format: str | None,
+    asked: str | None,
+    overwrite: bool,
+) -> Exported:
+    path = files.local_path(given)
+    with files.disk_errors(path):
+        is_folder = os.fspath(given).endswith(("/", os.sep)) or path.is_dir() or not path.suffix
+        name = named(format or ("sigcap" if is_folder else of_path(path)))
+        states = batches.selected(store, selection)
+        dtype = _plan(name, states, asked)
+        if name == "sigcap" and is_folder:
+            _fill(path, store, states, overwrite)
+        elif name == "sigcap" and len(states) > 1:
+            raise InvalidInput(
+                f"A sigcap file holds one State, and these are {len(states):,}. Give a folder, "
+                "such as states/, to get a file for each."
+            )
+        else:
+            with files.write_new_file(path, overwrite=overwrite) as file:
+                _write(file, store, name, states, dtype)
+    return Exported(
+        path=os.fsencode(path).decode(errors="replace"),
+        format=name,
+        dtype=dtype,
+        states=[state.id for state in states],
+        warnings=list(_warnings(name, states, dtype)),
+    )
+
+
+def encode_state(store: ExportSource, state: State, name: ExportFormat, asked: str | None) -> bytes:
+    """The file for one State, in memory."""
+    file = io.BytesIO()
+    _write(file, store, name, [state], _plan(name, [state], asked))
+    return file.getvalue()
+
+
+def _plan(name: ExportFormat, states: Sequence[State], asked: str | None) -> str | None:
+    """The dtype to write. sigcap has none, since each State keeps its own."""
+    if name != "sigcap":
+        require_fit(name, states)
+        return dtype_for(name, states, asked)
+    if asked and {validation.one_of(asked, Dtype, "dtype")} != {state.dtype for state in states}:
+        raise InvalidInput(
+            "A sigcap file keeps a State's bits, on which its id depends, and the engine casts "
+            "what it mounts. Leave --dtype out, or choose another format."
+        )
+    return None
+
+
+def _write(
+    file: BinaryIO,
+    store: ExportSource,
+    name: ExportFormat,
+    states: Sequence[State],
+    dtype: str | None,
+) -> None:
+    if dtype is None:
+        file.write(store._sigcap(states[0]))
+    else:
+        places = [batches.places_of(store, states)] if WRITERS[name].takes_places else []
+        WRITERS[name].write(file, states, batches.tensors_of(store, states, dtype), dtype, *places)
+
+
+def _fill(folder: Path, store: ExportSource, states: Sequence[State], overwrite: bool) -> None:
+    """A failure takes back the files that are new, so that the same command can run again."""
+    paths = [folder / f"{state.id}{SIGCAP_SUFFIX}" for state in states]
+    for path in paths:
+        files.require_free(path, overwrite=overwrite)
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as undo:
+        for state, path in zip(states, paths, strict=True):
+            is_new = not os.path.lexists(path)
+            with files.write_new_file(path, overwrite=overwrite) as file:
+                file.write(store._sigcap(state))
+            if is_new:
+                undo.callback(path.unlink, missing_ok=True)
+        undo.pop_all()
+
+
+def _warnings(name: ExportFormat, states: Sequence[State], dtype: str | None) -> Iterator[str]:
+    if dtype is None:
+        if odd := sum(state.layer < 0 or state.site != "residual" for state in states):
+            yield (
+                f"{validation.counted(odd, 'State')} from the embedding or after the final norm: "
+                "another store reads that, but an engine knows only the outputs of blocks."
+            )
+        return
+    if rounded := sum(not tensors.widens(state.dtype, dtype) for state in states):
+        yield f"{validation.counted(rounded, 'State')} rounded to {dtype}."
+    is_mixed = len({s.space for s in states}) > 1 or any(s.rows > 1 for s in states)
+    if WRITERS[name].is_bare and len(states) > 1 and is_mixed:
+        yield (
+            "Rows of several spaces or traces follow each other unmarked, in the order of the "
+            "selection. Parquet and Arrow label each row."
+        )
+    elif WRITERS[name].is_bare:
+        yield from refs.mixed_policy_warnings(states)

@@ -1,0 +1,145 @@
+"""What a user does by hand: add tensors, name States, remove States and models."""
+
+import time
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from manifold import validation
+from manifold.errors import InvalidInput
+from manifold.ingest import write
+from manifold.lineage import edge_sync, links
+from manifold.schemas import names, tensors
+from manifold.schemas.literals import Policy, Site
+from manifold.schemas.states import Model, Payload, Ref, Refs, State, StateDraft, ref_list
+from manifold.schemas.tensors import Array
+from manifold.storage import Storage, conversations, refs
+
+_APPEND_BYTES = 64 * 2**20
+
+
+@dataclass
+class AddOptions:
+    """What the caller says of the tensors that it adds."""
+
+    model: str
+    layer: int
+    policy: Policy | None
+    origin: str | None
+    site: Site
+    session: str | None
+
+    def __post_init__(self) -> None:
+        self.model = names.model_string(self.model)
+        self.layer = validation.layer_number(self.layer)
+        validation.one_of(self.site, Site, "site")
+        if self.policy is not None:
+            validation.one_of(self.policy, Policy, "policy")
+        if self.session is not None:
+            validation.label(self.session, "The session")
+        if self.origin is None:
+            self.origin = f"added:{uuid.uuid4().hex}"
+        validation.label(self.origin, "The origin")
+        self._time = time.time()
+
+    def draft(self, tensor: Array, place: str = "") -> StateDraft:
+        if len(tensor) > 1 and self.policy not in (None, "all"):
+            raise InvalidInput(
+                f"The policy {self.policy!r} means one row, and this tensor has {len(tensor)}. "
+                "Leave the policy out to store a trace, or use add_many for a State per row."
+            )
+        return StateDraft(
+            Payload(tensor, origin=f"{self.origin}{place}", source_model=self.model),
+            layer=self.layer,
+            policy=self.policy or ("all" if len(tensor) > 1 else "unspecified"),
+            site=self.site,
+            session=self.session,
+            created_at=self._time,
+        )
+
+
+def add(
+    storage: Storage,
+    tensor: object,
+    provenance: AddOptions,
+    name: str | None,
+    parents: Ref | Iterable[Ref],
+) -> State:
+    draft = provenance.draft(tensors.as_matrix(tensor))
+    with storage.write():
+        _store(storage, [draft])
+        if name is not None:
+            rename(storage, draft.id, name)
+        for parent in ref_list(parents):
+            links.link(storage, parent, draft.id)
+        return refs.resolve(storage, draft.id)
+
+
+def add_many(storage: Storage, matrix: object, provenance: AddOptions) -> list[str]:
+    if tensors.has_no_rows(matrix):
+        return []
+    rows = tensors.as_matrix(matrix)
+    step = max(1, _APPEND_BYTES // (4 * rows.shape[1]))
+    starts = range(0, len(rows), step)
+    for start in starts:
+        tensors.require_finite(rows[start : start + step], first_row=start)
+    ids = []
+    with storage.write():
+        for start in starts:
+            numbers = range(start, min(start + step, len(rows)))
+            drafts = [provenance.draft(rows[row : row + 1], f"#{row}") for row in numbers]
+            _store(storage, drafts)
+            ids += [draft.id for draft in drafts]
+    return ids
+
+
+def _store(storage: Storage, drafts: list[StateDraft]) -> None:
+    first = drafts[0].payload
+    model = storage.models.get_or_create(first.source_model, first.tensor.shape[1], drafts[0].layer)
+    present = storage.states.present(draft.id for draft in drafts)
+    write.insert_states(storage, ((model, draft) for draft in drafts if draft.id not in present))
+
+
+def rename(storage: Storage, ref: Ref, name: str | None) -> State:
+    with storage.write():
+        state = refs.resolve(storage, ref)
+        refs.set_name(storage, state, name)
+        storage.aliases.mark_renamed(state.id)
+        edge_sync.resolve_branches(storage)
+        return refs.resolve(storage, state)
+
+
+def remove(storage: Storage, ref: Ref) -> State:
+    with storage.write():
+        state = refs.resolve(storage, ref)
+        storage.remove([state])
+        edge_sync.on_states_removed(storage, [state.id])
+    return state
+
+
+def remove_many(storage: Storage, selection: Refs) -> list[State]:
+    with storage.write():
+        states = refs.select(storage, ref_list(selection))
+        for model in {state.model for state in states}:
+            storage.remove([state for state in states if state.model == model])
+        edge_sync.on_states_removed(storage, [state.id for state in states])
+    return states
+
+
+def remove_model(storage: Storage, model: str) -> Model:
+    with storage.write():
+        row = storage.models.get(model)
+        removed = storage.models.describe(row)
+        edge_sync.on_states_removed(storage, storage.remove_model(row))
+    return removed
+
+
+def forget_conversation(storage: Storage, conversation: str) -> int:
+    """Drop a conversation's turns and the edges that they record, and count the turns."""
+    with storage.write():
+        keys = [turn.key for turn in conversations.rows(storage, conversation)]
+        requests = [request for key in keys for request in storage.turns.requests(key)]
+        storage.turns.delete(keys)
+        storage.text_index.delete(keys)
+        edge_sync.relink_requests(storage, requests)
+    return len(keys)

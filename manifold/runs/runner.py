@@ -1,0 +1,267 @@
+"""The settings of a run, as callers give them, and their checks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, fields, replace
+from typing import Annotated, Any, Literal, TypedDict
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from manifold import validation
+from manifold.codecs import chat
+from manifold.engines.protocol import (
+    CaptureParams,
+    Completion,
+    Engine,
+    Job,
+    ModelCard,
+    Prompt,
+    SamplingParams,
+)
+from manifold.errors import InvalidInput, NotFound
+from manifold.ingest.sources import SourceFile
+from manifold.runs import mounting
+from manifold.runs.store_protocol import RunStore, free_name, name_of_model
+from manifold.schemas import names
+from manifold.schemas.base import Record, validated
+from manifold.schemas.exchanges import REASONING, Exchange, Message, Recording, Run
+from manifold.schemas.literals import CapturePolicy, CaptureSpan
+from manifold.schemas.mounts import MountReport, Mounts, require_verified, split_mounts
+from manifold.schemas.states import Ref
+from manifold.schemas.turns import SamplingSettings
+
+Layers = int | Iterable[int] | Literal["all"] | None
+
+
+class GenerateOptions(TypedDict, total=False):
+    layers: Layers
+    policy: CapturePolicy | None
+    span: CaptureSpan
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_p: float
+    seed: int | None
+    stop: str | Iterable[str]
+    forced: Iterable[int]
+    logits: bool
+
+
+def _layers(layers: Any) -> Any:
+    if layers is None or isinstance(layers, str):
+        return layers
+    listed = layers if isinstance(layers, Iterable) else [layers]
+    return tuple(sorted({validation.layer_number(layer) for layer in listed}))
+
+
+class RunOptions(Record):
+    model_config = ConfigDict(extra="forbid")
+
+    layers: Annotated[
+        Annotated[tuple[int, ...], Field(min_length=1)] | Literal["all"] | None,
+        BeforeValidator(_layers),
+    ] = None
+    policy: CapturePolicy | None = None
+    span: CaptureSpan = "reply"
+    max_tokens: int = Field(default=64, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
+    temperature: float = Field(default=0, ge=0, allow_inf_nan=False)
+    top_p: float = Field(default=1, gt=0, le=1)
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    stop: Annotated[
+        tuple[str, ...], BeforeValidator(lambda s: [s] if isinstance(s, str) else s)
+    ] = ()
+    forced: tuple[int, ...] = ()
+    logits: bool = False
+
+    def capture(self) -> CaptureParams:
+        return CaptureParams(self.layers, self.policy, self.span)
+
+    def settings(self) -> SamplingSettings:
+        return validated(
+            SamplingSettings, **asdict(self.sampling()) | {"forced": self.forced or None}
+        )
+
+    def sampling(self) -> SamplingParams:
+        return SamplingParams(
+            **{each.name: getattr(self, each.name) for each in fields(SamplingParams)}
+        )
+
+
+# MERGED: Capture and generation: prepare, run the engine, record, and only then judge.
+
+
+_PROMPTS_PER_COMMIT = 64
+
+
+def generate(
+    ledger: RunStore,
+    engine: Engine,
+    prompt: Prompt,
+    mounts: Mounts,
+    conversation: str | None,
+    parent: Ref | None,
+    name: str | None,
+    given: GenerateOptions,
+) -> Run:
+    options = validated(RunOptions, **given)
+    about: dict[str, Any] = {"name": None if name is None else free_name(ledger, name)}
+    if conversation is not None:
+        about["conversation"] = validation.label(conversation, "A conversation")
+        if isinstance(prompt, str):
+            prompt, about["continues"] = _continuing(ledger, conversation, prompt)
+    about |= {"messages": _messages(prompt), "sampling": options.settings()}
+
+    states, adapters = split_mounts(mounts)
+    card, shifts = mounting.prepare_adapters(ledger, _card(engine), adapters)
+    if parent is not None:
+        mounting.require_same_model(ledger, card, older := ledger.get(parent))
+        about["parent"] = older.id
+    prepared = [mounting.prepare(ledger, card, mount) for mount in states]
+    for each in prepared:
+        each.require_reached(options.max_tokens)
+    if not shifts:
+        _introduce(ledger, card)
+    writes = [each.write for each in prepared]
+    (done,) = engine.run(
+        Job([prompt], options.sampling(), options.capture(), writes, options.logits, shifts)
+    )
+    if shifts:  # An engine may refuse adapters, and then the model that they make never ran.
+        _introduce(ledger, card)
+
+    requests = [done.request_id] if done.request_id else []
+    reports = mounting.adapter_reports(card, shifts, writes, done) + [
+        each.report(requests, done.sampled, count, done.warnings)
+        for each, count in zip(prepared, done.counts, strict=True)
+    ]
+    if done.failure is not None:
+        ledger._record(Recording(mounts=reports), [])
+        raise done.failure
+    about |= {"reply": chat.escape_surrogates(done.text), "finish_reason": done.finish_reason}
+    exchange = _exchange(card, done, **about)
+    (run,) = _record(ledger, card, [exchange], [done], reports)
+    require_verified(run.receipts)
+    return run
+
+
+def capture(
+    ledger: RunStore,
+    engine: Engine,
+    prompts: str | Iterable[Prompt],
+    layers: Layers,
+    policy: CapturePolicy,
+    given_names: str | Iterable[str | None] | None,
+    progress: Callable[[int, int], None] | None,
+) -> list[Run]:
+    options = validated(RunOptions, layers=layers, policy=policy, span="prompt")
+    listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+    about = [
+        {"messages": _messages(prompt), "name": name}
+        for prompt, name in zip(listed, _names(ledger, given_names, len(listed)), strict=True)
+    ]
+    card = _card(engine)
+    _introduce(ledger, card)
+    job = Job([], SamplingParams(max_tokens=0), options.capture())
+    runs: list[Run] = []
+    for start in range(0, len(listed), _PROMPTS_PER_COMMIT):
+        done = engine.run(replace(job, prompts=listed[start : start + _PROMPTS_PER_COMMIT]))
+        exchanges = [
+            _exchange(card, each, reply=None, **about[number])
+            for number, each in enumerate(done, start)
+        ]
+        runs += _record(ledger, card, exchanges, done, [])
+        if progress:
+            progress(len(runs), len(listed))
+    return runs
+
+
+def _card(engine: Engine) -> ModelCard:
+    is_engine = hasattr(engine, "describe") and hasattr(engine, "run")
+    if not is_engine or isinstance(engine, type):
+        raise InvalidInput(
+            f"{validation.quoted(engine)} is not an engine. Pass manifold.TorchEngine(model) or "
+            "manifold.VllmEngine(url, captures), and then the prompt."
+        )
+    return engine.describe()
+
+
+def _continuing(ledger: RunStore, conversation: str, text: str) -> tuple[Prompt, int]:
+    """The stored turns with the new one after them, and how many were stored."""
+    try:
+        turns = ledger.turns(conversation)
+    except NotFound:
+        turns = []
+    history = [{"role": t.speaker, "content": t.text} for t in turns if t.speaker != REASONING]
+    return [*history, {"role": "user", "content": text}], len(turns)
+
+
+def _messages(prompt: Prompt) -> list[Message]:
+    if isinstance(prompt, str):
+        return [validated(Message, speaker="user", text=prompt)]
+    return chat.parse_messages(prompt)
+
+
+def _names(
+    ledger: RunStore, given: str | Iterable[str | None] | None, count: int
+) -> list[str | None]:
+    if given is None:
+        return [None] * count
+    listed = [given] if isinstance(given, str) else list(given)
+    keys = [names.name_key(names.valid_name(name)) for name in listed if name is not None]
+    if len(listed) != count or len(set(keys)) < len(keys):
+        raise InvalidInput(
+            f"There are {validation.counted(count, 'prompt')} and {len(set(keys))} different names. "
+            "Give each prompt a name of its own."
+        )
+    return [name and free_name(ledger, name) for name in listed]
+
+
+def _introduce(ledger: RunStore, card: ModelCard) -> None:
+    """A model that the store would refuse is refused now, not after the work is done."""
+    if card.width is None:
+        name_of_model(ledger, card.model)
+    else:
+        ledger.declare_model(card.model, card.width, card.blocks, card.architecture)
+
+
+def _exchange(card: ModelCard, done: Completion, **about: Any) -> Exchange:
+    return validated(
+        Exchange,
+        model=card.model,
+        request_id=done.request_id,
+        tokenizer=card.tokenizer,
+        prompt_token_ids=done.prompt_token_ids,
+        token_ids=done.token_ids,
+        **about,
+    )
+
+
+def _record(
+    ledger: RunStore,
+    card: ModelCard,
+    exchanges: list[Exchange],
+    done: Sequence[Completion],
+    reports: list[MountReport],
+) -> list[Run]:
+    deposits = [
+        SourceFile(each.deposit_name, "deposit", each.deposit) for each in done if each.deposit
+    ]
+    as_model = card.model if card.is_unnamed_adapter else None
+    recording = Recording(exchanges=exchanges, mounts=reports, as_model=as_model)
+    recorded = ledger._record(recording, deposits)
+    of_mounts = [warning for report in reports for warning in report.warnings]
+    return [
+        Run(
+            request_id=exchange.request_id,
+            conversation=conversation,
+            text=exchange.reply or "",
+            token_ids=each.token_ids,
+            finish_reason=each.finish_reason,
+            states=states,
+            receipts=recorded.receipts,
+            warnings=list(dict.fromkeys([*each.warnings, *of_mounts, *recorded.warnings])),
+            logits=each.logits,
+        )
+        for exchange, each, conversation, states in zip(
+            exchanges, done, recorded.conversations, recorded.states, strict=True
+        )
+    ]

@@ -1,0 +1,132 @@
+"""The JSON documents that wrap several records. Routes and `--json` print the same ones."""
+
+from collections.abc import Callable
+
+from pydantic import Field
+
+from manifold.errors import ManifoldError
+from manifold.schemas.base import Record
+from manifold.schemas.exchanges import Run
+from manifold.schemas.lineage import Edge
+from manifold.schemas.literals import Metric
+from manifold.schemas.mounts import Receipt
+from manifold.schemas.recall import Offer, TextHit
+from manifold.schemas.search import Hit, Hits, Pair
+from manifold.schemas.states import Model, State
+from manifold.schemas.turns import StoredProposition, Turn
+
+
+class StatePage(Record):
+    states: list[State]
+    total: int = Field(description="How many States fit the filters, on all pages.")
+    next: str | None = Field(description="Pass as `after` for the next page; null on the last.")
+
+
+class ModelList(Record):
+    models: list[Model]
+
+
+class Neighbors(Record):
+    neighbors: list[Hit]
+    pool: int = Field(description="How many States the filters left to choose from.")
+    metric: Metric
+    approximate: bool
+
+    @classmethod
+    def of(cls, hits: Hits) -> "Neighbors":
+        return cls(neighbors=hits, pool=hits.pool, metric=hits.metric, approximate=hits.approximate)
+
+    def hits(self) -> Hits:
+        hits = Hits(self.neighbors, self.pool, self.metric)
+        hits.approximate = self.approximate
+        return hits
+
+
+class NeighborsList(Record):
+    results: list[Neighbors]
+
+
+class PairList(Record):
+    pairs: list[Pair]
+
+
+class IdList(Record):
+    ids: list[str]
+
+
+class Count(Record):
+    count: int
+
+
+class TurnList(Record):
+    turns: list[Turn]
+
+
+class PropositionList(Record):
+    propositions: list[StoredProposition]
+
+
+class TextHits(Record):
+    hits: list[TextHit]
+
+
+class OfferList(Record):
+    offers: list[Offer]
+
+
+class ReceiptList(Record):
+    receipts: list[Receipt]
+
+
+class RunList(Record):
+    runs: list[Run]
+
+
+class EdgeList(Record):
+    edges: list[Edge]
+
+
+class Graph(Record):
+    states: list[State]
+    edges: list[Edge]
+
+
+class ErrorDetail(Record):
+    code: str
+    message: str
+    candidates: list[str] = Field(default=[], description="What the caller may have meant.")
+
+
+class ErrorResponse(Record):
+    error: ErrorDetail
+
+    @classmethod
+    def of(cls, error: ManifoldError) -> "ErrorResponse":
+        message = str(error).encode(errors="backslashreplace").decode()
+        return cls(error=ErrorDetail(code=error.code, message=message, candidates=error.candidates))
+
+
+def all_pages(fetch: Callable[[str | None], StatePage]) -> list[State]:
+    page = fetch(None)
+    states = list(page.states)
+    while page.next is not None:
+        page = fetch(page.next)
+        states += page.states
+    return states
+
+
+class EngineReset(Record):
+    unmounted: str | None
+    """The file that was mounted, if one was."""
+    restored: dict[str, str]
+    """Capture settings that a killed run had left changed, as they are now."""
+    emptied_cache: bool
+    warnings: list[str]
+
+
+class StateList(Record):
+    states: list[State]
+
+
+class Written(Record):
+    path: str

@@ -1,0 +1,97 @@
+"""Listing States: a page at a time in order of arrival, or by a part of their names."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from manifold import limits, validation
+from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
+from manifold.schemas import names, tensors
+from manifold.schemas.literals import Site
+from manifold.schemas.responses import StatePage
+from manifold.schemas.states import Ref, State
+from manifold.schemas.views import Norms
+from manifold.storage import refs
+from manifold.storage.storage import Storage
+
+
+def list_states(
+    storage: Storage,
+    model: str | None,
+    layer: int | None,
+    site: Site | None,
+    named_only: bool,
+    after: str | None,
+    limit: int,
+) -> StatePage:
+    limit = validation.whole_number(limit, "The page size", 1, limits.PAGE)
+    layer = None if layer is None else validation.layer_number(layer)
+    site = None if site is None else validation.one_of(site, Site, "site")
+    if after is not None and not (after.isascii() and after.isdigit() and len(after) < 19):
+        raise InvalidInput(f"{validation.quoted(after)} is not a cursor. Pass a page's `next`.")
+    with storage.read():
+        wanted = None if model is None else storage.models.get(model).key, layer, site
+        spaces = None if wanted == (None, None, None) else storage.models.space_keys_at(*wanted)
+        states, last, total = storage.states.page(spaces, named_only, int(after or 0), limit)
+    return StatePage(states=states, total=total, next=None if last is None else str(last))
+
+
+def find_by_name(storage: Storage, text: str, limit: int) -> list[State]:
+    """What the text may mean as a ref, and then the States whose names hold it."""
+    limit = validation.whole_number(limit, "The limit", 1, limits.NAMES_FOUND)
+    text = validation.text(text, "The text").strip()
+    with storage.read():
+        found = _meant(storage, text, limit) if text else []
+        if key := names.name_key(text):
+            found += storage.states.with_name_containing(key, limit)
+    return list({state.id: state for state in found}.values())[:limit]
+
+
+def _meant(storage: Storage, text: str, limit: int) -> list[State]:
+    try:
+        state = refs.lookup(storage, text)
+    except Conflict as several:
+        return storage.states.by_ids(several.candidates[:limit])
+    except NotFound:
+        return []
+    return [state] if state else []
+
+
+# MERGED: A line that tells what a State is about, for lists.
+
+
+_LENGTH = 120
+
+
+def excerpts(storage: Storage, ids: Sequence[str]) -> dict[str, str]:
+    """The start of each State's last prompt, or else of its reply. A State may have neither."""
+    if len(ids) > limits.PAGE:
+        raise TooLarge(f"That is over {limits.PAGE:,} States. Ask for the rest in another call.")
+    with storage.read():
+        # More than is shown, since runs of space shrink to one.
+        openings = storage.turns.openings(ids, 8 * _LENGTH)
+    return {state: line for state, text in openings.items() if (line := one_line(text, _LENGTH))}
+
+
+def one_line(text: str, most: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+# MERGED: The length of each of a State's rows.
+
+
+def row_norms(storage: Storage, ref: Ref) -> Norms:
+    payload = storage.payload(refs.resolve(storage, ref))
+    norms = tensors.row_norms(payload.tensor)
+    with np.errstate(over="ignore"):
+        # A float64's square can overflow or vanish. hypot is slow, and takes no squares.
+        for row in np.flatnonzero((norms < 1e-150) | (norms > 1e150)):
+            norms[row] = np.hypot.reduce(payload.tensor[row].astype(np.float64), initial=0)
+        sinks = tensors.are_sinks(norms)
+    return Norms(
+        norms=[norm if math.isfinite(norm) else None for norm in norms.tolist()],
+        positions=None if payload.positions is None else payload.positions.ravel().tolist(),
+        sinks=np.flatnonzero(sinks).tolist(),
+    )

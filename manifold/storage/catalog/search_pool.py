@@ -1,0 +1,134 @@
+"""The searchable States of a space, in the forms that search asks for."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from manifold.schemas.search import SearchFilters
+from manifold.schemas.tensors import Array
+from manifold.storage.catalog.database import EACH, Database, each
+
+
+class PoolMember(NamedTuple):
+    seq: int
+    id: str
+    vector_checksum: int
+    policy: str
+    session: str | None
+    created_at: float
+
+
+class PoolFilter(NamedTuple):
+    """Which of a space's States a search may return."""
+
+    space: int
+    among: SearchFilters = SearchFilters()
+    """Its `named_only` is already worked into `only`."""
+    only: Array | None = None
+    but: Sequence[int] = ()
+
+    @property
+    def is_unfiltered(self) -> bool:
+        return self.only is None and self.among == SearchFilters()
+
+
+class SearchPool:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def after(self, space: int, seq: int, limit: int) -> list[PoolMember]:
+        rows = self._db.all(
+            f"SELECT {', '.join(PoolMember._fields)} FROM states INDEXED BY states_by_space "
+            "WHERE space = ? AND seq > ? AND flag IS NULL ORDER BY seq LIMIT ?",
+            space,
+            seq,
+            limit,
+        )
+        return [PoolMember(*row) for row in rows]
+
+    def count(self, scope: PoolFilter) -> int:
+        if scope.is_unfiltered:
+            total = self._db.value("SELECT size FROM spaces WHERE key = ?", scope.space)
+            flagged = "SELECT count(*) FROM states WHERE space = ? AND flag IS NOT NULL"
+            left_out = len(self.among(PoolFilter(scope.space), scope.but))
+            return int(total - self._db.value(flagged, scope.space) - left_out)
+        where, values = _where(scope)
+        return int(self._db.value(f"SELECT count(*) FROM states WHERE {where}", *values))
+
+    def among(self, scope: PoolFilter, seqs: Sequence[int]) -> list[PoolMember]:
+        """Those of these States that are in scope, in order of arrival."""
+        where, values = _where(scope)
+        sql = f"SELECT {', '.join(PoolMember._fields)} FROM states NOT INDEXED WHERE seq IN {EACH}"
+        rows = self._db.all(f"{sql} AND {where} ORDER BY seq", each(seqs), *values)
+        return [PoolMember(*row) for row in rows]
+
+    def seqs(self, space: int) -> Array:
+        # One string crosses into Python many times faster than a row for each State.
+        sql = "SELECT group_concat(seq) FROM states WHERE space = ? AND flag IS NULL"
+        return np.fromstring(self._db.value(sql, space) or "", np.int64, sep=",")
+
+    def with_lowest_ids(self, space: int, limit: int) -> list[int]:
+        sql = "SELECT seq FROM states WHERE space = ? AND flag IS NULL ORDER BY id LIMIT ?"
+        return self._db.column(sql, space, limit)
+
+    def named(self, space: int) -> list[int]:
+        return self._db.column(
+            "SELECT seq FROM states INDEXED BY states_by_name "
+            "WHERE name_key IS NOT NULL AND space = ?",
+            space,
+        )
+
+    def named_with_lowest_ids(self, space: int, limit: int) -> list[int]:
+        return self._db.column(
+            "SELECT seq FROM states INDEXED BY states_by_name "
+            "WHERE name_key IS NOT NULL AND space = ? AND flag IS NULL ORDER BY id LIMIT ?",
+            space,
+            limit,
+        )
+
+    def around(self, seq: int, turns: int, limit: int) -> list[int]:
+        """The States of this one's space and conversation within so many turns, nearest first."""
+        return self._db.column(
+            "SELECT s.seq FROM states own CROSS JOIN bindings ob ON ob.state = own.id "
+            "CROSS JOIN turns ot ON ot.key = ob.turn "
+            "CROSS JOIN turns t ON t.conversation = ot.conversation "
+            "AND t.position BETWEEN ot.position - ? AND ot.position + ? "
+            "CROSS JOIN bindings b ON b.turn = t.key AND b.space = own.space "
+            "CROSS JOIN states s ON s.id = b.state WHERE own.seq = ? AND s.flag IS NULL "
+            "ORDER BY abs(t.position - ot.position), s.seq LIMIT ?",
+            *(turns, turns, seq, limit),
+        )
+
+    def in_conversation(self, conversation: str) -> list[int]:
+        return self._db.column(
+            "SELECT s.seq FROM turns t CROSS JOIN bindings b ON b.turn = t.key "
+            "CROSS JOIN states s ON s.id = b.state WHERE t.conversation = ?",
+            conversation,
+        )
+
+    def in_conversation_with(self, state_id: str, space: int) -> list[int]:
+        return self._db.column(
+            "SELECT s.seq FROM bindings own "
+            "CROSS JOIN turns own_turn ON own_turn.key = own.turn "
+            "CROSS JOIN turns t ON t.conversation = own_turn.conversation "
+            "CROSS JOIN bindings b ON b.turn = t.key AND b.space = ? "
+            "CROSS JOIN states s ON s.id = b.state WHERE own.state = ?",
+            space,
+            state_id,
+        )
+
+
+def _where(scope: PoolFilter) -> tuple[str, list[object]]:
+    among = scope.among
+    tests = {
+        "space = ?": scope.space,
+        "policy = ?": among.policy,
+        "session = ?": among.session,
+        "created_at >= ?": among.since,
+        "created_at < ?": among.until,
+        f"seq IN {EACH}": None if scope.only is None else each(scope.only.tolist()),
+        f"seq NOT IN {EACH}": each(scope.but),
+    }
+    used = {test: value for test, value in tests.items() if value is not None}
+    return " AND ".join(["flag IS NULL", *used]), list(used.values())

@@ -1,0 +1,125 @@
+"""Propositions, the full-text index, and the queue of turns that wait for both."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pydantic_core
+
+from manifold.schemas.tensors import Array
+from manifold.schemas.turns import Proposition
+from manifold.storage.catalog.database import EACH, Database, each
+
+
+class IndexState(NamedTuple):
+    recipe: str
+    deletions: int
+    last_turn: int
+    last_serial: int
+    has_pending: bool
+
+
+class TextIndex:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def state(self) -> IndexState:
+        (row,) = self._db.all(
+            "SELECT recipe, deletions, (SELECT coalesce(max(key), 0) FROM turns), "
+            "(SELECT coalesce(max(serial), 0) FROM indexed_turns), "
+            "EXISTS (SELECT 1 FROM pending_turns) FROM text_index"
+        )
+        return IndexState(*row)
+
+    def queue_everything(self, recipe: str, *, imported_too: bool = False) -> None:
+        self._db.run("INSERT OR IGNORE INTO pending_turns SELECT key FROM turns")
+        self._db.run("UPDATE text_index SET recipe = ?", recipe)
+        if imported_too:
+            self._db.run("DELETE FROM imported_turns")
+
+    def pending(self, after: int, limit: int) -> list[tuple[int, str, bool]]:
+        """(turn, its text, whether its propositions were imported)."""
+        return self._db.all(
+            "SELECT turn, text, turn IN imported_turns FROM pending_turns "
+            "CROSS JOIN turns ON key = turn WHERE turn > ? ORDER BY turn LIMIT ?",
+            after,
+            limit,
+        )
+
+    def still_pending(self, turns: Iterable[int]) -> set[int]:
+        sql = f"SELECT turn FROM pending_turns WHERE turn IN {EACH}"
+        return set(self._db.column(sql, each(turns)))
+
+    def put(self, turn: int, propositions: Sequence[Proposition], terms: str, words: int) -> None:
+        self._db.run("DELETE FROM propositions WHERE turn = ?", turn)
+        self._db.run_many(
+            "INSERT INTO propositions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            [
+                (
+                    turn,
+                    *p.span,
+                    p.kind,
+                    p.negated,
+                    _json(p.keys),
+                    p.binds and _json(p.binds),
+                    p.extractor,
+                    p.extractor_version,
+                )
+                for p in propositions
+            ],
+        )
+        self._db.run("INSERT OR REPLACE INTO turn_terms (rowid, terms) VALUES (?, ?)", turn, terms)
+        self._db.run("INSERT OR REPLACE INTO indexed_turns VALUES (NULL, ?, ?)", turn, words)
+        self._db.run("DELETE FROM pending_turns WHERE turn = ?", turn)
+
+    def mark_imported(self, turn: int) -> None:
+        self._db.run("INSERT OR IGNORE INTO imported_turns VALUES (?)", turn)
+
+    def delete(self, turns: Sequence[int]) -> None:
+        for table in ("propositions", "imported_turns", "pending_turns", "indexed_turns"):
+            self._db.run(f"DELETE FROM {table} WHERE turn IN {EACH}", each(turns))
+        self._db.run(f"DELETE FROM turn_terms WHERE rowid IN {EACH}", each(turns))
+        self._db.run("UPDATE text_index SET deletions = deletions + 1")
+
+    def propositions(self, texts: dict[int, str]) -> defaultdict[int, list[Proposition]]:
+        """The propositions of these turns, given each one's text."""
+        found: defaultdict[int, list[Proposition]] = defaultdict(list)
+        sql = f"SELECT * FROM propositions WHERE turn IN {EACH} ORDER BY turn, start"
+        for turn, start, end, kind, negated, keys, binds, *by in self._db.all(sql, each(texts)):
+            found[turn].append(
+                Proposition(
+                    text=texts[turn][start:end],
+                    kind=kind,
+                    negated=negated,
+                    keys=pydantic_core.from_json(keys),
+                    span=(start, end),
+                    binds=binds and pydantic_core.from_json(binds),
+                    extractor=by[0],
+                    extractor_version=by[1],
+                )
+            )
+        return found
+
+    def turns_with(self, terms: Iterable[str]) -> Array:
+        """The turns that hold any of these terms. Quoted, a term is never FTS5 syntax."""
+        query = " OR ".join('"' + term.replace('"', '""') + '"' for term in terms)
+        sql = "SELECT group_concat(rowid) FROM turn_terms WHERE turn_terms MATCH ?"
+        return np.fromstring(self._db.value(sql, query) or "", np.int64, sep=",")
+
+    def speakers_after(self, after: int) -> list[tuple[int, str, str]]:
+        """(turn, conversation, speaker)."""
+        sql = "SELECT key, conversation, speaker FROM turns WHERE key > ? ORDER BY key"
+        return self._db.all(sql, after)
+
+    def word_counts_after(self, after_serial: int) -> list[tuple[int, int]]:
+        return self._db.all("SELECT turn, words FROM indexed_turns WHERE serial > ?", after_serial)
+
+    def texts_after(self, after: int, limit: int) -> list[tuple[int, str, str]]:
+        """(turn, speaker, text)."""
+        sql = "SELECT key, speaker, text FROM turns WHERE key > ? ORDER BY key LIMIT ?"
+        return self._db.all(sql, after, limit)
+
+
+def _json(values: Sequence[str]) -> str:
+    return pydantic_core.to_json(values).decode()

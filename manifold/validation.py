@@ -1,0 +1,143 @@
+"""Checks on plain arguments, shared by every way in."""
+
+import math
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from itertools import groupby
+from typing import Any, cast, get_args
+from urllib.parse import urlsplit
+
+from manifold import limits
+from manifold.errors import InvalidInput, TooLarge
+
+TimeLike = datetime | float | str
+"""A moment: a datetime, Unix seconds, or ISO 8601 text. Without a zone it is UTC."""
+
+_FIRST_MOMENT = datetime(1, 1, 1, tzinfo=UTC).timestamp()
+_LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+
+
+def quoted(value: object) -> str:
+    """A user's value as it appears in a message: escaped, and cut if it is long."""
+    try:
+        shown = repr(value[:241] if isinstance(value, str | bytes | list) else value)
+    except (RecursionError, ValueError):  # Too deep, or a number with too many digits.
+        shown = f"a huge {type(value).__name__}"
+    return shown if len(shown) <= 240 else f"{shown[:240]}..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_ranges(layers: Iterable[int]) -> str:
+    """Such as `-1 to 4, 12`."""
+    steps = groupby(enumerate(sorted(set(layers))), lambda pair: pair[1] - pair[0])
+    runs = [[layer for _, layer in run] for _, run in steps]
+    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def whole_number(value: object, what: str, low: int, high: int) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(cast(Any, value))
+    except TypeError:
+        number = None
+    if number is None or not low <= number <= high:
+        raise InvalidInput(
+            f"{what} must be a whole number from {low} to {high:,}, not {quoted(value)}."
+        )
+    return number
+
+
+def layer_number(value: object) -> int:
+    return whole_number(value, "The layer", -1, limits.LAYER)
+
+
+def one_of(value: object, choices: Any, what: str) -> Any:
+    """`value`, if the Literal type `choices` allows it."""
+    allowed = get_args(choices)
+    if not isinstance(value, str) or value not in allowed:
+        raise InvalidInput(f"{quoted(value)} is not a {what}. Use one of: {', '.join(allowed)}.")
+    return value
+
+
+def pairs(value: Any, what: str, example: str) -> list[tuple[Any, Any]]:
+    """A mapping's items, or pairs as they are."""
+    try:
+        return [(a, b) for a, b in (value.items() if isinstance(value, Mapping) else value)]
+    except (TypeError, ValueError):
+        raise InvalidInput(f"{what} must be {example}, or a list of such pairs.") from None
+
+
+def text(value: object, what: str, limit: int = limits.LABEL_LENGTH) -> str:
+    """`value`, if it is text that can be stored and sent."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{what} must be text, not {quoted(value)}.")
+    if len(value) > limit:
+        raise TooLarge(f"{what} has {len(value):,} characters; the limit is {limit:,}. Shorten it.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidInput(
+            f"{what} holds a broken character, {value[error.start]!r}. Remove it or save the "
+            "text as UTF-8."
+        ) from None
+    return value
+
+
+def label(value: object, what: str) -> str:
+    """Text that identifies something, so it is not blank and holds no NUL."""
+    checked = text(value, what)
+    if not checked.strip() or "\0" in checked:
+        raise InvalidInput(f"{what} cannot be {quoted(checked)}. Give some printable text.")
+    return checked
+
+
+def unix_seconds(value: TimeLike, what: str) -> float:
+    try:
+        seconds = _seconds(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
+    if not _FIRST_MOMENT <= seconds < _LAST_MOMENT:
+        raise InvalidInput(
+            f"{what} must be Unix seconds or an ISO 8601 time such as 2026-08-29T19:45:00Z, "
+            f"not {quoted(value)}."
+        )
+    return seconds
+
+
+def _seconds(value: TimeLike) -> float:
+    if isinstance(value, str):
+        moment = value.strip()
+        if re.fullmatch(r"\d{4}(-\d\d)?", moment):
+            moment = f"{moment}-01-01"[:10]
+        # Eight digits are a compact date, not a moment in 1970.
+        is_number = re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", moment) and not re.fullmatch(
+            r"\d{8}", moment
+        )
+        value = float(moment) if is_number else datetime.fromisoformat(moment)
+    if isinstance(value, datetime):
+        return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
+    return float(value)
+
+
+def url(value: object, example: str) -> str:
+    """An HTTP address, without its closing slash."""
+    address = text(value, "The URL").strip()
+    try:
+        parts = urlsplit(address)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not address.isprintable():
+        raise InvalidInput(f"{quoted(address)} is not a URL. Try {example}.")
+    return address.rstrip("/")
+
+
+def bearer_header(key: str | None) -> dict[str, str]:
+    """The header that carries a key, if there is one."""
+    if key and not (key.isascii() and key.isprintable()):
+        raise InvalidInput("The key holds a line break or a non-ASCII character. Check it.")
+    return {"Authorization": f"Bearer {key.strip()}"} if key else {}

@@ -1,0 +1,218 @@
+"""A gateway with the official client in front of it, and a scripted engine to put behind it."""
+
+import json
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+import openai
+from fastapi import FastAPI, Request
+from fastapi.responses import JSONResponse, StreamingResponse
+
+import manifold
+from manifold.api.gateway.app import create_gateway
+from manifold.api.middleware.guards import ApiKeys
+from tests.support import serving_app, write_deposit
+
+
+def until(condition):
+    """Its first true value. The deadline only keeps a failure from hanging."""
+    deadline = time.monotonic() + 90
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.01)
+    return value
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def fresh():
+    """A text that no other test says, so that tests can share a store."""
+    return f"text-{uuid.uuid4().hex}"
+
+
+def spooled(root, pattern="*.json"):
+    return sorted(root.glob(f"spool/*/{pattern}"))
+
+
+def client_of(url, key="unused"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+@dataclass
+class Gateway:
+    url: str
+    store: manifold.Store
+    client: openai.OpenAI
+    model: str
+
+    def send(self, messages, script=None, options=None, **wishes):
+        """The raw response. `wishes` become X-Manifold headers."""
+        return self.client.chat.completions.with_raw_response.create(
+            messages=[user(messages)] if isinstance(messages, str) else messages,
+            extra_headers={f"X-Manifold-{k.replace('_', '-')}": str(v) for k, v in wishes.items()},
+            extra_body=script and {"script": script},
+            **{"model": self.model, **(options or {})},
+        )
+
+    def ask(self, messages, say="Yes.", **wishes):
+        """The State of an exchange with the scripted engine."""
+        return self.state(self.send(messages, {"say": say}, **wishes).parse().id)
+
+    def settle(self):
+        until(lambda: not spooled(self.store.path))
+
+    def state(self, ref):
+        self.settle()
+        return self.store.get(ref)
+
+    def said(self, state):
+        return [(turn.speaker, turn.text) for turn in self.store.turns(state.conversation)]
+
+    def parents(self, state):
+        edges = self.store.lineage.graph().in_edges(state.id, data="kind")
+        return {parent: kind for parent, _, kind in edges}
+
+    def receipt(self, response):
+        self.settle()
+        return self.store.receipts(response.headers["x-manifold-receipt"])[0]
+
+
+@contextmanager
+def gateway_to(url, captures, root, *, model="m", keys=None, **options):
+    keys = keys or ApiKeys()
+    with (
+        manifold.open(root) as store,
+        manifold.VllmEngine(url, captures, **options) as engine,
+        serving_app(create_gateway(store, engine, keys)) as address,
+        client_of(address, keys.write or "unused") as client,
+    ):
+        yield Gateway(address, store, client, model)
+
+
+class ScriptedEngine:
+    """The patched vLLM's routes. A request's field `script` says how it is to be answered.
+
+    `say`, `reasoning` and `calls` make the reply, and `status` refuses. `late` withholds the
+    deposit, `hold` waits for `release` part of the way through, and `dies` goes down there.
+    `applied` is what the counter then shows.
+    """
+
+    def __init__(self, captures):
+        self.captures = Path(captures)
+        self.captures.mkdir(exist_ok=True)
+        self.mount, self.applied, self.is_down, self.key = None, 0, False, None
+        self.heard, self.mounts = [], []
+        self.sent = None  # The last reply, as it is without token ids.
+        self.release = threading.Event()
+        self._app = app = FastAPI(openapi_url=None)
+        models = [{"id": "m", "root": "org/m"}, {"id": "other", "root": "org/other"}]
+        app.get("/v1/models")(lambda: {"object": "list", "data": models})
+        app.get("/openapi.json")(lambda: {"fields": ["return_token_ids"]})
+        app.get("/signals/status")(lambda: {"enabled": True, "num_layers": 8})
+        app.get("/signals/injection")(self._injection)
+        app.post("/signals/inject")(self._inject)
+        app.post("/reset_prefix_cache")(lambda: {"success": True})
+        app.post("/v1/chat/completions")(self._chat)
+
+    async def __call__(self, scope, receive, send):
+        app = self._app
+        if scope["type"] == "http":
+            given = dict(scope["headers"]).get(b"authorization", b"").decode()
+            if self.is_down:
+                app = JSONResponse({"detail": "down"}, 502)
+            elif self.key and given != f"Bearer {self.key}":
+                app = JSONResponse({"error": "Unauthorized"}, 401)
+        await app(scope, receive, send)
+
+    def _injection(self):
+        count = {} if self.applied is None else {"applied": self.applied}
+        return {"enabled": bool(self.mount), **count, **(self.mount or {})}
+
+    async def _inject(self, request: Request):
+        self.mount, self.applied = await request.json() or None, 0
+        if self.mount:
+            self.mounts.append(self.mount | {"data": Path(self.mount["source"]).read_bytes()})
+        return self._injection()
+
+    async def _chat(self, request: Request):
+        body = await request.json()
+        script = body.get("script", {})
+        reply_id = f"chatcmpl-{body.get('request_id') or uuid.uuid4().hex[:16]}"
+        self.heard.append({"body": body, "headers": request.headers, "mount": self.mount})
+        if "status" in script:
+            return JSONResponse({"error": {"message": "Refused."}}, script["status"])
+        if self.mount:
+            self.applied = script.get("applied", 1)
+        if not script.get("late"):
+            write_deposit(self.captures, reply_id, model=f"org/{body['model']}")
+        head = {"id": reply_id, "model": body["model"], "novel": {"é": [1.5, None]}}
+        tokens = {"token_ids": [7, 8, 2**24 - 1] if body.get("return_token_ids") else None}
+        if body.get("stream"):
+            events = self._events(request, script, head, tokens)
+            return StreamingResponse(events, media_type="text/event-stream")
+        await self._interlude(request, script)
+        message = {"role": "assistant", "content": script.get("say", "Yes.")}
+        message |= {"reasoning": script.get("reasoning"), "tool_calls": script.get("calls")}
+        choice = {"index": 0, "message": message, "finish_reason": "stop", "token_ids": None}
+        self.sent = head | {"choices": [choice]}
+        return JSONResponse(head | {"choices": [choice | tokens]}, headers={"x-engine": "yes"})
+
+    async def _events(self, request, script, head, tokens):
+        deltas = [{"content": letter} for letter in script.get("say", "Yes.") or ""]
+        for index, call in enumerate(script.get("calls", [])):
+            opening = call | {"index": index, "function": {"name": call["function"]["name"]}}
+            pieces = call["function"]["arguments"]
+            rest = [{"index": index, "function": {"arguments": piece}} for piece in pieces]
+            deltas += [{"tool_calls": [part]} for part in (opening, *rest)]
+        choices = [{"index": 0, "delta": delta} for delta in deltas]
+        choices.append({"index": 0, "delta": {}, "finish_reason": "stop", "token_ids": None})
+        self.sent = [head | {"choices": [choice]} for choice in choices]
+        choices[-1] = choices[-1] | tokens
+        for number, choice in enumerate(choices):
+            if number == 1:
+                await self._interlude(request, script)
+            event = f"data: {json.dumps(head | {'choices': [choice]}, ensure_ascii=False)}\n\n"
+            yield event.encode()[:-9]  # An event need not come in one piece.
+            yield event.encode()[-9:]
+        yield b"data: [DONE]\n\n"
+
+    async def _interlude(self, request, script):
+        while script.get("hold") and not self.release.is_set():
+            if await request.is_disconnected():
+                return
+            await anyio.sleep(0.005)
+        if script.get("dies"):
+            self.is_down = True
+            raise RuntimeError("The scripted engine dies here.")
+
+
+@contextmanager
+def scripted(folder):
+    engine = ScriptedEngine(folder / "captures")
+    with serving_app(engine) as engine.url:
+        try:
+            yield engine
+        finally:
+            engine.release.set()
+
+
+@contextmanager
+def scripted_gateway(folder, **options):
+    """Its `engine` is the scripted one."""
+    with (
+        scripted(folder) as engine,
+        gateway_to(engine.url, engine.captures, folder / "store", **options) as gateway,
+    ):
+        gateway.engine = engine
+        yield gateway

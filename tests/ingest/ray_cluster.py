@@ -1,0 +1,47 @@
+"""A real Ray cluster on loopback: a head without CPUs, and two worker nodes."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, s3
+
+NODE = {"node_ip_address": "127.0.0.1", "num_gpus": 0, "resources": {"TPU": 0}}
+"""With no TPU to describe, Ray does not ask Google's metadata server about one."""
+
+SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # Else the head still reports that they are off.
+    # Else Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8. It reads this on import.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "PYTHONPATH": str(ROOT),
+}
+
+
+@contextmanager
+def ray_cluster(s3_endpoint):
+    """Yields it. This process and its children have the settings to join it."""
+    # A short name, since Ray's sockets go there.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        # Unless this file names a provider, the head asks three clouds' metadata servers which
+        # one it is on, even with usage stats off.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+        own = {"HOME": folder, "RAY_TMPDIR": folder, "AWS_ENDPOINT_URL": s3_endpoint}
+        for name, value in (SETTINGS | s3.SETTINGS | own).items():
+            patch.setenv(name, value)
+        import ray
+        from ray.cluster_utils import Cluster
+
+        patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # If it was imported.
+        cluster = Cluster()
+        try:
+            cluster.add_node(num_cpus=0, include_dashboard=False, no_monitor=True, **NODE)
+            for _ in range(2):
+                cluster.add_node(num_cpus=1, **NODE)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()

@@ -1,0 +1,128 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import manifold
+from tests.support import ids
+
+
+def names(walk):
+    return [state.name for state in walk.states]
+
+
+def add(store, name, *parents, model="m", **options):
+    return store.add([1, 2], model=model, layer=0, name=name, parents=parents, **options)
+
+
+@pytest.fixture
+def family(store):
+    """top -> left -> joined <- right <- top, and left -> leaf."""
+    store.lineage.declare_root(add(store, "top"))
+    add(store, "left", "top"), add(store, "right", "top")
+    add(store, "joined", "left", "right"), add(store, "leaf", "left")
+    return store.lineage
+
+
+def test_walks_are_nearest_first(family):
+    up, down = family.ancestors("joined"), family.descendants("top")
+    assert (set(names(up)[:2]), names(up)[2:], len(up.edges)) == ({"left", "right"}, ["top"], 4)
+    assert (set(names(down)[:2]), set(names(down)[2:])) == ({"left", "right"}, {"joined", "leaf"})
+    assert up.complete and down.complete
+    assert (family.ancestors("top").states, family.ancestors("top").complete) == ([], True)
+
+
+def test_kinds_limit_a_walk(family):
+    assert names(family.ancestors("leaf", kinds="declared")) == ["left", "top"]
+    assert names(family.ancestors("leaf", kinds=["turn", "mount"])) == []
+    with pytest.raises(manifold.InvalidInput, match="'similar' is not a kind"):
+        family.ancestors("leaf", kinds=["similar"])
+
+
+def test_paths_and_common_ancestors(store, family):
+    assert names(family.path("top", "leaf")) == ["top", "left", "leaf"]
+    assert names(family.path("leaf", "right")) == ["leaf", "left", "top", "right"]
+    assert names(family.common_ancestors("leaf", "joined")) == ["left", "top"]
+    assert names(family.common_ancestors("leaf", "left")) == ["left", "top"]
+    stranger = add(store, "stranger")
+    for question in (family.path, family.common_ancestors):
+        with pytest.raises(manifold.NoAncestry):
+            question("leaf", stranger)
+
+
+def test_the_graph(store, family):
+    loner, graph = add(store, "loner"), family.graph()
+    assert set(graph) == set(ids(store.states()))
+    assert (graph.number_of_edges(), graph.degree(loner.id)) == (5, 0)
+    assert graph.edges[store.get("top").id, store.get("left").id] == {"kind": "declared"}
+
+
+def test_unknown_fails_closed_and_makes_children_partial(store):
+    parent = add(store, "parent")
+    with pytest.raises(manifold.NoAncestry, match="Nothing is recorded"):
+        store.lineage.ancestors(parent)
+    assert add(store, "child", parent).ancestry == "partial"
+    walk = store.lineage.ancestors("child")
+    assert (names(walk), walk.complete) == (["parent"], False)
+
+
+def test_removing_a_parent_breaks_its_descendants(store, family):
+    top = store.remove("top")
+    assert {state.ancestry for state in store.states()} == {"broken"}
+    with pytest.raises(manifold.NoAncestry, match=f"{top.id} was removed"):
+        family.ancestors("leaf")
+    with pytest.raises(manifold.Conflict, match="not a root"):
+        family.declare_root("left")
+    assert len(store.neighbors("leaf")) == 3
+    assert family.unlink("top", "left").ancestry == "unknown"
+
+
+def test_a_parent_may_arrive_after_its_child(store, tmp_path):
+    late = add(manifold.open(tmp_path / "elsewhere"), "late", origin="x")
+    assert add(store, "child", late.id).ancestry == "broken"
+    with pytest.raises(manifold.Conflict, match="its own ancestor"):
+        add(store, "late", "child", origin="x")
+    add(store, "late", origin="x")
+    assert names(store.lineage.ancestors("child")) == ["late"]
+
+
+def test_edges_do_not_cross_models_even_by_arriving_late(store, tmp_path):
+    late = add(manifold.open(tmp_path / "elsewhere"), "late", model="other", origin="x")
+    add(store, "child", late.id), add(store, "late", model="other", origin="x")
+    with pytest.raises(manifold.NoAncestry, match="another model"):
+        store.lineage.ancestors("child")
+    with pytest.raises(manifold.Incompatible):
+        store.lineage.link("late", add(store, "second"))
+
+
+@pytest.mark.parametrize("parent", ["top", "left", "joined"])
+def test_cycles_are_refused_and_take_their_batch_with_them(family, parent):
+    with pytest.raises(manifold.Conflict, match="its own ancestor"):
+        family.link_many([("right", "leaf"), (parent, "top")])
+    assert family.graph().number_of_edges() == 5
+
+
+def test_a_root_with_a_parent_is_no_longer_a_root(store, family):
+    family.link(add(store, "earlier"), "top")
+    assert [store.get(ref).ancestry for ref in ("top", "leaf")] == ["partial", "partial"]
+    with pytest.raises(manifold.NotFound, match="not a parent"):
+        family.unlink("leaf", "top")
+
+
+def test_a_chain_of_100_000(local, cli):
+    chain = local.add_many(np.ones((100_000, 1), np.float32), model="m", layer=0)
+    local.lineage.link_many(pairwise(chain))
+    local.lineage.declare_root(chain[0])
+    walk = local.lineage.ancestors(chain[-1])
+    assert (ids(walk.states), walk.complete) == (chain[-2::-1], True)
+    assert cli("descendants", chain[0]).count("↓") == 99_999
+    with pytest.raises(manifold.Conflict):
+        local.lineage.link(chain[-1], chain[0])
+
+    # A short walk in a large store runs few of SQLite's instructions.
+    thousands = []
+    with local.storage.read() as connection:
+        connection.set_progress_handler(lambda: thousands.append(1), 1000)
+        assert len(local.lineage.ancestors(chain[5]).states) == 5
+        assert len(local.lineage.descendants(chain[-6]).states) == 5
+    assert len(thousands) < 10
