@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and that replace nothing unasked."""
+"""Write files so that they appear whole or not at all."""
 
 import os
 import uuid
@@ -9,10 +9,82 @@ from typing import BinaryIO
 
 from manifold import validation
 from manifold.errors import Conflict, InvalidInput, Unavailable
-from manifold.storage import layout
+
+
+@contextmanager
+def atomic_write(
+    path: Path, *, overwrite: bool = True, durable: bool = True, draft: Path | None = None
+) -> Iterator[BinaryIO]:
+    """Open a draft file, which takes the name `path` if the block ends without an error.
+
+    Args:
+        path: The file's final name.
+        overwrite: Replace an existing file. If false, raise FileExistsError instead.
+        durable: Sync the file and its name, so that both survive a power cut.
+        draft: Where to write, for callers that sweep up after killed writers. It must be on
+            the same file system. The default is a hidden file beside `path`.
+    """
+    draft = draft or path.with_name(f".manifold-{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("wb") as file:
+            yield file
+        publish(draft, path, overwrite=overwrite, durable=durable)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path, *, overwrite: bool = True, durable: bool = True) -> None:
+    """Give a finished file or folder its final name. The options are `atomic_write`'s."""
+    if durable:
+        sync(draft)
+    if overwrite:
+        draft.replace(path)
+    else:
+        _rename_unless_taken(draft, path)
+    if durable:
+        sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _rename_unless_taken(draft: Path, path: Path) -> None:
+    try:
+        path.hardlink_to(draft)  # Unlike a rename, a link fails if the name is taken.
+    except OSError:  # FAT and some network disks have no links, so the name is reserved.
+        path.touch(exist_ok=False)
+        draft.replace(path)
+    else:
+        draft.unlink()
+
+
+@contextmanager
+def write_new_file(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
+    """Write a file that the user named, atomically. Raises Conflict rather than replace one."""
+    require_free(path, overwrite=overwrite)
+    try:
+        with atomic_write(path, overwrite=overwrite) as file:
+            yield file
+    except FileExistsError:
+        raise _name_taken(path) from None
+
+
+def require_free(path: Path, *, overwrite: bool) -> None:
+    """Raise unless a new file may take this name."""
+    if path.exists() and not path.is_file():
+        raise InvalidInput(f"{validation.quoted(str(path))} is a folder or a device. Name a file.")
+    if os.path.lexists(path) and not overwrite:
+        raise _name_taken(path)
 
 
 def local_path(given: str | os.PathLike[str]) -> Path:
+    """Return the path that a user gave, with `~` expanded. A URL is refused."""
     text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
     if not text or "\0" in text or "://" in text:
         raise InvalidInput(f"{validation.quoted(given)} is not a path on this machine. Give one.")
@@ -21,54 +93,16 @@ def local_path(given: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def disk_errors(path: Path) -> Iterator[None]:
+    """Turn an OSError from writing `path` into Unavailable, with a cure."""
     try:
         yield
     except OSError as error:
         raise Unavailable(
-            f"Cannot write {validation.quoted(str(path))} ({error.strerror or error}). Check that its "
-            "folder exists, may be written and has room."
+            f"Cannot write {validation.quoted(str(path))} ({error.strerror or error}). Check that "
+            "its folder exists, may be written and has room."
         ) from error
 
 
-def require_free(path: Path, *, overwrite: bool) -> None:
-    if path.exists() and not path.is_file():
-        raise InvalidInput(f"{validation.quoted(str(path))} is a folder or a device. Name a file.")
-    if os.path.lexists(path) and not overwrite:
-        raise _taken(path)
-
-
-@contextmanager
-def write_new_file(path: Path, *, overwrite: bool) -> Iterator[BinaryIO]:
-    """A file that takes its name once it is complete and on disk."""
-    require_free(path, overwrite=overwrite)
-    partial = path.with_name(f".manifold-{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if overwrite:
-            partial.replace(path)
-        else:
-            _claim(path, partial)
-        layout.sync(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _claim(path: Path, partial: Path) -> None:
-    """A link, unlike a rename, fails if someone has taken the name in the meantime."""
-    try:
-        try:
-            path.hardlink_to(partial)
-        except OSError:  # FAT and some network disks have no links, so the name is reserved.
-            path.touch(exist_ok=False)
-            partial.replace(path)
-    except FileExistsError:
-        raise _taken(path) from None
-
-
-def _taken(path: Path) -> Conflict:
-    return Conflict(
-        f"{validation.quoted(str(path))} exists. Choose another name, or give --overwrite."
-    )
+def _name_taken(path: Path) -> Conflict:
+    shown = validation.quoted(str(path))
+    return Conflict(f"{shown} exists. Choose another name, or give --overwrite.")

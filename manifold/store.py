@@ -1,82 +1,93 @@
-"""The one way in. It wires the parts together and holds no logic of its own."""
+"""The store that users call: every public call, declared and documented once.
+
+A call checks its arguments and hands one of `manifold.operations` to the store's backend, which
+runs it in this process or on a server.
+"""
 
 import os
-from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self
 
-from manifold import limits
-from manifold.backup.status import status
-from manifold.derive.calls import Derive
-from manifold.export import local
-from manifold.export.calls import ExportCalls
-from manifold.ingest import manual_edits, pipeline, sources
-from manifold.ingest.find import FileFinder, Progress
-from manifold.ingest.sources import Paths, SourceFile
-from manifold.lineage.lineage import Lineage
-from manifold.runs import receipts, recording
-from manifold.runs.calls import EngineCalls
-from manifold.schemas import tensors
+from manifold import limits, operations, validation
+from manifold.backend import Backend, LocalBackend
+from manifold.engines.protocol import Engine, Prompt
+from manifold.errors import InvalidInput
+from manifold.ingest import sources
+from manifold.ingest.find import Progress
+from manifold.ingest.sources import Paths
+from manifold.runs import runner
+from manifold.runs.runner import Layers
+from manifold.schemas import recipes, tensors
 from manifold.schemas.backup import Status, Transfer, require_folder
 from manifold.schemas.base import validated
-from manifold.schemas.exchanges import Recorded, Recording
-from manifold.schemas.exports import Place
+from manifold.schemas.exchanges import Run
+from manifold.schemas.exports import Exported
+from manifold.schemas.filters import parse_filters
 from manifold.schemas.health import Erasure, Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.lineage import Edge, Walk, edge_kinds, lineage_graph
 from manifold.schemas.literals import (
+    CapturePolicy,
+    CaptureSpan,
     ConversationFilter,
+    Dtype,
+    EngineKind,
+    ExportFormat,
     LayerNumbering,
     Metric,
+    MountMode,
+    Placement,
+    PlanPositions,
     Policy,
+    Reduction,
     RowMetric,
     Site,
 )
-from manifold.schemas.mounts import MountReport, Receipt, ReportFields, require_verified
-from manifold.schemas.recall import Kinds, Offer, RecallOptions, RecallQuery, TextHit, TextQuery
-from manifold.schemas.recipes import Derivation, Derived
+from manifold.schemas.mounts import MountReport, Mounts, Receipt
+from manifold.schemas.recall import Kinds, Offer, RecallQuery, TextHit, TextQuery
+from manifold.schemas.recipes import Derivation, Derived, Recipe
 from manifold.schemas.responses import StatePage, all_pages
-from manifold.schemas.search import Comparison, Filters, Hits, Pair, PositionHits, SearchQuery
-from manifold.schemas.states import Model, Ref, Refs, Space, State, ref_list
+from manifold.schemas.search import Comparison, Hits, Pair, PositionHits, SearchQuery
+from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text, row_numbers
 from manifold.schemas.turns import StoredProposition, Tokens, Turn
-from manifold.search import positions
-from manifold.search.searcher import Searcher
-from manifold.storage import Storage, browse, conversations, refs
+from manifold.storage import Storage
+from manifold.validation import TimeLike
 
 if TYPE_CHECKING:
-    from manifold.recall.language import Language
+    import networkx as nx
+
+    from manifold.export.batches import TrainingBatch
 
 
 def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
-    """Open the store in the folder `path`, creating it if it is missing."""
+    """Open the store in a folder. It is also a context manager.
+
+    Args:
+        path: The store's folder.
+        create: Make a new store if there is none. If false, raise NotFound instead.
+    """
     require_folder(os.fspath(path))
     return Store(Storage(Path(path).expanduser().resolve(), create=create))
 
 
-class Store(EngineCalls, ExportCalls):
-    """A folder of States. Any number of threads and processes may use one at once.
+class BaseStore:
+    """The calls that a local `Store` and a `RemoteStore` share.
 
-    A call that returns has put its change on disk. Get one with `manifold.open`.
+    A *ref* is a State, or its name, id, id prefix or request id; `REF@31` picks a layer. A
+    *selection* is any mix of refs and patterns such as `conversation/happy*@12`.
+
+    Attributes:
+        lineage: Declares and walks the edges between States.
+        derive: Makes new States from stored ones.
+        backend: Where the calls run. It is for Manifold's own use, and may change.
     """
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-        self._searcher = Searcher(storage)
-        self.path = storage.root
-        self.lineage = Lineage(storage)
-        self.derive = Derive(self.get, self._derive)
-
-    @cached_property
-    def _language(self) -> "Language":
-        from manifold.recall.language import Language
-
-        return Language(self.storage, self._searcher)
-
-    def __repr__(self) -> str:
-        return f"<Store {self.path}>"
-
-    def __len__(self) -> int:
-        return self.storage.states.count()
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.lineage = Lineage(backend)
+        self.derive = Derive(backend)
 
     def __enter__(self) -> Self:
         return self
@@ -85,9 +96,10 @@ class Store(EngineCalls, ExportCalls):
         self.close()
 
     def close(self) -> None:
-        """Let go of files and memory. There is nothing to flush."""
-        self._searcher.close()
-        self.storage.close()
+        """Release files, memory and connections. There is nothing to flush."""
+        self.backend.close()
+
+    # Adding States
 
     def ingest(
         self,
@@ -111,18 +123,38 @@ class Store(EngineCalls, ExportCalls):
         ray: str | None = None,
         progress: Progress | None = None,
     ) -> IngestReport:
-        """Read activations, alias files and transcripts from files, folders and s3:// URLs.
+        """Read activations, alias files and transcripts into the store.
 
-        A bad file goes into the report's `failed` and the rest go on. `model` and `layer` only
-        fill in what a file omits, and `as_model` overrides it. `restore` revives what you removed.
-        `key` to `site` say what a file of arrays does not; docs/formats.md explains them.
-        `endpoint_url` is for R2 and its like, and `ray` is a cluster to spread the work over.
+        A file that is read again adds nothing. The options from `key` to `site` say what a file of
+        plain arrays does not; if you give none, the file's refusal asks for those that it needs.
+
+        Args:
+            paths: Files, folders and `s3://` URLs, in any mix.
+            model: The model, for files that name none.
+            layer: The layer, for files that name none.
+            as_model: The model, in place of the one that the files name.
+            conversation_prefix: Text to put before each conversation's name.
+            restore: Bring back removed States, cut edges and old names.
+            dry_run: Report what would happen, and store nothing.
+            key: Which arrays to take. Nested keys join with `/`, and `*` is any text.
+            axes: Each axis as `sample`, `layer` or `position`, and then `width`.
+            layers: The layers along the layer axis, such as `"0-3,15"`.
+            numbering: Whose layer numbers they are, such as `hf` or `vllm`.
+            blocks: How many blocks the model has, unless that is declared.
+            policy: How to reduce the positions, or how they were reduced.
+            mask: The key of the padding mask, or `"none"`.
+            site: `final_norm`, if the array was taken after the final norm.
+            endpoint_url: The S3 endpoint, for R2 and its like.
+            ray: The address of a Ray cluster to spread the work over. Needs a local store.
+            progress: Called with the number of files done, and their total.
+
+        Returns:
+            What was added and skipped. A bad file goes into `failed`, and the rest go on.
         """
         general = model, layer, as_model, conversation_prefix, restore, dry_run
         layout = key, axes, layers, numbering, blocks, policy, mask, site
         options = IngestOptions.of(*general, *layout)
-        inputs = FileFinder(endpoint_url)
-        return pipeline.ingest_paths(self.storage, inputs, paths, options, ray, progress)
+        return self.backend.ingest(paths, options, endpoint_url, ray, progress)
 
     def add(
         self,
@@ -137,12 +169,37 @@ class Store(EngineCalls, ExportCalls):
         site: Site = "residual",
         session: str | None = None,
     ) -> State:
-        """Store a numpy or torch tensor, [width] or [rows, width]; more than one row is a trace.
+        """Store one tensor as a State, bit for bit.
 
-        Each call makes a new State, unless it repeats an earlier call's tensor and `origin`.
+        Args:
+            tensor: A numpy or torch tensor, `[width]` or `[rows, width]`. More than one row makes
+                a trace.
+            model: The model that it came from. A model's first State fixes its width.
+            layer: The block whose output it is, counted from 0. The embedding is -1.
+            name: A name for the State.
+            parents: The refs of the States that it came from.
+            policy: How its rows were picked from the positions, such as `last` or `mean`.
+            origin: Where it came from. Each call makes a new State, unless it repeats an earlier
+                call's tensor and origin.
+            site: `final_norm`, if it was taken after the final norm.
+            session: A label that searches can filter on.
+
+        Raises:
+            Incompatible: The width is not the model's.
+            Conflict: The name belongs to another State.
         """
-        provenance = manual_edits.AddOptions(model, layer, policy, origin, site, session)
-        return manual_edits.add(self.storage, tensor, provenance, name, parents)
+        space = model, validation.layer_number(layer)
+        return self.backend.call(
+            operations.add_tensor,
+            tensor,
+            *space,
+            policy=policy,
+            origin=origin,
+            site=site,
+            session=session,
+            name=name,
+            parents=ref_list(parents),
+        )
 
     def add_many(
         self,
@@ -155,13 +212,39 @@ class Store(EngineCalls, ExportCalls):
         site: Site = "residual",
         session: str | None = None,
     ) -> list[str]:
-        """Store a State for each row, all or none, and return their ids in order."""
-        provenance = manual_edits.AddOptions(model, layer, policy, origin, site, session)
-        return manual_edits.add_many(self.storage, matrix, provenance)
+        """Store a State for each row of a matrix: all of them, or none.
+
+        Args:
+            matrix: A numpy or torch tensor, `[states, width]`.
+            model: The model that the rows came from.
+            layer: The block whose output they are, counted from 0. The embedding is -1.
+            policy: How each row was picked from its positions, such as `last` or `mean`.
+            origin: Where they came from. Repeating a matrix with the same origin adds nothing.
+            site: `final_norm`, if they were taken after the final norm.
+            session: A label that searches can filter on.
+
+        Returns:
+            The States' ids, in the order of the rows.
+        """
+        layer = validation.layer_number(layer)
+        return self.backend.call(
+            operations.add_rows, matrix, model, layer, policy, origin, site, session
+        ).ids
+
+    # Looking up, naming and removing States
 
     def get(self, ref: Ref) -> State:
-        """The State with this name, id, id prefix or request id. `REF@31` picks a layer."""
-        return refs.resolve(self.storage, ref)
+        """Look up one State.
+
+        Args:
+            ref: A name, an id, an id's first 8 digits or more, or a request id. `REF@31` means the
+                State of the same request at layer 31.
+
+        Raises:
+            NotFound: No State fits. Its `candidates` are what you may have meant.
+            Conflict: Several States fit.
+        """
+        return self.backend.call(operations.get_state, ref_text(ref))
 
     def states(
         self,
@@ -171,7 +254,14 @@ class Store(EngineCalls, ExportCalls):
         layer: int | None = None,
         site: Site | None = None,
     ) -> list[State]:
-        """Every State that fits, in order of arrival."""
+        """List every State that fits, in order of arrival.
+
+        Args:
+            model: Only this model's States.
+            named_only: Only States that have a name.
+            layer: Only this layer.
+            site: Only this site.
+        """
         page = partial(self.page, model, named_only, layer=layer, site=site, limit=limits.PAGE)
         return all_pages(lambda after: page(after=after))
 
@@ -185,60 +275,77 @@ class Store(EngineCalls, ExportCalls):
         after: str | None = None,
         limit: int = 1000,
     ) -> StatePage:
-        """One page of `states`. Pass its `next` as `after` to get the following one."""
-        return browse.list_states(self.storage, model, layer, site, named_only, after, limit)
+        """List States a page at a time, in order of arrival.
+
+        Args:
+            model: Only this model's States.
+            named_only: Only States that have a name.
+            layer: Only this layer.
+            site: Only this site.
+            after: The `next` of the page before.
+            limit: The most States on a page.
+        """
+        return self.backend.call(
+            operations.list_states, model, layer, site, named_only, after, limit
+        )
 
     def select(self, selection: Refs) -> list[State]:
-        """The States that refs and patterns such as `conversation/happy*@12` mean, each once."""
-        return refs.select(self.storage, ref_list(selection))
+        """List the States that a selection means, each once.
 
-    def _tensors(self, states: Sequence[State]) -> list[tensors.Array]:
-        return local.read_tensors(self.storage, states)
+        Args:
+            selection: Refs, and patterns that start with `name/`, `conversation/`, `source/`,
+                `metadata/`, `session/` or `model/`. `*` is any text, and `@12` keeps to a layer.
 
-    def _places(self, states: Sequence[State]) -> list[Place]:
-        return local.read_places(self.storage, states)
-
-    def _sigcap(self, state: State) -> bytes:
-        return local.read_deposit(self.storage, state)
-
-    def _derive(self, derivation: Derivation) -> Derived:
-        from manifold.derive import writer
-
-        return writer.derive(self.storage, derivation)
+        Raises:
+            NotFound: A ref or a pattern fits nothing.
+        """
+        return self.backend.call(operations.select, ref_list(selection)).states
 
     def name(self, ref: Ref, name: str | None) -> State:
-        """Name or rename a State; None takes its name away. Raises Conflict if it is in use."""
-        return manual_edits.rename(self.storage, ref, name)
+        """Name or rename a State, and return it.
+
+        Args:
+            ref: The State.
+            name: Its new name, or None to take its name away.
+
+        Raises:
+            Conflict: The name belongs to another State.
+        """
+        return self.backend.call(operations.name_state, ref_text(ref), name)
 
     def remove(self, ref: Ref) -> State:
-        """Remove a State. Its children become `broken`, and ingest does not bring it back."""
-        return manual_edits.remove(self.storage, ref)
+        """Remove a State, and return it as it was.
+
+        Its children become `broken`, and ingest does not bring it back. Its bytes stay on the disk
+        until you `erase` it.
+
+        Args:
+            ref: The State.
+        """
+        return self.backend.call(operations.remove_state, ref_text(ref))
 
     def remove_many(self, selection: Refs) -> list[State]:
-        """Remove every State that `select` would give, all or none."""
-        return manual_edits.remove_many(self.storage, selection)
+        """Remove many States, all or none, and return them as they were.
+
+        Args:
+            selection: Refs and patterns, as for `select`.
+        """
+        return self.backend.call(operations.remove_many, ref_list(selection)).states
 
     def erase(self, ref: Ref) -> Erasure:
         """Remove a State, and take its tensor and its turns' text off the disk for good.
 
-        It may have been removed already. Look at `remains`. Backups keep their copy.
+        Backups keep their copy.
+
+        Args:
+            ref: The State. It may have been removed already.
+
+        Returns:
+            What was erased. `remains` lists whatever still holds the same bytes.
         """
-        from manifold.health import erasure
+        return self.backend.call(operations.erase_state, ref_text(ref))
 
-        return erasure.erase(self.storage, ref)
-
-    def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Verification:
-        """Read everything, and name what is damaged. A repair deletes nothing that it lacks."""
-        from manifold.health import verification
-
-        return verification.verify(self.storage, repair=repair, progress=progress)
-
-    def forget(self, conversation: str) -> int:
-        """Drop a conversation's turns and turn edges, so that a corrected transcript can be read.
-
-        Its States stay. Returns how many turns went.
-        """
-        return manual_edits.forget_conversation(self.storage, conversation)
+    # Search by vector
 
     def neighbors(
         self,
@@ -249,11 +356,41 @@ class Store(EngineCalls, ExportCalls):
         *,
         conversation: ConversationFilter | None = None,
         approximate: bool = False,
-        **filters: Unpack[Filters],
+        policy: Policy | None = None,
+        session: str | None = None,
+        since: TimeLike | None = None,
+        until: TimeLike | None = None,
     ) -> Hits:
-        """The k nearest States in the same space, exactly. The State itself is never among them."""
-        ask = SearchQuery.of(k, metric, named_only, filters, approximate)
-        return self._searcher.neighbors(ref, ask, conversation)
+        """Find the States nearest to a stored one, in its own space, exactly.
+
+        Filters apply before the cut at `k`.
+
+        Args:
+            ref: The State. It is never among the hits.
+            k: How many hits to return.
+            metric: `cosine`, `dot`, or `standardized`: the cosine after z-scoring each dimension.
+            named_only: Only States that have a name.
+            conversation: Only the State's own conversation (`same`), or all the rest (`other`).
+            approximate: Use LanceDB's index, which needs no cache and may miss a nearer State.
+            policy: Only this token policy.
+            session: Only this session label.
+            since: Only States captured at or after this time: a datetime, ISO 8601 text or Unix
+                seconds, in UTC unless it has a zone.
+            until: Only States captured before this time.
+
+        Returns:
+            A list of hits, best first. Its `pool` counts the States that the filters left.
+        """
+        options = _search_options(
+            k, metric, named_only, policy=policy, session=session, since=since, until=until
+        )
+        return self.backend.call(
+            operations.neighbors,
+            ref_text(ref),
+            conversation=conversation,
+            approximate=approximate,
+            **options,
+        ).hits()
 
     def search(
         self,
@@ -266,12 +403,38 @@ class Store(EngineCalls, ExportCalls):
         *,
         site: Site = "residual",
         approximate: bool = False,
-        **filters: Unpack[Filters],
+        policy: Policy | None = None,
+        session: str | None = None,
+        since: TimeLike | None = None,
+        until: TimeLike | None = None,
     ) -> Hits:
-        """The k States nearest to a vector: exactly, unless you ask for `approximate`."""
-        ask = SearchQuery.of(k, metric, named_only, filters, approximate)
-        space = Space(model, layer, site)
-        return self._searcher.search(tensors.as_query(vector), space, ask)[0]
+        """Find the States nearest to a vector, exactly. Filters apply before the cut at `k`.
+
+        Args:
+            vector: A numpy or torch tensor, or a list of numbers, as wide as the model.
+            model: The model whose States to search.
+            layer: The layer to search.
+            k: How many hits to return.
+            metric: `cosine`, `dot`, or `standardized`: the cosine after z-scoring each dimension.
+            named_only: Only States that have a name.
+            site: `final_norm` to search what was taken after the final norm.
+            approximate: Use LanceDB's index, which needs no cache and may miss a nearer State.
+            policy: Only this token policy.
+            session: Only this session label.
+            since: Only States captured at or after this time: a datetime, ISO 8601 text or Unix
+                seconds, in UTC unless it has a zone.
+            until: Only States captured before this time.
+
+        Returns:
+            A list of hits, best first. Its `pool` counts the States that the filters left.
+        """
+        options = _search_options(
+            k, metric, named_only, policy=policy, session=session, since=since, until=until
+        )
+        query = tensors.as_query(vector)
+        return self.backend.call(
+            operations.search, query, model, layer, site, approximate=approximate, **options
+        ).hits()
 
     def search_many(
         self,
@@ -284,20 +447,52 @@ class Store(EngineCalls, ExportCalls):
         *,
         site: Site = "residual",
         approximate: bool = False,
-        **filters: Unpack[Filters],
+        policy: Policy | None = None,
+        session: str | None = None,
+        since: TimeLike | None = None,
+        until: TimeLike | None = None,
     ) -> list[Hits]:
-        """`search` for each row of `vectors`, all on the same moment of the store."""
-        ask = SearchQuery.of(k, metric, named_only, filters, approximate)
-        if tensors.has_no_rows(vectors):
-            return []
-        space = Space(model, layer, site)
-        return self._searcher.search(tensors.as_queries(vectors), space, ask)
+        """Run `search` for each of many vectors, all on the same moment of the store.
+
+        Args:
+            vectors: A matrix with a query in each row.
+            model: The model whose States to search.
+            layer: The layer to search.
+            k: How many hits to return for each query.
+            metric: `cosine`, `dot`, or `standardized`: the cosine after z-scoring each dimension.
+            named_only: Only States that have a name.
+            site: `final_norm` to search what was taken after the final norm.
+            approximate: Use LanceDB's index, which needs no cache and may miss a nearer State.
+            policy: Only this token policy.
+            session: Only this session label.
+            since: Only States captured at or after this time.
+            until: Only States captured before this time.
+
+        Returns:
+            Each query's hits, in the order of the rows.
+        """
+        options = _search_options(
+            k, metric, named_only, policy=policy, session=session, since=since, until=until
+        )
+        found = self.backend.call(
+            operations.search_many, vectors, model, layer, site, approximate=approximate, **options
+        )
+        return [each.hits() for each in found.results]
 
     def search_positions(
         self, ref: Ref, row: int = -1, k: int = 10, metric: RowMetric = "cosine"
     ) -> PositionHits:
-        """The rows, in all the traces of its space, that are nearest to one row of a State."""
-        return positions.search(self.storage, ref, row, k, metric)
+        """Find the rows, in all the traces of a space, that are nearest to one row of a State.
+
+        There is no index, so each call reads every trace of the space.
+
+        Args:
+            ref: The State.
+            row: Which of its rows to compare; -1 is the last.
+            k: How many hits to return.
+            metric: `cosine` or `dot`.
+        """
+        return self.backend.call(operations.search_positions, ref_text(ref), row, k, metric)
 
     def mutual_neighbors(
         self,
@@ -308,20 +503,43 @@ class Store(EngineCalls, ExportCalls):
         named_only: bool = False,
         *,
         site: Site = "residual",
-        **filters: Unpack[Filters],
+        policy: Policy | None = None,
+        session: str | None = None,
+        since: TimeLike | None = None,
+        until: TimeLike | None = None,
     ) -> list[Pair]:
-        """Pairs in which each State is among the other's k nearest, best first.
+        """Find the pairs in which each State is among the other's `k` nearest, best first.
 
-        `model` and `layer` may be left out where the store has only one that fits.
+        Args:
+            model: The model. It may be left out if the store has only one.
+            layer: The layer. It may be left out if the model has only one.
+            k: How near each must be to the other.
+            metric: `cosine`, `dot`, or `standardized`: the cosine after z-scoring each dimension.
+            named_only: Only States that have a name.
+            site: `final_norm` to search what was taken after the final norm.
+            policy: Only this token policy.
+            session: Only this session label.
+            since: Only States captured at or after this time.
+            until: Only States captured before this time.
         """
-        space = self._searcher.resolve_space(model, layer, site)
-        return self._searcher.mutual_neighbors(
-            space, SearchQuery.of(k, metric, named_only, filters)
+        options = _search_options(
+            k, metric, named_only, policy=policy, session=session, since=since, until=until
         )
+        return self.backend.call(operations.mutual_neighbors, model, layer, site, **options).pairs
 
     def compare(self, a: Ref, b: Ref) -> Comparison:
-        """Two States of one space, under every metric."""
-        return self._searcher.compare(a, b)
+        """Score two States under every metric.
+
+        Args:
+            a: One State.
+            b: Another, of the same space.
+
+        Raises:
+            Incompatible: They are of different spaces.
+        """
+        return self.backend.call(operations.compare, ref_text(a), ref_text(b))
+
+    # Text: recall, turns and propositions
 
     def search_text(
         self,
@@ -334,10 +552,23 @@ class Store(EngineCalls, ExportCalls):
         within: Ref | None = None,
         semantic: bool = False,
     ) -> list[TextHit]:
-        """The turns that best match plain text, each with its matching propositions and States."""
+        """Find the turns that best match some words, each with its propositions and States.
+
+        Args:
+            text: Plain words. Nothing in them is syntax.
+            k: How many turns to return.
+            kind: Match only inside propositions of this kind, or of these kinds.
+            speaker: Only this speaker's turns.
+            conversation: Only this conversation's turns.
+            within: Only the turns of this State and its recorded ancestors.
+            semantic: Also match by meaning. Needs the `embed` extra.
+
+        Raises:
+            NoAncestry: The ancestry of `within` is unknown or broken.
+        """
         filters = {"kind": kind, "speaker": speaker, "conversation": conversation, "within": within}
-        question = validated(TextQuery, text=text, k=k, semantic=semantic, **filters)
-        return self._language.texts.search(question)
+        query = validated(TextQuery, text=text, k=k, semantic=semantic, **filters)
+        return self.backend.call(operations.search_text, query).hits
 
     def recall(
         self,
@@ -346,50 +577,436 @@ class Store(EngineCalls, ExportCalls):
         *,
         within: Ref | None = None,
         k: int = 5,
-        **options: Unpack[RecallOptions],
+        ref: Ref | None = None,
+        vector: object = None,
+        layer: int | None = None,
+        width: int | None = None,
+        kind: Kinds = None,
+        speaker: str | None = None,
+        conversation: str | None = None,
+        semantic: bool = False,
+        attend: bool = False,
+        engine_kind: EngineKind = "vllm",
+        max_rows: int | None = None,
+        mode: MountMode | None = None,
+        positions: PlanPositions | None = None,
+        alpha: float | None = None,
+        allow_incomplete: bool = False,
     ) -> list[Offer]:
-        """States that the caller could mount, each with its evidence and a plan or a reason.
+        """Find States that an engine could mount, each with its evidence and a mount plan.
 
-        Ask by text, by `ref=`, by `vector=`, or by text and one of the others. `within` keeps to
-        that State and its recorded ancestors, and raises NoAncestry rather than look further.
+        Ask by `text`, by `ref` or `vector`, or by text and one of those two. One shared word is a
+        match, so read an offer's evidence before you mount it.
+
+        Args:
+            text: Plain words, matched against what was said.
+            model: The caller's model. It may be left out where only one can be meant.
+            within: Keep to this State and its recorded ancestors.
+            k: How many offers to return.
+            ref: Ask for States near this one, by cosine. It is not offered itself.
+            vector: Ask for States near this vector, by cosine.
+            layer: The layer that the caller mounts at. By default, text gets each turn's deepest
+                State, or for the `torch` engine its shallowest trace.
+            width: The caller's width, to be checked against the model's.
+            kind: Match only inside propositions of this kind, or of these kinds.
+            speaker: Match only this speaker's turns.
+            conversation: Match only this conversation's turns.
+            semantic: Also match by meaning. Needs the `embed` extra.
+            attend: Rank by concept attention, which favours later statements. Needs `text` and
+                `within`.
+            engine_kind: What will mount the plans. Only `torch` can mount a prefix.
+            max_rows: Plan one prefix of the matching sentences, of at most so many rows.
+            mode: The plans' mode. The default is `add`, and for a prefix `replace`.
+            positions: The plans' positions. The default is `first`, and for a trace on the `torch`
+                engine `prefix`.
+            alpha: The plans' scale. The default is 0.5 to add, and 1 to replace.
+            allow_incomplete: Plan mounts even for States whose ancestry is not fully recorded.
+
+        Returns:
+            The offers, best first. One that has no `mount` plan has the `reason`.
+
+        Raises:
+            Incompatible: The model, the layer or the width does not fit the store's States.
+            NoAncestry: The ancestry of `within` is unknown or broken.
         """
-        question = validated(RecallQuery, text=text, model=model, within=within, k=k, **options)
-        return self._language.recall.offers(question)
-
-    def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
-        """The newest receipts, in order: all, or those of a source, a child or a receipt's id."""
-        return receipts.find(self.storage, ref, limit)
-
-    def report_mount(self, source: Ref, **fields: Unpack[ReportFields]) -> Receipt:
-        """Record a mount that an engine made by itself. Raises Unverified, after recording it."""
-        receipt = receipts.store_reported(
-            self.storage, validated(MountReport, source=source, **fields)
+        query = validated(
+            RecallQuery,
+            text=text,
+            model=model,
+            within=within,
+            k=k,
+            ref=ref,
+            vector=vector,
+            layer=layer,
+            width=width,
+            kind=kind,
+            speaker=speaker,
+            conversation=conversation,
+            semantic=semantic,
+            attend=attend,
+            engine_kind=engine_kind,
+            max_rows=max_rows,
+            mode=mode,
+            positions=positions,
+            alpha=alpha,
+            allow_incomplete=allow_incomplete,
         )
-        require_verified([receipt])
-        return receipt
-
-    def _record(self, what: Recording, deposits: Sequence[SourceFile]) -> Recorded:
-        return recording.record(self.storage, what, deposits)
+        return self.backend.call(operations.recall, query).offers
 
     def turns(self, conversation: str) -> list[Turn]:
-        """A conversation's turns, in order."""
-        return conversations.turns(self.storage, conversation)
+        """List a conversation's turns, in order.
+
+        Args:
+            conversation: The conversation's name.
+        """
+        return self.backend.call(operations.turns, conversation).turns
 
     def tokens(self, conversation: str, position: int) -> Tokens:
-        """A turn's token ids, and their text if the tokenizer is in the Hugging Face cache."""
-        return conversations.tokens(self.storage, conversation, position)
+        """Get a turn's token ids, and their text if the tokenizer is in the Hugging Face cache.
+
+        Args:
+            conversation: The conversation's name.
+            position: The turn's `position` in it.
+        """
+        return self.backend.call(operations.tokens, conversation, position)
+
+    def forget(self, conversation: str) -> int:
+        """Drop a conversation's turns and turn edges, so that a corrected transcript can be read.
+
+        Args:
+            conversation: The conversation's name. Its States stay.
+
+        Returns:
+            How many turns were dropped.
+        """
+        return self.backend.call(operations.forget, conversation).count
 
     def propositions(self, conversation: str | None = None) -> list[StoredProposition]:
-        """The stored propositions of one conversation, or of all."""
-        return self._language.propositions(conversation)
+        """List the stored propositions.
+
+        Args:
+            conversation: Only this conversation's.
+        """
+        return self.backend.call(operations.propositions, conversation).propositions
 
     def import_propositions(self, file: str | os.PathLike[str] | bytes) -> int:
-        """Replace the propositions of the turns that a JSON Lines file names, and count them."""
-        return self._language.import_propositions(sources.read_bytes(file))
+        """Replace the propositions of some turns with your own.
+
+        Args:
+            file: A JSON Lines file, or its bytes, as `manifold propositions export` writes it.
+
+        Returns:
+            How many propositions were imported.
+        """
+        return self.backend.call(operations.import_propositions, sources.read_bytes(file)).count
 
     def extract_again(self, *, replace_imported: bool = False) -> int:
-        """Extract every turn's propositions again. A new extractor does this unasked."""
-        return self._language.extract_again(replace_imported)
+        """Extract every turn's propositions again. A new extractor does this by itself.
+
+        Args:
+            replace_imported: Also replace the propositions that you imported.
+
+        Returns:
+            How many turns were read.
+        """
+        return self.backend.call(operations.extract_again, replace_imported).count
+
+    # Running an engine
+
+    def capture(
+        self,
+        engine: Engine,
+        prompts: str | Iterable[Prompt],
+        layers: Layers = None,
+        policy: CapturePolicy = "last",
+        *,
+        names: str | Iterable[str | None] | None = None,
+        progress: Progress | None = None,
+    ) -> list[Run]:
+        """Have an engine read each prompt, and store its States, text and tokens.
+
+        Args:
+            engine: A `TorchEngine` or a `VllmEngine`.
+            prompts: One text, or many prompts, each raw text or a list of chat messages.
+            layers: A layer, a list of layers, or `"all"`. The default is the engine's, usually the
+                last.
+            policy: Keep the `last` position, the `first`, their `mean`, or `all` as a trace.
+            names: A name for each prompt. It goes to the prompt's deepest State.
+            progress: Called with the number of prompts done, and their total.
+
+        Returns:
+            A run for each prompt, in order.
+        """
+        return runner.capture(self, engine, prompts, layers, policy, names, progress)
+
+    def generate(
+        self,
+        engine: Engine,
+        prompt: Prompt,
+        mount: Mounts = (),
+        *,
+        conversation: str | None = None,
+        parent: Ref | None = None,
+        name: str | None = None,
+        layers: Layers = None,
+        policy: CapturePolicy | None = None,
+        span: CaptureSpan = "reply",
+        max_tokens: int = 64,
+        min_tokens: int = 0,
+        temperature: float = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
+        forced: Iterable[int] = (),
+        logits: bool = False,
+    ) -> Run:
+        """Generate a reply with any number of States mounted, and record it all.
+
+        Args:
+            engine: A `TorchEngine` or a `VllmEngine`.
+            prompt: Raw text, or a list of chat messages.
+            mount: A ref, a `Mount`, an offer or a plan from `recall`, a fitted adapter, or a list
+                of them, which stack in order.
+            conversation: A conversation to go on with. Text is then the user's next turn in it.
+            parent: A State to record as the new States' parent. It does not change the prompt.
+            name: A name for the deepest new State.
+            layers: The layers to capture: one, a list, or `"all"`. The default is the engine's.
+            policy: Keep the `last` position, the `first`, their `mean`, or `all` as a trace. The
+                default is the engine's.
+            span: Capture the positions of the `prompt`, the `reply`, or `both`.
+            max_tokens: The most tokens to generate.
+            min_tokens: The fewest tokens to generate.
+            temperature: The sampling temperature; 0 is greedy.
+            top_p: Sample from the likeliest tokens that together have this probability.
+            seed: Makes sampling repeatable.
+            stop: A text, or several, that ends the reply.
+            forced: Token ids that the reply must begin with, whatever the model would choose.
+            logits: Also return the logits, `[tokens, vocabulary]`. They are not stored.
+
+        Returns:
+            The reply, with its States and a receipt for each mount.
+
+        Raises:
+            Unverified: The engine's count does not prove every mount. The run is recorded first.
+        """
+        options = validated(
+            runner.RunOptions,
+            layers=layers,
+            policy=policy,
+            span=span,
+            max_tokens=max_tokens,
+            min_tokens=min_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            forced=forced,
+            logits=logits,
+        )
+        return runner.generate(self, engine, prompt, mount, conversation, parent, name, options)
+
+    def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
+        """List the newest receipts of mounts, oldest first.
+
+        Args:
+            ref: Only those of this source, adapter, child or request, or the one with this id.
+            limit: The most to return.
+        """
+        text = None if ref is None else ref_text(ref)
+        return self.backend.call(operations.list_receipts, text, limit).receipts
+
+    def report_mount(
+        self,
+        source: Ref,
+        *,
+        model: str,
+        engine: str,
+        request_ids: list[str],
+        counted: int | None,
+        alpha: float,
+        id: str | None = None,
+        expected: int | None = None,
+        layer: int | None = None,
+        mode: MountMode = "add",
+        positions: Placement | list[int] = "first",
+        rows: list[int] | None = None,
+        doubt: str | None = None,
+        warnings: Iterable[str] = (),
+        adapter: str | None = None,
+    ) -> Receipt:
+        """Record a mount that an engine made by itself, and judge it by the engine's count.
+
+        Args:
+            source: The State that was mounted.
+            model: The model that the engine runs.
+            engine: Any words that tell which engine it was.
+            request_ids: The requests that ran under the mount.
+            counted: How far the engine's counter rose over those requests, or None if unknown.
+            alpha: The scale of the mounted rows.
+            id: An id for the receipt. Give one to make a retry safe.
+            expected: The number of sampled positions. A mount on `all` needs it.
+            layer: The block whose output was written. The default is the source's layer.
+            mode: Whether the rows were added to the residual or replaced it.
+            positions: Where they were written.
+            rows: Which rows of a trace were mounted.
+            doubt: Why even the right count would prove nothing.
+            warnings: Anything else that the receipt should say.
+            adapter: The name of a fitted adapter, if that was mounted. `source` is then its id.
+
+        Raises:
+            Unverified: The count does not prove the mount. The receipt is stored first.
+        """
+        report = validated(
+            MountReport,
+            **({} if id is None else {"id": id}),
+            source=source,
+            model=model,
+            engine=engine,
+            request_ids=request_ids,
+            counted=counted,
+            alpha=alpha,
+            expected=expected,
+            layer=layer,
+            mode=mode,
+            positions=positions,
+            rows=rows,
+            doubt=doubt,
+            warnings=warnings,
+            adapter=adapter,
+        )
+        return self.backend.call(operations.report_mount, report)
+
+    # Handing States on
+
+    def export(
+        self,
+        selection: Refs,
+        path: str | os.PathLike[str],
+        format: ExportFormat | None = None,
+        *,
+        dtype: Dtype | None = None,
+        overwrite: bool = False,
+    ) -> Exported:
+        """Write States to a file on this machine. It appears whole or not at all.
+
+        Args:
+            selection: Refs and patterns, as for `select`.
+            path: The file. A folder, or a path without a suffix, gets a sigcap file for each State.
+            format: The format. The default is the one that the path's suffix means.
+            dtype: The dtype. The default loses no bit. One that a value would overflow is refused.
+            overwrite: Replace a file that exists.
+        """
+        from manifold.export import writer
+
+        return writer.export(self, selection, path, format, dtype, overwrite)
+
+    def batches(
+        self, selection: Refs, size: int = 1024, *, dtype: Dtype | None = None
+    ) -> "Iterator[TrainingBatch]":
+        """Read States of one space as matrices, for training.
+
+        Args:
+            selection: Refs and patterns, as for `select`. Its order is kept.
+            size: How many rows a batch has.
+            dtype: The matrices' dtype. The default is float32, or float64 if a State is.
+
+        Returns:
+            Pairs of (States, matrix). Row i is from State i, so a trace is listed once for each of
+            its rows.
+        """
+        from manifold.export import batches
+
+        return batches.batches(self, selection, size, dtype)
+
+    # Models
+
+    def models(self) -> list[Model]:
+        """List every model, with its width, aliases and States per layer."""
+        return self.backend.call(operations.list_models).models
+
+    def declare_model(
+        self, name: str, width: int, blocks: int | None = None, architecture: str | None = None
+    ) -> Model:
+        """Fix a model's width before its first State, or record more about it.
+
+        Args:
+            name: The model's name.
+            width: The width of its residual stream.
+            blocks: How many decoder blocks it has.
+            architecture: Its architecture, such as `gemma4`.
+        """
+        return self.backend.call(operations.declare_model, name, width, blocks, architecture)
+
+    def alias_model(self, alias: str, model: str) -> Model:
+        """Say that a path or another name means a model. No id changes.
+
+        Args:
+            alias: The path or name, as files give it.
+            model: The model that it means.
+        """
+        return self.backend.call(operations.alias_model, alias, model)
+
+    def rename_model(self, model: str, name: str) -> Model:
+        """Give a model a new name. The old one stays as an alias, and no id changes.
+
+        Args:
+            model: The model.
+            name: Its new name.
+        """
+        return self.backend.call(operations.rename_model, model, name)
+
+    def remove_model(self, model: str) -> Model:
+        """Remove a model and every State of it, and return the model as it was.
+
+        Args:
+            model: The model.
+        """
+        return self.backend.call(operations.remove_model, model)
+
+    # Integrity
+
+    def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Verification:
+        """Read the whole store, and check every tensor against its hash.
+
+        Args:
+            repair: Also restore damaged tensors from an older file, a cache or the backup. It
+                never removes a State.
+            progress: Called with the number of States done, and their total. A remote store does
+                not call it.
+
+        Returns:
+            What is damaged, and what was repaired.
+        """
+        return self.backend.call(operations.verify, repair, progress)
+
+    def status(self) -> Status:
+        """Count what the last backup lacks. It does not contact the bucket."""
+        return self.backend.call(operations.get_status)
+
+
+class Store(BaseStore):
+    """A folder of States. Get one with `manifold.open`.
+
+    Any number of threads and processes may use one store at once. A call that returns has put its
+    change on disk.
+
+    Attributes:
+        path: The store's folder.
+        storage: The catalog and the tables. It is for Manifold's own use, and may change.
+    """
+
+    backend: LocalBackend
+
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(LocalBackend(storage))
+        self.storage = storage
+        self.path = storage.root
+
+    def __repr__(self) -> str:
+        return f"<Store {self.path}>"
+
+    def __len__(self) -> int:
+        return self.storage.states.count()
 
     def push(
         self,
@@ -398,9 +1015,15 @@ class Store(EngineCalls, ExportCalls):
         endpoint_url: str | None = None,
         progress: Progress | None = None,
     ) -> Transfer:
-        """Back up to `s3://bucket/prefix`, by default the last one used, while writers go on.
+        """Add a snapshot of the store to its backup, if anything is new. Writers go on meanwhile.
 
-        Raises Conflict if the store does not descend from the newest snapshot there.
+        Args:
+            url: The backup, as `s3://bucket/prefix`. The default is the last one used.
+            endpoint_url: The S3 endpoint, for R2 and its like.
+            progress: Called with the number of States done, and their total.
+
+        Raises:
+            Conflict: The store does not descend from the newest snapshot there.
         """
         from manifold.backup.push import push
 
@@ -414,37 +1037,232 @@ class Store(EngineCalls, ExportCalls):
         endpoint_url: str | None = None,
         progress: Progress | None = None,
     ) -> Transfer:
-        """Become a backup's newest snapshot, or the one given. Raises Conflict if work would go."""
+        """Restore a snapshot of a backup into this store.
+
+        Args:
+            url: The backup, as `s3://bucket/prefix`. The default is the last one used.
+            snapshot: The snapshot's number. The default is the newest.
+            endpoint_url: The S3 endpoint, for R2 and its like.
+            progress: Called with the number of States done, and their total.
+
+        Raises:
+            Conflict: The store has changes that the snapshot lacks.
+        """
         from manifold.backup.pull import pull
 
         return pull(self.storage, url, snapshot, endpoint_url, progress)
 
-    def status(self) -> Status:
-        """What is not yet backed up. It needs no network."""
-        return status(self.storage)
 
-    def models(self) -> list[Model]:
-        """Every model, with its width, aliases and States per layer."""
-        with self.storage.read():
-            return [self.storage.models.describe(row) for row in self.storage.models.all()]
+class Lineage:
+    """`store.lineage`: the recorded edges between States. No edge is ever inferred."""
 
-    def declare_model(
-        self, name: str, width: int, blocks: int | None = None, architecture: str | None = None
-    ) -> Model:
-        """Fix a model's width before its first State, or record its blocks and architecture."""
-        with self.storage.write():
-            return self.storage.models.declare(name, width, blocks, architecture)
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
-    def alias_model(self, alias: str, model: str) -> Model:
-        """Say that a path or another name means `model`. No id changes."""
-        with self.storage.write():
-            return self.storage.models.alias(alias, model)
+    def link(self, parent: Ref, child: Ref) -> Edge:
+        """Declare that one State came from another. A cycle is refused.
 
-    def rename_model(self, model: str, name: str) -> Model:
-        """Give a model a new name. The old one stays as an alias, and no id changes."""
-        with self.storage.write():
-            return self.storage.models.rename(model, name)
+        Args:
+            parent: The earlier State. If you give its full id, it may arrive later.
+            child: The State that came from it.
+        """
+        return self.link_many([(parent, child)])[0]
 
-    def remove_model(self, model: str) -> Model:
-        """Remove a model and every State of it."""
-        return manual_edits.remove_model(self.storage, model)
+    def link_many(self, pairs: Iterable[tuple[Ref, Ref]]) -> list[Edge]:
+        """Declare many edges in one commit: all of them, or none.
+
+        Args:
+            pairs: Each edge as (parent, child).
+        """
+        edges = [operations.Link(parent=ref_text(a), child=ref_text(b)) for a, b in pairs]
+        return self._backend.call(operations.link, edges).edges
+
+    def unlink(self, parent: Ref, child: Ref) -> State:
+        """Cut the edges between two States, and return the child. Ingest does not restore them.
+
+        Args:
+            parent: The earlier State. For one that is missing, give the id that the error named.
+            child: The State that came from it.
+        """
+        return self._backend.call(operations.unlink, ref_text(parent), ref_text(child))
+
+    def declare_root(self, ref: Ref) -> State:
+        """Record that a State has no parents, and return it.
+
+        Args:
+            ref: The State.
+        """
+        return self._backend.call(operations.declare_root, ref_text(ref))
+
+    def ancestors(self, ref: Ref, kinds: Iterable[str] | None = None) -> Walk:
+        """Walk up from a State, nearest first.
+
+        Args:
+            ref: The State.
+            kinds: Follow only these kinds of edge, such as `turn` or `mount`.
+
+        Raises:
+            NoAncestry: Its ancestry is `unknown` or `broken`.
+        """
+        return self._backend.call(operations.ancestors, ref_text(ref), edge_kinds(kinds))
+
+    def descendants(self, ref: Ref, kinds: Iterable[str] | None = None) -> Walk:
+        """Walk down from a State, nearest first.
+
+        Args:
+            ref: The State.
+            kinds: Follow only these kinds of edge, such as `turn` or `mount`.
+
+        Returns:
+            The walk. If a recorded child is not in the store, it is in `gaps` and `complete` is
+            false.
+        """
+        return self._backend.call(operations.descendants, ref_text(ref), edge_kinds(kinds))
+
+    def path(self, a: Ref, b: Ref) -> Walk:
+        """Find the States from one to another: the direct line, or one over a common ancestor.
+
+        Args:
+            a: The first State of the path.
+            b: The last.
+
+        Raises:
+            NoAncestry: No recorded edges join them.
+        """
+        return self._backend.call(operations.path, ref_text(a), ref_text(b))
+
+    def common_ancestors(self, a: Ref, b: Ref) -> Walk:
+        """Find the ancestors that two States share, nearest first.
+
+        Args:
+            a: One State. It counts as shared if `b` descends from it.
+            b: The other, which counts likewise.
+
+        Raises:
+            NoAncestry: The ancestry of either is `unknown` or `broken`.
+        """
+        return self._backend.call(operations.common_ancestors, ref_text(a), ref_text(b))
+
+    def graph(self) -> "nx.DiGraph[str]":
+        """Build a networkx graph of every State's id, with edges from parent to child."""
+        whole = self._backend.call(operations.graph)
+        return lineage_graph(whole.states, whole.edges)
+
+
+class Derive:
+    """`store.derive`: make a new State from stored ones of one space.
+
+    The inputs become its parents, and the same recipe on the same inputs gives the same State.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def reduce(
+        self,
+        trace: Ref,
+        to: Reduction = "mean",
+        *,
+        skip_sinks: bool = False,
+        name: str | None = None,
+    ) -> Derived:
+        """Reduce a trace to one row.
+
+        Args:
+            trace: The trace.
+            to: Its `mean`, its `last` row or its `first`.
+            skip_sinks: Leave out attention sinks: rows whose norm is over ten times the median.
+            name: A name for the new State.
+        """
+        recipe = validated(recipes.Reduce, source=ref_text(trace), to=to, skip_sinks=skip_sinks)
+        return self._store(recipe, name)
+
+    def slice(
+        self, trace: Ref, rows: int | slice | Iterable[int], *, name: str | None = None
+    ) -> Derived:
+        """Copy some rows of a trace, with their bits unchanged.
+
+        Args:
+            trace: The trace.
+            rows: A row, a slice, or a list of rows in the order wanted.
+            name: A name for the new State.
+        """
+        source = self._backend.call(operations.get_state, ref_text(trace))
+        if not (chosen := row_numbers(source, rows)):
+            raise InvalidInput(
+                f"That picks no row of {source}. Pick some from 0 to {source.rows - 1}."
+            )
+        return self._store(validated(recipes.Slice, source=source.id, rows=chosen), name)
+
+    def mean(self, states: Refs, *, skip_sinks: bool = False, name: str | None = None) -> Derived:
+        """Average some States. Each counts once, and a trace by the mean of its rows.
+
+        Args:
+            states: Refs and patterns, as for `store.select`.
+            skip_sinks: Leave out attention sinks: rows whose norm is over ten times the median.
+            name: A name for the new State.
+        """
+        recipe = validated(recipes.Mean, sources=ref_list(states), skip_sinks=skip_sinks)
+        return self._store(recipe, name)
+
+    def difference(
+        self, plus: Refs, minus: Refs, *, skip_sinks: bool = False, name: str | None = None
+    ) -> Derived:
+        """Subtract the mean of some States from the mean of others, as for a steering vector.
+
+        Args:
+            plus: The States on the positive side, as refs and patterns.
+            minus: The States on the negative side.
+            skip_sinks: Leave out attention sinks: rows whose norm is over ten times the median.
+            name: A name for the new State.
+
+        Returns:
+            The direction. Its `separation` says whether it tells held-out States apart.
+        """
+        sides = {"plus": ref_list(plus), "minus": ref_list(minus)}
+        return self._store(validated(recipes.Difference, skip_sinks=skip_sinks, **sides), name)
+
+    def sum(
+        self, weights: Mapping[Ref, float] | Iterable[tuple[Ref, float]], *, name: str | None = None
+    ) -> Derived:
+        """Take a weighted sum of States that have equally many rows.
+
+        Args:
+            weights: Each State with its weight, as a mapping or as pairs.
+            name: A name for the new State.
+        """
+        pairs = validation.pairs(weights, "The weights", "{ref: weight}")
+        terms = {"sources": [ref_text(ref) for ref, _ in pairs], "weights": [w for _, w in pairs]}
+        return self._store(validated(recipes.Sum, **terms), name)
+
+    def normalize(self, state: Ref, norm: float = 1.0, *, name: str | None = None) -> Derived:
+        """Scale each row of a State to one length.
+
+        Args:
+            state: The State.
+            norm: The Euclidean length of each new row.
+            name: A name for the new State.
+        """
+        return self._store(validated(recipes.Normalize, source=ref_text(state), norm=norm), name)
+
+    def project_out(self, state: Ref, directions: Refs, *, name: str | None = None) -> Derived:
+        """Remove from each row of a State its part along some directions.
+
+        Args:
+            state: The State.
+            directions: The States whose rows span what is removed, as refs and patterns.
+            name: A name for the new State.
+        """
+        inputs = {"source": ref_text(state), "directions": ref_list(directions)}
+        return self._store(validated(recipes.ProjectOut, **inputs), name)
+
+    def _store(self, recipe: Recipe, name: str | None) -> Derived:
+        derivation = validated(Derivation, recipe=recipe, name=name)
+        return self._backend.call(operations.derive, derivation)
+
+
+def _search_options(k: int, metric: Metric, named_only: bool, **filters: object) -> dict[str, Any]:
+    """Check what every search takes, and return it as keyword arguments that JSON can carry."""
+    query = SearchQuery.of(k, metric, named_only, {})
+    options = {"k": query.k, "metric": query.metric, "named_only": bool(named_only)}
+    return options | parse_filters(filters)

@@ -4,15 +4,15 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 import typer.main
 
 import manifold
-from manifold.api.client.lineage import RemoteLineage
 from manifold.api.middleware.guards import ApiKeys
 from manifold.api.server.app import create_app
 from manifold.cli import app
-from manifold.derive.calls import Derive
-from manifold.lineage.lineage import Lineage
+from manifold.schemas.filters import FILTERS
+from manifold.store import Derive, Lineage
 from tests.support import ROOT
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -72,7 +72,25 @@ def test_the_remote_store_has_the_same_calls():
     for local_only in ("push", "pull"):  # No route may take a bucket's URL.
         del shared[local_only]
     assert methods(manifold.RemoteStore) == shared
-    assert methods(RemoteLineage) == methods(Lineage)
+
+
+def public_calls():
+    for kind in OWNERS.values():
+        yield from (getattr(kind, name) for name in methods(kind))
+    yield from (manifold.open, manifold.connect)
+
+
+@pytest.mark.parametrize("call", list(public_calls()), ids=lambda call: call.__qualname__)
+def test_a_call_shows_and_documents_each_option(call):
+    parameters = [p for p in inspect.signature(call).parameters.values() if p.name != "self"]
+    assert [p.name for p in parameters if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL)] == []
+    arguments = inspect.getdoc(call).partition("Args:\n")[2].partition("\n\n")[0]
+    assert re.findall(r"^    (\w+):", arguments, re.MULTILINE) == [p.name for p in parameters]
+
+
+@pytest.mark.parametrize("call", ["neighbors", "search", "search_many", "mutual_neighbors"])
+def test_each_search_takes_every_filter(call):
+    assert FILTERS.keys() <= inspect.signature(getattr(manifold.Store, call)).parameters.keys()
 
 
 def test_the_manual_mentions_every_call_command_and_route(local):

@@ -1,14 +1,16 @@
-"""`manifold neighbors`, `mutual` and `compare`."""
+"""`manifold neighbors`, `positions`, `mutual` and `compare`."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import manifold
 from manifold.cli import states, terminal
 from manifold.cli.session import RefArgument, Session, command
-from manifold.schemas.literals import ConversationFilter, Metric, Policy, RowMetric, Site
+from manifold.schemas.filters import FILTERS
+from manifold.schemas.literals import ConversationFilter, Metric, RowMetric, Site
 from manifold.validation import counted
 
 if TYPE_CHECKING:
@@ -20,15 +22,28 @@ _CACHING = "Checking the search cache, and adding any new States to it..."
 
 MetricOption = Annotated[Metric, typer.Option(help="How to score.")]
 NamedOnly = Annotated[bool, typer.Option("--named-only", help="Only named States.")]
-PolicyOption = Annotated[Policy | None, typer.Option(help="Only this token policy.")]
-SessionOption = Annotated[str | None, typer.Option("--session", help="Only this session label.")]
-Since = Annotated[str | None, typer.Option(metavar="TIME", help="Captured at or after (UTC).")]
-Until = Annotated[str | None, typer.Option(metavar="TIME", help="Captured before (UTC).")]
+
+
+def with_filters(function: Callable[..., None]) -> Callable[..., None]:
+    """Show a command's `**filters` to Typer as an option for each search filter.
+
+    One filter is called `session`, so the command takes its Session by position only.
+    """
+    *own, _ = inspect.signature(function).parameters.values()
+    for name, each in FILTERS.items():
+        kind = (str if each.metavar else each.value_type) | None
+        option = Annotated[kind, typer.Option(help=each.help, metavar=each.metavar)]  # type: ignore[valid-type]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        own.append(inspect.Parameter(name, keyword, default=None, annotation=option))
+    function.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
+    return function
 
 
 @command(app, slow=_CACHING)
+@with_filters
 def neighbors(
-    session: Session,
+    cli: Session,
+    /,
     ref: RefArgument,
     k: Annotated[int, typer.Option("-k", help="How many.")] = 10,
     metric: MetricOption = "cosine",
@@ -36,27 +51,23 @@ def neighbors(
     conversation: Annotated[
         ConversationFilter | None, typer.Option(help="Only inside, or outside, REF's conversation.")
     ] = None,
-    policy: PolicyOption = None,
-    label: SessionOption = None,
-    since: Since = None,
-    until: Until = None,
     approximate: Annotated[
         bool, typer.Option("--approximate", help="Use LanceDB's index, and no cache.")
     ] = False,
+    **filters: Any,
 ) -> None:
     """Find a State's nearest neighbours, exactly."""
     from manifold.schemas.responses import Neighbors
-    from manifold.schemas.search import Filters
 
-    filters = Filters(policy=policy, session=label, since=since, until=until)
-    store = session.open()
+    store = cli.open()
     hits = store.neighbors(
         ref, k, metric, named_only, conversation=conversation, approximate=approximate, **filters
     )
-    session.show(Neighbors.of(hits), ranking(store, hits))
+    cli.show(Neighbors.of(hits), ranking(store, hits))
 
 
 def ranking(store: "manifold.Store", hits: "Hits") -> Iterator[str]:
+    """Yield the lines of a table of hits."""
     header = ("", hits.metric, "percentile", "State", "conversation", "captured on")
     said = states.captions(store, (hit.state for hit in hits))
     rows = [
@@ -94,27 +105,24 @@ def _in_context(hit: "PositionHit") -> object:
 
 
 @command(app, slow=_CACHING)
+@with_filters
 def mutual(
-    session: Session,
+    cli: Session,
+    /,
     model: Annotated[str | None, typer.Option(help="Needed if the store has several.")] = None,
     layer: Annotated[int | None, typer.Option(help="Needed if the model has several.")] = None,
     site: Annotated[Site, typer.Option(help="Where in the layer.")] = "residual",
     k: Annotated[int, typer.Option("-k", help="Each is among the other's k nearest.")] = 1,
     metric: MetricOption = "cosine",
     named_only: NamedOnly = False,
-    policy: PolicyOption = None,
-    label: SessionOption = None,
-    since: Since = None,
-    until: Until = None,
+    **filters: Any,
 ) -> None:
     """Find pairs of States that are each other's nearest."""
     from manifold.schemas.responses import PairList
-    from manifold.schemas.search import Filters
 
-    filters = Filters(policy=policy, session=label, since=since, until=until)
-    store = session.open()
+    store = cli.open()
     pairs = store.mutual_neighbors(model, layer, k, metric, named_only, site=site, **filters)
-    session.show(PairList(pairs=pairs), _pairs(pairs, metric))
+    cli.show(PairList(pairs=pairs), _pairs(pairs, metric))
 
 
 def _pairs(pairs: "list[Pair]", metric: Metric) -> Iterator[str]:

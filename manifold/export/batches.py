@@ -44,16 +44,23 @@ def cast(state: State, tensor: Array, dtype: str) -> Array:
 # MERGED: The tensors of a selection, a few at a time, from a local store or a remote one.
 
 
+class TensorReader(Protocol):
+    """What exporting asks of a store's backend."""
+
+    def read_tensors(self, states: Sequence[State]) -> list[Array]: ...
+
+    def read_places(self, states: Sequence[State]) -> list[Place]: ...
+
+    def read_deposit(self, state: State) -> bytes: ...
+
+
 class ExportSource(Protocol):
-    """What exporting asks of a store."""
+    """What exporting asks of a store, local or remote."""
+
+    @property
+    def backend(self) -> TensorReader: ...
 
     def select(self, selection: Refs) -> list[State]: ...
-
-    def _tensors(self, states: Sequence[State]) -> list[Array]: ...
-
-    def _places(self, states: Sequence[State]) -> list[Place]: ...
-
-    def _sigcap(self, state: State) -> bytes: ...
 
 
 def selected(store: ExportSource, selection: Refs) -> list[State]:
@@ -64,13 +71,13 @@ def selected(store: ExportSource, selection: Refs) -> list[State]:
 
 def tensors_of(store: ExportSource, states: Sequence[State], dtype: str) -> Iterator[Array]:
     for share in read_chunks(states):
-        for state, tensor in zip(share, store._tensors(share), strict=True):
+        for state, tensor in zip(share, store.backend.read_tensors(share), strict=True):
             yield cast(state, tensor, dtype)
 
 
 def places_of(store: ExportSource, states: Sequence[State]) -> Iterator[Place]:
     for share in read_chunks(states):
-        yield from store._places(share)
+        yield from store.backend.read_places(share)
 
 
 def read_chunks(states: Sequence[State]) -> Iterator[list[State]]:

@@ -156,7 +156,7 @@ def _write(
     dtype: str | None,
 ) -> None:
     if dtype is None:
-        file.write(store._sigcap(states[0]))
+        file.write(store.backend.read_deposit(states[0]))
     else:
         places = [batches.places_of(store, states)] if WRITERS[name].takes_places else []
         WRITERS[name].write(file, states, batches.tensors_of(store, states, dtype), dtype, *places)
@@ -172,7 +172,7 @@ def _fill(folder: Path, store: ExportSource, states: Sequence[State], overwrite:
         for state, path in zip(states, paths, strict=True):
             is_new = not os.path.lexists(path)
             with files.write_new_file(path, overwrite=overwrite) as file:
-                file.write(store._sigcap(state))
+                file.write(store.backend.read_deposit(state))
             if is_new:
                 undo.callback(path.unlink, missing_ok=True)
         undo.pop_all()

@@ -1,6 +1,6 @@
 """Walks along recorded edges. Each loads only the part of the graph that it reaches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import networkx as nx
@@ -82,7 +82,7 @@ def path(storage: Storage, a: State, b: State) -> Walk:
     return Walk(start=a, states=[states[i] for i in ids], edges=list(edges), complete=True)
 
 
-def _walk(storage: Storage, start: State, direction: Direction, kinds: tuple[str, ...]) -> Walk:
+def _walk(storage: Storage, start: State, direction: Direction, kinds: Sequence[str]) -> Walk:
     """It stops at each gap, and lists it."""
     graph: nx.DiGraph[str] = nx.DiGraph()
     graph.add_node(start.id)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields, replace
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -30,20 +30,6 @@ from manifold.schemas.states import Ref
 from manifold.schemas.turns import SamplingSettings
 
 Layers = int | Iterable[int] | Literal["all"] | None
-
-
-class GenerateOptions(TypedDict, total=False):
-    layers: Layers
-    policy: CapturePolicy | None
-    span: CaptureSpan
-    max_tokens: int
-    min_tokens: int
-    temperature: float
-    top_p: float
-    seed: int | None
-    stop: str | Iterable[str]
-    forced: Iterable[int]
-    logits: bool
 
 
 def _layers(layers: Any) -> Any:
@@ -101,9 +87,8 @@ def generate(
     conversation: str | None,
     parent: Ref | None,
     name: str | None,
-    given: GenerateOptions,
+    options: RunOptions,
 ) -> Run:
-    options = validated(RunOptions, **given)
     about: dict[str, Any] = {"name": None if name is None else free_name(ledger, name)}
     if conversation is not None:
         about["conversation"] = validation.label(conversation, "A conversation")
@@ -134,7 +119,7 @@ def generate(
         for each, count in zip(prepared, done.counts, strict=True)
     ]
     if done.failure is not None:
-        ledger._record(Recording(mounts=reports), [])
+        ledger.backend.record_exchanges(Recording(mounts=reports), [])
         raise done.failure
     about |= {"reply": chat.escape_surrogates(done.text), "finish_reason": done.finish_reason}
     exchange = _exchange(card, done, **about)
@@ -247,7 +232,7 @@ def _record(
     ]
     as_model = card.model if card.is_unnamed_adapter else None
     recording = Recording(exchanges=exchanges, mounts=reports, as_model=as_model)
-    recorded = ledger._record(recording, deposits)
+    recorded = ledger.backend.record_exchanges(recording, deposits)
     of_mounts = [warning for report in reports for warning in report.warnings]
     return [
         Run(

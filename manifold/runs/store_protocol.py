@@ -12,6 +12,10 @@ from manifold.schemas.states import Model, Ref, State
 from manifold.schemas.turns import Turn
 
 
+class ExchangeSink(Protocol):
+    def record_exchanges(self, what: Recording, deposits: Sequence[SourceFile]) -> Recorded: ...
+
+
 class RunStore(Protocol):
     def get(self, ref: Ref) -> State: ...
 
@@ -25,7 +29,8 @@ class RunStore(Protocol):
         self, name: str, width: int, blocks: int | None = None, architecture: str | None = None
     ) -> Model: ...
 
-    def _record(self, recording: Recording, deposits: Sequence[SourceFile]) -> Recorded: ...
+    @property
+    def backend(self) -> ExchangeSink: ...
 
 
 def name_of_model(ledger: RunStore, model: str) -> str | None:

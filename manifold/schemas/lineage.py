@@ -15,14 +15,14 @@ if TYPE_CHECKING:
     import networkx as nx
 
 
-def edge_kinds(kinds: Iterable[str] | None) -> tuple[str, ...]:
-    """The kinds of edge that a walk follows; None means all."""
+def edge_kinds(kinds: Iterable[str] | None) -> list[EdgeKind]:
+    """Check the kinds of edge that a walk follows. None means all."""
     if kinds is None:
-        return get_args(EdgeKind)
+        return list(get_args(EdgeKind))
     listed = [kinds] if isinstance(kinds, str) else list(kinds)
     if not listed:
         raise InvalidInput("`kinds` is empty, so no edge could be followed. Name some, or none.")
-    return tuple(validation.one_of(kind, EdgeKind, "kind of edge") for kind in listed)
+    return [validation.one_of(kind, EdgeKind, "kind of edge") for kind in listed]
 
 
 class Edge(Record):

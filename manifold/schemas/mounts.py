@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from numbers import Real
-from typing import Annotated, Any, Required, TypedDict
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -218,24 +218,6 @@ def tokens_needed(positions: Placement | Sequence[int], writes: int) -> int:
 
 
 _MOUNT_OPTIONS = ("layer", "mode", "positions", "alpha", "rows")
-
-
-class ReportFields(TypedDict, total=False):
-    """`report_mount`'s keyword arguments, which MountReport describes."""
-
-    model: Required[str]
-    engine: Required[str]
-    request_ids: Required[list[str]]
-    counted: Required[int | None]
-    alpha: Required[float]
-    id: str
-    expected: int | None
-    layer: int | None
-    mode: MountMode
-    positions: Placement | list[int]
-    rows: list[int] | None
-    doubt: str | None
-    warnings: list[str]
 
 
 class Receipt(MountSettings):

@@ -1,7 +1,7 @@
 """What text search and recall take and return."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
@@ -15,7 +15,7 @@ from manifold.schemas.literals import (
     PlanPositions,
     PropositionKind,
 )
-from manifold.schemas.states import Ref, State, ref_text
+from manifold.schemas.states import State, ref_text
 from manifold.schemas.turns import Proposition, Turn
 
 Kinds = str | Iterable[str] | None
@@ -89,26 +89,6 @@ class RecallQuery(_Question):
     allow_incomplete: bool = Field(
         default=False, description="Plan mounts even where ancestry is not `root` or `recorded`."
     )
-
-
-class RecallOptions(TypedDict, total=False):
-    """`recall`'s further keyword arguments, which RecallQuestion describes."""
-
-    ref: Ref | None
-    vector: object
-    layer: int | None
-    width: int | None
-    kind: Kinds
-    speaker: str | None
-    conversation: str | None
-    semantic: bool
-    attend: bool
-    engine_kind: EngineKind
-    max_rows: int | None
-    mode: MountMode | None
-    positions: PlanPositions | None
-    alpha: float | None
-    allow_incomplete: bool
 
 
 class TextHit(Record):

@@ -1,56 +1,27 @@
-"""What a search takes and returns."""
+"""The options and the results of a search by vector."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, TypedDict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from pydantic import Field
 
 from manifold import limits, validation
 from manifold.schemas.base import Record
-from manifold.schemas.literals import Metric, Policy
+from manifold.schemas.filters import FILTERS, Filter, parse_filters
+from manifold.schemas.literals import Metric
 from manifold.schemas.states import State
-from manifold.validation import TimeLike
-
-
-class Filters(TypedDict, total=False):
-    """Keyword arguments that narrow a search before the cut at k."""
-
-    policy: Policy | None
-    session: str | None
-    since: TimeLike | None
-    """Captured at or after this moment."""
-    until: TimeLike | None
-    """Captured before this moment."""
 
 
 class SearchFilters(NamedTuple):
-    """Filters, checked."""
+    """The checked filters of a search."""
 
     named_only: bool = False
-    policy: Policy | None = None
-    session: str | None = None
-    since: float | None = None
-    until: float | None = None
-
-    @classmethod
-    def of(cls, named_only: bool, filters: Filters) -> "SearchFilters":
-        if unknown := filters.keys() - Filters.__annotations__.keys():
-            raise TypeError(
-                f"Unknown filter {unknown.pop()!r}; use {', '.join(Filters.__annotations__)}."
-            )
-        policy, session = filters.get("policy"), filters.get("session")
-        since, until = filters.get("since"), filters.get("until")
-        return cls(
-            named_only,
-            None if policy is None else validation.one_of(policy, Policy, "policy"),
-            None if session is None else validation.text(session, "The session"),
-            None if since is None else validation.unix_seconds(since, "since"),
-            None if until is None else validation.unix_seconds(until, "until"),
-        )
+    conditions: tuple[tuple[Filter, str | float], ...] = ()
+    """Each filter that was given, with its value."""
 
 
 class SearchQuery(NamedTuple):
-    """How to search, checked."""
+    """The checked options of a search."""
 
     k: int
     metric: Metric
@@ -61,17 +32,26 @@ class SearchQuery(NamedTuple):
 
     @classmethod
     def of(
-        cls, k: int, metric: Metric, named_only: bool, filters: Filters, approximate: bool = False
+        cls,
+        k: int,
+        metric: Metric,
+        named_only: bool,
+        filters: Mapping[str, object],
+        approximate: bool = False,
     ) -> "SearchQuery":
+        """Check a caller's arguments."""
+        conditions = tuple((FILTERS[name], value) for name, value in parse_filters(filters).items())
         return cls(
             validation.whole_number(k, "k", 1, limits.NEIGHBORS),
             validation.one_of(metric, Metric, "metric"),
-            SearchFilters.of(named_only, filters),
+            SearchFilters(named_only, conditions),
             bool(approximate),
         )
 
 
 class Hit(Record):
+    """A State that a search found, with its score under the search's metric."""
+
     state: State
     score: float
     percentile: float | None = Field(
@@ -105,6 +85,8 @@ class Hits(list[Hit]):
 
 
 class Score(Record):
+    """A score, and its percentile among the pairs of the space."""
+
     score: float
     percentile: float | None
 
@@ -130,6 +112,8 @@ class Comparison(Record):
 
 
 class PositionHit(Record):
+    """One row of a trace that a search of positions found."""
+
     state: State
     row: int
     score: float
@@ -140,5 +124,7 @@ class PositionHit(Record):
 
 
 class PositionHits(Record):
+    """The rows that a search of positions found, best first."""
+
     hits: list[PositionHit]
     pool: int = Field(description="How many rows they were chosen from.")

@@ -1,7 +1,6 @@
 """The store's folder: what is in it, how it is created, and which formats open."""
 
 import itertools
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import filelock
 
+from manifold import files
 from manifold.errors import Unavailable
 from manifold.schemas import hashing
 
@@ -53,27 +53,12 @@ def disk_errors(root: Path) -> Iterator[None]:
         ) from error
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def make_folder(path: Path) -> None:
     """Create a folder whose own name survives a power cut."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
-        sync(path.parent)
-
-
-def publish(draft: Path, final: Path) -> None:
-    """Give a finished file its name, durably."""
-    sync(draft)
-    draft.replace(final)
-    sync(final.parent)
+        files.sync(path.parent)
 
 
 # MERGED: Folders for stores that are only copies, and may be thrown away.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from lance.file import LanceFileReader
 
+from manifold import files
 from manifold.errors import Damaged
 from manifold.schemas.tensors import Array
 from manifold.storage import layout, vector_index, watermarks
@@ -93,8 +94,8 @@ def replace(table: LanceTable, batches: Iterable[Sequence[Entry]], last_seq: int
     kept = table.path.parents[1] / layout.DAMAGED / f"{table.path.stem}-{time.time_ns()}"
     if table.path.exists():
         layout.make_folder(kept.parent)
-        layout.publish(table.path, kept)
-    layout.publish(draft.path, table.path)
+        files.publish(table.path, kept)
+    files.publish(draft.path, table.path)
     table.forget()
     return kept
 

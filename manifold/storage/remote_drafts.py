@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from manifold import files
 from manifold.schemas import tensors
 from manifold.schemas.states import StateDraft
 from manifold.schemas.tensors import Array, Flag
@@ -121,7 +122,7 @@ def _write_file(folder: Path, digest: str, data: bytes) -> None:
     """Holders write side by side, so each needs a draft of its own."""
     path = TensorFiles(folder).path(digest)
     layout.make_folder(path.parent)
-    layout.sync(folder)  # The holder that made the subfolder may not have got this far.
+    files.sync(folder)  # The holder that made the subfolder may not have got this far.
     draft = path.with_name(_UNFINISHED + uuid.uuid4().hex)
     draft.write_bytes(data)
-    layout.publish(draft, path)
+    files.publish(draft, path)

@@ -3,6 +3,7 @@
 import errno
 from pathlib import Path
 
+from manifold import files
 from manifold.storage import layout
 
 
@@ -27,19 +28,19 @@ class TensorFiles:
     def write(self, digest: str, data: bytes) -> None:
         path = self.path(digest)
         if self.read(digest) == data:
-            layout.sync(path.parent)  # Its writer may have been killed before this step.
+            files.sync(path.parent)  # Its writer may have been killed before this step.
             return
         layout.make_folder(path.parent)
         draft = self._folder / "incoming"
         draft.write_bytes(data)
-        layout.publish(draft, path)
+        files.publish(draft, path)
 
     def keep_only(self, digests: set[str]) -> None:
         """Also deletes whatever killed writers left."""
         for path in [*self._folder.glob("??/*"), self._folder / "incoming"]:
             if path.name not in digests and path.exists():
                 path.unlink()
-                layout.sync(path.parent)
+                files.sync(path.parent)
 
     def delete(self, digest: str) -> None:
         self.path(digest).unlink(missing_ok=True)

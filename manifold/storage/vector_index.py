@@ -54,12 +54,10 @@ def read_through(dataset: Any, vector: Array) -> None:
 
 def condition(space: Space, scope: PoolFilter) -> str:
     """Lance's SQL has no parameters. Doubling quotes is its one escape; a backslash is plain."""
-    among = scope.among
-    labels = {"site": space.site, "policy": among.policy, "session": among.session}
-    parts = [f"layer = {space.layer:d}"]
-    parts += [f"{column} = {_quoted(text)}" for column, text in labels.items() if text is not None]
-    times = {">=": among.since, "<": among.until}
-    parts += [f"created_at {sign} {time!r}" for sign, time in times.items() if time is not None]
+    parts = [f"layer = {space.layer:d}", f"site = {_quoted(space.site)}"]
+    for by, value in scope.among.conditions:
+        literal = _quoted(value) if isinstance(value, str) else repr(value)
+        parts.append(f"{by.column} {by.operator} {literal}")
     if scope.only is not None:
         parts.append(f"seq IN ({_listed(scope.only.tolist())})")
     if scope.but:

@@ -1,6 +1,7 @@
 import pytest
 
 import manifold
+from tests.backup.support import Objects
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def parsers(store, folder):
         "experiment": Parser(
             lambda data: design_file.parse(data, folder / "e.toml"), [_EXPERIMENT]
         ),
-        "adapter items": Parser(prompt_items.read, [_ITEMS, b"One prompt.\nAnother.\n"]),
+        "adapter items": Parser(prompt_items.read_items, [_ITEMS, b"One prompt.\nAnother.\n"]),
         "adapter pairs": Parser(adapters.read_pairs, [_pairs(rows)], _header_length),
         "ratings": Parser(lambda data: ratings.read(data, {"r1"}), [b'code;rating\nr1;"0,5"\n']),
         "pairs": Parser(

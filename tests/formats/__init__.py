@@ -30,7 +30,7 @@ def fill(store, inbox):
     exchange = {"model": "org/m", "request_id": "e", "messages": asked, "reply": "Yes."}
     mount = {"source": store.get("Ghost").id, "model": "org/m", "engine": "toy", "alpha": 0.5}
     mount |= {"layer": 2, "request_ids": ["e"], "expected": 1, "counted": 1}
-    store._record(Recording(exchanges=[exchange], mounts=[mount]), [])
+    store.backend.record_exchanges(Recording(exchanges=[exchange], mounts=[mount]), [])
     store.ingest(write_deposit(inbox, "e", layers=(2,)))
 
 

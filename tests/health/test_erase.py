@@ -103,7 +103,7 @@ def test_later_prompts_lose_the_tokens_that_spell_it_out(local, inbox, bucket):
         asked = [*history[:before], {"speaker": "user", "text": f"Question {request}."}]
         exchange = {"model": "org/m", "request_id": request, "messages": asked, "reply": "Yes."}
         exchange |= {"prompt_token_ids": tokens + [5] * before, "token_ids": [7]}
-        local._record(Recording(exchanges=[exchange]), [])
+        local.backend.record_exchanges(Recording(exchanges=[exchange]), [])
         local.ingest(write_deposit(inbox, request))
         history = [*asked, {"speaker": "assistant", "text": "Yes."}]
     local.push(bucket)

@@ -144,13 +144,17 @@ def test_a_mismatch_names_both_sides(branches, question, both_sides):
         {"ref": "left1", "kind": "fact"},
         {"text": ASK, "alpha": float("nan")},
         {"text": ASK, "mode": "state"},
-        {"text": ASK, "witin": "left1"},
     ],
     ids=repr,
 )
 def test_a_muddled_question_is_refused(branches, question):
     with pytest.raises(manifold.InvalidInput):
         branches.recall(**question)
+
+
+def test_a_misspelt_option_is_refused(branches):
+    with pytest.raises(TypeError, match="witin"):
+        branches.recall(ASK, witin="left1")
 
 
 def test_ancestry_decides_who_gets_a_plan(branches):

@@ -67,7 +67,7 @@ def test_an_unproved_mount_is_kept_and_makes_no_edge_and_no_root(
         ({"model": "org/other"}, Incompatible, "engine runs org/other"),
         ({"expected": 0, "counted": 0}, InvalidInput, "make 1 applications, not 0"),
         ({"positions": "all"}, InvalidInput, "needs `expected`"),
-        ({"verified": True}, InvalidInput, "verified"),
+        ({"verified": True}, TypeError, "verified"),
         ({"counted": True}, InvalidInput, "count"),
     ],
 )

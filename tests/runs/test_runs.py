@@ -141,7 +141,7 @@ def test_what_is_refused_never_reaches_the_engine(store, engine, monkeypatch):
         (InvalidInput, "finite", {"mount": Mount(own, alpha=float("inf"))}),
         (InvalidInput, "Pick one row", {"mount": Mount(own, rows=[0, 1])}),
         (InvalidInput, "from -4 to 3", {"mount": Mount(own, rows=4)}),
-        (InvalidInput, "max_token", {"max_token": 3}),
+        (TypeError, "max_token", {"max_token": 3}),
         (InvalidInput, "at least 51", {"mount": Mount(own, positions=[50]), "max_tokens": 50}),
         (InvalidInput, "at least 4", {"mount": Mount(own, positions="ordered"), "max_tokens": 3}),
         (InvalidInput, "offer without a plan", {"mount": None}),

@@ -14,7 +14,7 @@ from tests.support.hard_vectors import COUNT, SHAPES, WIDTH, low_rank
 
 
 def only_index(store):
-    (index,) = store._searcher._indexes.values()
+    (index,) = store.backend.searcher._indexes.values()
     return index
 
 

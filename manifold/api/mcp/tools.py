@@ -1,234 +1,232 @@
-"""The tools. Each is a record of its arguments, whose docstring is what an agent reads."""
+"""The MCP tools. Most offer one of `manifold.operations`, with a description for agents."""
 
-from typing import Annotated, ClassVar
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, Field, create_model
 
-from manifold import limits
-from manifold.api.mcp import views
-from manifold.api.mcp.views import AnyStore
+from manifold import limits, operations
+from manifold.backend import Operation, Request
 from manifold.errors import InvalidInput
 from manifold.schemas import responses
-from manifold.schemas.base import FailFastList, Record
-from manifold.schemas.literals import ConversationFilter, EngineKind, Metric, PropositionKind, Site
+from manifold.schemas.base import FailFastList, Record, validated
+from manifold.schemas.literals import PropositionKind
 from manifold.schemas.mounts import Receipt
-from manifold.schemas.states import State
-from manifold.schemas.views import BoundTurns, Family
+from manifold.schemas.states import State, ref_text
+from manifold.schemas.views import BoundTurns
+from manifold.store import BaseStore
 
-_RECEIPTS = 20
+_RECEIPTS_SHOWN = 20
 
 RefText = Annotated[
     str,
     Field(description="A name, an id (8 digits or more) or a request id. REF@31 picks a layer."),
 ]
 Count = Annotated[int, Field(ge=1, le=limits.TOOL_ITEMS, strict=True)]
+"""A number of results that fits in an agent's context."""
 
 
-class Tool(Record):
-    model_config = ConfigDict(extra="forbid")
+@dataclass(frozen=True)
+class Tool:
+    """A tool as the server lists and runs it."""
 
-    called: ClassVar[str]
-    overwrites: ClassVar[bool] = False
+    name: str
+    description: str
+    arguments: type[BaseModel]
+    result: type[BaseModel]
+    run: Callable[..., BaseModel]
+    """Takes the store, and the checked arguments by name."""
+    read_only: bool = True
+    destructive: bool = False
 
-    def answer(self, store: AnyStore) -> Record:
-        """A tool's return annotation is its output schema."""
-        raise NotImplementedError
+
+def from_operation(
+    name: str,
+    operation: Operation[..., Any],
+    description: str,
+    fields: Sequence[str] = (),
+    overrides: Mapping[str, Any] = {},
+    *,
+    check: Callable[[Mapping[str, Any]], None] | None = None,
+    destructive: bool = False,
+) -> Tool:
+    """Offer an operation as a tool.
+
+    Args:
+        name: The tool's name.
+        operation: What it runs. A `ref` in its path is always an argument.
+        description: What an agent reads.
+        fields: The arguments that agents get just as the operation declares them.
+        overrides: Arguments with a narrower `(type, default)` for agents.
+        check: Raises if the arguments do not fit together.
+        destructive: Whether it may overwrite something.
+    """
+    declared = operation.request.model_fields
+    arguments: dict[str, Any] = {"ref": (RefText, ...)} if operation.has_ref_in_path else {}
+    arguments |= {field: (declared[field].annotation, declared[field]) for field in fields}
+
+    def run(store: BaseStore, **given: Any) -> BaseModel:
+        if check:
+            check(given)
+        ref = {"ref": ref_text(given.pop("ref"))} if operation.has_ref_in_path else {}
+        request = validated(operation.request, **given)
+        result: BaseModel = store.backend.call(operation, **ref, **operation.arguments(request))
+        return result
+
+    model = create_model(name, __base__=Request, **arguments, **overrides)
+    result = operation.signature.return_annotation
+    text = inspect.cleandoc(description)
+    return Tool(name, text, model, result, run, operation.read_only, destructive)
 
 
-class Models(Tool):
+def from_function(function: Callable[..., BaseModel], *, read_only: bool = True) -> Tool:
+    """Offer a function of the store as a tool, under its name and docstring."""
+    signature, name = inspect.signature(function), function.__name__
+    _, *parameters = signature.parameters.values()
+    arguments: dict[str, Any] = {
+        each.name: (each.annotation, ... if each.default is each.empty else each.default)
+        for each in parameters
+    }
+    model = create_model(name, __base__=Request, **arguments)
+    description = inspect.getdoc(function) or ""
+    return Tool(name, description, model, signature.return_annotation, function, read_only)
+
+
+def models(
+    store: BaseStore,
+    containing: Annotated[str, Field(description="Only models whose names hold this.")] = "",
+) -> responses.ModelList:
     """List the models, with how many States each has at each layer. Start here.
 
     States compare only within one space: one model, layer and site.
     """
-
-    called = "models"
-
-    containing: str = Field(default="", description="Only models whose names hold this.")
-
-    def answer(self, store: AnyStore) -> responses.ModelList:
-        part = self.containing.casefold()
-        return responses.ModelList(models=[m for m in store.models() if part in m.name.casefold()])
+    part = containing.casefold()
+    return responses.ModelList(models=[m for m in store.models() if part in m.name.casefold()])
 
 
-class States(Tool):
-    """List States in order of arrival, a page at a time."""
+class StateDetails(Record):
+    """A State with its turns and receipts."""
 
-    called = "states"
-
-    model: str | None = None
-    layer: int | None = None
-    site: Site | None = None
-    named_only: bool = False
-    after: str | None = Field(default=None, description="The `next` of the page before.")
-    limit: Count = 20
-
-    def answer(self, store: AnyStore) -> responses.StatePage:
-        return store.page(**dict(self))
-
-
-class FindNames(Tool):
-    """Find States by a part of their name, or by an id. For what was said, use search_text."""
-
-    called = "find_names"
-
-    text: str
-    limit: Count = 20
-
-    def answer(self, store: AnyStore) -> responses.StateList:
-        return views.called(store, self.text, self.limit)
-
-
-class _InText(Tool):
-    kind: FailFastList[PropositionKind] | None = Field(
-        default=None, description="Only sentences of these kinds."
-    )
-    speaker: str | None = None
-    conversation: str | None = None
-    within: RefText | None = Field(
-        default=None, description="Keep to this State and its recorded ancestors."
-    )
-    k: Count = 5
-
-
-class SearchText(_InText):
-    """Find the turns of stored conversations that match some words, with their States.
-
-    It matches words, so try other wordings. `score` orders the hits of one query and is no
-    probability. `coverage` is the share of your words that the turn holds. A proposition is a
-    sentence that somebody said, which may be false; mind `negated`.
-    """
-
-    called = "search_text"
-
-    text: str
-
-    def answer(self, store: AnyStore) -> responses.TextHits:
-        return responses.TextHits(hits=store.search_text(**dict(self)))
-
-
-class Recall(_InText):
-    """Find States that a model could mount, by `text`, by nearness to `ref`, or by both.
-
-    Each offer has its evidence, and a `mount` plan or the `reason` that it has none. This mounts
-    nothing, and a plan is no promise that the model would remember anything. Scores order the
-    offers of one query and are no probabilities. A match is not descent: `within` keeps to a
-    State's recorded ancestors, and is refused if its ancestry is `unknown` or `broken`.
-    """
-
-    called = "recall"
-
-    text: str | None = None
-    ref: RefText | None = None
-    model: str | None = Field(default=None, description="Needed if the store has several.")
-    layer: int | None = None
-    engine_kind: EngineKind = Field(default="vllm", description="What would mount the plans.")
-
-    def answer(self, store: AnyStore) -> responses.OfferList:
-        if self.text is None and self.ref is None:
-            raise InvalidInput("There is nothing to recall by. Give `text`, `ref` or both.")
-        return responses.OfferList(offers=store.recall(**dict(self)))
-
-
-class Neighbors(Tool):
-    """Find the States whose vectors are nearest to this one's, in the same space, exactly.
-
-    A `score` says little alone: in some spaces unrelated States have a cosine of 0.99. Its
-    `percentile` is the share of that space's pairs in general that score lower, and is null below
-    20 States. It is no probability or significance, and the nearest of many States is high by
-    chance alone. Nearness shows neither descent nor that two texts agree.
-    """
-
-    called = "neighbors"
-
-    ref: RefText
-    k: Count = 10
-    metric: Metric = Field(
-        default="cosine", description="`standardized` keeps a few huge dimensions from deciding."
-    )
-    named_only: bool = False
-    conversation: ConversationFilter | None = Field(
-        default=None, description="Keep to the State's own conversation, or to the others."
-    )
-
-    def answer(self, store: AnyStore) -> responses.Neighbors:
-        return responses.Neighbors.of(store.neighbors(**dict(self)))
-
-
-class Lineage(Tool):
-    """Get a State, which comes first, with its nearest recorded ancestors and descendants.
-
-    Edges are recorded, never inferred from similarity, and a missing edge does not show that two
-    States are unrelated. `gaps` are recorded relatives that cannot be followed. If `truncated`,
-    there is more: ask again from a State at the rim. A State's `ancestry` is `root` (it has no
-    parents), `recorded` (every line leads to a root), `partial` (a line ends in an unknown State),
-    `broken` (a line has a gap) or `unknown` (nothing is recorded, which does not make it a root).
-    """
-
-    called = "lineage"
-
-    ref: RefText
-    limit: Count = 30
-
-    def answer(self, store: AnyStore) -> Family:
-        return views.family(store, self.ref, self.limit)
-
-
-class Shown(Record):
     state: State
     turns: BoundTurns | None
-    receipts: list[Receipt] = Field(description=f"The newest {_RECEIPTS}, oldest first.")
+    receipts: list[Receipt] = Field(description=f"The newest {_RECEIPTS_SHOWN}, oldest first.")
 
 
-class Show(Tool):
+def show(store: BaseStore, ref: RefText, with_turns: bool = True) -> StateDetails:
     """Get a State's provenance, the prompts and reply that it was captured on, and its receipts.
 
     A receipt records a mount of the State, or one that it was captured under. `verified` means
     that the engine's counter showed the write, not that it had any effect. `reported` means that
     the store was told so, and did not see the engine.
     """
-
-    called = "show"
-
-    ref: RefText
-    with_turns: bool = True
-
-    def answer(self, store: AnyStore) -> Shown:
-        state = store.get(self.ref)
-        turns = views.turns(store, state) if self.with_turns else None
-        return Shown(state=state, turns=turns, receipts=store.receipts(state, limit=_RECEIPTS))
+    state = store.get(ref)
+    turns = store.backend.call(operations.bound_turns, state.id) if with_turns else None
+    receipts = store.receipts(state, limit=_RECEIPTS_SHOWN)
+    return StateDetails(state=state, turns=turns, receipts=receipts)
 
 
-class Name(Tool):
-    """Name a State, in place of any name that it has. Another State's name is refused."""
-
-    called = "name"
-    overwrites = True
-
-    ref: RefText
-    name: str
-
-    def answer(self, store: AnyStore) -> State:
-        return store.name(self.ref, self.name)
-
-
-class Link(Tool):
+def link(store: BaseStore, parent: RefText, child: RefText) -> responses.EdgeList:
     """Record that `child` came from `parent`, as a `declared` edge that later answers rely on.
 
     Declare only what you know to have happened, and never because two States are similar. No tool
     here takes an edge back.
     """
-
-    called = "link"
-
-    parent: RefText
-    child: RefText
-
-    def answer(self, store: AnyStore) -> responses.EdgeList:
-        return responses.EdgeList(edges=[store.lineage.link(self.parent, self.child)])
+    return responses.EdgeList(edges=[store.lineage.link(parent, child)])
 
 
-READING: tuple[type[Tool], ...] = (
-    *(Models, States, FindNames, SearchText),
-    *(Recall, Neighbors, Lineage, Show),
+def _require_text_or_ref(arguments: Mapping[str, Any]) -> None:
+    if arguments["text"] is None and arguments["ref"] is None:
+        raise InvalidInput("There is nothing to recall by. Give `text`, `ref` or both.")
+
+
+_TEXT_FILTERS = ("speaker", "conversation", "within")
+_TEXT_OVERRIDES = {
+    "kind": (
+        FailFastList[PropositionKind] | None,
+        Field(None, description="Only sentences of these kinds."),
+    ),
+    "k": (Count, 5),
+}
+
+TOOLS = (
+    from_function(models),
+    from_operation(
+        "states",
+        operations.list_states,
+        "List States in order of arrival, a page at a time.",
+        ("model", "layer", "site", "named_only", "after"),
+        {"limit": (Count, 20)},
+    ),
+    from_operation(
+        "find_names",
+        operations.find_names,
+        "Find States by a part of their name, or by an id. For what was said, use search_text.",
+        ("text",),
+        {"limit": (Count, 20)},
+    ),
+    from_operation(
+        "search_text",
+        operations.search_text,
+        """Find the turns of stored conversations that match some words, with their States.
+
+        It matches words, so try other wordings. `score` orders the hits of one query and is no
+        probability. `coverage` is the share of your words that the turn holds. A proposition is a
+        sentence that somebody said, which may be false; mind `negated`.
+        """,
+        ("text", *_TEXT_FILTERS),
+        _TEXT_OVERRIDES,
+    ),
+    from_operation(
+        "recall",
+        operations.recall,
+        """Find States that a model could mount, by `text`, by nearness to `ref`, or by both.
+
+        Each offer has its evidence, and a `mount` plan or the `reason` that it has none. This
+        mounts nothing, and a plan is no promise that the model would remember anything. Scores
+        order the offers of one query and are no probabilities. A match is not descent: `within`
+        keeps to a State's recorded ancestors, and is refused if its ancestry is `unknown` or
+        `broken`.
+        """,
+        ("text", "ref", "model", "layer", "engine_kind", *_TEXT_FILTERS),
+        _TEXT_OVERRIDES,
+        check=_require_text_or_ref,
+    ),
+    from_operation(
+        "neighbors",
+        operations.neighbors,
+        """Find the States whose vectors are nearest to this one's, in the same space, exactly.
+
+        A `score` says little alone: in some spaces unrelated States have a cosine of 0.99. Its
+        `percentile` is the share of that space's pairs in general that score lower, and is null
+        below 20 States. It is no probability or significance, and the nearest of many States is
+        high by chance alone. Nearness shows neither descent nor that two texts agree.
+        """,
+        ("metric", "named_only", "conversation"),
+        {"k": (Count, 10)},
+    ),
+    from_operation(
+        "lineage",
+        operations.nearest_relatives,
+        """Get a State, which comes first, with its nearest recorded ancestors and descendants.
+
+        Edges are recorded, never inferred from similarity, and a missing edge does not show that
+        two States are unrelated. `gaps` are recorded relatives that cannot be followed. If
+        `truncated`, there is more: ask again from a State at the rim. A State's `ancestry` is
+        `root` (it has no parents), `recorded` (every line leads to a root), `partial` (a line ends
+        in an unknown State), `broken` (a line has a gap) or `unknown` (nothing is recorded, which
+        does not make it a root).
+        """,
+        overrides={"limit": (Count, 30)},
+    ),
+    from_function(show),
+    from_operation(
+        "name",
+        operations.name_state,
+        "Name a State, in place of any name that it has. Another State's name is refused.",
+        overrides={"name": (str, ...)},
+        destructive=True,
+    ),
+    from_function(link, read_only=False),
 )
-WRITING: tuple[type[Tool], ...] = (Name, Link)

@@ -1,4 +1,4 @@
-"""The store's HTTP service."""
+"""Put the store's HTTP service together: its routes, the explorer and the middleware."""
 
 from fastapi import Depends, FastAPI, Request
 from starlette.middleware import Middleware
@@ -10,84 +10,70 @@ from manifold.api import explorer
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import add_error_handlers, error_response
+from manifold.api.server import lab_routes, store_routes
 from manifold.api.server.fast_path import NeighborsFastPath
-from manifold.api.server.routes import (
-    derive,
-    geometry,
-    integrity,
-    lab,
-    lineage,
-    models,
-    recall,
-    receipts,
-    search,
-    states,
-    status,
-    uploads,
-    views,
-)
 from manifold.errors import Forbidden, InvalidInput
+from manifold.operations import OPERATIONS
 from manifold.schemas.responses import ErrorResponse
 from manifold.store import Store
 
-READING_POSTS = search.READING_POSTS | recall.READING_POSTS | derive.READING_POSTS
-"""They change nothing, so a read key and a replica allow them."""
+_READ_ONLY_POSTS = {each.path for each in OPERATIONS if each.read_only and each.method == "POST"}
+_UPLOAD_PATHS = {each.path for each in OPERATIONS if each.upload}
 
 
 def create_app(store: Store, keys: ApiKeys) -> FastAPI:
+    """Build the application that `manifold serve` runs."""
+    refusal = {"model": ErrorResponse, "description": "A refusal, with its cause and cure."}
     app = FastAPI(
         title="Manifold",
         summary="A store and retrieval service for residual-stream activations.",
         version=manifold.__version__,
         redoc_url=None,
-        dependencies=[Depends(refuse_unknown_parameters)],
-        responses={
-            "4XX": {"model": ErrorResponse, "description": "A refusal, with its cause and cure."}
-        },
+        dependencies=[Depends(_refuse_unknown_parameters)],
+        responses={"4XX": refusal},
     )
 
     @app.get("/healthz", tags=["server"])
     def health() -> dict[str, str | int]:
-        """Whether the catalog answers."""
+        """Check that the catalog answers."""
         len(store)
         return {"status": "ok", "version": manifold.__version__}
 
-    # `states` goes last, since its `{ref}` would take the others' suffixes for part of a ref.
-    for part in (
-        search,
-        recall,
-        derive,
-        geometry,
-        integrity,
-        receipts,
-        lineage,
-        uploads,
-        models,
-        status,
-        views,
-        lab,
-        states,
-    ):
-        app.include_router(part.router(store), prefix="/v1")
+    app.include_router(store_routes.router(store))
+    app.include_router(lab_routes.router(store))
     explorer.add_routes(app)
     add_error_handlers(app)
+    # The middleware that is added last runs first.
     app.add_middleware(NeighborsFastPath, store)
-    # What is added last runs first.
     app.add_middleware(
-        GuardMiddleware,
-        keys,
-        READING_POSTS,
-        uploads.PATHS | recall.UPLOADS,
-        explorer.static_paths(),
+        GuardMiddleware, keys, _READ_ONLY_POSTS, _UPLOAD_PATHS, explorer.static_paths()
     )
     add_monitoring(app, store, sends_id=True)
     return app
 
 
-# MERGED: Unknown query parameters are refused: `DELETE ...?layer=9` must not remove another layer.
+def refuse_writes(app: FastAPI) -> None:
+    """Make the application read-only, for a replica."""
+    # It goes behind the guards, so that a caller without a key learns nothing from it.
+    app.user_middleware.append(Middleware(_ReadOnlyMiddleware))
 
 
-async def refuse_unknown_parameters(request: Request) -> None:
+class _ReadOnlyMiddleware:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method", "GET") in ("GET", "HEAD") or scope["path"] in _READ_ONLY_POSTS:
+            return await self._app(scope, receive, send)
+        error = Forbidden(
+            "This server is a read-only replica of a backup. Write to the store that pushes to "
+            "that backup, and the change will arrive here."
+        )
+        return await error_response(error)(scope, receive, send)
+
+
+async def _refuse_unknown_parameters(request: Request) -> None:
+    """Refuse what FastAPI would ignore: `DELETE ...?layer=9` must not remove another layer."""
     if not request.query_params:
         return
     known: list[str] = []
@@ -100,25 +86,3 @@ async def refuse_unknown_parameters(request: Request) -> None:
                 f"This route has no parameter {validation.quoted(name)}. "
                 f"It takes {', '.join(known) or 'none'}."
             )
-
-
-# MERGED: A replica's server: the store's own, with every write refused.
-
-
-def refuse_writes(app: FastAPI) -> None:
-    """Behind the guards, so that a caller without a key learns nothing from it."""
-    app.user_middleware.append(Middleware(_ReadOnly))
-
-
-class _ReadOnly:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method", "GET") in ("GET", "HEAD") or scope["path"] in READING_POSTS:
-            return await self._app(scope, receive, send)
-        error = Forbidden(
-            "This server is a read-only replica of a backup. Write to the store that pushes to "
-            "that backup, and the change will arrive here."
-        )
-        return await error_response(error)(scope, receive, send)

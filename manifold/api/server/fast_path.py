@@ -1,7 +1,7 @@
 """Neighbours by name, answered ahead of FastAPI's router.
 
 This call is on an engine's request path, and routing and parsing it would cost a third as much as
-the search. The route in `routes.search` still documents it, and explains any malformed request.
+the search. The ordinary route still documents it, and explains any malformed request.
 """
 
 import asyncio
@@ -10,13 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import parse_qsl
 
 from fastapi import Response
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from manifold.api.bodies import NeighborsQuestion
+from manifold import operations
 from manifold.api.middleware.monitoring import ROUTE_SCOPE_KEY
-from manifold.api.middleware.responses import error_response
-from manifold.api.server.routes.search import answer_neighbors
+from manifold.api.middleware.responses import error_response, json_response
 from manifold.errors import ManifoldError
 from manifold.store import Store
 
@@ -25,6 +24,8 @@ _THREADS = 16
 
 
 class NeighborsFastPath:
+    """ASGI middleware that answers well-formed requests for neighbours, and passes on the rest."""
+
     def __init__(self, app: ASGIApp, store: Store) -> None:
         self._app = app
         self._store = store
@@ -32,22 +33,24 @@ class NeighborsFastPath:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope.get("method") == "GET" and _PATH.fullmatch(scope["path"])
-        if path and (question := _question(scope["query_string"])):
-            scope[ROUTE_SCOPE_KEY] = "/v1/states/{ref}/neighbors"
+        if path and (request := _parse_query(scope["query_string"])):
+            scope[ROUTE_SCOPE_KEY] = operations.neighbors.path
             loop = asyncio.get_running_loop()
-            response = await loop.run_in_executor(self._threads, self._answer, path[1], question)
+            response = await loop.run_in_executor(self._threads, self._answer, path[1], request)
             return await response(scope, receive, send)
         return await self._app(scope, receive, send)
 
-    def _answer(self, ref: str, question: NeighborsQuestion) -> Response:
+    def _answer(self, ref: str, request: BaseModel) -> Response:
         try:
-            return answer_neighbors(self._store, ref, question)
+            return json_response(
+                self._store.backend.call(operations.neighbors, ref, **vars(request))
+            )
         except ManifoldError as error:
             return error_response(error)
 
 
-def _question(query: bytes) -> NeighborsQuestion | None:
+def _parse_query(query: bytes) -> BaseModel | None:
     try:
-        return NeighborsQuestion.model_validate(dict(parse_qsl(query.decode(), True)))
+        return operations.neighbors.request.model_validate(dict(parse_qsl(query.decode(), True)))
     except (ValidationError, UnicodeDecodeError):
         return None

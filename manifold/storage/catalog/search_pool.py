@@ -1,4 +1,4 @@
-"""The searchable States of a space, in the forms that search asks for."""
+"""Catalog queries for the pool of a search: the States of a space that it may return."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,8 @@ from manifold.storage.catalog.database import EACH, Database, each
 
 
 class PoolMember(NamedTuple):
+    """A searchable State, with the columns that filters compare."""
+
     seq: int
     id: str
     vector_checksum: int
@@ -24,9 +26,11 @@ class PoolFilter(NamedTuple):
 
     space: int
     among: SearchFilters = SearchFilters()
-    """Its `named_only` is already worked into `only`."""
+    """The caller's filters. Their `named_only` is already worked into `only`."""
     only: Array | None = None
+    """If given, the seqs of the only States in the pool."""
     but: Sequence[int] = ()
+    """The seqs of States to leave out."""
 
     @property
     def is_unfiltered(self) -> bool:
@@ -34,10 +38,13 @@ class PoolFilter(NamedTuple):
 
 
 class SearchPool:
+    """Lists and counts searchable States. A State's `seq` is its number in order of arrival."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
     def after(self, space: int, seq: int, limit: int) -> list[PoolMember]:
+        """Return the States that arrived after `seq`, in order."""
         rows = self._db.all(
             f"SELECT {', '.join(PoolMember._fields)} FROM states INDEXED BY states_by_space "
             "WHERE space = ? AND seq > ? AND flag IS NULL ORDER BY seq LIMIT ?",
@@ -57,7 +64,7 @@ class SearchPool:
         return int(self._db.value(f"SELECT count(*) FROM states WHERE {where}", *values))
 
     def among(self, scope: PoolFilter, seqs: Sequence[int]) -> list[PoolMember]:
-        """Those of these States that are in scope, in order of arrival."""
+        """Return those of these States that pass the filter, in order of arrival."""
         where, values = _where(scope)
         sql = f"SELECT {', '.join(PoolMember._fields)} FROM states NOT INDEXED WHERE seq IN {EACH}"
         rows = self._db.all(f"{sql} AND {where} ORDER BY seq", each(seqs), *values)
@@ -88,7 +95,7 @@ class SearchPool:
         )
 
     def around(self, seq: int, turns: int, limit: int) -> list[int]:
-        """The States of this one's space and conversation within so many turns, nearest first."""
+        """Return the States of its space and conversation within so many turns, nearest first."""
         return self._db.column(
             "SELECT s.seq FROM states own CROSS JOIN bindings ob ON ob.state = own.id "
             "CROSS JOIN turns ot ON ot.key = ob.turn "
@@ -108,6 +115,7 @@ class SearchPool:
         )
 
     def in_conversation_with(self, state_id: str, space: int) -> list[int]:
+        """Return the States of a space that share a conversation with this one."""
         return self._db.column(
             "SELECT s.seq FROM bindings own "
             "CROSS JOIN turns own_turn ON own_turn.key = own.turn "
@@ -120,15 +128,12 @@ class SearchPool:
 
 
 def _where(scope: PoolFilter) -> tuple[str, list[object]]:
-    among = scope.among
-    tests = {
-        "space = ?": scope.space,
-        "policy = ?": among.policy,
-        "session = ?": among.session,
-        "created_at >= ?": among.since,
-        "created_at < ?": among.until,
-        f"seq IN {EACH}": None if scope.only is None else each(scope.only.tolist()),
-        f"seq NOT IN {EACH}": each(scope.but),
-    }
-    used = {test: value for test, value in tests.items() if value is not None}
-    return " AND ".join(["flag IS NULL", *used]), list(used.values())
+    """Return the SQL condition for a pool, and its parameters."""
+    tests: list[tuple[str, object]] = [
+        ("space = ?", scope.space),
+        *((f"{by.column} {by.operator} ?", value) for by, value in scope.among.conditions),
+        (f"seq NOT IN {EACH}", each(scope.but)),
+    ]
+    if scope.only is not None:
+        tests.append((f"seq IN {EACH}", each(scope.only.tolist())))
+    return " AND ".join(["flag IS NULL", *(sql for sql, _ in tests)]), [v for _, v in tests]

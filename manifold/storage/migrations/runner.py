@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from manifold import files
 from manifold.errors import Damaged, Incompatible, InvalidInput, NotFound
 from manifold.storage.catalog import database
 from manifold.storage.catalog.database import Database
@@ -12,7 +13,6 @@ from manifold.storage.layout import (
     disk_errors,
     file_lock,
     make_folder,
-    publish,
 )
 
 FORMAT = 1
@@ -55,7 +55,7 @@ def _create(root: Path, *, allowed: bool) -> None:
                 for leftover in root.glob(f"{CATALOG}*"):
                     leftover.unlink()
                 database.create(root / f"{CATALOG}.new", FORMAT)
-                publish(root / f"{CATALOG}.new", root / CATALOG)
+                files.publish(root / f"{CATALOG}.new", root / CATALOG)
 
 
 def _lost_catalog(root: Path, problem: str) -> Damaged:

@@ -121,7 +121,7 @@ def test_large_uploads_wait_their_turn_while_searches_go_on(local, monkeypatch):
     monkeypatch.setattr(limits, "BODIES_BYTES", 2 * size)
     local.add([1, 2], **SPACE)
 
-    def hold(body):
+    def hold(body, max_rows):
         inside.release()
         proceed.wait(60)
         raise manifold.InvalidInput(f"{len(body)} bytes came.")
@@ -139,7 +139,7 @@ def test_large_uploads_wait_their_turn_while_searches_go_on(local, monkeypatch):
         proceed.set()
         return a_third_got_in, {reply.result() for reply in replies}
 
-    monkeypatch.setattr("manifold.api.server.routes.uploads.only_tensor", hold)
+    monkeypatch.setattr("manifold.api.server.store_routes.decode_tensor", hold)
     body = bytes(size)
     with serving(local) as url, ThreadPoolExecutor(24) as threads:
         outcome, peak = peak_bytes(upload_many)

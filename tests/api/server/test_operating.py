@@ -24,11 +24,12 @@ WRITER, READER = ({"Authorization": f"Bearer {key.strip()}"} for key in KEYS.val
 # `manifold serve`, with a fault that quotes the keys and a `with` block that tells when it ends.
 FAULTY = """
 import os, manifold.cli
+from manifold.search.searcher import Searcher
 
 def fail(*_):
     raise RuntimeError(os.environ["MANIFOLD_API_KEY"] + os.environ["MANIFOLD_READ_KEY"])
 
-manifold.Store.compare = fail
+Searcher.compare = fail
 manifold.Store.__exit__ = lambda self, kind, *_: print("left with", kind)
 manifold.cli.main()
 """

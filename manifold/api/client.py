@@ -1,0 +1,215 @@
+"""`manifold.connect`: a store's calls, sent to a server over HTTP."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from urllib.parse import quote, urlencode, urlsplit
+
+import numpy as np
+import urllib3
+from pydantic import BaseModel, ValidationError
+
+from manifold import limits, operations, validation
+from manifold.backend import Operation, P, R, Upload
+from manifold.codecs import safetensors, sigcap
+from manifold.errors import Damaged, InvalidInput, TooLarge, Unavailable, error_class
+from manifold.ingest import uploads
+from manifold.ingest.find import FileFinder, Progress
+from manifold.ingest.sources import Paths, SourceFile
+from manifold.runs import recording
+from manifold.schemas import hashing, tensors
+from manifold.schemas.base import validated
+from manifold.schemas.exchanges import Recorded, Recording
+from manifold.schemas.exports import Place
+from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.responses import ErrorResponse
+from manifold.schemas.states import Payload, State, ref_list
+from manifold.schemas.tensors import Array
+from manifold.store import BaseStore
+
+_DEFAULT_URL = "http://127.0.0.1:8750"
+_POOL_SIZE = 16
+
+
+def connect(
+    url: str = _DEFAULT_URL, api_key: str | None = None, *, timeout: float = 600
+) -> "RemoteStore":
+    """Connect to the store that `manifold serve` offers. Nothing is sent until the first call.
+
+    Args:
+        url: The server's address.
+        api_key: The server's key or its read key, if it has one.
+        timeout: How many seconds to wait for a reply.
+    """
+    return RemoteStore(RemoteBackend(url, api_key, timeout))
+
+
+class RemoteStore(BaseStore):
+    """A store on a server. Get one with `manifold.connect`.
+
+    It has the calls, results and errors of a local `Store`, except `push` and `pull`. `ingest`
+    reads the files on this machine and uploads them, and engines run on this machine too.
+
+    Attributes:
+        url: The server's address.
+    """
+
+    def __init__(self, backend: "RemoteBackend") -> None:
+        super().__init__(backend)
+        self.url = backend.url
+
+    def __repr__(self) -> str:
+        return f"<RemoteStore {self.url}>"
+
+    def __len__(self) -> int:
+        return self.page(limit=1).total
+
+
+class RemoteBackend:
+    """A `Backend` that sends each operation to its route, and raises the error that comes back."""
+
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        self.url = validation.url(url, _DEFAULT_URL)
+        self._headers = validation.bearer_header(api_key)
+        self._timeout = urllib3.Timeout(connect=10, read=timeout)
+        self._pool: urllib3.HTTPConnectionPool | None = None
+        self._prefix = urlsplit(self.url).path
+
+    def call(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        arguments = dict(zip(operation.signature.parameters, args, strict=False)) | kwargs
+        request, path = _build_request(operation, arguments), operation.path
+        if operation.has_ref_in_path:
+            path = path.format(ref=_quote_ref(arguments["ref"]))
+        if operation.json:
+            content = self._send(operation.method, path, body=request)
+        else:
+            name, upload = operation.upload or (None, None)
+            file = _encode(upload, arguments[name]) if name and upload else None
+            content = self._send(operation.method, path, dict(request), file)
+        response: type[R] = operation.signature.return_annotation
+        try:
+            return response.model_validate_json(content, context=self._load_payload)
+        except ValidationError:
+            raise Unavailable(f"{self.url} does not answer as Manifold. Check the URL.") from None
+
+    def ingest(
+        self,
+        paths: Paths,
+        options: IngestOptions,
+        endpoint_url: str | None,
+        ray: str | None,
+        progress: Progress | None,
+    ) -> IngestReport:
+        if ray is not None:
+            raise InvalidInput(
+                "Ray's workers write to the store's folder, which a server does not offer. Use "
+                "manifold.open on a machine that has the folder, or leave `ray` out."
+            )
+        report = IngestReport()
+        self._upload(
+            FileFinder(endpoint_url).find_and_read(paths, report, progress), options, report
+        )
+        return report
+
+    def record_exchanges(self, what: Recording, deposits: Sequence[SourceFile]) -> Recorded:
+        report = IngestReport()
+        self._upload(deposits, IngestOptions(as_model=what.as_model), report)
+        recorded = self.call(operations.record_exchanges, what)
+        recording.raise_for_failures(report)
+        return recorded
+
+    def read_tensors(self, states: Sequence[State]) -> list[Array]:
+        query = {"id": [state.id for state in states]}
+        found, _ = safetensors.decode(self._send("GET", "/v1/tensors", query))
+        return [_require_unaltered(state, found.get(state.id)) for state in states]
+
+    def read_places(self, states: Sequence[State]) -> list[Place]:
+        return self.call(operations.places, ref_list(states)).places
+
+    def read_deposit(self, state: State) -> bytes:
+        return self._download(state)[0]
+
+    def close(self) -> None:
+        if (pool := self._pool) is not None:
+            self._pool = None
+            pool.close()
+
+    def _upload(
+        self, files: Iterable[SourceFile], options: IngestOptions, report: IngestReport
+    ) -> None:
+        for archive in uploads.pack(files, report):
+            report.extend(self.call(operations.upload_files, archive, options))
+
+    def _load_payload(self, state: State) -> Payload:
+        """Fetch a State's tensor. Each State that arrives calls this when it is first read."""
+        return self._download(state)[1]
+
+    def _download(self, state: State) -> tuple[bytes, Payload]:
+        data = self._send("GET", f"/v1/states/{state.id}/tensor")
+        draft = sigcap.drafts(sigcap.decode(data), model=state.model, layer=None, source=None)[0]
+        _require_unaltered(state, draft.payload.tensor)
+        return data, draft.payload
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, Any] | None = None,
+        body: BaseModel | bytes | None = None,
+    ) -> bytes:
+        content = body.model_dump_json().encode() if isinstance(body, BaseModel) else body
+        if content and len(content) > limits.BODY_BYTES:
+            raise TooLarge(f"One request may carry {limits.BODY_BYTES:,} bytes. Send it in parts.")
+        given = {name: value for name, value in (query or {}).items() if value is not None}
+        target = f"{self._prefix}{path}?{urlencode(given, doseq=True, errors='replace')}"
+        kind = {"Content-Type": "application/json"} if isinstance(body, BaseModel) else {}
+        try:
+            # urllib3, because httpx takes as long over one request as the server over a search.
+            pool = self._pool = self._pool or urllib3.connection_from_url(
+                self.url, maxsize=_POOL_SIZE, retries=False, timeout=self._timeout
+            )
+            response = pool.urlopen(method, target, content, self._headers | kind, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            raise Unavailable(
+                f"No answer from {self.url} ({error}). Check that `manifold serve` runs there."
+            ) from error
+        if response.status == 200:
+            return response.data
+        try:
+            problem = ErrorResponse.model_validate_json(response.data).error
+        except ValidationError:
+            raise Unavailable(
+                f"{self.url} answered {response.status} without a reason. Check the URL and "
+                "the server's log."
+            ) from None
+        if response.status == 500:
+            raise Unavailable(problem.message)
+        raise error_class(problem.code)(problem.message, problem.candidates)
+
+
+def _build_request(operation: Operation[..., Any], arguments: Mapping[str, Any]) -> BaseModel:
+    if operation.record:
+        return arguments[operation.record.name]  # type: ignore[no-any-return]
+    fields = {
+        name: value.ravel().tolist() if isinstance(value, np.ndarray) else value
+        for name, value in arguments.items()
+        if name in operation.request.model_fields
+    }
+    return validated(operation.request, **fields)
+
+
+def _quote_ref(ref: Any) -> str:
+    # Dots are escaped too, or a ref of ".." would be read as a step up the path.
+    return quote(ref, safe="").replace(".", "%2E")
+
+
+def _encode(upload: Upload, value: Any) -> bytes:
+    if upload.max_rows is None:
+        return bytes(value)
+    matrix = np.empty((0, 1)) if tensors.has_no_rows(value) else tensors.as_matrix(value)
+    return safetensors.encode({"tensor": matrix})
+
+
+def _require_unaltered(state: State, tensor: Array | None) -> Array:
+    if tensor is None or hashing.content_hash(tensor.tobytes()) != state.hash:
+        raise Damaged(f"The tensor of {state} was altered on the way. Fetch it again.")
+    return tensor

@@ -1,1 +1,0 @@
-"""The store's routes. Each parses, calls the store, and replies."""

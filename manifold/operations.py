@@ -1,0 +1,583 @@
+"""Every operation on a store, with its HTTP route.
+
+`Store` runs these functions in process, the server makes a route of each, the client calls those
+routes, and the MCP tools take their arguments from them. `backend.Operation` says how a signature
+becomes a request. Heavy modules are imported on use, so that a quick command stays quick.
+"""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Concatenate
+
+from pydantic import Field, GetPydanticSchema
+
+from manifold import limits, validation
+from manifold.backend import LocalBackend, LocalOnly, Method, Operation, P, R, Request, Upload
+from manifold.backup.status import status
+from manifold.errors import TooLarge, error_class
+from manifold.ingest import manual_edits, pipeline, uploads
+from manifold.ingest.find import Progress
+from manifold.ingest.sources import SourceFile
+from manifold.lineage import links
+from manifold.runs import receipts, recording
+from manifold.schemas import responses, tensors, views
+from manifold.schemas.backup import Status
+from manifold.schemas.base import FailFastList, Label
+from manifold.schemas.exchanges import Recorded, Recording
+from manifold.schemas.exports import Places
+from manifold.schemas.health import Erasure, Verification
+from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.lineage import Edge, Walk
+from manifold.schemas.literals import ConversationFilter, EdgeKind, Metric, Policy, RowMetric, Site
+from manifold.schemas.mounts import MountReport, Receipt, require_verified
+from manifold.schemas.recall import RecallQuery, TextQuery
+from manifold.schemas.recipes import Derivation, Derived
+from manifold.schemas.search import Comparison, PositionHits, SearchQuery
+from manifold.schemas.states import Model, Space, State
+from manifold.schemas.turns import Tokens
+from manifold.search import positions
+from manifold.storage import browse, conversations, refs
+
+OPERATIONS: list[Operation[..., Any]] = []
+
+
+def operation(
+    method: Method, path: str, tag: str, *, json: bool = False, read_only: bool = False
+) -> Callable[[Callable[Concatenate[LocalBackend, P], R]], Operation[P, R]]:
+    """Declare a function as an operation.
+
+    Args:
+        method: The route's HTTP method.
+        path: The route's path.
+        tag: The route's group in the OpenAPI document.
+        json: Send the arguments as a JSON body, not in the query.
+        read_only: Let a read key and a replica call it. A GET is always read-only.
+    """
+
+    def declare(function: Callable[Concatenate[LocalBackend, P], R]) -> Operation[P, R]:
+        declared = Operation(function, method, path, tag, json, read_only or method == "GET")
+        OPERATIONS.append(declared)
+        return declared
+
+    return declare
+
+
+def _max_queries(arguments: Any) -> int:
+    return limits.REPLY_HITS // validation.whole_number(arguments["k"], "k", 1, limits.NEIGHBORS)
+
+
+File = Annotated[bytes, Upload()]
+Tensor = Annotated[object, Upload(max_rows=lambda _: limits.ROWS)]
+StateRows = Annotated[object, Upload(max_rows=lambda _: limits.UPLOADED_STATES)]
+QueryRows = Annotated[object, Upload(max_rows=_max_queries)]
+
+_FLOATS = Annotated[FailFastList[float], Field(max_length=limits.WIDTH)]
+Vector = Annotated[object, GetPydanticSchema(lambda _, handler: handler.generate_schema(_FLOATS))]
+"""An array in process, and a list of numbers in JSON."""
+
+Selection = Annotated[FailFastList[Label], Field(max_length=limits.SELECTED)]
+Cursor = Annotated[str | None, Field(description="The `next` of the page before.")]
+EdgeKinds = Annotated[list[EdgeKind] | None, Field(description="Follow only these kinds of edge.")]
+SearchMetric = Annotated[
+    Metric, Field(description="`standardized` keeps a few huge dimensions from deciding.")
+]
+WhichConversation = Annotated[
+    ConversationFilter | None,
+    Field(description="Keep to the State's own conversation, or to the others."),
+]
+
+
+class Link(Request):
+    """An edge to declare."""
+
+    parent: str
+    child: str
+
+
+# Adding States
+
+
+@operation("POST", "/v1/states", "ingest")
+def upload_deposit(local: LocalBackend, file: File, options: IngestOptions) -> IngestReport:
+    """Ingest one sigcap file. A refusal is an error reply."""
+    source = SourceFile("upload", "deposit", file)
+    report = pipeline.ingest(local.storage, [source], options, IngestReport())
+    for failure in report.failed:
+        if failure.path == source.path:
+            raise error_class(failure.code)(failure.reason)
+    return report
+
+
+@operation("POST", "/v1/ingest", "ingest")
+def upload_files(local: LocalBackend, file: File, options: IngestOptions) -> IngestReport:
+    """Ingest an uncompressed tar archive, or one file of any known kind.
+
+    The reply is 200 even if files were refused; see its `failed`.
+    """
+    report = IngestReport()
+    return pipeline.ingest(local.storage, uploads.unpack(file, report), options, report)
+
+
+@operation("POST", "/v1/tensors", "ingest")
+def add_tensor(
+    local: LocalBackend,
+    tensor: Tensor,
+    model: str,
+    layer: int,
+    policy: Policy | None = None,
+    origin: str | None = None,
+    site: Site = "residual",
+    session: str | None = None,
+    name: str | None = None,
+    parents: list[str] = [],  # noqa: B006 - never changed, and the route's documented default
+) -> State:
+    """Store the one tensor in a safetensors file as a State."""
+    options = manual_edits.AddOptions(model, layer, policy, origin, site, session)
+    return manual_edits.add(local.storage, tensor, options, name, parents)
+
+
+@operation("POST", "/v1/tensors/rows", "ingest")
+def add_rows(
+    local: LocalBackend,
+    matrix: StateRows,
+    model: str,
+    layer: int,
+    policy: Policy | None = None,
+    origin: str | None = None,
+    site: Site = "residual",
+    session: str | None = None,
+) -> responses.IdList:
+    """Store a State for each row of the one tensor in a safetensors file."""
+    options = manual_edits.AddOptions(model, layer, policy, origin, site, session)
+    return responses.IdList(ids=manual_edits.add_many(local.storage, matrix, options))
+
+
+@operation("POST", "/v1/derive", "derive", json=True)
+def derive(local: LocalBackend, derivation: Derivation) -> Derived:
+    """Store the State that a recipe gives, with its inputs as parents."""
+    from manifold.derive import writer
+
+    return writer.derive(local.storage, derivation)
+
+
+# Looking up, naming and removing States
+
+
+@operation("GET", "/v1/states/{ref}", "states")
+def get_state(local: LocalBackend, ref: str) -> State:
+    """Get the State with this name, id, id prefix or request id. `REF@31` picks a layer."""
+    return refs.resolve(local.storage, ref)
+
+
+@operation("GET", "/v1/states", "states")
+def list_states(
+    local: LocalBackend,
+    model: str | None = None,
+    layer: int | None = None,
+    site: Site | None = None,
+    named_only: bool = False,
+    after: Cursor = None,
+    limit: int = 1000,
+) -> responses.StatePage:
+    """Get a page of States, in order of arrival."""
+    return browse.list_states(local.storage, model, layer, site, named_only, after, limit)
+
+
+@operation("POST", "/v1/select", "states", json=True, read_only=True)
+def select(local: LocalBackend, selection: Selection) -> responses.StateList:
+    """List the States that refs and patterns such as `conversation/happy*@12` mean."""
+    return responses.StateList(states=refs.select(local.storage, selection))
+
+
+@operation("POST", "/v1/places", "states", json=True, read_only=True)
+def places(local: LocalBackend, selection: Selection) -> Places:
+    """Get where each of these States was in its file, and its token ids."""
+    states = refs.select(local.storage, selection)
+    if len(states) > limits.FETCHED:
+        raise TooLarge(f"That is over {limits.FETCHED} States. Ask for fewer.")
+    return Places(places=local.read_places(states))
+
+
+@operation("PUT", "/v1/states/{ref}/name", "states", json=True)
+def name_state(local: LocalBackend, ref: str, name: str | None) -> State:
+    """Name or rename a State; null takes its name away."""
+    return manual_edits.rename(local.storage, ref, name)
+
+
+@operation("DELETE", "/v1/states/{ref}", "states")
+def remove_state(local: LocalBackend, ref: str) -> State:
+    """Remove a State. Its children become `broken`."""
+    return manual_edits.remove(local.storage, ref)
+
+
+@operation("POST", "/v1/remove", "states", json=True)
+def remove_many(local: LocalBackend, selection: Selection) -> responses.StateList:
+    """Remove every State of a selection, all or none."""
+    return responses.StateList(states=manual_edits.remove_many(local.storage, selection))
+
+
+# Search by vector
+
+
+@operation("GET", "/v1/states/{ref}/neighbors", "search")
+def neighbors(
+    local: LocalBackend,
+    /,
+    ref: str,
+    k: int = 10,
+    metric: SearchMetric = "cosine",
+    named_only: bool = False,
+    conversation: WhichConversation = None,
+    approximate: bool = False,
+    **filters: object,
+) -> responses.Neighbors:
+    """Find the k nearest States in the same space."""
+    query = SearchQuery.of(k, metric, named_only, filters, approximate)
+    return responses.Neighbors.of(local.searcher.neighbors(ref, query, conversation))
+
+
+@operation("POST", "/v1/search", "search", json=True, read_only=True)
+def search(
+    local: LocalBackend,
+    /,
+    vector: Vector,
+    model: str,
+    layer: int,
+    site: Site = "residual",
+    k: int = 10,
+    metric: SearchMetric = "cosine",
+    named_only: bool = False,
+    approximate: bool = False,
+    **filters: object,
+) -> responses.Neighbors:
+    """Find the k States nearest to a vector."""
+    query = SearchQuery.of(k, metric, named_only, filters, approximate)
+    (hits,) = local.searcher.search(tensors.as_query(vector), Space(model, layer, site), query)
+    return responses.Neighbors.of(hits)
+
+
+@operation("POST", "/v1/search/rows", "search", read_only=True)
+def search_many(
+    local: LocalBackend,
+    /,
+    vectors: QueryRows,
+    model: str,
+    layer: int,
+    site: Site = "residual",
+    k: int = 10,
+    metric: SearchMetric = "cosine",
+    named_only: bool = False,
+    approximate: bool = False,
+    **filters: object,
+) -> responses.NeighborsList:
+    """Search for each row of the one tensor in a safetensors file."""
+    query = SearchQuery.of(k, metric, named_only, filters, approximate)
+    if tensors.has_no_rows(vectors):
+        return responses.NeighborsList(results=[])
+    found = local.searcher.search(tensors.as_queries(vectors), Space(model, layer, site), query)
+    return responses.NeighborsList(results=[responses.Neighbors.of(hits) for hits in found])
+
+
+@operation("GET", "/v1/mutual-neighbors", "search")
+def mutual_neighbors(
+    local: LocalBackend,
+    /,
+    model: str | None = None,
+    layer: int | None = None,
+    site: Site = "residual",
+    k: int = 1,
+    metric: SearchMetric = "cosine",
+    named_only: bool = False,
+    **filters: object,
+) -> responses.PairList:
+    """Find the pairs in which each State is among the other's k nearest."""
+    space = local.searcher.resolve_space(model, layer, site)
+    query = SearchQuery.of(k, metric, named_only, filters)
+    return responses.PairList(pairs=local.searcher.mutual_neighbors(space, query))
+
+
+@operation("GET", "/v1/states/{ref}/positions", "search")
+def search_positions(
+    local: LocalBackend, ref: str, row: int = -1, k: int = 10, metric: RowMetric = "cosine"
+) -> PositionHits:
+    """Find the rows, in all the traces of its space, that are nearest to one row of a State."""
+    return positions.search(local.storage, ref, row, k, metric)
+
+
+@operation("GET", "/v1/compare", "search")
+def compare(local: LocalBackend, a: str, b: str) -> Comparison:
+    """Score two States of one space under every metric."""
+    return local.searcher.compare(a, b)
+
+
+# Text: recall, turns and propositions
+
+
+@operation("POST", "/v1/search/text", "recall", json=True, read_only=True)
+def search_text(local: LocalBackend, query: TextQuery) -> responses.TextHits:
+    """Find the turns that best match some plain text."""
+    return responses.TextHits(hits=local.text_search.search(query))
+
+
+@operation("POST", "/v1/recall", "recall", json=True, read_only=True)
+def recall(local: LocalBackend, query: RecallQuery) -> responses.OfferList:
+    """Find States of the caller's space, each with its evidence and a mount plan or a reason."""
+    return responses.OfferList(offers=local.retriever.offers(query))
+
+
+@operation("GET", "/v1/turns", "recall")
+def turns(local: LocalBackend, conversation: str) -> responses.TurnList:
+    """List a conversation's turns, in order."""
+    return responses.TurnList(turns=conversations.turns(local.storage, conversation))
+
+
+@operation("GET", "/v1/turns/tokens", "recall")
+def tokens(local: LocalBackend, conversation: str, position: int) -> Tokens:
+    """Get a turn's token ids, and their text if the server has the tokenizer."""
+    return conversations.tokens(local.storage, conversation, position)
+
+
+@operation("DELETE", "/v1/conversations", "recall")
+def forget(local: LocalBackend, conversation: str) -> responses.Count:
+    """Drop a conversation's turns and turn edges. Its States stay."""
+    return responses.Count(count=manual_edits.forget_conversation(local.storage, conversation))
+
+
+@operation("GET", "/v1/propositions", "recall")
+def propositions(local: LocalBackend, conversation: str | None = None) -> responses.PropositionList:
+    """List the stored propositions of one conversation, or of all."""
+    from manifold.propositions import stored
+
+    found = stored.list_propositions(local.storage, conversation)
+    return responses.PropositionList(propositions=found)
+
+
+@operation("POST", "/v1/propositions", "recall")
+def import_propositions(local: LocalBackend, file: File) -> responses.Count:
+    """Replace the propositions of the turns that a JSON Lines file names."""
+    from manifold.propositions import stored
+
+    return responses.Count(count=stored.import_propositions(local.storage, file))
+
+
+@operation("POST", "/v1/propositions/extract", "recall")
+def extract_again(local: LocalBackend, replace_imported: bool = False) -> responses.Count:
+    """Extract every turn's propositions again. The reply counts the turns."""
+    from manifold.propositions import indexing
+
+    count = indexing.extract_again(local.storage, replace_imported=replace_imported)
+    return responses.Count(count=count)
+
+
+# Receipts, and exchanges from engines elsewhere
+
+
+@operation("GET", "/v1/receipts", "receipts")
+def list_receipts(
+    local: LocalBackend, ref: str | None = None, limit: int = 1000
+) -> responses.ReceiptList:
+    """List the newest receipts, in order: all, or those of a source, a child or a receipt's id."""
+    return responses.ReceiptList(receipts=receipts.find(local.storage, ref, limit))
+
+
+@operation("POST", "/v1/receipts", "receipts", json=True)
+def report_mount(local: LocalBackend, report: MountReport) -> Receipt:
+    """Record a mount, marked as reported. An unverified one is stored, and answers 409."""
+    receipt = receipts.store_reported(local.storage, report)
+    require_verified([receipt])
+    return receipt
+
+
+@operation("POST", "/v1/exchanges", "receipts", json=True)
+def record_exchanges(local: LocalBackend, what: Recording) -> Recorded:
+    """Record requests and replies as turns, with their mounts, which are marked as reported."""
+    return recording.record(local.storage, what, reported=True)
+
+
+# Lineage
+
+
+@operation("POST", "/v1/edges", "lineage", json=True)
+def link(local: LocalBackend, edges: FailFastList[Link]) -> responses.EdgeList:
+    """Declare edges: all of them, or none."""
+    with local.storage.write():
+        made = [links.link(local.storage, edge.parent, edge.child) for edge in edges]
+    return responses.EdgeList(edges=made)
+
+
+@operation("DELETE", "/v1/edges", "lineage")
+def unlink(local: LocalBackend, parent: str, child: str) -> State:
+    """Cut the edges between two States. The reply is the child."""
+    with local.storage.write():
+        links.unlink(local.storage, parent, child)
+        return refs.resolve(local.storage, child)
+
+
+@operation("POST", "/v1/states/{ref}/root", "lineage")
+def declare_root(local: LocalBackend, ref: str) -> State:
+    """Record that a State has no parents."""
+    with local.storage.write():
+        links.declare_root(local.storage, ref)
+        return refs.resolve(local.storage, ref)
+
+
+@operation("GET", "/v1/states/{ref}/ancestors", "lineage")
+def ancestors(local: LocalBackend, ref: str, kinds: EdgeKinds = None) -> Walk:
+    """Walk up, nearest first. Answers 409 `no_ancestry` if the ancestry is unknown or broken."""
+    from manifold.lineage import walks
+
+    with local.storage.read():
+        return walks.ancestors(local.storage, refs.resolve(local.storage, ref), kinds)
+
+
+@operation("GET", "/v1/states/{ref}/descendants", "lineage")
+def descendants(local: LocalBackend, ref: str, kinds: EdgeKinds = None) -> Walk:
+    """Walk down, nearest first."""
+    from manifold.lineage import walks
+
+    with local.storage.read():
+        return walks.descendants(local.storage, refs.resolve(local.storage, ref), kinds)
+
+
+@operation("GET", "/v1/lineage/path", "lineage")
+def path(local: LocalBackend, a: str, b: str) -> Walk:
+    """Get the States from `a` to `b`, both included."""
+    from manifold.lineage import walks
+
+    storage = local.storage
+    with storage.read():
+        return walks.path(storage, refs.resolve(storage, a), refs.resolve(storage, b))
+
+
+@operation("GET", "/v1/lineage/common-ancestors", "lineage")
+def common_ancestors(local: LocalBackend, a: str, b: str) -> Walk:
+    """Get the ancestors that two States share, nearest first."""
+    from manifold.lineage import walks
+
+    storage = local.storage
+    with storage.read():
+        return walks.common_ancestors(storage, refs.resolve(storage, a), refs.resolve(storage, b))
+
+
+@operation("GET", "/v1/lineage", "lineage")
+def graph(local: LocalBackend) -> responses.Graph:
+    """Get every State and every edge."""
+    with local.storage.read():
+        rows = local.storage.edges.between_present_states()
+        edges = [Edge(parent=row.parent, child=row.child, kind=row.kind) for row in rows]
+        return responses.Graph(states=local.storage.states.all(), edges=edges)
+
+
+# Models. Their names hold slashes, so they travel in the body or the query, never in the path.
+
+
+@operation("GET", "/v1/models", "models")
+def list_models(local: LocalBackend) -> responses.ModelList:
+    """List every model, with its width, aliases and States per layer."""
+    models = local.storage.models
+    with local.storage.read():
+        return responses.ModelList(models=[models.describe(row) for row in models.all()])
+
+
+@operation("POST", "/v1/models", "models", json=True)
+def declare_model(
+    local: LocalBackend,
+    name: str,
+    width: int,
+    blocks: int | None = None,
+    architecture: str | None = None,
+) -> Model:
+    """Fix a model's width ahead, or record its blocks and architecture."""
+    with local.storage.write():
+        return local.storage.models.declare(name, width, blocks, architecture)
+
+
+@operation("POST", "/v1/models/alias", "models", json=True)
+def alias_model(local: LocalBackend, alias: str, model: str) -> Model:
+    """Say that another string means this model."""
+    with local.storage.write():
+        return local.storage.models.alias(alias, model)
+
+
+@operation("POST", "/v1/models/rename", "models", json=True)
+def rename_model(local: LocalBackend, model: str, name: str) -> Model:
+    """Give a model a new name."""
+    with local.storage.write():
+        return local.storage.models.rename(model, name)
+
+
+@operation("DELETE", "/v1/models", "models")
+def remove_model(local: LocalBackend, model: str) -> Model:
+    """Remove a model and every State of it."""
+    return manual_edits.remove_model(local.storage, model)
+
+
+# Integrity. No operation pushes or pulls, since no route may take a bucket's URL.
+
+
+@operation("POST", "/v1/verify", "integrity")
+def verify(
+    local: LocalBackend, repair: bool = False, progress: LocalOnly[Progress | None] = None
+) -> Verification:
+    """Read everything, and name each damaged State or file. Damage too answers 200."""
+    from manifold.health import verification
+
+    return verification.verify(local.storage, repair=repair, progress=progress)
+
+
+@operation("POST", "/v1/states/{ref}/erase", "integrity")
+def erase_state(local: LocalBackend, ref: str) -> Erasure:
+    """Remove a State, and take its tensor and text off the disk for good."""
+    from manifold.health import erasure
+
+    return erasure.erase(local.storage, ref)
+
+
+@operation("GET", "/v1/status", "integrity")
+def get_status(local: LocalBackend) -> Status:
+    """Say what is not yet backed up. On a replica, say which snapshot it serves."""
+    return status(local.storage)
+
+
+# Bounded views, for the explorer and for agents
+
+
+@operation("GET", "/v1/names", "views")
+def find_names(local: LocalBackend, text: str, limit: int = 20) -> responses.StateList:
+    """List what the text may mean as a ref, and then the States whose names hold it."""
+    return responses.StateList(states=browse.find_by_name(local.storage, text, limit))
+
+
+@operation("GET", "/v1/excerpts", "views")
+def excerpts(
+    local: LocalBackend, state: Annotated[list[str], Field(description="A full id.")]
+) -> views.Excerpts:
+    """Get a line for each State: the start of the prompt that it was captured on."""
+    return views.Excerpts(excerpts=browse.excerpts(local.storage, state))
+
+
+@operation("GET", "/v1/states/{ref}/turns", "views")
+def bound_turns(local: LocalBackend, ref: str) -> views.BoundTurns:
+    """Get the prompts and the reply that the State was captured on, with their propositions."""
+    from manifold.propositions import stored
+
+    return stored.turns_of_state(local.storage, ref)
+
+
+@operation("GET", "/v1/states/{ref}/norms", "views")
+def row_norms(local: LocalBackend, ref: str) -> views.Norms:
+    """Get the length of each of the State's rows."""
+    return browse.row_norms(local.storage, ref)
+
+
+@operation("GET", "/v1/states/{ref}/background", "views")
+def background(local: LocalBackend, ref: str, metric: SearchMetric = "cosine") -> views.Histogram:
+    """Get the scores between the States of its space in general."""
+    return local.searcher.background(ref, metric)
+
+
+@operation("GET", "/v1/states/{ref}/family", "views")
+def nearest_relatives(local: LocalBackend, ref: str, limit: int = 60) -> views.Family:
+    """Get its nearest recorded ancestors and descendants, with the gaps, whatever its ancestry."""
+    from manifold.lineage.family import family
+
+    return family(local.storage, ref, limit)
