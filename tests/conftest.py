@@ -11,6 +11,8 @@ from tests.support import ROOT, serving
 
 pytest_plugins = ["tests.support.s3"]
 
+SHARED_DATA = ROOT.parent / "shared" / "data"
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -27,9 +29,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """In CI a skipped test is a failed one, unless it needs a GPU."""
+    """In CI a skipped test is a failed one, unless it needs a GPU or data that is absent."""
     report = yield
-    if report.skipped and os.environ.get("CI") and "gpu" not in item.keywords:
+    lacks_data = "shared_data" in item.fixturenames and not SHARED_DATA.is_dir()
+    if report.skipped and os.environ.get("CI") and "gpu" not in item.keywords and not lacks_data:
         report.outcome = "failed"
     return report
 
@@ -46,10 +49,9 @@ def own_home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared_data():
-    folder = ROOT.parent / "shared" / "data"
-    if not folder.is_dir():
+    if not SHARED_DATA.is_dir():
         pytest.skip("needs the evaluation data in ../shared/data")
-    return folder
+    return SHARED_DATA
 
 
 @pytest.fixture
@@ -64,7 +66,7 @@ def url(local):
         yield address
 
 
-@pytest.fixture(params=["local", "remote"])
+@pytest.fixture(params=["local", pytest.param("remote", marks=pytest.mark.slow)])
 def store(request, local):
     """Each test that takes this runs twice: in process, and through a real server."""
     if request.param == "local":

@@ -1,1 +1,1 @@
-"""The faces that other programs speak to, and the client that speaks to the store's."""
+"""The HTTP servers, the MCP server, the explorer and the client."""

@@ -1,4 +1,4 @@
-"""The JSON documents that wrap several records. Routes and `--json` print the same ones."""
+"""Response documents, most of which wrap a list of records. Routes and `--json` share them."""
 
 from collections.abc import Callable
 
@@ -17,6 +17,8 @@ from manifold.schemas.turns import StoredProposition, Turn
 
 
 class StatePage(Record):
+    """One page of a list of States."""
+
     states: list[State]
     total: int = Field(description="How many States fit the filters, on all pages.")
     next: str | None = Field(description="Pass as `after` for the next page; null on the last.")
@@ -27,6 +29,8 @@ class ModelList(Record):
 
 
 class Neighbors(Record):
+    """`Hits`, as JSON carries them."""
+
     neighbors: list[Hit]
     pool: int = Field(description="How many States the filters left to choose from.")
     metric: Metric
@@ -87,6 +91,8 @@ class EdgeList(Record):
 
 
 class Graph(Record):
+    """Every State, and every edge between two of them."""
+
     states: list[State]
     edges: list[Edge]
 
@@ -98,6 +104,8 @@ class ErrorDetail(Record):
 
 
 class ErrorResponse(Record):
+    """The one shape that every error has."""
+
     error: ErrorDetail
 
     @classmethod
@@ -107,6 +115,7 @@ class ErrorResponse(Record):
 
 
 def all_pages(fetch: Callable[[str | None], StatePage]) -> list[State]:
+    """Fetch page after page, and return all their States."""
     page = fetch(None)
     states = list(page.states)
     while page.next is not None:
@@ -116,6 +125,8 @@ def all_pages(fetch: Callable[[str | None], StatePage]) -> list[State]:
 
 
 class EngineReset(Record):
+    """What `manifold engine reset` undid."""
+
     unmounted: str | None
     """The file that was mounted, if one was."""
     restored: dict[str, str]
@@ -129,4 +140,6 @@ class StateList(Record):
 
 
 class Written(Record):
+    """A file that a command wrote."""
+
     path: str

@@ -10,21 +10,27 @@ from manifold.schemas.turns import Proposition, Turn
 
 
 class BoundTurn(Record):
+    """A turn that a State was captured on, with its propositions."""
+
     turn: Turn
     propositions: list[Proposition]
 
 
 class BoundTurns(Record):
+    """What was said when a State was captured."""
+
     turns: list[BoundTurn] = Field(description="The prompts and then the reply.")
     omitted: int = Field(default=0, description="Earlier prompts, past the limit.")
 
 
 class Excerpts(Record):
+    """A line of text for each of some States."""
+
     excerpts: dict[str, str] = Field(description="By id; a State with no stored text has none.")
 
 
 class Norms(Record):
-    """One value for each row of a State."""
+    """The length of each row of a State."""
 
     norms: list[float | None] = Field(description="Null for one that is too large for float64.")
     positions: list[int] | None = Field(description="The engine's token counter, if it gave one.")
@@ -32,7 +38,7 @@ class Norms(Record):
 
 
 class Histogram(Record):
-    """The scores of the pairs that a neighbour's `percentile` is a place among."""
+    """The scores between a space's States in general, from which a hit gets its `percentile`."""
 
     metric: Metric
     pairs: int = Field(description="0 where the space is too small for percentiles.")

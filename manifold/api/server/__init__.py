@@ -1,1 +1,1 @@
-"""The store's own HTTP face, which `manifold serve` runs."""
+"""The store's HTTP server, which `manifold serve` runs."""
