@@ -1,11 +1,11 @@
-"""What an engine is asked, and what it answers.
+"""The interface of an engine: the jobs that it takes, its answers, and its capabilities.
 
 Positions are numbered as in a deposit: 0 is the last prompt token, which yields the reply's first
 token; 1 is that token, fed back; -1 is the prompt token before the last. So a reply of n tokens
 is sampled at positions 0 to n - 1.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ from manifold.schemas.literals import CapturePolicy, CaptureSpan, MountMode, Pla
 from manifold.schemas.tensors import Array
 
 CONTROL_FOLDER = ".manifold"
-"""Inside a capture folder: the lock, and States on their way to the engine. Ingest passes it by."""
+"""The subfolder of a capture folder that holds the lock and exported States. Ingest skips it."""
 
 Chat = Sequence[Mapping[str, Any]]
 """OpenAI-style messages, each with a `role` and a `content`."""
@@ -24,7 +24,7 @@ Prompt = str | Chat
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """A mount with its tensor in hand. It changes the output of block `layer`.
+    """A mount with its tensor loaded. It changes the output of block `layer`.
 
     `add` gives residual + alpha * row, and `replace` alpha * row. `first` and `all` write one row,
     at position 0 or at every sampled position. `ordered` writes row i at position i. `prefix`
@@ -41,7 +41,7 @@ class Write:
 
 @dataclass(frozen=True, slots=True)
 class AdapterWrite:
-    """A fitted adapter with its weights in hand. It acts before any write.
+    """A fitted adapter with its weights loaded. It acts before any `Write`.
 
     It adds to the output of `module` at every token, or without one to the output of block
     `layer` at every sampled position.
@@ -54,15 +54,15 @@ class AdapterWrite:
     module: str | None = None
 
 
-def adapted_model_name(model: str, shifts: Sequence[AdapterWrite]) -> str:
-    """An adapter makes another model, which is named as one with a PEFT adapter is."""
-    parts = [f"{shift.name}-{shift.id[:8]}" for shift in shifts]
+def adapted_model_name(model: str, adapters: Sequence[AdapterWrite]) -> str:
+    """Name the model that fitted adapters make of `model`, as one with a PEFT adapter is named."""
+    parts = [f"{adapter.name}-{adapter.id[:8]}" for adapter in adapters]
     return "+".join([names.short_model_name(model), *parts]) if parts else model
 
 
 @dataclass(frozen=True, slots=True)
 class CaptureParams:
-    """What to keep of a request. None leaves the choice to the engine."""
+    """Which residuals of a request to keep. None leaves the choice to the engine."""
 
     layers: tuple[int, ...] | Literal["all"] | None = None
     policy: CapturePolicy | None = None
@@ -72,8 +72,10 @@ class CaptureParams:
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
+    """How to choose a reply's tokens, and when to end it."""
+
     max_tokens: int = 64
-    """0 only reads the prompt."""
+    """With 0, the prompt is read and nothing is generated."""
     min_tokens: int = 0
     temperature: float = 0.0
     top_p: float = 1.0
@@ -85,7 +87,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """Prompts that run under the same settings. Nothing of one job outlives it."""
+    """Prompts that run under the same settings. No setting or mount outlives the job."""
 
     prompts: Sequence[Prompt]
     sampling: SamplingParams = SamplingParams()
@@ -97,7 +99,7 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class MountCount:
-    """What the engine's own counter says of one write in one request."""
+    """How often the engine applied one mount in one request, by its own counter."""
 
     applied: int | None
     doubt: str | None = None
@@ -106,6 +108,8 @@ class MountCount:
 
 @dataclass(slots=True)
 class Completion:
+    """An engine's answer to one prompt: the reply, its deposit and its mounts' counts."""
+
     request_id: str | None
     """None if a mounted request failed before it had one; `failure` then says why."""
     text: str = ""
@@ -115,12 +119,12 @@ class Completion:
     sampled: int | None = None
     """How many positions were sampled at, which is what a mount on `all` must count."""
     deposit: bytes | None = None
-    """A sigcap file."""
+    """The captured residuals, as a sigcap file."""
     deposit_name: str = ""
     counts: list[MountCount] = field(default_factory=list)
     """One for each of the job's writes."""
     adapter_counts: list[MountCount] = field(default_factory=list)
-    """One for each of its adapters: the tokens that it changed."""
+    """One for each of the job's adapters, counting the tokens that it changed."""
     logits: Array | None = None
     """[sampled, vocabulary] float32, before temperature, if the job keeps them."""
     warnings: list[str] = field(default_factory=list)
@@ -129,7 +133,7 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class ModelCard:
-    """What an engine runs. None is what it does not tell."""
+    """The model that an engine runs. A field is None if the engine does not report it."""
 
     model: str
     """The string by which a store knows this model."""
@@ -139,24 +143,172 @@ class ModelCard:
     architecture: str | None = None
     tokenizer: str | None = None
     is_unnamed_adapter: bool = False
-    """Its deposits name only the model under the adapter, so a store must file them itself."""
+    """Its deposits name only the base model, so a store must file them under `model` itself."""
 
 
-class Engine(Protocol):
-    def describe(self) -> ModelCard: ...
+class Tokenizer(Protocol):
+    """The model's own tokenizer."""
 
-    def run(self, job: Job) -> list[Completion]:
-        """A completion for each prompt, in order.
+    def tokenize(self, text: str) -> list[int]:
+        """Return the token ids of `text` as it would stand in a reply, with no special tokens."""
 
-        A job that the engine cannot do as asked is refused before anything runs.
-        """
-        ...
+    def token_text(self, token_id: int) -> str:
+        """Return the text of one token, with any leading space."""
+
+
+class HookPoint(Protocol):
+    """A layer of the residual stream, whose input is its output, or a projection in a block."""
+
+    @property
+    def layer(self) -> int:
+        """The layer, or the number of the block that holds the projection."""
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The width of the input, and of the output."""
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the projection keeps its weights as [in, out], as GPT-2's do."""
+
+    def activations(self, tokens: list[int]) -> tuple[Array, Array]:
+        """Run the model on `tokens`, and return the float32 input and output here at each."""
+
+    def project(self, inputs: Array) -> Array:
+        """Return the projection's float32 output for each row. A residual layer has none."""
 
 
 class TokenScores(NamedTuple):
-    """One value for each scored token."""
+    """How a model scored given tokens. Each field has one value for each token."""
 
     logprob: Array
     is_top: Array
+    """Whether the token was the likeliest."""
     kl: Array
-    """KL(untouched ‖ these logits)."""
+    """KL(the untouched model ‖ this one)."""
+
+
+class Scorer(Protocol):
+    """Scores given tokens under each of some adapters."""
+
+    def score(self, tokens: list[int], start: int, zero: int) -> list[TokenScores]:
+        """Score `tokens[start:]` on the untouched model, and then under each adapter alone.
+
+        The token at index `zero` is position 0, from which a residual adapter acts.
+        """
+
+
+class ModelInternals(Protocol):
+    """Direct access to a model. Texts run one at a time, so that no result depends on a batch."""
+
+    @property
+    def card(self) -> ModelCard: ...
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that the model reads."""
+
+    @property
+    def loaded_from(self) -> str | None:
+        """The hub id or folder that loads the same model again, if there is one."""
+
+    def encode(
+        self, prompt: Prompt, reply: str | None = None, *, any_length: bool = False
+    ) -> tuple[list[int], int]:
+        """Return the tokens of the prompt and the reply together, and how many are the prompt's.
+
+        Raises TooLarge if they exceed the context, unless `any_length` is set.
+        """
+
+    def hook_point(self, layer: int | None, module: str | None) -> HookPoint:
+        """Find the projection called `module`, or without one the residual stream at `layer`."""
+
+    def scorer(self, adapters: Sequence[AdapterWrite]) -> Scorer:
+        """Load adapters for scoring. Raises Incompatible if one does not fit the model."""
+
+    def unembed(self, residuals: Array) -> Array:
+        """Return the float32 logits that the model gives if these rows leave its last block."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capabilities:
+    """What an engine can do. The defaults are the least that every engine does."""
+
+    placements: tuple[Placement, ...] = ("first", "all")
+    """The named positions at which it can mount."""
+    chosen_positions: bool = False
+    """It can mount at a list of positions."""
+    stacked_mounts: bool = False
+    """It can hold several mounts at once."""
+    embedding: bool = False
+    """It can capture and mount at layer -1."""
+    whole_prompt: bool = False
+    """It can capture all of a prompt, with or without a reply, and not just its last token."""
+    adapters: bool = False
+    """It can mount fitted adapters."""
+    logits: bool = False
+    """It can return the logits of every sampled position."""
+    forced_tokens: bool = False
+    """It can begin a reply with given tokens."""
+    tokenizer: Tokenizer | None = None
+    internals: ModelInternals | None = None
+    versions: Callable[[], dict[str, str]] | None = None
+    """Returns what the engine's numbers depend on, beyond the model's name."""
+
+    def can_mount(self, positions: Placement | Sequence[int], layer: int) -> bool:
+        """Return whether the engine can mount at these positions of this layer."""
+        return self._can_place(positions) and (layer >= 0 or self.embedding)
+
+    def can_capture_prompt(self, policy: str | None) -> bool:
+        """Return whether the engine can capture a prompt, with no reply, under this policy."""
+        return self.whole_prompt or policy in (None, "last")
+
+    def missing_for(self, job: Job) -> Iterator[str]:
+        """Yield each thing in `job` that the engine cannot do, as a phrase to follow "cannot"."""
+        if len(job.writes) > 1 and not self.stacked_mounts:
+            yield "hold more than one mount"
+        for write in job.writes:
+            if not self._can_place(write.positions):
+                listed = " or ".join(f"`{placement}`" for placement in self.placements)
+                yield f"mount anywhere but at {listed} positions"
+            if write.layer < 0 and not self.embedding:
+                yield "write to the embedding"
+        if job.adapters and not self.adapters:
+            yield "mount a fitted adapter"
+        if job.keep_logits and not self.logits:
+            yield "hand out logits"
+        if job.sampling.forced and not self.forced_tokens:
+            yield "force a reply's tokens"
+        capture = job.capture or CaptureParams()
+        if isinstance(capture.layers, tuple) and -1 in capture.layers and not self.embedding:
+            yield "capture the embedding"
+        if job.sampling.max_tokens == 0 and not self.can_capture_prompt(capture.policy):
+            yield "capture more of a prompt than its last token"
+        if job.sampling.max_tokens and capture.span != "reply" and not self.whole_prompt:
+            yield "capture the prompt while it generates"
+
+    def _can_place(self, positions: Placement | Sequence[int]) -> bool:
+        return positions in self.placements if isinstance(positions, str) else self.chosen_positions
+
+
+class Engine(Protocol):
+    """Runs a model: it generates, captures, mounts, and counts each mount's writes."""
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What this engine can do. Ask this, and never for the engine's class."""
+
+    def describe(self) -> ModelCard:
+        """Return the card of the model that the engine runs."""
+
+    def run(self, job: Job) -> list[Completion]:
+        """Return a completion for each prompt, in order.
+
+        A job that the engine cannot do as asked is refused before anything runs.
+        """
+
+
+def capabilities_of(engine: object) -> Capabilities:
+    """Return the capabilities of an unchecked argument, or the least if it declares none."""
+    declared = getattr(engine, "capabilities", None)
+    return declared if isinstance(declared, Capabilities) else Capabilities()

@@ -20,6 +20,7 @@ from manifold.engines.protocol import AdapterWrite, MountCount
 from manifold.engines.torch import decoder
 from manifold.engines.torch.decoder import Cells, Decoder, Step
 from manifold.errors import Incompatible, NotFound
+from manifold.schemas.tensors import Array
 
 Visit = Callable[[Tensor, Tensor], Tensor]
 """Takes a point's input and output, [batch, columns, width], and gives the output to go on with."""
@@ -56,6 +57,33 @@ class HookPoint:
     def is_transposed(self) -> bool:
         """GPT-2 keeps its weights as [in, out]."""
         return isinstance(self.projection, Conv1D)
+
+    @torch.inference_mode()
+    def activations(self, tokens: list[int]) -> tuple[Array, Array]:
+        """Run the model on `tokens`, and return the float32 input and output here at each."""
+        seen: list[tuple[Array, Array]] = []
+
+        def keep(given: Tensor, output: Tensor) -> Tensor:
+            seen.append((_to_numpy(given[0]), _to_numpy(output[0])))
+            return output
+
+        ids = torch.tensor([tokens], device=self.decoder.device)
+        with self.decoder.lock, self.visited(keep):
+            self.decoder.forward(ids, torch.ones_like(ids), [0], (), cache=None, use_cache=False)
+        if len(seen) != 1 or len(seen[0][0]) != len(tokens):
+            raise Incompatible(
+                f"{self.decoder.card.model} does not send each token through that place just once, "
+                "or was compiled without its hook. Choose another place, or an uncompiled model."
+            )
+        return seen[0]
+
+    @torch.inference_mode()
+    def project(self, inputs: Array) -> Array:
+        """Return the projection's float32 output for each row."""
+        assert self.projection is not None
+        rows = torch.tensor(inputs).to(self.decoder.device, self.decoder.dtype)
+        with self.decoder.lock:
+            return _to_numpy(self.projection(rows))
 
     @contextmanager
     def visited(self, visit: Visit) -> Iterator[None]:
@@ -144,3 +172,7 @@ def _projections(decoder: Decoder) -> dict[str, tuple[int, nn.Module]]:
 
 def _widths(linear: Any) -> tuple[int, int]:
     return linear.in_features, linear.out_features
+
+
+def _to_numpy(rows: Tensor) -> Array:
+    return rows.to("cpu", torch.float32, copy=True).numpy()

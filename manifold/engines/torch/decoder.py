@@ -172,6 +172,17 @@ class Decoder:
     def dtype(self) -> torch.dtype:
         return self.model.dtype
 
+    def tokenize(self, text: str) -> list[int]:
+        """Return the token ids of `text`, with no special tokens."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def require_in_vocabulary(self, tokens: list[int]) -> None:
+        if max(tokens) >= self.vocabulary:
+            raise Incompatible(
+                f"The tokenizer gave token {max(tokens):,}, and {self.card.model} has only "
+                f"{self.vocabulary:,}. Use the model's own tokenizer."
+            )
+
     def versions(self) -> dict[str, str]:
         """Weights are told by a sample of each. Hashing all of a large model takes minutes."""
         sample = xxhash.xxh3_64()

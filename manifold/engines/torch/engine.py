@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from manifold import extras, validation
-from manifold.engines.protocol import Completion, Job, ModelCard
+from manifold.engines.protocol import Capabilities, Completion, Job, ModelCard
 from manifold.errors import Incompatible, InvalidInput
+from manifold.schemas.literals import Placement
 
 if TYPE_CHECKING:
     import torch
@@ -72,12 +73,31 @@ class TorchEngine:
         decoder = self._decoder
         return f"<TorchEngine {decoder.card.model} on {decoder.device} in {decoder.dtype}>"
 
+    @property
+    def capabilities(self) -> Capabilities:
+        """What this engine can do: everything, except fitted adapters if it is compiled."""
+        from manifold.engines.torch.internals import TorchInternals
+
+        return Capabilities(
+            placements=get_args(Placement),
+            chosen_positions=True,
+            stacked_mounts=True,
+            embedding=True,
+            whole_prompt=True,
+            adapters=self._graphs is None,
+            logits=True,
+            forced_tokens=True,
+            tokenizer=self,
+            internals=TorchInternals(self._decoder),
+            versions=self.versions,
+        )
+
     def describe(self) -> ModelCard:
         return self._decoder.card
 
     def tokenize(self, text: str) -> list[int]:
         """Without special tokens, as it would stand in a reply."""
-        return list(self._decoder.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return self._decoder.tokenize(text)
 
     def token_text(self, token_id: int) -> str:
         return str(self._decoder.tokenizer.decode([token_id], clean_up_tokenization_spaces=False))
@@ -131,11 +151,13 @@ class TorchEngine:
         yield from batch.completions()
 
     def _plan(self, job: Job, request_id: str | None = None) -> JobPlan:
-        from manifold.engines.torch import compiled, requests
+        from manifold.engines.torch.requests import JobPlan
 
-        plan = requests.JobPlan.of(job, self._decoder, request_id)
+        plan = JobPlan.of(job, self._decoder, request_id)
         if self._graphs:
-            compiled.require_room(plan.mounts)
+            from manifold.engines.torch.compiled import require_room
+
+            require_room(plan.mounts)
             if plan.adapters:
                 raise Incompatible(
                     "A compiled engine cannot mount a fitted adapter. Make one without compile, "

@@ -12,7 +12,7 @@ from manifold.engines.torch.adapter_hooks import DeviceAdapter
 from manifold.engines.torch.capture_hooks import CapturePlan
 from manifold.engines.torch.decoder import Decoder
 from manifold.engines.torch.mount_hooks import DeviceMount
-from manifold.errors import Incompatible, InvalidInput, TooLarge
+from manifold.errors import InvalidInput, TooLarge
 
 _PLAIN_CHAT_STOP = "\nUser:"
 # The blocks up to a prefix's layer still read the placeholders. In a small trial on SmolLM2 and
@@ -175,11 +175,7 @@ def _request(
             f"The prompt{' with its prefix' if room else ''} has {len(input_ids):,} tokens, and "
             f"{decoder.card.model} reads at most {decoder.context:,}. Shorten it."
         )
-    if max(input_ids) >= decoder.vocabulary:
-        raise Incompatible(
-            f"The tokenizer gave token {max(input_ids):,}, and {decoder.card.model} has only "
-            f"{decoder.vocabulary:,}. Use the model's own tokenizer."
-        )
+    decoder.require_in_vocabulary(input_ids)
     start = 1 - len(prompt_ids)
     earliest = min((min(mount.row_at, default=0) for mount in mounts), default=0)
     if earliest < start:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from manifold.engines.protocol import CaptureParams, Job, Write
+from manifold.engines.protocol import Capabilities, CaptureParams, Job, Write
 from manifold.errors import Incompatible
 
 PLACEMENTS = ("first", "all")
@@ -12,31 +12,18 @@ PROMPT_POLICIES = (None, "last")
 """What it can capture of a prompt that it only reads."""
 
 
+CAPABILITIES = Capabilities()
+
+
 def require_supported(job: Job) -> None:
-    require_mountable(job.writes)
-    if job.adapters:
-        raise _unable("mount a fitted adapter")
-    if job.keep_logits:
-        raise _unable("hand out logits")
-    if job.sampling.forced:
-        raise _unable("force a reply's tokens")
-    capture = job.capture or CaptureParams()
-    if isinstance(capture.layers, tuple) and -1 in capture.layers:
-        raise _unable("capture the embedding")
-    if job.sampling.max_tokens == 0 and capture.policy not in PROMPT_POLICIES:
-        raise _unable("capture more of a prompt than its last token")
-    if job.sampling.max_tokens and capture.span != "reply":
-        raise _unable("capture the prompt while it generates")
+    if missing := next(CAPABILITIES.missing_for(job), None):
+        raise Incompatible(
+            f"The patched vLLM cannot {missing}. Use the in-process engine for that."
+        )
 
 
 def require_mountable(writes: Sequence[Write]) -> None:
-    if len(writes) > 1:
-        raise _unable("hold more than one mount")
-    for write in writes:
-        if write.positions not in PLACEMENTS:
-            raise _unable("mount anywhere but at `first` or `all` positions")
-        if write.layer < 0:
-            raise _unable("write to the embedding")
+    require_supported(Job([], writes=writes))
 
 
 def needed(job: Job, status: dict[str, Any]) -> CaptureParams | None:
@@ -70,7 +57,3 @@ def is_capturing(status: dict[str, Any]) -> bool:
 
 def _listed(layers: Sequence[int]) -> str:
     return ",".join(map(str, layers))
-
-
-def _unable(what: str) -> Incompatible:
-    return Incompatible(f"The patched vLLM cannot {what}. Use the in-process engine for that.")

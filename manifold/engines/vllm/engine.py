@@ -7,7 +7,15 @@ from typing import Any, Self
 
 from manifold import validation
 from manifold.codecs.chat import ReplyAccumulator
-from manifold.engines.protocol import CONTROL_FOLDER, Completion, Job, ModelCard, MountCount, Prompt
+from manifold.engines.protocol import (
+    CONTROL_FOLDER,
+    Capabilities,
+    Completion,
+    Job,
+    ModelCard,
+    MountCount,
+    Prompt,
+)
 from manifold.engines.vllm import capabilities, deposits
 from manifold.engines.vllm.client import ServedModel, VllmClient
 from manifold.engines.vllm.lock import EngineLock
@@ -92,6 +100,11 @@ class VllmEngine:
 
     def close(self) -> None:
         self._routes.close()
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What this engine can do: one mount, at `first` or `all` positions, and no logits."""
+        return capabilities.CAPABILITIES
 
     def describe(self) -> ModelCard:
         return self._card(self._served(self._model))
