@@ -1,1 +1,1 @@
-"""Checking a store, mending it, and erasing from it."""
+"""Verify a store, repair its tensors, and erase States from the disk."""

@@ -1,4 +1,7 @@
-"""Taking a State's tensor and text off the disk, and then looking for them."""
+"""Erase a State's tensor and text from the disk, and then search the store for what remains.
+
+Before the content is deleted, a few short samples of it ("needles") are taken for that search.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,71 +17,77 @@ from manifold.storage.catalog.states import Tombstone
 from manifold.validation import counted
 
 _NEEDLE_BYTES = 32
-_DISTINCT_BYTES = 10
-"""A needle with fewer, such as a run of zeros, would be found anywhere."""
-_SHOWN = 8
+_MIN_DISTINCT_BYTES = 10
+"""A needle with fewer distinct bytes, such as a run of zeros, would be found anywhere."""
+_NAMES_SHOWN = 8
 
 
 def erase(storage: Storage, ref: Ref) -> Erasure:
+    """Erase a State, even one that was removed earlier, with the text of its reply and prompts."""
     needles: set[bytes] = set()
     remains: list[str] = []
     with storage.write():
         if state := refs.lookup(storage, ref_text(ref)):
-            _look_at_tensor(storage, state, needles, remains)
+            _sample_tensor(storage, state, needles, remains)
             manual_edits.remove(storage, state)
-        gone = _tombstone(storage, state or ref)
-        turns = storage.turns.by_keys(sorted(set(storage.turns.bound_to([gone.id]))))
+        tombstone = _find_tombstone(storage, state or ref)
+        turns = storage.turns.by_keys(sorted(set(storage.turns.bound_to([tombstone.id]))))
         if turns:
             storage.erasures.erase_text([turn.key for turn in turns])
             storage.erasures.drop_prompt_tokens(_replies_after(storage, [t.key for t in turns]))
         for turn in turns:
-            _look_at_text(storage, turn.text, needles, remains)
-        siblings = storage.states.by_request(gone.request_id) if gone.request_id else []
-    scrubbing.scrub(storage, gone.space)
+            _sample_text(storage, turn.text, needles, remains)
+        siblings = storage.states.by_request(tombstone.request_id) if tombstone.request_id else []
+    scrubbing.scrub(storage, tombstone.space)
     remains += [
         f"{path} still holds some of its bytes. Delete that file if you can spare it."
-        for path in scrubbing.files_holding(storage, needles)
+        for path in scrubbing.files_containing(storage, needles)
     ]
-    notes = [_backups(storage)]
+    notes = [_backup_note(storage)]
     if kinds := [kind for kind in get_args(ArtifactKind) if storage.artifacts.all(kind)]:
         notes.append(f"Any {' or '.join(kinds)} that was made from it is unchanged.")
     if siblings:
-        notes.append(f"Its request keeps {counted(len(siblings), 'State')}: {_listed(siblings)}.")
-    return Erasure(state=gone.id, turns=len(turns), remains=[*dict.fromkeys(remains)], notes=notes)
+        notes.append(
+            f"Its request keeps {counted(len(siblings), 'State')}: {_short_list(siblings)}."
+        )
+    return Erasure(
+        state=tombstone.id, turns=len(turns), remains=[*dict.fromkeys(remains)], notes=notes
+    )
 
 
-def _tombstone(storage: Storage, ref: Ref) -> Tombstone:
-    """A State that was removed earlier can be erased too."""
+def _find_tombstone(storage: Storage, ref: Ref) -> Tombstone:
     found = storage.states.tombstones_by_ref(ref_text(ref))
     if not found:
         raise refs.not_found(storage, ref_text(ref))
     if len(found) > 1:
         raise Conflict(
-            f"That fits {len(found)} removed States: {_listed(found)}. Erase each by its id.",
+            f"That fits {len(found)} removed States: {_short_list(found)}. Erase each by its id.",
             [each.id for each in found],
         )
     return found[0]
 
 
-def _look_at_tensor(
-    storage: Storage, state: State, needles: set[bytes], remains: list[str]
-) -> None:
-    (holding,) = storage.tensor_locations.by_seqs([storage.vector_ref(state).seq])
-    if twins := storage.tensor_locations.duplicates(holding):
-        others = storage.states.by_ids([twin.id for twin in twins])
-        remains.append(f"Other States have the same values: {_listed(others)}. Erase those too.")
+def _sample_tensor(storage: Storage, state: State, needles: set[bytes], remains: list[str]) -> None:
+    """Add needles for a State's tensor, or add to `remains` if other States have its values."""
+    (location,) = storage.tensor_locations.by_seqs([storage.vector_ref(state).seq])
+    if duplicates := storage.tensor_locations.duplicates(location):
+        others = storage.states.by_ids([duplicate.id for duplicate in duplicates])
+        remains.append(
+            f"Other States have the same values: {_short_list(others)}. Erase those too."
+        )
         return
     with suppress(Damaged):
-        (vector,) = storage.vectors(storage.models.by_key(holding.model), [holding])
-        high_halves = vector.view("<u2")[1::2]  # as the search cache has it
-        for data in (vector.tobytes(), high_halves.tobytes(), *storage.tensor_bytes([holding])):
+        (vector,) = storage.vectors(storage.models.by_key(location.model), [location])
+        high_halves = vector.view("<u2")[1::2]  # The form that the search cache stores.
+        for data in (vector.tobytes(), high_halves.tobytes(), *storage.tensor_bytes([location])):
             needles.update(_needles(data))
 
 
-def _look_at_text(storage: Storage, text: str, needles: set[bytes], remains: list[str]) -> None:
+def _sample_text(storage: Storage, text: str, needles: set[bytes], remains: list[str]) -> None:
+    """Add needles for a turn's text, and add to `remains` if other turns hold the same text."""
     pieces = list(_needles(text.encode()))
-    if pieces and (quoting := storage.erasures.turns_containing(text)):
-        labels = _listed(map(storage.turns.label, quoting))
+    if pieces and (others := storage.erasures.turns_containing(text)):
+        labels = _short_list(map(storage.turns.label, others))
         remains.append(f"Other turns hold the same text: {labels}. Erase their States too.")
     for piece in pieces:  # A phrase that another turn happens to share proves nothing.
         if not storage.erasures.turns_containing(piece.decode(errors="ignore")):
@@ -86,14 +95,14 @@ def _look_at_text(storage: Storage, text: str, needles: set[bytes], remains: lis
 
 
 def _needles(data: bytes) -> Iterator[bytes]:
-    """A few pieces, since a file may hold the whole in parts."""
+    """Yield samples from the start, middle and end, since a file may hold the data in parts."""
     for start in {0, len(data) // 8 * 4, max(0, len(data) - _NEEDLE_BYTES)}:
-        if len(set(piece := data[start : start + _NEEDLE_BYTES])) >= _DISTINCT_BYTES:
+        if len(set(piece := data[start : start + _NEEDLE_BYTES])) >= _MIN_DISTINCT_BYTES:
             yield piece
 
 
 def _replies_after(storage: Storage, turns: list[int]) -> list[int]:
-    """Every reply that had these turns in its history, across branches."""
+    """Return every reply that had these turns in its history, across branches."""
     found: set[int] = set()
     while turns:
         requests = [request for turn in turns for request in storage.turns.requests(turn)]
@@ -104,13 +113,13 @@ def _replies_after(storage: Storage, turns: list[int]) -> list[int]:
     return list(found)
 
 
-def _backups(storage: Storage) -> str:
+def _backup_note(storage: Storage) -> str:
     urls = [remote.url for remote in storage.revisions.remotes()]
-    known = f", such as the snapshots at {_listed(urls)}," if urls else ""
+    known = f", such as the snapshots at {_short_list(urls)}," if urls else ""
     return f"Backups{known} and the files that it was ingested from still hold a copy."
 
 
-def _listed(things: Iterable[object]) -> str:
-    names = list(map(str, things))
-    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more
+def _short_list(items: Iterable[object]) -> str:
+    names = list(map(str, items))
+    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more

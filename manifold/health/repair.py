@@ -1,4 +1,4 @@
-"""Mending a model's tensors from whatever still holds them. Nothing is trusted but the hashes."""
+"""Restore a model's damaged tensors from any copy that matches their hashes."""
 
 import shutil
 from collections import defaultdict
@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from manifold.backup import tensor_packs
 from manifold.errors import Damaged, ManifoldError
-from manifold.health.survey import Survey
 from manifold.schemas import hashing
 from manifold.schemas.health import Remedy
 from manifold.schemas.tensors import Array
@@ -16,89 +15,93 @@ from manifold.storage.catalog.models import ModelRow
 from manifold.storage.catalog.states import Entry
 from manifold.storage.catalog.tensor_locations import TensorLocation
 
-Held = tuple[TensorLocation, bytes]
+_Tensor = tuple[TensorLocation, bytes]
 
 _BATCH_BYTES = 32 * 2**20
 
 
-class Repair:
-    """Inside a write."""
+class ModelRepair:
+    """One repair of a model, given its tensors' locations by seq. Use it inside a write."""
 
-    def __init__(self, storage: Storage, model: ModelRow, found: Survey) -> None:
+    def __init__(
+        self, storage: Storage, model: ModelRow, locations: dict[int, TensorLocation]
+    ) -> None:
         self._storage = storage
         self._model = model
-        self._found = found
-        self._wanted = dict(found.tensor_locations)
+        self._locations = locations
+        self._missing = dict(locations)
         self.remedies: dict[str, Remedy] = {}
+        """Where each recovered tensor came from, by State id."""
         self.notes: list[str] = []
-        self.missed_backup = False
-        """Whether the backup may have what is lacking, and was out of reach."""
+        self.backup_was_unreachable = False
+        """Whether the backup could not be reached, and so may still have what is missing."""
 
-    def run(self) -> None:
-        found = self._found
-        for holding, data in self._from_backup(
-            [found.tensor_locations[seq] for seq in found.bad_files]
-        ):
-            self._storage.tensor_files.write(holding.hash, data)
-            self.remedies[holding.id] = "backup"
+    def run(self, bad_files: set[int], bad_rows: set[int], *, table_is_unreadable: bool) -> None:
+        """Restore the tensor files of the seqs `bad_files`, and rebuild the table if need be."""
+        for location, data in self._from_backup([self._locations[seq] for seq in bad_files]):
+            self._storage.tensor_files.write(location.hash, data)
+            self.remedies[location.id] = "backup"
         # A rebuilt table would lack the sound row of a trace whose file is lost.
-        lost_files = {
-            s for s in found.bad_files if found.tensor_locations[s].id not in self.remedies
-        }
-        if found.unreadable or found.bad_rows - lost_files:
+        lost_files = {seq for seq in bad_files if self._locations[seq].id not in self.remedies}
+        if table_is_unreadable or bad_rows - lost_files:
             self._rebuild_table()
 
-    def drop_wreckage(self) -> None:
-        """Once every State of the model is sound, its old tables have nothing left to give."""
-        for folder in recovery.set_aside(self._storage.table(self._model)):
+    def delete_quarantined_tables(self) -> None:
+        """Delete the old tables that repairs kept. Call it only once the model is sound."""
+        for folder in recovery.quarantined_copies(self._storage.table(self._model)):
             shutil.rmtree(folder, ignore_errors=True)
 
     def _rebuild_table(self) -> None:
         table, last_seq = self._storage.table(self._model), self._storage.states.next_seq() - 1
-        kept = recovery.replace(table, self._batched(self._gather()), last_seq)
+        quarantine = recovery.rebuild(table, self._batched(self._recover_tensors()), last_seq)
         self._storage.models.set_table_version(self._model.key, table.version())
-        if not self._wanted:
-            shutil.rmtree(kept, ignore_errors=True)
+        if not self._missing:
+            shutil.rmtree(quarantine, ignore_errors=True)
 
-    def _gather(self) -> Iterator[Held]:
+    def _recover_tensors(self) -> Iterator[_Tensor]:
+        """Yield each tensor from the first place that has it: table, file, cache or backup."""
         storage, model = self._storage, self._model
-        yield from self._taking("table", self._among(recovery.remnants(storage.table(model))))
-        traces = [holding for holding in self._wanted.values() if holding.is_file]
-        yield from self._taking("file", ((h, storage.tensor_files.read(h.hash)) for h in traces))
-        for space in {holding.space for holding in self._wanted.values()}:
+        yield from self._accept(
+            "table", self._match_by_checksum(recovery.salvage_vectors(storage.table(model)))
+        )
+        traces = [location for location in self._missing.values() if location.is_file]
+        yield from self._accept("file", ((h, storage.tensor_files.read(h.hash)) for h in traces))
+        for space in {location.space for location in self._missing.values()}:
             cached = rows.salvage_vectors(storage.cache_folder(space) / "rows", model.width)
-            yield from self._taking("cache", self._among(cached))
-        reduced = [holding for holding in self._wanted.values() if not holding.is_file]
-        yield from self._taking("backup", self._from_backup(reduced))
+            yield from self._accept("cache", self._match_by_checksum(cached))
+        in_table = [location for location in self._missing.values() if not location.is_file]
+        yield from self._accept("backup", self._from_backup(in_table))
 
-    def _among(self, batches: Iterable[Array]) -> Iterator[Held]:
+    def _match_by_checksum(self, batches: Iterable[Array]) -> Iterator[_Tensor]:
+        """Find the missing tensors among unlabelled vectors."""
         by_checksum = defaultdict(list)
-        for holding in self._wanted.values():
-            if not holding.is_file:
-                by_checksum[holding.vector_checksum].append(holding)
+        for location in self._missing.values():
+            if not location.is_file:
+                by_checksum[location.vector_checksum].append(location)
         for vectors in batches:
             for vector in vectors:
-                for holding in by_checksum.pop(hashing.checksum(vector.tobytes()), ()):
-                    yield holding, holding.bytes_from_vector(vector)
+                for location in by_checksum.pop(hashing.checksum(vector.tobytes()), ()):
+                    yield location, location.bytes_from_vector(vector)
 
-    def _taking(self, remedy: Remedy, offers: Iterable[Held]) -> Iterator[Held]:
-        for holding, data in offers:
-            if holding.seq in self._wanted and holding.matches(data):
-                del self._wanted[holding.seq]
-                self.remedies.setdefault(holding.id, remedy)
-                yield holding, data
+    def _accept(self, remedy: Remedy, candidates: Iterable[_Tensor]) -> Iterator[_Tensor]:
+        """Yield the candidates that are still missing and match their hash, noting their source."""
+        for location, data in candidates:
+            if location.seq in self._missing and location.matches(data):
+                del self._missing[location.seq]
+                self.remedies.setdefault(location.id, remedy)
+                yield location, data
 
-    def _from_backup(self, holdings: list[TensorLocation]) -> Iterator[Held]:
+    def _from_backup(self, locations: list[TensorLocation]) -> Iterator[_Tensor]:
         try:
-            yield from tensor_packs.salvage_tensors(self._storage, holdings) if holdings else ()
+            yield from tensor_packs.salvage_tensors(self._storage, locations) if locations else ()
         except ManifoldError as error:
             self.notes.append(f"The backup could not be read. {error}")
-            self.missed_backup |= not isinstance(error, Damaged)
+            self.backup_was_unreachable |= not isinstance(error, Damaged)
 
-    def _batched(self, held: Iterable[Held]) -> Iterator[list[Entry]]:
-        batch: list[Held] = []
+    def _batched(self, tensors: Iterable[_Tensor]) -> Iterator[list[Entry]]:
+        batch: list[_Tensor] = []
         size = 0
-        for each in held:
+        for each in tensors:
             batch.append(each)
             if (size := size + len(each[1])) >= _BATCH_BYTES:
                 yield self._storage.tensor_locations.entries(batch)

@@ -1,36 +1,69 @@
-"""`verify` from start to end."""
+"""Check a store's catalog, tensors and artifacts against their hashes."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import get_args
 
-from manifold.errors import Damaged, NotFound
-from manifold.health.repair import Repair
-from manifold.health.survey import survey
+from manifold.errors import Damaged, ManifoldError, NotFound
+from manifold.health.repair import ModelRepair
+from manifold.schemas import hashing
 from manifold.schemas.health import Fault, Verification
 from manifold.storage import Storage, layout, recovery, watermarks
 from manifold.storage.catalog.artifacts import ArtifactKind
 from manifold.storage.catalog.models import ModelRow
+from manifold.storage.catalog.tensor_locations import TensorLocation
 from manifold.validation import counted
 
-_NEW_CATALOG = "A catalog cannot be mended in place. Pull your backup into a new folder."
-_LAST_RESORT = (
+_DAMAGED_CATALOG_HINT = "A catalog cannot be mended in place. Pull your backup into a new folder."
+_LOST_STATE_HINT = (
     "For a State that nothing here can mend, `manifold rm` it, and ingest its file again with "
     "--restore. Until then, searches of its space may be refused."
 )
-_TRY_AGAIN = "Remove nothing yet: the backup may have it. Repair again once that can be read."
+_RETRY_BACKUP_HINT = (
+    "Remove nothing yet: the backup may have it. Repair again once that can be read."
+)
+
+
+@dataclass
+class _ModelCheck:
+    """The result of checking one model. States are given by their seqs."""
+
+    locations: dict[int, TensorLocation]
+    bad_rows: set[int]
+    bad_files: set[int] = field(default_factory=set)
+    bad_records: set[int] = field(default_factory=set)
+    unreadable: list[Fault] = field(default_factory=list)
+
+    def faults(self) -> list[Fault]:
+        problems = [
+            (self.bad_rows, "Its row in the table is missing or changed."),
+            (self.bad_files, "Its tensor file is missing or changed."),
+            (self.bad_records, "Its record in the catalog no longer gives its id."),
+        ]
+        return self.unreadable + [
+            Fault(state=self.locations[seq].id, problem=problem)
+            for seqs, problem in problems
+            for seq in sorted(seqs)
+        ]
 
 
 def verify(
     storage: Storage, *, repair: bool, progress: Callable[[int, int], None] | None
 ) -> Verification:
+    """Check the whole store, and with `repair` restore the tensors that are damaged.
+
+    `progress` is called with the number of States checked so far, and the total.
+    """
     if problems := _catalog_problems(storage):
         faults = [Fault(file=layout.CATALOG, problem=problem) for problem in problems]
-        return Verification(states=0, damaged=faults, mended=[], notes=[_NEW_CATALOG])
+        return Verification(states=0, damaged=faults, mended=[], notes=[_DAMAGED_CATALOG_HINT])
     if storage.has_older_catalog():
-        unknown = counted(_unknown_rows(storage), "row")
+        unknown = counted(_count_orphan_rows(storage), "row")
         problem = f"It is older than the tables, and does not know {unknown} in them."
         faults = [Fault(file=layout.CATALOG, problem=problem)]
-        return Verification(states=0, damaged=faults, mended=[], notes=[watermarks.OLDER_CATALOG])
+        return Verification(
+            states=0, damaged=faults, mended=[], notes=[watermarks.OLDER_CATALOG_HINT]
+        )
     report, total = Verification(states=0, damaged=[], mended=[], notes=[]), storage.states.count()
     done = 0
 
@@ -42,18 +75,106 @@ def verify(
 
     for model in storage.models.all():
         with storage.read():
-            found = survey(storage, model, advance)
-        report.states += len(found.tensor_locations)
-        if found.faults():
+            check = _check_model(storage, model, advance)
+        report.states += len(check.locations)
+        if check.faults():
             # A writer may have been at work. Only what is also wrong under the lock is damage.
             with storage.write():
                 if model.key in (each.key for each in storage.models.all()):
-                    _confirm(storage, model, report, repair=repair)
-    if repair and any(fault.state for fault in report.damaged) and _TRY_AGAIN not in report.notes:
-        report.notes.append(_LAST_RESORT)
+                    _recheck(storage, model, report, repair=repair)
+    if (
+        repair
+        and any(fault.state for fault in report.damaged)
+        and _RETRY_BACKUP_HINT not in report.notes
+    ):
+        report.notes.append(_LOST_STATE_HINT)
     report.damaged += _damaged_artifacts(storage)
-    report.notes = [*dict.fromkeys(report.notes), *_leftovers(storage)]
+    report.notes = [*dict.fromkeys(report.notes), *_leftover_notes(storage)]
     return report
+
+
+def _check_model(storage: Storage, model: ModelRow, advance: Callable[[int], None]) -> _ModelCheck:
+    """Check every tensor of a model against the catalog. Call it inside a read or a write."""
+    locations = {
+        each.seq: each for batch in storage.tensor_locations.batches(model.key) for each in batch
+    }
+    check = _ModelCheck(locations, bad_rows=set(locations))
+    table = storage.table(model)
+    for batch in recovery.scan(table) if locations or table.path.exists() else ():
+        if isinstance(batch, recovery.UnreadableFile):
+            file = str(batch.path.relative_to(storage.root))
+            check.unreadable.append(Fault(file=file, problem=batch.problem))
+        else:
+            pairs = list(_sound_rows(check, batch))
+            _check_records(storage, check, pairs)
+            advance(len(pairs))
+    for location in locations.values():
+        if location.is_file:
+            if location.matches(data := storage.tensor_files.read(location.hash)):
+                _check_records(storage, check, [(location, data)])
+            else:
+                check.bad_files.add(location.seq)
+            advance(1)
+    return check
+
+
+def _sound_rows(
+    check: _ModelCheck, batch: recovery.RowBatch
+) -> Iterator[tuple[TensorLocation, bytes]]:
+    """Take the rows that are right out of `bad_rows`, and yield the tensors that they hold."""
+    for seq, state_id, vector in zip(*batch, strict=True):
+        location = check.locations.get(seq)  # None for a killed write's row, which is no damage.
+        if location and location[1:3] == (state_id, hashing.checksum(vector.tobytes())):
+            check.bad_rows.discard(seq)
+            if not location.is_file:
+                yield location, location.bytes_from_vector(vector)
+
+
+def _check_records(
+    storage: Storage, check: _ModelCheck, pairs: list[tuple[TensorLocation, bytes]]
+) -> None:
+    """Recompute each State's id. It hashes tensor and provenance, so it checks the catalog too."""
+    try:
+        entries = storage.tensor_locations.entries(pairs)
+        are_right = [
+            (entry.draft.id, entry.hash) == (location.id, location.hash)
+            for entry, (location, _) in zip(entries, pairs, strict=True)
+        ]
+    except (ManifoldError, ValueError):
+        are_right = [False] * len(pairs)
+    check.bad_records.update(
+        location.seq for (location, _), ok in zip(pairs, are_right, strict=True) if not ok
+    )
+
+
+def _recheck(storage: Storage, model: ModelRow, report: Verification, *, repair: bool) -> None:
+    """Check a model again under the write lock, repair it if asked, and add to the report."""
+    check = _check_model(storage, model, lambda _: None)
+    if not repair:
+        report.damaged += check.faults()
+        return
+    repairer = ModelRepair(storage, model, check.locations)
+    repairer.run(check.bad_files, check.bad_rows, table_is_unreadable=bool(check.unreadable))
+    remaining = _check_model(storage, model, lambda _: None).faults()
+    still_damaged = {(fault.state, fault.file) for fault in remaining}
+    report.damaged += remaining
+    report.notes += repairer.notes
+    if not remaining:
+        repairer.delete_quarantined_tables()
+    elif repairer.backup_was_unreachable:
+        report.notes.append(_RETRY_BACKUP_HINT)
+    report.mended += [
+        fault.model_copy(update={"mended_from": repairer.remedies.get(fault.state or "")})
+        for fault in check.faults()
+        if (fault.state, fault.file) not in still_damaged
+    ]
+
+
+def _catalog_problems(storage: Storage) -> list[str]:
+    try:
+        return storage.db.integrity_errors()
+    except Damaged:
+        return ["SQLite cannot read it."]
 
 
 def _damaged_artifacts(storage: Storage) -> Iterator[Fault]:
@@ -68,9 +189,9 @@ def _damaged_artifacts(storage: Storage) -> Iterator[Fault]:
             continue
 
 
-def _leftovers(storage: Storage) -> Iterator[str]:
-    """No damage, but on the disk and in no listing."""
-    if unknown := _unknown_rows(storage):
+def _leftover_notes(storage: Storage) -> Iterator[str]:
+    """Describe what is on the disk and in no listing, but is not damage."""
+    if unknown := _count_orphan_rows(storage):
         yield (
             f"The tables hold {counted(unknown, 'row')} that the catalog does not know, as a write "
             "or pull leaves while it runs or if it is cut short. The next write to a table sweeps "
@@ -83,37 +204,8 @@ def _leftovers(storage: Storage) -> Iterator[str]:
         )
 
 
-def _unknown_rows(storage: Storage) -> int:
+def _count_orphan_rows(storage: Storage) -> int:
     counts = recovery.row_counts(storage.root)
     with storage.read():
         known = {m.table_name: storage.models.describe(m).states for m in storage.models.all()}
     return sum(max(0, rows - known.get(table, 0)) for table, rows in counts.items())
-
-
-def _catalog_problems(storage: Storage) -> list[str]:
-    try:
-        return storage.db.integrity_errors()
-    except Damaged:
-        return ["SQLite cannot read it."]
-
-
-def _confirm(storage: Storage, model: ModelRow, report: Verification, *, repair: bool) -> None:
-    found = survey(storage, model, lambda _: None)
-    if not repair:
-        report.damaged += found.faults()
-        return
-    mending = Repair(storage, model, found)
-    mending.run()
-    left = survey(storage, model, lambda _: None).faults()
-    still_damaged = {(fault.state, fault.file) for fault in left}
-    report.damaged += left
-    report.notes += mending.notes
-    if not left:
-        mending.drop_wreckage()
-    elif mending.missed_backup:
-        report.notes.append(_TRY_AGAIN)
-    report.mended += [
-        fault.model_copy(update={"mended_from": mending.remedies.get(fault.state or "")})
-        for fault in found.faults()
-        if (fault.state, fault.file) not in still_damaged
-    ]

@@ -1,1 +1,4 @@
-"""Lineage is recorded, never inferred, and a walk fails closed where the record does not reach."""
+"""Record and walk the edges between States.
+
+Lineage is recorded, never inferred, and a walk fails closed where the record stops.
+"""

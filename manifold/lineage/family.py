@@ -1,4 +1,4 @@
-"""A State's nearest relatives. Unlike a walk, it reads a bounded part of the graph."""
+"""Find a State's nearest relatives. Unlike a walk, this reads a bounded part of the graph."""
 
 import functools
 from collections.abc import Callable
@@ -6,38 +6,43 @@ from itertools import chain, islice, zip_longest
 from typing import get_args
 
 from manifold import limits, validation
-from manifold.lineage.ancestry import awaited_replies, gap_at
+from manifold.lineage.ancestry import explain_gap, late_reply_gaps
 from manifold.schemas.literals import EdgeKind
 from manifold.schemas.states import Ref
 from manifold.schemas.views import Family
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.edges import Direction, EdgeRow
 
-Steps = Callable[[str, Direction], list[tuple[EdgeRow, bool]]]
+_Adjacent = Callable[[str, Direction], list[tuple[EdgeRow, bool]]]
 
 
 def family(storage: Storage, ref: Ref, limit: int) -> Family:
-    """At most `limit` States and as many gaps. Ancestors and descendants share the room."""
+    """Return up to `limit` States and as many gaps. Ancestors and descendants share the limit."""
     limit = validation.whole_number(limit, "The limit", 1, limits.FAMILY)
     # A State with this many edges has more relatives or more gaps than can be shown.
-    enough = limit * (len(get_args(EdgeKind)) + 1) + 1
-    steps = functools.cache(lambda node, direction: storage.edges.steps(node, direction, enough))
+    edge_limit = limit * (len(get_args(EdgeKind)) + 1) + 1
+    adjacent = functools.cache(
+        lambda node, direction: storage.edges.adjacent(node, direction, edge_limit)
+    )
     with storage.read():
         start = refs.resolve(storage, ref).id
-        above, below = _nearest(steps, start, "up", limit), _nearest(steps, start, "down", limit)
+        above, below = (
+            _nearest(adjacent, start, "up", limit),
+            _nearest(adjacent, start, "down", limit),
+        )
         ids = [start, *filter(None, chain(*zip_longest(above, below)))]
         shown = ids[:limit]
-        ways: list[tuple[str, Direction]] = [(start, "up"), (start, "down")]
-        ways += [(node, "up" if node in above else "down") for node in shown[1:]]
+        directions: list[tuple[str, Direction]] = [(start, "up"), (start, "down")]
+        directions += [(node, "up" if node in above else "down") for node in shown[1:]]
         dead_ends = (
-            gap_at(storage, edge, direction)
-            for node, direction in ways
-            for edge, leads_on in steps(node, direction)
-            if not leads_on
+            explain_gap(storage, edge, direction)
+            for node, direction in directions
+            for edge, is_followable in adjacent(node, direction)
+            if not is_followable
         )
-        late = awaited_replies(storage, (node for node in shown if node not in above))
+        late = late_reply_gaps(storage, (node for node in shown if node not in above))
         gaps = list(islice(chain(dead_ends, late), limit + 1))
-        # The edges by which the States were reached go first, so that a cut leaves none adrift.
+        # The edges by which the States were reached go first, so none is left unconnected.
         reached_by = above | below
         others = storage.edges.among(shown, limits.EDGES_SHOWN + 1)
         edges = list(dict.fromkeys([reached_by[node] for node in shown[1:]] + others))
@@ -49,13 +54,15 @@ def family(storage: Storage, ref: Ref, limit: int) -> Family:
         )
 
 
-def _nearest(steps: Steps, start: str, direction: Direction, limit: int) -> dict[str, EdgeRow]:
-    """Up to `limit` relatives, breadth first, each with the edge that led to it."""
+def _nearest(
+    adjacent: _Adjacent, start: str, direction: Direction, limit: int
+) -> dict[str, EdgeRow]:
+    """Return up to `limit` relatives, breadth first, each with the edge that led to it."""
     found: dict[str, EdgeRow] = {}
     queue = [start]
     for node in queue:
-        for edge, leads_on in steps(node, direction):
-            if leads_on and (far := edge.ends(direction)[1]) not in found:
+        for edge, is_followable in adjacent(node, direction):
+            if is_followable and (far := edge.ends(direction)[1]) not in found:
                 found[far] = edge
                 queue.append(far)
                 if len(found) == limit:

@@ -1,4 +1,4 @@
-"""Walks along recorded edges. Each loads only the part of the graph that it reaches."""
+"""Walk the recorded edges. Each walk loads only the part of the graph that it reaches."""
 
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -7,7 +7,7 @@ import networkx as nx
 
 from manifold import validation
 from manifold.errors import NoAncestry
-from manifold.lineage.ancestry import COMPLETE, awaited_replies, gap_at
+from manifold.lineage.ancestry import COMPLETE, explain_gap, late_reply_gaps
 from manifold.schemas.lineage import Walk, edge_kinds
 from manifold.schemas.states import State
 from manifold.storage import Storage
@@ -19,6 +19,7 @@ _GAPS_SHOWN = 3
 
 
 def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
+    """Walk up from a State. Raises NoAncestry if its ancestry is `unknown` or `broken`."""
     followed = edge_kinds(kinds)
     if state.ancestry == "unknown":
         raise NoAncestry(
@@ -40,20 +41,24 @@ def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
 
 
 def descendants(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
+    """Walk down from a State. A child that is missing is listed as a gap."""
     followed = edge_kinds(kinds)
     walk = _walk(storage, state, "down", followed)
     if "turn" not in followed:
         return walk
     reached = [state.id, *(descendant.id for descendant in walk.states)]
-    gaps = walk.gaps + awaited_replies(storage, reached)
+    gaps = walk.gaps + late_reply_gaps(storage, reached)
     return walk.model_copy(update={"gaps": gaps, "complete": not gaps})
 
 
 def common_ancestors(storage: Storage, a: State, b: State) -> Walk:
-    """As with git's merge base, one of the two counts if the other descends from it."""
+    """Return the ancestors that two States share, nearest first.
+
+    As with git's merge base, one of the two counts if the other descends from it.
+    """
     first, second = ancestors(storage, a), ancestors(storage, b)
     states = {state.id: state for state in (a, *first.states)}
-    shared = _nearest_shared(_upward(first), a, _upward(second), b)
+    shared = _nearest_shared(_child_to_parent_graph(first), a, _child_to_parent_graph(second), b)
     kept = set(shared)
     return Walk(
         start=a,
@@ -64,17 +69,20 @@ def common_ancestors(storage: Storage, a: State, b: State) -> Walk:
 
 
 def path(storage: Storage, a: State, b: State) -> Walk:
-    """From `a` to `b`: the direct line if there is one, else over their nearest common ancestor."""
+    """Return the direct line from `a` to `b`, or else one over their nearest common ancestor."""
     first, second = (_walk(storage, end, "up", edge_kinds(None)) for end in (a, b))
-    above_a, above_b = _upward(first), _upward(second)
+    above_a, above_b = _child_to_parent_graph(first), _child_to_parent_graph(second)
     shared = _nearest_shared(above_a, a, above_b, b)
     if not shared:
         raise NoAncestry(
             f"No recorded edges join {a} ({a.ancestry}) and {b} ({b.ancestry}). If they are "
             "related, link them or ingest the transcript that says so."
         )
-    summit = next((end.id for end in (a, b) if end.id in shared), shared[0])
-    up, down = nx.shortest_path(above_a, a.id, summit), nx.shortest_path(above_b, b.id, summit)
+    turning_point = next((end.id for end in (a, b) if end.id in shared), shared[0])
+    up, down = (
+        nx.shortest_path(above_a, a.id, turning_point),
+        nx.shortest_path(above_b, b.id, turning_point),
+    )
     steps = {*pairwise(up), *pairwise(down)}
     states = {state.id: state for state in (a, b, *first.states, *second.states)}
     edges = dict.fromkeys(e for e in first.edges + second.edges if (e.child, e.parent) in steps)
@@ -83,17 +91,17 @@ def path(storage: Storage, a: State, b: State) -> Walk:
 
 
 def _walk(storage: Storage, start: State, direction: Direction, kinds: Sequence[str]) -> Walk:
-    """It stops at each gap, and lists it."""
+    """Follow edges in one direction, stopping at each gap and listing it."""
     graph: nx.DiGraph[str] = nx.DiGraph()
     graph.add_node(start.id)
     followed, gaps = [], []
-    for edge, leads_on in storage.edges.reach(start.id, direction, kinds):
+    for edge, is_followable in storage.edges.reachable(start.id, direction, kinds):
         near, far = edge.ends(direction)
-        if leads_on:
+        if is_followable:
             graph.add_edge(near, far)
             followed.append((near, far, edge))
         else:
-            gaps.append(gap_at(storage, edge, direction))
+            gaps.append(explain_gap(storage, edge, direction))
     distance = nx.single_source_shortest_path_length(graph, start.id)
     order = sorted(distance, key=lambda node: (distance[node], node))
     followed.sort(key=lambda step: (distance[step[0]], step[0], step[1], step[2].kind))
@@ -106,7 +114,7 @@ def _walk(storage: Storage, start: State, direction: Direction, kinds: Sequence[
     )
 
 
-def _upward(walk: Walk) -> "nx.DiGraph[str]":
+def _child_to_parent_graph(walk: Walk) -> "nx.DiGraph[str]":
     graph: nx.DiGraph[str] = nx.DiGraph((edge.child, edge.parent) for edge in walk.edges)
     graph.add_node(walk.start.id)
     return graph

@@ -1,4 +1,4 @@
-"""What a check of the store found, and what an erasure left."""
+"""The reports of `verify` and `erase`."""
 
 from typing import Literal
 
@@ -7,30 +7,40 @@ from pydantic import ConfigDict, Field
 from manifold.schemas.base import Record
 
 Remedy = Literal["table", "file", "cache", "backup"]
+"""Where a repair found a sound copy of a tensor."""
 
 
 class Fault(Record):
+    """One damaged State or file."""
+
     state: str | None = Field(default=None, description="The damaged State's id.")
     file: str | None = Field(default=None, description="The damaged file, within the store.")
-    problem: str
-    mended_from: Remedy | None = None
+    problem: str = Field(description="What is wrong with it.")
+    mended_from: Remedy | None = Field(
+        default=None, description="Where a repair found a sound copy."
+    )
 
 
 class Verification(Record):
+    """What a check of the store found, and what it repaired."""
+
     model_config = ConfigDict(frozen=False)
 
-    states: int = Field(description="How many were read.")
-    damaged: list[Fault]
-    mended: list[Fault]
-    notes: list[str]
+    states: int = Field(description="How many States were checked.")
+    damaged: list[Fault] = Field(description="The faults that remain.")
+    mended: list[Fault] = Field(description="The faults that were repaired.")
+    notes: list[str] = Field(description="Advice, and leftovers on disk that are not damage.")
 
     @property
     def is_sound(self) -> bool:
+        """Whether no damage remains."""
         return not self.damaged
 
 
 class Erasure(Record):
+    """What an erasure removed, and what it could not."""
+
     state: str = Field(description="The erased State's id.")
     turns: int = Field(description="How many turns lost their text.")
     remains: list[str] = Field(description="Where the store still holds the same bytes, and why.")
-    notes: list[str]
+    notes: list[str] = Field(description="What erasing does not reach, such as backups.")

@@ -1,4 +1,4 @@
-"""What a walk along recorded lineage returns."""
+"""Records of lineage: edges, gaps, and the result of a walk."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, get_args
@@ -15,20 +15,12 @@ if TYPE_CHECKING:
     import networkx as nx
 
 
-def edge_kinds(kinds: Iterable[str] | None) -> list[EdgeKind]:
-    """Check the kinds of edge that a walk follows. None means all."""
-    if kinds is None:
-        return list(get_args(EdgeKind))
-    listed = [kinds] if isinstance(kinds, str) else list(kinds)
-    if not listed:
-        raise InvalidInput("`kinds` is empty, so no edge could be followed. Name some, or none.")
-    return [validation.one_of(kind, EdgeKind, "kind of edge") for kind in listed]
-
-
 class Edge(Record):
-    parent: str
-    child: str
-    kind: EdgeKind
+    """A recorded edge from a parent State to its child."""
+
+    parent: str = Field(description="The parent's id.")
+    child: str = Field(description="The child's id.")
+    kind: EdgeKind = Field(description="How the edge was recorded.")
 
 
 class Gap(Record):
@@ -37,24 +29,35 @@ class Gap(Record):
     state: str = Field(description="The id of the State next to the gap.")
     missing: str = Field(description="The id, request or turn that is not there.")
     relation: Literal["parent", "child"] = Field(description="What that is to `state`.")
-    reason: str
+    reason: str = Field(description="Why it is missing, and what would mend the gap.")
 
 
 class Walk(Record):
-    """The States that a walk reached, nearest first, and the edges that it followed."""
+    """The result of a walk along recorded edges."""
 
-    start: State
-    states: list[State]
-    edges: list[Edge]
+    start: State = Field(description="The State that the walk began at.")
+    states: list[State] = Field(description="The States that it reached, nearest first.")
+    edges: list[Edge] = Field(description="The edges that it followed.")
     complete: bool = Field(description="False where the record stops short; see docs/lineage.md.")
-    gaps: list[Gap] = Field(default=[], description="Where it does.")
+    gaps: list[Gap] = Field(default=[], description="The missing relatives that it met.")
 
     def graph(self) -> "nx.DiGraph[str]":
-        """The walk as a networkx graph of ids, with edges from parent to child."""
+        """Return the walk as a networkx graph of ids, with edges from parent to child."""
         return lineage_graph([self.start, *self.states], self.edges)
 
 
+def edge_kinds(kinds: Iterable[str] | None) -> list[EdgeKind]:
+    """Validate the kinds of edge that a walk should follow. None means all of them."""
+    if kinds is None:
+        return list(get_args(EdgeKind))
+    listed = [kinds] if isinstance(kinds, str) else list(kinds)
+    if not listed:
+        raise InvalidInput("`kinds` is empty, so no edge could be followed. Name some, or none.")
+    return [validation.one_of(kind, EdgeKind, "kind of edge") for kind in listed]
+
+
 def lineage_graph(states: list[State], edges: list[Edge]) -> "nx.DiGraph[str]":
+    """Build a networkx graph of State ids, with edges from parent to child."""
     import networkx as nx
 
     graph: nx.DiGraph[str] = nx.DiGraph()

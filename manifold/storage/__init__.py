@@ -1,4 +1,4 @@
-"""The only code that touches LanceDB, SQLite and the store's files."""
+"""The storage layer: the only code that touches Lance, SQLite and the store's files."""
 
 from manifold.storage.storage import Storage
 

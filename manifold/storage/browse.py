@@ -1,4 +1,4 @@
-"""Listing States: a page at a time in order of arrival, or by a part of their names."""
+"""Read-only queries for browsing States: pages, name search, excerpts and row norms."""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ from manifold.schemas.views import Norms
 from manifold.storage import refs
 from manifold.storage.storage import Storage
 
+_EXCERPT_LENGTH = 120
+
 
 def list_states(
     storage: Storage,
@@ -25,6 +27,7 @@ def list_states(
     after: str | None,
     limit: int,
 ) -> StatePage:
+    """Return a page of States in order of arrival. `after` is the previous page's `next`."""
     limit = validation.whole_number(limit, "The page size", 1, limits.PAGE)
     layer = None if layer is None else validation.layer_number(layer)
     site = None if site is None else validation.one_of(site, Site, "site")
@@ -38,17 +41,17 @@ def list_states(
 
 
 def find_by_name(storage: Storage, text: str, limit: int) -> list[State]:
-    """What the text may mean as a ref, and then the States whose names hold it."""
+    """Return the States that `text` may mean as a ref, and then those whose names contain it."""
     limit = validation.whole_number(limit, "The limit", 1, limits.NAMES_FOUND)
     text = validation.text(text, "The text").strip()
     with storage.read():
-        found = _meant(storage, text, limit) if text else []
+        found = _ref_candidates(storage, text, limit) if text else []
         if key := names.name_key(text):
             found += storage.states.with_name_containing(key, limit)
     return list({state.id: state for state in found}.values())[:limit]
 
 
-def _meant(storage: Storage, text: str, limit: int) -> list[State]:
+def _ref_candidates(storage: Storage, text: str, limit: int) -> list[State]:
     try:
         state = refs.lookup(storage, text)
     except Conflict as several:
@@ -58,31 +61,31 @@ def _meant(storage: Storage, text: str, limit: int) -> list[State]:
     return [state] if state else []
 
 
-# MERGED: A line that tells what a State is about, for lists.
-
-
-_LENGTH = 120
-
-
 def excerpts(storage: Storage, ids: Sequence[str]) -> dict[str, str]:
-    """The start of each State's last prompt, or else of its reply. A State may have neither."""
+    """Return, by id, a line from the start of each State's last prompt, or else of its reply.
+
+    A State with neither is left out.
+    """
     if len(ids) > limits.PAGE:
         raise TooLarge(f"That is over {limits.PAGE:,} States. Ask for the rest in another call.")
     with storage.read():
-        # More than is shown, since runs of space shrink to one.
-        openings = storage.turns.openings(ids, 8 * _LENGTH)
-    return {state: line for state, text in openings.items() if (line := one_line(text, _LENGTH))}
+        # Read more than is shown, since each run of whitespace shrinks to one space.
+        prompt_starts = storage.turns.prompt_starts(ids, 8 * _EXCERPT_LENGTH)
+    return {
+        state: line
+        for state, text in prompt_starts.items()
+        if (line := one_line(text, _EXCERPT_LENGTH))
+    }
 
 
-def one_line(text: str, most: int) -> str:
+def one_line(text: str, length: int) -> str:
+    """Collapse whitespace, and cut the text to `length` characters with an ellipsis."""
     line = " ".join(text.split())
-    return line if len(line) <= most else f"{line[: most - 1]}…"
-
-
-# MERGED: The length of each of a State's rows.
+    return line if len(line) <= length else f"{line[: length - 1]}…"
 
 
 def row_norms(storage: Storage, ref: Ref) -> Norms:
+    """Return the Euclidean norm of each row of a State, and which rows are attention sinks."""
     payload = storage.payload(refs.resolve(storage, ref))
     norms = tensors.row_norms(payload.tensor)
     with np.errstate(over="ignore"):

@@ -1,4 +1,9 @@
-"""From what a user typed to one State, and the giving of names."""
+"""Resolve what a user typed to States, and give States their names.
+
+A ref means one State. It is a name, an id or its prefix, or a request id, with an optional
+`@layer`. A selection means many. It is a list of refs and patterns, such as
+`conversation/happy*@12`.
+"""
 
 import difflib
 import re
@@ -14,12 +19,20 @@ from manifold.storage.catalog.states import Pattern
 from manifold.storage.storage import Storage, removed_error
 
 _AT_LAYER = re.compile(r"(.+?)\s*@\s*(-?[0-9]{1,6})", re.DOTALL)
+# No name holds a slash, so a pattern cannot be mistaken for one.
+_PATTERN = re.compile(rf"({'|'.join(get_args(SelectBy))})/(.+)", re.DOTALL)
+_QUALIFIER = re.compile(
+    rf"(?P<layer>-?[0-9]{{1,6}})|(?P<site>{'|'.join(get_args(Site))})"
+    rf"|(?P<policy>{'|'.join(get_args(Policy))})|(?P<metadata>[^=]+=.*)",
+    re.DOTALL,
+)
+_MAX_METADATA_FILTERS = 16
 _NAMES_SEARCHED_FOR_TYPOS = 20_000
 _CANDIDATES_SHOWN = 8
 
 
 def resolve(storage: Storage, ref: Ref) -> State:
-    """The one State that `ref` means. Raises NotFound or Conflict rather than choose."""
+    """Return the one State that `ref` means. Raises NotFound or Conflict rather than guess."""
     text = ref_text(ref)
     with storage.read():
         if state := lookup(storage, text):
@@ -28,14 +41,45 @@ def resolve(storage: Storage, ref: Ref) -> State:
 
 
 def lookup(storage: Storage, text: str) -> State | None:
-    """Like `resolve`, without the cost of explaining a miss."""
-    found = _meanings(storage, text)
+    """Like `resolve`, but return None if nothing matches, which spares the search for typos."""
+    found = _candidates(storage, text)
     if not found and (match := _AT_LAYER.fullmatch(text)):
         found = _at_layer(storage, match[1], int(match[2]))
     return require_one(found, text) if found else None
 
 
+def select(storage: Storage, terms: Sequence[str], *, derived: bool = True) -> list[State]:
+    """Return the States that these refs and patterns match, each once.
+
+    Without `derived`, a State that has a recipe is found only by a ref or by a `name/` pattern.
+    """
+    found: dict[str, State] = {}
+    with storage.read():
+        for term in terms:
+            found |= {state.id: state for state in _select_term(storage, term, derived)}
+            if len(found) > limits.SELECTED:
+                raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer at a time.")
+    return list(found.values())
+
+
+def set_name(storage: Storage, state: State, name: str | None) -> None:
+    """Set or clear a State's name, inside a write. Raises Conflict if another State has it."""
+    if name is not None:
+        name = names.valid_name(name)
+        if storage.states.by_request(name) or storage.turns.replies_for_requests([name]):
+            raise InvalidInput(f"{name!r} cannot be a name: it is a request id. Choose another.")
+        owner = storage.states.by_name(name)
+        if owner is not None and owner.id != state.id:
+            raise Conflict(
+                f"The name {name!r} belongs to {owner}. Choose another, or rename that State "
+                "first.",
+                [owner.id],
+            )
+    storage.states.set_name(state.id, name)
+
+
 def require_one(states: list[State], ref: str) -> State:
+    """Return the only distinct State that `ref` matched. Raises Conflict if there are several."""
     distinct = list({state.id: state for state in states}.values())
     if len(distinct) == 1:
         return distinct[0]
@@ -51,19 +95,18 @@ def require_one(states: list[State], ref: str) -> State:
 
 
 def deepest(states: list[State]) -> list[State]:
-    """Of each request, the States at its deepest layer; the residual before other sites."""
+    """Keep each request's States at its deepest layer, preferring the residual to other sites."""
     depth: dict[str | None, tuple[int, bool]] = {}
     for state in sorted(states, key=_depth):
         depth[state.request_id] = _depth(state)
     return [state for state in states if _depth(state) == depth[state.request_id]]
 
 
-def _depth(state: State) -> tuple[int, bool]:
-    return state.layer, state.site == "residual"
-
-
 def default_for_request(storage: Storage, states: list[State]) -> list[State]:
-    """What a bare request means: its deepest layer, even once that has been removed."""
+    """Return those of a request's States that its bare id means: the ones at its deepest layer.
+
+    Raises NotFound if that layer's State was removed, so that the id never comes to mean another.
+    """
     found = deepest(states)
     for state in found:
         if (removed := max(storage.states.removed_layers(state), default=-1)) > state.layer:
@@ -74,12 +117,43 @@ def default_for_request(storage: Storage, states: list[State]) -> list[State]:
     return found
 
 
-def _by_id_or_name(storage: Storage, text: str) -> list[State]:
-    by_id = storage.states.by_prefix(text.lower()) if names.ID_PREFIX.fullmatch(text) else []
-    return by_id + list(filter(None, [storage.states.by_name(text)]))
+def not_found(storage: Storage, text: str) -> NotFound:
+    """Build the error for a ref that matches no State, with suggestions of similar names."""
+    match = _AT_LAYER.fullmatch(text)
+    base = match[1] if match else text
+    if removed := storage.states.tombstones_by_ref(base):
+        return removed_error(str(removed[0]))
+    known, key = storage.states.names(_NAMES_SEARCHED_FOR_TYPOS), names.name_key(base)
+    close = difflib.get_close_matches(key, known, n=3) or [k for k in known if key in k][:3]
+    suggestions = [known[candidate] for candidate in close]
+    if suggestions:
+        hint = f"Did you mean {' or '.join(map(repr, suggestions))}?"
+    elif re.fullmatch("[0-9a-f]{1,7}", key):
+        hint = "An id needs at least 8 digits."
+    else:
+        hint = "Give a name, an id or a request id; `manifold ls` lists them."
+    return NotFound(f"No State is called {validation.quoted(text)}. {hint}", suggestions)
 
 
-def _meanings(storage: Storage, text: str) -> list[State]:
+def one_space_hint(kept: State, other: State) -> str:
+    """Say how to narrow a selection that holds both States down to the space of `kept`."""
+    if kept.model != other.model:
+        return "Select the States of one model."
+    site = f",{kept.site}" if {kept.site, other.site} != {"residual"} else ""
+    return f"Narrow the selection, as with @{kept.layer}{site} after a pattern."
+
+
+def mixed_policy_warnings(states: Sequence[State]) -> list[str]:
+    """Return a warning if the States were captured under several policies, or else none."""
+    if len(policies := sorted({state.policy for state in states})) == 1:
+        return []
+    return [
+        f"The selection mixes the policies {' and '.join(policies)}. To keep one, end a pattern "
+        f"as in @{states[0].layer},{policies[0]}."
+    ]
+
+
+def _candidates(storage: Storage, text: str) -> list[State]:
     if names.FULL_ID.fullmatch(text) and (state := storage.states.by_id(text)):
         return [state]
     return _by_id_or_name(storage, text) + default_for_request(
@@ -87,7 +161,13 @@ def _meanings(storage: Storage, text: str) -> list[State]:
     )
 
 
+def _by_id_or_name(storage: Storage, text: str) -> list[State]:
+    by_id = storage.states.by_prefix(text.lower()) if names.ID_PREFIX.fullmatch(text) else []
+    return by_id + list(filter(None, [storage.states.by_name(text)]))
+
+
 def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
+    """Return the candidates for `base@layer`: the States at that layer of the same request."""
     found = _by_id_or_name(storage, base) + deepest(storage.states.by_request(base))
     if not found:
         return []
@@ -111,89 +191,15 @@ def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
     return same_policy if len(found) == 1 and same_policy else at_layer
 
 
-def not_found(storage: Storage, text: str) -> NotFound:
-    match = _AT_LAYER.fullmatch(text)
-    base = match[1] if match else text
-    if removed := storage.states.tombstones_by_ref(base):
-        return removed_error(str(removed[0]))
-    known, key = storage.states.names(_NAMES_SEARCHED_FOR_TYPOS), names.name_key(base)
-    close = difflib.get_close_matches(key, known, n=3) or [k for k in known if key in k][:3]
-    suggestions = [known[candidate] for candidate in close]
-    if suggestions:
-        hint = f"Did you mean {' or '.join(map(repr, suggestions))}?"
-    elif re.fullmatch("[0-9a-f]{1,7}", key):
-        hint = "An id needs at least 8 digits."
-    else:
-        hint = "Give a name, an id or a request id; `manifold ls` lists them."
-    return NotFound(f"No State is called {validation.quoted(text)}. {hint}", suggestions)
+def _depth(state: State) -> tuple[int, bool]:
+    return state.layer, state.site == "residual"
 
 
-def set_name(storage: Storage, state: State, name: str | None) -> None:
-    """Set or clear a State's name, inside a write. A name in use is never taken over."""
-    if name is not None:
-        name = names.valid_name(name)
-        if storage.states.by_request(name) or storage.turns.replies_for_requests([name]):
-            raise InvalidInput(f"{name!r} cannot be a name: it is a request id. Choose another.")
-        holder = storage.states.by_name(name)
-        if holder is not None and holder.id != state.id:
-            raise Conflict(
-                f"The name {name!r} belongs to {holder}. Choose another, or rename that State "
-                "first.",
-                [holder.id],
-            )
-    storage.states.set_name(state.id, name)
-
-
-# MERGED: From what a user typed for many States to those States.
-
-
-# No name holds a slash, so a pattern cannot be taken for one.
-_PATTERN = re.compile(rf"({'|'.join(get_args(SelectBy))})/(.+)", re.DOTALL)
-_NARROWING = re.compile(
-    rf"(?P<layer>-?[0-9]{{1,6}})|(?P<site>{'|'.join(get_args(Site))})"
-    rf"|(?P<policy>{'|'.join(get_args(Policy))})|(?P<metadata>[^=]+=.*)",
-    re.DOTALL,
-)
-_MOST_NOTES = 16
-
-
-def select(storage: Storage, terms: Sequence[str], *, derived: bool = True) -> list[State]:
-    """Each term is a ref, or a pattern such as `conversation/happy*@12`. A State comes once.
-
-    Without `derived`, a State that has a recipe is found only by a ref or by its name.
-    """
-    found: dict[str, State] = {}
-    with storage.read():
-        for term in terms:
-            found |= {state.id: state for state in _meant_by(storage, term, derived)}
-            if len(found) > limits.SELECTED:
-                raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer at a time.")
-    return list(found.values())
-
-
-def one_space_hint(kept: State, other: State) -> str:
-    """Advice on a selection that holds both."""
-    if kept.model != other.model:
-        return "Select the States of one model."
-    site = f",{kept.site}" if {kept.site, other.site} != {"residual"} else ""
-    return f"Narrow the selection, as with @{kept.layer}{site} after a pattern."
-
-
-def mixed_policy_warnings(states: Sequence[State]) -> list[str]:
-    """A warning, if one is due."""
-    if len(policies := sorted({state.policy for state in states})) == 1:
-        return []
-    return [
-        f"The selection mixes the policies {' and '.join(policies)}. To keep one, end a pattern "
-        f"as in @{states[0].layer},{policies[0]}."
-    ]
-
-
-def _meant_by(storage: Storage, term: str, derived: bool) -> list[State]:
+def _select_term(storage: Storage, term: str, derived: bool) -> list[State]:
     match = _PATTERN.fullmatch(term)
     if match is None or storage.states.by_request(term):
         return [resolve(storage, term)]
-    pattern = _parsed(cast(SelectBy, match[1]), match[2])
+    pattern = _parse_pattern(cast(SelectBy, match[1]), match[2])
     if pattern.field == "model" and (model := storage.models.find(pattern.text)):
         pattern = pattern._replace(text=model.name)
     derived = derived or pattern.field == "name"
@@ -201,32 +207,34 @@ def _meant_by(storage: Storage, term: str, derived: bool) -> list[State]:
         return found
     if not derived and storage.states.matching(pattern, 1):
         raise NotFound(
-            f"Only derived States fit {validation.quoted(term)}, and such a pattern leaves them out of "
-            "a derivation. Give their ids or names, or a name/ pattern."
+            f"Only derived States fit {validation.quoted(term)}, and such a pattern leaves them "
+            "out of a derivation. Give their ids or names, or a name/ pattern."
         )
     raise NotFound(
-        f"No State fits {validation.quoted(term)}. `manifold show` gives a State's {pattern.field}, "
-        "and * stands for any text. After @ may come a layer, site, policy and key=value, as in "
-        "@12,last."
+        f"No State fits {validation.quoted(term)}. `manifold show` gives a State's "
+        f"{pattern.field}, and * stands for any text. After @ may come a layer, site, policy and "
+        "key=value, as in @12,last."
     )
 
 
-def _parsed(field: SelectBy, text: str) -> Pattern:
-    """An @ that is followed by anything else is part of the text."""
+def _parse_pattern(field: SelectBy, text: str) -> Pattern:
+    """Split a pattern from its `@` qualifiers. An `@` before anything else is part of the text."""
     start, _, end = text.rpartition("@")
-    parts = [_NARROWING.fullmatch(part.strip()) for part in end.split(",")]
+    parts = [_QUALIFIER.fullmatch(part.strip()) for part in end.split(",")]
     pattern = Pattern(field, text)
     if start and all(parts):
-        layers, sites, policies, notes = (
-            [part[kind] for part in parts if part and part[kind]] for kind in _NARROWING.groupindex
+        layers, sites, policies, metadata = (
+            [part[kind] for part in parts if part and part[kind]] for kind in _QUALIFIER.groupindex
         )
-        if max(len(layers), len(sites), len(policies)) > 1 or len(notes) > _MOST_NOTES:
+        if max(len(layers), len(sites), len(policies)) > 1 or len(metadata) > _MAX_METADATA_FILTERS:
             raise InvalidInput(
-                f"A pattern takes one layer, site and policy, and {_MOST_NOTES} of key=value, not "
-                f"{validation.quoted(end)}. Give a pattern for each."
+                f"A pattern takes one layer, site and policy, and {_MAX_METADATA_FILTERS} of "
+                f"key=value, not {validation.quoted(end)}. Give a pattern for each."
             )
         site, policy = next(iter(sites), None), next(iter(policies), None)
-        pattern = Pattern(field, start, int(layers[0]) if layers else None, site, policy, (*notes,))
+        pattern = Pattern(
+            field, start, int(layers[0]) if layers else None, site, policy, (*metadata,)
+        )
     if field == "metadata" and "=" not in pattern.text:
         raise InvalidInput("A metadata pattern needs a key and a value, as in metadata/label=1.")
     return pattern

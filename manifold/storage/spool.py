@@ -1,4 +1,4 @@
-"""A queue of small files inside the store, for work that must outlive the process that took it."""
+"""An on-disk queue inside the store, for work that must outlive the process that accepted it."""
 
 import itertools
 import os
@@ -6,6 +6,7 @@ import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from manifold import files
 from manifold.schemas import hashing
 from manifold.storage import layout
 
@@ -13,27 +14,30 @@ _serial = itertools.count()
 
 
 class Spool:
-    """Putting takes no lock and no fsync, so it survives a kill but not a power cut."""
+    """A named queue with one file for each entry.
+
+    `put` takes no lock and does not sync, so an entry survives a kill but not a power cut.
+    """
 
     def __init__(self, root: Path, name: str) -> None:
         self.folder = root / layout.SPOOL / hashing.content_hash(os.fsencode(name))[:16]
 
     def put(self, data: bytes) -> str:
+        """Add an entry, and return its name."""
         name = f"{time.time_ns():020d}-{os.getpid()}-{next(_serial)}"
-        draft = self.folder / f"{name}.new"
         try:
-            draft.write_bytes(data)
+            self._write(name, data)
         except FileNotFoundError:
             self.folder.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(data)
-        draft.replace(self.folder / f"{name}.json")
+            self._write(name, data)
         return name
 
     def entries(self) -> list[str]:
-        """Oldest first."""
+        """Return the names of the waiting entries, oldest first."""
         return sorted(path.stem for path in self.folder.glob("*.json"))
 
     def age(self, entry: str) -> float:
+        """Return the seconds since an entry was put."""
         return time.time() - int(entry.partition("-")[0]) / 1e9
 
     def read(self, entry: str) -> bytes:
@@ -43,10 +47,15 @@ class Spool:
         (self.folder / f"{entry}.json").unlink(missing_ok=True)
 
     def set_aside(self, entry: str) -> Path:
-        """Keep an entry that cannot be worked off, out of the queue's way."""
+        """Take an entry that cannot be processed out of the queue, and return where it is kept."""
         return (self.folder / f"{entry}.json").replace(self.folder / f"{entry}.refused")
 
     def worker_lock(self) -> AbstractContextManager[None]:
-        """One worker at a time, so that entries are taken in order."""
+        """Lock the queue for one worker, so that entries are processed in order."""
         self.folder.mkdir(parents=True, exist_ok=True)
         return layout.file_lock(self.folder / "worker.lock")
+
+    def _write(self, entry: str, data: bytes) -> None:
+        path, draft = self.folder / f"{entry}.json", self.folder / f"{entry}.new"
+        with files.atomic_write(path, durable=False, draft=draft) as file:
+            file.write(data)

@@ -1,8 +1,8 @@
-"""The catalog, the tables and the tensor files, kept in agreement.
+"""`Storage`: the SQLite catalog, the Lance tables and the tensor files, kept consistent.
 
-A write holds the lock, puts tensors on disk, and then commits the catalog. A kill before that
-commit leaves rows that the catalog does not know: no read finds them, and the next writer to
-that table sweeps them. `watermarks` keeps acknowledged rows from being taken for those.
+A write takes the lock, puts its tensors on disk, and then commits the catalog. A kill before that
+commit leaves orphan rows in a table. No read finds them, and the next write to that table sweeps
+them. `watermarks` keeps acknowledged rows from being mistaken for orphans.
 """
 
 import logging
@@ -20,7 +20,7 @@ from manifold.errors import Damaged, ManifoldError, NotFound
 from manifold.schemas import hashing, tensors
 from manifold.schemas.states import Payload, Space, State, StateDraft
 from manifold.schemas.tensors import Array
-from manifold.storage import layout, threads, transfer_status, vector_index, watermarks
+from manifold.storage import layout, threads, transfer_status, watermarks
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.artifacts import Artifacts
 from manifold.storage.catalog.edges import Edges
@@ -43,25 +43,36 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _log = logging.getLogger("manifold")
-_NEEDS_SWEEP = -1
-_DOOMED = ".doomed"
+_NEEDS_SWEEP = -1  # A `table_version` that no table has.
+_DROP_MARK = ".doomed"
 _READ_ATTEMPTS = 3
 
 
-class _Write(threading.local):
-    afterwards: list[Callable[[], None]] | None = None
-    owed: dict[int, list[tuple[int, RemoteDraft]]] | None = None
+class _WriteState(threading.local):
+    """The current thread's write."""
+
+    after_commit: list[Callable[[], None]] | None = None
+    """The callbacks to run after the commit, or None outside a write."""
+    remote_drafts: dict[int, list[tuple[int, RemoteDraft]]] | None = None
+    """Inside `write_remote`, each model's (seq, draft) pairs whose tensors are still to write."""
 
 
 class Storage:
-    def __init__(self, root: Path, *, create: bool = True) -> None:
+    """An open store folder, safe to share between threads.
+
+    Its attributes (`states`, `turns`, `edges` and so on) query the catalog. Its methods do whatever
+    also touches tensors. Every change belongs inside `write()`.
+    """
+
+    def __init__(self, root: Path, *, create: bool = True, keep_tensors: bool = True) -> None:
+        """Open the store at `root`. Without `keep_tensors`, `append` writes only the catalog."""
         self.root = root
         self.db = runner.open_catalog(root, create=create)
-        self._catalog_file = self.db.path.stat().st_ino
+        self._catalog_inode = self.db.path.stat().st_ino
         self.tensor_files = TensorFiles(root / layout.TENSORS)
         self._tables: dict[int, LanceTable] = {}
-        self._write = _Write()
-        self._keeps_tensors = True
+        self._write = _WriteState()
+        self._keep_tensors = keep_tensors
         self.models = Models(self.db)
         self.states = States(self.db, self.payload)
         self.tensor_locations = TensorLocations(self.db)
@@ -88,11 +99,14 @@ class Storage:
         self._tables.clear()
 
     def read(self) -> AbstractContextManager[object]:
-        """One snapshot of the catalog, for reads that must agree with each other."""
+        """Open a read transaction, so that several reads see one snapshot of the catalog."""
         return self.db.transaction()
 
     def read_tensors(self, reader: Callable[[], T]) -> T:
-        """Run `reader` on one snapshot; on a newer one if a State is removed under its hands."""
+        """Run `reader` in a read transaction, and retry on a newer snapshot if it raises Damaged.
+
+        A State that is removed during the read loses its tensor, which looks like damage.
+        """
         for _ in range(_READ_ATTEMPTS - 1):
             with suppress(Damaged), self.read():
                 return reader()
@@ -101,96 +115,98 @@ class Storage:
 
     @contextmanager
     def write(self) -> Iterator[None]:
-        """One atomic, durable change. Inside another write, it is part of that one."""
-        if self._write.afterwards is not None:
+        """Take the write lock and open an atomic, durable transaction. A nested write joins it."""
+        if self._write.after_commit is not None:
             yield
             return
         self.require_catalog_file()
         with layout.disk_errors(self.root), layout.file_lock(self.root / layout.WRITE_LOCK):
             self.require_current_catalog()
             self.drop_marked_tables()
-            chores = self._write.afterwards = []
+            callbacks = self._write.after_commit = []
             try:
                 with self.db.transaction(write=True):
                     yield
             finally:
-                self._write.afterwards = None
-            for chore in chores:
+                self._write.after_commit = None
+            for callback in callbacks:
                 try:
-                    chore()
+                    callback()
                 except (OSError, ManifoldError) as error:
-                    # The write is safe by now, and a later one takes up what is left.
+                    # The write is committed, and a later write finishes the cleanup.
                     _log.warning("Upkeep of %s was put off: %s", self.root, error)
 
     @contextmanager
-    def write_remote(self, holders: FragmentWriter) -> Iterator[None]:
-        """A write that appends outlines. Their holders write the tensors just before its commit."""
-        from manifold.storage import remote_drafts
+    def write_remote(self, write_fragments: FragmentWriter) -> Iterator[None]:
+        """Open a write in which `append` takes `RemoteDraft`s, whose tensors are on workers.
 
+        `write_fragments` has the workers write those tensors just before the commit.
+        """
         with self.write():
-            owed = self._write.owed = {}
+            remote_drafts = self._write.remote_drafts = {}
             try:
                 yield
             finally:
-                self._write.owed = None
-            for key, placed in owed.items():
+                self._write.remote_drafts = None
+            for key, numbered in remote_drafts.items():
                 table = self.table(model := self.models.by_key(key))
                 layout.make_folder(table.path / "data")
-                written = holders(Destination(self.root, table.path, model.width), placed)
+                written = write_fragments(Destination(self.root, table.path, model.width), numbered)
                 self.models.set_table_version(key, version := table.commit_fragments(written))
-                self._afterwards(partial(self.maintain_table, model, version))
-            self._afterwards(partial(remote_drafts.drop_unfinished, self.root))
+                self._after_commit(partial(self.maintain_table, model, version))
+            self._after_commit(self.tensor_files.delete_unfinished)
 
     def savepoint(self) -> AbstractContextManager[None]:
-        """A part of a write that leaves the catalog as it was if it is refused."""
+        """Open a part of a write whose catalog changes are undone if it raises a ManifoldError."""
         return self.db.savepoint()
 
     @contextmanager
     def dry_run(self) -> Iterator["Storage"]:
-        """A throwaway copy of the catalog that takes writes and keeps no tensors."""
+        """Yield a throwaway copy of the catalog, which accepts writes and stores no tensors."""
         with layout.disk_errors(self.root), tempfile.TemporaryDirectory() as folder:
             self.db.copy_to(Path(folder, layout.CATALOG))
-            copy = Storage(Path(folder))
-            copy._keeps_tensors = False
+            copy = Storage(Path(folder), keep_tensors=False)
             try:
                 yield copy
             finally:
                 copy.close()
 
     def append(self, model: ModelRow, drafts: Sequence[StateDraft]) -> None:
-        """Store new States of one model, inside a write."""
+        """Store new States of one model. Call it inside a write."""
         spaces = {
-            place: self.models.ensure_space(model, *place)
-            for place in dict.fromkeys((draft.layer, draft.site) for draft in drafts)
+            (layer, site): self.models.ensure_space(model, layer, site)
+            for layer, site in dict.fromkeys((draft.layer, draft.site) for draft in drafts)
         }
-        if (owed := self._write.owed) is not None:
-            placed = list(enumerate(cast(Sequence[RemoteDraft], drafts), self.states.next_seq()))
-            if self._keeps_tensors:
-                if model.key not in owed:
-                    self.swept_table(model)  # Now, before a killed write's seqs are in use again.
-                owed.setdefault(model.key, []).extend(placed)
-            self.states.insert([o.entry(seq, spaces[o.layer, o.site]) for seq, o in placed])
+        if (remote_drafts := self._write.remote_drafts) is not None:
+            numbered = list(enumerate(cast(Sequence[RemoteDraft], drafts), self.states.next_seq()))
+            if self._keep_tensors:
+                if model.key not in remote_drafts:
+                    self.swept_table(model)  # Before a killed write's seqs are reused.
+                remote_drafts.setdefault(model.key, []).extend(numbered)
+            self.states.insert([d.entry(seq, spaces[d.layer, d.site]) for seq, d in numbered])
             return
         entries = [
             Entry.of(seq, spaces[draft.layer, draft.site], draft)
             for seq, draft in enumerate(drafts, self.states.next_seq())
         ]
-        if not self._keeps_tensors:
+        if not self._keep_tensors:
             self.states.insert(entries)
             return
         for entry in entries:
-            tensor = entry.draft.payload.tensor
-            if not tensors.fits_in_vector(len(tensor), tensors.dtype_name(tensor.dtype)):
-                self.tensor_files.write(entry.hash, tensor.tobytes())
-        with ThreadPoolExecutor(1) as disk:  # The catalog's rows are made while Lance waits.
+            if entry.needs_file:
+                self.tensor_files.write(entry.hash, entry.draft.payload.tensor.tobytes())
+        with ThreadPoolExecutor(1) as disk:  # Insert catalog rows while Lance does its I/O.
             appending = threads.submit_or_run(disk, self.swept_table(model).append, entries)
             self.states.insert(entries)
             version = appending.result()
         self.models.set_table_version(model.key, version)
-        self._afterwards(lambda: self.maintain_table(model, version))
+        self._after_commit(lambda: self.maintain_table(model, version))
 
     def remove(self, states: Sequence[State]) -> None:
-        """Replace States of one model with tombstones, inside a write. Their data goes after it."""
+        """Replace States of one model with tombstones. Call it inside a write.
+
+        Their tensors are deleted after the commit.
+        """
         model = self.models.get(states[0].model)
         seqs = [self.vector_ref(state).seq for state in states]
         self.states.tombstone([state.id for state in states])
@@ -206,10 +222,10 @@ class Storage:
             if files := {s.hash for s in states if not tensors.fits_in_vector(s.rows, s.dtype)}:
                 self.delete_unused_files(files)
 
-        self._afterwards(delete_data)
+        self._after_commit(delete_data)
 
     def remove_model(self, model: ModelRow) -> list[str]:
-        """Remove a model with all its States, inside a write. Returns their ids."""
+        """Remove a model and all its States, and return their ids. Call it inside a write."""
         spaces = self.models.space_keys(model)
         ids, hashes = self.states.ids_in(spaces), self.states.file_hashes()
         self.states.tombstone(ids)
@@ -223,118 +239,130 @@ class Storage:
             for space in spaces:
                 shutil.rmtree(self.cache_folder(space), ignore_errors=True)
 
-        self._afterwards(delete_data)
+        self._after_commit(delete_data)
         return ids
 
     def payload(self, state: State) -> Payload:
-        return self.read_tensors(lambda: self._payload(state))
+        """Read a State's tensor, checked against its hash, with the rest of its payload."""
+        return self.read_tensors(lambda: self._read_payload(state))
 
     def tensors(self, ids: Sequence[str]) -> Iterator[Array]:
-        """These States' tensors, in order, checked, read-only, and in bounded memory."""
+        """Yield these States' tensors in order, checked and read-only, using bounded memory."""
         for missing in set(ids) - self.states.present(ids):
             raise removed_error(missing[:8])
         for batch in self.tensor_locations.batches_of(ids):
-            for holding, data in zip(batch, self.tensor_bytes(batch), strict=True):
-                yield holding.tensor_from(data)
+            for location, data in zip(batch, self.tensor_bytes(batch), strict=True):
+                yield location.tensor_from(data)
 
-    def tensor_bytes(self, holdings: Sequence[TensorLocation]) -> list[bytes]:
-        """The bytes of these tensors of one model, each checked against its hash."""
-        in_table = [holding for holding in holdings if not holding.is_file]
+    def tensor_bytes(self, locations: Sequence[TensorLocation]) -> list[bytes]:
+        """Read the bytes of tensors of one model, and check each against its hash."""
+        in_table = [location for location in locations if not location.is_file]
         rows = iter(
             self.vectors(self.models.by_key(in_table[0].model), in_table) if in_table else ()
         )
         found = []
-        for holding in holdings:
-            if holding.is_file:
-                found.append(self.tensor_files.read(holding.hash))
+        for location in locations:
+            if location.is_file:
+                found.append(self.tensor_files.read(location.hash))
             else:
-                found.append(holding.bytes_from_vector(next(rows)))
-            if not holding.matches(found[-1]):
-                raise _damaged(holding.id)
+                found.append(location.bytes_from_vector(next(rows)))
+            if not location.matches(found[-1]):
+                raise _damaged_error(location.id)
         return found
 
     def vectors(
-        self, model: ModelRow, places: Sequence[VectorRef | PoolMember | TensorLocation]
+        self, model: ModelRow, refs: Sequence[VectorRef | PoolMember | TensorLocation]
     ) -> Array:
-        """The float32 vectors of these States, each checked against the catalog."""
+        """Read these States' float32 search vectors, and check each against its checksum."""
         table = self.table(model)
-        return _patiently(table, lambda: _checked(table, places))
+        return _retrying(table, lambda: _read_checked(table, refs))
 
     def ensure_vector_index(self, model: ModelRow) -> None:
-        if _patiently(table := self.table(model), table.index_is_due):
+        """Build or extend the model's approximate index if too many rows are outside it."""
+        if _retrying(table := self.table(model), table.index_is_due):
             with self.write():
                 if self.swept_table(model).index_is_due():
                     table.build_index()
                 self.models.set_table_version(model.key, table.version())
 
     def approximate_neighbors(
-        self, model: ModelRow, space: Space, vector: Array, count: int, scope: PoolFilter
+        self, model: ModelRow, space: Space, vector: Array, count: int, pool: PoolFilter
     ) -> list[int]:
-        """The seqs of rows that Lance's index takes to be the nearest."""
+        """Return the seqs of the `count` rows that Lance's approximate index ranks nearest.
+
+        They may include rows outside `pool`, so the caller must check each.
+        """
         table = self.table(model)
-        # A filter costs Lance more than the search, and the caller checks each nominee anyway.
-        alone = self.models.space_keys(model) == [scope.space]
-        is_plain = alone and scope.is_unfiltered and len(scope.but) < 2
-        where = None if is_plain else vector_index.condition(space, scope)
-        return _patiently(
-            table, lambda: table.approximate_neighbors(vector.astype("f4"), count, where)
-        )
+        # A filter costs Lance more than the search, and the caller checks each result anyway.
+        is_only_space = self.models.space_keys(model) == [pool.space]
+        skips_filter = is_only_space and pool.is_unfiltered and len(pool.but) < 2
+        within = None if skips_filter else (space, pool)
+        query = vector.astype("f4")
+        return _retrying(table, lambda: table.approximate_neighbors(query, count, within))
 
     def vector_ref(self, state: State) -> VectorRef:
-        if place := self.states.vector_ref(state.id):
-            return place
+        """Return where a State's vector is. Raises NotFound if the State has been removed."""
+        if ref := self.states.vector_ref(state.id):
+            return ref
         raise removed_error(str(state))
 
     def has_older_catalog(self) -> bool:
-        """Whether the tables hold acknowledged rows from after the catalog's last."""
+        """Return whether the tables hold acknowledged rows that are newer than the catalog."""
         return watermarks.highest(self.root) >= self.states.next_seq()
 
     def cache_folder(self, space: int) -> Path:
+        """Return the folder of a space's search caches, which may not exist."""
         return self.root / layout.CACHE / f"space-{space}"
 
-    def _payload(self, state: State) -> Payload:
-        (holding,) = self.tensor_locations.by_seqs([self.vector_ref(state).seq])
-        (data,) = self.tensor_bytes([holding])
-        return self.states.payload(holding.seq, holding.tensor_from(data))
-
     def table(self, model: ModelRow) -> "LanceTable":
+        """Return the model's Lance table as it is, perhaps with orphan rows."""
         if model.key not in self._tables or self._tables[model.key].path.stem != model.table_name:
-            from manifold.storage.lance_table import (
-                LanceTable,  # Only commands that need Lance pay for it.
-            )
+            from manifold.storage.lance_table import LanceTable  # Lance is slow to import.
 
             path = self.root / layout.TABLES / f"{model.table_name}.lance"
             self._tables[model.key] = LanceTable(path, model.width)
         return self._tables[model.key]
 
     def swept_table(self, model: ModelRow) -> "LanceTable":
-        """The model's table, without rows that a killed or refused write left in it."""
+        """Return the model's Lance table, after deleting rows left by killed or failed writes.
+
+        The caller must hold the write lock.
+        """
         table = self.table(model)
         if table.version() != self.models.by_key(model.key).table_version:
-            table.forget()
+            table.close()
             known = self.states.seqs_in(self.models.space_keys(model))
             if known or table.version():
                 table.sweep(known)
         return table
 
-    def maintain_table(self, model: ModelRow, recorded: int) -> None:
+    def maintain_table(self, model: ModelRow, recorded_version: int) -> None:
+        """After a commit, update the table's watermark and optimize it if that is due.
+
+        The table's version is saved in the catalog if it is no longer `recorded_version`. The
+        caller must hold the write lock.
+        """
         table = self.table(model)
         watermarks.mark(table.path, self.states.next_seq() - 1)
         table.optimize_if_due()
-        if (version := table.version()) != recorded:
+        if (version := table.version()) != recorded_version:
             with self.db.transaction(write=True):
                 self.models.set_table_version(model.key, version)
 
     def mark_table_for_drop(self, model: ModelRow) -> Path:
-        """Leave a mark beside a table, before the commit that removes its model."""
-        mark = self.table(model).path.with_suffix(_DOOMED)
+        """Create a marker file beside a table, before the commit that removes its model.
+
+        If the process is killed after that commit, `drop_marked_tables` finishes the job. Returns
+        the marker's path.
+        """
+        mark = self.table(model).path.with_suffix(_DROP_MARK)
         layout.make_folder(mark.parent)
         mark.touch()
         return mark
 
     def drop_marked_tables(self) -> None:
-        """Finish a killed removal of a model, whose table no later write would sweep."""
-        for mark in list((self.root / layout.TABLES).glob(f"*{_DOOMED}")):
+        """Drop each marked table whose model is gone, since no later write would sweep it."""
+        for mark in list((self.root / layout.TABLES).glob(f"*{_DROP_MARK}")):
             from manifold.storage.lance_table import LanceTable
 
             if mark.stem not in {model.table_name for model in self.models.all()}:
@@ -343,58 +371,70 @@ class Storage:
             mark.unlink()
 
     def delete_unused_files(self, hashes: set[str]) -> None:
+        """Delete those of these tensor files that no State uses."""
         for unused in hashes - self.states.file_hashes():
             self.tensor_files.delete(unused)
 
-    def _afterwards(self, chore: Callable[[], None]) -> None:
-        """Run after the commit, still under the lock."""
-        assert self._write.afterwards is not None, "changes belong inside Storage.write()"
-        self._write.afterwards.append(chore)
-
     def require_catalog_file(self) -> None:
-        """SQLite would go on writing to a deleted file, and every such write would be lost."""
+        """Raise Damaged if the catalog's file was deleted or replaced since it was opened.
+
+        SQLite would go on writing to the deleted file, and every such write would be lost.
+        """
         path = self.db.path
-        if not path.exists() or path.stat().st_ino != self._catalog_file:
+        if not path.exists() or path.stat().st_ino != self._catalog_inode:
             raise Damaged(
                 f"The catalog {path} was removed or replaced while the store was open. Open the "
                 "store again."
             )
 
     def require_current_catalog(self) -> None:
+        """Raise Damaged if the catalog is older than the tables."""
         if self.has_older_catalog():
             raise Damaged(
                 f"The catalog {self.db.path} is older than the tables beside it, and a write "
-                f"would destroy the States that it does not know. {watermarks.OLDER_CATALOG}"
+                f"would destroy the States that it does not know. {watermarks.OLDER_CATALOG_HINT}"
             )
+
+    def _read_payload(self, state: State) -> Payload:
+        (location,) = self.tensor_locations.by_seqs([self.vector_ref(state).seq])
+        (data,) = self.tensor_bytes([location])
+        return self.states.payload(location.seq, location.tensor_from(data))
+
+    def _after_commit(self, callback: Callable[[], None]) -> None:
+        """Schedule a callback to run after the commit, while the write lock is still held."""
+        assert self._write.after_commit is not None, "changes belong inside Storage.write()"
+        self._write.after_commit.append(callback)
 
 
 def removed_error(label: str) -> NotFound:
+    """Build the error for a State that has been removed."""
     return NotFound(
         f"{label} was removed. To revive it, ingest its file with --restore, or if it came from "
         "`add`, repeat that call with the same origin."
     )
 
 
-def _patiently(table: "LanceTable", read: Callable[[], T]) -> T:
+def _retrying(table: "LanceTable", read: Callable[[], T]) -> T:
+    """Run a read of the table, and reopen the table and retry if it raises Damaged."""
     for _ in range(_READ_ATTEMPTS - 1):
         try:
             return read()
-        except Damaged:  # Or upkeep has retired the version that was being read.
-            table.forget()
+        except Damaged:  # Perhaps only because an optimize deleted the version being read.
+            table.close()
     return read()
 
 
-def _checked(
-    table: "LanceTable", places: Sequence[VectorRef | PoolMember | TensorLocation]
+def _read_checked(
+    table: "LanceTable", refs: Sequence[VectorRef | PoolMember | TensorLocation]
 ) -> Array:
-    vectors = table.vectors([place.seq for place in places])
-    for vector, place in zip(vectors, places, strict=True):
-        if hashing.checksum(vector.tobytes()) != place.vector_checksum:
-            raise _damaged(place.id)
+    vectors = table.vectors([ref.seq for ref in refs])
+    for vector, ref in zip(vectors, refs, strict=True):
+        if hashing.checksum(vector.tobytes()) != ref.vector_checksum:
+            raise _damaged_error(ref.id)
     return vectors
 
 
-def _damaged(state_id: str) -> Damaged:
+def _damaged_error(state_id: str) -> Damaged:
     return Damaged(
         f"The tensor of {state_id[:8]} is missing from the disk or no longer matches its hash. "
         "Run `manifold verify --repair`.",

@@ -1,14 +1,17 @@
-"""Tensors that a float32 vector cannot give back (traces and F64), as content-addressed files."""
+"""Content-addressed files for the tensors that do not fit a float32 vector: traces and F64."""
 
 import errno
+import uuid
 from pathlib import Path
 
 from manifold import files
 from manifold.storage import layout
 
+_DRAFT = "incoming"
+
 
 class TensorFiles:
-    """Each file is a tensor's raw bytes, named by their hash. Writers hold the write lock."""
+    """A folder of tensors' raw bytes, each named by its hash. Changes need the write lock."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -17,7 +20,7 @@ class TensorFiles:
         return self._folder / digest[:2] / digest
 
     def read(self, digest: str) -> bytes:
-        """What the file holds now, which is nothing if it is gone or its sectors fail."""
+        """Return a file's bytes unchecked, or no bytes if it is missing or its sectors fail."""
         try:
             return self.path(digest).read_bytes()
         except OSError as error:
@@ -26,21 +29,35 @@ class TensorFiles:
             return b""
 
     def write(self, digest: str, data: bytes) -> None:
+        """Write a file durably, unless it already holds these bytes."""
         path = self.path(digest)
         if self.read(digest) == data:
             files.sync(path.parent)  # Its writer may have been killed before this step.
             return
         layout.make_folder(path.parent)
-        draft = self._folder / "incoming"
-        draft.write_bytes(data)
-        files.publish(draft, path)
+        with files.atomic_write(path, draft=self._folder / _DRAFT) as file:
+            file.write(data)
 
-    def keep_only(self, digests: set[str]) -> None:
-        """Also deletes whatever killed writers left."""
-        for path in [*self._folder.glob("??/*"), self._folder / "incoming"]:
-            if path.name not in digests and path.exists():
-                path.unlink()
-                files.sync(path.parent)
+    def write_from_worker(self, digest: str, data: bytes) -> None:
+        """Like `write`, for workers that write side by side while their driver holds the lock."""
+        path = self.path(digest)
+        layout.make_folder(path.parent)
+        files.sync(self._folder)  # The worker that made the subfolder may not have synced it yet.
+        draft = path.with_name(f"{_DRAFT}-{uuid.uuid4().hex}")
+        with files.atomic_write(path, draft=draft) as file:
+            file.write(data)
 
     def delete(self, digest: str) -> None:
         self.path(digest).unlink(missing_ok=True)
+
+    def delete_unfinished(self) -> None:
+        """Delete the drafts that killed workers left."""
+        for draft in self._folder.glob(f"*/{_DRAFT}-*"):
+            draft.unlink(missing_ok=True)
+
+    def keep_only(self, digests: set[str]) -> None:
+        """Durably delete every other file, including the drafts of killed writers."""
+        for path in [*self._folder.glob("??/*"), self._folder / _DRAFT]:
+            if path.name not in digests and path.exists():
+                path.unlink()
+                files.sync(path.parent)

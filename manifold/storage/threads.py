@@ -1,4 +1,4 @@
-"""Handing work to a thread, where that is only for speed."""
+"""Hand work to a thread pool, even while the interpreter is shutting down."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -9,7 +9,11 @@ B = TypeVar("B")
 
 
 def submit_or_run(pool: Executor, work: Callable[[A], B], argument: A) -> Future[B]:
-    """Pools take no work once the main thread has ended, so an `atexit` hook does its own."""
+    """Submit `work(argument)` to the pool, or run it now if the pool refuses.
+
+    Pools accept no work once the main thread has ended, which is when `atexit` hooks run. Use this
+    only where the thread is for speed.
+    """
     try:
         return pool.submit(work, argument)
     except RuntimeError:

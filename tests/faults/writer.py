@@ -123,7 +123,7 @@ def write_until_full(pipe, settings, plan, client, disk):
 def _reporting(pipe, settings):
     os.environ.clear()
     os.environ.update(settings)
-    lance_table._COMMITS_BETWEEN_UPKEEP = 6  # In place of 32, so that tiny stores compact.
+    lance_table._COMMITS_BETWEEN_OPTIMIZES = 6  # In place of 32, so that tiny stores optimize.
     journal = Journal(pipe)
     try:
         yield journal

@@ -1,1 +1,5 @@
-"""The SQLite catalog: what is relational or changes. Its commit is when a write exists."""
+"""The SQLite catalog, with a module for each group of tables.
+
+It holds whatever is relational or mutable, and its commit is the moment at which a write exists.
+Methods that change it must be called inside `Storage.write()`.
+"""

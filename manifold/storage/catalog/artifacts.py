@@ -1,4 +1,4 @@
-"""What the lab makes that is no State: each a JSON record and some bytes, under an id."""
+"""The catalog table for the lab's maps, adapters and studies."""
 
 import time
 from typing import Literal, NamedTuple
@@ -15,6 +15,8 @@ _SELECT = "SELECT kind, id, name, made_at, record FROM artifacts"
 
 
 class Artifact(NamedTuple):
+    """A stored artifact without its content. `record` is JSON."""
+
     kind: ArtifactKind
     id: str
     name: str | None
@@ -26,15 +28,17 @@ class Artifact(NamedTuple):
 
 
 class Artifacts:
+    """Artifacts by kind and id. Each has a JSON record, binary content and an optional name."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
     def all(self, kind: ArtifactKind) -> list[Artifact]:
-        """Oldest first."""
+        """Return the artifacts of a kind, oldest first."""
         return [Artifact(*r) for r in self._db.all(f"{_SELECT} WHERE kind = ? ORDER BY key", kind)]
 
     def find(self, kind: ArtifactKind, ref: str) -> Artifact:
-        """By name, or by 8 or more digits of the id."""
+        """Find one by name, or by 8 or more digits of its id. Raises NotFound or Conflict."""
         text, known = names.name_key(validation.label(ref, f"The {kind}")), self.all(kind)
         found = [
             each
@@ -44,33 +48,34 @@ class Artifacts:
         ]
         if not found:
             others = [each.name or each.id[:8] for each in known]
-            cure = (
+            hint = (
                 f"It has {validation.quoted(', '.join(others))}." if others else "It has none yet."
             )
             raise NotFound(
-                f"The store has no {kind} called {validation.quoted(ref)}. {cure}", others
+                f"The store has no {kind} called {validation.quoted(ref)}. {hint}", others
             )
         if len(found) > 1:
             raise Conflict("Several ids begin so. Give more digits.", [each.id for each in found])
         return found[0]
 
     def valid_name(self, kind: ArtifactKind, name: str | None, id: str | None = None) -> str | None:
-        """The name, if only `id` has it. Ask before long work, so that it is refused first."""
+        """Validate a name and return it. Raises Conflict if an artifact other than `id` has it.
+
+        Call it before long work, so that a bad name fails early.
+        """
         if name is None:
             return None
         name = names.valid_name(name)
         sql = f"{_SELECT} WHERE kind = ? AND name_key = ? AND id IS NOT ?"
         for row in self._db.all(sql, kind, names.name_key(name), id):
-            holder = Artifact(*row)
-            raise Conflict(
-                f"The {holder} has that name. Choose another, or remove it.", [holder.id]
-            )
+            owner = Artifact(*row)
+            raise Conflict(f"The {owner} has that name. Choose another, or remove it.", [owner.id])
         return name
 
     def put(
         self, kind: ArtifactKind, id: str, name: str | None, record: str, content: bytes = b""
     ) -> Artifact:
-        """Inside a write. The same id again keeps its record, and takes a name if it has none."""
+        """Store an artifact. An existing id keeps its record, and takes the name if it has none."""
         if len(content) > limits.ARTIFACT_BYTES:
             raise TooLarge(
                 f"That {kind} takes {len(content):,} bytes, and the limit is "
@@ -94,7 +99,7 @@ class Artifacts:
         return Artifact(*self._db.all(f"{_SELECT} WHERE kind = ? AND id = ?", kind, id)[0])
 
     def content(self, artifact: Artifact) -> bytes:
-        """Checked against its hash."""
+        """Read an artifact's bytes. Raises Damaged if they do not match their hash."""
         sql = "SELECT hash, CAST(content AS BLOB) FROM artifacts WHERE kind = ? AND id = ?"
         for digest, content in self._db.all(sql, artifact.kind, artifact.id):
             if hashing.content_hash(content) != digest:
@@ -106,5 +111,4 @@ class Artifacts:
         raise NotFound(f"The {artifact} has just been removed.")
 
     def remove(self, artifact: Artifact) -> None:
-        """Inside a write."""
         self._db.run("DELETE FROM artifacts WHERE kind = ? AND id = ?", artifact.kind, artifact.id)

@@ -1,4 +1,4 @@
-"""Edges, roots and cuts."""
+"""Catalog tables for lineage: edges, root marks, and the edges that the user cut."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
@@ -14,13 +14,18 @@ _ENDS = {"up": ("child", "parent"), "down": ("parent", "child")}
 
 
 class EdgeRow(NamedTuple):
+    """A recorded edge.
+
+    One with a `gap` cannot be followed, and its parent may be a request or a turn and not an id.
+    """
+
     child: str
     parent: str
     kind: EdgeKind
     gap: GapCode | None = None
 
     def ends(self, direction: Direction) -> tuple[str, str]:
-        """The near one and the far one."""
+        """Return the (near, far) ends for a walk in this direction."""
         return (self.child, self.parent) if direction == "up" else (self.parent, self.child)
 
     def record(self) -> Edge:
@@ -28,6 +33,8 @@ class EdgeRow(NamedTuple):
 
 
 class Edges:
+    """The lineage graph. Edges outlive their States, so that a removed parent stays a gap."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
@@ -37,22 +44,23 @@ class Edges:
     def out_of(self, parents: Iterable[str]) -> list[EdgeRow]:
         return self._select(f"parent IN {EACH}", each(parents))
 
-    def in_a_cycle(self) -> list[EdgeRow]:
+    def cycle_gaps(self) -> list[EdgeRow]:
+        """Return the edges that are stored as gaps because they would close a cycle."""
         return self._select("gap = 'cycle'")
 
     def between_present_states(self) -> list[EdgeRow]:
         present = "IN (SELECT id FROM states)"
         return self._select(f"gap IS NULL AND parent {present} AND child {present}")
 
-    def next_to(self, node: str, direction: Direction) -> list[str]:
-        """Parents or children, removed and awaited ones included."""
+    def neighbors(self, node: str, direction: Direction) -> list[str]:
+        """Return the ids of a State's parents or children, even removed or not yet stored ones."""
         near, far = _ENDS[direction]
         return self._db.column(f"SELECT {far} FROM edges WHERE {near} = ? AND gap IS NULL", node)
 
-    def reach(
+    def reachable(
         self, start: str, direction: Direction, kinds: Iterable[str]
     ) -> list[tuple[EdgeRow, bool]]:
-        """Every edge that a walk meets, and whether it leads to a State that is there."""
+        """Return every edge that a walk meets, and whether it leads to a stored State."""
         near, far = _ENDS[direction]
         step = f"reached CROSS JOIN edges e ON e.{near} = reached.id AND +e.kind IN {EACH}"
         rows = self._db.all(
@@ -68,8 +76,8 @@ class Edges:
         )
         return [(EdgeRow(*row[:4]), bool(row[4])) for row in rows]
 
-    def steps(self, node: str, direction: Direction, limit: int) -> list[tuple[EdgeRow, bool]]:
-        """The first step of `reach`, cut short."""
+    def adjacent(self, node: str, direction: Direction, limit: int) -> list[tuple[EdgeRow, bool]]:
+        """Like `reachable`, but return only the State's own edges, at most `limit` of them."""
         near, far = _ENDS[direction]
         rows = self._db.all(
             "SELECT e.*, e.gap IS NULL AND s.id NOT NULL FROM edges e "
@@ -80,6 +88,7 @@ class Edges:
         return [(EdgeRow(*row[:4]), bool(row[4])) for row in rows]
 
     def among(self, ids: Sequence[str], limit: int) -> list[EdgeRow]:
+        """Return up to `limit` followable edges that have both ends among these States."""
         # The plus keeps SQLite from trying every pair.
         where = f"child IN {EACH} AND +parent IN {EACH} AND gap IS NULL LIMIT ?"
         return self._select(where, each(ids), each(ids), limit)
@@ -103,7 +112,7 @@ class Edges:
         self._db.run("INSERT OR IGNORE INTO cuts VALUES (?, ?)", edge.child, edge.parent)
 
     def cuts(self, children: Iterable[str]) -> list[tuple[str, str]]:
-        """(child, parent)."""
+        """Return (child, parent) for each edge that the user cut above these States."""
         return self._db.all(f"SELECT * FROM cuts WHERE child IN {EACH}", each(children))
 
     def forget_cuts(self, children: Iterable[str]) -> None:
@@ -113,6 +122,7 @@ class Edges:
         self._db.run("DELETE FROM cuts WHERE child = ? AND parent = ?", edge.child, edge.parent)
 
     def mark_root(self, state_id: str, kind: EdgeKind, is_root: bool = True) -> None:
+        """Set or clear the mark by which a declaration or a transcript makes a State a root."""
         if is_root:
             self._db.run("INSERT OR IGNORE INTO roots VALUES (?, ?)", state_id, kind)
         else:
@@ -122,12 +132,12 @@ class Edges:
         return bool(self._db.value("SELECT 1 FROM roots WHERE state = ?", state_id))
 
     def root_kind(self, state_id: str) -> Literal["declared", "turn"] | None:
-        """A declaration goes first, since no transcript can take it back."""
+        """Return what marks a State as a root. A declaration wins, as no transcript can undo it."""
         kinds = self._db.column("SELECT kind FROM roots WHERE state = ? ORDER BY kind", state_id)
         return next(iter(kinds), None)
 
     def parent_ancestries(self, child: str) -> list[Ancestry | None]:
-        """Each parent's ancestry, or None where there is a gap."""
+        """Return each parent's ancestry, or None where there is a gap."""
         return self._db.column(
             "SELECT s.ancestry FROM edges e "
             "LEFT JOIN states s ON s.id = e.parent AND e.gap IS NULL WHERE e.child = ?",
@@ -135,7 +145,7 @@ class Edges:
         )
 
     def set_ancestry(self, state_id: str, ancestry: Ancestry) -> bool:
-        """Whether that changed it."""
+        """Set a State's ancestry, and return whether that changed it."""
         sql = "UPDATE states SET ancestry = ? WHERE id = ? AND ancestry != ?"
         return self._db.run(sql, ancestry, state_id, ancestry) > 0
 

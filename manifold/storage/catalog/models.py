@@ -1,4 +1,4 @@
-"""Models, the strings that mean them, and their spaces. Models are never merged by guess."""
+"""Catalog tables for models, their aliases and their spaces. Models are never merged by guess."""
 
 import difflib
 import re
@@ -13,6 +13,8 @@ from manifold.storage.catalog.database import Database
 
 
 class ModelRow(NamedTuple):
+    """A model. `table_version` is the Lance version known to hold exactly its States."""
+
     key: int
     name: str
     width: int
@@ -22,6 +24,7 @@ class ModelRow(NamedTuple):
     table_version: int
 
     def require_fit(self, width: int, layer: int | None = None) -> None:
+        """Raise Incompatible unless a tensor of this width and layer can belong to the model."""
         if width != self.width:
             raise Incompatible(
                 f"The tensor is {width} wide, but {self.name} is {self.width} wide. If it is from "
@@ -36,6 +39,8 @@ class ModelRow(NamedTuple):
 
 
 class SpaceRow(NamedTuple):
+    """A space's key and counters, which tell a search cache in one read whether it is current."""
+
     key: int
     size: int
     last_seq: int
@@ -44,15 +49,20 @@ class SpaceRow(NamedTuple):
 
 
 class Models:
+    """The store's models, and the spaces (model, layer, site) that their States are in."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
     def find(self, model: str) -> ModelRow | None:
-        """The model that this name or path means, or None if it would be a new one."""
-        if row := self._known_as(model):
+        """Return the model that a name or path means, or None if it would be a new one.
+
+        Raises Conflict for a path that shares its short name with another known path.
+        """
+        if row := self._by_name_or_alias(model):
             return row
         short = names.short_model_name(model)
-        row = self._known_as(short) if short != model else None
+        row = self._by_name_or_alias(short) if short != model else None
         if row is None:
             return None
         for path in self._aliases(row.key):
@@ -66,6 +76,7 @@ class Models:
         return row
 
     def get(self, model: str) -> ModelRow:
+        """Like `find`, but raise NotFound, with similar names, if there is no such model."""
         if row := self.find(names.model_string(model)):
             return row
         known = self._db.column("SELECT name FROM models ORDER BY name")
@@ -74,17 +85,20 @@ class Models:
         raise NotFound(f"There is no model {validation.quoted(model)}. {hint}", close)
 
     def canonical_name(self, model: str) -> str:
-        """The name that a model string has, or would get."""
-        row = self._known_as(model) or self._known_as(names.short_model_name(model))
+        """Return the name that a model string has in this store, or would get."""
+        row = self._by_name_or_alias(model) or self._by_name_or_alias(names.short_model_name(model))
         return row.name if row else names.short_model_name(model)
 
     def all_names(self, model: str) -> list[str]:
-        """Every string that means the same model."""
-        row = self._known_as(self.canonical_name(model))
+        """Return the name and aliases of the model that a string means, if there is one."""
+        row = self._by_name_or_alias(self.canonical_name(model))
         return [row.name, *self._aliases(row.key)] if row else []
 
     def get_or_create(self, model: str, width: int, layer: int | None = None) -> ModelRow:
-        """The model for a tensor of this width and layer, created at its first State."""
+        """Return the model for a tensor of this width and layer, creating it if it is new.
+
+        The string is remembered as an alias. Raises Incompatible if the tensor does not fit.
+        """
         row = self.find(model) or self._create(names.short_model_name(model), width)
         row.require_fit(width, layer)
         if model != row.name:
@@ -96,7 +110,7 @@ class Models:
     ) -> Model:
         """Create a model ahead of its States, or add to what is known of one."""
         width = validation.whole_number(width, "The width", 1, limits.WIDTH)
-        row = self.get_or_create(names.model_string(model), self._settle_width(model, width))
+        row = self.get_or_create(names.model_string(model), self._correct_width(model, width))
         if blocks is not None:
             blocks = validation.whole_number(blocks, "The block count", 1, limits.LAYER)
             deepest = self._db.value(
@@ -114,6 +128,7 @@ class Models:
         return self.describe(self.by_key(row.key))
 
     def alias(self, alias: str, model: str) -> Model:
+        """Make `alias` mean this model, even if it was an alias of another."""
         row, alias = self.get(model), names.model_string(alias)
         self._db.run("DELETE FROM model_aliases WHERE alias = ?", alias)  # It may be repointed.
         self._require_free(alias, row)
@@ -122,7 +137,7 @@ class Models:
         return self.describe(self.by_key(row.key))
 
     def rename(self, model: str, name: str) -> Model:
-        """The old name stays as an alias, so that the same files still find their model."""
+        """Rename a model. The old name stays as an alias, so that the same files still find it."""
         row, name = self.get(model), names.short_model_name(names.model_string(name))
         self._require_free(name, row)
         self._db.run("INSERT OR IGNORE INTO model_aliases VALUES (?, ?)", row.name, row.key)
@@ -136,6 +151,7 @@ class Models:
         self._db.run("DELETE FROM models WHERE key = ?", row.key)
 
     def describe(self, row: ModelRow) -> Model:
+        """Build the public record of a model, with its State count at each layer."""
         layers = [
             LayerCount(layer=layer, site=site, states=size)
             for layer, site, size in self._db.all(
@@ -178,7 +194,7 @@ class Models:
         return self._db.column("SELECT key FROM spaces WHERE model = ?", model.key)
 
     def space_keys_at(self, model: int | None, layer: int | None, site: str | None) -> list[int]:
-        """None leaves a part open."""
+        """Return the keys of the spaces that match. None matches any model, layer or site."""
         tests = " AND ".join(f"{c} = coalesce(?, {c})" for c in ("model", "layer", "site"))
         return self._db.column(f"SELECT key FROM spaces WHERE {tests}", model, layer, site)
 
@@ -190,6 +206,7 @@ class Models:
         return [Space(*row) for row in rows]
 
     def ensure_space(self, model: ModelRow, layer: int, site: str) -> int:
+        """Return a space's key, creating the space if it is new."""
         if row := self.space(model, layer, site):
             return row.key
         self._db.run(
@@ -197,7 +214,7 @@ class Models:
         )
         return self.ensure_space(model, layer, site)
 
-    def _known_as(self, model: str) -> ModelRow | None:
+    def _by_name_or_alias(self, model: str) -> ModelRow | None:
         rows = self._db.all(
             "SELECT * FROM models "
             "WHERE name = ? OR key = (SELECT model FROM model_aliases WHERE alias = ?)",
@@ -209,8 +226,8 @@ class Models:
     def _aliases(self, key: int) -> list[str]:
         return self._db.column("SELECT alias FROM model_aliases WHERE model = ? ORDER BY 1", key)
 
-    def _settle_width(self, model: str, width: int) -> int:
-        """A declared width can be corrected until the first State arrives."""
+    def _correct_width(self, model: str, width: int) -> int:
+        """Change a declared model's width, which is allowed until its first State arrives."""
         row = self.find(names.model_string(model))
         if row is not None and row.width != width:
             if self.space_keys(row):
@@ -223,7 +240,7 @@ class Models:
         return width
 
     def _require_free(self, text: str, row: ModelRow) -> None:
-        other = self._known_as(text)
+        other = self._by_name_or_alias(text)
         if other is not None and other.key != row.key:
             raise Conflict(
                 f"{text!r} already means the model {other.name}, and models are never merged. "
@@ -237,6 +254,6 @@ class Models:
 
 
 def _table_name(model: str, width: int) -> str:
-    """LanceDB allows few characters, and a file system may ignore case; hence slug and hash."""
+    """Name a table by slug and hash: LanceDB allows few characters, and a disk may ignore case."""
     slug = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")[:80] or "model"
     return f"{slug}-{hashing.content_hash(f'{width} {model}'.encode())[:12]}"

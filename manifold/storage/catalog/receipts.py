@@ -1,4 +1,4 @@
-"""Receipts. Each keeps its verdict, and outlives its source and its children."""
+"""Catalog tables for mount receipts. A receipt outlives its source and its children."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,18 +7,23 @@ from manifold.schemas import names
 from manifold.schemas.mounts import Receipt
 from manifold.storage.catalog.database import EACH, Database, each
 
-_ALL = -1  # As a LIMIT.
+_NO_LIMIT = -1
 _ADAPTER = "json_extract(document, '$.adapter')"
 
 
 class MountedRequest(NamedTuple):
+    """A request that ran under a mount of `source`."""
+
     request: str
     source: str
     verified: bool
 
 
 class Receipts:
-    """The receipts that come from here have no children filled in."""
+    """Stored receipts, without their `children`.
+
+    A query with a `limit` returns the newest that many, oldest first.
+    """
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -35,7 +40,8 @@ class Receipts:
         )
 
     def rename_request(self, old: str, new: str) -> None:
-        for receipt in self.by_source_or_requests(None, [old], _ALL):
+        """Replace a request id in every receipt that lists it."""
+        for receipt in self.by_source_or_requests(None, [old], _NO_LIMIT):
             requests = [new if request == old else request for request in receipt.request_ids]
             document = receipt.model_copy(update={"request_ids": requests}).model_dump_json()
             self._db.run("UPDATE receipts SET document = ? WHERE id = ?", document, receipt.id)
@@ -54,12 +60,15 @@ class Receipts:
     def by_source_or_requests(
         self, source: str | None, requests: Iterable[str], limit: int
     ) -> list[Receipt]:
-        """Those that mounted this State, or that one of these requests ran under."""
-        under = f"key IN (SELECT receipt FROM receipt_requests WHERE request IN {EACH})"
-        return self._newest(f"source = ? OR {under}", limit, source, each(requests))
+        """Return the receipts that mounted `source`, or that one of these requests ran under."""
+        of_requests = f"key IN (SELECT receipt FROM receipt_requests WHERE request IN {EACH})"
+        return self._newest(f"source = ? OR {of_requests}", limit, source, each(requests))
 
     def of_adapter(self, ref: str, limit: int) -> list[Receipt]:
-        """By its name or 8 or more digits of its id, also after it was removed."""
+        """Return an adapter's receipts, by its name or 8 or more digits of its id.
+
+        The adapter itself may have been removed.
+        """
         known = self._db.all(f"SELECT DISTINCT source, {_ADAPTER} FROM receipts")
         key = names.name_key(ref)
         ids = [
@@ -70,15 +79,18 @@ class Receipts:
         return self._newest(f"source IN {EACH}", limit, each(ids))
 
     def for_request(self, request_id: str | None) -> list[Receipt]:
-        """Those that a State's request ran under."""
+        """Return the receipts that a State's request ran under."""
         return (
-            self.by_source_or_requests(None, names.request_id_forms(request_id), _ALL)
+            self.by_source_or_requests(None, names.request_id_forms(request_id), _NO_LIMIT)
             if request_id
             else []
         )
 
     def mounted_requests(self, requests: Iterable[str]) -> list[MountedRequest]:
-        """A verified adapter is none of them: it is part of the model, and no parent."""
+        """Return the mounts that these requests ran under.
+
+        A verified adapter is left out, because it is part of the model and not a parent.
+        """
         rows = self._db.all(
             "SELECT request, source, verified FROM receipt_requests "
             f"CROSS JOIN receipts ON key = receipt WHERE request IN {EACH} "

@@ -1,4 +1,4 @@
-"""Which States exist, and which once did."""
+"""Catalog tables for States, their payload details, and the tombstones of removed ones."""
 
 import json
 import re
@@ -39,9 +39,14 @@ _FIELDS = {
     "source": "s.source",
     "ancestry": "s.ancestry",
 }
-JOINED = "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
-_COLUMNS = f"SELECT {', '.join(_FIELDS.values())}"
-_MATCHED = {
+STATES_JOIN = (
+    "states s CROSS JOIN spaces p ON p.key = s.space CROSS JOIN models m ON m.key = p.model"
+)
+"""Each State with its space and model. Every query of them shares this join."""
+# SQLite uses the partial index `states_by_odd_source` only if a query repeats its condition.
+_UNRELATED_FILE_NAME = "source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0"
+_SELECT = f"SELECT {', '.join(_FIELDS.values())}"
+_PATTERN_SQL = {
     "name": "s.name_key GLOB ?",
     "model": "m.name GLOB ?",
     "session": "s.session GLOB ?",
@@ -51,12 +56,12 @@ _MATCHED = {
     "metadata": "EXISTS (SELECT 1 FROM details d, json_each(d.metadata) j "
     "WHERE d.seq = s.seq AND j.key = ? AND j.value GLOB ?)",
 }
-_NOTED = "(SELECT json_extract(metadata, '$.{}') FROM details WHERE seq = s.seq)"
-_IN_A_FOLDER = f"'/' || {_NOTED.format('folder')} || '/' || s.source GLOB '*/' || ?"
+_METADATA_VALUE = "(SELECT json_extract(metadata, '$.{}') FROM details WHERE seq = s.seq)"
+_SOURCE_PATH_SQL = f"'/' || {_METADATA_VALUE.format('folder')} || '/' || s.source GLOB '*/' || ?"
 
 
 class Pattern(NamedTuple):
-    """In its text and its metadata's values, only `*` is special."""
+    """A parsed selection pattern. In its text and its metadata's values, only `*` is special."""
 
     field: SelectBy
     text: str
@@ -68,7 +73,7 @@ class Pattern(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A draft with its place in the store."""
+    """A draft that is ready to store, with its seq, its space's key, its vector and its hashes."""
 
     seq: int
     space: int
@@ -85,9 +90,15 @@ class Entry(NamedTuple):
         digest = hashing.content_hash(tensor.tobytes())
         return cls(seq, space, draft, vector, flag, digest, hashing.checksum(vector.tobytes()))
 
+    @property
+    def needs_file(self) -> bool:
+        """Whether the tensor is stored as a file, because its vector cannot give it back."""
+        tensor = self.draft.payload.tensor
+        return not tensors.fits_in_vector(len(tensor), tensors.dtype_name(tensor.dtype))
+
 
 class VectorRef(NamedTuple):
-    """Where a State's vector is, and how to know it."""
+    """The seq that finds a State's vector in its table, and the checksum that it must match."""
 
     seq: int
     id: str
@@ -95,6 +106,8 @@ class VectorRef(NamedTuple):
 
 
 class Tombstone(NamedTuple):
+    """What is kept of a removed State, so that ingest does not bring it back."""
+
     id: str
     name: str | None
     request_id: str | None
@@ -105,6 +118,8 @@ class Tombstone(NamedTuple):
 
 
 class States:
+    """The store's States. A State's `seq` is its order of arrival, and finds its Lance row."""
+
     def __init__(self, db: Database, load: PayloadLoader) -> None:
         self._db = db
         self._load = load
@@ -116,13 +131,13 @@ class States:
         return next(iter(self._select("s.id = ?", state_id)), None)
 
     def by_ids(self, ids: Sequence[str]) -> list[State]:
-        """Those that exist, in the order asked."""
+        """Return those of these States that exist, in the order given."""
         found = {state.id: state for state in self._select(f"s.id IN {EACH}", each(ids))}
         return [found[state_id] for state_id in ids if state_id in found]
 
     def by_seqs(self, seqs: list[int]) -> list[State]:
-        """In the order asked. It spares a search's hits the look-up by id."""
-        sql = f"{_COLUMNS} FROM json_each(?) CROSS JOIN {JOINED} WHERE s.seq = value"
+        """Like `by_ids`, but by seq, which spares a search's hits the look-up by id."""
+        sql = f"{_SELECT} FROM json_each(?) CROSS JOIN {STATES_JOIN} WHERE s.seq = value"
         return [self._state(row) for row in self._db.all(sql, each(seqs))]
 
     def by_prefix(self, prefix: str) -> list[State]:
@@ -132,7 +147,7 @@ class States:
         return next(iter(self._select("s.name_key = ?", names.name_key(name))), None)
 
     def by_request(self, request: str) -> list[State]:
-        """The States of a request id; failing that, of every request under a completion id."""
+        """Return the States of a request id, or else of every request under a completion id."""
         found = self._select(
             "s.completion_id IN (?, ?) ORDER BY s.seq", request, names.completion_id(request)
         )
@@ -140,16 +155,16 @@ class States:
         return [state for state in found if state.request_id in meant]
 
     def by_unrelated_file_name(self, file_name: str) -> list[State]:
-        """The States of a file whose name does not hold their request id."""
+        """Return the States that came from a file whose name does not hold their request id."""
         return self._select(
-            "source = ? AND source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0",
+            f"source = ? AND {_UNRELATED_FILE_NAME}",
             file_name,
         )
 
     def in_same_sample(self, state: State) -> list[State]:
-        """With no request, the States of one sample still share a file and a place in it."""
+        """Return the States that share this one's file and origin, for one with no request id."""
         return self._select(
-            "source = ? AND source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0 "
+            f"source = ? AND {_UNRELATED_FILE_NAME} "
             "AND (SELECT origin FROM details WHERE seq = s.seq) = "
             "(SELECT origin FROM details JOIN states USING (seq) WHERE id = ?)",
             state.source,
@@ -159,7 +174,7 @@ class States:
     def page(
         self, spaces: list[int] | None, named_only: bool, after: int, limit: int
     ) -> tuple[list[State], int | None, int]:
-        """States in order of arrival, the cursor for the next page, and the total."""
+        """Return States in order of arrival, the cursor for the next page, and the total."""
         where = "name_key IS NOT NULL" if named_only else "1"
         parameters = []
         if spaces is not None:
@@ -182,40 +197,45 @@ class States:
         return states, seqs[limit - 1] if len(seqs) > limit else None, total
 
     def matching(self, pattern: Pattern, limit: int, *, derived: bool = True) -> list[State]:
-        """In order of arrival."""
-        field, text, *narrowing, notes = pattern
+        """Return up to `limit` States that match a pattern, in order of arrival."""
+        field, text, *qualifiers, metadata = pattern
         where = [
             f"{column} = coalesce(?, {column})" for column in ("p.layer", "p.site", "s.policy")
         ]
-        values: list[object] = [*narrowing]
+        values: list[object] = [*qualifiers]
         if field == "metadata":
-            notes = (text, *notes)
+            metadata = (text, *metadata)
         else:
-            where.append(_IN_A_FOLDER if field == "source" and "/" in text else _MATCHED[field])
-            values.append(_glob(names.name_key(text) if field == "name" else text))
-        for key, _, value in (note.partition("=") for note in notes):
-            where.append(_MATCHED["metadata"])
-            values += [key, _glob(value)]
+            where.append(
+                _SOURCE_PATH_SQL if field == "source" and "/" in text else _PATTERN_SQL[field]
+            )
+            values.append(_escape_glob(names.name_key(text) if field == "name" else text))
+        for key, _, value in (pair.partition("=") for pair in metadata):
+            where.append(_PATTERN_SQL["metadata"])
+            values += [key, _escape_glob(value)]
         if not derived:
-            where.append(f"{_NOTED.format('recipe')} IS NULL")
+            where.append(f"{_METADATA_VALUE.format('recipe')} IS NULL")
         return self._select(f"{' AND '.join(where)} ORDER BY s.seq LIMIT ?", *values, limit)
 
     def details(self, ids: Iterable[str]) -> dict[str, tuple[str, dict[str, str], Array | None]]:
-        """The origin, metadata and token ids of those that exist. No tensor is read."""
+        """Return (origin, metadata, token ids) by id, for those that exist. No tensor is read."""
         rows = self._db.all(
             "SELECT id, origin, metadata, token_ids FROM states CROSS JOIN details USING (seq) "
             f"WHERE id IN {EACH}",
             each(ids),
         )
-        return {row[0]: (row[1], json.loads(row[2]), _unpacked(row[3])) for row in rows}
+        return {row[0]: (row[1], json.loads(row[2]), _unpack_array(row[3])) for row in rows}
 
     def array_readings(self, file_names: Iterable[str], hashes: Iterable[str]) -> list[Row]:
-        """(file name, reading, key, States) for the files of arrays with such a name or content."""
+        """Return how earlier ingests read the array files with these names or content hashes.
+
+        Each row is (file name, reading, array key, number of States).
+        """
         return self._db.all(
             "SELECT source, json_extract(metadata, '$.reading') AS reading, "
             "json_extract(metadata, '$.key') AS array, count(*) "
             "FROM states INDEXED BY states_by_odd_source CROSS JOIN details USING (seq) "
-            "WHERE source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0 "
+            f"WHERE {_UNRELATED_FILE_NAME} "
             f"AND (source IN {EACH} OR substr(origin, length('content:') + 1, 32) IN {EACH}) "
             "AND reading NOT NULL GROUP BY source, reading, array",
             each(file_names),
@@ -229,13 +249,13 @@ class States:
         return self._select("1 ORDER BY s.seq")
 
     def names(self, limit: int) -> dict[str, str]:
-        """Names by their keys."""
+        """Return up to `limit` names, by their normalised keys."""
         return dict(
             self._db.all("SELECT name_key, name FROM states WHERE name_key NOT NULL LIMIT ?", limit)
         )
 
     def with_name_containing(self, key: str, limit: int) -> list[State]:
-        """Those whose names begin with it come first."""
+        """Return the States whose names contain `key`. Those that begin with it come first."""
         seqs = self._db.column(
             "SELECT seq FROM states INDEXED BY states_by_name WHERE name_key NOT NULL "
             "AND instr(name_key, ?) ORDER BY instr(name_key, ?) > 1, name_key LIMIT ?",
@@ -244,6 +264,7 @@ class States:
         return self.by_seqs(seqs)
 
     def present(self, ids: Iterable[str]) -> set[str]:
+        """Return those of these ids that are stored States."""
         return set(self._db.column(f"SELECT id FROM states WHERE id IN {EACH}", each(ids)))
 
     def ids_in(self, spaces: list[int]) -> list[str]:
@@ -260,11 +281,15 @@ class States:
         return VectorRef(*rows[0]) if rows else None
 
     def payload(self, seq: int, tensor: Array) -> Payload:
+        """Build a State's payload from its tensor and its row of details."""
         (row,) = self._db.all("SELECT * FROM details WHERE seq = ?", seq)
         _, origin, source_model, metadata, *arrays = row
-        return Payload(tensor, origin, source_model, json.loads(metadata), *map(_unpacked, arrays))
+        return Payload(
+            tensor, origin, source_model, json.loads(metadata), *map(_unpack_array, arrays)
+        )
 
     def next_seq(self) -> int:
+        """Return the seq that the next State will get."""
         return int(self._db.value("SELECT seq FROM sqlite_sequence WHERE name = 'states'") or 0) + 1
 
     def insert(self, entries: Sequence[Entry]) -> None:
@@ -275,7 +300,7 @@ class States:
             map(_state_row, entries),
         )
         self._db.run_many(
-            "INSERT INTO details VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(_details, entries)
+            "INSERT INTO details VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(_details_row, entries)
         )
         self._db.run_many(
             "UPDATE spaces SET size = size + ?, last_seq = ? WHERE key = ?",
@@ -316,6 +341,7 @@ class States:
         return [Tombstone(*row) for row in rows]
 
     def tombstones_by_ref(self, ref: str) -> list[Tombstone]:
+        """Return the removed States that a name, an id prefix or a request id matches."""
         prefix = ref.lower() if names.ID_PREFIX.fullmatch(ref) else "none"
         rows = self._db.all(
             "SELECT id, name, request_id, space FROM tombstones WHERE name_key = ? "
@@ -326,7 +352,7 @@ class States:
         return [Tombstone(*row) for row in rows]
 
     def removed_layers(self, state: State) -> list[int]:
-        """The layers at which this State's request has had a State removed."""
+        """Return the layers at which this State's request has had a State removed."""
         return self._db.column(
             "SELECT layer FROM tombstones CROSS JOIN spaces ON key = space "
             "WHERE completion_id = ? AND request_id = ?",
@@ -338,11 +364,11 @@ class States:
         self._db.run(f"DELETE FROM tombstones WHERE id IN {EACH}", each(ids))
 
     def file_hashes(self) -> set[str]:
-        """The hashes of the tensors that are kept as files."""
+        """Return the hashes of the tensors that are stored as files."""
         return set(self._db.column("SELECT hash FROM states WHERE rows > 1 OR dtype = 'float64'"))
 
     def _select(self, where: str, *parameters: object) -> list[State]:
-        rows = self._db.all(f"{_COLUMNS} FROM {JOINED} WHERE {where}", *parameters)
+        rows = self._db.all(f"{_SELECT} FROM {STATES_JOIN} WHERE {where}", *parameters)
         return [self._state(row) for row in rows]
 
     def _state(self, row: Row) -> State:
@@ -351,7 +377,8 @@ class States:
         return State.model_validate(fields, context=self._load)
 
 
-def _glob(text: str) -> str:
+def _escape_glob(text: str) -> str:
+    """Escape every GLOB wildcard but `*`."""
     return re.sub(r"[\[?]", r"[\g<0>]", text)
 
 
@@ -377,28 +404,29 @@ def _state_row(entry: Entry) -> Row:
     )
 
 
-def _details(entry: Entry) -> Row:
+def _details_row(entry: Entry) -> Row:
     payload = entry.draft.payload
     return (
         entry.seq,
         payload.origin,
         payload.source_model,
         pydantic_core.to_json(payload.metadata).decode(),
-        _packed(payload.positions),
-        _packed(payload.logits),
-        _packed(payload.logit_positions),
-        _packed(payload.token_ids),
+        _pack_array(payload.positions),
+        _pack_array(payload.logits),
+        _pack_array(payload.logit_positions),
+        _pack_array(payload.token_ids),
     )
 
 
-def _packed(array: Array | None) -> bytes | None:
+def _pack_array(array: Array | None) -> bytes | None:
+    """Encode an array as a line such as "float32 1 3", followed by its bytes."""
     if array is None:
         return None
     layout = " ".join(map(str, (tensors.dtype_name(array.dtype), *array.shape)))
     return f"{layout}\n".encode() + array.tobytes()
 
 
-def _unpacked(packed: bytes | None) -> Array | None:
+def _unpack_array(packed: bytes | None) -> Array | None:
     if packed is None:
         return None
     layout, _, data = packed.partition(b"\n")

@@ -1,4 +1,4 @@
-"""Propositions, the full-text index, and the queue of turns that wait for both."""
+"""Catalog tables for propositions, the full-text index, and the turns that wait to be indexed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,8 @@ from manifold.storage.catalog.database import EACH, Database, each
 
 
 class IndexState(NamedTuple):
+    """The counters that tell a cache of the text index, in one read, whether it is current."""
+
     recipe: str
     deletions: int
     last_turn: int
@@ -21,6 +23,8 @@ class IndexState(NamedTuple):
 
 
 class TextIndex:
+    """Each turn's propositions and FTS5 terms. Turns are given by their catalog keys."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
@@ -33,13 +37,17 @@ class TextIndex:
         return IndexState(*row)
 
     def queue_everything(self, recipe: str, *, imported_too: bool = False) -> None:
+        """Queue every turn to be indexed again under `recipe`.
+
+        With `imported_too`, extraction will also replace imported propositions.
+        """
         self._db.run("INSERT OR IGNORE INTO pending_turns SELECT key FROM turns")
         self._db.run("UPDATE text_index SET recipe = ?", recipe)
         if imported_too:
             self._db.run("DELETE FROM imported_turns")
 
     def pending(self, after: int, limit: int) -> list[tuple[int, str, bool]]:
-        """(turn, its text, whether its propositions were imported)."""
+        """Return (turn, text, whether its propositions were imported) for queued turns."""
         return self._db.all(
             "SELECT turn, text, turn IN imported_turns FROM pending_turns "
             "CROSS JOIN turns ON key = turn WHERE turn > ? ORDER BY turn LIMIT ?",
@@ -52,6 +60,7 @@ class TextIndex:
         return set(self._db.column(sql, each(turns)))
 
     def put(self, turn: int, propositions: Sequence[Proposition], terms: str, words: int) -> None:
+        """Replace a turn's propositions, terms and word count, and take it off the queue."""
         self._db.run("DELETE FROM propositions WHERE turn = ?", turn)
         self._db.run_many(
             "INSERT INTO propositions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -74,6 +83,7 @@ class TextIndex:
         self._db.run("DELETE FROM pending_turns WHERE turn = ?", turn)
 
     def mark_imported(self, turn: int) -> None:
+        """Record that a turn's propositions were imported, so that extraction leaves them alone."""
         self._db.run("INSERT OR IGNORE INTO imported_turns VALUES (?)", turn)
 
     def delete(self, turns: Sequence[int]) -> None:
@@ -83,7 +93,7 @@ class TextIndex:
         self._db.run("UPDATE text_index SET deletions = deletions + 1")
 
     def propositions(self, texts: dict[int, str]) -> defaultdict[int, list[Proposition]]:
-        """The propositions of these turns, given each one's text."""
+        """Return the propositions of these turns, given each one's text."""
         found: defaultdict[int, list[Proposition]] = defaultdict(list)
         sql = f"SELECT * FROM propositions WHERE turn IN {EACH} ORDER BY turn, start"
         for turn, start, end, kind, negated, keys, binds, *by in self._db.all(sql, each(texts)):
@@ -102,21 +112,22 @@ class TextIndex:
         return found
 
     def turns_with(self, terms: Iterable[str]) -> Array:
-        """The turns that hold any of these terms. Quoted, a term is never FTS5 syntax."""
+        """Return the turns that hold any of these terms. No term is read as FTS5 syntax."""
         query = " OR ".join('"' + term.replace('"', '""') + '"' for term in terms)
         sql = "SELECT group_concat(rowid) FROM turn_terms WHERE turn_terms MATCH ?"
         return np.fromstring(self._db.value(sql, query) or "", np.int64, sep=",")
 
     def speakers_after(self, after: int) -> list[tuple[int, str, str]]:
-        """(turn, conversation, speaker)."""
+        """Return (turn, conversation, speaker) for the turns after this one."""
         sql = "SELECT key, conversation, speaker FROM turns WHERE key > ? ORDER BY key"
         return self._db.all(sql, after)
 
     def word_counts_after(self, after_serial: int) -> list[tuple[int, int]]:
+        """Return (turn, word count) for the turns that were indexed after this serial number."""
         return self._db.all("SELECT turn, words FROM indexed_turns WHERE serial > ?", after_serial)
 
     def texts_after(self, after: int, limit: int) -> list[tuple[int, str, str]]:
-        """(turn, speaker, text)."""
+        """Return (turn, speaker, text) for up to `limit` turns after this one."""
         sql = "SELECT key, speaker, text FROM turns WHERE key > ? ORDER BY key LIMIT ?"
         return self._db.all(sql, after, limit)
 

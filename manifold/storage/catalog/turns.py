@@ -1,4 +1,8 @@
-"""Turns, the requests that produced them, and the States that they are bound to."""
+"""Catalog tables for conversations: turns, recorded exchanges, and the erasure of their text.
+
+A turn is given by its catalog key. A reply lists the requests that produced it, and is bound to
+their States. Each prompt points at the reply that it led to.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,13 +14,15 @@ from manifold.schemas.turns import SamplingSettings, Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
 from manifold.storage.catalog.text_index import TextIndex
 
-_BOUND = (
+_TURN_STATES_JOIN = (
     "turns t CROSS JOIN bindings b ON b.turn = t.reply CROSS JOIN states s ON s.id = b.state "
     "CROSS JOIN spaces p ON p.key = s.space"
 )
 
 
 class TurnRow(NamedTuple):
+    """A row of `turns`. Its `position` counts from 0, and `schema.sql` explains its columns."""
+
     key: int
     conversation: str
     position: int
@@ -33,6 +39,7 @@ class TurnRow(NamedTuple):
     finish: str | None
 
     def record(self) -> Turn:
+        """Build the public record, whose position counts from 1."""
         return Turn(
             conversation=self.conversation,
             position=self.position + 1,
@@ -48,7 +55,7 @@ class TurnRow(NamedTuple):
 
 
 class CapturedState(NamedTuple):
-    """A State of some request, present or removed."""
+    """A State that a request produced. It is `present` unless it has been removed."""
 
     id: str
     space: int
@@ -58,13 +65,32 @@ class CapturedState(NamedTuple):
 
 
 class Branch(NamedTuple):
+    """A turn's `parent` ref, with the request and State that it resolved to, if it has."""
+
     ref: str
     request: str | None
     state: str | None
     is_named: bool
 
 
+class ExchangeRow(NamedTuple):
+    """A row of `exchanges`, whose columns `schema.sql` explains."""
+
+    id: str
+    turn: int
+    model: str
+    label: str | None
+    reply_key: str | None
+    opening: str
+    rootless: bool
+    request: str
+    own_turn: int
+    witnessed: bool
+
+
 class Turns:
+    """Turns, the requests that produced them, and the States that they are bound to."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
@@ -81,7 +107,7 @@ class Turns:
         return TurnRow(*rows[0]) if rows else None
 
     def with_prompts(self, reply: int) -> list[TurnRow]:
-        """A reply and its prompts."""
+        """Return a reply and the prompts that led to it."""
         return [TurnRow(*row) for row in self._db.all("SELECT * FROM turns WHERE reply = ?", reply)]
 
     def by_keys(self, keys: Sequence[int]) -> list[TurnRow]:
@@ -89,11 +115,12 @@ class Turns:
         return [TurnRow(*row) for row in self._db.all(sql, each(keys))]
 
     def reply_of(self, state_id: str) -> TurnRow | None:
+        """Return the reply that a State was captured on, if there is one."""
         keys = self._db.column("SELECT turn FROM bindings WHERE state = ? LIMIT 1", state_id)
         return next(iter(self.by_keys(keys)), None)
 
-    def openings(self, states: Iterable[str], length: int) -> dict[str, str]:
-        """For each State, the start of the last turn before its reply, or else of the reply."""
+    def prompt_starts(self, states: Iterable[str], length: int) -> dict[str, str]:
+        """Return, by State, the start of the last turn before its reply, or else of the reply."""
         sql = (
             "SELECT b.state, substr(t.text, 1, ?) FROM bindings b "
             f"CROSS JOIN turns t ON t.reply = b.turn WHERE b.state IN {EACH} AND t.text != '' "
@@ -102,19 +129,20 @@ class Turns:
         return dict(self._db.all(sql, length, each(states), REASONING))
 
     def states_of(self, turns: Iterable[int]) -> defaultdict[int, list[tuple[int, str]]]:
-        """Each turn's States as (seq, id), deepest first. A prompt has those of the next reply."""
+        """Return each turn's States as (seq, id), deepest first. A prompt has its reply's."""
         found: defaultdict[int, list[tuple[int, str]]] = defaultdict(list)
-        sql = f"SELECT t.key, s.seq, s.id FROM {_BOUND} WHERE t.key IN {EACH}"
+        sql = f"SELECT t.key, s.seq, s.id FROM {_TURN_STATES_JOIN} WHERE t.key IN {EACH}"
         for turn, seq, state_id in self._db.all(f"{sql} ORDER BY layer DESC, s.seq", each(turns)):
             found[turn].append((seq, state_id))
         return found
 
     def with_states_in(self, turns: Iterable[int], model: int, layer: int | None) -> list[int]:
-        sql = f"SELECT t.key FROM {_BOUND} WHERE t.key IN {EACH} AND model = ?"
+        """Keep the turns that have a State of this model, and of this layer if one is given."""
+        sql = f"SELECT t.key FROM {_TURN_STATES_JOIN} WHERE t.key IN {EACH} AND model = ?"
         return self._db.column(f"{sql} AND layer = coalesce(?, layer)", each(turns), model, layer)
 
     def bound_to(self, states: Iterable[str]) -> list[int]:
-        """The replies that these States were captured on, and the prompts that led to them."""
+        """Return the replies that these States were captured on, and their prompts."""
         sql = "SELECT t.key FROM bindings b CROSS JOIN turns t ON t.reply = b.turn"
         return self._db.column(f"{sql} WHERE b.state IN {EACH}", each(states))
 
@@ -138,7 +166,7 @@ class Turns:
         return key
 
     def replace_reply(self, old: int, new: int) -> None:
-        """Make a later pass the reply, so that the earlier one is among what led to it."""
+        """Make the later pass `new` the reply, and `old` one of the turns that led to it."""
         passes = self.requests(old) + self.requests(new)
         self._db.run("DELETE FROM turn_requests WHERE turn IN (?, ?)", old, new)
         self._db.run_many(
@@ -162,6 +190,7 @@ class Turns:
         self._db.run(f"DELETE FROM turns WHERE key IN {EACH}", each(turns))
 
     def set_order(self, key: int, reply: int | None, previous: int | None) -> None:
+        """Set the reply that a turn belongs to and, on a reply, the reply before it."""
         self._db.run("UPDATE turns SET reply = ?, previous = ? WHERE key = ?", reply, previous, key)
 
     def set_sampling(self, key: int, sampling: SamplingSettings | None, finish: str | None) -> None:
@@ -169,30 +198,38 @@ class Turns:
         self._db.run("UPDATE turns SET sampling = ?, finish = ? WHERE key = ?", given, finish, key)
 
     def mark_branch_named(self, turn: int) -> None:
+        """Record that a run's caller named this turn's parent, so that it holds across layers."""
         self._db.run("UPDATE branches SET named = 1 WHERE turn = ?", turn)
 
     def requests(self, turn: int) -> list[str]:
+        """Return the request or completion ids of a reply's passes, in order."""
         sql = "SELECT request FROM turn_requests WHERE turn = ? ORDER BY pass"
         return self._db.column(sql, turn)
 
     def replies_for_requests(self, requests: Iterable[str]) -> list[tuple[int, str]]:
-        """(turn, request) for each of these request or completion ids that a transcript gave."""
+        """Return (reply, request) for each of these request or completion ids in a reply."""
         sql = f"SELECT turn, request FROM turn_requests WHERE request IN {EACH} ORDER BY turn"
         return self._db.all(sql, each(requests))
 
     def previous(self, turn: int) -> int | None:
+        """Return the reply before this one."""
         previous: int | None = self._db.value("SELECT previous FROM turns WHERE key = ?", turn)
         return previous
 
     def following(self, turns: Iterable[int]) -> list[int]:
+        """Return the replies that come directly after these."""
         return self._db.column(f"SELECT key FROM turns WHERE previous IN {EACH}", each(turns))
 
     def label(self, turn: int) -> str:
+        """Return a turn's label for messages, as in `chat-1#3`."""
         sql = "SELECT conversation || '#' || (position + 1) FROM turns WHERE key = ?"
         return str(self._db.value(sql, turn))
 
     def captured_states(self, request: str) -> list[CapturedState]:
-        """The States of a request id; failing that, of every request under a completion id."""
+        """Return the States of a request id, or else of every request under a completion id.
+
+        Removed States are included.
+        """
         part = (
             "SELECT id, space, model, request_id, {present} FROM {table} "
             "CROSS JOIN spaces ON spaces.key = space WHERE completion_id IN (?, ?)"
@@ -209,7 +246,7 @@ class Turns:
         return [capture for capture in captures if capture.request_id in meant]
 
     def branches(self, reply: int) -> list[Branch]:
-        """The `parent` refs on a reply and on the prompts that lead to it."""
+        """Return the `parent` refs on a reply and on the prompts that led to it."""
         rows = self._db.all(
             "SELECT t.parent, b.request, b.state, b.named FROM turns t "
             "CROSS JOIN branches b ON b.turn = t.key WHERE t.reply = ?",
@@ -218,7 +255,7 @@ class Turns:
         return [Branch(*row) for row in rows]
 
     def unresolved_branches(self) -> list[tuple[int, int | None, str]]:
-        """(turn, its reply, ref)."""
+        """Return (turn, its reply, ref) for each `parent` ref that matches no State yet."""
         return self._db.all(
             "SELECT t.key, t.reply, t.parent FROM branches b CROSS JOIN turns t ON t.key = b.turn "
             "WHERE b.request IS NULL AND b.state IS NULL"
@@ -236,6 +273,7 @@ class Turns:
         )
 
     def bind(self, capture: CapturedState, turns: Sequence[int]) -> None:
+        """Replace the replies that a State is bound to."""
         self._db.run("DELETE FROM bindings WHERE state = ?", capture.id)
         self._db.run_many(
             "INSERT INTO bindings VALUES (?, ?, ?)",
@@ -247,7 +285,7 @@ class Turns:
         return self._db.column(sql, each(turns))
 
     def replies_without_state_after(self, states: Iterable[str]) -> list[tuple[str, int]]:
-        """(State, the next reply) where that reply has no State in the same space."""
+        """Return (State, next reply) where that reply has no State in the same space."""
         return self._db.all(
             "SELECT b.state, t.key FROM bindings b CROSS JOIN turns t ON t.previous = b.turn "
             f"WHERE b.state IN {EACH} AND NOT EXISTS "
@@ -256,23 +294,9 @@ class Turns:
         )
 
 
-# MERGED: Exchanges that Manifold saw, and the histories by which later ones repeat them.
-
-
-class ExchangeRow(NamedTuple):
-    id: str
-    turn: int
-    model: str
-    label: str | None
-    reply_key: str | None
-    opening: str
-    rootless: bool
-    request: str
-    own_turn: int
-    witnessed: bool
-
-
 class Exchanges:
+    """The exchanges that Manifold saw, and the history digests by which later ones repeat them."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
@@ -280,20 +304,20 @@ class Exchanges:
         return next(iter(self._select("id = ?", exchange_id)), None)
 
     def with_history(self, digest: str) -> list[ExchangeRow]:
-        """One for each reply that ends this history."""
+        """Return one exchange for each reply that ends the history with this digest."""
         return self._select(
             "turn IN (SELECT turn FROM histories WHERE digest = ?) GROUP BY turn", digest
         )
 
     def with_reply_key(self, reply_key: str) -> list[ExchangeRow]:
-        """Newest first."""
+        """Return the passes of one reply, newest first."""
         return self._select("reply_key = ? ORDER BY turn DESC", reply_key)
 
     def of_requests(self, requests: Iterable[str]) -> list[ExchangeRow]:
         return self._select(f"request IN {EACH}", each(requests))
 
     def rename_request(self, old: str, new: str) -> None:
-        """Also in the branches and the name that still wait for its deposit."""
+        """Replace a request id, also in the branches and aliases that wait for its deposit."""
         for table in ("exchanges", "turn_requests"):
             self._db.run(f"UPDATE {table} SET request = ? WHERE request = ?", new, old)
         waiting = "SELECT turn FROM branches WHERE request IS NULL AND state IS NULL"
@@ -303,6 +327,7 @@ class Exchanges:
         self._db.run(sql, f"{new}.safetensors", f"{old}.safetensors")
 
     def any_rootless(self, turns: Iterable[int]) -> bool:
+        """Return whether something unrecorded came before any of these replies."""
         return bool(self._select(f"rootless AND turn IN {EACH}", each(turns)))
 
     def put(self, row: ExchangeRow, histories: Iterable[str]) -> None:
@@ -314,34 +339,36 @@ class Exchanges:
         return [ExchangeRow(*row) for row in rows]
 
 
-# MERGED: Taking the text out of turns. The turns stay, and with them the lineage.
-
-
 class Erasures:
-    def __init__(self, db: Database, texts: TextIndex) -> None:
+    """The erasure of turns' text. The turns stay, and so does their lineage."""
+
+    def __init__(self, db: Database, text_index: TextIndex) -> None:
         self._db = db
-        self._texts = texts
+        self._text_index = text_index
 
     def among(self, turns: Sequence[int]) -> set[int]:
+        """Return those of these turns that have been erased."""
         sql = f"SELECT turn FROM erased_turns WHERE turn IN {EACH}"
         return set(self._db.column(sql, each(turns)))
 
     def erase_text(self, turns: Sequence[int]) -> None:
+        """Delete these turns' text, tokens, stop strings, propositions and index terms."""
         self._db.run(
             "INSERT OR IGNORE INTO erased_turns SELECT value FROM json_each(?)", each(turns)
         )
         self._set_text(turns, "")
-        without_stop = "json_remove(sampling, '$.stop')"  # Which is the user's text too.
+        without_stop = "json_remove(sampling, '$.stop')"  # Stop strings are the user's text too.
         self._db.run(f"UPDATE turns SET sampling = {without_stop} WHERE key IN {EACH}", each(turns))
         # Until its segments are merged, FTS5 keeps a deleted row's terms.
         self._db.run("INSERT INTO turn_terms (turn_terms) VALUES ('rebuild')")
 
     def restore_text(self, turn: int, text: str) -> None:
+        """Give an erased turn its text back, and queue it for indexing."""
         self._db.run("DELETE FROM erased_turns WHERE turn = ?", turn)
         self._set_text([turn], text)
 
     def drop_prompt_tokens(self, replies: Sequence[int]) -> None:
-        """A recorded prompt's tokens spell out its whole history."""
+        """Delete the tokens of these replies' recorded prompts, which spell out their history."""
         self._db.run(
             f"UPDATE turns SET tokens = NULL WHERE reply IN {EACH} AND key != reply "
             "AND reply IN (SELECT turn FROM exchanges)",
@@ -355,5 +382,5 @@ class Erasures:
         self._db.run(
             f"UPDATE turns SET text = ?, tokens = NULL WHERE key IN {EACH}", text, each(turns)
         )
-        self._texts.delete(turns)
+        self._text_index.delete(turns)
         self._db.run("INSERT INTO pending_turns SELECT value FROM json_each(?)", each(turns))
