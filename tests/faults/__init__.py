@@ -2,11 +2,11 @@
 
 `make faults` runs it, and docs/durability.md gives the method.
 
-plans.py     a seed becomes steps, and the moment to strike
+plans.py     a seed becomes steps, and the moment of the fault
 oracle.py    what those steps must leave behind; it shares no code with Manifold
 client.py    a step as a call to a store, and a store as plain data
 writer.py    the process that is killed, or runs out of room
 disks.py     two ways to run out of room
 checks.py    what must hold afterwards
-trials.py    one trial, and many
+trials.py    runs a trial: starts a writer, injects the fault, checks the store
 """

@@ -30,13 +30,13 @@ def main():
             trials.append(trial)
             if trial.failure:
                 print(
-                    f"FAILED: {trial.kind}, struck in {trial.struck}: {trial.failure}\n"
+                    f"FAILED: {trial.kind}, interrupted {trial.interrupted}: {trial.failure}\n"
                     f"Repeat its plan with: make faults ARGS='--seed {trial.seed} --trials 20'\n",
                     flush=True,
                 )
     print(_table(trials))
-    if missed := Counter(trial.struck for trial in trials if not trial.counts):
-        print("\nMisses struck:", ", ".join(f"{kind} {n}" for kind, n in missed.most_common()))
+    if missed := Counter(trial.interrupted for trial in trials if not trial.is_hit):
+        print("\nMisses interrupted:", ", ".join(f"{kind} {n}" for kind, n in missed.most_common()))
     if harness.disk:
         print(f"The full disk was {harness.disk}.")
     print(f"It took {time.monotonic() - began:.0f} s.")
@@ -66,8 +66,8 @@ def _table(trials):
     rows = {trial.kind: Counter() for trial in trials} | {"all": Counter()}
     for trial in trials:
         marks = ["missed"]
-        if trial.counts:
-            marks = ["trials", trial.fate, *["left rows"] * trial.left_rows]
+        if trial.is_hit:
+            marks = ["trials", trial.outcome, *["left rows"] * trial.left_rows]
         for row in (trial.kind, "all"):
             rows[row].update(marks + ["failed"] * bool(trial.failure))
     lines = [("in flight", *_COLUMNS)]

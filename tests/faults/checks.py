@@ -10,27 +10,27 @@ import manifold
 from tests.faults import oracle
 from tests.faults.client import conversations_of
 from tests.faults.oracle import BUCKET, Step
-from tests.faults.plans import Author
+from tests.faults.plans import StepGenerator
 
 
 class Violation(Exception):
     """A promise was broken."""
 
 
-def require(condition, complaint):
+def require(condition, message):
     if not condition:
-        raise Violation(complaint)
+        raise Violation(message)
 
 
-def stage_of(reading, allowed, place):
-    """Which of the allowed contents was read. Searches must agree with it."""
-    found = reading.contents
+def match_stage(observed, allowed, place):
+    """Return the index of the allowed contents that were read, and check searches against it."""
+    found = observed.contents
     require(
         found in allowed,
         f"{place} {' OR '.join(found.differences(stage) for stage in allowed)}",
     )
-    require(reading.count == len(found.states), f"{place} lists a State twice")
-    for model, layer, query, hits in reading.searches:
+    require(observed.count == len(found.states), f"{place} lists a State twice")
+    for model, layer, query, hits in observed.searches:
         keys, scores = zip(*found.cosines(model, layer, query), strict=True)
         require(
             tuple(key for key, _ in hits) == keys
@@ -40,22 +40,22 @@ def stage_of(reading, allowed, place):
     return allowed.index(found)
 
 
-def fate_of(stage, stages):
+def outcome_of(stage, stages):
     return "whole" if stage == len(stages) - 1 else "part" if stage else "absent"
 
 
-def refusal(steps, while_full, afterwards):
-    """The fate of the last step, which found no room. The readings are the writer's own."""
+def check_refusal(steps, while_full, afterwards):
+    """Check what the writer read after its last step found no room, and return the outcome."""
     *done, refused = steps
     world = oracle.after(done)
     stages = oracle.stages(world, refused)
-    stage = stage_of(afterwards, stages, refused.place)
-    fate = fate_of(stage, stages)
+    stage = match_stage(afterwards, stages, refused.place)
+    outcome = outcome_of(stage, stages)
     # An erasure first removes its State, and then needs room to rewrite the files.
-    require(fate != "whole" or refused.verb == "erase", f"a refused {refused.verb} took effect")
+    require(outcome != "whole" or refused.verb == "erase", f"a refused {refused.verb} took effect")
     world[refused.place] = stages[stage]
-    stage_of(while_full, [world["store"]], "the full store")
-    return fate
+    match_stage(while_full, [world["store"]], "the full store")
+    return outcome
 
 
 class Inspection:
@@ -68,39 +68,41 @@ class Inspection:
         self._copies = 0
         self.world = oracle.after(self._done)
 
-    def survivors(self, in_flight):
-        """Everything acknowledged is there. Returns what became of the step in flight."""
+    def check_contents(self, in_flight):
+        """Check that everything acknowledged is there. Returns the interrupted step's outcome."""
         allowed = {place: [contents] for place, contents in self.world.items()}
         if in_flight:
             allowed[oracle.target(in_flight)] = oracle.stages(self.world, in_flight)
-        fate = None
+        outcome = None
         for place, stages in allowed.items():
-            stage = stage_of(self._read(place, may_be_empty=place not in self.world), stages, place)
+            stage = match_stage(
+                self._read(place, may_be_empty=place not in self.world), stages, place
+            )
             if len(stages) > 1:
-                fate = fate_of(stage, stages)
+                outcome = outcome_of(stage, stages)
             if stage or place != BUCKET:
                 self.world[place] = stages[stage]
         self._require_sound()
-        return fate
+        return outcome
 
-    def carry_on(self, unfinished):
-        """The step can be taken again, other writes work, and the tables are then exact."""
+    def check_recovery(self, unfinished):
+        """Check that the step can be repeated, other writes work, and the tables are then exact."""
         steps = [unfinished] if unfinished else []
         world = oracle.after(steps, self.world) if unfinished else self.world
-        author = Author(self._plan.seed, world, prefix="later")
-        for author.place in [place for place in world if place not in (BUCKET, "replica")]:
+        generator = StepGenerator(self._plan.seed, world, prefix="later")
+        for generator.place in [place for place in world if place not in (BUCKET, "replica")]:
             # One write to each table, since that is what sweeps it.
-            for model in self._models(author.place) or ["org/m"]:
-                author.add(model)
+            for model in self._models(generator.place) or ["org/m"]:
+                generator.add(model)
         if BUCKET in world:
-            author.take("push", place="store")
+            generator.take("push", place="store")
         if "replica" in world:
-            author.take("pull", place="replica")
-        for step in steps + author.steps:
+            generator.take("pull", place="replica")
+        for step in steps + generator.steps:
             self._client.take(step)
-        self.world = author.world
+        self.world = generator.world
         for place, contents in self.world.items():
-            stage_of(self._read(place), [contents], place)
+            match_stage(self._read(place), [contents], place)
         for place in self._stores():
             strays = self.stray_rows(place)
             require(not strays, f"plain lancedb finds {strays} stray or doubled rows in {place}")

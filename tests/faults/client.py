@@ -8,7 +8,7 @@ import manifold
 from tests.faults.oracle import Contents, Item, key_of
 
 
-class Reading(NamedTuple):
+class Observation(NamedTuple):
     contents: Contents
     count: int
     searches: list
@@ -44,7 +44,7 @@ class Client:
                 given = np.concatenate([item.tensor for item in items]), first.model, first.layer
                 return lambda: store.add_many(*given, session=first.session)
             case "ingest", (conversation, *_):
-                return lambda: _none_of(store.ingest(self.inbox / conversation).failed)
+                return lambda: _assert_empty(store.ingest(self.inbox / conversation).failed)
             case "name", (key, name):
                 (ref,) = self._find(store, key)
                 return lambda: store.name(ref, name)
@@ -59,7 +59,7 @@ class Client:
                 return lambda: store.remove(ref)
             case "erase", (item,):
                 (ref,) = self._find(store, item.key)
-                return lambda: _none_of(store.erase(ref).remains)
+                return lambda: _assert_empty(store.erase(ref).remains)
             case "remove_model", (model,):
                 return lambda: store.remove_model(model)
             case "push" | "pull", ():
@@ -85,7 +85,7 @@ class Client:
             hits = store.search(query, model, layer, k=len(states) + 1)
             found = [(key_of(hit.state.session, hit.state.hash), hit.score) for hit in hits]
             searches.append((model, layer, query.astype(np.float64), found))
-        return Reading(contents, len(states), searches)
+        return Observation(contents, len(states), searches)
 
     def _find(self, store, *keys):
         if not self.ids.keys() >= set(keys):
@@ -104,5 +104,5 @@ def _texts(store, conversation):
         return []
 
 
-def _none_of(problems):
+def _assert_empty(problems):
     assert not problems, problems

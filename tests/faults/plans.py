@@ -1,4 +1,4 @@
-"""A seed becomes a kind of fault, the steps of a writer, and the moment to strike."""
+"""Generate a plan from a seed: a kind of fault, a writer's steps, and the moment of the fault."""
 
 import random
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from tests.faults.oracle import Contents, Item, Step
 
 FULL_DISK = "full disk"
 KINDS = (
-    *("create", "add", "ingest", "name", "link", "remove", "erase", "compaction", "push", "pull"),
+    *("create", "add", "ingest", "name", "link", "remove", "erase", "optimize", "push", "pull"),
     FULL_DISK,
 )
 WIDTHS = {"org/m": 16, "org/n": 24}
@@ -23,19 +23,19 @@ class Plan(NamedTuple):
     seed: int
     kind: str
     steps: list
-    strike_at: int
+    fault_step: int
     """The step at which the disk fills, or from which the killer looks for its chance."""
     share: float
     """From 0 to 1: how far into the operation to kill, or how much room to leave."""
 
 
 def plan(seed):
-    kind, author = KINDS[seed % len(KINDS)], Author(seed)
-    strike_at = author.write_steps(kind)
-    return Plan(seed, kind, author.steps, strike_at, author.random.random())
+    kind, generator = KINDS[seed % len(KINDS)], StepGenerator(seed)
+    fault_step = generator.generate(kind)
+    return Plan(seed, kind, generator.steps, fault_step, generator.random.random())
 
 
-class Author:
+class StepGenerator:
     """Draws steps that are valid after the ones before."""
 
     def __init__(self, seed, world=None, prefix="s"):
@@ -43,8 +43,8 @@ class Author:
         self.steps, self.world, self.place = [], world or {}, "store"
         self._prefix, self._labels = prefix, 0
 
-    def write_steps(self, kind):
-        """Returns where to strike. Steps go on past that, so that a late kill still finds work."""
+    def generate(self, kind):
+        """Generate the steps, and return the fault's. More follow, so a late kill finds work."""
         if kind == "create":
             for _ in range(3):
                 self.create()
@@ -76,7 +76,7 @@ class Author:
             "link": (40, self.link, self.link, self.unlink),
             "remove": (7, *[self.remove] * 3, self.remove_model),
             "erase": (4, self.erase),
-            "compaction": (14, self.add, self.add_many, self.remove),
+            "optimize": (14, self.add, self.add_many, self.remove),
         }[kind]
         self.some(count, *verbs)
         return start + self.random.randrange(min(count // 2, 6))

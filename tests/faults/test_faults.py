@@ -12,10 +12,10 @@ import pytest
 
 import manifold
 from tests.faults import disks, plans
-from tests.faults.checks import Inspection, Violation, stage_of
+from tests.faults.checks import Inspection, Violation, match_stage
 from tests.faults.client import Client
+from tests.faults.faulty_client import AcknowledgesEarly
 from tests.faults.plans import FULL_DISK, KINDS
-from tests.faults.saboteur import AcknowledgesEarly
 from tests.faults.trials import Harness
 from tests.support import output_of, python, write_deposit
 
@@ -25,7 +25,7 @@ def test_a_store_survives_a_fault(bucket, kind):
     *misses, hit = Harness(bucket).hits(kind, 1)
     for trial in (*misses, hit):
         assert not trial.failure, f"seed {trial.seed}: {trial.failure}"
-    assert hit.struck == kind
+    assert hit.interrupted == kind
 
 
 def test_a_size_limit_stands_in_where_nothing_may_be_mounted(bucket):
@@ -43,42 +43,42 @@ def test_the_harness_catches_a_writer_that_acknowledges_before_it_commits(bucket
     harness = Harness(bucket, client=AcknowledgesEarly)
     seeds = range(KINDS.index("name"), 1000, len(KINDS))
     # By then it has acknowledged a rename, however early the kill comes.
-    seed = next(s for s in seeds if (p := plans.plan(s)).steps[p.strike_at - 1].verb == "name")
+    seed = next(s for s in seeds if (p := plans.plan(s)).steps[p.fault_step - 1].verb == "name")
     assert "names" in harness.run(seed).failure
 
 
 @pytest.fixture
-def scene(tmp_path):
+def plan_and_client(tmp_path):
     """A plan whose first step is a batch of eight States, and a client that has taken none."""
     plan = plans.plan(KINDS.index("add"))
     with closing(Client(tmp_path, tmp_path, None)) as client:
         yield plan, client
 
 
-def test_the_checks_catch_half_a_batch(scene):
-    plan, client = scene
+def test_the_checks_catch_half_a_batch(plan_and_client):
+    plan, client = plan_and_client
     batch = plan.steps[0]
     client.take(batch._replace(arguments=(batch.arguments[0][:4],)))
     with pytest.raises(Violation, match=r"has extra states.* OR lacks states"):
-        Inspection(client, plan, 0).survivors(batch)
+        Inspection(client, plan, 0).check_contents(batch)
 
 
-def test_the_checks_catch_a_wrong_search(scene):
-    plan, client = scene
+def test_the_checks_catch_a_wrong_search(plan_and_client):
+    plan, client = plan_and_client
     client.take(plan.steps[0])
-    reading = client.read("store", ())
-    reading.searches[0][-1].pop()
+    observed = client.read("store", ())
+    observed.searches[0][-1].pop()
     with pytest.raises(Violation, match="brute force"):
-        stage_of(reading, [reading.contents], "store")
+        match_stage(observed, [observed.contents], "store")
 
 
-def test_the_checks_catch_a_table_that_no_write_sweeps(scene):
-    plan, client = scene
+def test_the_checks_catch_a_table_that_no_write_sweeps(plan_and_client):
+    plan, client = plan_and_client
     client.take(plan.steps[0])
     (table,) = (client.folder / "store" / "tables").iterdir()
     shutil.copytree(table, table.with_stem("stray"))
     with pytest.raises(Violation, match="8 stray or doubled rows"):
-        Inspection(client, plan, 1).carry_on(None)
+        Inspection(client, plan, 1).check_recovery(None)
 
 
 ON_A_FULL_DISK = """
@@ -102,8 +102,8 @@ def test_on_a_full_disk_a_closed_store_opens_and_a_new_one_is_refused(tmp_path):
     with disks.small_disk(tmp_path / "disk") as disk:
         with manifold.open(disk.folder / "old") as store:
             store.add([1, 2], "m", 0, name="Kept")
-        told = output_of(python("-c", ON_A_FULL_DISK, disk.folder, type(disk).__name__))
-    assert told.splitlines() == ["[[1.0, 2.0]] 1", "True", "True", "Renamed 0"]
+        reported = output_of(python("-c", ON_A_FULL_DISK, disk.folder, type(disk).__name__))
+    assert reported.splitlines() == ["[[1.0, 2.0]] 1", "True", "True", "Renamed 0"]
 
 
 class Killed(BaseException):

@@ -1,4 +1,4 @@
-"""One trial, and many."""
+"""Run fault trials: start a writer, kill it or fill its disk, and check what it left."""
 
 import multiprocessing
 import os
@@ -20,7 +20,7 @@ from tests.faults.client import Client
 from tests.faults.plans import FULL_DISK, KINDS
 from tests.support import dialogue, safetensors_bytes, write_transcript
 
-_PATIENCE = 120
+_TIMEOUT = 120
 _TRIES_FOR_A_HIT = 25
 
 
@@ -28,17 +28,17 @@ _TRIES_FOR_A_HIT = 25
 class Trial:
     seed: int
     kind: str
-    struck: str = "nothing"
+    interrupted: str = "nothing"
     """What the writer was really doing, by its own journal."""
-    fate: str | None = None
+    outcome: str | None = None
     """Of the step in flight: absent, whole, or for an ingest, part."""
     left_rows: bool = False
     """The fault left rows in a table that the catalog does not know."""
     failure: str | None = None
 
     @property
-    def counts(self):
-        return self.struck == self.kind
+    def is_hit(self):
+        return self.interrupted == self.kind
 
 
 class Harness:
@@ -57,7 +57,7 @@ class Harness:
         for _ in range(wanted):
             for _ in range(_TRIES_FOR_A_HIT):
                 yield (trial := self.run(next(seeds)))
-                if trial.counts or trial.failure:
+                if trial.is_hit or trial.failure:
                     break
             else:
                 raise RuntimeError(f"{_TRIES_FOR_A_HIT} faults in a row missed {kind}.")
@@ -82,7 +82,7 @@ class Harness:
             for what, about in journal:
                 if what == "idle":
                     break
-                if (what, about) == ("begin", plan.kind) and journal.step >= plan.strike_at:
+                if (what, about) == ("begin", plan.kind) and journal.step >= plan.fault_step:
                     time.sleep(plan.share * self._seconds.get(plan.kind, 0.01))
                     break
             process.kill()
@@ -90,9 +90,9 @@ class Harness:
         require(process.exitcode == -signal.SIGKILL, f"the writer ended with {process.exitcode}")
         in_flight = plan.steps[journal.step] if journal.step == journal.acknowledged else None
         if in_flight and journal.open_spans:
-            trial.struck = journal.open_spans[-1][0]
-            if trial.struck == "compaction" and plan.kind == "erase":
-                trial.struck = "erase"  # Which is mostly a compaction.
+            trial.interrupted = journal.open_spans[-1][0]
+            if trial.interrupted == "optimize" and plan.kind == "erase":
+                trial.interrupted = "erase"  # An erasure is mostly an optimize.
         client.ids = journal.ids
         _inspect(plan, client, journal.acknowledged, in_flight, trial)
 
@@ -100,12 +100,12 @@ class Harness:
         with disks.small_disk(client.folder, may_mount=self._may_mount) as disk:
             self.disk = disk.name
             with self._writer(writer.write_until_full, plan, client, disk) as (process, journal):
-                told = dict(journal)
+                reported = dict(journal)
             require(process.exitcode == 0, f"the writer ended with {process.exitcode}")
-            if "refused" in told:
-                trial.struck = FULL_DISK
-                trial.fate = checks.refusal(
-                    plan.steps[: journal.step + 1], told["read"], told["left"]
+            if "refused" in reported:
+                trial.interrupted = FULL_DISK
+                trial.outcome = checks.check_refusal(
+                    plan.steps[: journal.step + 1], reported["read"], reported["left"]
                 )
             _inspect(plan, client, journal.step + 1, None, trial)
 
@@ -119,14 +119,14 @@ class Harness:
             with theirs:
                 process.start()
             try:
-                yield process, _Listener(ours, self._seconds)
-                process.join(_PATIENCE)
+                yield process, _JournalReader(ours, self._seconds)
+                process.join(_TIMEOUT)
             finally:
                 process.kill()
                 process.join()
 
 
-class _Listener:
+class _JournalReader:
     """The far end of a writer's journal."""
 
     def __init__(self, pipe, seconds):
@@ -135,7 +135,7 @@ class _Listener:
 
     def __iter__(self):
         while True:
-            require(self._pipe.poll(_PATIENCE), f"the writer hangs in step {self.step}")
+            require(self._pipe.poll(_TIMEOUT), f"the writer hangs in step {self.step}")
             try:
                 what, about, now = self._pipe.recv()
             except (EOFError, OSError):
@@ -162,11 +162,13 @@ class _Listener:
 def _inspect(plan, client, acknowledged, in_flight, trial):
     with closing(client):
         inspection = Inspection(client, plan, acknowledged)
-        if fate := inspection.survivors(in_flight):
-            trial.fate = fate
+        if outcome := inspection.check_contents(in_flight):
+            trial.outcome = outcome
             trial.left_rows = inspection.stray_rows(in_flight.place) > 0
         # An erasure that reads as whole may still have bytes to clear, so it is always repeated.
-        inspection.carry_on(None if fate == "whole" and in_flight.verb != "erase" else in_flight)
+        inspection.check_recovery(
+            None if outcome == "whole" and in_flight.verb != "erase" else in_flight
+        )
 
 
 def _write_inputs(steps, inbox):

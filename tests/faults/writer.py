@@ -22,7 +22,7 @@ from tests.faults.client import conversations_of
 _KIND_OF = {"add_many": "add", "unlink": "link", "remove_model": "remove"}
 
 
-def _import_what_is_lazy():
+def _preload_lazy_imports():
     """Once, in the fork server, so that no trial pays for it."""
     names = ["filelock", "ml_dtypes", "numpy.ma", "numpy.random", "manifold.store"]
     for package in ("backup", "health", "lineage", "propositions", "storage"):
@@ -33,7 +33,7 @@ def _import_what_is_lazy():
     warnings.filterwarnings("ignore", "lance is not fork-safe")
 
 
-_import_what_is_lazy()
+_preload_lazy_imports()
 
 
 class Journal:
@@ -57,9 +57,9 @@ class Journal:
         self.note("end", kind)
 
     def watch(self):
-        """Have compaction, imports and the first request to a bucket show in the journal."""
-        self._span(DatasetOptimizer, "compact_files", "compaction")
-        self._span(LanceDataset, "cleanup_old_versions", "compaction")
+        """Have optimizes, imports and the first request to a bucket show in the journal."""
+        self._span(DatasetOptimizer, "compact_files", "optimize")
+        self._span(LanceDataset, "cleanup_old_versions", "optimize")
         self._span(importlib._bootstrap, "_find_and_load", "import")
         send = buckets.send
 
@@ -99,10 +99,10 @@ def write_until_killed(pipe, settings, plan, client):
 def write_until_full(pipe, settings, plan, client, disk):
     """Read while there is no room, and then write again through the same handles."""
     with _reporting(pipe, settings) as journal:
-        for number, step in enumerate(plan.steps[: plan.strike_at]):
+        for number, step in enumerate(plan.steps[: plan.fault_step]):
             journal.take(number, step, lambda step=step: client.take(step))
         with disk.filled(plan.share):
-            for number, step in enumerate(plan.steps[plan.strike_at :], plan.strike_at):
+            for number, step in enumerate(plan.steps[plan.fault_step :], plan.fault_step):
                 try:
                     journal.take(number, step, lambda step=step: client.take(step))
                 except manifold.Unavailable as error:

@@ -27,7 +27,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def holding(store, tensor):
+def files_with(store, tensor):
     """The files that hold a tensor: its own, or the table's."""
     data = (tensor if len(tensor) > 1 else tensor.astype(np.float32)).tobytes()[40:104]
     found = files_in(store.path / "tables") | files_in(store.path / "tensors")
@@ -35,7 +35,7 @@ def holding(store, tensor):
 
 
 def zero(store, tensor):
-    for path, piece in holding(store, tensor).items():
+    for path, piece in files_with(store, tensor).items():
         path.write_bytes(path.read_bytes().replace(piece, bytes(len(piece))))
 
 
@@ -74,7 +74,7 @@ def test_a_silently_changed_vector_is_named_and_mended_from_the_cache(local, ten
     assert_whole(local, tensors | {local.add(added, "m", 0).id: added})
 
 
-def test_a_compacted_file_is_mended_from_the_version_before(local, tensors):
+def test_an_optimized_file_is_mended_from_the_version_before(local, tensors):
     table = lancedb.connect(local.path / "tables").open_table(local.models()[0].table)
     old = set(files_in(local.path / "tables"))
     table.optimize()
@@ -108,7 +108,7 @@ def test_what_has_no_copy_here_comes_from_the_backup(store, local, tensors, buck
 
 def test_what_cannot_be_mended_is_kept_and_the_rest_reads_again(local, tensors, cli):
     lost, *others = tensors
-    [file] = holding(local, tensors[lost])
+    [file] = files_with(local, tensors[lost])
     cut = file.read_bytes()[:-50]
     file.write_bytes(cut)
     with pytest.raises(manifold.Damaged, match="verify --repair"):
