@@ -124,7 +124,9 @@ def _sound_rows(
     """Take the rows that are right out of `bad_rows`, and yield the tensors that they hold."""
     for seq, state_id, vector in zip(*batch, strict=True):
         location = check.locations.get(seq)  # None for a killed write's row, which is no damage.
-        if location and location[1:3] == (state_id, hashing.checksum(vector.tobytes())):
+        if location is None or location.id != state_id:
+            continue
+        if location.vector_checksum == hashing.checksum(vector.tobytes()):
             check.bad_rows.discard(seq)
             if not location.is_file:
                 yield location, location.bytes_from_vector(vector)

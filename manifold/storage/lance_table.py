@@ -23,9 +23,27 @@ from manifold.storage import layout
 from manifold.storage.catalog.search_pool import PoolFilter
 from manifold.storage.catalog.states import Entry
 
+# Without this Lance never calls fsync, and it gives no warning.
+_STORAGE_OPTIONS = {"local_fsync": "true"}
+_COMMITS_BETWEEN_OPTIMIZES = 32
+# Fragments at least this large are left alone, which bounds the work of each optimize.
+_FRAGMENT_BYTES = 8 * 2**20
+_VERSIONS_KEPT = 2
+# By default a handle caches up to 1 GiB about versions and files that are long gone.
+_METADATA_CACHE_BYTES = 16 * 2**20
+
+_INDEX_NAME = "vector_idx"
+# Lance scans the rows that are not in the index. Up to this many, that is quick enough.
+_MAX_UNINDEXED_ROWS = 4096
+_PROBED_SHARE = 0.08
+_REFINE_FACTOR = 2
+
 
 def state_schema(width: int) -> pa.Schema:
-    """What never changes about a State. Names and lineage do change, and live in the catalog."""
+    """Return a table's Arrow schema: what never changes about a State.
+
+    Names and lineage do change, so they live in the catalog.
+    """
     return pa.schema(
         [
             pa.field("id", pa.string(), nullable=False),
@@ -46,22 +64,6 @@ def state_schema(width: int) -> pa.Schema:
             pa.field("vector", pa.list_(pa.float32(), width), nullable=False),
         ]
     )
-
-
-# Without this Lance never calls fsync, and it gives no warning.
-_STORAGE_OPTIONS = {"local_fsync": "true"}
-_COMMITS_BETWEEN_OPTIMIZES = 32
-# Fragments at least this large are left alone, which bounds the work of each optimize.
-_FRAGMENT_BYTES = 8 * 2**20
-_VERSIONS_KEPT = 2
-# By default a handle caches up to 1 GiB about versions and files that are long gone.
-_METADATA_CACHE_BYTES = 16 * 2**20
-
-_INDEX_NAME = "vector_idx"
-# Lance scans the rows that are not in the index. Up to this many, that is quick enough.
-_MAX_UNINDEXED_ROWS = 4096
-_PROBED_SHARE = 0.08
-_REFINE_FACTOR = 2
 
 
 class LanceTable:
