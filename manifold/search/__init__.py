@@ -1,1 +1,4 @@
-"""Exact search: the order of a float64 brute force, ties by id. docs/search.md has the method."""
+"""Exact vector search, in the order of a float64 brute force with ties by id.
+
+Start at `searcher`. docs/search.md explains the method.
+"""

@@ -1,7 +1,7 @@
-"""Search on LanceDB's own index, for a space whose caches would not fit on the disk.
+"""Approximate search on LanceDB's own index, for a space whose caches would not fit on the disk.
 
-The index only nominates. Each nominee is checked against the catalog and scored exactly, so what
-is approximate is which States are found, never their scores.
+The index only proposes candidates. Each is checked against the catalog and scored exactly, so a
+near State may be missed, but no score is approximate.
 """
 
 import threading
@@ -22,40 +22,43 @@ from manifold.storage.catalog.search_pool import PoolFilter, PoolMember
 
 
 class ApproximateSearch:
-    """`hits` runs inside a read of the catalog, and `prepare` before it."""
+    """Searches any of a store's spaces through the Lance vector index. Thread-safe."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._lock = threading.Lock()
-        self._backgrounds: dict[int, tuple[list[int], Array]] = {}
+        self._pairs_by_space: dict[int, tuple[list[int], Array]] = {}
 
     def prepare(self, model: str, metric: Metric) -> None:
+        """Build or extend the model's index. It may write, so call it outside a catalog read."""
         if metric != "cosine":
             raise InvalidInput(
                 f"Approximate search ranks by cosine only. For `{metric}`, search exactly."
             )
         self._storage.ensure_vector_index(self._storage.models.get(model))
 
-    def hits(self, vectors: Array, space: Space, k: int, scope: PoolFilter) -> list[Hits]:
+    def search(self, vectors: Array, space: Space, k: int, pool_filter: PoolFilter) -> list[Hits]:
+        """Return the best k States for each vector. Call it inside a catalog read."""
         model, members = self._storage.models.get(space.model), self._storage.members
-        pool, pairs = members.count(scope), self._pair_scores(model, scope.space)
+        pool, pairs = members.count(pool_filter), self._pair_scores(model, pool_filter.space)
         results = []
         for vector in vectors:
-            query = metrics.Cosine(vector)
+            scorer = metrics.Cosine(vector)
             # Twice k leaves room for rows that the catalog does not know, or that rank lower.
-            nominees = self._storage.approximate_neighbors(
-                model, space, query.direction, 2 * k + 1, scope
+            candidates = self._storage.approximate_neighbors(
+                model, space, scorer.direction, 2 * k + 1, pool_filter
             )
-            found = self._rows(model, members.among(scope, nominees))
-            best, scores = metrics.best(query, found, np.arange(found.size), k)
-            places = distribution.percentiles(pairs, scores)
+            found = self._rows(model, members.among(pool_filter, candidates))
+            best, scores = metrics.top_k(scorer, found, np.arange(found.size), k)
+            percentiles = distribution.percentiles(pairs, scores)
             states = self._storage.states.by_seqs(found.seq[best].tolist())
-            hits = Hits.of(states, scores.tolist(), places, pool=pool, metric="cosine")
+            hits = Hits.of(states, scores.tolist(), percentiles, pool=pool, metric="cosine")
             hits.approximate = True
             results.append(hits)
         return results
 
     def _rows(self, model: ModelRow, members: list[PoolMember]) -> RowSnapshot:
+        """Read these States' vectors from Lance into a snapshot that lives only in memory."""
         vectors = (
             self._storage.vectors(model, members) if members else np.empty((0, model.width), "f4")
         )
@@ -64,8 +67,8 @@ class ApproximateSearch:
     def _pair_scores(self, model: ModelRow, space: int) -> Array:
         seqs = self._storage.members.with_lowest_ids(space, distribution.SAMPLE_SIZE)
         with self._lock:
-            if space not in self._backgrounds or self._backgrounds[space][0] != seqs:
+            if space not in self._pairs_by_space or self._pairs_by_space[space][0] != seqs:
                 sample = self._rows(model, self._storage.members.among(PoolFilter(space), seqs))
-                pairs = PairScores(sample).pair_scores(sample, np.arange(len(seqs)), "cosine")
-                self._backgrounds[space] = seqs, pairs
-            return self._backgrounds[space][1]
+                pairs = PairScores(sample).scores(sample, np.arange(len(seqs)), "cosine")
+                self._pairs_by_space[space] = seqs, pairs
+            return self._pairs_by_space[space][1]

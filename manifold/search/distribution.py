@@ -1,7 +1,7 @@
-"""What scores look like between a space's States in general, which is what gives one meaning.
+"""The background distribution of a space: scores between sampled pairs of its States.
 
-The sample is the space's lowest ids. Ids are hashes, so it is a fair sample, every process
-agrees on it, and it seldom changes.
+Percentiles place a hit's score in this distribution. The sample is the space's lowest ids. Ids are
+hashes, so it is a fair sample, every process agrees on it, and it seldom changes.
 """
 
 import math
@@ -19,15 +19,17 @@ _BINS = 60
 
 
 def percentiles(sorted_pairs: Array, scores: Array) -> list[float] | list[None]:
+    """Return each score's percentile among the pair scores, or None if there are too few pairs."""
     if len(sorted_pairs) < math.comb(MIN_STATES_FOR_STATISTICS, 2):
         return [None] * len(scores)
     below = np.searchsorted(sorted_pairs, scores, side="left")
     not_above = np.searchsorted(sorted_pairs, scores, side="right")
-    places: list[float] = (50 * (below + not_above) / len(sorted_pairs)).round(4).tolist()
-    return places
+    ranks: list[float] = (50 * (below + not_above) / len(sorted_pairs)).round(4).tolist()
+    return ranks
 
 
 def histogram(sorted_pairs: Array, metric: Metric) -> Histogram:
+    """Bin the pair scores."""
     low, high = sorted_pairs[[0, -1]]
     # Scores that differ only by rounding leave no room for bins.
     margin = 0.0 if high - low > 1e-9 * abs(high) else 1e-3 * abs(high) or 1e-3
@@ -39,10 +41,11 @@ def histogram(sorted_pairs: Array, metric: Metric) -> Histogram:
 
 
 class PairScores:
-    """Pair scores for one generation of rows. Not thread-safe.
+    """The sample's pair scores, updated as the sample changes. Not thread-safe.
 
-    It keeps unit vectors less their centre. Those differences stay precise in float32 even where
-    every cosine is 0.99999, and a new member of the sample costs one product, not a thousand.
+    An instance serves one generation of rows. It keeps unit vectors less their centre. Those
+    differences stay precise in float32 even where every cosine is 0.99999, and a new member of the
+    sample costs one product, not a thousand.
     """
 
     def __init__(self, rows: RowSnapshot) -> None:
@@ -53,18 +56,19 @@ class PairScores:
         self._products = np.zeros((SAMPLE_SIZE, SAMPLE_SIZE), np.float32)
         self._sorted: dict[Metric, Array] = {}
 
-    def pair_scores(self, rows: RowSnapshot, sample: Array, metric: Metric) -> Array:
-        """Sorted cosines or dot products of all pairs in `sample`."""
+    def scores(self, rows: RowSnapshot, sample: Array, metric: Metric) -> Array:
+        """Return the sorted cosines or dot products of all pairs of the rows in `sample`."""
         self._resample(rows, sample)
         if metric not in self._sorted:
             count = len(self._members)
             scores = _cosines(self._products[:count, :count])
             if metric == "dot":
                 scores *= np.outer(rows.norm[self._members], rows.norm[self._members])
-            self._sorted[metric] = _sorted_pairs(scores)
+            self._sorted[metric] = _sorted_upper_triangle(scores)
         return self._sorted[metric]
 
     def _resample(self, rows: RowSnapshot, sample: Array) -> None:
+        """Put the sample's new rows into the slots of those that left, and update the products."""
         stays = np.isin(self._members, sample, assume_unique=True)
         if len(sample) < len(self._members):
             self._members, stays = self._members[:0], stays[:0]
@@ -86,17 +90,21 @@ class PairScores:
 
 
 def standardized_pair_scores(rows: RowSnapshot, sample: Array, moments: Moments) -> Array:
+    """Return the sorted standardized scores of all pairs of the rows in `sample`."""
     standard = moments.standardize(rows.vectors(sample))
     lengths = np.linalg.norm(standard, axis=1, keepdims=True)
     units = (standard / np.where(lengths > 0, lengths, 1)).astype(np.float32)
-    return _sorted_pairs((units @ units.T).astype(np.float64))
+    return _sorted_upper_triangle((units @ units.T).astype(np.float64))
 
 
 def _cosines(products: Array) -> Array:
-    """For unit vectors, cosine = 1 - |a - b|^2 / 2, and a - b does not depend on the centre."""
+    """Turn products of centred unit vectors into cosines.
+
+    For unit vectors, cosine = 1 - |a - b|^2 / 2, and a - b does not depend on the centre.
+    """
     halves = products.diagonal().astype(np.float64) / 2
     return np.asarray(products + (1 - halves[:, None] - halves))
 
 
-def _sorted_pairs(scores: Array) -> Array:
+def _sorted_upper_triangle(scores: Array) -> Array:
     return np.sort(scores[~np.tri(len(scores), dtype=bool)])

@@ -1,4 +1,4 @@
-"""All that a process keeps in order to search one space."""
+"""The exact index of one space: its row cache, its sketch and its background distribution."""
 
 import tempfile
 import threading
@@ -31,19 +31,22 @@ _VALUES_FOR_ONE_QUERY = 2**25
 
 @dataclass(eq=False)
 class SpaceView:
-    """A space at one moment, with what has been worked out about it so far."""
+    """A snapshot of a space's rows, with the statistics computed from it so far."""
 
     rows: RowSnapshot
     moments: Moments | None = None
     pairs: dict[Metric, Array] = field(default_factory=dict)
 
     @cached_property
-    def every_row(self) -> Array:
+    def all_rows(self) -> Array:
         return np.arange(len(self.rows.live))
 
 
 class SpaceIndex:
-    """Thread-safe: the lock covers catching up, and searches run outside it."""
+    """Finds the exact top k in one space.
+
+    It is thread-safe: the lock covers updates to the caches, and searches run outside it.
+    """
 
     def __init__(self, storage: Storage, model: ModelRow, space: int) -> None:
         self._storage = storage
@@ -51,78 +54,85 @@ class SpaceIndex:
         self._space = space
         self._lock = threading.RLock()
         self._folder = storage.cache_folder(space)
-        self._cache = RowCache(storage, model, self._folder)
-        self._keeper: SketchCache | None = None
-        self._asked = 0
-        self._spare_folder: tempfile.TemporaryDirectory[str] | None = None
+        self._row_cache = RowCache(storage, model, self._folder)
+        self._sketch_cache: SketchCache | None = None
+        self._query_count = 0
+        self._temp_folder: tempfile.TemporaryDirectory[str] | None = None
         self._view: SpaceView | None = None
         self._background: PairScores | None = None
 
     def view(self, space: SpaceRow) -> SpaceView:
+        """Return the space as the catalog has it now. Call it inside a catalog read."""
         with self._lock:
             rows, view = self._rows(space), self._view
             if view is None or view.rows is not rows:
                 view = self._view = SpaceView(rows)
             return view
 
-    def query(self, view: SpaceView, vector: Array, metric: Metric) -> Scorer:
+    def scorer(self, view: SpaceView, vector: Array, metric: Metric) -> Scorer:
+        """Prepare a query vector for a metric."""
         if metric == "standardized":
             return metrics.Standardized(vector, self._moments(view))
         return metrics.Cosine(vector) if metric == "cosine" else metrics.Dot(vector)
 
-    def top(
-        self, view: SpaceView, queries: Sequence[Scorer], pool: Array, k: int
+    def top_k(
+        self, view: SpaceView, scorers: Sequence[Scorer], pool: Array, k: int
     ) -> list[tuple[Array, Array]]:
-        """For each query, the best k rows among those that `pool` marks, and their scores."""
+        """Return each query's best k rows among those that `pool` marks, and their scores."""
         rows = view.rows
-        allowed = view.every_row if pool.all() else np.flatnonzero(pool)
-        sketch = self._sketch(rows, len(queries)) if len(allowed) > 2 * k else None
+        allowed = view.all_rows if pool.all() else np.flatnonzero(pool)
+        sketch = self._sketch(rows, len(scorers)) if len(allowed) > 2 * k else None
         if sketch is None:
-            return [metrics.best(query, rows, allowed, k) for query in queries]
+            return [metrics.top_k(scorer, rows, allowed, k) for scorer in scorers]
         from manifold.search.sketch import pruning
 
-        found = pruning.candidates(sketch, [query.linear(rows) for query in queries], allowed, k)
-        pairs = zip(queries, found, strict=True)
-        return [metrics.best(query, rows, few, k, pruning.widen) for query, few in pairs]
+        found = pruning.candidates(sketch, [scorer.linear(rows) for scorer in scorers], allowed, k)
+        pairs = zip(scorers, found, strict=True)
+        return [metrics.top_k(scorer, rows, few, k, pruning.widen) for scorer, few in pairs]
 
     def close(self) -> None:
-        if self._keeper is not None:
-            self._keeper.close()
+        """Stop any refit of the sketch, and wait for its thread."""
+        if self._sketch_cache is not None:
+            self._sketch_cache.close()
 
     def percentiles(
         self, view: SpaceView, scores: Array, metric: Metric
     ) -> list[float] | list[None]:
-        return distribution.percentiles(self.pairs(view, metric), scores)
+        """Place scores in the space's background distribution."""
+        return distribution.percentiles(self.pair_scores(view, metric), scores)
 
-    def pairs(self, view: SpaceView, metric: Metric) -> Array:
-        """The background's scores, sorted."""
+    def pair_scores(self, view: SpaceView, metric: Metric) -> Array:
+        """Return the background distribution, as sorted scores."""
         if metric not in view.pairs:
             with self._lock:
-                view.pairs[metric] = self._pair_scores(view, metric)
+                view.pairs[metric] = self._compute_pair_scores(view, metric)
         return view.pairs[metric]
 
     def _rows(self, space: SpaceRow) -> RowSnapshot:
         try:
-            return self._cache.current(space)
+            return self._row_cache.current(space)
         except OSError:
             # The store's disk is full or read-only, which must not keep anyone from searching.
             with layout.disk_errors(self._storage.root):
-                self._spare_folder = tempfile.TemporaryDirectory(prefix="manifold-cache-")
-                self._folder, self._keeper = Path(self._spare_folder.name), None
-                self._cache = RowCache(self._storage, self._model, self._folder)
-                return self._cache.current(space)
+                self._temp_folder = tempfile.TemporaryDirectory(prefix="manifold-cache-")
+                self._folder, self._sketch_cache = Path(self._temp_folder.name), None
+                self._row_cache = RowCache(self._storage, self._model, self._folder)
+                return self._row_cache.current(space)
 
     def _sketch(self, rows: RowSnapshot, queries: int) -> "Sketch | None":
-        values, self._asked = rows.size * rows.width, self._asked + queries
-        if values < _VALUES_WORTH_A_SKETCH or (self._asked == 1 and values < _VALUES_FOR_ONE_QUERY):
+        """Return a sketch of these rows, or None if none is ready or worth loading."""
+        values = rows.size * rows.width
+        self._query_count += queries
+        is_first = self._query_count == 1
+        if values < _VALUES_WORTH_A_SKETCH or (is_first and values < _VALUES_FOR_ONE_QUERY):
             return None
         with self._lock:
-            if self._keeper is None:
+            if self._sketch_cache is None:
                 from manifold.search.sketch.cache import SketchCache
 
-                self._keeper = SketchCache(self._folder)
+                self._sketch_cache = SketchCache(self._folder)
             try:
-                return self._keeper.sketch(rows, wait=values >= 2 * _VALUES_WORTH_A_SKETCH)
+                return self._sketch_cache.sketch(rows, wait=values >= 2 * _VALUES_WORTH_A_SKETCH)
             except OSError:
                 return None  # No room for a sketch: slower, and just as exact.
 
@@ -131,12 +141,12 @@ class SpaceIndex:
             view.moments = view.moments or Moments.of(view.rows)
             return view.moments
 
-    def _pair_scores(self, view: SpaceView, metric: Metric) -> Array:
+    def _compute_pair_scores(self, view: SpaceView, metric: Metric) -> Array:
         rows = view.rows
         seqs = self._storage.members.with_lowest_ids(self._space, distribution.SAMPLE_SIZE)
-        sample = rows.numbers(seqs)
+        sample = rows.row_numbers(seqs)
         if metric == "standardized":
             return distribution.standardized_pair_scores(rows, sample, self._moments(view))
         if self._background is None or self._background.generation != rows.generation:
             self._background = PairScores(rows)
-        return self._background.pair_scores(rows, sample, metric)
+        return self._background.scores(rows, sample, metric)

@@ -1,7 +1,7 @@
-"""The three metrics, in float64.
+"""The three metrics (cosine, standardized and dot), and exact top-k scoring in float64.
 
-Each row is reduced by its own dot product rather than by one matrix product, whose rounding
-depends on a row's place in the matrix. So equal vectors get equal scores, and ties go by id.
+Each row is reduced by its own dot product rather than by one matrix product, whose rounding depends
+on a row's place in the matrix. So equal vectors get equal scores, and ties go by id.
 """
 
 import math
@@ -17,15 +17,17 @@ from manifold.schemas.tensors import Array
 from manifold.search.rows import RowSnapshot, chunks
 
 Widen = Callable[[RowSnapshot, Array], Array]
+"""Reads the float64 vectors of some rows. The sketch brings a compiled one."""
 
 MIN_STATES_FOR_STATISTICS = 20
 
 
 @dataclass(frozen=True, eq=False)
 class LinearScore:
-    """A score as the sketch sees it: `gain * <unit row, direction> - shift * offset`.
+    """A score in the form `gain * <unit row, direction> - shift * offset`, for the sketch.
 
     It need only rank as the score does, so a positive factor that all rows share is left out.
+    `gain` and `offset` have a value for each row, and `shift_error` bounds the rounding of `shift`.
     """
 
     direction: Array
@@ -37,7 +39,7 @@ class LinearScore:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """The mean and deviation of each dimension over a whole space."""
+    """The mean and standard deviation of each dimension over a whole space."""
 
     rows: RowSnapshot
     mean: Array
@@ -46,16 +48,17 @@ class Moments:
 
     @classmethod
     def of(cls, rows: RowSnapshot) -> "Moments":
+        """Compute the moments of the live rows. Raises `InvalidInput` if there are too few."""
         if rows.size < MIN_STATES_FOR_STATISTICS:
             raise InvalidInput(
                 f"`standardized` needs {MIN_STATES_FOR_STATISTICS} States in the space to estimate "
                 f"deviations, and it has {rows.size}. Use `cosine`, or ingest more."
             )
         live, mean, squares = np.flatnonzero(rows.live), np.zeros(rows.width), np.zeros(rows.width)
-        for part in rows.in_float64(live):
+        for part in rows.float64_chunks(live):
             mean += part.sum(axis=0)
         mean /= rows.size
-        for part in rows.in_float64(live):
+        for part in rows.float64_chunks(live):
             part -= mean
             squares += np.einsum("ij,ij->j", part, part)
         deviation = np.sqrt(squares / rows.size)
@@ -68,19 +71,25 @@ class Moments:
 
     @cached_property
     def gain_and_offset(self) -> tuple[Array, Array]:
-        parts = map(self.standardize, self.rows.in_float64(np.arange(len(self.rows.live))))
+        """The per-row factors of a standardized query's `LinearScore`."""
+        parts = map(self.standardize, self.rows.float64_chunks(np.arange(len(self.rows.live))))
         offset = _inverse(np.sqrt(np.concatenate([np.vecdot(part, part) for part in parts])))
         return self.rows.norm * offset, offset
 
 
 class Scorer(Protocol):
-    def scores(self, vectors: Array, norms: Array) -> Array:
-        """The exact scores of float64 vectors with these norms."""
+    """One query vector under one metric."""
 
-    def linear(self, rows: RowSnapshot) -> LinearScore: ...
+    def scores(self, vectors: Array, norms: Array) -> Array:
+        """Return the exact scores of float64 vectors that have these norms."""
+
+    def linear(self, rows: RowSnapshot) -> LinearScore:
+        """Return the score in the form that the sketch can bound."""
 
 
 class Dot:
+    """Scores by the dot product."""
+
     def __init__(self, vector: Array) -> None:
         if not 1e-200 < (np.abs(vector).max() or 1) < 1e250:
             raise InvalidInput(
@@ -96,12 +105,14 @@ class Dot:
 
 
 class Cosine:
+    """Scores by the cosine."""
+
     def __init__(self, vector: Array) -> None:
         if not vector.any():
             raise InvalidInput(
                 "The query is all zeros, so its cosine is undefined. Check where it came from."
             )
-        self._vector = _near_unit(vector)
+        self._vector = _rescaled(vector)
         self._norm = np.sqrt(self._vector @ self._vector)
         self.direction = self._vector / self._norm
 
@@ -114,8 +125,10 @@ class Cosine:
 
 
 class Standardized:
+    """Scores by the cosine after z-scoring each dimension over the space."""
+
     def __init__(self, vector: Array, moments: Moments) -> None:
-        self._standard = _near_unit(vector - moments.mean) * moments.scale
+        self._standard = _rescaled(vector - moments.mean) * moments.scale
         if not self._standard.any():
             raise InvalidInput(
                 "The query equals the space's mean in every dimension that varies, so its "
@@ -131,7 +144,7 @@ class Standardized:
         return self._cosine.scores(standard, np.where(lengths > 0, lengths, 1))
 
     def linear(self, rows: RowSnapshot) -> LinearScore:
-        """<z(x), z(q)> = <x, w> - <mean, w>, where w is z(q) scaled once more."""
+        """Use <z(x), z(q)> = <x, w> - <mean, w>, where w is z(q) scaled once more."""
         mean, direction = self._moments.mean, _unit(self._standard * self._moments.scale)
         error = 16 * (len(mean) + 8) * 2.0**-53 * float(np.linalg.norm(mean))
         return LinearScore(
@@ -144,29 +157,34 @@ def _inverse(values: Array) -> Array:
 
 
 def _unit(vector: Array) -> Array:
-    scaled = _near_unit(vector)
+    scaled = _rescaled(vector)
     return np.asarray(scaled / (np.linalg.norm(scaled) or 1))
 
 
-def _near_unit(vector: Array) -> Array:
-    """Scaled by a power of two, which changes no cosine and keeps squares from overflowing."""
+def _rescaled(vector: Array) -> Array:
+    """Scale by a power of two, which changes no cosine and keeps squares from overflowing."""
     return np.asarray(np.ldexp(vector, -math.frexp(np.abs(vector).max())[1]))
 
 
 def exact_scores(
-    query: Scorer, rows: RowSnapshot, numbers: Array, widen: Widen = RowSnapshot.wide
+    scorer: Scorer, rows: RowSnapshot, numbers: Array, widen: Widen = RowSnapshot.float64_vectors
 ) -> Array:
+    """Score the rows with these numbers in float64."""
     parts = [
-        query.scores(widen(rows, part), rows.norm[part]) for part in chunks(numbers, rows.width)
+        scorer.scores(widen(rows, part), rows.norm[part]) for part in chunks(numbers, rows.width)
     ]
     return parts[0] if len(parts) == 1 else np.concatenate([[], *parts])
 
 
-def best(
-    query: Scorer, rows: RowSnapshot, candidates: Array, k: int, widen: Widen = RowSnapshot.wide
+def top_k(
+    scorer: Scorer,
+    rows: RowSnapshot,
+    candidates: Array,
+    k: int,
+    widen: Widen = RowSnapshot.float64_vectors,
 ) -> tuple[Array, Array]:
-    """The top k of these rows and their scores; ties go to the lower id."""
-    scores = exact_scores(query, rows, candidates, widen)
+    """Return the best k of the candidate rows, and their scores. Ties go to the lower id."""
+    scores = exact_scores(scorer, rows, candidates, widen)
     if len(scores) > 8 * k:
         contenders = scores >= np.partition(scores, -k)[-k]
         candidates, scores = candidates[contenders], scores[contenders]

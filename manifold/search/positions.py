@@ -1,4 +1,4 @@
-"""Search among the rows of a space's traces, by reading them all."""
+"""Search among the token positions of a space's traces, by reading every row of each."""
 
 import heapq
 from collections.abc import Iterator
@@ -20,6 +20,7 @@ _CONTEXT_TOKENS = 8
 
 
 def search(storage: Storage, ref: Ref, row: int, k: int, metric: RowMetric) -> PositionHits:
+    """Return the k trace rows nearest to one row of a State, leaving out that row itself."""
     k = validation.whole_number(k, "k", 1, limits.TEXT_HITS)
     validation.one_of(metric, RowMetric, "metric for rows")
     return storage.read_tensors(
@@ -37,7 +38,7 @@ def _search(storage: Storage, state: State, row: int, k: int, metric: RowMetric)
     traces = storage.states.traces_in(space.key) if space else []
     pool = 0
 
-    def leaders() -> Iterator[tuple[float, str, int]]:
+    def best_of_each_trace() -> Iterator[tuple[float, str, int]]:
         nonlocal pool
         for trace, tensor in zip(traces, storage.tensors(traces), strict=True):
             scores = _scores(tensor, query, metric)
@@ -48,14 +49,14 @@ def _search(storage: Storage, state: State, row: int, k: int, metric: RowMetric)
             for number in scored[np.argsort(-scores[scored], kind="stable")[:k]]:
                 yield -float(scores[number]), trace, int(number)
 
-    best = heapq.nsmallest(k, leaders())
+    best = heapq.nsmallest(k, best_of_each_trace())
     states = {each.id: each for each in storage.states.by_ids([trace for _, trace, _ in best])}
     hits = [_hit(states[trace], number, -score) for score, trace, number in best]
     return PositionHits(hits=hits, pool=pool)
 
 
 def _scores(tensor: Array, query: Array, metric: RowMetric) -> Array:
-    """Row by row, so that equal rows get equal scores. A zero row has no cosine."""
+    """Score a trace row by row, so that equal rows get equal scores. A zero row's cosine is NaN."""
     with np.errstate(all="ignore"):
         parts = chunks(tensor, len(query))
         dots = np.concatenate([np.vecdot(part.astype(np.float64), query) for part in parts])
@@ -63,12 +64,12 @@ def _scores(tensor: Array, query: Array, metric: RowMetric) -> Array:
 
 
 def _hit(state: State, row: int, score: float) -> PositionHit:
-    about = {}
+    details = {}
     if state.positions is not None:
-        about["position"] = state.positions[row].item()
+        details["position"] = state.positions[row].item()
     if state.token_ids is not None:
         *before, token = state.token_ids[max(0, row - _CONTEXT_TOKENS) : row + 1].tolist()
-        about["token_id"] = token
-        about["token"] = tokenizers.decode(state.model, [token])
-        about["before"] = tokenizers.decode(state.model, before)
-    return PositionHit(state=state, row=row, score=score, **about)
+        details["token_id"] = token
+        details["token"] = tokenizers.decode(state.model, [token])
+        details["before"] = tokenizers.decode(state.model, before)
+    return PositionHit(state=state, row=row, score=score, **details)

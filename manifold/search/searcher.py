@@ -1,4 +1,4 @@
-"""The questions that can be asked of a space."""
+"""The entry point of vector search: neighbours, search by vector, mutual pairs and comparisons."""
 
 import functools
 import threading
@@ -17,7 +17,6 @@ from manifold.schemas.views import Histogram
 from manifold.search import metrics
 from manifold.search.approximate import ApproximateSearch
 from manifold.search.distribution import histogram
-from manifold.search.filters import pool_mask
 from manifold.search.index import SpaceIndex, SpaceView
 from manifold.search.rows import chunks
 from manifold.storage import Storage, refs
@@ -27,12 +26,14 @@ from manifold.storage.catalog.search_pool import PoolFilter
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_SPACES_KEPT_OPEN = 16
+_MAX_OPEN_SPACES = 16
 
 
-def _on_one_snapshot(
+def _in_one_read(
     method: Callable[Concatenate["Searcher", P], T],
 ) -> Callable[Concatenate["Searcher", P], T]:
+    """Run a method on one snapshot of the catalog and the tensors."""
+
     def wrapper(self: "Searcher", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._storage.read_tensors(lambda: method(self, *args, **kwargs))
 
@@ -40,74 +41,87 @@ def _on_one_snapshot(
 
 
 class Searcher:
+    """Answers a store's vector queries. Thread-safe.
+
+    It keeps an index open for each of the most recently searched spaces.
+    """
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._approximate = ApproximateSearch(storage)
         self._lock = threading.Lock()
         self._indexes: dict[int, SpaceIndex] = {}  # the most recently used last
 
-        @functools.lru_cache(maxsize=_SPACES_KEPT_OPEN)
-        def named(space: int, *changes: int) -> Array:
+        # `changes` is only part of the cache key, so that a rename or a removal misses.
+        @functools.lru_cache(maxsize=_MAX_OPEN_SPACES)
+        def named_seqs(space: int, *changes: int) -> Array:
             return np.sort(np.array(storage.members.named(space), np.int64))
 
-        self._named = named
+        self._named_seqs = named_seqs
 
     def close(self) -> None:
+        """Close every open index."""
         with self._lock:
             indexes, self._indexes = self._indexes, {}
         for index in indexes.values():
             index.close()
 
     def neighbors(
-        self, ref: Ref, ask: SearchQuery, conversation: ConversationFilter | None
+        self, ref: Ref, query: SearchQuery, conversation: ConversationFilter | None
     ) -> Hits:
-        if ask.approximate:
-            self._approximate.prepare(refs.resolve(self._storage, ref).model, ask.metric)
-        return self._neighbors(ref, ask, conversation)
+        """Return the States nearest to a stored State, without that State itself.
 
-    def search(self, queries: Array, space: Space, ask: SearchQuery) -> list[Hits]:
+        `conversation` keeps only the States of the same conversation, or only the others.
+        """
+        if query.approximate:
+            self._approximate.prepare(refs.resolve(self._storage, ref).model, query.metric)
+        return self._neighbors(ref, query, conversation)
+
+    def search(self, vectors: Array, space: Space, query: SearchQuery) -> list[Hits]:
+        """Return the nearest States to each row of `vectors`, a float64 [queries, width] array."""
         validation.one_of(space.site, Site, "site")
         space = space._replace(layer=validation.layer_number(space.layer))
-        if ask.approximate:
-            self._approximate.prepare(space.model, ask.metric)
-        return self._search(queries, space, ask)
+        if query.approximate:
+            self._approximate.prepare(space.model, query.metric)
+        return self._search(vectors, space, query)
 
-    @_on_one_snapshot
+    @_in_one_read
     def _neighbors(
-        self, ref: Ref, ask: SearchQuery, conversation: ConversationFilter | None
+        self, ref: Ref, query: SearchQuery, conversation: ConversationFilter | None
     ) -> Hits:
-        state = self._searchable(ref)
+        state = self._resolve_searchable(ref)
         model, row = self._locate(state.space)
-        place = self._storage.vector_ref(state)
-        same = None if conversation is None else self._conversation(state, row, conversation)
+        stored = self._storage.vector_ref(state)
+        same = None if conversation is None else self._conversation_seqs(state, row, conversation)
         only = np.array(same, np.int64) if conversation == "same" else None
-        but = [place.seq, *(same if same and conversation == "other" else [])]
-        scope = self._scope(row, ask, only, but)
-        if ask.approximate:
-            vectors = self._storage.vectors(model, [place]).astype(np.float64)
-            return self._approximate.hits(vectors, state.space, ask.k, scope)[0]
+        but = [stored.seq, *(same if same and conversation == "other" else [])]
+        pool_filter = self._pool_filter(row, query, only, but)
+        if query.approximate:
+            vectors = self._storage.vectors(model, [stored]).astype(np.float64)
+            return self._approximate.search(vectors, state.space, query.k, pool_filter)[0]
         index, view = self._view(model, row)
-        vectors = view.rows.wide(view.rows.numbers([place.seq]))
-        return self._hits(index, view, vectors, ask, scope)[0]
+        vectors = view.rows.float64_vectors(view.rows.row_numbers([stored.seq]))
+        return self._hits(index, view, vectors, query, pool_filter)[0]
 
-    @_on_one_snapshot
-    def _search(self, queries: Array, space: Space, ask: SearchQuery) -> list[Hits]:
+    @_in_one_read
+    def _search(self, vectors: Array, space: Space, query: SearchQuery) -> list[Hits]:
         model = self._storage.models.get(space.model)
-        model.require_fit(queries.shape[1], space.layer)
+        model.require_fit(vectors.shape[1], space.layer)
         row = self._storage.models.space(model, space.layer, space.site)
         if row is None:
-            return [Hits(metric=ask.metric) for _ in queries]
-        scope = self._scope(row, ask)
-        if ask.approximate:
-            return self._approximate.hits(queries, space, ask.k, scope)
-        return self._hits(*self._view(model, row), queries, ask, scope)
+            return [Hits(metric=query.metric) for _ in vectors]
+        pool_filter = self._pool_filter(row, query)
+        if query.approximate:
+            return self._approximate.search(vectors, space, query.k, pool_filter)
+        return self._hits(*self._view(model, row), vectors, query, pool_filter)
 
-    @_on_one_snapshot
-    def mutual_neighbors(self, space: Space, ask: SearchQuery) -> list[Pair]:
-        k, metric = ask.k, ask.metric
+    @_in_one_read
+    def mutual_neighbors(self, space: Space, query: SearchQuery) -> list[Pair]:
+        """Return the pairs in which each State is among the other's k nearest, best first."""
+        k, metric = query.k, query.metric
         model, located = self._locate(space)
         index, view = self._view(model, located)
-        pool = pool_mask(view.rows, self._scope(located, ask))
+        pool = view.rows.mask(self._pool_filter(located, query))
         members = np.flatnonzero(pool)
         if len(members) * k > limits.MUTUAL:
             raise TooLarge(
@@ -116,8 +130,8 @@ class Searcher:
             )
         nearest: dict[tuple[str, str], float] = {}
         for part in chunks(members, view.rows.width):
-            queries = [index.query(view, v, metric) for v in view.rows.wide(part)]
-            for row, found in zip(part, index.top(view, queries, pool, k + 1), strict=True):
+            scorers = [index.scorer(view, v, metric) for v in view.rows.float64_vectors(part)]
+            for row, found in zip(part, index.top_k(view, scorers, pool, k + 1), strict=True):
                 others = [(other, s) for other, s in zip(*found, strict=True) if other != row]
                 for other, score in others[:k]:
                     nearest[view.rows.state_id(row), view.rows.state_id(other)] = score
@@ -125,27 +139,32 @@ class Searcher:
         ids = [state_id for _, *pair in mutual for state_id in pair]
         states = self._storage.states.by_ids(ids)
         scores = -np.array([score for score, _, _ in mutual])
-        places = index.percentiles(view, scores, metric)
+        percentiles = index.percentiles(view, scores, metric)
         return [
-            Pair(a=a, b=b, score=score, percentile=place)
-            for a, b, score, place in zip(states[::2], states[1::2], scores, places, strict=True)
+            Pair(a=a, b=b, score=score, percentile=rank)
+            for a, b, score, rank in zip(
+                states[::2], states[1::2], scores, percentiles, strict=True
+            )
         ]
 
-    @_on_one_snapshot
+    @_in_one_read
     def compare(self, a: Ref, b: Ref) -> Comparison:
-        first, second = self._searchable(a), self._searchable(b)
+        """Score two States under every metric. Raises `Incompatible` if their spaces differ."""
+        first, second = self._resolve_searchable(a), self._resolve_searchable(b)
         if first.space != second.space:
             raise Incompatible(
                 f"{first} is in {first.space} and {second} is in {second.space}. States compare "
                 "only within one model, layer and site; REF@LAYER picks another layer."
             )
         index, view = self._view(*self._locate(first.space))
-        rows = view.rows.numbers([self._storage.vector_ref(state).seq for state in (first, second)])
-        vectors = view.rows.wide(rows)
+        rows = view.rows.row_numbers(
+            [self._storage.vector_ref(state).seq for state in (first, second)]
+        )
+        vectors = view.rows.float64_vectors(rows)
 
         def score(metric: Metric) -> Score:
-            query = index.query(view, vectors[0], metric)
-            value = metrics.exact_scores(query, view.rows, rows[1:])
+            scorer = index.scorer(view, vectors[0], metric)
+            value = metrics.exact_scores(scorer, view.rows, rows[1:])
             return Score(score=value[0], percentile=index.percentiles(view, value, metric)[0])
 
         try:
@@ -163,16 +182,21 @@ class Searcher:
             identical=(first.hash, first.dtype) == (second.hash, second.dtype),
         )
 
-    @_on_one_snapshot
+    @_in_one_read
     def background(self, ref: Ref, metric: Metric) -> Histogram:
-        """Of the State's space."""
+        """Return the histogram of pair scores in a State's space, empty if the space is small."""
         index, view = self._view(*self._locate(refs.resolve(self._storage, ref).space))
         if view.rows.size < metrics.MIN_STATES_FOR_STATISTICS:
             return Histogram(metric=metric, pairs=0, edges=[], counts=[])
-        return histogram(index.pairs(view, metric), metric)
+        return histogram(index.pair_scores(view, metric), metric)
 
     def resolve_space(self, model: str | None, layer: int | None, site: Site) -> Space:
-        """The space that these mean, where what is left out has just one possible value."""
+        """Return the one occupied space that fits. A model or layer of None matches any.
+
+        Raises:
+            InvalidInput: Several spaces fit.
+            NotFound: None does.
+        """
         name = None if model is None else self._storage.models.get(model).name
         occupied = self._storage.models.occupied_spaces()
         fitting = [
@@ -198,11 +222,11 @@ class Searcher:
         with self._lock:
             held = self._indexes.pop(space.key, None)
             index = self._indexes[space.key] = held or SpaceIndex(self._storage, model, space.key)
-            if len(self._indexes) > _SPACES_KEPT_OPEN:
+            if len(self._indexes) > _MAX_OPEN_SPACES:
                 del self._indexes[next(iter(self._indexes))]
         return index, index.view(space)
 
-    def _searchable(self, ref: Ref) -> State:
+    def _resolve_searchable(self, ref: Ref) -> State:
         state = refs.resolve(self._storage, ref)
         if state.flag:
             problem = "is all zeros" if state.flag == "zero" else "overflows float32"
@@ -212,7 +236,9 @@ class Searcher:
             )
         return state
 
-    def _conversation(self, state: State, space: SpaceRow, which: ConversationFilter) -> list[int]:
+    def _conversation_seqs(
+        self, state: State, space: SpaceRow, which: ConversationFilter
+    ) -> list[int]:
         validation.one_of(which, ConversationFilter, "conversation filter")
         if state.conversation is None:
             raise InvalidInput(
@@ -221,30 +247,37 @@ class Searcher:
             )
         return self._storage.members.in_conversation_with(state.id, space.key)
 
-    def _scope(
-        self, space: SpaceRow, ask: SearchQuery, only: Array | None = None, but: Sequence[int] = ()
+    def _pool_filter(
+        self,
+        space: SpaceRow,
+        query: SearchQuery,
+        only: Array | None = None,
+        but: Sequence[int] = (),
     ) -> PoolFilter:
+        """Combine a query's filters with the seqs to keep (`only`) and to leave out (`but`)."""
         lists = [] if only is None else [only]
-        if ask.only is not None:
-            lists.append(np.array(ask.only, np.int64))
-        if ask.among.named_only:
-            lists.append(self._named(space.key, space.renames, space.removals))
+        if query.only is not None:
+            lists.append(np.array(query.only, np.int64))
+        if query.among.named_only:
+            lists.append(self._named_seqs(space.key, space.renames, space.removals))
         shared = functools.reduce(np.intersect1d, lists) if lists else None
-        return PoolFilter(space.key, ask.among, shared, but)
+        return PoolFilter(space.key, query.among, shared, but)
 
     def _hits(
         self,
         index: SpaceIndex,
         view: SpaceView,
         vectors: Array,
-        ask: SearchQuery,
-        scope: PoolFilter,
+        query: SearchQuery,
+        pool_filter: PoolFilter,
     ) -> list[Hits]:
-        queries = [index.query(view, vector, ask.metric) for vector in vectors]
-        pool = pool_mask(view.rows, scope)
+        scorers = [index.scorer(view, vector, query.metric) for vector in vectors]
+        pool = view.rows.mask(pool_filter)
         size, results = int(np.count_nonzero(pool)), []
-        for rows, scores in index.top(view, queries, pool, ask.k):
+        for rows, scores in index.top_k(view, scorers, pool, query.k):
             states = self._storage.states.by_seqs(view.rows.seq[rows].tolist())
-            places = index.percentiles(view, scores, ask.metric)
-            results.append(Hits.of(states, scores.tolist(), places, pool=size, metric=ask.metric))
+            percentiles = index.percentiles(view, scores, query.metric)
+            results.append(
+                Hits.of(states, scores.tolist(), percentiles, pool=size, metric=query.metric)
+            )
         return results

@@ -21,13 +21,13 @@ def only_index(store):
 @pytest.fixture
 def scored(monkeypatch):
     """How many rows each query went on to score in full."""
-    counts, best = [], metrics.best
+    counts, best = [], metrics.top_k
 
     def counting(query, rows, candidates, *rest):
         counts.append(len(candidates))
         return best(query, rows, candidates, *rest)
 
-    monkeypatch.setattr(metrics, "best", counting)
+    monkeypatch.setattr(metrics, "top_k", counting)
     return counts
 
 
@@ -39,12 +39,12 @@ def test_every_interval_holds_its_score(local, sketched, shape, monkeypatch):
     for part in np.split(vectors, [1100]):  # The later rows meet a basis fitted without them.
         local.add_many(part, "m", 0)
         local.search(vectors[0], "m", 0)
-    sketch, nothing = only_index(local)._keeper._edition.sketch, np.zeros(0)
+    sketch, nothing = only_index(local)._sketch_cache._files.sketch, np.zeros(0)
     units = vectors / np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
     noise = rng.normal(size=(20, WIDTH))
     for query in [*units[::40], *-units[::90], *noise / np.linalg.norm(noise, axis=1)[:, None]]:
         prefixes, whole = sketch.probes(query)
-        probes = [*prefixes, whole, encoding.coarser(whole)]
+        probes = [*prefixes, whole, encoding.int8_probe(whole)]
         for tier, probe in zip([*sketch.tiers, sketch.tiers[-1]], probes, strict=True):
             form = (sketch.along, nothing, nothing, 0.0, 0.0)
             middle, top, unknown = np.empty(COUNT), np.empty(COUNT), np.zeros(0, "i4")
@@ -90,7 +90,7 @@ def test_no_query_waits_for_a_refit(local, sketched, scored, monkeypatch):
         assert_ranks(
             local.search(vectors[row], "m", 0), brute_force(vectors[: row + 1], ids, vectors[row])
         )
-    refit = only_index(local)._keeper._refit
+    refit = only_index(local)._sketch_cache._refit
     assert refit.is_alive() and max(scored) < 100
 
     go_on.set(), refit.join()

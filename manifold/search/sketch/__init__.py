@@ -1,13 +1,14 @@
-"""Ruling rows out with certainty, so that only a handful need scoring in full.
+"""The sketch: int8 codes that rule rows out with certainty, so that few need scoring in full.
 
-Each row's unit vector is split into its part along the space's mean direction, kept exactly, and
-the rest, kept as int8 codes in tiers: two short PCA prefixes, then the whole row. With each code
-go bounds on what it leaves out, and Cauchy-Schwarz turns those into an interval for any score.
-A basis that fits the data badly gives wide intervals, never wrong ones.
+Each row's unit vector is split into its part along the space's mean direction (the axis), kept
+exactly, and the rest, kept as int8 codes in tiers: two short PCA prefixes, then the whole row. With
+each code go bounds on what it leaves out, and Cauchy-Schwarz turns those into an interval for any
+score. A basis that fits the data badly gives wide intervals, never wrong ones.
 
-    basis     the directions, and the rounding that they allow for
-    tiers     rows and queries in that basis
-    pruning   from intervals to the few candidates
-    keeper    the cache on disk, and refitting as a space grows
-    kernels, scan, compiling   the compiled loops
+    encoding   fits the basis, and encodes rows and queries with their error bounds
+    pruning    narrows the rows, tier by tier, to a few candidates
+    cache      keeps the sketch on disk, and refits it as the space grows
+    kernels    the numba loops
+
+This package imports numba, so `search.index` loads it only when a space is large enough.
 """

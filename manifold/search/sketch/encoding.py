@@ -1,4 +1,13 @@
-"""The directions in which a space is sketched, and how far float32 can be off in them."""
+"""Fit a basis to a space, and encode rows and queries in it, with bounds on the error.
+
+Take a row's part y across the axis, and a query's part w. In each tier, <y, w> is within this of
+the product of their integer codes, scaled by their two steps:
+
+    row's error * query's size  +  row's size * query's error  +  row's rest * query's rest
+
+`size` is the norm of what is encoded, `error` that of what quantisation lost, and `rest` that of
+what a prefix leaves out. Each is rounded up by as much as float32 arithmetic could have hidden.
+"""
 
 import math
 from dataclasses import dataclass, fields
@@ -11,31 +20,35 @@ from manifold.search.rows import RowSnapshot
 from manifold.search.sketch import kernels
 from manifold.storage.column_cache import ColumnCache, Shapes
 
-UNIT = 2.0**-15
-"""What 1 stands for in a direction."""
+_UNIT = 2.0**-15
+"""The value of one int16 step in `Basis.directions`."""
 
 _PREFIXES = (64, 384)
 _SAMPLE_VALUES = 2**24
 _SPARE_DIRECTIONS = 32
 _ITERATIONS = 2
-BLOCK = 384
+_BLOCK = 384
+_ROUND_UP = 1 + 1e-6  # for storing a bound in float32
+_MOST_LEFT_OUT = 0.95
+"""A prefix that leaves out more of a query than this rules out nothing, and is not scanned."""
 
 
-def prefixes(width: int) -> list[int]:
-    """A prefix earns its place only if it is much shorter than the row."""
+def _prefix_lengths(width: int) -> list[int]:
+    """Return the prefixes worth keeping at this width: those much shorter than the row."""
     return [length for length in _PREFIXES if 4 * length <= width]
 
 
-def sum_error(terms: int) -> float:
-    """A float32 dot product of this length is within this share of |a||b|, in any order.
+def _sum_error(terms: int) -> float:
+    """Bound the error of a float32 dot product of this length, as a share of |a||b|.
 
-    The textbook bound is terms * 2^-24. The margin covers casting both sides to float32.
+    The textbook bound, for any order of summation, is terms * 2^-24. The margin covers casting both
+    sides to float32.
     """
     return 1.05 * (terms + 8) * 2.0**-24
 
 
-def split(rows: RowSnapshot, numbers: Array, axis: Array) -> tuple[Array, Array]:
-    """These rows' unit vectors, as their lengths along `axis` and their parts across it."""
+def _split(rows: RowSnapshot, numbers: Array, axis: Array) -> tuple[Array, Array]:
+    """Split these rows' unit vectors into their lengths along `axis` and their parts across it."""
     along, across = np.empty(len(numbers)), np.empty((len(numbers), rows.width), np.float32)
     kernels.split(rows.halves, rows.norm, numbers, axis, along, across)
     return along, across
@@ -43,10 +56,12 @@ def split(rows: RowSnapshot, numbers: Array, axis: Array) -> tuple[Array, Array]
 
 @dataclass(frozen=True, eq=False)
 class Basis:
+    """The directions in which a space is sketched."""
+
     axis: Array
     """The mean direction, in float64. Residuals share a large offset, and this takes it out."""
     directions: Array
-    """The ones that matter most first. In int16, since every query has to read them all."""
+    """The principal directions, leading first. They are int16, since every query reads them all."""
     skew: Array
     """One number: how far that rounding has left them from orthonormal."""
     damping: Array
@@ -56,43 +71,50 @@ class Basis:
 
     @classmethod
     def fit(cls, rows: RowSnapshot) -> Self:
+        """Fit the basis to a seeded sample of the live rows."""
         rng, live = np.random.default_rng(0), np.flatnonzero(rows.live)
         count = min(len(live), max(512, _SAMPLE_VALUES // rows.width))
         sample = np.sort(rng.choice(live, count, replace=False))
         axis = np.ones(rows.width) * 1e-12
-        for vectors in rows.in_float64(sample):
+        for vectors in rows.float64_chunks(sample):
             axis += (1 / np.linalg.norm(vectors, axis=1)) @ vectors
         axis /= np.linalg.norm(axis)
-        _, across = split(rows, sample, axis)
+        _, across = _split(rows, sample, axis)
         across /= max(float(np.abs(across).max()), 1e-30)
-        exact = _principal(across, max(prefixes(rows.width), default=1), rng)
-        directions = np.rint(exact / UNIT).clip(-32767, 32767).astype(np.int16)
-        rounded = directions * UNIT
+        exact = _principal_directions(across, max(_prefix_lengths(rows.width), default=1), rng)
+        directions = np.rint(exact / _UNIT).clip(-32767, 32767).astype(np.int16)
+        rounded = directions * _UNIT
         skew = np.array([np.linalg.norm(rounded @ rounded.T - np.eye(len(rounded)), ord=2)])
         return cls(axis, directions, skew, _damping(across), _damping(across @ exact.T))
 
     def drift(self, length: int) -> float:
-        """How far a computed prefix can be from an exactly orthonormal one, over the norm."""
-        rounding = length**0.5 * sum_error(BLOCK + len(self.axis) // BLOCK + 1)
+        """Bound how far a computed prefix is from an exactly orthonormal one, over the norm."""
+        rounding = length**0.5 * _sum_error(_BLOCK + len(self.axis) // _BLOCK + 1)
         return float(rounding + self.skew[0] + 1e-6)
 
     def project(self, across: Array) -> Array:
-        """Summed block by block, which bounds the rounding ten times tighter than one long sum."""
+        """Project vectors onto the directions.
+
+        The sum goes block by block, which bounds the rounding ten times tighter than one long sum.
+        """
         total = np.zeros((len(across), len(self.directions)), np.float32)
-        for start in range(0, across.shape[1], BLOCK):
-            block = slice(start, start + BLOCK)
+        for start in range(0, across.shape[1], _BLOCK):
+            block = slice(start, start + _BLOCK)
             total += across[:, block] @ self.directions[:, block].astype(np.float32).T
-        return np.asarray(total * np.float32(UNIT))
+        return np.asarray(total * np.float32(_UNIT))
 
 
 def _damping(sample: Array) -> Array:
-    """The query is scaled up by as much, so the square root gives the smallest product."""
+    """Return a factor for each dimension that shrinks the wide ones towards the median.
+
+    The query is scaled up by as much, so the square root gives the smallest product.
+    """
     spread = np.sqrt(np.einsum("ij,ij->j", sample, sample) / len(sample)) + 1e-12
     return np.asarray(np.sqrt(np.median(spread) / spread).clip(1e-3, 1), np.float32)
 
 
-def _principal(sample: Array, count: int, rng: np.random.Generator) -> Array:
-    """The leading principal directions, by randomised subspace iteration."""
+def _principal_directions(sample: Array, count: int, rng: np.random.Generator) -> Array:
+    """Find the leading principal directions by randomised subspace iteration."""
     mixing = rng.standard_normal((len(sample), count + _SPARE_DIRECTIONS), np.float32)
     for _ in range(_ITERATIONS):
         mixing = np.linalg.qr(sample @ (sample.T @ mixing))[0]
@@ -105,41 +127,28 @@ def _principal(sample: Array, count: int, rng: np.random.Generator) -> Array:
     return np.ascontiguousarray((orthonormal @ rotation).T, np.float32)
 
 
-# MERGED: Rows and queries in a basis. The error terms of the two sides are worked out here, together.
-# MERGED:
-# MERGED: Take a row's part y across the axis, and a query's part w. In each tier, <y, w> is within this of
-# MERGED: the product of their integer codes, scaled by their two steps:
-# MERGED:
-# MERGED:     row's error * query's size  +  row's size * query's error  +  row's rest * query's rest
-# MERGED:
-# MERGED: `error` is the norm of what quantisation lost, and `rest` that of what a prefix leaves out. Each is
-# MERGED: rounded up by as much as float32 arithmetic could have hidden.
-
-
-_ROUND_UP = 1 + 1e-6  # for storing a bound in float32
-_MOST_LEFT_OUT = 0.95
-"""A prefix that leaves out more of a query than this rules out nothing, and is not scanned."""
-
-
 class Tier(NamedTuple):
+    """Every row's int8 codes at one length, with their error bounds."""
+
     codes: Array
     terms: Array
-    """For each row: step, error, rest, size."""
+    """For each row: the quantisation step, and its `error`, `rest` and `size`."""
 
 
 class Probe(NamedTuple):
-    """A query, for one tier."""
+    """A query encoded for one tier."""
 
     weights: Array
     factors: Array
     """Its length along the axis, step, size, rest, error, and a slack for float64 rounding."""
 
 
-def _lengths(width: int) -> list[int]:
-    return [*prefixes(width), width]
+def _tier_lengths(width: int) -> list[int]:
+    return [*_prefix_lengths(width), width]
 
 
-def shapes(width: int) -> Shapes:
+def column_shapes(width: int) -> Shapes:
+    """Return the dtype and shape of each column of a sketch's files."""
     columns: dict[str, tuple[str, tuple[int, ...]]] = {
         "axis": ("<f8", ()),
         "damping": ("<f4", ()),
@@ -148,50 +157,51 @@ def shapes(width: int) -> Shapes:
         "skew": ("<f8", ()),
         "along": ("<f8", ()),
     }
-    for length in _lengths(width):
+    for length in _tier_lengths(width):
         columns |= {f"codes{length}": ("i1", (length,)), f"terms{length}": ("<f4", (4,))}
     return columns
 
 
-def hot(width: int) -> set[str]:
-    """The columns that every query reads widely: all but the whole-row codes."""
-    return set(shapes(width)) - {f"codes{width}"}
+def hot_columns(width: int) -> set[str]:
+    """Name the columns that every query reads widely: all but the whole-row codes."""
+    return set(column_shapes(width)) - {f"codes{width}"}
 
 
-def encode(rows: RowSnapshot, numbers: Array, frame: Basis) -> dict[str, Array]:
-    """The cache's rows for these rows of the space."""
-    along, across = split(rows, numbers, frame.axis)
+def encode(rows: RowSnapshot, numbers: Array, basis: Basis) -> dict[str, Array]:
+    """Build the sketch's columns for the rows with these numbers."""
+    along, across = _split(rows, numbers, basis.axis)
     columns = {"along": along}
-    norms = _norms(across) * (1 + sum_error(rows.width))
-    projected = frame.project(across)
-    for length in _lengths(rows.width):
+    norms = _norms(across) * (1 + _sum_error(rows.width))
+    projected = basis.project(across)
+    for length in _tier_lengths(rows.width):
         if length == rows.width:
-            codes, step, error, size = _quantized(across, frame.damping)
+            codes, step, error, size = _quantize(across, basis.damping)
             rest = np.zeros(len(numbers))
         else:
-            codes, step, error, size = _quantized(projected, frame.prefix_damping[:length])
-            kept = _norms(projected[:, :length]) * (1 - sum_error(length))
-            rest = _left_out(norms, kept, frame.drift(length))
+            codes, step, error, size = _quantize(projected, basis.prefix_damping[:length])
+            kept = _norms(projected[:, :length]) * (1 - _sum_error(length))
+            rest = _omitted_norm(norms, kept, basis.drift(length))
         bounds = np.column_stack([error, rest, size]) * _ROUND_UP
         columns |= {f"codes{length}": codes, f"terms{length}": np.column_stack([step, bounds])}
     return columns
 
 
-def _quantized(values: Array, damping: Array) -> tuple[Array, Array, Array, Array]:
-    """Codes for the first len(damping) columns, their step, and bounds on error and size."""
+def _quantize(values: Array, damping: Array) -> tuple[Array, Array, Array, Array]:
+    """Return codes for the first len(damping) columns, their step, and bounds on error and size."""
     codes, measures = np.empty((len(values), len(damping)), np.int8), np.empty((len(values), 3))
     kernels.quantize(values, damping, codes, measures)
     step, error, norm = measures.T
-    margin = 1 + sum_error(len(damping))
+    margin = 1 + _sum_error(len(damping))
     error = error * margin + 2.0**-21 * norm
     return codes, step, error, norm * margin + error
 
 
-def _left_out(norm: Any, kept: Any, drift: float) -> Any:
-    """By Pythagoras, taking the prefix to be as short as its rounding allows.
+def _omitted_norm(norm: Any, kept: Any, drift: float) -> Any:
+    """Bound the norm of what a prefix leaves out.
 
-    Rounding also moves the product of two prefixes, by up to drift * (2 + drift) * |y||w|. Adding
-    that under both roots covers it, by Cauchy-Schwarz once more.
+    This is Pythagoras, with the prefix taken to be as short as its rounding allows. Rounding also
+    moves the product of two prefixes, by up to drift * (2 + drift) * |y||w|. Adding that under both
+    roots covers it, by Cauchy-Schwarz once more.
     """
     surely_kept = (kept - drift * norm) * (kept > drift * norm)
     return ((1 + drift * (2 + drift)) * norm**2 - surely_kept**2) ** 0.5
@@ -201,8 +211,8 @@ def _norms(vectors: Array) -> Array:
     return np.asarray(np.sqrt(np.vecdot(vectors, vectors), dtype=np.float64))
 
 
-def coarser(probe: Probe) -> Probe:
-    """The same probe with weights that fit an int8, and the error that this adds."""
+def int8_probe(probe: Probe) -> Probe:
+    """Requantise a probe so that its weights fit an int8, adding the error that this causes."""
     on_axis, step, size, rest, error, slack = probe.factors
     shrink = max(np.abs(probe.weights).max() / 127, 1)
     weights = np.rint(probe.weights / shrink)
@@ -213,38 +223,41 @@ def coarser(probe: Probe) -> Probe:
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
-    """Immutable. Its rows are numbered as the space's are; the last tier is the whole row."""
+    """A space's encoded rows, numbered as in its row cache. The last tier is the whole row."""
 
-    frame: Basis
+    basis: Basis
     along: Array
     tiers: list[Tier]
 
     @classmethod
     def of(cls, columns: ColumnCache) -> "Sketch":
-        frame = Basis(*(columns[field.name] for field in fields(Basis)))
-        lengths = _lengths(len(frame.axis))
+        basis = Basis(*(columns[field.name] for field in fields(Basis)))
+        lengths = _tier_lengths(len(basis.axis))
         tiers = [Tier(columns[f"codes{n}"], columns[f"terms{n}"]) for n in lengths]
-        return cls(frame, columns["along"], tiers)
+        return cls(basis, columns["along"], tiers)
 
     def probes(self, direction: Array) -> tuple[list[Probe | None], Probe]:
-        """A unit vector, made ready for each prefix that sees enough of it, and for whole rows."""
-        frame, width = self.frame, len(direction)
-        on_axis = float(direction @ frame.axis)
-        across = direction - on_axis * frame.axis
+        """Encode a unit query for each prefix, and for whole rows.
+
+        A prefix that sees too little of the query gets None.
+        """
+        basis, width = self.basis, len(direction)
+        on_axis = float(direction @ basis.axis)
+        across = direction - on_axis * basis.axis
         slack = 1e-13 + 16 * width * 2.0**-53
         norm = math.sqrt(across @ across)
-        projected = kernels.project(frame.directions, across, BLOCK) * UNIT
+        projected = kernels.project(basis.directions, across, _BLOCK) * _UNIT
 
         def probe(values: Array, damping: Array, rest: float) -> Probe:
             weights, step, size, error = kernels.to_weights(values, damping)
             return Probe(weights, np.array([on_axis, step, size, rest, error, slack]))
 
         probes: list[Probe | None] = []
-        for length in prefixes(width):
+        for length in _prefix_lengths(width):
             kept = math.sqrt(projected[:length] @ projected[:length])
-            rest = _left_out(norm, kept, frame.drift(length))
+            rest = _omitted_norm(norm, kept, basis.drift(length))
             is_blind = rest > _MOST_LEFT_OUT * norm
             probes.append(
-                None if is_blind else probe(projected, frame.prefix_damping[:length], rest)
+                None if is_blind else probe(projected, basis.prefix_damping[:length], rest)
             )
-        return probes, probe(across, frame.damping, 0)
+        return probes, probe(across, basis.damping, 0)

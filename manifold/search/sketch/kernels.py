@@ -1,4 +1,8 @@
-"""The compiled loops that turn rows and queries into integers, and rows back."""
+"""The sketch's numba kernels, and how they are compiled and spread over the cores.
+
+They release the GIL. Sums may be reordered and fused, which lets them use vector instructions, and
+the error bounds hold for any order. Nothing else of fast-math is switched on.
+"""
 
 import functools
 import os
@@ -15,12 +19,6 @@ from numba.extending import intrinsic
 from manifold.schemas.tensors import Array
 from manifold.storage import threads
 
-# MERGED: How the kernels are compiled, and spread over the cores.
-# MERGED:
-# MERGED: They release the GIL. Sums may be reordered and fused, which is what lets them use vector
-# MERGED: instructions, and the bounds hold for any order. Nothing else of fast-math is switched on.
-
-
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -31,6 +29,7 @@ _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a kernel on first use, and cache the machine code on disk if possible."""
     try:
         return cast(Callable[P, T], numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # There is nowhere to keep compiled code, as in a read-only container.
@@ -38,11 +37,14 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def inlined(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a helper into each kernel that calls it."""
     return cast(Callable[P, T], numba.njit(inline="always", **_OPTIONS)(function))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def prefetch(typing_context: Any, address: Any) -> Any:
+    """Ask the processor to start loading the cache line at an address."""
+
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, int32 = cgutils.voidptr_t, cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
@@ -57,12 +59,12 @@ def prefetch(typing_context: Any, address: Any) -> Any:
 
 @functools.cache
 def _workers(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork."""
+    """Return this process's pool. It is keyed by pid, since threads do not survive a fork."""
     return ThreadPoolExecutor(_CORES, thread_name_prefix="manifold-scan")
 
 
 def in_parallel(work: Callable[[slice], T], count: int, bytes_each: int) -> list[T]:
-    """The results of `work` on slices that together cover `count` items."""
+    """Run `work` on slices that together cover `count` items, and return the results in order."""
     parts = max(1, min(_CORES, count * bytes_each // _BYTES_WORTH_A_THREAD))
     first, *others = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
     pending = [(threads.submit_or_run(_workers(os.getpid()), work, part), part) for part in others]
@@ -70,12 +72,14 @@ def in_parallel(work: Callable[[slice], T], count: int, bytes_each: int) -> list
     return [work(first), *(work(part) if job.cancel() else job.result() for job, part in pending)]
 
 
+# Encoding: rows and queries to integers, and rows back to floats.
+
 Halves = tuple[Array, Array, Array]
 
 
 @inlined
 def _unpack(halves: Halves, row: int, bits: Array) -> Array:
-    """`Rows.vectors` for one row, into a buffer that stays in the processor's cache."""
+    """Rebuild one row's float32 vector in `bits`, a buffer that stays in the processor's cache."""
     high, low_row, low = halves
     for j in range(len(bits)):
         bits[j] = np.uint32(high[row, j]) << 16
@@ -88,7 +92,7 @@ def _unpack(halves: Halves, row: int, bits: Array) -> Array:
 def split(
     halves: Halves, norms: Array, rows: Array, axis: Array, along: Array, across: Array
 ) -> None:
-    """Each unit vector's length along `axis`, and what is left. The subtraction is in float64."""
+    """Write each unit vector's length along `axis`, and the remainder, subtracting in float64."""
     bits = np.empty(len(axis), np.uint32)
     for i, row in enumerate(rows):
         vector, rest, shrink, total = _unpack(halves, row, bits), across[i], 1 / norms[row], 0.0
@@ -101,7 +105,7 @@ def split(
 
 @compiled
 def quantize(values: Array, damping: Array, codes: Array, measures: Array) -> None:
-    """int8 codes of `values * damping`. Measures: the step, and the norms of error and value."""
+    """Write int8 codes of `values * damping`, and for each row its step, error norm and norm."""
     width = codes.shape[1]
     damped = np.empty(width, np.float32)
     bits = damped.view(np.int32)
@@ -126,7 +130,7 @@ def quantize(values: Array, damping: Array, codes: Array, measures: Array) -> No
 
 @compiled
 def project(directions: Array, vector: Array, block: int) -> Array:
-    """One query's `Basis.project`. BLAS would leave threads spinning on the cores a scan needs."""
+    """Do `Basis.project` for one query. BLAS would leave threads spinning on a scan's cores."""
     result, narrow = np.zeros(len(directions)), vector.astype(np.float32)
     width, address = len(vector), directions.ctypes.data + np.uint64(4096)
     for i in range(len(directions)):
@@ -143,7 +147,7 @@ def project(directions: Array, vector: Array, block: int) -> Array:
 
 @compiled
 def to_weights(values: Array, damping: Array) -> tuple[Array, float, float, float]:
-    """int16 weights for `values / damping`, with their step, and the norms of value and error.
+    """Return int16 weights for `values / damping`, their step, and the norms of value and error.
 
     The step keeps any sum of weights times int8 codes inside an int32.
     """
@@ -163,7 +167,7 @@ def to_weights(values: Array, damping: Array) -> tuple[Array, float, float, floa
 
 @compiled
 def widen(halves: Halves, rows: Array) -> Array:
-    """`Rows.wide`, in one pass."""
+    """Do `RowSnapshot.float64_vectors` in one pass."""
     bits = np.empty(halves[0].shape[1], np.uint32)
     wide = np.empty((len(rows), len(bits)))
     for i, row in enumerate(rows):
@@ -173,16 +177,14 @@ def widen(halves: Halves, rows: Array) -> Array:
     return wide
 
 
-# MERGED: The compiled pass that narrows a set of rows by one tier.
-# MERGED:
-# MERGED: It is bound by memory, so it reads each byte once, asks for it ahead of time, and writes little.
-
+# Scanning: the pass that narrows a set of rows by one tier. It is bound by memory, so it reads each
+# byte once, prefetches it, and writes little.
 
 Index = np.uint64
 Side = tuple[Array, Array, Array, Array]
 """A tier's codes and terms, and a query's weights and factors for it."""
 Form = tuple[Array, Array, Array, float, float]
-"""The rows' lengths along the axis; then a `Linear`'s gain, offset, shift and shift_error."""
+"""The rows' lengths along the axis, then a `LinearScore`'s gain, offset, shift and shift_error."""
 
 _BLOCK = 256
 _PIECE = 384
@@ -193,11 +195,11 @@ _LEAD_BYTES = 3072
 def narrow(
     tier: Side, whole: Side, form: Form, known: Array, rows: Array, k: int, seeds: int, floor: float
 ) -> tuple[Array, Array, Array]:
-    """The rows that may reach the top k, their ceilings, and scores that some certainly reach.
+    """Return the rows that may reach the top k, their upper bounds, and the k best lower bounds.
 
     `rows` ascend, and k rows are already known to reach `floor`. A prefix's own lower bounds are
-    weak, so better ones come from measuring its `seeds` favourite rows in full. `known` is empty,
-    or holds every row's product with the weights.
+    weak, so better ones come from measuring its `seeds` best rows with their whole-row codes.
+    `known` is empty, or holds every row's product with the weights.
     """
     seeds = min(seeds, len(rows))
     middles, tops = np.empty(max(_BLOCK, seeds)), np.empty(max(_BLOCK, seeds))
@@ -253,7 +255,7 @@ def intervals(
     middles: Array,
     tops: Array,
 ) -> None:
-    """The middle and the top of the interval that holds each row's score; `tiers` derives it."""
+    """Write the middle and the top of each row's score interval. `encoding` derives the bound."""
     codes, terms, weights, factors = side
     along, gain, offset, shift, shift_error = form
     query = (factors[0], factors[1], factors[2], factors[3], factors[4], factors[5])
@@ -299,7 +301,10 @@ def _interval(
 
 @inlined
 def _product(codes: Array, row: Index, weights: Array, begin: int, length: int) -> int:
-    """Exact, and with every step kept narrow so that it compiles to 16-bit multiply-adds."""
+    """Multiply one row's codes by the weights, exactly.
+
+    Every step is kept narrow, so that it compiles to 16-bit multiply-adds.
+    """
     total = np.int32(0)
     for step in range(length):
         j = np.uint64(begin) + np.uint64(step)
@@ -311,7 +316,7 @@ def _product(codes: Array, row: Index, weights: Array, begin: int, length: int) 
 def _multiply_run(
     codes: Array, terms: Array, along: Array, weights: Array, first: int, products: Array
 ) -> None:
-    """A block of neighbouring rows of the first tier, which is most of an unfiltered search."""
+    """Multiply a block of adjacent first-tier rows, which is most of an unfiltered search."""
     for line in range(0, 16 * _BLOCK, 64):
         prefetch(terms.ctypes.data + np.uint64(16 * first + line))
     for line in range(0, 8 * _BLOCK, 64):
@@ -334,7 +339,7 @@ def _multiply(
     count: int,
     products: Array,
 ) -> None:
-    """Survivors are scattered, so the processor cannot guess which row comes next."""
+    """Multiply scattered rows, prefetching each, since the processor cannot guess the next."""
     width, last = len(weights), len(rows) - 1
     lead, whole_pieces = max(1, _LEAD_BYTES // width), width - width % _PIECE
     address, terms_address, along_address = codes.ctypes.data, terms.ctypes.data, along.ctypes.data
@@ -355,7 +360,7 @@ def _multiply(
 
 @compiled
 def _replace_least(heap: Array, places: Array, value: float, place: int) -> float:
-    """Put a value into a heap of the largest seen, in place of its least. Returns the new least."""
+    """Put a value into a min-heap in place of its least, and return the new least."""
     slot = 0
     while 2 * slot + 1 < len(heap):
         child = 2 * slot + 1

@@ -1,4 +1,4 @@
-"""From intervals to candidates: a row is dropped only if k others are certain to beat it."""
+"""Narrow a pool of rows to a few candidates. A row goes only if k others are certain to beat it."""
 
 from collections.abc import Sequence
 
@@ -18,20 +18,21 @@ _ABSENT = np.frombuffer(b"", np.float64)
 _NONE_KNOWN = np.zeros(0, np.int32)
 
 
-def candidates(sketch: Sketch, forms: Sequence[LinearScore], pool: Array, k: int) -> list[Array]:
-    """For each query, rows of `pool` among which its top k certainly are, ties included."""
+def candidates(sketch: Sketch, queries: Sequence[LinearScore], pool: Array, k: int) -> list[Array]:
+    """Return, for each query, rows of `pool` that certainly include its top k and any ties."""
     found: list[Array] = []
     unpruned: dict[int, _Search] = {}
     batch_size = max(_QUERIES_WORTH_A_PRODUCT, _PRODUCT_BYTES // (4 * len(sketch.along)))
-    for number, form in enumerate(forms):
-        search = _Search(sketch, form, pool, k)
+    for number, query in enumerate(queries):
+        search = _Search(sketch, query, pool, k)
         search.narrow_by_prefixes()
-        if len(forms) >= _QUERIES_WORTH_A_PRODUCT and len(search.rows) > len(sketch.along) // 4:
+        barely_pruned = len(search.rows) > len(sketch.along) // 4
+        if barely_pruned and len(queries) >= _QUERIES_WORTH_A_PRODUCT:
             unpruned[number] = search
         else:
             search.narrow_by_whole_rows()
         found.append(search.rows)
-        if unpruned and (len(unpruned) == batch_size or number == len(forms) - 1):
+        if unpruned and (len(unpruned) == batch_size or number == len(queries) - 1):
             _narrow_together(sketch, list(unpruned.values()))
             for waiting, search in unpruned.items():
                 found[waiting] = search.rows
@@ -40,20 +41,23 @@ def candidates(sketch: Sketch, forms: Sequence[LinearScore], pool: Array, k: int
 
 
 def widen(rows: RowSnapshot, numbers: Array) -> Array:
+    """Read these rows' vectors in float64, with the compiled kernel."""
     return kernels.widen(rows.halves, numbers)
 
 
 def warm_up(sketch: Sketch, rows: RowSnapshot) -> None:
-    """Have the kernels compiled or loaded now, so that no query waits for that."""
-    candidates(sketch, [LinearScore(sketch.frame.axis)], np.arange(len(sketch.along[:64])), k=1)
+    """Compile or load the kernels now, so that no query waits for that."""
+    candidates(sketch, [LinearScore(sketch.basis.axis)], np.arange(len(sketch.along[:64])), k=1)
     widen(rows, np.arange(1))
 
 
 class _Search:
+    """One query's progress. `rows` are those that may still be among its top k."""
+
     def __init__(self, sketch: Sketch, linear: LinearScore, pool: Array, k: int) -> None:
         self._tiers = sketch.tiers
         self._k = k
-        self._floor = -np.inf
+        self._floor = -np.inf  # A score that k rows are certain to reach.
         gain = _ABSENT if linear.gain is None else _read_only(linear.gain)
         offset = _ABSENT if linear.offset is None else _read_only(linear.offset)
         self._form = (sketch.along, gain, offset, float(linear.shift), float(linear.shift_error))
@@ -69,7 +73,7 @@ class _Search:
         self._narrow(self._tiers[-1], self.whole, self._k + 2)
 
     def narrow_by_products(self, probe: Probe, products: Array) -> None:
-        """`products` holds every whole row's product with `probe`."""
+        """Narrow by `products`, which holds every whole row's product with `probe`."""
         self._narrow(self._tiers[-1], probe, self._k + _SPARE_SEEDS, products)
 
     def _narrow(self, tier: Tier, probe: Probe, seeds: int, known: Array = _NONE_KNOWN) -> None:
@@ -90,21 +94,24 @@ class _Search:
 
 
 def _read_only(values: Array) -> Array:
-    """numba compiles anew for each mix of argument types, and being writable is part of a type."""
+    """Return a read-only view.
+
+    numba compiles anew for each mix of argument types, and being writable is part of a type.
+    """
     view = values.view()
     view.flags.writeable = False
     return view
 
 
-def _narrow_together(sketch: Sketch, searches: list[_Search]) -> None:
-    """Where prefixes prune little, read the codes once for all queries, as an int8 product."""
+def _narrow_together(sketch: Sketch, batch: list[_Search]) -> None:
+    """Narrow queries that prefixes pruned little, reading the codes once in an int8 product."""
     import numkong
 
     codes = sketch.tiers[-1].codes
-    if len(searches) >= _QUERIES_WORTH_A_PRODUCT and codes.shape[1] * 127**2 < 2**31:
-        coarse = [encoding.coarser(search.whole) for search in searches]
+    if len(batch) >= _QUERIES_WORTH_A_PRODUCT and codes.shape[1] * 127**2 < 2**31:
+        coarse = [encoding.int8_probe(search.whole) for search in batch]
         packed = numkong.dots_pack(np.array([probe.weights for probe in coarse], np.int8))
-        products = np.empty((len(searches), len(codes)), np.int32)
+        products = np.empty((len(batch), len(codes)), np.int32)
 
         def multiply(part: slice) -> None:
             for start in range(part.start, part.stop, 1024):
@@ -112,7 +119,7 @@ def _narrow_together(sketch: Sketch, searches: list[_Search]) -> None:
                 products[:, block] = np.asarray(numkong.dots_packed(codes[block], packed)).T
 
         in_parallel(multiply, len(codes), codes.shape[1])
-        for search, probe, known in zip(searches, coarse, products, strict=True):
+        for search, probe, known in zip(batch, coarse, products, strict=True):
             search.narrow_by_products(probe, known)
-    for search in searches:
+    for search in batch:
         search.narrow_by_whole_rows()
