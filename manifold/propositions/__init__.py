@@ -1,1 +1,4 @@
-"""The sidecar that turns text into propositions, and both into the keys that search goes by."""
+"""Extract propositions from the text of turns, and index both for text search.
+
+Start at `extractor` for the rules, and at `indexing` for what a store does with them.
+"""

@@ -1,4 +1,4 @@
-"""Scores for any extractor on a file of labelled sentences."""
+"""Score any proposition extractor on a file of labelled sentences, for `manifold eval`."""
 
 import re
 import unicodedata
@@ -19,11 +19,13 @@ LABELS: tuple[str, ...] = get_args(Label)
 Extractor = Callable[[str], Iterable[Any] | None]
 """From text to objects with `.kind` and `.negated`. Returning none of them means `none`."""
 
-_TRUTH = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+_BOOLEANS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 _EXAMPLE = '{"text": "It failed.", "kind": "fact", "negated": false}'
 
 
 class LabelledSentence(NamedTuple):
+    """One row of the file, with its line number."""
+
     line: int
     text: str
     kind: str
@@ -37,6 +39,8 @@ class Prediction(NamedTuple):
 
 
 class F1Scores(Record):
+    """An extractor's scores on one group of rows."""
+
     rows: int
     macro_f1: float = Field(description="The mean of `f1`, leaving out its nulls.")
     f1: dict[str, float | None] = Field(description="Null for a label neither given nor predicted.")
@@ -44,13 +48,16 @@ class F1Scores(Record):
 
 
 class ExtractorEvaluation(Record):
+    """An extractor's scores on all rows, and apart on real and written ones where there are any."""
+
     all: F1Scores
     real: F1Scores | None = Field(description="The rows with an `origin` other than `written`.")
     written: F1Scores | None
 
 
 def evaluate(extract: Extractor, rows: Sequence[LabelledSentence]) -> ExtractorEvaluation:
-    pairs = [(row, _answer(extract, row)) for row in rows]
+    """Run an extractor on each row and score it. Raises `InvalidInput` if the extractor fails."""
+    pairs = [(row, _predict(extract, row)) for row in rows]
     real = [pair for pair in pairs if pair[0].origin not in (None, "written")]
     written = [pair for pair in pairs if pair[0].origin == "written"]
     return ExtractorEvaluation(
@@ -60,8 +67,8 @@ def evaluate(extract: Extractor, rows: Sequence[LabelledSentence]) -> ExtractorE
     )
 
 
-def _answer(extract: Extractor, row: LabelledSentence) -> Prediction:
-    """A row is one sentence, so if the extractor finds several propositions, the first counts."""
+def _predict(extract: Extractor, row: LabelledSentence) -> Prediction:
+    """Run the extractor on one sentence. Of several propositions, the first counts."""
     try:
         first = next(iter(extract(row.text) or ()), None)
         if first is None:
@@ -76,7 +83,7 @@ def _answer(extract: Extractor, row: LabelledSentence) -> Prediction:
 
 def _scores(pairs: Sequence[tuple[LabelledSentence, Prediction]]) -> F1Scores:
     f1 = {
-        label: _f1([(row.kind == label, answer.kind == label) for row, answer in pairs])
+        label: _f1([(row.kind == label, prediction.kind == label) for row, prediction in pairs])
         for label in LABELS
     }
     defined = [score for score in f1.values() if score is not None]
@@ -84,7 +91,7 @@ def _scores(pairs: Sequence[tuple[LabelledSentence, Prediction]]) -> F1Scores:
         rows=len(pairs),
         macro_f1=sum(defined) / len(defined),
         f1=f1,
-        negation_f1=_f1([(row.negated, answer.negated) for row, answer in pairs]),
+        negation_f1=_f1([(row.negated, prediction.negated) for row, prediction in pairs]),
     )
 
 
@@ -95,7 +102,7 @@ def _f1(outcomes: Sequence[tuple[bool, bool]]) -> float | None:
 
 
 def read_rows(path: Path) -> list[LabelledSentence]:
-    """The rows of a JSON Lines file with `text`, `kind`, `negated` and, optionally, `origin`."""
+    """Read a JSON Lines file with `text`, `kind`, `negated` and, optionally, `origin`."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -103,35 +110,38 @@ def read_rows(path: Path) -> list[LabelledSentence]:
             f"There is no file {validation.quoted(str(path))}. Check the path."
         ) from None
     except OSError as error:
+        shown = validation.quoted(str(path))
         raise InvalidInput(
-            f"{validation.quoted(str(path))} cannot be read ({error.strerror}). Give a readable file."
+            f"{shown} cannot be read ({error.strerror}). Give a readable file."
         ) from None
-    rows = [_row(line, record) for line, record in json_records(decode(data))]
+    rows = [_parse_row(line, record) for line, record in json_records(decode(data))]
     if not rows:
         raise InvalidInput(f"The file holds no rows. Write one a line, such as {_EXAMPLE}.")
     return rows
 
 
-def _row(line: int, record: object) -> LabelledSentence:
+def _parse_row(line: int, record: object) -> LabelledSentence:
     if not isinstance(record, dict):
         raise InvalidInput(f"Line {line} is not a JSON object. Write it like {_EXAMPLE}.")
-    fields = {_folded(key): value for key, value in record.items() if value is not None}
+    fields = {_normalize_label(key): value for key, value in record.items() if value is not None}
     for name in ("text", "kind", "negated"):
         if name not in fields:
             raise InvalidInput(f"Line {line} has no `{name}`. Write it like {_EXAMPLE}.")
-    negated = _TRUTH.get(_folded(fields["negated"]))
+    negated = _BOOLEANS.get(_normalize_label(fields["negated"]))
     if negated is None:
         shown = validation.quoted(fields["negated"])
         raise InvalidInput(f"Line {line}: `negated` must be true or false, not {shown}.")
     try:
         text = validation.text(fields["text"], "`text`", limits.TEXT_LENGTH)
-        kind = validation.one_of(_folded(fields["kind"]), Label, "kind")
+        kind = validation.one_of(_normalize_label(fields["kind"]), Label, "kind")
     except InvalidInput as error:
         raise InvalidInput(f"Line {line}: {error}") from None
-    return LabelledSentence(line, text, kind, negated, _folded(fields.get("origin", "")) or None)
+    return LabelledSentence(
+        line, text, kind, negated, _normalize_label(fields.get("origin", "")) or None
+    )
 
 
-def _folded(value: object) -> str:
-    """Labels get typed by hand, so "Unresolved question" is `unresolved_question`."""
+def _normalize_label(value: object) -> str:
+    """Normalise a label that was typed by hand: "Unresolved question" is `unresolved_question`."""
     typed = unicodedata.normalize("NFKC", str(value)).strip().removesuffix(".")
     return re.sub(r"[\s-]+", "_", typed.lower())

@@ -1,14 +1,12 @@
-"""The default extractor: rules about English, with nothing to download."""
+"""The default proposition extractor: rules about English, with nothing to download."""
 
 from collections.abc import Iterator
 
 from manifold import limits, validation
 from manifold.propositions import segmentation
-from manifold.propositions.filler import substance
-from manifold.propositions.kinds import kind_of, sides
-from manifold.propositions.negation import is_negated
-from manifold.propositions.patterns import spelled
-from manifold.propositions.segmentation import sentence_spans
+from manifold.propositions.classify import is_negated, kind_of, relationship_sides
+from manifold.propositions.filler import strip_filler
+from manifold.propositions.patterns import normalize
 from manifold.propositions.terms import keys_of
 from manifold.schemas.turns import Proposition
 
@@ -18,27 +16,44 @@ VERSION = "1"
 
 
 def extract_propositions(text: str) -> list[Proposition]:
-    """The sentences of a turn that are worth finding again, in order. The text may be Markdown."""
+    """Split a turn into the sentences that are worth finding again, and classify each.
+
+    Greetings, thanks and other filler give no proposition, and nor do headings and code. The rules
+    know English only. The first text with two sentences loads spaCy, which takes a few seconds.
+
+    Args:
+        text: The turn, as plain text or Markdown, of at most 1,000,000 characters.
+
+    Returns:
+        The propositions, in the order of the text. Their spans never overlap.
+
+    Raises:
+        InvalidInput: `text` is not a string, or holds a lone surrogate.
+        TooLarge: It is too long.
+    """
     validation.text(text, "The text", limits.TEXT_LENGTH)
-    found = (_proposition(text, start, end, is_row) for start, end, is_row in _pieces(text))
+    found = (
+        _proposition(text, start, end, is_row) for start, end, is_row in _sentences_and_rows(text)
+    )
     return [proposition for proposition in found if proposition]
 
 
-def _pieces(text: str) -> Iterator[segmentation.Block]:
-    for block in segmentation.blocks(text):
+def _sentences_and_rows(text: str) -> Iterator[segmentation.Block]:
+    for block in segmentation.prose_blocks(text):
         if block.is_row:
             yield block
         else:
-            for start, end in sentence_spans(segmentation.masked(text[block.start : block.end])):
+            prose = segmentation.mask_inline(text[block.start : block.end])
+            for start, end in segmentation.sentence_spans(prose):
                 yield segmentation.Block(block.start + start, block.start + end)
 
 
 def _proposition(source: str, start: int, end: int, is_row: bool) -> Proposition | None:
     text = source[start:end]
     # A wrapped line's break is only a space, but a cell's edge parts two phrases.
-    sentence = " ".join(segmentation.plain(text).replace("|", ";").split())
-    words = spelled(sentence)
-    core = substance(words)
+    sentence = " ".join(segmentation.strip_markup(text).replace("|", ";").split())
+    words = normalize(sentence)
+    core = strip_filler(words)
     if not core:
         return None
     kind = "fact" if is_row else kind_of(sentence, words, core)
@@ -49,7 +64,7 @@ def _proposition(source: str, start: int, end: int, is_row: bool) -> Proposition
         negated=kind != "unresolved_question" and not is_row and is_negated(core),
         keys=keys_of(sentence),
         span=(start, end),
-        binds=sides(core) if kind == "relationship" else None,
+        binds=relationship_sides(core) if kind == "relationship" else None,
         extractor=NAME,
         extractor_version=VERSION,
     )

@@ -1,8 +1,16 @@
-"""Filler: greetings, thanks, praise, assent and stalling, which leave nothing to remember."""
+"""Recognise filler: greetings, thanks, praise, assent and stalling, which leave nothing to keep."""
 
 import re
 
-from manifold.propositions.patterns import ASKING, AUXILIARY, SUBJECT, WORD, Cues, any_of, gap
+from manifold.propositions.patterns import (
+    AUXILIARY,
+    SUBJECT,
+    WH_WORD,
+    WORD,
+    Patterns,
+    any_of,
+    gap,
+)
 from manifold.propositions.terms import FUNCTION_WORDS
 
 _PRAISE = """
@@ -12,7 +20,7 @@ _PRAISE = """
     sharp smart clever helpful useful kind thoughtful special sad terrible awful
     weird strange crazy wild tough rough delicious yummy peaceful relaxing spot-on insightful
 """
-_NOISES = """
+_INTERJECTIONS = """
     ah aha aw aww oh ooh oops ouch uh um er erm eh hm hmm mm mmm mm-hmm uh-huh huh ha haha lol wow
     whoa woah woohoo yay phew gosh god yeah yea yep yup yes nope nah okay ok kay alright well anyway
     anyways hey hi hello bye goodbye cheers thanks congrats sorry please wait sure indeed actually
@@ -27,11 +35,13 @@ _SMALL_TALK = """
     man dude guys folks buddy friend everyone enough pleasure blast catch kidding long time
     true right correct clear best bad
 """
-_EMPTY = FUNCTION_WORDS | frozenset(f"{_PRAISE} {_NOISES} {_SMALL_TALK} \" ( 's".split())
+_EMPTY_WORDS = FUNCTION_WORDS | frozenset(
+    f"{_PRAISE} {_INTERJECTIONS} {_SMALL_TALK} \" ( 's".split()
+)
 
 _VERY = "(?:(?:so|such|really|very|pretty|super|just|quite|truly|absolutely|totally|a|an) ){0,4}"
 _GOOD = any_of(_PRAISE)
-_FORMULA = Cues(
+_FORMULA = Patterns(
     "^(?:many |and |but )?(?:thanks(?! to)|thank you|congrats|congratulations|kudos)",
     f"^(?:hi|hey|hello|bye|goodbye|dear|good (?:morning|evening|night)|wow|yeah)(?: {WORD})?$",
     f"^(?:i am |we are )?{_VERY}(?:glad|sorry|proud of you|happy (?:to|for you|you))",
@@ -56,7 +66,7 @@ _FORMULA = Cues(
     f"^(?:let me know|feel free){gap(5)}(?:questions?|anything|more|help|else)",
     f"^(?:here|below) (?:is|are){gap(12)}:$",
 )
-_RHETORICAL = Cues(
+_RHETORICAL = Patterns(
     "^(?:who (?:does|would|could) not|who (?:knew|cares|would have)|guess what|why not$)",
     "^(?:you know what|what (?:do you know|else is new)|how about that|who knows)$",
     "^(?:what can (?:you|i) (?:do|say)|what (?:is not to|could be better|more could))",
@@ -67,21 +77,21 @@ _RHETORICAL = Cues(
     "^(?:how (?:can|may) i (?:help|assist)|(?:is there )?anything else(?:$| i can))",
 )
 _CLAUSE_END = re.compile(r"(?<= )[,;:\-](?= .)")
-_FIRST_WORDS = re.compile(
-    rf"(?: (?:{any_of(_NOISES)}|so|and|but|now(?! that)|then|also|plus|i mean)"
+_OPENERS = re.compile(
+    rf"(?: (?:{any_of(_INTERJECTIONS)}|so|and|but|now(?! that)|then|also|plus|i mean)"
     "(?= (?!to |for |until ).))*"
 )
 # Made of empty words, yet an answer, a question, a promise or a refusal.
-_MEANT = Cues(
+_MEANINGFUL = Patterns(
     "^(?:one|second|morning|afternoon|evening|night)$",
-    f"^{ASKING} {AUXILIARY} {WORD}",
+    f"^{WH_WORD} {AUXILIARY} {WORD}",
     f"^{SUBJECT} (?:(?:can|could|did|do|does) not|will|must|should) (?!know|doubt|think|see)\\w+",
     "^let us (?:go (?:with|for)|do|not)",
 )
 
 
-def substance(words: str) -> str:
-    """A spelled sentence from its first clause that says something, or "" if it is all filler."""
+def strip_filler(words: str) -> str:
+    """Return a normalised sentence from its first clause that is not filler, or "" if none is."""
     if not words.strip():
         return ""
     start, only_names = 0, True
@@ -89,7 +99,7 @@ def substance(words: str) -> str:
         if _is_filler(clause):
             only_names = False
         elif len(clause.split()) > 1:
-            return _without_first_words(words[start:])
+            return _strip_openers(words[start:])
         elif words.startswith(":", start + len(clause)):
             return words[start:]
         start += len(clause) + 1
@@ -98,11 +108,11 @@ def substance(words: str) -> str:
 
 
 def _is_filler(clause: str) -> bool:
-    rest = _without_first_words(clause)
-    if _EMPTY.issuperset(clause.split()) and not _MEANT(rest):
+    rest = _strip_openers(clause)
+    if _EMPTY_WORDS.issuperset(clause.split()) and not _MEANINGFUL(rest):
         return True
     return bool(_FORMULA(clause) or _RHETORICAL(rest) or (rest != clause and _FORMULA(rest)))
 
 
-def _without_first_words(words: str) -> str:
-    return _FIRST_WORDS.sub("", words, count=1)
+def _strip_openers(words: str) -> str:
+    return _OPENERS.sub("", words, count=1)

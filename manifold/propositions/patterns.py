@@ -1,7 +1,7 @@
-"""One spelling of a sentence for the rules to read, and the notation in which they are written.
+"""The notation of the extractor's rules, and the classes of English words that they share.
 
-"Oh, we WON'T go!" is spelled " oh , we will not go ": lower case, contractions undone, and a
-space on each side of every word and mark.
+Rules match a normalised sentence. "Oh, we WON'T go!" becomes " oh , we will not go ": lower case,
+contractions undone, and a space on each side of every word and mark.
 """
 
 import re
@@ -38,24 +38,28 @@ WORD = r"[^ ,;:\-][^ ]*"
 """Any word, but not a mark that ends a clause."""
 
 
-def spelled(sentence: str) -> str:
+def normalize(sentence: str) -> str:
+    """Return the start of a sentence in the form that the rules match."""
     tokens = _TOKEN.findall(sentence[:_READ_CHARACTERS].translate(_TYPOGRAPHY).lower())
     words = " ".join([_SPELLED_OUT.get(token, token) for token in tokens]).replace("n't", " not")
     return _IS.sub(r" \1 is", f" {words} ").replace(" let 's ", " let us ")
 
 
 def any_of(words: str) -> str:
-    """A pattern for one of the listed words. An underscore joins the words of a phrase."""
+    """Build a pattern for one of the listed words. An underscore joins the words of a phrase."""
     return f"(?:{'|'.join(word.replace('_', ' ') for word in words.split())})"
 
 
 def gap(most: int) -> str:
-    """A pattern for a space and up to `most` words of the same clause."""
+    """Build a pattern for a space and up to `most` words of the same clause."""
     return f" (?:{WORD} ){{0,{most}}}?"
 
 
-class Cues:
-    """Patterns over whole words of a spelled sentence. ^ and $ stand for its two ends."""
+class Patterns:
+    """Regular expressions over whole words of a normalised sentence. Call it to find a match.
+
+    In a pattern, ^ and $ stand for the two ends of the sentence.
+    """
 
     def __init__(self, *patterns: str) -> None:
         whole = [pattern.replace("$", r"(?= \Z)") for pattern in patterns]
@@ -69,14 +73,13 @@ class Cues:
         return self._opening.match(words) or self._anywhere.search(words)
 
 
-# MERGED: Classes of English words, as patterns for the rules.
-
+# Classes of English words.
 
 BE = any_of("is are was were")
 MODAL = any_of("can could may might must shall should will would")
 AUXILIARY = f"(?:{BE}|{MODAL}|am|do|does|did|has|have|had)"
 SUBJECT = any_of("i we you he she it they")
-ASKING = any_of("whether why how what which who where when")
+WH_WORD = any_of("whether why how what which who where when")
 DETERMINER = any_of("the a an this that these those my our your his her its their every each all")
 SUBORDINATOR = any_of(
     """if when whenever because since although though even_though while unless until once after

@@ -1,6 +1,7 @@
-"""Where the prose lies in a Markdown text, and how it reads without its markup.
+"""Split a Markdown text into blocks of prose, and those into sentences, with exact spans.
 
-Markdown parsers report lines, not characters, and a span must be exact. Hence this small scanner.
+Markdown parsers report lines, not characters, so the blocks come from a small scanner. The
+sentences come from spaCy's tokenizer and sentencizer, and spaCy is loaded on first use.
 """
 
 import functools
@@ -48,8 +49,8 @@ class Block(NamedTuple):
     is_row: bool = False
 
 
-def blocks(source: str) -> list[Block]:
-    """The prose of `source`, without markers, headings, rules, code and tables' headers."""
+def prose_blocks(source: str) -> list[Block]:
+    """Find the prose of `source`, without markers, headings, rules, code and tables' headers."""
     found: list[Block] = []
     above = ""  # The line before, if it is the end of the last block found.
     in_table = False
@@ -68,7 +69,7 @@ def blocks(source: str) -> list[Block]:
         if in_table:
             start = end - len(line.lstrip("| \t"))
             found.append(Block(start, start + len(line.strip("| \t")), is_row=True))
-        elif above and not is_item and not found[-1].is_row and _runs_on(above, line):
+        elif above and not is_item and not found[-1].is_row and _continues(above, line):
             found[-1] = Block(found[-1].start, end)
         else:
             found.append(Block(start, end))
@@ -77,7 +78,7 @@ def blocks(source: str) -> list[Block]:
 
 
 def _lines_outside_code(source: str) -> Iterator[tuple[int, str, bool]]:
-    """Each line's start and text after its markers, and whether it opens a list item."""
+    """Yield each line's start and text after its markers, and whether it opens a list item."""
     fence = ""
     in_list = after_gap = False
     for match in _LINE.finditer(source):
@@ -98,34 +99,34 @@ def _lines_outside_code(source: str) -> Iterator[tuple[int, str, bool]]:
         yield match.start() + markers.end(), line, is_item
 
 
-def _runs_on(above: str, line: str) -> bool:
-    """In chat a line break ends the thought, unless the text was wrapped to a width."""
+def _continues(above: str, line: str) -> bool:
+    """Return whether `line` continues the one above.
+
+    In chat a line break ends the thought, unless the text was wrapped to a width.
+    """
     was_wrapped = len(above) >= _WRAPPED_WIDTH and not _FIELD.match(line)
     return "|" not in line and (line[0].islower() or was_wrapped)
 
 
-def masked(prose: str) -> str:
-    """Text of the same length, in which inline code and links are single words."""
+def mask_inline(prose: str) -> str:
+    """Turn inline code and links into single words, keeping the length of the text."""
     return _UNBREAKABLE.sub(lambda match: "X" * len(match[0]), prose)
 
 
-def plain(prose: str) -> str:
-    """The words that a reader sees: no emphasis, backticks, tags, images or URLs."""
-    return _MARKUP.sub(_visible, prose)
+def strip_markup(prose: str) -> str:
+    """Return the words that a reader sees: no emphasis, backticks, tags, images or URLs."""
+    return _MARKUP.sub(_visible_text, prose)
 
 
-def _visible(markup: re.Match[str]) -> str:
+def _visible_text(markup: re.Match[str]) -> str:
     if markup["gap"] or markup["image"]:
         return " "
     if markup["code"]:
         return re.sub(_URL, " ", markup["code"])
-    return plain(markup["label"]) if markup["label"] else ""
+    return strip_markup(markup["label"]) if markup["label"] else ""
 
 
-# MERGED: Sentence boundaries, from spaCy's tokenizer and sentencizer. spaCy is loaded on first use.
-
-
-# Those that spaCy's English list lacks. An initial and "U.S." are known by their shape.
+# Abbreviations that spaCy's list lacks. An initial and "U.S." are known by their shape.
 _ABBREVIATIONS = "al approx ca cf dept eq esp etc excl fig figs incl pp resp sec viz vol"
 _SHORTENED = re.compile(
     rf"(?:(?:[A-Za-z]\.)+|(?i:{_ABBREVIATIONS.replace(' ', '|')})\.)$",
@@ -142,12 +143,12 @@ _MAY_END_EARLY = re.compile(r"[.!?][^\w\s]{0,8}\s")
 _GOES_ON = re.compile(r"(?:\.\.|[!?][\"'\u201d)]|\.\))\s+[a-z]$")
 # The tokenizer peels one mark at a time, which is quadratic in the length of a word.
 _LONG_WORD = re.compile(r"(?<!\S)\S{25,}")
-_MOST_WORDS = 200_000
+_MAX_VOCABULARY = 200_000
 _LOCK = threading.Lock()
 
 
 def sentence_spans(prose: str) -> Iterator[tuple[int, int]]:
-    """The start and end of each sentence, without the space around it."""
+    """Yield the start and end of each sentence, without the space around it."""
     cuts = {0, len(prose), *_sentence_starts(prose)}
     cuts.update(match.end() for match in _SURE_END.finditer(prose))
     for start, end in pairwise(sorted(cuts)):
@@ -160,11 +161,11 @@ def sentence_spans(prose: str) -> Iterator[tuple[int, int]]:
 def _sentence_starts(prose: str) -> Iterator[int]:
     if not _MAY_END_EARLY.search(prose):
         return
-    tamed = _LONG_WORD.sub(lambda word: word[0][-4:].rjust(len(word[0]), "X"), prose)
+    masked = _LONG_WORD.sub(lambda word: word[0][-4:].rjust(len(word[0]), "X"), prose)
     with _LOCK:
         nlp = _pipeline()
-        starts = [sentence.start_char for sentence in nlp(tamed).sents]
-        if len(nlp.vocab) > _MOST_WORDS:
+        starts = [sentence.start_char for sentence in nlp(masked).sents]
+        if len(nlp.vocab) > _MAX_VOCABULARY:
             _pipeline.cache_clear()  # spaCy never forgets a word, and a server runs for months.
     for previous, start in pairwise(starts):
         # The sentencizer leaves an opening quote or asterisk with the sentence before.

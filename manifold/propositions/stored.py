@@ -1,4 +1,4 @@
-"""Stored propositions out as JSON Lines, and in again: corrected, or from another extractor."""
+"""Read a store's propositions, and import corrected ones or another extractor's from JSON Lines."""
 
 from collections import defaultdict
 
@@ -13,10 +13,11 @@ from manifold.schemas.views import BoundTurn, BoundTurns
 from manifold.storage import Storage, conversations, refs
 from manifold.storage.catalog.turns import TurnRow
 
-_UNLESS_GIVEN = {"negated": False, "extractor": "imported", "extractor_version": ""}
+_IMPORT_DEFAULTS = {"negated": False, "extractor": "imported", "extractor_version": ""}
 
 
 def list_propositions(storage: Storage, conversation: str | None) -> list[StoredProposition]:
+    """Return the propositions of one conversation, or of all, each with its turn and States."""
     indexing.index_pending(storage)
     found: list[StoredProposition] = []
     with storage.read():
@@ -32,27 +33,46 @@ def list_propositions(storage: Storage, conversation: str | None) -> list[Stored
     return found
 
 
+def turns_of_state(storage: Storage, ref: Ref) -> BoundTurns:
+    """Return the latest turns that are bound to a State, with their propositions."""
+    indexing.index_pending(storage)
+    with storage.read():
+        keys = sorted(storage.turns.bound_to([refs.resolve(storage, ref).id]))
+        rows = storage.turns.by_keys(keys[-limits.TURNS_SHOWN :])
+        found = storage.text_index.propositions({row.key: row.text for row in rows})
+    return BoundTurns(
+        turns=[BoundTurn(turn=row.record(), propositions=found[row.key]) for row in rows],
+        omitted=len(keys) - len(rows),
+    )
+
+
 def import_propositions(storage: Storage, data: bytes) -> int:
-    """Replace the propositions of each turn that the file names: all of them, or none."""
+    """Replace the propositions of each turn that the file names, and return how many it held.
+
+    It is one transaction, so a bad line changes nothing.
+    """
     by_turn: defaultdict[TurnRow, list[StoredProposition]] = defaultdict(list)
     with storage.write():
         for line, record in text.json_records(text.decode(data)):
             try:
-                turn, proposition = _read(storage, record)
+                turn, proposition = _parse_record(storage, record)
             except InvalidInput as error:
                 raise InvalidInput(f"Line {line}: {error}") from None
             by_turn[turn].append(proposition)
         for turn, propositions in by_turn.items():
-            indexing.put(storage, turn.key, turn.text, propositions)
+            indexing.index_turn(storage, turn.key, turn.text, propositions)
             storage.text_index.mark_imported(turn.key)
     return sum(map(len, by_turn.values()))
 
 
-def _read(storage: Storage, record: object) -> tuple[TurnRow, StoredProposition]:
+def _parse_record(storage: Storage, record: object) -> tuple[TurnRow, StoredProposition]:
+    """Check one imported record against its turn, and fill in its span and keys."""
     if not isinstance(record, dict):
         raise InvalidInput(f"A proposition is a JSON object, not {validation.quoted(record)}.")
     given = {key.strip().lower(): value for key, value in record.items() if value is not None}
-    found = validated(StoredProposition, **{"keys": [], "span": (0, 0), **_UNLESS_GIVEN, **given})
+    found = validated(
+        StoredProposition, **{"keys": [], "span": (0, 0), **_IMPORT_DEFAULTS, **given}
+    )
     turn = storage.turns.at(found.conversation, found.position - 1)
     if turn is None:
         raise InvalidInput(
@@ -72,18 +92,3 @@ def _read(storage: Storage, record: object) -> tuple[TurnRow, StoredProposition]
     # Keys go through the same analysis as a query, or nothing could ever match them.
     own = [" ".join(phrase) for key in found.keys for phrase in terms.lemma_phrases(key)]
     return turn, found.model_copy(update={"span": span, "keys": own or terms.keys_of(found.text)})
-
-
-# MERGED: What was said when a State was captured.
-
-
-def turns_of_state(storage: Storage, ref: Ref) -> BoundTurns:
-    indexing.index_pending(storage)
-    with storage.read():
-        keys = sorted(storage.turns.bound_to([refs.resolve(storage, ref).id]))
-        rows = storage.turns.by_keys(keys[-limits.TURNS_SHOWN :])
-        found = storage.text_index.propositions({row.key: row.text for row in rows})
-    return BoundTurns(
-        turns=[BoundTurn(turn=row.record(), propositions=found[row.key]) for row in rows],
-        omitted=len(keys) - len(rows),
-    )

@@ -1,8 +1,11 @@
-"""What the full-text index holds for a turn, and what a query looks for in it.
+"""Text analysis for the full-text index: from text to keys, and from keys to index terms.
+
+A key is a lemma that carries meaning, or a pair of neighbouring ones. Function words give no key,
+so they never select anything.
 
 A term is a key, stemmed and without accents. Each is indexed as stated, or as only asked about,
-since the answer to a question lies in the next turn; and again under each kind of proposition
-that holds it.
+since the answer to a question lies in the next turn; and again under each kind of proposition that
+holds it.
 """
 
 import functools
@@ -20,12 +23,9 @@ import Stemmer
 
 from manifold.schemas.turns import Proposition
 
-# MERGED: Keys: the lemmas that carry meaning, and pairs of them. Function words never select anything.
-# MERGED:
-# MERGED: This reads spaCy's lemma table without importing spaCy, so that a query need not wait for it.
-
-
+# Raise a version whenever the keys or the terms of a text could change, so that stores index again.
 KEYS_VERSION = 1
+TERMS_VERSION = 1
 
 # spaCy's own stop list is not used, because it drops "name", "call", "first", "show" and numbers.
 FUNCTION_WORDS = frozenset(
@@ -55,30 +55,38 @@ _TOKEN = regex.compile(
 _CLITIC = regex.compile(r"(?:'(?:s|m|d|re|ve|ll))+$")
 _LONGEST_WORD = 64
 
+_PAIR = "_"
+# Marks that people leave out when they type: accents, the dots of Russian's yo, vowel points.
+_OPTIONAL_MARK = regex.compile(
+    r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}]\p{M}*)\p{M}|(?<=\u0435)\u0308"
+)
+_STEMMER = Stemmer.Stemmer("english")
+_STEMMER_LOCK = threading.Lock()  # A Stemmer keeps state between calls.
+
 
 def keys_of(text: str) -> list[str]:
-    """Lemmas in order, then pairs such as "code word". A pair never crosses punctuation."""
+    """Return a text's lemmas in order, then pairs such as "code word", never across punctuation."""
     phrases = lemma_phrases(text)
     pairs = [f"{a} {b}" for phrase in phrases for a, b in pairwise(phrase) if a != b]
     return list(dict.fromkeys([*(lemma for phrase in phrases for lemma in phrase), *pairs]))
 
 
 def lemma_phrases(text: str) -> list[list[str]]:
-    """The meaningful lemmas, in runs between punctuation."""
+    """Return the meaningful lemmas, in runs between punctuation."""
     folded = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
     phrases: list[list[str]] = [[]]
     for token in _TOKEN.finditer(folded):
         if token.lastgroup == "stop":
             phrases.append([])
         elif token.lastgroup == "unspaced":
-            phrases += [[piece] for piece in _pieces(token[0])] + [[]]
+            phrases += [[piece] for piece in _character_pairs(token[0])] + [[]]
         elif lemma := _lemma(token[0][:_LONGEST_WORD]):
             phrases[-1].append(lemma)
     return [phrase for phrase in phrases if phrase]
 
 
-def _pieces(run: str) -> list[str]:
-    """A script without spaces is keyed by overlapping pairs; a Han character is a word too."""
+def _character_pairs(run: str) -> list[str]:
+    """Key a script without spaces by overlapping pairs. A Han character is also a key by itself."""
     pairs = [a + b for a, b in pairwise(run)] or [run]
     return pairs + (regex.findall(r"\p{Han}", run) if len(run) > 1 else [])
 
@@ -95,6 +103,7 @@ def _lemma(word: str) -> str | None:
 
 @functools.cache
 def _lemma_table() -> dict[str, str]:
+    """Read spaCy's lemma table without importing spaCy, so that a query need not wait for it."""
     package = importlib.util.find_spec("spacy_lookups_data")
     assert package is not None and package.origin is not None
     path = Path(package.origin).parent / "data" / "en_lemma_lookup.json.gz"
@@ -104,25 +113,16 @@ def _lemma_table() -> dict[str, str]:
     return {form: lemma.casefold() for form, lemma in (named | table).items()}
 
 
-TERMS_VERSION = 1
-
-_PAIR = "_"
-# Marks that people leave out when they type: accents, the dots of Russian's yo, vowel points.
-_OPTIONAL_MARK = regex.compile(
-    r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}]\p{M}*)\p{M}|(?<=\u0435)\u0308"
-)
-_stemmer = Stemmer.Stemmer("english")
-_stemming = threading.Lock()  # A Stemmer keeps state between calls.
-
-
 @functools.lru_cache(maxsize=2**17)
 def term(key: str) -> str:
+    """Return a key's index term."""
     bare = _OPTIONAL_MARK.sub("", unicodedata.normalize("NFD", key))
-    with _stemming:
-        return _PAIR.join(_stemmer.stemWords(unicodedata.normalize("NFC", bare).split()))
+    with _STEMMER_LOCK:
+        return _PAIR.join(_STEMMER.stemWords(unicodedata.normalize("NFC", bare).split()))
 
 
 def terms_of(text: str) -> list[str]:
+    """Return the distinct terms of a text, in the order of its keys."""
     return list(dict.fromkeys(map(term, keys_of(text))))
 
 
@@ -131,15 +131,17 @@ def is_pair(term: str) -> bool:
 
 
 def asked(term: str) -> str:
+    """Return the form in which a term is indexed for a turn that only asks about it."""
     return f"¿{term}"
 
 
 def of_kind(term: str, kind: str) -> str:
+    """Return the form in which a term is indexed for a kind of proposition that holds it."""
     return f"{kind}→{term}"
 
 
-def entry(text: str, propositions: Sequence[Proposition]) -> tuple[str, int]:
-    """A turn's terms, and how many distinct words it has."""
+def index_entry(text: str, propositions: Sequence[Proposition]) -> tuple[str, int]:
+    """Return the text that the index holds for a turn, and how many distinct words it has."""
     # An imported pair may come without its two words.
     by_kind = {
         (term(w), p.kind) for p in propositions for key in p.keys for w in (key, *key.split())
@@ -154,6 +156,6 @@ def entry(text: str, propositions: Sequence[Proposition]) -> tuple[str, int]:
 
 
 def matching(propositions: Iterable[Proposition], weights: dict[str, float]) -> list[Proposition]:
-    """Those that hold any of these terms, the weightiest first."""
+    """Return the propositions that hold any of the weighted terms, heaviest first."""
     scored = [(sum(weights.get(word, 0) for word in {*map(term, p.keys)}), p) for p in propositions]
     return [p for weight, p in sorted(scored, key=lambda pair: -pair[0]) if weight > 0]

@@ -1,1 +1,4 @@
-"""From a question to its sentence, turn, State and mount plan, or to a precise refusal."""
+"""Text search, and recall: from a query to States, their evidence and their mount plans.
+
+Start at `retriever` for recall, and at `text_search` for the search of turns.
+"""

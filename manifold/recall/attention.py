@@ -1,7 +1,7 @@
 """Concept attention: weights over the propositions of a State and its recorded ancestors.
 
-Only words and recorded edges enter a weight. No tensor is read, and nothing outside the lineage
-is, so neither a near vector nor what a sibling said can move one.
+Only words and recorded edges enter a weight. No tensor is read, and nothing outside the lineage is,
+so neither a near vector nor what a sibling said can move one.
 """
 
 import math
@@ -20,12 +20,14 @@ from manifold.storage.catalog.turns import TurnRow
 
 # These are judgements, and were fitted to nothing. What settles or corrects outweighs what merely
 # reports, and a question holds no answer.
-_BY_KIND = {"decision": 1.25, "realization": 1.25, "unresolved_question": 0.3}
-_FADING = 0.25
+_KIND_FACTORS = {"decision": 1.25, "realization": 1.25, "unresolved_question": 0.3}
+_DISTANCE_POWER = 0.25
 """A power of the distance and not a rate, so that a hundred turns do not bury an exact match."""
 
 
 class _Sentence(NamedTuple):
+    """A proposition in the lineage, with its terms, its turn and the nearest State of that turn."""
+
     state: State
     distance: int
     turn: TurnRow
@@ -33,65 +35,73 @@ class _Sentence(NamedTuple):
     terms: set[str]
 
 
-def attend(storage: Storage, question: RecallQuery, caller: Caller) -> list[tuple[State, Evidence]]:
-    """The States that have any weight, by their heaviest proposition. Inside a read."""
-    assert question.text is not None
-    if question.conversation is not None:
-        conversations.rows(storage, question.conversation)  # Raises on a typo.
-    sentences = list(_sentences(storage, question, caller))
-    wanted = terms.terms_of(question.text)
+def attend(storage: Storage, query: RecallQuery, caller: Caller) -> list[tuple[State, Evidence]]:
+    """Rank the States that have any weight by their heaviest proposition.
+
+    Call it inside a catalog read.
+    """
+    assert query.text is not None
+    if query.conversation is not None:
+        conversations.rows(storage, query.conversation)  # Raises on a typo.
+    sentences = list(_sentences(storage, query, caller))
+    query_terms = terms.terms_of(query.text)
     by_state: dict[str, list[tuple[_Sentence, AttentionWeight]]] = {}
-    for sentence, weight in sorted(_weigh(sentences, wanted), key=lambda pair: -pair[1].weight):
+    for sentence, weight in sorted(
+        _weigh(sentences, query_terms), key=lambda pair: -pair[1].weight
+    ):
         by_state.setdefault(sentence.state.id, []).append((sentence, weight))
-    words = {term for term in wanted if not terms.is_pair(term)}
+    words = {term for term in query_terms if not terms.is_pair(term)}
     return [(own[0][0].state, _evidence(own, words)) for own in by_state.values()]
 
 
-def _sentences(storage: Storage, question: RecallQuery, caller: Caller) -> Iterator[_Sentence]:
-    """Newest first. A turn that several of the States share goes to the nearest."""
-    assert question.within is not None
-    line = {
-        s.id: (s, far) for s, far in scope.line(storage, question.within) if caller.can_mount(s)
+def _sentences(storage: Storage, query: RecallQuery, caller: Caller) -> Iterator[_Sentence]:
+    """Yield the lineage's propositions, newest first. A shared turn goes to its nearest State."""
+    assert query.within is not None
+    lineage = {
+        s.id: (s, distance)
+        for s, distance in scope.lineage_distances(storage, query.within)
+        if caller.can_mount(s)
     }
-    keys = sorted(set(storage.turns.bound_to(line)), reverse=True)
-    turns = [turn for turn in storage.turns.by_keys(keys) if _is_wanted(turn, question)]
+    keys = sorted(set(storage.turns.bound_to(lineage)), reverse=True)
+    turns = [turn for turn in storage.turns.by_keys(keys) if _passes_filters(turn, query)]
     bound = storage.turns.states_of(keys)
     propositions = storage.text_index.propositions({turn.key: turn.text for turn in turns})
     for turn in turns:
-        holders = (line[state_id] for _, state_id in bound[turn.key] if state_id in line)
+        holders = (lineage[state_id] for _, state_id in bound[turn.key] if state_id in lineage)
         state, distance = min(holders, key=lambda holder: holder[1])
         for each in reversed(propositions[turn.key]):
-            if each.kind in (question.kind or [each.kind]):
+            if each.kind in (query.kind or [each.kind]):
                 # An imported pair may come without its two words.
                 held = {terms.term(word) for key in each.keys for word in (key, *key.split())}
                 yield _Sentence(state, distance, turn, each, held)
 
 
-def _is_wanted(turn: TurnRow, question: RecallQuery) -> bool:
-    by_speaker = question.speaker is None or question.speaker.casefold() == turn.speaker.casefold()
-    return by_speaker and question.conversation in (None, turn.conversation)
+def _passes_filters(turn: TurnRow, query: RecallQuery) -> bool:
+    by_speaker = query.speaker is None or query.speaker.casefold() == turn.speaker.casefold()
+    return by_speaker and query.conversation in (None, turn.conversation)
 
 
 def _weigh(
-    sentences: list[_Sentence], wanted: list[str]
+    sentences: list[_Sentence], query_terms: list[str]
 ) -> list[tuple[_Sentence, AttentionWeight]]:
-    holders = Counter(term for sentence in sentences for term in sentence.terms)
-    worth = {
+    """Weigh each sentence that holds a query term by relevance, kind and nearness, to sum to 1."""
+    frequency = Counter(term for sentence in sentences for term in sentence.terms)
+    term_weights = {
         term: (bm25.PAIR_WEIGHT if terms.is_pair(term) else 1)
-        * math.log1p((len(sentences) - holders[term] + 0.5) / (holders[term] + 0.5))
-        for term in wanted
-        if holders[term]
+        * math.log1p((len(sentences) - frequency[term] + 0.5) / (frequency[term] + 0.5))
+        for term in query_terms
+        if frequency[term]
     }
-    whole = sum(worth.values())
+    query_weight = sum(term_weights.values())
     factors = [
         (
             each,
-            held / whole,
-            _BY_KIND.get(each.proposition.kind, 1),
-            (1 + each.distance) ** -_FADING,
+            held / query_weight,
+            _KIND_FACTORS.get(each.proposition.kind, 1),
+            (1 + each.distance) ** -_DISTANCE_POWER,
         )
         for each in sentences
-        if (held := sum(value for term, value in worth.items() if term in each.terms))
+        if (held := sum(value for term, value in term_weights.items() if term in each.terms))
     ]
     total = sum(relevance * kind * nearness for _, relevance, kind, nearness in factors)
     return [
@@ -111,6 +121,7 @@ def _weigh(
 
 
 def _evidence(own: list[tuple[_Sentence, AttentionWeight]], words: set[str]) -> Evidence:
+    """Build one State's evidence from its sentences, which come heaviest first."""
     best, heaviest = own[0]
     held = set().union(*(sentence.terms for sentence, _ in own if sentence.turn == best.turn))
     return Evidence(

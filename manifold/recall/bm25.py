@@ -1,4 +1,9 @@
-"""Every turn's place, speaker and length, as arrays indexed by the turn's key."""
+"""Rank turns by their words with BM25F, counting the turns around each as weaker fields.
+
+In a conversation, the subject is named once and then spoken of as "it", and a question's words are
+answered by a turn that does not repeat them. FTS5 finds the turns that hold each term, but its own
+ranking sees one row at a time, so the scoring is done here.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,24 +16,40 @@ from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.text_index import IndexState
 
+FieldWeights = tuple[float, Sequence[float], Sequence[float]]
+"""What a term counts for in the turn that holds it, in the ones after, and in the ones before."""
+
+_STATED: FieldWeights = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
+_ASKED: FieldWeights = (0.3, (0.7, 0.1, 0.1), (0.2, 0.1))
+_ALONE: FieldWeights = (1.0, (), ())
+_SATURATION = 1.0
+PAIR_WEIGHT = 0.25
+_NAME_WEIGHT = 0.1
+"""A speaker's name is mostly said to them, by someone else."""
+_SPEAKER_BOOST = 1.6
+_MIN_CACHED_POSTINGS = 200
 _LENGTH_POWER = 0.1
 _ROLES = {"user", "human", "assistant", "model", "system", "tool"}
 
 
-def _nothing() -> Array:
+def _no_turns() -> Array:
     return np.zeros(1, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class TurnLayout:
-    """Immutable. Key 0 is no turn: it stands before each first turn and after each last."""
+    """Every turn's neighbours, conversation, speaker and length, in arrays indexed by its key.
+
+    It is immutable. Key 0 is no turn: it stands before each first turn and after each last.
+    """
 
     state: IndexState | None = None
-    before: Array = field(default_factory=_nothing)
-    after: Array = field(default_factory=_nothing)
-    conversation: Array = field(default_factory=_nothing)
-    speaker: Array = field(default_factory=_nothing)
-    words: Array = field(default_factory=_nothing)
+    before: Array = field(default_factory=_no_turns)
+    """The key of the previous turn in the conversation; `after` has that of the next."""
+    after: Array = field(default_factory=_no_turns)
+    conversation: Array = field(default_factory=_no_turns)
+    speaker: Array = field(default_factory=_no_turns)
+    words: Array = field(default_factory=_no_turns)
     conversation_codes: dict[str, int] = field(default_factory=dict)
     speaker_codes: dict[str, int] = field(default_factory=dict)
     last_turns: dict[int, int] = field(default_factory=dict)
@@ -38,11 +59,12 @@ class TurnLayout:
 
     @cached_property
     def turns(self) -> int:
+        """The number of turns that exist."""
         return int(np.count_nonzero(self.conversation))
 
     @cached_property
-    def length_favour(self) -> Array:
-        """Longer turns hold more to be asked about."""
+    def length_boost(self) -> Array:
+        """A factor for each turn that favours longer ones, which hold more to be asked about."""
         relative = (self.words + 1) / (self.words.sum() / max(self.turns, 1) + 1)
         return np.asarray(relative**_LENGTH_POWER, np.float32)
 
@@ -52,12 +74,12 @@ class TurnLayout:
 
     @cached_property
     def postings(self) -> dict[str, tuple[Array, Array]]:
-        """The turns that state and that ask about each common term that has been looked up."""
+        """A cache of the turns that state, and that ask about, each common term looked up."""
         return {}
 
     @cached_property
     def speakers_by_term(self) -> dict[str, list[int]]:
-        """Which speakers a word in a query may be naming. "The model" names nobody."""
+        """The speakers that a query term may name. A role, such as "model", names nobody."""
         named: dict[str, list[int]] = {}
         for speaker, code in self.speaker_codes.items():
             for term in [] if speaker in _ROLES else terms.terms_of(speaker):
@@ -65,7 +87,7 @@ class TurnLayout:
         return named
 
     def updated(self, storage: Storage) -> "TurnLayout":
-        """As the catalog is now. Inside a read."""
+        """Return the layout as the catalog has it now. Call it inside a catalog read."""
         now, old = storage.text_index.state(), self.state
         if old is not None and old[1:4] == now[1:4]:
             return self
@@ -87,76 +109,60 @@ class TurnLayout:
                 for name in arrays
             },
         )
-        for turn, conversation, speaker in storage.text_index.speakers_after(
-            old.last_turn if old else 0
-        ):
-            grown._append(turn, conversation, speaker.casefold())
+        conversations, speakers = grown.conversation_codes, grown.speaker_codes
+        new_turns = storage.text_index.speakers_after(old.last_turn if old else 0)
+        for turn, conversation, speaker in new_turns:
+            code = conversations.setdefault(conversation, len(conversations) + 1)
+            grown.conversation[turn] = code
+            grown.speaker[turn] = speakers.setdefault(speaker.casefold(), len(speakers) + 1)
+            if last := grown.last_turns.get(code):
+                grown.before[turn], grown.after[last] = last, turn
+            grown.last_turns[code] = turn
         for turn, words in storage.text_index.word_counts_after(old.last_serial if old else 0):
             grown.words[turn] = words
         return grown
 
-    def _append(self, turn: int, conversation: str, speaker: str) -> None:
-        code = self.conversation_codes.setdefault(conversation, len(self.conversation_codes) + 1)
-        self.conversation[turn] = code
-        self.speaker[turn] = self.speaker_codes.setdefault(speaker, len(self.speaker_codes) + 1)
-        if last := self.last_turns.get(code):
-            self.before[turn], self.after[last] = last, turn
-        self.last_turns[code] = turn
-
-
-# MERGED: Ranking turns by their words: BM25F, where the turns around a turn count as weaker fields.
-# MERGED:
-# MERGED: In a conversation, the subject is named once and then spoken of as "it", and a question's words
-# MERGED: are answered by a turn that does not repeat them. FTS5 finds the turns that hold each term, but
-# MERGED: its own ranking sees one row at a time, so the weighing is done here.
-
-
-Reach = tuple[float, Sequence[float], Sequence[float]]
-"""What a term counts for in the turn that holds it, in the ones after, and in the ones before."""
-
-_STATED: Reach = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
-_ASKED: Reach = (0.3, (0.7, 0.1, 0.1), (0.2, 0.1))
-_ALONE: Reach = (1.0, (), ())
-_SATURATION = 1.0
-PAIR_WEIGHT = 0.25
-_NAME_WEIGHT = 0.1
-"""A speaker's name is mostly said to them, by someone else."""
-_SPEAKER_BOOST = 1.6
-_HOLDERS_WORTH_KEEPING = 200
-
 
 @dataclass(frozen=True, eq=False)
 class Matches:
+    """The BM25F scores of one query."""
+
     scores: Array
-    """For every turn; 0 where nothing matches."""
+    """For every turn, by key; 0 where nothing matches."""
     held: Array
     """How many of the query's `words` the turn itself holds."""
     words: int
+    """How many words the query has, not counting pairs."""
     weights: dict[str, float]
+    """The weight of each query term that some turn holds."""
 
 
 def match(
     storage: Storage,
-    outline: TurnLayout,
-    wanted: list[str],
+    layout: TurnLayout,
+    query_terms: list[str],
     kinds: Sequence[str] | None,
     visible: Array | None,
 ) -> Matches:
-    """A turn that is not `visible` lends nothing to its neighbours."""
-    scores, counts = np.zeros((2, len(outline)), np.float32)
-    held, weights = np.zeros(len(outline), np.int16), {}
-    words = sum(not terms.is_pair(term) for term in wanted)
-    for term in wanted:
-        found = _holders(storage, outline, term, kinds)
-        if not (holders := sum(len(turns) for turns, _ in found)):
+    """Score every turn for the query's terms.
+
+    With `kinds`, a term counts only inside propositions of those kinds. A turn that the mask
+    `visible` leaves out adds nothing to its neighbours.
+    """
+    scores, counts = np.zeros((2, len(layout)), np.float32)
+    held, weights = np.zeros(len(layout), np.int16), {}
+    words = sum(not terms.is_pair(term) for term in query_terms)
+    for term in query_terms:
+        found = _postings(storage, layout, term, kinds)
+        if not (frequency := sum(len(turns) for turns, _ in found)):
             continue
-        rarity = np.log1p((outline.turns - holders + 0.5) / (holders + 0.5))
-        weights[term] = _importance(outline, term) * rarity
-        reached, is_name = [], term in outline.speakers_by_term
-        for turns, reach in found:
+        idf = np.log1p((layout.turns - frequency + 0.5) / (frequency + 0.5))
+        weights[term] = _term_weight(layout, term) * idf
+        reached, is_name = [], term in layout.speakers_by_term
+        for turns, field_weights in found:
             turns = turns if visible is None else turns[visible[turns]]
             held[turns] += not terms.is_pair(term)
-            reached += _spread(outline, counts, turns, _ALONE if is_name else reach)
+            reached += _spread(layout, counts, turns, _ALONE if is_name else field_weights)
         touched = np.concatenate(reached)
         count = counts[touched]
         scores[touched] += weights[term] * count / (count + _SATURATION)  # once for each turn
@@ -165,44 +171,50 @@ def match(
     return Matches(scores, held, words, weights)
 
 
-def _holders(
-    storage: Storage, outline: TurnLayout, term: str, kinds: Sequence[str] | None
-) -> list[tuple[Array, Reach]]:
+def _postings(
+    storage: Storage, layout: TurnLayout, term: str, kinds: Sequence[str] | None
+) -> list[tuple[Array, FieldWeights]]:
+    """Return the turns that hold a term, in groups that share their field weights."""
     if kinds:
         return [
             (storage.text_index.turns_with(terms.of_kind(term, kind) for kind in kinds), _STATED)
         ]
-    if (found := outline.postings.get(term)) is None:
+    if (found := layout.postings.get(term)) is None:
         found = (
             storage.text_index.turns_with([term]),
             storage.text_index.turns_with([terms.asked(term)]),
         )
-        if sum(map(len, found)) >= _HOLDERS_WORTH_KEEPING:
-            outline.postings[term] = found
+        if sum(map(len, found)) >= _MIN_CACHED_POSTINGS:
+            layout.postings[term] = found
     return [
-        (turns, reach) for turns, reach in zip(found, (_STATED, _ASKED), strict=True) if len(turns)
+        (turns, field_weights)
+        for turns, field_weights in zip(found, (_STATED, _ASKED), strict=True)
+        if len(turns)
     ]
 
 
-def favour(outline: TurnLayout, wanted: list[str], turns: Array) -> Array:
-    """A factor for each turn: for its length, and for a speaker whom the query names."""
-    named = np.ones(len(outline.speaker_codes) + 1, np.float32)
-    for term in wanted:
-        named[outline.speakers_by_term.get(term, [])] = _SPEAKER_BOOST
-    return np.asarray(named[outline.speaker[turns]] * outline.length_favour[turns])
+def boosts(layout: TurnLayout, query_terms: list[str], turns: Array) -> Array:
+    """Return a factor for each turn: for its length, and for a speaker whom the query names."""
+    named = np.ones(len(layout.speaker_codes) + 1, np.float32)
+    for term in query_terms:
+        named[layout.speakers_by_term.get(term, [])] = _SPEAKER_BOOST
+    return np.asarray(named[layout.speaker[turns]] * layout.length_boost[turns])
 
 
-def _importance(outline: TurnLayout, term: str) -> float:
+def _term_weight(layout: TurnLayout, term: str) -> float:
     if terms.is_pair(term):
         return PAIR_WEIGHT
-    return _NAME_WEIGHT if term in outline.speakers_by_term else 1
+    return _NAME_WEIGHT if term in layout.speakers_by_term else 1
 
 
-def _spread(outline: TurnLayout, counts: Array, turns: Array, reach: Reach) -> list[Array]:
-    own, later, earlier = reach
+def _spread(
+    layout: TurnLayout, counts: Array, turns: Array, field_weights: FieldWeights
+) -> list[Array]:
+    """Add a term's count to the turns that hold it and to their neighbours, and return them all."""
+    own, later, earlier = field_weights
     counts[turns] += own
     reached = [turns]
-    for step, shares in ((outline.after, later), (outline.before, earlier)):
+    for step, shares in ((layout.after, later), (layout.before, earlier)):
         around = turns
         for share in shares:
             around = step[around]

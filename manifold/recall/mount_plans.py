@@ -1,6 +1,6 @@
-"""A mount plan for a State, or the reason that it gets none.
+"""Plan how to mount a recalled State, with warnings, or say why it gets no plan.
 
-Its defaults and warnings follow the studies in docs/, all of which ran on one small model.
+The defaults and warnings follow the studies in docs/, all of which ran on one small model.
 """
 
 from bisect import bisect_left
@@ -20,12 +20,14 @@ from manifold.schemas.recall import (
 )
 from manifold.schemas.states import State
 
+_SINK_ROW = 0
+"""The row that later tokens rest their attention on. A prefix needs one, and more do harm."""
 _MEASURED = "On SmolLM2-135M, the one model measured,"
-_MAPPED = f"It is a map's prediction. {_MEASURED} mapped mounts did no better than none."
-_CONTROL = "An experiment made it up as a control, or it ran under one, so it may be noise."
+_MAPPED_WARNING = f"It is a map's prediction. {_MEASURED} mapped mounts did no better than none."
+_CONTROL_WARNING = "An experiment made it up as a control, or it ran under one, so it may be noise."
 _PREFIX_DEPTH = 1 / 3
 """Past this share of the blocks, a prefix brought few facts back."""
-_SHORTFALLS = {
+_ANCESTRY_GAPS = {
     "unknown": "nothing is recorded about where it came from",
     "broken": "an ancestor never arrived or was removed",
     "partial": "some path ends at a State whose origin is unknown",
@@ -45,46 +47,62 @@ _APPLICATIONS = {
 }
 
 
-def require_possible(question: RecallQuery) -> None:
-    needs_prefix = question.positions == "prefix" or question.max_rows is not None
-    if needs_prefix and question.engine_kind != "torch":
+def check_options(query: RecallQuery) -> None:
+    """Raise `InvalidInput` if the query asks for a plan that its engine cannot mount."""
+    needs_prefix = query.positions == "prefix" or query.max_rows is not None
+    if needs_prefix and query.engine_kind != "torch":
         raise InvalidInput(
             "`prefix` and `max_rows` plan a mount that vLLM cannot make. If the torch engine will "
             "mount it, set `engine_kind` to torch."
         )
-    if question.max_rows is not None and (question.text is None or not _wants_prefix(question)):
+    if query.max_rows is not None and (query.text is None or not _wants_prefix(query)):
         raise InvalidInput(
             "`max_rows` plans a prefix of the sentences that match. Give text, and leave "
             "`positions` out."
         )
 
 
-def suited(states: list[State], question: RecallQuery) -> list[State]:
-    """For a prefix, the shallowest trace that can be mounted, since the earlier did better."""
-    if not _wants_prefix(question):
+def preferred_states(states: list[State], query: RecallQuery) -> list[State]:
+    """Narrow a turn's States to the shallowest mountable traces if the query wants a prefix.
+
+    In the studies, earlier layers did better. Without such a trace, all the States stay.
+    """
+    if not _wants_prefix(query):
         return states
     traces = [state for state in states if state.rows > 1 and state.layer >= 0]
     return [s for s in traces if s.layer == min(each.layer for each in traces)] or states
 
 
-def offer(
+def make_offer(
     state: State,
     evidence: Evidence,
-    question: RecallQuery,
+    query: RecallQuery,
     blocks: int | None,
+    *,
     ran_under: list[Receipt],
     rows: list[int] | None,
     is_control: bool,
     is_mapped: bool,
 ) -> Offer:
-    """`rows` are the State's share of `max_rows`."""
-    reason, plan = obstacle(state, question), None
-    if reason is None and question.max_rows is not None and rows is None:
-        reason = _no_share(state, evidence, question.max_rows)
+    """Build the offer of one State: its mount plan, or the reason that it has none.
+
+    Args:
+        state: The State to offer.
+        evidence: Why it was recalled.
+        query: The recall query, whose options shape the plan.
+        blocks: The model's block count, if it is known.
+        ran_under: The receipts of the mounts that the State was captured under.
+        rows: The State's share of `max_rows`, from `allocate_rows`.
+        is_control: Whether it is an experiment's control, or ran under one.
+        is_mapped: Whether it is a map's prediction.
+    """
+    reason, plan = refusal_reason(state, query), None
+    if reason is None and query.max_rows is not None and rows is None:
+        reason = _why_no_rows(state, evidence, query.max_rows)
     if reason is None:
-        as_prefix = _wants_prefix(question) and state.rows > 1
-        positions = question.positions or ("prefix" if as_prefix else "first")
-        mount = Mount(state, mode=question.mode, positions=positions, alpha=question.alpha)
+        as_prefix = _wants_prefix(query) and state.rows > 1
+        positions = query.positions or ("prefix" if as_prefix else "first")
+        mount = Mount(state, mode=query.mode, positions=positions, alpha=query.alpha)
         settings = mount.resolve(state)
         plan = MountPlan(
             source=state.id,
@@ -97,32 +115,51 @@ def offer(
             positions=positions,
             alpha=settings.alpha,
             expected_applications=_APPLICATIONS.get(positions)
-            or _of_prefix(len(rows) if rows else state.rows),
+            or _prefix_applications(len(rows) if rows else state.rows),
             warnings=[
-                *_doubts(evidence.scores),
-                *_warnings(state, settings, blocks),
-                *_expectations(state, settings, blocks),
-                *(_of_rows(state, evidence, question) if as_prefix else ()),
-                *([_CONTROL] if is_control else ()),
-                *([_MAPPED] if is_mapped else ()),
-                *(_unverified(receipt) for receipt in ran_under if not receipt.verified),
+                *_evidence_warnings(evidence.scores),
+                *_mount_warnings(state, settings, blocks),
+                *_study_warnings(state, settings, blocks),
+                *(_prefix_warnings(state, evidence, query) if as_prefix else ()),
+                *([_CONTROL_WARNING] if is_control else ()),
+                *([_MAPPED_WARNING] if is_mapped else ()),
+                *(_unverified_warning(receipt) for receipt in ran_under if not receipt.verified),
             ],
         )
     return Offer(state=state, evidence=evidence, ancestry=state.ancestry, mount=plan, reason=reason)
 
 
-def obstacle(state: State, question: RecallQuery) -> str | None:
-    if state.layer < 0 and question.engine_kind == "vllm":
+def refusal_reason(state: State, query: RecallQuery) -> str | None:
+    """Return why this State gets no mount plan, or None if it may have one."""
+    if state.layer < 0 and query.engine_kind == "vllm":
         return "It is an embedding, and vLLM writes only to the outputs of blocks."
-    if state.ancestry not in COMPLETE and not question.allow_incomplete:
+    if state.ancestry not in COMPLETE and not query.allow_incomplete:
         return (
-            f"Its ancestry is {state.ancestry}: {_SHORTFALLS[state.ancestry]}. Record its "
+            f"Its ancestry is {state.ancestry}: {_ANCESTRY_GAPS[state.ancestry]}. Record its "
             "lineage, or opt in with allow_incomplete."
         )
     return None
 
 
-def _doubts(scores: RecallScores) -> Iterator[str]:
+def allocate_rows(found: Sequence[tuple[State, Evidence]], budget: int) -> dict[str, list[int]]:
+    """Share a budget of rows among States that will be mounted together, in the returned order.
+
+    Only the first State gets a sink. Sentences are taken best first, up to one that does not fit: a
+    weaker one never takes its place.
+    """
+    taken: dict[str, set[int]] = {}
+    used = 0
+    for state, rows in _sentences_best_first(found):
+        own = taken.get(state.id, set())
+        new = (set(rows) - {_SINK_ROW} if taken else {_SINK_ROW, *rows}) - own
+        if (used := used + len(new)) > budget:
+            break
+        if new:
+            taken[state.id] = own | new
+    return {state_id: sorted(rows) for state_id, rows in taken.items()}
+
+
+def _evidence_warnings(scores: RecallScores) -> Iterator[str]:
     if scores.coverage is not None and scores.text is None:
         yield "The text did not match this State's turns; it is offered for its vector alone."
     elif scores.coverage is not None and scores.coverage <= 0.5:
@@ -132,32 +169,33 @@ def _doubts(scores: RecallScores) -> Iterator[str]:
         )
 
 
-def _unverified(receipt: Receipt) -> str:
+def _unverified_warning(receipt: Receipt) -> str:
     return (
         f"It ran under an unverified mount of {receipt.source[:8]} (receipt {receipt.id[:8]}), "
         "which its ancestry does not show."
     )
 
 
-def _wants_prefix(question: RecallQuery) -> bool:
-    return question.engine_kind == "torch" and question.positions in (None, "prefix")
+def _wants_prefix(query: RecallQuery) -> bool:
+    return query.engine_kind == "torch" and query.positions in (None, "prefix")
 
 
 def _is_too_deep(state: State, blocks: int | None) -> bool:
     return blocks is not None and state.layer > _PREFIX_DEPTH * blocks
 
 
-def _of_prefix(rows: int) -> ExpectedApplications:
+def _prefix_applications(rows: int) -> ExpectedApplications:
     rule = f"The engine must count exactly {rows:,} writes for each request, one for each row."
     return ExpectedApplications(per_request=rows, per_sampled_position=0, rule=rule)
 
 
 def _lacks_sentence(state: State, evidence: Evidence) -> bool:
-    found = (rows_of(state, evidence, each.text) for each in evidence.propositions)
+    """Return whether the trace is known to cover none of the matching sentences."""
+    found = (_sentence_rows(state, evidence, each.text) for each in evidence.propositions)
     return bool(evidence.propositions) and all(rows == range(0) for rows in found)
 
 
-def _no_share(state: State, evidence: Evidence, max_rows: int) -> str:
+def _why_no_rows(state: State, evidence: Evidence, max_rows: int) -> str:
     if state.rows == 1 or _lacks_sentence(state, evidence):
         return (
             "It has no rows that stand on the matching sentence. Capture with policy `all` and "
@@ -169,11 +207,11 @@ def _no_share(state: State, evidence: Evidence, max_rows: int) -> str:
     )
 
 
-def _warnings(state: State, settings: MountSettings, blocks: int | None) -> Iterator[str]:
+def _mount_warnings(state: State, settings: MountSettings, blocks: int | None) -> Iterator[str]:
     if blocks is not None and state.layer == blocks - 1 and settings.positions != "prefix":
         yield last_block_warning(state.layer)
     if state.ancestry not in COMPLETE:
-        yield f"Its ancestry is {state.ancestry}: {_SHORTFALLS[state.ancestry]}."
+        yield f"Its ancestry is {state.ancestry}: {_ANCESTRY_GAPS[state.ancestry]}."
     if state.truncated:
         yield "The engine cut this capture short, so its last row is not the end of the reply."
     if state.flag:
@@ -182,8 +220,8 @@ def _warnings(state: State, settings: MountSettings, blocks: int | None) -> Iter
         yield "Adding at alpha 0 changes nothing."
 
 
-def _expectations(state: State, settings: MountSettings, blocks: int | None) -> Iterator[str]:
-    """Where the studies found that a mount of this sort brings no fact back."""
+def _study_warnings(state: State, settings: MountSettings, blocks: int | None) -> Iterator[str]:
+    """Warn where the studies found that a mount of this sort brings no fact back."""
     if state.rows == 1:
         yield (
             f"A reduced State is not known to carry a fact. {_MEASURED} it did not bring one "
@@ -206,11 +244,11 @@ def _expectations(state: State, settings: MountSettings, blocks: int | None) -> 
         )
 
 
-def _of_rows(state: State, evidence: Evidence, question: RecallQuery) -> Iterator[str]:
+def _prefix_warnings(state: State, evidence: Evidence, query: RecallQuery) -> Iterator[str]:
     if _lacks_sentence(state, evidence):
         yield "Its rows do not run over the matching sentence. Capture with span `both`."
-    elif question.max_rows is not None and not any(
-        rows_of(state, evidence, each.text) for each in evidence.propositions
+    elif query.max_rows is not None and not any(
+        _sentence_rows(state, evidence, each.text) for each in evidence.propositions
     ):
         yield (
             "The whole trace is planned: no sentence of it matches, or its tokens or their "
@@ -218,15 +256,12 @@ def _of_rows(state: State, evidence: Evidence, question: RecallQuery) -> Iterato
         )
 
 
-# MERGED: Which rows of a trace stand on a sentence, and which sentences fit in a number of rows.
+def _sentence_rows(state: State, evidence: Evidence, sentence: str) -> range | None:
+    """Find the rows of a trace whose tokens spell a sentence.
 
-
-SINK = 0
-"""The row that later tokens rest their attention on. A prefix needs one, and more do harm."""
-
-
-def rows_of(state: State, evidence: Evidence, sentence: str) -> range | None:
-    """Empty if the trace does not run over the sentence; None if that cannot be told."""
+    The range is empty if the trace does not cover the sentence. The result is None if the token ids
+    or their tokenizer are not available.
+    """
     name = evidence.turn.tokenizer if evidence.turn else None
     if name is None or state.token_ids is None or state.token_ids.min() < 0:
         return None
@@ -238,7 +273,7 @@ def rows_of(state: State, evidence: Evidence, sentence: str) -> range | None:
         return range(0)
 
     def rows_until(end: int) -> int:
-        """The fewest that spell this much. A character may take several tokens."""
+        """Count the fewest rows that spell `text[:end]`. A character may take several tokens."""
         return bisect_left(
             range(len(token_ids)),
             True,
@@ -251,31 +286,14 @@ def rows_of(state: State, evidence: Evidence, sentence: str) -> range | None:
     return range(first - shared, rows_until(start + len(sentence)))
 
 
-def share(found: Sequence[tuple[State, Evidence]], budget: int) -> dict[str, list[int]]:
-    """Rows for each State, to be mounted together in this order: only the first has a sink.
-
-    Sentences are taken best first, up to one that does not fit: a weaker never takes its place.
-    """
-    taken: dict[str, set[int]] = {}
-    used = 0
-    for state, rows in _best_first(found):
-        own = taken.get(state.id, set())
-        new = (set(rows) - {SINK} if taken else {SINK, *rows}) - own
-        if (used := used + len(new)) > budget:
-            break
-        if new:
-            taken[state.id] = own | new
-    return {state_id: sorted(rows) for state_id, rows in taken.items()}
-
-
-def _best_first(found: Sequence[tuple[State, Evidence]]) -> Iterator[tuple[State, range]]:
-    """A trace counts whole where its sentence's rows cannot be told."""
+def _sentences_best_first(found: Sequence[tuple[State, Evidence]]) -> Iterator[tuple[State, range]]:
+    """Yield each sentence's State and rows. A trace counts whole where those rows are unknown."""
     sentences = [
         (evidence.weights[number].weight if evidence.weights else 0, state, evidence, each)
         for state, evidence in found
         for number, each in enumerate(evidence.propositions or [None])
     ]
     for _, state, evidence, each in sorted(sentences, key=lambda entry: -entry[0]):
-        rows = rows_of(state, evidence, each.text) if each else None
+        rows = _sentence_rows(state, evidence, each.text) if each else None
         if state.rows > 1 and rows != range(0):
             yield state, rows or range(state.rows)

@@ -1,4 +1,4 @@
-"""Which States a question may reach: the caller's space, and within it a line of descent."""
+"""Decide which States a query may reach: the caller's space, and the lineage of `within`."""
 
 from dataclasses import dataclass
 
@@ -10,13 +10,16 @@ from manifold.storage import Storage, refs
 from manifold.storage.catalog.models import ModelRow
 
 
-def family(storage: Storage, within: str | None) -> list[str] | None:
-    """The ids of a State and its recorded ancestors. Raises NoAncestry rather than widen."""
-    return None if within is None else [state.id for state, _ in line(storage, within)]
+def lineage_ids(storage: Storage, within: str | None) -> list[str] | None:
+    """Return the ids of a State and its recorded ancestors, or None if `within` is None.
+
+    Raises `NoAncestry` if the ancestry is unknown or broken, so that a search never widens.
+    """
+    return None if within is None else [state.id for state, _ in lineage_distances(storage, within)]
 
 
-def line(storage: Storage, within: str) -> list[tuple[State, int]]:
-    """A State and its recorded ancestors, each with the fewest edges that lead up to it."""
+def lineage_distances(storage: Storage, within: str) -> list[tuple[State, int]]:
+    """Return a State and its recorded ancestors, each with its distance in edges."""
     from manifold.lineage import walks
 
     walk = walks.ancestors(storage, refs.resolve(storage, within))
@@ -27,7 +30,10 @@ def line(storage: Storage, within: str) -> list[tuple[State, int]]:
 
 
 def is_control(storage: Storage, state: State) -> bool:
-    """An experiment made it up, or it ran under one that was. Its text does not tell of that."""
+    """Return whether an experiment made this State up as a control, or it ran under one.
+
+    Its turn's text would not show that, so text must not lead to it.
+    """
     mounted = storage.states.by_ids(
         [r.source for r in storage.receipts.for_request(state.request_id)]
     )
@@ -36,6 +42,8 @@ def is_control(storage: Storage, state: State) -> bool:
 
 @dataclass(frozen=True)
 class Caller:
+    """The space of the engine that will mount the offers."""
+
     model: ModelRow
     layer: int | None
     """None means each turn's deepest State."""
@@ -45,11 +53,19 @@ class Caller:
         return fits and state.site == "residual"
 
 
-def caller(storage: Storage, question: RecallQuery) -> Caller | None:
-    """What is left out is taken from `within` or `ref`, or is the only value that there is."""
-    named = [refs.resolve(storage, ref) for ref in (question.within, question.ref) if ref]
-    model_name = question.model or (named[0].model if named else _only_model(storage))
-    layer = question.layer if question.layer is not None or not named else named[0].layer
+def resolve_caller(storage: Storage, query: RecallQuery) -> Caller | None:
+    """Work out the caller's space, or return None if the store has no States to offer it.
+
+    A model or layer that the query leaves out comes from `within` or `ref`, or is the only one in
+    the store.
+
+    Raises:
+        Incompatible: The model, layer or width does not fit the store's States.
+        InvalidInput: Several models or layers could be meant.
+    """
+    named = [refs.resolve(storage, ref) for ref in (query.within, query.ref) if ref]
+    model_name = query.model or (named[0].model if named else _only_model(storage))
+    layer = query.layer if query.layer is not None or not named else named[0].layer
     model = None if model_name is None else storage.models.find(model_name)
     where = f"{model_name}{'' if layer is None else f' layer {layer}'}"
     for state in named:
@@ -61,7 +77,7 @@ def caller(storage: Storage, question: RecallQuery) -> Caller | None:
     spaces = [space for space in storage.models.occupied_spaces() if space.site == "residual"]
     own = [space for space in spaces if model and space.model == model.name]
     if model is not None:
-        for width in (question.width, question.vector and len(question.vector)):
+        for width in (query.width, query.vector and len(query.vector)):
             if width is not None and width != model.width:
                 raise Incompatible(
                     f"The caller is {width} wide, but {model.name} is {model.width} wide in the "
@@ -73,12 +89,12 @@ def caller(storage: Storage, question: RecallQuery) -> Caller | None:
             f"{'; '.join(map(str, (own or spaces)[:12]))}. States are offered only in their own "
             "space; if this is another name for one, see `manifold model alias`."
         )
-    if question.vector and layer is None and len(own) > 1:
+    if query.vector and layer is None and len(own) > 1:
         layers = ", ".join(str(space.layer) for space in own)
         raise InvalidInput(f"{model_name} has States at layers {layers}. Give the vector's layer.")
     if model is None or not own:
         return None
-    return Caller(model, own[0].layer if question.vector and layer is None else layer)
+    return Caller(model, own[0].layer if query.vector and layer is None else layer)
 
 
 def _only_model(storage: Storage) -> str | None:

@@ -1,4 +1,4 @@
-"""Matching turns by meaning, with all-MiniLM-L6-v2 on ONNX. Needs the `embed` extra."""
+"""Match turns by meaning, with all-MiniLM-L6-v2 on ONNX. It needs the `embed` extra."""
 
 import functools
 import threading
@@ -23,6 +23,7 @@ _TURNS_PER_STEP = 1024
 
 @functools.cache
 def _encoder() -> tuple[Any, Any]:
+    """Load the tokenizer and the ONNX session, downloading them only if they are not cached."""
     extras.require("embed", "Semantic search", "huggingface_hub", "onnxruntime", "tokenizers")
     import huggingface_hub
     import onnxruntime
@@ -48,7 +49,7 @@ def _encoder() -> tuple[Any, Any]:
 
 
 def embed(texts: list[str]) -> Array:
-    """Unit vectors: the mean over each text's first 256 tokens."""
+    """Embed each text as a unit vector: the mean over its first 256 tokens."""
     tokenizer, session = _encoder()
     vectors = np.empty((len(texts), _WIDTH), np.float32)
     by_length = np.argsort([len(text) for text in texts])  # so that a batch needs little padding
@@ -75,7 +76,7 @@ class TurnEmbeddings:
         """In this generation of the cache, turns up to this one are known to be the catalog's."""
 
     def cosines(self, text: str, state: IndexState) -> Array:
-        """Each turn's cosine with the text, by key. Inside a read."""
+        """Return each turn's cosine with the text, by key. Call it inside a catalog read."""
         with self._lock, layout.disk_errors(self._storage.root):
             if (
                 self._checked != (self._columns.generation, state.last_turn)
@@ -84,30 +85,28 @@ class TurnEmbeddings:
                 with self._columns.editing():
                     self._catch_up(state.last_turn)
             turns, vectors = self._columns["turn"], self._columns["vector"]
-        count, cosines = (
-            np.searchsorted(turns, state.last_turn, "right"),
-            np.zeros(state.last_turn + 1),
-        )
+        count = np.searchsorted(turns, state.last_turn, "right")
+        cosines = np.zeros(state.last_turn + 1)
         cosines[turns[:count]] = vectors[:count] @ embed([text])[0]
         return cosines
 
     def _catch_up(self, last_turn: int) -> None:
+        """Check the cached turns against the catalog, and embed the new ones."""
         generation, after = self._checked
         after = after if generation == self._columns.generation else 0
-        while spoken := self._storage.text_index.texts_after(after, _TURNS_PER_STEP):
-            texts = {turn: f"{speaker}: {text}" for turn, speaker, text in spoken}
-            sums = {turn: hashing.checksum(text.encode()) for turn, text in texts.items()}
+        while batch := self._storage.text_index.texts_after(after, _TURNS_PER_STEP):
+            texts = {turn: f"{speaker}: {text}" for turn, speaker, text in batch}
+            checksums = {turn: hashing.checksum(text.encode()) for turn, text in texts.items()}
             cached = self._columns["turn"]
             new = [turn for turn in texts if not len(cached) or turn > cached[-1]]
             old = list(texts)[: len(texts) - len(new)]
-            if self._columns["checksum"][np.searchsorted(cached, old)].tolist() != [
-                sums[t] for t in old
-            ]:
+            stored = self._columns["checksum"][np.searchsorted(cached, old)]
+            if stored.tolist() != [checksums[turn] for turn in old]:
                 self._columns.clear()  # It was made from another history of the catalog.
                 after = 0
                 continue
-            rows = {"turn": np.array(new), "checksum": np.array([sums[turn] for turn in new])}
+            rows = {"turn": np.array(new), "checksum": np.array([checksums[turn] for turn in new])}
             if new:
                 self._columns.append({**rows, "vector": embed([texts[turn] for turn in new])})
-            after = spoken[-1][0]
+            after = batch[-1][0]
         self._checked = (self._columns.generation, last_turn)

@@ -1,4 +1,4 @@
-"""Text search over propositions and whole turns together."""
+"""Search a store's turns and their propositions by text: by words, and optionally by meaning."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from manifold.schemas.recall import TextHit, TextQuery
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, conversations
 
-_NEAR_IN_MEANING = 0.4
+_MATCHING_COSINE = 0.4
 """From this cosine up, a turn matches even if it shares no word with the query."""
 _COSINE_FLOOR = 0.15
 _NEIGHBOUR_SHARE = 0.5
@@ -21,15 +21,16 @@ _NEIGHBOUR_SHARE = 0.5
 
 @dataclass(frozen=True, eq=False)
 class Ranking:
-    """The turns that match, with their scores, in no order."""
+    """The keys of the turns that match, with their scores, in key order."""
 
     turns: Array
     scores: Array
     direct: Array
+    """Whether the turn matches by itself, and not only through its neighbours."""
     matches: bm25.Matches
 
-    def best(self, count: int) -> Array:
-        """Places in these arrays, best first. Ties go to the earlier turn."""
+    def top(self, count: int) -> Array:
+        """Return the indices of the best `count` turns, best first. Ties go to the earlier turn."""
         leaders = np.arange(len(self.turns))
         if len(leaders) > count:
             leaders = np.flatnonzero(self.scores >= np.partition(self.scores, -count)[-count])
@@ -37,72 +38,83 @@ class Ranking:
 
 
 class TextSearch:
+    """Answers a store's text queries."""
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._outline = TurnLayout()
+        self._layout = TurnLayout()
         self._embeddings = TurnEmbeddings(storage)
 
-    def search(self, question: TextQuery) -> list[TextHit]:
+    def search(self, query: TextQuery) -> list[TextHit]:
+        """Return the best turns for a query, after indexing any that are waiting."""
         indexing.index_pending(self._storage)
         with self._storage.read():
-            family = scope.family(self._storage, question.within)
-            ranking = self.rank(question, family)
-            return list(self.hits(question, ranking, ranking.best(question.k)))
+            lineage = scope.lineage_ids(self._storage, query.within)
+            ranking = self.rank(query, lineage)
+            return list(self.hits(query, ranking, ranking.top(query.k)))
 
-    def rank(self, question: TextQuery, family: list[str] | None) -> Ranking:
-        """Inside a read. `family` holds the States whose turns may be seen."""
-        outline = self._outline = self._outline.updated(self._storage)
+    def rank(self, query: TextQuery, lineage: list[str] | None) -> Ranking:
+        """Score the turns that match. Call it inside a catalog read.
+
+        If `lineage` is given, only the turns of the States with those ids are seen.
+        """
+        layout = self._layout = self._layout.updated(self._storage)
         visible = None
-        if family is not None:
-            visible = np.zeros(len(outline), bool)
-            visible[self._storage.turns.bound_to(family)] = True
-        wanted = terms.terms_of(question.text)
-        found = bm25.match(self._storage, outline, wanted, question.kind, visible)
-        allowed = self._allowed(outline, question, visible)
+        if lineage is not None:
+            visible = np.zeros(len(layout), bool)
+            visible[self._storage.turns.bound_to(lineage)] = True
+        query_terms = terms.terms_of(query.text)
+        found = bm25.match(self._storage, layout, query_terms, query.kind, visible)
+        allowed = self._allowed(layout, query, visible)
         scores, direct = found.scores, found.held > 0
-        if question.kind:
+        if query.kind:
             allowed &= direct  # A neighbour need not hold a proposition of that kind at all.
-        if question.semantic and found.words and outline.state and outline.turns:
-            cosines = self._embeddings.cosines(question.text, outline.state)
-            cosines *= outline.exists if visible is None else visible
-            direct |= cosines >= _NEAR_IN_MEANING
+        if query.semantic and found.words and layout.state and layout.turns:
+            cosines = self._embeddings.cosines(query.text, layout.state)
+            cosines *= layout.exists if visible is None else visible
+            direct |= cosines >= _MATCHING_COSINE
             if direct[allowed].any():
-                scores = _blended(outline, scores, cosines)
+                scores = _blend(layout, scores, cosines)
         turns = np.flatnonzero(allowed & (scores > 0))
-        favoured = scores[turns] * bm25.favour(outline, wanted, turns)
-        return Ranking(turns, favoured, direct[turns], found)
+        boosted = scores[turns] * bm25.boosts(layout, query_terms, turns)
+        return Ranking(turns, boosted, direct[turns], found)
 
-    def hits(self, question: TextQuery, ranking: Ranking, places: Array) -> Iterator[TextHit]:
-        storage, keys, matches = self._storage, ranking.turns[places].tolist(), ranking.matches
+    def hits(self, query: TextQuery, ranking: Ranking, indices: Array) -> Iterator[TextHit]:
+        """Load the turns at these indices of a ranking, with their propositions and States."""
+        storage, keys, matches = self._storage, ranking.turns[indices].tolist(), ranking.matches
         turns, bound = storage.turns.by_keys(keys), storage.turns.states_of(keys)
         propositions = storage.text_index.propositions({turn.key: turn.text for turn in turns})
-        for place, turn in zip(places, turns, strict=True):
-            own = [p for p in propositions[turn.key] if p.kind in (question.kind or [p.kind])]
+        for index, turn in zip(indices, turns, strict=True):
+            own = [p for p in propositions[turn.key] if p.kind in (query.kind or [p.kind])]
             # A turn that matches only by meaning does so as a whole.
-            by_meaning = ranking.direct[place] and not matches.held[turn.key]
+            by_meaning = ranking.direct[index] and not matches.held[turn.key]
             seqs = [seq for seq, _ in bound[turn.key]]
             yield TextHit(
                 turn=turn.record(),
                 propositions=own if by_meaning else terms.matching(own, matches.weights),
                 states=storage.states.by_seqs(seqs) if seqs else [],
-                score=ranking.scores[place],
+                score=ranking.scores[index],
                 coverage=matches.held[turn.key] / matches.words,
-                direct=ranking.direct[place],
+                direct=ranking.direct[index],
             )
 
-    def _allowed(self, outline: TurnLayout, question: TextQuery, visible: Array | None) -> Array:
-        allowed = np.array(outline.exists if visible is None else visible)
-        if question.conversation is not None:
-            if question.conversation not in outline.conversation_codes:
-                raise conversations.not_found(question.conversation)
-            allowed &= outline.conversation == outline.conversation_codes[question.conversation]
-        if question.speaker is not None:
-            allowed &= outline.speaker == outline.speaker_codes.get(question.speaker.casefold(), -1)
+    def _allowed(self, layout: TurnLayout, query: TextQuery, visible: Array | None) -> Array:
+        """Return the mask of the turns that pass the conversation and speaker filters."""
+        allowed = np.array(layout.exists if visible is None else visible)
+        if query.conversation is not None:
+            if query.conversation not in layout.conversation_codes:
+                raise conversations.not_found(query.conversation)
+            allowed &= layout.conversation == layout.conversation_codes[query.conversation]
+        if query.speaker is not None:
+            allowed &= layout.speaker == layout.speaker_codes.get(query.speaker.casefold(), -1)
         return np.asarray(allowed)
 
 
-def _blended(outline: TurnLayout, by_words: Array, cosines: Array) -> Array:
-    """Each kind of score over its own best, summed; a turn borrows from its better neighbour."""
+def _blend(layout: TurnLayout, by_words: Array, cosines: Array) -> Array:
+    """Add the word and meaning scores, each over its own best.
+
+    For meaning, a turn also borrows from the better of its two neighbours.
+    """
     meaning = np.maximum(cosines - _COSINE_FLOOR, 0) ** 2
-    meaning += _NEIGHBOUR_SHARE * np.maximum(meaning[outline.before], meaning[outline.after])
+    meaning += _NEIGHBOUR_SHARE * np.maximum(meaning[layout.before], meaning[layout.after])
     return np.asarray(by_words / (by_words.max() or 1) + meaning / (meaning.max() or 1))

@@ -101,12 +101,17 @@ def test_no_ancestry_means_refusal(line):
         ({"max_rows": 9}, "set `engine_kind` to torch"),
         ({"engine_kind": "torch", "max_rows": 9, "positions": "all"}, "leave `positions` out"),
         ({"engine_kind": "torch", "max_rows": 1}, "max_rows must be"),
-        ({"engine": "llama.cpp"}, "engine cannot be"),
+        ({"engine_kind": "llama.cpp"}, "engine_kind cannot be"),
     ],
 )
 def test_what_cannot_be_planned_is_refused(local, question, cure):
     with pytest.raises(manifold.InvalidInput, match=cure):
         local.recall(ASK, **{"within": "main4", **question})
+
+
+def test_an_unknown_option_is_refused(local):
+    with pytest.raises(TypeError, match="engine"):
+        local.recall(ASK, engine="llama.cpp")
 
 
 def test_the_shell_shows_the_weights(line, cli):
@@ -120,7 +125,7 @@ def engine():
 
 
 @pytest.fixture
-def at_hand(monkeypatch):
+def cached_tokenizer(monkeypatch):
     tokenizer = tiny_tokenizer().backend_tokenizer
     monkeypatch.setattr("manifold.codecs.tokenizers._cached", lambda _: tokenizer)
 
@@ -133,7 +138,7 @@ def traces(store, engine):
     return store
 
 
-def spelt(offer):
+def mounted_text(offer):
     return tiny_tokenizer().decode(offer.state.token_ids[offer.mount.rows])
 
 
@@ -163,7 +168,7 @@ def test_a_reduced_state_is_not_promised_a_fact(line):
     assert offer.mount is None and "policy `all`" in offer.reason
 
 
-def test_max_rows_plans_the_best_sentences_behind_one_sink(traces, engine, at_hand):
+def test_max_rows_plans_the_best_sentences_behind_one_sink(traces, engine, cached_tokenizer):
     def ask(max_rows):
         return traces.recall(
             ASK, within="new@1", attend=True, engine_kind="torch", max_rows=max_rows
@@ -171,8 +176,8 @@ def test_max_rows_plans_the_best_sentences_behind_one_sink(traces, engine, at_ha
 
     new, old = "<s>The code word is now fig.", "Été is the code word, é."
     needed = 26 + len(old.encode())
-    assert [spelt(offer) for offer in ask(needed)] == [new, old]
-    assert [spelt(offer) for offer in ask(needed - 1)] == [new]
+    assert [mounted_text(offer) for offer in ask(needed)] == [new, old]
+    assert [mounted_text(offer) for offer in ask(needed - 1)] == [new]
     run = traces.generate(engine, "Say", ask(needed), max_tokens=1)
     assert [receipt.counted for receipt in run.receipts] == [26, needed - 26]
     (offer,) = ask(25)
@@ -186,7 +191,7 @@ def test_without_the_tokenizer_a_trace_counts_whole(traces, monkeypatch):
     assert "whole trace" in offer.mount.warnings[0]
 
 
-def test_a_trace_of_the_reply_does_not_hold_the_prompt(store, engine, at_hand):
+def test_a_trace_of_the_reply_does_not_hold_the_prompt(store, engine, cached_tokenizer):
     store.generate(
         engine, "The code word is fig.", layers=1, policy="all", min_tokens=4, max_tokens=4
     )

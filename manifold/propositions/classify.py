@@ -1,11 +1,14 @@
-"""What a sentence does. Each kind has its constructions, and the first kind that fits wins."""
+"""Classify a sentence by rule: its kind, whether it is negated, and a relationship's two sides.
+
+The rules are written in the notation of `patterns`. Throughout, `words` is a sentence as
+`patterns.normalize` returns it, and `core` is that without its opening filler.
+"""
 
 import re
 
 from manifold.propositions.patterns import (
     ACTION,
     ADVERBS,
-    ASKING,
     AUXILIARY,
     BE,
     DETERMINER,
@@ -15,16 +18,16 @@ from manifold.propositions.patterns import (
     PERSON,
     SUBJECT,
     SUBORDINATOR,
+    WH_WORD,
     WORD,
-    Cues,
+    Patterns,
     any_of,
     gap,
 )
 from manifold.propositions.terms import lemma_phrases
 from manifold.schemas.literals import PropositionKind
 
-# MERGED: Standing links between particular things, and the two sides that they bind.
-
+# Relationships: standing links between particular things.
 
 _ROLE = f"(?:{LABEL}|{PERSON}|{PART})"
 _IS = f"{BE} {ADVERBS}"
@@ -47,7 +50,7 @@ _LINKING_VERB = any_of(
 )
 
 # Each match is the link itself, so that the sides are what lies before and after it.
-_LINK = Cues(
+_LINK = Patterns(
     f"{_IS}(?:(?:an?|the|one of the) (?:{WORD} ){{0,2}}?)?{_ROLE} (?:of|for|to|on|from|around)",
     f"{_IS}{_LINKING_PARTICIPLE}(?! (?:just|before|after|when|with|by|on|once|from) )",
     f"{ADVERBS}{_LINKING_VERB}",
@@ -55,8 +58,10 @@ _LINK = Cues(
     f"{BE}(?= {ADVERBS}(?:{WORD} ){{1,2}}'s{gap(2)}{_ROLE} )",
     f"(?:{BE}|am)(?= {ADVERBS}(?:the{gap(2)}(?:{LABEL}|{PERSON})|{PERSON}) )",
 )
-_LABEL_IS = Cues(f"(?:{LABEL})(?: (?:of|for){gap(4)}{WORD})?(?: now| today)? (?:is|are|was|:|=)")
-_NAMING = Cues(
+_LABEL_IS = Patterns(
+    f"(?:{LABEL})(?: (?:of|for){gap(4)}{WORD})?(?: now| today)? (?:is|are|was|:|=)"
+)
+_NAMING = Patterns(
     f"^(?:{_WHOSE}|the){gap(2)}{PERSON} (?:is|are) {WORD}(?<!ing)(?<!ed)(?<!y)$",
     f"(?:i|we|they|everyone|people) {ADVERBS}(?:calls?|named|nicknamed) (?!to |for |back ){WORD}",
     f"(?:have|has|got) an?{gap(3)}(?:named|called)",
@@ -67,36 +72,20 @@ _NAMING = Cues(
 _LONGEST_SIDE = 4
 
 
-def states_link(core: str) -> bool:
-    return bool(_LINK(core) or _LABEL_IS(core) or _NAMING(core))
-
-
-def sides(core: str) -> tuple[str, str] | None:
-    """The lemmas on each side of the link, unless one is a pronoun or too long to be a name."""
-    if link := _LINK(core):
-        before, after = core[: link.start()], core[link.end() :]
-    elif link := _LABEL_IS(core):
-        before, after = core[: link.end()].rpartition(" ")[0], core[link.end() :]
-    else:
-        return None
-    left, right = (lemma_phrases(side.replace(" 's ", " ")) for side in (before, after))
-    if not left or not right or max(len(left[-1]), len(right[0])) > _LONGEST_SIDE:
-        return None
-    return " ".join(left[-1]), " ".join(right[0])
-
+# The other kinds, in the order in which they are tried.
 
 _QUESTION_MARK = re.compile("[?\uff1f\u061f\u037e\u1367](?:\\W{0,8})$")
 
-_REQUEST = Cues(
+_REQUEST = Patterns(
     f"(?:can|could|would|will) (?:you|someone|somebody) {ADVERBS}"
     f"(?:please|mind|(?!tell|think|be|see|say|explain|describe|choose|go for){ACTION})",
     "^(?:please|do you mind)",
 )
-_OPEN_QUESTION = Cues(
-    f"^{ASKING} (?:do|does|did|should|can|could|would|is|are) (?:not )?(?:{SUBJECT}|there)",
+_OPEN_QUESTION = Patterns(
+    f"^{WH_WORD} (?:do|does|did|should|can|could|would|is|are) (?:not )?(?:{SUBJECT}|there)",
     "^(?:is|are|does|did|should|shall|can|could|would|will) (?:i|we|you|it|they|there)",
     "^(?:whether|why (?:is|are|do|does|did)|(?:open )?question :|any idea|(?:what|how) about)",
-    f"^(?:tell me|we (?:still )?(?:need|have) to (?:find|figure|work) out) (?:{ASKING}|if)",
+    f"^(?:tell me|we (?:still )?(?:need|have) to (?:find|figure|work) out) (?:{WH_WORD}|if)",
     "(?:not (?:\\w+ly |quite |yet )?(?:sure|clear|known)|can not (?:tell|say) yet|hard to say)",
     "(?:has|have) not (?:been )?(?:identified|determined|explained|picked|chosen|settled)",
     f"(?<!did )(?:not|nobody|no one|none of us) {ADVERBS}(?:yet |quite )?"
@@ -105,9 +94,9 @@ _OPEN_QUESTION = Cues(
         figured?_out work(?:ed)?_out explain
         (?:has_|have_)?(?:checked|established|determined|explained|settled|tested) known obvious"""
     )
-    + f"(?: yet| about| on| exactly)? (?:{ASKING}|if)",
+    + f"(?: yet| about| on| exactly)? (?:{WH_WORD}|if)",
     "(?:no|not have (?:a|any)) (?:idea|clue|explanation)(?<!had no idea)",
-    f"(?:wonder|wondering|curious|unsure|debating|torn)(?: about| as to)? (?:{ASKING}|if|between)",
+    f"(?:wonder|wondering|curious|unsure|debating|torn)(?: about| as to)? (?:{WH_WORD}|if|between)",
     f"(?:is|are|am|remains?|stays?|still|left) {ADVERBS}(?:an? )?"
     + any_of(
         """unclear unknown undecided unresolved uncertain unsure unexplained unanswered unsettled
@@ -115,12 +104,12 @@ _OPEN_QUESTION = Cues(
         to_be_(?:seen|decided|determined|settled) under_(?:discussion|debate)"""
     ),
     "(?:open (?:question|issue|problem|point)s?|tbd|(?:still|remains) open|jury is (?:still )?out)",
-    f"(?:question|issue|mystery|puzzle) (?:now |here )?(?:is|remains)(?: ,| :)? (?:{ASKING}|if)",
+    f"(?:question|issue|mystery|puzzle) (?:now |here )?(?:is|remains)(?: ,| :)? (?:{WH_WORD}|if)",
     "(?:have|has) (?:not (?:yet )?(?:been )?decided|yet to (?:be )?(?:decide|determine)d?)",
     "(?:would (?:like|love)|want) to know",
 )
 
-_REALIZATION = Cues(
+_REALIZATION = Patterns(
     "(?:reali[sz](?:e|ed|es|ing|ation)|dawned on|occurred to (?:me|us)|eye-open(?:er|ing))",
     f"(?:it|that|then it) {ADVERBS}(?:hit|struck) (?:me|us)",
     f"(?:it|something|everything) {ADVERBS}clicked",
@@ -143,14 +132,14 @@ _REALIZATION = Cues(
     "(?:(?:was|am) surprised (?:to|that|how)|never (?:thought|imagined)|(?:a )?wake-up call)",
     "(?:after all$|all along|(?:this|the) whole time|all this time|that explains|no wonder)",
 )
-_SURPRISE = Cues(
+_SURPRISE = Patterns(
     "^(?:oh|ah|aha|huh|wait|hang on|hold on|oops)(?: ,)?(?: (?:okay|ok|right|i see)(?: ,)?)?"
     " (?:so|wait|then|it|that|the|they|we|this|there|those|you)",
     "^(?:apparently|(?:oh|ah) , i see)",
     "^so (?:that|this) is (?:why|how|what|where)",
 )
 
-_DECISION = Cues(
+_DECISION = Patterns(
     "(?:decided|chose|opted|(?:have|has|was|were) chosen|(?:settled"
     "|landed) on|resolved to|ruled out)",
     "(?:agreed|voted|elected) (?:to|on|that|against|for|not)",
@@ -181,11 +170,11 @@ _DECISION = Cues(
     "(?:from now on|going forward|from here on)(?: ,)? we",
 )
 # A bare noun phrase after a word of assent closes a discussion: "Okay, no backlight."
-_VERDICT = Cues(
+_VERDICT = Patterns(
     f"^(?:okay|ok|so|right|alright|fine)(?: ,)?(?: so)? no (?:(?!need |{BE} ){WORD} ){{0,3}}{WORD}$"
 )
 
-_DUTY = Cues(
+_DUTY = Patterns(
     "(?:must(?! (?:have|feel) )|shall|should|ought to|had better|may not)",
     f"(?:need|needs|have|has|got) {ADVERBS}to(?! (?:say|admit) )",
     "(?:no need|need not|need you to|want you to|would like you to|please|make sure|be sure to)",
@@ -204,7 +193,7 @@ _DUTY = Cues(
     f"will{gap(8)}by (?:\\w+day|tomorrow|tonight|noon|next|the end)",
 )
 _NOT_A_VERB = (
-    f"(?:{DETERMINER}|{AUXILIARY}|{ASKING}|{SUBORDINATOR}|{SUBJECT}|{PAST}|\\w+(?:ing|ly|[^s]s)|"
+    f"(?:{DETERMINER}|{AUXILIARY}|{WH_WORD}|{SUBORDINATOR}|{SUBJECT}|{PAST}|\\w+(?:ing|ly|[^s]s)|"
     + any_of(
         """in on at by for with from to of about over under as like into through during without
         between among across around despite not only even maybe perhaps today yesterday tomorrow
@@ -212,7 +201,7 @@ _NOT_A_VERB = (
     )
     + ")"
 )
-_COMMAND = Cues(
+_COMMAND = Patterns(
     f"^(?:do not|never|always) (?!{PAST} |been ){WORD}",
     f"^{ADVERBS}{ACTION}(?!{gap(2)}(?:{AUXILIARY}|:) | of | {PAST} ) {WORD}",
     f"^(?!{_NOT_A_VERB} )[a-z-]+ (?:the|your|me|us|them|every)(?!{gap(3)}{AUXILIARY} )",
@@ -223,7 +212,7 @@ _TERM = f"(?:(?!{SUBJECT} |{AUXILIARY} |that |which ){WORD} ){{1,5}}?"
 _BARE_TERM = (
     f"(?!(?:the|this|that|these|those|my|our|your|his|her|its|their|there|here|what) ){_TERM}"
 )
-_DEFINITION = Cues(
+_DEFINITION = Patterns(
     "(?:(?:is|are) (?:defined|known|referred to) as|is termed|refers? to|denotes?|by definition)",
     "(?:(?:the|a) (?:term|phrase|notion of|concept of)|we define|speaks? of|(?:term|jargon) for)",
     f"(?:we|one) (?:say|says|call|calls){gap(8)}(?:when|if|whenever)",
@@ -241,8 +230,8 @@ _DEFINITION = Cues(
     "|(?:the|an?) (?:\\w+ )?(?:process|practice|act|tendency|ability|technique|method|mechanism"
     "|measure|ratio|fraction|share|number|amount|degree|property|kind|type|set|study|time))",
 )
-_SPEAKER = Cues("(?:i|me|my|our|we call the)")
-_MEMBERSHIP = Cues(
+_SPEAKER = Patterns("(?:i|me|my|our|we call the)")
+_MEMBERSHIP = Patterns(
     f"^an? {_TERM}(?:\\( {_TERM})?(?:is|are) {ADVERBS}(?:an?|the|one)",
     f"^{_BARE_TERM}(?:is|are) {ADVERBS}(?:an?|the) "
     "(?!(?:\\w+ )?(?:great|good|big|huge|best|key|bit|lot|little|must|real|bad|awesome"
@@ -254,7 +243,7 @@ _MEMBERSHIP = Cues(
     f"(?!{gap(5)}(?:{AUXILIARY}) )",
 )
 
-_LESSON = Cues(
+_LESSON = Patterns(
     "(?:the )?(?:key|trick|secret|lesson|moral|takeaway|point|important thing) (?:here )?(?:is|:)",
     f"the (?:more|less|fewer|\\w+er){gap(12)}(?:, )?the (?:more|less|fewer|worse|\\w+er)(?! of)",
     "(?:tends? to|trade-?offs?|at the (?:price|cost|expense) of|rule of thumb|in general)",
@@ -269,7 +258,7 @@ _LESSON = Cues(
     " (?:journey|process))|it takes (?:time|courage|patience)|what matters)",
     f"(?:if|when|once) you .* (?:you|it|they|things) (?!was |were ){WORD}",
 )
-_GENERALITY = Cues(
+_GENERALITY = Patterns(
     f"(?:can|may|might) {ADVERBS}{WORD}",
     any_of(
         """often usually rarely seldom always never sometimes generally typically matters? beats?
@@ -282,11 +271,11 @@ _GENERALITY = Cues(
     f"^(?:an?|good|bad|small|large|more|less|fewer|most|simple|every) {_TERM}\\w{{2,}}s",
 )
 # English states what always holds with a bare subject and the simple present.
-_BARE_PRESENT = Cues(
+_BARE_PRESENT = Patterns(
     f"^{_TERM}(?:do|does) not \\w+ {WORD}",
     f"^{_TERM}(?!{AUXILIARY} |its |this )[a-z]{{3,}}(?<![su])s {WORD}",
 )
-_STATE_OF_AFFAIRS = Cues(
+_STATE_OF_AFFAIRS = Patterns(
     any_of(
         "is are has have will still now already wants? likes? loves? prefers? pass(?:es)? fails?"
     )
@@ -294,21 +283,50 @@ _STATE_OF_AFFAIRS = Cues(
 _NAME_OR_CODE = re.compile(r".\b[A-Z]|\w[_(]|[^\x00-\u024f\u2010-\u2027]")
 
 # A sentence about a speaker, a time or a measurement is about one case.
-_ONE_OCCASION = Cues(
+_ONE_OCCASION = Patterns(
     "(?:yesterday|today|tonight|tomorrow|ago|lately|recently|currently|was|were|had|did|\\d\\S*)",
     "(?:last|next|this) (?:week|month|year|night|weekend|morning)",
     "^(?:i|my|he|she|his|her)",
     f"^(?:(?!{AUXILIARY} ){WORD} ){{1,4}}{PAST} (?:{DETERMINER}|up|out|to|at|in|on|us|me)",
 )
-_POINTING = Cues(
+_POINTING = Patterns(
     "(?:i|my|he|she|his|her)",
     "^(?:we|they|this|that|these|those|there|here|our|your?|it(?! (?:helps|can) ))",
     "^(?:the|none of|all the|both|thanks)(?! (?:best|right|worst|only|simplest) )",
 )
 
 
+# Negation.
+
+_NEGATOR = Patterns("(?:not|never|no|nothing|neither|nor|nobody|nowhere|no-one|none of)", "^none")
+_IDIOM = re.compile(
+    " (?:not (?:only|just|to mention)|or not|no (?:doubt|wonder|matter)|nothing but|with no"
+    "|can not (?:wait|help|believe)|(?:no|not) (?:more|less|fewer) than)(?= )"
+)
+# A frame says how the speaker came by the content. The content follows it.
+_FRAME = Patterns(
+    f"(?:did not|never|had not) {ADVERBS}(?:kn[eo]wn?|reali[sz]ed?|noticed?|thought)(?: that)?",
+    "had no idea(?: that)?",
+    "(?:reali[sz](?:e|ed|ing)|learn(?:ed|t)|noticed|discovered|found out|(?:dawned on|hit|struck"
+    "|occurred to|taught|showed) (?:me|us)|clicked|turn(?:s|ed) out)(?: that| ,| :)?",
+    f"^(?:i|we) {ADVERBS}(?:agreed|decided|think|know|see|guess|believe) that",
+    f"^(?:i|we) (?:was|were|had it|stand) (?:wrong|mistaken|backwards?|corrected){gap(5)}[,:;-]",
+    f"^(?!no |not |never )(?:(?!{AUXILIARY} )\\S+ ){{1,3}}:",
+)
+_FRONTED_CLAUSE = re.compile(
+    f" (?:{SUBORDINATOR}|no matter|as|for|in|on|at|with|without|from|\\w+(?<!th)ing) [^,;]+,(?= .)"
+)
+_ASIDE = re.compile(r" , (?:which|who) [^,]+,")
+_MAIN_CLAUSE_END = Patterns(
+    "(?:[,;:(-]|but|because|although|though|if|unless|whereas|while|so that|when|whenever|until)",
+    f"(?:and|so|since|as) {SUBJECT}",
+)
+_EMBEDDED = Patterns(f"(?:that|{WH_WORD}|whose|and)")
+_VERB = Patterns(f"(?:{AUXILIARY}|means|refers)")
+
+
 def kind_of(sentence: str, words: str, core: str) -> PropositionKind:
-    """The kind of a plain sentence, given its spelling, and that without the opening filler."""
+    """Return the first kind whose rules fit. `sentence` is the text without its markup."""
     if _QUESTION_MARK.search(sentence[-9:]):
         return "obligation" if _REQUEST(core) else "unresolved_question"
     if _OPEN_QUESTION(core) and not _REQUEST(core):
@@ -328,8 +346,11 @@ def _is_command(core: str) -> bool:
 
 
 def _kind_of_statement(sentence: str, core: str) -> PropositionKind:
-    """Definitions, links and lessons share "X is Y", so the more telling wording is tried first."""
-    is_linked, is_dated = states_link(core), bool(_ONE_OCCASION(core))
+    """Tell concepts, relationships, insights and facts apart.
+
+    They share the form "X is Y", so the more telling wording is tried first.
+    """
+    is_linked, is_dated = _states_link(core), bool(_ONE_OCCASION(core))
     if _DEFINITION(core) and not (is_linked and (is_dated or _SPEAKER(core))):
         return "concept"
     is_lesson = not is_dated and _LESSON(core)
@@ -348,3 +369,40 @@ def _is_general(sentence: str, core: str) -> bool:
     return bool(
         _BARE_PRESENT(core) and not _STATE_OF_AFFAIRS(core) and not _NAME_OR_CODE.search(sentence)
     )
+
+
+def _states_link(core: str) -> bool:
+    return bool(_LINK(core) or _LABEL_IS(core) or _NAMING(core))
+
+
+def relationship_sides(core: str) -> tuple[str, str] | None:
+    """Return the lemmas on each side of a link, or None if a side is a pronoun or too long."""
+    if link := _LINK(core):
+        before, after = core[: link.start()], core[link.end() :]
+    elif link := _LABEL_IS(core):
+        before, after = core[: link.end()].rpartition(" ")[0], core[link.end() :]
+    else:
+        return None
+    left, right = (lemma_phrases(side.replace(" 's ", " ")) for side in (before, after))
+    if not left or not right or max(len(left[-1]), len(right[0])) > _LONGEST_SIDE:
+        return None
+    return " ".join(left[-1]), " ".join(right[0])
+
+
+def is_negated(core: str) -> bool:
+    """Return whether an explicit negator denies or forbids a statement's main clause."""
+    return bool(_NEGATOR(core) and _NEGATOR(_main_clause(_IDIOM.sub("", core))))
+
+
+def _main_clause(words: str) -> str:
+    if (frame := _FRAME(words)) and not _NEGATOR(words[: frame.start()].rpartition(",")[0]):
+        words = words[frame.end() :]
+    if fronted := _FRONTED_CLAUSE.match(words):
+        words = words[fronted.end() :]
+    words = _ASIDE.sub("", words)
+    if end := _MAIN_CLAUSE_END(words):
+        words = words[: end.start() + 1]
+    # Before the verb, "that" is a determiner or part of the subject. After it, a side clause opens.
+    if (verb := _VERB(words)) and (embedded := _EMBEDDED(words[verb.end() :])):
+        words = words[: verb.end() + embedded.start() + 1]
+    return words
