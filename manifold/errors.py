@@ -1,4 +1,4 @@
-"""Every failure that a caller can expect.
+"""The exceptions for every failure that a caller can expect.
 
 ManifoldError
 ├── InvalidInput      the request is wrong in itself
@@ -19,7 +19,16 @@ from typing import ClassVar
 
 
 class ManifoldError(Exception):
-    """The base of every expected failure. Its text names the cause and the cure."""
+    """The base of every expected failure. Its text names the cause and what to do about it.
+
+    A remote store raises the same classes as a local one.
+
+    Attributes:
+        code: The error's name in JSON, such as `not_found`.
+        status: The HTTP status that the server answers it with.
+        candidates: What the caller may have meant: ids for an ambiguous ref, or names for a typo.
+            It is often empty.
+    """
 
     code: ClassVar[str] = "error"
     status: ClassVar[int] = 400
@@ -27,7 +36,6 @@ class ManifoldError(Exception):
     def __init__(self, message: str, candidates: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.candidates = list(candidates)
-        """What the caller may have meant: ids for an ambiguous ref, names for a typo."""
 
 
 class InvalidInput(ManifoldError):
@@ -38,21 +46,24 @@ class InvalidInput(ManifoldError):
 
 
 class TooLarge(InvalidInput):
-    """The input passes a stated limit."""
+    """The input exceeds a limit, which the message states."""
 
     code = "too_large"
     status = 413
 
 
 class NotFound(ManifoldError):
-    """Nothing goes by that ref or name."""
+    """Nothing has that ref or name. `candidates` may hold similar names."""
 
     code = "not_found"
     status = 404
 
 
 class Conflict(ManifoldError):
-    """The request clashes with what is stored, or a ref fits several States."""
+    """The request clashes with what is stored, or a ref fits several States.
+
+    For an ambiguous ref, `candidates` holds their ids.
+    """
 
     code = "conflict"
     status = 409
@@ -73,42 +84,48 @@ class NoAncestry(ManifoldError):
 
 
 class Unverified(ManifoldError):
-    """The engine's counter does not prove a mount. `candidates` has the receipts' ids."""
+    """The engine's counter does not prove that a mount was applied.
+
+    `candidates` holds the ids of the receipts.
+    """
 
     code = "unverified"
     status = 409
 
 
 class Damaged(ManifoldError):
-    """The store's files are missing or fail their checksums."""
+    """The store's files are missing or fail their checksums. `Store.verify` says which."""
 
     code = "damaged"
     status = 409
 
 
 class Unauthorized(ManifoldError):
-    """The server wants a key, and got none or a wrong one."""
+    """The server requires a key, and got none or a wrong one."""
 
     code = "unauthorized"
     status = 401
 
 
 class Forbidden(ManifoldError):
-    """The server will not do that for this caller."""
+    """The server refuses this caller: its key may only read, say, or it is a web page."""
 
     code = "forbidden"
     status = 403
 
 
 class Unavailable(ManifoldError):
-    """The disk, the write lock or the server failed. The same call may work later."""
+    """The disk, the write lock, a server or an engine failed, or an extra is not installed.
+
+    The same call may work later.
+    """
 
     code = "unavailable"
     status = 503
 
 
 def error_class(code: str) -> type[ManifoldError]:
-    """The class that raises `code`, so that an error crosses HTTP as itself."""
+    """Return the class with this `code`, so that an error crosses HTTP as itself."""
     classes = [ManifoldError]
     for candidate in classes:
         if candidate.code == code:

@@ -1,72 +1,122 @@
-"""Limits on input. Each is far above real use, and is listed in docs/limits.md."""
+"""Upper limits on input. Each is far above real use, and is listed in docs/limits.md."""
+
+# Text.
 
 NAME_LENGTH = 200
+"""Characters in a State's name."""
 LABEL_LENGTH = 1024
-"""Refs, request ids, model strings, sessions, conversations and speakers."""
+"""Characters in a ref, request id, model string, session, conversation or speaker."""
 TEXT_LENGTH = 1_000_000
+"""Characters in a turn or a prompt."""
 QUERY_LENGTH = 20_000
-TEXT_HITS = 1_000
+"""Characters in a text query."""
+
+# Tensors and States.
+
 WIDTH = 262_144
+"""Values in a row of a tensor."""
 ROWS = 2_000_000
-"""Of a tensor in a file or an upload."""
-UPLOADED_STATES = 250_000
+"""Rows of a tensor in a file or an upload."""
 LAYER = 10_000
+"""The highest layer number."""
+UPLOADED_STATES = 250_000
+"""States in one upload."""
+SELECTED = 100_000
+"""States in one selection."""
+PAGE = 10_000
+"""Items in one page of a listing."""
+FETCHED = 200
+"""States whose tensors one request fetches."""
+FETCHED_BYTES = 32 * 2**20
+"""Bytes of tensors in one reply, unless they are one State's."""
+PROMPTS = 1_024
+"""Requests under one receipt, and exchanges in one recording."""
+
+# Search.
+
 NEIGHBORS = 10_000
+"""k in a vector search."""
+TEXT_HITS = 1_000
+"""k in text search, in recall and in a search of positions."""
 MUTUAL = 100_000
 """The pool's size times k, in a search for mutual neighbours."""
 QUERIES = 10_000
+"""Query vectors in one call."""
 REPLY_HITS = 1_000_000
 """Queries times k, in one request."""
-PROMPTS = 1_024
-"""Requests under one receipt, and exchanges in one recording."""
-PAGE = 10_000
+
+# Files.
+
 FILE_BYTES = 2 * 2**30
-BODY_BYTES = 256 * 2**20
-JSON_BODY_BYTES = 16 * 2**20
-BODIES_BYTES = 2 * BODY_BYTES
-"""All the large bodies that one server holds at once."""
-HEAD_BYTES = 2**20
-STALL_SECONDS = 60
-JSON_DEPTH = 100
-JSON_PARTS = 500_000
-"""The arrays, objects and keys in a request or a safetensors header."""
+"""Bytes of a file that is read whole."""
+ARRAYS = 200_000
+"""Members of a .npz, or parts of a .pt."""
+UNPACKED_BYTES = 64 * 2**20
+"""Bytes that any file of arrays may unpack to."""
+UNPACKED_RATIO = 100
+"""Past UNPACKED_BYTES, a file's values may be this many times its own size."""
 ARCHIVE_ENTRIES = 50_000
+"""Entries in an uploaded tar archive, extended headers included."""
 ARCHIVE_HEADER_BYTES = 2**14
-FETCHED = 200
-FETCHED_BYTES = 32 * 2**20
-"""Of the tensors in one reply, unless it is one State's."""
-SELECTED = 100_000
-"""States in one selection."""
+"""Bytes of one extended header."""
+
+# HTTP.
+
+BODY_BYTES = 256 * 2**20
+"""Bytes of an upload."""
+JSON_BODY_BYTES = 16 * 2**20
+"""Bytes of any other request body."""
+BODIES_BYTES = 2 * BODY_BYTES
+"""Bytes of all the large bodies that one server holds at once."""
+HEAD_BYTES = 2**20
+"""Bytes of a request's headers."""
+STALL_SECONDS = 60
+"""The longest pause inside a request body."""
+JSON_DEPTH = 100
+"""Levels of nesting in a request or a safetensors header."""
+JSON_PARTS = 500_000
+"""Arrays, objects and keys in a request or a safetensors header."""
+
+# The explorer and agents.
+
+NAMES_FOUND = 1_000
+"""States in one lookup by name."""
+TURNS_SHOWN = 100
+"""Turns shown of those that are bound to one State."""
+FAMILY = 500
+"""States in one family graph."""
+PLANE_POINTS = 2_000
+"""States sampled for one plane."""
+EDGES_SHOWN = 10_000
+"""Edges in one family or one plane."""
+TOOL_ITEMS = 100
+"""k, or limit, in an agent's tool."""
+TOOL_RESULT_LENGTH = 100_000
+"""Characters of JSON in one answer to an agent."""
+
+# The lab.
+
 ITEMS = 10_000
+"""Items in one experiment, and prompts or passages for one adapter."""
 SETTINGS = 1_000
+"""Settings in one experiment."""
 TRIALS = 1_000_000
 """Runs in one experiment."""
 GEOMETRY_VALUES = 2**30
-"""That one analysis reads."""
+"""Tensor values that one analysis reads."""
 GEOMETRY_LAYERS = 500
+"""Layers in one analysis."""
 STEMS = 100
+"""Stems in one analysis."""
 CURVES = 100
+"""Traces in one trajectory analysis, and variants in one study."""
 POINTS = 5_000
-"""In one projection, or one estimate of dimension."""
+"""Points in one projection, or one estimate of dimension."""
 LOCAL_NEIGHBORS = 200
-NAMES_FOUND = 1_000
-TURNS_SHOWN = 100
-"""Of those that are bound to one State."""
-FAMILY = 500
-PLANE_POINTS = 2_000
-EDGES_SHOWN = 10_000
-"""In one family or one plane."""
-TOOL_ITEMS = 100
-TOOL_RESULT_LENGTH = 100_000
-"""Of one answer to an agent, as JSON."""
-ARRAYS = 200_000
-"""The members of a .npz, or the parts of a .pt."""
-UNPACKED_BYTES = 64 * 2**20
-UNPACKED_RATIO = 100
-"""Past UNPACKED_BYTES, a file's values may be this many times its own size."""
-
+"""k in an estimate of dimension."""
 MAP_WEIGHTS = 200_000_000
+"""A map's source width times its target width."""
 MAP_VALUES = 2**28
 """Pairs times both widths in one fit; rows times the target's width in one application."""
 ARTIFACT_BYTES = 900 * 2**20
-"""A map's or an adapter's weights, which are one SQLite value."""
+"""Bytes of a map's or an adapter's weights, which are one SQLite value."""

@@ -1,4 +1,8 @@
-"""Checks on plain arguments, shared by every way in."""
+"""Validate plain arguments, for Python, the shell and HTTP alike, and format values for messages.
+
+Each validator returns the checked value or raises `InvalidInput`. Its `what` names the argument in
+the message.
+"""
 
 import math
 import operator
@@ -20,7 +24,7 @@ _LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 def quoted(value: object) -> str:
-    """A user's value as it appears in a message: escaped, and cut if it is long."""
+    """Format a user's value for a message: escaped, and cut if it is long."""
     try:
         shown = repr(value[:241] if isinstance(value, str | bytes | list) else value)
     except (RecursionError, ValueError):  # Too deep, or a number with too many digits.
@@ -29,17 +33,19 @@ def quoted(value: object) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Format a count with its noun, such as `1 State` or `1,200 States`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def format_ranges(layers: Iterable[int]) -> str:
-    """Such as `-1 to 4, 12`."""
+    """Format layer numbers as ranges, such as `-1 to 4, 12`."""
     steps = groupby(enumerate(sorted(set(layers))), lambda pair: pair[1] - pair[0])
     runs = [[layer for _, layer in run] for _, run in steps]
     return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def whole_number(value: object, what: str, low: int, high: int) -> int:
+    """Check for an integer from `low` to `high` inclusive. A bool is not one."""
     try:
         number = None if isinstance(value, bool) else operator.index(cast(Any, value))
     except TypeError:
@@ -52,11 +58,12 @@ def whole_number(value: object, what: str, low: int, high: int) -> int:
 
 
 def layer_number(value: object) -> int:
+    """Check for a layer number, where -1 is the embedding."""
     return whole_number(value, "The layer", -1, limits.LAYER)
 
 
 def one_of(value: object, choices: Any, what: str) -> Any:
-    """`value`, if the Literal type `choices` allows it."""
+    """Check that `value` is one of the strings of the Literal type `choices`."""
     allowed = get_args(choices)
     if not isinstance(value, str) or value not in allowed:
         raise InvalidInput(f"{quoted(value)} is not a {what}. Use one of: {', '.join(allowed)}.")
@@ -64,7 +71,7 @@ def one_of(value: object, choices: Any, what: str) -> Any:
 
 
 def pairs(value: Any, what: str, example: str) -> list[tuple[Any, Any]]:
-    """A mapping's items, or pairs as they are."""
+    """Check for a mapping or a list of pairs, and return the pairs."""
     try:
         return [(a, b) for a, b in (value.items() if isinstance(value, Mapping) else value)]
     except (TypeError, ValueError):
@@ -72,7 +79,7 @@ def pairs(value: Any, what: str, example: str) -> list[tuple[Any, Any]]:
 
 
 def text(value: object, what: str, limit: int = limits.LABEL_LENGTH) -> str:
-    """`value`, if it is text that can be stored and sent."""
+    """Check for a string that encodes as UTF-8. Raises `TooLarge` past `limit` characters."""
     if not isinstance(value, str):
         raise InvalidInput(f"{what} must be text, not {quoted(value)}.")
     if len(value) > limit:
@@ -88,7 +95,7 @@ def text(value: object, what: str, limit: int = limits.LABEL_LENGTH) -> str:
 
 
 def label(value: object, what: str) -> str:
-    """Text that identifies something, so it is not blank and holds no NUL."""
+    """Check for text that can identify something: it is not blank, and holds no NUL."""
     checked = text(value, what)
     if not checked.strip() or "\0" in checked:
         raise InvalidInput(f"{what} cannot be {quoted(checked)}. Give some printable text.")
@@ -96,6 +103,7 @@ def label(value: object, what: str) -> str:
 
 
 def unix_seconds(value: TimeLike, what: str) -> float:
+    """Convert a datetime, ISO 8601 text or a number to Unix seconds."""
     try:
         seconds = _seconds(value)
     except (TypeError, ValueError, OverflowError):
@@ -124,7 +132,7 @@ def _seconds(value: TimeLike) -> float:
 
 
 def url(value: object, example: str) -> str:
-    """An HTTP address, without its closing slash."""
+    """Check for an HTTP or HTTPS address, and return it without a closing slash."""
     address = text(value, "The URL").strip()
     try:
         parts = urlsplit(address)
@@ -137,7 +145,7 @@ def url(value: object, example: str) -> str:
 
 
 def bearer_header(key: str | None) -> dict[str, str]:
-    """The header that carries a key, if there is one."""
+    """Return the `Authorization` header for a key, or no header if there is none."""
     if key and not (key.isascii() and key.isprintable()):
         raise InvalidInput("The key holds a line break or a non-ASCII character. Check it.")
     return {"Authorization": f"Bearer {key.strip()}"} if key else {}

@@ -1,1 +1,1 @@
-"""Records, rules and errors. Nothing here does I/O."""
+"""The core records, and the rules for their values. Nothing here does I/O."""

@@ -1,4 +1,4 @@
-"""What every record has in common."""
+"""The base class of every record, and validation of a caller's arguments against one."""
 
 from typing import Annotated, TypeVar
 
@@ -12,7 +12,10 @@ M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T")
 
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
-"""A list from a caller. Describing each of a million bad items would take gigabytes."""
+"""A list whose validation stops at the first bad item.
+
+Describing each of a million bad items would take gigabytes.
+"""
 
 
 class Record(BaseModel):
@@ -22,7 +25,7 @@ class Record(BaseModel):
 
 
 def validated(kind: type[M], /, **fields: object) -> M:
-    """Build a record from a caller's arguments, with a refusal in Manifold's own terms."""
+    """Build a record from a caller's arguments, raising `InvalidInput` for the first bad one."""
     for name, value in fields.items():
         for each in value if isinstance(value, list | tuple) else [value]:
             if isinstance(each, str):

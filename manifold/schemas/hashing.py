@@ -1,4 +1,7 @@
-"""A State's id. Stored ids depend on every byte of this recipe, so it never changes."""
+"""State ids, content hashes and checksums, all xxh3.
+
+Stored values depend on every byte of these recipes, so they never change.
+"""
 
 from collections.abc import Iterable
 
@@ -10,7 +13,10 @@ _VERSION = b"manifold-state-1"
 
 
 def state_id(tensor: Array, *, layer: int, site: str, policy: str, model: str, origin: str) -> str:
-    """xxh3-128 over the fields, each after its length as 8 little-endian bytes."""
+    """Compute a State's id.
+
+    It is the xxh3-128 of the fields, each after its length as 8 little-endian bytes.
+    """
     rows, width = tensor.shape
     fields = (
         _VERSION,
@@ -28,11 +34,12 @@ def state_id(tensor: Array, *, layer: int, site: str, policy: str, model: str, o
 
 
 def content_hash(data: bytes) -> str:
+    """Return the xxh3-128 of some bytes, as 32 hex digits."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
 def stream_hash(parts: Iterable[bytes]) -> str:
-    """The `content_hash` of the parts joined."""
+    """Return the `content_hash` of the parts joined, without joining them."""
     running = xxhash.xxh3_128()
     for part in parts:
         running.update(part)
@@ -40,5 +47,5 @@ def stream_hash(parts: Iterable[bytes]) -> str:
 
 
 def checksum(data: bytes) -> int:
-    """A short hash that fits SQLite's signed integers."""
+    """Return a 63-bit hash, which fits SQLite's signed integers."""
     return xxhash.xxh3_64_intdigest(data) >> 1

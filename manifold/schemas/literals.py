@@ -1,10 +1,16 @@
-"""The fixed vocabularies. The command line reads them before it has loaded anything heavy."""
+"""The fixed sets of choices, as `Literal` types.
+
+The command line imports this module at start-up, so it must stay light.
+"""
 
 from typing import Literal
 
 Policy = Literal["last", "first", "mean", "derived", "unspecified", "all"]
+"""Which token positions a State's tensor stands for. `all` is a trace."""
 Site = Literal["residual", "final_norm"]
+"""Where in the model a State was read."""
 Ancestry = Literal["root", "unknown", "broken", "partial", "recorded"]
+"""How much of a State's lineage is recorded. `root` and `recorded` are complete."""
 EdgeKind = Literal["declared", "turn", "mount", "derived", "mapped"]
 MapMethod = Literal["ridge", "procrustes"]
 MapReduction = Literal["mean", "rest", "last"]
@@ -22,17 +28,25 @@ PropositionKind = Literal[
 ]
 MountMode = Literal["add", "replace"]
 MountPositions = Literal["first", "all"]
+"""The positions that vLLM can write to."""
 PlanPositions = Literal["first", "all", "prefix"]
+"""The positions that a recall plan can name."""
 EngineKind = Literal["vllm", "torch"]
 Placement = Literal["first", "all", "ordered", "prefix"]
+"""The positions that a mount can write to, on any engine."""
 CapturePolicy = Literal["last", "first", "mean", "all"]
 CaptureSpan = Literal["prompt", "reply", "both"]
+"""The part of an exchange that a capture covers."""
 SelectBy = Literal["name", "conversation", "session", "source", "model", "metadata"]
+"""What a selection can match States by."""
 Reduction = Literal["mean", "last", "first"]
+"""How a trace's rows are reduced to one."""
 RowMetric = Literal["cosine", "dot"]
+"""The metrics of a search among the rows of traces."""
 Dtype = Literal["bfloat16", "float16", "float32", "float64"]
 ExportFormat = Literal["sigcap", "gguf", "vllm-lens", "npy", "pt", "parquet", "arrow"]
 LayerNumbering = Literal["block", "block-input", "hf", "repeng", "vllm", "cvector-generator"]
+"""The conventions by which other tools number layers."""
 
 CONTROL_SESSION = "experiment control"
-"""The session of the States that an experiment makes up, so that recall can pass them by."""
+"""The session of the States that an experiment makes up, so that recall can skip them."""

@@ -1,4 +1,4 @@
-"""What a name may be, and how names, request ids and model strings are matched."""
+"""Validate State names, and normalise names, request ids and model strings for matching."""
 
 import re
 import unicodedata
@@ -25,14 +25,14 @@ _HOST_PATH = re.compile(r"[/\\~]|\.{1,2}[/\\]|[A-Za-z]:[/\\]|(.*[/\\]){2}|(.*[/\
 
 
 def name_key(name: str) -> str:
-    """The form in which two spellings of one name are equal."""
+    """Normalise a name, so that spellings that differ in case, form or separators are equal."""
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
     signed = _MINUS.sub("\u2212", folded.translate(_DASHES))
     return _SEPARATORS.sub(" ", signed).strip()
 
 
 def valid_name(value: object) -> str:
-    """The name as it will be stored, or the reason that it cannot be one."""
+    """Return a name as it will be stored, or raise `InvalidInput` to say why it cannot be one."""
     name = validation.text(value, "A name", limits.NAME_LENGTH).strip()
     key = name_key(name)
     if not all(_is_printable(character) for character in name):
@@ -58,23 +58,23 @@ def _is_printable(character: str) -> bool:
 
 
 def is_completion_id(text: str) -> bool:
-    """Whether `text` has the shape of an id that an OpenAI-style server makes up."""
+    """Return whether `text` has the shape of an id that an OpenAI-style server makes up."""
     return _COMPLETION_ID.fullmatch(text) is not None
 
 
 def completion_id(request_id: str) -> str:
-    """The id that the client saw, without what vLLM adds to it for the deposit."""
+    """Return the id that the client saw, without what vLLM adds to it for the deposit."""
     bare = _CHOICE_PREFIX.sub("", _ENGINE_SUFFIX.sub("", request_id))
     return _PROMPT_NUMBER.sub(r"\1", bare) if bare.startswith("cmpl-") else bare
 
 
 def request_id_forms(request_id: str) -> set[str]:
-    """What a caller may know a request by: its id, that without the suffix, its completion id."""
+    """Return the ids that may name a request: its own, that less its suffix, and the client's."""
     return {request_id, _ENGINE_SUFFIX.sub("", request_id), completion_id(request_id)}
 
 
 def matching_requests(spelling: str, request_ids: Iterable[str]) -> set[str]:
-    """The request with this very id; failing that, all that can be spelt so."""
+    """Return the request with exactly this id, or else all that have it among their forms."""
     known = set(request_ids)
     return (
         {spelling} if spelling in known else {r for r in known if spelling in request_id_forms(r)}
@@ -82,17 +82,18 @@ def matching_requests(spelling: str, request_ids: Iterable[str]) -> set[str]:
 
 
 def model_string(value: object) -> str:
-    """A model's name or path as it is compared: without outer space or a closing slash."""
+    """Validate a model's name or path, and strip outer space and any closing slash."""
     model = validation.label(value, "The model").strip()
     return model.rstrip("/\\") or model
 
 
 def is_host_path(model: str) -> bool:
+    """Return whether a model string is a path on some machine, rather than a hub name."""
     return _HOST_PATH.match(model) is not None
 
 
 def short_model_name(model: str) -> str:
-    """`org/name` for a path on some host; any other model string as it is."""
+    """Shorten a host path to `org/name`. Any other model string is returned as it is."""
     if not is_host_path(model):
         return model
     parts = [part for part in re.split(r"[/\\]", model) if part not in ("", ".", "..", "~")]

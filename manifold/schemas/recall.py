@@ -1,4 +1,4 @@
-"""What text search and recall take and return."""
+"""The queries and results of text search and recall."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -21,70 +21,79 @@ from manifold.schemas.turns import Proposition, Turn
 Kinds = str | Iterable[str] | None
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-QueryText = Annotated[
+_QueryText = Annotated[
     str, AfterValidator(lambda t: validation.text(t, "A query", limits.QUERY_LENGTH))
 ]
 RefText = Annotated[str, BeforeValidator(ref_text)]
-Count = Annotated[
+_Count = Annotated[
     int, BeforeValidator(lambda k: validation.whole_number(k, "k", 1, limits.TEXT_HITS))
 ]
-RowCount = Annotated[
+_RowCount = Annotated[
     int, BeforeValidator(lambda n: validation.whole_number(n, "max_rows", 2, limits.ROWS))
 ]
-Label = Annotated[str, BeforeValidator(lambda text: validation.text(text, "A filter"))]
+_Label = Annotated[str, BeforeValidator(lambda text: validation.text(text, "A filter"))]
 
 
-class _Question(Record):
+class _TextOptions(Record):
     model_config = ConfigDict(extra="forbid", defer_build=False)
 
     kind: (
-        Annotated[FailFastList[PropositionKind], BeforeValidator(_listed), Field(min_length=1)]
+        Annotated[FailFastList[PropositionKind], BeforeValidator(_as_list), Field(min_length=1)]
         | None
     ) = Field(default=None, description="Match only in propositions of these kinds.")
-    speaker: Label | None = None
-    conversation: Label | None = None
+    speaker: _Label | None = Field(default=None, description="Match only this speaker's turns.")
+    conversation: _Label | None = Field(default=None, description="Match only its turns.")
     within: RefText | None = Field(
         default=None, description="Keep to this State and its recorded ancestors."
     )
     semantic: bool = Field(default=False, description="Also match by meaning; needs `embed`.")
 
 
-class TextQuery(_Question):
-    text: QueryText
-    k: Count = 10
+class TextQuery(_TextOptions):
+    """A search of turns by their text."""
+
+    text: _QueryText
+    k: _Count = 10
 
 
-class RecallQuery(_Question):
-    text: QueryText | None = None
+class RecallQuery(_TextOptions):
+    """A request for States to mount: by text, by `ref` or `vector`, or by text and one of those."""
+
+    text: _QueryText | None = None
     ref: RefText | None = Field(default=None, description="Ask for States near this one.")
     vector: (
         Annotated[list[float], BeforeValidator(lambda v: tensors.as_query(v)[0].tolist())] | None
     ) = None
     model: Annotated[str, BeforeValidator(names.model_string)] | None = Field(
-        default=None, description="The caller's. Optional where only one can be meant."
+        default=None, description="The caller's model. Optional where only one can be meant."
     )
     layer: Annotated[int, BeforeValidator(validation.layer_number)] | None = None
     width: int | None = None
-    k: Count = 5
+    k: _Count = 5
     attend: bool = Field(
         default=False, description="Rank by concept attention; needs `text` and `within`."
     )
     engine_kind: EngineKind = Field(
         default="vllm", description="What will mount the plans. Only `torch` can mount a prefix."
     )
-    max_rows: RowCount | None = Field(
+    max_rows: _RowCount | None = Field(
         default=None, description="Plan one prefix of matching sentences, of at most so many rows."
     )
-    mode: MountMode | None = Field(default=None, description="`add`; for a prefix, `replace`.")
+    mode: MountMode | None = Field(
+        default=None, description="The plans' mode: by default `add`, or for a prefix `replace`."
+    )
     positions: PlanPositions | None = Field(
-        default=None, description="`first`; for a trace on the `torch` engine, `prefix`."
+        default=None,
+        description="By default `first`, or `prefix` for a trace on the `torch` engine.",
     )
     alpha: float | None = Field(
-        default=None, allow_inf_nan=False, description="0.5 to add, and 1 to replace."
+        default=None,
+        allow_inf_nan=False,
+        description="The plans' scale: by default 0.5 to add, and 1 to replace.",
     )
     allow_incomplete: bool = Field(
         default=False, description="Plan mounts even where ancestry is not `root` or `recorded`."
@@ -92,16 +101,36 @@ class RecallQuery(_Question):
 
 
 class TextHit(Record):
+    """A turn that matches a text query.
+
+    Attributes:
+        turn: The turn.
+        propositions: Those of its propositions that match, best first.
+        states: The States that the turn is bound to, deepest first.
+        score: Its relevance. Higher is better, and scores compare only within one query.
+        coverage: The share of the query's words that the turn holds, from 0 to 1.
+        direct: False if it matches only through the turns around it.
+    """
+
     turn: Turn
-    propositions: list[Proposition] = Field(description="Those of the turn that match, best first.")
-    states: list[State] = Field(description="The States that the turn is bound to, deepest first.")
+    propositions: list[Proposition]
+    states: list[State]
     score: float
-    coverage: float = Field(description="The share of the query's words that the turn holds.")
-    direct: bool = Field(description="False if it matches only through the turns around it.")
+    coverage: float
+    direct: bool
 
 
 class RecallScores(Record):
-    """Each is null where the question did not call for it."""
+    """How well a State matched a recall query. A score that does not apply is None.
+
+    Attributes:
+        text: The text score of its best turn; with `attend`, the relevance of its best sentence.
+        coverage: The share of the query's words that the turn holds.
+        cosine: Its cosine with the query's `ref` or `vector`.
+        percentile: That cosine's place, from 0 to 100, among pairs of States in the space.
+        fused: The reciprocal-rank score of a query by both text and vector.
+        attention: With `attend`, the weight of its heaviest proposition.
+    """
 
     text: float | None = None
     coverage: float | None = None
@@ -112,27 +141,50 @@ class RecallScores(Record):
 
 
 class AttentionWeight(Record):
-    """What concept attention gives one proposition: relevance x kind x nearness, as a share."""
+    """The weight that concept attention gives one proposition, with its three factors.
 
-    weight: float = Field(description="The weights of the whole lineage sum to 1.")
-    relevance: float = Field(description="The share of the query's terms in it, by their rarity.")
-    kind: float = Field(description="The factor for its kind.")
-    nearness: float = Field(description="The factor for its distance.")
-    distance: int = Field(description="In recorded edges, from `within` to its State.")
-    turn: str = Field(description="The id of the turn that says it.")
+    Attributes:
+        weight: The product of the factors, scaled so that the whole lineage's weights sum to 1.
+        relevance: The share of the query's terms that it holds, each counted by its rarity.
+        kind: The factor for its kind.
+        nearness: The factor for its distance.
+        distance: The number of recorded edges from `within` to its State.
+        turn: The id of the turn that says it.
+    """
+
+    weight: float
+    relevance: float
+    kind: float
+    nearness: float
+    distance: int
+    turn: str
 
 
 class Evidence(Record):
+    """Why a State was recalled.
+
+    Attributes:
+        turn: The turn that matched, or else the State's reply. It is None if there is neither.
+        propositions: The sentences that matched, best first. For a query without text, all those of
+            the turn.
+        weights: With `attend`, the weight of each of `propositions`.
+        scores: How well the State matched.
+    """
+
     turn: Turn | None
     propositions: list[Proposition]
-    weights: list[AttentionWeight] = Field(
-        default=[], description="With `attend`, one a proposition."
-    )
+    weights: list[AttentionWeight] = Field(default=[])
     scores: RecallScores
 
 
 class ExpectedApplications(Record):
-    """What the engine's counter must show before the mount counts."""
+    """How far the engine's counter must rise before a mount counts.
+
+    Attributes:
+        per_request: The rise for each request.
+        per_sampled_position: The rise for each sampled position.
+        rule: The same in words.
+    """
 
     per_request: int
     per_sampled_position: int
@@ -140,14 +192,31 @@ class ExpectedApplications(Record):
 
 
 class MountPlan(Record):
-    source: str = Field(description="The id of the State to mount.")
-    url: str = Field(description="The tensor as a sigcap file, relative to the store's server.")
-    hash: str = Field(description="xxh3-128 of the bytes of that file's `residual`.")
+    """How to mount a recalled State. `Store.generate` takes one as a mount.
+
+    A plan promises no effect, so read its warnings.
+
+    Attributes:
+        source: The id of the State to mount.
+        url: Where its tensor is served as a sigcap file, relative to the store's server.
+        hash: The xxh3-128 of the bytes of that file's `residual`.
+        layer: The layer to write to.
+        row: The one row to mount, or None for a prefix.
+        rows: The rows of a prefix that was planned under `max_rows`. Any other takes all rows.
+        mode: Whether to `add` to the residual stream or to `replace` it.
+        positions: Where to write: `first` is the last prompt token, `all` is every sampled
+            position, and `prefix` puts the rows before the prompt.
+        alpha: The scale of the write.
+        expected_applications: What the engine's counter must show before the mount counts.
+        warnings: What is known to limit this mount.
+    """
+
+    source: str
+    url: str
+    hash: str
     layer: int
-    row: int | None = Field(description="The one row to mount; null for a prefix.")
-    rows: list[int] | None = Field(
-        default=None, description="Under `max_rows`, a prefix's rows; otherwise it takes all."
-    )
+    row: int | None
+    rows: list[int] | None = None
     mode: MountMode
     positions: PlanPositions
     alpha: float
@@ -156,8 +225,19 @@ class MountPlan(Record):
 
 
 class Offer(Record):
+    """A State that recall found, with its evidence and a plan for mounting it.
+
+    Attributes:
+        state: The State.
+        evidence: The turn, sentences and scores that led to it.
+        ancestry: How much of its lineage is recorded. Only a `root` or `recorded` State gets a
+            plan, unless the query has `allow_incomplete`.
+        mount: How to mount it, or None if it gets no plan.
+        reason: Why there is no plan, or None if there is one.
+    """
+
     state: State
     evidence: Evidence
     ancestry: Ancestry
     mount: MountPlan | None
-    reason: str | None = Field(description="Why there is no mount plan.")
+    reason: str | None

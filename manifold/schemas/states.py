@@ -1,11 +1,9 @@
-"""The State, before and after it is stored, and the model that it belongs to."""
+"""The State, before and after it is stored, refs to it, and the model that it belongs to."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
-
-from pydantic import Field
 
 from manifold import validation
 from manifold.schemas import hashing, tensors
@@ -15,7 +13,7 @@ from manifold.schemas.tensors import Array, Flag
 
 
 class Space(NamedTuple):
-    """Where States can be compared."""
+    """A model, a layer and a site. States compare only within one space."""
 
     model: str
     layer: int
@@ -32,6 +30,7 @@ class Payload:
 
     tensor: Array
     origin: str = ""
+    """What tells equal tensors apart in the id: a request id, a file's hash, or the user's."""
     source_model: str = ""
     """The model string in the id: the source's own, else the one that the user gave."""
     metadata: dict[str, str] = field(default_factory=dict)
@@ -44,7 +43,35 @@ class Payload:
 class State(Record):
     """One immutable tensor from one layer of one model, with its provenance.
 
-    `name`, `ancestry` and `conversation` are as they stood when the State was fetched.
+    The tensor and what came with it are properties, read from the store on first use. `name`,
+    `ancestry` and `conversation` are as they stood when the State was fetched.
+
+    Attributes:
+        id: 32 hex digits, hashed from the tensor and where it came from. It never changes.
+        name: The name that the user gave it, if any.
+        model: The name of its model in the store.
+        architecture: The model's architecture, if it is known.
+        layer: The decoder block whose output this is, counted from 0. The embedding is -1.
+        site: `residual`, or `final_norm` for the stream after the model's last norm.
+        policy: Which token positions the tensor stands for. `all` is a trace, with a row for each
+            position; any other has one row.
+        dtype: The tensor's dtype: `bfloat16`, `float16`, `float32` or `float64`.
+        rows: The number of rows in the tensor.
+        width: The number of values in a row, which is the model's hidden size.
+        request_id: The engine request that it was captured in, if any.
+        session: The session label that it came with, if any.
+        conversation: The recorded conversation that it belongs to, if any.
+        created_at: When it was captured, if that is known, or else when it was stored.
+        tier: The capture tier that its deposit names, if any.
+        truncated: Whether the engine dropped this trace's later rows.
+        flag: Why it is left out of search, if it is: its vector is `zero`, or would `overflow`
+            float32.
+        hash: The xxh3-128 of the tensor's bytes.
+        source: The name of the file that it was read from, if any.
+        ancestry: How much of its lineage is recorded. A `root` starts a line, and with `recorded`
+            every path leads back to a root. With `unknown` nothing is recorded, with `partial` some
+            path ends at an unknown origin, and with `broken` an ancestor never arrived or was
+            removed.
     """
 
     # The loader is a slot, not a field, so that it stays out of JSON, equality and copies.
@@ -54,7 +81,7 @@ class State(Record):
     name: str | None
     model: str
     architecture: str | None
-    layer: int = Field(description="The output of this decoder block, from 0; -1 is the embedding.")
+    layer: int
     site: Site
     policy: Policy
     dtype: str
@@ -63,19 +90,26 @@ class State(Record):
     request_id: str | None
     session: str | None
     conversation: str | None
-    created_at: datetime = Field(description="When it was captured, if known; else stored.")
+    created_at: datetime
     tier: str | None
-    truncated: bool = Field(description="The engine dropped this trace's later rows.")
-    flag: Flag | None = Field(description="Why the State is left out of search, if it is.")
-    hash: str = Field(description="xxh3-128 of the tensor's bytes.")
-    source: str | None = Field(description="The name of the file that it was read from.")
+    truncated: bool
+    flag: Flag | None
+    hash: str
+    source: str | None
     ancestry: Ancestry
 
     def model_post_init(self, loader: "PayloadLoader | None", /) -> None:
-        """Whoever builds a State passes its loader as pydantic's validation context."""
+        """Keep the payload's loader, which arrives as pydantic's validation context."""
         object.__setattr__(self, "_load", loader)
 
     def read_payload(self) -> Payload:
+        """Load the tensor and what came with it, or return them if they are already loaded.
+
+        The arrays are this State's own and must not be changed. `tensor` gives a copy.
+
+        Raises:
+            TypeError: This is a copy of a State, which has no store to read from.
+        """
         if not hasattr(self, "_payload"):
             load: PayloadLoader | None = getattr(self, "_load", None)
             if load is None:
@@ -86,7 +120,7 @@ class State(Record):
 
     @property
     def tensor(self) -> Array:
-        """[rows, width] in the dtype that came, checked against `hash`. The caller's own copy."""
+        """A copy of the [rows, width] tensor in its original dtype, checked against `hash`."""
         return self.read_payload().tensor.copy()
 
     @property
@@ -96,12 +130,12 @@ class State(Record):
 
     @property
     def positions(self) -> Array | None:
-        """The engine's token counter for each row. Speculative drafts repeat a value."""
+        """The engine's token counter for each row, if known. Speculative drafts repeat a value."""
         return self.read_payload().positions
 
     @property
     def token_ids(self) -> Array | None:
-        """The token that each row stands on, where the source tells."""
+        """The id of the token at each row, if the source recorded it."""
         return self.read_payload().token_ids
 
     @property
@@ -117,6 +151,7 @@ class State(Record):
 
     @property
     def space(self) -> Space:
+        """The model, layer and site within which this State can be compared."""
         return Space(self.model, self.layer, self.site)
 
     def __str__(self) -> str:
@@ -134,16 +169,17 @@ Refs = Ref | Iterable[Ref]
 
 
 def ref_text(ref: Ref) -> str:
+    """Return a ref as checked text. A State gives its id."""
     return ref.id if isinstance(ref, State) else validation.label(ref, "A ref").strip()
 
 
 def ref_list(refs: Refs) -> list[str]:
-    """One ref alone is one ref, not a sequence of letters."""
+    """Return one ref or several as a list of text. A string is one ref, not its letters."""
     return [ref_text(ref) for ref in ([refs] if isinstance(refs, str | State) else refs)]
 
 
 def row_numbers(state: State, rows: int | slice | Iterable[int]) -> list[int]:
-    """Counted from the first row, whichever end the caller counted from."""
+    """Check row indices against a State, and turn negative ones and slices into row numbers."""
     if isinstance(rows, slice):
         return list(range(state.rows)[rows])
     what = f"A row of {state}"
@@ -154,12 +190,13 @@ def row_numbers(state: State, rows: int | slice | Iterable[int]) -> list[int]:
 
 
 def short_label(state_id: str, name: str | None) -> str:
+    """Name a State in a message, such as `Ghost (6e8c9fc6)`."""
     return f"{name} ({state_id[:8]})" if name else state_id[:8]
 
 
 @dataclass(slots=True)
 class StateDraft:
-    """A checked tensor with its provenance, ready to be stored."""
+    """A State that is not stored yet. Creating one checks its values and computes its id."""
 
     payload: Payload
     layer: int
@@ -186,19 +223,32 @@ class StateDraft:
 
 
 class LayerCount(Record):
+    """How many States a model has at one layer and site."""
+
     layer: int
     site: Site
     states: int
 
 
 class Model(Record):
-    """A model as the store knows it."""
+    """A model as the store knows it.
+
+    Attributes:
+        name: Its name in the store, such as `org/name`.
+        width: Its hidden size, which every one of its States must have.
+        blocks: How many decoder blocks it has, if that is known.
+        architecture: Its architecture, if that is known.
+        aliases: Paths and other names that mean this model.
+        table: Its LanceDB table, in the store's `tables` folder.
+        states: How many States it has.
+        layers: How many of those are at each layer and site.
+    """
 
     name: str
     width: int
     blocks: int | None
     architecture: str | None
-    aliases: list[str] = Field(description="Paths and other names that mean this model.")
-    table: str = Field(description="Its LanceDB table, in the store's `tables` folder.")
+    aliases: list[str]
+    table: str
     states: int
     layers: list[LayerCount]

@@ -1,4 +1,4 @@
-"""Tensors where they enter the store, and the float32 vector that stands for each."""
+"""Convert and check tensors where they enter the store, and derive each one's search vector."""
 
 import sys
 from functools import cache
@@ -12,13 +12,16 @@ from manifold.errors import InvalidInput, TooLarge
 
 Array = NDArray[Any]
 Flag = Literal["zero", "overflow"]
+"""Why a State's vector cannot be searched."""
 
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 SINK_RATIO = 10
+"""A row whose norm is over this many times the median counts as an attention sink."""
 
 
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
+    """Return the numpy dtype of this name, which may be `bfloat16`."""
     if name == "bfloat16":
         import ml_dtypes  # Its import takes longer than a whole search command.
 
@@ -28,17 +31,17 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 @cache
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """`dtype.name`, which numpy works out in Python on every use."""
+    """Return `dtype.name` from a cache, since numpy works it out in Python on every use."""
     return dtype.name
 
 
 def widens(dtype: str, to: str) -> bool:
-    """Whether every value of `dtype` is also one of `to`."""
+    """Return whether every value of `dtype` is also one of `to`."""
     return dtype == to or dtype_named(dtype).itemsize < dtype_named(to).itemsize
 
 
 def as_array(value: object) -> Array:
-    """A numpy view of a numpy array, a torch tensor or nested lists, with the bits unchanged."""
+    """Convert a numpy array, a torch tensor or nested lists to numpy, with the bits unchanged."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, tuple) and torch.is_tensor(next(iter(value), None)):
         raise InvalidInput(
@@ -62,7 +65,7 @@ def as_array(value: object) -> Array:
 
 
 def as_matrix(value: object) -> Array:
-    """`value` as [rows, width] in one of the four float dtypes. Its values are not checked."""
+    """Convert to [rows, width], checking the shape and the float dtype but not the values."""
     array = as_array(value)
     if dtype_name(array.dtype) not in DTYPES:
         raise InvalidInput(
@@ -83,11 +86,13 @@ def as_matrix(value: object) -> Array:
 
 
 def has_no_rows(value: object) -> bool:
+    """Return whether `value` is a matrix of shape [0, width]."""
     shape: tuple[int, ...] = getattr(value, "shape", ())
     return len(shape) == 2 and shape[0] == 0
 
 
 def require_finite(matrix: Array, first_row: int = 0) -> None:
+    """Raise `InvalidInput` at a NaN or an infinity. The message numbers rows from `first_row`."""
     if dtype_name(matrix.dtype) == "bfloat16":
         # Reading the exponent bits is many times faster than ml_dtypes' isfinite.
         exponents = matrix.view(np.uint16) & 0x7F80
@@ -109,7 +114,10 @@ def require_finite(matrix: Array, first_row: int = 0) -> None:
 
 
 def search_vector(tensor: Array) -> tuple[Array, Flag | None]:
-    """The float32 vector that scores are defined on, and why it cannot be searched, if so."""
+    """Return the float32 vector that stands for a tensor in search, which is its mean row.
+
+    The second value says why that vector cannot be searched, or is None.
+    """
     if len(tensor) == 1 and tensor.itemsize < 8:
         vector = tensor[0].astype(np.float32)
     else:
@@ -121,12 +129,12 @@ def search_vector(tensor: Array) -> tuple[Array, Flag | None]:
 
 
 def fits_in_vector(rows: int, dtype: str) -> bool:
-    """Whether the float32 vector gives the tensor back exactly."""
+    """Return whether the float32 search vector holds such a tensor exactly."""
     return rows == 1 and dtype != "float64"
 
 
 def as_queries(value: object) -> Array:
-    """Query vectors as [queries, width] in float64."""
+    """Convert and check query vectors, as [queries, width] in float64."""
     array = as_array(value)
     queries = as_matrix(array.astype(np.float64) if array.dtype.kind in "iu" else array)
     if len(queries) > limits.QUERIES:
@@ -138,7 +146,7 @@ def as_queries(value: object) -> Array:
 
 
 def as_query(value: object) -> Array:
-    """One query vector, as [1, width] in float64."""
+    """Convert and check one query vector, as [1, width] in float64."""
     queries = as_queries(value)
     if len(queries) != 1:
         raise InvalidInput(
@@ -148,7 +156,10 @@ def as_query(value: object) -> Array:
 
 
 def row_norms(tensor: Array) -> Array:
-    """In float64, a few rows at a time. F16 would overflow, and a whole trace is large."""
+    """Return the norm of each row.
+
+    It works in float64, since F16 would overflow, and a few rows at a time, since a trace is large.
+    """
     step = max(1, 2**20 // tensor.shape[1])
     parts = (tensor[row : row + step].astype(np.float64) for row in range(0, len(tensor), step))
     with np.errstate(over="ignore"):
@@ -156,7 +167,10 @@ def row_norms(tensor: Array) -> Array:
 
 
 def are_sinks(norms: Array) -> Array:
-    """Against the lower median, so that one of two rows can be a sink. Zero rows have no say."""
+    """Return a mask of the rows whose norm marks them as attention sinks.
+
+    It uses the lower median, so that one of two rows can be a sink, and leaves zero rows out of it.
+    """
     ordered = np.sort(norms[norms > 0])
     return np.asarray(
         norms > SINK_RATIO * ordered[(len(ordered) - 1) // 2] if len(ordered) else norms > 0

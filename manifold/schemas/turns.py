@@ -1,4 +1,4 @@
-"""Turns of a conversation, and their tokens."""
+"""The turns of a conversation, with their tokens and their propositions."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -28,7 +28,10 @@ class TurnDraft:
 
 
 class SamplingSettings(Record):
-    """As the caller gave them. Null leaves one to the engine, which by default samples."""
+    """The sampling settings of a reply, as the caller gave them.
+
+    A null setting was left to the engine, which by default samples.
+    """
 
     temperature: FiniteFloat | None = None
     top_p: FiniteFloat | None = None
@@ -43,56 +46,86 @@ class SamplingSettings(Record):
     frequency_penalty: FiniteFloat | None = None
     repetition_penalty: FiniteFloat | None = None
     forced: FailFastList[int] | None = Field(
-        default=None, description="Not the model's own choice."
+        default=None, description="Token ids that were forced, not chosen by the model."
     )
 
 
 class Turn(Record):
-    """One message of a conversation."""
+    """One message of a conversation.
+
+    Attributes:
+        conversation: The conversation's name.
+        position: Its place in the conversation, counted from 1.
+        id: The id that the transcript gave it, or else `conversation#position`.
+        speaker: Who said it: a role such as `user`, or a name.
+        text: What was said.
+        time: When it was said, as text, if that was recorded.
+        tokenizer: The name of the tokenizer of its tokens, if that was recorded.
+        token_count: How many tokens are stored for it, or None if none are.
+        sampling: The settings of a reply that `generate` or the gateway recorded.
+        finish_reason: Why such a reply ended. It is None for other turns, and for a reply that was
+            cut short.
+    """
 
     conversation: str
-    position: int = Field(description="From 1.")
-    id: str = Field(description="The transcript's own, else `conversation#position`.")
+    position: int
+    id: str
     speaker: str
     text: str
     time: str | None
     tokenizer: str | None
     token_count: int | None
-    sampling: SamplingSettings | None = Field(
-        default=None, description="On a reply that `generate` or the gateway recorded."
-    )
-    finish_reason: str | None = Field(default=None, description="Null if it was cut short, too.")
+    sampling: SamplingSettings | None = None
+    finish_reason: str | None = None
 
 
 class Tokens(Record):
-    """A turn's tokens, as the transcript gave them."""
+    """A turn's tokens, as the transcript gave them.
+
+    Attributes:
+        tokenizer: The name of their tokenizer, if that was recorded.
+        token_ids: The tokens.
+        text: Their decoding, or None unless the tokenizer is in the Hugging Face cache.
+    """
 
     tokenizer: str | None
     token_ids: list[int]
-    text: str | None = Field(description="Their decoding; null unless the tokenizer is at hand.")
-
-
-# MERGED: Propositions: the sentences of a turn that are worth finding again.
+    text: str | None
 
 
 class Proposition(Record):
-    text: str = Field(description="Verbatim: the source text at `span`.")
+    """A sentence of a turn that is worth finding again.
+
+    Attributes:
+        text: The sentence, verbatim: the source text at `span`, markup included.
+        kind: What the sentence does, such as `fact`, `decision` or `unresolved_question`.
+        negated: Whether an explicit negator denies or forbids its main clause.
+        keys: Its meaningful lemmas, then pairs of neighbouring ones.
+        span: Its start and end, in characters of the source text.
+        binds: The two sides of a relationship, as lemmas, where the wording shows them.
+        extractor: The name of the extractor that found it.
+        extractor_version: That extractor's version.
+    """
+
+    text: str
     kind: PropositionKind
     negated: bool
-    keys: FailFastList[str] = Field(description="Meaningful lemmas, and pairs of them.")
-    span: tuple[int, int] = Field(description="Start and end, in characters of the source text.")
-    binds: tuple[str, str] | None = Field(
-        default=None, description="The two sides of a relationship, where they are plain to see."
-    )
+    keys: FailFastList[str]
+    span: tuple[int, int]
+    binds: tuple[str, str] | None = None
     extractor: str
     extractor_version: str
 
 
 class StoredProposition(Proposition):
-    """A proposition with its turn and that turn's States. One of these is a line of an export."""
+    """A `Proposition` with its turn and that turn's States. An export has one on each line.
+
+    Attributes:
+        conversation: The turn's conversation.
+        position: The turn's place in it, counted from 1.
+        states: The ids of the turn's States. An import ignores them and works them out afresh.
+    """
 
     conversation: str
     position: int
-    states: FailFastList[str] = Field(
-        default=[], description="Ids. An import works them out afresh."
-    )
+    states: FailFastList[str] = Field(default=[])
