@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from manifold import limits, validation
-from manifold.codecs import text
+from manifold.codecs.text import decode, json_records
 from manifold.errors import InvalidInput
 from manifold.propositions import indexing, terms
 from manifold.schemas.base import validated
@@ -53,7 +53,7 @@ def import_propositions(storage: Storage, data: bytes) -> int:
     """
     by_turn: defaultdict[TurnRow, list[StoredProposition]] = defaultdict(list)
     with storage.write():
-        for line, record in text.json_records(text.decode(data)):
+        for line, record in json_records(decode(data)):
             try:
                 turn, proposition = _parse_record(storage, record)
             except InvalidInput as error:
