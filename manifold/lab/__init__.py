@@ -1,1 +1,1 @@
-"""Experiments, and the statistics that judge them."""
+"""Research tools on top of a local store: experiments, geometry, maps and adapters."""

@@ -9,7 +9,7 @@ import torch
 
 from manifold.lab import statistics
 from manifold.lab.experiments.analysis import analyse
-from manifold.schemas.experiments import ArmSources, Design, Experiment, FrozenPlan, Trial
+from manifold.lab.experiments.records import ArmSources, Design, Experiment, FrozenPlan, Trial
 
 ITEMS, SETTINGS = 24, 4
 ARMS = ("source", "unrelated", "random", "shuffled")

@@ -1,4 +1,8 @@
-"""`manifold.experiments`: mounts against their controls, frozen first and judged after."""
+"""`manifold.experiments`: test whether a mounted State carries its meaning, against controls.
+
+`run` freezes a file's experiment and runs it. `ls`, `report` and `html` show the results, and
+`blind` and `rate` let people rate the replies. The store must be a local one.
+"""
 
 from manifold.lab.experiments.api import blind, html, ls, rate, report, run
 

@@ -1,19 +1,21 @@
-"""What a user does with experiments. Each call needs a local store."""
+"""The public calls of `manifold.experiments`."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from manifold import extras, validation
+from pydantic import TypeAdapter
+
+from manifold import validation
 from manifold.engines.protocol import Engine
 from manifold.errors import Conflict, NotFound
 from manifold.ingest import sources
-from manifold.lab.experiments import analysis, design_file, planning, ratings
-from manifold.lab.experiments.records import ExperimentReport
+from manifold.lab.experiments import analysis, design_file, planning, ratings, rendering
+from manifold.lab.experiments.records import Experiment, ExperimentReport, FrozenPlan, Rater, Trial
 from manifold.lab.experiments.trials import run_item
 from manifold.lab.local import storage_of
 from manifold.schemas import names
-from manifold.schemas.experiments import Experiment
+from manifold.storage import Storage
 from manifold.store import Store
 
 
@@ -25,81 +27,168 @@ def run(
     notify: Callable[[str], None] = lambda sentence: None,
     progress: Callable[[int, int], None] | None = None,
 ) -> ExperimentReport:
-    """Freeze the file's experiment, or take it up where it stopped, and run it to the end.
+    """Freeze a file's experiment and run it. One that was interrupted goes on where it stopped.
 
-    Without an `engine`, the file's model runs here. `notify` is told, before anything runs, what
-    the engine cannot give.
+    Args:
+        store: A local store, from `manifold.open`. The sources, controls and runs all stay in it.
+        file: The experiment's TOML file, as docs/experiments.md describes it.
+        engine: The engine to run on. By default the file's `model` is loaded in this process.
+        notify: Called before anything runs, with a sentence for each thing that the engine or the
+            file cannot give, and then with one that names the frozen plan.
+        progress: Called with the number of items done, and their total.
+
+    Returns:
+        The verdicts, with the figures and trials behind them. A trial whose mount was not
+        verified raises nothing: it is listed in `unverified`, and left out of the figures.
+
+    Raises:
+        Incompatible: The engine runs another model than the file names, cannot give its
+            `measure`, or can run none of its settings.
+        InvalidInput: The file is not a valid experiment, or names no model when there is no engine.
+        NotFound: The file, or a State that it names, does not exist.
+        TooLarge: The experiment has too many items or runs.
     """
     storage, design = storage_of(store), design_file.read(Path(file).expanduser())
     engine = engine or planning.load_engine(design)
     experiment = planning.freeze(store, engine, design, notify)
-    plan = storage.experiments.plan(experiment.hash)
-    for number in range(experiment.items):
-        if not storage.experiments.is_done(experiment.hash, number):
-            trials = run_item(store, engine, plan, number)
+    plan = _read_plan(storage, experiment)
+    for index in range(experiment.items):
+        if not storage.experiments.is_done(experiment.hash, index):
+            trials = TypeAdapter(list[Trial]).dump_json(run_item(store, engine, plan, index))
             with storage.write():
-                storage.experiments.put_trials(experiment.hash, number, trials)
+                storage.experiments.put_trials(experiment.hash, index, trials.decode())
         if progress:
-            progress(number + 1, experiment.items)
+            progress(index + 1, experiment.items)
     return report(store, experiment.hash)
 
 
 def ls(store: Store) -> list[Experiment]:
-    """Every experiment of the store, finished or not, oldest first."""
-    return storage_of(store).experiments.all()
+    """List the store's experiments, finished or not.
+
+    Args:
+        store: A local store, from `manifold.open`.
+
+    Returns:
+        Each experiment's title, hashes and progress, oldest first.
+    """
+    return [Experiment(**row._asdict()) for row in storage_of(store).experiments.all()]
 
 
 def report(store: Store, ref: str) -> ExperimentReport:
-    """`ref` is an experiment's title, or the start of its hash."""
+    """Analyse an experiment's stored trials, with any ratings that it has by now.
+
+    Args:
+        store: A local store, from `manifold.open`.
+        ref: The experiment's title, or 8 or more digits of its hash.
+
+    Returns:
+        The verdicts, with the figures and trials behind them.
+
+    Raises:
+        Conflict: Several experiments fit `ref`.
+        NotFound: None does.
+    """
     storage = storage_of(store)
     with storage.read():
-        experiment, kept = _find(store, ref), storage.experiments
-        plan, trials = kept.plan(experiment.hash), kept.trials(experiment.hash)
-        rated, raters = kept.ratings(experiment.hash), kept.raters(experiment.hash)
-        return analysis.analyse(experiment, plan, trials, rated, raters)
+        experiment = _find(store, ref)
+        return analysis.analyse(
+            experiment,
+            _read_plan(storage, experiment),
+            _read_trials(storage, experiment),
+            storage.experiments.mean_ratings(experiment.hash),
+            [Rater(**row._asdict()) for row in storage.experiments.raters(experiment.hash)],
+        )
 
 
 def html(report: ExperimentReport) -> str:
-    """The report as one page with its plots. It needs the `plot` extra."""
-    extras.require("plot", "A page", "jinja2")
-    from manifold.lab.experiments import page
+    """Render a report with its tables and plots.
 
-    return page.render(report)
+    Args:
+        report: What `run` or `report` returned.
+
+    Returns:
+        One HTML page, which needs no network.
+
+    Raises:
+        Unavailable: The `plot` extra is not installed.
+    """
+    return rendering.report_page(report)
 
 
 def blind(store: Store, ref: str) -> str:
-    """A CSV sheet of the replies, in an order and under codes that tell nothing of their arms."""
-    kept, experiment = storage_of(store).experiments, _find(store, ref)
-    return ratings.sheet(experiment.hash, kept.plan(experiment.hash), kept.trials(experiment.hash))
+    """Make a sheet on which an experiment's replies can be rated without knowing their arms.
+
+    Args:
+        store: A local store, from `manifold.open`.
+        ref: The experiment's title, or 8 or more digits of its hash.
+
+    Returns:
+        CSV text with each distinct reply once, under a code and in an order that tell nothing of
+        its arm. Fill in the `rating` column, and pass the sheet to `rate`.
+
+    Raises:
+        Conflict: Several experiments fit `ref`.
+        NotFound: None does.
+    """
+    storage, experiment = storage_of(store), _find(store, ref)
+    plan, trials = _read_plan(storage, experiment), _read_trials(storage, experiment)
+    return ratings.blinded_sheet(experiment.hash, plan, trials)
 
 
 def rate(
     store: Store, ref: str, sheet: str | os.PathLike[str] | bytes, rater: str = "rater"
 ) -> int:
-    """Read a filled-in sheet, and count its ratings. They replace that rater's earlier ones."""
+    """Store the ratings of a filled-in sheet. They replace that rater's earlier ones.
+
+    Args:
+        store: A local store, from `manifold.open`.
+        ref: The experiment's title, or 8 or more digits of its hash.
+        sheet: The path or the bytes of a sheet from `blind`. A row with no rating is skipped.
+        rater: Who gave the ratings. Several raters are averaged.
+
+    Returns:
+        The number of ratings that were read.
+
+    Raises:
+        Conflict: Several experiments fit `ref`.
+        InvalidInput: The sheet has no rating, one that is not a number, two that disagree, or a
+            code from another experiment.
+        NotFound: There is no such experiment or file.
+    """
     storage, experiment = storage_of(store), _find(store, ref)
-    codes = {ratings.code(experiment.hash, t) for t in storage.experiments.trials(experiment.hash)}
+    trials = _read_trials(storage, experiment)
+    codes = {ratings.reply_code(experiment.hash, trial) for trial in trials}
     given = ratings.read(sources.read_bytes(sheet), codes)
+    rater = validation.label(rater, "The rater")
     with storage.write():
-        storage.experiments.rate(experiment.hash, validation.label(rater, "The rater"), given)
+        storage.experiments.put_ratings(experiment.hash, rater, given)
     return len(given)
 
 
 def _find(store: Store, ref: str) -> Experiment:
-    text, known = names.name_key(validation.label(ref, "An experiment")), ls(store)
-    found = [
+    key, experiments = names.name_key(validation.label(ref, "An experiment")), ls(store)
+    matches = [
         each
-        for each in known
-        if text == names.name_key(each.title) or (len(text) >= 8 and each.hash.startswith(text))
+        for each in experiments
+        if key == names.name_key(each.title) or (len(key) >= 8 and each.hash.startswith(key))
     ]
-    if not found:
+    if not matches:
         raise NotFound(
             f"No experiment is called {validation.quoted(ref)}. `manifold experiment ls` has them.",
-            [each.title for each in known],
+            [each.title for each in experiments],
         )
-    if len(found) > 1:
-        hashes = [each.hash[:8] for each in found]
+    if len(matches) > 1:
+        hashes = [each.hash[:8] for each in matches]
         raise Conflict(
-            f"That fits {len(found)} experiments: {', '.join(hashes)}. Give one.", hashes
+            f"That fits {len(matches)} experiments: {', '.join(hashes)}. Give one.", hashes
         )
-    return found[0]
+    return matches[0]
+
+
+def _read_plan(storage: Storage, experiment: Experiment) -> FrozenPlan:
+    return FrozenPlan.model_validate_json(storage.experiments.plan(experiment.hash))
+
+
+def _read_trials(storage: Storage, experiment: Experiment) -> list[Trial]:
+    parse = TypeAdapter(list[Trial]).validate_json
+    return [trial for item in storage.experiments.trials(experiment.hash) for trial in parse(item)]

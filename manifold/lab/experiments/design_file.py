@@ -1,4 +1,4 @@
-"""From an experiment's TOML file to its design."""
+"""Parse and validate an experiment's TOML file."""
 
 import difflib
 import itertools
@@ -16,14 +16,15 @@ from manifold import limits, validation
 from manifold.codecs import text
 from manifold.errors import InvalidInput, TooLarge
 from manifold.ingest import sources
+from manifold.lab.experiments.records import Design, ExperimentItem, Setting
 from manifold.schemas.base import validated
-from manifold.schemas.experiments import Design, ExperimentItem, Setting
 from manifold.schemas.mounts import DEFAULT_ALPHA
 
 M = TypeVar("M", bound=BaseModel)
 
 
 def read(path: Path) -> Design:
+    """Read an experiment's file. An error's message starts with the path."""
     try:
         return parse(sources.read_bytes(path), path)
     except InvalidInput as error:
@@ -31,35 +32,37 @@ def read(path: Path) -> Design:
 
 
 def parse(data: bytes, path: Path) -> Design:
+    """Parse a file's bytes. Its `path` gives the default title, and the folder of its items."""
     try:
-        given = tomllib.loads(text.decode(data))
+        document = tomllib.loads(text.decode(data))
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"It is not valid TOML ({error}). Mend it.") from None
-    _require_known(given, {*Design.model_fields, "defaults", "sweep"} - {"settings"})
-    (defaults,) = _tables(given.pop("defaults", {}), "defaults")[:1] or [{}]
+    _reject_unknown_keys(document, {*Design.model_fields, "defaults", "sweep"} - {"settings"})
+    defaults = next(iter(_as_tables(document.pop("defaults", {}), "defaults")), {})
     items = [
-        _record(ExperimentItem, {"id": str(number), **defaults, **fields}, f"Item {number}")
-        for number, fields in enumerate(_item_tables(given.pop("items", None), path.parent), 1)
+        _validate(ExperimentItem, {"id": str(number), **defaults, **fields}, f"Item {number}")
+        for number, fields in enumerate(_item_tables(document.pop("items", None), path.parent), 1)
     ]
-    settings = {str(each): each for table in _sweeps(given) for each in _settings(table)}
-    given = {"title": path.stem, **given, "items": items, "settings": list(settings.values())}
-    design = validated(Design, **given)
-    _require_coherent(design)
+    settings = {str(each): each for table in _pop_sweeps(document) for each in _expand_sweep(table)}
+    document = {"title": path.stem, **document, "items": items, "settings": list(settings.values())}
+    design = validated(Design, **document)
+    _check_design(design)
     return design
 
 
-def plainly(words: str) -> str:
-    """Without the differences that make no new item."""
+def normalize_text(words: str) -> str:
+    """Fold case and spacing, which do not make a text a different one."""
     return " ".join(words.casefold().split())
 
 
-def _sweeps(given: dict[str, Any]) -> list[dict[str, Any]]:
-    if tables := _tables(given.pop("sweep", []), "sweep"):
+def _pop_sweeps(document: dict[str, Any]) -> list[dict[str, Any]]:
+    if tables := _as_tables(document.pop("sweep", []), "sweep"):
         return tables
     raise InvalidInput("It has no [[sweep]]. Add one, with at least a `layer`.")
 
 
 def _item_tables(items: object, folder: Path) -> list[dict[str, Any]]:
+    """Return the items, which are either in the file or in a JSON Lines file that it names."""
     if not items:
         raise InvalidInput("It has no `items`. Add [[items]] tables, or name a JSON Lines file.")
     if isinstance(items, str):
@@ -68,51 +71,52 @@ def _item_tables(items: object, folder: Path) -> list[dict[str, Any]]:
             items = [record for _, record in text.json_records(content)]
         except InvalidInput as error:
             raise type(error)(f"In its items, {items}: {error}") from None
-    if len(tables := _tables(items, "items")) > limits.ITEMS:
+    if len(tables := _as_tables(items, "items")) > limits.ITEMS:
         raise TooLarge(f"It has over {limits.ITEMS:,} items. Split it.")
     return tables
 
 
-def _tables(value: object, name: str) -> list[dict[str, Any]]:
+def _as_tables(value: object, name: str) -> list[dict[str, Any]]:
     listed: list[Any] = value if isinstance(value, list) else [value]
-    if odd := [each for each in listed if not isinstance(each, dict)]:
+    if invalid := [each for each in listed if not isinstance(each, dict)]:
         raise InvalidInput(
-            f"`{name}` holds {validation.quoted(odd[0])}. Give keys and their values."
+            f"`{name}` holds {validation.quoted(invalid[0])}. Give keys and their values."
         )
     return listed
 
 
-def _settings(table: dict[str, Any]) -> Iterator[Setting]:
-    """Every combination of the table's lists. A list of numbers in `positions` is one value."""
+def _expand_sweep(table: dict[str, Any]) -> Iterator[Setting]:
+    """Yield every combination of a table's lists. Numbers in `positions` are one value."""
     axes = {key: value if isinstance(value, list) else [value] for key, value in table.items()}
     if any(isinstance(position, int) for position in axes.get("positions", ())):
         axes["positions"] = [axes["positions"]]
     if not 0 < math.prod(map(len, axes.values())) <= limits.SETTINGS:
         raise InvalidInput(f"A sweep has from 1 to {limits.SETTINGS:,} settings. Mend its lists.")
     for values in itertools.product(*axes.values()):
-        setting = _record(Setting, dict(zip(axes, values, strict=True)), "A sweep")
+        setting = _validate(Setting, dict(zip(axes, values, strict=True)), "A sweep")
         mode = setting.mode or ("replace" if setting.positions == "prefix" else "add")
         alpha = DEFAULT_ALPHA[mode] if setting.alpha is None else setting.alpha
         choose = None if setting.keep == 1 else setting.choose or "last"
         yield setting.model_copy(update={"mode": mode, "alpha": alpha, "choose": choose})
 
 
-def _record(kind: type[M], fields: dict[str, Any], where: str) -> M:
+def _validate(kind: type[M], fields: dict[str, Any], where: str) -> M:
     try:
-        _require_known(fields, set(kind.model_fields))
+        _reject_unknown_keys(fields, set(kind.model_fields))
         return validated(kind, **fields)
     except InvalidInput as error:
         raise type(error)(f"{where}: {error}") from None
 
 
-def _require_known(fields: dict[str, Any], known: set[str]) -> None:
+def _reject_unknown_keys(fields: dict[str, Any], known: set[str]) -> None:
     for key in sorted(fields.keys() - known):
         close = difflib.get_close_matches(key, known, n=1)
-        cure = f"Did you mean `{close[0]}`?" if close else f"Use: {', '.join(sorted(known))}."
-        raise InvalidInput(f"{validation.quoted(key)} means nothing here. {cure}")
+        advice = f"Did you mean `{close[0]}`?" if close else f"Use: {', '.join(sorted(known))}."
+        raise InvalidInput(f"{validation.quoted(key)} means nothing here. {advice}")
 
 
-def _require_coherent(design: Design) -> None:
+def _check_design(design: Design) -> None:
+    """Refuse a design whose fields are each valid, but do not fit together."""
     if not {"none", "source"} <= set(design.arms):
         raise InvalidInput("`arms` lacks `none` or `source`, which all else is compared with.")
     if design.min_tokens > design.max_tokens:
@@ -122,10 +126,12 @@ def _require_coherent(design: Design) -> None:
     [(name, count)] = Counter(item.id for item in design.items).most_common(1)
     if count > 1:
         raise InvalidInput(f"{count} items have the id {name!r}. Give each its own.")
-    first_like: dict[tuple[str, ...], str] = {}
+    first_id: dict[tuple[str, ...], str] = {}
     for item in design.items:
-        said = tuple(plainly(words) for words in (item.source or str(item.state), item.prompt))
-        if (first := first_like.setdefault(said, item.id)) != item.id:
+        content = tuple(
+            normalize_text(words) for words in (item.source or str(item.state), item.prompt)
+        )
+        if (first := first_id.setdefault(content, item.id)) != item.id:
             raise InvalidInput(f"Item {item.id} repeats {first}, and would count twice. Drop it.")
         if (item.source is None) == (item.state is None):
             raise InvalidInput(f"Item {item.id} needs either a `source` text or a stored `state`.")

@@ -1,4 +1,4 @@
-"""The blinded sheet, on its way out and back."""
+"""Write the CSV sheet on which replies are rated blind, and read it back."""
 
 import csv
 import hashlib
@@ -10,48 +10,49 @@ from collections.abc import Collection, Sequence
 from manifold import validation
 from manifold.codecs import text
 from manifold.errors import InvalidInput
-from manifold.schemas.experiments import FrozenPlan, Trial
+from manifold.lab.experiments.records import FrozenPlan, Trial
 
 
-def code(digest: str, trial: Trial) -> str:
-    """Equal replies to one prompt share a code, so they are rated once and alike."""
-    # The letter keeps a spreadsheet from reading the code as a number.
-    return (
-        "r" + hashlib.sha256(json.dumps([digest, trial.item, trial.text]).encode()).hexdigest()[:12]
-    )
+def reply_code(plan_hash: str, trial: Trial) -> str:
+    """Return a reply's code. Equal replies to one prompt share it, so they are rated once."""
+    digest = hashlib.sha256(json.dumps([plan_hash, trial.item, trial.text]).encode()).hexdigest()
+    return f"r{digest[:12]}"  # The letter keeps a spreadsheet from reading the code as a number.
 
 
-def sheet(digest: str, plan: FrozenPlan, trials: Sequence[Trial]) -> str:
+def blinded_sheet(plan_hash: str, plan: FrozenPlan, trials: Sequence[Trial]) -> str:
+    """Write each distinct verified reply as a row, in the order of their codes."""
     items = {item.id: item for item in plan.design.items}
-    replies = {code(digest, trial): trial for trial in trials if trial.unverified is None}
+    replies = {reply_code(plan_hash, trial): trial for trial in trials if trial.unverified is None}
     writer = csv.writer(content := io.StringIO())
     writer.writerow(["code", "prompt", "target", "reply", "rating", "rubric"])
-    for number, (own, trial) in enumerate(sorted(replies.items())):
+    for number, (code, trial) in enumerate(sorted(replies.items())):
         item, rubric = items[trial.item], None if number else plan.design.rubric
-        writer.writerow([own, *map(_as_text, (item.prompt, item.target, trial.text, None, rubric))])
+        writer.writerow(
+            [code, *map(_escape_formula, (item.prompt, item.target, trial.text, None, rubric))]
+        )
     return content.getvalue()
 
 
 def read(data: bytes, codes: Collection[str]) -> dict[str, float]:
-    """A row with no rating is passed over."""
-    found: dict[str, float] = {}
+    """Map each code of a filled-in sheet to its rating. A row with no rating is skipped."""
+    ratings: dict[str, float] = {}
     for number, row in text.csv_records(text.decode(data), ("code", "rating")):
-        own, rating = row.get("code", "").lower(), row.get("rating")
-        if not rating or (own, rating.lower()) == ("code", "rating"):
+        code, rating = row.get("code", "").lower(), row.get("rating")
+        if not rating or (code, rating.lower()) == ("code", "rating"):
             continue
-        if own not in codes:
+        if code not in codes:
             raise InvalidInput(
-                f"Row {number} has the code {validation.quoted(own)}, which is not of this experiment. "
-                "Check which one the sheet is from."
+                f"Row {number} has the code {validation.quoted(code)}, which is not of this "
+                "experiment. Check which one the sheet is from."
             )
-        if found.setdefault(own, value := _number(rating, number)) != value:
-            raise InvalidInput(f"Row {number} rates {own} again, and otherwise. Keep one.")
-    if not found:
+        if ratings.setdefault(code, value := _parse_rating(rating, number)) != value:
+            raise InvalidInput(f"Row {number} rates {code} again, and otherwise. Keep one.")
+    if not ratings:
         raise InvalidInput("The sheet has no rating. Put numbers in its `rating` column.")
-    return found
+    return ratings
 
 
-def _number(rating: str, row: int) -> float:
+def _parse_rating(rating: str, row: int) -> float:
     try:
         value = float(rating.replace(",", ".").replace("\u2212", "-"))
     except ValueError:
@@ -61,6 +62,6 @@ def _number(rating: str, row: int) -> float:
     return value
 
 
-def _as_text(cell: str | None) -> str:
-    """A spreadsheet would run a model's reply that looks like a formula."""
+def _escape_formula(cell: str | None) -> str:
+    """Quote a cell that looks like a formula, or a spreadsheet would run a model's reply."""
     return f"'{cell}" if cell and cell.lstrip()[:1] in tuple("=+-@") else cell or ""

@@ -1,37 +1,198 @@
-"""What an experiment's runs come to."""
+"""The records of an experiment: its design, its frozen plan, its trials and its report."""
 
-from pydantic import Field
+from datetime import datetime
+from typing import Annotated, Literal
 
-from manifold.schemas.base import Record
-from manifold.schemas.experiments import Arm, Experiment, Measure, Rater, Setting, Trial
+from pydantic import ConfigDict, Field, FiniteFloat
+
+from manifold import limits
+from manifold.schemas.base import FailFastList, Label, Layer, ModelString, Record
+from manifold.schemas.exchanges import Text
+from manifold.schemas.literals import CapturePolicy, MountMode, Placement
+
+Arm = Literal["none", "repeat", "text", "source", "unrelated", "random", "shuffled", "blank"]
+Measure = Literal["logprob", "hit", "rating"]
+RowChoice = Literal["last", "even", "pool", "rare", "outlying", "cued"]
+
+BASELINES: tuple[Arm, ...] = ("none", "repeat", "text")
+"""The arms that mount nothing, and so are run once whatever the sweep."""
+CONTROLS: tuple[Arm, ...] = ("unrelated", "random", "shuffled")
+"""The arms that mount something in the source's place."""
+
+_NonEmptyText = Annotated[Text, Field(min_length=1)]
+
+
+class _FileRecord(Record):
+    """A record that is read from an experiment's file, where an unknown key is a mistake."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class ExperimentItem(_FileRecord):
+    """A prompt, with the State to mount under it and the reply that would show an effect."""
+
+    id: Label
+    prompt: _NonEmptyText
+    source: _NonEmptyText | None = Field(default=None, description="A text to capture and mount.")
+    state: Label | None = Field(default=None, description="Or the ref of a stored State to mount.")
+    target: _NonEmptyText | None = Field(default=None, description="What the reply should say.")
+    text: _NonEmptyText | None = Field(
+        default=None, description="What the `text` arm puts before the prompt, if not `source`."
+    )
+    unrelated: _NonEmptyText | None = Field(
+        default=None, description="A text for the `unrelated` arm, if not another item's source."
+    )
+    unrelated_state: Label | None = Field(default=None, description="Or a stored State for it.")
+    group: Label | None = Field(default=None, description="Items of a group lend unrelated States.")
+
+
+class Setting(_FileRecord):
+    """One point of the sweep: how the States are captured and mounted."""
+
+    layer: Layer = Field(description="Where they are captured and written.")
+    positions: Placement | FailFastList[int] = Field(default="first", description="As for a mount.")
+    mode: MountMode | None = Field(default=None, description="As for a mount.")
+    alpha: FiniteFloat | None = Field(default=None, description="As for a mount.")
+    relative: bool = Field(
+        default=False, description="Alpha is a share of the norm at the prompt's last token."
+    )
+    policy: CapturePolicy | None = Field(
+        default=None, description="By default `all` for `prefix` and `ordered`, or else `last`."
+    )
+    skip_sinks: bool = Field(default=False, description="The policy leaves out attention sinks.")
+    keep: float = Field(default=1, gt=0, le=1, description="The share of a trace's rows to mount.")
+    choose: RowChoice | None = Field(default=None, description="How those rows are chosen.")
+
+    @property
+    def takes_a_trace(self) -> bool:
+        """Whether the mount writes all the rows of a trace."""
+        return self.positions in ("ordered", "prefix")
+
+    def __str__(self) -> str:
+        parts = [f"layer {self.layer}", self.policy and f"policy {self.policy}"]
+        parts.append("no sinks" if self.skip_sinks else None)
+        parts.append(self.choose and f"{self.keep:.0%} of rows ({self.choose})")
+        parts.append(f"{self.mode} at {self.positions}")
+        parts.append(f"alpha {self.alpha:g}{' relative' if self.relative else ''}")
+        return ", ".join(filter(None, parts))
+
+
+class Design(_FileRecord):
+    """All that an experiment's file says, with its defaults filled in and its sweep expanded."""
+
+    title: Label
+    model: ModelString | None = None
+    adapter: Label | None = None
+    dtype: Label | None = None
+    items: Annotated[FailFastList[ExperimentItem], Field(min_length=1, max_length=limits.ITEMS)]
+    settings: Annotated[FailFastList[Setting], Field(min_length=1, max_length=limits.SETTINGS)]
+    arms: FailFastList[Arm] = Field(default=[*BASELINES, "source", *CONTROLS, "blank"])
+    random_seeds: int = Field(default=3, ge=1, le=1000, description="Random controls per source.")
+    seed: int = Field(default=0, ge=0, lt=2**63, description="For the controls and the sampling.")
+    chat: bool = Field(default=False, description="Each text is sent as a user's message.")
+    max_tokens: int = Field(default=8, ge=1)
+    min_tokens: int = Field(default=0, ge=0)
+    temperature: Annotated[FiniteFloat, Field(ge=0)] = 0
+    measure: Measure | None = Field(default=None, description="What `specific` is judged on.")
+    rubric: _NonEmptyText | None = Field(default=None, description="What raters are to judge.")
+    level: float = Field(default=0.05, ge=0.001, le=0.5, description="The significance level.")
+
+
+class ArmSources(Record):
+    """The States that one item mounts under one setting."""
+
+    states: dict[Arm, list[str]] = Field(description="Their ids. `random` has one for each seed.")
+    alphas: dict[Arm, float] = Field(description="Absolute, even if the setting's is relative.")
+    rows: int = Field(description="How many rows the source has.")
+
+
+class FrozenPlan(Record):
+    """Everything that a result depends on, fixed before the first run."""
+
+    design: Design = Field(description="Without what the engine cannot do.")
+    model: str
+    versions: dict[str, str] = Field(description="The libraries and settings that it runs with.")
+    limits: list[str] = Field(description="What the engine or the file cannot give.")
+    units: list[str] = Field(description="For each item, the first one that has the same source.")
+    sources: list[list[ArmSources]] = Field(description="By item, then by setting.")
+
+
+class Trial(Record):
+    """One run of one arm on one item."""
+
+    item: str = Field(description="The item's id.")
+    arm: Arm
+    setting: int | None = Field(
+        description="Its index in the sweep; null where nothing is mounted."
+    )
+    draw: int = Field(default=0, description="Which of the random seeds it has.")
+    source: str | None = Field(default=None, description="The id of the mounted State.")
+    request_id: str | None = None
+    receipts: list[str] = Field(default=[], description="The ids of its mounts' receipts.")
+    children: list[str] = Field(default=[], description="The ids of the States that it captured.")
+    unverified: str | None = Field(default=None, description="Why it is left out, if it is.")
+    text: str | None = Field(default=None, description="The reply.")
+    hit: bool | None = Field(default=None, description="The reply begins with the target.")
+    logprob: float | None = Field(default=None, description="Of the whole target, in nats.")
+    kl: float | None = Field(default=None, description="From the `none` arm, in nats.")
+    kl_from_blank: float | None = Field(default=None, description="From a prefix's `blank` arm.")
+    logits_hash: str | None = Field(default=None, description="Equal for bit-identical logits.")
+    warnings: list[str] = Field(default=[])
+
+
+class Experiment(Record):
+    """A frozen experiment, and how far it has run."""
+
+    hash: str = Field(description="SHA-256 of the frozen plan, State ids included.")
+    design_hash: str = Field(description="Of the same without them; equal for a repeat elsewhere.")
+    title: str
+    frozen_at: datetime
+    items: int = Field(description="How many items it has.")
+    items_done: int = Field(description="How many of them have all their trials stored.")
+
+
+class ExperimentList(Record):
+    """A store's experiments, oldest first."""
+
+    experiments: list[Experiment]
+
+
+class Rater(Record):
+    """Someone who rated an experiment's replies."""
+
+    name: str
+    ratings: int = Field(description="How many replies they rated.")
+    changed: int = Field(description="How many of those ratings they changed afterwards.")
 
 
 class Verdicts(Record):
+    """The three questions that an experiment answers, each by itself."""
+
     applied: bool = Field(description="The engine's counter proved every mount of the source.")
     changed: bool = Field(description="The source changed the output, beyond what a repeat does.")
     specific: bool = Field(description="It moved the measure further than every control did.")
 
 
 class ArmSummary(Record):
-    """Means over the items that have a verified run; `random` is first averaged over its seeds."""
+    """One arm's means over the items. `random` is first averaged over its seeds."""
 
     arm: Arm
-    items: int
-    hit: float | None
-    logprob: float | None
-    rating: float | None
-    kl: float | None
+    items: int = Field(description="How many items have a verified run; only those count.")
+    hit: float | None = Field(description="The share of replies that begin with the target.")
+    logprob: float | None = Field(description="The target's log-probability, in nats.")
+    rating: float | None = Field(description="The blinded rating.")
+    kl: float | None = Field(description="From the `none` arm, in nats.")
     changed: float | None = Field(description="The share whose output differs from the control's.")
 
 
 class Effect(Record):
-    """The source less another arm, item by item."""
+    """The source's measure minus another arm's, item by item."""
 
     against: Arm
-    items: int
-    mean: float
-    low: float | None
-    high: float | None
+    items: int = Field(description="How many items have a value in both arms.")
+    mean: float = Field(description="The mean difference.")
+    low: float | None = Field(description="The lower end of its interval; null under five values.")
+    high: float | None = Field(description="The upper end.")
     p_value: float = Field(
         description="One-sided, and corrected for every comparison of the sweep."
     )
@@ -39,33 +200,33 @@ class Effect(Record):
 
 
 class SettingResult(Record):
+    """The verdicts and figures for one setting of the sweep."""
+
     setting: Setting
-    label: str
+    label: str = Field(description="The setting in words.")
     rows: float = Field(description="How many rows the source has, on average.")
     verdicts: Verdicts
-    why_not_specific: str | None
-    arms: list[ArmSummary]
-    effects: list[Effect]
+    why_not_specific: str | None = Field(description="Null if the effect is specific.")
+    arms: list[ArmSummary] = Field(description="The arms that mount something.")
+    effects: list[Effect] = Field(description="Against no State, and against each control.")
 
 
 class ExperimentReport(Record):
+    """An experiment's verdicts, with the figures and trials behind them."""
+
     experiment: Experiment
     model: str
-    versions: dict[str, str]
-    measure: Measure | None
-    level: float
-    verdicts: Verdicts
-    baselines: list[ArmSummary]
-    settings: list[SettingResult]
+    versions: dict[str, str] = Field(description="The libraries and settings that it ran with.")
+    measure: Measure | None = Field(description="What `specific` is judged on.")
+    level: float = Field(description="The significance level.")
+    verdicts: Verdicts = Field(description="`applied` of all the settings, and the others of any.")
+    baselines: list[ArmSummary] = Field(description="The arms that mount nothing.")
+    settings: list[SettingResult] = Field(description="In the sweep's order.")
     raters: list[Rater]
-    limits: list[str]
-    warnings: list[str]
-    unverified: list[Trial]
+    limits: list[str] = Field(description="What the engine or the file could not give.")
+    warnings: list[str] = Field(description="What may weaken or bias the result.")
+    unverified: list[Trial] = Field(description="The trials that are left out of every figure.")
     results_hash: str = Field(
         description="Of every run's text and logits; equal for a true repeat."
     )
-    runs: list[Trial]
-
-
-class ExperimentList(Record):
-    experiments: list[Experiment]
+    runs: list[Trial] = Field(description="Every trial, item by item.")

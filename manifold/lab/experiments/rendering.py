@@ -1,29 +1,69 @@
-"""A report in words and cells, as the terminal and the page both show it."""
+"""Render an experiment's report as an HTML page, and as the text and tables that the CLI prints."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from manifold import extras
+from manifold.lab import figures
 from manifold.lab.experiments.records import ArmSummary, Effect, ExperimentReport, Verdicts
 
-MEASURES = {
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MEASURES = {
     "logprob": "the target's log-probability, in nats",
     "hit": "the share of replies that begin with the target",
     "rating": "the blinded rating",
 }
 _COLUMNS = {"hit": ".0%", "logprob": ".2f", "rating": ".2f", "kl": ".3f", "changed": ".0%"}
+_BLUE, _RED, _GREEN, _PINK, _ORANGE, _SKY, _GREY = figures.COLOURS
+_STYLES = {
+    "source": (_BLUE, "o"),
+    "none": (_GREY, "x"),
+    "text": (_GREEN, "x"),
+    "unrelated": (_RED, "s"),
+    "random": (_ORANGE, "^"),
+    "shuffled": (_PINK, "D"),
+    "blank": (_SKY, "+"),
+}
+_ITEMS_SHOWN = 10
+"""The page lists the replies of this many items."""
+
+
+def report_page(report: ExperimentReport) -> str:
+    """Render a report as one HTML page, which needs no network."""
+    extras.require("plot", "A page", "jinja2")
+    measures = dict.fromkeys((report.measure, "hit", "kl"))
+    plots = [_plot_effects(report), *(_plot_means(report, name) for name in measures if name)]
+    first_items = list(dict.fromkeys(run.item for run in report.runs))[:_ITEMS_SHOWN]
+    context = {
+        "report": report,
+        "plots": list(filter(None, plots)),
+        "replies": [run for run in report.runs if run.item in first_items and not run.draw],
+        "arm_rows": arm_rows,
+        "describe_method": method,
+        "describe_verdicts": verdicts,
+    }
+    return figures.render_page(Path(__file__).with_name("page.html"), context)
 
 
 def verdicts(found: Verdicts) -> str:
-    answers = zip(
-        ("Applied", "Changed behaviour", "Specific to the source"),
-        dict(found).values(),
-        strict=True,
-    )
-    return " ".join(f"{question}: {'yes' if answer else 'NO'}." for question, answer in answers)
+    """Say the three verdicts in one line."""
+    answers = {
+        "Applied": found.applied,
+        "Changed behaviour": found.changed,
+        "Specific to the source": found.specific,
+    }
+    return " ".join(f"{question}: {'yes' if yes else 'NO'}." for question, yes in answers.items())
 
 
 def method(report: ExperimentReport) -> str:
+    """Say what the effects measure, and how they were tested."""
     if report.measure is None:
         return "There is no measure, and so no effect."
     return (
-        f"Effects are the source less that arm, in {MEASURES[report.measure]}, with "
+        f"Effects are the source less that arm, in {_MEASURES[report.measure]}, with "
         f"{1 - report.level:.0%} intervals. Each p is corrected for the whole sweep."
     )
 
@@ -31,23 +71,84 @@ def method(report: ExperimentReport) -> str:
 def arm_rows(
     report: ExperimentReport, arms: list[ArmSummary], effects: list[Effect]
 ) -> list[list[str]]:
-    """The first row is the header. A measure that the experiment lacks has no column."""
+    """Lay arms out as a table, header first. A measure that the experiment lacks has no column."""
     shown = [name for name in _COLUMNS if getattr(report.baselines[0], name) is not None]
     against = {effect.against: effect for effect in effects}
     rows = [
         ["arm", "items", *shown, *(["effect", "interval", "p", "wrong way"] if effects else [])]
     ]
     for arm in arms:
-        figures = [_figure(getattr(arm, name), _COLUMNS[name]) for name in shown]
-        compared = _compared(against[arm.arm]) if arm.arm in against else [""] * 4
-        rows.append([arm.arm, f"{arm.items:,}", *figures, *(compared if effects else [])])
+        means = [_format(getattr(arm, name), _COLUMNS[name]) for name in shown]
+        compared = _effect_cells(against[arm.arm]) if arm.arm in against else [""] * 4
+        rows.append([arm.arm, f"{arm.items:,}", *means, *(compared if effects else [])])
     return rows
 
 
-def _compared(effect: Effect) -> list[str]:
+def _effect_cells(effect: Effect) -> list[str]:
     interval = "-" if effect.low is None else f"{effect.low:+.2f} to {effect.high:+.2f}"
     return [f"{effect.mean:+.2f}", interval, f"{effect.p_value:.4f}", f"{effect.wrong_way:.0%}"]
 
 
-def _figure(value: float | None, form: str) -> str:
+def _format(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
+
+
+def _plot_effects(report: ExperimentReport) -> str | None:
+    if report.measure is None or not any(each.effects for each in report.settings):
+        return None
+    axes = _axes_by_setting(report, f"source less each arm: {_MEASURES[report.measure]}")
+    axes.axvline(0, color=_GREY, linewidth=0.8)
+    for row, result in enumerate(report.settings):
+        for number, effect in enumerate(result.effects):
+            height, (colour, marker) = row + 0.18 * (number - 1.5), _STYLES[effect.against]
+            if effect.low is not None and effect.high is not None:
+                axes.plot([effect.low, effect.high], [height] * 2, color=colour)
+            axes.plot(effect.mean, height, marker, color=colour, label=effect.against, markersize=5)
+    return _to_svg(axes)
+
+
+def _plot_means(report: ExperimentReport, measure: str) -> str | None:
+    if getattr(report.baselines[0], measure) is None:
+        return None
+    axes = _axes_by_setting(report, _MEASURES.get(measure, "KL from the control, in nats"))
+    for arm in report.baselines:
+        if arm.arm in _STYLES and (mean := getattr(arm, measure)) is not None:
+            axes.axvline(
+                mean, color=_STYLES[arm.arm][0], linestyle="--", linewidth=1, label=arm.arm
+            )
+    for row, result in enumerate(report.settings):
+        for number, arm in enumerate(result.arms):
+            if (mean := getattr(arm, measure)) is not None:
+                colour, marker = _STYLES[arm.arm]
+                height = row + 0.18 * (number - 1.5)
+                axes.plot(mean, height, marker, color=colour, label=arm.arm, markersize=5)
+    return _to_svg(axes)
+
+
+def _axes_by_setting(report: ExperimentReport, xlabel: str) -> "Axes":
+    """Create axes with a labelled row for each setting."""
+    count = len(report.settings)
+    axes = figures.new_figure(10, 1.4 + 0.45 * count).add_subplot()
+    axes.set_yticks(range(count), [result.label for result in report.settings], fontsize=9)
+    axes.set(xlabel=xlabel, ylim=(count - 0.5, -0.5))
+    axes.spines[["top", "right"]].set_visible(False)
+    for row in range(0, count, 2):
+        axes.axhspan(row - 0.5, row + 0.5, color="#000000", alpha=0.04, linewidth=0)
+    return axes
+
+
+def _to_svg(axes: "Axes") -> str:
+    """Add a legend that names each arm once, and render the figure."""
+    handles, labels = axes.get_legend_handles_labels()
+    by_label = dict(zip(labels, handles, strict=True))
+    axes.legend(
+        by_label.values(),
+        by_label,
+        loc="lower left",
+        bbox_to_anchor=(0, 1),
+        ncols=6,
+        frameon=False,
+        columnspacing=1,
+        handletextpad=0.3,
+    )
+    return figures.to_svg(cast("Figure", axes.figure))

@@ -1,67 +1,88 @@
-"""Frozen experiments, their runs, and the ratings of their replies."""
+"""The catalog's tables of frozen experiments, their trials, and the ratings of their replies.
+
+An experiment is addressed by its plan's hash. Plans and trials go in and come out as JSON, which
+`manifold.lab.experiments` writes and parses.
+"""
 
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from pydantic import TypeAdapter
-
-from manifold.schemas.experiments import Experiment, FrozenPlan, Rater, Trial
 from manifold.storage.catalog.database import Database
 
 _KEY = "(SELECT key FROM experiments WHERE hash = ?)"
 
 
+class ExperimentRow(NamedTuple):
+    hash: str
+    design_hash: str
+    title: str
+    frozen_at: float
+    items: int
+    items_done: int
+
+
+class RaterRow(NamedTuple):
+    name: str
+    ratings: int
+    changed: int
+
+
 class Experiments:
+    """Queries on the `experiments`, `trials` and `ratings` tables."""
+
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def all(self) -> list[Experiment]:
+    def all(self) -> list[ExperimentRow]:
+        """List the experiments, oldest first."""
         rows = self._db.all(
             "SELECT hash, design_hash, json_extract(plan, '$.design.title'), frozen_at, "
             "json_array_length(plan, '$.design.items'), "
             "(SELECT count(*) FROM trials WHERE experiment = key) FROM experiments ORDER BY key"
         )
-        fields = Experiment.model_fields
-        return [Experiment.model_validate(dict(zip(fields, row, strict=True))) for row in rows]
+        return [ExperimentRow(*row) for row in rows]
 
-    def freeze(self, digest: str, design_hash: str, plan: str) -> None:
-        """If another process froze the same design first, its plan stands."""
+    def put_plan(self, plan_hash: str, design_hash: str, plan: str) -> None:
+        """Store a frozen plan. If another process froze the same design first, its plan stands."""
         self._db.run(
             "INSERT OR IGNORE INTO experiments VALUES (NULL, ?, ?, ?, ?)",
-            *(digest, design_hash, time.time(), plan),
+            *(plan_hash, design_hash, time.time(), plan),
         )
 
-    def plan(self, digest: str) -> FrozenPlan:
-        return FrozenPlan.model_validate_json(
-            self._db.value("SELECT plan FROM experiments WHERE hash = ?", digest)
-        )
+    def plan(self, plan_hash: str) -> str:
+        """Return the frozen plan's JSON."""
+        return str(self._db.value("SELECT plan FROM experiments WHERE hash = ?", plan_hash))
 
-    def is_done(self, digest: str, item: int) -> bool:
+    def is_done(self, plan_hash: str, item: int) -> bool:
+        """Return whether the item at this index has its trials stored."""
         sql = f"SELECT 1 FROM trials WHERE experiment = {_KEY} AND item = ?"
-        return bool(self._db.value(sql, digest, item))
+        return bool(self._db.value(sql, plan_hash, item))
 
-    def put_trials(self, digest: str, item: int, trials: list[Trial]) -> None:
-        runs = f"[{','.join(trial.model_dump_json() for trial in trials)}]"
-        self._db.run(f"INSERT OR IGNORE INTO trials VALUES ({_KEY}, ?, ?)", digest, item, runs)
+    def put_trials(self, plan_hash: str, item: int, trials: str) -> None:
+        """Store the JSON array of an item's trials, unless another process already has."""
+        self._db.run(f"INSERT OR IGNORE INTO trials VALUES ({_KEY}, ?, ?)", plan_hash, item, trials)
 
-    def trials(self, digest: str) -> list[Trial]:
+    def trials(self, plan_hash: str) -> list[str]:
+        """Return a JSON array of trials for each finished item, in order."""
         sql = f"SELECT runs FROM trials WHERE experiment = {_KEY} ORDER BY item"
-        read = TypeAdapter(list[Trial]).validate_json
-        return [trial for runs in self._db.column(sql, digest) for trial in read(runs)]
+        return self._db.column(sql, plan_hash)
 
-    def rate(self, digest: str, rater: str, ratings: Mapping[str, float]) -> None:
+    def put_ratings(self, plan_hash: str, rater: str, ratings: Mapping[str, float]) -> None:
+        """Store a rater's ratings by code, and mark each one that changes an earlier rating."""
         self._db.run_many(
             f"INSERT INTO ratings VALUES ({_KEY}, ?, ?, ?, 0) ON CONFLICT DO UPDATE "
             "SET rating = excluded.rating, changed = 1 WHERE rating != excluded.rating",
-            [(digest, code, rater, rating) for code, rating in ratings.items()],
+            [(plan_hash, code, rater, rating) for code, rating in ratings.items()],
         )
 
-    def raters(self, digest: str) -> list[Rater]:
+    def raters(self, plan_hash: str) -> list[RaterRow]:
+        """Count each rater's ratings, and how many of them they changed."""
         sql = f"SELECT rater, count(*), sum(changed) FROM ratings WHERE experiment = {_KEY}"
-        rows = self._db.all(f"{sql} GROUP BY rater ORDER BY rater", digest)
-        return [Rater(name=name, ratings=count, changed=changed) for name, count, changed in rows]
+        rows = self._db.all(f"{sql} GROUP BY rater ORDER BY rater", plan_hash)
+        return [RaterRow(*row) for row in rows]
 
-    def ratings(self, digest: str) -> dict[str, float]:
-        """Each code's mean over its raters."""
+    def mean_ratings(self, plan_hash: str) -> dict[str, float]:
+        """Map each code to its mean rating over the raters."""
         sql = f"SELECT code, avg(rating) FROM ratings WHERE experiment = {_KEY} GROUP BY code"
-        return dict(self._db.all(sql, digest))
+        return dict(self._db.all(sql, plan_hash))
