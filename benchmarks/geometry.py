@@ -8,7 +8,7 @@ import numpy as np
 
 import manifold
 from benchmarks.measure import Report, timed
-from manifold.lab.geometry import basins, bootstrap, intrinsic_dimension, linalg
+from manifold.lab.geometry import bootstrap, intrinsic_dimension, linalg, trajectory
 
 _LAYERS, _WIDTH, _VARIANTS, _TOKENS = range(-1, 80), 8192, 10, 80
 _TRACED = range(9, 80, 10)
@@ -56,7 +56,7 @@ def calibration(report: Report, folder: Path) -> None:
     }
     for name, cloud in clouds.items():
         rate = np.mean(
-            [basins.find_clusters(cloud(), seed).p <= basins.LEVEL for seed in range(_RUNS)]
+            [trajectory.find_clusters(cloud(), seed).p <= trajectory.LEVEL for seed in range(_RUNS)]
         )
         report.note(f"false basins among 10 traces of one cloud, {name}", f"{rate:.1%}")
     for count in (10, 40):
@@ -66,7 +66,10 @@ def calibration(report: Report, folder: Path) -> None:
             for _ in range(_RUNS)
         )
         rate = np.mean(
-            [basins.find_clusters(c, seed).p <= basins.LEVEL for seed, c in enumerate(lines)]
+            [
+                trajectory.find_clusters(c, seed).p <= trajectory.LEVEL
+                for seed, c in enumerate(lines)
+            ]
         )
         report.note(f"false basins among {count} traces spread evenly on a line", f"{rate:.1%}")
     for true in (2, 5, 10, 20, 50, 100):
@@ -76,7 +79,7 @@ def calibration(report: Report, folder: Path) -> None:
 
 
 def _covered(random: np.random.Generator, count: int, scale: np.ndarray, seed: int) -> list[float]:
-    """Two models that read the same prompts, and whose true ratio is 1 at every layer."""
+    """Simulate two models whose true ratio is 1, and say whether the intervals cover it."""
     prompts, measured = random.normal(size=(count, len(scale))), {}
     for side in (0, 1):
         drift = random.normal(size=(12, *prompts.shape)).cumsum(axis=0) / 3

@@ -1,9 +1,14 @@
-"""`manifold.geometry`: the shape of a model's States, as data and as figures."""
+"""`manifold.geometry`: measure the shape of a model's States, and draw the results.
 
+`divergence`, `trajectories`, `dimension`, `health` and `projection` analyse stored States, and
+`lens` reads them through a model's head. `run` makes a study of an adapter, which `ls`, `get` and
+`remove` manage. `figure` and `html` draw a result. The store must be a local one.
+"""
+
+from manifold.lab.geometry.captions import figure, html
 from manifold.lab.geometry.intrinsic_dimension import dimension
 from manifold.lab.geometry.layer_divergence import divergence
 from manifold.lab.geometry.logit_lens import lens
-from manifold.lab.geometry.plots import figure, html
 from manifold.lab.geometry.projections import projection
 from manifold.lab.geometry.space_health import health
 from manifold.lab.geometry.studies import get, ls, remove, run

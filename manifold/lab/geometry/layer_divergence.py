@@ -10,10 +10,21 @@ import numpy as np
 
 from manifold import limits, validation
 from manifold.errors import InvalidInput, NotFound, TooLarge
-from manifold.lab.geometry import bootstrap, linalg, selection
+from manifold.lab.geometry import bootstrap, linalg
 from manifold.lab.geometry.bootstrap import DRAWS, ROUNDING
 from manifold.lab.geometry.records import Band, Divergence, LayerDivergence
-from manifold.lab.geometry.selection import SpaceFilter
+from manifold.lab.geometry.selection import (
+    SpaceFilter,
+    bias_warnings,
+    check_seed,
+    conversation_keys,
+    drop_flagged,
+    keep_one_site_and_policy,
+    paired_keys,
+    resolve_model,
+    resolve_selection,
+    sample_keys,
+)
 from manifold.lab.local import storage_of
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Refs, State
@@ -36,61 +47,44 @@ def divergence(
     policy: Policy | None = None,
     seed: int = 0,
 ) -> Divergence:
-    """The mean pairwise cosine distance at each layer, and its ratio to that of `against`.
+    """Measure the mean pairwise cosine distance between a model's States at each layer.
 
-    Each of `stems` is a selection, which may hold States of both models. Pairs are taken within
-    a stem, and pooled. Without stems, all the model's States are one.
+    Args:
+        store: A local store, from `manifold.open`.
+        model: The model to measure. It may be left out if the store has only one besides `against`.
+        against: Another model, by whose distances the first one's are divided.
+        stems: Families of prompts, each a selection that may hold States of both models. Pairs are
+            taken within a stem, and pooled. By default all of a model's States are one stem.
+        layers: The layers to measure. The default is all of them.
+        site: Use only States of this site. The default is the residual.
+        policy: Use only States of this policy. The default is the commonest one-row policy. With
+            `all`, a trace counts as the mean of its rows, without attention sinks.
+        seed: Seeds the bootstrap.
+
+    Returns:
+        Each layer's distance and ratio with 95% intervals, and the bands of layers in which the
+        ratio differs from 1.
+
+    Raises:
+        InvalidInput: The model is unclear, a State is in two stems, or there is no pair to measure.
+        NotFound: There is no such model, or a stem has no State that fits.
+        TooLarge: There are too many stems, layers, States or values to read.
     """
-    storage, seed, warnings = storage_of(store), selection.seed_of(seed), list[str]()
+    storage, seed, warnings = storage_of(store), check_seed(seed), list[str]()
     with storage.read():
-        models = _models(storage, model, against)
-        wanted = [SpaceFilter.of(storage, name, None, site, policy) for name in models]
-        chosen = _stems(storage, wanted, stems, layers, warnings)
-        own = [selection.samples(storage, stem) for stem in chosen]
-        shared = [
-            selection.across_models(storage, stem, keys) if against else None
-            for stem, keys in zip(chosen, own, strict=True)
-        ]
-        paired = all(shared)
-        keys: dict[str, Hashable] = {
-            state_id: (number, key)
-            for number, (both, one) in enumerate(zip(shared, own, strict=True))
-            for state_id, key in (both if paired and both else one).items()
-        }
-        whole = selection.conversations(storage, list(chain(*chosen)), keys)
-        doubts = (selection.doubts(storage, *each) for each in zip(chosen, own, strict=True))
-        warnings += dict.fromkeys(chain(*doubts))
-    measured: bootstrap.Measured = defaultdict(list)
-    repeats = list[tuple[str, int, bool]]()
-    for stem in chosen:
-        for (layer, name), states in _by_layer(stem):
-            if len(states) > 1:
-                prompts = [keys[state.id] for state in states]
-                terms, distinct = _terms(storage, states)
-                repeats.append((name, layer, distinct < len(states)))
-                stem_at = bootstrap.Stem(prompts, terms, [whole[p] for p in prompts if whole])
-                measured[layer, models.index(name)].append(stem_at)
-    for side, name in enumerate(models):
-        if all(its != side for _, its in measured):
-            raise InvalidInput(
-                f"No layer of {name} has two States in one stem, so there is no pair to measure. "
-                f"Capture more prompts. {' '.join(warnings)}".rstrip()
-            )
-        # At some layers only is no fault: prompts that end alike share their last embedding.
-        if {n for its, n, _ in repeats if its == name} == {
-            n for its, n, repeated in repeats if its == name and repeated
-        }:
-            warnings.append(
-                f"At every layer, some States of {name} are identical. If they were added twice, "
-                "their pairs lower the distance: give a stem that holds each once."
-            )
-    found = bootstrap.layer_divergences(measured, seed, warnings)
-    present = {state.layer for stem in chosen for state in stem}
-    if skipped := sorted(present - {each.layer for each in found}):
+        models = _resolve_models(storage, model, against)
+        filters = [SpaceFilter.parse(storage, name, None, site, policy) for name in models]
+        selected = _select_stems(storage, filters, stems, layers, warnings)
+        keys, paired = _prompt_keys(storage, selected, len(models), warnings)
+        conversations = conversation_keys(storage, list(chain(*selected)), keys)
+    measured = _measure(storage, models, selected, keys, conversations, warnings)
+    results = bootstrap.layer_divergences(measured, seed, warnings)
+    present = {state.layer for stem in selected for state in stem}
+    if skipped := sorted(present - {each.layer for each in results}):
         warnings.append(f"Left out, for want of a pair in {models[0]}: layers {skipped}.")
-    if against and any(len({state.model for state in stem}) < 2 for stem in chosen):
+    if against and any(len({state.model for state in stem}) < 2 for stem in selected):
         warnings.append("A stem lacks one of the models, so the ratio compares different stems.")
-    first = chosen[0][0]
+    first = selected[0][0]
     if first.policy == "all":
         warnings.append("Each trace counts as the mean of its rows, without attention sinks.")
     return Divergence(
@@ -98,50 +92,51 @@ def divergence(
         against=models[1] if against else None,
         site=first.site,
         policy=first.policy,
-        stems=len(chosen),
-        layers=found,
-        bands=list(_bands(found)),
+        stems=len(selected),
+        layers=results,
+        bands=list(_find_bands(results)),
         paired=paired,
         tied=bootstrap.are_tied(measured),
-        unit="conversation" if whole else "prompt",
+        unit="conversation" if conversations else "prompt",
         draws=DRAWS,
         seed=seed,
         warnings=warnings,
     )
 
 
-def _models(storage: Storage, model: str | None, against: str | None) -> list[str]:
-    def name(given: str) -> str:
-        return storage.models.get(validation.label(given, "The model")).name
-
-    others = [] if against is None else [name(against)]
+def _resolve_models(storage: Storage, model: str | None, against: str | None) -> list[str]:
+    """Return the model's name, and then that of `against` if there is one."""
+    others = [] if against is None else [resolve_model(storage, against)]
     if model is None:
         held = sorted({space.model for space in storage.models.occupied_spaces()} - set(others))
         if len(held) != 1:
             raise InvalidInput(f"Give the model. Those that fit: {', '.join(held[:12]) or 'none'}.")
         model = held[0]
-    if name(model) in others:
-        raise InvalidInput(f"{others[0]} cannot be held against itself. Give another model.")
-    return [name(model), *others]
+    if (model := resolve_model(storage, model)) in others:
+        raise InvalidInput(f"{model} cannot be held against itself. Give another model.")
+    return [model, *others]
 
 
-def _stems(
+def _select_stems(
     storage: Storage,
-    wanted: Sequence[SpaceFilter],
+    filters: Sequence[SpaceFilter],
     stems: Iterable[Refs] | None,
     layers: Iterable[int] | None,
     warnings: list[str],
 ) -> list[list[State]]:
-    asked = None if layers is None else set(map(validation.layer_number, _listed(layers)))
+    """Return each stem's usable States, all of one site and policy."""
+    asked = None if layers is None else set(map(validation.layer_number, _as_list(layers)))
     stem_of: dict[str, int] = {}
     states: list[State] = []
-    for number, stem in enumerate([None] if stems is None else _listed(stems, limits.STEMS)):
+    for number, stem in enumerate([None] if stems is None else _as_list(stems, limits.STEMS)):
         given = (
-            _all_of(storage, wanted, asked) if stem is None else selection.selected(storage, stem)
+            _all_states(storage, filters, asked)
+            if stem is None
+            else resolve_selection(storage, stem)
         )
         before = len(states)
         for state in given:
-            if any(w.takes(state) for w in wanted) and (asked is None or state.layer in asked):
+            if any(w.matches(state) for w in filters) and (asked is None or state.layer in asked):
                 if stem_of.setdefault(state.id, number) != number:
                     raise InvalidInput(f"{state} is in two stems. Give each State to one.")
                 states.append(state)
@@ -150,12 +145,12 @@ def _stems(
         if len(states) == before:
             where = "" if stem is None else f" in stem {number + 1}"
             raise NotFound(
-                f"No State of {' or '.join(str(w.model) for w in wanted)} fits{where}. "
+                f"No State of {' or '.join(str(w.model) for w in filters)} fits{where}. "
                 "`manifold model ls` shows the layers."
             )
-    if not (states := selection.unflagged(states, warnings)):
+    if not (states := drop_flagged(states, warnings)):
         raise InvalidInput("There is no State that has a direction. Give a stem that holds some.")
-    states = selection.of_one_kind(states, warnings)
+    states = keep_one_site_and_policy(states, warnings)
     if sum(state.rows * state.width for state in states) > limits.GEOMETRY_VALUES:
         raise TooLarge(f"That is over {limits.GEOMETRY_VALUES:,} values. Give fewer layers.")
     if len({state.layer for state in states}) > limits.GEOMETRY_LAYERS:
@@ -165,19 +160,19 @@ def _stems(
     return [list(stem) for _, stem in groupby(states, lambda state: stem_of[state.id])]
 
 
-def _listed(values: Iterable[T], most: int = limits.GEOMETRY_LAYERS) -> list[T]:
-    """One alone is a list of one."""
+def _as_list(values: Iterable[T], limit: int = limits.GEOMETRY_LAYERS) -> list[T]:
+    """Read up to `limit` values into a list. A single value becomes a list of one."""
     is_one = isinstance(values, str | State) or not isinstance(values, Iterable)
-    listed = [cast(T, values)] if is_one else list(islice(values, most + 1))
-    if len(listed) > most:
-        raise TooLarge(f"That is over {most:,} stems or layers. Give fewer.")
+    listed = [cast(T, values)] if is_one else list(islice(values, limit + 1))
+    if len(listed) > limit:
+        raise TooLarge(f"That is over {limit:,} stems or layers. Give fewer.")
     return listed
 
 
-def _all_of(
-    storage: Storage, wanted: Sequence[SpaceFilter], layers: set[int] | None
+def _all_states(
+    storage: Storage, filters: Sequence[SpaceFilter], layers: set[int] | None
 ) -> Iterator[State]:
-    for each in wanted:
+    for each in filters:
         for layer in [None] if layers is None else sorted(layers):
             pattern = Pattern("model", str(each.model), layer, each.site, each.policy)
             found = storage.states.matching(pattern, limits.SELECTED + 1)
@@ -185,39 +180,95 @@ def _all_of(
             yield from (state for state in found if state.model == each.model)
 
 
-def _by_layer(states: Sequence[State]) -> Iterable[tuple[tuple[int, str], list[State]]]:
-    found = defaultdict(list)
+def _prompt_keys(
+    storage: Storage, stems: Sequence[Sequence[State]], model_count: int, warnings: list[str]
+) -> tuple[dict[str, Hashable], bool]:
+    """Map each State's id to its prompt, and say whether the two models share those prompts."""
+    by_sample = [sample_keys(storage, stem) for stem in stems]
+    by_text = [
+        paired_keys(storage, stem, keys) if model_count > 1 else None
+        for stem, keys in zip(stems, by_sample, strict=True)
+    ]
+    biases = (bias_warnings(storage, *each) for each in zip(stems, by_sample, strict=True))
+    warnings += dict.fromkeys(chain(*biases))
+    paired = all(by_text)
+    return {
+        state_id: (index, key)
+        for index, keys in enumerate(filter(None, by_text) if paired else by_sample)
+        for state_id, key in keys.items()
+    }, paired
+
+
+def _measure(
+    storage: Storage,
+    models: list[str],
+    stems: Sequence[Sequence[State]],
+    keys: dict[str, Hashable],
+    conversations: dict[Hashable, Hashable],
+    warnings: list[str],
+) -> bootstrap.StemsByLayer:
+    """Read the States of every stem that has a pair at a layer, and compute their terms."""
+    measured: bootstrap.StemsByLayer = defaultdict(list)
+    with_duplicates = set[tuple[int, int]]()
+    for stem in stems:
+        for (layer, model), states in _by_layer_and_model(stem):
+            if len(states) < 2:
+                continue
+            where, prompts = (layer, models.index(model)), [keys[state.id] for state in states]
+            terms, distinct = _distance_terms(storage, states)
+            units = [conversations[prompt] for prompt in prompts if conversations]
+            measured[where].append(bootstrap.Stem(prompts, terms, units))
+            if distinct < len(states):
+                with_duplicates.add(where)
+    for side, model in enumerate(models):
+        if not (own := {where for where in measured if where[1] == side}):
+            raise InvalidInput(
+                f"No layer of {model} has two States in one stem, so there is no pair to measure. "
+                f"Capture more prompts. {' '.join(warnings)}".rstrip()
+            )
+        # Duplicates at only some layers are normal: prompts that end alike share an embedding.
+        if own <= with_duplicates:
+            warnings.append(
+                f"At every layer, some States of {model} are identical. If they were added twice, "
+                "their pairs lower the distance: give a stem that holds each once."
+            )
+    return measured
+
+
+def _by_layer_and_model(states: Sequence[State]) -> Iterable[tuple[tuple[int, str], list[State]]]:
+    groups = defaultdict(list)
     for state in states:
-        found[state.layer, state.model].append(state)
-    return sorted(found.items())
+        groups[state.layer, state.model].append(state)
+    return sorted(groups.items())
 
 
-def _terms(storage: Storage, states: Sequence[State]) -> tuple[Array, int]:
-    """Each unit vector's squared distance from their centre, and how many of them differ.
+def _distance_terms(storage: Storage, states: Sequence[State]) -> tuple[Array, int]:
+    """Return each unit vector's squared distance from their centre, and how many are distinct.
 
-    Many States are read twice.
+    States that do not fit in memory together are read twice.
     """
 
     def read() -> Iterator[Array]:
-        vectors = map(_vector, storage.tensors([state.id for state in states]))
+        vectors = map(_direction, storage.tensors([state.id for state in states]))
         return map(linalg.normalize, linalg.in_blocks(vectors))
 
-    kept = list(read()) if len(states) * states[0].width <= linalg.VALUES_HELD else None
-    centre = sum(block.sum(axis=0) for block in kept or read()) / len(states)
+    cached = list(read()) if len(states) * states[0].width <= linalg.VALUES_HELD else None
+    centre = sum(block.sum(axis=0) for block in cached or read()) / len(states)
     terms, seen = [], set[int]()
-    for block in kept or read():
+    for block in cached or read():
         terms.append(linalg.squared_norms(block - centre))
         seen.update(hash(row.tobytes()) for row in block)
     return np.concatenate(terms), len(seen)
 
 
-def _vector(tensor: Array) -> Array:
+def _direction(tensor: Array) -> Array:
+    """Return a State's only row, or the sum of a trace's rows without its sinks."""
     if len(tensor) > 1:
         tensor = tensor[linalg.non_sink_rows(tensor)[0]].sum(0, np.float64, keepdims=True)
     return np.asarray(tensor[0])
 
 
-def _bands(layers: Sequence[LayerDivergence]) -> Iterator[Band]:
+def _find_bands(layers: Sequence[LayerDivergence]) -> Iterator[Band]:
     def side(layer: LayerDivergence) -> int:
         low, high = layer.simultaneous_interval or (1, 1)
         return (low > 1 + ROUNDING) - (high < 1 - ROUNDING)

@@ -1,4 +1,4 @@
-"""Small numerical steps that the analyses share."""
+"""Norms, distances and summary statistics of rows, in float64 and in bounded memory."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -10,22 +10,23 @@ from manifold.schemas import tensors
 from manifold.schemas.tensors import Array
 
 VALUES_HELD = 2**25
-"""In the one matrix that an analysis keeps."""
+"""The most values in the one matrix that an analysis keeps in memory."""
 VALUES_AT_A_TIME = 2**21
-_BINS = 40
+"""The most values in a block that is worked on and then dropped."""
+_MAX_BINS = 40
 _OVERFLOW = 1e100
-"""Only float64 gets here, and its squares would soon be infinite."""
+"""A norm that only float64 can reach, and whose square would soon be infinite."""
 
 
 def non_sink_rows(tensor: Array) -> tuple[Array, int]:
-    """The numbers of the rows that are no sinks, and how many sinks there are."""
+    """Return the indices of the rows that are not attention sinks, and the number that are."""
     norms = tensors.row_norms(tensor)
     sinks = tensors.are_sinks(norms) | (norms > _OVERFLOW)
     return np.flatnonzero(~sinks), int(sinks.sum())
 
 
 def in_blocks(vectors: Iterable[Array]) -> Iterator[Array]:
-    """Stacked a few at a time, in float64."""
+    """Stack vectors into float64 matrices of about `VALUES_AT_A_TIME` values each."""
     rest = iter(vectors)
     for first in rest:
         more = islice(rest, VALUES_AT_A_TIME // len(first))
@@ -33,30 +34,34 @@ def in_blocks(vectors: Iterable[Array]) -> Iterator[Array]:
 
 
 def normalize(rows: Array) -> Array:
-    """A row of zeros stays one."""
+    """Scale each row to unit length. A row of zeros stays as it is."""
     norms = np.sqrt(squared_norms(rows))[:, None]
     return np.asarray(rows / np.where(norms > 0, norms, 1))
 
 
 def squared_norms(rows: Array) -> Array:
-    """Squared lengths along the last axis."""
+    """Return the squared lengths along the last axis."""
     return np.asarray(np.einsum("...i,...i->...", rows, rows))
 
 
 def squared_distances(points: Array) -> Array:
-    """[..., points, points]. Centre the points first, or a large mean costs precision."""
-    own = squared_norms(points)
+    """Return the squared distance between every two points, as [..., points, points].
+
+    Centre the points first, or a large mean costs precision.
+    """
+    norms = squared_norms(points)
     products = points @ points.swapaxes(-1, -2)
-    squared: Array = np.maximum(own[..., :, None] + own[..., None, :] - 2 * products, 0)
+    squared: Array = np.maximum(norms[..., :, None] + norms[..., None, :] - 2 * products, 0)
     np.einsum("...ii->...i", squared)[:] = 0
     return squared
 
 
-def distribution(values: Array) -> Distribution:
+def summarize(values: Array) -> Distribution:
+    """Compute the mean, percentiles and histogram of some values."""
     low, p05, p25, median, p75, p95, high = np.percentile(values, [0, 5, 25, 50, 75, 95, 100])
     # Values that differ only by rounding leave no room for bins.
     margin = 0.0 if high - low > 1e-9 * abs(high) else 1e-3 * abs(high) or 1e-3
-    bins = int(np.clip(2 * np.sqrt(len(values)), 5, _BINS))
+    bins = int(np.clip(2 * np.sqrt(len(values)), 5, _MAX_BINS))
     counts, edges = np.histogram(values, bins, (low - margin, high + margin))
     return Distribution(
         count=len(values),

@@ -6,12 +6,17 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from manifold import limits, validation
-from manifold.engines.torch import TorchEngine
+from manifold.engines.protocol import Engine, ModelInternals, Tokenizer, capabilities_of
 from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.lab import statistics
-from manifold.lab.geometry import selection
 from manifold.lab.geometry.records import Lens, LensCell, LensColumn, LensToken
-from manifold.lab.geometry.selection import keeping, label, of_one_kind, selected
+from manifold.lab.geometry.selection import (
+    display_label,
+    keep_if,
+    keep_one_site_and_policy,
+    resolve_selection,
+    sample_keys,
+)
 from manifold.lab.local import storage_of
 from manifold.schemas.literals import Policy
 from manifold.schemas.states import Refs, State, row_numbers
@@ -19,34 +24,54 @@ from manifold.storage import Storage
 from manifold.store import Store
 
 _ROWS_AT_A_TIME = 64  # Each gives a whole vocabulary of logits.
-_MOST_TOKENS = 100
+_MAX_TOKENS = 100
 
 
 def lens(
     store: Store,
-    engine: TorchEngine,
+    engine: Engine,
     selection: Refs | None = None,
     *,
     policy: Policy | None = None,
     row: int = -1,
     k: int = 10,
 ) -> Lens:
-    """The k likeliest tokens at each layer, with a column for each request or sample.
+    """Show the tokens that the model would say next if it stopped at each layer.
 
-    Without a `selection`, it takes all the States of the engine's model. `row` picks from traces.
-    Without a `policy`, it prefers States of one position to means.
+    Each State is read through the model's own final norm and head.
+
+    Args:
+        store: A local store, from `manifold.open`.
+        engine: An engine that has the weights of the States' model, such as a `TorchEngine`.
+        selection: Refs and patterns. The default is all the States of the engine's model.
+        policy: Use only States of this policy. The default prefers single positions to means.
+        row: Which row of a trace to read.
+        k: How many tokens to keep at each layer, from 1 to 100.
+
+    Returns:
+        A column for each request or sample, with the likeliest tokens at each of its layers.
+
+    Raises:
+        Incompatible: A State is from another model, or all were taken after the final norm.
+        InvalidInput: The engine does not have the weights, or a State overflows the model's dtype.
+        NotFound: No State fits.
+        TooLarge: There are over 100 prompts.
     """
     storage, warnings = storage_of(store), list[str]()
-    k = validation.whole_number(k, "k", 1, _MOST_TOKENS)
+    k = validation.whole_number(k, "k", 1, _MAX_TOKENS)
     policy = None if policy is None else validation.one_of(policy, Policy, "policy")
-    if not isinstance(engine, TorchEngine):
+    capabilities = capabilities_of(engine)
+    internals, tokenizer = capabilities.internals, capabilities.tokenizer
+    if internals is None or tokenizer is None:
         raise InvalidInput("The lens needs the model's weights. Give a manifold.TorchEngine.")
     with storage.read():
         model = storage.models.get(engine.describe().model).name
-        columns = _columns(storage, _states(storage, model, selection, policy, warnings))
-        labels = [label(storage, column[-1]) for column in columns]
+        columns = _group_by_prompt(
+            storage, _select_states(storage, model, selection, policy, warnings)
+        )
+        labels = [display_label(storage, column[-1]) for column in columns]
     variants = [
-        LensColumn(label=label, layers=list(_cells(engine, column, row, k)))
+        LensColumn(label=label, layers=list(_read_column(internals, tokenizer, column, row, k)))
         for label, column in zip(labels, columns, strict=True)
     ]
     if columns[0][0].policy in ("mean", "derived"):
@@ -54,10 +79,10 @@ def lens(
     return Lens(model=model, variants=variants, warnings=warnings)
 
 
-def _states(
+def _select_states(
     storage: Storage, model: str, selection: Refs | None, policy: Policy | None, warnings: list[str]
 ) -> list[State]:
-    states = selected(storage, f"model/{model}" if selection is None else selection)
+    states = resolve_selection(storage, f"model/{model}" if selection is None else selection)
     for state in states:
         if state.model != model:
             raise Incompatible(
@@ -66,14 +91,15 @@ def _states(
             )
     if not (states := [state for state in states if policy in (None, state.policy)]):
         raise NotFound(f"None of those States has the policy {policy}. Leave the policy out.")
-    why = "taken after the final norm, which the lens would apply again"
-    if not (states := keeping(states, lambda s: s.site == "residual", why, warnings)):
-        raise Incompatible(f"Those States were {why}. Give some from a block's output.")
-    return of_one_kind(states, warnings, ("last", "all"), "the policy")
+    reason = "taken after the final norm, which the lens would apply again"
+    if not (states := keep_if(states, lambda s: s.site == "residual", reason, warnings)):
+        raise Incompatible(f"Those States were {reason}. Give some from a block's output.")
+    return keep_one_site_and_policy(states, warnings, ("last", "all"), "the policy")
 
 
-def _columns(storage: Storage, states: Sequence[State]) -> list[list[State]]:
-    keys = selection.samples(storage, states)
+def _group_by_prompt(storage: Storage, states: Sequence[State]) -> list[list[State]]:
+    """Group the States by request or sample, and sort each group by layer."""
+    keys = sample_keys(storage, states)
     columns: defaultdict[Hashable, list[State]] = defaultdict(list)
     for state in states:
         columns[keys[state.id]].append(state)
@@ -82,16 +108,20 @@ def _columns(storage: Storage, states: Sequence[State]) -> list[list[State]]:
     return [sorted(column, key=lambda state: state.layer) for column in columns.values()]
 
 
-def _cells(engine: TorchEngine, column: Sequence[State], row: int, k: int) -> Iterator[LensCell]:
+def _read_column(
+    internals: ModelInternals, tokenizer: Tokenizer, column: Sequence[State], row: int, k: int
+) -> Iterator[LensCell]:
     for start in range(0, len(column), _ROWS_AT_A_TIME):
         states = column[start : start + _ROWS_AT_A_TIME]
         rows = np.vstack([s.tensor[row_numbers(s, row)].astype(np.float64) for s in states])
-        for state, logits in zip(states, engine.unembed(rows), strict=True):
+        for state, logits in zip(states, internals.unembed(rows), strict=True):
             if not np.isfinite(logits.max()):
                 raise InvalidInput(f"{state} overflows the model's dtype. Run it in a wider one.")
-            chances = np.exp(statistics.log_softmax(logits))
+            probabilities = np.exp(statistics.log_softmax(logits))
             tokens = [
-                LensToken(id=token, text=engine.token_text(token), probability=chances[token])
+                LensToken(
+                    id=token, text=tokenizer.token_text(token), probability=probabilities[token]
+                )
                 for token in np.argsort(-logits, kind="stable")[:k].tolist()
             ]
             yield LensCell(layer=state.layer, state=state.id, tokens=tokens)

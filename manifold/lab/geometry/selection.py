@@ -1,4 +1,7 @@
-"""Which States an analysis takes. Whatever is left out goes into its warnings."""
+"""Select the States for an analysis, and match up those that come from the same prompt.
+
+A function that leaves States out appends a sentence to `warnings` to say so.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -15,9 +18,15 @@ from manifold.schemas.states import Refs, Space, State, ref_list
 from manifold.storage import Storage, refs
 from manifold.validation import counted
 
+_LABEL_LENGTH = 1000
+"""Long enough to hold the words in which variants differ; a display cuts it further."""
+
+_PromptTurns = tuple[tuple[str, str, str | None], ...]
+"""Each turn's speaker, its text, and what it branches from."""
+
 
 class SpaceFilter(NamedTuple):
-    """None leaves a part open."""
+    """The model, layer, site and policy that a caller asked for. None matches any."""
 
     model: str | None
     layer: int | None
@@ -25,7 +34,7 @@ class SpaceFilter(NamedTuple):
     policy: Policy | None
 
     @classmethod
-    def of(
+    def parse(
         cls,
         storage: Storage,
         model: str | None,
@@ -33,27 +42,32 @@ class SpaceFilter(NamedTuple):
         site: Site | None,
         policy: Policy | None,
     ) -> "SpaceFilter":
+        """Validate a caller's arguments, and resolve the model's name."""
         return cls(
-            None
-            if model is None
-            else storage.models.get(validation.label(model, "The model")).name,
+            None if model is None else resolve_model(storage, model),
             None if layer is None else validation.layer_number(layer),
             None if site is None else validation.one_of(site, Site, "site"),
             None if policy is None else validation.one_of(policy, Policy, "policy"),
         )
 
-    def allows(self, space: Space) -> bool:
-        return all(own in (None, its) for own, its in zip(self, space, strict=False))
+    def matches_space(self, space: Space) -> bool:
+        return all(asked in (None, actual) for asked, actual in zip(self, space, strict=False))
 
-    def takes(self, state: State) -> bool:
-        return self.allows(state.space) and self.policy in (None, state.policy)
+    def matches(self, state: State) -> bool:
+        return self.matches_space(state.space) and self.policy in (None, state.policy)
 
 
-def seed_of(seed: object) -> int:
+def resolve_model(storage: Storage, model: str) -> str:
+    """Return the store's own name for a model that the caller named."""
+    return storage.models.get(validation.label(model, "The model")).name
+
+
+def check_seed(seed: object) -> int:
     return validation.whole_number(seed, "The seed", 0, 2**32 - 1)
 
 
-def selected(storage: Storage, selection: Refs) -> list[State]:
+def resolve_selection(storage: Storage, selection: Refs) -> list[State]:
+    """Return the States that refs and patterns select, and refuse an empty selection."""
     if not isinstance(selection, State | Iterable):
         raise InvalidInput(
             f"{validation.quoted(selection)} is no selection. Give refs or patterns."
@@ -63,42 +77,52 @@ def selected(storage: Storage, selection: Refs) -> list[State]:
     raise InvalidInput("The selection is empty. Give a ref, or a pattern such as model/*@12.")
 
 
-def in_one_space(
-    storage: Storage, selection: Refs | None, wanted: SpaceFilter, warnings: list[str]
+def select_one_space(
+    storage: Storage, selection: Refs | None, space_filter: SpaceFilter, warnings: list[str]
 ) -> list[State]:
-    """The States of the only space that fits, in order of arrival or of selection."""
+    """Return the States of the only space that matches, in order of arrival or of selection."""
     if selection is not None:
-        given = selected(storage, selection)
-        fitting = [state for state in given if wanted.takes(state)]
-        space = only_space({s.space for s in fitting}, {s.space for s in given}, wanted)
+        given = resolve_selection(storage, selection)
+        fitting = [state for state in given if space_filter.matches(state)]
+        space = pick_space({s.space for s in fitting}, {s.space for s in given}, space_filter)
         return [state for state in fitting if state.space == space]
 
     def ids_in(space: Space) -> list[str]:
         row = storage.models.space(storage.models.get(space.model), space.layer, space.site)
         assert row is not None
         states = storage.states
-        return states.traces_in(row.key) if wanted.policy == "all" else states.ids_in([row.key])
+        return (
+            states.traces_in(row.key) if space_filter.policy == "all" else states.ids_in([row.key])
+        )
 
     occupied = storage.models.occupied_spaces()
-    spaces = {s for s in occupied if wanted.allows(s) and (wanted.policy != "all" or ids_in(s))}
-    ids = ids_in(space := only_space(spaces, occupied, wanted))
+    spaces = {
+        s
+        for s in occupied
+        if space_filter.matches_space(s) and (space_filter.policy != "all" or ids_in(s))
+    }
+    ids = ids_in(space := pick_space(spaces, occupied, space_filter))
     if len(ids) > limits.SELECTED:
         warnings.append(f"This is a sample: {limits.SELECTED:,} of the {len(ids):,} States.")
         ids = sorted(ids)[: limits.SELECTED]
-    if states := [state for state in storage.states.by_ids(ids) if wanted.takes(state)]:
+    if states := [state for state in storage.states.by_ids(ids) if space_filter.matches(state)]:
         return states
-    raise NotFound(f"No State in {space} has the policy {wanted.policy}. Leave the policy out.")
+    raise NotFound(
+        f"No State in {space} has the policy {space_filter.policy}. Leave the policy out."
+    )
 
 
-def of_one_kind(
+def keep_one_site_and_policy(
     states: Sequence[State],
     warnings: list[str],
     preferred: Sequence[Policy] = (),
     options: str = "the site or the policy",
 ) -> list[State]:
-    """One site and one policy: the residual's commonest, and traces only if there is no other.
+    """Keep only the States of one site and policy, since those cannot be mixed.
 
-    The first of the `preferred` policies that is present comes before all that.
+    The first `preferred` policy that is present wins. Otherwise the choice goes to what the most
+    models have, then the residual, then one-row States before traces, and then the commonest.
+    `options` names the arguments with which the caller can choose for themselves.
     """
     counts = Counter((state.site, state.policy) for state in states)
     models = Counter(kind[1:] for kind in {(s.model, s.site, s.policy) for s in states})
@@ -112,22 +136,26 @@ def of_one_kind(
     return [state for state in states if (state.site, state.policy) == kept]
 
 
-def keeping(
-    states: Sequence[State], keep: Callable[[State], bool], why: str, warnings: list[str]
+def keep_if(
+    states: Sequence[State], keep: Callable[[State], bool], reason: str, warnings: list[str]
 ) -> list[State]:
+    """Filter the States, and warn of how many were left out for `reason`."""
     kept = [state for state in states if keep(state)]
     if len(kept) < len(states):
-        warnings.append(f"Left out {counted(len(states) - len(kept), 'State')}: {why}.")
+        warnings.append(f"Left out {counted(len(states) - len(kept), 'State')}: {reason}.")
     return kept
 
 
-def unflagged(states: Sequence[State], warnings: list[str]) -> list[State]:
-    return keeping(states, lambda state: not state.flag, "zero or overflowing", warnings)
+def drop_flagged(states: Sequence[State], warnings: list[str]) -> list[State]:
+    return keep_if(states, lambda state: not state.flag, "zero or overflowing", warnings)
 
 
-def sample(states: Sequence[State], most: int, warnings: list[str]) -> list[State]:
-    """As many as may be read. Ids are hashes, so the lowest are a fair sample."""
-    lowest = sorted(states, key=lambda state: state.id)[:most]
+def sample_states(states: Sequence[State], limit: int, warnings: list[str]) -> list[State]:
+    """Keep at most `limit` States, and no more values than an analysis may read.
+
+    Ids are hashes, so the lowest are a fair sample.
+    """
+    lowest = sorted(states, key=lambda state: state.id)[:limit]
     sizes = accumulate(state.rows * state.width for state in lowest)
     fit = max(1, sum(size <= limits.GEOMETRY_VALUES for size in sizes))
     if fit < len(states):
@@ -136,49 +164,43 @@ def sample(states: Sequence[State], most: int, warnings: list[str]) -> list[Stat
     return [state for state in states if state.id in kept]
 
 
-def only_space(fitting: set[Space], known: Iterable[Space], wanted: SpaceFilter) -> Space:
+def pick_space(fitting: set[Space], known: Iterable[Space], space_filter: SpaceFilter) -> Space:
+    """Return the one space in `fitting`, preferring the residual. An error lists `known`."""
     fitting = {space for space in fitting if space.site == "residual"} or fitting
     if len(fitting) == 1:
         return next(iter(fitting))
     listed = "; ".join(map(str, sorted(fitting or known)[:12])) or "none"
     if fitting:
         raise InvalidInput(f"Several spaces fit: {listed}. Give the model and the layer.")
-    if wanted.policy == "all":
+    if space_filter.policy == "all":
         raise NotFound(f"No traces fit that. Capture with the policy all. The spaces: {listed}.")
     raise NotFound(f"No States fit that. The spaces to choose from: {listed}.")
 
 
-# MERGED: Which States stand on the same prompt: across layers, and across models.
-
-
-_LABEL_LENGTH = 1000
-"""Long enough to hold the words in which variants differ; a display cuts it further."""
-
-Prompt = tuple[tuple[str, str, str | None], ...]
-"""Each turn's speaker, its text, and what it branches from."""
-
-
-def samples(storage: Storage, states: Sequence[State]) -> dict[str, Hashable]:
-    """For each State, a key that it shares with its request's or its sample's other layers."""
+def sample_keys(storage: Storage, states: Sequence[State]) -> dict[str, Hashable]:
+    """Map each State's id to a key that it shares with its request's or sample's other layers."""
     details = storage.states.details(state.id for state in states)
     origins = [(state.model, state.request_id or details[state.id][0]) for state in states]
     uses = Counter((origin, state.layer) for origin, state in zip(origins, states, strict=True))
     # An origin that was given to several States of one layer says nothing of which is which.
-    vague = {origin for (origin, _), count in uses.items() if count > 1}
+    ambiguous = {origin for (origin, _), count in uses.items() if count > 1}
     return {
-        state.id: state.id if origin in vague else origin
+        state.id: state.id if origin in ambiguous else origin
         for origin, state in zip(origins, states, strict=True)
     }
 
 
-def across_models(
+def paired_keys(
     storage: Storage, states: Sequence[State], keys: dict[str, Hashable]
 ) -> dict[str, Hashable] | None:
-    """Keys that the two models share, if each read the same prompts, and each prompt once."""
-    prompts: dict[Hashable, Prompt] = {}
+    """Map each State's id to a key that it shares with the other model's State of its prompt.
+
+    Returns None unless the stored turns show that both models read the same prompts, each once.
+    """
+    prompts: dict[Hashable, _PromptTurns] = {}
     for state in states:
         if keys[state.id] not in prompts:
-            if not (prompt := prompt_of(storage, state)):
+            if not (prompt := _prompt_of(storage, state)):
                 return None
             prompts[keys[state.id]] = prompt
     read = Counter((s.model, s.layer, prompts[keys[s.id]]) for s in states)
@@ -188,59 +210,70 @@ def across_models(
     return {state.id: prompts[keys[state.id]] for state in states}
 
 
-def conversations(
+def conversation_keys(
     storage: Storage, states: Sequence[State], keys: dict[str, Hashable]
 ) -> dict[Hashable, Hashable]:
-    """What each key is drawn with. Empty unless a conversation has several States at a layer."""
+    """Map each key to its conversation, so that a bootstrap can resample whole ones.
+
+    The result is empty unless a conversation has several States at one layer.
+    """
     turns = [(state, storage.turns.reply_of(state.id)) for state in states]
-    held = [(state, turn.conversation) for state, turn in turns if turn]
-    if len({(its, state.model, state.layer) for state, its in held}) == len(held):
+    recorded = [(state, turn.conversation) for state, turn in turns if turn]
+    if len({(chat, state.model, state.layer) for state, chat in recorded}) == len(recorded):
         return {}
     # Paired prompts join a conversation to its counterpart under the other model.
     joined: UnionFind[Hashable] = UnionFind()
     first: dict[Hashable, Hashable] = {}
-    for state, conversation in held:
+    for state, conversation in recorded:
         joined.union(keys[state.id], first.setdefault(conversation, keys[state.id]))
     return {key: joined[key] for key in keys.values()}
 
 
-def doubts(storage: Storage, states: Sequence[State], keys: dict[str, Hashable]) -> Iterator[str]:
-    """What would bias one stem: repeated prompts, or two models that read different ones."""
-    prompts = {key: prompt_of(storage, s) for key, s in {keys[s.id]: s for s in states}.items()}
-    read: defaultdict[int, defaultdict[str, list[Prompt]]] = defaultdict(lambda: defaultdict(list))
+def bias_warnings(
+    storage: Storage, states: Sequence[State], keys: dict[str, Hashable]
+) -> Iterator[str]:
+    """Warn of what would bias a stem: repeated prompts, or two models that read different ones."""
+    prompts = {key: _prompt_of(storage, s) for key, s in {keys[s.id]: s for s in states}.items()}
+    by_layer: defaultdict[int, defaultdict[str, list[_PromptTurns]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for state in states:
-        read[state.layer][state.model].append(prompts[keys[state.id]])
-    sides = [side for models in read.values() for side in models.values()]
+        by_layer[state.layer][state.model].append(prompts[keys[state.id]])
+    sides = [side for models in by_layer.values() for side in models.values()]
     if any(len(known := list(filter(None, side))) > len(set(known)) for side in sides):
         yield (
             "The stored turns show repeated prompts, which lower the distance and narrow its "
             "interval. Give a stem that holds each once."
         )
-    both = [list(models.values()) for models in read.values() if len(models) == 2]
-    cure = "so the ratio may show the prompts and not the models. Give a stem of shared prompts."
+    both = [list(models.values()) for models in by_layer.values() if len(models) == 2]
+    advice = "so the ratio may show the prompts and not the models. Give a stem of shared prompts."
     if any(all(a + b) and set(a) != set(b) for a, b in both):
-        yield f"The stored turns show that the models read different prompts, {cure}"
+        yield f"The stored turns show that the models read different prompts, {advice}"
     elif uneven := [sorted(map(len, pair)) for pair in both if len(pair[0]) != len(pair[1])]:
-        yield f"One model has {uneven[0][0]:,} States where the other has {uneven[0][1]:,}, {cure}"
+        fewer, more = uneven[0]
+        yield f"One model has {fewer:,} States where the other has {more:,}, {advice}"
 
 
-def prompt_of(storage: Storage, state: State) -> Prompt:
-    """Empty if no turns are stored, or if their text was erased."""
-    if (bound := storage.turns.reply_of(state.id)) is None:
+def _prompt_of(storage: Storage, state: State) -> _PromptTurns:
+    """Return the turns that led to a State: none if they were not stored, or were erased."""
+    if (reply := storage.turns.reply_of(state.id)) is None:
         return ()
-    turns = storage.turns.of_conversation(bound.conversation)[: bound.position + 1]
-    while turns and turns[-1].reply == bound.key and turns[-1].speaker in (ASSISTANT, REASONING):
+    turns = storage.turns.of_conversation(reply.conversation)[: reply.position + 1]
+    while turns and turns[-1].reply == reply.key and turns[-1].speaker in (ASSISTANT, REASONING):
         turns.pop()
     if not turns or not turns[-1].text:
         return ()
     return tuple((turn.speaker, turn.text, turn.parent) for turn in turns)
 
 
-def label(storage: Storage, state: State) -> str:
-    """A run's name goes to its deepest State, so the others borrow it."""
+def display_label(storage: Storage, state: State) -> str:
+    """Return a State's name, or else its prompt, or else the start of its id.
+
+    A run's name goes to its deepest State, so the run's other States borrow it.
+    """
     request = storage.states.by_request(state.request_id) if state.request_id else []
     if names := [each.name for each in (state, *request) if each.name]:
         return names[0]
-    prompt = prompt_of(storage, state)
+    prompt = _prompt_of(storage, state)
     text = " ".join(prompt[-1][1].split()) if prompt else state.id[:8]
     return text if len(text) <= _LABEL_LENGTH else f"…{text[1 - _LABEL_LENGTH :]}"

@@ -1,4 +1,4 @@
-"""The health of a space, in one pass over its States."""
+"""The health of a space: its norms, outlier dimensions, background cosine and duplicates."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,12 @@ import numpy as np
 
 from manifold import limits
 from manifold.lab.geometry import linalg
-from manifold.lab.geometry import selection as geometry_selection
 from manifold.lab.geometry.records import Distribution, FlaggedState, OutlierDimension, SpaceHealth
-from manifold.lab.geometry.selection import SpaceFilter, in_one_space
+from manifold.lab.geometry.selection import (
+    SpaceFilter,
+    sample_states,
+    select_one_space,
+)
 from manifold.lab.local import storage_of
 from manifold.schemas import hashing, tensors
 from manifold.schemas.literals import Policy, Site
@@ -20,15 +23,86 @@ from manifold.storage import Storage, refs
 from manifold.store import Store
 
 OUTLIER_RATIO = 6
-_LISTED = 100
+"""A dimension is an outlier above this many times the median dimension's size."""
+_MAX_LISTED = 100
 
 
-class _Survey:
-    """What one reading of the States leaves behind."""
+def health(
+    store: Store,
+    selection: Refs | None = None,
+    *,
+    model: str | None = None,
+    layer: int | None = None,
+    site: Site | None = None,
+    policy: Policy | None = None,
+) -> SpaceHealth:
+    """Check a space's norms, outlier dimensions, background cosine, duplicates and flags.
+
+    It sees the vectors that search uses, so a trace counts as the mean of its rows.
+
+    Args:
+        store: A local store, from `manifold.open`.
+        selection: Refs and patterns. The default is the whole space, sampled if it is large.
+        model: The space's model. It is needed only if several spaces fit.
+        layer: The space's layer, likewise.
+        site: The space's site. The default is the residual, if there is one.
+        policy: Use only States of this policy. The default is every policy.
+
+    Returns:
+        The statistics, with up to 100 examples of each oddity.
+
+    Raises:
+        InvalidInput: Several spaces fit, or the selection is empty.
+        NotFound: No State fits.
+    """
+    storage, warnings = storage_of(store), list[str]()
+    with storage.read():
+        space_filter = SpaceFilter.parse(storage, model, layer, site, policy)
+        states = select_one_space(storage, selection, space_filter, warnings)
+    states = sample_states(states, limits.SELECTED, warnings)
+    first, usable = states[0], [state for state in states if not state.flag]
+    flagged = [FlaggedState(state=state.id, flag=state.flag) for state in states if state.flag]
+    scan = _SpaceScan(storage, usable, first.width)
+    deviations = np.sqrt(scan.scatter / max(1, len(usable)))
+    sizes = np.hypot(scan.mean, deviations)
+    outliers = _outlier_dimensions(scan.mean, deviations, sizes) if usable else []
+    large = [usable[index].id for index in np.flatnonzero(tensors.are_sinks(scan.norms))]
+    duplicates = sorted(
+        (ids for ids in scan.ids_by_vector.values() if len(ids) > 1), key=len, reverse=True
+    )
+    sample = np.array(scan.sample, np.float64).reshape(-1, first.width)
+    return SpaceHealth(
+        model=first.model,
+        layer=first.layer,
+        site=first.site,
+        width=first.width,
+        states=len(states),
+        norms=linalg.summarize(scan.norms) if usable else None,
+        large=len(large),
+        large_states=large[:_MAX_LISTED],
+        outliers=len(outliers),
+        outlier_share=sum(each.share for each in outliers),
+        outlier_dimensions=outliers[:_MAX_LISTED],
+        dimension_sizes=sizes.tolist(),
+        background=_pairwise_cosines(sample),
+        centered_background=_pairwise_cosines(sample - scan.mean)
+        if len(scan.ids_by_vector) > 1
+        else None,
+        duplicates=len(usable) - len(scan.ids_by_vector),
+        duplicate_groups=[ids[:_MAX_LISTED] for ids in duplicates[:_MAX_LISTED]],
+        flagged=len(flagged),
+        flagged_states=flagged[:_MAX_LISTED],
+        sinks=scan.sinks,
+        warnings=warnings + refs.mixed_policy_warnings(states),
+    )
+
+
+class _SpaceScan:
+    """Statistics that are gathered in one pass over the States, in bounded memory."""
 
     def __init__(self, storage: Storage, states: Sequence[State], width: int) -> None:
         self.sinks = 0
-        self.twins: dict[str, list[str]] = defaultdict(list)
+        self.ids_by_vector: dict[str, list[str]] = defaultdict(list)
         self.sample: list[Array] = []
         self.mean, self.scatter = np.zeros((2, width))
         norms: list[float] = []
@@ -49,65 +123,14 @@ class _Survey:
             vector, _ = tensors.search_vector(tensor)
             self.sinks += linalg.non_sink_rows(tensor)[1] if len(tensor) > 1 else 0
             # Adding zero turns -0.0 into 0.0.
-            self.twins[hashing.content_hash((vector + 0).tobytes())].append(state_id)
+            self.ids_by_vector[hashing.content_hash((vector + 0).tobytes())].append(state_id)
             if state_id in sampled:
                 self.sample.append(vector)
             yield vector
 
 
-def health(
-    store: Store,
-    selection: Refs | None = None,
-    *,
-    model: str | None = None,
-    layer: int | None = None,
-    site: Site | None = None,
-    policy: Policy | None = None,
-) -> SpaceHealth:
-    """Norms, outlier dimensions, the background cosine, duplicates and flagged States.
-
-    It sees the space as search does, so a trace is the mean of its rows.
-    """
-    storage, warnings = storage_of(store), list[str]()
-    with storage.read():
-        wanted = SpaceFilter.of(storage, model, layer, site, policy)
-        states = in_one_space(storage, selection, wanted, warnings)
-    states = geometry_selection.sample(states, limits.SELECTED, warnings)
-    first, usable = states[0], [state for state in states if not state.flag]
-    flagged = [FlaggedState(state=state.id, flag=state.flag) for state in states if state.flag]
-    survey = _Survey(storage, usable, first.width)
-    deviations = np.sqrt(survey.scatter / max(1, len(usable)))
-    sizes = np.hypot(survey.mean, deviations)
-    outliers = _outliers(survey.mean, deviations, sizes) if usable else []
-    large = [usable[place].id for place in np.flatnonzero(tensors.are_sinks(survey.norms))]
-    twins = sorted((ids for ids in survey.twins.values() if len(ids) > 1), key=len, reverse=True)
-    sample = np.array(survey.sample, np.float64).reshape(-1, first.width)
-    return SpaceHealth(
-        model=first.model,
-        layer=first.layer,
-        site=first.site,
-        width=first.width,
-        states=len(states),
-        norms=linalg.distribution(survey.norms) if usable else None,
-        large=len(large),
-        large_states=large[:_LISTED],
-        outliers=len(outliers),
-        outlier_share=sum(each.share for each in outliers),
-        outlier_dimensions=outliers[:_LISTED],
-        dimension_sizes=sizes.tolist(),
-        background=_cosines(sample),
-        centered_background=_cosines(sample - survey.mean) if len(survey.twins) > 1 else None,
-        duplicates=len(usable) - len(survey.twins),
-        duplicate_groups=[ids[:_LISTED] for ids in twins[:_LISTED]],
-        flagged=len(flagged),
-        flagged_states=flagged[:_LISTED],
-        sinks=survey.sinks,
-        warnings=warnings + refs.mixed_policy_warnings(states),
-    )
-
-
-def _outliers(means: Array, deviations: Array, sizes: Array) -> list[OutlierDimension]:
-    """Largest first. Dimensions that are always zero have no say in the median."""
+def _outlier_dimensions(means: Array, deviations: Array, sizes: Array) -> list[OutlierDimension]:
+    """List the outliers, largest first. The median ignores dimensions that are always zero."""
     median, total = np.median(sizes[sizes > 0]), (sizes**2).sum()
     return [
         OutlierDimension(
@@ -121,8 +144,8 @@ def _outliers(means: Array, deviations: Array, sizes: Array) -> list[OutlierDime
     ]
 
 
-def _cosines(vectors: Array) -> Distribution | None:
+def _pairwise_cosines(vectors: Array) -> Distribution | None:
     units = linalg.normalize(vectors[vectors.any(axis=1)])
     if len(units) < 2:
         return None
-    return linalg.distribution((units @ units.T)[np.triu_indices(len(units), 1)].clip(-1, 1))
+    return linalg.summarize((units @ units.T)[np.triu_indices(len(units), 1)].clip(-1, 1))

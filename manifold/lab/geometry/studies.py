@@ -1,4 +1,4 @@
-"""One call from prompt variants, a model and its adapter to divergence, lens and trajectories."""
+"""Studies: run prompt variants through a model and its adapter, and store their analyses."""
 
 import os
 import uuid
@@ -33,12 +33,14 @@ from manifold.schemas.states import State
 from manifold.storage.catalog.artifacts import Artifact
 from manifold.store import Store
 
-File = str | os.PathLike[str]
+_File = str | os.PathLike[str]
 
 _TRACE_LAYERS = 8
 
 
-class _Measured(NamedTuple):
+class _ModelRun(NamedTuple):
+    """What one model gave while it was in memory."""
+
     stems: list[list[State]]
     replies: list[Run]
     lens: Lens
@@ -47,9 +49,9 @@ class _Measured(NamedTuple):
 
 def run(
     store: Store,
-    prompts: File | Iterable[File],
-    model: File,
-    adapter: File | None = None,
+    prompts: _File | Iterable[_File],
+    model: _File,
+    adapter: _File | None = None,
     *,
     off: Iterable[Iterable[int]] = (),
     name: str | None = None,
@@ -65,17 +67,47 @@ def run(
     dtype: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Study:
-    """Put prompt variants through a model, with and without its adapter, and keep the study.
+    """Run prompt variants through a model with and without its adapter, and store the study.
 
-    Each file of `prompts` is a stem, with a variant on each line. Each band of layers in `off`
-    adds a run in which the adapter is turned off there. The models are loaded one at a time.
+    Each model gets a layer divergence, a logit lens and trajectories. The models are loaded one at
+    a time, and their States stay in the store.
+
+    Args:
+        store: A local store, from `manifold.open`.
+        prompts: A file for each stem, with a variant on each line. There may be 100 in all.
+        model: A hub id or a folder.
+        adapter: A PEFT adapter of that model.
+        off: Bands of layers, such as `[range(9, 12)]`. Each adds an arm in which the adapter is
+            turned off in those layers.
+        name: A name for the study.
+        template: Text around each variant, which takes the place of its `{}`.
+        chat: Send each prompt as a user's message.
+        max_tokens: The longest reply. 0 generates nothing, so there are no trajectories.
+        temperature: The sampling temperature.
+        top_p: The probability mass that sampling keeps.
+        seed: Seeds every reply and every analysis.
+        trace_layers: The layers whose traces are kept. The default is eight, evenly spaced.
+        method: How trajectories are projected: `pca` or `umap`.
+        device: Where the models run, as for `TorchEngine`.
+        dtype: The models' dtype, as for `TorchEngine`.
+        progress: Called with the number of models done, and their total.
+
+    Returns:
+        The study, with an arm for the base, for the adapter and for each band.
+
+    Raises:
+        Conflict: Another study has that name.
+        InvalidInput: A file has under two variants or repeats one, the template lacks its `{}`, or
+            `off` is unclear or has no adapter.
+        TooLarge: There are over 100 variants.
+        Unavailable: The `torch` or `plot` extra is not installed.
     """
     storage = storage_of(store)
     name = storage.artifacts.valid_name("study", name)
     files = [prompts] if isinstance(prompts, str | os.PathLike) else prompts
     protocol = validated(
         StudyProtocol,
-        stems=[_variants(file) for file in files],
+        stems=[_read_variants(file) for file in files],
         template=template,
         chat=chat,
         max_tokens=max_tokens,
@@ -85,17 +117,17 @@ def run(
         trace_layers=trace_layers,
         method=method,
     )
-    _require_feasible(protocol)
-    setups = dict(_setups(adapter, off))
-    measured: dict[str, _Measured] = {}
+    _check_protocol(protocol)
+    options_by_arm = dict(_engine_options(adapter, off))
+    runs: dict[str, _ModelRun] = {}
     # The base goes last, so that a bad adapter or band is refused before most of the work.
-    for label in reversed(setups):
+    for label in reversed(options_by_arm):
         if progress:
-            progress(len(measured), len(setups))
-        options: dict[str, Any] = setups[label] | {"device": device, "dtype": dtype}
-        measured[label] = _measure(store, TorchEngine(model, **options), protocol)
-    arms = [_arm(store, protocol, measured, label) for label in setups]
-    made = Study(
+            progress(len(runs), len(options_by_arm))
+        options: dict[str, Any] = options_by_arm[label] | {"device": device, "dtype": dtype}
+        runs[label] = _run_model(store, TorchEngine(model, **options), protocol)
+    arms = [_analyse_arm(store, protocol, runs, label) for label in options_by_arm]
+    study = Study(
         id=uuid.uuid4().hex,
         name=name,
         made_at=datetime.now(UTC),
@@ -103,36 +135,67 @@ def run(
         protocol=protocol,
         arms=arms,
     )
-    summary = made.model_dump_json(include=set(StudySummary.model_fields))
+    summary = study.model_dump_json(include=set(StudySummary.model_fields))
     with storage.write():
-        storage.artifacts.put("study", made.id, name, summary, made.model_dump_json().encode())
-    return made
+        storage.artifacts.put("study", study.id, name, summary, study.model_dump_json().encode())
+    return study
 
 
 def ls(store: Store) -> list[StudySummary]:
-    """Every study of the store, oldest first."""
+    """List the store's studies.
+
+    Args:
+        store: A local store, from `manifold.open`.
+
+    Returns:
+        A summary of each, oldest first.
+    """
     return list(map(_summary, storage_of(store).artifacts.all("study")))
 
 
 def get(store: Store, ref: str) -> Study:
-    """`ref` is a study's name, or the start of its id."""
-    kept = storage_of(store).artifacts
-    return Study.model_validate_json(kept.content(kept.find("study", ref)))
+    """Read a stored study.
+
+    Args:
+        store: A local store, from `manifold.open`.
+        ref: The study's name, or 8 or more digits of its id.
+
+    Returns:
+        The study, with all its results.
+
+    Raises:
+        Conflict: Several ids begin with `ref`.
+        NotFound: There is no such study.
+    """
+    artifacts = storage_of(store).artifacts
+    return Study.model_validate_json(artifacts.content(artifacts.find("study", ref)))
 
 
 def remove(store: Store, ref: str) -> StudySummary:
-    """Remove a study. Its States and turns stay."""
+    """Remove a study. Its States and turns stay in the store.
+
+    Args:
+        store: A local store, from `manifold.open`.
+        ref: The study's name, or 8 or more digits of its id.
+
+    Returns:
+        A summary of the study that was removed.
+
+    Raises:
+        Conflict: Several ids begin with `ref`.
+        NotFound: There is no such study.
+    """
     storage = storage_of(store)
     with storage.write():
-        storage.artifacts.remove(found := storage.artifacts.find("study", ref))
-    return _summary(found)
+        storage.artifacts.remove(artifact := storage.artifacts.find("study", ref))
+    return _summary(artifact)
 
 
 def _summary(artifact: Artifact) -> StudySummary:
     return StudySummary.model_validate_json(artifact.record)
 
 
-def _variants(file: File) -> list[str]:
+def _read_variants(file: _File) -> list[str]:
     variants = sources.read_prompts(file)
     if len(set(variants)) < max(2, len(variants)):
         raise InvalidInput(
@@ -142,7 +205,7 @@ def _variants(file: File) -> list[str]:
     return variants
 
 
-def _require_feasible(protocol: StudyProtocol) -> None:
+def _check_protocol(protocol: StudyProtocol) -> None:
     if protocol.template.count("{}") != 1:
         raise InvalidInput(
             f"The template {validation.quoted(protocol.template)} needs one {{}}, for the variant."
@@ -150,12 +213,13 @@ def _require_feasible(protocol: StudyProtocol) -> None:
     if (count := sum(map(len, protocol.stems))) > limits.CURVES:
         raise TooLarge(f"That is {count:,} variants. Give {limits.CURVES} or fewer.")
     if protocol.max_tokens:
-        projections.require(protocol.method)
+        projections.require_extra(protocol.method)
 
 
-def _setups(
-    adapter: File | None, off: Iterable[Iterable[int]]
+def _engine_options(
+    adapter: _File | None, off: Iterable[Iterable[int]]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each arm's label, and the options with which its engine is loaded."""
     yield "base", {}
     if adapter is not None:
         yield "adapter", {"adapter": adapter}
@@ -174,33 +238,39 @@ def _setups(
         )
 
 
-def _measure(store: Store, engine: TorchEngine, protocol: StudyProtocol) -> _Measured:
-    """All that needs the model in memory."""
+def _run_model(store: Store, engine: TorchEngine, protocol: StudyProtocol) -> _ModelRun:
+    """Capture the prompts, generate the replies and apply the lens: all that needs the model."""
     blocks = engine.describe().blocks
     assert blocks is not None
     layers = _trace_layers(protocol, blocks)
     prompts = [_prompt(protocol, variant) for stem in protocol.stems for variant in stem]
-    reads = iter(store.capture(engine, prompts, range(-1, blocks)))
-    stems = [[s for r in islice(reads, len(stem)) for s in r.states] for stem in protocol.stems]
-    replies = [_reply(store, engine, p, protocol, layers) for p in prompts if protocol.max_tokens]
-    return _Measured(stems, replies, lens(store, engine, chain(*stems)), engine.versions())
+    captures = iter(store.capture(engine, prompts, range(-1, blocks)))
+    stems = [[s for r in islice(captures, len(stem)) for s in r.states] for stem in protocol.stems]
+    replies = [
+        _generate(store, engine, p, protocol, layers) for p in prompts if protocol.max_tokens
+    ]
+    return _ModelRun(stems, replies, lens(store, engine, chain(*stems)), engine.versions())
 
 
-def _arm(
-    store: Store, protocol: StudyProtocol, measured: dict[str, _Measured], label: str
+def _analyse_arm(
+    store: Store, protocol: StudyProtocol, runs: dict[str, _ModelRun], label: str
 ) -> StudyArm:
-    own = measured[label]
+    own = runs[label]
 
     def against(other: str) -> Divergence:
-        sides = [measured[each] for each in dict.fromkeys((label, other))]
+        sides = [runs[each] for each in dict.fromkeys((label, other))]
         stems = [list(chain(*parts)) for parts in zip(*(s.stems for s in sides), strict=True)]
         return divergence(store, *(s.lens.model for s in sides), stems=stems, seed=protocol.seed)
 
     def curves(layer: int) -> Trajectories:
-        found = trajectories(store, traces, layer=layer, method=protocol.method, seed=protocol.seed)
+        result = trajectories(
+            store, traces, layer=layer, method=protocol.method, seed=protocol.seed
+        )
         if len({reply.text for reply in own.replies}) < len(own.replies):
-            found.warnings.append("Some variants got the same reply, which alone can make a basin.")
-        return found
+            result.warnings.append(
+                "Some variants got the same reply, which alone can make a basin."
+            )
+        return result
 
     traces = [state for reply in own.replies for state in reply.states]
     return StudyArm(
@@ -226,7 +296,7 @@ def _prompt(protocol: StudyProtocol, variant: str) -> Prompt:
     return [{"role": "user", "content": text}] if protocol.chat else text
 
 
-def _reply(
+def _generate(
     store: Store, engine: TorchEngine, prompt: Prompt, protocol: StudyProtocol, layers: list[int]
 ) -> Run:
     sampling = protocol.model_dump(include={"max_tokens", "temperature", "top_p", "seed"})

@@ -10,7 +10,7 @@ from scipy.spatial.distance import pdist, squareform
 
 import manifold
 from manifold.lab import geometry
-from manifold.lab.geometry import basins
+from manifold.lab.geometry import trajectory
 from manifold.lab.geometry.records import Trajectories
 from tests.support import python
 
@@ -33,14 +33,14 @@ def planted():
 
 
 def test_walks_from_one_distribution_have_basins_at_the_stated_rate(monkeypatch):
-    monkeypatch.setattr(basins, "DRAWS", 199)
-    monkeypatch.setattr(basins, "_MOST_PARTS", 4)
+    monkeypatch.setattr(trajectory, "NULL_DRAWS", 199)
+    monkeypatch.setattr(trajectory, "_MAX_PARTS", 4)
     random, honest, naive = np.random.default_rng(1), [], []
     for seed in range(200):
         centres = walks(random).mean(axis=1)
-        honest.append((division := basins.find_clusters(centres, seed)).p <= 0.05)
+        honest.append((division := trajectory.find_clusters(centres, seed)).p <= 0.05)
         naive += (
-            [basins.score_groups(centres, division.labels, seed).p <= 0.05] if seed < 20 else []
+            [trajectory.score_groups(centres, division.labels, seed).p <= 0.05] if seed < 20 else []
         )
     assert 0.01 <= np.mean(honest) <= 0.08
     assert np.mean(naive) > 0.8  # What a null that did not repeat the picking would say.
@@ -105,14 +105,16 @@ def test_too_many_divisions_to_try_are_sampled():
     gaps = [
         np.linalg.norm(centred[[*half]].sum(0)) for half in itertools.combinations(range(14), 7)
     ]
-    found = basins.score_groups(centres, labels, seed=0)
-    assert len(found.null) == basins.DRAWS < len(gaps)
+    found = trajectory.score_groups(centres, labels, seed=0)
+    assert len(found.null) == trajectory.NULL_DRAWS < len(gaps)
     assert found.p == pytest.approx(np.mean(np.array(gaps) >= gaps[0] - 1e-9), abs=0.04)
 
 
 def test_ward_agrees_with_scipy():
     clouds = np.random.default_rng(0).normal(size=(5, 12, 3))
-    ours = basins.ward(np.array([squareform(pdist(c)) ** 2 for c in clouds]), range(2, 7))
+    ours = trajectory.ward_labels(
+        np.array([squareform(pdist(c)) ** 2 for c in clouds]), range(2, 7)
+    )
     for cloud, cuts in zip(clouds, ours, strict=True):
         theirs = hierarchy.cut_tree(hierarchy.ward(cloud), range(2, 7)).T
         assert ((cuts[:, None] == cuts[..., None]) == (theirs[:, None] == theirs[..., None])).all()

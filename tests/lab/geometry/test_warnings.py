@@ -8,7 +8,7 @@ import pytest
 import manifold
 from manifold.ingest.sources import read_prompts
 from manifold.lab import figures, geometry
-from manifold.lab.geometry import basins, bootstrap, captions, studies
+from manifold.lab.geometry import bootstrap, captions, studies, trajectory
 from tests.support.tiny_models import tiny_engine
 
 
@@ -43,7 +43,7 @@ def test_a_basin_needs_a_gap():
 
     def p(places):
         line = places[:, None] * random.normal(size=16)
-        return basins.find_clusters(line + 0.02 * random.normal(size=line.shape), 0).p
+        return trajectory.find_clusters(line + 0.02 * random.normal(size=line.shape), 0).p
 
     assert sum(p(random.uniform(size=30)) <= 0.05 for _ in range(8)) <= 1
     assert p(random.uniform(size=30) + np.arange(30) % 2 * 2) <= 0.05
@@ -73,7 +73,7 @@ def test_prompts_and_bands_are_not_guessed(tmp_path):
     with pytest.raises(manifold.InvalidInput, match="a line starts like it"):
         read_prompts(file)
     with pytest.raises(manifold.InvalidInput, match=r"range\(0, 3\)"):
-        dict(studies._setups("adapter", [(0, 2)]))
+        dict(studies._engine_options("adapter", [(0, 2)]))
 
 
 def test_labels_stay_readable(tmp_path):
