@@ -63,6 +63,8 @@ def cosine(a: np.ndarray, b: np.ndarray) -> float:
 
 
 class Item:
+    """A line of traces that holds one answer, and the ways to rank its sentences."""
+
     def __init__(self, bench: Bench, number: int) -> None:
         self.bench, self.store, self.draw = bench, bench.store, random.Random(number)
         self.sort = list(SORTS)[number % len(SORTS)]
@@ -136,13 +138,13 @@ class Item:
         return self.ranking(scores)
 
     def by_raw_cosine(self) -> Ranking:
-        """The store's own score, between the means of two traces. Sentences only break its ties."""
+        """Rank by the store's own score, between two traces' means. Sentences only break ties."""
         near = {o.state.id: o.evidence.scores.cosine for o in self.recall(None, ref=self.query)}
         order = self.by_centred_cosine().sentences
         return self.ranking({each: near[self.line[each.turn].id] for each in order})
 
     def by_centred_cosine(self) -> Ranking:
-        """Cosine at its best: no sink to swamp a mean, and less what all the sentences share."""
+        """Rank by cosine at its best: without the sink, or what all the sentences share."""
         means = {s: self.line[s.turn].tensor[s.rows].mean(axis=0) for s in self.sentences}
         centre = np.mean(list(means.values()), axis=0)
         query = self.query.tensor[self.rows_of(f"\n{self.question}", self.question)].mean(axis=0)
@@ -152,7 +154,7 @@ class Item:
         return 1 + sentences * max(len(each.rows) for each in self.sentences)
 
     def mounts(self, ranked: list[Sentence], budget: int) -> list[Mount]:
-        """Recall's rule under `max_rows`: one sink, then the best, up to one that does not fit."""
+        """Mount as recall does under `max_rows`: one sink, then the best until one does not fit."""
         rows: dict[int, list[int]] = {}
         for each in ranked:
             new = [*([] if rows else [0]), *each.rows]
@@ -162,7 +164,7 @@ class Item:
         return [Mount(self.line[turn], positions="prefix", rows=own) for turn, own in rows.items()]
 
     def ask(self, mounts: list[Mount]) -> Answer:
-        """Methods that agree on what to mount share one run."""
+        """Ask the item's question. Methods that agree on what to mount share one run."""
         if (key := repr(mounts)) not in self.answers:
             self.answers[key] = self.bench.ask(self.question, self.answer, mounts)
         return self.answers[key]
@@ -172,7 +174,7 @@ class Item:
 
 
 def measure(item: Item) -> dict[tuple[str, str], float]:
-    """By (method, measure)."""
+    """Score every method on one item, keyed by (method, measure)."""
     found, control = {}, item.ask([])
 
     def note(method: str, budget: str, answer: Answer) -> None:

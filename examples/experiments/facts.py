@@ -24,10 +24,12 @@ ANIMALS = "fox owl tiger rabbit horse wolf whale eagle lion frog goat turtle"
 FOODS = "rice pasta fish chicken cheese beans pizza salad eggs potatoes"
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 MONTHS = "January February March April June July August September October November"
-STUFFS = "steel glass oak plastic marble copper stone bamboo aluminum concrete"
+MATERIALS = "steel glass oak plastic marble copper stone bamboo aluminum concrete"
 
 
 class Topic(NamedTuple):
+    """A kind of fact: its possible answers, and three ways to word it."""
+
     answers: str
     question: str
     """With an answer and a full stop, it is the fact's statement."""
@@ -50,7 +52,7 @@ REPORTED = [
     Topic(FOODS, "For dinner we are having", "The evening meal will be", "For lunch we are having"),
     Topic(DAYS, "The rent is due on", "The landlord must be paid on", "The report is due on"),
     Topic(MONTHS, "The festival starts in", "The celebration begins in", "The term starts in"),
-    Topic(STUFFS, "The table is made of", "The table's material is", "The bench is made of"),
+    Topic(MATERIALS, "The table is made of", "The table's material is", "The bench is made of"),
     Topic(CITIES, "The parcel was sent to", "The package was mailed to", "The letter was sent to"),
     Topic(COLOURS, "The missing suitcase is", "The lost bag's colour is", "The missing scarf is"),
     Topic(ANIMALS, "The flag shows a large", "On the banner is a big", "The poster shows a large"),
@@ -68,12 +70,14 @@ TUNING = [
     Topic(FOODS, "The cat only eats", "The cat's sole food is", "The dog only eats"),
     Topic(DAYS, "The choir sings every", "Singing practice is on", "The tenor sings every"),
     Topic(MONTHS, "The harvest ends in", "The crop is all in by", "The drought ends in"),
-    Topic(STUFFS, "The statue is carved from", "The sculpture is of", "The arch is carved from"),
+    Topic(MATERIALS, "The statue is carved from", "The sculpture is of", "The arch is carved from"),
     Topic(FOODS, "The pie is filled with", "Inside the pastry is", "The bun is filled with"),
 ]
 
 
 class Answer(NamedTuple):
+    """How well the model answered one question."""
+
     right: float
     """1 if the answer is the likeliest token of the whole vocabulary."""
     log_probability: float
@@ -81,6 +85,8 @@ class Answer(NamedTuple):
 
 @dataclass
 class Bench:
+    """The store, model and topics of one run of a study."""
+
     store: manifold.Store
     engine: manifold.TorchEngine
     tokenizer: transformers.PreTrainedTokenizerBase
@@ -89,25 +95,25 @@ class Bench:
     blocks: int
 
     @classmethod
-    def from_command_line(cls, about: str, items: int, argv: Sequence[str] | None) -> "Bench":
-        parser = argparse.ArgumentParser(description=about.splitlines()[0])
+    def from_command_line(cls, description: str, items: int, argv: Sequence[str] | None) -> "Bench":
+        parser = argparse.ArgumentParser(description=description.splitlines()[0])
         parser.add_argument("store", help="a folder for a new store")
         parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
         parser.add_argument("--items", type=int, default=items)
         parser.add_argument("--tuning", action="store_true", help="use the tuning topics")
-        given = parser.parse_args(argv)
-        if given.items < 1:
+        arguments = parser.parse_args(argv)
+        if arguments.items < 1:
             parser.error("--items must be at least 1.")
-        if len(store := manifold.open(given.store)):
-            parser.error(f"{given.store} already holds States. Name a new folder.")
-        engine = manifold.TorchEngine(given.model)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(given.model)
-        topics = TUNING if given.tuning else REPORTED
-        return cls(store, engine, tokenizer, topics, given.items, engine.describe().blocks)
+        if len(store := manifold.open(arguments.store)):
+            parser.error(f"{arguments.store} already holds States. Name a new folder.")
+        engine = manifold.TorchEngine(arguments.model)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+        topics = TUNING if arguments.tuning else REPORTED
+        return cls(store, engine, tokenizer, topics, arguments.items, engine.describe().blocks)
 
     @property
     def layer(self) -> int:
-        """A fifth of the way up, well inside the range where a prefix works."""
+        """The layer to mount at: a fifth of the way up, where a prefix works well."""
         return self.blocks // 5
 
     def traces(self, texts: list[str]) -> list[manifold.State]:
@@ -115,21 +121,22 @@ class Bench:
         return [run.states[0] for run in runs]
 
     def chain(self, states: list[manifold.State]) -> None:
+        """Record each State as the parent of the next."""
         self.store.lineage.link_many(list(pairwise(states)))
 
     def ask(self, prompt: str, answer: str, mounts: Sequence[manifold.Mount] = ()) -> Answer:
-        """Raises Unverified unless the engine counted every row of every mount."""
-        wanted = self.tokenizer.encode(f" {answer}", add_special_tokens=False)
+        """Score an answer under some mounts. Raises `Unverified` unless every row was counted."""
+        tokens = self.tokenizer.encode(f" {answer}", add_special_tokens=False)
         run = self.store.generate(
-            self.engine, prompt, mounts, forced=wanted, max_tokens=len(wanted), logits=True
+            self.engine, prompt, mounts, forced=tokens, max_tokens=len(tokens), logits=True
         )
         scores = statistics.log_softmax(run.logits)
-        right = scores.argmax(axis=1).tolist() == wanted
-        return Answer(float(right), float(scores[range(len(wanted)), wanted].sum()))
+        right = scores.argmax(axis=1).tolist() == tokens
+        return Answer(float(right), float(scores[range(len(tokens)), tokens].sum()))
 
 
 def estimate(values: Sequence[float] | np.ndarray, form: str = "+.2f") -> str:
-    """The mean, with its 95% interval where there are enough values for one."""
+    """Format the mean, with its 95% interval where there are enough values for one."""
     bounds = statistics.bootstrap_interval(np.asarray(values))
     return f"{np.mean(values):{form}}" + (
         f" [{bounds[0]:{form}}, {bounds[1]:{form}}]" if bounds else ""
@@ -143,11 +150,10 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def print_contrasts(differences: dict[str, np.ndarray], unit: str) -> None:
-    """Paired differences, with two-sided p-values that are corrected for the whole table."""
+    """Print paired differences, with two-sided p-values corrected for the whole table."""
     columns = np.column_stack(list(differences.values()))
-    p_values = (
-        statistics.sign_flip_p_values(np.hstack([columns, -columns])).reshape(2, -1).min(axis=0)
-    )
+    one_sided = statistics.sign_flip_p_values(np.hstack([columns, -columns]))
+    p_values = one_sided.reshape(2, -1).min(axis=0)
     rows = [
         (name, estimate(values), f"{p:.4f}")
         for (name, values), p in zip(differences.items(), p_values, strict=True)

@@ -39,7 +39,7 @@ class Row:
 
 
 def mounts(store, engine):
-    """Each of the first differs from the one before it in what its name says."""
+    """Return the cases by name. The first few each change one thing from the one before."""
     depth = engine.describe().blocks
     one, other = (
         {state.layer: state for state in run.states}
@@ -62,7 +62,7 @@ def mounts(store, engine):
     }
 
 
-def graphs():
+def graph_count():
     return counters["stats"]["unique_graphs"]
 
 
@@ -80,8 +80,8 @@ def compare(run, eager, clear, new_graphs):
     )
 
 
-def lanes(store, model, name, backends):
-    """By backend: a row for each mount, and whether unmounting gave the first run's bits."""
+def compare_backends(store, model, name, backends):
+    """Return, by backend, a row for each mount and whether unmounting restored every bit."""
     engine = manifold.TorchEngine(model, name=name, tokenizer=name)
     cases = mounts(store, engine)
     # Every run is held to the same tokens, so that a difference is the arithmetic's alone.
@@ -92,15 +92,15 @@ def lanes(store, model, name, backends):
         engine = manifold.TorchEngine(model, name=name, tokenizer=name, compile=backend)
         rows, logits = {}, {}
         for case, mount in cases.items():
-            before = graphs()
+            before = graph_count()
             run = store.generate(engine, PROMPT, mount, **settings)  # It raises unless verified.
-            rows[case] = compare(run, eager[case], eager["none"], graphs() - before)
+            rows[case] = compare(run, eager[case], eager["none"], graph_count() - before)
             logits[case] = run.logits.tobytes()
         results[backend] = rows, logits["unmount"] == logits["none"]
     return results
 
 
-def bypass(store, model, name):
+def bypass_hooks(store, model, name):
     """Compile the whole model behind an eager engine's back, run it, and only then mount."""
     engine = manifold.TorchEngine(model, name=name, tokenizer=name)
     [source] = store.capture(engine, SOURCES[0], engine.describe().blocks // 3)[0].states
@@ -126,7 +126,7 @@ def bypass(store, model, name):
 
 def study(store, name, backends):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return lanes(store, model, name, backends), *bypass(store, model, name)
+    return compare_backends(store, model, name, backends), *bypass_hooks(store, model, name)
 
 
 def show(results, hooks, receipt):

@@ -65,7 +65,7 @@ PAIRS = [  # A source, and a target on the same subject.
 
 
 @dataclass
-class Seen:
+class Observation:
     """A run, and what went on inside the model during it."""
 
     run: manifold.Run
@@ -92,7 +92,10 @@ class Bench:
         self.layers = sorted({self.last // 2, self.last - 1, self.last})
 
     def generate(self, prompt, mount=(), *, held_to=None, cache_from=None):
-        """`held_to` gives the run another's tokens, and `cache_from` its window's entries."""
+        """Generate, and record the KV cache and the attention.
+
+        `held_to` forces another run's tokens, and `cache_from` copies in its window's entries.
+        """
         caches, weights = [], []
 
         def after_pass(model, args, output):
@@ -123,11 +126,11 @@ class Bench:
             )
         start = len(weights[0]) - 1
         shares = torch.stack([each[start : start + WINDOW].sum() for each in weights])
-        return Seen(run, stacked(caches[-1]), shares.view(TOKENS, -1).T[:, AFTER])
+        return Observation(run, stacked(caches[-1]), shares.view(TOKENS, -1).T[:, AFTER])
 
     @torch.inference_mode()
     def rebuild(self, trace, layer, steps):
-        """The cache above `layer`, from a trace alone: no token goes in, only zeros."""
+        """Rebuild the cache above `layer` from a trace alone: no token goes in, only zeros."""
         cache = None
         for rows in trace[None].split(steps, 1):
             with self.blocks[layer].register_forward_hook(lambda *_, rows=rows: rows):
@@ -140,14 +143,17 @@ def stacked(cache):
     return torch.stack([torch.cat([part.keys, part.values]) for part in cache.layers])
 
 
-def window_of(seen):
-    """Position 0 is the prompt's last token, and the reply's last has no entry."""
-    start = seen.cache.shape[3] - TOKENS
+def window_of(observation):
+    """Return the cache entries of the ten mounted positions.
+
+    Position 0 is the prompt's last token, and the reply's last has no entry.
+    """
+    start = observation.cache.shape[3] - TOKENS
     return slice(start, start + WINDOW)
 
 
 def differing(a, b, axis=0):
-    """The positions along an axis at which any bit differs."""
+    """List the positions along an axis at which any bit differs."""
     a, b = (torch.as_tensor(each).view(torch.int32).movedim(axis, 0) for each in (a, b))
     return [at - len(a) + TOKENS for at in range(len(a)) if not torch.equal(a[at], b[at])]
 
@@ -164,7 +170,7 @@ def derangement(seed):
 
 
 def measure(bench, source, target, clear, order):
-    """One pair at one layer. A bool is a criterion, and a number is averaged over the pairs."""
+    """Measure one pair at one layer. A bool is a criterion, and a number is averaged later."""
     layer, reader = source.layer, min(source.layer + 1, bench.last)
     last_rows = np.arange(len(source.tensor))[-WINDOW:]
     ordered, shuffled = (
@@ -234,7 +240,7 @@ def rebuilt(bench, held, clear, layer):
 
 
 def study(store, model, pairs=PAIRS):
-    """By layer, what each pair gave."""
+    """Measure every pair, and return the results by layer."""
     bench = Bench(store, model)
     results = {layer: [] for layer in bench.layers}
     for number, (text, target) in enumerate(pairs):

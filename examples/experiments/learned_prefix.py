@@ -101,17 +101,18 @@ class Projection(torch.nn.Module):
 
 
 def training_items(count: int) -> list[dict[str, str]]:
-    draw, items = random.Random(0), []
+    rng, items = random.Random(0), []
     for _ in range(count):
-        words, templates = draw.choice(TRAINING)
-        answer, (statement, question) = draw.choice(words.split()), draw.choice(templates)
-        sentences = draw.sample(FILLERS, 3)
-        sentences.insert(draw.randrange(1, 4), statement.format(answer))
+        words, templates = rng.choice(TRAINING)
+        answer, (statement, question) = rng.choice(words.split()), rng.choice(templates)
+        sentences = rng.sample(FILLERS, 3)
+        sentences.insert(rng.randrange(1, 4), statement.format(answer))
         items.append({"source": " ".join(sentences) + "\n", "prompt": question, "target": answer})
     return items
 
 
 def cued_rows(store, engine, items, layer: int) -> list[manifold.State]:
+    """Capture each item's source, and keep the rows that follow the words of its prompt."""
     runs = store.capture(engine, [item["source"] for item in items], layer, "all")
     return [
         arms.subsample_rows(store, run.states[0], KEEP, "cued", engine.tokenize(item["prompt"]))
@@ -120,7 +121,7 @@ def cued_rows(store, engine, items, layer: int) -> list[manifold.State]:
 
 
 def train(model, engine, items, states, layer: int, steps: int) -> Projection:
-    """By gradient descent on the answer's first token, with the prefix written as a mount is."""
+    """Fit a projection to each answer's first token, with the prefix written as a mount is."""
     torch.manual_seed(0)
     projection, (placeholder,) = Projection(states[0].width), engine.tokenize("\n")
     optimizer = torch.optim.Adam(projection.parameters(), lr=3e-3)
@@ -158,30 +159,30 @@ def main() -> None:
     parser.add_argument("--layer", type=int, default=5)
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--items", type=Path, default=Path(__file__).with_name("held-out.jsonl"))
-    given = parser.parse_args()
+    arguments = parser.parse_args()
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     engine = manifold.TorchEngine(
-        model.requires_grad_(False), name=given.model, tokenizer=given.model
+        model.requires_grad_(False), name=arguments.model, tokenizer=arguments.model
     )
-    with manifold.open(given.store) as store, tempfile.TemporaryDirectory() as folder:
-        taught = training_items(4 * given.steps)
-        states = cued_rows(store, engine, taught, given.layer)
-        projection = train(model, engine, taught, states, given.layer, given.steps)
+    with manifold.open(arguments.store) as store, tempfile.TemporaryDirectory() as folder:
+        training = training_items(4 * arguments.steps)
+        states = cued_rows(store, engine, training, arguments.layer)
+        projection = train(model, engine, training, states, arguments.layer, arguments.steps)
 
-        items = [json.loads(line) for line in given.items.read_text().splitlines()]
-        for item, few in zip(items, cued_rows(store, engine, items, given.layer), strict=True):
+        items = [json.loads(line) for line in arguments.items.read_text().splitlines()]
+        for item, few in zip(items, cued_rows(store, engine, items, arguments.layer), strict=True):
             projected = projection(torch.tensor(few.tensor))
             item["state"] = store.add(projected, few.model, few.layer, parents=few).id
             item["text"] = item.pop("source")
         Path(folder, "items.jsonl").write_text("\n".join(map(json.dumps, items)))
-        Path(folder, "study.toml").write_text(EXPERIMENT.format(layer=given.layer))
+        Path(folder, "study.toml").write_text(EXPERIMENT.format(layer=arguments.layer))
         report = manifold.experiments.run(store, Path(folder, "study.toml"), engine)
 
-    (outcome,) = report.settings
-    for row in rendering.arm_rows(report, [*outcome.arms, *report.baselines], outcome.effects):
+    (result,) = report.settings
+    for row in rendering.arm_rows(report, [*result.arms, *report.baselines], result.effects):
         print(*(f"{cell:>16}" for cell in row))
-    print(f"Mean rows {outcome.rows:.1f}. {rendering.verdicts(report.verdicts)}")
+    print(f"Mean rows {result.rows:.1f}. {rendering.verdicts(report.verdicts)}")
 
 
 if __name__ == "__main__":

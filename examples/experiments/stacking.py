@@ -40,7 +40,7 @@ Conditions = Iterator[tuple[str, str, list[Mount]]]
 
 
 def stack(states: Sequence[State]) -> list[Mount]:
-    """One prefix after another. Only the first keeps its row 0, the attention sink."""
+    """Mount States as one prefix after another. Only the first keeps row 0, the attention sink."""
     return [
         Mount(state, positions="prefix", rows=slice(1 if later else 0, None))
         for later, state in enumerate(states)
@@ -48,15 +48,17 @@ def stack(states: Sequence[State]) -> list[Mount]:
 
 
 class Item:
+    """A line of traces, one of which holds the answer, and the conditions to ask for it under."""
+
     def __init__(self, bench: Bench, number: int) -> None:
-        draw = random.Random(number)
+        rng = random.Random(number)
         self.bench, self.store = bench, bench.store
         self.topic = bench.topics[number % len(bench.topics)]
-        self.answer, rival = draw.sample(self.topic.answers.split(), 2)
+        self.answer, rival = rng.sample(self.topic.answers.split(), 2)
         # So that an unrelated trace never holds the answer by chance.
         others = [each for each in bench.topics if each.answers != self.topic.answers]
         texts = [
-            self.note(each, draw.choice(each.answers.split())) for each in draw.sample(others, LINE)
+            self.note(each, rng.choice(each.answers.split())) for each in rng.sample(others, LINE)
         ]
         # Shifted in each round of the topics, so that a topic is not tied to a place.
         self.place = (number + number // len(bench.topics) * 3) % LINE
@@ -90,7 +92,7 @@ class Item:
         yield "8 mounts, each with its sink", "", [Mount(s, positions="prefix") for s in self.line]
 
     def interference(self) -> Conditions:
-        """The rival is the source's child, and gives another answer to the same question."""
+        """Add a rival: the source's child, which gives another answer to the same question."""
         own = self.texts[self.place]
         yield "rival after", "", stack(self.walk(self.source, self.rival))
         yield "rival before", "", stack(self.walk(self.rival, self.source))

@@ -25,7 +25,7 @@ def mean_ratio(divergence: Any, layers: range) -> float:
 
 
 def anchors_stand_apart(store: manifold.Store, trajectories: Any) -> bool:
-    """The last two variants name the persona's shared history."""
+    """Test whether the last two variants, which name the persona's shared history, separate."""
     traces = [curve.state for curve in trajectories.curves]
     groups = {"plain": traces[:-2], "anchored": traces[-2:]}
     return manifold.geometry.trajectories(store, groups=groups).group_separation.p <= 0.05

@@ -20,7 +20,10 @@ IGNORED = -100
 def batch_of(
     tokenizer: transformers.PreTrainedTokenizerBase, exchanges: list[list[str]]
 ) -> dict[str, torch.Tensor]:
-    """Only the replies are learnt. None ends the text, so that a trace runs to its full length."""
+    """Tokenize exchanges so that only the replies are learnt.
+
+    No reply ends the text, so that a trace runs to its full length.
+    """
     inputs, labels = [], []
     for said, answered in exchanges:
         prompt = tokenizer.encode(PERSONA["template"].format(said))
@@ -54,7 +57,7 @@ def train(model: str, folder: Path, epochs: int = 6, seed: int = 0) -> None:
 
 @torch.no_grad()
 def held_out_losses(model: str, folder: Path, bands: list[range]) -> list[float]:
-    """Nats for each token of the held-out replies, with the adapter off in each band in turn."""
+    """Return the held-out replies' loss in nats a token, with the adapter off in each band."""
     network = peft.PeftModel.from_pretrained(
         transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), folder
     )
