@@ -1,1 +1,1 @@
-"""Engines run a model: they capture, mount and count. They know nothing of a store."""
+"""Engines run a model: they generate, capture, mount and count. They know nothing of a store."""

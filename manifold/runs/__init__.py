@@ -1,1 +1,1 @@
-"""Running an engine against a store, and recording what happened."""
+"""Run an engine against a store, and record its turns, States and receipts."""

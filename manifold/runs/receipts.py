@@ -1,4 +1,4 @@
-"""Judging a mount by the engine's count, and finding receipts again."""
+"""Turn an engine's report on a mount into a stored receipt, and find receipts again."""
 
 from datetime import UTC, datetime
 
@@ -10,21 +10,23 @@ from manifold.schemas.mounts import MountReport, MountSettings, Receipt
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.storage import Storage, refs
 
+_COPIED_FIELDS = ("id", "engine", "request_ids", "expected", "counted", "warnings", "adapter")
+
 
 def store_reported(storage: Storage, report: MountReport) -> Receipt:
-    """Store a receipt that an engine elsewhere sent, after checking what can be checked."""
+    """Check a report from an engine that the store did not run, and store its receipt."""
     with storage.write():
-        if report.adapter:  # It may be kept in another store, so only its count can be judged.
+        if report.adapter:  # The adapter may be in another store, so only the count is checked.
             _require_unwitnessed(storage, report)
-            settled = {"layer": validation.layer_number(report.layer)}
-            return store(storage, report.model_copy(update=settled), reported=True)
+            update = {"layer": validation.layer_number(report.layer)}
+            return store(storage, report.model_copy(update=update), reported=True)
         source = refs.resolve(storage, report.source)
         _require_model(storage, source, report)
         _require_unwitnessed(storage, report)
         settings = report.mount().resolve(source)
         requests = list(dict.fromkeys(report.request_ids))
         expected = report.expected
-        if (each := settings.applications(source, None)) is not None:
+        if (each := settings.expected_writes(source, None)) is not None:
             expected = each * len(requests)
         elif expected is None and requests and not report.doubt:
             raise InvalidInput(
@@ -40,10 +42,13 @@ def store_reported(storage: Storage, report: MountReport) -> Receipt:
 
 
 def store(storage: Storage, report: MountReport, *, reported: bool) -> Receipt:
-    """Inside a write. The report's settings are settled ones."""
+    """Judge a report whose settings are resolved, store its receipt, and update the lineage.
+
+    The caller must be inside a write. The same report may be stored again.
+    """
     reason = report.shortfall()
     receipt = Receipt(
-        **{name: getattr(report, name) for name in (*MountSettings.model_fields, *_AS_REPORTED)},
+        **{name: getattr(report, name) for name in (*MountSettings.model_fields, *_COPIED_FIELDS)},
         time=datetime.now(UTC),
         model=storage.models.canonical_name(report.model),
         reported=reported,
@@ -60,18 +65,18 @@ def store(storage: Storage, report: MountReport, *, reported: bool) -> Receipt:
     return _with_children(storage, earlier or receipt)
 
 
-_AS_REPORTED = ("id", "engine", "request_ids", "expected", "counted", "warnings", "adapter")
-
-
 def find(storage: Storage, ref: Ref | None, limit: int) -> list[Receipt]:
-    """The newest, oldest first. `ref` is a source, a child, a request or a receipt's own id."""
+    """Return the newest `limit` receipts, oldest first.
+
+    `ref` narrows them to those of a source, an adapter, a child, a request or a receipt's id.
+    """
     limit = validation.whole_number(limit, "The limit", 1, limits.PAGE)
     with storage.read():
-        found = storage.receipts.all(limit) if ref is None else _about(storage, ref, limit)
+        found = storage.receipts.all(limit) if ref is None else _find_by_ref(storage, ref, limit)
         return [_with_children(storage, receipt) for receipt in found]
 
 
-def _about(storage: Storage, ref: Ref, limit: int) -> list[Receipt]:
+def _find_by_ref(storage: Storage, ref: Ref, limit: int) -> list[Receipt]:
     text, receipts = ref_text(ref), storage.receipts
     if exact := receipts.by_id(text):
         return [exact]
@@ -99,8 +104,8 @@ def _with_children(storage: Storage, receipt: Receipt) -> Receipt:
 
 
 def _require_model(storage: Storage, source: State, report: MountReport) -> None:
-    running = storage.models.find(report.model)
-    models = {running.name if running else report.model} | {
+    known = storage.models.find(report.model)
+    models = {known.name if known else report.model} | {
         state.model
         for request in report.request_ids
         for state in storage.states.by_request(request)
@@ -110,25 +115,24 @@ def _require_model(storage: Storage, source: State, report: MountReport) -> None
 
 
 def _require_unwitnessed(storage: Storage, report: MountReport) -> None:
-    """What the store saw for itself outweighs what it is told."""
+    """Refuse a report on a request that the store ran itself, and so knows better."""
     for request in report.request_ids:
         full_ids = {request} | {
             capture.request_id for capture in storage.turns.captured_states(request)
         }
-        spellings = {spelling for each in full_ids for spelling in names.request_id_forms(each)}
-        if any(row.witnessed for row in storage.exchanges.of_requests(spellings)):
-            own = [
-                receipt.id for receipt in storage.receipts.by_source_or_requests(None, spellings, 1)
-            ]
+        forms = {form for each in full_ids for form in names.request_id_forms(each)}
+        if any(row.witnessed for row in storage.exchanges.of_requests(forms)):
+            own = [receipt.id for receipt in storage.receipts.by_source_or_requests(None, forms, 1)]
             how = f"under its own receipt {own[0][:8]}" if own else "with nothing mounted"
             raise Conflict(
-                f"The store saw the request {validation.quoted(request)} run {how}, so it takes no "
-                "report of a mount on it. Check the request ids.",
+                f"The store saw the request {validation.quoted(request)} run {how}, so it takes "
+                "no report of a mount on it. Check the request ids.",
                 own,
             )
 
 
 def wrong_model(source: State, model: str) -> Incompatible:
+    """Return the error for a source that is not of the model that the engine runs."""
     return Incompatible(
         f"{source} is from {source.model}, and the engine runs {model}. Mount a State of that "
         "model. If the two are one model, say so with `manifold model alias`."

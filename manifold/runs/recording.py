@@ -1,4 +1,4 @@
-"""Storing what an engine did: turns, receipts and deposits, in one commit."""
+"""Store what an engine did: its turns, receipts and deposits, in one commit."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -26,11 +26,15 @@ def record(
     *,
     reported: bool = False,
 ) -> Recorded:
-    """Safe to repeat. A deposit that is refused is raised only after the rest is stored."""
+    """Store a recording and its deposits, and link them into the lineage. It is safe to repeat.
+
+    `reported` says that the recording came from elsewhere, so its mounts are checked first. A
+    deposit that is refused raises only after the rest is stored.
+    """
     report = IngestReport()
     with storage.write():
         pipeline.ingest(storage, deposits, IngestOptions(as_model=recording.as_model), report)
-        turns = [_store(storage, exchange, reported) for exchange in recording.exchanges]
+        turns = [_store_exchange(storage, exchange, reported) for exchange in recording.exchanges]
         stored = [
             receipts.store_reported(storage, mount)
             if reported
@@ -51,7 +55,7 @@ def record(
 
 
 def reply_of(storage: Storage, state: State) -> Turn | None:
-    """The turn of a State's own exchange, which of an agent's passes need not be the last."""
+    """Return the reply of a State's own exchange. Of an agent's passes, it need not be the last."""
     with storage.read():
         found = storage.exchanges.of_requests(names.request_id_forms(state.request_id or ""))
         turns = storage.turns.by_keys([row.own_turn for row in found])
@@ -59,66 +63,70 @@ def reply_of(storage: Storage, state: State) -> Turn | None:
 
 
 def raise_for_failures(report: IngestReport) -> None:
+    """Raise the error of the first deposit that ingest refused, if any."""
     for refusal in report.failed:
         raise error_class(refusal.code)(f"A capture could not be stored. {refusal.reason}")
 
 
-def _store(storage: Storage, exchange: Exchange, reported: bool) -> int:
-    """Returns the key of its reply turn."""
+def _store_exchange(storage: Storage, exchange: Exchange, reported: bool) -> int:
+    """Store an exchange's new turns, and return the key of its reply."""
     if earlier := storage.exchanges.by_id(exchange.id):
         return earlier.turn
-    place = history_matching.match_history(storage, exchange)
+    match = history_matching.match_history(storage, exchange)
     keys = [
-        storage.turns.put(place.conversation, position, turn)
-        for position, turn in enumerate(_turns(exchange, place), place.position)
+        storage.turns.put(match.conversation, position, turn)
+        for position, turn in enumerate(_turn_drafts(exchange, match), match.position)
     ]
     reply = keys[-1]
     for key in keys:
-        storage.turns.set_order(key, reply, place.previous if key == reply else None)
+        storage.turns.set_order(key, reply, match.previous if key == reply else None)
     storage.turns.set_sampling(reply, exchange.sampling, exchange.finish_reason)
     if exchange.parent:
         storage.turns.mark_branch_named(reply)
-    if place.earlier_pass:
-        storage.turns.replace_reply(place.earlier_pass.turn, reply)
+    if match.earlier_pass:
+        storage.turns.replace_reply(match.earlier_pass.turn, reply)
 
     given = history_matching.digest(exchange.messages)
-    opening = place.earlier_pass.opening if place.earlier_pass else given
-    said = [] if exchange.reply is None else [Message(speaker=ASSISTANT, text=exchange.reply)]
+    opening = match.earlier_pass.opening if match.earlier_pass else given
+    answer = [] if exchange.reply is None else [Message(speaker=ASSISTANT, text=exchange.reply)]
     row = ExchangeRow(
         exchange.id,
         reply,
         exchange.model,
-        place.label,
+        match.label,
         exchange.reply_key,
         opening,
-        rootless=place.is_unplaced or exchange.tainted,
+        rootless=match.is_unmatched or exchange.tainted,
         request=exchange.request_id,
         own_turn=reply,
         witnessed=not (reported or exchange.tainted),
     )
     # An agent's next request may show its passes, or only the question and the last answer.
-    storage.exchanges.put(row, {history_matching.digest(said, after) for after in (given, opening)})
+    storage.exchanges.put(
+        row, {history_matching.digest(answer, after) for after in (given, opening)}
+    )
     if exchange.name:
         storage.aliases.put(exchange.name, f"{exchange.request_id}.safetensors", waiting=True)
     return reply
 
 
-def _turns(exchange: Exchange, place: history_matching.HistoryMatch) -> list[TurnDraft]:
+def _turn_drafts(exchange: Exchange, match: history_matching.HistoryMatch) -> list[TurnDraft]:
+    """Draft the turns to add. The prompt's last turn holds the tokens of the whole prompt."""
     moment = datetime.fromtimestamp(exchange.time, UTC).isoformat(timespec="milliseconds")
 
     def turn(speaker: str, text: str, token_ids: list[int] | None = None) -> TurnDraft:
-        draft = TurnDraft(0, place.conversation, speaker, text, time=moment)
+        draft = TurnDraft(0, match.conversation, speaker, text, time=moment)
         if token_ids is None:
             return draft
         return replace(draft, tokens=u24.encode(token_ids), tokenizer=exchange.tokenizer)
 
-    turns = [turn(message.speaker, message.text) for message in place.messages[:-1]]
-    turns += [turn(m.speaker, m.text, exchange.prompt_token_ids) for m in place.messages[-1:]]
+    turns = [turn(message.speaker, message.text) for message in match.messages[:-1]]
+    turns += [turn(m.speaker, m.text, exchange.prompt_token_ids) for m in match.messages[-1:]]
     if exchange.reasoning:
         turns.append(turn(REASONING, exchange.reasoning))
     if exchange.reply is not None or not turns:
         turns.append(turn(ASSISTANT, exchange.reply or "", exchange.token_ids))
-    turns[0] = replace(turns[0], parent=place.branches_from)
+    turns[0] = replace(turns[0], parent=match.branches_from)
     parent = exchange.parent or turns[-1].parent
     turns[-1] = replace(turns[-1], request_ids=(exchange.request_id,), parent=parent)
     return turns

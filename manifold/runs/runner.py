@@ -1,4 +1,7 @@
-"""The settings of a run, as callers give them, and their checks."""
+"""`store.capture` and `store.generate`: check the arguments, run the engine, and record.
+
+A mount is judged only after the run is recorded, so an unverified one still leaves its receipt.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields, replace
@@ -17,10 +20,10 @@ from manifold.engines.protocol import (
     Prompt,
     SamplingParams,
 )
-from manifold.errors import InvalidInput, NotFound
+from manifold.errors import Conflict, InvalidInput, NotFound
 from manifold.ingest.sources import SourceFile
 from manifold.runs import mounting
-from manifold.runs.store_protocol import RunStore, free_name, name_of_model
+from manifold.runs.mounting import RunStore
 from manifold.schemas import names
 from manifold.schemas.base import Record, validated
 from manifold.schemas.exchanges import REASONING, Exchange, Message, Recording, Run
@@ -31,8 +34,10 @@ from manifold.schemas.turns import SamplingSettings
 
 Layers = int | Iterable[int] | Literal["all"] | None
 
+_PROMPTS_PER_COMMIT = 64
 
-def _layers(layers: Any) -> Any:
+
+def _sorted_layers(layers: Any) -> Any:
     if layers is None or isinstance(layers, str):
         return layers
     listed = layers if isinstance(layers, Iterable) else [layers]
@@ -40,11 +45,13 @@ def _layers(layers: Any) -> Any:
 
 
 class RunOptions(Record):
+    """A run's capture and sampling settings, validated. `Store.generate` documents each."""
+
     model_config = ConfigDict(extra="forbid")
 
     layers: Annotated[
         Annotated[tuple[int, ...], Field(min_length=1)] | Literal["all"] | None,
-        BeforeValidator(_layers),
+        BeforeValidator(_sorted_layers),
     ] = None
     policy: CapturePolicy | None = None
     span: CaptureSpan = "reply"
@@ -63,24 +70,20 @@ class RunOptions(Record):
         return CaptureParams(self.layers, self.policy, self.span)
 
     def settings(self) -> SamplingSettings:
+        """Return the sampling settings in the form that is stored on the reply's turn."""
         return validated(
             SamplingSettings, **asdict(self.sampling()) | {"forced": self.forced or None}
         )
 
     def sampling(self) -> SamplingParams:
+        """Return the sampling settings in the form that an engine takes."""
         return SamplingParams(
             **{each.name: getattr(self, each.name) for each in fields(SamplingParams)}
         )
 
 
-# MERGED: Capture and generation: prepare, run the engine, record, and only then judge.
-
-
-_PROMPTS_PER_COMMIT = 64
-
-
 def generate(
-    ledger: RunStore,
+    store: RunStore,
     engine: Engine,
     prompt: Prompt,
     mounts: Mounts,
@@ -89,47 +92,48 @@ def generate(
     name: str | None,
     options: RunOptions,
 ) -> Run:
-    about: dict[str, Any] = {"name": None if name is None else free_name(ledger, name)}
+    """Generate and record one reply. `Store.generate` documents the arguments."""
+    details: dict[str, Any] = {"name": None if name is None else require_free_name(store, name)}
     if conversation is not None:
-        about["conversation"] = validation.label(conversation, "A conversation")
+        details["conversation"] = validation.label(conversation, "A conversation")
         if isinstance(prompt, str):
-            prompt, about["continues"] = _continuing(ledger, conversation, prompt)
-    about |= {"messages": _messages(prompt), "sampling": options.settings()}
+            prompt, details["continues"] = _with_history(store, conversation, prompt)
+    details |= {"messages": _messages(prompt), "sampling": options.settings()}
 
     states, adapters = split_mounts(mounts)
-    card, shifts = mounting.prepare_adapters(ledger, _card(engine), adapters)
+    card, adapter_writes = mounting.prepare_adapters(store, _describe(engine), adapters)
     if parent is not None:
-        mounting.require_same_model(ledger, card, older := ledger.get(parent))
-        about["parent"] = older.id
-    prepared = [mounting.prepare(ledger, card, mount) for mount in states]
+        mounting.require_same_model(store, card, state := store.get(parent))
+        details["parent"] = state.id
+    prepared = [mounting.prepare(store, card, mount) for mount in states]
     for each in prepared:
         each.require_reached(options.max_tokens)
-    if not shifts:
-        _introduce(ledger, card)
+    if not adapter_writes:
+        _declare_model(store, card)
     writes = [each.write for each in prepared]
     (done,) = engine.run(
-        Job([prompt], options.sampling(), options.capture(), writes, options.logits, shifts)
+        Job([prompt], options.sampling(), options.capture(), writes, options.logits, adapter_writes)
     )
-    if shifts:  # An engine may refuse adapters, and then the model that they make never ran.
-        _introduce(ledger, card)
+    if adapter_writes:  # Only now, as an engine may refuse them, and then that model never ran.
+        _declare_model(store, card)
 
     requests = [done.request_id] if done.request_id else []
-    reports = mounting.adapter_reports(card, shifts, writes, done) + [
+    reports = mounting.adapter_reports(card, adapter_writes, writes, done) + [
         each.report(requests, done.sampled, count, done.warnings)
         for each, count in zip(prepared, done.counts, strict=True)
     ]
     if done.failure is not None:
-        ledger.backend.record_exchanges(Recording(mounts=reports), [])
+        store.backend.record_exchanges(Recording(mounts=reports), [])
         raise done.failure
-    about |= {"reply": chat.escape_surrogates(done.text), "finish_reason": done.finish_reason}
-    exchange = _exchange(card, done, **about)
-    (run,) = _record(ledger, card, [exchange], [done], reports)
+    details |= {"reply": chat.escape_surrogates(done.text), "finish_reason": done.finish_reason}
+    exchange = _exchange(card, done, **details)
+    (run,) = _record(store, card, [exchange], [done], reports)
     require_verified(run.receipts)
     return run
 
 
 def capture(
-    ledger: RunStore,
+    store: RunStore,
     engine: Engine,
     prompts: str | Iterable[Prompt],
     layers: Layers,
@@ -137,29 +141,43 @@ def capture(
     given_names: str | Iterable[str | None] | None,
     progress: Callable[[int, int], None] | None,
 ) -> list[Run]:
+    """Capture and record each prompt. `Store.capture` documents the arguments."""
     options = validated(RunOptions, layers=layers, policy=policy, span="prompt")
     listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
-    about = [
+    details = [
         {"messages": _messages(prompt), "name": name}
-        for prompt, name in zip(listed, _names(ledger, given_names, len(listed)), strict=True)
+        for prompt, name in zip(listed, _free_names(store, given_names, len(listed)), strict=True)
     ]
-    card = _card(engine)
-    _introduce(ledger, card)
+    card = _describe(engine)
+    _declare_model(store, card)
     job = Job([], SamplingParams(max_tokens=0), options.capture())
     runs: list[Run] = []
     for start in range(0, len(listed), _PROMPTS_PER_COMMIT):
         done = engine.run(replace(job, prompts=listed[start : start + _PROMPTS_PER_COMMIT]))
         exchanges = [
-            _exchange(card, each, reply=None, **about[number])
+            _exchange(card, each, reply=None, **details[number])
             for number, each in enumerate(done, start)
         ]
-        runs += _record(ledger, card, exchanges, done, [])
+        runs += _record(store, card, exchanges, done, [])
         if progress:
             progress(len(runs), len(listed))
     return runs
 
 
-def _card(engine: Engine) -> ModelCard:
+def require_free_name(store: RunStore, name: str) -> str:
+    """Validate a name for a new State and return it. Raises Conflict if it is taken."""
+    name = names.valid_name(name)
+    try:
+        holder = store.get(name)
+    except NotFound:
+        return name
+    raise Conflict(
+        f"The name {name!r} belongs to {holder}. Choose another, or rename that State first.",
+        [holder.id],
+    )
+
+
+def _describe(engine: Engine) -> ModelCard:
     is_engine = hasattr(engine, "describe") and hasattr(engine, "run")
     if not is_engine or isinstance(engine, type):
         raise InvalidInput(
@@ -169,10 +187,10 @@ def _card(engine: Engine) -> ModelCard:
     return engine.describe()
 
 
-def _continuing(ledger: RunStore, conversation: str, text: str) -> tuple[Prompt, int]:
-    """The stored turns with the new one after them, and how many were stored."""
+def _with_history(store: RunStore, conversation: str, text: str) -> tuple[Prompt, int]:
+    """Return the conversation's messages with `text` after them, and its number of turns."""
     try:
-        turns = ledger.turns(conversation)
+        turns = store.turns(conversation)
     except NotFound:
         turns = []
     history = [{"role": t.speaker, "content": t.text} for t in turns if t.speaker != REASONING]
@@ -185,8 +203,8 @@ def _messages(prompt: Prompt) -> list[Message]:
     return chat.parse_messages(prompt)
 
 
-def _names(
-    ledger: RunStore, given: str | Iterable[str | None] | None, count: int
+def _free_names(
+    store: RunStore, given: str | Iterable[str | None] | None, count: int
 ) -> list[str | None]:
     if given is None:
         return [None] * count
@@ -194,21 +212,21 @@ def _names(
     keys = [names.name_key(names.valid_name(name)) for name in listed if name is not None]
     if len(listed) != count or len(set(keys)) < len(keys):
         raise InvalidInput(
-            f"There are {validation.counted(count, 'prompt')} and {len(set(keys))} different names. "
-            "Give each prompt a name of its own."
+            f"There are {validation.counted(count, 'prompt')} and {len(set(keys))} different "
+            "names. Give each prompt a name of its own."
         )
-    return [name and free_name(ledger, name) for name in listed]
+    return [name and require_free_name(store, name) for name in listed]
 
 
-def _introduce(ledger: RunStore, card: ModelCard) -> None:
-    """A model that the store would refuse is refused now, not after the work is done."""
+def _declare_model(store: RunStore, card: ModelCard) -> None:
+    """Declare the model, so that one that the store would refuse is refused before the work."""
     if card.width is None:
-        name_of_model(ledger, card.model)
+        mounting.stored_model_name(store, card.model)
     else:
-        ledger.declare_model(card.model, card.width, card.blocks, card.architecture)
+        store.declare_model(card.model, card.width, card.blocks, card.architecture)
 
 
-def _exchange(card: ModelCard, done: Completion, **about: Any) -> Exchange:
+def _exchange(card: ModelCard, done: Completion, **details: Any) -> Exchange:
     return validated(
         Exchange,
         model=card.model,
@@ -216,12 +234,12 @@ def _exchange(card: ModelCard, done: Completion, **about: Any) -> Exchange:
         tokenizer=card.tokenizer,
         prompt_token_ids=done.prompt_token_ids,
         token_ids=done.token_ids,
-        **about,
+        **details,
     )
 
 
 def _record(
-    ledger: RunStore,
+    store: RunStore,
     card: ModelCard,
     exchanges: list[Exchange],
     done: Sequence[Completion],
@@ -232,8 +250,8 @@ def _record(
     ]
     as_model = card.model if card.is_unnamed_adapter else None
     recording = Recording(exchanges=exchanges, mounts=reports, as_model=as_model)
-    recorded = ledger.backend.record_exchanges(recording, deposits)
-    of_mounts = [warning for report in reports for warning in report.warnings]
+    recorded = store.backend.record_exchanges(recording, deposits)
+    mount_warnings = [warning for report in reports for warning in report.warnings]
     return [
         Run(
             request_id=exchange.request_id,
@@ -243,7 +261,7 @@ def _record(
             finish_reason=each.finish_reason,
             states=states,
             receipts=recorded.receipts,
-            warnings=list(dict.fromkeys([*each.warnings, *of_mounts, *recorded.warnings])),
+            warnings=list(dict.fromkeys([*each.warnings, *mount_warnings, *recorded.warnings])),
             logits=each.logits,
         )
         for exchange, each, conversation, states in zip(

@@ -1,8 +1,9 @@
-"""What passed between a caller and an engine, on its way into the store and back out."""
+"""Records of what passed between a caller and an engine, and of how it was stored."""
 
 import time
 import uuid
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, SkipValidation
 
@@ -17,12 +18,16 @@ from manifold.schemas.turns import SamplingSettings
 Text = Annotated[str, AfterValidator(lambda t: validation.text(t, "A message", limits.TEXT_LENGTH))]
 
 ASSISTANT = "assistant"
+"""The speaker of a reply."""
 REASONING = "reasoning"
+"""The speaker of the reasoning before a reply."""
 AWAITED = "~awaited"
-"""Ends a request id that a client has repeated, until its deposit gives the full one."""
+"""The suffix of a request id that a client has repeated, until its deposit gives the full id."""
 
 
 class Message(Record):
+    """One chat message, reduced to its role and its text."""
+
     speaker: Label
     text: Text
 
@@ -67,6 +72,24 @@ class Recording(Record):
     mounts: list[MountReport] = Field(default=[], max_length=limits.PROMPTS)
     as_model: ModelString | None = Field(default=None, description="Overrides its deposits' model.")
 
+    def all_request_ids(self) -> list[str]:
+        """List each request id of the exchanges and the mounts, once."""
+        ids = [exchange.request_id for exchange in self.exchanges]
+        ids += [request for mount in self.mounts for request in mount.request_ids]
+        return list(dict.fromkeys(ids))
+
+    def with_request_ids(self, new: Mapping[str, str]) -> Self:
+        """Return a copy in which every request id is replaced by its value in `new`."""
+        exchanges = [
+            exchange.model_copy(update={"request_id": new[exchange.request_id]})
+            for exchange in self.exchanges
+        ]
+        mounts = [
+            mount.model_copy(update={"request_ids": [new[each] for each in mount.request_ids]})
+            for mount in self.mounts
+        ]
+        return self.model_copy(update={"exchanges": exchanges, "mounts": mounts})
+
 
 class SpoolEntry(Recording):
     """A recording on its way from the gateway to the recorder."""
@@ -76,6 +99,8 @@ class SpoolEntry(Recording):
 
 
 class Recorded(Record):
+    """What the store made of a recording."""
+
     conversations: list[str] = Field(description="Where each exchange went.")
     states: list[list[State]] = Field(description="Each exchange's States so far, by layer.")
     receipts: list[Receipt]
@@ -87,13 +112,13 @@ class Run(Record):
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
-    request_id: str
-    conversation: str
-    text: str
-    token_ids: list[int] | None
-    finish_reason: str | None
+    request_id: str = Field(description="The engine's id for the request, which is also a ref.")
+    conversation: str = Field(description="The conversation that its turns went to.")
+    text: str = Field(description="The reply; empty for a capture.")
+    token_ids: list[int] | None = Field(description="The reply's tokens, if the engine gave them.")
+    finish_reason: str | None = Field(description="Why the reply ended, as `stop` or `length`.")
     states: list[State] = Field(description="What was captured, by layer.")
     receipts: list[Receipt] = Field(description="One for each mount.")
-    warnings: list[str]
+    warnings: list[str] = Field(description="From the engine, the mounts and the store.")
     logits: SkipValidation[Array | None] = Field(default=None, exclude=True, repr=False)
-    """[tokens, vocabulary], if they were asked for. They are not stored."""
+    """The logits, [tokens, vocabulary], if they were asked for. They are not stored."""

@@ -1,4 +1,4 @@
-"""A mount: what is asked for, and the receipt that says whether it happened."""
+"""Records of a mount: what is asked for, the engine's report, and the stored receipt."""
 
 import math
 import uuid
@@ -19,23 +19,26 @@ from manifold.schemas.recall import MountPlan, Offer
 from manifold.schemas.states import Ref, State, ref_text, row_numbers
 
 DEFAULT_ALPHA = {"add": 0.5, "replace": 1.0}
-_ADAPTER = "A fitted adapter's name, if that was mounted; `source` is then its id."
+_MOUNT_OPTIONS = ("layer", "mode", "positions", "alpha", "rows")
+_ADAPTER_DESCRIPTION = "A fitted adapter's name, if that was mounted; `source` is then its id."
 
-Whole = Annotated[int, BeforeValidator(lambda n: validation.whole_number(n, "A count", 0, 2**53))]
+_Counter = Annotated[
+    int, BeforeValidator(lambda n: validation.whole_number(n, "A count", 0, 2**53))
+]
 
 
 class MountSettings(Record):
-    """A mount with nothing left to defaults."""
+    """A mount's settings, with every default filled in."""
 
     source: str = Field(description="The mounted State's id.")
     layer: int = Field(description="The block whose output is written.")
-    mode: MountMode
-    positions: Placement | list[int]
-    alpha: float
+    mode: MountMode = Field(description="Whether the row is added to the residual or replaces it.")
+    positions: Placement | list[int] = Field(description="Where; 0 is the last prompt token.")
+    alpha: float = Field(description="The factor on the mounted rows.")
     rows: list[int] | None = Field(description="The source's rows that are used; null for all.")
 
-    def applications(self, source: State, sampled: int | None) -> int | None:
-        """What the counter must show for one request that sampled at so many positions."""
+    def expected_writes(self, source: State, sampled: int | None) -> int | None:
+        """Return what the counter must show for one request that sampled `sampled` positions."""
         if isinstance(self.positions, list):
             return len(self.positions)
         if self.positions in ("ordered", "prefix"):
@@ -45,13 +48,21 @@ class MountSettings(Record):
 
 @dataclass(frozen=True)
 class Mount:
-    """A State to write into a running model.
+    """A State to write into a running model, with the settings for it. Pass it to `generate`.
 
-    `positions` is `first` (the last prompt token), `all` (every sampled position), `ordered` (a
-    trace, a row for each step), `prefix` (a trace, over placeholders before the prompt), or a list
-    in which 0 is the last prompt token. By default the State is added at its own layer with alpha
-    0.5; a prefix replaces, and whatever replaces has alpha 1. `rows` picks rows of a trace. Where
-    one row is needed, the default is the last.
+    The settings are checked when the mount is used, and it lasts for that one call.
+
+    Args:
+        source: The State, or a ref to it.
+        layer: The block whose output is written. The default is the source's own layer.
+        mode: `add` gives residual + alpha * row, and `replace` gives alpha * row. The default is
+            `replace` for a prefix, and otherwise `add`.
+        positions: `first` (the last prompt token), `all` (every sampled position), `ordered` (a
+            trace, a row for each step), `prefix` (a trace, over placeholders before the prompt),
+            or a list of positions in which 0 is the last prompt token.
+        alpha: The factor on the rows. The default is 0.5 to add, and 1 to replace.
+        rows: The rows of a trace to use. The default is all of them for `ordered` and `prefix`,
+            and otherwise the last. A list of positions takes one row, or a row for each.
     """
 
     source: Ref
@@ -63,12 +74,24 @@ class Mount:
     rows: int | slice | Sequence[int] | None = None
 
     def resolve(self, source: State) -> MountSettings:
+        """Check the settings against the source, and fill in their defaults.
+
+        Args:
+            source: The State that `self.source` refers to.
+
+        Returns:
+            The settings as a receipt records them.
+
+        Raises:
+            Incompatible: The source was taken after the final norm.
+            InvalidInput: A setting is malformed, or the rows do not fit the positions.
+        """
         if source.site != "residual":
             raise Incompatible(
                 f"{source} was taken after the final norm, so it is no residual. Mount a State "
                 "that was captured at a block's output."
             )
-        positions = self._positions()
+        positions = self._checked_positions()
         default_mode = "replace" if positions == "prefix" else "add"
         mode = validation.one_of(self.mode or default_mode, MountMode, "mount mode")
         alpha = DEFAULT_ALPHA[mode] if self.alpha is None else self.alpha
@@ -80,10 +103,10 @@ class Mount:
             mode=mode,
             positions=positions,
             alpha=float(alpha),
-            rows=self._rows(source, positions),
+            rows=self._checked_rows(source, positions),
         )
 
-    def _positions(self) -> Any:
+    def _checked_positions(self) -> Any:
         if isinstance(self.positions, str) or not isinstance(self.positions, Iterable):
             return validation.one_of(self.positions, Placement, "choice of positions")
         chosen = [validation.whole_number(p, "A position", -(2**31), 2**31) for p in self.positions]
@@ -93,7 +116,7 @@ class Mount:
             )
         return chosen
 
-    def _rows(self, source: State, positions: Placement | list[int]) -> list[int] | None:
+    def _checked_rows(self, source: State, positions: Placement | list[int]) -> list[int] | None:
         takes_a_trace = positions in ("ordered", "prefix")
         if self.rows is None:
             return None if takes_a_trace or source.rows == 1 else [source.rows - 1]
@@ -102,8 +125,8 @@ class Mount:
         if not rows or not (takes_a_trace or len(rows) in fitting):
             raise InvalidInput(
                 f"{validation.counted(len(rows), 'row')} of {source} cannot be mounted at "
-                f"{validation.quoted(positions)}. Pick one row, or one for each chosen position, or "
-                "mount a trace as `ordered` or `prefix`."
+                f"{validation.quoted(positions)}. Pick one row, or one for each chosen position, "
+                "or mount a trace as `ordered` or `prefix`."
             )
         return rows
 
@@ -113,6 +136,7 @@ Mounts = Mountable | Adapter | Iterable[Mountable | Adapter]
 
 
 def split_mounts(mounts: Mounts) -> tuple[list[Mount], list[Adapter]]:
+    """Split `generate`'s `mount` argument into mounts of States and fitted adapters."""
     is_many = isinstance(mounts, Iterable) and not isinstance(mounts, str | Record)
     given: Any = mounts if is_many else [mounts]
     listed = list(given)
@@ -121,7 +145,7 @@ def split_mounts(mounts: Mounts) -> tuple[list[Mount], list[Adapter]]:
 
 
 def _as_mount(given: Mountable | None) -> Mount:
-    """A bare ref is a mount with the default settings."""
+    """Convert an offer, a plan or a ref to a Mount. A bare ref takes the default settings."""
     if given is None:
         raise InvalidInput(
             "The mount is None, as is that of an offer without a plan, whose `reason` says why. "
@@ -156,8 +180,8 @@ class MountReport(Record):
     request_ids: list[Label] = Field(
         max_length=limits.PROMPTS, description="The requests that ran under the mount."
     )
-    counted: Whole | None = Field(description="The engine's counter, over all those requests.")
-    expected: Whole | None = Field(
+    counted: _Counter | None = Field(description="The engine's counter, over all those requests.")
+    expected: _Counter | None = Field(
         default=None, description="Needed for `all`: the number of sampled positions."
     )
     layer: Layer | None = None
@@ -167,13 +191,14 @@ class MountReport(Record):
     rows: FailFastList[int] | None = None
     doubt: Label | None = Field(default=None, description="Why the count proves nothing, if so.")
     warnings: list[Label] = Field(default=[], max_length=100)
-    adapter: Label | None = Field(default=None, description=_ADAPTER)
+    adapter: Label | None = Field(default=None, description=_ADAPTER_DESCRIPTION)
 
     def mount(self) -> Mount:
+        """Return the mount that is reported."""
         return Mount(self.source, **{name: getattr(self, name) for name in _MOUNT_OPTIONS})
 
     def shortfall(self) -> str | None:
-        """Why the mount is not verified, or None if it is."""
+        """Return why the mount is not verified, or None if it is."""
         if self.doubt:
             return self.doubt
         if self.counted is None:
@@ -211,39 +236,38 @@ class MountReport(Record):
 
 
 def tokens_needed(positions: Placement | Sequence[int], writes: int) -> int:
-    """The shortest reply in which a mount makes all its writes."""
+    """Return the length of the shortest reply in which a mount makes all its writes."""
     if isinstance(positions, str):
         return writes if positions == "ordered" else 1
     return max([0, *positions]) + 1
 
 
-_MOUNT_OPTIONS = ("layer", "mode", "positions", "alpha", "rows")
-
-
 class Receipt(MountSettings):
     """The record of one mount. Only a verified one makes `mount` edges."""
 
-    id: str
-    time: datetime
-    model: str
-    engine: str
+    id: str = Field(description="The receipt's own id.")
+    time: datetime = Field(description="When it was stored.")
+    model: str = Field(description="The model that the engine ran.")
+    engine: str = Field(description="Which engine it was.")
     reported: bool = Field(description="It was sent to the store, which did not see the engine.")
-    request_ids: list[str]
-    expected: int | None
-    counted: int | None
-    verified: bool
+    request_ids: list[str] = Field(description="The requests that ran under the mount.")
+    expected: int | None = Field(description="The writes that were due, over all those requests.")
+    counted: int | None = Field(description="The writes that the engine counted.")
+    verified: bool = Field(description="The count proves the mount.")
     reason: str | None = Field(description="Why it is not verified.")
-    warnings: list[str]
+    warnings: list[str] = Field(description="What may limit the mount's effect, or its proof.")
     children: list[str] = Field(description="The States of those requests, as of now.")
-    adapter: str | None = Field(default=None, description=_ADAPTER)
+    adapter: str | None = Field(default=None, description=_ADAPTER_DESCRIPTION)
 
 
 def require_verified(receipts: Iterable[Receipt]) -> None:
+    """Raise Unverified if any of the receipts is not verified."""
     if failed := [receipt for receipt in receipts if not receipt.verified]:
         raise unverified(failed[0].source, str(failed[0].reason), [each.id for each in failed])
 
 
 def unverified(source: str, reason: str, receipts: list[str]) -> Unverified:
+    """Return the error for a mount that its count does not prove."""
     return Unverified(
         f"The mount of {source[:8]} is not verified. {reason} What was captured is kept, with no "
         f"mount edge (receipt {receipts[0][:8]}).",

@@ -1,25 +1,47 @@
-"""The gateway's routes: everything under /v1/ goes to the engine, and nothing else does."""
+"""The gateway's app, which relays everything under /v1/ to the engine, and nothing else.
 
+A request goes through these steps in order: lock, mount, forward, count, unmount, record. The last
+three happen whatever becomes of the engine or the client, and before the client sees the end of its
+reply, so that its next request finds the engine clean and the exchange queued.
+"""
+
+import json
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import quote
 
 import anyio
+import httpx
+from anyio.to_thread import run_sync
 from fastapi import FastAPI, Request
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from manifold.api.gateway.outbox import Outbox
-from manifold.api.gateway.relay import Relay
+from manifold.api.gateway.headers import parse_options
+from manifold.api.gateway.mounts import RequestMount, resolve_options
+from manifold.api.gateway.recorder import Outbox
+from manifold.api.gateway.request_context import RequestContext
 from manifold.api.gateway.request_ids import ClientRequestIds
-from manifold.api.gateway.upstream import Upstream
+from manifold.api.gateway.upstream import Upstream, foreign_mount_warning, relayed_headers
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import add_error_handlers
 from manifold.engines.vllm.engine import VllmEngine
+from manifold.errors import InvalidInput, ManifoldError, NotFound, Unverified
+from manifold.schemas.responses import ErrorResponse
 from manifold.store import Store
+
+_CHAT_ROUTE = "/v1/chat/completions"
+_RECORDED_ROUTES = (_CHAT_ROUTE, "/v1/completions")
+_EVENT_END = re.compile(rb"\r?\n\r?\n")
+_DONE = b"[DONE]"
 
 
 def create_gateway(store: Store, engine: VllmEngine, keys: ApiKeys) -> FastAPI:
-    upstream = Upstream(engine, keeps_clients_key=bool(keys))
+    """Make the app that proxies `engine`, records into `store`, and is guarded by `keys`."""
+    upstream = Upstream(engine, has_own_keys=bool(keys))
     outbox = Outbox(store.path, engine.captures)
     ids = ClientRequestIds(store.storage, outbox, engine.captures)
 
@@ -27,8 +49,8 @@ def create_gateway(store: Store, engine: VllmEngine, keys: ApiKeys) -> FastAPI:
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         outbox.wake()  # An earlier gateway may have left exchanges in the spool.
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(upstream.keep_watch)
-            tasks.start_soon(outbox.keep_watch)
+            tasks.start_soon(upstream.watch)
+            tasks.start_soon(outbox.watch)
             yield
             tasks.cancel_scope.cancel()
         await upstream.close()
@@ -50,7 +72,191 @@ def create_gateway(store: Store, engine: VllmEngine, keys: ApiKeys) -> FastAPI:
     return app
 
 
-# MERGED: An OpenAI-compatible proxy that mounts on request and records every exchange.
+class Relay:
+    """Handles one request, from reading its body to sending the last byte of its reply."""
+
+    def __init__(
+        self,
+        store: Store,
+        upstream: Upstream,
+        outbox: Outbox,
+        ids: ClientRequestIds,
+        request: Request,
+        send: Send,
+    ) -> None:
+        self._store = store
+        self._upstream = upstream
+        self._outbox = outbox
+        self._ids = ids
+        self._request = request
+        self._send = send
+        self._context: RequestContext | None = None
+        self._mount: RequestMount | None = None
+        self._head: tuple[int, list[tuple[bytes, bytes]]] = (200, [])
+        """The status and headers of the response."""
+        self._is_streaming = False
+
+    async def run(self) -> None:
+        try:
+            body = await self._request.body()
+        except ClientDisconnect:
+            return
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._cancel_on_disconnect, tasks.cancel_scope)
+            try:
+                last_bytes = await self._handle(body)
+            except ManifoldError as error:
+                last_bytes = self._error_body(error)
+            if not self._is_streaming:
+                await self._send_head(len(last_bytes))
+            await self._send({"type": "http.response.body", "body": last_bytes})
+            tasks.cancel_scope.cancel()
+
+    async def _cancel_on_disconnect(self, scope: anyio.CancelScope) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        scope.cancel()
+
+    async def _handle(self, body: bytes) -> bytes:
+        """Relay the request, and return what is left to send: a whole reply, or a stream's end."""
+        path, is_post = self._request.scope["path"], self._request.method == "POST"
+        options = parse_options(self._request.headers.raw)
+        if ".." in path.split("/"):
+            raise NotFound("The gateway relays only what is under /v1/.")
+        document = _json_object(body) if is_post and path in _RECORDED_ROUTES else None
+        if document is None and options.wants_mount and is_post:
+            routes = " or ".join(_RECORDED_ROUTES)
+            raise InvalidInput(f"Only a JSON request to {routes} can be mounted.")
+        if document is None:
+            async with self._upstream.locked(self._request, exclusive=False):
+                return await self._forward(body)
+
+        async with self._upstream.locked(self._request, exclusive=False):
+            model = document.get("model")
+            status = await self._upstream.status(model, fresh=options.wants_mount)
+        context = self._context = RequestContext(
+            document, path == _CHAT_ROUTE, options, status.card(model)
+        )
+        if status.returns_token_ids and "return_token_ids" not in document:
+            context.hides_token_ids = True
+            body = json.dumps(document | {"return_token_ids": True}).encode()
+        if options.name or options.parent or options.wants_mount:
+            prepared = await run_sync(resolve_options, self._store, self._outbox, context)
+            self._mount = RequestMount(self._upstream.engine, prepared) if prepared else None
+        if status.foreign_mount and not self._mount:
+            context.tainted = True
+            context.warnings.append(foreign_mount_warning(status.foreign_mount))
+        async with (
+            self._ids.claim(context, self._request.headers.get("x-request-id")),
+            self._upstream.locked(self._request, exclusive=self._mount is not None),
+        ):
+            return await self._forward_and_record(context, body)
+
+    async def _forward_and_record(self, context: RequestContext, body: bytes) -> bytes:
+        mount, failure = self._mount, "The client hung up."
+        try:
+            if mount:
+                await run_sync(mount.start)
+            context.awaits_reply = True
+            last_bytes = await self._forward(body)
+            context.awaits_reply = False
+            failure = f"The engine answered {self._head[0]}, and did not finish."
+        except ManifoldError as error:
+            failure = str(error)
+            raise
+        finally:
+            with anyio.CancelScope(shield=True):
+                try:
+                    if mount:
+                        await run_sync(mount.finish, context, failure)
+                finally:
+                    self._outbox.put(context.recording, context.client_id)
+        if mount and self._head[0] == 200:
+            await run_sync(mount.require_verified, context)
+        return last_bytes
+
+    async def _forward(self, body: bytes) -> bytes:
+        """Send the request to the engine, and return what is left to send to the client."""
+        try:
+            response = await self._upstream.send(self._request, body)
+            try:
+                self._head = response.status_code, relayed_headers(response)
+                if response.headers.get("content-type", "").startswith("text/event-stream"):
+                    return await self._stream(response)
+                content = await response.aread()
+                if self._context and response.is_success:
+                    return self._context.on_chunk(content)
+                return content
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await response.aclose()  # This is what tells the engine to stop.
+        except httpx.HTTPError as error:
+            raise self._upstream.engine.client.unreachable(error) from error
+
+    async def _stream(self, response: httpx.Response) -> bytes:
+        """Pass each event on as it comes, but hold back the closing one and return it."""
+        self._is_streaming = True
+        await self._send_head(None)
+        closing = b""
+        async for event in _sse_events(response):
+            field, _, data = event.strip().partition(b":")
+            if field == b"data" and data.strip() == _DONE:
+                closing = event
+                continue
+            if field == b"data" and self._context:
+                shown = self._context.on_chunk(data)
+                event = event if shown == data else b"data: " + shown + b"\n\n"
+            await self._send({"type": "http.response.body", "body": event, "more_body": True})
+        return closing
+
+    async def _send_head(self, length: int | None) -> None:
+        status, headers = self._head
+        own: list[tuple[str, object]] = [] if length is None else [("content-length", length)]
+        if self._mount and self._mount.was_attempted:
+            own += self._mount.headers()
+        if self._context:
+            own += [("x-manifold-warning", warning) for warning in self._context.warnings]
+        encoded = [(name.encode(), _header_text(value)) for name, value in own]
+        await self._send(
+            {"type": "http.response.start", "status": status, "headers": headers + encoded}
+        )
+
+    def _error_body(self, error: ManifoldError) -> bytes:
+        """Encode an error as the reply, or as the last event of a stream that has begun."""
+        document = ErrorResponse.of(error).model_dump()
+        if isinstance(error, Unverified) and self._context and not self._is_streaming:
+            choices = self._context.reply.choices
+            document["error"]["replies"] = [choices[index].text for index in sorted(choices)]
+        content = json.dumps(document).encode()
+        if self._is_streaming:
+            return b"data: " + content + b"\n\n"
+        # OpenAI's clients would otherwise repeat a 409, and with it the mount.
+        retry = b"true" if error.status >= 500 else b"false"
+        self._head = (
+            error.status,
+            [(b"content-type", b"application/json"), (b"x-should-retry", retry)],
+        )
+        return content
 
 
-__all__ = ["create_gateway"]
+def _json_object(body: bytes) -> dict[str, Any] | None:
+    try:
+        document = json.loads(body)
+    except (ValueError, RecursionError):
+        return None
+    return document if isinstance(document, dict) else None
+
+
+async def _sse_events(response: httpx.Response) -> AsyncIterator[bytes]:
+    pending = b""
+    async for chunk in response.aiter_bytes():
+        pending += chunk
+        while end := _EVENT_END.search(pending):
+            yield pending[: end.end()]
+            pending = pending[end.end() :]
+    if pending:
+        yield pending
+
+
+def _header_text(value: object) -> bytes:
+    return quote(str(value), safe=" !\"#$&'()*+,/:;<=>?@[]`", errors="replace").strip().encode()

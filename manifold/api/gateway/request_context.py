@@ -1,4 +1,4 @@
-"""One request's passage through the gateway, and the recording that it leaves."""
+"""The state of one completion request, and the recording that is built from it."""
 
 import json
 import logging
@@ -10,13 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from manifold import limits
-from manifold.api.gateway import pinning
 from manifold.api.gateway.headers import GatewayOptions
 from manifold.codecs import chat
 from manifold.codecs.chat import ReplyAccumulator
 from manifold.engines.protocol import ModelCard
 from manifold.errors import ManifoldError
-from manifold.schemas.exchanges import Exchange, Message, Recording, SpoolEntry
+from manifold.schemas.exchanges import AWAITED, Exchange, Message, Recording, SpoolEntry
 from manifold.schemas.mounts import MountReport
 from manifold.schemas.turns import SamplingSettings
 
@@ -26,64 +25,73 @@ _TOKEN_FIELDS = ("token_ids", "prompt_token_ids")
 
 @dataclass
 class RequestContext:
+    """What the gateway knows of one request, filled in as it is relayed."""
+
     request: dict[str, Any]
+    """The JSON body."""
     is_chat: bool
-    wishes: GatewayOptions
+    options: GatewayOptions
     card: ModelCard
     name: str | None = None
+    """The name for the new State, once it is known to be free."""
     tainted: bool = False
-    hides_tokens: bool = False
+    """The engine holds a mount that Manifold did not make."""
+    hides_token_ids: bool = False
     """The gateway asked for token ids, and the client did not."""
-    chosen_id: str | None = None
+    client_id: str | None = None
     """The reply's id, if the client chose it."""
     earlier_deposits: list[str] | None = None
-    """The files that had that id already."""
+    """The capture files that had that id before the request was sent."""
     repeats_id: bool = False
-    is_unanswered: bool = False
-    """It went to the engine, and no reply has begun."""
+    awaits_reply: bool = False
+    """The request went to the engine, and no reply has begun."""
     reply: ReplyAccumulator = field(default_factory=ReplyAccumulator)
     report: MountReport | None = None
     warnings: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.time)
 
-    def heard(self, content: bytes) -> bytes:
-        """Take note of a reply or of one chunk, and return what the client should get."""
+    def on_chunk(self, content: bytes) -> bytes:
+        """Accumulate a whole reply or one chunk, and return what the client should get."""
         try:
             document = json.loads(content)
             self.reply.feed(document)
-            self.is_unanswered = False
+            self.awaits_reply = False
         except (ValueError, RecursionError) as error:
             _log.warning("Part of a reply is passed on unrecorded: %s", error)
             return content
-        if not self.hides_tokens:
+        if not self.hides_token_ids:
             return content
         for part in (document, *(document.get("choices") or ())):
             # Null is what the engine sends in these fields when nobody asks for them.
             part.update(dict.fromkeys(part.keys() & _TOKEN_FIELDS))
         return json.dumps(document, separators=(",", ":")).encode()
 
-    def last_question(self) -> str:
+    def last_user_message(self) -> str:
         messages = self._prompts()[0]
         return next((m.text for m in reversed(messages) if m.speaker == "user"), "")
 
-    def requests(self) -> dict[int, str]:
-        """Each choice's request id."""
+    def request_ids(self) -> dict[int, str]:
+        """Return the request id of each choice so far, by the choice's index."""
         if not isinstance(self.reply.id, str):
             return {}
         shape = {"prompts": len(self._raw_prompts()), "n": self._choices_per_prompt()}
         return {i: self.reply.request_id(i, **shape) for i in sorted(self.reply.choices)}
 
-    def is_whole(self) -> bool:
-        """Whether every choice that was asked for came to its end."""
+    def is_complete(self) -> bool:
+        """Return whether every choice that was asked for came to its end."""
         ended = sum(bool(choice.finish_reason) for choice in self.reply.choices.values())
         return ended >= len(self._raw_prompts()) * self._choices_per_prompt()
 
     def recording(self) -> Recording:
-        recording = self._recording()
-        return pinning.awaiting(recording) if self.repeats_id else recording
+        """Build the spool entry: an exchange for each choice, and the report on any mount."""
+        entry = self._spool_entry()
+        if not self.repeats_id:
+            return entry
+        # No State has these ids, so the entry cannot be bound to the States of an earlier use.
+        return entry.with_request_ids({each: each + AWAITED for each in entry.all_request_ids()})
 
-    def _recording(self) -> SpoolEntry:
-        """A receipt is kept even alone, or its deposit would later pass for an unmounted one."""
+    def _spool_entry(self) -> SpoolEntry:
+        """Keep the report even without exchanges, or its deposit would pass for unmounted."""
         mounts = [self.report] if self.report else []
         as_model = self.card.model if self.card.is_unnamed_adapter else None
         try:
@@ -101,7 +109,7 @@ class RequestContext:
 
     def _exchanges(self) -> list[Exchange]:
         exchanges: list[Exchange] = []
-        requests = self.requests()
+        requests = self.request_ids()
         prompts, sampling = self._prompts() if requests else [], self._sampling()
         for index, request_id in requests.items():
             choice = self.reply.choices[index]
@@ -118,17 +126,17 @@ class RequestContext:
                 sampling=sampling,
                 finish_reason=choice.finish_reason
                 and str(choice.finish_reason)[: limits.LABEL_LENGTH],
-                conversation=self.wishes.conversation,
-                parent=self.wishes.parent,
+                conversation=self.options.conversation,
+                parent=self.options.parent,
                 name=None if exchanges else self.name,
-                reply_key=self.wishes.reply,
+                reply_key=self.options.reply,
                 tainted=self.tainted,
             )
             exchanges.append(exchange)
         return exchanges
 
     def _sampling(self) -> SamplingSettings:
-        """A value that means nothing as that setting is left out, and costs no other."""
+        """Collect the request's sampling settings, leaving out only those that are invalid."""
         given = {name: self.request.get(name) for name in SamplingSettings.model_fields}
         given["max_tokens"] = self.request.get("max_completion_tokens") or given["max_tokens"]
         if isinstance(given["stop"], str):

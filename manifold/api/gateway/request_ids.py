@@ -1,4 +1,8 @@
-"""Request ids that clients choose. One is used again only once its last use has its deposit."""
+"""Tell apart the requests of a client that chooses its ids, and so may repeat one.
+
+Only the deposit has the suffix that makes such an id unique. The recorder therefore renames an
+exchange to its deposit's full id as soon as that comes, and the id is not used again until then.
+"""
 
 import time
 from collections.abc import AsyncIterator
@@ -9,19 +13,21 @@ import anyio
 from anyio.to_thread import run_sync
 
 from manifold import validation
-from manifold.api.gateway import pinning
-from manifold.api.gateway.outbox import Outbox
+from manifold.api.gateway.recorder import Outbox
 from manifold.api.gateway.request_context import RequestContext
 from manifold.engines.vllm import deposits
 from manifold.errors import Conflict
+from manifold.schemas.exchanges import AWAITED
 from manifold.storage import Storage
 
-_PATIENCE = 15
-_ABORT_PATIENCE = 3
+_WAIT_SECONDS = 15
+_ABORT_SECONDS = 3
 _POLL_SECONDS = 0.02
 
 
 class ClientRequestIds:
+    """Lets one request at a time use each id that a client chose."""
+
     def __init__(self, storage: Storage, outbox: Outbox, captures: Path) -> None:
         self._storage = storage
         self._outbox = outbox
@@ -29,48 +35,75 @@ class ClientRequestIds:
         self._running: set[str] = set()
 
     @asynccontextmanager
-    async def claim(self, passage: RequestContext, header: str | None) -> AsyncIterator[None]:
-        """Have the request's id to itself, and note which deposits are not its own."""
-        chosen = header or passage.request.get("request_id")
+    async def claim(self, context: RequestContext, header: str | None) -> AsyncIterator[None]:
+        """Reserve the request's id, if it has one, and note the deposits of its earlier uses.
+
+        `header` is the value of `X-Request-Id`. Raises Conflict if an earlier use of the id does
+        not end, or get its deposit, in time.
+        """
+        chosen = header or context.request.get("request_id")
         if not chosen or not isinstance(chosen, str):
             yield
             return
-        stem = f"{'chatcmpl' if passage.is_chat else 'cmpl'}-{validation.label(chosen, 'A request id')}"
-        deadline = time.monotonic() + _PATIENCE
-        while stem in self._running:
+        prefix = "chatcmpl" if context.is_chat else "cmpl"
+        completion_id = f"{prefix}-{validation.label(chosen, 'A request id')}"
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while completion_id in self._running:
             if time.monotonic() > deadline:
                 raise _in_use(chosen, "is still running")
             await anyio.sleep(_POLL_SECONDS)
-        self._running.add(stem)
+        self._running.add(completion_id)
         try:
-            await run_sync(self._look, passage, stem, chosen)
+            await run_sync(self._check_earlier_uses, context, completion_id, chosen)
             yield
         finally:
             with anyio.CancelScope(shield=True):
-                if passage.is_unanswered:
-                    await run_sync(self._let_abort, stem, passage.earlier_deposits or [])
-            self._running.remove(stem)
+                if context.awaits_reply:
+                    await run_sync(
+                        self._wait_for_aborted_deposit,
+                        completion_id,
+                        context.earlier_deposits or [],
+                    )
+            self._running.remove(completion_id)
 
-    def _look(self, passage: RequestContext, stem: str, chosen: str) -> None:
-        self._outbox.wait_for_earlier(lambda: not self._outbox.carries(stem))
-        if self._outbox.carries(stem) or pinning.is_held(self._storage, stem):
+    def _check_earlier_uses(self, context: RequestContext, completion_id: str, chosen: str) -> None:
+        self._outbox.wait_for_earlier(lambda: not self._outbox.has_pending_id(completion_id))
+        if self._outbox.has_pending_id(completion_id) or _is_unresolved(
+            self._storage, completion_id
+        ):
             raise _in_use(chosen, "is known by no other id")
-        passage.chosen_id = stem
-        passage.earlier_deposits = deposits.named_after(self._captures, stem)
+        context.client_id = completion_id
+        context.earlier_deposits = deposits.file_names(self._captures, completion_id)
         with self._storage.read():
-            passage.repeats_id = bool(
-                passage.earlier_deposits or self._storage.turns.captured_states(stem)
+            context.repeats_id = bool(
+                context.earlier_deposits or self._storage.turns.captured_states(completion_id)
             )
 
-    def _let_abort(self, stem: str, earlier: list[str]) -> None:
-        """An abandoned request leaves a deposit too, which its retry must not take for its own."""
-        deadline = time.monotonic() + _ABORT_PATIENCE
-        while time.monotonic() < deadline and deposits.named_after(self._captures, stem) == earlier:
+    def _wait_for_aborted_deposit(self, completion_id: str, earlier: list[str]) -> None:
+        """Wait for an aborted request's deposit, so that a retry does not take it for its own."""
+        deadline = time.monotonic() + _ABORT_SECONDS
+        while time.monotonic() < deadline:
+            if deposits.file_names(self._captures, completion_id) != earlier:
+                return
             time.sleep(_POLL_SECONDS)
+
+
+def _is_unresolved(storage: Storage, completion_id: str) -> bool:
+    """Return whether something is stored under this id alone, without its unique suffix."""
+    first = [f"{n}{completion_id}{prompt}" for n in ("", "0_") for prompt in ("", "-0")]
+    spellings = first + [each + AWAITED for each in first]
+    with storage.read():
+        return bool(
+            storage.turns.replies_for_requests(spellings)
+            or storage.receipts.mounted_requests(spellings)
+            or any(
+                each.request_id in first for each in storage.turns.captured_states(completion_id)
+            )
+        )
 
 
 def _in_use(chosen: str, why: str) -> Conflict:
     return Conflict(
-        f"An earlier request with the id {validation.quoted(chosen)} {why}, so the two could not be "
-        "told apart. Send a new X-Request-Id or request_id, or none."
+        f"An earlier request with the id {validation.quoted(chosen)} {why}, so the two could not "
+        "be told apart. Send a new X-Request-Id or request_id, or none."
     )

@@ -1,4 +1,4 @@
-"""The engine as the gateway sees it: its lock, what it serves, and a connection that streams."""
+"""The gateway's async access to the engine: its lock, its cached status, and streamed replies."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -12,41 +12,48 @@ from starlette.requests import Request
 
 from manifold.api.gateway.headers import PREFIX
 from manifold.engines.protocol import ModelCard
-from manifold.engines.vllm import lock
 from manifold.engines.vllm.engine import VllmEngine
-from manifold.engines.vllm.mounts import foreign_source
+from manifold.engines.vllm.lock import POLL_SECONDS
+from manifold.engines.vllm.mounts import foreign_mount
 from manifold.errors import ManifoldError
 
 _log = logging.getLogger("manifold")
-_LOOK_SECONDS = 2.0
-_ONE_HOP = {
+_WATCH_SECONDS = 2.0
+_HOP_BY_HOP = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
     *("host", "content-length", "accept-encoding", "proxy-authorization"),
 }
-_OUR_OWN = {"date", "server", "content-encoding"}
+_SET_BY_GATEWAY = {"date", "server", "content-encoding"}
 
 
 @dataclass(frozen=True, slots=True)
 class EngineStatus:
-    """What the engine last said of itself, so that a plain request need not ask."""
+    """What the engine last reported. It is cached, so that a plain request need not ask."""
 
     cards: dict[str, ModelCard]
-    gives_tokens: bool
+    """By served name."""
+    returns_token_ids: bool
     foreign_mount: str | None
+    """The source of a mount that Manifold did not make."""
 
     def card(self, served_name: object) -> ModelCard:
-        """A name that the engine does not list is left for the engine to refuse."""
+        """Return the named model's card. For a name that the engine will refuse, any will do."""
         return self.cards.get(str(served_name)) or next(iter(self.cards.values()))
 
 
 class Upstream:
-    def __init__(self, engine: VllmEngine, *, keeps_clients_key: bool) -> None:
+    """The engine behind the gateway.
+
+    A client's `Authorization` is passed on only if the gateway has no keys of its own, and none
+    for the engine.
+    """
+
+    def __init__(self, engine: VllmEngine, *, has_own_keys: bool) -> None:
         self.engine = engine
-        self.custody = engine._custody
-        self.routes = engine._routes
-        self._dropped = _ONE_HOP | ({"authorization"} if keeps_clients_key else set())
-        self._passes_keys = not keeps_clients_key and not self.routes.headers
-        self._sighting: EngineStatus | None = None
+        self._client = engine.client
+        self._dropped = _HOP_BY_HOP | ({"authorization"} if has_own_keys else set())
+        self._forwards_keys = not has_own_keys and not self._client.headers
+        self._status: EngineStatus | None = None
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         self._transport = httpx.AsyncHTTPTransport(limits=limits, trust_env=False)
 
@@ -54,40 +61,44 @@ class Upstream:
         await self._transport.aclose()
 
     @asynccontextmanager
-    async def turn(self, request: Request | None, *, alone: bool) -> AsyncIterator[None]:
-        """The engine, with no mount of ours left on it."""
-        ticket = self.engine._ticket(alone=alone)
+    async def locked(self, request: Request | None, *, exclusive: bool) -> AsyncIterator[None]:
+        """Hold the engine's lock, after undoing any change that an earlier holder left."""
+        lock = self.engine.lock(exclusive=exclusive)
         try:
-            while not ticket.is_admitted():
-                await anyio.sleep(lock.POLL_SECONDS)
-            # Only now, so that a wrong key cannot take the place of one that must still unmount.
-            if self._passes_keys and request and (key := request.headers.get("authorization")):
-                self.routes.borrow_key(key)
-            if self.custody.is_owed():
-                await run_sync(self.custody.undo)
+            while not lock.try_acquire():
+                await anyio.sleep(POLL_SECONDS)
+            # Only under the lock, so that a wrong key cannot replace one that must still unmount.
+            if self._forwards_keys and request and (key := request.headers.get("authorization")):
+                self._client.use_authorization(key)
+            if self.engine.undo_log.is_pending():
+                await run_sync(self.engine.undo_log.undo)
             yield
         finally:
-            ticket.release()
+            lock.release()
 
-    async def sighting(self, served_name: object, *, fresh: bool) -> EngineStatus:
-        """Needs a turn. The engine may have been restarted with another model since the last."""
-        seen = self._sighting
-        if fresh or seen is None or (served_name and str(served_name) not in seen.cards):
-            return await run_sync(self._look)
-        return seen
+    async def status(self, served_name: object, *, fresh: bool) -> EngineStatus:
+        """Return the engine's models and mount. The caller must hold the engine's lock.
 
-    async def keep_watch(self) -> None:
-        """Clear a mount that could not be cleared at the time, and notice someone else's."""
+        They are fetched again if `fresh` is set or `served_name` is unknown, since the engine may
+        have been restarted with another model.
+        """
+        cached = self._status
+        if fresh or cached is None or (served_name and str(served_name) not in cached.cards):
+            return await run_sync(self._fetch_status)
+        return cached
+
+    async def watch(self) -> None:
+        """Keep refreshing the status, to notice someone else's mount and retry a failed undo."""
         while True:
             try:
-                async with self.turn(None, alone=False):
-                    await run_sync(self._look)
+                async with self.locked(None, exclusive=False):
+                    await run_sync(self._fetch_status)
             except ManifoldError:
-                self._sighting = None
-            await anyio.sleep(_LOOK_SECONDS)
+                self._status = None
+            await anyio.sleep(_WATCH_SECONDS)
 
     async def send(self, request: Request, body: bytes) -> httpx.Response:
-        """The reply's body is still to be read, and the reply to be closed."""
+        """Forward a request. The caller must read the response's body, and close it."""
         headers = httpx.Headers(
             [
                 (name, value)
@@ -97,27 +108,27 @@ class Upstream:
             ]
         )
         headers.pop("origin", None)
-        headers.update(self.routes.headers)
+        headers.update(self._client.headers)
         target = (request.scope.get("raw_path") or request.url.path.encode()).decode("latin-1")
         outgoing = httpx.Request(
             request.method,
-            httpx.URL(self.routes.url + target, query=request.scope["query_string"] or None),
+            httpx.URL(self._client.url + target, query=request.scope["query_string"] or None),
             headers=headers,
             content=body,
-            extensions={"timeout": self.routes.timeout.as_dict()},
+            extensions={"timeout": self._client.timeout.as_dict()},
         )
         response = await self._transport.handle_async_request(outgoing)
         response.request = outgoing
         return response
 
-    def _look(self) -> EngineStatus:
-        served = self.routes.models()
-        mounted = foreign_source(self.routes.injection_status())
-        if mounted and not (self._sighting and self._sighting.foreign_mount):
+    def _fetch_status(self) -> EngineStatus:
+        served = self._client.models()
+        mounted = foreign_mount(self._client.injection_status())
+        if mounted and not (self._status and self._status.foreign_mount):
             _log.warning("%s", foreign_mount_warning(mounted))
-        cards = {each.name: self.engine._card(each) for each in served}
-        self._sighting = EngineStatus(cards, self.routes.gives_tokens(), mounted)
-        return self._sighting
+        cards = {each.name: self._client.model_card(each) for each in served}
+        self._status = EngineStatus(cards, self._client.returns_token_ids(), mounted)
+        return self._status
 
 
 def foreign_mount_warning(source: str) -> str:
@@ -128,5 +139,6 @@ def foreign_mount_warning(source: str) -> str:
 
 
 def relayed_headers(response: httpx.Response) -> list[tuple[bytes, bytes]]:
-    dropped = _ONE_HOP | _OUR_OWN
+    """Return the engine's response headers that go on to the client."""
+    dropped = _HOP_BY_HOP | _SET_BY_GATEWAY
     return [(n, v) for n, v in response.headers.raw if n.decode("latin-1").lower() not in dropped]

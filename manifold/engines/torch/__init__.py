@@ -1,13 +1,8 @@
-"""The in-process engine, on torch and transformers.
+"""The in-process engine, on torch and transformers. Importing it does not import torch.
 
-engine     the public face; importable without torch
-loading    a hub id, folder or object -> a model, its tokenizer and its name (with `adapters`)
-decoder    the model's blocks, and one forward pass with hooks on them
-plans      a job, checked and made concrete (with `prompts` and `writes`)
-batches    the decode loop: `steps` say where positions lie, `writes` and `taps` act on them,
-           `sampling` picks tokens, `replies` make text of them, and `deposits` the file
-shifts     fitted adapters, as hooks; `readings` collects their pairs and scores them
-graphs     the compiled lane, where `buffers` take the place of the hooks that write
+`loading` makes a `decoder`. For each job, `requests` checks and tokenizes it, and `decoding` runs
+the loop, with `adapter_hooks`, `mount_hooks` and `capture_hooks` on every forward pass, in that
+order. Under torch.compile, `compiled` takes the place of the mount hooks.
 """
 
 from manifold.engines.torch.engine import TorchEngine

@@ -1,4 +1,4 @@
-"""Fitted adapters, as hooks that last for one forward pass and count each token that they change.
+"""Apply fitted adapters with hooks that last for one pass, counting each token that they change.
 
 No weight is written, so there is nothing to undo.
 """
@@ -17,13 +17,12 @@ from transformers.pytorch_utils import Conv1D
 
 from manifold import validation
 from manifold.engines.protocol import AdapterWrite, MountCount
-from manifold.engines.torch import decoder
-from manifold.engines.torch.decoder import Cells, Decoder, Step
+from manifold.engines.torch.decoder import Cells, Decoder, Step, hooked
 from manifold.errors import Incompatible, NotFound
 from manifold.schemas.tensors import Array
 
-Visit = Callable[[Tensor, Tensor], Tensor]
-"""Takes a point's input and output, [batch, columns, width], and gives the output to go on with."""
+PointHook = Callable[[Tensor, Tensor], Tensor]
+"""Takes a point's input and output, [batch, columns, width], and returns the new output."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +33,11 @@ class HookPoint:
     layer: int
     projection: nn.Module | None
     widths: tuple[int, int]
-    """Of the input and of the output."""
+    """The width of the input, and of the output."""
 
     @classmethod
     def of(cls, decoder: Decoder, layer: int | None, module: str | None) -> Self:
+        """Find the projection called `module`, or without one the residual stream at `layer`."""
         if module is None:
             layer = validation.whole_number(layer, "The layer", -1, decoder.depth - 1)
             return cls(decoder, layer, None, (decoder.width, decoder.width))
@@ -55,7 +55,7 @@ class HookPoint:
 
     @property
     def is_transposed(self) -> bool:
-        """GPT-2 keeps its weights as [in, out]."""
+        """Whether the projection keeps its weights as [in, out], as GPT-2's do."""
         return isinstance(self.projection, Conv1D)
 
     @torch.inference_mode()
@@ -68,7 +68,7 @@ class HookPoint:
             return output
 
         ids = torch.tensor([tokens], device=self.decoder.device)
-        with self.decoder.lock, self.visited(keep):
+        with self.decoder.lock, self.hooking(keep):
             self.decoder.forward(ids, torch.ones_like(ids), [0], (), cache=None, use_cache=False)
         if len(seen) != 1 or len(seen[0][0]) != len(tokens):
             raise Incompatible(
@@ -86,17 +86,19 @@ class HookPoint:
             return _to_numpy(self.projection(rows))
 
     @contextmanager
-    def visited(self, visit: Visit) -> Iterator[None]:
+    def hooking(self, hook: PointHook) -> Iterator[None]:
+        """Pass what goes through this point to `hook`, until exit."""
+
         def after(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
             if output.ndim != 3:
                 raise Incompatible(
                     "That projection is not given each token in its place, as an expert's is "
                     "not. Choose another."
                 )
-            return visit(args[0], output)
+            return hook(args[0], output)
 
         if self.projection is None:
-            with decoder.hooked(self.decoder.blocks, [(self.layer, lambda h: visit(h, h))]):
+            with hooked(self.decoder.blocks, [(self.layer, lambda h: hook(h, h))]):
                 yield
         else:
             with self.projection.register_forward_hook(after):
@@ -105,7 +107,7 @@ class HookPoint:
 
 @dataclass(frozen=True, slots=True)
 class DeviceAdapter:
-    """A shift that fits the model."""
+    """A fitted adapter that fits the model, with its weights on the device."""
 
     point: HookPoint
     down: Tensor
@@ -113,11 +115,11 @@ class DeviceAdapter:
     offset: Tensor
 
     @classmethod
-    def of(cls, shift: AdapterWrite, decoder: Decoder) -> Self:
-        point, weights = HookPoint.of(decoder, shift.layer, shift.module), shift.weights
+    def of(cls, adapter: AdapterWrite, decoder: Decoder) -> Self:
+        point, weights = HookPoint.of(decoder, adapter.layer, adapter.module), adapter.weights
         if (widths := (weights.down.shape[1], weights.up.shape[0])) != point.widths:
             raise Incompatible(
-                f"The adapter {shift.name} maps {widths[0]:,} values to {widths[1]:,}, and its "
+                f"The adapter {adapter.name} maps {widths[0]:,} values to {widths[1]:,}, and its "
                 f"place in {decoder.card.model} {point.widths[0]:,} to {point.widths[1]:,}. Give "
                 "the model that it was fitted for."
             )
@@ -126,12 +128,16 @@ class DeviceAdapter:
         return cls(point, *(torch.tensor(p, dtype=exact, device=decoder.device) for p in parts))
 
     def columns(self, step: Step, request: int) -> list[int]:
-        """A projection's takes every token, as a LoRA does; a residual one, the sampled ones."""
+        """List a request's columns that the adapter changes.
+
+        On a projection that is every token, as with a LoRA. On a layer it is the sampled ones.
+        """
         if self.point.projection is None:
             return [column for at, column in step.columns[request].items() if at >= 0]
         return [*step.placeholders.get(request, ()), *step.columns[request].values()]
 
     def apply(self, cells: Cells, applied: Counter[int], given: Tensor, output: Tensor) -> Tensor:
+        """Add the low-rank change to `cells` of the output, and count them in `applied`."""
         index = cells.index(output)
         change = given[index].to(self.down) @ self.down.T @ self.up.T + self.offset
         changed = output.index_put(index, (output[index] + change.to(output.device)).to(output))
@@ -140,20 +146,21 @@ class DeviceAdapter:
 
 
 class AdapterHooks:
-    """Applies one batch's adapters."""
+    """Applies and counts one batch's adapters."""
 
-    def __init__(self, shifts: Sequence[DeviceAdapter]) -> None:
-        self._shifts = shifts
-        self._applied = [Counter[int]() for _ in shifts]
+    def __init__(self, adapters: Sequence[DeviceAdapter]) -> None:
+        self._adapters = adapters
+        self._applied = [Counter[int]() for _ in adapters]
 
     @contextmanager
-    def shifting(self, step: Step) -> Iterator[None]:
+    def installed(self, step: Step) -> Iterator[None]:
+        """Apply the adapters for one forward pass."""
         with ExitStack() as hooks:
-            for shift, applied in zip(self._shifts, self._applied, strict=True):
-                pairs = [(row, at) for row in step.columns for at in shift.columns(step, row)]
+            for adapter, applied in zip(self._adapters, self._applied, strict=True):
+                pairs = [(row, at) for row in step.columns for at in adapter.columns(step, row)]
                 if pairs:
-                    visit = partial(shift.apply, Cells(pairs, step.device), applied)
-                    hooks.enter_context(shift.point.visited(visit))
+                    hook = partial(adapter.apply, Cells(pairs, step.device), applied)
+                    hooks.enter_context(adapter.point.hooking(hook))
             yield
 
     def counts(self, request: int) -> list[MountCount]:
@@ -161,7 +168,7 @@ class AdapterHooks:
 
 
 def _projections(decoder: Decoder) -> dict[str, tuple[int, nn.Module]]:
-    """By the name that transformers and PEFT know it by, each with its block's number."""
+    """Map each linear projection's name, as PEFT knows it, to its block's number and itself."""
     layers = {part: layer for layer, block in enumerate(decoder.blocks) for part in block.modules()}
     return {
         name: (layers[part], part)

@@ -1,4 +1,7 @@
-"""Captures. Rows are reduced on the model's device, and leave it only when the batch ends."""
+"""Capture residuals with forward hooks, and encode each request's as a sigcap deposit.
+
+Rows are reduced on the model's device, and leave it only when the batch ends.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,7 +22,7 @@ from manifold.schemas.literals import CapturePolicy, CaptureSpan
 
 @dataclass(frozen=True, slots=True)
 class CapturePlan:
-    """A capture that fits the model, with nothing left to choose."""
+    """Capture settings that fit the model, with every default filled in."""
 
     layers: tuple[int, ...]
     policy: CapturePolicy
@@ -36,7 +39,8 @@ class CapturePlan:
                 layers = {validation.whole_number(each, "A layer", -1, depth - 1) for each in asked}
             case other:
                 raise InvalidInput(
-                    f"The layers to capture are 'all' or some numbers, not {validation.quoted(other)}."
+                    f"The layers to capture are 'all' or some numbers, not "
+                    f"{validation.quoted(other)}."
                 )
         policy = "last" if capture.policy is None else capture.policy
         return cls(
@@ -46,36 +50,40 @@ class CapturePlan:
         )
 
     def covers(self, position: int) -> bool:
+        """Return whether the span includes this position."""
         return position == 0 or self.span in ("both", "prompt" if position < 0 else "reply")
 
 
 @dataclass(frozen=True, slots=True)
 class CapturedRows:
+    """What was captured of one request."""
+
     rows: Tensor
     """[positions, layers, width], on the CPU."""
     positions: list[int]
-    """A mean goes by its first position."""
+    """The position of each row. A mean has the first of its span."""
     seen: int
     """How many positions the span had."""
 
 
 class CaptureHooks:
-    """Captures one batch."""
+    """Captures one batch, over all its forward passes."""
 
-    def __init__(self, tap: CapturePlan, requests: int) -> None:
-        self._tap = tap
+    def __init__(self, capture: CapturePlan, requests: int) -> None:
+        self._capture = capture
         self._seen: list[list[int]] = [[] for _ in range(requests)]
         self._traces: defaultdict[int, list[Tensor]] = defaultdict(list)
         self._trace_owners: list[int] = []
         self._reduced: dict[int, Tensor] = {}
         """By layer, a row for each request: its one position so far, or its sum."""
-        self._awaited: set[int] = set()
+        self._unfired: set[int] = set()
 
     def hooks(self, step: Step) -> Iterator[tuple[int, Hook]]:
-        policy = self._tap.policy
+        """Yield the (layer, hook) pairs for one pass."""
+        policy = self._capture.policy
         pairs = []
         for request, columns in step.columns.items():
-            positions = list(filter(self._tap.covers, columns))
+            positions = list(filter(self._capture.covers, columns))
             wanted = positions
             if policy == "first":
                 wanted = [] if self._seen[request] else positions[:1]
@@ -89,21 +97,21 @@ class CaptureHooks:
         if policy == "all":
             self._trace_owners += cells.rows
         take = {"all": self._append, "mean": self._add}.get(policy, self._overwrite)
-        for layer in self._tap.layers:
-            self._awaited.add(layer)
+        for layer in self._capture.layers:
+            self._unfired.add(layer)
             yield layer, partial(self._fire, take, layer, cells)
 
     def require_fired(self) -> None:
-        """After a pass. A graph that was compiled without a hook runs on without it."""
-        if self._awaited:
+        """Raise if a hook did not fire in the last pass, as in a graph compiled without it."""
+        if self._unfired:
             raise Incompatible(
-                f"The model ran without the hook on layer {min(self._awaited)}, as one does that "
+                f"The model ran without the hook on layer {min(self._unfired)}, as one does that "
                 "was compiled earlier. Give the engine the model uncompiled, with compile=True."
             )
 
-    def recordings(self) -> Iterator[CapturedRows]:
-        """One for each request, in order."""
-        layers, policy = self._tap.layers, self._tap.policy
+    def captured(self) -> Iterator[CapturedRows]:
+        """Yield each request's rows, in order."""
+        layers, policy = self._capture.layers, self._capture.policy
         if policy == "all":
             rows = torch.stack([torch.cat(self._traces.pop(each)).cpu() for each in layers], 1)
             owners = torch.tensor(self._trace_owners)
@@ -120,7 +128,7 @@ class CaptureHooks:
     def _fire(
         self, take: Callable[..., Tensor], layer: int, cells: Cells, residuals: Tensor
     ) -> Tensor:
-        self._awaited.discard(layer)
+        self._unfired.discard(layer)
         return take(layer, cells, residuals)
 
     def _append(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
@@ -143,20 +151,17 @@ class CaptureHooks:
         return residuals
 
 
-# MERGED: A request's recording as a sigcap-v1 file, laid out as the patched vLLM does it.
-
-
 def summarize_logits(logits: Tensor) -> Tensor:
-    """Entropy in nats, its exponential and the top probability, for each row of logits."""
-    chances = logits.softmax(1)
-    entropy = torch.special.entr(chances).sum(1)
-    return torch.stack([entropy, entropy.exp(), chances.amax(1)], 1)
+    """Return the entropy in nats, its exponential and the top probability of each row of logits."""
+    probabilities = logits.softmax(1)
+    entropy = torch.special.entr(probabilities).sum(1)
+    return torch.stack([entropy, entropy.exp(), probabilities.amax(1)], 1)
 
 
 def encode_deposit(
-    recording: CapturedRows,
+    captured: CapturedRows,
     summaries: Tensor,
-    tap: CapturePlan,
+    capture: CapturePlan,
     *,
     card: ModelCard,
     request_id: str,
@@ -164,39 +169,42 @@ def encode_deposit(
     prompt_ids: list[int],
     reply_ids: list[int],
 ) -> bytes:
-    """`summaries` has a row for each sampled position."""
-    index = [(position, layer) for position in recording.positions for layer in tap.layers]
+    """Encode a request's capture as a sigcap-v1 file, laid out as the patched vLLM does it.
+
+    `summaries` has a row for each sampled position.
+    """
+    index = [(position, layer) for position in captured.positions for layer in capture.layers]
     content = {
-        "residual": recording.rows.flatten(0, 1),
+        "residual": captured.rows.flatten(0, 1),
         "residual.index": torch.tensor(index, dtype=torch.float32),
     }
-    if tap.policy != "mean":
+    if capture.policy != "mean":
         read, zero = prompt_ids + reply_ids, len(prompt_ids) - 1
         tokens = [read[zero + position] for position, _ in index]
         content["manifold.token_ids"] = torch.tensor(tokens, dtype=torch.int32)
     sampled = list(range(len(summaries)))
-    if tap.policy in ("first", "last"):
-        sampled = [position for position in recording.positions if position >= 0]
+    if capture.policy in ("first", "last"):
+        sampled = [position for position in captured.positions if position >= 0]
     if sampled:
         content["logit"] = summaries[sampled]
         content["logit.index"] = torch.tensor(sampled, dtype=torch.float32)[:, None]
-    dtypes = {str(dtype).removeprefix("torch.") for dtype in (recording.rows.dtype, torch.float32)}
+    dtypes = {str(dtype).removeprefix("torch.") for dtype in (captured.rows.dtype, torch.float32)}
     metadata = {
         "format": "sigcap-v1",
         "engine": card.engine,
         "tier": "residual_raw",
-        "token_reduce": tap.policy,
-        "span": tap.span,
+        "token_reduce": capture.policy,
+        "span": capture.span,
         "layer_step": "1",
         "token_step": "1",
         "model": card.model,
         "session": "",
         "request_id": request_id,
-        "num_captured_positions": str(recording.seen),
+        "num_captured_positions": str(captured.seen),
         "dtypes": ",".join(sorted(dtypes)),
         "truncated": "false",
         "created_at": f"{created_at:.3f}",
     }
-    if -1 in tap.layers:
+    if -1 in capture.layers:
         metadata["manifold.layer"] = "-1"  # Without it, -1 means an unknown layer.
     return safetensors.torch.save(content, metadata)

@@ -1,4 +1,9 @@
-"""Mounts as data in buffers of one size, so that a compiled graph serves any of them, or none."""
+"""Mounts under torch.compile: a block, the mounts' writes and their counter make one graph.
+
+Mounts are data in buffers of one size, so a graph serves any of them, or none. Blocks of a kind
+share their graphs, so a deep model compiles no longer than a shallow one. Captures stay hooks, and
+fire between the graphs, where compilation cannot skip them.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,6 +26,91 @@ from manifold.errors import Incompatible, InvalidInput, TooLarge
 _SLOTS = 4
 _ROWS = 2048
 _NO_ROW = -1
+# Dynamo's default of 8 is for one model, and every engine in the process draws on this one.
+_MOST_GRAPHS = 1024
+# By name, since not every release of transformers has each.
+_PLAIN_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+
+
+def resolve_backend(asked: object) -> str:
+    """Return the backend that `TorchEngine`'s `compile` argument names."""
+    backend = "inductor" if asked is True else asked
+    if not isinstance(backend, str) or backend not in torch.compiler.list_backends(()):
+        raise InvalidInput(
+            "compile is True, False or a backend of torch.compile, such as 'inductor' or "
+            f"'aot_eager', not {validation.quoted(asked)}."
+        )
+    return backend
+
+
+def require_room(mounts: Sequence[DeviceMount]) -> None:
+    """Raise TooLarge unless the mounts fit in the buffers."""
+    rows = sum(len(mount.rows) for mount in mounts)
+    if len(mounts) > _SLOTS or rows > _ROWS:
+        raise TooLarge(
+            f"A compiled engine holds {_SLOTS} mounts and {_ROWS:,} rows in all, and this job has "
+            f"{len(mounts):,} and {rows:,}. Mount less, or make the engine without compile."
+        )
+
+
+class CompiledBlocks:
+    """The compiled graphs of a model's blocks, and the buffers that they read mounts from."""
+
+    def __init__(self, decoder: Decoder, backend: str, batch_size: int) -> None:
+        devices = {weight.device for weight in decoder.blocks.parameters()}
+        if devices != {decoder.device}:
+            raise Incompatible(
+                f"{decoder.card.model} lies on several devices, and a compiled engine's buffers "
+                "on one. Load it onto one, or make the engine without compile."
+            )
+        if not decoder.cache_kinds <= _PLAIN_CACHE_LAYERS:
+            raise Incompatible(
+                f"{decoder.card.model} caches more than keys and values, which a compiled engine "
+                "cannot follow. Make the engine without compile."
+            )
+        self.backend = backend
+        self.buffers = MountBuffers(decoder, batch_size)
+        self._decoder = decoder
+        # Tensors, since a graph would take a number for a constant.
+        self._layers = {
+            layer: torch.tensor(layer, device=decoder.device) for layer in range(-1, decoder.depth)
+        }
+        compiled = partial(torch.compile, backend=backend, dynamic=True, fullgraph=True)
+        self._write, self._block_and_write = compiled(_write), compiled(_block_and_write)
+
+    def writer(self, mounts: Sequence[DeviceMount], requests: int) -> MountWriter:
+        return _BufferWriter(self, mounts, requests)
+
+    @contextmanager
+    def installed(self, targets: Tensor) -> Iterator[None]:
+        """Run the blocks through the graphs for one pass only, as engines may share a model."""
+        entry = partial(self._write, self.buffers, self._layers[-1], targets)
+        with ExitStack() as undo:
+            undo.enter_context(_compiler_settings())
+            undo.enter_context(decoder.hooked(self._decoder.blocks, [(-1, entry)]))
+            for layer, block in enumerate(self._decoder.blocks):
+                undo.enter_context(
+                    _forward_replaced(block, partial(self._run, block, layer, targets))
+                )
+            try:
+                yield
+            except TorchDynamoException as error:
+                raise Incompatible(
+                    f"torch.compile cannot make one graph of a block of {self._decoder.card.model} "
+                    f"with the backend {self.backend!r} ({' '.join(str(error).split())[:200]}). "
+                    "Try another backend, or make the engine without compile."
+                ) from error
+
+    def _run(self, block: nn.Module, layer: int, targets: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def narrowed(value: Any) -> Any:
+            if not isinstance(value, Cache):
+                return value
+            # A block that reads another's keys and values may have no part of its own.
+            return _BlockCache(value.layers[layer] if layer < len(value.layers) else None)
+
+        args, kwargs = tuple(map(narrowed, args)), {k: narrowed(v) for k, v in kwargs.items()}
+        mounting = (self.buffers, self._layers[layer], targets)
+        return self._block_and_write(block, args, kwargs, mounting)
 
 
 class MountBuffers(nn.Module):
@@ -36,6 +126,7 @@ class MountBuffers(nn.Module):
         self.to(decoder.device)
 
     def load(self, mounts: Sequence[DeviceMount]) -> None:
+        """Copy the mounts into the buffers, and zero the counts."""
         self.counts.zero_()
         start = 0
         for slot, mount in enumerate(mounts):
@@ -44,7 +135,7 @@ class MountBuffers(nn.Module):
             start += len(mount.rows)
 
     def targets(self, mounts: Sequence[DeviceMount], step: Step, shape: Sequence[int]) -> Tensor:
-        """[slots, batch, columns]: which of the loaded rows goes where in this step."""
+        """Return [slots, batch, columns]: which of the loaded rows goes where in this step."""
         targets = torch.full((_SLOTS, *shape), _NO_ROW)
         start = 0
         for slot, (mount, found) in enumerate(
@@ -68,103 +159,26 @@ class MountBuffers(nn.Module):
         return residuals
 
 
-def require_room(mounts: Sequence[DeviceMount]) -> None:
-    rows = sum(len(mount.rows) for mount in mounts)
-    if len(mounts) > _SLOTS or rows > _ROWS:
-        raise TooLarge(
-            f"A compiled engine holds {_SLOTS} mounts and {_ROWS:,} rows in all, and this job has "
-            f"{len(mounts):,} and {rows:,}. Mount less, or make the engine without compile."
-        )
-
-
-# MERGED: The compiled lane: a block, the mounts' writes and their counter, as one graph.
-# MERGED:
-# MERGED: The blocks of a kind share their graphs, so a deep model compiles no longer than a shallow one.
-# MERGED: Captures stay hooks. They fire between the graphs, where compilation cannot pass them by.
-
-
-# Dynamo's default of 8 is for one model, and every engine in the process draws on this one.
-_MOST_GRAPHS = 1024
-# By name, since not every release of transformers has each.
-_KEYS_AND_VALUES = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
-
-
-class CompiledBlocks:
-    def __init__(self, decoder: Decoder, backend: str, batch_size: int) -> None:
-        devices = {weight.device for weight in decoder.blocks.parameters()}
-        if devices != {decoder.device}:
-            raise Incompatible(
-                f"{decoder.card.model} lies on several devices, and a compiled engine's buffers "
-                "on one. Load it onto one, or make the engine without compile."
-            )
-        if not decoder.cache_kinds <= _KEYS_AND_VALUES:
-            raise Incompatible(
-                f"{decoder.card.model} caches more than keys and values, which a compiled engine "
-                "cannot follow. Make the engine without compile."
-            )
-        self.backend = backend
-        self.buffers = MountBuffers(decoder, batch_size)
-        self._decoder = decoder
-        # Tensors, since a graph would take a number for a constant.
-        self._layers = {
-            layer: torch.tensor(layer, device=decoder.device) for layer in range(-1, decoder.depth)
-        }
-        compiled = partial(torch.compile, backend=backend, dynamic=True, fullgraph=True)
-        self._write, self._block_and_write = compiled(_write), compiled(_block_and_write)
-
-    def writer(self, mounts: Sequence[DeviceMount], requests: int) -> MountWriter:
-        return _BufferWriter(self, mounts, requests)
-
-    @contextmanager
-    def installed(self, targets: Tensor) -> Iterator[None]:
-        """For one forward pass, since other engines may share the model."""
-        entry = partial(self._write, self.buffers, self._layers[-1], targets)
-        with ExitStack() as undo:
-            undo.enter_context(_compiler_settings())
-            undo.enter_context(decoder.hooked(self._decoder.blocks, [(-1, entry)]))
-            for layer, block in enumerate(self._decoder.blocks):
-                undo.enter_context(_replaced(block, partial(self._run, block, layer, targets)))
-            try:
-                yield
-            except TorchDynamoException as error:
-                raise Incompatible(
-                    f"torch.compile cannot make one graph of a block of {self._decoder.card.model} "
-                    f"with the backend {self.backend!r} ({' '.join(str(error).split())[:200]}). "
-                    "Try another backend, or make the engine without compile."
-                ) from error
-
-    def _run(self, block: nn.Module, layer: int, targets: Tensor, *args: Any, **kwargs: Any) -> Any:
-        def narrowed(value: Any) -> Any:
-            if not isinstance(value, Cache):
-                return value
-            # A block that reads another's keys and values may have no part of its own.
-            return _OwnCache(value.layers[layer] if layer < len(value.layers) else None)
-
-        args, kwargs = tuple(map(narrowed, args)), {k: narrowed(v) for k, v in kwargs.items()}
-        mounting = (self.buffers, self._layers[layer], targets)
-        return self._block_and_write(block, args, kwargs, mounting)
-
-
 class _BufferWriter:
-    """Writes one batch's mounts, as `writes.Writer` does by hooks."""
+    """The `MountWriter` of a compiled model."""
 
     def __init__(
-        self, graphs: CompiledBlocks, mounts: Sequence[DeviceMount], requests: int
+        self, compiled: CompiledBlocks, mounts: Sequence[DeviceMount], requests: int
     ) -> None:
-        self._graphs = graphs
+        self._compiled = compiled
         self._mounts = mounts
         self._applied = [[0] * requests for _ in mounts]
         self._is_loaded = False
 
     @contextmanager
-    def writing(self, step: Step, shape: Sequence[int]) -> Iterator[None]:
+    def installed(self, step: Step, shape: Sequence[int]) -> Iterator[None]:
         # Only during a pass is the model's lock sure to be held, and the buffers this batch's.
-        buffers = self._graphs.buffers
+        buffers = self._compiled.buffers
         if not self._is_loaded:
             buffers.load(self._mounts)
             self._is_loaded = True
         try:
-            with self._graphs.installed(buffers.targets(self._mounts, step, shape)):
+            with self._compiled.installed(buffers.targets(self._mounts, step, shape)):
                 yield
         finally:
             self._applied = buffers.counts[: len(self._mounts), : shape[0]].tolist()
@@ -173,17 +187,7 @@ class _BufferWriter:
         return [MountCount(applied[request]) for applied in self._applied]
 
 
-def resolve_backend(asked: object) -> str:
-    backend = "inductor" if asked is True else asked
-    if not isinstance(backend, str) or backend not in torch.compiler.list_backends(()):
-        raise InvalidInput(
-            "compile is True, False or a backend of torch.compile, such as 'inductor' or "
-            f"'aot_eager', not {validation.quoted(asked)}."
-        )
-    return backend
-
-
-class _OwnCache:
+class _BlockCache:
     """A block's part of the cache. Indexing the whole would tie a graph to one block's number."""
 
     def __init__(self, part: Any) -> None:
@@ -203,7 +207,7 @@ def _block_and_write(block: nn.Module, args: Any, kwargs: Any, mounting: Any) ->
 
 
 @contextmanager
-def _replaced(block: nn.Module, forward: Any) -> Iterator[None]:
+def _forward_replaced(block: nn.Module, forward: Any) -> Iterator[None]:
     if "forward" in vars(block):
         raise Incompatible(
             "Something has replaced a block's forward, as offloading does, and a graph would "

@@ -1,4 +1,4 @@
-"""A model's decoder blocks: finding them, and hooking the residual stream between them."""
+"""One interface to a loaded model of any architecture: its blocks, hooks and forward pass."""
 
 import inspect
 import sys
@@ -20,115 +20,11 @@ from manifold.engines.protocol import ModelCard
 from manifold.errors import Incompatible
 from manifold.schemas.tensors import Array
 
-
-def unwrap_peft(network: Any) -> Any:
-    """The transformers model inside a PEFT one, whose blocks hold the adapter."""
-    if not hasattr(network, "get_base_model"):
-        return network
-    config = network.active_peft_config
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise Incompatible(
-            "This adapter adds tokens of its own or waits for certain ones, which the engine "
-            "cannot follow. Use one that only changes weights, such as a plain LoRA."
-        )
-    return network.get_base_model()
-
-
 Hook = Callable[[Tensor], Tensor]
-"""Takes a layer's [batch, columns, width] residuals, and gives what the model goes on with."""
+"""Takes a layer's [batch, columns, width] residuals, and returns those to go on with."""
 
 
-def find_blocks(model: Any, depth: int) -> nn.ModuleList:
-    """The outermost list of `depth` modules in the language model, which leaves out any tower."""
-    level = [model.get_decoder()]
-    while level:
-        lists = [each for each in level if isinstance(each, nn.ModuleList) and len(each) == depth]
-        if len(lists) == 1:
-            return lists[0]
-        if lists:
-            break
-        level = [child for module in level for child in module.children()]
-    raise unsupported(model, f"it has no single list of {depth} decoder blocks")
-
-
-def unsupported(model: object, reason: str) -> Incompatible:
-    return Incompatible(
-        f"The engine cannot run a {type(model).__name__}: {reason}. Use a decoder-only language "
-        "model, as AutoModelForCausalLM loads it, or capture it yourself and call store.add."
-    )
-
-
-@contextmanager
-def hooked(blocks: nn.ModuleList, hooks: Iterable[tuple[int, Hook]]) -> Iterator[None]:
-    """Hooks on one layer run in the order given."""
-    with ExitStack() as handles:
-        for layer, hook in hooks:
-            if layer == -1:
-                handle = blocks[0].register_forward_pre_hook(
-                    partial(_before, hook), with_kwargs=True
-                )
-            else:
-                handle = blocks[layer].register_forward_hook(partial(_after, hook))
-            handles.enter_context(handle)
-        yield
-
-
-def apply_hook(output: Any, hook: Hook) -> Any:
-    """A block's output, which is its residuals or a tuple that starts with them."""
-    return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
-
-
-def _before(
-    hook: Hook, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if args:
-        return (hook(args[0]), *args[1:]), kwargs
-    return args, {**kwargs, "hidden_states": hook(kwargs["hidden_states"])}
-
-
-def _after(hook: Hook, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-    return apply_hook(output, hook)
-
-
-# MERGED: Where each request's positions lie in the [batch, columns] of one forward pass.
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """Both maps are by batch row. A request that has finished is in neither."""
-
-    columns: dict[int, dict[int, int]]
-    """Each position's column, in rising order."""
-    placeholders: dict[int, range] = field(default_factory=dict)
-    device: torch.device = field(kw_only=True)
-
-
-class Cells:
-    """Some (row, column) pairs of a step, put on the device once for all the layers."""
-
-    def __init__(self, pairs: Sequence[tuple[int, int]], device: torch.device) -> None:
-        self.rows = [row for row, _ in pairs]
-        self._index = torch.tensor(list(zip(*pairs, strict=True)), device=device).unbind()
-        self._device = device
-        self._are_first_of_each = list(pairs) == [(row, 0) for row in range(len(pairs))]
-
-    def copy_of(self, residuals: Tensor) -> Tensor:
-        """[cells, width]. Of a decode step, usually all is wanted, and a copy beats a gather."""
-        if self._are_first_of_each and residuals.shape[:2] == (len(self.rows), 1):
-            return residuals.clone().squeeze_(1)
-        return residuals[self.index(residuals)]
-
-    def index(self, residuals: Tensor) -> tuple[Tensor, ...]:
-        if residuals.device == self._device:
-            return self._index
-        # A large model's layers can lie on several devices.
-        return tuple(part.to(residuals.device) for part in self._index)
-
-
-# MERGED: A loaded model, seen as the engine needs it, whatever its architecture.
-
-
-ENGINE = "transformers"
+_ENGINE_NAME = "transformers"
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # By release and architecture.
 # A hook fires for whoever runs the model, so engines that share one share its lock.
@@ -136,12 +32,18 @@ _LOCKS: WeakKeyDictionary[nn.Module, threading.Lock] = WeakKeyDictionary()
 
 
 class Decoder:
+    """A decoder-only model with its tokenizer. Hold `lock` around `forward` and `logits_from`.
+
+    `network` is the module that is called, and `model` the transformers model in it. They differ
+    under PEFT.
+    """
+
     def __init__(self, network: Any, tokenizer: Any, tokenizer_name: str, name: str) -> None:
         model: Any = unwrap_peft(network)
         if not isinstance(model, PreTrainedModel) or not model.can_generate():
-            raise unsupported(model, "it is not a transformers model that generates text")
+            raise _unsupported(model, "it is not a transformers model that generates text")
         if model.config.is_encoder_decoder:
-            raise unsupported(model, "it has an encoder")
+            raise _unsupported(model, "it has an encoder")
         config: Any = model.config.get_text_config()
         self.tokenizer = tokenizer
         self.width: int = config.hidden_size
@@ -150,7 +52,7 @@ class Decoder:
         self.context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
         self.end_ids = _end_ids(model, tokenizer, self.vocabulary)
         self.card = ModelCard(
-            name, ENGINE, self.width, self.depth, type(model).__name__, tokenizer_name
+            name, _ENGINE_NAME, self.width, self.depth, type(model).__name__, tokenizer_name
         )
         self._network = network
         self.model = model
@@ -184,7 +86,10 @@ class Decoder:
             )
 
     def versions(self) -> dict[str, str]:
-        """Weights are told by a sample of each. Hashing all of a large model takes minutes."""
+        """Return what the model's numbers depend on.
+
+        Only a sample of each weight is hashed, since hashing all of a large model takes minutes.
+        """
         sample = xxhash.xxh3_64()
         for weight in self._network.parameters():
             values = weight.detach().flatten()
@@ -209,9 +114,9 @@ class Decoder:
         cache: object,
         use_cache: bool,
     ) -> tuple[Tensor, object]:
-        """Each row's float32 logits at its last column, and the cache. No hook outlives this.
+        """Run one pass, and return each row's float32 logits at its last column, and the cache.
 
-        `mask` covers the cached columns and the new ones.
+        `mask` covers the cached columns and the new ones. No hook outlives the call.
         """
         if self._network.training:
             self._network.eval()
@@ -231,18 +136,22 @@ class Decoder:
         return logits.float(), output.get(self._cache_argument)
 
     def logits_from(self, input_ids: Tensor, first: int) -> Tensor:
-        """One text's float32 logits, [columns, vocabulary], at every column from `first` on."""
+        """Return one text's float32 logits, [columns, vocabulary], from the column `first` on."""
         kept = torch.arange(first, input_ids.shape[1], device=input_ids.device)
-        sparing = {"logits_to_keep": kept} if "logits_to_keep" in self._arguments else {}
+        extra = {"logits_to_keep": kept} if "logits_to_keep" in self._arguments else {}
         output = self._network.eval()(
-            input_ids=input_ids, use_cache=False, return_dict=True, **sparing
+            input_ids=input_ids, use_cache=False, return_dict=True, **extra
         )
         logits: Tensor = output.logits[0, -len(kept) :]
         return logits.float()
 
     @torch.inference_mode()
     def unembed(self, residuals: Array) -> Array:
-        """Whatever follows the last block is the model's own: its norm, scale and soft cap."""
+        """Return the logits of rows that leave the last block.
+
+        The rows replace that block's output in a real pass, so the norm, scale and soft cap that
+        follow are the model's own.
+        """
         rows = torch.from_numpy(residuals.astype("float64"))[:, None]
         ones = torch.ones((len(rows), 1), dtype=torch.long, device=self.device)
         hooks: list[tuple[int, Hook]] = [(self.depth - 1, rows.to)]
@@ -254,7 +163,7 @@ class Decoder:
 
     @torch.inference_mode()
     def _probe(self) -> object:
-        """One small pass shows whether the blocks that were found carry the residual stream."""
+        """Check in one small pass that the blocks carry the residual stream. Return its cache."""
         shapes: list[tuple[int, ...]] = []
 
         def note(residuals: Tensor) -> Tensor:
@@ -265,12 +174,113 @@ class Decoder:
         hooks = [(layer, note) for layer in range(-1, self.depth)]
         _, cache = self.forward(ones, ones, [1], hooks, cache=None, use_cache=True)
         if shapes != [(1, 2, self.width)] * len(hooks):
-            raise unsupported(
+            raise _unsupported(
                 self.model, f"its blocks do not each pass on one stream of width {self.width}"
             )
         if cache is None:
-            raise unsupported(self.model, "it keeps no cache to decode with")
+            raise _unsupported(self.model, "it keeps no cache to decode with")
         return cache
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Where each request's positions lie in the [batch, columns] of one forward pass.
+
+    Both maps are by batch row. A request that has finished is in neither.
+    """
+
+    columns: dict[int, dict[int, int]]
+    """Each position's column, in rising order."""
+    placeholders: dict[int, range] = field(default_factory=dict)
+    device: torch.device = field(kw_only=True)
+
+
+class Cells:
+    """Some (row, column) pairs of a step, put on the device once for all the layers."""
+
+    def __init__(self, pairs: Sequence[tuple[int, int]], device: torch.device) -> None:
+        self.rows = [row for row, _ in pairs]
+        self._index = torch.tensor(list(zip(*pairs, strict=True)), device=device).unbind()
+        self._device = device
+        self._is_first_column = list(pairs) == [(row, 0) for row in range(len(pairs))]
+
+    def copy_of(self, residuals: Tensor) -> Tensor:
+        """Copy the cells, as [cells, width]. A decode step is cloned, which beats a gather."""
+        if self._is_first_column and residuals.shape[:2] == (len(self.rows), 1):
+            return residuals.clone().squeeze_(1)
+        return residuals[self.index(residuals)]
+
+    def index(self, residuals: Tensor) -> tuple[Tensor, ...]:
+        """Return the index of the cells, on the device of `residuals`."""
+        if residuals.device == self._device:
+            return self._index
+        # A large model's layers can lie on several devices.
+        return tuple(part.to(residuals.device) for part in self._index)
+
+
+@contextmanager
+def hooked(blocks: nn.ModuleList, hooks: Iterable[tuple[int, Hook]]) -> Iterator[None]:
+    """Hook the given layers' residuals until exit. Hooks on one layer run in order."""
+    with ExitStack() as handles:
+        for layer, hook in hooks:
+            if layer == -1:
+                handle = blocks[0].register_forward_pre_hook(
+                    partial(_pre_hook, hook), with_kwargs=True
+                )
+            else:
+                handle = blocks[layer].register_forward_hook(partial(_post_hook, hook))
+            handles.enter_context(handle)
+        yield
+
+
+def apply_hook(output: Any, hook: Hook) -> Any:
+    """Apply a hook to a block's output, which is its residuals or a tuple that starts with them."""
+    return hook(output) if isinstance(output, Tensor) else (hook(output[0]), *output[1:])
+
+
+def _pre_hook(
+    hook: Hook, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        return (hook(args[0]), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": hook(kwargs["hidden_states"])}
+
+
+def _post_hook(hook: Hook, block: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    return apply_hook(output, hook)
+
+
+def unwrap_peft(network: Any) -> Any:
+    """Return the transformers model inside a PEFT one, whose blocks hold the adapter."""
+    if not hasattr(network, "get_base_model"):
+        return network
+    config = network.active_peft_config
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise Incompatible(
+            "This adapter adds tokens of its own or waits for certain ones, which the engine "
+            "cannot follow. Use one that only changes weights, such as a plain LoRA."
+        )
+    return network.get_base_model()
+
+
+def find_blocks(model: Any, depth: int) -> nn.ModuleList:
+    """Find the language model's outermost list of `depth` modules, leaving out any vision tower."""
+    level = [model.get_decoder()]
+    while level:
+        lists = [each for each in level if isinstance(each, nn.ModuleList) and len(each) == depth]
+        if len(lists) == 1:
+            return lists[0]
+        if lists:
+            break
+        level = [child for module in level for child in module.children()]
+    raise _unsupported(model, f"it has no single list of {depth} decoder blocks")
+
+
+def _unsupported(model: object, reason: str) -> Incompatible:
+    return Incompatible(
+        f"The engine cannot run a {type(model).__name__}: {reason}. Use a decoder-only language "
+        "model, as AutoModelForCausalLM loads it, or capture it yourself and call store.add."
+    )
 
 
 def _end_ids(model: Any, tokenizer: Any, vocabulary: int) -> frozenset[int]:

@@ -1,5 +1,7 @@
-"""A reply as it grows: its tokens, its text, and whether it has ended."""
+"""The decode loop: run a padded batch one forward pass at a time, sample, and detokenize."""
 
+import math
+import random
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -7,99 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from manifold.engines.protocol import Completion, MountCount
+from manifold.engines.protocol import Completion, MountCount, SamplingParams
 from manifold.engines.torch import capture_hooks
 from manifold.engines.torch.adapter_hooks import AdapterHooks
 from manifold.engines.torch.capture_hooks import CaptureHooks
 from manifold.engines.torch.decoder import Decoder, Step
 from manifold.engines.torch.mount_hooks import MountWriter
 from manifold.engines.torch.requests import JobPlan, TokenizedRequest
-from manifold.engines.torch.sampling import Sampler
 from manifold.errors import Incompatible, InvalidInput, ManifoldError, TooLarge
 
-_HALF_A_CHARACTER = "\ufffd"
-
-
-class Detokenizer:
-    def __init__(
-        self,
-        tokenizer: Any,
-        prompt_ids: list[int],
-        *,
-        end_ids: frozenset[int],
-        stop: Sequence[str],
-        min_tokens: int,
-        max_tokens: int,
-    ) -> None:
-        self.token_ids: list[int] = []
-        self.text = ""
-        self.finish_reason: str | None = None
-        self._tokenizer = tokenizer
-        self._end_ids = end_ids
-        self._stop = stop
-        self._min_tokens = min_tokens
-        self._max_tokens = max_tokens
-        # How a token is spelt can depend on those before it, as with a leading space.
-        self._context = prompt_ids
-        self._unspelt: list[int] = []
-        self._released = 0
-
-    def add(self, token: int) -> None:
-        if self._max_tokens == 0:
-            self.finish("length")
-            return
-        self.token_ids.append(token)
-        if token in self._end_ids:
-            self.finish("stop")
-            return
-        self._unspelt.append(token)
-        if len(self.token_ids) == self._max_tokens:
-            self.finish("length")
-        else:
-            self._spell()
-
-    def finish(self, reason: str) -> None:
-        self.finish_reason = reason
-        self._spell()
-
-    def release(self) -> str:
-        """The new text that can no longer turn out to be part of a stop string."""
-        start, end = self._released, len(self.text)
-        if self.finish_reason is None:
-            doubtful = (
-                at
-                for at in range(start, end)
-                if any(stop.startswith(self.text[at:]) for stop in self._stop)
-            )
-            end = next(doubtful, end)
-        self._released = end
-        return self.text[start:end]
-
-    def _spell(self) -> None:
-        """Move whole characters into the text, and end it at the first stop string."""
-        piece = self._decode(self._context + self._unspelt)[len(self._decode(self._context)) :]
-        if not piece or (piece.endswith(_HALF_A_CHARACTER) and self.finish_reason is None):
-            return
-        self._context, self._unspelt = self._unspelt, []
-        known = len(self.text)
-        self.text += piece
-        if len(self.token_ids) >= self._min_tokens:
-            starts = [self.text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stop]
-            if found := [start for start in starts if start >= 0]:
-                self.text, self.finish_reason = self.text[: min(found)], "stop"
-
-    def _decode(self, tokens: list[int]) -> str:
-        text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        return text
-
-
-# MERGED: The decode loop: some requests, padded to one length, a forward pass at a time.
+_GREEDY_BELOW = 1e-5  # Dividing by less can overflow, and would pick the same token.
+_INCOMPLETE_CHARACTER = "\ufffd"
 
 
 class Batch:
-    """A request that finishes keeps its row, masked, and is no longer written to or captured."""
+    """Requests that are decoded together.
+
+    One that finishes keeps its row, masked, and is no longer written to or captured.
+    """
 
     def __init__(
         self,
@@ -113,8 +40,8 @@ class Batch:
         self._requests = requests
         self._created_at = time.time()
         self._writer = writer
-        self._shifter = AdapterHooks(plan.adapters)
-        self._recorder = CaptureHooks(plan.tap, len(requests)) if plan.tap else None
+        self._adapter_hooks = AdapterHooks(plan.adapters)
+        self._capture_hooks = CaptureHooks(plan.capture, len(requests)) if plan.capture else None
         self._sampler = Sampler(plan.sampling, len(requests), decoder.end_ids)
         self._replies = [
             Detokenizer(
@@ -135,10 +62,14 @@ class Batch:
 
     @property
     def running(self) -> list[int]:
+        """The rows of the requests that have not finished."""
         return [row for row, reply in enumerate(self._replies) if reply.finish_reason is None]
 
     def run(self) -> list[Completion]:
-        """Under a mount a failure is handed back and not raised, so that it gets its receipt."""
+        """Decode to the end, and return the completions.
+
+        Under a mount a failure is returned and not raised, so that the mount gets its receipt.
+        """
         try:
             while self.running:
                 self.advance()
@@ -150,19 +81,21 @@ class Batch:
 
     @torch.inference_mode()
     def advance(self) -> None:
-        """Sample at the next position."""
-        logits = self._forward(*(self._feed_back() if self._position else self._read_prompts()))
+        """Run one forward pass, and add a token to each running reply."""
+        logits = self._forward(
+            *(self._decode_inputs() if self._position else self._prefill_inputs())
+        )
         running = self.running
         if not logits.amax(1)[running].isfinite().all():
             raise InvalidInput(
                 f"The logits at position {self._position} are not finite: the model overflowed "
                 f"{self._decoder.dtype}. Lower any mount's alpha, or use a wider dtype."
             )
-        if self._recorder:
+        if self._capture_hooks:
             self._summaries.append(capture_hooks.summarize_logits(logits))
         if self._plan.keep_logits:
             self._logits.append(logits.cpu())
-        tokens = self._sampler.pick(logits, self._position)
+        tokens = self._sampler.sample(logits, self._position)
         for row in running:
             self._replies[row].add(tokens[row])
         self._position += 1
@@ -175,17 +108,19 @@ class Batch:
         self._cache = None
 
     def new_text(self) -> list[str]:
-        return [text for reply in self._replies if (text := reply.release())]
+        """Return the pieces of text that are ready to stream."""
+        return [text for reply in self._replies if (text := reply.take_new_text())]
 
     def completions(self) -> list[Completion]:
+        """Return each request's completion, with its deposit. Call it once, at the end."""
         completions = [self._completion(row) for row in range(len(self._requests))]
-        if self._recorder and self._plan.tap:
+        if self._capture_hooks and self._plan.capture:
             summaries = torch.stack(self._summaries, 1).cpu()
-            for row, recording in enumerate(self._recorder.recordings()):
+            for row, captured in enumerate(self._capture_hooks.captured()):
                 completions[row].deposit = capture_hooks.encode_deposit(
-                    recording,
+                    captured,
                     summaries[row, : completions[row].sampled],
-                    self._plan.tap,
+                    self._plan.capture,
                     card=self._plan.card,
                     request_id=self._requests[row].id,
                     created_at=self._created_at,
@@ -194,7 +129,8 @@ class Batch:
                 )
         return completions
 
-    def _read_prompts(self) -> tuple[Tensor, Step, list[int]]:
+    def _prefill_inputs(self) -> tuple[Tensor, Step, list[int]]:
+        """Return the padded prompts, their step, and each row's last column."""
         # Replies must all start in one column, so only a job without any may pad on the right.
         pad_left = self._generates or self._decoder.tokenizer.padding_side == "left"
         length = max(len(request.input_ids) for request in self._requests)
@@ -211,7 +147,8 @@ class Batch:
         self._mask = mask.to(step.device)
         return input_ids.to(step.device), step, [columns[0] for columns in step.columns.values()]
 
-    def _feed_back(self) -> tuple[Tensor, Step, list[int]]:
+    def _decode_inputs(self) -> tuple[Tensor, Step, list[int]]:
+        """Return the newest tokens, their step, and each row's last column."""
         is_running = [[int(reply.finish_reason is None)] for reply in self._replies]
         self._mask = torch.cat([self._mask, self._mask.new_tensor(is_running)], 1)
         input_ids = self._mask.new_tensor([reply.token_ids[-1:] for reply in self._replies])
@@ -219,10 +156,10 @@ class Batch:
         return input_ids, step, [0] * len(self._replies)
 
     def _forward(self, input_ids: Tensor, step: Step, last_columns: list[int]) -> Tensor:
-        hooks = self._recorder.hooks(step) if self._recorder else ()
+        hooks = self._capture_hooks.hooks(step) if self._capture_hooks else ()
         try:
             # Writes come first, so that a capture holds what the next block reads.
-            with self._shifter.shifting(step), self._writer.writing(step, input_ids.shape):
+            with self._adapter_hooks.installed(step), self._writer.installed(step, input_ids.shape):
                 logits, self._cache = self._decoder.forward(
                     input_ids,
                     self._mask,
@@ -236,15 +173,17 @@ class Batch:
                 f"{step.device} ran out of memory on a batch of {len(input_ids)} by "
                 f"{self._mask.shape[1]:,} tokens. Lower batch_size, or shorten the prompts."
             ) from error
-        if self._recorder:
-            self._recorder.require_fired()
+        if self._capture_hooks:
+            self._capture_hooks.require_fired()
         return logits
 
     def _failed(self, row: int, error: ManifoldError) -> Completion:
         doubt = f"The request failed. {error}"
         counts = [MountCount(count.applied, doubt) for count in self._writer.counts(row)]
-        shifted = [MountCount(count.applied, doubt) for count in self._shifter.counts(row)]
-        return Completion(None, counts=counts, adapter_counts=shifted, failure=error)
+        adapter_counts = [
+            MountCount(count.applied, doubt) for count in self._adapter_hooks.counts(row)
+        ]
+        return Completion(None, counts=counts, adapter_counts=adapter_counts, failure=error)
 
     def _completion(self, row: int) -> Completion:
         request, reply = self._requests[row], self._replies[row]
@@ -257,7 +196,7 @@ class Batch:
             reply.token_ids,
             sampled,
             counts=self._writer.counts(row),
-            adapter_counts=self._shifter.counts(row),
+            adapter_counts=self._adapter_hooks.counts(row),
             warnings=list(self._plan.warnings),
         )
         if self._plan.keep_logits:
@@ -268,3 +207,112 @@ class Batch:
                 "max_tokens. Shorten the prompt for a longer one."
             )
         return completion
+
+
+class Sampler:
+    """Picks tokens. Each request has its own generator, so its draws do not depend on its batch."""
+
+    def __init__(self, sampling: SamplingParams, requests: int, end_ids: frozenset[int]) -> None:
+        self._sampling = sampling
+        self._end_ids = sorted(end_ids)
+        self._generators = [random.Random(sampling.seed) for _ in range(requests)]
+
+    def sample(self, logits: Tensor, position: int) -> list[int]:
+        """Return the next token for each row of logits."""
+        if position < len(self._sampling.forced):
+            return [self._sampling.forced[position]] * len(logits)
+        if position < self._sampling.min_tokens:
+            logits = logits.clone()
+            logits[:, self._end_ids] = -math.inf
+        if self._sampling.temperature < _GREEDY_BELOW:
+            return logits.argmax(1).tolist()
+        probabilities, tokens = (
+            (logits / self._sampling.temperature).softmax(1).sort(descending=True)
+        )
+        cumulative = probabilities.cumsum(1)
+        nucleus_end = _first_reaching(cumulative, self._sampling.top_p * cumulative[:, -1:])
+        draws = logits.new_tensor([[generator.random()] for generator in self._generators])
+        ranks = _first_reaching(cumulative, draws * cumulative.gather(1, nucleus_end))
+        return tokens.gather(1, ranks)[:, 0].tolist()
+
+
+def _first_reaching(cumulative: Tensor, mass: Tensor) -> Tensor:
+    return torch.searchsorted(cumulative, mass).clamp(max=cumulative.shape[1] - 1)
+
+
+class Detokenizer:
+    """One reply as it grows: its tokens, its text, and why it ended."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt_ids: list[int],
+        *,
+        end_ids: frozenset[int],
+        stop: Sequence[str],
+        min_tokens: int,
+        max_tokens: int,
+    ) -> None:
+        self.token_ids: list[int] = []
+        self.text = ""
+        self.finish_reason: str | None = None
+        self._tokenizer = tokenizer
+        self._end_ids = end_ids
+        self._stop = stop
+        self._min_tokens = min_tokens
+        self._max_tokens = max_tokens
+        # How a token is decoded can depend on those before it, as with a leading space.
+        self._context = prompt_ids
+        self._undecoded: list[int] = []
+        self._taken = 0
+
+    def add(self, token: int) -> None:
+        """Append a token, and finish at an EOS, a stop string or `max_tokens`."""
+        if self._max_tokens == 0:
+            self.finish("length")
+            return
+        self.token_ids.append(token)
+        if token in self._end_ids:
+            self.finish("stop")
+            return
+        self._undecoded.append(token)
+        if len(self.token_ids) == self._max_tokens:
+            self.finish("length")
+        else:
+            self._decode_pending()
+
+    def finish(self, reason: str) -> None:
+        self.finish_reason = reason
+        self._decode_pending()
+
+    def take_new_text(self) -> str:
+        """Return the new text that can no longer turn out to be part of a stop string."""
+        start, end = self._taken, len(self.text)
+        if self.finish_reason is None:
+            possible_stops = (
+                at
+                for at in range(start, end)
+                if any(stop.startswith(self.text[at:]) for stop in self._stop)
+            )
+            end = next(possible_stops, end)
+        self._taken = end
+        return self.text[start:end]
+
+    def _decode_pending(self) -> None:
+        """Move whole characters into the text, and end it at the first stop string."""
+        piece = self._decode(self._context + self._undecoded)[len(self._decode(self._context)) :]
+        if not piece or (piece.endswith(_INCOMPLETE_CHARACTER) and self.finish_reason is None):
+            return
+        self._context, self._undecoded = self._undecoded, []
+        known = len(self.text)
+        self.text += piece
+        if len(self.token_ids) >= self._min_tokens:
+            starts = [self.text.find(stop, max(0, known - len(stop) + 1)) for stop in self._stop]
+            if found := [start for start in starts if start >= 0]:
+                self.text, self.finish_reason = self.text[: min(found)], "stop"
+
+    def _decode(self, tokens: list[int]) -> str:
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return text

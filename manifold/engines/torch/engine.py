@@ -1,4 +1,4 @@
-"""The engine's public face. It imports torch only once an engine is made."""
+"""`TorchEngine`, which imports torch only when an engine is made."""
 
 from __future__ import annotations
 
@@ -23,15 +23,32 @@ _LARGEST_BATCH = 65_536
 
 
 class TorchEngine:
-    """Runs a Hugging Face decoder model in this process: it captures, mounts and counts.
+    """Runs a Hugging Face decoder model in this process: it generates, captures and mounts.
 
-    `model` is a hub id, a folder, or a loaded transformers or PEFT model, which needs a `name` and
-    a `tokenizer`. `adapter` is a PEFT adapter's hub id or folder, and `adapter_off` lists layers
-    that run without it. By default the model runs on CUDA in its checkpoint's dtype, or without
-    CUDA on the CPU in float32.
+    Pass it to `store.generate` and `store.capture`. It needs the `torch` extra.
 
-    `compile` runs the blocks through torch.compile, with the mounts and their counter inside the
-    graphs. It is True for inductor, or a backend's name.
+    Args:
+        model: A hub id, a folder, or a loaded transformers or PEFT model. A loaded one needs
+            `name` and `tokenizer`, and takes no `adapter`.
+        adapter: The hub id or folder of a PEFT adapter, with safetensors weights.
+        adapter_off: Layers that run without `adapter`, which must be a plain LoRA.
+        device: The default is CUDA if there is one, else the CPU. A loaded model stays where it
+            is, unless this is given.
+        dtype: `bfloat16`, `float16`, `float32` or `float64`. The default is the checkpoint's, or
+            `float32` on a CPU. A loaded model keeps its own, unless this is given.
+        name: The string by which a store knows the model. The default is its hub id or folder.
+            An adapter's name and hash are appended.
+        tokenizer: A hub id, a folder or a loaded tokenizer. The default is the model's.
+        batch_size: How many prompts share a forward pass. Use 1 where the low bits must not
+            depend on the other prompts.
+        compile: Run the blocks through torch.compile, with the mounts and their counter inside
+            the graphs. True means inductor, and a string names another backend.
+
+    Raises:
+        NotFound: The model, the adapter or the tokenizer cannot be found.
+        InvalidInput: An argument is malformed, or the checkpoint cannot be loaded whole.
+        Incompatible: The architecture or the adapter is not one that the engine can run.
+        TooLarge: The model does not fit on the device.
     """
 
     def __init__(
@@ -65,7 +82,7 @@ class TorchEngine:
             name=name,
             tokenizer=tokenizer,
         )
-        self._graphs = (
+        self._compiled = (
             compiled.CompiledBlocks(self._decoder, backend, self._batch_size) if backend else None
         )
 
@@ -84,7 +101,7 @@ class TorchEngine:
             stacked_mounts=True,
             embedding=True,
             whole_prompt=True,
-            adapters=self._graphs is None,
+            adapters=self._compiled is None,
             logits=True,
             forced_tokens=True,
             tokenizer=self,
@@ -93,26 +110,71 @@ class TorchEngine:
         )
 
     def describe(self) -> ModelCard:
+        """Describe the model.
+
+        Returns:
+            Its name, width, number of blocks, architecture and tokenizer.
+        """
         return self._decoder.card
 
     def tokenize(self, text: str) -> list[int]:
-        """Without special tokens, as it would stand in a reply."""
+        """Tokenize text as it would stand in a reply, with no special tokens.
+
+        Args:
+            text: Any text. A leading space is usually part of the first token.
+
+        Returns:
+            The token ids.
+        """
         return self._decoder.tokenize(text)
 
     def token_text(self, token_id: int) -> str:
+        """Decode one token.
+
+        Args:
+            token_id: An id in the model's vocabulary.
+
+        Returns:
+            Its text, with any leading space.
+        """
         return str(self._decoder.tokenizer.decode([token_id], clean_up_tokenization_spaces=False))
 
     def unembed(self, residuals: Array) -> Array:
-        """The float32 logits that the model gives if these rows leave its last block."""
+        """Pass residuals through the model's own final norm and head.
+
+        Args:
+            residuals: [rows, width], taken as the output of the last block.
+
+        Returns:
+            The float32 logits, [rows, vocabulary].
+        """
         return self._decoder.unembed(residuals)
 
     def versions(self) -> dict[str, str]:
-        """What its numbers depend on, beyond the model's name."""
-        compiled = {"compile": self._graphs.backend} if self._graphs else {}
-        return self._decoder.versions() | compiled
+        """Report what the engine's numbers depend on, beyond the model's name.
+
+        Returns:
+            A hash of a sample of the weights, the dtype, the device, the number of threads, the
+            versions of torch and transformers, and any compile backend.
+        """
+        backend = {"compile": self._compiled.backend} if self._compiled else {}
+        return self._decoder.versions() | backend
 
     def run(self, job: Job) -> list[Completion]:
-        """A completion for each prompt, in order. Jobs from several threads take turns."""
+        """Run a job's prompts in batches. Nothing is stored. Jobs from several threads take turns.
+
+        Args:
+            job: The prompts, with their sampling, capture and mounts.
+
+        Returns:
+            A completion for each prompt, in order. If a mounted request fails, the error is its
+            completion's `failure`, so that the mount still gets a receipt.
+
+        Raises:
+            InvalidInput: A prompt or a setting is malformed, or the logits overflow.
+            Incompatible: A mount or an adapter does not fit the model.
+            TooLarge: A prompt exceeds the context, or a batch the device's memory.
+        """
         plan = self._plan(job)
         # Prompts of like length share a batch, which then holds little padding.
         queue = sorted(plan.requests, key=lambda request: -len(request.input_ids))
@@ -127,19 +189,27 @@ class TorchEngine:
     def stream(
         self, job: Job, request_id: str, *, cancelled: Callable[[], bool] | None = None
     ) -> Generator[str | Completion, None, None]:
-        """The reply to a job's one prompt, piece by piece, and last its completion.
+        """Stream the reply to one prompt. Other jobs wait until the stream ends or is closed.
 
-        A bad job is refused by this call, not by the first `next`. Once `cancelled()` is true the
-        reply ends with "abort". Other jobs wait until the stream ends or is closed.
+        A bad job is refused by this call, as by `run`, and not by the first `next`.
+
+        Args:
+            job: A job with exactly one prompt.
+            request_id: The id for the completion and its deposit.
+            cancelled: Called after each token. Once it returns true, the reply ends with the
+                finish reason `abort`.
+
+        Returns:
+            A generator of the reply's text, piece by piece, and last of its completion.
         """
         plan = self._plan(job, validation.label(request_id, "The request id"))
         if len(plan.requests) != 1:
             raise InvalidInput(
                 f"A stream takes one prompt, and this job has {len(plan.requests)}. Use run."
             )
-        return self._pieces(self._batch(plan, plan.requests), cancelled)
+        return self._stream_batch(self._batch(plan, plan.requests), cancelled)
 
-    def _pieces(
+    def _stream_batch(
         self, batch: Batch, cancelled: Callable[[], bool] | None
     ) -> Generator[str | Completion, None, None]:
         with self._decoder.lock:
@@ -154,7 +224,7 @@ class TorchEngine:
         from manifold.engines.torch.requests import JobPlan
 
         plan = JobPlan.of(job, self._decoder, request_id)
-        if self._graphs:
+        if self._compiled:
             from manifold.engines.torch.compiled import require_room
 
             require_room(plan.mounts)
@@ -169,7 +239,7 @@ class TorchEngine:
         from manifold.engines.torch.decoding import Batch
         from manifold.engines.torch.mount_hooks import MountHooks
 
-        if self._graphs:
-            writer = self._graphs.writer(plan.mounts, len(requests))
+        if self._compiled:
+            writer = self._compiled.writer(plan.mounts, len(requests))
             return Batch(self._decoder, plan, requests, writer)
         return Batch(self._decoder, plan, requests, MountHooks(self._decoder, plan.mounts))

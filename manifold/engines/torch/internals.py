@@ -84,7 +84,7 @@ class _AdapterScorer:
         ids, hooks = torch.tensor([tokens], device=decoder.device), AdapterHooks(adapters)
         columns = {column - zero: column for column in range(len(tokens))}
         step = Step({0: columns}, device=ids.device)
-        with decoder.lock, hooks.shifting(step):
+        with decoder.lock, hooks.installed(step):
             logits = decoder.logits_from(ids, first)
         for adapter, count in zip(adapters, hooks.counts(0), strict=True):
             if count.applied != (expected := len(adapter.columns(step, 0))):

@@ -1,4 +1,7 @@
-"""PEFT adapters. A model with an adapter is another model, and is named for its content."""
+"""Load a model, its tokenizer and any PEFT adapter, and give the result its name.
+
+A model with an adapter is another model, and is named for the adapter's content.
+"""
 
 import hashlib
 import os
@@ -22,16 +25,69 @@ from manifold.engines.torch.decoder import Decoder, unwrap_peft
 from manifold.errors import Incompatible, InvalidInput, ManifoldError, NotFound, TooLarge
 from manifold.schemas import names, tensors
 
+_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in tensors.DTYPES}
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+def load(
+    model: object,
+    *,
+    adapter: object,
+    adapter_off: Iterable[int] | None,
+    device: Any,
+    dtype: Any,
+    name: str | None,
+    tokenizer: Any,
+) -> Decoder:
+    """Load and check a model. `TorchEngine` documents the arguments."""
+    if adapter_off is not None and (adapter is None or not isinstance(adapter_off, Iterable)):
+        raise InvalidInput("adapter_off is a list of layers, and needs adapter=.")
+    device = None if device is None else _parse_device(device)
+    dtype = None if dtype is None else _parse_dtype(dtype)
+    name = None if name is None else names.model_string(name)
+    with _quiet():
+        if isinstance(model, torch.nn.Module):
+            if name is None or tokenizer is None:
+                raise InvalidInput(
+                    "A loaded model does not say which weights it holds. Give name=, by which a "
+                    "store will know it, and tokenizer=."
+                )
+            if adapter is not None:
+                raise InvalidInput(
+                    "adapter= would change your loaded model. Wrap it in a peft.PeftModel "
+                    "yourself, or give its hub id or folder."
+                )
+            if device is not None or dtype is not None:
+                model.to(device=device, dtype=dtype)
+            return Decoder(model, *_load_tokenizer(tokenizer, name), name)
+
+        source = _resolve_source(model, "model")
+        name = name or source
+        if adapter is not None:
+            extras.require("torch", "A PEFT adapter", "peft")
+            adapter_source = _resolve_source(adapter, "adapter")
+            with _loading_errors("adapter", adapter_source):
+                found = PeftAdapter.fetch(adapter_source)
+        network = _load_network(source, device, dtype)
+        if adapter is not None:
+            network, name = found.apply_to(network, name), found.model_name(name)
+        if adapter_off is not None:
+            name += _disable_adapter_layers(network, adapter_off)
+        return Decoder(
+            network, *_load_tokenizer(source if tokenizer is None else tokenizer, name), name
+        )
 
 
 @dataclass(frozen=True, slots=True)
 class PeftAdapter:
+    """A PEFT adapter's files."""
+
     source: str
     folder: Path
 
     @classmethod
     def fetch(cls, source: str) -> Self:
+        """Find the adapter in a folder, or download it from the hub."""
         folder = Path(source)
         if not folder.is_absolute():
             folder = Path(
@@ -45,13 +101,15 @@ class PeftAdapter:
         return cls(source, folder)
 
     def model_name(self, base: str) -> str:
+        """Name the adapted model: the base, the adapter, and a hash of the adapter's files."""
         digest = hashlib.sha256()
         for file in _ADAPTER_FILES:
             with (self.folder / file).open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
         return f"{names.short_model_name(base)}+{Path(self.source).name}-{digest.hexdigest()[:8]}"
 
-    def applied_to(self, network: Any, base: str) -> Any:
+    def apply_to(self, network: Any, base: str) -> Any:
+        """Wrap `network`, which is called `base`, in the adapter."""
         import peft
 
         try:
@@ -68,7 +126,7 @@ class PeftAdapter:
 
 
 def _disable_adapter_layers(network: Any, layers: Iterable[int]) -> str:
-    """Have these blocks run as the base model's do. Returns what that adds to the model's name."""
+    """Turn the adapter off in these blocks, and return the suffix for the model's name."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     config, model = network.active_peft_config, unwrap_peft(network)
@@ -90,78 +148,27 @@ def _disable_adapter_layers(network: Any, layers: Iterable[int]) -> str:
     parts = [part for n in off for part in found[n].modules() if isinstance(part, BaseTunerLayer)]
     if not parts:
         raise InvalidInput(
-            f"The adapter has no weights in the layers {validation.quoted(off)}. Give some that it has."
+            f"The adapter has no weights in the layers {validation.quoted(off)}. Give some that "
+            "it has."
         )
     for part in parts:
         part.enable_adapters(False)
     return "-off-" + validation.format_ranges(off).replace(" ", "")
 
 
-# MERGED: From a hub id, a folder or a loaded model to a decoder with a name.
-
-
-_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in tensors.DTYPES}
-
-
-def load(
-    model: object,
-    *,
-    adapter: object,
-    adapter_off: Iterable[int] | None,
-    device: Any,
-    dtype: Any,
-    name: str | None,
-    tokenizer: Any,
-) -> Decoder:
-    if adapter_off is not None and (adapter is None or not isinstance(adapter_off, Iterable)):
-        raise InvalidInput("adapter_off is a list of layers, and needs adapter=.")
-    device = None if device is None else _device(device)
-    dtype = None if dtype is None else _dtype(dtype)
-    name = None if name is None else names.model_string(name)
-    with _quiet():
-        if isinstance(model, torch.nn.Module):
-            if name is None or tokenizer is None:
-                raise InvalidInput(
-                    "A loaded model does not say which weights it holds. Give name=, by which a "
-                    "store will know it, and tokenizer=."
-                )
-            if adapter is not None:
-                raise InvalidInput(
-                    "adapter= would change your loaded model. Wrap it in a peft.PeftModel "
-                    "yourself, or give its hub id or folder."
-                )
-            if device is not None or dtype is not None:
-                model.to(device=device, dtype=dtype)
-            return Decoder(model, *_tokenizer(tokenizer, name), name)
-
-        source = _source(model, "model")
-        name = name or source
-        if adapter is not None:
-            extras.require("torch", "A PEFT adapter", "peft")
-            adapter_source = _source(adapter, "adapter")
-            with _explained("adapter", adapter_source):
-                found = PeftAdapter.fetch(adapter_source)
-        network = _network(source, device, dtype)
-        if adapter is not None:
-            network, name = found.applied_to(network, name), found.model_name(name)
-        if adapter_off is not None:
-            name += _disable_adapter_layers(network, adapter_off)
-        return Decoder(network, *_tokenizer(source if tokenizer is None else tokenizer, name), name)
-
-
-def _device(asked: Any) -> torch.device:
+def _parse_device(asked: Any) -> torch.device:
     try:
         device = torch.device(asked)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InvalidInput(
-            f"torch cannot use the device {validation.quoted(asked)}: {_gist(error)} Give one that "
-            "this machine has, such as 'cpu' or 'cuda:0'."
+            f"torch cannot use the device {validation.quoted(asked)}: {_first_line(error)} Give "
+            "one that this machine has, such as 'cpu' or 'cuda:0'."
         ) from None
     return device
 
 
-def _dtype(asked: object) -> torch.dtype:
+def _parse_dtype(asked: object) -> torch.dtype:
     name = str(asked).removeprefix("torch.")
     if name not in _DTYPES:
         raise InvalidInput(
@@ -170,23 +177,23 @@ def _dtype(asked: object) -> torch.dtype:
     return _DTYPES[name]
 
 
-def _source(given: object, what: str) -> str:
-    """A folder's absolute path, or a hub id as it is."""
-    spelt = os.fspath(given) if isinstance(given, os.PathLike) else given
-    spelt = validation.label(spelt, f"The {what}")
-    folder = Path(os.path.expanduser(spelt))  # noqa: PTH111 (Path's own raises on a bad ~user)
+def _resolve_source(given: object, what: str) -> str:
+    """Return a folder's absolute path, or a hub id as it is."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    text = validation.label(text, f"The {what}")
+    folder = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on a bad ~user)
     if os.path.isdir(folder):  # noqa: PTH112 (and its is_dir, on a name that is too long)
         return str(folder.resolve())
-    if isinstance(given, os.PathLike) or names.is_host_path(spelt):
-        raise NotFound(f"There is no folder at {spelt}. Give the {what}'s folder or its hub id.")
-    return spelt
+    if isinstance(given, os.PathLike) or names.is_host_path(text):
+        raise NotFound(f"There is no folder at {text}. Give the {what}'s folder or its hub id.")
+    return text
 
 
-def _network(source: str, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+def _load_network(source: str, device: torch.device | None, dtype: torch.dtype | None) -> Any:
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     # Most CPUs emulate 16-bit products, several times slower than they do float32.
     default_dtype = torch.float32 if device.type == "cpu" else "auto"
-    with _explained("model", source):
+    with _loading_errors("model", source):
         if find_adapter_config_file(source):
             raise InvalidInput(
                 f"{source} is an adapter. Give its base model, and this as the adapter."
@@ -197,18 +204,19 @@ def _network(source: str, device: torch.device | None, dtype: torch.dtype | None
         network, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InvalidInput(
-                f"{source} lacks {validation.counted(len(missing), 'weight')}, such as {missing[0]}, "
-                "which would be random. Give a whole checkpoint of a causal language model."
+                f"{source} lacks {validation.counted(len(missing), 'weight')}, such as "
+                f"{missing[0]}, which would be random. Give a whole checkpoint of a causal "
+                "language model."
             )
         return network.to(device)
 
 
-def _tokenizer(given: Any, model_name: str) -> tuple[Any, str]:
-    """The tokenizer, and the string by which a store knows it."""
+def _load_tokenizer(given: Any, model_name: str) -> tuple[Any, str]:
+    """Return the tokenizer, and the string by which a store knows it."""
     if isinstance(given, transformers.PreTrainedTokenizerBase):
         return given, given.name_or_path or model_name
-    source = _source(given, "tokenizer")
-    with _explained("tokenizer", source):
+    source = _resolve_source(given, "tokenizer")
+    with _loading_errors("tokenizer", source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     # For a folder without its files, transformers makes up a tokenizer that knows no text.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -217,8 +225,8 @@ def _tokenizer(given: Any, model_name: str) -> tuple[Any, str]:
 
 
 @contextmanager
-def _explained(what: str, source: str) -> Iterator[None]:
-    """Each library under a loader fails with exceptions of its own."""
+def _loading_errors(what: str, source: str) -> Iterator[None]:
+    """Turn the exceptions of the libraries under a loader into Manifold's."""
     try:
         yield
     except ManifoldError:
@@ -230,19 +238,19 @@ def _explained(what: str, source: str) -> Iterator[None]:
     except Exception as error:
         kind = NotFound if isinstance(error, OSError | HFValidationError) else InvalidInput
         raise kind(
-            f"The {what} {source} cannot be loaded: {_gist(error)} Check the hub id or folder, "
-            "your access to it, and that it needs no code of its own."
+            f"The {what} {source} cannot be loaded: {_first_line(error)} Check the hub id or "
+            "folder, your access to it, and that it needs no code of its own."
         ) from error
 
 
-def _gist(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
     return f"{first_line.rstrip('.: ')}."
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Progress bars and advice are for a terminal, not for a log."""
+    """Silence transformers' progress bars and advice, unless stderr is a terminal."""
     if sys.stderr.isatty():
         yield
         return

@@ -1,4 +1,4 @@
-"""Mounts: checking them, writing their rows, and counting each row as it is written."""
+"""Write mounts into the residual stream with forward hooks, counting each row that is written."""
 
 import math
 from collections import Counter
@@ -26,7 +26,7 @@ _FARTHEST_POSITION = 2**31 - 1
 
 @dataclass(frozen=True, slots=True)
 class DeviceMount:
-    """A write that fits the model, with its rows already scaled by alpha."""
+    """A write that fits the model, with its rows on the device and already scaled by alpha."""
 
     rows: Tensor
     layer: int
@@ -41,7 +41,7 @@ class DeviceMount:
         mode = validation.one_of(write.mode, MountMode, "mount mode")
         rows = _scaled_rows(write, decoder)
         if isinstance(write.positions, tuple | list):
-            return cls(rows, layer, mode, None, _chosen(write.positions, len(rows)))
+            return cls(rows, layer, mode, None, _rows_by_position(write.positions, len(rows)))
         placement = validation.one_of(write.positions, Placement, "placement")
         if placement in ("first", "all") and len(rows) > 1:
             raise InvalidInput(
@@ -53,14 +53,16 @@ class DeviceMount:
 
     @property
     def placeholders(self) -> int:
+        """How many placeholder tokens the mount needs before the prompt."""
         return len(self.rows) if self.placement == "prefix" else 0
 
     @property
     def precedes_reply(self) -> bool:
+        """Whether all its writes are before position 0."""
         return self.placement == "prefix" or max(self.row_at, default=0) < 0
 
     def targets(self, columns: dict[int, int], placeholders: range) -> dict[int, int]:
-        """The row to write in each column of one request's step."""
+        """Map each column of one request's step to the row that is written there."""
         if self.placement == "prefix":
             return {column: row for row, column in enumerate(placeholders)}
         if self.placement == "all":
@@ -69,17 +71,17 @@ class DeviceMount:
 
 
 class MountWriter(Protocol):
-    """One batch's mounts, in either lane."""
+    """Writes and counts one batch's mounts, by hooks or inside compiled graphs."""
 
-    def writing(self, step: Step, shape: Sequence[int]) -> AbstractContextManager[None]:
-        """For one forward pass, over [batch, columns] tokens."""
-        ...
+    def installed(self, step: Step, shape: Sequence[int]) -> AbstractContextManager[None]:
+        """Mount for one forward pass, whose tokens have the shape [batch, columns]."""
 
-    def counts(self, request: int) -> list[MountCount]: ...
+    def counts(self, request: int) -> list[MountCount]:
+        """Return each mount's writes so far, in the request at this batch row."""
 
 
 class MountHooks:
-    """Writes one batch's mounts, by hooks."""
+    """The `MountWriter` of an uncompiled model."""
 
     def __init__(self, decoder: Decoder, mounts: Sequence[DeviceMount]) -> None:
         self._blocks = decoder.blocks
@@ -87,7 +89,7 @@ class MountHooks:
         self._applied = [Counter[int]() for _ in mounts]
 
     @contextmanager
-    def writing(self, step: Step, shape: Sequence[int]) -> Iterator[None]:
+    def installed(self, step: Step, shape: Sequence[int]) -> Iterator[None]:
         with decoder.hooked(self._blocks, self._hooks(step)):
             yield
 
@@ -105,7 +107,7 @@ class MountHooks:
 def rows_to_write(
     mounts: Sequence[DeviceMount], step: Step
 ) -> Iterator[dict[tuple[int, int], int]]:
-    """For each mount, the row to write at each (request, column) of this step."""
+    """Yield for each mount a map from this step's (request, column) to the row to write."""
     taken = 0
     for mount in mounts:
         own = slice(taken, taken + mount.placeholders)
@@ -147,19 +149,19 @@ def _scaled_rows(write: Write, decoder: Decoder) -> Tensor:
     return rows.to(decoder.device)
 
 
-def _chosen(asked: Sequence[object], rows: int) -> dict[int, int]:
+def _rows_by_position(asked: Sequence[object], rows: int) -> dict[int, int]:
     positions = [
         validation.whole_number(each, "A position", -_FARTHEST_POSITION, _FARTHEST_POSITION)
         for each in asked
     ]
     if not positions or len(set(positions)) < len(positions):
         raise InvalidInput(
-            f"A mount cannot go on the positions {validation.quoted(asked)}. Name at least one, and "
-            "each only once."
+            f"A mount cannot go on the positions {validation.quoted(asked)}. Name at least one, "
+            "and each only once."
         )
     if rows not in (1, len(positions)):
         raise InvalidInput(
-            f"The mount has {rows:,} rows for {validation.counted(len(positions), 'position')}. Give "
-            "one row for all, or a row each."
+            f"The mount has {rows:,} rows for {validation.counted(len(positions), 'position')}. "
+            "Give one row for all, or a row each."
         )
     return {position: row if rows > 1 else 0 for row, position in enumerate(positions)}

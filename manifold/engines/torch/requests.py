@@ -1,19 +1,21 @@
-"""From text or chat messages to tokens."""
+"""Check a job against the model and tokenize its prompts, before anything runs."""
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, Self
 
 from manifold import limits, validation
 from manifold.engines.protocol import Job, ModelCard, Prompt, SamplingParams, adapted_model_name
-from manifold.engines.torch import sampling
 from manifold.engines.torch.adapter_hooks import DeviceAdapter
 from manifold.engines.torch.capture_hooks import CapturePlan
 from manifold.engines.torch.decoder import Decoder
 from manifold.engines.torch.mount_hooks import DeviceMount
 from manifold.errors import InvalidInput, TooLarge
 
+_MOST_TOKENS = 2**31 - 1
 _PLAIN_CHAT_STOP = "\nUser:"
 # The blocks up to a prefix's layer still read the placeholders. In a small trial on SmolLM2 and
 # distilgpt2, newlines there kept the next token closest to what the prefix's own text gives;
@@ -21,85 +23,10 @@ _PLAIN_CHAT_STOP = "\nUser:"
 _PLACEHOLDER = "\n"
 
 
-def encode_prompt(prompt: object, tokenizer: Any) -> tuple[list[int], tuple[str, ...]]:
-    """The prompt's tokens, and any stop strings that its template needs."""
-    if isinstance(prompt, str):
-        if not prompt:
-            raise InvalidInput("The prompt is empty. Give some text.")
-        return _tokens(prompt, tokenizer, add_special_tokens=True), ()
-    messages = _messages(prompt)
-    if tokenizer.chat_template is None:
-        lines = [f"{each['role'].capitalize()}: {each['content'].strip()}" for each in messages]
-        text = "\n".join([*lines, "Assistant:"])
-        return _tokens(text, tokenizer, add_special_tokens=True), (_PLAIN_CHAT_STOP,)
-    try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise InvalidInput(
-            f"The model's chat template refuses these messages ({error}). Change their roles or "
-            "order, or give the prompt as text."
-        ) from None
-    # The template has written the special tokens, BOS included.
-    return _tokens(text, tokenizer, add_special_tokens=False), ()
-
-
-def with_placeholders(tokens: list[int], count: int, tokenizer: Any) -> tuple[list[int], range]:
-    """`tokens` with room for a prefix's rows, and where that room is."""
-    if not count:
-        return tokens, range(0)
-    start = int(len(tokens) > 1 and tokens[0] == tokenizer.bos_token_id)
-    placeholder = _tokens(_PLACEHOLDER, tokenizer, add_special_tokens=False)[-1]
-    return [*tokens[:start], *[placeholder] * count, *tokens[start:]], range(start, start + count)
-
-
-def _tokens(text: str, tokenizer: Any, *, add_special_tokens: bool) -> list[int]:
-    validation.text(text, "The prompt", limits.TEXT_LENGTH)
-    tokens: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    if not tokens:
-        raise InvalidInput(
-            f"The tokenizer makes no tokens of {validation.quoted(text)}. Give other text."
-        )
-    return tokens
-
-
-def _messages(chat: object) -> list[dict[str, Any]]:
-    if not isinstance(chat, Sequence) or not chat:
-        raise InvalidInput(
-            f"A prompt is text or a list of chat messages, not {validation.quoted(chat)}."
-        )
-    messages = []
-    for number, message in enumerate(chat, 1):
-        if not isinstance(message, Mapping):
-            raise InvalidInput(
-                f"Message {number} is {validation.quoted(message)}. Give a role and a content, as in "
-                "{'role': 'user', 'content': 'Hello'}."
-            )
-        validation.label(message.get("role"), f"Message {number}'s role")
-        messages.append({**message, "content": _content(message.get("content"), number)})
-    return messages
-
-
-def _content(content: object, number: int) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in content if isinstance(content, list | tuple) else [content]:
-        match part:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case _:
-                raise InvalidInput(
-                    f"Message {number} holds {validation.quoted(part)}, and this engine reads only "
-                    "text. Give a string, or parts like {'type': 'text', 'text': 'Hello'}."
-                )
-    return "\n".join(texts)
-
-
-# MERGED: A job, checked against the model before anything runs.
-
-
 @dataclass(frozen=True, slots=True)
 class TokenizedRequest:
+    """One prompt of a job, ready to run."""
+
     id: str
     prompt_ids: list[int]
     input_ids: list[int]
@@ -110,42 +37,46 @@ class TokenizedRequest:
     stop: tuple[str, ...]
 
     def columns(self, padding: int) -> dict[int, int]:
-        """Each prompt position's column. Placeholders have no position."""
+        """Map each prompt position to its column, after `padding`. Placeholders have none."""
         own = [padding + at for at in range(len(self.input_ids)) if at not in self.placeholders]
         return dict(enumerate(own, 1 - len(own)))
 
 
 @dataclass(frozen=True, slots=True)
 class JobPlan:
+    """A job that fits the model, with its prompts tokenized and its mounts on the device."""
+
     requests: list[TokenizedRequest]
     sampling: SamplingParams
-    tap: CapturePlan | None
+    capture: CapturePlan | None
     mounts: list[DeviceMount]
     keep_logits: bool
     warnings: list[str]
     adapters: list[DeviceAdapter]
     card: ModelCard
-    """Of the model that the adapters make."""
+    """The model as it runs, so with any adapters in its name."""
 
     @classmethod
     def of(cls, job: Job, decoder: Decoder, request_id: str | None) -> Self:
+        """Plan a job, or raise. Without `request_id`, each prompt gets a new one."""
         if isinstance(job.prompts, str) or not isinstance(job.prompts, Sequence):
             raise InvalidInput(
-                f"A job takes a list of prompts, not {validation.quoted(job.prompts)}. Put it in one."
+                f"A job takes a list of prompts, not {validation.quoted(job.prompts)}. Put it in "
+                "one."
             )
-        settings = sampling.validate_sampling(job.sampling)
+        settings = _validate_sampling(job.sampling)
         for token in settings.forced:
             validation.whole_number(token, "A forced token", 0, decoder.vocabulary - 1)
-        tap = None if job.capture is None else CapturePlan.of(job.capture, decoder.depth)
+        capture = None if job.capture is None else CapturePlan.of(job.capture, decoder.depth)
         mounts = [DeviceMount.of(write, decoder) for write in job.writes]
-        adapters = [DeviceAdapter.of(shift, decoder) for shift in job.adapters]
+        adapters = [DeviceAdapter.of(adapter, decoder) for adapter in job.adapters]
         card = replace(decoder.card, model=adapted_model_name(decoder.card.model, job.adapters))
         requests = []
         for number, prompt in enumerate(job.prompts, 1):
             try:
-                request = _request(prompt, request_id, settings, mounts, decoder)
-                if tap is not None and tap.policy == "all":
-                    _require_storable_trace(request, tap, decoder)
+                request = _tokenize_request(prompt, request_id, settings, mounts, decoder)
+                if capture is not None and capture.policy == "all":
+                    _require_storable_trace(request, capture, decoder)
             except InvalidInput as error:
                 if len(job.prompts) == 1:
                     raise
@@ -157,10 +88,10 @@ class JobPlan:
             for mount in mounts
             if mount.precedes_reply and mount.layer == decoder.depth - 1
         ]
-        return cls(requests, settings, tap, mounts, job.keep_logits, warnings, adapters, card)
+        return cls(requests, settings, capture, mounts, job.keep_logits, warnings, adapters, card)
 
 
-def _request(
+def _tokenize_request(
     prompt: Prompt,
     request_id: str | None,
     settings: SamplingParams,
@@ -169,7 +100,7 @@ def _request(
 ) -> TokenizedRequest:
     prompt_ids, template_stop = encode_prompt(prompt, decoder.tokenizer)
     room = sum(mount.placeholders for mount in mounts)
-    input_ids, placeholders = with_placeholders(prompt_ids, room, decoder.tokenizer)
+    input_ids, placeholders = _insert_placeholders(prompt_ids, room, decoder.tokenizer)
     if len(input_ids) > decoder.context:
         raise TooLarge(
             f"The prompt{' with its prefix' if room else ''} has {len(input_ids):,} tokens, and "
@@ -199,12 +130,114 @@ def _new_id(prompt: Prompt) -> str:
     return f"{kind}-{secrets.token_hex(8)}-{secrets.token_hex(4)}"
 
 
-def _require_storable_trace(request: TokenizedRequest, tap: CapturePlan, decoder: Decoder) -> None:
-    earlier = len(request.prompt_ids) - 1 if tap.covers(-1) else 0
-    later = max(request.max_tokens - 1, 0) if tap.covers(1) else 0
-    size = (earlier + 1 + later) * len(tap.layers) * decoder.width * decoder.dtype.itemsize
+def _require_storable_trace(
+    request: TokenizedRequest, capture: CapturePlan, decoder: Decoder
+) -> None:
+    earlier = len(request.prompt_ids) - 1 if capture.covers(-1) else 0
+    later = max(request.max_tokens - 1, 0) if capture.covers(1) else 0
+    size = (earlier + 1 + later) * len(capture.layers) * decoder.width * decoder.dtype.itemsize
     if size > limits.FILE_BYTES:
         raise TooLarge(
             f"The trace could take {size:,} bytes, and a deposit holds {limits.FILE_BYTES:,}. "
             "Capture fewer layers or tokens."
         )
+
+
+def _validate_sampling(sampling: SamplingParams) -> SamplingParams:
+    max_tokens = validation.whole_number(sampling.max_tokens, "max_tokens", 0, _MOST_TOKENS)
+    min_tokens = validation.whole_number(sampling.min_tokens, "min_tokens", 0, max_tokens)
+    temperature, top_p, seed = sampling.temperature, sampling.top_p, sampling.seed
+    if not (_is_number(temperature) and temperature >= 0):
+        raise InvalidInput(
+            f"The temperature must be 0 or more, not {validation.quoted(temperature)}."
+        )
+    if not (_is_number(top_p) and 0 < top_p <= 1):
+        raise InvalidInput(f"top_p must be above 0 and at most 1, not {validation.quoted(top_p)}.")
+    if seed is not None:
+        seed = validation.whole_number(seed, "The seed", -(2**63), 2**64 - 1)
+    stop = sampling.stop
+    if not isinstance(stop, tuple | list) or not all(isinstance(s, str) and s for s in stop):
+        raise InvalidInput(
+            f"stop must be a list of strings, none of them empty, not {validation.quoted(stop)}."
+        )
+    return replace(
+        sampling, max_tokens=max_tokens, min_tokens=min_tokens, seed=seed, stop=tuple(stop)
+    )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def encode_prompt(prompt: object, tokenizer: Any) -> tuple[list[int], tuple[str, ...]]:
+    """Return the tokens of text or chat messages, and any stop strings that the template needs."""
+    if isinstance(prompt, str):
+        if not prompt:
+            raise InvalidInput("The prompt is empty. Give some text.")
+        return _tokenize(prompt, tokenizer, add_special_tokens=True), ()
+    messages = _validate_messages(prompt)
+    if tokenizer.chat_template is None:
+        lines = [f"{each['role'].capitalize()}: {each['content'].strip()}" for each in messages]
+        text = "\n".join([*lines, "Assistant:"])
+        return _tokenize(text, tokenizer, add_special_tokens=True), (_PLAIN_CHAT_STOP,)
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise InvalidInput(
+            f"The model's chat template refuses these messages ({error}). Change their roles or "
+            "order, or give the prompt as text."
+        ) from None
+    # The template has written the special tokens, BOS included.
+    return _tokenize(text, tokenizer, add_special_tokens=False), ()
+
+
+def _insert_placeholders(tokens: list[int], count: int, tokenizer: Any) -> tuple[list[int], range]:
+    """Make room for a prefix's rows after any BOS, and return the tokens and that range."""
+    if not count:
+        return tokens, range(0)
+    start = int(len(tokens) > 1 and tokens[0] == tokenizer.bos_token_id)
+    placeholder = _tokenize(_PLACEHOLDER, tokenizer, add_special_tokens=False)[-1]
+    return [*tokens[:start], *[placeholder] * count, *tokens[start:]], range(start, start + count)
+
+
+def _tokenize(text: str, tokenizer: Any, *, add_special_tokens: bool) -> list[int]:
+    validation.text(text, "The prompt", limits.TEXT_LENGTH)
+    tokens: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    if not tokens:
+        raise InvalidInput(
+            f"The tokenizer makes no tokens of {validation.quoted(text)}. Give other text."
+        )
+    return tokens
+
+
+def _validate_messages(chat: object) -> list[dict[str, Any]]:
+    if not isinstance(chat, Sequence) or not chat:
+        raise InvalidInput(
+            f"A prompt is text or a list of chat messages, not {validation.quoted(chat)}."
+        )
+    messages = []
+    for number, message in enumerate(chat, 1):
+        if not isinstance(message, Mapping):
+            raise InvalidInput(
+                f"Message {number} is {validation.quoted(message)}. Give a role and a content, as "
+                "in {'role': 'user', 'content': 'Hello'}."
+            )
+        validation.label(message.get("role"), f"Message {number}'s role")
+        messages.append({**message, "content": _text_content(message.get("content"), number)})
+    return messages
+
+
+def _text_content(content: object, number: int) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case _:
+                raise InvalidInput(
+                    f"Message {number} holds {validation.quoted(part)}, and this engine reads only "
+                    "text. Give a string, or parts like {'type': 'text', 'text': 'Hello'}."
+                )
+    return "\n".join(texts)

@@ -48,7 +48,7 @@ def around(point: HookPoint, tokens: list[int]) -> tuple[Array, Array]:
         return output
 
     ids = torch.tensor([tokens], device=point.decoder.device)
-    with point.decoder.lock, point.visited(keep):
+    with point.decoder.lock, point.hooking(keep):
         point.decoder.forward(ids, torch.ones_like(ids), [0], (), cache=None, use_cache=False)
     if len(seen) != 1 or len(seen[0][0]) != len(tokens):
         raise Incompatible(
@@ -68,16 +68,16 @@ def projected(point: HookPoint, inputs: Array) -> Array:
 
 
 def scores(
-    decoder: Decoder, tokens: list[int], start: int, shifts: Sequence[DeviceAdapter], zero: int
+    decoder: Decoder, tokens: list[int], start: int, adapters: Sequence[DeviceAdapter], zero: int
 ) -> Iterator[TokenScores]:
-    """Of the tokens from `start` on: untouched, and then under each shift alone.
+    """Of the tokens from `start` on: untouched, and then under each adapter alone.
 
     The token at `zero` is position 0, from which a residual adapter acts.
     """
     wanted = torch.tensor(tokens[start:])
     untouched = _logprobs(decoder, tokens[:-1], start - 1, [], zero)
-    for shift in (None, *shifts):
-        own = _logprobs(decoder, tokens[:-1], start - 1, [shift], zero) if shift else untouched
+    for adapter in (None, *adapters):
+        own = _logprobs(decoder, tokens[:-1], start - 1, [adapter], zero) if adapter else untouched
         # Where both rule a token out, it counts nothing.
         terms = torch.where(untouched > -torch.inf, untouched.exp() * (untouched - own), 0)
         yield TokenScores(
@@ -89,14 +89,14 @@ def scores(
 
 @torch.inference_mode()
 def _logprobs(
-    decoder: Decoder, tokens: list[int], first: int, shifts: Sequence[DeviceAdapter], zero: int
+    decoder: Decoder, tokens: list[int], first: int, adapters: Sequence[DeviceAdapter], zero: int
 ) -> Tensor:
-    ids, shifter = torch.tensor([tokens], device=decoder.device), AdapterHooks(shifts)
+    ids, hooks = torch.tensor([tokens], device=decoder.device), AdapterHooks(adapters)
     step = Step({0: {column - zero: column for column in range(len(tokens))}}, device=ids.device)
-    with decoder.lock, shifter.shifting(step):
+    with decoder.lock, hooks.installed(step):
         logits = decoder.logits_from(ids, first)
-    for shift, count in zip(shifts, shifter.counts(0), strict=True):
-        if count.applied != (expected := len(shift.columns(step, 0))):
+    for adapter, count in zip(adapters, hooks.counts(0), strict=True):
+        if count.applied != (expected := len(adapter.columns(step, 0))):
             raise Unverified(
                 f"The adapter changed {count.applied:,} of {expected:,} tokens, so nothing was "
                 "measured. Give the engine an uncompiled model."

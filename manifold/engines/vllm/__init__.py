@@ -1,1 +1,1 @@
-"""The patched vLLM, over its `/signals/*` routes and its capture folder."""
+"""A client of the patched vLLM, over its `/signals/*` routes and its capture folder."""

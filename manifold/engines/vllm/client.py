@@ -1,4 +1,4 @@
-"""The engine's HTTP routes. Every failure comes out as one of Manifold's errors."""
+"""An HTTP client for the patched vLLM's routes. Every failure is raised as a ManifoldError."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import httpx
 
 from manifold import validation
+from manifold.engines.protocol import ModelCard
 from manifold.errors import (
     Incompatible,
     InvalidInput,
@@ -24,6 +25,8 @@ _SIGNAL_SECONDS = 60
 
 @dataclass(frozen=True, slots=True)
 class ServedModel:
+    """An entry of `/v1/models`, under each of its names."""
+
     name: str
     """What a request calls it."""
     model: str
@@ -33,6 +36,8 @@ class ServedModel:
 
 
 class VllmClient:
+    """Calls one engine. Every call blocks."""
+
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self.url = validation.url(url, "http://127.0.0.1:9000").removesuffix("/v1")
         if "@" in self.url:  # The address goes into receipts and logs.
@@ -40,55 +45,76 @@ class VllmClient:
         self.headers = validation.bearer_header(api_key)
         self.timeout = httpx.Timeout(timeout, connect=_CONNECT_SECONDS)
         self._http = httpx.Client(headers=self.headers, trust_env=False)
-        self._gives_tokens: bool | None = None
-        self._borrowed: dict[str, str] = {}
+        self._returns_token_ids: bool | None = None
+        self._authorization: dict[str, str] = {}
 
     def close(self) -> None:
         self._http.close()
 
-    def borrow_key(self, authorization: str) -> None:
-        """A gateway with no key for the engine asks in its client's name."""
-        self._borrowed = {"Authorization": authorization} if authorization.isascii() else {}
+    def use_authorization(self, authorization: str) -> None:
+        """Send this header from here on. A gateway with no key of its own uses its client's."""
+        self._authorization = {"Authorization": authorization} if authorization.isascii() else {}
 
     def models(self) -> list[ServedModel]:
+        """List the served models. There is at least one."""
         cards = self._call("GET", "/v1/models").get("data")
         try:
             roots = {card["id"]: card.get("root") or card["id"] for card in cards or ()}
-            served = [_served(card, roots) for card in cards or ()]
+            served = [_served_model(card, roots) for card in cards or ()]
         except (KeyError, TypeError, AttributeError):
             served = []
         if not served:
             raise Unavailable(f"{self.url} lists no model. Check that it is the engine's address.")
         return served
 
-    def gives_tokens(self) -> bool:
-        """Whether requests may ask for token ids. No version is reported, but the schema tells."""
-        if self._gives_tokens is None:
-            self._gives_tokens = b"return_token_ids" in self._send("GET", "/openapi.json").content
-        return self._gives_tokens
+    def model_card(self, served: ServedModel) -> ModelCard:
+        """Describe a served model, with the number of blocks if the engine reports it."""
+        blocks = self.capture_status().get("num_layers")
+        return ModelCard(
+            served.model,
+            engine=f"vllm at {self.url}",
+            blocks=blocks if isinstance(blocks, int) else None,
+            tokenizer=names.short_model_name(served.base),
+            is_unnamed_adapter=served.model != served.base,
+        )
+
+    def returns_token_ids(self) -> bool:
+        """Return whether requests may ask for token ids, going by the OpenAPI schema.
+
+        The engine reports no version that would tell.
+        """
+        if self._returns_token_ids is None:
+            self._returns_token_ids = (
+                b"return_token_ids" in self._send("GET", "/openapi.json").content
+            )
+        return self._returns_token_ids
 
     def capture_status(self) -> Json:
-        """Empty where the engine does not tell, as it may capture without dev mode."""
-        return self._optional("GET", "/signals/status") or {}
+        """Return the capture settings, or `{}` without dev mode, where it may still capture."""
+        return self._get_if_present("/signals/status")
 
     def injection_status(self) -> Json:
-        return self._optional("GET", "/signals/injection") or {}
+        """Return the mount and its counter, or `{}` without dev mode."""
+        return self._get_if_present("/signals/injection")
 
-    def control(self, settings: dict[str, str]) -> None:
+    def set_capture(self, settings: dict[str, str]) -> None:
         self._call("POST", "/signals/control", settings)
 
     def inject(self, fields: Json) -> Json:
-        """No fields unmounts."""
+        """Mount with these settings, or unmount if there are none."""
         return self._call("POST", "/signals/inject", fields)
 
     def reset_prefix_cache(self) -> bool:
+        """Empty the prefix cache, and return whether the engine says that it did."""
         response = self._send("POST", "/reset_prefix_cache")
         return response.is_success and _json(response).get("success") is not False
 
     def complete(self, path: str, body: Json) -> Json:
+        """Post a completion request, and wait up to `timeout` for its whole reply."""
         return self._call("POST", path, body, self.timeout)
 
     def unreachable(self, error: httpx.HTTPError) -> Unavailable:
+        """Turn a transport error into the error to raise."""
         if isinstance(error, httpx.TimeoutException):
             return Unavailable(
                 f"The engine at {self.url} did not answer in time. Check its load, or allow a "
@@ -99,14 +125,14 @@ class VllmClient:
             "that it runs there."
         )
 
-    def _optional(self, method: str, path: str) -> Json | None:
-        response = self._send(method, path)
-        return None if response.status_code == 404 else self._document(response, path)
+    def _get_if_present(self, path: str) -> Json:
+        response = self._send("GET", path)
+        return {} if response.status_code == 404 else self._parse(response, path)
 
     def _call(
         self, method: str, path: str, body: Json | None = None, timeout: httpx.Timeout | None = None
     ) -> Json:
-        return self._document(self._send(method, path, body, timeout), path)
+        return self._parse(self._send(method, path, body, timeout), path)
 
     def _send(
         self, method: str, path: str, body: Json | None = None, timeout: httpx.Timeout | None = None
@@ -114,7 +140,7 @@ class VllmClient:
         timeout = timeout or httpx.Timeout(_SIGNAL_SECONDS, connect=_CONNECT_SECONDS)
         try:
             return self._http.request(
-                method, self.url + path, json=body, headers=self._borrowed, timeout=timeout
+                method, self.url + path, json=body, headers=self._authorization, timeout=timeout
             )
         except httpx.HTTPError as error:
             raise self.unreachable(error) from error
@@ -124,26 +150,28 @@ class VllmClient:
                 "messages hold only what JSON can."
             ) from None
 
-    def _document(self, response: httpx.Response, path: str) -> Json:
+    def _parse(self, response: httpx.Response, path: str) -> Json:
         if not response.is_success:
-            raise self._refusal(response, path)
+            raise self._error_for(response, path)
         return _json(response)
 
-    def _refusal(self, response: httpx.Response, path: str) -> ManifoldError:
+    def _error_for(self, response: httpx.Response, path: str) -> ManifoldError:
         status, document = response.status_code, _json(response)
         error = document.get("error")
-        said = (error if isinstance(error, dict) else document).get("message")
-        said = said or document.get("detail") or error or response.reason_phrase
-        told = f"The engine answered {path} with {status}: {validation.quoted(said)}."
+        reason = (error if isinstance(error, dict) else document).get("message")
+        reason = reason or document.get("detail") or error or response.reason_phrase
+        message = f"The engine answered {path} with {status}: {validation.quoted(reason)}."
         if status in (401, 403):
-            return Unauthorized(f"{told} Give its key, as MANIFOLD_ENGINE_KEY or api_key.")
+            return Unauthorized(f"{message} Give its key, as MANIFOLD_ENGINE_KEY or api_key.")
         if status == 404 and path.startswith("/signals"):
-            return Incompatible(f"{told} Start the patched vLLM with VLLM_SERVER_DEV_MODE=1.")
+            return Incompatible(f"{message} Start the patched vLLM with VLLM_SERVER_DEV_MODE=1.")
         if status == 409:
-            return Incompatible(f"{told} Start it with capture on, and with --signal-inject-from.")
+            return Incompatible(
+                f"{message} Start it with capture on, and with --signal-inject-from."
+            )
         if status == 404:
-            return NotFound(f"{told} Check the engine's address and the model's name.")
-        return InvalidInput(told) if status < 500 else Unavailable(f"{told} Check its log.")
+            return NotFound(f"{message} Check the engine's address and the model's name.")
+        return InvalidInput(message) if status < 500 else Unavailable(f"{message} Check its log.")
 
 
 def _json(response: httpx.Response) -> Json:
@@ -154,7 +182,7 @@ def _json(response: httpx.Response) -> Json:
     return document if isinstance(document, dict) else {}
 
 
-def _served(card: Json, roots: dict[str, str]) -> ServedModel:
+def _served_model(card: Json, roots: dict[str, str]) -> ServedModel:
     root, parent = names.model_string(roots[card["id"]]), card.get("parent")
     if not parent:
         return ServedModel(card["id"], root, root)

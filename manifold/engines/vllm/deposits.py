@@ -1,4 +1,4 @@
-"""Finding a request's deposit. It is found by its id, never by being the newest file."""
+"""Find a request's deposits in the capture folder: by its id, never by being the newest."""
 
 import os
 import time
@@ -10,10 +10,12 @@ from manifold.codecs import safetensors, sigcap
 from manifold.errors import InvalidInput
 from manifold.schemas import names
 
-_ID_IN_A_NAME = 160  # The engine cuts an id to 180, after adding its own prefix and suffix.
+_ID_LENGTH = 160  # The engine cuts an id to 180, after adding its own prefix and suffix.
 
 
 class DepositFile(NamedTuple):
+    """A deposit that was found, with the full request id from its metadata."""
+
     name: str
     data: bytes
     sampled: int | None
@@ -24,28 +26,31 @@ class DepositFile(NamedTuple):
 def find(
     folder: Path, requests: Collection[str], earlier: Collection[str] = ()
 ) -> dict[str, list[DepositFile]]:
-    """For each request that has any, its deposits, leaving out the files in `earlier`."""
-    files = set(_files(folder)).difference(earlier)
+    """Return the deposits of each request that has any, leaving out the files in `earlier`."""
+    files = set(_list_files(folder)).difference(earlier)
     found: dict[str, list[DepositFile]] = {}
     for request in requests:
-        mark = _mark(request)
+        part = _name_part(request)
         for name in files:
-            if mark in name and (deposit := _if_of(folder / name, request)):
+            if part in name and (deposit := _read_if_for(folder / name, request)):
                 found.setdefault(request, []).append(deposit)
     return found
 
 
-def named_after(folder: Path, request: str) -> list[str]:
-    """The files that may be of this request, going by their names alone."""
-    mark = _mark(request)
-    endings = ("-", ".") if len(mark) < _ID_IN_A_NAME else ("",)
-    return sorted(name for name in _files(folder) if any(mark + end in name for end in endings))
+def file_names(folder: Path, request: str) -> list[str]:
+    """List the files that may belong to this request, going by their names alone."""
+    part = _name_part(request)
+    endings = ("-", ".") if len(part) < _ID_LENGTH else ("",)
+    return sorted(
+        name for name in _list_files(folder) if any(part + end in name for end in endings)
+    )
 
 
 def wait_for(
-    folder: Path, requests: Collection[str], patience: float, earlier: Collection[str] = ()
+    folder: Path, requests: Collection[str], timeout: float, earlier: Collection[str] = ()
 ) -> dict[str, list[DepositFile]]:
-    deadline, pause = time.monotonic() + patience, 0.005
+    """Repeat `find` until every request has a deposit, or `timeout` seconds have passed."""
+    deadline, pause = time.monotonic() + timeout, 0.005
     found = find(folder, requests, earlier)
     while (missing := set(requests) - found.keys()) and time.monotonic() < deadline:
         time.sleep(pause := min(2 * pause, 0.15))
@@ -53,18 +58,18 @@ def wait_for(
     return found
 
 
-def _files(folder: Path) -> list[str]:
+def _list_files(folder: Path) -> list[str]:
     try:
         return [name for name in os.listdir(folder) if name.endswith(".safetensors")]  # noqa: PTH208
     except OSError:
         return []
 
 
-def _mark(request: str) -> str:
-    return sigcap.as_in_a_file_name(request)[:_ID_IN_A_NAME]
+def _name_part(request: str) -> str:
+    return sigcap.as_in_a_file_name(request)[:_ID_LENGTH]
 
 
-def _if_of(path: Path, request: str) -> DepositFile | None:
+def _read_if_for(path: Path, request: str) -> DepositFile | None:
     try:
         data = path.read_bytes()
         metadata = safetensors.read_header(data).get("__metadata__") or {}

@@ -1,6 +1,7 @@
-"""The engine has one mount for all its clients, so a mount takes it alone and the rest share it.
+"""The readers-writer lock that all of an engine's clients share.
 
-The lock is the kernel's, so it holds across processes and goes when its holder dies.
+The engine has one mount for all its clients, so a mount holds the lock exclusively and other
+requests share it. It is an `flock`, so it holds across processes and ends when its holder dies.
 """
 
 import fcntl
@@ -16,26 +17,27 @@ POLL_SECONDS = 0.005
 
 
 class EngineLock:
-    """A place in the queue. `is_admitted` never blocks, so threads and coroutines can both poll."""
+    """One attempt to hold the lock. Use it in `with`, or poll `try_acquire` and then `release`."""
 
-    def __init__(self, folder: Path, *, alone: bool, patience: float) -> None:
-        self._kind = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+    def __init__(self, folder: Path, *, exclusive: bool, timeout: float) -> None:
+        self._mode = fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH
         self._folder = folder
-        self._deadline = time.monotonic() + patience
-        self._files: list[int] = []
+        self._deadline = time.monotonic() + timeout
+        self._descriptors: list[int] = []
         try:
             for name in ("queue.lock", "engine.lock"):
-                self._files.append(_opened(folder / name))
+                self._descriptors.append(_open_lock_file(folder / name))
         except OSError as error:
             self.release()
             raise unwritable(folder, error) from None
 
-    def is_admitted(self) -> bool:
-        queue, engine = self._files
+    def try_acquire(self) -> bool:
+        """Take the lock if it is free, without blocking. Raises Unavailable after the timeout."""
+        queue, engine = self._descriptors
         try:
             # A mount keeps the queue shut while it waits, so that steady traffic cannot starve it.
-            fcntl.flock(queue, self._kind | fcntl.LOCK_NB)
-            fcntl.flock(engine, self._kind | fcntl.LOCK_NB)
+            fcntl.flock(queue, self._mode | fcntl.LOCK_NB)
+            fcntl.flock(engine, self._mode | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() > self._deadline:
                 raise Unavailable(
@@ -49,18 +51,18 @@ class EngineLock:
                 "of this engine a folder on another file system with --exports."
             ) from None
         finally:
-            if self._kind == fcntl.LOCK_SH:
+            if self._mode == fcntl.LOCK_SH:
                 with suppress(OSError):
                     fcntl.flock(queue, fcntl.LOCK_UN)
         return True
 
     def release(self) -> None:
-        while self._files:
-            os.close(self._files.pop())
+        while self._descriptors:
+            os.close(self._descriptors.pop())
 
     def __enter__(self) -> Self:
         try:
-            while not self.is_admitted():
+            while not self.try_acquire():
                 time.sleep(POLL_SECONDS)
         except BaseException:
             self.release()
@@ -72,13 +74,14 @@ class EngineLock:
 
 
 def unwritable(folder: Path, error: OSError) -> Unavailable:
+    """Return the error for a lock folder that cannot be written."""
     return Unavailable(
         f"{folder} cannot be written ({error.strerror}). Make it writable, or give every client "
         "of this engine the same other folder with --exports."
     )
 
 
-def _opened(path: Path) -> int:
+def _open_lock_file(path: Path) -> int:
     try:
         return os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except FileNotFoundError:

@@ -174,7 +174,7 @@ def test_a_count_that_a_hang_up_spoils_says_so(gateway, engine):
 
 
 def test_an_id_is_used_again_only_once_its_late_deposit_has_come(gateway, engine, monkeypatch):
-    monkeypatch.setattr("manifold.api.gateway.outbox._PATIENCE", 1)
+    monkeypatch.setattr("manifold.api.gateway.recorder._OVERDUE_SECONDS", 1)
     chosen, names, source = fresh(), [fresh(), fresh()], gateway.store.get("crane")
 
     def send(name):

@@ -10,8 +10,7 @@ import openai
 import pytest
 
 import manifold
-from manifold.api.gateway.outbox import Outbox
-from manifold.api.gateway.recorder import Recorder
+from manifold.api.gateway.recorder import Outbox, Recorder
 from manifold.schemas.exchanges import Exchange, Message, Recording
 from manifold.storage.spool import Spool
 from tests.api.gateway.support import (

@@ -193,12 +193,12 @@ def test_runs_at_once_do_not_touch_each_other(local, engine, source, in_process)
 
 def test_plain_runs_share_the_lock_and_cannot_starve_a_mount(tmp_path):
     first, second, mount, late = (
-        EngineLock(tmp_path, alone=alone, patience=60) for alone in (False, False, True, False)
+        EngineLock(tmp_path, exclusive=mounts, timeout=60) for mounts in (False, False, True, False)
     )
-    assert [t.is_admitted() for t in (first, second, mount, late)] == [True, True, False, False]
+    assert [t.try_acquire() for t in (first, second, mount, late)] == [True, True, False, False]
     first.release()
     second.release()
-    assert [late.is_admitted(), mount.is_admitted(), late.is_admitted()] == [False, True, False]
+    assert [late.try_acquire(), mount.try_acquire(), late.try_acquire()] == [False, True, False]
     mount.release()
-    assert late.is_admitted()
+    assert late.try_acquire()
     late.release()
