@@ -18,8 +18,8 @@ def store_reported(storage: Storage, report: MountReport) -> Receipt:
     with storage.write():
         if report.adapter:  # The adapter may be in another store, so only the count is checked.
             _require_unwitnessed(storage, report)
-            update = {"layer": validation.layer_number(report.layer)}
-            return store(storage, report.model_copy(update=update), reported=True)
+            layer = validation.layer_number(report.layer)
+            return store(storage, report.model_copy(update={"layer": layer}), reported=True)
         source = refs.resolve(storage, report.source)
         _require_model(storage, source, report)
         _require_unwitnessed(storage, report)

@@ -56,24 +56,24 @@ class Gateway:
     client: openai.OpenAI
     model: str
 
-    def send(self, messages, script=None, options=None, **wishes):
-        """The raw response. `wishes` become X-Manifold headers."""
+    def send(self, messages, script=None, options=None, **headers):
+        """The raw response. `headers` become X-Manifold headers."""
         return self.client.chat.completions.with_raw_response.create(
             messages=[user(messages)] if isinstance(messages, str) else messages,
-            extra_headers={f"X-Manifold-{k.replace('_', '-')}": str(v) for k, v in wishes.items()},
+            extra_headers={f"X-Manifold-{k.replace('_', '-')}": str(v) for k, v in headers.items()},
             extra_body=script and {"script": script},
             **{"model": self.model, **(options or {})},
         )
 
-    def ask(self, messages, say="Yes.", **wishes):
+    def ask(self, messages, say="Yes.", **headers):
         """The State of an exchange with the scripted engine."""
-        return self.state(self.send(messages, {"say": say}, **wishes).parse().id)
+        return self.state(self.send(messages, {"say": say}, **headers).parse().id)
 
-    def settle(self):
+    def wait_until_recorded(self):
         until(lambda: not spooled(self.store.path))
 
     def state(self, ref):
-        self.settle()
+        self.wait_until_recorded()
         return self.store.get(ref)
 
     def said(self, state):
@@ -84,7 +84,7 @@ class Gateway:
         return {parent: kind for parent, _, kind in edges}
 
     def receipt(self, response):
-        self.settle()
+        self.wait_until_recorded()
         return self.store.receipts(response.headers["x-manifold-receipt"])[0]
 
 
@@ -112,7 +112,7 @@ class ScriptedEngine:
         self.captures = Path(captures)
         self.captures.mkdir(exist_ok=True)
         self.mount, self.applied, self.is_down, self.key = None, 0, False, None
-        self.heard, self.mounts = [], []
+        self.received, self.mounts = [], []
         self.sent = None  # The last reply, as it is without token ids.
         self.release = threading.Event()
         self._app = app = FastAPI(openapi_url=None)
@@ -149,7 +149,7 @@ class ScriptedEngine:
         body = await request.json()
         script = body.get("script", {})
         reply_id = f"chatcmpl-{body.get('request_id') or uuid.uuid4().hex[:16]}"
-        self.heard.append({"body": body, "headers": request.headers, "mount": self.mount})
+        self.received.append({"body": body, "headers": request.headers, "mount": self.mount})
         if "status" in script:
             return JSONResponse({"error": {"message": "Refused."}}, script["status"])
         if self.mount:
@@ -161,7 +161,7 @@ class ScriptedEngine:
         if body.get("stream"):
             events = self._events(request, script, head, tokens)
             return StreamingResponse(events, media_type="text/event-stream")
-        await self._interlude(request, script)
+        await self._hold_or_die(request, script)
         message = {"role": "assistant", "content": script.get("say", "Yes.")}
         message |= {"reasoning": script.get("reasoning"), "tool_calls": script.get("calls")}
         choice = {"index": 0, "message": message, "finish_reason": "stop", "token_ids": None}
@@ -181,13 +181,13 @@ class ScriptedEngine:
         choices[-1] = choices[-1] | tokens
         for number, choice in enumerate(choices):
             if number == 1:
-                await self._interlude(request, script)
+                await self._hold_or_die(request, script)
             event = f"data: {json.dumps(head | {'choices': [choice]}, ensure_ascii=False)}\n\n"
             yield event.encode()[:-9]  # An event need not come in one piece.
             yield event.encode()[-9:]
         yield b"data: [DONE]\n\n"
 
-    async def _interlude(self, request, script):
+    async def _hold_or_die(self, request, script):
         while script.get("hold") and not self.release.is_set():
             if await request.is_disconnected():
                 return

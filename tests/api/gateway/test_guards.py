@@ -22,9 +22,9 @@ def gateway(tmp_path_factory):
 
 @pytest.mark.parametrize("headers", [{"Host": "site.test"}, {"Origin": "http://site.test"}])
 def test_without_a_key_only_local_callers_are_served(gateway, headers):
-    before = len(gateway.engine.heard)
+    before = len(gateway.engine.received)
     response = httpx.post(f"{gateway.url}/v1/chat/completions", json=CHAT, headers=headers)
-    assert (response.status_code, len(gateway.engine.heard)) == (403, before)
+    assert (response.status_code, len(gateway.engine.received)) == (403, before)
 
 
 @pytest.mark.parametrize("start", ["", "/v1/..", "/v1/%2e%2e", "/v1/a%3F/../..", "/v1/a%23/../.."])
@@ -58,7 +58,7 @@ def test_a_clients_key_goes_to_the_engine_and_a_wrong_one_locks_nobody_out(gatew
             engine.mount = {"source": "left"}
             (engine.captures / CONTROL_FOLDER / "undo.json").write_text('{"unmount": true}')
             right.chat.completions.create(**CHAT)
-            assert engine.heard[-1]["mount"] is None
+            assert engine.received[-1]["mount"] is None
     finally:
         engine.key = None
 
@@ -67,7 +67,7 @@ def test_a_clients_key_goes_to_the_engine_and_a_wrong_one_locks_nobody_out(gatew
 def test_the_gateways_keys_stay_with_it(tmp_path, engine_key):
     with scripted_gateway(tmp_path, keys=ApiKeys("write", "read"), api_key=engine_key) as gateway:
         gateway.send(fresh())
-        given = gateway.engine.heard[-1]["headers"].get("authorization")
+        given = gateway.engine.received[-1]["headers"].get("authorization")
         assert given == (engine_key and f"Bearer {engine_key}")
         with client_of(gateway.url, "read") as reader, client_of(gateway.url) as stranger:
             assert reader.models.list().data

@@ -35,7 +35,7 @@ def test_headers_set_the_mount(gateway, engine):
     source = gateway.store.get("crane")
     settings = {"layer": 5, "mode": "replace", "positions": "first", "alpha": -2.0}
     response = gateway.send(fresh(), mount="crane", row=0, **settings)
-    assert settings.items() <= engine.heard[-1]["mount"].items()
+    assert settings.items() <= engine.received[-1]["mount"].items()
     assert source.tensor.tobytes() in engine.mounts[-1]["data"]
     assert response.headers["x-manifold-mounted"] == source.id
     assert response.headers["x-engine"] == "yes"
@@ -59,13 +59,13 @@ def test_recall_mounts_nothing_that_it_cannot_vouch_for(gateway, engine):
         response = gateway.send(fresh(), recall=query)
         assert warning in response.headers["x-manifold-warning"]
         assert "x-manifold-mounted" not in response.headers
-        assert engine.heard[-1]["mount"] is None
+        assert engine.received[-1]["mount"] is None
     response = gateway.send(fresh(), recall="zeppelin", allow_incomplete="true")
     assert response.headers["x-manifold-mounted"] == doubtful.id
 
 
 @pytest.mark.parametrize(
-    ("wishes", "status", "cause"),
+    ("headers", "status", "cause"),
     [
         ({"mout": "crane"}, 422, "X-Manifold-Mount"),
         ({"alpha": 1}, 422, "does nothing without"),
@@ -81,12 +81,12 @@ def test_recall_mounts_nothing_that_it_cannot_vouch_for(gateway, engine):
         ({"mount": "crane", "options": {"model": "other"}}, 409, "org/other"),
     ],
 )
-def test_a_bad_wish_is_refused_before_anything_is_sent(gateway, engine, wishes, status, cause):
-    before = len(engine.heard), len(engine.mounts)
+def test_a_bad_wish_is_refused_before_anything_is_sent(gateway, engine, headers, status, cause):
+    before = len(engine.received), len(engine.mounts)
     with pytest.raises(openai.APIStatusError, match=cause) as caught:
-        gateway.send("Hi.", **wishes)
+        gateway.send("Hi.", **headers)
     assert caught.value.status_code == status
-    assert (len(engine.heard), len(engine.mounts)) == before
+    assert (len(engine.received), len(engine.mounts)) == before
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -110,7 +110,7 @@ def test_an_unverified_mount_is_an_error_and_makes_no_edge(
     assert caught.value.code == "unverified"
     assert caught.value.body.get("replies") == (None if stream else ["Yes."])
     assert len(engine.mounts) == mounts + 1
-    gateway.settle()
+    gateway.wait_until_recorded()
     receipt = gateway.store.receipts()[-1]
     child = gateway.state(receipt.children[0])
     assert (receipt.verified, receipt.counted) == (False, applied)
@@ -129,7 +129,7 @@ def is_queue_shut(engine):
 
 def test_other_requests_wait_for_a_mount(gateway, engine):
     held = gateway.send(fresh(), {"hold": True}, STREAM, mount="crane")
-    before = len(engine.heard)
+    before = len(engine.received)
     with pytest.raises(openai.APITimeoutError):
         gateway.send(fresh(), options={"timeout": 0.3})
     with ThreadPoolExecutor() as pool:
@@ -137,7 +137,7 @@ def test_other_requests_wait_for_a_mount(gateway, engine):
         engine.release.set()
         list(held.parse())
         assert [each.result().status_code for each in waiting] == [200] * 4
-    assert [request["mount"] for request in engine.heard[before:]] == [None] * 4
+    assert [request["mount"] for request in engine.received[before:]] == [None] * 4
     assert gateway.receipt(held).verified
 
 
@@ -159,7 +159,7 @@ def test_a_client_that_hangs_up_on_a_stream_leaves_what_had_come(gateway, engine
         first = next(stream)
         assert engine.mount
     gateway.send(fresh())  # It waits for the mount's end.
-    assert engine.heard[-1]["mount"] is None
+    assert engine.received[-1]["mount"] is None
     assert gateway.said(gateway.state(first.id))[-1] == ("assistant", "Y")
     assert gateway.receipt(response).counted == 1
 
@@ -187,14 +187,14 @@ def test_an_id_is_used_again_only_once_its_late_deposit_has_come(gateway, engine
     for number, name in enumerate(names):
         send(name)
         until(lambda name=name: any(h.turn.text == name for h in gateway.store.search_text(name)))
-        heard = len(engine.heard)
+        heard = len(engine.received)
         with pytest.raises(openai.ConflictError, match="Send a new X-Request-Id") as caught:
             send(fresh())
         assert "x-manifold-receipt" not in caught.value.response.headers
-        assert len(engine.heard) == heard
+        assert len(engine.received) == heard
         full_id = f"chatcmpl-{chosen}-0000000{number}"
         write_deposit(engine.captures, name, file_name=f"{full_id}.safetensors", request_id=full_id)
-        gateway.settle()
+        gateway.wait_until_recorded()
     for name in names:
         state = gateway.state(name)
         assert gateway.said(state) == [("user", name), ("assistant", "Yes.")]
@@ -211,16 +211,16 @@ def test_a_parent_that_nothing_promises_is_warned_of(gateway, engine):
 
 
 def test_a_client_that_hangs_up_before_the_reply_leaves_a_receipt(gateway, engine):
-    before = len(engine.heard)
+    before = len(engine.received)
     body = {"model": "m", "messages": [user("Hi.")], "script": {"hold": True}}
     connection = http.client.HTTPConnection(gateway.url.removeprefix("http://"))
     connection.request(
         "POST", "/v1/chat/completions", json.dumps(body), {"X-Manifold-Mount": "crane"}
     )
-    until(lambda: engine.heard[before:])
+    until(lambda: engine.received[before:])
     connection.close()
     gateway.ask(fresh())
-    assert [bool(request["mount"]) for request in engine.heard[before:]] == [True, False]
+    assert [bool(request["mount"]) for request in engine.received[before:]] == [True, False]
     assert "hung up" in gateway.store.receipts()[-1].reason
 
 
@@ -238,10 +238,10 @@ def test_a_mount_on_an_engine_that_died_is_cleared_when_it_is_back(gateway, engi
     assert engine.mount
     assert not gateway.receipt(response).verified
     receipts = gateway.store.receipts()
-    for wishes in ({}, {"mount": "crane"}):
+    for headers in ({}, {"mount": "crane"}):
         with pytest.raises(openai.InternalServerError):
-            gateway.send(fresh(), **wishes)
-    gateway.settle()
+            gateway.send(fresh(), **headers)
+    gateway.wait_until_recorded()
     assert gateway.store.receipts() == receipts
     engine.is_down = False
     until(lambda: engine.mount is None)

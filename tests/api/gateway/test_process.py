@@ -68,7 +68,7 @@ def test_the_next_gateway_finishes_what_a_killed_one_left(tmp_path):
         with gateway_to(engine.url, engine.captures, root) as gateway:
             assert gateway.said(gateway.state(late)) == [("user", "Late."), ("assistant", "Yes.")]
             assert gateway.ask(fresh()).ancestry == "root"
-            assert engine.heard[-1]["mount"] is None
+            assert engine.received[-1]["mount"] is None
 
 
 def test_a_recording_failure_never_costs_the_reply(tmp_path, monkeypatch, caplog):

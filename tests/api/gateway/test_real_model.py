@@ -82,10 +82,10 @@ def test_a_client_that_asks_for_token_ids_gets_them(gateway):
 def test_five_turns_then_ten_under_a_mount(gateway):
     history = []
 
-    def turn(**wishes):
+    def turn(**headers):
         history.append(user(str(len(history) // 2)))
         response = gateway.send(
-            history, None, GREEDY | {"max_tokens": 3}, conversation="pilot", **wishes
+            history, None, GREEDY | {"max_tokens": 3}, conversation="pilot", **headers
         )
         history.append(assistant(response.parse().choices[0].message.content))
         return response
@@ -140,7 +140,7 @@ def test_each_choice_is_an_exchange_of_its_own(gateway, kind, prompt, stream):
     headers = {"X-Manifold-Mount": source.id, "X-Manifold-Name": name}
     options = {"n": 2, "max_tokens": 6, "seed": 1, "stream": stream, "extra_headers": headers}
     choices = choices_of(complete(gateway.client, kind, prompt, **options))
-    gateway.settle()
+    gateway.wait_until_recorded()
 
     receipt = gateway.store.receipts(source)[-1]
     assert (receipt.verified, receipt.counted) == (True, 2 * len(prompt))

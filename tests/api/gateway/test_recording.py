@@ -101,7 +101,7 @@ def test_tool_calls_and_unknown_fields_pass_untouched(gateway, stream):
 
     got = [chunk.to_dict() for chunk in reply] if stream else reply.to_dict()
     assert got == gateway.engine.sent
-    heard = gateway.engine.heard[-1]
+    heard = gateway.engine.received[-1]
     sent = {"model": "m", "messages": [question], "script": script, **options}
     assert heard["body"] == sent | {"return_token_ids": True}
     assert not [name for name in heard["headers"] if name.startswith("x-manifold")]
@@ -127,8 +127,8 @@ def test_reasoning_and_content_parts_do_not_hinder_a_match(gateway):
 def test_a_late_deposit_takes_its_name_and_its_place(gateway):
     source = gateway.ask(fresh())
     question, label, name = fresh(), fresh(), fresh()
-    wishes = {"conversation": label, "name": name, "mount": source.id}
-    late = gateway.send(question, {"late": True}, **wishes).parse().id
+    headers = {"conversation": label, "name": name, "mount": source.id}
+    late = gateway.send(question, {"late": True}, **headers).parse().id
     following = gateway.send(after(question)).parse().id
     until(lambda: any(s.request_id.startswith(following) for s in gateway.store.states()))
     assert len(gateway.store.turns(label)) == 4
