@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing of each parser in tests/parsers.py, one at a time: `make fuzz`.
+"""Coverage-guided fuzzing of each parser in tests/codecs/parsers.py, one at a time: `make fuzz`.
 
 A find is an exception that the parser does not document, a hang or a large allocation.
 """

@@ -6,15 +6,16 @@ from manifold import validation
 from manifold.codecs import text
 from manifold.errors import InvalidInput
 
-_OPENING = re.compile(r'"aliases"\s*:\s*(\{|$)')
+_ALIASES_KEY = re.compile(r'"aliases"\s*:\s*(\{|$)')
 
 
 def looks_like(preview: str) -> bool:
-    return _OPENING.search(preview) is not None
+    """Whether the start of a file, from `text.preview`, has an `aliases` object."""
+    return _ALIASES_KEY.search(preview) is not None
 
 
 def decode(data: bytes) -> dict[str, str]:
-    """Each alias, with the base name of its deposit."""
+    """Return each alias with the file name of its deposit, without folders."""
     records = [record for _, record in text.json_records(text.decode(data))]
     aliases = records[0].get("aliases") if len(records) == 1 and type(records[0]) is dict else None
     if not isinstance(aliases, dict):

@@ -20,16 +20,24 @@ from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
 Batches = Callable[[list[str]], Iterator[Any]]
-"""The table from its start, with only these columns."""
+"""Reads the table from its start, as record batches with only these columns."""
 
-_EXPORTED = ("id", "name", "model", "layer", "site", "policy", "dtype", "row")
+_REQUIRED_COLUMNS = ("id", "name", "model", "layer", "site", "policy", "dtype", "row")
 _DTYPES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _BATCH_ROWS = 256
 _GROUP_BYTES = 16 * 2**20
 _GROUP_ROWS = 65_536
-_LABELS = [*_EXPORTED, "conversation", "session", "source", "key", "place", "token_id"]
-_NUMBERS = ("layer", "row", "token_id")
-_NOTED = ("id", "name", "conversation", "session", "source", "key", "place")
+_LABEL_COLUMNS = [
+    *_REQUIRED_COLUMNS,
+    "conversation",
+    "session",
+    "source",
+    "key",
+    "place",
+    "token_id",
+]
+_INTEGER_COLUMNS = ("layer", "row", "token_id")
+_METADATA_COLUMNS = ("id", "name", "conversation", "session", "source", "key", "place")
 
 
 def looks_like_parquet(head: bytes) -> bool:
@@ -42,7 +50,8 @@ def looks_like_arrow(head: bytes) -> bool:
     return is_stream or head.startswith(b"ARROW1\0\0")
 
 
-def parquet(stream: IO[bytes]) -> ArrayFile:
+def read_parquet(stream: IO[bytes]) -> ArrayFile:
+    """Open a Parquet file as lazy arrays."""
     import pyarrow.parquet as pq
 
     size = arrays.size_of(stream)
@@ -54,10 +63,11 @@ def parquet(stream: IO[bytes]) -> ArrayFile:
     def batches(columns: list[str]) -> Iterator[Any]:
         yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
 
-    return _contents("Parquet", file.schema_arrow, file.metadata.num_rows, batches)
+    return _read_table("Parquet", file.schema_arrow, file.metadata.num_rows, batches)
 
 
-def arrow(stream: IO[bytes]) -> ArrayFile:
+def read_arrow(stream: IO[bytes]) -> ArrayFile:
+    """Open an Arrow IPC file or stream as lazy arrays."""
     import pyarrow as pa
 
     size = arrays.size_of(stream)
@@ -75,23 +85,31 @@ def arrow(stream: IO[bytes]) -> ArrayFile:
     arrays.require_no_bomb(arrow_sizes.unpacked_bytes(stream), size)
     stream.seek(start)
     schema = (pa.ipc.open_file if start else pa.ipc.open_stream)(stream).schema
-    return _contents("Arrow", schema, sum(batch.num_rows for batch in batches([])), batches)
+    return _read_table("Arrow", schema, sum(batch.num_rows for batch in batches([])), batches)
 
 
-def _contents(format: str, schema: Any, count: int, batches: Batches) -> ArrayFile:
+def _read_table(format: str, schema: Any, count: int, batches: Batches) -> ArrayFile:
+    """Make an array of each column, or of each row if rows name their own model or layer.
+
+    A table that Manifold exported gives an array for each State.
+    """
     if count > limits.ROWS:
         raise TooLarge(f"It has {count:,} rows; the limit is {limits.ROWS:,}. Split it.")
     found = [_column(field, count, batches) for field in schema]
-    is_export = {*_EXPORTED, "vector"} <= set(schema.names)
-    told = [name for name in (_LABELS if is_export else ("model", "layer")) if name in schema.names]
-    if not told:
+    is_export = {*_REQUIRED_COLUMNS, "vector"} <= set(schema.names)
+    used = [
+        name
+        for name in (_LABEL_COLUMNS if is_export else ("model", "layer"))
+        if name in schema.names
+    ]
+    if not used:
         return ArrayFile(format, found)
-    records = (record for batch in batches(told) for record in batch.to_pylist())
-    rest = [c for c in found if c.key not in told and not c.is_float]
+    records = (record for batch in batches(used) for record in batch.to_pylist())
+    rest = [c for c in found if c.key not in used and not c.is_float]
     if is_export:
-        return ArrayFile(format, list(_states(found, records)), columns=rest)
+        return ArrayFile(format, list(_exported_states(found, records)), columns=rest)
     rows = [
-        _row(column, row, record)
+        _row_array(column, row, record)
         for row, record in enumerate(records)
         for column in found
         if column.is_float and len(column.shape) > 1
@@ -100,7 +118,10 @@ def _contents(format: str, schema: Any, count: int, batches: Batches) -> ArrayFi
 
 
 def _column(field: Any, count: int, batches: Batches) -> LazyArray:
-    """Lists of no fixed size are taken to be as long as the first row's. Reading checks that."""
+    """Describe a column as a lazy array.
+
+    Lists of no fixed size are taken to be as long as the first row's, which reading checks.
+    """
     shape, kind = [count], getattr(field.type, "storage_type", field.type)
     if hasattr(kind, "list_size") and not hasattr(kind.value_type, "value_field"):
         shape, kind = [count, kind.list_size], kind.value_type
@@ -118,38 +139,42 @@ def _column(field: Any, count: int, batches: Batches) -> LazyArray:
     if len(shape) > 1 and str(kind).startswith(("int", "uint", "bool")):
         dtype = str(kind)
     if len(shape) == 1 and not kind.num_fields and "binary" not in str(kind):
-        read = arrays.once(partial(_scalars, field.name, batches))
+        read = arrays.cached_reader(partial(_scalars, field.name, batches))
         return LazyArray(field.name, (count,), arrays.PLAIN, read, field.name)
     axes = ("sample", "width") if len(shape) == 2 else None
-    read = _Cursor(field.name, tuple(shape), batches).read
+    read = _ColumnReader(field.name, tuple(shape), batches).read
     return LazyArray(field.name, tuple(shape), dtype, read, field.name, axes=axes)
 
 
 def _scalars(name: str, batches: Batches) -> Array:
-    """Text that is too long to keep is cut, though not so far that it would be kept."""
+    """Read a column as text. An overlong value is cut, but stays too long to be kept as a label."""
     values = (value for batch in batches([name]) for value in batch.column(0).to_pylist())
     longest = limits.LABEL_LENGTH + 1
     return np.array([None if value is None else str(value)[:longest] for value in values], object)
 
 
-class _Cursor:
-    """A table is read forward, so going back further than the batch in hand starts it again."""
+class _ColumnReader:
+    """Reads rows of a list column. Going back past the current batch starts the table again."""
 
     def __init__(self, name: str, shape: arrays.Shape, batches: Batches) -> None:
         self._name, self._shape, self._batches = name, shape, batches
-        self._rest: Iterator[Any] | None = None
-        self._start, self._held = 0, np.empty((0, 0))
+        self._remaining: Iterator[Any] | None = None
+        self._start, self._batch = 0, np.empty((0, 0))
 
     def read(self, rows: range) -> Array:
         return np.stack([self._row(row) for row in rows])
 
     def _row(self, row: int) -> Array:
-        if self._rest is None or row < self._start:
-            self._rest, self._start, self._held = self._batches([self._name]), 0, np.empty((0, 0))
-        while row >= self._start + len(self._held):
-            self._start += len(self._held)
-            self._held = self._matrix(next(self._rest).column(0))
-        found: Array = self._held[row - self._start].copy()
+        if self._remaining is None or row < self._start:
+            self._remaining, self._start, self._batch = (
+                self._batches([self._name]),
+                0,
+                np.empty((0, 0)),
+            )
+        while row >= self._start + len(self._batch):
+            self._start += len(self._batch)
+            self._batch = self._matrix(next(self._remaining).column(0))
+        found: Array = self._batch[row - self._start].copy()
         return found
 
     def _matrix(self, values: Any) -> Array:
@@ -167,7 +192,8 @@ class _Cursor:
         return matrix
 
 
-def _part(column: LazyArray, first: int, dtype: str, rows: range) -> Array:
+def _read_rows_as(column: LazyArray, first: int, dtype: str, rows: range) -> Array:
+    """Read rows, counted from `first`, and cast them to `dtype`, which must lose nothing."""
     values = column.read(range(first + rows.start, first + rows.stop, rows.step))
     with np.errstate(over="ignore", invalid="ignore"):
         narrow = values.astype(tensors.dtype_named(dtype), copy=False)
@@ -176,13 +202,13 @@ def _part(column: LazyArray, first: int, dtype: str, rows: range) -> Array:
     return narrow
 
 
-def _row(column: LazyArray, row: int, record: dict[str, Any]) -> LazyArray:
+def _row_array(column: LazyArray, row: int, record: dict[str, Any]) -> LazyArray:
     if "layer" in record:
         validation.whole_number(record["layer"], f"The layer in row {row}", -1, limits.LAYER)
     return replace(
         column,
         shape=column.shape[1:],
-        read=partial(_part, column, row * math.prod(column.shape[1:-1]), column.dtype),
+        read=partial(_read_rows_as, column, row * math.prod(column.shape[1:-1]), column.dtype),
         axes=None,
         layer=record.get("layer"),
         model=validation.label(record["model"], "Its model") if "model" in record else None,
@@ -191,31 +217,35 @@ def _row(column: LazyArray, row: int, record: dict[str, Any]) -> LazyArray:
     )
 
 
-def _states(columns: list[LazyArray], records: Iterator[dict[str, Any]]) -> Iterator[LazyArray]:
-    """The rows of each State that Manifold exported are together, and in order."""
+def _exported_states(
+    columns: list[LazyArray], records: Iterator[dict[str, Any]]
+) -> Iterator[LazyArray]:
+    """Yield an array for each exported State, whose rows must be together and in order."""
     column, first = next(column for column in columns if column.key == "vector"), 0
     for state_id, group in groupby(records, lambda record: record["id"]):
         record, *others = rows = list(group)
         policy = validation.one_of(record["policy"], Policy, "policy")
         if [each["row"] for each in rows] != list(range(len(rows))) or (others and policy != "all"):
             raise InvalidInput(
-                f"The rows of {validation.quoted(state_id)} are not whole and in order. Sort by id and "
-                "row, or drop the `id` column to make each row a State."
+                f"The rows of {validation.quoted(state_id)} are not whole and in order. Sort by id "
+                "and row, or drop the `id` column to make each row a State."
             )
         if len(column.shape) != 2 or not column.is_float or record["dtype"] not in tensors.DTYPES:
             raise InvalidInput("Its `vector` or `dtype` column was changed. Export it again.")
         tokens = [each.get("token_id") for each in rows]
         yield replace(
-            _row(column, first, record),
+            _row_array(column, first, record),
             shape=(len(rows), column.shape[1]),
             dtype=record["dtype"],
-            read=partial(_part, column, first, record["dtype"]),
+            read=partial(_read_rows_as, column, first, record["dtype"]),
             axes=("position" if policy == "all" else "sample", "width"),
             site=validation.one_of(record["site"], Site, "site"),
             numbering="block",
             policy=policy,
             token_ids=None if None in tokens else np.array(tokens, np.int64),
-            notes={f"exported_{key}": str(record[key]) for key in _NOTED if record.get(key)},
+            notes={
+                f"exported_{key}": str(record[key]) for key in _METADATA_COLUMNS if record.get(key)
+            },
         )
         first += len(rows)
 
@@ -227,12 +257,13 @@ def write_parquet(
     dtype: str,
     places: Iterable[Place],
 ) -> None:
+    """Write a Parquet table with a row for each row of each State."""
     import pyarrow.parquet
 
     schema = _schema(states[0].width, dtype)
     # Activations do not repeat, so a dictionary of them would only cost time.
-    with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=_LABELS) as writer:
-        for group in _groups(schema, states, values, dtype, places):
+    with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=_LABEL_COLUMNS) as writer:
+        for group in _record_batches(schema, states, values, dtype, places):
             writer.write_batch(group)
 
 
@@ -243,30 +274,33 @@ def write_arrow(
     dtype: str,
     places: Iterable[Place],
 ) -> None:
+    """Write an Arrow IPC file with a row for each row of each State."""
     import pyarrow as pa
 
     schema = _schema(states[0].width, dtype)
     with pa.ipc.new_file(file, schema) as writer:
-        for group in _groups(schema, states, values, dtype, places):
+        for group in _record_batches(schema, states, values, dtype, places):
             writer.write_batch(group)
 
 
 def _schema(width: int, dtype: str) -> Any:
     import pyarrow as pa
 
-    labels = [(name, pa.int32() if name in _NUMBERS else pa.string()) for name in _LABELS]
+    labels = [
+        (name, pa.int32() if name in _INTEGER_COLUMNS else pa.string()) for name in _LABEL_COLUMNS
+    ]
     vector = ("vector", pa.list_(pa.from_numpy_dtype(dtype), width))
     return pa.schema([*labels, vector])
 
 
-def _groups(
+def _record_batches(
     schema: Any,
     states: Sequence[State],
     values: Iterable[Array],
     dtype: str,
     places: Iterable[Place],
 ) -> Iterator[Any]:
-    """A row for each row of each State. Its `dtype` is the one that gives the State's bits back."""
+    """Yield the table in batches. The `dtype` column says how to get a State's bits back."""
     import pyarrow as pa
 
     width = states[0].width
@@ -286,5 +320,5 @@ def _groups(
             "dtype": [s.dtype if tensors.widens(s.dtype, dtype) else dtype for s in owners],
             "vector": pa.FixedSizeListArray.from_arrays(np.concatenate(vectors), width),
         }
-        columns |= {n: [getattr(s, n) for s in owners] for n in _LABELS if n not in columns}
+        columns |= {n: [getattr(s, n) for s in owners] for n in _LABEL_COLUMNS if n not in columns}
         yield pa.RecordBatch.from_pydict(columns, schema)

@@ -1,4 +1,7 @@
-"""What an Arrow stream would unpack to. pyarrow tells only once it has unpacked a batch."""
+"""Measuring what an Arrow stream would unpack to, so that a compression bomb can be refused.
+
+pyarrow tells the size only once it has unpacked a batch.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 
 
 def unpacked_bytes(stream: IO[bytes]) -> int:
-    """Of its compressed buffers, each of which opens with its full length."""
+    """Sum the full sizes of a stream's compressed buffers, each of which starts with its size."""
     import pyarrow as pa
 
     return sum(
@@ -20,28 +23,31 @@ def unpacked_bytes(stream: IO[bytes]) -> int:
     )
 
 
-def _compressed_buffers(flat: bytes) -> Iterator[int]:
-    message = _follow(flat, 0)
-    kind = flat[_slot(flat, message, _KIND)]
+def _compressed_buffers(flatbuffer: bytes) -> Iterator[int]:
+    """Yield the offset, in a message's body, of each buffer that is compressed."""
+    message = _dereference(flatbuffer, 0)
+    kind = flatbuffer[_field_offset(flatbuffer, message, _KIND)]
     if kind not in (_DICTIONARY_BATCH, _RECORD_BATCH):
         return
-    batch = _follow(flat, _slot(flat, message, _HEADER))
+    batch = _dereference(flatbuffer, _field_offset(flatbuffer, message, _HEADER))
     if kind == _DICTIONARY_BATCH:
-        batch = _follow(flat, _slot(flat, batch, _DATA))
-    if _slot(flat, batch, _COMPRESSION):
-        buffers = _follow(flat, _slot(flat, batch, _BUFFERS))
-        end = buffers + 4 + 16 * struct.unpack_from("<I", flat, buffers)[0]
-        yield from (at for at, size in struct.iter_unpack("<qq", flat[buffers + 4 : end]) if size)
+        batch = _dereference(flatbuffer, _field_offset(flatbuffer, batch, _DATA))
+    if _field_offset(flatbuffer, batch, _COMPRESSION):
+        buffers = _dereference(flatbuffer, _field_offset(flatbuffer, batch, _BUFFERS))
+        end = buffers + 4 + 16 * struct.unpack_from("<I", flatbuffer, buffers)[0]
+        yield from (
+            at for at, size in struct.iter_unpack("<qq", flatbuffer[buffers + 4 : end]) if size
+        )
 
 
-def _follow(flat: bytes, at: int) -> int:
-    return at + int(struct.unpack_from("<I", flat, at)[0])
+def _dereference(flatbuffer: bytes, at: int) -> int:
+    return at + int(struct.unpack_from("<I", flatbuffer, at)[0])
 
 
-def _slot(flat: bytes, table: int, slot: int) -> int:
-    """Where a FlatBuffers table keeps a field, or 0 if it has none."""
-    index = table - struct.unpack_from("<i", flat, table)[0]
-    if 4 + 2 * slot >= struct.unpack_from("<H", flat, index)[0]:
+def _field_offset(flatbuffer: bytes, table: int, slot: int) -> int:
+    """Return where a FlatBuffers table keeps a field, or 0 if the field is absent."""
+    index = table - struct.unpack_from("<i", flatbuffer, table)[0]
+    if 4 + 2 * slot >= struct.unpack_from("<H", flatbuffer, index)[0]:
         return 0
-    offset: int = struct.unpack_from("<H", flat, index + 4 + 2 * slot)[0]
+    offset: int = struct.unpack_from("<H", flatbuffer, index + 4 + 2 * slot)[0]
     return offset and table + offset

@@ -24,16 +24,17 @@ _STRING, _ARRAY = 8, 9
 _DTYPES = {0: "float32", 1: "float16", 28: "float64", 30: "bfloat16"}
 _HEADER_BYTES = 2**22
 _ALIGNMENT = 32
-_UINT32, _F32 = 4, 0
+_UINT32, _TENSOR_F32 = 4, 0
 
 
 def looks_like(head: bytes) -> bool:
     return head.startswith(b"GGUF") and b"\0" in head[4:8]
 
 
-def contents(stream: IO[bytes]) -> ArrayFile:
+def read(stream: IO[bytes]) -> ArrayFile:
+    """Open a control vector, with an array for each direction. Any other GGUF is refused."""
     size = arrays.size_of(stream)
-    header = _Header(stream.read(_HEADER_BYTES))
+    header = _HeaderReader(stream.read(_HEADER_BYTES))
     _, version, tensor_count, key_count = header.numbers("IIQQ")
     if version not in (2, 3):
         raise InvalidInput("It is not little-endian GGUF of version 2 or 3. Convert it.")
@@ -52,14 +53,18 @@ def contents(stream: IO[bytes]) -> ArrayFile:
     start = header.offset + -header.offset % int(notes.get("general.alignment", 32))
     if len({key for key, *_ in listed}) < len(listed):
         raise InvalidInput("It repeats a direction, which llama.cpp would sum. Sum them first.")
-    found = [_direction(stream, size, *rest, start + offset) for *rest, offset in listed]
+    found = [
+        _direction(stream, size, key, shape, kind, start + offset)
+        for key, shape, kind, offset in listed
+    ]
     stated = notes.get("manifold.numbering")
     numbering = validation.one_of(stated, LayerNumbering, "numbering") if stated else None
     return ArrayFile("GGUF", [replace(each, numbering=numbering) for each in found], notes)
 
 
-def _direction(stream: IO[bytes], size: int, *listed: Any) -> LazyArray:
-    key, shape, kind, start = listed
+def _direction(
+    stream: IO[bytes], size: int, key: str, shape: arrays.Shape, kind: int, start: int
+) -> LazyArray:
     if not re.fullmatch(r"direction\.[0-9]{1,9}", key) or len(shape) != 1 or kind not in _DTYPES:
         raise InvalidInput(
             f"Its tensor {validation.quoted(key)} is not a 1-D float `direction.<k>`, so it is no "
@@ -67,13 +72,15 @@ def _direction(stream: IO[bytes], size: int, *listed: Any) -> LazyArray:
         )
     dtype = tensors.dtype_named(_DTYPES[kind])
     arrays.require_room(key, shape, dtype.itemsize, size - start)
-    read = arrays.on_disk(lambda: (stream, start), shape, dtype)
+    reader = arrays.stream_reader(lambda: (stream, start), shape, dtype)
     return arrays.lazy_array(
-        key, shape, dtype.name, read, axes=("layer", "width"), policy="derived"
+        key, shape, dtype.name, reader, axes=("layer", "width"), policy="derived"
     )
 
 
-class _Header:
+class _HeaderReader:
+    """Reads a header's values one after another."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self.offset = 0
@@ -85,7 +92,7 @@ class _Header:
         return self._take(*self.numbers("Q")).decode(errors="replace")
 
     def value(self, kind: int) -> object:
-        """Arrays are passed over."""
+        """Read a metadata value of this GGUF type. An array is skipped, and gives None."""
         if kind != _ARRAY:
             return self.text() if kind == _STRING else self.numbers(_SCALARS[kind])[0]
         inner, count = self.numbers("IQ")
@@ -94,6 +101,7 @@ class _Header:
         return None
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Read a tensor's name, shape, type and offset."""
         key, shape = self.text(), self.numbers(f"{self.numbers('I')[0]}Q")
         kind, offset = self.numbers("IQ")
         return key, shape, kind, offset
@@ -106,7 +114,7 @@ class _Header:
 
 
 def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str) -> None:
-    """A control vector, from one float32 row for each layer. Block i is `direction.i`."""
+    """Write a control vector from one float32 row for each layer. Block i is `direction.i`."""
     texts = {
         "general.architecture": "controlvector",
         "controlvector.model_hint": states[0].architecture or "unknown",
@@ -115,18 +123,18 @@ def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dty
     }
     head = struct.pack("<4sIQQ", b"GGUF", 3, len(states), len(texts) + 1)
     for key, text in texts.items():
-        head += _packed(key) + struct.pack("<I", _STRING) + _packed(text)
-    head += _packed("controlvector.layer_count") + struct.pack("<II", _UINT32, len(states))
-    data = [_aligned(row.tobytes()) for row in values]
+        head += _pack_string(key) + struct.pack("<I", _STRING) + _pack_string(text)
+    head += _pack_string("controlvector.layer_count") + struct.pack("<II", _UINT32, len(states))
+    data = [_pad(row.tobytes()) for row in values]
     for number, state in enumerate(states):
-        place = struct.pack("<IQIQ", 1, state.width, _F32, number * len(data[0]))
-        head += _packed(f"direction.{state.layer}") + place
-    file.writelines([_aligned(head), *data])
+        place = struct.pack("<IQIQ", 1, state.width, _TENSOR_F32, number * len(data[0]))
+        head += _pack_string(f"direction.{state.layer}") + place
+    file.writelines([_pad(head), *data])
 
 
-def _packed(text: str) -> bytes:
+def _pack_string(text: str) -> bytes:
     return struct.pack("<Q", len(text.encode())) + text.encode()
 
 
-def _aligned(data: bytes) -> bytes:
+def _pad(data: bytes) -> bytes:
     return data + bytes(-len(data) % _ALIGNMENT)

@@ -1,4 +1,4 @@
-"""Lineage for other programs: Graphviz DOT and GraphML."""
+"""Writing a lineage graph as Graphviz DOT or GraphML."""
 
 from typing import TYPE_CHECKING
 
@@ -7,6 +7,7 @@ if TYPE_CHECKING:
 
 
 def to_dot(graph: "nx.DiGraph[str]") -> str:
+    """Render a graph whose nodes have a `label` and an `ancestry`, and whose edges a `kind`."""
     lines = ["digraph lineage {", "  node [shape=box, style=rounded];"]
     for node, data in graph.nodes(data=True):
         label = _dot_string(data["label"], data["ancestry"])
@@ -18,7 +19,7 @@ def to_dot(graph: "nx.DiGraph[str]") -> str:
 
 
 def _dot_string(*lines: str) -> str:
-    """Graphviz reads backslash escapes and HTML entities even inside quotes."""
+    """Quote lines as a DOT string. Graphviz reads escapes and HTML entities inside quotes too."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     return '"' + "\\n".join(line.translate(escapes) for line in lines) + '"'
 

@@ -1,4 +1,7 @@
-"""How deep and how intricate JSON is, told without parsing it. Parsed, `[],` grows twentyfold."""
+"""Limits on the depth and size of JSON, checked before it is parsed.
+
+Parsing first would be too late: in memory, `[],` grows twentyfold.
+"""
 
 import json
 import re
@@ -13,7 +16,11 @@ _STEPS = dict(zip(b"[{]}:", (1, 1, -1, -1, 0), strict=True))
 
 
 def require_within_limits(data: bytes | bytearray, what: str) -> None:
-    """Whether it is JSON at all is left to the parser."""
+    """Refuse JSON that is nested too deeply, or that has too many arrays, objects and keys.
+
+    `what` is the subject of the error message. Whether the data is JSON at all is left to the
+    parser.
+    """
     if data.count(b"[") + data.count(b"{") <= limits.JSON_DEPTH and len(data) < limits.JSON_PARTS:
         return
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):

@@ -22,15 +22,21 @@ def looks_like(head: bytes) -> bool:
     return head.startswith(numpy_format.MAGIC_PREFIX)
 
 
-def contents(stream: IO[bytes]) -> ArrayFile:
+def read(stream: IO[bytes]) -> ArrayFile:
+    """Open a `.npy` as one array, under the key `array`."""
     size = arrays.size_of(stream)
-    return ArrayFile("npy", [array("array", stream.read(HEADER_BYTES), size, lambda: (stream, 0))])
+    return ArrayFile(
+        "npy", [parse_header("array", stream.read(HEADER_BYTES), size, lambda: (stream, 0))]
+    )
 
 
-def array(
-    key: str, head: bytes, size: int, place: Callable[[], tuple[IO[bytes], int]]
+def parse_header(
+    key: str, head: bytes, size: int, locate: Callable[[], tuple[IO[bytes], int]]
 ) -> LazyArray:
-    """`place` gives a stream that holds the whole `.npy`, and where in it that starts."""
+    """Make a lazy array from the start of a `.npy` of `size` bytes.
+
+    `locate` returns a stream that holds the whole `.npy`, and the offset at which it starts.
+    """
     header = io.BytesIO(head)
     with warnings.catch_warnings(action="ignore"):  # Of headers that Python 2 wrote.
         if numpy_format.read_magic(header) == (1, 0):
@@ -41,21 +47,25 @@ def array(
     arrays.require_room(key, shape, 0 if dtype.hasobject else dtype.itemsize, size - offset)
 
     def values() -> tuple[IO[bytes], int]:
-        stream, start = place()
+        stream, start = locate()
         return stream, start + offset
 
     def transposed() -> Array:
         if size > limits.FILE_BYTES:
             raise TooLarge("It is too large to read in Fortran order. Save it in C order.")
-        read = arrays.on_disk(values, shape[::-1], dtype)
-        return LazyArray(key, shape[::-1], dtype.name, read, key).read_all().T
+        reader = arrays.stream_reader(values, shape[::-1], dtype)
+        return LazyArray(key, shape[::-1], dtype.name, reader, key).read_all().T
 
-    read = arrays.once(transposed) if is_column_major else arrays.on_disk(values, shape, dtype)
-    return arrays.lazy_array(key, shape, dtype.name, read)
+    reader = (
+        arrays.cached_reader(transposed)
+        if is_column_major
+        else arrays.stream_reader(values, shape, dtype)
+    )
+    return arrays.lazy_array(key, shape, dtype.name, reader)
 
 
 def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str) -> None:
-    """One array, [rows, width], of every State's rows in order."""
+    """Write one array, [rows, width], of every State's rows in order."""
     shape = (sum(state.rows for state in states), states[0].width)
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
     numpy_format.write_array_header_1_0(file, header)

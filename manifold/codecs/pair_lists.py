@@ -1,4 +1,4 @@
-"""A list of pairs of refs, as CSV or JSON Lines: `source`, `target` and perhaps `group`."""
+"""Pair lists, as CSV or JSON Lines: a `source` ref, a `target` ref and an optional `group`."""
 
 from collections.abc import Iterator
 
@@ -11,15 +11,16 @@ _FIELDS = (*_REFS, "group")
 
 
 def decode(data: bytes) -> Iterator[tuple[str, str, str | None]]:
+    """Yield each pair as (source, target, group). An error names its line."""
     content = text.decode(data)
-    is_json = content.lstrip("\ufeff \t\n").startswith(("{", "["))
+    is_json = content.lstrip().startswith(("{", "["))
     for line, record in text.json_records(content) if is_json else text.csv_records(content, _REFS):
         if not isinstance(record, dict):
             raise InvalidInput(
                 f'Line {line} is not like {{"source": REF, "target": REF}}. Mend it.'
             )
         fields = {key.strip().lower(): value for key, value in record.items()}
-        source, target, group = (_text(fields.get(key), key, line) for key in _FIELDS)
+        source, target, group = (_cell(fields.get(key), key, line) for key in _FIELDS)
         if not is_json and (not any(fields.values()) or (source.lower(), target.lower()) == _REFS):
             continue  # An empty row, or the header of a second file.
         if not source or not target:
@@ -33,7 +34,9 @@ def decode(data: bytes) -> Iterator[tuple[str, str, str | None]]:
         yield source, target, group or None
 
 
-def _text(value: object, key: str, line: int) -> str:
-    if value is None or (key == "group" and isinstance(value, int)):
-        return "" if value is None else str(value)
+def _cell(value: object, key: str, line: int) -> str:
+    if value is None:
+        return ""
+    if key == "group" and isinstance(number := text.int_if_whole(value), int):
+        return str(number)
     return validation.text(value, f"The {key} on line {line}").strip()

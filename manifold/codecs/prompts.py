@@ -7,21 +7,24 @@ from manifold.errors import InvalidInput
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # On any line, so that a title above the records is refused and does not make prompts of them.
-_RECORDS = re.compile(r'^[ \t\ufeff\u200b]*+(\{\s*+["\']|\[\s*+[{"])', re.MULTILINE)
+_JSON_LINE = re.compile(rf'^[ \t{text.INVISIBLE}]*+(\{{\s*+["\']|\[\s*+[{{"])', re.MULTILINE)
 
 
 def lines(data: bytes) -> list[tuple[int, str]]:
-    """Each line that is not blank, with its number."""
-    bare = (line.strip("\ufeff\u200b\x1a").strip() for line in text.decode(data).split("\n"))
-    return [(number, line) for number, line in enumerate(bare, 1) if line]
+    """Return each line that is not blank, with its number."""
+    stripped = (line.strip(text.INVISIBLE).strip() for line in text.decode(data).split("\n"))
+    return [(number, line) for number, line in enumerate(stripped, 1) if line]
 
 
 def records(data: bytes, name: str) -> list[tuple[int, object]]:
-    """JSON values if the file's name or one of its lines says so, and otherwise its lines."""
+    """Return a file's JSON records, or else its lines, each with its line number.
+
+    The file is JSON if its `name` has a JSON suffix or any line starts like a record.
+    """
     content = text.decode(data)
     if name.lower().endswith(_JSON_SUFFIXES):
         return list(text.json_records(content))
-    if not _RECORDS.search(content):
+    if not _JSON_LINE.search(content):
         return list(lines(data))
     try:
         return list(text.json_records(content))
@@ -33,7 +36,7 @@ def records(data: bytes, name: str) -> list[tuple[int, object]]:
 
 
 def decode(data: bytes, name: str) -> list[str]:
-    """The prompts alone; a record's other keys are passed over."""
+    """Return a file's prompts. Of a JSON record, only `prompt` is read."""
     if found := [_prompt_in(record, line) for line, record in records(data, name)]:
         return found
     raise InvalidInput("It is empty. Write a prompt on each line.")

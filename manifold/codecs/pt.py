@@ -1,4 +1,4 @@
-"""What `torch.save` writes. Only weights are loaded, since a full unpickle runs the file's code."""
+"""PyTorch's `.pt`. It is loaded with `weights_only`, since a full unpickle runs the file's code."""
 
 import pickle
 import pickletools
@@ -21,7 +21,7 @@ from manifold.schemas import tensors
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
-_BEFORE_ZIPS = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+_LEGACY_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
 _STORAGE_OF = {"bfloat16": "BFloat16", "float16": "Half", "float32": "Float", "float64": "Double"}
 _PLAIN = (str, int, float, bool, type(None))
 _ALIGNMENT = 64
@@ -29,24 +29,25 @@ _ENTRY_HEADER = 30 + 20 + 4  # The fixed part, the zip64 field, and the start of
 
 
 def looks_like(head: bytes) -> bool:
-    return npz.first_name(head).endswith(b"/data.pkl") or head[2:].startswith(_BEFORE_ZIPS)
+    return npz.first_member_name(head).endswith(b"/data.pkl") or head[2:].startswith(_LEGACY_MAGIC)
 
 
-def contents(stream: IO[bytes]) -> ArrayFile:
+def read(stream: IO[bytes]) -> ArrayFile:
+    """Open what `torch.save` wrote. Tensors and lists become arrays, and single values notes."""
     size = arrays.size_of(stream)
     torch = _import_torch()
     found: list[LazyArray] = []
     notes: dict[str, str] = {}
     unpacked = 0
-    parts = _parts(_load(torch, stream, size), ())
+    parts = _walk(_load(torch, stream, size), ())
     for key, value in islice(parts, limits.ARRAYS):
         if isinstance(value, torch.Tensor):
             unpacked += value.numel() * value.element_size()
-            found.append(_tensor(key, value))
+            found.append(_lazy_tensor(key, value))
         elif isinstance(value, np.ndarray):
             unpacked += value.nbytes
             dtype = arrays.PLAIN if value.dtype.hasobject else "int64"
-            found.append(arrays.lazy_array(key, value.shape, dtype, arrays.in_memory(value)))
+            found.append(arrays.lazy_array(key, value.shape, dtype, arrays.memory_reader(value)))
         elif isinstance(value, str | int | float):
             notes[key] = str(value)
         # Views and repeats let a small file stand for any number of values.
@@ -69,9 +70,10 @@ def _import_torch() -> Any:
 
 
 def _load(torch: Any, stream: IO[bytes], size: int) -> object:
+    """Call `torch.load`, memory-mapping the file if it is on disk and uncompressed."""
     path, can_map = getattr(stream, "name", None), False
     if stream.read(2) == b"PK":
-        members = npz.modest_zip(stream).infolist()
+        members = npz.open_zip(stream).infolist()
         can_map = path is not None and not any(member.compress_type for member in members)
         can_map = can_map and not str(path).endswith(".safetensors")  # Torch would trust that.
     if size > limits.FILE_BYTES and not can_map:
@@ -90,8 +92,11 @@ def _load(torch: Any, stream: IO[bytes], size: int) -> object:
         ) from None
 
 
-def _parts(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
-    """Every container and leaf, each under a key such as `hidden_states/3`."""
+def _walk(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]:
+    """Yield every container and leaf under a key such as `hidden_states/3`.
+
+    A list of integers, or of other plain values, is one leaf.
+    """
     if len(path) > 16:
         raise InvalidInput("It is nested over 16 deep, or holds itself. Flatten it.")
     key = "/".join(path) or "tensor"
@@ -105,12 +110,14 @@ def _parts(value: object, path: tuple[str, ...]) -> Iterator[tuple[str, object]]
     if isinstance(value, dict | list | tuple):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             step = str(name) if isinstance(name, str | int | float) else type(name).__name__
-            yield from _parts(inner, (*path, step[: limits.LABEL_LENGTH]))
+            yield from _walk(inner, (*path, step[: limits.LABEL_LENGTH]))
 
 
-def _tensor(key: str, tensor: Any) -> LazyArray:
+def _lazy_tensor(key: str, tensor: Any) -> LazyArray:
     dtype = str(tensor.dtype).removeprefix("torch.")
-    return arrays.lazy_array(key, tuple(tensor.shape), dtype, arrays.once(lambda: _view(tensor)))
+    return arrays.lazy_array(
+        key, tuple(tensor.shape), dtype, arrays.cached_reader(lambda: _view(tensor))
+    )
 
 
 def _view(tensor: Any) -> tensors.Array:
@@ -118,11 +125,11 @@ def _view(tensor: Any) -> tensors.Array:
 
 
 def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dtype: str) -> None:
-    """One tensor, [rows, width], of every State's rows in order. It streams, and needs no torch."""
+    """Write one tensor, [rows, width], of every State's rows. It streams, and needs no torch."""
     rows = sum(state.rows for state in states)
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(
-            zipfile.ZipInfo("archive/data.pkl"), _pickled(rows, states[0].width, dtype)
+            zipfile.ZipInfo("archive/data.pkl"), _tensor_pickle(rows, states[0].width, dtype)
         )
         archive.writestr(zipfile.ZipInfo("archive/byteorder"), "little")
         archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
@@ -135,8 +142,8 @@ def write(file: IO[bytes], states: Sequence[State], values: Iterable[Array], dty
                 storage.write(tensor.tobytes())
 
 
-def _pickled(rows: int, width: int, dtype: str) -> bytes:
-    """The call by which torch rebuilds a contiguous tensor from the storage named 0."""
+def _tensor_pickle(rows: int, width: int, dtype: str) -> bytes:
+    """Pickle the call by which torch rebuilds a contiguous tensor from the storage named 0."""
 
     def plain(*values: object) -> bytes:
         return b"".join(pickletools.optimize(pickle.dumps(v, protocol=2))[2:-1] for v in values)

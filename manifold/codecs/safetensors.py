@@ -1,6 +1,12 @@
-"""The safetensors container, with its metadata, with BF16, and without torch."""
+"""The safetensors container, with its metadata, with BF16, and without torch.
 
-from typing import Any
+`decode` and `encode` work on whole files in memory, such as deposits. `read` opens any other
+safetensors file lazily, among them those of stock vLLM's `extract_hidden_states`.
+"""
+
+import math
+from dataclasses import replace
+from typing import IO, Any
 
 import numpy as np
 import pydantic_core
@@ -8,71 +14,72 @@ import safetensors
 import safetensors.numpy
 
 from manifold import limits, validation
-from manifold.codecs import json_limits
+from manifold.codecs import arrays, json_limits
+from manifold.codecs.arrays import ArrayFile, LazyArray
 from manifold.errors import InvalidInput, TooLarge
 from manifold.schemas.tensors import Array, dtype_named
 
-_DTYPES = {
-    "BF16": "bfloat16",
-    "F16": "float16",
-    "F32": "float32",
-    "F64": "float64",
-    "I32": "int32",
-    "I64": "int64",
-}
-_COPY_AGAIN = "If it is still being written, ingest it later; otherwise copy it again."
+_DTYPES = {"BF16": "bfloat16", "BOOL": "bool"}
+_DTYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
+_DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+_DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
+_DEPOSIT_DTYPES = {"BF16", "F16", "F32", "F64", "I32", "I64"}
 
 
 def header_end(head: bytes) -> int | None:
-    """Where the header ends, if `head` opens like a safetensors file."""
+    """Return the offset at which the header ends, or None if `head` is not safetensors."""
     end = 8 + int.from_bytes(head[:8], "little")
     return end if head[8:9] == b"{" and end < 100_000_000 else None
 
 
 def read_header(data: bytes) -> dict[str, Any]:
+    """Parse the JSON header at the start of `data`, which need not hold the tensors."""
     end = header_end(data)
     if end is None:
         raise InvalidInput(
-            f"Its {len(data):,} bytes do not open like a safetensors file. {_COPY_AGAIN}"
+            f"Its {len(data):,} bytes do not open like a safetensors file. {arrays.COPY_AGAIN}"
         )
     if len(data) < end:
-        raise InvalidInput(f"The file ends early, inside its header. {_COPY_AGAIN}")
+        raise InvalidInput(f"The file ends early, inside its header. {arrays.COPY_AGAIN}")
     json_limits.require_within_limits(data[8:end], "Its safetensors header")
     try:
         header: dict[str, Any] = pydantic_core.from_json(data[8:end])
     except ValueError:
-        raise InvalidInput(f"Its safetensors header is not valid JSON. {_COPY_AGAIN}") from None
+        raise InvalidInput(
+            f"Its safetensors header is not valid JSON. {arrays.COPY_AGAIN}"
+        ) from None
     return header
 
 
 def decode(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
-    """The tensors and the metadata."""
+    """Parse a whole file into its tensors, by name, and its metadata."""
     header = read_header(data)
     try:
         entries = safetensors.deserialize(data)
     except safetensors.SafetensorError as error:
-        raise InvalidInput(f"{_explain(error, header, data)} {_COPY_AGAIN}") from None
+        raise InvalidInput(f"{_describe_error(error, header, data)} {arrays.COPY_AGAIN}") from None
     tensors = {}
     for name, entry in entries:
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in _DEPOSIT_DTYPES:
             raise InvalidInput(
-                f"{_its(name)} is {entry['dtype']}. Save it as BF16, F16, F32 or F64."
+                f"{_tensor_named(name)} is {entry['dtype']}. Save it as BF16, F16, F32 or F64."
             )
         if len(entry["shape"]) > 1 and entry["shape"][0] > limits.ROWS:
-            raise TooLarge(f"{_its(name)} has over {limits.ROWS:,} rows. Split it.")
+            raise TooLarge(f"{_tensor_named(name)} has over {limits.ROWS:,} rows. Split it.")
         try:
             values = np.frombuffer(entry["data"], dtype_named(_DTYPES[entry["dtype"]]))
             tensors[name] = values.reshape(entry["shape"])
         except ValueError:
-            raise InvalidInput(f"{_its(name)} has an impossible shape.") from None
+            raise InvalidInput(f"{_tensor_named(name)} has an impossible shape.") from None
     return tensors, header.get("__metadata__") or {}
 
 
-def _its(name: str) -> str:
+def _tensor_named(name: str) -> str:
     return f"Its tensor {validation.quoted(name)}"
 
 
-def _explain(error: Exception, header: dict[str, Any], data: bytes) -> str:
+def _describe_error(error: Exception, header: dict[str, Any], data: bytes) -> str:
+    """Say that the file is truncated if its header shows that, or else quote the library."""
     try:
         ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
         promised = (header_end(data) or 0) + max(ends)
@@ -84,5 +91,50 @@ def _explain(error: Exception, header: dict[str, Any], data: bytes) -> str:
 
 
 def encode(tensors: dict[str, Array], metadata: dict[str, str] | None = None) -> bytes:
+    """Serialise tensors and metadata as a file."""
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     return safetensors.numpy.save(contiguous, metadata)
+
+
+def looks_like(head: bytes) -> bool:
+    return header_end(head) is not None
+
+
+def read(stream: IO[bytes]) -> ArrayFile:
+    """Open a file as lazy arrays. One that stock vLLM wrote also gets its axes."""
+    size = arrays.size_of(stream)
+    start = header_end(stream.read(9)) or 0
+    stream.seek(0)
+    header = read_header(stream.read(start))
+    notes = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
+    found = {key: _lazy_tensor(stream, size, start, key, entry) for key, entry in header.items()}
+    if found.keys() == {"hidden_states", "token_ids"}:
+        states, tokens = found["hidden_states"], found["token_ids"]
+        if len(states.shape) == 3 and len(tokens.shape) == 1:
+            both = [replace(states, axes=_vllm_axes(states, tokens)), tokens]
+            return ArrayFile("vLLM", both, notes, usual_numbering="vllm", has_layer_subset=True)
+    return ArrayFile("safetensors", list(found.values()), notes)
+
+
+def _lazy_tensor(
+    stream: IO[bytes], size: int, start: int, key: str, entry: dict[str, Any]
+) -> LazyArray:
+    shape, (first, end) = tuple(entry["shape"]), entry["data_offsets"]
+    name = _DTYPES.get(entry["dtype"])
+    dtype = dtype_named(name or "uint8")
+    arrays.require_room(key, shape, dtype.itemsize if name else 0, size - start - first)
+    if name and (first < 0 or end - first != math.prod(shape) * dtype.itemsize):
+        raise ValueError("a tensor's offsets do not fit its shape")
+    reader = arrays.stream_reader(lambda: (stream, start + first), shape, dtype)
+    return arrays.lazy_array(key, shape, name or repr(entry["dtype"])[:16], reader)
+
+
+def _vllm_axes(states: LazyArray, tokens: LazyArray) -> tuple[str, ...] | None:
+    """Tell the position axis from the layer axis by the token count, or return None.
+
+    An early vLLM connector put the layers first, and nothing else in the file says so.
+    """
+    first, second = (length == tokens.shape[0] for length in states.shape[:2])
+    if first and (not second or tokens.shape[0] == 1):
+        return "position", "layer", "width"
+    return ("layer", "position", "width") if second and not first else None

@@ -36,17 +36,19 @@ _POLICIES: dict[str, Policy] = {
     "all": "all",
     "built": "derived",
 }
-_AS_JSON = {"parents", "gaps"}
+_JSON_FIELDS = {"parents", "gaps"}
 _UNSAFE_IN_A_NAME = re.compile(r"[^A-Za-z0-9._-]")
 _FILE_NAME = re.compile(r"(?:\d{8}T\d{6}\.\d{3}-)?(.+)\.safetensors")
 
 
 @dataclass(frozen=True, slots=True)
 class Deposit:
+    """A parsed deposit file."""
+
     tensors: dict[str, Array]
     metadata: dict[str, str]
     origin: str
-    """The request id; for a file that has none, its content."""
+    """The request id, or a hash of the file if it has none."""
 
     @property
     def model(self) -> str | None:
@@ -54,23 +56,19 @@ class Deposit:
 
     @property
     def has_states(self) -> bool:
-        """Tiers `logit` and `layer_stats` are valid, and hold no residual."""
+        """Whether it holds a residual. The tiers `logit` and `layer_stats` are valid without."""
         return "residual" in self.tensors and len(self.tensors["residual"].shape) > 0
 
 
 def is_deposit(header: dict[str, Any]) -> bool:
+    """Whether a safetensors header is that of a deposit."""
     metadata = header.get("__metadata__")
     stated = metadata.get("format") if isinstance(metadata, dict) else None
     return "residual" in header or str(stated).startswith("sigcap")
 
 
-def request_id_from_file_name(file_name: str) -> str | None:
-    """The request id that a deposit's file name holds, under either of the engine's namings."""
-    match = _FILE_NAME.fullmatch(file_name)
-    return match[1] if match else None
-
-
 def decode(data: bytes) -> Deposit:
+    """Parse a deposit. A later version of the format is refused."""
     found, metadata = safetensors.decode(data)
     stated = metadata.get("format", FORMAT)
     if stated.startswith("sigcap") and stated != FORMAT:
@@ -89,13 +87,17 @@ def decode(data: bytes) -> Deposit:
 def drafts(
     deposit: Deposit, *, model: str, layer: int | None, source: str | None
 ) -> list[StateDraft]:
-    """A State for each layer. `model` and `layer` stand in only for what the file omits."""
+    """Make a draft for each layer of a deposit.
+
+    `model`, `layer` and `source`, the file's name, are used only where the deposit does not give
+    them.
+    """
     metadata = deposit.metadata
     residual = tensors.as_matrix(deposit.tensors["residual"])
     policy = _policy(metadata)
-    positions, rows_by_layer = _index(deposit, len(residual))
+    positions, rows_by_layer = _read_index(deposit, len(residual))
     token_ids = _token_ids(deposit, len(residual))
-    created_at = _time(metadata.get("created_at"))
+    created_at = _created_at(metadata.get("created_at"))
     stated_site = metadata.get("manifold.site")
     site: Site = validation.one_of(stated_site, Site, "site") if stated_site else "residual"
 
@@ -126,17 +128,17 @@ def drafts(
                 policy=policy,
                 site=site,
                 created_at=created_at,
-                request_id=_optional(metadata, "request_id"),
-                session=_optional(metadata, "session"),
-                tier=_optional(metadata, "tier"),
+                request_id=_optional_label(metadata, "request_id"),
+                session=_optional_label(metadata, "session"),
+                tier=_optional_label(metadata, "tier"),
                 truncated=metadata.get("truncated", "").lower() == "true",
-                source=_optional(metadata, "manifold.source") or source,
+                source=_optional_label(metadata, "manifold.source") or source,
             )
         )
     return result
 
 
-def _time(stated: str | None) -> float:
+def _created_at(stated: str | None) -> float:
     if not stated:
         return time.time()
     try:
@@ -145,12 +147,13 @@ def _time(stated: str | None) -> float:
         return validation.unix_seconds(stated, "Its created_at")
 
 
-def _optional(metadata: dict[str, str], key: str) -> str | None:
+def _optional_label(metadata: dict[str, str], key: str) -> str | None:
     value = metadata.get(key, "")
     return validation.label(value, f"Its {key}") if value.strip() else None
 
 
 def _engine_metadata(metadata: dict[str, str]) -> dict[str, str]:
+    """Return the metadata as the engine wrote it, which an export keeps in `manifold.metadata`."""
     if "manifold.metadata" not in metadata:
         return metadata
     try:
@@ -172,8 +175,8 @@ def _policy(metadata: dict[str, str]) -> Policy:
     return _POLICIES[stated] if stated else "unspecified"
 
 
-def _index(deposit: Deposit, rows: int) -> tuple[Array | None, dict[int, list[int]]]:
-    """Each row's token, and each layer's rows in file order. (token, layer) is not unique."""
+def _read_index(deposit: Deposit, rows: int) -> tuple[Array | None, dict[int, list[int]]]:
+    """Return each row's token, and each layer's rows in file order. (token, layer) may repeat."""
     index = deposit.tensors.get("residual.index")
     if index is None:
         return None, {_UNKNOWN_LAYER: list(range(rows))}
@@ -216,7 +219,7 @@ def _layer(recorded: int, given: int | None, metadata: dict[str, str]) -> int:
 
 
 def exported_lineage(deposit: Deposit) -> ExportedLineage | None:
-    """What the store that wrote the file recorded of its State."""
+    """Return the name and lineage that an exporting store wrote into the file, if any."""
     if "manifold.id" not in deposit.metadata:  # As in every file of an engine's.
         return None
     stated = {
@@ -226,7 +229,7 @@ def exported_lineage(deposit: Deposit) -> ExportedLineage | None:
     if fields.keys() <= {"id"}:
         return None
     try:
-        for name in fields.keys() & _AS_JSON:
+        for name in fields.keys() & _JSON_FIELDS:
             fields[name] = from_json(deposit.metadata[f"manifold.{name}"])
         return ExportedLineage.model_validate(fields)
     except ValueError:
@@ -235,8 +238,8 @@ def exported_lineage(deposit: Deposit) -> ExportedLineage | None:
         ) from None
 
 
-def encode(state: State, payload: Payload, carried: ExportedLineage | None = None) -> bytes:
-    """One State as a deposit that the engine accepts as a `source`."""
+def encode(state: State, payload: Payload, lineage: ExportedLineage | None = None) -> bytes:
+    """Serialise one State as a deposit, which the engine also accepts as a mount's `source`."""
     metadata = {
         "tier": "residual_raw",
         "token_reduce": state.policy if state.policy in _POLICIES else "built",
@@ -256,9 +259,9 @@ def encode(state: State, payload: Payload, carried: ExportedLineage | None = Non
         "manifold.layer": str(state.layer),
         "manifold.source": state.source or "",
     }
-    for name, value in carried or ():
+    for name, value in lineage or ():
         if value:
-            metadata[f"manifold.{name}"] = json.dumps(value) if name in _AS_JSON else value
+            metadata[f"manifold.{name}"] = json.dumps(value) if name in _JSON_FIELDS else value
     positions = np.arange(state.rows) if payload.positions is None else payload.positions
     index = np.column_stack([positions, np.full(state.rows, state.layer)]).astype(np.float32)
     content = {
@@ -272,11 +275,18 @@ def encode(state: State, payload: Payload, carried: ExportedLineage | None = Non
     return safetensors.encode(present, metadata)
 
 
+def deposit_file_name(request_id: str, began: datetime) -> str:
+    """Name a deposit as the engine does: the time at which its request began, then its id."""
+    stamp = f"{began:%Y%m%dT%H%M%S}.{began.microsecond // 1000:03}"
+    return f"{stamp}-{as_in_a_file_name(request_id)}.safetensors"
+
+
 def as_in_a_file_name(request_id: str) -> str:
-    """As the engine spells it there."""
+    """Spell a request id as the engine does in a file name: safe characters, at most 180."""
     return _UNSAFE_IN_A_NAME.sub("_", request_id)[:180]
 
 
-def deposit_file_name(request_id: str, began: datetime) -> str:
-    stamp = f"{began:%Y%m%dT%H%M%S}.{began.microsecond // 1000:03}"
-    return f"{stamp}-{as_in_a_file_name(request_id)}.safetensors"
+def request_id_from_file_name(file_name: str) -> str | None:
+    """Return the request id in a deposit's file name, with or without a time before it."""
+    match = _FILE_NAME.fullmatch(file_name)
+    return match[1] if match else None

@@ -20,20 +20,20 @@ def looks_like(data: bytes) -> bool:
 
 
 def files(data: bytes) -> list[tuple[str, memoryview, dict[bytes, bytes]]]:
-    """Each file's name, content and pax records. Links, folders and sparse files are left out."""
+    """Return each file's name, content and pax records, without links, folders or sparse files."""
     found = []
-    stated: dict[bytes, bytes] = {}  # What the headers before an entry say of it.
+    pax: dict[bytes, bytes] = {}  # What the headers before an entry say of it.
     try:
         for entry, content in _entries(memoryview(data)):
             if entry.type == tarfile.XHDTYPE:
-                stated |= _pax_records(_header_text(content))
+                pax |= _pax_records(_header_text(content))
             elif entry.type == tarfile.GNUTYPE_LONGNAME:
-                stated[b"path"] = _header_text(content).partition(b"\0")[0]
+                pax[b"path"] = _header_text(content).partition(b"\0")[0]
             elif entry.type != tarfile.GNUTYPE_LONGLINK:
-                if entry.type in _PLAIN and not any(b"GNU.sparse" in key for key in stated):
-                    name = stated.get(b"path", b"").decode(errors="replace") or entry.name
-                    found.append((name, content, stated))
-                stated = {}
+                if entry.type in _PLAIN and not any(b"GNU.sparse" in key for key in pax):
+                    name = pax.get(b"path", b"").decode(errors="replace") or entry.name
+                    found.append((name, content, pax))
+                pax = {}
     except (tarfile.TarError, ValueError) as error:
         raise InvalidInput(f"The tar archive is broken ({error}). Send it again.") from None
     return found
@@ -64,7 +64,7 @@ def _header_text(content: memoryview) -> bytes:
 
 
 def _pax_records(text: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each is `<its length> <key>=<value>\\n`."""
+    """Yield the key and value of each record, which is `<its length> <key>=<value>\\n`."""
     while text.strip(b"\0"):
         digits = text[:20].partition(b" ")[0]
         if not (digits.isdigit() and len(digits) + 1 < (length := int(digits)) <= len(text)):

@@ -1,18 +1,24 @@
-"""Text files, however they were saved."""
+"""Text files: bytes to text, and text to JSON or CSV records with their line numbers."""
 
+import codecs
 import csv
 import io
 import json
 import re
 from collections.abc import Iterator, Sequence
 
+from manifold import validation
 from manifold.errors import InvalidInput
 
-# What editors and `cat` leave between records: space, byte-order marks, commas, DOS's EOF.
-_BETWEEN = re.compile(r"[\s\ufeff\u200b\x1a,]*")
-_RETURNS_BEFORE_LF = re.compile(r"(?<!\r)\r++(?=\n)")  # Each run is tried once.
+INVISIBLE = "\ufeff\u200b\x1a"
+"""What joining or pasting files leaves: byte-order marks, zero-width spaces, DOS's end of file."""
+
+_LINE_END = re.compile(r"\r(?:\r?\n)?")  # Python's csv writes CR CR LF on Windows.
+_BETWEEN_RECORDS = re.compile(rf"[\s,{INVISIBLE}]*")
 # A raw tab inside a string has one possible meaning, so it is let through.
 _DECODER = json.JSONDecoder(strict=False)
+_DELIMITERS = ",;\t"
+_LINES_BEFORE_HEADER = 20
 
 
 class UnfinishedRecord(InvalidInput):
@@ -20,52 +26,65 @@ class UnfinishedRecord(InvalidInput):
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with line ends as LF."""
-    encoding = json.detect_encoding(data)
+    """Decode UTF-8, or UTF-16 that has a byte-order mark, and turn every line end into LF.
+
+    Nothing else is tried: one code page cannot be told from another, and a wrong guess would
+    alter the text.
+    """
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return _one_line_end(data.decode(encoding))
+        content = _LINE_END.sub("\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
     except UnicodeDecodeError as error:
-        line = _one_line_end(data[: error.start].decode(encoding, "ignore")).count("\n") + 1
-        # A legacy code page cannot be told from another, and a wrong guess would alter the text.
+        before = error.object[: error.start].decode(error.encoding)
+        line = _LINE_END.sub("\n", before).count("\n") + 1
         raise InvalidInput(
-            f"Line {line} is not valid {encoding.upper().removesuffix('-SIG')}. "
-            "Save the file as UTF-8."
+            f"Line {line} is not valid {error.encoding.upper()}. Save the file as UTF-8."
         ) from None
+    if (nul := content.find("\0")) >= 0:
+        line = content.count("\n", 0, nul) + 1
+        raise InvalidInput(
+            f"Line {line} has a NUL character, so the file is damaged, or is UTF-32 or UTF-16 "
+            "without a byte-order mark. Save the file as UTF-8."
+        )
+    return content
 
 
 def preview(head: bytes) -> str:
-    """The start of a file as text, good enough to tell what kind of file it is."""
-    return head.decode(json.detect_encoding(head), "ignore")
+    """Return the ASCII characters at the start of a file, without leading space.
 
-
-def _one_line_end(text: str) -> str:
-    return _RETURNS_BEFORE_LF.sub("", text).replace("\r", "\n") if "\r" in text else text
+    JSON's punctuation and our field names are ASCII, so this tells a file's kind in any encoding,
+    also one that `decode` goes on to refuse.
+    """
+    return head.replace(b"\0", b"").decode("ascii", "ignore").lstrip()
 
 
 def json_records(text: str) -> Iterator[tuple[int, object]]:
-    """Each JSON value with its line: from JSON Lines, indented records, or one array of them."""
-    offset = _skip(text, 0)
+    """Yield each JSON value with its line, from JSON Lines, indented records or one array.
+
+    Raises `UnfinishedRecord` if only the last line is malformed, and otherwise `InvalidInput`.
+    """
+    offset = _next_record(text, 0)
     end = len(text)
     if text.startswith("[", offset) and text.rstrip().endswith("]"):
-        offset, end = _skip(text, offset + 1), len(text.rstrip()) - 1
+        offset, end = _next_record(text, offset + 1), len(text.rstrip()) - 1
     line = text.count("\n", 0, offset) + 1
     while offset < end:
         try:
             value, after = _DECODER.raw_decode(text, offset)
         except (ValueError, RecursionError) as error:
-            raise _malformed(error, line, is_last="\n" not in text[offset:]) from None
+            raise _json_error(error, line, is_last="\n" not in text[offset:]) from None
         yield line, value
-        after = _skip(text, after)
+        after = _next_record(text, after)
         line += text.count("\n", offset, after)
         offset = after
 
 
-def _skip(text: str, offset: int) -> int:
-    match = _BETWEEN.match(text, offset)
+def _next_record(text: str, offset: int) -> int:
+    match = _BETWEEN_RECORDS.match(text, offset)
     return match.end() if match else offset
 
 
-def _malformed(error: Exception, line: int, *, is_last: bool) -> InvalidInput:
+def _json_error(error: Exception, line: int, *, is_last: bool) -> InvalidInput:
     if not isinstance(error, json.JSONDecodeError):
         return InvalidInput(f"Line {line} is nested too deeply, or holds a huge number. Mend it.")
     if error.doc.split("\n", line)[line - 1].strip() == "{":
@@ -76,27 +95,43 @@ def _malformed(error: Exception, line: int, *, is_last: bool) -> InvalidInput:
     return (UnfinishedRecord if is_last else InvalidInput)(f"{problem} {cure}")
 
 
-# MERGED: CSV with a header, however a spreadsheet saved it.
+def int_if_whole(value: object) -> object:
+    """Turn a JSON 7.0 into 7, since data frames write whole numbers as floats."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-_LINES_BEFORE_HEADER = 20
+def csv_records(text: str, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row below the header with its number, as cells by lower-case column name.
 
-
-def csv_records(content: str, needed: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with its number. Whatever stands above the header, such as a title, is passed by."""
-    lines = content.replace("\0", "").replace("\ufeff", "").split("\n")
-    for start, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
-        delimiter = max(",;\t", key=line.count)
-        names = [name.strip().strip('"').lower() for name in line.split(delimiter)]
-        if set(needed) <= set(names):
-            below = csv.reader(io.StringIO("\n".join(lines[start + 1 :])), delimiter=delimiter)
-            try:
-                for number, cells in enumerate(below, start + 2):
-                    yield number, dict(zip(names, map(str.strip, cells), strict=False))
-            except csv.Error as error:
+    The header is the first line that names the `required` columns, so a title may stand above it.
+    Its delimiter, a comma, semicolon or tab, is that of the file.
+    """
+    lines = io.StringIO(text.replace("\ufeff", "").rstrip(INVISIBLE)).readlines()
+    try:
+        start, delimiter, columns = _csv_header(lines, required)
+        rows = csv.reader(
+            lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        for number, cells in enumerate(rows, start + 2):
+            if extra := "".join(cells[len(columns) :]).strip():
                 raise InvalidInput(
-                    f"The sheet is not valid CSV ({error}). Save it again."
-                ) from None
-            return
-    lacking = " or ".join(f"a `{name}`" for name in needed)
+                    f"Row {number} has {validation.quoted(extra)} beyond its last column. Put "
+                    f"quotes around a value that contains {delimiter!r}, or name that column."
+                )
+            yield number, dict(zip(columns, map(str.strip, cells), strict=False))
+    except csv.Error as error:
+        raise InvalidInput(f"The sheet is not valid CSV ({error}). Check its quotes.") from None
+
+
+def _csv_header(lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+    """Return the header's index, its delimiter and its column names."""
+    for index, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
+        for delimiter in _DELIMITERS:
+            (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            columns = [cell.strip().lower() for cell in cells]
+            if set(required) <= set(columns):
+                if twice := [name for name in required if columns.count(name) > 1]:
+                    raise InvalidInput(f"The sheet has two `{twice[0]}` columns. Rename one.")
+                return index, delimiter, columns
+    lacking = " or ".join(f"a `{name}`" for name in required)
     raise InvalidInput(f"The sheet lacks {lacking} column. Name them in its first row.")

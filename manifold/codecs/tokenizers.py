@@ -5,7 +5,7 @@ from typing import Any
 
 
 def decode(name: str, token_ids: list[int]) -> str | None:
-    """None if the tokenizer is not at hand, or if it does not know every one of these ids."""
+    """Decode token ids, or return None if the tokenizer is not cached or lacks one of them."""
     try:
         tokenizer = _cached(name)
     except (ImportError, OSError, ValueError):
@@ -17,7 +17,7 @@ def decode(name: str, token_ids: list[int]) -> str | None:
 
 @functools.lru_cache(maxsize=4)
 def _cached(name: str) -> Any:
-    """Only the Hugging Face cache is looked in: a name from a transcript is never a path here."""
+    """Load a tokenizer from the Hugging Face cache. A transcript's `name` is never a path."""
     import huggingface_hub
     import tokenizers
 

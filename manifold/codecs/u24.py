@@ -16,14 +16,36 @@ _LARGEST = 2**24 - 1
 
 
 def encode(token_ids: object, *, byteorder: ByteOrder = "little") -> bytes:
-    """Pack a flat sequence of token ids: a list, a numpy array or a torch tensor."""
+    """Pack token ids into three bytes each.
+
+    Args:
+        token_ids: A flat sequence of integers: a list, a numpy array or a torch tensor.
+        byteorder: The order of each id's three bytes.
+
+    Returns:
+        The packed ids.
+
+    Raises:
+        InvalidInput: The sequence is not flat, or an id is not from 0 to 2**24 - 1.
+    """
     dtype, kept = _layout(byteorder)
     words = _checked(token_ids).astype(dtype)
     return words.view(np.uint8).reshape(-1, 4)[:, kept].tobytes()
 
 
 def decode(data: bytes | bytearray | memoryview, *, byteorder: ByteOrder = "little") -> list[int]:
-    """The token ids that `encode` packed."""
+    """Unpack the token ids that `encode` packed.
+
+    Args:
+        data: Three bytes for each token.
+        byteorder: The order in which they were packed.
+
+    Returns:
+        The token ids.
+
+    Raises:
+        InvalidInput: `data` is not bytes, or its length is not a multiple of three.
+    """
     dtype, kept = _layout(byteorder)
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InvalidInput(f"U24 data must be bytes, not {type(data).__name__}.")
@@ -40,7 +62,7 @@ def decode(data: bytes | bytearray | memoryview, *, byteorder: ByteOrder = "litt
 
 
 def _layout(byteorder: ByteOrder) -> tuple[str, slice]:
-    """The 32-bit dtype of that byte order, and which of its bytes a 24-bit word keeps."""
+    """Return the 32-bit dtype of that byte order, and which of its bytes a 24-bit word keeps."""
     validation.one_of(byteorder, ByteOrder, "byte order")
     return ("<u4", slice(0, 3)) if byteorder == "little" else (">u4", slice(1, 4))
 

@@ -1,4 +1,4 @@
-"""Giving States the names in the engine's alias file. Everything here runs inside a write."""
+"""Naming States from the engine's alias file. Everything here runs inside a write."""
 
 from manifold.codecs import aliases, sigcap
 from manifold.errors import Conflict, InvalidInput, NotFound
@@ -11,9 +11,10 @@ from manifold.storage import Storage, refs
 
 
 def store(storage: Storage, source: SourceFile, report: IngestReport, *, restore: bool) -> None:
+    """Apply each alias of a file. One whose deposit has not arrived is kept until it does."""
     for name, deposit in aliases.decode(source.data).items():
         try:
-            if not _is_only_an_id(name, deposit):
+            if not _is_completion_id(name, deposit):
                 _apply(storage, names.valid_name(name), deposit, restore=restore)
                 report.named.append(name)
         except (Skip, Conflict, InvalidInput) as problem:
@@ -35,8 +36,8 @@ def apply_waiting(storage: Storage, report: IngestReport) -> None:
     edge_sync.resolve_branches(storage)
 
 
-def _is_only_an_id(name: str, deposit: str) -> bool:
-    """The engine's tools alias an unnamed capture by its completion id."""
+def _is_completion_id(name: str, deposit: str) -> bool:
+    """Whether the alias is only an id, which the engine's tools give to an unnamed capture."""
     request = sigcap.request_id_from_file_name(deposit) or ""
     return names.is_completion_id(name) or name in (request, names.completion_id(request))
 
@@ -48,6 +49,10 @@ def _states_of(storage: Storage, deposit: str) -> list[State]:
 
 
 def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
+    """Name a deposit's State, or raise `Skip` with the reason why not.
+
+    A name that the user changed or removed comes back only with `restore`.
+    """
     states = _states_of(storage, deposit)
     holder = storage.states.by_name(name)
     if holder in states:

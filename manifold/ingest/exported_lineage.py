@@ -5,10 +5,10 @@ here runs inside a write, and needs only the catalog.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from manifold import validation
 from manifold.errors import Conflict, InvalidInput
+from manifold.ingest.decode import DecodedFile
 from manifold.ingest.sources import Skip, add_notice
 from manifold.lineage import ancestry, edge_sync, links
 from manifold.schemas import names
@@ -19,46 +19,45 @@ from manifold.storage import Storage, refs
 from manifold.storage.catalog.edges import EdgeRow
 
 
-class Heir(NamedTuple):
-    """A file, the State that it really holds, and what it claims for that."""
+def restore(
+    storage: Storage, files: Sequence[DecodedFile], report: IngestReport, *, undo_edits: bool
+) -> None:
+    """Restore the lineage and name of each exported file's State, unless it was removed.
 
-    path: str
-    id: str
-    heritage: ExportedLineage
-
-
-def store(storage: Storage, heirs: Sequence[Heir], report: IngestReport, *, restore: bool) -> None:
-    """Their States are in the store by now, unless the user has removed them."""
-    for path, state_id, heritage in heirs:
+    With `undo_edits`, edges that the user cut and names that the user changed come back too.
+    """
+    exports = [(file.path, file.drafts[0].id, file.lineage) for file in files if file.lineage]
+    for path, state_id, lineage in exports:
         if (state := storage.states.by_id(state_id)) is None:
             continue
-        if state_id != heritage.id:
+        if state_id != lineage.id:
             reason = (
-                f"It was changed after its export, and holds {state} instead of {heritage.id[:8]}, "
+                f"It was changed after its export, and holds {state} instead of {lineage.id[:8]}, "
                 "whose name and lineage are left out."
             )
             add_notice(report, path, Skip("altered", reason))
             continue
-        for remark in _link(storage, state, heritage, report, restore):
-            add_notice(report, path, remark)
+        for notice in _restore_edges(storage, state, lineage, report, undo_edits):
+            add_notice(report, path, notice)
         try:
-            if heritage.name is not None and _name(storage, state, heritage.name, restore):
-                report.named.append(heritage.name)
+            if lineage.name is not None and _restore_name(storage, state, lineage.name, undo_edits):
+                report.named.append(lineage.name)
         except Skip as problem:
             add_notice(report, path, problem)
         except (Conflict, InvalidInput) as problem:
             add_notice(
                 report, path, type(problem)(f"{state} is stored without its name. {problem}")
             )
-    if heirs:
+    if exports:
         edge_sync.resolve_branches(storage)
 
 
-def _name(storage: Storage, state: State, name: str, restore: bool) -> bool:
+def _restore_name(storage: Storage, state: State, name: str, undo_edits: bool) -> bool:
+    """Give a State its exported name, and return whether that changed anything."""
     if storage.states.by_name(names.valid_name(name)) == state:
         return False
     if storage.aliases.was_renamed(state.id):
-        if not restore:
+        if not undo_edits:
             raise Skip(
                 "changed", f"The name {name!r} was changed or removed. --restore brings it back."
             )
@@ -68,25 +67,26 @@ def _name(storage: Storage, state: State, name: str, restore: bool) -> bool:
     return True
 
 
-def _link(
-    storage: Storage, state: State, heritage: ExportedLineage, report: IngestReport, restore: bool
+def _restore_edges(
+    storage: Storage, state: State, lineage: ExportedLineage, report: IngestReport, undo_edits: bool
 ) -> Iterator[Skip]:
+    """Record a State's exported parents and root status. Yields what the report should say."""
     edges = storage.edges
-    spellings = names.request_id_forms(state.request_id) if state.request_id else set()
+    request_ids = names.request_id_forms(state.request_id) if state.request_id else set()
     # Turn edges are worked out afresh from a transcript, so one that names the request decides.
-    has_transcript = bool(storage.turns.replies_for_requests(spellings))
-    mounts = storage.receipts.mounted_requests(spellings)
+    has_transcript = bool(storage.turns.replies_for_requests(request_ids))
+    mounts = storage.receipts.mounted_requests(request_ids)
 
-    told = [EdgeRow(state.id, p, kind) for kind, each in heritage.parents.items() for p in each]
+    claimed = [EdgeRow(state.id, p, kind) for kind, each in lineage.parents.items() for p in each]
     if has_transcript:
-        told = [edge for edge in told if edge.kind != "turn"]
+        claimed = [edge for edge in claimed if edge.kind != "turn"]
     else:
-        told += _gaps(storage, heritage)
+        claimed += _gaps(storage, lineage)
     known = {edge[:3] for edge in edges.into(state.id)}
     cuts = {parent for _, parent in edges.cuts([state.id])}
-    fresh = [edge for edge in dict.fromkeys(told) if edge[:3] not in known]
+    fresh = [edge for edge in dict.fromkeys(claimed) if edge[:3] not in known]
     cut = [edge for edge in fresh if edge.parent in cuts]
-    if restore:
+    if undo_edits:
         for edge in cut:
             edges.forget_cut(edge)
         report.restored_edges += len(cut)
@@ -107,19 +107,22 @@ def _link(
                 f"Its mount edge from {edge.parent[:8]} is taken on the word of the store that "
                 "exported it. This store has no receipt for it.",
             )
-    if heritage.root == "declared" or (heritage.root and not (has_transcript or mounts)):
-        edges.mark_root(state.id, heritage.root)
+    if lineage.root == "declared" or (lineage.root and not (has_transcript or mounts)):
+        edges.mark_root(state.id, lineage.root)
     ancestry.refresh(storage, [state.id])
 
 
-def _gaps(storage: Storage, heritage: ExportedLineage) -> list[EdgeRow]:
-    """Of two exports of a State, the one that knows more of its turn parents says what is left."""
-    here = [edge for edge in storage.edges.into(heritage.id) if edge.kind == "turn"]
+def _gaps(storage: Storage, lineage: ExportedLineage) -> list[EdgeRow]:
+    """Return the gaps to record among a State's turn parents, and drop those that are filled.
+
+    Of two exports of a State, the one that knows more of its turn parents decides.
+    """
+    here = [edge for edge in storage.edges.into(lineage.id) if edge.kind == "turn"]
     known = {edge.parent for edge in here if edge.gap != "exported"}
-    told = set(heritage.parents.get("turn", ()))
-    if told > known:
+    claimed = set(lineage.parents.get("turn", ()))
+    if claimed > known:
         for edge in here:
             if edge.gap == "exported":
                 storage.edges.delete(edge)
-    gaps = heritage.gaps if told >= known else []
-    return [EdgeRow(heritage.id, missing, "turn", "exported") for missing in gaps]
+    gaps = lineage.gaps if claimed >= known else []
+    return [EdgeRow(lineage.id, missing, "turn", "exported") for missing in gaps]

@@ -1,4 +1,4 @@
-"""What a user does by hand: add tensors, name States, remove States and models."""
+"""Adding, renaming and removing by hand: tensors, States, models and conversations."""
 
 import time
 import uuid
@@ -20,7 +20,7 @@ _APPEND_BYTES = 64 * 2**20
 
 @dataclass
 class AddOptions:
-    """What the caller says of the tensors that it adds."""
+    """What the caller says about the tensors that it adds, validated."""
 
     model: str
     layer: int
@@ -42,14 +42,15 @@ class AddOptions:
         validation.label(self.origin, "The origin")
         self._time = time.time()
 
-    def draft(self, tensor: Array, place: str = "") -> StateDraft:
+    def draft(self, tensor: Array, origin_suffix: str = "") -> StateDraft:
+        """Make a draft of one tensor under these options."""
         if len(tensor) > 1 and self.policy not in (None, "all"):
             raise InvalidInput(
                 f"The policy {self.policy!r} means one row, and this tensor has {len(tensor)}. "
                 "Leave the policy out to store a trace, or use add_many for a State per row."
             )
         return StateDraft(
-            Payload(tensor, origin=f"{self.origin}{place}", source_model=self.model),
+            Payload(tensor, origin=f"{self.origin}{origin_suffix}", source_model=self.model),
             layer=self.layer,
             policy=self.policy or ("all" if len(tensor) > 1 else "unspecified"),
             site=self.site,
@@ -61,13 +62,14 @@ class AddOptions:
 def add(
     storage: Storage,
     tensor: object,
-    provenance: AddOptions,
+    options: AddOptions,
     name: str | None,
     parents: Ref | Iterable[Ref],
 ) -> State:
-    draft = provenance.draft(tensors.as_matrix(tensor))
+    """Store a tensor as one State, with its name and parents, in one commit."""
+    draft = options.draft(tensors.as_matrix(tensor))
     with storage.write():
-        _store(storage, [draft])
+        _insert_new(storage, [draft])
         if name is not None:
             rename(storage, draft.id, name)
         for parent in ref_list(parents):
@@ -75,7 +77,8 @@ def add(
         return refs.resolve(storage, draft.id)
 
 
-def add_many(storage: Storage, matrix: object, provenance: AddOptions) -> list[str]:
+def add_many(storage: Storage, matrix: object, options: AddOptions) -> list[str]:
+    """Store each row of a matrix as a State, in one commit. Returns the ids in order."""
     if tensors.has_no_rows(matrix):
         return []
     rows = tensors.as_matrix(matrix)
@@ -87,13 +90,13 @@ def add_many(storage: Storage, matrix: object, provenance: AddOptions) -> list[s
     with storage.write():
         for start in starts:
             numbers = range(start, min(start + step, len(rows)))
-            drafts = [provenance.draft(rows[row : row + 1], f"#{row}") for row in numbers]
-            _store(storage, drafts)
+            drafts = [options.draft(rows[row : row + 1], f"#{row}") for row in numbers]
+            _insert_new(storage, drafts)
             ids += [draft.id for draft in drafts]
     return ids
 
 
-def _store(storage: Storage, drafts: list[StateDraft]) -> None:
+def _insert_new(storage: Storage, drafts: list[StateDraft]) -> None:
     first = drafts[0].payload
     model = storage.models.get_or_create(first.source_model, first.tensor.shape[1], drafts[0].layer)
     present = storage.states.present(draft.id for draft in drafts)
@@ -101,6 +104,7 @@ def _store(storage: Storage, drafts: list[StateDraft]) -> None:
 
 
 def rename(storage: Storage, ref: Ref, name: str | None) -> State:
+    """Set a State's name, or clear it with None. A later ingest does not undo this."""
     with storage.write():
         state = refs.resolve(storage, ref)
         refs.set_name(storage, state, name)
@@ -110,6 +114,7 @@ def rename(storage: Storage, ref: Ref, name: str | None) -> State:
 
 
 def remove(storage: Storage, ref: Ref) -> State:
+    """Remove a State, and return it as it was."""
     with storage.write():
         state = refs.resolve(storage, ref)
         storage.remove([state])
@@ -118,6 +123,7 @@ def remove(storage: Storage, ref: Ref) -> State:
 
 
 def remove_many(storage: Storage, selection: Refs) -> list[State]:
+    """Remove the selected States in one commit, and return them as they were."""
     with storage.write():
         states = refs.select(storage, ref_list(selection))
         for model in {state.model for state in states}:
@@ -127,6 +133,7 @@ def remove_many(storage: Storage, selection: Refs) -> list[State]:
 
 
 def remove_model(storage: Storage, model: str) -> Model:
+    """Remove a model with all its States, and return it as it was."""
     with storage.write():
         row = storage.models.get(model)
         removed = storage.models.describe(row)
@@ -135,7 +142,7 @@ def remove_model(storage: Storage, model: str) -> Model:
 
 
 def forget_conversation(storage: Storage, conversation: str) -> int:
-    """Drop a conversation's turns and the edges that they record, and count the turns."""
+    """Drop a conversation's turns and the edges that they record. Returns how many turns."""
     with storage.write():
         keys = [turn.key for turn in conversations.rows(storage, conversation)]
         requests = [request for key in keys for request in storage.turns.requests(key)]

@@ -1,4 +1,4 @@
-"""Storing a transcript's turns, and the lineage that their order records. Inside a write."""
+"""Storing a transcript's turns, and the lineage that their order records, inside a write."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,24 +20,28 @@ Requests = tuple[str, ...]
 
 _MODEL_SPEAKERS = {"assistant", "model", "ai", "gpt", "bot"}
 _OTHER_SPEAKERS = {"user", "human", "system", "developer", "tool", "function", "observation"}
-_COMPARED = ("speaker", "text", "id", "time", "parent", "tokenizer", "tokens")
+_COMPARED_FIELDS = ("speaker", "text", "id", "time", "parent", "tokenizer", "tokens")
 
 
 def store(
     storage: Storage, source: SourceFile, options: IngestOptions, report: IngestReport
 ) -> None:
-    """A turn is its position, so a bad line refuses the file: nothing after it can be placed."""
-    by_name = _read(source, options.conversation_prefix, report)
+    """Merge a transcript into the stored conversations, and bring their turn edges up to date.
+
+    A turn is identified by its position, so a bad line refuses the file: nothing after it could be
+    placed.
+    """
+    by_name = _turns_by_conversation(source, options.conversation_prefix, report)
     added, changed, old_replies, old_requests = 0, [], [], []
     with storage.savepoint():
         for name, turns in by_name.items():
             _require_distinct(turns)
             stored = storage.turns.of_conversation(name)
             requests = [tuple(storage.turns.requests(turn.key)) for turn in stored]
-            turns, revived = _as_erased(storage, stored, turns, restore=options.restore)
+            turns, revived = _without_erased_text(storage, stored, turns, restore=options.restore)
             stored = storage.turns.of_conversation(name) if revived else stored
             if _merge(storage, name, list(zip(stored, requests, strict=True)), turns) or revived:
-                changed += _order(storage, name)
+                changed += _link_turns(storage, name)
                 old_requests += [request for passes in requests for request in passes]
             added += max(0, len(turns) - len(stored))
             old_replies += [turn.key for turn in stored if turn.reply == turn.key]
@@ -53,8 +57,8 @@ def store(
     edge_sync.relink_replies(storage, changed)
     edge_sync.relink_requests(storage, old_requests)
     if added:
-        for remark in _remarks(storage, [t for turns in by_name.values() for t in turns]):
-            add_notice(report, source.path, remark)
+        for notice in _notices(storage, [t for turns in by_name.values() for t in turns]):
+            add_notice(report, source.path, notice)
     if cuts and not options.restore:
         edges = validation.counted(cuts, "edge")
         raise Skip("cut", f"{edges} that it records had been cut. --restore brings them back.")
@@ -62,7 +66,9 @@ def store(
         raise Skip("present", "It is already in the store.")
 
 
-def _read(source: SourceFile, prefix: str, report: IngestReport) -> dict[str, list[TurnDraft]]:
+def _turns_by_conversation(
+    source: SourceFile, prefix: str, report: IngestReport
+) -> dict[str, list[TurnDraft]]:
     by_name: defaultdict[str, list[TurnDraft]] = defaultdict(list)
     try:
         for turn in transcript.decode(source.data):
@@ -74,7 +80,7 @@ def _read(source: SourceFile, prefix: str, report: IngestReport) -> dict[str, li
     return by_name
 
 
-def _remarks(storage: Storage, turns: list[TurnDraft]) -> Iterator[Skip]:
+def _notices(storage: Storage, turns: list[TurnDraft]) -> Iterator[Skip]:
     if unknown := sorted({name for turn in turns for name in turn.unknown_fields}):
         listed = ", ".join(map(validation.quoted, unknown[:8]))
         yield Skip("unknown_field", f"These fields mean nothing here and were not kept: {listed}.")
@@ -84,6 +90,7 @@ def _remarks(storage: Storage, turns: list[TurnDraft]) -> Iterator[Skip]:
 
 
 def _require_distinct(turns: list[TurnDraft]) -> None:
+    """Refuse a conversation in which two turns have the same id or request id."""
     first_lines: dict[tuple[str, str], int] = {}
     for turn in turns:
         labels = [("request_id", request) for request in turn.request_ids]
@@ -97,10 +104,13 @@ def _require_distinct(turns: list[TurnDraft]) -> None:
             first_lines[key, value] = turn.line
 
 
-def _as_erased(
+def _without_erased_text(
     storage: Storage, stored: list[TurnRow], turns: list[TurnDraft], *, restore: bool
 ) -> tuple[list[TurnDraft], bool]:
-    """The lines without the text that was erased, and whether any was brought back instead."""
+    """Blank the turns whose text was erased, or with `restore` bring that text back.
+
+    Returns the turns, and whether any text was brought back.
+    """
     erased, turns, revived = storage.erasures.among([old.key for old in stored]), turns[:], False
     for old in stored[: len(turns)]:
         if old.key in erased and restore:
@@ -114,12 +124,12 @@ def _as_erased(
 def _merge(
     storage: Storage, name: str, stored: list[tuple[TurnRow, Requests]], turns: list[TurnDraft]
 ) -> bool:
-    """Store what is new, and say whether anything was."""
+    """Store the turns and fields that are new, and return whether there were any."""
     changed = False
     for position, turn in enumerate(turns):
         if position < len(stored):
             old, old_requests = stored[position]
-            turn = replace(turn, request_ids=_more_exact(old, old_requests, turn))
+            turn = replace(turn, request_ids=_merge_request_ids(old, old_requests, turn))
             if not _adds_to(old, turn) and turn.request_ids == old_requests:
                 continue
         storage.turns.put(name, position, turn)
@@ -129,15 +139,18 @@ def _merge(
 
 def _adds_to(stored: TurnRow, turn: TurnDraft) -> bool:
     """Whether the line fills in a field that the stored turn lacks. It may contradict none."""
-    pairs = {field: (getattr(stored, field), getattr(turn, field)) for field in _COMPARED}
+    pairs = {field: (getattr(stored, field), getattr(turn, field)) for field in _COMPARED_FIELDS}
     for field, (old, new) in pairs.items():
         if old is not None and new is not None and old != new:
             raise _disagreement(stored, turn, field)
     return any(old is None and new is not None for old, new in pairs.values())
 
 
-def _more_exact(stored: TurnRow, old_requests: Requests, turn: TurnDraft) -> Requests:
-    """A line may add passes, or give the full request id where a completion id was stored."""
+def _merge_request_ids(stored: TurnRow, old_requests: Requests, turn: TurnDraft) -> Requests:
+    """Merge a line's request ids with the stored ones.
+
+    A line may add passes, or give the full request id where a completion id was stored.
+    """
     merged = []
     for old, new in zip_longest(old_requests, turn.request_ids):
         if old is None or (new is not None and old in (new, names.completion_id(new))):
@@ -158,8 +171,8 @@ def _disagreement(stored: TurnRow, turn: TurnDraft, field: str) -> Conflict:
     )
 
 
-def _prompters(turns: list[TurnRow], with_request: set[int]) -> set[str]:
-    """Who is known not to be the model. Anyone else's turn may be an uncaptured reply."""
+def _non_model_speakers(turns: list[TurnRow], with_request: set[int]) -> set[str]:
+    """Return who is known not to be the model. Anyone else's turn may be an uncaptured reply."""
     speakers = [turn.speaker.casefold() for turn in turns]
     captured = [turn.key in with_request for turn in turns]
     opener = next((speaker for speaker in speakers if speaker != "system"), "system")
@@ -169,10 +182,12 @@ def _prompters(turns: list[TurnRow], with_request: set[int]) -> set[str]:
     )
 
 
-def _order(storage: Storage, name: str) -> list[int]:
-    """Work out which turns are replies and which follows which. Returns the replies."""
+def _link_turns(storage: Storage, name: str) -> list[int]:
+    """Record which turns are replies and which follows which. Returns the replies' keys."""
     turns = storage.turns.of_conversation(name)
-    prompters = _prompters(turns, {turn.key for turn in turns if storage.turns.requests(turn.key)})
+    prompters = _non_model_speakers(
+        turns, {turn.key for turn in turns if storage.turns.requests(turn.key)}
+    )
     replies: list[int] = []
     prompts: list[TurnRow] = []
     for turn in turns:

@@ -1,4 +1,4 @@
-"""Files on their way to a server, as a tar archive. It is read in memory and never unpacked."""
+"""Sending files to a server as tar archives, which it reads in memory and never extracts."""
 
 import io
 import tarfile
@@ -20,11 +20,10 @@ _BY_NAME = "MANIFOLD.by_name"
 
 
 def pack(files: Iterable[SourceFile], report: IngestReport) -> Iterator[bytes]:
-    """Archives of a size that a server takes. As in a local ingest, deposits go first."""
-    texts: list[SourceFile] = []
+    """Yield archives of a size that a server takes. As in a local ingest, deposits go first."""
     members: list[SourceFile] = []
     size = 0
-    for source in _deposits_first(_loaded(files, report), texts):
+    for source in _deposits_first(_loaded(files, report)):
         if len(source.data) > _LARGEST_FILE:
             limit = f"It is over the {limits.BODY_BYTES:,} bytes that one request may carry."
             add_notice(report, source.path, TooLarge(f"{limit} Ingest it on the server's machine."))
@@ -39,17 +38,19 @@ def pack(files: Iterable[SourceFile], report: IngestReport) -> Iterator[bytes]:
 
 
 def _loaded(files: Iterable[SourceFile], report: IngestReport) -> Iterator[SourceFile]:
+    """Read the arrays that were left on disk into memory."""
     for source in files:
         try:
             size = Path(source.file).stat().st_size if source.file else len(source.data)
             if source.kind == "arrays" and size > _LARGEST_FILE:
-                raise sources.too_large_to_move(source.by_name, _LARGEST_FILE)
+                raise sources.too_large_to_transfer(source.by_name, _LARGEST_FILE)
             yield replace(source, data=Path(source.file).read_bytes()) if source.file else source
         except (Skip, TooLarge, OSError) as problem:
             add_notice(report, source.path, problem)
 
 
-def _deposits_first(files: Iterable[SourceFile], texts: list[SourceFile]) -> Iterator[SourceFile]:
+def _deposits_first(files: Iterable[SourceFile]) -> Iterator[SourceFile]:
+    texts = []
     for source in files:
         if source.kind in ("deposit", "arrays"):
             yield source
@@ -71,10 +72,10 @@ def _archive(members: list[SourceFile]) -> bytes:
 
 
 def unpack(body: bytes, report: IngestReport) -> Iterator[SourceFile]:
-    """The files in an uncompressed tar archive, or else the body as one file."""
+    """Yield the files in an uncompressed tar archive, or else the body as one file."""
     for file, stream, size in _members(body):
         try:
-            yield sources.read(file, stream, size)
+            yield sources.identify(file, stream, size)
         except (Skip, InvalidInput) as problem:
             add_notice(report, file.path, problem)
 
@@ -83,5 +84,5 @@ def _members(body: bytes) -> Iterator[tuple[FoundFile, BinaryIO, int]]:
     if not tar.looks_like(body):
         yield FoundFile("upload", by_name=True), io.BytesIO(body), len(body)
         return
-    for name, content, stated in tar.files(body):
-        yield FoundFile(name, _BY_NAME.encode() in stated), io.BytesIO(content), len(content)
+    for name, content, pax in tar.files(body):
+        yield FoundFile(name, _BY_NAME.encode() in pax), io.BytesIO(content), len(content)

@@ -1,4 +1,4 @@
-"""Following folders and buckets that an engine is still writing to."""
+"""Watching folders and buckets that an engine is still writing to."""
 
 import os
 import time
@@ -12,9 +12,10 @@ from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
 from manifold.storage import Storage
 
 FileStamp = tuple[int, int, int] | S3Object
+"""What changes when a file does: its inode, size and change time, or an object's listing."""
 
-_NOT_THE_FILES_FAULT = {Forbidden.code, Unauthorized.code, Unavailable.code}
-_UNFINISHED = {"locked", "unexplained", "unfinished", "vanished"}
+_TRANSIENT_CODES = {Forbidden.code, Unauthorized.code, Unavailable.code}
+_UNFINISHED_CODES = {"locked", "unexplained", "unfinished", "vanished"}
 
 
 def watch(
@@ -25,16 +26,16 @@ def watch(
     endpoint_url: str | None = None,
     settled: dict[str, FileStamp | None] | None = None,
 ) -> Iterator[IngestReport]:
-    """A report for each look, without end. Each file is read again only when it changes.
+    """Ingest the paths every `interval` seconds, without end, and yield a report for each scan.
 
-    Every look lists the whole folder, because deposits are named for when their request began
-    and appear when it ends: a cursor on names would lose some. `settled` collects the files
-    that `last_look` need not read again.
+    A file is read again only when it changes. Every scan lists the whole folder, because deposits
+    are named for when their request began and appear when it ends: a cursor on names would lose
+    some. `settled` collects the files that `final_scan` need not read again.
     """
-    inputs = FileFinder(endpoint_url)
+    finder = FileFinder(endpoint_url)
     read: dict[str, FileStamp | None] = {}
     refused: set[str] = set()
-    told: set[Notice] = set()
+    reported: set[Notice] = set()
     unconfirmed: set[Notice] = set()
     settings = None
     while True:
@@ -43,27 +44,27 @@ def watch(
             read = {path: stamp for path, stamp in read.items() if path not in refused}
             settings, refused = current, set()
         report = IngestReport()
-        found = inputs.find(paths, report)
+        found = finder.find(paths, report)
         saw_everything = not report.failed
         stamps = {file.path: _stamp(file) for file in found}
         due = [file for file in found if read.get(file.path, ()) != stamps[file.path]]
-        pipeline.ingest(storage, inputs.read(due, report), options, report)
+        pipeline.ingest(storage, finder.read(due, report), options, report)
         if settled is not None:
-            _settle(settled, {file.path: stamps[file.path] for file in due}, report)
+            _mark_settled(settled, {file.path: stamps[file.path] for file in due}, report)
         read = stamps if saw_everything else read | stamps
         for notice in report.failed:
-            if notice.code in _NOT_THE_FILES_FAULT:
+            if notice.code in _TRANSIENT_CODES:
                 read.pop(notice.path, None)
         for notice in report.skipped:
             if notice.code == "locked":  # Letting go of the lock does not change the file.
                 read.pop(notice.path, None)
 
         # Alias files and built vectors are written in place, so a failure counts the second time.
-        failures = [notice for notice in report.failed if notice not in told]
+        failures = [notice for notice in report.failed if notice not in reported]
         report.failed = [notice for notice in failures if notice in unconfirmed]
         unconfirmed = set(failures) - unconfirmed
-        told.update(report.failed)
-        refused.update(notice.path for notice in told)
+        reported.update(report.failed)
+        refused.update(notice.path for notice in reported)
         refused.update(notice.path for notice in report.skipped if notice.code == "unexplained")
         for notice in unconfirmed:
             read.pop(notice.path, None)
@@ -78,24 +79,25 @@ def final_scan(
     endpoint_url: str | None,
     settled: dict[str, FileStamp | None],
 ) -> IngestReport:
-    """Read what a watch has not, and once more whatever it could not take."""
-    inputs, report = FileFinder(endpoint_url), IngestReport()
+    """Ingest what a watch has not read yet, and try again whatever it could not take."""
+    finder, report = FileFinder(endpoint_url), IngestReport()
     due = [
-        file for file in inputs.find(paths, report) if settled.get(file.path, ()) != _stamp(file)
+        file for file in finder.find(paths, report) if settled.get(file.path, ()) != _stamp(file)
     ]
-    return pipeline.ingest(storage, inputs.read(due, report), options, report)
+    return pipeline.ingest(storage, finder.read(due, report), options, report)
 
 
 def unfinished_files(report: IngestReport) -> list[Notice]:
-    """Skipped files that may yet hold States."""
-    return [notice for notice in report.skipped if notice.code in _UNFINISHED]
+    """Return the skipped files that may yet turn out to hold States."""
+    return [notice for notice in report.skipped if notice.code in _UNFINISHED_CODES]
 
 
-def _settle(
+def _mark_settled(
     settled: dict[str, FileStamp | None], read: dict[str, FileStamp | None], report: IngestReport
 ) -> None:
+    """Add to `settled` the files that were read without trouble."""
     troubled = {notice.path for notice in (*report.failed, *unfinished_files(report))}
-    # A notice may name a part of its file, such as a line. Then none of this look is trusted.
+    # A notice may name a part of its file, such as a line. Then none of this scan is trusted.
     if troubled <= read.keys():
         settled.update({path: stamp for path, stamp in read.items() if path not in troubled})
 

@@ -24,15 +24,14 @@ from manifold.codecs import (
     u24,
 )
 from manifold.codecs.chat import ReplyAccumulator
-from manifold.ingest import activations, pipeline, uploads
-from manifold.ingest.activations.questions import UnclearOption
+from manifold.ingest import decode, pipeline, uploads
 from manifold.ingest.sources import SourceFile
 from manifold.lab import adapters
 from manifold.lab.adapters import datasets, prompt_items
 from manifold.lab.experiments import design_file, ratings
 from manifold.schemas import names
 from manifold.schemas.base import validated
-from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.ingest import IngestOptions, IngestReport, UnclearOption
 from tests.support import (
     BF16,
     array_files,
@@ -186,7 +185,7 @@ def _activations(data):
     source, options = SourceFile("f", "arrays", data, by_name=True), IngestOptions()
     for _ in range(4):
         try:
-            activations.decode(source, options)
+            decode.decode_arrays(source, options)
         except UnclearOption as unclear:
             if not (words := array_files.offered(str(unclear))):
                 raise

@@ -92,7 +92,7 @@ def test_hooks(local, file):
 
 @pytest.mark.parametrize("part_bytes", [2**24, 2**12])
 def test_a_wrong_reading_is_told_and_undone(local, file, cli, monkeypatch, part_bytes):
-    monkeypatch.setattr("manifold.ingest.activations.files._PART_BYTES", part_bytes)
+    monkeypatch.setattr("manifold.ingest.decode._PART_BYTES", part_bytes)
     path = file(pt(tuple(HIDDEN)))
     ingest = ("ingest", path, "--model", "m", "--axes", "layer,sample,position,width")
     told = cli(*ingest, "--numbering", "block", "--dry-run")

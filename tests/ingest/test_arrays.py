@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import manifold
-from manifold.ingest import activations
+from manifold.ingest import decode
 from manifold.ingest.sources import SourceFile
 from manifold.ingest.watch import watch
 from manifold.schemas.ingest import IngestOptions
@@ -42,7 +42,7 @@ def file(inbox):
 @pytest.fixture(params=["at once", "in parts"])
 def parts(request, monkeypatch):
     if request.param == "in parts":
-        monkeypatch.setattr("manifold.ingest.activations.files._PART_BYTES", 2**13)
+        monkeypatch.setattr("manifold.ingest.decode._PART_BYTES", 2**13)
 
 
 def taken(store, path, model="m", **options):
@@ -259,7 +259,7 @@ def test_any_damage_to_a_parquet_footer_is_survived():
         for bit in (1, 2, 16):
             data = whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :]
             try:
-                activations.decode(SourceFile("f", "arrays", data), options)
+                decode.decode_arrays(SourceFile("f", "arrays", data), options)
             except manifold.InvalidInput:
                 refused += 1
     assert refused > 100

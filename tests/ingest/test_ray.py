@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 import manifold
-from manifold.ingest.cluster import connection, tasks
+from manifold.ingest import ray_cluster
 from manifold.storage import Storage
-from tests.ingest.ray_cluster import NODE, ray_cluster
+from tests.ingest.local_cluster import NODE, local_cluster
 from tests.support import BF16, chat, python, write_aliases, write_deposit, write_transcript
 
 # Ray forks only to start its own programs.
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:lance is not fork-safe")
 
 @pytest.fixture(scope="module")
 def cluster(s3_endpoint):
-    with ray_cluster(s3_endpoint) as running:
+    with local_cluster(s3_endpoint) as running:
         yield running
 
 
@@ -37,7 +37,7 @@ def address(cluster, monkeypatch):
 
     if not ray.is_initialized():
         ray.init(cluster.address, log_to_driver=False)
-    monkeypatch.setattr("manifold.ingest.cluster.driver._FILES_PER_TASK", 3)
+    monkeypatch.setattr("manifold.ingest.ray_cluster._FILES_PER_TASK", 3)
     monkeypatch.setattr("manifold.ingest.pipeline._FILES_PER_COMMIT", 4)
     return cluster.address
 
@@ -166,9 +166,9 @@ def test_no_tensor_passes_through_the_driver(local, address, inbox, monkeypatch)
     rows = np.random.default_rng(0).normal(size=(2, 2**16)).astype(np.float32)
     write_deposit(inbox, "layers", rows, (3, 4))
     write_deposit(inbox, "trace", rows, (3, 3), token_reduce="all")
-    received, result = [], connection.Cluster.result
+    received, result = [], ray_cluster.Cluster.result
     monkeypatch.setattr(
-        connection.Cluster, "result", lambda *a: received.append(result(*a)) or received[-1]
+        ray_cluster.Cluster, "result", lambda *a: received.append(result(*a)) or received[-1]
     )
     local.ingest(inbox, ray=address)
     assert 0 < len(pickle.dumps(received)) < rows[0].nbytes / 10
@@ -179,9 +179,9 @@ def dying_once(name, evidence):
     """The task does its work, and its worker is then killed before it can answer."""
 
     def task(*arguments):
-        from manifold.ingest.cluster import tasks
+        from manifold.ingest import ray_cluster
 
-        result = getattr(tasks, name)(*arguments)
+        result = getattr(ray_cluster, name)(*arguments)
         try:
             os.mkdir(evidence)  # noqa: PTH102
         except FileExistsError:
@@ -192,14 +192,14 @@ def dying_once(name, evidence):
 
 
 def test_killed_workers_change_nothing(local, twin, address, captures, tmp_path, monkeypatch):
-    for name in ("decode", "write"):
-        monkeypatch.setattr(tasks, name, dying_once(name, tmp_path / f"died-in-{name}"))
+    for name in ("decode_task", "write_task"):
+        monkeypatch.setattr(ray_cluster, name, dying_once(name, tmp_path / f"died-in-{name}"))
     assert len(assert_alike(local, twin, address, captures).added) == 20
     assert len(list(tmp_path.glob("died-in-*"))) == 2
 
 
 def test_a_task_that_keeps_failing_stores_nothing(local, address, captures, monkeypatch):
-    monkeypatch.setattr(tasks, "write", lambda *_: 1 / 0)
+    monkeypatch.setattr(ray_cluster, "write_task", lambda *_: 1 / 0)
     with pytest.raises(manifold.Unavailable, match=r"division by zero.*Nothing was stored"):
         local.ingest(captures, ray=address)
     assert (len(local), local.models()) == (0, [])

@@ -177,7 +177,6 @@ SAVED_AS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \t\n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without bom": lambda text: text.encode("utf-16-be"),
     "role and content": lambda text: (
         text.replace('"speaker"', '"role"').replace('"text"', '"content"').encode()
     ),
@@ -196,6 +195,15 @@ def test_however_it_was_saved_it_reads_like_a_clean_file(local, inbox, tmp_path,
     # Any difference in a stored turn would make the clean file a conflict.
     clean = local.ingest(write_transcript(tmp_path / "clean.jsonl", TURNS))
     assert (clean.turns, clean.failed) == (0, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_an_encoding_that_would_be_a_guess_is_refused_with_the_cure(store, inbox, encoding):
+    (inbox / "t.jsonl").write_text(CLEAN, encoding=encoding)
+    (inbox / "n.json").write_text(ALIASES, encoding=encoding)
+    report = store.ingest(inbox)
+    assert (report.turns, report.skipped, len(report.failed)) == (0, [], 2)
+    assert all(notice.reason.endswith("Save the file as UTF-8.") for notice in report.failed)
 
 
 @pytest.mark.parametrize(

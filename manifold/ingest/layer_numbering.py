@@ -1,19 +1,18 @@
-"""From another tool's layer numbers to Manifold's."""
+"""Converting other tools' layer numbers to Manifold's. docs/formats.md has the table."""
 
 from collections.abc import Sequence
 
 from manifold import validation
-from manifold.codecs import hugging_face
+from manifold.codecs import activation_names
 from manifold.codecs.arrays import ArrayFile, LazyArray
 from manifold.errors import InvalidInput
-from manifold.ingest.activations.questions import MissingOption, UnclearOption
-from manifold.schemas.ingest import IngestOptions, parse_layers
+from manifold.schemas.ingest import IngestOptions, MissingOption, UnclearOption, parse_layers
 from manifold.schemas.literals import LayerNumbering, Site
 
-Level = tuple[int, Site]
+LayerSite = tuple[int, Site]
 
 # By how much each number exceeds that of the block whose output it is.
-_AHEAD: dict[LayerNumbering, int] = {
+_OFFSETS: dict[LayerNumbering, int] = {
     "block": 0,
     "repeng": 0,
     "block-input": 1,
@@ -22,6 +21,7 @@ _AHEAD: dict[LayerNumbering, int] = {
     "hf": 1,
 }
 ENDS_AFTER_THE_NORM = ("hf", "repeng")
+"""The numberings whose last state is after the final norm, and so need the block count."""
 
 _CHOICES = (
     "block if k is the output of block k; block-input or vllm if it is its input; hf for an index "
@@ -33,10 +33,10 @@ _GGUF_CHOICES = (
 )
 
 
-def levels(
+def resolve_layers(
     contents: ArrayFile, array: LazyArray, axes: Sequence[str], options: IngestOptions
-) -> list[Level]:
-    """One for each step along the array's layer axis, or just one."""
+) -> list[LayerSite]:
+    """Return the layer and site of each step along an array's layer axis, or its only one."""
     if array.site and options.site not in (None, array.site):
         raise UnclearOption(f"It says that its site is {array.site}.", site=None)
     site = array.site or options.site
@@ -46,7 +46,7 @@ def levels(
             question = "It is after the final norm, so give the model's block count with --blocks."
             raise MissingOption(question, "blocks", 1)
         return [(options.blocks - 1, site)]
-    found = _counted(contents, array, axes, options)
+    found = _convert_all(contents, array, axes, options)
     if site == "residual" and any(own != site for _, own in found):
         raise UnclearOption("In that numbering, its last state is after the final norm.", site=None)
     if site == "final_norm":
@@ -61,17 +61,23 @@ def levels(
     return found
 
 
-def _counted(
+def _convert_all(
     contents: ArrayFile, array: LazyArray, axes: Sequence[str], options: IngestOptions
-) -> list[Level]:
-    numbers, is_the_users = _numbers(contents, array, axes, options)
+) -> list[LayerSite]:
+    """Settle which numbering applies to the array, and convert each of its numbers."""
+    numbers, is_from_user = _source_numbers(contents, array, axes, options)
     numbering = array.numbering or options.numbering
     if options.numbering not in (None, numbering):
         raise UnclearOption(f"It says that its numbering is {numbering}.", numbering=None)
-    if numbering is None and is_the_users and options.layers is None and not contents.some_layers:
+    if (
+        numbering is None
+        and is_from_user
+        and options.layers is None
+        and not contents.has_layer_subset
+    ):
         numbering = "block"  # As --layer means everywhere else.
     if numbering is None:
-        usual = "hf" if hugging_face.blocks(contents, array) else contents.usual_numbering
+        usual = "hf" if activation_names.block_count(contents, array) else contents.usual_numbering
         if usual:
             raise UnclearOption(f"Its keys are those of {usual} numbering.", numbering=usual)
         choices = _GGUF_CHOICES if contents.format == "GGUF" else _CHOICES
@@ -82,21 +88,21 @@ def _counted(
             f"In {numbering} numbering the last state is after the final norm, so give the "
             "model's block count with --blocks, or declare it."
         )
-        if numbering == "hf" and (blocks := hugging_face.blocks(contents, array)):
+        if numbering == "hf" and (blocks := activation_names.block_count(contents, array)):
             raise UnclearOption(f"{question} The whole tuple has one state more.", blocks=blocks)
-        blocks = _blocks_to_offer(contents, numbers, numbering)
+        blocks = _suggested_blocks(contents, numbers, numbering)
         question += f" If the file reaches the last state, that is --blocks {blocks}."
         raise MissingOption(question, "blocks", blocks)
-    return [_level(number, numbering, options.blocks) for number in numbers]
+    return [_convert(number, numbering, options.blocks) for number in numbers]
 
 
-def _blocks_to_offer(contents: ArrayFile, numbers: list[int], numbering: LayerNumbering) -> int:
+def _suggested_blocks(contents: ArrayFile, numbers: list[int], numbering: LayerNumbering) -> int:
     in_keys = (n for array in contents.arrays for n in (*array.numbers, array.layer or 0))
-    return max(max([*numbers, *in_keys]) - _AHEAD[numbering] + 1, 1)
+    return max(max([*numbers, *in_keys]) - _OFFSETS[numbering] + 1, 1)
 
 
-def _level(number: int, numbering: LayerNumbering, blocks: int | None) -> Level:
-    layer = number - _AHEAD[numbering]
+def _convert(number: int, numbering: LayerNumbering, blocks: int | None) -> LayerSite:
+    layer = number - _OFFSETS[numbering]
     if layer < -1 or (blocks is not None and layer >= blocks):
         model = "no model has" if layer < -1 else f"a model of {blocks} blocks does not have"
         raise InvalidInput(
@@ -107,10 +113,10 @@ def _level(number: int, numbering: LayerNumbering, blocks: int | None) -> Level:
     return validation.layer_number(layer), "final_norm" if is_normed else "residual"
 
 
-def _numbers(
+def _source_numbers(
     contents: ArrayFile, array: LazyArray, axes: Sequence[str], options: IngestOptions
 ) -> tuple[list[int], bool]:
-    """As the file or the user has them, and whether it is the user."""
+    """Return the layer numbers as the file or the user gives them, and whether it is the user."""
     given = [options.layer] if options.layer is not None else None
     given = parse_layers(options.layers) if options.layers is not None else given
     axis = axes.index("layer") - len(array.numbers) if "layer" in axes else None
@@ -127,11 +133,12 @@ def _numbers(
             )
     else:
         count = array.shape[axis]
-        stated = _listed(contents, count)
+        stated = _layers_array(contents, count)
     if stated is not None:
         if given not in (None, stated):
             raise UnclearOption(
-                f"It says layer {validation.quoted(stated)[1:-1]}, and --layer and --layers only fill "
+                f"It says layer {validation.quoted(stated)[1:-1]}, and --layer and --layers only "
+                "fill "
                 "in what a file omits. To take one layer of many, use --key.",
                 layer=None,
                 layers=None,
@@ -144,22 +151,23 @@ def _numbers(
             raise MissingOption("Say which layer it is from with --layer.", "layer", 0, layers=None)
         question = f"Say which {count:,} layers it holds, in order, with --layers."
         raise MissingOption(question, "layers", f"0-{count - 1}", layer=None)
-    if contents.some_layers and given != sorted(given):
+    if contents.has_layer_subset and given != sorted(given):
         ascending = ",".join(map(str, sorted(given)))
         raise UnclearOption("Its layers ascend, whatever order was asked for.", layers=ascending)
     return given, True
 
 
 def _holds_every_layer(contents: ArrayFile, count: int, options: IngestOptions) -> bool:
-    """With a numbering, the user says that an index along the axis is a layer's number."""
-    if contents.some_layers:
+    """Whether an index along a layer axis of this length can be taken for the layer's number."""
+    if contents.has_layer_subset:
         return False
     if options.blocks is None:
         return count > 1
     return count == options.blocks + 1 or (count == options.blocks and options.numbering != "hf")
 
 
-def _listed(contents: ArrayFile, count: int) -> list[int] | None:
+def _layers_array(contents: ArrayFile, count: int) -> list[int] | None:
+    """Read the file's `layers` array, if it has one of this length."""
     for array in contents.arrays:
         if array.key == "layers" and array.is_integer and array.shape == (count,):
             numbers: list[int] = array.read_all().tolist()

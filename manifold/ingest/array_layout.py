@@ -1,22 +1,28 @@
-"""What each array means, from what the file says and what the user says. Nothing is guessed."""
+"""Working out what the arrays of a file mean: which to take, and their axes, layers and mask.
+
+Only what the file or the user says is used. Whatever is left open is asked, never guessed.
+"""
 
 import math
 import re
+import shlex
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import combinations
 
 from manifold import limits, validation
-from manifold.codecs import hugging_face, transformer_lens
+from manifold.codecs import activation_names
 from manifold.codecs.arrays import ArrayFile, LazyArray
 from manifold.errors import InvalidInput, TooLarge
-from manifold.ingest.activations import layers
-from manifold.ingest.activations.questions import MissingOption, UnclearOption
+from manifold.ingest.layer_numbering import LayerSite, resolve_layers
 from manifold.schemas import names, tensors
-from manifold.schemas.ingest import IngestOptions
+from manifold.schemas.ingest import ARRAY_OPTIONS, IngestOptions, MissingOption, UnclearOption
 from manifold.schemas.literals import Policy
 
 _MODEL_KEY = re.compile(r"(manifold\.|(metadata|meta|config)/)?model(_name|_id)?")
 _LAYER_KEY = re.compile(r"[^*]*layer[a-z_]*[/.-]?\*[^*]*", re.IGNORECASE)
+_FAMILIES_SHOWN = 12
+_MAX_QUESTIONS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,32 +31,36 @@ class ArrayLayout:
 
     array: LazyArray
     axes: tuple[str, ...]
-    """Of the array itself, without its width."""
+    """The axes of the array itself, without its width."""
     sample: str
-    """Its place in the file, apart from its layer."""
-    levels: list[layers.Level]
+    """Which sample of the file it is. This is the same at every layer."""
+    layers: list[LayerSite]
     policy: Policy
     mask: LazyArray | None
     token_ids: LazyArray | None
     row: int | None
-    """Which sample it is, in a table or a list that has an array for each."""
+    """Its number in a table or list that has an array for each sample."""
 
     @property
     def samples(self) -> tuple[int, ...]:
+        """The length of each sample axis."""
         lengths = zip(self.axes, self.array.shape, strict=False)
         return tuple(length for axis, length in lengths if axis == "sample")
 
     @property
     def states(self) -> int:
+        """How many States it makes."""
         lengths = zip(self.axes, self.array.shape, strict=False)
         return math.prod(length for axis, length in lengths if axis != "position")
 
     @property
     def size(self) -> int:
+        """The size of its values in bytes."""
         return math.prod(self.array.shape) * tensors.dtype_named(self.array.dtype).itemsize
 
 
 def stated_model(contents: ArrayFile) -> str | None:
+    """Return the model that a file names, if it names one."""
     noted = [text for key, text in contents.notes.items() if _MODEL_KEY.fullmatch(key)]
     found = {a.model for a in contents.arrays if a.model} or set(filter(str.strip, noted[:1]))
     if len(found) > 1:
@@ -58,25 +68,66 @@ def stated_model(contents: ArrayFile) -> str | None:
     return names.model_string(found.pop()) if found else None
 
 
-def cuts(contents: ArrayFile, options: IngestOptions) -> list[ArrayLayout]:
-    floats = _floats(contents)
+def resolve_layouts(contents: ArrayFile, options: IngestOptions, path: str) -> list[ArrayLayout]:
+    """Return the layout of each array that is to become States.
+
+    If options are missing, raises one `UnclearOption` that asks for them all and ends with a
+    command for `path` to fill in. It finds the questions by trying each suggested answer in turn.
+    """
+    questions: list[str] = []
+    unknown: list[str] = []
+    for _ in range(_MAX_QUESTIONS):
+        try:
+            result = _layouts(contents, options)
+        except UnclearOption as unclear:
+            questions.append(str(unclear))
+            options = options.model_copy(update=unclear.answer)
+            if isinstance(unclear, MissingOption):
+                unknown.append(unclear.option)
+                if unclear.answer[unclear.option] is None:
+                    break
+        except InvalidInput as problem:
+            if not questions:
+                raise type(problem)(f"{problem} {_describe_file(contents)}") from None
+            if not {*unknown} - {"model"}:  # No trial is to blame, so no command would work.
+                raise UnclearOption(
+                    f"{_describe_file(contents)} {' '.join(questions)} {problem}"
+                ) from None
+            break
+        else:
+            if not questions:
+                return result
+            break
+    placeholders = {name: name.upper() for name in unknown}
+    step = (
+        f"Fill in {', '.join(placeholders.values())}"
+        if placeholders
+        else "Check that this is true of it"
+    )
+    offer = f"{step}, and run: `{_command(path, options.model_copy(update=placeholders))}`"
+    raise UnclearOption(f"{_describe_file(contents)} {' '.join(dict.fromkeys(questions))} {offer}")
+
+
+def _layouts(contents: ArrayFile, options: IngestOptions) -> list[ArrayLayout]:
+    """Lay out the chosen arrays, or raise `UnclearOption` for the first open question."""
+    floats = _float_arrays(contents)
     if not (options.model or options.as_model or stated_model(contents)):
         raise MissingOption("Say which model it is from with --model.", "model", "model")
-    chosen = _chosen(contents, floats, options.key)
+    chosen = _select_arrays(contents, floats, options.key)
     if len({array.shape[-1] for array in chosen}) > 1:
         raise MissingOption("Those arrays differ in width, so narrow --key.", "key")
     if chosen[0].shape[-1] > limits.WIDTH:
         raise TooLarge(f"It is over {limits.WIDTH:,} wide. Check that its last axis is the width.")
     by_key = {array.key: array for array in contents.arrays}
     masks = [key for key in by_key if "mask" in key.lower()]
-    return [_cut(contents, by_key, masks, array, len(chosen) == 1, options) for array in chosen]
+    return [_layout(contents, by_key, masks, array, len(chosen) == 1, options) for array in chosen]
 
 
-def _floats(contents: ArrayFile) -> list[LazyArray]:
+def _float_arrays(contents: ArrayFile) -> list[LazyArray]:
     floats = [array for array in contents.arrays if array.is_float]
     if floats:
         return [array for array in floats if "mask" not in array.key.lower()] or floats
-    if any(transformer_lens.NO_OUTPUT in array.dtype for array in contents.arrays):
+    if any(activation_names.NOT_A_BLOCK_OUTPUT in array.dtype for array in contents.arrays):
         raise InvalidInput(
             "Its arrays are from inside blocks, and a State is of the residual stream between "
             "them. Save the blocks' outputs, such as hook_resid_post."
@@ -84,22 +135,24 @@ def _floats(contents: ArrayFile) -> list[LazyArray]:
     raise InvalidInput(f"It has no array of {', '.join(tensors.DTYPES)}. Save one as such.")
 
 
-def _chosen(contents: ArrayFile, floats: list[LazyArray], key: str | None) -> list[LazyArray]:
+def _select_arrays(
+    contents: ArrayFile, floats: list[LazyArray], key: str | None
+) -> list[LazyArray]:
     families = {array.family: array for array in floats}
     if key is None and len(families) == 1:
         return floats
     question = "Say which arrays are activations with --key."
     if key is not None:
         found = [array for array in floats if key in (array.key, array.family)]
-        if found := found or [array for array in floats if array.fits(key)]:
+        if found := found or [array for array in floats if array.matches(key)]:
             return found
         question = f"No array fits --key {validation.quoted(key)}."
-        if other := next((array for array in contents.arrays if array.fits(key)), None):
+        if other := next((array for array in contents.arrays if array.matches(key)), None):
             question = f"{validation.quoted(other.key)} cannot be a State: it is {other.dtype}."
     named = [
         family
         for family, array in families.items()
-        if hugging_face.is_hidden_state(array) or hugging_face.is_last_state(array)
+        if activation_names.is_hidden_state(array) or activation_names.is_last_hidden_state(array)
     ]
     if len(likely := named or list(families)) == 1 and key in (None, "KEY"):
         raise UnclearOption(question, key=likely[0])
@@ -107,7 +160,7 @@ def _chosen(contents: ArrayFile, floats: list[LazyArray], key: str | None) -> li
     raise MissingOption(f"{question} KEY is a placeholder for {choices}.", "key")
 
 
-def _cut(
+def _layout(
     contents: ArrayFile,
     by_key: dict[str, LazyArray],
     masks: list[str],
@@ -124,12 +177,12 @@ def _cut(
         size = rows * array.shape[-1] * tensors.dtype_named(array.dtype).itemsize
         if rows > limits.ROWS or size > limits.FILE_BYTES:
             raise TooLarge(f"A trace of {rows:,} rows is too large for one State. Split it.")
-    tokens = (_beside(by_key, array, name) for name in ("token_ids", "input_ids"))
+    tokens = (_nearest(by_key, array, name) for name in ("token_ids", "input_ids"))
     return ArrayLayout(
         array,
         own,
         array.sample or f"{array.family}{in_key or ''}",
-        layers.levels(contents, array, axes, options),
+        resolve_layers(contents, array, axes, options),
         _policy(array, own, options.policy),
         _mask(by_key, masks, array, shape, "position" in own, options.mask),
         next(
@@ -142,7 +195,7 @@ def _cut(
 def _axes(
     by_key: dict[str, LazyArray], array: LazyArray, is_alone: bool, options: IngestOptions
 ) -> tuple[str, ...]:
-    """For the numbers in its key, and then for its shape."""
+    """Name an array's axes: one for each number in its key, and then those of its shape."""
     given = tuple(options.axes.split(",")) if options.axes else None
     in_key, rank = len(array.numbers), len(array.shape)
     if array.axes:
@@ -162,8 +215,8 @@ def _axes(
     fits = len(own) == in_key + rank and "position" not in own[:in_key]
     if fits and not ("layer" in own and array.layer is not None):
         return own
-    if evident := _evident_axes(by_key, array, options):
-        raise UnclearOption(f"Its keys and shapes point to the axes {evident}.", axes=evident)
+    if likely := _likely_axes(by_key, array, options):
+        raise UnclearOption(f"Its keys and shapes point to the axes {likely}.", axes=likely)
     stars = f", starting with {validation.counted(in_key, 'number')} in the key" * bool(in_key)
     example = ""
     if (in_key, rank) == (1, 3):
@@ -179,18 +232,20 @@ def _is_one_row(array: LazyArray) -> bool:
     return math.prod(array.shape[:-1]) == 1
 
 
-def _evident_axes(
+def _likely_axes(
     by_key: dict[str, LazyArray], array: LazyArray, options: IngestOptions
 ) -> str | None:
-    """From Hugging Face's names, or the one way in which a mask or token ids fit the array."""
+    """Suggest axes from Hugging Face's names, or the one way that a mask or token ids fit."""
     found = set()
     may_have_layers = array.layer is None and options.layer is None and array.site is None
-    if hugging_face.is_hidden_state(array):
+    if activation_names.is_hidden_state(array):
         found.add("layer,sample,position,width")
-    elif hugging_face.is_last_state(array) and len(array.shape) == 3 and not array.numbers:
+    elif (
+        activation_names.is_last_hidden_state(array) and len(array.shape) == 3 and not array.numbers
+    ):
         found.add("sample,position,width")
     elif not array.numbers or (len(array.numbers) == 1 and _LAYER_KEY.fullmatch(array.family)):
-        marks = (_beside(by_key, array, n) for n in ("attention_mask", "input_ids", "token_ids"))
+        marks = (_nearest(by_key, array, n) for n in ("attention_mask", "input_ids", "token_ids"))
         shape = next((mark.shape for mark in marks if mark and len(mark.shape) == 2), None)
         for sample, position in combinations(range(len(array.shape) - 1), 2):
             named = {sample: "sample", position: "position"}
@@ -224,9 +279,10 @@ def _mask(
     has_positions: bool,
     given: str | None,
 ) -> LazyArray | None:
+    """Find the array's padding mask, given the keys of the file's `masks` and the user's choice."""
     if given == "none" or not (given or masks):
         return None
-    mask = _beside(by_key, array, given or "attention_mask")
+    mask = _nearest(by_key, array, given or "attention_mask")
     if mask and (mask.is_integer or mask.is_float) and has_shape(mask, shape):
         return mask
     if given or has_positions:
@@ -243,12 +299,46 @@ def _mask(
     return None
 
 
-def _beside(by_key: dict[str, LazyArray], array: LazyArray, name: str) -> LazyArray | None:
-    """The nearest of that name: in the array's own dict, or else in one around it."""
+def _nearest(by_key: dict[str, LazyArray], array: LazyArray, name: str) -> LazyArray | None:
+    """Find the array of that name in the array's own dict, or else in a dict around it."""
     folders = array.key.split("/")[:-1]
     keys = ("/".join([*folders[:depth], name]) for depth in range(len(folders), -1, -1))
     return next((by_key[key] for key in keys if key in by_key), None)
 
 
 def has_shape(array: LazyArray, shape: tuple[int, ...]) -> bool:
+    """Whether an array has this shape, apart from axes of length 1."""
     return [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
+
+
+def _describe_file(contents: ArrayFile) -> str:
+    """List a file's keys, shapes and dtypes for an error message."""
+    families: defaultdict[str, list[LazyArray]] = defaultdict(list)
+    for array in contents.arrays:
+        families[array.family].append(array)
+    ordered = sorted(families.values(), key=lambda family: not family[0].is_float)
+    shown = [_describe_family(family) for family in ordered[:_FAMILIES_SHOWN]]
+    if len(families) > len(shown):
+        shown.append(f"{len(families) - len(shown):,} more")
+    return f"This {contents.format} file holds {'; '.join(shown) or 'no arrays'}."
+
+
+def _describe_family(family: list[LazyArray]) -> str:
+    first, last = family[0], family[-1]
+    form = f"{validation.quoted(list(first.shape))} {first.dtype}"
+    if len(family) == 1:
+        return f"{validation.quoted(first.key)} {form}"
+    keys = f", {validation.quoted(first.key)} to {validation.quoted(last.key)}" * (
+        first.key != last.key
+    )
+    which = "each" if all(array.shape == first.shape for array in family) else "the first"
+    return f"{validation.quoted(first.family)} ({len(family):,} arrays{keys}), {which} {form}"
+
+
+def _command(path: str, options: IngestOptions) -> str:
+    """Spell these options as a `manifold ingest` command."""
+    words = ["manifold", "ingest", f"./{path}" if path.startswith("-") else path]
+    for name in ("model", "as_model", "layer", *ARRAY_OPTIONS):
+        if (value := getattr(options, name)) is not None:
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return shlex.join(words)

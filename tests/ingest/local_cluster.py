@@ -22,7 +22,7 @@ SETTINGS = {
 
 
 @contextmanager
-def ray_cluster(s3_endpoint):
+def local_cluster(s3_endpoint):
     """Yields it. This process and its children have the settings to join it."""
     # A short name, since Ray's sockets go there.
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
