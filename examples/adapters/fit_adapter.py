@@ -16,7 +16,7 @@ import numpy as np
 import manifold
 from manifold.engines.protocol import Job, SamplingParams
 from manifold.lab import adapters, figures, statistics
-from manifold.lab.adapters import keeping
+from manifold.lab.adapters.storage import load_adapter
 from manifold.runs import mounting
 
 TEXTS = runpy.run_path(str(Path(__file__).with_name("texts.py")))
@@ -94,7 +94,7 @@ def count_claims(store, engine, fitted, tasks, ordinary):
     """On free replies. They run in batches, and the controls with them, so none is stored."""
     arms = {"untouched": []}
     for adapter in fitted:
-        weights = keeping.load(store, adapter)[1].arms
+        weights = load_adapter(store, adapter)[1].arms
         for arm in ("adapter", "offset"):
             arms[f"{adapter.name} {arm}"] = [mounting.adapter_write(adapter, weights[arm])]
 

@@ -1,1 +1,1 @@
-"""New States from stored ones."""
+"""Derive new States from stored ones: means, differences, sums, slices and projections."""

@@ -1,1 +1,1 @@
-"""States out: as files for other tools, and as batches for training."""
+"""Hand States on: as files for other tools, and as batches for training."""

@@ -1,4 +1,4 @@
-"""A selection as matrices, for training."""
+"""Read a selection's tensors a few at a time and in one dtype, for a file or a training loop."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
@@ -14,16 +14,109 @@ from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
 from manifold.storage import refs
 
-# MERGED: Changing a tensor's dtype. A value may be rounded, and is never clipped.
+TrainingBatch = tuple[list[State], Array]
+"""A matrix, after the State that each of its rows belongs to."""
 
 
-def exact(states: Iterable[State], offered: Iterable[str]) -> str | None:
-    """The first of these dtypes that loses no bit of any of the States."""
-    found = {state.dtype for state in states}
-    return next((to for to in offered if all(tensors.widens(own, to) for own in found)), None)
+class TensorReader(Protocol):
+    """The reads that an export needs from a store's backend."""
+
+    def read_tensors(self, states: Sequence[State]) -> list[Array]: ...
+
+    def read_places(self, states: Sequence[State]) -> list[Place]: ...
+
+    def read_deposit(self, state: State) -> bytes: ...
 
 
-def cast(state: State, tensor: Array, dtype: str) -> Array:
+class ExportSource(Protocol):
+    """A store to export from, local or remote."""
+
+    @property
+    def backend(self) -> TensorReader: ...
+
+    def select(self, selection: Refs) -> list[State]: ...
+
+
+def batches(
+    store: ExportSource, selection: Refs, size: int, dtype: str | None
+) -> Iterator[TrainingBatch]:
+    """Check a selection, and return an iterator over its rows, `size` at a time.
+
+    It is no generator itself, so that a wrong call is refused where it is made.
+    """
+    size = validation.whole_number(size, "The size", 1, limits.ROWS)
+    states = select_some(store, selection)
+    first = states[0]
+    if other := next((state for state in states if state.space != first.space), None):
+        raise Incompatible(
+            f"{first} is from {first.space} and {other} from {other.space}, and States compare "
+            f"only within a space. {refs.one_space_hint(first, other)}"
+        )
+    dtype = dtype or lossless_dtype(states, ("float32", "float64"))
+    return _iter_batches(store, states, size, validation.one_of(dtype, Dtype, "dtype"))
+
+
+def _iter_batches(
+    store: ExportSource, states: Sequence[State], size: int, dtype: str
+) -> Iterator[TrainingBatch]:
+    rows = (
+        (state, row)
+        for state, tensor in zip(states, iter_tensors(store, states, dtype), strict=True)
+        for row in tensor
+    )
+    total = sum(state.rows for state in states)
+    for start in range(0, total, size):
+        matrix = np.empty((min(size, total - start), states[0].width), tensors.dtype_named(dtype))
+        owners = []
+        for index in range(len(matrix)):
+            state, matrix[index] = next(rows)
+            owners.append(state)
+        yield owners, matrix
+
+
+def select_some(store: ExportSource, selection: Refs) -> list[State]:
+    """Resolve a selection. Raises InvalidInput if it is empty."""
+    if states := store.select(selection):
+        return states
+    raise InvalidInput("The selection is empty. Give a ref, or a pattern such as model/*@12.")
+
+
+def iter_tensors(store: ExportSource, states: Sequence[State], dtype: str) -> Iterator[Array]:
+    """Yield each State's tensor in `dtype`, with one chunk in memory at a time."""
+    for chunk in read_chunks(states):
+        for state, tensor in zip(chunk, store.backend.read_tensors(chunk), strict=True):
+            yield _cast(state, tensor, dtype)
+
+
+def iter_places(store: ExportSource, states: Sequence[State]) -> Iterator[Place]:
+    for chunk in read_chunks(states):
+        yield from store.backend.read_places(chunk)
+
+
+def read_chunks(states: Sequence[State]) -> Iterator[list[State]]:
+    """Split States into chunks that one read may fetch. A large trace goes alone."""
+    chunk: list[State] = []
+    chunk_bytes = 0
+    for state in states:
+        state_bytes = state.rows * state.width * tensors.dtype_named(state.dtype).itemsize
+        is_full = chunk_bytes + state_bytes > limits.FETCHED_BYTES or len(chunk) == limits.FETCHED
+        if chunk and is_full:
+            yield chunk
+            chunk, chunk_bytes = [], 0
+        chunk.append(state)
+        chunk_bytes += state_bytes
+    if chunk:
+        yield chunk
+
+
+def lossless_dtype(states: Iterable[State], candidates: Iterable[str]) -> str | None:
+    """Return the first candidate that loses no bit of any of the States, if there is one."""
+    dtypes = {state.dtype for state in states}
+    return next((to for to in candidates if all(tensors.widens(own, to) for own in dtypes)), None)
+
+
+def _cast(state: State, tensor: Array, dtype: str) -> Array:
+    """Convert a tensor. Values may be rounded, but an overflow is refused and never clipped."""
     if state.dtype == dtype:
         return tensor
     if tensors.widens(state.dtype, dtype):
@@ -39,93 +132,3 @@ def cast(state: State, tensor: Array, dtype: str) -> Array:
             "down with `manifold derive normalize`."
         )
     return narrow
-
-
-# MERGED: The tensors of a selection, a few at a time, from a local store or a remote one.
-
-
-class TensorReader(Protocol):
-    """What exporting asks of a store's backend."""
-
-    def read_tensors(self, states: Sequence[State]) -> list[Array]: ...
-
-    def read_places(self, states: Sequence[State]) -> list[Place]: ...
-
-    def read_deposit(self, state: State) -> bytes: ...
-
-
-class ExportSource(Protocol):
-    """What exporting asks of a store, local or remote."""
-
-    @property
-    def backend(self) -> TensorReader: ...
-
-    def select(self, selection: Refs) -> list[State]: ...
-
-
-def selected(store: ExportSource, selection: Refs) -> list[State]:
-    if states := store.select(selection):
-        return states
-    raise InvalidInput("The selection is empty. Give a ref, or a pattern such as model/*@12.")
-
-
-def tensors_of(store: ExportSource, states: Sequence[State], dtype: str) -> Iterator[Array]:
-    for share in read_chunks(states):
-        for state, tensor in zip(share, store.backend.read_tensors(share), strict=True):
-            yield cast(state, tensor, dtype)
-
-
-def places_of(store: ExportSource, states: Sequence[State]) -> Iterator[Place]:
-    for share in read_chunks(states):
-        yield from store.backend.read_places(share)
-
-
-def read_chunks(states: Sequence[State]) -> Iterator[list[State]]:
-    """As many as one read takes. A large trace goes alone."""
-    share: list[State] = []
-    size = 0
-    for state in states:
-        size += (own := state.rows * state.width * tensors.dtype_named(state.dtype).itemsize)
-        if share and (size > limits.FETCHED_BYTES or len(share) == limits.FETCHED):
-            yield share
-            share, size = [], own
-        share.append(state)
-    if share:
-        yield share
-
-
-TrainingBatch = tuple[list[State], Array]
-
-
-def batches(
-    store: ExportSource, selection: Refs, size: int, asked: str | None
-) -> Iterator[TrainingBatch]:
-    """Not a generator, so that a wrong call is refused where it is made."""
-    size = validation.whole_number(size, "The size", 1, limits.ROWS)
-    states = selected(store, selection)
-    first = states[0]
-    if other := next((state for state in states if state.space != first.space), None):
-        raise Incompatible(
-            f"{first} is from {first.space} and {other} from {other.space}, and States compare "
-            f"only within a space. {refs.one_space_hint(first, other)}"
-        )
-    dtype = asked or exact(states, ("float32", "float64"))
-    return _batches(store, states, size, validation.one_of(dtype, Dtype, "dtype"))
-
-
-def _batches(
-    store: ExportSource, states: Sequence[State], size: int, dtype: str
-) -> Iterator[TrainingBatch]:
-    rows = (
-        (state, row)
-        for state, tensor in zip(states, tensors_of(store, states, dtype), strict=True)
-        for row in tensor
-    )
-    total = sum(state.rows for state in states)
-    for start in range(0, total, size):
-        matrix = np.empty((min(size, total - start), states[0].width), tensors.dtype_named(dtype))
-        owners = []
-        for place in range(len(matrix)):
-            state, matrix[place] = next(rows)
-            owners.append(state)
-        yield owners, matrix

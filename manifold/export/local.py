@@ -1,4 +1,4 @@
-"""What a local store hands to an export. A remote one fetches the same over HTTP."""
+"""Read what an export needs from a local store. A remote store fetches the same over HTTP."""
 
 from collections.abc import Sequence
 
@@ -12,31 +12,33 @@ from manifold.storage.storage import removed_error
 
 
 def read_tensors(storage: Storage, states: Sequence[State]) -> list[Array]:
+    """Read these States' tensors from one snapshot of the store."""
     return storage.read_tensors(lambda: list(storage.tensors([state.id for state in states])))
 
 
 def read_places(storage: Storage, states: Sequence[State]) -> list[Place]:
+    """Look up where each State's rows came from."""
     details, found = storage.states.details(state.id for state in states), []
     for state in states:
         if state.id not in details:
             raise removed_error(str(state))
-        _, noted, tokens = details[state.id]
+        _, metadata, tokens = details[state.id]
         ids = None if tokens is None else tokens.tolist()
-        found.append(Place(key=noted.get("key"), place=noted.get("place"), token_ids=ids))
+        found.append(Place(key=metadata.get("key"), place=metadata.get("place"), token_ids=ids))
     return found
 
 
 def read_deposit(storage: Storage, state: State) -> bytes:
-    """The sigcap file of a State, with its name and lineage as they are now."""
+    """Encode a State as a sigcap file, with its current name and lineage."""
 
     def encode() -> bytes:
         current = refs.resolve(storage, state)
-        return sigcap.encode(current, storage.payload(current), _heritage(storage, current))
+        return sigcap.encode(current, storage.payload(current), _exported_lineage(storage, current))
 
     return storage.read_tensors(encode)
 
 
-def _heritage(storage: Storage, state: State) -> ExportedLineage:
+def _exported_lineage(storage: Storage, state: State) -> ExportedLineage:
     parents: dict[EdgeKind, list[str]] = {}
     gaps = []
     for edge in storage.edges.into(state.id):

@@ -1,4 +1,7 @@
-"""Which format a path means, and whether it can hold a selection."""
+"""Export States to a file, in the format that its suffix means.
+
+Everything that the catalog can tell is checked before a tensor is read.
+"""
 
 import io
 import os
@@ -18,42 +21,101 @@ from manifold.schemas.literals import Dtype, ExportFormat
 from manifold.schemas.states import Refs, State
 from manifold.storage import refs
 
-SIGCAP_SUFFIX = ".safetensors"
-WRITERS = {each.name.lower(): each.writer for each in array_formats.FORMATS if each.writer}
+_SIGCAP_SUFFIX = ".safetensors"
+_WRITERS = {each.name.lower(): each.writer for each in array_formats.FORMATS if each.writer}
 
 
-def named(name: str) -> ExportFormat:
-    found: ExportFormat = validation.one_of(name, ExportFormat, "format")
-    return found
+def export(
+    store: ExportSource,
+    selection: Refs,
+    destination: str | os.PathLike[str],
+    format: str | None,
+    dtype: str | None,
+    overwrite: bool,
+) -> Exported:
+    """Write a selection to one file, or to a folder of sigcap files. See `Store.export`."""
+    path = files.local_path(destination)
+    with files.disk_errors(path):
+        has_slash = os.fspath(destination).endswith(("/", os.sep))
+        is_folder = has_slash or path.is_dir() or not path.suffix
+        format = format or ("sigcap" if is_folder else _format_for_suffix(path.suffix))
+        name: ExportFormat = validation.one_of(format, ExportFormat, "format")
+        states = batches.select_some(store, selection)
+        dtype = _check_and_choose_dtype(name, states, dtype)
+        if name == "sigcap" and is_folder:
+            _write_folder(path, store, states, overwrite)
+        elif name == "sigcap" and len(states) > 1:
+            raise InvalidInput(
+                f"A sigcap file holds one State, and these are {len(states):,}. Give a folder, "
+                "such as states/, to get a file for each."
+            )
+        else:
+            with files.write_new_file(path, overwrite=overwrite) as file:
+                _write(file, store, name, states, dtype)
+    return Exported(
+        path=os.fsencode(path).decode(errors="replace"),
+        format=name,
+        dtype=dtype,
+        states=[state.id for state in states],
+        warnings=list(_warnings(name, states, dtype)),
+    )
 
 
-def of_path(path: Path) -> ExportFormat:
-    suffixes = {suffix: name for name, form in WRITERS.items() for suffix in form.suffixes}
-    if (found := (suffixes | {SIGCAP_SUFFIX: "sigcap"}).get(path.suffix.lower())) is None:
-        raise InvalidInput(
-            f"No format has the suffix {validation.quoted(path.suffix)}. Use {SIGCAP_SUFFIX}, "
-            f"{', '.join(suffixes)}, or give --format."
-        )
-    return named(found)
+def encode_state(store: ExportSource, state: State, name: ExportFormat, dtype: str | None) -> bytes:
+    """Return the contents of the file that `export` would write for one State."""
+    file = io.BytesIO()
+    _write(file, store, name, [state], _check_and_choose_dtype(name, [state], dtype))
+    return file.getvalue()
 
 
 def suffix_of(name: ExportFormat) -> str:
-    return SIGCAP_SUFFIX if name == "sigcap" else WRITERS[name].suffixes[0]
+    """Return a format's usual file suffix."""
+    return _SIGCAP_SUFFIX if name == "sigcap" else _WRITERS[name].suffixes[0]
 
 
-def dtype_for(name: ExportFormat, states: Sequence[State], asked: str | None) -> str:
-    offered = WRITERS[name].dtypes
-    if asked is None:
-        return batches.exact(states, offered) or offered[-1]
-    if validation.one_of(asked, Dtype, "dtype") not in offered:
-        raise InvalidInput(f"The {name} format has no {asked}. Use {' or '.join(offered)}.")
-    return asked
+def _format_for_suffix(suffix: str) -> str:
+    suffixes = {each: name for name, writer in _WRITERS.items() for each in writer.suffixes}
+    if (found := (suffixes | {_SIGCAP_SUFFIX: "sigcap"}).get(suffix.lower())) is None:
+        raise InvalidInput(
+            f"No format has the suffix {validation.quoted(suffix)}. Use {_SIGCAP_SUFFIX}, "
+            f"{', '.join(suffixes)}, or give --format."
+        )
+    return found
 
 
-def require_fit(name: ExportFormat, states: Sequence[State]) -> None:
+def _check_and_choose_dtype(
+    name: ExportFormat, states: Sequence[State], requested: str | None
+) -> str | None:
+    """Check that a format can hold these States, and return the dtype to write them in.
+
+    For sigcap that is None, since each State keeps its own.
+    """
+    if name != "sigcap":
+        _require_format_holds(name, states)
+        return _choose_dtype(name, states, requested)
+    if requested and {validation.one_of(requested, Dtype, "dtype")} != {
+        state.dtype for state in states
+    }:
+        raise InvalidInput(
+            "A sigcap file keeps a State's bits, on which its id depends, and the engine casts "
+            "what it mounts. Leave --dtype out, or choose another format."
+        )
+    return None
+
+
+def _choose_dtype(name: ExportFormat, states: Sequence[State], requested: str | None) -> str:
+    offered = _WRITERS[name].dtypes
+    if requested is None:
+        return batches.lossless_dtype(states, offered) or offered[-1]
+    if validation.one_of(requested, Dtype, "dtype") not in offered:
+        raise InvalidInput(f"The {name} format has no {requested}. Use {' or '.join(offered)}.")
+    return requested
+
+
+def _require_format_holds(name: ExportFormat, states: Sequence[State]) -> None:
     first = states[0]
-    if (lowest := WRITERS[name].steers_from) is not None:
-        _require_steering(name, states, lowest)
+    if (lowest := _WRITERS[name].steers_from) is not None:
+        _require_steering_vectors(name, states, lowest)
     elif other := next((state for state in states if state.width != first.width), None):
         raise Incompatible(
             f"{first} is {first.width:,} wide and {other} is {other.width:,}, and a {name} file "
@@ -61,7 +123,8 @@ def require_fit(name: ExportFormat, states: Sequence[State]) -> None:
         )
 
 
-def _require_steering(name: str, states: Sequence[State], lowest: int) -> None:
+def _require_steering_vectors(name: str, states: Sequence[State], lowest: int) -> None:
+    """Raise unless the States are one residual row for each of some layers of one model."""
     by_layer: dict[int, State] = {}
     for state in states:
         if state.model != states[0].model:
@@ -92,62 +155,6 @@ def _require_steering(name: str, states: Sequence[State], lowest: int) -> None:
             )
 
 
-# MERGED: From a selection to a file. All that the catalog can tell is checked before a tensor is read.
-
-
-def export(
-    store: ExportSource,
-    selection: Refs,
-    given: str | os.PathLike[str],
-    format: str | None,
-    asked: str | None,
-    overwrite: bool,
-) -> Exported:
-    path = files.local_path(given)
-    with files.disk_errors(path):
-        is_folder = os.fspath(given).endswith(("/", os.sep)) or path.is_dir() or not path.suffix
-        name = named(format or ("sigcap" if is_folder else of_path(path)))
-        states = batches.selected(store, selection)
-        dtype = _plan(name, states, asked)
-        if name == "sigcap" and is_folder:
-            _fill(path, store, states, overwrite)
-        elif name == "sigcap" and len(states) > 1:
-            raise InvalidInput(
-                f"A sigcap file holds one State, and these are {len(states):,}. Give a folder, "
-                "such as states/, to get a file for each."
-            )
-        else:
-            with files.write_new_file(path, overwrite=overwrite) as file:
-                _write(file, store, name, states, dtype)
-    return Exported(
-        path=os.fsencode(path).decode(errors="replace"),
-        format=name,
-        dtype=dtype,
-        states=[state.id for state in states],
-        warnings=list(_warnings(name, states, dtype)),
-    )
-
-
-def encode_state(store: ExportSource, state: State, name: ExportFormat, asked: str | None) -> bytes:
-    """The file for one State, in memory."""
-    file = io.BytesIO()
-    _write(file, store, name, [state], _plan(name, [state], asked))
-    return file.getvalue()
-
-
-def _plan(name: ExportFormat, states: Sequence[State], asked: str | None) -> str | None:
-    """The dtype to write. sigcap has none, since each State keeps its own."""
-    if name != "sigcap":
-        require_fit(name, states)
-        return dtype_for(name, states, asked)
-    if asked and {validation.one_of(asked, Dtype, "dtype")} != {state.dtype for state in states}:
-        raise InvalidInput(
-            "A sigcap file keeps a State's bits, on which its id depends, and the engine casts "
-            "what it mounts. Leave --dtype out, or choose another format."
-        )
-    return None
-
-
 def _write(
     file: BinaryIO,
     store: ExportSource,
@@ -158,13 +165,20 @@ def _write(
     if dtype is None:
         file.write(store.backend.read_deposit(states[0]))
     else:
-        places = [batches.places_of(store, states)] if WRITERS[name].takes_places else []
-        WRITERS[name].write(file, states, batches.tensors_of(store, states, dtype), dtype, *places)
+        places = [batches.iter_places(store, states)] if _WRITERS[name].takes_places else []
+        _WRITERS[name].write(
+            file, states, batches.iter_tensors(store, states, dtype), dtype, *places
+        )
 
 
-def _fill(folder: Path, store: ExportSource, states: Sequence[State], overwrite: bool) -> None:
-    """A failure takes back the files that are new, so that the same command can run again."""
-    paths = [folder / f"{state.id}{SIGCAP_SUFFIX}" for state in states]
+def _write_folder(
+    folder: Path, store: ExportSource, states: Sequence[State], overwrite: bool
+) -> None:
+    """Write a sigcap file for each State.
+
+    A failure removes the files that are new, so that the same command can run again.
+    """
+    paths = [folder / f"{state.id}{_SIGCAP_SUFFIX}" for state in states]
     for path in paths:
         files.require_free(path, overwrite=overwrite)
     folder.mkdir(parents=True, exist_ok=True)
@@ -189,10 +203,10 @@ def _warnings(name: ExportFormat, states: Sequence[State], dtype: str | None) ->
     if rounded := sum(not tensors.widens(state.dtype, dtype) for state in states):
         yield f"{validation.counted(rounded, 'State')} rounded to {dtype}."
     is_mixed = len({s.space for s in states}) > 1 or any(s.rows > 1 for s in states)
-    if WRITERS[name].is_bare and len(states) > 1 and is_mixed:
+    if _WRITERS[name].is_bare and len(states) > 1 and is_mixed:
         yield (
             "Rows of several spaces or traces follow each other unmarked, in the order of the "
             "selection. Parquet and Arrow label each row."
         )
-    elif WRITERS[name].is_bare:
+    elif _WRITERS[name].is_bare:
         yield from refs.mixed_policy_warnings(states)

@@ -1,4 +1,4 @@
-"""The lab works on a store's own files."""
+"""Reach a local store's storage, which the lab reads and writes directly."""
 
 from manifold.errors import InvalidInput
 from manifold.storage import Storage
@@ -6,6 +6,7 @@ from manifold.store import Store
 
 
 def storage_of(store: Store) -> Storage:
+    """Return the store's storage. Raises InvalidInput for a remote store."""
     if not isinstance(store, Store):
         raise InvalidInput("That needs a local store. Get one with manifold.open.")
     return store.storage

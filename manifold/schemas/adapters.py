@@ -1,4 +1,4 @@
-"""Pairs of activations, the adapter that is fitted to them, and what an evaluation finds."""
+"""A fitted adapter: where it acts, its weights, and how it scored on held-out pairs."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,16 +10,15 @@ from manifold.schemas.base import Label, Layer, ModelString, Record
 from manifold.schemas.tensors import Array
 
 AdapterArm = Literal["untouched", "adapter", "offset", "shuffled"]
+"""What an evaluation compares: the model as it is, the adapter, and its two fitted controls."""
 Interval = tuple[float, float] | None
-"""At 95%, by a bootstrap. None below five values."""
-
-_LOADED_FROM = "The model's hub id or absolute folder. Null unless an engine loaded it from there."
+"""A 95% bootstrap interval. None below five groups."""
 
 
 class AdapterSite(Record):
     """Where pairs were taken, and so where their adapter acts."""
 
-    model: ModelString
+    model: ModelString = Field(description="The model's name.")
     layer: Layer = Field(description="The block whose output is changed, or that has the module.")
     module: Label | None = Field(description="A projection; null for the residual stream.")
     transposed: bool = Field(default=False, description="Its weight is [in, out], as GPT-2's are.")
@@ -30,54 +29,67 @@ class AdapterSite(Record):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AdapterWeights:
-    """The change for an input x is `up @ down @ x + offset`. All are float32."""
+    """The change for an input x is `up @ down @ x + offset`. All three are float32.
+
+    Attributes:
+        down: [rank, input width].
+        up: [output width, rank].
+        offset: [output width]. Zero for an adapter without one.
+    """
 
     down: Array
     up: Array
     offset: Array
 
     def change(self, x: Array) -> Array:
-        """For each row of x."""
+        """Return the change for each row of `x`."""
         return (x @ self.down.T) @ self.up.T + self.offset  # type: ignore[no-any-return]
 
 
 class ArmMean(Record):
     """One arm's mean, and by how much the adapter's differs from it."""
 
-    arm: AdapterArm
-    value: float
-    interval: Interval
-    adapter_minus_arm: float
-    difference_interval: Interval
+    arm: AdapterArm = Field(description="The adapter, or one of its controls.")
+    value: float = Field(description="This arm's mean.")
+    interval: Interval = Field(description="Of `value`, at 95%. Null below five groups.")
+    adapter_minus_arm: float = Field(description="The adapter's mean less this arm's.")
+    difference_interval: Interval = Field(description="Of that difference, likewise.")
 
 
 class HeldOutScores(Record):
-    pairs: int
-    groups: int
+    """How each arm did on pairs that the adapter was not fitted on."""
+
+    pairs: int = Field(description="The number of pairs that were scored.")
+    groups: int = Field(description="The number of independent groups that they form.")
     error: list[ArmMean] = Field(description="Squared, as a share of the untouched model's.")
-    beats: list[AdapterArm] = Field(description="At p <= 0.025, by flipping the signs of groups.")
+    beats: list[AdapterArm] = Field(
+        description="The arms that the adapter beats at p <= 0.025, by flipping groups' signs."
+    )
 
 
 class AdapterCard(Record):
-    """All about an adapter but its weights."""
+    """Everything about an adapter but its weights."""
 
-    id: str
-    name: str
-    made_at: datetime
-    site: AdapterSite
-    loaded_from: str | None = Field(default=None, description=_LOADED_FROM)
+    id: str = Field(description="A hash of its name, site and weights.")
+    name: str = Field(description="Unique among the store's adapters.")
+    made_at: datetime = Field(description="When it was fitted.")
+    site: AdapterSite = Field(description="Where it acts.")
+    loaded_from: str | None = Field(
+        default=None,
+        description="The hub id or absolute folder that an engine loaded the model from, if known.",
+    )
     chat: bool | None = Field(default=None, description="Whether its prompts were chats, if known.")
-    rank: int
+    rank: int = Field(description="The rank of up @ down.")
     strength: float = Field(description="The penalty, over the mean square singular value of X.")
     bound: float = Field(description="The most that `norm` was allowed to be.")
     norm: float = Field(description="The largest singular value of up @ down.")
     offset_norm: float = Field(description="No change is longer than norm * |x| + offset_norm.")
     data: str = Field(description="A hash of the pairs.")
-    made_from: str
-    pairs: int = Field(description="Those that it was fitted on.")
-    groups: int
-    held_out: HeldOutScores
-    warnings: list[str]
+    made_from: str = Field(description="The pairs' origin: lineage, selections, prompts or arrays.")
+    pairs: int = Field(description="The number of pairs that it was fitted on.")
+    groups: int = Field(description="The number of independent groups that they form.")
+    held_out: HeldOutScores = Field(description="Its scores on the pairs that the fit held out.")
+    warnings: list[str] = Field(description="Why the fit or its scores may mislead.")
 
     def __str__(self) -> str:
         return f"{self.name} ({self.id[:8]})"
@@ -88,4 +100,6 @@ class Adapter(AdapterCard):
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
-    weights: SkipValidation[AdapterWeights] = Field(exclude=True, repr=False)
+    weights: SkipValidation[AdapterWeights] = Field(
+        exclude=True, repr=False, description="Read-only, and left out of JSON."
+    )

@@ -1,4 +1,4 @@
-"""What an export reports, and what a State takes along to another store."""
+"""The records of an export: its report, and the labels and lineage that travel with a State."""
 
 from typing import Annotated, Literal
 
@@ -9,25 +9,25 @@ from manifold.schemas.base import FailFastList, Record
 from manifold.schemas.literals import EdgeKind, ExportFormat
 
 _Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
-_Missing = Annotated[str, StringConstraints(min_length=1, max_length=4 * limits.LABEL_LENGTH)]
+_Gap = Annotated[str, StringConstraints(min_length=1, max_length=4 * limits.LABEL_LENGTH)]
 
 
 class Exported(Record):
     """What an export wrote."""
 
-    path: str
-    format: ExportFormat
+    path: str = Field(description="The file, or the folder of sigcap files.")
+    format: ExportFormat = Field(description="As given, or as the suffix implied.")
     dtype: str | None = Field(description="Of the values; None for sigcap, which keeps each one's.")
     states: list[str] = Field(description="Their ids, in the order of the selection.")
-    warnings: list[str]
+    warnings: list[str] = Field(description="What was rounded, or may be misread by others.")
 
 
 class Place(Record):
-    """What a table says of a State's rows, beyond the State's own fields."""
+    """Where a State's rows came from, for the columns of an exported table."""
 
-    key: str | None = Field(description="Of the array that it was cut from.")
+    key: str | None = Field(description="The name of the array that it was cut from.")
     place: str | None = Field(description="Its index in that array, such as `[3, :]`.")
-    token_ids: list[int] | None
+    token_ids: list[int] | None = Field(description="The token of each row, if known.")
 
 
 class Places(Record):
@@ -35,12 +35,10 @@ class Places(Record):
 
 
 class ExportedLineage(Record):
-    """What one store records of a State beyond the State itself."""
+    """A State's name and lineage, as a sigcap file carries them to another store."""
 
     id: _Id
     name: str | None = None
     root: Literal["declared", "turn"] | None = Field(None, description="Why it is a root, if so.")
     parents: dict[EdgeKind, FailFastList[_Id]] = Field({}, description="Ids, by the kind of edge.")
-    gaps: FailFastList[_Missing] = Field(
-        [], description="Earlier turns or requests that had no State."
-    )
+    gaps: FailFastList[_Gap] = Field([], description="Earlier turns or requests that had no State.")

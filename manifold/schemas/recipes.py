@@ -1,4 +1,4 @@
-"""How a State is derived from others, and what comes of it."""
+"""The recipes by which a State is derived from others, and the result of a derivation."""
 
 from typing import Annotated, Literal
 
@@ -11,56 +11,73 @@ from manifold.schemas.states import State
 
 Terms = Annotated[FailFastList[Label], Field(min_length=1, max_length=limits.SELECTED)]
 """Refs and patterns, which together are a selection."""
+_SkipSinks = Annotated[bool, Field(description="Leave out the rows that are attention sinks.")]
 
 
 class _Recipe(Record):
-    """As given, its inputs are refs and selections. As recorded, they are ids."""
+    """A request names its inputs by refs and patterns. A stored recipe names them by ids."""
 
     model_config = ConfigDict(extra="forbid", defer_build=False)
 
 
 class Reduce(_Recipe):
+    """One row for a trace."""
+
     operation: Literal["reduce"] = "reduce"
-    source: Label
-    to: Reduction = "mean"
-    skip_sinks: bool = False
+    source: Label = Field(description="The trace.")
+    to: Reduction = Field(default="mean", description="Its mean, its last row or its first.")
+    skip_sinks: _SkipSinks = False
 
 
 class Slice(_Recipe):
+    """Some rows of a trace, with their bits unchanged."""
+
     operation: Literal["slice"] = "slice"
-    source: Label
-    rows: Annotated[FailFastList[int], Field(min_length=1, max_length=limits.ROWS)]
+    source: Label = Field(description="The trace.")
+    rows: FailFastList[int] = Field(
+        min_length=1, max_length=limits.ROWS, description="In order; negative ones count back."
+    )
 
 
 class Mean(_Recipe):
+    """The mean of some States. Each counts once, and a trace by the mean of its rows."""
+
     operation: Literal["mean"] = "mean"
-    sources: Terms
-    skip_sinks: bool = False
+    sources: Terms = Field(description="The States, as refs or patterns.")
+    skip_sinks: _SkipSinks = False
 
 
 class Difference(_Recipe):
+    """The mean of one selection less the mean of another."""
+
     operation: Literal["difference"] = "difference"
-    plus: Terms
-    minus: Terms
-    skip_sinks: bool = False
+    plus: Terms = Field(description="The States that the direction points towards.")
+    minus: Terms = Field(description="The States that it points away from.")
+    skip_sinks: _SkipSinks = False
 
 
 class Sum(_Recipe):
+    """A weighted sum of States that have equally many rows."""
+
     operation: Literal["sum"] = "sum"
-    sources: Terms
-    weights: FailFastList[FiniteFloat]
+    sources: Terms = Field(description="A ref for each term.")
+    weights: FailFastList[FiniteFloat] = Field(description="A weight for each term.")
 
 
 class Normalize(_Recipe):
+    """A State with each row scaled to one length."""
+
     operation: Literal["normalize"] = "normalize"
-    source: Label
-    norm: Annotated[FiniteFloat, Field(gt=0)] = 1.0
+    source: Label = Field(description="The State.")
+    norm: FiniteFloat = Field(default=1.0, gt=0, description="The Euclidean length of each row.")
 
 
 class ProjectOut(_Recipe):
+    """A State with each row's part in the span of some directions removed."""
+
     operation: Literal["project_out"] = "project_out"
-    source: Label
-    directions: Terms
+    source: Label = Field(description="The State.")
+    directions: Terms = Field(description="States, each row of which is a direction.")
 
 
 Recipe = Annotated[
@@ -70,10 +87,12 @@ Recipe = Annotated[
 
 
 class Derivation(Record):
+    """A request to derive a State."""
+
     model_config = ConfigDict(extra="forbid", defer_build=False)
 
     recipe: Recipe
-    name: str | None = None
+    name: str | None = Field(default=None, description="A name for the result.")
 
 
 class Separation(Record):
@@ -82,16 +101,16 @@ class Separation(Record):
     accuracy: float = Field(
         description="Balanced, cutting midway between the means; chance is 0.5."
     )
-    auc: float
+    auc: float = Field(description="The chance that a `plus` unit scores above a `minus` unit.")
     p_value: float = Field(description="Of that AUC, against shuffled sides.")
     held_out: tuple[int, int] = Field(description="How many units each side had.")
-    unit: Literal["conversation", "sample", "State"]
+    unit: Literal["conversation", "sample", "State"] = Field(description="What was held out whole.")
 
 
 class Derived(State):
     """A derived State, with what was found on the way."""
 
-    recipe: Recipe
-    rows_left_out: int
-    separation: Separation | None
-    warnings: list[str]
+    recipe: Recipe = Field(description="How it was made, with the ids of its inputs.")
+    rows_left_out: int = Field(description="The number of sink rows that were skipped.")
+    separation: Separation | None = Field(description="For a difference that could be tested.")
+    warnings: list[str] = Field(description="Why the result may not mean what was intended.")

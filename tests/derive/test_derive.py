@@ -151,6 +151,17 @@ def test_a_planted_direction_is_found_and_noise_is_called_noise(store, cli):
     assert few.separation is None and "cannot be tested" in few.warnings[0]
 
 
+@pytest.mark.parametrize(("skip_sinks", "passes"), [(False, 1), (True, 2)])
+def test_a_difference_reads_its_inputs_again_only_to_skip_sinks(
+    local, monkeypatch, skip_sinks, passes
+):
+    plus, minus = (local.add_many(noise(seed, 8), "m", 0) for seed in (0, 1))
+    read, tensors = [], local.storage.tensors
+    monkeypatch.setattr(local.storage, "tensors", lambda ids: read.extend(ids) or tensors(ids))
+    assert local.derive.difference(plus, minus, skip_sinks=skip_sinks).separation.held_out == (8, 8)
+    assert sorted(read) == sorted((plus + minus) * passes)
+
+
 def test_conversations_are_held_out_whole(local, inbox):
     """Each has its own offset, and the sides do not differ. State by State, they would seem to."""
     for number in range(12):

@@ -1,20 +1,21 @@
-"""`manifold.adapters`: from pairs of activations to a small change that mounts and unmounts.
+"""Low-rank adapters, fitted in closed form to pairs of activations and mounted for one call.
 
-transitions, teaching, reading   pairs from States, from prompts (`items`), and from files
-fitting                          the split, the closed form (`solving`), and the catalog (`keeping`)
-evaluation                       the adapter beside its controls (`judging`, `drawing`)
-exporting                        a LoRA, or the matrices
+pairs = adapters.pairs_from_prompts(engine, "train.jsonl", context="Be brief. ", layer=23)
+adapter = adapters.fit(store, pairs, "Brief")
+adapters.evaluate(store, adapter, engine, behavior="test.jsonl")
+store.generate(engine, "Why is the sky blue?", adapter)
 """
 
-from manifold.lab.adapters.datasets import write_pairs
-from manifold.lab.adapters.evaluation import evaluate
+from manifold.lab.adapters.collecting import (
+    pairs_from_lineage,
+    pairs_from_prompts,
+    pairs_from_selections,
+)
+from manifold.lab.adapters.datasets import pairs_from_arrays, read_pairs, write_pairs
+from manifold.lab.adapters.evaluation import evaluate, figure
 from manifold.lab.adapters.exporting import export
 from manifold.lab.adapters.fitting import fit
-from manifold.lab.adapters.keeping import get, ls, remove
-from manifold.lab.adapters.plots import figure
-from manifold.lab.adapters.reading import pairs_from_arrays, read_pairs
-from manifold.lab.adapters.teaching import pairs_from_prompts
-from manifold.lab.adapters.transitions import pairs_from_lineage, pairs_from_selections
+from manifold.lab.adapters.storage import get, ls, remove
 
 __all__ = [
     "evaluate",

@@ -1,35 +1,54 @@
-"""An adapter for other programs: a PEFT LoRA, or its bare matrices."""
+"""Export an adapter for other programs: as a PEFT LoRA, or as its bare matrices."""
 
 import json
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
 from manifold import files
 from manifold.codecs import safetensors
 from manifold.errors import Conflict, Incompatible
-from manifold.lab.adapters import keeping
+from manifold.lab.adapters.storage import AdapterRef, get
 from manifold.schemas.adapters import Adapter
 from manifold.store import Store
 
-_UNDER_AN_ADAPTER = re.compile(r".+\+.+-[0-9a-f]{8}")
+_ADAPTED_MODEL_NAME = re.compile(r".+\+.+-[0-9a-f]{8}")
 _MODEL_CONFIGS = ("config.json", "params.json")
 _MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*")
 
 
 def export(
-    store: Store, adapter: keeping.Which, path: str | os.PathLike[str], *, overwrite: bool = False
+    store: Store, adapter: AdapterRef, path: str | os.PathLike[str], *, overwrite: bool = False
 ) -> list[Path]:
-    """Write a LoRA's folder, or the matrices if `path` ends in .safetensors. Gives the files."""
-    found, target = keeping.get(store, adapter), files.local_path(path)
-    is_plain = target.suffix.lower() == ".safetensors"
-    _require_no_model(target.parent if is_plain else target)
-    if is_plain:
+    """Write an adapter as a PEFT LoRA, or as its bare matrices.
+
+    Args:
+        store: The local store that has the adapter.
+        adapter: An adapter, its name, or 8 or more digits of its id.
+        path: A folder for the LoRA. A name that ends in .safetensors gets the matrices `down`,
+            `up` and `offset` instead.
+        overwrite: Replace files that exist. A folder that holds a model is refused even so.
+
+    Returns:
+        The files that were written.
+
+    Raises:
+        NotFound: The store has no such adapter.
+        Incompatible: The adapter has no LoRA, since it acts on the residual stream or was fitted
+            on top of another adapter.
+        Conflict: A file exists, or the folder holds a model.
+        Unavailable: A file cannot be written.
+    """
+    found, target = get(store, adapter), files.local_path(path)
+    as_matrices = target.suffix.lower() == ".safetensors"
+    _require_no_model(target.parent if as_matrices else target)
+    if as_matrices:
         metadata = {"format": "manifold-adapter-v1", "adapter": found.model_dump_json()}
         contents = {target: safetensors.encode(asdict(found.weights), metadata)}
     else:
-        contents = {target / name: content for name, content in _lora(found).items()}
+        contents = {target / name: content for name, content in _lora_files(found).items()}
         with files.disk_errors(target):
             target.mkdir(exist_ok=True)
     for file in contents:
@@ -41,26 +60,31 @@ def export(
 
 
 def _require_no_model(folder: Path) -> None:
-    """Loaders would take a LoRA's config for the folder's own, and matrices for its weights."""
+    """Refuse a model's folder, whose loaders would take an adapter's files for the model's own."""
+
+    def has_any(patterns: Iterable[str]) -> bool:
+        return any(any(folder.glob(pattern)) for pattern in patterns)
+
     with files.disk_errors(folder):
-        if all(any(any(folder.glob(p)) for p in each) for each in (_MODEL_CONFIGS, _MODEL_WEIGHTS)):
+        if has_any(_MODEL_CONFIGS) and has_any(_MODEL_WEIGHTS):
             raise Conflict(
                 f"{folder} holds a model, which an adapter's files would break. Export to another "
                 "folder."
             )
 
 
-def _lora(adapter: Adapter) -> dict[str, bytes]:
-    site, plainly = adapter.site, "Export its matrices, to a name that ends in .safetensors."
+def _lora_files(adapter: Adapter) -> dict[str, bytes]:
+    """Return the files of a PEFT LoRA by name, in the order in which to write them."""
+    site, advice = adapter.site, "Export its matrices, to a name that ends in .safetensors."
     if site.module is None:
         raise Incompatible(
             f"The adapter {adapter} changes the residual stream between blocks, where there is no "
-            f"weight for a LoRA to add to. {plainly} For a LoRA, collect pairs at a module."
+            f"weight for a LoRA to add to. {advice} For a LoRA, collect pairs at a module."
         )
-    if _UNDER_AN_ADAPTER.fullmatch(site.model):
+    if _ADAPTED_MODEL_NAME.fullmatch(site.model):
         raise Incompatible(
             f"The adapter {adapter} was fitted for {site.model}, and PEFT would load it onto the "
-            f"base alone. {plainly}"
+            f"base alone. {advice}"
         )
     key = f"base_model.model.{site.module}"
     weights = {

@@ -1,4 +1,4 @@
-"""The texts that users give: prompts with their targets and contexts, and unrelated passages."""
+"""Read the prompts and passages that users give, and build the plain and the teacher's prompt."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,44 +11,56 @@ from manifold.engines.protocol import Prompt
 from manifold.errors import InvalidInput, TooLarge
 from manifold.ingest import sources
 from manifold.lab.adapters.records import PromptItem
-from manifold.lab.readings import folded
+from manifold.lab.pairs import fold_text
 from manifold.schemas.base import validated
 
 File = str | os.PathLike[str] | bytes
-Items = File | Iterable[str | Mapping[str, Any]]
+"""A file's path, or its contents."""
+PromptItems = File | Iterable[str | Mapping[str, Any]]
 """A file of JSON Lines or with a prompt a line, or a list of such records or prompts."""
+Passages = File | Iterable[str]
+"""A file with a passage a line, or a list of passages."""
 
 
-def read_items(given: Items) -> dict[str, PromptItem]:
-    """Each under the words that tell where it stands."""
-    found = {}
-    for where, record in _records(given, may_be_json=True):
-        with at(where):
-            found[where] = _item({"prompt": record} if isinstance(record, str) else record)
-    return found
+def read_items(given: PromptItems) -> dict[str, PromptItem]:
+    """Parse prompt items. Each one's key is its place for messages, such as "a.jsonl, line 3"."""
+    items = {}
+    for location, record in _read_records(given, may_be_json=True):
+        with errors_at(location):
+            items[location] = _parse_item({"prompt": record} if isinstance(record, str) else record)
+    return items
 
 
-def read_passages(given: File | Iterable[str]) -> dict[str, str]:
-    """Of a file, each line that is not blank."""
-    records = _records(given, may_be_json=False)
-    return {where: validation.text(each, where, limits.TEXT_LENGTH) for where, each in records}
+def read_passages(given: Passages) -> dict[str, str]:
+    """Return passages by their locations. A file's blank lines are skipped."""
+    return {
+        location: validation.text(passage, location, limits.TEXT_LENGTH)
+        for location, passage in _read_records(given, may_be_json=False)
+    }
 
 
 @contextmanager
-def at(where: str) -> Iterator[None]:
+def errors_at(location: str) -> Iterator[None]:
+    """Put a location before the message of any InvalidInput."""
     try:
         yield
     except InvalidInput as error:
-        raise type(error)(f"{where}: {error}") from None
+        raise type(error)(f"{location}: {error}") from None
 
 
-def plain(item: PromptItem, chat: bool) -> Prompt:
-    is_said = chat and isinstance(item.prompt, str)
-    return [{"role": "user", "content": item.prompt}] if is_said else item.prompt
+def plain_prompt(item: PromptItem, *, chat: bool) -> Prompt:
+    """Return an item's prompt without any context. With `chat`, text becomes a user's message."""
+    if chat and isinstance(item.prompt, str):
+        return [{"role": "user", "content": item.prompt}]
+    return item.prompt
 
 
-def taught(prompt: Prompt, context: Prompt | None) -> Prompt:
-    """Text goes right before text. In a chat it joins the system message, which messages follow."""
+def with_context(prompt: Prompt, context: Prompt | None) -> Prompt:
+    """Build the teacher's prompt.
+
+    A text context goes right before a text prompt, and in a chat it joins the system message.
+    A context of messages goes after the system message.
+    """
     if not context:
         raise InvalidInput("It has no `context` for the teacher. Give one here, or one for all.")
     if isinstance(prompt, str):
@@ -65,28 +77,32 @@ def taught(prompt: Prompt, context: Prompt | None) -> Prompt:
     return [{"role": "system", "content": joined}, *rest]
 
 
-def group_of(item: PromptItem, prompt: Prompt, known: dict[str, str]) -> str:
-    """Those that differ only in case or spacing take the first one's label, which `known` keeps."""
+def group_label(item: PromptItem, prompt: Prompt, seen: dict[str, str]) -> str:
+    """Return the label of an item's group: its `group`, or else its prompt.
+
+    Labels that differ only in case or spacing take the first one's spelling, which `seen` keeps.
+    """
     if item.group:
-        return known.setdefault(f"group {folded(item.group)}", f"group {item.group}")
-    return known.setdefault(f"prompt {words_of(prompt)}", f"prompt {prompt}")
+        return seen.setdefault(f"group {fold_text(item.group)}", f"group {item.group}")
+    return seen.setdefault(f"prompt {fold_prompt(prompt)}", f"prompt {prompt}")
 
 
-def words_of(prompt: object) -> str:
-    """The same for a text in any case or spacing, and for a chat that says only that."""
+def fold_prompt(prompt: object) -> str:
+    """Return a prompt's words, the same in any case or spacing, and as text or as a chat."""
     parts = prompt if isinstance(prompt, list) else [prompt]
-    return folded(" ".join(str(p.get("content") if isinstance(p, dict) else p) for p in parts))
+    return fold_text(" ".join(str(p.get("content") if isinstance(p, dict) else p) for p in parts))
 
 
-def _records(given: Items, *, may_be_json: bool) -> list[tuple[str, Any]]:
+def _read_records(given: PromptItems, *, may_be_json: bool) -> list[tuple[str, Any]]:
+    """Return (location, record) for each line of a file, or each element of a list."""
     if isinstance(given, str | os.PathLike | bytes):
         name = "The file" if isinstance(given, bytes) else os.fspath(given)
-        with at(name):
+        with errors_at(name):
             data = sources.read_bytes(given)
             lines = prompts.records(data, name) if may_be_json else prompts.lines(data)
             found = [(f"{name}, line {line}", record) for line, record in lines]
         # One line can hold a whole array of records.
-        if len({where for where, _ in found}) < len(found):
+        if len({location for location, _ in found}) < len(found):
             found = [(f"{name}, item {n}", record) for n, (_, record) in enumerate(found, 1)]
     elif isinstance(given, Iterable) and not isinstance(given, Mapping):
         name, found = "The list", [(f"Item {n}", each) for n, each in enumerate(given, 1)]
@@ -99,13 +115,12 @@ def _records(given: Items, *, may_be_json: bool) -> list[tuple[str, Any]]:
     return found
 
 
-def _item(record: object) -> PromptItem:
+def _parse_item(record: object) -> PromptItem:
     if not isinstance(record, Mapping):
         raise InvalidInput(
             f"{validation.quoted(record)} is no prompt. Give text, or keys and values."
         )
     if unknown := [key for key in record if key not in PromptItem.model_fields]:
-        raise InvalidInput(
-            f"{validation.quoted(unknown[0])} means nothing here. Use: {', '.join(PromptItem.model_fields)}."
-        )
+        known = ", ".join(PromptItem.model_fields)
+        raise InvalidInput(f"{validation.quoted(unknown[0])} means nothing here. Use: {known}.")
     return validated(PromptItem, **record)

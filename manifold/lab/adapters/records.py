@@ -1,50 +1,76 @@
-"""TODO."""
+"""The records of fitting and evaluating adapters: prompts, pairs and scores.
+
+The adapter itself is in `manifold.schemas.adapters`, since engines and runs mount it.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from manifold.schemas.adapters import (
-    _LOADED_FROM,
-    AdapterArm,
-    AdapterCard,
-    AdapterSite,
-    ArmMean,
-    HeldOutScores,
-)
+from manifold.schemas.adapters import AdapterArm, AdapterCard, AdapterSite, ArmMean, HeldOutScores
 from manifold.schemas.base import FailFastList, Label, ModelString, Record
 from manifold.schemas.tensors import Array
 
+_Prompt = str | FailFastList[dict[str, Any]]
+
+
+class PromptItem(Record):
+    """A prompt to collect pairs from, or to test an adapter on."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    prompt: Annotated[_Prompt, Field(min_length=1, description="Text, or chat messages.")]
+    target: str | None = Field(default=None, min_length=1, description="The wanted continuation.")
+    context: _Prompt | None = Field(default=None, description="What only the teacher sees.")
+    group: Label | None = Field(
+        default=None, description="Shared by items that are not independent."
+    )
+    id: Label | None = Field(default=None, description="Your own label, kept in the provenance.")
+
 
 class PairsProvenance(Record):
-    site: AdapterSite
-    loaded_from: ModelString | None = Field(default=None, description=_LOADED_FROM)
-    made_from: Literal["lineage", "selections", "prompts", "arrays"]
-    sources: FailFastList[dict[str, Any]] = Field(
-        description="The two States or prompts behind the rows."
+    """Where a data set of pairs came from."""
+
+    site: AdapterSite = Field(description="The place in the model at which they were taken.")
+    loaded_from: ModelString | None = Field(
+        default=None, description="The hub id or absolute folder that an engine loaded, if one did."
     )
-    context: str | FailFastList[dict[str, Any]] | None = Field(
-        default=None, description="For all prompts."
+    made_from: Literal["lineage", "selections", "prompts", "arrays"] = Field(
+        description="Which of the `pairs_from` calls made them."
+    )
+    sources: FailFastList[dict[str, Any]] = Field(
+        description="The two States, or the prompt, behind each run of rows."
+    )
+    context: _Prompt | None = Field(
+        default=None, description="The teacher's context, for prompts without their own."
     )
     left_out: dict[str, int] = Field(default={}, description="How many pairs, for each reason.")
-    warnings: FailFastList[Label] = Field(default=[])
+    warnings: FailFastList[Label] = Field(
+        default=[], description="Why the groups may not be independent."
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pairs:
-    """A row for each pair. Given `x`, the model gives `untouched` where `y` is wanted."""
+    """A data set to fit an adapter to. Given `x`, the model gives `untouched` where `y` is wanted.
+
+    Attributes:
+        x: [pairs, input width], float32.
+        y: [pairs, output width], float32.
+        untouched: Shaped as `y`. In the residual stream it is `x` itself.
+        group: [pairs]. Rows with the same number are held out together.
+        key: [pairs]. Rows with the same number have the same `x`, but for rounding.
+        source: [pairs]. Each row's index in `provenance.sources`.
+        provenance: Where the rows came from.
+    """
 
     x: Array
     y: Array
     untouched: Array
-    """In the residual stream that is `x` itself."""
     group: Array
-    """Rows with one number are held out together."""
     key: Array
-    """Rows with one number have the same `x`, but for rounding."""
     source: Array
-    """The row's place in `provenance.sources`."""
     provenance: PairsProvenance
 
     def __len__(self) -> int:
@@ -54,11 +80,9 @@ class Pairs:
         return f"<{len(self):,} Pairs at {self.provenance.site}>"
 
 
-class AdapterList(Record):
-    adapters: list[AdapterCard]
-
-
 class PairsWritten(Record):
+    """A summary of a file of pairs that has been written."""
+
     path: str
     site: AdapterSite
     pairs: int
@@ -67,40 +91,34 @@ class PairsWritten(Record):
     warnings: list[str]
 
 
-class PromptItem(Record):
-    """A prompt to collect pairs from, or to test an adapter on."""
-
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-
-    prompt: Annotated[str | FailFastList[dict[str, Any]], Field(min_length=1)]
-    target: str | None = Field(default=None, min_length=1, description="The wanted continuation.")
-    context: str | FailFastList[dict[str, Any]] | None = Field(
-        default=None, description="What only the teacher sees."
-    )
-    group: Label | None = Field(default=None, description="Items that are not independent.")
-    id: Label | None = None
-
-
 class BehaviorScores(Record):
-    items: int
-    groups: int
+    """How likely each arm makes the wanted continuations."""
+
+    items: int = Field(description="The number of prompts that were scored.")
+    groups: int = Field(description="The number of independent groups that they form.")
     logprob: list[ArmMean] = Field(description="Of the whole target, in nats.")
-    success: list[ArmMean] = Field(
-        description="The share whose greedy reply opens with the target."
-    )
+    success: list[ArmMean] = Field(description="The share of greedy replies that open with it.")
 
 
 class UnrelatedScores(Record):
-    passages: int
-    tokens: int
-    perplexity: dict[AdapterArm, float]
+    """How much each arm disturbs the model on other text."""
+
+    passages: int = Field(description="The number of distinct passages.")
+    tokens: int = Field(description="The number of tokens that were scored.")
+    perplexity: dict[AdapterArm, float] = Field(description="Over all those tokens.")
     loss: list[ArmMean] = Field(description="The logarithm of the perplexity.")
     kl: list[ArmMean] = Field(description="KL(untouched ‖ arm), in nats a token.")
 
 
 class AdapterEvaluation(Record):
-    adapter: AdapterCard
-    held_out: HeldOutScores
-    behavior: BehaviorScores | None = None
-    unrelated: UnrelatedScores | None = None
-    warnings: list[str]
+    """An adapter's scores beside those of its controls."""
+
+    adapter: AdapterCard = Field(description="The adapter that was evaluated.")
+    held_out: HeldOutScores = Field(description="On the pairs given, or else the fit's held-out.")
+    behavior: BehaviorScores | None = Field(default=None, description="If prompts were given.")
+    unrelated: UnrelatedScores | None = Field(default=None, description="If passages were given.")
+    warnings: list[str] = Field(description="What was left out, and why the scores may mislead.")
+
+
+class AdapterList(Record):
+    adapters: list[AdapterCard]

@@ -1,152 +1,167 @@
-"""From a map and a State to a stored State in the map's target space."""
+"""Apply a map to States, and store the predictions as their children in the target space."""
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import overload
 
 import numpy as np
 
 from manifold import limits
+from manifold.derive import writer
 from manifold.errors import Conflict, Incompatible, InvalidInput, TooLarge
-from manifold.ingest import manual_edits, write
-from manifold.lab import readings
-from manifold.lab.maps import keeping
+from manifold.lab.local import storage_of
 from manifold.lab.maps.records import Map, MappedState
-from manifold.lineage import ancestry, links
+from manifold.lab.maps.storage import (
+    MapArrays,
+    find_map,
+    original_target_model,
+    pack_hashes,
+    read_arrays,
+    read_record,
+)
+from manifold.lab.pairs import original_capture
 from manifold.schemas import names
 from manifold.schemas.literals import Policy
-from manifold.schemas.states import Payload, State, StateDraft
+from manifold.schemas.states import Payload, Ref, Refs, State, StateDraft
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.storage.catalog.edges import EdgeRow
-from manifold.storage.storage import removed_error
+from manifold.store import Store
 from manifold.validation import counted
 
-_FAR = 2
-"""Times the distance of the farthest training row from their mean."""
+_EXTRAPOLATION_FACTOR = 2
+"""A row gets a warning if it lies this many times as far out as the farthest training row."""
 
 
+@overload
+def apply(store: Store, ref: str | Map, states: Ref, *, name: str | None = None) -> MappedState: ...  # type: ignore[overload-overlap]
+@overload
 def apply(
+    store: Store, ref: str | Map, states: Iterable[Ref], *, name: str | None = None
+) -> list[MappedState]: ...
+def apply(
+    store: Store, ref: str | Map, states: Refs, *, name: str | None = None
+) -> MappedState | list[MappedState]:
+    """Map States into the target space, and store each result as a child of its input.
+
+    Either all are stored or none is. Mapping a State again gives the same State.
+
+    Args:
+        store: A local store.
+        ref: An accepted map, its name, or 8 or more digits of its id.
+        states: One ref, or a list of refs and patterns. A trace is mapped row by row.
+        name: A name for the result, if there is only one.
+
+    Returns:
+        One State for one ref, and a list for a list. Read their `warnings`, which say where the
+        map's scores may not hold.
+
+    Raises:
+        NotFound: The store has no such map or State.
+        Conflict: The map was not accepted, the name is taken, or the result has another name.
+        Incompatible: A State is not in the map's source space.
+        InvalidInput: A name was given for several States, or a result overflows float32.
+        TooLarge: The States have too many rows for one call.
+    """
+    storage = storage_of(store)
+    artifact = find_map(storage, ref)
+    if isinstance(states, str | State):
+        return _apply(storage, artifact, [store.get(states)], name)[0]
+    return _apply(storage, artifact, store.select(states), name)
+
+
+def _apply(
     storage: Storage, artifact: Artifact, states: Sequence[State], name: str | None
 ) -> list[MappedState]:
-    """All or none."""
     name = None if name is None else names.valid_name(name)
     if name is not None and len(states) != 1:
         raise InvalidInput(f"A name is for one State, and that is {len(states):,}. Leave it out.")
-    used = keeping.described(storage, artifact)
-    _require_fit(used, states)
-    content, model = keeping.content_of(storage, artifact), keeping.target_as_fitted(artifact)
+    record = read_record(storage, artifact)
+    _require_applicable(record, states)
+    arrays, source_model = read_arrays(storage, artifact), original_target_model(artifact)
+    ids = [state.id for state in states]
 
-    def work_out() -> list[tuple[StateDraft, list[str]]]:
-        inputs = zip(states, storage.tensors([state.id for state in states]), strict=True)
-        return [
-            (_draft(used, model, content, s, rows), [*_warnings(storage, used, content, s, rows)])
-            for s, rows in inputs
-        ]
+    def predict() -> tuple[list[StateDraft], list[list[str]]]:
+        drafts, warnings = [], []
+        for state, rows in zip(states, storage.tensors(ids), strict=True):
+            drafts.append(_make_draft(record, source_model, state, arrays.weights.predict(rows)))
+            warnings.append(list(_warnings(storage, record, arrays, state, rows)))
+        return drafts, warnings
 
     with np.errstate(over="ignore", invalid="ignore"):  # The result is checked for both.
-        made = storage.read_tensors(work_out)
-    drafts = [draft for draft, _ in made]
+        drafts, warnings = storage.read_tensors(predict)
     with storage.write():
-        _store(storage, used, states, drafts)
+        writer.require_present(storage, ids)
+        target = record.target
+        model = storage.models.get_or_create(target.model, target.width, target.layer)
+        edges = [(draft, [parent]) for draft, parent in zip(drafts, ids, strict=True)]
+        writer.insert_children(storage, model, edges, "mapped")
+        children = storage.states.by_ids([draft.id for draft in drafts])
         if name is not None:
-            _give_name(storage, drafts[0].id, name)
-        stored = storage.states.by_ids([draft.id for draft in drafts])
+            children = [writer.name_child(storage, children[0], name, "mapped")]
     return [
         MappedState.model_validate(
-            dict(child) | {"map": used.id, "parent": parent.id, "warnings": warnings},
+            dict(child) | {"map": record.id, "parent": parent, "warnings": own_warnings},
             context=storage.payload,
         )
-        for child, parent, (_, warnings) in zip(stored, states, made, strict=True)
+        for child, parent, own_warnings in zip(children, ids, warnings, strict=True)
     ]
 
 
-def _require_fit(used: Map, states: Sequence[State]) -> None:
-    if not used.accepted:
+def _require_applicable(record: Map, states: Sequence[State]) -> None:
+    if not record.accepted:
         raise Conflict(
-            f"The map {used} cannot be applied. {used.why_not} Fit one on more pairs, or between "
-            "other layers."
+            f"The map {record} cannot be applied. {record.why_not} Fit one on more pairs, or "
+            "between other layers."
         )
+    source = record.source
     for state in states:
-        if (state.space, state.width) != (used.source.space, used.source.width):
+        if (state.space, state.width) != (source.space, source.width):
             raise Incompatible(
-                f"The map {used} takes States of {used.source.space}, {used.source.width:,} wide, "
-                f"but {state} is in {state.space}, {state.width:,} wide. Give one of its space; "
+                f"The map {record} takes States of {source.space}, {source.width:,} wide, but "
+                f"{state} is in {state.space}, {state.width:,} wide. Give one of its space; "
                 "REF@LAYER picks another layer."
             )
-    if (rows := sum(state.rows for state in states)) > (
-        most := limits.MAP_VALUES // used.target.width
-    ):
+    rows, most = sum(state.rows for state in states), limits.MAP_VALUES // record.target.width
+    if rows > most:
         raise TooLarge(f"One call maps {most:,} rows, not {rows:,}. Give fewer at a time.")
 
 
-def _draft(
-    used: Map, model: str, content: keeping.Content, state: State, rows: Array
-) -> StateDraft:
-    tensor = content.weights.predict(rows).astype(np.float32)
+def _make_draft(record: Map, source_model: str, state: State, predicted: Array) -> StateDraft:
+    tensor = predicted.astype(np.float32)
     if not np.isfinite(tensor).all():
         raise InvalidInput(f"Mapped, {state} overflows float32. Use a smaller State.")
-    # Whole ids in a recipe make kin, and States are no kin for sharing a map.
-    recipe = {"operation": "map", "map": used.id[:8], "source": state.id}
-    metadata = {"map": used.id, "recipe": json.dumps(recipe, separators=(",", ":"))}
-    # Positions and token ids stay behind, since they are the other tokenizer's.
-    payload = Payload(tensor, f"map:{used.id}:{state.id}", model, metadata)
+    # A whole id in a recipe joins a leakage group, and sharing a map does not make States related.
+    recipe = {"operation": "map", "map": record.id[:8], "source": state.id}
+    metadata = {"map": record.id, "recipe": json.dumps(recipe, separators=(",", ":"))}
+    # Positions and token ids are not copied, since they are the other tokenizer's.
+    payload = Payload(tensor, f"map:{record.id}:{state.id}", source_model, metadata)
     policy: Policy = "all" if len(tensor) > 1 else "derived"
-    side = used.target
-    return StateDraft(
-        payload, side.layer, policy, time.time(), side.site, truncated=state.truncated
-    )
+    layer, site = record.target.layer, record.target.site
+    return StateDraft(payload, layer, policy, time.time(), site, truncated=state.truncated)
 
 
 def _warnings(
-    storage: Storage, used: Map, content: keeping.Content, state: State, rows: Array
+    storage: Storage, record: Map, arrays: MapArrays, state: State, rows: Array
 ) -> Iterator[str]:
-    hashed = keeping.packed([readings.captured(storage, state).hash])
-    if (content.taught == hashed).all(axis=1).any():
+    own_hash = pack_hashes([original_capture(storage, state).hash])
+    if (arrays.training_hashes == own_hash).all(axis=1).any():
         yield "The map was trained on this input, so it does better here than its scores say."
     if state.rows > 1:
         yield (
             f"The trace was mapped row by row, but the map was fitted and scored on the policy "
-            f"{used.source.policy}."
+            f"{record.source.policy}."
         )
-    elif state.policy != used.source.policy:
+    elif state.policy != record.source.policy:
         yield (
             f"Its policy is {state.policy}, but the map was fitted and scored on "
-            f"{used.source.policy}."
+            f"{record.source.policy}."
         )
-    distances = np.linalg.norm(rows.astype(np.float64) - content.weights.source_mean, axis=1)
-    if far := int((distances > _FAR * content.reach).sum()):
+    distances = np.linalg.norm(rows.astype(np.float64) - arrays.weights.source_mean, axis=1)
+    if far := int((distances > _EXTRAPOLATION_FACTOR * arrays.training_radius).sum()):
         yield (
-            f"The map extrapolates for {counted(far, 'row')}, over {_FAR} times as far out as any "
-            "that it was trained on. An attention sink is, and so is a mean that includes one."
-        )
-
-
-def _store(
-    storage: Storage, used: Map, parents: Sequence[State], drafts: Sequence[StateDraft]
-) -> None:
-    ids = [parent.id for parent in parents]
-    for missing in set(ids) - storage.states.present(ids):
-        raise removed_error(missing[:8])
-    model = storage.models.get_or_create(used.target.model, used.target.width, used.target.layer)
-    present = storage.states.present([draft.id for draft in drafts])
-    new = {d.id: (d, parent) for d, parent in zip(drafts, ids, strict=True) if d.id not in present}
-    write.insert_states(storage, [(model, draft) for draft, _ in new.values()])
-    cut = set(storage.edges.cuts(new))
-    for draft, parent in new.values():
-        if (draft.id, parent) not in cut:
-            links.record_edge(storage, EdgeRow(draft.id, parent, "mapped"))
-    ancestry.refresh(storage, new)
-
-
-def _give_name(storage: Storage, state_id: str, name: str) -> None:
-    (state,) = storage.states.by_ids([state_id])
-    if state.name is None:
-        manual_edits.rename(storage, state_id, name)
-    elif names.name_key(name) != names.name_key(state.name):
-        raise Conflict(
-            f"That was mapped before, as {state}. Leave the name out, or rename it with "
-            "`manifold name`.",
-            [state.id],
+            f"The map extrapolates for {counted(far, 'row')}, over {_EXTRAPOLATION_FACTOR} times "
+            "as far out as any that it was trained on. An attention sink is, and so is a mean "
+            "that includes one."
         )

@@ -1,31 +1,51 @@
-"""A map's held-out retrieval and errors, beside its baselines."""
+"""Plot a map's held-out retrieval and errors beside its baselines."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from manifold.lab import figures
-from manifold.lab.maps import scoring
-from manifold.lab.maps.keeping import Content
+from manifold.lab.local import storage_of
 from manifold.lab.maps.records import Map
+from manifold.lab.maps.regression import retrieval_ranks
+from manifold.lab.maps.storage import find_map, read_arrays, read_record
+from manifold.store import Store
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def draw(drawn: Map, content: Content) -> "Figure":
-    figure, count = figures.new_figure(7.2, 3.3), drawn.held_out.pairs
-    retrieval, errors = figure.subplots(1, 2)
+def figure(store: Store, ref: str | Map) -> "Figure":
+    """Plot how a map and its two baselines did on the held-out pairs.
+
+    Args:
+        store: The local store that has the map, and with it the curves.
+        ref: A map, its name, or 8 or more digits of its id.
+
+    Returns:
+        A matplotlib figure of two panels: retrieval among the k nearest, and squared errors.
+
+    Raises:
+        NotFound: The store has no such map.
+        Unavailable: The `plot` extra is not installed.
+    """
+    storage = storage_of(store)
+    artifact = find_map(storage, ref)
+    record, arrays = read_record(storage, artifact), read_arrays(storage, artifact)
+
+    canvas, count = figures.new_figure(7.2, 3.3), record.held_out.pairs
+    retrieval, errors = canvas.subplots(1, 2)
     arms = (
-        (drawn.method.capitalize(), drawn.score, figures.COLOURS[0], "-"),
-        ("Training mean", drawn.mean, figures.COLOURS[-1], "-"),
-        ("Shuffled pairs", drawn.shuffled, figures.COLOURS[1], "--"),
+        (record.method.capitalize(), record.score, figures.COLOURS[0], "-"),
+        ("Training mean", record.mean, figures.COLOURS[-1], "-"),
+        ("Shuffled pairs", record.shuffled, figures.COLOURS[1], "--"),
     )
-    relative = content.errors / content.errors[1].mean()
+    ranks, relative = retrieval_ranks(count), arrays.errors / arrays.errors[1].mean()
     for arm, (label, score, colour, dashes) in enumerate(arms):
         style = {"color": colour, "linestyle": dashes}
-        ranks, found = scoring.ranks_for(count), content.retrieval[arm]
-        retrieval.plot(ranks, found, label=f"{label}: top-1 {score.top1:.3f}", **style)
+        retrieval.plot(
+            ranks, arrays.retrieval[arm], label=f"{label}: top-1 {score.top1:.3f}", **style
+        )
         errors.ecdf(relative[arm], label=f"{label}: R² {score.r2:.3f}", **style)
     retrieval.set(xscale="log", xlabel=f"k, of {count:,} held-out targets")
     retrieval.set(ylabel="Own target among the k nearest")
@@ -38,7 +58,7 @@ def draw(drawn: Map, content: Content) -> "Figure":
         axes.tick_params(labelsize=8)
         axes.xaxis.label.set_size(9)
         axes.yaxis.label.set_size(9)
-    verdict = "" if drawn.accepted else "\nIt does not beat its baselines"
-    title = f"{drawn.source.space} → {drawn.target.space}{verdict}"
-    figure.suptitle(title, fontsize=10, parse_math=False)
-    return figure
+    verdict = "" if record.accepted else "\nIt does not beat its baselines"
+    title = f"{record.source.space} → {record.target.space}{verdict}"
+    canvas.suptitle(title, fontsize=10, parse_math=False)
+    return canvas

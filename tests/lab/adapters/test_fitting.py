@@ -9,8 +9,9 @@ import scipy.linalg
 
 import manifold
 from manifold.lab import adapters
-from manifold.lab.adapters import judging, keeping, prompt_items, solving
+from manifold.lab.adapters import evaluation, fitting, prompt_items
 from manifold.lab.adapters.records import PromptItem
+from manifold.lab.adapters.storage import load_adapter
 
 MODEL, WIDTH = "org/m", 12
 
@@ -37,7 +38,7 @@ def errors(held_out):
 def test_the_closed_form_is_what_alternating_least_squares_reaches(shape, offset):
     (rows, inputs, outputs), random = shape, np.random.default_rng(1)
     x, wanted = random.normal(1, size=(rows, inputs)), random.normal(1, size=(rows, outputs))
-    (found,) = solving.Solver(x, 2, 100, offset=offset).solve(wanted, [0.3])
+    (found,) = fitting.ReducedRankSolver(x, 2, 100, offset=offset).solve(wanted, [0.3])
 
     a, b = (m - m.mean(axis=0) if offset else m for m in (x, wanted))
     penalty = 0.3 * (a**2).sum() / min(a.shape)
@@ -76,7 +77,7 @@ def test_a_planted_change_is_found_and_beats_its_controls(local):
     assert again["untouched"] == pytest.approx(1) and 0.7 < again["offset"] < 0.9
     with pytest.raises(manifold.InvalidInput, match="fitted on every one"):
         x, y, _ = planted()
-        seen = np.isin(pairs_of(x, y).key, keeping.load(local, found)[1].keys)
+        seen = np.isin(pairs_of(x, y).key, load_adapter(local, found)[1].keys)
         adapters.evaluate(local, found, pairs=pairs_of(x[seen], y[seen]))
 
 
@@ -100,7 +101,7 @@ def test_held_out_pairs_have_no_say_in_the_fit(local):
     x, y, _ = planted()
     pairs = pairs_of(x, y)
     first = adapters.fit(local, pairs, "First")
-    is_held = ~np.isin(pairs.group, keeping.load(local, first)[1].groups)
+    is_held = ~np.isin(pairs.group, load_adapter(local, first)[1].groups)
     assert is_held.reshape(-1, 6).std(axis=1).max() == 0
     pairs.y[is_held] *= -3
     second = adapters.fit(local, pairs, "Second")
@@ -166,7 +167,7 @@ def test_a_name_is_not_taken_for_a_hub_id(cli, local, tmp_path, monkeypatch):
 
 def test_intervals_are_over_groups_and_not_rows():
     values = np.repeat(np.random.default_rng(0).normal(size=40), 25)
-    (own,) = judging.compare({"adapter": values}, np.arange(1000) // 25)
+    (own,) = evaluation.compare_arms({"adapter": values}, np.arange(1000) // 25)
     assert np.diff(own.interval)[0] == pytest.approx(2 * 1.96 * values.std() / 40**0.5, rel=0.1)
 
 
@@ -266,7 +267,7 @@ def test_items_however_they_were_saved():
 
 def test_a_context_goes_before_the_prompt():
     system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
-    assert prompt_items.taught("Hi", "Note: ") == "Note: Hi"
-    assert prompt_items.taught([user], "Be brief.") == [system, user]
-    assert prompt_items.taught([system, user], "Now.")[0]["content"] == "Be brief.\nNow."
-    assert prompt_items.taught([system, user], [user]) == [system, user, user]
+    assert prompt_items.with_context("Hi", "Note: ") == "Note: Hi"
+    assert prompt_items.with_context([user], "Be brief.") == [system, user]
+    assert prompt_items.with_context([system, user], "Now.")[0]["content"] == "Be brief.\nNow."
+    assert prompt_items.with_context([system, user], [user]) == [system, user, user]

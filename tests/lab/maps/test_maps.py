@@ -246,7 +246,7 @@ def test_no_conversation_and_no_text_is_on_both_sides(local, inbox):
     targets = local.add_many(np.random.default_rng(0).normal(size=(13, 4)), "org/b", 0)
     given = pairs.in_order(later, local.select(targets)).pairs
     for seed in range(8):
-        split = splits.split(local.storage, given, 0.5, seed, fewest_pairs=1, fewest_groups=1)
+        split = splits.split(local.storage, given, 0.5, seed, min_pairs=1, min_groups=1)
         taught = {pair.source.conversation for pair in split.training.pairs}
         held = {pair.source.conversation for pair in split.held_out.pairs}
         assert not taught & held and ("ap" in held) == ("av" in held)
@@ -255,7 +255,7 @@ def test_no_conversation_and_no_text_is_on_both_sides(local, inbox):
 
     # A greeting that all share is kept once, and does not join them.
     by_text = pairs.by_text(local.storage, sources, converse(local, inbox, "c", talks)).pairs
-    split = splits.split(local.storage, by_text, 0.5, fewest_pairs=1, fewest_groups=3)
+    split = splits.split(local.storage, by_text, 0.5, min_pairs=1, min_groups=3)
     assert len(split.training.pairs) + len(split.held_out.pairs) == 13
 
 

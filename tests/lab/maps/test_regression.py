@@ -6,7 +6,7 @@ from scipy.linalg import orthogonal_procrustes
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
-from manifold.lab.maps import linear, scoring, trial
+from manifold.lab.maps import regression
 
 
 def normal(*shape, seed=0):
@@ -17,9 +17,9 @@ def normal(*shape, seed=0):
 def test_ridge_is_scikit_learns_and_without_a_penalty_least_squares(count):
     x, y = normal(count, 20) * 3 + 50, normal(count, 7) - 9
     penalty = 0.3 * count * x.var(axis=0).mean()
-    assert np.allclose(linear.Inputs(x).ridge(y, 0.3), Ridge(penalty).fit(x, y).coef_.T)
+    assert np.allclose(regression.LinearSolver(x).ridge(y, 0.3), Ridge(penalty).fit(x, y).coef_.T)
     plain = np.linalg.lstsq(x - x.mean(0), y - y.mean(0), rcond=1e-9)[0]
-    assert np.allclose(linear.Inputs(x).ridge(y, 0), plain)
+    assert np.allclose(regression.LinearSolver(x).ridge(y, 0), plain)
 
 
 @pytest.mark.parametrize("widths", [(6, 6), (4, 9), (9, 4)])
@@ -30,7 +30,7 @@ def test_procrustes_is_scipys_on_padded_rows_with_the_best_scale(widths):
     padded = [np.pad(each, [(0, 0), (0, max(widths) - each.shape[1])]) for each in (xc, yc)]
     turn = orthogonal_procrustes(*padded)[0][: widths[0], : widths[1]]
     (scale,) = np.linalg.lstsq((xc @ turn).reshape(-1, 1), yc.ravel())[0]
-    assert np.allclose(linear.Inputs(x).procrustes(y), scale * turn)
+    assert np.allclose(regression.LinearSolver(x).procrustes(y), scale * turn)
 
 
 def test_the_strength_is_the_best_under_a_plain_cross_validation():
@@ -42,20 +42,22 @@ def test_the_strength_is_the_best_under_a_plain_cross_validation():
             self.alpha *= len(x) * x.var(axis=0).mean()
             return super().fit(x, y)
 
-    near = linear.STRENGTHS[12:20]
+    near = regression.STRENGTHS[12:20]
     folds = PredefinedSplit(groups % 5)
     errors = [((cross_val_predict(Relative(s), x, y, cv=folds) - y) ** 2).sum() for s in near]
     assert 0 < np.argmin(errors) < len(near) - 1
-    assert linear.best_strength(x, y, groups) == near[np.argmin(errors)]
+    assert regression.best_strength(x, y, groups) == near[np.argmin(errors)]
 
 
 def test_ties_share_their_credit(monkeypatch):
-    monkeypatch.setattr(scoring, "_VALUES_AT_A_TIME", 300)
+    monkeypatch.setattr(regression, "_CHUNK_VALUES", 300)
     targets = normal(40, 5)
     for constant in (np.zeros(5), targets[3]):
-        assert scoring.outcome(np.tile(constant, (40, 1)), targets).hits.sum() == pytest.approx(1)
+        assert regression.score_pairs(
+            np.tile(constant, (40, 1)), targets
+        ).hits.sum() == pytest.approx(1)
     targets[1] = targets[0]
-    assert scoring.outcome(targets, targets).hits.tolist() == [0.5, 0.5] + [1] * 38
+    assert regression.score_pairs(targets, targets).hits.tolist() == [0.5, 0.5] + [1] * 38
 
 
 def is_accepted(seed, method, relation, held_out_groups):
@@ -64,9 +66,10 @@ def is_accepted(seed, method, relation, held_out_groups):
     x, y = random.normal(size=(2, groups[-1] + 1, 3))[:, groups]
     x, y = (each + 0.3 * random.normal(size=each.shape) for each in (x, y))
     y = relation * x[:, ::-1] + y
-    parts = trial.Rows(x[:50], y[:50], groups[:50]), trial.Rows(x[50:], y[50:], groups[50:] - 10)
-    found = trial.run(*parts, method, 0.1 if method == "ridge" else None, seed)
-    return scoring.why_not(found.mean, found.shuffled) is None
+    training = regression.PairedRows(x[:50], y[:50], groups[:50])
+    held_out = regression.PairedRows(x[50:], y[50:], groups[50:] - 10)
+    strength = 0.1 if method == "ridge" else None
+    return regression.fit_and_score(training, held_out, method, strength, seed).rejection is None
 
 
 @pytest.mark.parametrize("method", ["ridge", "procrustes"])

@@ -1,0 +1,122 @@
+"""Keep adapters in the catalog, each with its controls and the keys of its training data."""
+
+from dataclasses import asdict
+from typing import NamedTuple
+
+from manifold.codecs import safetensors
+from manifold.lab.local import storage_of
+from manifold.schemas import hashing
+from manifold.schemas.adapters import Adapter, AdapterArm, AdapterCard, AdapterSite, AdapterWeights
+from manifold.schemas.tensors import Array
+from manifold.storage import Storage
+from manifold.storage.catalog.artifacts import Artifact
+from manifold.store import Store
+
+AdapterRef = str | AdapterCard
+"""An adapter, its name, or 8 or more digits of its id."""
+
+_STORED_ARMS: tuple[AdapterArm, ...] = ("adapter", "offset", "shuffled")
+
+
+class AdapterArrays(NamedTuple):
+    """What is stored of an adapter beside its card.
+
+    `keys`, `groups` and `prompts` identify the training rows, so that no evaluation counts them.
+    """
+
+    arms: dict[AdapterArm, AdapterWeights]
+    """The weights of the adapter and of its two fitted controls."""
+    keys: Array
+    groups: Array
+    prompts: Array
+
+
+def ls(store: Store) -> list[AdapterCard]:
+    """List a store's adapters.
+
+    Args:
+        store: A local store.
+
+    Returns:
+        Each adapter's card, without its weights, oldest first.
+
+    Raises:
+        InvalidInput: The store is not local.
+    """
+    found = storage_of(store).artifacts.all("adapter")
+    return [AdapterCard.model_validate_json(each.record) for each in found]
+
+
+def get(store: Store, ref: AdapterRef) -> Adapter:
+    """Load an adapter.
+
+    Args:
+        store: A local store.
+        ref: The adapter's name, 8 or more digits of its id, or its card.
+
+    Returns:
+        The adapter with its weights. Pass it to `store.generate` as a mount.
+
+    Raises:
+        NotFound: The store has no such adapter.
+        Conflict: Several ids begin with those digits.
+        Damaged: The stored weights do not match their hash.
+    """
+    card, arrays = load_adapter(store, ref)
+    return Adapter(**dict(card), weights=arrays.arms["adapter"])
+
+
+def remove(store: Store, ref: AdapterRef) -> AdapterCard:
+    """Remove an adapter. Its receipts stay, and so do the States that were captured under it.
+
+    Args:
+        store: A local store.
+        ref: An adapter, its name, or 8 or more digits of its id.
+
+    Returns:
+        The card of the adapter that was removed.
+
+    Raises:
+        NotFound: The store has no such adapter.
+        Conflict: Several ids begin with those digits.
+    """
+    storage = storage_of(store)
+    with storage.write():
+        storage.artifacts.remove(artifact := _find(storage, ref))
+    return AdapterCard.model_validate_json(artifact.record)
+
+
+def adapter_id(name: str, site: AdapterSite, weights: AdapterWeights) -> str:
+    head = f"{name}\0{site.model_dump_json()}".encode()
+    parts = (weights.down, weights.up, weights.offset)
+    return hashing.stream_hash([head, *(part.tobytes() for part in parts)])
+
+
+def save_adapter(store: Store, card: AdapterCard, arrays: AdapterArrays) -> Adapter:
+    """Store an adapter, and return it as `get` does."""
+    stored = {"keys": arrays.keys, "groups": arrays.groups, "prompts": arrays.prompts}
+    for arm, weights in arrays.arms.items():
+        stored |= {f"{arm}.{part}": array for part, array in asdict(weights).items()}
+    storage, content = storage_of(store), safetensors.encode(stored)
+    with storage.write():
+        storage.artifacts.put("adapter", card.id, card.name, card.model_dump_json(), content)
+    return get(store, card)
+
+
+def load_adapter(store: Store, ref: AdapterRef) -> tuple[AdapterCard, AdapterArrays]:
+    """Load an adapter together with its controls and its training keys."""
+    storage = storage_of(store)
+    artifact = _find(storage, ref)
+    stored, _ = safetensors.decode(storage.artifacts.content(artifact))
+    arms = {}
+    for arm in _STORED_ARMS:
+        parts = [stored[f"{arm}.{part}"] for part in ("down", "up", "offset")]
+        for part in parts:  # The id stands for them in receipts and in the model's name.
+            part.flags.writeable = False
+        arms[arm] = AdapterWeights(*parts)
+    card = AdapterCard.model_validate_json(artifact.record)
+    return card, AdapterArrays(arms, stored["keys"], stored["groups"], stored["prompts"])
+
+
+def _find(storage: Storage, ref: AdapterRef) -> Artifact:
+    return storage.artifacts.find("adapter", ref.id if isinstance(ref, AdapterCard) else ref)

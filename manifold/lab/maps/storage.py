@@ -1,0 +1,143 @@
+"""Keep maps in the catalog: the record as JSON, and the arrays as safetensors."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import numpy as np
+import safetensors.numpy
+
+from manifold.lab.local import storage_of
+from manifold.lab.maps.records import Map
+from manifold.lab.maps.regression import MapWeights
+from manifold.schemas import hashing
+from manifold.schemas.tensors import Array
+from manifold.storage import Storage
+from manifold.storage.catalog.artifacts import Artifact
+from manifold.store import Store
+
+
+@dataclass(frozen=True)
+class MapArrays:
+    """What is stored of a map beside its record."""
+
+    weights: MapWeights
+    training_hashes: Array
+    """[training pairs, 16] bytes: the hash of each training source's tensor."""
+    training_radius: Array
+    """[1]: how far the farthest training source lay from their mean."""
+    retrieval: Array
+    errors: Array
+    """This and `retrieval` are the curves of `ScoredFit`, for the figure."""
+
+
+def ls(store: Store) -> list[Map]:
+    """List a store's maps.
+
+    Args:
+        store: A local store.
+
+    Returns:
+        Every map, accepted or not, oldest first.
+
+    Raises:
+        InvalidInput: The store is not local.
+    """
+    storage = storage_of(store)
+    with storage.read():
+        return [read_record(storage, each) for each in storage.artifacts.all("map")]
+
+
+def get(store: Store, ref: str) -> Map:
+    """Look up a map.
+
+    Args:
+        store: A local store.
+        ref: The map's name, or 8 or more digits of its id.
+
+    Returns:
+        The map, with the result of its held-out test.
+
+    Raises:
+        NotFound: The store has no such map.
+        Conflict: Several ids begin with those digits.
+    """
+    storage = storage_of(store)
+    return read_record(storage, find_map(storage, ref))
+
+
+def remove(store: Store, ref: str | Map) -> Map:
+    """Remove a map. The States that it made stay.
+
+    Args:
+        store: A local store.
+        ref: A map, its name, or 8 or more digits of its id.
+
+    Returns:
+        The map that was removed.
+
+    Raises:
+        NotFound: The store has no such map.
+        Conflict: Several ids begin with those digits.
+    """
+    storage = storage_of(store)
+    with storage.write():
+        storage.artifacts.remove(artifact := find_map(storage, ref))
+        return read_record(storage, artifact)
+
+
+def find_map(storage: Storage, ref: str | Map) -> Artifact:
+    return storage.artifacts.find("map", ref.id if isinstance(ref, Map) else ref)
+
+
+def save_map(storage: Storage, fitted: Map, arrays: MapArrays) -> Map:
+    """Store a map, and return it with its id and time.
+
+    The id is a hash of the record and the arrays, so the same fit again is the same map.
+    """
+    stored = vars(arrays.weights) | {
+        "taught": arrays.training_hashes,
+        "reach": arrays.training_radius,
+        "retrieval": arrays.retrieval,
+        "errors": arrays.errors,
+    }
+    data = safetensors.numpy.save({key: np.ascontiguousarray(each) for key, each in stored.items()})
+    record = fitted.model_dump_json(exclude={"id", "name", "fitted_at"})
+    map_id = hashing.stream_hash([record.encode(), data])
+    with storage.write():
+        return read_record(storage, storage.artifacts.put("map", map_id, fitted.name, record, data))
+
+
+def read_record(storage: Storage, artifact: Artifact) -> Map:
+    """Parse a map's record, with the current names of its models."""
+    fields = json.loads(artifact.record)
+    for side in (fields["source"], fields["target"]):
+        side["model"] = storage.models.canonical_name(side["model"])
+    fitted_at = datetime.fromtimestamp(artifact.made_at, UTC)
+    return Map(id=artifact.id, name=artifact.name, fitted_at=fitted_at, **fields)
+
+
+def read_arrays(storage: Storage, artifact: Artifact) -> MapArrays:
+    stored = safetensors.numpy.load(storage.artifacts.content(artifact))
+    matrix = stored["matrix"].astype(np.float64)
+    return MapArrays(
+        weights=MapWeights(matrix, stored["source_mean"], stored["target_mean"]),
+        training_hashes=stored["taught"],
+        training_radius=stored["reach"],
+        retrieval=stored["retrieval"],
+        errors=stored["errors"],
+    )
+
+
+def original_target_model(artifact: Artifact) -> str:
+    """Return the target model's name at the time of the fit.
+
+    A mapped State's id depends on it, and must not change if the model is renamed.
+    """
+    return str(json.loads(artifact.record)["target"]["model"])
+
+
+def pack_hashes(hashes: Iterable[str]) -> Array:
+    """Turn hexadecimal tensor hashes into rows of 16 bytes."""
+    return np.frombuffer(bytes.fromhex("".join(hashes)), np.uint8).reshape(-1, 16)
