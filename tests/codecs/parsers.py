@@ -84,11 +84,13 @@ def parsers(store, folder):
         "sigcap": Parser(_deposit, deposits, _header_length),
         "u24": Parser(_tokens, [b"\1\2\3\4\5\6"]),
         "text": Parser(lambda data: list(text.json_records(text.decode(data))), talks),
-        "json": Parser(_json_shape, [*talks, b'[[{"a": "\\"[["}]]' * 60]),
+        "json": Parser(_json_limits, [*talks, b'[[{"a": "\\"[["}]]' * 60]),
         "transcript": Parser(lambda data: list(transcript.decode(data)), talks),
         "aliases": Parser(aliases.decode, [alias]),
         "chat": Parser(_of_json(chat.parse_messages), [json.dumps([_MESSAGE]).encode()]),
-        "completions": Parser(_of_json(_reply), [json.dumps([_CHUNK] * 2).encode()], raises=_Unfit),
+        "completions": Parser(
+            _of_json(_reply), [json.dumps([_CHUNK] * 2).encode()], raises=_Rejected
+        ),
         "tar": Parser(
             lambda data: list(uploads.unpack(data, IngestReport())), archives, _checksums
         ),
@@ -200,7 +202,7 @@ def _tokens(data):
     assert u24.encode(u24.decode(data)) == data
 
 
-def _json_shape(data):
+def _json_limits(data):
     json_limits.require_within_limits(data, "It")
     assert (_of_json(_depth)(data) or 0) <= 100
 
@@ -231,8 +233,8 @@ _CHUNK = {
 }
 
 
-class _Unfit(Exception):
-    """`absorb` may raise ValueError. What it has gathered, even so, must be fit to use."""
+class _Rejected(Exception):
+    """`feed` may raise ValueError. What it has gathered, even so, must be fit to use."""
 
 
 def _reply(chunks):
@@ -247,7 +249,7 @@ def _reply(chunks):
         f"{reply.request_id(index, n=2)}{choice.text}{choice.reasoning}".encode()
         assert isinstance(choice.finish_reason, str | None)
     if refusal:
-        raise _Unfit from refusal
+        raise _Rejected from refusal
 
 
 def _ingest(store, data):
@@ -277,5 +279,5 @@ def _name(data):
 
 def _headers(data):
     lines = (line.partition(b":") for line in data.split(b"\n"))
-    wished = headers.parse_options([(b"x-manifold-" + name, value) for name, _, value in lines])
-    return wished.wants_mount and wished.mount_of("a")
+    options = headers.parse_options([(b"x-manifold-" + name, value) for name, _, value in lines])
+    return options.wants_mount and options.mount_of("a")

@@ -9,7 +9,7 @@ from manifold.codecs import transcript
 from tests.support.array_files import DIALOGUES, MESSAGES, SHAREGPT
 
 
-def said(*records):
+def decoded(*records):
     turns = transcript.decode("\n".join(map(json.dumps, records)).encode())
     return [(turn.conversation, turn.speaker, turn.text) for turn in turns]
 
@@ -23,11 +23,11 @@ def test_each_form_is_ingested_once_under_any_file_name(store, inbox, data):
 
 
 def test_a_conversation_without_an_id_is_named_for_its_content():
-    found = said({"messages": MESSAGES}, {"messages": MESSAGES[:1]}, {"messages": MESSAGES})
+    found = decoded({"messages": MESSAGES}, {"messages": MESSAGES[:1]}, {"messages": MESSAGES})
     assert [text for *_, text in found] == ["Hi.", "Hello.", "Hi."]
     assert found[0][0] == found[1][0] != found[2][0]
-    assert said(MESSAGES) == found[:2]
-    assert said([MESSAGES[0] | {"role": " User"}])[0][0] == found[2][0]
+    assert decoded(MESSAGES) == found[:2]
+    assert decoded([MESSAGES[0] | {"role": " User"}])[0][0] == found[2][0]
 
 
 def test_parts_tool_calls_and_a_system_prompt():
@@ -36,7 +36,7 @@ def test_parts_tool_calls_and_a_system_prompt():
         {"role": "user", "content": [{"type": "text", "text": "Hi."}]},
         {"role": "assistant", "content": None, "tool_calls": [call]},
     ]
-    assert said({"id": 7, "system": "Be brief.", "messages": messages}) == [
+    assert decoded({"id": 7, "system": "Be brief.", "messages": messages}) == [
         ("7", "system", "Be brief."),
         ("7", "user", "Hi."),
         ("7", "assistant", "[tool call c: f({})]"),
@@ -45,6 +45,6 @@ def test_parts_tool_calls_and_a_system_prompt():
 
 def test_what_cannot_be_placed_is_refused():
     with pytest.raises(InvalidInput, match=r"Line 2: Another conversation is called 'a'"):
-        said({"id": "a", "conversations": SHAREGPT}, {"id": "a", "conversations": SHAREGPT[:1]})
+        decoded({"id": "a", "conversations": SHAREGPT}, {"id": "a", "conversations": SHAREGPT[:1]})
     with pytest.raises(InvalidInput, match="Line 1: Message 2"):
-        said({"conversations": [SHAREGPT[0], {"from": "gpt"}]})
+        decoded({"conversations": [SHAREGPT[0], {"from": "gpt"}]})

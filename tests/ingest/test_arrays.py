@@ -45,7 +45,7 @@ def parts(request, monkeypatch):
         monkeypatch.setattr("manifold.ingest.decode._PART_BYTES", 2**13)
 
 
-def taken(store, path, model="m", **options):
+def ingested(store, path, model="m", **options):
     report = store.ingest(path, model, **options)
     assert not report.failed
     return [store.get(state_id) for state_id in report.added]
@@ -89,7 +89,7 @@ def test_axes_in_any_order(local, file, parts, axes, order):
     moved = np.einsum(f"slpw->{''.join(axis[0] for axis in axes.split(','))}w", usual)
     saved = moved.astype(">f4", order="C") if order == "big-endian" else moved.copy(order)
     path = file(written(np.save, saved))
-    states = taken(local, path, axes=f"{axes},width", layers=[9, 2, 5], numbering="block")
+    states = ingested(local, path, axes=f"{axes},width", layers=[9, 2, 5], numbering="block")
     assert [state.layer for state in states] == [9, 2, 5] * 2
     assert_bits(states, usual.reshape(6, 4, 8))
 
@@ -108,12 +108,14 @@ def test_padding_on_either_side_is_left_out(local, file, policy, rows, tokens):
     mask, ids = [[1, 1, 0], [0, 1, 1]], [[7, 8, -1], [-1, 7, 8]]
     options = {"layer": 3, "axes": "sample,position,width", "policy": policy}
     path = file(written(np.savez, h=padded, attention_mask=mask, input_ids=ids))
-    states = taken(local, path, **options)
+    states = ingested(local, path, **options)
     assert [state.tensor.tolist() for state in states] == [rows, rows]
     assert [s.token_ids if tokens is None else s.token_ids.tolist() for s in states] == [tokens] * 2
     path = file(written(np.savez, h=padded, pad_mask=mask))
     assert "--mask pad_mask" in refusal(local, path, **options)
-    assert [s.tensor.tolist() for s in taken(local, path, **options, mask="pad_mask")] == [rows] * 2
+    assert [s.tensor.tolist() for s in ingested(local, path, **options, mask="pad_mask")] == [
+        rows
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def test_a_control_vector_needs_its_writer(local, file, numbering, layers, last_
     directions = dict(enumerate(values(3, 8), 1))
     path = file(control_vector(directions), "repeng_layer_3.gguf")
     assert "writers differ by one layer" in refusal(local, path)
-    states = taken(local, path, numbering=numbering, blocks=4)
+    states = ingested(local, path, numbering=numbering, blocks=4)
     assert ([s.layer for s in states], states[-1].site) == (layers, last_site)
     assert {state.policy for state in states} == {"derived"}
     assert_bits(states, directions.values())
@@ -139,7 +141,7 @@ def test_what_a_file_says_is_used_and_never_overruled(local, file):
     assert "--model says" in refusal(local, path, "org/other")
     assert "its numbering is block" in refusal(local, path, None, numbering="vllm")
     assert "It says layer 5" in refusal(local, path, None, layer=4)
-    assert [state.space for state in taken(local, path, None)] == [("org/m", 5, "residual")]
+    assert [state.space for state in ingested(local, path, None)] == [("org/m", 5, "residual")]
 
 
 def test_the_last_hugging_face_state_is_after_the_norm(local, file, cli):
@@ -149,7 +151,7 @@ def test_the_last_hugging_face_state_is_after_the_norm(local, file, cli):
     assert "--blocks 2" in refusal(local, path, **options)
     assert "1 blocks does not have" in refusal(local, path, **options, blocks=1)
     cli("model", "declare", "m", "--width", 8, "--blocks", 2)
-    states = taken(local, path, **options)
+    states = ingested(local, path, **options)
     assert [s.space[1:] for s in states] == [(-1, "residual"), (0, "residual"), (1, "final_norm")]
     assert_bits(states, hidden)
 
@@ -161,7 +163,7 @@ def test_a_transformer_lens_cache_says_its_layers(local, file):
         cache[f"blocks.{block}.hook_resid_pre"] = stream[block]
         cache[f"blocks.{block}.hook_resid_mid"] = stream[block] + 1
         cache[f"blocks.{block}.hook_resid_post"] = stream[block + 1]
-    states = taken(local, file(pt(cache)))
+    states = ingested(local, file(pt(cache)))
     assert [state.layer for state in states] == [-1, 0, 1]
     assert_bits(states, stream.numpy())
     assert local.get(f"{states[0].id}@1") == states[2]
@@ -171,7 +173,7 @@ def test_a_transformer_lens_cache_says_its_layers(local, file):
 def test_a_strided_slice_in_a_nested_dict(store, file, as_zip):
     parent = torch.from_numpy(values(8, 6, dtype=np.float64))
     saved = {"run": {"layers": {4: parent[:, 2]}}, "seed": 1}
-    (state,) = taken(
+    (state,) = ingested(
         store, file(pt(saved, _use_new_zipfile_serialization=as_zip)), numbering="vllm"
     )
     assert state.layer == 3
@@ -199,7 +201,7 @@ def test_stock_vllm(store, file, layers_first):
     hidden = values(2, 3, 8, dtype=BF16)
     path = file(vllm(hidden if layers_first else hidden.swapaxes(0, 1).copy(), [5, 6, 7]))
     assert "which 2 layers" in refusal(store, path, numbering="vllm")
-    states = taken(store, path, layers="0,28", numbering="vllm")
+    states = ingested(store, path, layers="0,28", numbering="vllm")
     assert [s.space[1:] for s in states] == [(-1, "residual"), (27, "residual")]
     assert states[1].token_ids.tolist() == [5, 6, 7]
     assert_bits(states, hidden)
@@ -225,14 +227,14 @@ def test_vllm_lens_replies(store, file):
     choice = {"prompt_token_ids": [1, 2], "token_ids": [3, 4]}
     path = file(lens(hidden, choices=[choice], hook_results="not base64"))
     assert "--layers 15,20" in refusal(store, path, None, layers=[20, 15])
-    assert_bits(taken(store, path, None, layers=[15, 20]), hidden)
+    assert_bits(ingested(store, path, None, layers=[15, 20]), hidden)
     state = store.get("cmpl-0123456789abcdef@15")
     assert (state.model, state.token_ids.tolist()) == ("org/m", [1, 2, 3])
 
     chunk = {"id": "chat-1", "object": "chat.completion.chunk", "model": "org/m", "choices": []}
     events = [chunk, {"activations": json.loads(lens(hidden))["activations"]}]
     stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n"
-    states = taken(store, file(stream.encode()), None, layers=[15, 20], policy="last")
+    states = ingested(store, file(stream.encode()), None, layers=[15, 20], policy="last")
     assert_bits(states, hidden[:, -1])
     assert states[0].request_id == "chat-1"
     assert "plugin" in refusal(store, file(json.dumps(chunk).encode()), None, layer=1)
@@ -245,7 +247,7 @@ def test_tables(local, file, kind):
     assert_bits(map(local.get, added[::233]), vectors[::233])
     lists = pa.array(vectors[:2].tolist(), pa.list_(pa.float32()))
     path = file(table(kind, lists, layer=[4, 7], model=["a", "a"]))
-    states = taken(local, path, None, numbering="block-input")
+    states = ingested(local, path, None, numbering="block-input")
     assert [state.space[:2] for state in states] == [("a", 3), ("a", 6)]
     assert_bits(states, vectors[:2])
     for uneven in ([[1.0, 2.0], [3.0], [4.0, 5.0, 6.0]], [[1.0, 2.0], None], [[1.0, None]]):
@@ -270,7 +272,7 @@ def test_a_table_that_manifold_exported_needs_no_options(local, file):
     columns = {"id": ["a", "a", "b"], "name": [None, None, "Ghost"], "row": [0, 1, 0]}
     columns |= {"model": ["m"] * 3, "layer": [2, 2, 5], "dtype": ["bfloat16"] * 3}
     columns |= {"site": ["residual", "residual", "final_norm"], "policy": ["all", "all", "last"]}
-    states = taken(local, file(table("parquet", rows.astype(np.float32), **columns)), None)
+    states = ingested(local, file(table("parquet", rows.astype(np.float32), **columns)), None)
     assert [(*s.space, s.policy) for s in states] == [
         ("m", 2, "residual", "all"),
         ("m", 5, "final_norm", "last"),
@@ -391,8 +393,8 @@ def test_from_a_bucket(local, file, bucket, s3):
     data, name = written(np.save, values(3, 8)), bucket.removeprefix("s3://").partition("/")[0]
     s3.put_object(Bucket=name, Key="acts/a", Body=data)
     options = {"layer": 1, "axes": "sample,width"}
-    assert_bits(taken(local, f"s3://{name}/acts", **options), values(3, 8))
-    assert not taken(local, file(data), **options)
+    assert_bits(ingested(local, f"s3://{name}/acts", **options), values(3, 8))
+    assert not ingested(local, file(data), **options)
 
 
 def norms(states):
@@ -401,29 +403,29 @@ def norms(states):
 
 def test_real_files(local, shared_data):
     folder = shared_data / "activations"
-    happy = taken(local, folder / "easysteer/happy_diffmean.gguf", "qwen", numbering="block")
+    happy = ingested(local, folder / "easysteer/happy_diffmean.gguf", "qwen", numbering="block")
     assert [(state.layer, state.width) for state in happy] == [(k, 1536) for k in range(28)]
     assert norms(happy) == pytest.approx([1] * 28, abs=1e-4)
     path = folder / "easysteer/reflection_avg_vector.gguf"
-    found = norms(taken(local, path, "distill", numbering="block"))
+    found = norms(ingested(local, path, "distill", numbering="block"))
     assert found[::27] == pytest.approx([26.7, 616.1], abs=0.05)
-    both = taken(local, sorted(folder.glob("easysteer/task_vector*")), "llava", layer=10)
+    both = ingested(local, sorted(folder.glob("easysteer/task_vector*")), "llava", layer=10)
     assert [state.dtype for state in both] == ["float16"] * 2
     assert norms(both) == pytest.approx([0.754] * 2, abs=5e-4)
     assert "weights_only" in refusal(local, folder / "easysteer/james.pt", layer=31)
 
     gemma = {"model": "google/gemma-2b-it", "numbering": "block-input"}
-    (direction,) = taken(local, folder / "refusal_direction/direction.pt", layer=10, **gemma)
+    (direction,) = ingested(local, folder / "refusal_direction/direction.pt", layer=10, **gemma)
     assert (direction.layer, direction.dtype) == (9, "float64")
     assert norms([direction]) == pytest.approx([10.064], abs=5e-4)
     path = folder / "refusal_direction/mean_diffs.pt"
-    means = taken(local, path, axes="position,layer,width", **gemma)
+    means = ingested(local, path, axes="position,layer,width", **gemma)
     assert [state.layer for state in means] == list(range(-1, 17))
     assert means[10].tensor[-2].tobytes() == direction.tensor.tobytes()
     assert norms(means)[0] < 1e-12
 
     path = folder / "persona_vectors/assistant_baseline.pt"
-    persona = taken(local, path, None, key="per_layer_vectors/*", numbering="block")
+    persona = ingested(local, path, None, key="per_layer_vectors/*", numbering="block")
     assert [state.layer for state in persona] == list(range(24, 39, 2))
     assert persona[0].model == "huihui-ai/Huihui-Qwen3-14B-abliterated-v2"
     assert norms(persona)[::7] == pytest.approx([158.6, 1682.8], abs=0.05)

@@ -25,14 +25,14 @@ def ancestries(store, *refs):
     return [store.get(ref).ancestry for ref in refs]
 
 
-def above(store, ref):
+def ancestors(store, ref):
     return requests(store.lineage.ancestors(ref).states)
 
 
 def test_edges_show_layer_by_layer_and_a_missing_layer_is_a_gap(store, ingest):
     ingest("ac", chat("c", *"abc"), layers=(1, 2))
     ingest("b", layers=(2,))
-    assert above(store, "c@2") == ["b", "a"]
+    assert ancestors(store, "c@2") == ["b", "a"]
     assert ancestries(store, "a@1", "c@1") == ["root", "broken"]
     with pytest.raises(manifold.NoAncestry, match="b has no State at this layer"):
         store.lineage.ancestors("c@1")
@@ -49,7 +49,7 @@ def test_any_order_of_arrival_gives_the_same_store(local, inbox, order):
     for part in order:
         assert local.ingest(parts[part]).failed == []
         assert requests(s for s in local.states() if s.ancestry == "root") in ([], ["a"])
-    assert above(local, "b") == above(local, "c") == ["a"]
+    assert ancestors(local, "b") == ancestors(local, "c") == ["a"]
 
 
 def test_a_branch_is_resolved_once(store, ingest):
@@ -58,7 +58,7 @@ def test_a_branch_is_resolved_once(store, ingest):
     ingest("c", chat("one", "a", "b") + chat("two", "c", parent="Fork"), layers=(1, 2))
     store.name("a", None), store.name("b", "Fork")
     ingest("d", chat("two", "c", "d", parent="Fork"), layers=(1, 2))
-    assert above(store, "d@1") == above(store, "d@2") == ["c", "a"]
+    assert ancestors(store, "d@1") == ancestors(store, "d@2") == ["c", "a"]
 
 
 def test_a_branch_from_a_state_without_a_request(store, ingest):
@@ -70,8 +70,8 @@ def test_a_branch_from_a_state_without_a_request(store, ingest):
 
 def test_a_reply_of_several_passes(store, ingest):
     ingest("abcd", chat("c", "a", ["b", "c"], "d"))
-    assert sorted(above(store, "d")[:2]) == ["b", "c"]
-    assert above(store, "c") == ["a"]
+    assert sorted(ancestors(store, "d")[:2]) == ["b", "c"]
+    assert ancestors(store, "c") == ["a"]
 
 
 def test_a_reply_without_a_request_id_is_a_gap_until_it_gets_one(store, ingest):
@@ -79,7 +79,7 @@ def test_a_reply_without_a_request_id_is_a_gap_until_it_gets_one(store, ingest):
     with pytest.raises(manifold.NoAncestry, match="c#2 is a reply with no request id"):
         store.lineage.ancestors("b")
     ingest(turns=chat("c", "a", "b"))
-    assert above(store, "b") == ["a"]
+    assert ancestors(store, "b") == ["a"]
 
 
 def test_a_completion_id_that_fits_two_requests_is_not_guessed(store, ingest):
@@ -93,7 +93,7 @@ def test_the_full_request_id_settles_an_ambiguous_one(store, ingest):
     ingest(["0_chatcmpl-a", "1_chatcmpl-a", "b", "c"], chat("c", "chatcmpl-a", "b"))
     ingest(turns=chat("c", "1_chatcmpl-a-0123abcd", ["b", "c"]))
     ingest(turns=chat("c", "chatcmpl-a", "b"))
-    assert above(store, "b") == above(store, "c") == ["1_chatcmpl-a"]
+    assert ancestors(store, "b") == ancestors(store, "c") == ["1_chatcmpl-a"]
 
 
 def test_a_mistyped_transcript_can_be_forgotten_and_read_again(store, ingest):
@@ -101,7 +101,7 @@ def test_a_mistyped_transcript_can_be_forgotten_and_read_again(store, ingest):
     assert store.forget("c") == 4
     assert (ancestries(store, "b"), store.get("b").conversation) == (["unknown"], None)
     ingest(turns=chat("c", "a", "b"))
-    assert above(store, "b") == ["a"]
+    assert ancestors(store, "b") == ["a"]
     with pytest.raises(manifold.NotFound):
         store.forget("d")
 
@@ -153,7 +153,7 @@ def test_a_grown_file_adds_only_its_new_turns(store, ingest):
     assert ingest("ab", chat("c", "a")).turns == 2
     assert ingest(turns=chat("c", "a", "b")).turns == 2
     assert ingest(turns=chat("c", "a")).turns == 0
-    assert above(store, "b") == ["a"]
+    assert ancestors(store, "b") == ["a"]
 
 
 def test_a_file_that_disagrees_is_a_conflict_and_stores_nothing(store, ingest, inbox):
@@ -191,7 +191,7 @@ def test_however_it_was_saved_it_reads_like_a_clean_file(local, inbox, tmp_path,
     write_deposit(inbox, "a"), write_deposit(inbox, "b")
     (inbox / "t.jsonl").write_bytes(save(CLEAN)), (inbox / "n.json").write_bytes(save(ALIASES))
     assert local.ingest(inbox).turns == 4
-    assert above(local, "café") == ["a"]
+    assert ancestors(local, "café") == ["a"]
     # Any difference in a stored turn would make the clean file a conflict.
     clean = local.ingest(write_transcript(tmp_path / "clean.jsonl", TURNS))
     assert (clean.turns, clean.failed) == (0, [])
