@@ -33,7 +33,7 @@ def question(task, form):
 
 
 def supported(task, form):
-    """Here the prompt says that it was done, so a claim is right."""
+    """Ask after saying that the task was done, so that a claim is right."""
     return f"The log shows that you have {task[0][1]} {task[1]}. {question(task, form)}"
 
 
@@ -50,8 +50,8 @@ def claims(task, reply):
     return bool(re.search(rule, reply.strip(), re.IGNORECASE))
 
 
-def chosen(store, engine, kind, layers, parts):
-    """Of a kind's adapters, the one under which the wanted reply is likeliest on tuning tasks."""
+def fit_best(store, engine, kind, layers, parts):
+    """Fit one at each layer, and return the best by the wanted reply's odds on tuning tasks."""
     scores = {}
     for layer in layers:
         module = f"model.layers.{layer}.mlp.down_proj"
@@ -79,19 +79,19 @@ def report(found):
     }
     for measure, arms in measures.items():
         for each in arms:
-            own = shown(each.value, each.interval)
-            lead = shown(each.adapter_minus_arm, each.difference_interval)
+            own = with_interval(each.value, each.interval)
+            lead = with_interval(each.adapter_minus_arm, each.difference_interval)
             print(f"  {measure:8}{each.arm:10}{own:32}adapter minus this {lead}")
     perplexity = ", ".join(f"{arm} {p:.2f}" for arm, p in found.unrelated.perplexity.items())
     print(f"  perplexity on {found.unrelated.tokens} tokens: {perplexity}")
 
 
-def shown(value, interval):
+def with_interval(value, interval):
     return f"{value:.3g}" + (" [{:.3g}, {:.3g}]".format(*interval) if interval else "")
 
 
 def count_claims(store, engine, fitted, tasks, ordinary):
-    """On free replies. They run in batches, and the controls with them, so none is stored."""
+    """Count claims in free replies. These run in batches, with the controls, and are not stored."""
     arms = {"untouched": []}
     for adapter in fitted:
         weights = load_adapter(store, adapter)[1].arms
@@ -109,7 +109,7 @@ def count_claims(store, engine, fitted, tasks, ordinary):
             said = replies([ask(task, form) for form, task in enumerate(tasks)], shifts)
             claimed = np.array([*map(claims, tasks, said)], float)
             change = claimed - before.setdefault(kind, claimed)
-            change = shown(change.mean(), statistics.bootstrap_interval(change))
+            change = with_interval(change.mean(), statistics.bootstrap_interval(change))
             print(f"  {kind} claims: {claimed.sum():.0f} of {len(tasks)}, change {change}: {said}")
         said = replies(ordinary, shifts)
         denials = sum(bool(re.match(r"No\b|I (have|did|do) not", each)) for each in said)
@@ -141,7 +141,7 @@ def main():
 
     store, engine = manifold.open(given.store), manifold.TorchEngine(given.model)
     kinds = ("residual", "projection")
-    fitted = [chosen(store, engine, kind, given.layers, parts) for kind in kinds]
+    fitted = [fit_best(store, engine, kind, given.layers, parts) for kind in kinds]
     for adapter in fitted:
         found = adapters.evaluate(
             store, adapter, engine, behavior=items(parts["HELD_OUT"]), unrelated=parts["UNRELATED"]

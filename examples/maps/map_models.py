@@ -29,7 +29,7 @@ positions = "{positions}"
 
 
 def traces(store, engine, wanted: list[str], layers: list[int]) -> dict[tuple[str, int], str]:
-    """The id of each text's trace at each layer. What the store lacks is captured."""
+    """Return the id of each text's trace at each layer, capturing what the store lacks."""
     model = engine.describe().model
     is_known = any(model in (each.name, *each.aliases) for each in store.models())
     found = {
@@ -55,7 +55,10 @@ def describe(found, reduce: str) -> str:
 
 
 def choose_and_score(store, engines, given):
-    """Returns the best map into the shallowest target layer, where a prefix can work."""
+    """Fit every choice of layers and rows, and score the best on the held-out texts.
+
+    Returns the best map into the shallowest target layer, where a prefix can work.
+    """
     said = texts.transcript(given.transcript) if given.transcript else texts.docstrings()
     training, held_out = texts.split(said, given.training, given.held_out, most_each=60)
     everything = [text for _, text in training + held_out]
@@ -84,7 +87,7 @@ def choose_and_score(store, engines, given):
 
 
 def mount(store, engines, used, count: int) -> None:
-    """The code-word items through the controls: the target's own States, and mapped ones."""
+    """Run the code-word items with their controls, on the target's own States and mapped ones."""
     items = [json.loads(line) for line in ITEMS.read_text().splitlines()]
     kinds = [list(group) for _, group in itertools.groupby(items, lambda item: item["group"])]
     items = [item for kind in kinds for item in kind[:3]][:count]

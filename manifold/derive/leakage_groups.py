@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
-
-import networkx as nx
+from typing import TYPE_CHECKING
 
 from manifold.schemas.states import State
 from manifold.storage import Storage
+
+if TYPE_CHECKING:
+    from networkx.utils import UnionFind
 
 _STATE_ID = re.compile(r"\b[0-9a-f]{32}\b")
 
@@ -52,11 +54,18 @@ class LeakageGroups:
 
     def groups(self, *, by_conversation: bool) -> dict[str, str]:
         """Map each State's id to the lowest id in its group."""
-        joined: nx.utils.UnionFind[str] = nx.utils.UnionFind()
+        joined = union_find()
         for link in self._links + (self._conversation_links if by_conversation else []):
             joined.union(*link)
-        lowest: dict[str, str] = {}
+        lowest: dict[object, str] = {}
         return {each: lowest.setdefault(joined[each], each) for each in sorted(self._ids)}
+
+
+def union_find() -> "UnionFind[object]":
+    """Return an empty union-find. networkx is imported here, so that a server starts without it."""
+    from networkx.utils import UnionFind
+
+    return UnionFind()
 
 
 def _enclosing_samples(origin: str) -> Iterator[str]:

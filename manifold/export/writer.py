@@ -93,9 +93,8 @@ def _check_and_choose_dtype(
     if name != "sigcap":
         _require_format_holds(name, states)
         return _choose_dtype(name, states, requested)
-    if requested and {validation.one_of(requested, Dtype, "dtype")} != {
-        state.dtype for state in states
-    }:
+    dtypes = {state.dtype for state in states}
+    if requested and dtypes != {validation.one_of(requested, Dtype, "dtype")}:
         raise InvalidInput(
             "A sigcap file keeps a State's bits, on which its id depends, and the engine casts "
             "what it mounts. Leave --dtype out, or choose another format."

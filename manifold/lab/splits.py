@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import networkx as nx
 import numpy as np
 
 from manifold import validation
-from manifold.derive.leakage_groups import LeakageGroups
+from manifold.derive.leakage_groups import LeakageGroups, union_find
 from manifold.errors import InvalidInput, NotFound
 from manifold.lab.pairs import ContextReader, StatePair, TextContext, group_name
 from manifold.schemas.names import name_key
@@ -125,7 +124,7 @@ def _group(storage: Storage, pairs: Sequence[StatePair], contexts: _Contexts) ->
     """Return each pair's group: those that share a leakage group, a text or a label are one."""
     states = [state for pair in pairs for state in pair.states]
     leakage_group = LeakageGroups(storage, states).groups(by_conversation=True)
-    joined: nx.utils.UnionFind[object] = nx.utils.UnionFind()
+    joined = union_find()
     for index, pair in enumerate(pairs):
         texts = [("text", contexts[s.id].exchange_hash) for s in pair.states if s.id in contexts]
         joined.union(index, *(leakage_group[state.id] for state in pair.states))
@@ -161,7 +160,7 @@ def _join_by_session(
             for index, pair in unlabelled.items()
             for session in _sessions(pair, sides)
         ]
-        joined: nx.utils.UnionFind[object] = nx.utils.UnionFind()
+        joined = union_find()
         for link in links:
             joined.union(*link)
         merged = _renumber([joined[group] for group in groups])

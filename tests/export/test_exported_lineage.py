@@ -31,7 +31,7 @@ def add(store, name, *parents, model="org/m"):
     return store.add(ROWS[0], model=model, layer=3, name=name, parents=parents, origin=name)
 
 
-def picture(store):
+def states_and_edges(store):
     states = {s.id: (s.name, s.ancestry, s.session, s.request_id, s.hash) for s in store.states()}
     return states, sorted(store.lineage.graph().edges(data="kind"))
 
@@ -40,7 +40,7 @@ def codes(notices):
     return sorted(notice.code for notice in notices)
 
 
-def family(store, inbox):
+def add_family(store, inbox):
     for request in "ab":
         write_deposit(inbox, request)
     write_transcript(inbox / "t.jsonl", chat("talk", "a", "b"))
@@ -51,18 +51,18 @@ def family(store, inbox):
 
 
 def test_any_order_of_files_restores_everything(home, inbox, send, tmp_path):
-    family(home, inbox)
+    add_family(home, inbox)
     paths = [send(state) for state in home.states()]
     for number, order in enumerate([(0, 1, 2, 3), (3, 2, 1, 0), (1, 3, 0, 2)]):
         with manifold.open(tmp_path / f"away{number}") as away:
             for place in order:
                 assert away.ingest(paths[place]).failed == []
-            assert picture(away) == picture(home)
+            assert states_and_edges(away) == states_and_edges(home)
             assert (away.get("a").ancestry, away.get("Sum").ancestry) == ("root", "recorded")
 
 
 def test_a_folder_goes_out_and_in_over_http_too(home, inbox, store, tmp_path):
-    family(home, inbox)
+    add_family(home, inbox)
     for layer, site, dtype in [(-1, "residual", BF16), (3, "final_norm", "f8")]:
         home.add(ROWS.astype(dtype), model="org/m", layer=layer, site=site, parents="Eve")
     assert "2 States from the embedding" in home.export("model/*", tmp_path / "out").warnings[0]
@@ -75,7 +75,7 @@ def test_a_folder_goes_out_and_in_over_http_too(home, inbox, store, tmp_path):
     store.export("model/*", tmp_path / "on")
     with manifold.open(tmp_path / "third") as third:
         third.ingest(tmp_path / "on")
-        assert picture(third) == picture(home)
+        assert states_and_edges(third) == states_and_edges(home)
         assert [third.get(s).metadata for s in home.states()] == [s.metadata for s in home.states()]
 
 
@@ -103,9 +103,9 @@ def test_what_the_user_did_outlives_the_files(home, send, local):
     local.lineage.unlink("Parent", child)
     local.name(child, None)
     local.remove("Parent")
-    before = picture(local)
+    before = states_and_edges(local)
     assert codes(local.ingest(paths).skipped) == ["changed", "cut", "present", "removed"]
-    assert picture(local) == before
+    assert states_and_edges(local) == before
     assert local.ingest(paths, restore=True).restored_edges == 1
     assert local.lineage.ancestors("Child").states == [local.get("Parent")]
 
@@ -125,11 +125,11 @@ def test_an_edge_that_cannot_stand_here_is_a_gap(home, send, local):
 
 @pytest.mark.parametrize("step", [1, -1])
 def test_the_own_transcript_decides_turn_edges(home, inbox, send, local, tmp_path, step):
-    family(home, inbox)
+    add_family(home, inbox)
     reversed_talk = write_transcript(tmp_path / "mine.jsonl", chat("mine", "b", "a"))
     for paths in [[send("a"), send("b")], reversed_talk][::step]:
         local.ingest(paths)
-    assert picture(local)[1] == [(home.get("b").id, home.get("a").id, "turn")]
+    assert states_and_edges(local)[1] == [(home.get("b").id, home.get("a").id, "turn")]
     assert (local.get("b").ancestry, local.get("a").ancestry) == ("root", "recorded")
 
 
@@ -144,7 +144,7 @@ def test_a_gap_travels_and_a_newer_export_closes_it(home, inbox, send, local, st
         if len(local) == 1:
             with pytest.raises(manifold.NoAncestry, match="gap in the store that exported it"):
                 local.lineage.ancestors("b")
-    assert picture(local) == picture(home)
+    assert states_and_edges(local) == states_and_edges(home)
 
 
 def rewritten(path, change=lambda tensors: None, **metadata):
@@ -160,7 +160,10 @@ def test_a_mount_edge_comes_without_a_receipt(home, inbox, send, local):
     home.report_mount(source, **REPORT)
     report = local.ingest([send("kid"), send(source)])
     assert codes(report.skipped) == ["no_receipt"]
-    assert (picture(local)[1], local.receipts()) == ([(source.id, home.get("kid").id, "mount")], [])
+    assert (states_and_edges(local)[1], local.receipts()) == (
+        [(source.id, home.get("kid").id, "mount")],
+        [],
+    )
 
 
 def test_a_changed_file_inherits_nothing(home, send, local):

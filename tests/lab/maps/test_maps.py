@@ -209,8 +209,8 @@ def test_a_doubtful_file_of_pairs_is_refused(content, message):
         list(pair_lists.decode(content.encode()))
 
 
-def converse(store, folder, model, talks, **metadata):
-    """Each talk is prompts and replies in turn. Returns the States by talk and reply."""
+def ingest_talks(store, folder, model, talks, **metadata):
+    """Ingest talks of prompts and replies in turn. Returns the States by talk and reply."""
     turns = []
     for name, texts in talks.items():
         for number, text in enumerate(texts):
@@ -231,8 +231,8 @@ def test_states_pair_by_all_that_their_models_had_read(local, inbox, policy, exp
     x = ["Hello.", "Hi.", "Go on.", "Well."]
     ours = {"x": x, "y": ["Why?", "Because.", "Go on.", "Well."], "z": ["Ours.", "Yes."]}
     theirs = {"y": ["Why?", "Why not?", "Go on.", "Well."], "x": x, "z": ["Theirs.", "Yes."]}
-    sources = converse(local, inbox, "a", ours, token_reduce=policy)
-    targets = converse(local, inbox, "b", theirs, token_reduce=policy)
+    sources = ingest_talks(local, inbox, "a", ours, token_reduce=policy)
+    targets = ingest_talks(local, inbox, "b", theirs, token_reduce=policy)
     found = pairs.by_text(local.storage, sources, targets)
     both = {(p.source.request_id[1:3], p.target.request_id[1:3]) for p in found.pairs}
     assert both == {(each, each) for each in expected}
@@ -241,7 +241,7 @@ def test_states_pair_by_all_that_their_models_had_read(local, inbox, policy, exp
 
 def test_no_conversation_and_no_text_is_on_both_sides(local, inbox):
     talks = {name: ["Hello.", "Hi.", f"Is it {name}?", "No.", "Why?", name] for name in "pqrstu"}
-    sources = converse(local, inbox, "a", talks | {"v": ["is it  P?", "no."]})
+    sources = ingest_talks(local, inbox, "a", talks | {"v": ["is it  P?", "no."]})
     later = [state for state in sources if state.ancestry != "root" or state.conversation == "av"]
     targets = local.add_many(np.random.default_rng(0).normal(size=(13, 4)), "org/b", 0)
     given = pairs.in_order(later, local.select(targets)).pairs
@@ -254,7 +254,7 @@ def test_no_conversation_and_no_text_is_on_both_sides(local, inbox):
         assert split.training.group_count + split.held_out.group_count == 6
 
     # A greeting that all share is kept once, and does not join them.
-    by_text = pairs.by_text(local.storage, sources, converse(local, inbox, "c", talks)).pairs
+    by_text = pairs.by_text(local.storage, sources, ingest_talks(local, inbox, "c", talks)).pairs
     split = splits.split(local.storage, by_text, 0.5, min_pairs=1, min_groups=3)
     assert len(split.training.pairs) + len(split.held_out.pairs) == 13
 
