@@ -163,7 +163,7 @@ def best_strength(sources: Array, targets: Array, groups: Array) -> float:
 
 
 @dataclass(frozen=True)
-class PairScores:
+class PredictionScores:
     """How one predictor did on each held-out pair."""
 
     errors: Array
@@ -180,7 +180,7 @@ def retrieval_ranks(count: int) -> Array:
     return np.unique(np.geomspace(1, count, 40).round())
 
 
-def score_pairs(predicted: Array, targets: Array) -> PairScores:
+def score_pairs(predicted: Array, targets: Array) -> PredictionScores:
     """Score predictions by squared error, and by the rank of their own target's cosine.
 
     The training targets' mean must have been subtracted from both.
@@ -195,19 +195,21 @@ def score_pairs(predicted: Array, targets: Array) -> PairScores:
         ahead[chunk, 0] = (lead > _TIE_TOLERANCE).sum(axis=1)
         tied[chunk, 0] = (abs(lead) <= _TIE_TOLERANCE).sum(axis=1)
     retrieved = ((retrieval_ranks(count) - ahead) / tied).clip(0, 1)
-    return PairScores(((predicted - targets) ** 2).sum(axis=1), retrieved)
+    return PredictionScores(((predicted - targets) ** 2).sum(axis=1), retrieved)
 
 
-def _average(scores: Sequence[PairScores]) -> PairScores:
+def _average(scores: Sequence[PredictionScores]) -> PredictionScores:
     errors = np.mean([each.errors for each in scores], axis=0)
-    return PairScores(errors, np.mean([each.retrieved for each in scores], axis=0))
+    return PredictionScores(errors, np.mean([each.retrieved for each in scores], axis=0))
 
 
-def _summarize(scores: PairScores, mean: PairScores) -> MapScore:
+def _summarize(scores: PredictionScores, mean: PredictionScores) -> MapScore:
     return MapScore(r2=1 - scores.errors.sum() / mean.errors.sum(), top1=scores.hits.mean())
 
 
-def _compare(baseline: PairScores, fitted: PairScores, mean: PairScores, groups: Array) -> Baseline:
+def _compare(
+    baseline: PredictionScores, fitted: PredictionScores, mean: PredictionScores, groups: Array
+) -> Baseline:
     """Test that the map beats a baseline, over groups: a group's pairs are lucky together."""
 
     def p_value(gains: Array) -> float:
