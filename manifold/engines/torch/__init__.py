@@ -2,7 +2,8 @@
 
 `loading` makes a `decoder`. For each job, `requests` checks and tokenizes it, and `decoding` runs
 the loop, with `adapter_hooks`, `mount_hooks` and `capture_hooks` on every forward pass, in that
-order. Under torch.compile, `compiled` takes the place of the mount hooks.
+order. Under torch.compile, `compiled` takes the place of the mount hooks. `internals` gives
+the lab direct access to the model.
 """
 
 from manifold.engines.torch.engine import TorchEngine

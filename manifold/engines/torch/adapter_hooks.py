@@ -26,7 +26,7 @@ PointHook = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
-class HookPoint:
+class TorchHookPoint:
     """A layer of the residual stream, whose input is its output, or a projection in a block."""
 
     decoder: Decoder
@@ -109,14 +109,14 @@ class HookPoint:
 class DeviceAdapter:
     """A fitted adapter that fits the model, with its weights on the device."""
 
-    point: HookPoint
+    point: TorchHookPoint
     down: Tensor
     up: Tensor
     offset: Tensor
 
     @classmethod
     def of(cls, adapter: AdapterWrite, decoder: Decoder) -> Self:
-        point, weights = HookPoint.of(decoder, adapter.layer, adapter.module), adapter.weights
+        point, weights = TorchHookPoint.of(decoder, adapter.layer, adapter.module), adapter.weights
         if (widths := (weights.down.shape[1], weights.up.shape[0])) != point.widths:
             raise Incompatible(
                 f"The adapter {adapter.name} maps {widths[0]:,} values to {widths[1]:,}, and its "

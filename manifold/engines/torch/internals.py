@@ -11,7 +11,7 @@ from torch import Tensor
 
 from manifold import limits, validation
 from manifold.engines.protocol import AdapterWrite, Prompt, TokenScores
-from manifold.engines.torch.adapter_hooks import AdapterHooks, DeviceAdapter, HookPoint
+from manifold.engines.torch.adapter_hooks import AdapterHooks, DeviceAdapter, TorchHookPoint
 from manifold.engines.torch.decoder import Decoder, Step
 from manifold.engines.torch.requests import encode_prompt
 from manifold.errors import InvalidInput, TooLarge, Unverified
@@ -51,8 +51,8 @@ class TorchInternals:
         self._decoder.require_in_vocabulary(tokens)
         return tokens, start
 
-    def hook_point(self, layer: int | None, module: str | None) -> HookPoint:
-        return HookPoint.of(self._decoder, layer, module)
+    def hook_point(self, layer: int | None, module: str | None) -> TorchHookPoint:
+        return TorchHookPoint.of(self._decoder, layer, module)
 
     def scorer(self, adapters: Sequence[AdapterWrite]) -> "_AdapterScorer":
         return _AdapterScorer(self._decoder, adapters)

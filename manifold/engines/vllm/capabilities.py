@@ -3,12 +3,8 @@
 from manifold.engines.protocol import Capabilities, Job
 from manifold.errors import Incompatible
 
-PLACEMENTS = ("first", "all")
-PROMPT_POLICIES = (None, "last")
-"""What it can capture of a prompt that it only reads."""
-
-
 CAPABILITIES = Capabilities()
+"""The patched vLLM does just what every engine must."""
 
 
 def require_supported(job: Job) -> None:
