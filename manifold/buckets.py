@@ -1,4 +1,7 @@
-"""S3 and R2, as far as backups and ingest need them. It knows no store."""
+"""A small client for S3 and R2, for backups and ingest: list, read, and write once.
+
+It retries passing faults, and raises every other failure as one of Manifold's errors.
+"""
 
 import base64
 import hashlib
@@ -23,9 +26,7 @@ from manifold.errors import (
     Unavailable,
 )
 
-# MERGED: boto3, set up as R2 needs it, with retries. Every failure comes out as one of Manifold's.
-
-
+_URL = re.compile(r"s3://([A-Za-z0-9._-]{3,255})(?:/(.*))?", re.IGNORECASE)
 _CONFIG = Config(
     # R2 has refused the checksum trailers that boto3 sends by default.
     request_checksum_calculation="when_required",
@@ -37,11 +38,11 @@ _CONFIG = Config(
 )
 _RETRY_DELAYS = (1.1, 2.0, 4.0, 8.0)
 """Seconds before each retry. R2 takes one write to a key each second."""
-_TRY_AGAIN = {
+_RETRYABLE_CODES = {
     *("BadDigest", "ClientDisconnect", "ConditionalRequestConflict", "IncompleteBody"),
     "RequestTimeout",
 }
-_BROKEN_OFF = (
+_NETWORK_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -49,34 +50,98 @@ _BROKEN_OFF = (
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 
 
-class AlreadyThere(Exception):
+class ObjectInfo(NamedTuple):
+    """An entry of a bucket's listing."""
+
+    key: str
+    size: int
+    etag: str
+
+
+class Bucket:
+    """The objects under one prefix of a bucket. Keys are relative to it, and threads may share it.
+
+    Args:
+        url: `s3://bucket/prefix`.
+        endpoint_url: The address of R2 or of another S3. The default is in the AWS settings.
+    """
+
+    def __init__(self, url: str, endpoint_url: str | None = None) -> None:
+        if not (parts := _URL.fullmatch(validation.label(url, "The bucket's URL").strip())):
+            raise InvalidInput(
+                f"{validation.quoted(url)} is not a bucket's URL. Write s3://bucket/prefix, and "
+                "give R2's https address as --endpoint-url."
+            )
+        self.name, self.prefix = parts[1], (parts[2] or "").strip("/")
+        self.url = f"s3://{self.name}/{self.prefix}".rstrip("/")
+        self._client = _make_client(endpoint_url)
+        self.endpoint_url: str = self._client.meta.endpoint_url
+
+    def list(self, under: str = "", *, after: str | None = None) -> Iterator[ObjectInfo]:
+        """Yield the objects whose keys begin with `under` and sort after `after`, in key order."""
+        query = {"Prefix": self._full_key(under)}
+        if after:
+            query["StartAfter"] = self._full_key(after)
+        while True:
+            page = self._send("list_objects_v2", under, **query)
+            for each in page.get("Contents", ()):
+                key = each["Key"].removeprefix(self._full_key(""))
+                yield ObjectInfo(key, each["Size"], each["ETag"])
+            if not page.get("IsTruncated"):
+                return
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def get(self, key: str, part: range | None = None) -> bytes:
+        """Read an object, or a range of its bytes. Raises NotFound if there is no such object."""
+        span = {"Range": f"bytes={part.start}-{part.stop - 1}"} if part else {}
+        return bytes(self._send("get_object", key, Key=self._full_key(key), **span)["Body"])
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Write an object unless it exists. Return whether it now holds this very data."""
+        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        put = {"Key": self._full_key(key), "Body": data, "ContentMD5": digest, "IfNoneMatch": "*"}
+        try:
+            self._send("put_object", key, **put)
+        except _ObjectExists:
+            return self.get(key) == data  # It may be our own write, whose reply was lost.
+        return True
+
+    def _full_key(self, key: str) -> str:
+        return f"{self.prefix}/{key}" if self.prefix else key
+
+    def _send(self, operation: str, key: str, **fields: Any) -> dict[str, Any]:
+        what = f"{self.url}/{key}".rstrip("/")
+        return send(self._client, operation, what, Bucket=self.name, **fields)
+
+
+class _ObjectExists(Exception):
     """A write that was to create an object found one."""
 
 
-def client(endpoint_url: str | None) -> Any:
+def send(s3: Any, operation: str, what: str, **fields: Any) -> dict[str, Any]:
+    """Call a boto3 operation with retries, and read its `Body`. `what` names the object."""
+    for delay in _RETRY_DELAYS:
+        try:
+            return _send_once(s3, operation, what, fields)
+        except Unavailable:
+            time.sleep(delay * random.uniform(1, 1.3))
+    return _send_once(s3, operation, what, fields)
+
+
+def _make_client(endpoint_url: str | None) -> Any:
     if endpoint_url is not None:
         endpoint_url = validation.url(endpoint_url, "https://ACCOUNT.r2.cloudflarestorage.com")
         if "@" in endpoint_url:  # A store remembers its endpoint, and must never hold a key.
             raise InvalidInput(f"The endpoint's URL cannot carry keys. Set {_KEYS}.")
     try:
         session = boto3.Session()
-        made = session.client("s3", endpoint_url=endpoint_url, config=_CONFIG)
+        client = session.client("s3", endpoint_url=endpoint_url, config=_CONFIG)
         # R2 has one region, and refuses whichever the user has set for AWS.
-        if ".r2.cloudflarestorage.com" in (address := made.meta.endpoint_url):
-            made = session.client("s3", "auto", endpoint_url=address, config=_CONFIG)
+        if ".r2.cloudflarestorage.com" in (address := client.meta.endpoint_url):
+            client = session.client("s3", "auto", endpoint_url=address, config=_CONFIG)
     except (exceptions.BotoCoreError, ValueError) as error:
         raise InvalidInput(f"The AWS settings are of no use ({error}). Correct them.") from None
-    return made
-
-
-def send(s3: Any, operation: str, what: str, **fields: Any) -> dict[str, Any]:
-    """A reply's `Body` comes back as bytes. `what` names the object, for messages."""
-    for pause in _RETRY_DELAYS:
-        try:
-            return _send_once(s3, operation, what, fields)
-        except Unavailable:
-            time.sleep(pause * random.uniform(1, 1.3))
-    return _send_once(s3, operation, what, fields)
+    return client
 
 
 def _send_once(s3: Any, operation: str, what: str, fields: dict[str, Any]) -> dict[str, Any]:
@@ -84,8 +149,8 @@ def _send_once(s3: Any, operation: str, what: str, fields: dict[str, Any]) -> di
         reply: dict[str, Any] = getattr(s3, operation)(**fields)
         return reply | {"Body": reply["Body"].read()} if "Body" in reply else reply
     except exceptions.ClientError as error:
-        raise _refusal(error.response, what) from None
-    except _BROKEN_OFF as error:
+        raise _error_for(error.response, what) from None
+    except _NETWORK_ERRORS as error:
         raise Unavailable(
             f"No answer for {what} from {s3.meta.endpoint_url} ({type(error).__name__}). Check "
             "the network and --endpoint-url, then try again."
@@ -96,87 +161,22 @@ def _send_once(s3: Any, operation: str, what: str, fields: dict[str, Any]) -> di
         raise InvalidInput(f"{what} cannot be asked for ({error}). Check the settings.") from None
 
 
-def _refusal(reply: dict[str, Any], what: str) -> ManifoldError | AlreadyThere:
+def _error_for(reply: dict[str, Any], what: str) -> ManifoldError | _ObjectExists:
     status = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     code = reply.get("Error", {}).get("Code", "")
-    told = f"The bucket answered {status} {validation.quoted(code)} for {what}."
+    answer = f"The bucket answered {status} {validation.quoted(code)} for {what}."
     if status == 412:
-        return AlreadyThere()
-    if status == 429 or (status >= 500 and status != 501) or code in _TRY_AGAIN:
-        return Unavailable(f"{told} Try again later.")
+        return _ObjectExists()
+    if status == 429 or (status >= 500 and status != 501) or code in _RETRYABLE_CODES:
+        return Unavailable(f"{answer} Try again later.")
     if code == "NoSuchBucket":
-        return InvalidInput(f"{told} Create the bucket, or check its name and --endpoint-url.")
+        return InvalidInput(f"{answer} Create the bucket, or check its name and --endpoint-url.")
     if status == 404:
-        return NotFound(f"{told} Check the URL.")
+        return NotFound(f"{answer} Check the URL.")
     if status == 416:
-        return Damaged(f"{told} The object is shorter than it should be.")
+        return Damaged(f"{answer} The object is shorter than it should be.")
     if status == 401 or code in ("InvalidAccessKeyId", "SignatureDoesNotMatch"):
-        return Unauthorized(f"{told} Check {_KEYS}, and --endpoint-url.")
+        return Unauthorized(f"{answer} Check {_KEYS}, and --endpoint-url.")
     if status == 403:
-        return Forbidden(f"{told} Use keys that may list, read and write its objects.")
-    return InvalidInput(f"{told} Check the URL and --endpoint-url.")
-
-
-# MERGED: A prefix in a bucket, whose objects are written once and never changed.
-
-
-_URL = re.compile(r"s3://([A-Za-z0-9._-]{3,255})(?:/(.*))?", re.IGNORECASE)
-
-
-class ObjectInfo(NamedTuple):
-    key: str
-    size: int
-    etag: str
-
-
-class Bucket:
-    """Keys are relative to the prefix. Threads may share one."""
-
-    def __init__(self, url: str, endpoint_url: str | None = None) -> None:
-        if not (parts := _URL.fullmatch(validation.label(url, "The bucket's URL").strip())):
-            raise InvalidInput(
-                f"{validation.quoted(url)} is not a bucket's URL. Write s3://bucket/prefix, and give "
-                "R2's https address as --endpoint-url."
-            )
-        self.name, self.prefix = parts[1], (parts[2] or "").strip("/")
-        self.url = f"s3://{self.name}/{self.prefix}".rstrip("/")
-        self._client = client(endpoint_url)
-        self.endpoint_url: str = self._client.meta.endpoint_url
-
-    def list(self, under: str = "", *, after: str | None = None) -> Iterator[ObjectInfo]:
-        """The objects whose keys begin with `under`, in the order of their keys."""
-        query = {"Prefix": self._full(under)} | ({"StartAfter": self._full(after)} if after else {})
-        while True:
-            page = self._send("list_objects_v2", under, **query)
-            for each in page.get("Contents", ()):
-                yield ObjectInfo(
-                    each["Key"].removeprefix(self._full("")), each["Size"], each["ETag"]
-                )
-            if not page.get("IsTruncated"):
-                return
-            query["ContinuationToken"] = page["NextContinuationToken"]
-
-    def get(self, key: str, part: range | None = None) -> bytes:
-        """Raises NotFound if there is no such object."""
-        span = {"Range": f"bytes={part.start}-{part.stop - 1}"} if part else {}
-        return bytes(self._send("get_object", key, Key=self._full(key), **span)["Body"])
-
-    def create(self, key: str, data: bytes) -> bool:
-        """Write an object unless it exists. Returns whether it now holds this very data."""
-        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        put = {"Key": self._full(key), "Body": data, "ContentMD5": digest, "IfNoneMatch": "*"}
-        try:
-            self._send("put_object", key, **put)
-        except AlreadyThere:
-            return self.get(key) == data  # It may be our own write, whose reply was lost.
-        return True
-
-    def _full(self, key: str) -> str:
-        return f"{self.prefix}/{key}" if self.prefix else key
-
-    def _send(self, operation: str, key: str, **fields: Any) -> dict[str, Any]:
-        what = f"{self.url}/{key}".rstrip("/")
-        return send(self._client, operation, what, Bucket=self.name, **fields)
-
-
-__all__ = ["Bucket", "ObjectInfo"]
+        return Forbidden(f"{answer} Use keys that may list, read and write its objects.")
+    return InvalidInput(f"{answer} Check the URL and --endpoint-url.")

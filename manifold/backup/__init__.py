@@ -1,1 +1,1 @@
-"""Snapshots of a store in a bucket. docs/backup.md describes the format."""
+"""Push snapshots of a store to a bucket, and pull them back. docs/backup.md has the format."""

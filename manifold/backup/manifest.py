@@ -1,4 +1,4 @@
-"""The small object that makes a snapshot exist, and says where its parts are."""
+"""A snapshot's manifest: the JSON object that makes it exist, and says where its parts are."""
 
 import hashlib
 import json
@@ -10,10 +10,10 @@ from pydantic import Field
 from manifold.errors import Incompatible
 from manifold.schemas.backup import Snapshot
 from manifold.schemas.base import Record
-from manifold.storage.migrations import runner
 
-FORMAT = 1
-LARGEST_OBJECT = 5 * 2**30
+BACKUP_FORMAT = 1
+"""The format of manifests and packs. The catalog inside them has its own, `store_format`."""
+_MAX_OBJECT_BYTES = 5 * 2**30
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Revision = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
@@ -24,32 +24,36 @@ def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-class Piece(Record):
-    """Compressed bytes inside a pack."""
+class Blob(Record):
+    """Compressed bytes inside a pack: a chunk of the catalog, or a segment's index."""
 
     pack: Digest
-    offset: int = Field(ge=0, le=LARGEST_OBJECT)
+    offset: int = Field(ge=0, le=_MAX_OBJECT_BYTES)
     size: int = Field(gt=0, le=2**20)
     sha256: Digest
     """Of the bytes before they were compressed."""
 
 
 class Segment(Record):
-    """A stretch of the catalog's file, and the piece that lists its chunks."""
+    """A stretch of the catalog's file, and the blob that lists its chunks."""
 
     sha256: Digest
-    index: Piece
+    index: Blob
 
 
 class TensorPack(Record):
+    """A pack that holds one model's tensors for a range of seqs."""
+
     sha256: Digest
-    size: int = Field(gt=0, le=LARGEST_OBJECT)
+    size: int = Field(gt=0, le=_MAX_OBJECT_BYTES)
     model: Count
     first_seq: Count
     last_seq: Count
 
 
 class Manifest(Record):
+    """One snapshot: its place in the history, its catalog, and the tensors that it added."""
+
     number: int = Field(gt=0, lt=10**12)
     revision: Revision
     parent: Revision | None
@@ -70,31 +74,27 @@ class Manifest(Record):
         return Snapshot(**self.model_dump(include=set(Snapshot.model_fields)))
 
     def encode(self) -> bytes:
+        """Return the manifest as JSON, with the backup's format and a checksum."""
         body = self.model_dump(mode="json")
-        return _canonical({"format": FORMAT, "sha256": sha256(_canonical(body)), "snapshot": body})
+        checksum = sha256(_canonical_json(body))
+        return _canonical_json({"format": BACKUP_FORMAT, "sha256": checksum, "snapshot": body})
 
     @classmethod
-    def decode(cls, data: bytes, what: str) -> "Manifest | None":
-        """None if it is damaged."""
+    def decode(cls, data: bytes, url: str) -> "Manifest | None":
+        """Parse a manifest. Returns None for a damaged one, and raises for a newer format."""
         try:
             document = json.loads(data)
-            _require_known(what, "backup", document["format"], FORMAT)
-            if document["sha256"] != sha256(_canonical(document["snapshot"])):
+            if document["format"] > BACKUP_FORMAT:
+                raise Incompatible(
+                    f"{url} has backup format {document['format']}, and this Manifold reads up to "
+                    f"{BACKUP_FORMAT}. Upgrade Manifold; nothing has been touched."
+                )
+            if document["sha256"] != sha256(_canonical_json(document["snapshot"])):
                 return None
-            manifest = cls.model_validate(document["snapshot"])
+            return cls.model_validate(document["snapshot"])
         except (ValueError, TypeError, LookupError, RecursionError):
             return None
-        _require_known(what, "store", manifest.store_format, runner.FORMAT)
-        return manifest
 
 
-def _canonical(document: object) -> bytes:
+def _canonical_json(document: object) -> bytes:
     return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
-
-
-def _require_known(what: str, kind: str, found: int, known: int) -> None:
-    if found > known:
-        raise Incompatible(
-            f"{what} has {kind} format {found}, and this Manifold reads up to {known}. Upgrade "
-            "Manifold; nothing has been touched."
-        )

@@ -1,4 +1,4 @@
-"""A push: tensors first, while writers run; then one moment's catalog; then the manifest."""
+"""Push a snapshot: check the last one, send new tensors, then the catalog, then the manifest."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,60 +8,18 @@ from pathlib import Path
 
 from manifold.backup import catalog_chunks, tensor_packs
 from manifold.backup.manifest import Manifest, Segment, TensorPack
-from manifold.backup.repository import Repository, remember, side_by_side
+from manifold.backup.repository import Repository, parallel_map, save_remote
 from manifold.errors import Conflict, Damaged
 from manifold.schemas.backup import DamagedBackup, Transfer
 from manifold.storage import Storage, snapshot_export, transfer_status
-from manifold.storage.migrations import runner
-
-# MERGED: Whether the bucket still has what a snapshot needs, by the names and sizes in a listing.
-
-
-@dataclass
-class Footing:
-    """What the next snapshot can build on."""
-
-    catalog: list[Segment | None] = field(default_factory=list)
-    """None for a segment that must be sent anew."""
-    last_seq: int = 0
-    """Tensors past this one are to be sent."""
-    lost: list[TensorPack] = field(default_factory=list)
-    kept: list[TensorPack] | None = None
-    """After a loss of tensors, the packs that remain. The next manifest lists them itself."""
-
-    @classmethod
-    def on_trust(cls, parent: Manifest | None) -> "Footing":
-        return cls([*parent.catalog], parent.last_seq) if parent else cls()
-
-    @property
-    def has_gaps(self) -> bool:
-        return self.kept is not None or None in self.catalog
-
-
-def audit(storage: Storage, archive: Repository, parent: Manifest) -> Footing:
-    sizes = archive.pack_sizes()
-    catalog = side_by_side(partial(catalog_chunks.if_whole, archive, sizes), parent.catalog)
-    try:
-        packs = archive.tensor_packs(parent, 0)
-    except DamagedBackup:  # With an earlier manifest goes all knowledge of its packs.
-        return Footing(catalog, kept=[])
-    kept = [pack for pack in packs if sizes.get(pack.sha256) == pack.size]
-    lost = [p for p in packs if sizes.get(p.sha256) != p.size and _is_needed(storage, p)]
-    return Footing(catalog, parent.last_seq, lost, kept if lost else None)
-
-
-def _is_needed(storage: Storage, pack: TensorPack) -> bool:
-    """Not if all of its States have been removed."""
-    later = next(storage.tensor_locations.batches(pack.model, pack.first_seq - 1), None)
-    return later is not None and later[0].seq <= pack.last_seq
-
 
 Progress = Callable[[int, int], None]
-"""Told how many States are done, and how many there are."""
+"""Called with how many States are done, and how many there are."""
 
-# What arrives during the last round is copied aside under the write lock, so it should be little.
-_ROUNDS = 4
-_BYTES_OF_A_SHORT_ROUND = 32 * 2**20
+# Tensors go in rounds while writers run. What arrives during the last round is copied aside under
+# the write lock, so it should be little.
+_MAX_ROUNDS = 4
+_SHORT_ROUND_BYTES = 32 * 2**20
 
 
 def push(
@@ -70,101 +28,150 @@ def push(
     endpoint_url: str | None,
     progress: Progress | None = None,
     *,
-    checking: bool = True,
+    audit: bool = True,
 ) -> Transfer:
-    """Without `checking`, whatever was pushed before is taken to be there still."""
+    """Add a snapshot to the backup, if the store has changed or the bucket has lost something.
+
+    Without `audit`, whatever was pushed before is taken to be there still.
+    """
     with snapshot_export.transfer_lock(storage) as folder:
-        archive = Repository.for_store(storage, url, endpoint_url)
-        parent = archive.newest()
-        if parent and not storage.revisions.descends_from(parent.revision):
-            raise _behind(archive, parent.number)
-        footing = (
-            audit(storage, archive, parent) if parent and checking else Footing.on_trust(parent)
-        )
-        if parent and parent.revision == storage.revisions.current() and not footing.has_gaps:
-            remember(storage, archive.remote(parent))
-            done = archive.report(parent, changed=False, counting="written")
+        repository = Repository.for_store(storage, url, endpoint_url)
+        baseline = _Baseline()
+        if parent := repository.newest():
+            repository.require_known_format(parent)
+            if not storage.revisions.descends_from(parent.revision):
+                raise _diverged(repository, parent.number)
+            baseline = _Baseline([*parent.catalog], parent.last_seq)
+            if audit:
+                baseline = _audit(storage, repository, parent)
+
+        intact = None if baseline.has_losses else parent
+        if intact:
+            save_remote(storage, repository.remote_at(intact))
         else:
-            whole = None if footing.has_gaps else parent
-            remember(storage, archive.remote(whole) if whole else archive.known.emptied())
-            manifest = _send(storage, archive, parent, footing, folder, progress)
-            if not archive.publish(manifest):
-                raise _behind(archive, manifest.number)
-            remember(storage, archive.remote(manifest))
-            done = archive.report(manifest, changed=True, counting="written")
-        transfer_status.succeeded(storage.root)
-        return done.model_copy(update={"mended": footing.has_gaps})
+            save_remote(storage, repository.remote.without_snapshot())
+        if intact and intact.revision == storage.revisions.current():
+            result = repository.report(intact, changed=False, counting="written")
+        else:
+            manifest = _upload(storage, repository, parent, baseline, folder, progress)
+            if not repository.publish(manifest):
+                raise _diverged(repository, manifest.number)
+            save_remote(storage, repository.remote_at(manifest))
+            result = repository.report(manifest, changed=True, counting="written")
+        transfer_status.record_success(storage.root)
+        return result.model_copy(update={"mended": baseline.has_losses})
 
 
-def _send(
+@dataclass
+class _Baseline:
+    """The parts of the last snapshot that the next one can build on."""
+
+    segments: list[Segment | None] = field(default_factory=list)
+    """None for a segment of the catalog that must be sent anew."""
+    last_seq: int = 0
+    """Tensors past this one are to be sent."""
+    lost_packs: list[TensorPack] = field(default_factory=list)
+    surviving_packs: list[TensorPack] | None = None
+    """Set after a loss of tensors. The next manifest then lists these itself."""
+
+    @property
+    def has_losses(self) -> bool:
+        return self.surviving_packs is not None or None in self.segments
+
+
+def _audit(storage: Storage, repository: Repository, parent: Manifest) -> _Baseline:
+    """Find what the bucket still has of a snapshot, by the names and sizes in a listing."""
+    sizes = repository.pack_sizes()
+    segments = parallel_map(
+        lambda each: each if catalog_chunks.is_complete(repository, each, sizes) else None,
+        parent.catalog,
+    )
+    try:
+        packs = repository.tensor_packs(parent, 0)
+    except DamagedBackup:  # An earlier manifest is lost, and with it the list of its packs.
+        return _Baseline(segments, surviving_packs=[])
+    surviving = [pack for pack in packs if sizes.get(pack.sha256) == pack.size]
+    lost = [p for p in packs if sizes.get(p.sha256) != p.size and _has_live_states(storage, p)]
+    return _Baseline(segments, parent.last_seq, lost, surviving if lost else None)
+
+
+def _has_live_states(storage: Storage, pack: TensorPack) -> bool:
+    later = next(storage.tensor_locations.batches(pack.model, pack.first_seq - 1), None)
+    return later is not None and later[0].seq <= pack.last_seq
+
+
+def _upload(
     storage: Storage,
-    archive: Repository,
+    repository: Repository,
     parent: Manifest | None,
-    footing: Footing,
+    baseline: _Baseline,
     folder: Path,
     progress: Progress | None,
 ) -> Manifest:
-    after = footing.last_seq
-    tensors = _Tensors(storage, after)
-    stored = [archive.put_pack(data) for data in tensors.again(footing.lost)]
+    """Send all that the next snapshot needs, and return its manifest."""
+    after = baseline.last_seq
+    packer = _TensorPacker(storage, after)
+    stored = [repository.put_pack(data) for data in packer.repack(baseline.lost_packs)]
     total, _ = storage.revisions.added_since(after, 0)
-    for _ in range(_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         sent = 0
-        for data in tensors.unsent():
-            stored.append(archive.put_pack(data))
+        for data in packer.pack_new():
+            stored.append(repository.put_pack(data))
             sent += len(data)
             if progress:
-                progress(tensors.count, max(total, tensors.count))
-        if sent < _BYTES_OF_A_SHORT_ROUND:
+                progress(packer.count, max(total, packer.count))
+        if sent < _SHORT_ROUND_BYTES:
             break
-    frozen = snapshot_export.freeze(storage, folder, tensors.unsent)
-    stored += map(archive.put_pack, frozen.kept())
-    packs = [p.model_copy(update=s._asdict()) for p, s in zip(tensors.packs, stored, strict=True)]
-    if footing.kept is not None:
-        after, packs = 0, sorted(footing.kept + packs, key=lambda pack: pack.first_seq)
-    segments = frozen.catalog(catalog_chunks.SEGMENT)
+    export = snapshot_export.export(storage, folder, packer.pack_new)
+    stored += map(repository.put_pack, export.read_packs())
+    packs = [p.model_copy(update=s._asdict()) for p, s in zip(packer.packs, stored, strict=True)]
+    if baseline.surviving_packs is not None:
+        after, packs = 0, sorted(baseline.surviving_packs + packs, key=lambda pack: pack.first_seq)
+    segments = export.read_catalog(catalog_chunks.SEGMENT)
     return Manifest(
         number=parent.number + 1 if parent else 1,
-        revision=frozen.revision,
+        revision=export.revision,
         parent=parent.revision if parent else None,
         created_at=datetime.now(UTC),
-        store_format=runner.FORMAT,
-        **frozen.extent._asdict(),
-        catalog_size=frozen.catalog_size,
-        catalog=catalog_chunks.store(archive, segments, footing.catalog),
+        store_format=export.store_format,
+        **export.extent._asdict(),
+        catalog_size=export.catalog_size,
+        catalog=catalog_chunks.upload(repository, segments, baseline.segments),
         after_seq=after,
         tensors=packs,
     )
 
 
-class _Tensors:
+class _TensorPacker:
+    """Builds packs of the store's tensors, and lists those that it has built."""
+
     def __init__(self, storage: Storage, after: int) -> None:
         self._storage = storage
         self._after = after
         self.packs: list[TensorPack] = []
         self.count = 0
 
-    def unsent(self) -> Iterator[bytes]:
-        """Packs of the States that have arrived since the last call."""
+    def pack_new(self) -> Iterator[bytes]:
+        """Pack the States that have arrived since the last call."""
         with self._storage.read():
             last, models = self._storage.states.next_seq() - 1, self._storage.models.all()
         for model in models:
-            yield from self._between(model.key, self._after, last)
+            yield from self._pack_range(model.key, self._after, last)
         self._after = last
 
-    def again(self, lost: list[TensorPack]) -> Iterator[bytes]:
-        """What the store still has of these. One that is whole again mends old snapshots too."""
+    def repack(self, lost: list[TensorPack]) -> Iterator[bytes]:
+        """Pack what the store still has of lost packs. A whole one mends old snapshots too."""
         for pack in lost:
-            yield from self._between(pack.model, pack.first_seq - 1, pack.last_seq)
+            yield from self._pack_range(pack.model, pack.first_seq - 1, pack.last_seq)
 
-    def _between(self, model: int, after: int, last: int) -> Iterator[bytes]:
-        while data := self._storage.read_tensors(partial(self._pack, model, after, last)):
+    def _pack_range(self, model: int, after: int, last: int) -> Iterator[bytes]:
+        while data := self._storage.read_tensors(partial(self._next_pack, model, after, last)):
             yield data
             after = self.packs[-1].last_seq
 
-    def _pack(self, model: int, after: int, last: int) -> bytes | None:
+    def _next_pack(self, model: int, after: int, last: int) -> bytes | None:
         batch = next(self._storage.tensor_locations.batches(model, after), [])
-        if not (batch := [holding for holding in batch if holding.seq <= last]):
+        if not (batch := [location for location in batch if location.seq <= last]):
             return None
         try:
             pack, data = tensor_packs.pack(batch, self._storage.tensor_bytes(batch))
@@ -180,9 +187,9 @@ class _Tensors:
         return data
 
 
-def _behind(archive: Repository, number: int) -> Conflict:
+def _diverged(repository: Repository, number: int) -> Conflict:
     return Conflict(
-        f"This store does not descend from snapshot {number}, the newest at {archive.url}, so a "
+        f"This store does not descend from snapshot {number}, the newest at {repository.url}, so a "
         "push would hide that snapshot's work. If the store has no work of its own, run `manifold "
         "pull` first. Otherwise push to a new prefix."
     )

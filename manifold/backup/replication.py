@@ -1,4 +1,4 @@
-"""Pushing and pulling beside a command that runs until it is stopped."""
+"""Continuous backup: push in the background, and keep a read-only replica up to date."""
 
 import logging
 import threading
@@ -26,57 +26,57 @@ _LONGEST_REST = 300.0
 
 @contextmanager
 def push_in_background(storage: Storage, url: str, endpoint_url: str | None) -> Iterator[None]:
-    """Push whenever there is something new. Leaving pushes once more.
+    """Push whenever there is something new, and once more on leaving the block.
 
-    It raises unless the bucket then has everything. Only the first push, the last, and one after a
-    failure check what was pushed before.
+    Leaving raises unless the bucket then has everything. Only the first push, the last, and one
+    after a failure audit what was pushed before.
     """
-    url = Repository.for_store(
-        storage, url, endpoint_url
-    ).url  # A malformed one is refused at once.
-    is_trusted = False
+    url = Repository.for_store(storage, url, endpoint_url).url  # A bad URL is refused at once.
+    is_audited = False
 
-    def push_news() -> None:
-        nonlocal is_trusted
+    def push_if_changed() -> None:
+        nonlocal is_audited
         now = status(storage)
-        if not (is_trusted and now.url == url and now.backed_up):
-            checking, is_trusted = not is_trusted, False
-            push(storage, url, endpoint_url, checking=checking)
-            is_trusted = True
+        if not (is_audited and now.url == url and now.backed_up):
+            audit, is_audited = not is_audited, False
+            push(storage, url, endpoint_url, audit=audit)
+            is_audited = True
 
-    with _repeating(storage, push_news, _PUSH_SECONDS, "The backup is behind", patience=None):
+    with _repeat(storage, push_if_changed, _PUSH_SECONDS, "The backup is behind", timeout=None):
         yield
-    _push_last(storage, url, endpoint_url)
+    _final_push(storage, url, endpoint_url)
 
 
-def _push_last(storage: Storage, url: str, endpoint_url: str | None) -> None:
-    # Counted first, because an exchange that is recorded during the push may miss it.
-    waiting, refused = (
-        snapshot_export.count_spooled(storage),
-        snapshot_export.count_spooled(storage, "refused"),
-    )
-    try:
-        push(storage, url, endpoint_url)
-    except ManifoldError as error:
-        transfer_status.failed(storage.root, str(error))
-        now = status(storage)
-        so = "has an unchecked backup" if now.backed_up and now.url == url else "is not backed up"
-        told = f"The last push failed, so the store at {storage.root} {so}. {error}"
-        raise type(error)(told, error.candidates) from error
-    if waiting or refused:
-        raise Unavailable(
-            f"The store is pushed, but the backup lacks {counted(waiting + refused, 'exchange')} "
-            f"in {storage.root / layout.SPOOL}: {waiting:,} not yet recorded, {refused:,} refused. "
-            "Run `manifold gateway --push` until the deposits have come, or keep a copy of that "
-            "folder and of the captures."
-        )
+@contextmanager
+def open_replica(
+    home: Path, url: str, endpoint_url: str | None, progress: Progress | None = None
+) -> Iterator[Storage]:
+    """Open a copy of a backup that keeps up with it.
+
+    The copy is kept under `home`, so that the next start fetches only what is new. It holds
+    nobody's work, so one that is damaged, or that a newer Manifold wrote, is deleted. An older one
+    is migrated like any store.
+    """
+    repository = Repository(url, endpoint_url, [])
+    with layout.replica_folder(home, f"{repository.endpoint_url} {repository.url}") as folder:
+        try:
+            Storage(folder).close()
+        except (Damaged, Incompatible):
+            layout.delete_replica(folder)
+        try:
+            _pull_at_start(folder, url, endpoint_url, progress)
+        except Conflict:  # The bucket holds another history by now.
+            layout.delete_replica(folder)
+            _pull_at_start(folder, url, endpoint_url, progress)
+        with closing(Storage(folder)) as storage, pull_in_background(storage, url, endpoint_url):
+            yield storage
 
 
 @contextmanager
 def pull_in_background(storage: Storage, url: str, endpoint_url: str | None) -> Iterator[None]:
-    """Pull each new snapshot. One that is cut off by leaving is taken up by the next pull."""
+    """Pull each new snapshot into a replica. If leaving cuts a pull off, the next resumes it."""
 
-    def catch_up() -> None:
+    def pull_newest() -> None:
         try:
             pull(storage, url, None, endpoint_url)
         except Conflict as error:
@@ -92,75 +92,76 @@ def pull_in_background(storage: Storage, url: str, endpoint_url: str | None) -> 
                 "start it again."
             ) from error
 
-    behind = "The replica goes on with the snapshot that it has"
-    with _repeating(storage, catch_up, _PULL_SECONDS, behind, patience=5):
+    warning = "The replica goes on with the snapshot that it has"
+    with _repeat(storage, pull_newest, _PULL_SECONDS, warning, timeout=5):
         yield
 
 
+def _final_push(storage: Storage, url: str, endpoint_url: str | None) -> None:
+    # Counted first, because an exchange that is recorded during the push may miss it.
+    waiting = snapshot_export.count_spooled(storage)
+    refused = snapshot_export.count_spooled(storage, "refused")
+    try:
+        push(storage, url, endpoint_url)
+    except ManifoldError as error:
+        transfer_status.record_failure(storage.root, str(error))
+        now = status(storage)
+        so = "has an unchecked backup" if now.backed_up and now.url == url else "is not backed up"
+        message = f"The last push failed, so the store at {storage.root} {so}. {error}"
+        raise type(error)(message, error.candidates) from error
+    if waiting or refused:
+        raise Unavailable(
+            f"The store is pushed, but the backup lacks {counted(waiting + refused, 'exchange')} "
+            f"in {storage.root / layout.SPOOL}: {waiting:,} not yet recorded, {refused:,} refused. "
+            "Run `manifold gateway --push` until the deposits have come, or keep a copy of that "
+            "folder and of the captures."
+        )
+
+
+def _pull_at_start(
+    folder: Path, url: str, endpoint_url: str | None, progress: Progress | None
+) -> None:
+    """Catch up. An outage or a snapshot that is too new stops only a replica that has nothing."""
+    with closing(Storage(folder)) as storage:
+        try:
+            pull(storage, url, None, endpoint_url, progress)
+        except (Unavailable, Incompatible) as error:
+            if storage.revisions.current() is None:
+                raise
+            transfer_status.record_failure(folder, str(error))
+            _log.warning("The replica starts with the snapshot that it has. %s", error)
+
+
 @contextmanager
-def _repeating(
-    storage: Storage, work: Callable[[], None], seconds: float, failure: str, patience: float | None
+def _repeat(
+    storage: Storage, work: Callable[[], None], seconds: float, warning: str, timeout: float | None
 ) -> Iterator[None]:
-    """`patience` is how long leaving waits for work in hand."""
+    """Run `work` on a thread, with rests of at least `seconds`, until the block ends.
+
+    A failure is logged once, after `warning`. Leaving waits `timeout` seconds for work in hand.
+    """
     stopping = threading.Event()
 
-    def repeat() -> None:
-        told, rest = None, 0.0
+    def loop() -> None:
+        last_logged, rest = None, 0.0
         while not stopping.wait(rest):
             began = time.monotonic()
             try:
                 work()
-                told = None
+                last_logged = None
             except Exception as error:  # Whatever it was, the next try may go better.
                 is_expected = isinstance(error, ManifoldError)
-                if told != str(error):
-                    _log.warning("%s. %s", failure, error, exc_info=not is_expected)
+                if last_logged != str(error):
+                    _log.warning("%s. %s", warning, error, exc_info=not is_expected)
                 why = str(error) if is_expected else f"{type(error).__name__}; the log has more."
-                transfer_status.failed(storage.root, why)
-                told = str(error)
+                transfer_status.record_failure(storage.root, why)
+                last_logged = str(error)
             rest = max(seconds, min(_REST_PER_WORK * (time.monotonic() - began), _LONGEST_REST))
 
-    thread = threading.Thread(target=repeat, name="manifold-backup", daemon=True)
+    thread = threading.Thread(target=loop, name="manifold-backup", daemon=True)
     thread.start()
     try:
         yield
     finally:
         stopping.set()
-        thread.join(patience)
-
-
-# MERGED: A copy of a backup that keeps up with it. Nothing in it is anyone's work.
-
-
-_replica_log = logging.getLogger("manifold")
-
-
-@contextmanager
-def open_replica(
-    home: Path, url: str, endpoint_url: str | None, progress: Progress | None = None
-) -> Iterator[Storage]:
-    """The copy is kept under `home`, so that the next start fetches only what is new."""
-    archive = Repository(url, endpoint_url, [])
-    with layout.replica_folder(home, f"{archive.endpoint_url} {archive.url}") as folder:
-        try:
-            Storage(folder).close()
-        except (Damaged, Incompatible):
-            layout.delete_replica(folder)
-        try:
-            _catch_up(folder, url, endpoint_url, progress)
-        except Conflict:  # The bucket holds another history by now.
-            layout.delete_replica(folder)
-            _catch_up(folder, url, endpoint_url, progress)
-        with closing(Storage(folder)) as storage, pull_in_background(storage, url, endpoint_url):
-            yield storage
-
-
-def _catch_up(folder: Path, url: str, endpoint_url: str | None, progress: Progress | None) -> None:
-    with closing(Storage(folder)) as storage:
-        try:
-            pull(storage, url, None, endpoint_url, progress)
-        except Unavailable as error:
-            if storage.revisions.current() is None:
-                raise
-            transfer_status.failed(folder, str(error))
-            _replica_log.warning("The replica starts with the snapshot that it has. %s", error)
+        thread.join(timeout)

@@ -1,4 +1,4 @@
-"""What is not yet backed up. It asks no bucket."""
+"""Report what is not yet backed up, from the store's own records and without the network."""
 
 from manifold.schemas.backup import Status
 from manifold.storage import Storage, snapshot_export, transfer_status
@@ -6,6 +6,7 @@ from manifold.storage.catalog.revisions import Remote
 
 
 def status(storage: Storage) -> Status:
+    """Compare the store with the last snapshot that it pushed or pulled."""
     revisions = storage.revisions
     with storage.read():
         remote = next(iter(revisions.remotes()), Remote("", None))
@@ -18,5 +19,5 @@ def status(storage: Storage) -> Status:
             new_states=new_states,
             new_turns=new_turns,
             spooled=snapshot_export.count_spooled(storage),
-            **dict(transfer_status.contact(storage.root)),
+            **dict(transfer_status.last_contact(storage.root)),
         )

@@ -1,4 +1,8 @@
-"""Many tensors as one object: a line of JSON that lists them, then their raw bytes in turn."""
+"""Tensor packs: build one, read one, and salvage single tensors from a backup's packs.
+
+A pack is a line of JSON that lists its tensors, followed by their raw bytes. No store format
+changes that, so snapshots of different formats share their packs.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,17 +13,19 @@ from manifold.storage import Storage
 from manifold.storage.catalog.tensor_locations import TensorLocation
 
 
-def pack(holdings: Sequence[TensorLocation], contents: Sequence[bytes]) -> tuple[TensorPack, bytes]:
-    """The same States always make the same pack, which is how a push resumes."""
-    listing = [[each.id, each.dtype, each.rows, each.width, each.size] for each in holdings]
+def pack(
+    locations: Sequence[TensorLocation], contents: Sequence[bytes]
+) -> tuple[TensorPack, bytes]:
+    """Build a pack. The same States always make the same one, which is how a push resumes."""
+    listing = [[each.id, each.dtype, each.rows, each.width, each.size] for each in locations]
     data = b"".join([json.dumps(listing, separators=(",", ":")).encode(), b"\n", *contents])
-    first, last = holdings[0], holdings[-1]
+    first, last = locations[0], locations[-1]
     where = {"model": first.model, "first_seq": first.seq, "last_seq": last.seq}
     return TensorPack(sha256=sha256(data), size=len(data), **where), data
 
 
 def unpack(data: bytes) -> dict[str, bytes]:
-    """Each State's bytes by its id, unchecked. Nothing, if the listing cannot be read."""
+    """Return each State's bytes by its id, unchecked. An unreadable listing gives nothing."""
     found = {}
     try:
         offset = data.index(b"\n") + 1
@@ -33,35 +39,29 @@ def unpack(data: bytes) -> dict[str, bytes]:
     return found
 
 
-# MERGED: Single tensors out of the backup, to mend a store with.
-
-
 def salvage_tensors(
-    storage: Storage,
-    holdings: Iterable[TensorLocation],
-    url: str | None = None,
-    endpoint_url: str | None = None,
+    storage: Storage, locations: Iterable[TensorLocation]
 ) -> Iterator[tuple[TensorLocation, bytes]]:
-    """Those that the backup has, each checked against its hash. Nothing if there is no backup.
+    """Yield those of these tensors that the store's backup has, each checked against its hash.
 
-    A pack that is damaged elsewhere still gives up the tensors that are whole.
+    A pack that is damaged elsewhere still gives up its whole tensors. With no backup, none come.
     """
-    wanted = list(holdings)
-    if not wanted or (url is None and not storage.revisions.remotes()):
+    wanted = list(locations)
+    if not wanted or not storage.revisions.remotes():
         return
     from manifold.backup.repository import Repository  # boto3 takes long to import.
 
-    archive = Repository.for_store(storage, url, endpoint_url)
-    if (newest := archive.newest()) is None:
+    repository = Repository.for_store(storage, None, None)
+    if (newest := repository.newest()) is None:
         return
-    for pack in archive.tensor_packs(newest, min(each.seq for each in wanted) - 1):
-        seqs = range(pack.first_seq, pack.last_seq + 1)
-        if not (here := [h for h in wanted if h.model == pack.model and h.seq in seqs]):
+    for entry in repository.tensor_packs(newest, min(each.seq for each in wanted) - 1):
+        seqs = range(entry.first_seq, entry.last_seq + 1)
+        if not (inside := [w for w in wanted if w.model == entry.model and w.seq in seqs]):
             continue
         try:
-            contents = unpack(archive.read_pack(pack.sha256, range(pack.size)))
+            contents = unpack(repository.read_pack(entry.sha256, range(entry.size)))
         except Damaged:
             continue
-        for holding in here:
-            if holding.matches(data := contents.get(holding.id, b"")):
-                yield holding, data
+        for location in inside:
+            if location.matches(data := contents.get(location.id, b"")):
+                yield location, data

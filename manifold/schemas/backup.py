@@ -1,4 +1,4 @@
-"""What pushes and pulls report, and what is not yet backed up."""
+"""The records of backups: snapshots, the results of pushes and pulls, and a store's status."""
 
 from datetime import datetime
 
@@ -13,46 +13,38 @@ class DamagedBackup(Damaged):
     """The damage is in the bucket, and not in the store."""
 
 
-def is_bucket_url(store: str) -> bool:
-    return store.lower().startswith("s3:/")  # pathlib leaves one slash of the two.
-
-
-def require_folder(store: str) -> None:
-    if is_bucket_url(store):
-        raise InvalidInput(
-            f"{validation.quoted(store)} is a backup, and a store is a folder. Make one from it with "
-            "`manifold pull URL --store FOLDER`, or read it through `manifold serve --store URL`."
-        )
-
-
 class Snapshot(Record):
     """The whole store at one moment, as a bucket holds it."""
 
-    number: int
-    created_at: datetime
-    states: int
-    turns: int
+    number: int = Field(description="Its place in the backup, from 1.")
+    created_at: datetime = Field(description="When it was pushed.")
+    states: int = Field(description="How many States it holds.")
+    turns: int = Field(description="How many turns it holds.")
 
 
 class SnapshotList(Record):
-    url: str
-    snapshots: list[Snapshot]
+    """The snapshots of one backup."""
+
+    url: str = Field(description="The backup, as s3://bucket/prefix.")
+    snapshots: list[Snapshot] = Field(description="Oldest first.")
 
 
 class Transfer(Record):
-    """A push or a pull. Afterwards the bucket and the store both hold `snapshot`."""
+    """The result of a push or a pull."""
 
-    url: str
-    snapshot: Snapshot
+    url: str = Field(description="The backup, as s3://bucket/prefix.")
+    snapshot: Snapshot = Field(description="What the bucket and the store now both hold.")
     changed: bool = Field(description="False if there was nothing new.")
     objects: int = Field(description="How many objects were written, or read from.")
-    bytes: int
+    bytes: int = Field(description="How many bytes were written, or read.")
     mended: bool = Field(
         default=False, description="Whether a push sent again what the bucket had lost."
     )
 
 
 class Contact(Record):
+    """The outcome of a store's latest pushes and pulls."""
+
     last_contact: datetime | None = Field(
         default=None, description="When a push or a pull last went well, with news or without."
     )
@@ -67,7 +59,22 @@ class Status(Contact):
     url: str | None = Field(description="Where it last pushed to or pulled from.")
     snapshot: Snapshot | None = Field(description="The last one that it pushed or pulled there.")
     backed_up: bool = Field(description="Whether that snapshot holds all that the store does.")
-    states: int
+    states: int = Field(description="How many States the store holds.")
     new_states: int = Field(description="States that the snapshot lacks.")
-    new_turns: int
+    new_turns: int = Field(description="Turns that the snapshot lacks.")
     spooled: int = Field(description="Exchanges that a gateway has yet to record.")
+
+
+def is_bucket_url(store: str) -> bool:
+    """Return whether what was given as a store is a backup's URL."""
+    return store.lower().startswith("s3:/")  # pathlib leaves one slash of the two.
+
+
+def require_folder(store: str) -> None:
+    """Raise InvalidInput if a backup's URL was given where a store's folder is needed."""
+    if is_bucket_url(store):
+        raise InvalidInput(
+            f"{validation.quoted(store)} is a backup, and a store is a folder. Make one from it "
+            "with `manifold pull URL --store FOLDER`, or read it through `manifold serve --store "
+            "URL`."
+        )

@@ -1,12 +1,10 @@
-"""The store's folder: what is in it, how it is created, and which formats open."""
+"""The store's folder: the names of its parts, its file locks, and where replicas are kept."""
 
 import itertools
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-import filelock
 
 from manifold import files
 from manifold.errors import Unavailable
@@ -18,18 +16,41 @@ TENSORS = "tensors"
 CACHE = "cache"
 SPOOL = "spool"
 DAMAGED = "damaged"
+MIGRATION = "migration"
 WRITE_LOCK = "write.lock"
+TRANSFER_LOCK = "transfer.lock"
 
 _LOCK_TIMEOUT = 600
 
 
 def is_store(path: Path) -> bool:
+    """Return whether the folder holds a store, going by its files' names alone."""
     return (path / CATALOG).exists() and (path / WRITE_LOCK).exists()
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents, so that their names survive a power cut."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        files.sync(path.parent)
+
+
+@contextmanager
+def disk_errors(root: Path) -> Iterator[None]:
+    """Turn an OSError from writing to the store at `root` into Unavailable."""
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(
+            f"The store at {root} cannot be written ({error}). Check free space and permissions, "
+            "then try again; nothing acknowledged is lost."
+        ) from error
 
 
 @contextmanager
 def file_lock(path: Path) -> Iterator[None]:
-    """Exclusive among threads and processes, and let go by the kernel if its holder dies."""
+    """Hold a lock against all other threads and processes. The kernel frees a dead holder's."""
     import filelock
 
     try:
@@ -43,30 +64,13 @@ def file_lock(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def disk_errors(root: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Unavailable(
-            f"The store at {root} cannot be written ({error}). Check free space and permissions, "
-            "then try again; nothing acknowledged is lost."
-        ) from error
-
-
-def make_folder(path: Path) -> None:
-    """Create a folder whose own name survives a power cut."""
-    if not path.is_dir():
-        make_folder(path.parent)
-        path.mkdir(exist_ok=True)
-        files.sync(path.parent)
-
-
-# MERGED: Folders for stores that are only copies, and may be thrown away.
-
-
-@contextmanager
 def replica_folder(home: Path, name: str) -> Iterator[Path]:
-    """One that no other process is using: the same as last time, if that is free."""
+    """Reserve a folder under `home` for a replica of the backup `name`.
+
+    It is the same folder as last time, unless another process is using that one.
+    """
+    import filelock
+
     for number in itertools.count():
         path = home / f"{hashing.content_hash(name.encode())[:16]}-{number}"
         lock = filelock.FileLock(path.with_suffix(".lock"))
@@ -84,5 +88,6 @@ def replica_folder(home: Path, name: str) -> Iterator[Path]:
 
 
 def delete_replica(path: Path) -> None:
+    """Delete a replica's folder. It holds only a copy of a backup."""
     with disk_errors(path):
         shutil.rmtree(path)

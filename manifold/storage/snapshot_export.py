@@ -1,4 +1,4 @@
-"""The store's side of a push: one moment of it, held still while writers go on."""
+"""The store's side of a push: a copy of one moment of the store, taken while writers go on."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -7,20 +7,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manifold.errors import Damaged
-from manifold.storage import layout, snapshot_import
+from manifold.storage import layout
 from manifold.storage.catalog.database import Database
 from manifold.storage.catalog.revisions import Extent
 from manifold.storage.storage import Storage
 
-_LOCK = "transfer.lock"
-
 
 @contextmanager
 def transfer_lock(storage: Storage) -> Iterator[Path]:
-    """One push or pull at a time, with an empty folder to work in. Writers do not wait for it."""
+    """Allow one push or pull at a time, and yield an empty folder for it. Writers do not wait."""
     storage.require_current_catalog()
     folder = storage.root / layout.CACHE / "transfer"
-    with layout.disk_errors(storage.root), layout.file_lock(storage.root / _LOCK):
+    with layout.disk_errors(storage.root), layout.file_lock(storage.root / layout.TRANSFER_LOCK):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         try:
@@ -29,52 +27,57 @@ def transfer_lock(storage: Storage) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-class Frozen(NamedTuple):
+class SnapshotExport(NamedTuple):
+    """One moment of a store, as files that wait to be uploaded."""
+
     revision: str
+    store_format: int
     extent: Extent
     catalog_file: Path
-    kept_files: list[Path]
+    pack_files: list[Path]
 
     @property
     def catalog_size(self) -> int:
         return self.catalog_file.stat().st_size
 
-    def catalog(self, size: int) -> Iterator[bytes]:
+    def read_catalog(self, segment_size: int) -> Iterator[bytes]:
         with self.catalog_file.open("rb") as file:
-            yield from iter(lambda: file.read(size), b"")
+            yield from iter(lambda: file.read(segment_size), b"")
 
-    def kept(self) -> Iterator[bytes]:
-        return (path.read_bytes() for path in self.kept_files)
+    def read_packs(self) -> Iterator[bytes]:
+        return (path.read_bytes() for path in self.pack_files)
 
 
-def freeze(storage: Storage, folder: Path, keep: Callable[[], Iterable[bytes]]) -> Frozen:
-    """Copy the catalog as it is now.
+def export(
+    storage: Storage, folder: Path, unsent_packs: Callable[[], Iterable[bytes]]
+) -> SnapshotExport:
+    """Give the store's present content a revision, and copy its catalog into `folder`.
 
-    `keep` runs under the write lock. It yields whatever else of this moment is wanted, which a
-    removal could take away once the lock is let go.
+    `unsent_packs` runs under the write lock, and what it yields is copied too, because a removal
+    could take those tensors away as soon as the lock is released.
     """
-    db, copy, kept = storage.db, folder / layout.CATALOG, list[Path]()
+    db, copy, pack_files = storage.db, folder / layout.CATALOG, list[Path]()
     storage.require_catalog_file()
     with ExitStack() as reading:
         with layout.file_lock(storage.root / layout.WRITE_LOCK):
             with db.transaction(write=True):
-                revision = storage.revisions.seal()
+                revision = storage.revisions.ensure_revision()
             reading.enter_context(storage.read())
             storage.revisions.current()  # A transaction takes its snapshot at its first read.
-            for data in keep():
-                kept.append(folder / f"kept-{len(kept)}")
-                kept[-1].write_bytes(data)
-        extent = storage.revisions.extent()
+            for data in unsent_packs():
+                pack_files.append(folder / f"pack-{len(pack_files)}")
+                pack_files[-1].write_bytes(data)
+        store_format, extent = db.format(), storage.revisions.extent()
         db.copy_to(copy)
     with closing(Database(copy)) as copied:
-        if not snapshot_import.is_sound(copied):
+        if not copied.passes_quick_check():
             raise Damaged(
                 f"The catalog {db.path} fails SQLite's check, so it was not backed up. Run "
                 "`manifold verify`."
             )
-    return Frozen(revision, extent, copy, kept)
+    return SnapshotExport(revision, store_format, extent, copy, pack_files)
 
 
-def count_spooled(storage: Storage, kind: str = "json") -> int:
-    """How many exchanges wait outside the catalog, where no push finds them."""
-    return sum(1 for _ in (storage.root / layout.SPOOL).glob(f"*/*.{kind}"))
+def count_spooled(storage: Storage, suffix: str = "json") -> int:
+    """Count the exchanges in the spool, which no push takes: "json" waiting, or "refused"."""
+    return sum(1 for _ in (storage.root / layout.SPOOL).glob(f"*/*.{suffix}"))

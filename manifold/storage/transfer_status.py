@@ -1,4 +1,7 @@
-"""How pushes and pulls have fared, for any process to see. Nothing depends on these notes."""
+"""The outcome of the last push or pull, kept in `cache/` for any process to read.
+
+These files are only for messages and `manifold status`, so losing them does no harm.
+"""
 
 import os
 from contextlib import suppress
@@ -14,24 +17,27 @@ _CONTACT_BYTES = 4096
 _ERROR_BYTES = 1500
 
 
-def contact(root: Path) -> Contact:
+def last_contact(root: Path) -> Contact:
+    """Return when a transfer last succeeded, and why one has failed since."""
     try:
         return Contact.model_validate_json((root / _CONTACT).read_bytes())
     except (OSError, ValueError):
         return Contact()
 
 
-def succeeded(root: Path) -> None:
-    _keep(root, Contact(last_contact=datetime.now(UTC)))
+def record_success(root: Path) -> None:
+    """Note that a transfer has just succeeded, which clears the last failure."""
+    _write(root, Contact(last_contact=datetime.now(UTC)))
 
 
-def failed(root: Path, error: str) -> None:
+def record_failure(root: Path, error: str) -> None:
+    """Note why a transfer in the background has failed."""
     error = error.encode(errors="replace")[:_ERROR_BYTES].decode(errors="ignore")
-    _keep(root, Contact(last_contact=contact(root).last_contact, error=error))
+    _write(root, Contact(last_contact=last_contact(root).last_contact, error=error))
 
 
 def unfinished_first_pull(root: Path) -> str | None:
-    """The URL of a pull into the empty store that was begun and not finished."""
+    """Return the URL of a pull into the empty store that was begun and not finished."""
     try:
         return (root / _FIRST_PULL).read_text("utf-8", "replace")
     except OSError:
@@ -46,10 +52,10 @@ def end_first_pull(root: Path) -> None:
     (root / _FIRST_PULL).unlink(missing_ok=True)
 
 
-def _keep(root: Path, note: Contact) -> None:
-    """In place and at one length, since a full disk is among the failures to be told."""
+def _write(root: Path, contact: Contact) -> None:
+    # In place and at a fixed length, since a full disk is one of the failures to record.
     with suppress(OSError):
         (root / layout.CACHE).mkdir(exist_ok=True)
         with os.fdopen(os.open(root / _CONTACT, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.write(note.model_dump_json().encode().ljust(_CONTACT_BYTES))
+            file.write(contact.model_dump_json().encode().ljust(_CONTACT_BYTES))
             file.truncate()

@@ -20,5 +20,5 @@ def other(tmp_path):
 def small_packs(monkeypatch):
     """Four States that are 8 wide fill a pack, and every pack is worth asking about."""
     monkeypatch.setattr("manifold.storage.catalog.tensor_locations._BATCH_BYTES", 4 * 32 + 1)
-    monkeypatch.setattr("manifold.backup.repository._BYTES_WORTH_A_LOOK", 0)
+    monkeypatch.setattr("manifold.backup.repository._BYTES_WORTH_A_LOOKUP", 0)
     monkeypatch.setattr("manifold.backup.pull._BYTES_PER_COMMIT", 0)

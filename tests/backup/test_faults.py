@@ -24,7 +24,7 @@ import sys, manifold
 from manifold.backup import pull, repository
 from manifold.storage.catalog import tensor_locations
 tensor_locations._BATCH_BYTES = 4 * 32 + 1
-repository._BYTES_WORTH_A_LOOK = pull._BYTES_PER_COMMIT = 0
+repository._BYTES_WORTH_A_LOOKUP = pull._BYTES_PER_COMMIT = 0
 getattr(manifold.open(sys.argv[1]), sys.argv[2])(sys.argv[3])
 """
 

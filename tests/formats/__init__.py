@@ -1,12 +1,29 @@
-"""A small store of each released format, which every later version must open whole.
+"""What each released format wrote, which every later version must open whole.
 
 `python -m tests.formats` writes the current format's archive. Once released, it never changes.
+
+`format-1.tar.xz` was written by commit 763ad1d. It holds:
+
+    store/         a store with something of everything, and two exchanges waiting in its spool
+    bucket/        the objects of its backup: three snapshots, of which the store is the last
+    behind/        a second store, which has pulled only the first
+    inbox/         the files that were ingested
+    captures/      the deposits that the spooled exchanges wait for
+    expected.json  what that release read back: at each snapshot, and after recording the spool
+
+`format-1.zip` is a smaller store, made by `fill`, with its inbox and its `contents`.
 """
 
 import numpy as np
 
+import manifold
+from manifold.api.gateway.recorder import Recorder
 from manifold.schemas.exchanges import Recording
+from manifold.storage.spool import Spool
 from tests.support import BF16, chat, write_aliases, write_deposit, write_transcript
+
+CAPTURES = "/captures"
+"""A spool is named after its engine's folder of captures. An archive's is named after this one."""
 
 
 def write_inputs(inbox):
@@ -34,10 +51,14 @@ def fill(store, inbox):
     store.ingest(write_deposit(inbox, "e", layers=(2,)))
 
 
-def contents(store):
-    """What a user can see of it, as JSON."""
+def dumped(records):
+    return [record.model_dump(mode="json") for record in records]
+
+
+def contents(store, conversations):
+    """States, lineage, receipts, a search, and the turns of these conversations."""
     return {
-        "models": [model.model_dump(mode="json") for model in store.models()],
+        "models": dumped(store.models()),
         "states": [
             {
                 **state.model_dump(mode="json"),
@@ -47,7 +68,44 @@ def contents(store):
             for state in store.states()
         ],
         "edges": sorted(map(list, store.lineage.graph().edges(data="kind"))),
-        "receipts": [receipt.model_dump(mode="json") for receipt in store.receipts()],
-        "turns": [turn.model_dump(mode="json") for c in ("talk", "e") for turn in store.turns(c)],
+        "receipts": dumped(store.receipts()),
+        "turns": [turn for name in conversations for turn in dumped(store.turns(name))],
         "neighbors": [[hit.state.id, round(hit.score, 9)] for hit in store.neighbors("Ghost")],
     }
+
+
+def full_contents(store):
+    """`contents`, and also tokens, imported propositions, the text index and the lab's work."""
+    conversations = sorted({state.conversation for state in store.states()} - {None})
+    experiments = manifold.experiments.ls(store)
+    adapters = [manifold.adapters.get(store, card) for card in manifold.adapters.ls(store)]
+    return contents(store, conversations) | {
+        "tokens": [
+            store.tokens(name, turn.position).model_dump(include={"tokenizer", "token_ids"})
+            for name in conversations
+            for turn in store.turns(name)
+            if turn.token_count
+        ],
+        "propositions": dumped(store.propositions("kiln")),
+        "text_search": sorted(
+            [hit.turn.conversation, hit.turn.position] for hit in store.search_text("hamburger")
+        ),
+        "experiments": dumped(experiments),
+        "trials": [manifold.experiments.blind(store, each.hash) for each in experiments],
+        "raters": [
+            dumped(manifold.experiments.report(store, each.hash).raters) for each in experiments
+        ],
+        "maps": dumped(manifold.maps.ls(store)),
+        "adapters": dumped(manifold.adapters.ls(store)),
+        "weights": [each.weights.up.tolist() + each.weights.down.tolist() for each in adapters],
+        "studies": [
+            manifold.geometry.get(store, each.id).model_dump(mode="json")
+            for each in manifold.geometry.ls(store)
+        ],
+    }
+
+
+def record_spool(store, captures):
+    """Record an archived store's spool, as a gateway would whose engine writes to `captures`."""
+    Spool(store.path, CAPTURES).folder.rename(Spool(store.path, str(captures)).folder)
+    assert Recorder(store.storage, captures).step() is None

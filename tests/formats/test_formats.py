@@ -1,12 +1,19 @@
+"""The archives open whole: in this Manifold, and in a later one that has to migrate them."""
+
 import json
 import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import manifold
-from manifold.storage.migrations.runner import FORMAT
-from tests.formats import contents
-from tests.support import ROOT, write_deposit
+from tests.formats import contents, full_contents, record_spool
+from tests.storage.migrations.support import LATER, NOW, assert_verifies, format_of, later_manifold
+from tests.support import write_deposit
+
+HERE = Path(__file__).parent
 
 
 def assert_holds(found, stored):
@@ -21,15 +28,97 @@ def assert_holds(found, stored):
         assert found == stored
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_store_of_every_format_opens_whole(tmp_path, version):
-    shutil.unpack_archive(ROOT / "tests" / "formats" / f"format-{version}.zip", tmp_path)
-    store = manifold.open(tmp_path / "store", create=False)
-    assert_holds(contents(store), json.loads((tmp_path / "contents.json").read_text()))
+@pytest.fixture(params=[NOW, LATER], ids=["this Manifold", "a later one"])
+def reader_format(request):
+    with later_manifold(request.param):
+        yield request.param
 
-    # It remembers what was removed and cut, and what it was waiting for.
-    again = store.ingest(tmp_path / "inbox")
+
+@pytest.fixture(params=sorted(HERE.glob("format-*.tar.xz")), ids=lambda path: path.name)
+def expected(request, tmp_path):
+    """Unpack an archive into `tmp_path`, and return what its writer read back."""
+    shutil.unpack_archive(request.param, tmp_path, filter="data")
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+@pytest.fixture
+def backup(expected, tmp_path, s3, bucket):
+    """Put the archive's backup in a bucket, and return its URL."""
+    name, prefix = bucket.removeprefix("s3://").split("/")
+    for path in tmp_path.glob("bucket/*/*"):
+        s3.put_object(
+            Bucket=name, Key=f"{prefix}/{path.parent.name}/{path.name}", Body=path.read_bytes()
+        )
+    return bucket
+
+
+def assert_remembers_edits(store, folder):
+    """It remembers what was removed and cut, and what it was waiting for."""
+    again = store.ingest(folder / "inbox")
     assert (again.added, again.turns, again.failed) == ([], 0, [])
     assert store.get("b@1").ancestry == "unknown"
-    assert store.ingest(write_deposit(tmp_path, "c", layers=(2,))).named == ["Late"]
+    assert store.ingest(write_deposit(folder, "c", layers=(2,))).named == ["Late"]
     assert len(store.lineage.ancestors("d@2").states) == 3
+
+
+def test_the_small_store_opens_whole(tmp_path, reader_format):
+    shutil.unpack_archive(HERE / "format-1.zip", tmp_path)
+    with manifold.open(tmp_path / "store", create=False) as store:
+        stored = json.loads((tmp_path / "contents.json").read_text())
+        assert_holds(contents(store, ["talk", "e"]), stored)
+        assert_remembers_edits(store, tmp_path)
+
+
+def test_an_archive_has_rows_in_every_table_and_nobodys_paths(expected, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "store" / "catalog.sqlite")) as catalog:
+        tables = catalog.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        empty = [t for (t,) in tables if not catalog.execute(f"SELECT 1 FROM {t}").fetchall()]
+    assert empty == ["pending_turns"]  # Only a kill leaves any.
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        assert not any(top in path.read_bytes() for top in (b"/tmp/", b"/home/", b"/Users/")), path
+
+
+def test_the_store_opens_whole(expected, tmp_path, reader_format):
+    with manifold.open(tmp_path / "store", create=False) as store:
+        assert format_of(store.path) == reader_format
+        assert_holds(store.status().model_dump(mode="json"), expected["status"])
+        assert_holds(full_contents(store), expected["snapshots"][-1])
+        assert_verifies(store)
+        assert_remembers_edits(store, tmp_path)
+        assert [turn.text for turn in store.turns("secret")] == ["", ""]  # Erased, for good.
+
+
+def test_the_spooled_exchanges_are_recorded_as_they_would_have_been(
+    expected, tmp_path, reader_format
+):
+    with manifold.open(tmp_path / "store", create=False) as store:
+        assert store.status().spooled == 2
+        record_spool(store, tmp_path / "captures")
+        assert_holds(full_contents(store), expected["recorded"])
+        assert store.receipts("Waited")[0].verified
+        assert not any(store.path.glob("spool/*/*.refused"))
+
+
+def test_every_snapshot_restores_whole(expected, backup, tmp_path, reader_format):
+    for number, stored in enumerate(expected["snapshots"], 1):
+        with manifold.open(tmp_path / f"restored-{number}") as store:
+            store.pull(backup, snapshot=number)
+            assert_holds(full_contents(store), stored)
+            assert_verifies(store)
+
+
+def test_both_stores_go_on_along_the_backups_history(expected, backup, tmp_path, reader_format):
+    with (
+        manifold.open(tmp_path / "store", create=False) as store,
+        manifold.open(tmp_path / "behind", create=False) as behind,
+    ):
+        assert not store.push(backup).changed
+        assert_holds(full_contents(behind), expected["snapshots"][0])
+        behind.pull(backup)
+        assert_holds(full_contents(behind), expected["snapshots"][-1])
+
+        record_spool(store, tmp_path / "captures")
+        assert store.push().snapshot.number == len(expected["snapshots"]) + 1
+        behind.pull()
+        assert_holds(full_contents(behind), expected["recorded"])
+        assert_verifies(behind)

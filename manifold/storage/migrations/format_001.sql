@@ -1,4 +1,4 @@
--- Format 1. docs/storage.md explains how the catalog and the Lance tables fit together.
+-- Format 1: the catalog of an empty store. docs/storage.md says how it fits with the Lance tables.
 
 CREATE TABLE models (
     key           INTEGER PRIMARY KEY AUTOINCREMENT,
