@@ -188,6 +188,7 @@ def migrate(migration):
         assert_whole(old, before)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_leaves_a_whole_store_of_one_format(old, before, tmp_path):
     out = tmp_path / "killed"
     output_of(python("-m", "tests.storage.migrations.mishaps", "kill", old, out, cwd=ROOT))
@@ -206,6 +207,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_store_of_one_format(old, before, tm
 
 
 @pytest.mark.parametrize("start", [NOW, LATER - 1], ids=["in the catalog", "in the tables"])
+@pytest.mark.slow
 def test_a_full_disk_leaves_a_whole_store_of_one_format(old, before, tmp_path, start):
     with later_manifold(start):
         manifold.open(old).close()
@@ -222,6 +224,7 @@ def test_a_full_disk_leaves_a_whole_store_of_one_format(old, before, tmp_path, s
                 assert_whole(copy, before)
 
 
+@pytest.mark.slow
 def test_of_several_processes_one_migrates_and_the_others_wait(old, before):
     processes = [python("-c", OPEN_LATER, old, cwd=ROOT, stdin=subprocess.PIPE) for _ in range(3)]
     for process in processes:
@@ -233,6 +236,7 @@ def test_of_several_processes_one_migrates_and_the_others_wait(old, before):
     assert "".join(logs).count("Migrating") == 1
 
 
+@pytest.mark.slow
 def test_a_store_that_an_older_process_has_open_is_not_migrated(old, monkeypatch):
     monkeypatch.setattr("manifold.storage.migrations.runner._IN_USE_TIMEOUT", 0.1)
     with python("-c", HOLD_OPEN, old, stdin=subprocess.PIPE) as older:
@@ -262,6 +266,7 @@ def test_an_older_manifold_cannot_come_back_to_a_migrated_store(old):
     ("format", "folder_mode", "reason"),
     [(NOW, 0o555, "even to read"), (LATER, 0o555, ""), (LATER, 0o777, "must be migrated")],
 )
+@pytest.mark.slow
 def test_a_read_only_store_is_explained_and_untouched(template, format, folder_mode, reason):
     with tempfile.TemporaryDirectory() as scratch:  # Another user may not enter `tmp_path`.
         Path(scratch).chmod(0o755)
