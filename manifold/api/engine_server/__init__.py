@@ -1,4 +1,4 @@
-"""The torch engine behind the patched vLLM's HTTP protocol."""
+"""The engine server: the torch engine behind the patched vLLM's HTTP protocol."""
 
 from manifold.api.engine_server.app import create_engine_app
 

@@ -1,21 +1,28 @@
-"""The engine's HTTP service: wires the parts together."""
+"""The engine server's FastAPI app, with its health, model and `/signals/*` routes."""
 
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, FastAPI, Response
 
 import manifold
-from manifold.api.engine_server import completions, signals
-from manifold.api.engine_server.deposit_writer import DepositWriter
-from manifold.api.engine_server.injector import Injector, SourceFolders
+from manifold.api.engine_server import completions
+from manifold.api.engine_server.deposit_writer import CaptureStatus, ControlRequest, DepositWriter
+from manifold.api.engine_server.injector import (
+    ActiveInjectionStatus,
+    InjectionStatus,
+    Injector,
+    InjectRequest,
+    SourceFolders,
+)
 from manifold.api.engine_server.protocol import VllmErrorResponse, add_vllm_error_handlers
 from manifold.api.engine_server.worker import ModelWorker
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import json_response
+from manifold.errors import InvalidInput
 
 if TYPE_CHECKING:
     from manifold.engines.torch import TorchEngine
@@ -31,12 +38,22 @@ def create_engine_app(
     tokens: str = "last",
     sources: Sequence[Path] = (),
 ) -> FastAPI:
-    """Deposits go to `captures`. A mount may read files there, and under `sources`."""
+    """Create the app that serves an engine.
+
+    Args:
+        engine: The loaded model.
+        captures: The folder that deposits are written to. It is made if it is missing.
+        keys: The keys that callers need, if any.
+        served_name: What requests call the model. By default, the engine's name for it.
+        layers: The layers to capture at first: `last`, `all`, or a list such as `0,15,29`.
+        tokens: The positions to keep at first: `last`, `first`, `mean` or `all`.
+        sources: Folders that a mount may read, besides `captures`.
+    """
     card = engine.describe()
     assert card.blocks and card.width, "An engine in this process knows its model's shape."
     name = served_name or card.model
     started = int(time.time())
-    recorder = DepositWriter(captures, card.blocks, layers=layers, tokens=tokens)
+    deposits = DepositWriter(captures, card.blocks, layers=layers, tokens=tokens)
     injector = Injector(SourceFolders([captures, *sources]), card.blocks, card.width)
 
     app = FastAPI(
@@ -55,12 +72,12 @@ def create_engine_app(
     @app.get("/health", tags=["server"])
     @app.get("/healthz", tags=["server"])
     async def health() -> dict[str, str]:
-        """Answers even while the model is busy."""
+        """Report that the server is up, even while the model is busy."""
         return {"status": "ok", "version": manifold.__version__}
 
     @app.get("/v1/models", tags=["openai"])
     async def list_models() -> dict[str, Any]:
-        """`id` is what requests call the model, and `root` what deposits call it."""
+        """List the one model. `id` is what requests call it, and `root` what deposits call it."""
         model = {
             "id": name,
             "object": "model",
@@ -74,11 +91,11 @@ def create_engine_app(
 
     @app.post("/reset_prefix_cache", tags=["server"], response_class=Response)
     async def reset_prefix_cache() -> Response:
-        """Requests share no cache here, so there is nothing to reset."""
+        """Do nothing, since requests share no cache here."""
         return Response()
 
-    app.include_router(signals.router(recorder, injector), prefix="/signals")
-    worker = ModelWorker(engine, recorder, injector)
+    app.include_router(_signals_router(deposits, injector), prefix="/signals")
+    worker = ModelWorker(engine, deposits, injector)
     app.include_router(completions.router(worker, name, card.model), prefix="/v1")
     add_vllm_error_handlers(app)
     app.add_middleware(GuardMiddleware, keys, reading_posts=(), uploads=())
@@ -86,6 +103,39 @@ def create_engine_app(
         app,
         None,
         sends_id=False,
-        fault=lambda why: json_response(VllmErrorResponse.saying(why, 500), 500),
+        fault=lambda message: json_response(VllmErrorResponse.with_status(message, 500), 500),
     )
     return app
+
+
+def _signals_router(deposits: DepositWriter, injector: Injector) -> APIRouter:
+    routes = APIRouter(tags=["signals"])
+
+    @routes.get("/status")
+    async def capture_status() -> CaptureStatus:
+        """Show what is being captured, and where it goes."""
+        return deposits.status()
+
+    @routes.post("/control")
+    async def control(body: ControlRequest) -> CaptureStatus:
+        """Change what is captured, from the next request on."""
+        if not body.model_dump(exclude_none=True):
+            raise InvalidInput("There is nothing to change. Send tier, tokens or layers.")
+        deposits.configure(body)
+        return deposits.status()
+
+    @routes.get("/injection")
+    async def injection_status() -> ActiveInjectionStatus | InjectionStatus:
+        """Show the server's one mount, and how many writes it has made."""
+        return injector.status()
+
+    @routes.post("/inject")
+    def inject(body: InjectRequest | None = None) -> ActiveInjectionStatus | InjectionStatus:
+        """Mount a row of a file, for every client's requests. Without `source`, unmount."""
+        if body is None or body.source is None:
+            injector.unmount()
+        else:
+            injector.mount(body.source, body)
+        return injector.status()
+
+    return routes

@@ -1,4 +1,4 @@
-"""`/v1/completions` and `/v1/chat/completions`: from a request to its choices and their ids."""
+"""The routes `/v1/completions` and `/v1/chat/completions`, streamed or not."""
 
 import asyncio
 import json
@@ -20,139 +20,144 @@ from manifold.api.engine_server.protocol import (
     TextResponseBuilder,
     VllmErrorResponse,
 )
-from manifold.api.engine_server.worker import ChoiceJob, Event, ModelWorker
+from manifold.api.engine_server.worker import ChoiceEvent, ChoiceJob, ModelWorker
 from manifold.engines.protocol import Completion, Prompt
 from manifold.errors import InvalidInput, ManifoldError, NotFound
 
-_TEXT_TOKENS = 16
-_CHAT_TOKENS = 256
-_MOST_CHOICES = 1024
-_LABEL_LENGTH = 512
+_CLIENT_CLOSED_REQUEST = 499
+_DEFAULT_TEXT_TOKENS = 16
+_DEFAULT_CHAT_TOKENS = 256
+_MAX_CHOICES = 1024
+_MAX_ID_LENGTH = 512
 
 
 def router(worker: ModelWorker, served_name: str, model: str) -> APIRouter:
+    """Return the two routes. A request may call the model `served_name` or `model`."""
     routes = APIRouter(tags=["openai"])
 
-    def admit(body: GenerationRequest, prompts: int) -> None:
+    def check_request(body: GenerationRequest, prompts: int) -> None:
         if body.model not in (None, served_name, model):
             raise NotFound(
                 f"The model {validation.quoted(body.model)} does not exist. This server has "
                 f"{validation.quoted(served_name)}."
             )
-        if prompts * body.n > _MOST_CHOICES:
+        if prompts * body.n > _MAX_CHOICES:
             raise InvalidInput(
                 f"That is {prompts * body.n:,} choices, and one request may ask for "
-                f"{_MOST_CHOICES:,}. Lower n, or send fewer prompts."
+                f"{_MAX_CHOICES:,}. Lower n, or send fewer prompts."
             )
 
     @routes.post("/completions")
     async def complete(body: CompletionRequest, request: Request) -> Response:
         """Continue one prompt or several. Each choice leaves a deposit."""
         prompts = body.prompts()
-        admit(body, len(prompts))
-        reply = TextResponseBuilder(_label(body, request), served_name, body)
+        check_request(body, len(prompts))
+        builder = TextResponseBuilder(_request_id(body, request), served_name, body)
         choices = [
             choice
             for number, prompt in enumerate(prompts)
             for choice in _choices(
-                f"{reply.id}-{number}", prompt, body, body.max_tokens, _TEXT_TOKENS
+                f"{builder.id}-{number}", prompt, body, body.max_tokens, _DEFAULT_TEXT_TOKENS
             )
         ]
-        return await _respond(worker, choices, reply, body, request)
+        return await _respond(worker, choices, builder, body, request)
 
     @routes.post("/chat/completions")
     async def chat(body: ChatCompletionRequest, request: Request) -> Response:
         """Answer a conversation. Each choice leaves a deposit."""
-        admit(body, 1)
-        reply = ChatResponseBuilder(_label(body, request), served_name, body)
+        check_request(body, 1)
+        builder = ChatResponseBuilder(_request_id(body, request), served_name, body)
         limit = body.max_completion_tokens or body.max_tokens
-        choices = [*_choices(reply.id, body.prompts()[0], body, limit, _CHAT_TOKENS)]
-        return await _respond(worker, choices, reply, body, request)
+        choices = [*_choices(builder.id, body.prompt(), body, limit, _DEFAULT_CHAT_TOKENS)]
+        return await _respond(worker, choices, builder, body, request)
 
     return routes
 
 
-def _label(body: GenerationRequest, request: Request) -> str:
+def _request_id(body: GenerationRequest, request: Request) -> str:
+    """Return the id that the client gave, or else a random one."""
     given = request.headers.get("x-request-id") or body.request_id
     if not given:
         return secrets.token_hex(8)
     return validation.label(
-        validation.text(given, "The request id", _LABEL_LENGTH), "The request id"
+        validation.text(given, "The request id", _MAX_ID_LENGTH), "The request id"
     )
 
 
 def _choices(
-    stem: str, prompt: Prompt, body: GenerationRequest, max_tokens: int | None, default_tokens: int
+    id_prefix: str,
+    prompt: Prompt,
+    body: GenerationRequest,
+    max_tokens: int | None,
+    default_tokens: int,
 ) -> Iterator[ChoiceJob]:
+    """Yield the `n` choices of one prompt, each under the id that vLLM would give it."""
     # The suffix keeps deposits apart when a client repeats a request id.
-    request_id = f"{stem}-{secrets.token_hex(4)}"
+    request_id = f"{id_prefix}-{secrets.token_hex(4)}"
     for number in range(body.n):
-        sampling = body.sampling(number, max_tokens or max(default_tokens, body.min_tokens))
+        sampling = body.sampling_params(number, max_tokens or max(default_tokens, body.min_tokens))
         yield ChoiceJob(f"{number}_{request_id}" if body.n > 1 else request_id, prompt, sampling)
-
-
-# MERGED: Sending a reply, whole or as server-sent events, for as long as the client listens.
-
-
-_CLIENT_CLOSED_REQUEST = 499
 
 
 async def _respond(
     worker: ModelWorker,
     choices: Sequence[ChoiceJob],
-    reply: ResponseBuilder,
-    asked: GenerationRequest,
+    builder: ResponseBuilder,
+    body: GenerationRequest,
     request: Request,
 ) -> Response:
-    events = _while_connected(worker, choices, request)
+    """Run the choices, and send their output as one document or as server-sent events."""
+    events = _generate_while_connected(worker, choices, request)
     # No status is sent until the engine has taken the job, so that its refusal can be a 400.
     first = await anext(events, None)
     if first is None:
         return Response(status_code=_CLIENT_CLOSED_REQUEST)
     events = _chain(first, events)
-    if asked.stream:
-        lines = _event_stream(events, reply, asked.stream_options.include_usage)
+    if body.stream:
+        lines = _event_stream(events, builder, body.stream_options.include_usage)
         return StreamingResponse(lines, media_type="text/event-stream")
     completions = [piece async for _, piece in events if isinstance(piece, Completion)]
-    return JSONResponse(reply.whole(completions))
+    return JSONResponse(builder.response(completions))
 
 
-async def _while_connected(
+async def _generate_while_connected(
     worker: ModelWorker, choices: Sequence[ChoiceJob], request: Request
-) -> AsyncIterator[Event]:
-    abandoned = threading.Event()
+) -> AsyncIterator[ChoiceEvent]:
+    cancel = threading.Event()
     # The body has been read, so the only message still to come is that the client has gone.
-    hang_up = asyncio.ensure_future(request.receive())
-    hang_up.add_done_callback(lambda _: abandoned.set())
+    disconnect = asyncio.ensure_future(request.receive())
+    disconnect.add_done_callback(lambda _: cancel.set())
     try:
-        async for event in worker.generate(choices, abandoned):
+        async for event in worker.generate(choices, cancel):
             yield event
     finally:
-        hang_up.cancel()
+        disconnect.cancel()
 
 
-async def _chain(first: Event, rest: AsyncIterator[Event]) -> AsyncIterator[Event]:
+async def _chain(
+    first: ChoiceEvent, rest: AsyncIterator[ChoiceEvent]
+) -> AsyncIterator[ChoiceEvent]:
     yield first
     async for event in rest:
         yield event
 
 
 async def _event_stream(
-    events: AsyncIterator[Event], reply: ResponseBuilder, include_usage: bool
+    events: AsyncIterator[ChoiceEvent], builder: ResponseBuilder, include_usage: bool
 ) -> AsyncIterator[str]:
     completions = []
     try:
         async for index, piece in events:
             if isinstance(piece, Completion):
                 completions.append(piece)
-            for chunk in reply.chunks(index, piece):
-                yield _data(chunk)
+            for chunk in builder.chunks(index, piece):
+                yield _sse_line(chunk)
         if include_usage:
-            yield _data(reply.usage_chunk(completions))
+            yield _sse_line(builder.usage_chunk(completions))
     except ManifoldError as error:
-        yield _data(VllmErrorResponse.of(error).model_dump())
+        yield _sse_line(VllmErrorResponse.of(error).model_dump())
     yield "data: [DONE]\n\n"
 
 
-def _data(document: Json) -> str:
+def _sse_line(document: Json) -> str:
     return f"data: {json.dumps(document)}\n\n"

@@ -1,4 +1,4 @@
-"""What the server captures, and the deposit that each request leaves."""
+"""The engine server's capture settings, and the deposit that it writes for each request."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,25 +8,35 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from manifold import validation
+from manifold import files, validation
 from manifold.codecs import safetensors
 from manifold.codecs.sigcap import deposit_file_name
 from manifold.engines.protocol import CaptureParams
 from manifold.errors import InvalidInput, Unavailable
 from manifold.schemas.literals import CapturePolicy
 
-Tier = Literal["off", "logit", "residual_raw"]
+CaptureTier = Literal["off", "logit", "residual_raw"]
 
 _LAYER_LIST = re.compile(r" *[0-9]{1,6} *(, *[0-9]{1,6} *)*")
 
 
+class ControlRequest(BaseModel):
+    """The body of `POST /signals/control`. A setting that is left out stays as it is."""
+
+    tier: str | None = Field(default=None, description="off, logit or residual_raw.")
+    tokens: str | None = Field(default=None, description="last, first, mean or all.")
+    layers: str | None = Field(default=None, description="last, all, or a list such as 0,15,29.")
+
+
 class CaptureStatus(BaseModel):
+    """What is being captured, and the folder that deposits go to."""
+
     enabled: bool = True
     backend: str = "hook"
-    tier: Tier
-    max_tier: Tier = "residual_raw"
+    tier: CaptureTier
+    max_tier: CaptureTier = "residual_raw"
     tokens: CapturePolicy
     layers: list[int]
     hooked_layers: list[int]
@@ -38,32 +48,38 @@ class CaptureStatus(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class _CaptureSettings:
-    tier: Tier
+    tier: CaptureTier
     tokens: CapturePolicy
     layers: tuple[int, ...]
 
 
 class DepositWriter:
+    """Holds the capture settings, and writes deposits to `folder`. `blocks` counts the layers."""
+
     def __init__(self, folder: Path, blocks: int, *, layers: str, tokens: str) -> None:
         self._folder = folder.absolute()
         self._blocks = blocks
-        self._settings = _CaptureSettings("residual_raw", _policy(tokens), _layers(layers, blocks))
+        self._settings = _CaptureSettings(
+            "residual_raw", _parse_policy(tokens), _parse_layers(layers, blocks)
+        )
         self._open_deposits = 0
-        with self._writing():
+        with self._disk_errors():
             self._folder.mkdir(parents=True, exist_ok=True)
 
-    def change(self, *, tier: str | None, tokens: str | None, layers: str | None) -> None:
-        """All that is given changes, or nothing does."""
+    def configure(self, request: ControlRequest) -> None:
+        """Change the settings for later requests. If any is invalid, none changes."""
         settings = self._settings
-        if tier is not None:
-            settings = replace(settings, tier=validation.one_of(tier, Tier, "tier of this engine"))
-        if tokens is not None:
-            settings = replace(settings, tokens=_policy(tokens))
-        if layers is not None:
-            settings = replace(settings, layers=_layers(layers, self._blocks))
+        if request.tier is not None:
+            tier = validation.one_of(request.tier, CaptureTier, "tier of this engine")
+            settings = replace(settings, tier=tier)
+        if request.tokens is not None:
+            settings = replace(settings, tokens=_parse_policy(request.tokens))
+        if request.layers is not None:
+            settings = replace(settings, layers=_parse_layers(request.layers, self._blocks))
         self._settings = settings
 
     def status(self) -> CaptureStatus:
+        """Return the current settings, as `/signals/status` reports them."""
         return CaptureStatus(
             tier=self._settings.tier,
             tokens=self._settings.tokens,
@@ -76,30 +92,29 @@ class DepositWriter:
         )
 
     @contextmanager
-    def recording(
+    def for_request(
         self, request_id: str
     ) -> Iterator[tuple[CaptureParams | None, Callable[[bytes], None]]]:
-        """What a request that begins now captures, and a function that files its deposit."""
+        """Yield what a request that begins now captures, and a function that writes its deposit."""
         settings = self._settings
         path = self._folder / deposit_file_name(request_id, datetime.now())
 
-        def file(deposit: bytes) -> None:
-            partial = path.with_name(f"{path.name}.partial")
-            with self._writing():
-                partial.write_bytes(_logit_only(deposit) if settings.tier == "logit" else deposit)
-                partial.replace(path)
+        def write_deposit(deposit: bytes) -> None:
+            # Not synced: the deposit only has to be whole when a reader sees its name.
+            draft = path.with_name(f"{path.name}.partial")
+            with self._disk_errors(), files.atomic_write(path, durable=False, draft=draft) as file:
+                file.write(_logit_only(deposit) if settings.tier == "logit" else deposit)
 
-        capture = (
-            None if settings.tier == "off" else CaptureParams(settings.layers, settings.tokens)
-        )
+        is_off = settings.tier == "off"
+        capture = None if is_off else CaptureParams(settings.layers, settings.tokens)
         self._open_deposits += capture is not None
         try:
-            yield capture, file
+            yield capture, write_deposit
         finally:
             self._open_deposits -= capture is not None
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _disk_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -109,12 +124,12 @@ class DepositWriter:
             ) from None
 
 
-def _policy(tokens: str) -> CapturePolicy:
+def _parse_policy(tokens: str) -> CapturePolicy:
     policy: CapturePolicy = validation.one_of(tokens, CapturePolicy, "choice of tokens")
     return policy
 
 
-def _layers(layers: str, blocks: int) -> tuple[int, ...]:
+def _parse_layers(layers: str, blocks: int) -> tuple[int, ...]:
     if layers == "last":
         return (blocks - 1,)
     if layers == "all":
@@ -122,13 +137,14 @@ def _layers(layers: str, blocks: int) -> tuple[int, ...]:
     listed = sorted(set(map(int, layers.split(",")))) if _LAYER_LIST.fullmatch(layers) else []
     if not listed or listed[-1] >= blocks:
         raise InvalidInput(
-            f"{validation.quoted(layers)} is not a choice of this model's layers. Use last, all, or "
-            f"numbers from 0 to {blocks - 1} with commas between."
+            f"{validation.quoted(layers)} is not a choice of this model's layers. Use last, all, "
+            f"or numbers from 0 to {blocks - 1} with commas between."
         )
     return tuple(listed)
 
 
 def _logit_only(deposit: bytes) -> bytes:
+    """Strip a deposit down to what the tier `logit` holds."""
     tensors, metadata = safetensors.decode(deposit)
     kept = {name: tensor for name, tensor in tensors.items() if name.startswith("logit")}
     return safetensors.encode(kept, {**metadata, "tier": "logit", "dtypes": "float32"})

@@ -1,4 +1,7 @@
-"""The files that a mount may read, and the row that it takes from one."""
+"""The engine server's one mount: reading its row from a file, and counting its writes.
+
+The patched vLLM's protocol calls a mount an injection.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +23,135 @@ from manifold.schemas.tensors import Array
 from manifold.validation import counted, quoted
 
 
+class InjectRequest(BaseModel):
+    """The body of `POST /signals/inject`. Without `source`, it unmounts."""
+
+    source: str | None = Field(default=None, description="A safetensors file on the server's disk.")
+    signal: str = Field(default="residual", description="The tensor to read.")
+    layer: int | None = Field(default=None, description="Keep only the rows recorded here.")
+    row: int = Field(default=-1, description="Which of those rows; negatives count from the end.")
+    at: int | None = Field(default=None, description="The layer to write. Default: the row's own.")
+    mode: Literal["add", "replace", "state"] = "add"
+    positions: Literal["first", "all", "zero"] = "first"
+    alpha: FiniteFloat = 1.0
+    max_requests: int | None = Field(default=None, ge=1, description="Ignored under `all`.")
+
+
+class InjectionStatus(BaseModel):
+    """The mount's counters, which are all zero when nothing is mounted."""
+
+    enabled: bool = False
+    applied: int = 0
+    """Writes of one row at one layer, since the last mount or unmount."""
+    seeded_requests: int = 0
+    """Requests that are running with the mount now."""
+    consumed_requests: int = 0
+    exhausted: bool = False
+
+
+class ActiveInjectionStatus(InjectionStatus):
+    """The counters and the settings of the current mount."""
+
+    layer: int
+    alpha: float
+    mode: str
+    positions: str
+    source: str
+    hidden_size: int
+    max_requests: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class _ActiveInjection:
+    writes: Sequence[Write]
+    status: ActiveInjectionStatus
+
+
+class Injector:
+    """Holds the mount that applies to every client's requests."""
+
+    def __init__(self, sources: "SourceFolders", blocks: int, width: int) -> None:
+        self._sources = sources
+        self._blocks = blocks
+        self._width = width
+        self._mount: _ActiveInjection | None = None
+
+    def mount(self, source: str, request: InjectRequest) -> None:
+        """Mount a row of the file `source`. If that is refused, the earlier mount stays."""
+        if request.positions == "zero":
+            raise InvalidInput("This engine does not write at position zero. Use first or all.")
+        row, recorded = _pick_row(
+            self._sources.read(source), request.signal, request.layer, request.row
+        )
+        layer = recorded if request.at is None else request.at
+        if row.shape[1] != self._width:
+            raise Incompatible(
+                f"The source is {row.shape[1]:,} wide, and this model {self._width:,}. Mount a "
+                "State that this model captured."
+            )
+        if not 0 <= layer < self._blocks:
+            raise InvalidInput(
+                f"This model has no layer {layer}. Send `at`, from 0 to {self._blocks - 1}."
+            )
+        mode: MountMode = "add" if request.mode == "add" else "replace"
+        layers = range(self._blocks) if request.mode == "state" else [layer]
+        self._mount = _ActiveInjection(
+            [Write(row, each, mode, request.positions, request.alpha) for each in layers],
+            ActiveInjectionStatus(
+                enabled=True,
+                layer=layer,
+                alpha=request.alpha,
+                mode=request.mode,
+                positions=request.positions,
+                source=source,
+                hidden_size=self._width,
+                max_requests=request.max_requests,
+            ),
+        )
+
+    def unmount(self) -> None:
+        """Remove the mount, with its counters."""
+        self._mount = None
+
+    def status(self) -> ActiveInjectionStatus | InjectionStatus:
+        """Return a copy of the mount's settings and counters."""
+        mount = self._mount
+        return InjectionStatus() if mount is None else mount.status.model_copy()
+
+    @contextmanager
+    def for_request(
+        self,
+    ) -> Iterator[tuple[Sequence[Write], Callable[[Sequence[MountCount]], None]]]:
+        """Yield the writes of a request that begins now, and a function that adds up their counts.
+
+        The counts go to the mount that made them, never to one that has replaced it since.
+        """
+        mount = self._mount
+        if mount is None or mount.status.exhausted:
+            yield (), lambda counts: None
+            return
+        status = mount.status
+        once = status.positions != "all"
+
+        def add_counts(counts: Sequence[MountCount]) -> None:
+            applied = sum(count.applied or 0 for count in counts)
+            status.applied += applied
+            if once and applied:
+                status.consumed_requests += 1
+                status.exhausted = status.consumed_requests == status.max_requests
+
+        status.seeded_requests += once
+        try:
+            yield mount.writes, add_counts
+        finally:
+            status.seeded_requests -= once
+
+
 class SourceFolders:
-    """The protocol names a source by its path, so the server reads only where it was told to."""
+    """The folders that a mount may read.
+
+    The protocol names a source by its path, so without this a client could read any file.
+    """
 
     def __init__(self, folders: Sequence[Path]) -> None:
         for folder in folders:
@@ -30,6 +160,7 @@ class SourceFolders:
         self._folders = [folder.resolve() for folder in folders]
 
     def read(self, source: str) -> dict[str, Array]:
+        """Return the tensors of a safetensors file that lies in one of the folders."""
         try:
             path = Path(os.path.realpath(source))
             # One answer for all of these, which tells nothing of what lies outside the folders.
@@ -53,17 +184,17 @@ class SourceFolders:
 
 
 def _pick_row(
-    found: dict[str, Array], signal: str, layer: int | None, row: int
+    arrays: dict[str, Array], signal: str, layer: int | None, row: int
 ) -> tuple[Array, int]:
-    """One row, as [1, width], and its layer. `row` counts among the rows recorded at `layer`."""
-    if signal not in found or found[signal].ndim != 2:
+    """Return one row, as [1, width], and its layer. `row` counts among the rows at `layer`."""
+    if signal not in arrays or arrays[signal].ndim != 2:
         raise InvalidInput(
             f"The source has no [rows, width] tensor named {quoted(signal)}. Send a deposit of "
             "tier residual_raw, or name another tensor with `signal`."
         )
-    rows = tensors.as_matrix(found[signal])
-    layers = _layer_of_each(rows, found.get(f"{signal}.index"), layer)
-    candidates = [place for place, recorded in enumerate(layers) if layer in (None, recorded)]
+    rows = tensors.as_matrix(arrays[signal])
+    layers = _row_layers(rows, arrays.get(f"{signal}.index"), layer)
+    candidates = [position for position, recorded in enumerate(layers) if layer in (None, recorded)]
     if not candidates:
         raise InvalidInput(
             f"The source has no row at layer {layer}. Use one of {quoted(sorted(set(layers)))} as "
@@ -74,13 +205,14 @@ def _pick_row(
             f"There is no row {row} among {counted(len(candidates), 'row')}. Use a `row` from "
             f"{-len(candidates)} to {len(candidates) - 1}."
         )
-    place = candidates[row]
-    picked = rows[[place]]
-    tensors.require_finite(picked, first_row=place)
-    return picked, layers[place]
+    position = candidates[row]
+    picked = rows[[position]]
+    tensors.require_finite(picked, first_row=position)
+    return picked, layers[position]
 
 
-def _layer_of_each(rows: Array, index: Array | None, stated: int | None) -> list[int]:
+def _row_layers(rows: Array, index: Array | None, stated: int | None) -> list[int]:
+    """Return each row's layer, from the file's index or else from the request."""
     if index is None:
         if stated is None:
             raise InvalidInput("The source has no index to give its layer. Send `layer`.")
@@ -93,116 +225,3 @@ def _layer_of_each(rows: Array, index: Array | None, stated: int | None) -> list
         "The source's index does not give a token and a layer for each row. Check the program "
         "that wrote it."
     )
-
-
-# MERGED: The server's one mount, and its counters.
-
-
-class InjectRequest(BaseModel):
-    source: str | None = Field(default=None, description="A safetensors file on the server's disk.")
-    signal: str = Field(default="residual", description="The tensor to read.")
-    layer: int | None = Field(default=None, description="Keep only the rows recorded here.")
-    row: int = Field(default=-1, description="Which of those rows; negatives count from the end.")
-    at: int | None = Field(default=None, description="The layer to write. Default: the row's own.")
-    mode: Literal["add", "replace", "state"] = "add"
-    positions: Literal["first", "all", "zero"] = "first"
-    alpha: FiniteFloat = 1.0
-    max_requests: int | None = Field(default=None, ge=1, description="Ignored under `all`.")
-
-
-class InjectionStatus(BaseModel):
-    enabled: bool = False
-    applied: int = 0
-    """Writes of one row at one layer, since the last mount or unmount."""
-    seeded_requests: int = 0
-    """Requests that are running with the mount now."""
-    consumed_requests: int = 0
-    exhausted: bool = False
-
-
-class ActiveInjectionStatus(InjectionStatus):
-    layer: int
-    alpha: float
-    mode: str
-    positions: str
-    source: str
-    hidden_size: int
-    max_requests: int | None
-
-
-@dataclass(frozen=True, slots=True)
-class _ActiveInjection:
-    writes: Sequence[Write]
-    status: ActiveInjectionStatus
-
-
-class Injector:
-    def __init__(self, sources: SourceFolders, blocks: int, width: int) -> None:
-        self._sources = sources
-        self._blocks = blocks
-        self._width = width
-        self._mount: _ActiveInjection | None = None
-
-    def mount(self, source: str, asked: InjectRequest) -> None:
-        """A refusal changes nothing: the earlier mount stays, and still fires."""
-        if asked.positions == "zero":
-            raise InvalidInput("This engine does not write at position zero. Use first or all.")
-        row, recorded = _pick_row(self._sources.read(source), asked.signal, asked.layer, asked.row)
-        layer = recorded if asked.at is None else asked.at
-        if row.shape[1] != self._width:
-            raise Incompatible(
-                f"The source is {row.shape[1]:,} wide, and this model {self._width:,}. Mount a "
-                "State that this model captured."
-            )
-        if not 0 <= layer < self._blocks:
-            raise InvalidInput(
-                f"This model has no layer {layer}. Send `at`, from 0 to {self._blocks - 1}."
-            )
-        mode: MountMode = "add" if asked.mode == "add" else "replace"
-        layers = range(self._blocks) if asked.mode == "state" else [layer]
-        self._mount = _ActiveInjection(
-            [Write(row, each, mode, asked.positions, asked.alpha) for each in layers],
-            ActiveInjectionStatus(
-                enabled=True,
-                layer=layer,
-                alpha=asked.alpha,
-                mode=asked.mode,
-                positions=asked.positions,
-                source=source,
-                hidden_size=self._width,
-                max_requests=asked.max_requests,
-            ),
-        )
-
-    def unmount(self) -> None:
-        self._mount = None
-
-    def status(self) -> ActiveInjectionStatus | InjectionStatus:
-        mount = self._mount
-        return InjectionStatus() if mount is None else mount.status.model_copy()
-
-    @contextmanager
-    def seeding(self) -> Iterator[tuple[Sequence[Write], Callable[[Sequence[MountCount]], None]]]:
-        """The writes of a request that begins now, and a function that tallies their counts.
-
-        The counts go to the mount that made them, never to one that has replaced it since.
-        """
-        mount = self._mount
-        if mount is None or mount.status.exhausted:
-            yield (), lambda counts: None
-            return
-        status = mount.status
-        once = status.positions != "all"
-
-        def tally(counts: Sequence[MountCount]) -> None:
-            applied = sum(count.applied or 0 for count in counts)
-            status.applied += applied
-            if once and applied:
-                status.consumed_requests += 1
-                status.exhausted = status.consumed_requests == status.max_requests
-
-        status.seeded_requests += once
-        try:
-            yield mount.writes, tally
-        finally:
-            status.seeded_requests -= once

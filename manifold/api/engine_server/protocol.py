@@ -1,4 +1,7 @@
-"""What completion requests carry. As in vLLM, a field that is not listed here is ignored."""
+"""The OpenAI requests, responses and errors of the engine server, in vLLM's dialect.
+
+As in vLLM, a request field that is not listed here is ignored.
+"""
 
 import time
 from abc import ABC, abstractmethod
@@ -15,6 +18,8 @@ from manifold.api.middleware.responses import as_invalid_input, json_response
 from manifold.engines.protocol import Completion, Prompt, SamplingParams
 from manifold.errors import Incompatible, InvalidInput, ManifoldError
 from manifold.schemas.base import FailFastList
+
+Json = dict[str, Any]
 
 # A length makes pydantic encode the string, which refuses half of a surrogate pair.
 Text = Annotated[str, Field(min_length=0)]
@@ -35,7 +40,7 @@ class StreamOptions(_OpenAIModel):
 
 
 class GenerationRequest(_OpenAIModel):
-    """What the two routes share."""
+    """The fields that text and chat completions share."""
 
     model: str | None = None
     max_tokens: int | None = Field(default=None, ge=1)
@@ -50,7 +55,8 @@ class GenerationRequest(_OpenAIModel):
     return_token_ids: bool = False
     request_id: str | None = Field(default=None, description="X-Request-Id takes precedence.")
 
-    def sampling(self, choice: int, max_tokens: int) -> SamplingParams:
+    def sampling_params(self, choice: int, max_tokens: int) -> SamplingParams:
+        """Return the engine's sampling settings for the choice with this number."""
         return SamplingParams(
             max_tokens=max_tokens,
             min_tokens=self.min_tokens,
@@ -63,13 +69,15 @@ class GenerationRequest(_OpenAIModel):
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of `POST /v1/completions`."""
+
     prompt: NonEmptyText | Annotated[FailFastList[NonEmptyText], Field(min_length=1)]
 
     def prompts(self) -> list[Prompt]:
         return [self.prompt] if isinstance(self.prompt, str) else [*self.prompt]
 
 
-class TextPart(BaseModel):
+class OpenAITextPart(BaseModel):
     type: Literal["text"]
     text: Text
 
@@ -79,87 +87,92 @@ class OpenAIMessage(_OpenAIModel):
     model_config = ConfigDict(extra="allow")
 
     role: NonEmptyText
-    content: Text | FailFastList[TextPart] = ""
+    content: Text | FailFastList[OpenAITextPart] = ""
 
-    def flattened(self) -> dict[str, Any]:
+    def for_template(self) -> dict[str, Any]:
+        """Return the message as a chat template reads it, with its content as one string."""
         parts = self.content
         text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
         return {**(self.model_extra or {}), "role": self.role, "content": text}
 
 
 class ChatCompletionRequest(GenerationRequest):
+    """The body of `POST /v1/chat/completions`."""
+
     messages: FailFastList[OpenAIMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
 
-    def prompts(self) -> list[Prompt]:
-        return [[message.flattened() for message in self.messages]]
-
-
-# MERGED: OpenAI's replies, whole and in chunks, with vLLM's token ids.
-
-
-Json = dict[str, Any]
+    def prompt(self) -> Prompt:
+        return [message.for_template() for message in self.messages]
 
 
 class ResponseBuilder(ABC):
-    """The documents that answer one request."""
+    """Builds the response to one request, whole or as the chunks of a stream."""
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
+    response_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, label: str, model: str, asked: GenerationRequest) -> None:
-        self.id = f"{self.id_prefix}-{label}"
-        self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        self._asked = asked
+    def __init__(self, request_id: str, model: str, request: GenerationRequest) -> None:
+        self.id = f"{self.id_prefix}-{request_id}"
+        self._common_fields = {"id": self.id, "created": int(time.time()), "model": model}
+        self._request = request
 
     @abstractmethod
-    def whole(self, completions: Sequence[Completion]) -> Json:
-        """The reply to a request that is not streamed."""
+    def response(self, completions: Sequence[Completion]) -> Json:
+        """Return the response to a request that is not streamed."""
 
     @abstractmethod
     def chunks(self, index: int, piece: str | Completion) -> list[Json]:
-        """What a stream sends for a choice's next piece of text, or for its end."""
+        """Return the chunks that a stream sends for a choice's next piece of text, or its end."""
 
     def usage_chunk(self, completions: Sequence[Completion]) -> Json:
+        """Return a stream's last chunk, which counts the tokens."""
         return self._chunk(usage=self._usage(completions))
 
-    def _whole(self, choices: list[Json], completions: Sequence[Completion]) -> Json:
+    def _response(self, choices: list[Json], completions: Sequence[Completion]) -> Json:
         usage = self._usage(completions)
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage}
+        return {
+            **self._common_fields,
+            "object": self.response_object,
+            "choices": choices,
+            "usage": usage,
+        }
 
     def _chunk(self, *choices: Json, **fields: Any) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": choices, **fields}
+        return {**self._common_fields, "object": self.chunk_object, "choices": choices, **fields}
 
-    def _choice(self, index: int, ended: Completion | None = None, **fields: Any) -> Json:
+    def _choice(self, index: int, completion: Completion | None = None, **fields: Any) -> Json:
         choice = {"index": index, **fields, "logprobs": None, "finish_reason": None}
-        if ended is not None:
-            choice["finish_reason"] = ended.finish_reason
-            choice["token_ids"] = ended.token_ids if self._asked.return_token_ids else None
+        if completion is not None:
+            choice["finish_reason"] = completion.finish_reason
+            choice["token_ids"] = completion.token_ids if self._request.return_token_ids else None
         return choice
 
-    def _prompt_ids(self, ended: Completion) -> Json:
+    def _prompt_ids(self, completion: Completion) -> Json:
         return {
-            "prompt_token_ids": ended.prompt_token_ids if self._asked.return_token_ids else None
+            "prompt_token_ids": completion.prompt_token_ids
+            if self._request.return_token_ids
+            else None
         }
 
     def _usage(self, completions: Sequence[Completion]) -> Json:
         # A prompt counts once, however many choices it has.
-        read = sum(len(each.prompt_token_ids or ()) for each in completions[:: self._asked.n])
+        read = sum(len(each.prompt_token_ids or ()) for each in completions[:: self._request.n])
         written = sum(len(each.token_ids or ()) for each in completions)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 class TextResponseBuilder(ResponseBuilder):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
 
-    def whole(self, completions: Sequence[Completion]) -> Json:
+    def response(self, completions: Sequence[Completion]) -> Json:
         choices = [
             self._choice(index, each, text=each.text, **self._prompt_ids(each))
             for index, each in enumerate(completions)
         ]
-        return self._whole(choices, completions)
+        return self._response(choices, completions)
 
     def chunks(self, index: int, piece: str | Completion) -> list[Json]:
         if isinstance(piece, str):
@@ -169,17 +182,17 @@ class TextResponseBuilder(ResponseBuilder):
 
 class ChatResponseBuilder(ResponseBuilder):
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    _speaking: int | None = None
+    _current_choice: int | None = None
 
-    def whole(self, completions: Sequence[Completion]) -> Json:
+    def response(self, completions: Sequence[Completion]) -> Json:
         choices = [
             self._choice(index, each, message={"role": "assistant", "content": each.text})
             for index, each in enumerate(completions)
         ]
-        return self._whole(choices, completions) | self._prompt_ids(completions[0])
+        return self._response(choices, completions) | self._prompt_ids(completions[0])
 
     def chunks(self, index: int, piece: str | Completion) -> list[Json]:
         if isinstance(piece, str):
@@ -187,13 +200,11 @@ class ChatResponseBuilder(ResponseBuilder):
         else:
             last = self._choice(index, piece, delta={"content": ""})
             chunk = self._chunk(last, **self._prompt_ids(piece))
-        if index == self._speaking:
+        if index == self._current_choice:
             return [chunk]
-        self._speaking = index
+        # Each choice opens with a chunk that gives the role.
+        self._current_choice = index
         return [self._chunk(self._choice(index, delta={"role": "assistant", "content": ""})), chunk]
-
-
-# MERGED: Errors in vLLM's shape, under the status codes that vLLM gives.
 
 
 class VllmErrorInfo(BaseModel):
@@ -204,34 +215,39 @@ class VllmErrorInfo(BaseModel):
 
 
 class VllmErrorResponse(BaseModel):
+    """An error, in the shape that vLLM gives it."""
+
     error: VllmErrorInfo
 
     @classmethod
-    def saying(cls, message: str, status: int) -> "VllmErrorResponse":
+    def with_status(cls, message: str, status: int) -> "VllmErrorResponse":
         return cls(
             error=VllmErrorInfo(message=message, type=HTTPStatus(status).phrase, code=status)
         )
 
     @classmethod
     def of(cls, error: ManifoldError) -> "VllmErrorResponse":
+        """Convert an error, under the status code that vLLM would give it."""
         # vLLM has no 422, and its 409 means that the server was started without signals.
         is_bad_request = isinstance(error, InvalidInput | Incompatible)
-        return cls.saying(str(error), 400 if is_bad_request else error.status)
+        return cls.with_status(str(error), 400 if is_bad_request else error.status)
 
 
 def add_vllm_error_handlers(app: FastAPI) -> None:
+    """Answer Manifold's, FastAPI's and Starlette's errors with a `VllmErrorResponse`."""
+
     @app.exception_handler(ManifoldError)
-    async def expected(request: Request, error: ManifoldError) -> Response:
-        failure = VllmErrorResponse.of(error)
-        return json_response(failure, failure.error.code)
+    async def on_manifold_error(request: Request, error: ManifoldError) -> Response:
+        body = VllmErrorResponse.of(error)
+        return json_response(body, body.error.code)
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> Response:
+    async def on_validation_error(request: Request, error: RequestValidationError) -> Response:
         return json_response(VllmErrorResponse.of(as_invalid_input(error)), 400)
 
     @app.exception_handler(HTTPException)
-    async def unrouted(request: Request, error: HTTPException) -> Response:
+    async def on_http_exception(request: Request, error: HTTPException) -> Response:
         message, status = f"{error.detail}. /docs lists the routes.", error.status_code
         if isinstance(error.__cause__, ManifoldError):  # A guard stopped the reading of the body.
             message, status = str(error.__cause__), error.__cause__.status
-        return json_response(VllmErrorResponse.saying(message, status), status, error.headers)
+        return json_response(VllmErrorResponse.with_status(message, status), status, error.headers)

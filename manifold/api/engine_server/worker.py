@@ -14,13 +14,13 @@ from manifold.engines.protocol import Completion, Job, Prompt, SamplingParams
 if TYPE_CHECKING:
     from manifold.engines.torch import TorchEngine
 
-Event = tuple[int, str | Completion]
+ChoiceEvent = tuple[int, str | Completion]
 """A choice's number, with its next piece of text or, last of all, its completion."""
 
 
 @dataclass(frozen=True, slots=True)
 class ChoiceJob:
-    """One reply to one prompt. The mount and the captures take it for a request of its own."""
+    """One reply to one prompt. It counts as a request of its own for the mount and for deposits."""
 
     request_id: str
     prompt: Prompt
@@ -28,37 +28,46 @@ class ChoiceJob:
 
 
 class ModelWorker:
-    def __init__(self, engine: "TorchEngine", recorder: DepositWriter, injector: Injector) -> None:
+    """Runs one choice at a time, in order of arrival."""
+
+    def __init__(self, engine: "TorchEngine", deposits: DepositWriter, injector: Injector) -> None:
         self._engine = engine
-        self._recorder = recorder
+        self._deposits = deposits
         self._injector = injector
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
 
     async def generate(
-        self, choices: Sequence[ChoiceJob], abandoned: threading.Event
-    ) -> AsyncIterator[Event]:
-        """Wait for the model, then run the choices in order, until `abandoned` is set."""
+        self, choices: Sequence[ChoiceJob], cancel: threading.Event
+    ) -> AsyncIterator[ChoiceEvent]:
+        """Wait for the model, then run the choices in order and yield their output.
+
+        Generation stops once `cancel` is set.
+        """
         loop = asyncio.get_running_loop()
-        events: asyncio.Queue[Event | None] = asyncio.Queue()
+        events: asyncio.Queue[ChoiceEvent | None] = asyncio.Queue()
 
         def work() -> None:
             for number, choice in enumerate(choices):
-                if abandoned.is_set():
+                if cancel.is_set():
                     return
-                for piece in self._run(choice, abandoned.is_set):
+                for piece in self._run(choice, cancel.is_set):
                     loop.call_soon_threadsafe(events.put_nowait, (number, piece))
 
-        working = loop.run_in_executor(self._thread, work)
-        working.add_done_callback(lambda _: events.put_nowait(None))
+        future = loop.run_in_executor(self._thread, work)
+        future.add_done_callback(lambda _: events.put_nowait(None))
         while event := await events.get():
             yield event
-        await working
+        await future
 
     def _run(self, choice: ChoiceJob, cancelled: Callable[[], bool]) -> Iterator[str | Completion]:
-        """The completion comes once it is counted and filed, so no reply outruns its proof."""
+        """Yield a choice's text, and then its completion.
+
+        The completion comes after the mount's writes are counted and the deposit is written, so
+        that a client that has the reply can read both.
+        """
         with (
-            self._recorder.recording(choice.request_id) as (capture, file),
-            self._injector.seeding() as (writes, tally),
+            self._deposits.for_request(choice.request_id) as (capture, write_deposit),
+            self._injector.for_request() as (writes, add_counts),
         ):
             job = Job([choice.prompt], choice.sampling, capture, writes)
             for piece in self._engine.stream(job, choice.request_id, cancelled=cancelled):
@@ -66,9 +75,9 @@ class ModelWorker:
                     completion = piece
                 else:
                     yield piece
-            tally(completion.counts)
+            add_counts(completion.counts)
             if completion.deposit is not None:
-                file(completion.deposit)
+                write_deposit(completion.deposit)
         if completion.failure is not None:
             raise completion.failure
         yield completion

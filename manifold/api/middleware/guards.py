@@ -1,4 +1,4 @@
-"""Reading request bodies, within the limits for one body and for all of them together."""
+"""Access control and request size limits, which stand before every route of every server."""
 
 import asyncio
 import functools
@@ -18,88 +18,15 @@ from manifold.api.middleware.responses import error_response
 from manifold.codecs import json_limits
 from manifold.errors import Forbidden, InvalidInput, ManifoldError, TooLarge, Unauthorized
 
-_SMALL_BYTES = 2**18  # A search's body never waits behind uploads.
-
-
-class _BodyBudget:
-    """The bytes that large bodies may hold at once. The others wait, unread, in order."""
-
-    def __init__(self) -> None:
-        self._free = limits.BODIES_BYTES
-        self._queue = asyncio.Lock()
-        self._freed = asyncio.Event()
-
-    async def take(self, size: int) -> None:
-        async with self._queue:
-            while self._free < size:
-                self._freed.clear()
-                await self._freed.wait()
-            self._free -= size
-
-    def give_back(self, size: int) -> None:
-        self._free += size
-        self._freed.set()
-
-
-def _require_size(size: int, limit: int) -> None:
-    if size > limit:
-        raise TooLarge(f"The body is over this route's limit of {limit:,} bytes. Send it in parts.")
-
-
-@asynccontextmanager
-async def _limited_receive(
-    receive: Receive, room: _BodyBudget, announced: int, limit: int, *, is_json: bool
-) -> AsyncIterator[Receive]:
-    """A chunked body does not announce its length, so it is counted as it comes."""
-    received = held = 0
-    is_whole = False
-    text = bytearray()
-
-    async def reading() -> Message:
-        nonlocal received, held, is_whole
-        if is_whole:
-            return await receive()  # The caller is only listening for a disconnect.
-        if not held and max(announced, received) > _SMALL_BYTES:
-            await room.take(announced or limit)
-            held = announced or limit
-        message = await (_unless_stalled(receive) if held else receive())
-        received += len(part := message.get("body", b""))
-        _require_size(received, limit)
-        is_whole = not message.get("more_body")
-        if is_json:
-            text.extend(part)
-            if is_whole:
-                json_limits.require_within_limits(text, "The body")
-                text.clear()
-        return message
-
-    try:
-        yield reading
-    finally:
-        if held:
-            room.give_back(held)
-
-
-async def _unless_stalled(receive: Receive) -> Message:
-    """A caller that has gone silent must not keep its room from the others."""
-    try:
-        async with asyncio.timeout(limits.STALL_SECONDS):
-            return await receive()
-    except TimeoutError:
-        raise InvalidInput(
-            f"The body stopped coming for {limits.STALL_SECONDS} seconds. Send it again."
-        ) from None
-
-
-# MERGED: Who may reach a server, and how much they may send. Every HTTP face sits behind these.
-
-
 _OPEN_PATHS = {"/healthz", "/docs", "/openapi.json"}
 _PORT = re.compile(r":\d*$")
+_SMALL_BODY_BYTES = 2**18  # Bodies up to this size, such as a search's, never wait behind uploads.
 
 
 @dataclass(frozen=True)
 class ApiKeys:
+    """A server's bearer keys. False if it has neither."""
+
     write: str | None = field(default=None, repr=False)
     read: str | None = field(default=None, repr=False)
 
@@ -107,15 +34,20 @@ class ApiKeys:
         return bool(self.write or self.read)
 
 
-@functools.lru_cache(maxsize=64)
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 class GuardMiddleware:
+    """Refuse callers that may not use the server, and bodies over its limits.
+
+    With keys, a request needs one, and the read key may only read. Without keys, only local callers
+    are answered.
+
+    Args:
+        app: The application to guard.
+        keys: The server's keys.
+        reading_posts: POST paths that change nothing, which the read key may call.
+        uploads: Paths that may carry large bodies.
+        static: Paths of files that hold nothing of the store, and so need no key.
+    """
+
     def __init__(
         self,
         app: ASGIApp,
@@ -124,16 +56,12 @@ class GuardMiddleware:
         uploads: Collection[str],
         static: Collection[str] = (),
     ) -> None:
-        """`reading_posts` are POST paths that change nothing; `uploads` may carry large bodies.
-
-        `static` are the paths of files that hold nothing of the store, and so need no key.
-        """
         self._app = app
         self._keys = keys
         self._reading_posts = reading_posts
         self._uploads = uploads
         self._open_paths = {*_OPEN_PATHS, *static}
-        self._room = _BodyBudget()
+        self._budget = _BodyBudget()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -153,7 +81,7 @@ class GuardMiddleware:
         if not size and "transfer-encoding" not in headers:
             return await self._app(scope, receive, send)
         is_json = not (is_upload or headers.get("content-type", "").startswith("multipart/"))
-        async with _limited_receive(receive, self._room, size, limit, is_json=is_json) as limited:
+        async with _limited_receive(receive, self._budget, size, limit, is_json=is_json) as limited:
             return await self._app(scope, limited, send)
 
     def _require_key(self, headers: Headers, scope: Scope) -> None:
@@ -173,8 +101,20 @@ class GuardMiddleware:
             raise Forbidden("That key may only read. Use the server's write key.")
 
 
+@functools.lru_cache(maxsize=64)
+def is_loopback(host: str) -> bool:
+    """Return whether a host name or address means this machine."""
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def _require_local_caller(headers: Headers) -> None:
-    """A web page can aim a browser at loopback, directly or by rebinding its own host name."""
+    """Refuse a request for another host name, or one that another web page made.
+
+    A web page can aim a browser at loopback, directly or by rebinding its own host name.
+    """
     host = headers.get("host", "localhost")
     if not is_loopback(_PORT.sub("", host)):
         raise Forbidden(
@@ -191,3 +131,77 @@ def _require_local_caller(headers: Headers) -> None:
             "A server without a key does not answer other web pages. Start it with "
             "MANIFOLD_API_KEY set."
         )
+
+
+def _require_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"The body is over this route's limit of {limit:,} bytes. Send it in parts.")
+
+
+class _BodyBudget:
+    """Limits the bytes that large bodies hold at once. The others wait, unread and in order."""
+
+    def __init__(self) -> None:
+        self._free = limits.BODIES_BYTES
+        self._queue = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    async def acquire(self, size: int) -> None:
+        async with self._queue:
+            while self._free < size:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free -= size
+
+    def release(self, size: int) -> None:
+        self._free += size
+        self._freed.set()
+
+
+@asynccontextmanager
+async def _limited_receive(
+    receive: Receive, budget: _BodyBudget, announced: int, limit: int, *, is_json: bool
+) -> AsyncIterator[Receive]:
+    """Wrap `receive` to enforce the limits on one body, and to charge a large one to the budget.
+
+    `announced` is the Content-Length. A chunked body has none, so it is charged `limit` and counted
+    as it comes.
+    """
+    received = held = 0
+    is_complete = False
+    text = bytearray()
+
+    async def limited_receive() -> Message:
+        nonlocal received, held, is_complete
+        if is_complete:
+            return await receive()  # The caller is only listening for a disconnect.
+        if not held and max(announced, received) > _SMALL_BODY_BYTES:
+            await budget.acquire(announced or limit)
+            held = announced or limit
+        message = await (_receive_with_timeout(receive) if held else receive())
+        received += len(part := message.get("body", b""))
+        _require_size(received, limit)
+        is_complete = not message.get("more_body")
+        if is_json:
+            text.extend(part)
+            if is_complete:
+                json_limits.require_within_limits(text, "The body")
+                text.clear()
+        return message
+
+    try:
+        yield limited_receive
+    finally:
+        if held:
+            budget.release(held)
+
+
+async def _receive_with_timeout(receive: Receive) -> Message:
+    """Receive a message or give up, so that a silent caller cannot keep its share of the budget."""
+    try:
+        async with asyncio.timeout(limits.STALL_SECONDS):
+            return await receive()
+    except TimeoutError:
+        raise InvalidInput(
+            f"The body stopped coming for {limits.STALL_SECONDS} seconds. Send it again."
+        ) from None

@@ -1,4 +1,4 @@
-"""uvicorn's httptools protocol keeps a request's headers however long they grow. This does not."""
+"""The listening socket, and the uvicorn server that answers on it."""
 
 import socket
 
@@ -11,29 +11,15 @@ from manifold.api.middleware.guards import ApiKeys, is_loopback
 from manifold.errors import Forbidden, Unavailable
 
 
-class _HeaderLimitProtocol(HttpToolsProtocol):
-    _since_body = 0
-
-    def data_received(self, data: bytes) -> None:
-        self._since_body += len(data)
-        super().data_received(data)
-        if self._since_body > limits.HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are over {limits.HEAD_BYTES:,} bytes.")
-
-    def on_body(self, body: bytes) -> None:
-        self._since_body = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._since_body = 0
-        super().on_message_complete()
-
-
-# MERGED: A socket, and the uvicorn server that answers on it.
-
-
 def listen(host: str, port: int, keys: ApiKeys) -> socket.socket:
-    """Bind now, so that a port in use is a clear error and port 0 has a known number."""
+    """Bind a socket, and listen on it.
+
+    Binding before uvicorn starts makes a port in use a clear error, and tells which port 0 chose.
+
+    Raises:
+        Forbidden: The host is not loopback, and there are no keys.
+        Unavailable: The address cannot be bound.
+    """
     if not keys and not is_loopback(host):
         raise Forbidden(
             f"Serving on {host} would open the store to the network. Set MANIFOLD_API_KEY (and, "
@@ -52,11 +38,13 @@ def listen(host: str, port: int, keys: ApiKeys) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Return the URL at which a socket listens."""
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def uvicorn_server(app: ASGIApp) -> uvicorn.Server:
+    """Configure a uvicorn server for an app. Start it with `run([listener])`."""
     return uvicorn.Server(
         uvicorn.Config(
             app,
@@ -69,3 +57,23 @@ def uvicorn_server(app: ASGIApp) -> uvicorn.Server:
             timeout_graceful_shutdown=30,
         )
     )
+
+
+class _HeaderLimitProtocol(HttpToolsProtocol):
+    """uvicorn's httptools protocol, with the limit on the size of headers that it lacks."""
+
+    _header_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > limits.HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over {limits.HEAD_BYTES:,} bytes.")
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = 0
+        super().on_message_complete()

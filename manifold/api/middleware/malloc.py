@@ -1,4 +1,4 @@
-"""Keeping a long-running server from hoarding the memory that it has freed. For glibc."""
+"""Tune glibc's malloc, so that a long-running server gives freed memory back to the system."""
 
 import ctypes
 import functools
@@ -13,18 +13,22 @@ _TRIM_SECONDS = 2
 
 @functools.cache
 def release_freed_memory() -> None:
-    """Call this before threads start. The user's own MALLOC_ARENA_MAX stands."""
+    """Limit malloc to two arenas, and trim them every few seconds from here on.
+
+    Call this before other threads start. It respects MALLOC_ARENA_MAX, and does nothing without
+    glibc.
+    """
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)
     if "MALLOC_ARENA_MAX" not in os.environ:
         # Threads are spread over eight heaps a core, and each keeps the most that it ever held.
         libc.mallopt(_M_ARENA_MAX, 2)
-    threading.Thread(target=_keep_trimming, args=(libc,), name="trim", daemon=True).start()
+    threading.Thread(target=_trim_forever, args=(libc,), name="trim", daemon=True).start()
 
 
-def _keep_trimming(libc: ctypes.CDLL) -> None:
-    """Unasked, malloc gives back only the top of a heap, and none of the holes below it."""
+def _trim_forever(libc: ctypes.CDLL) -> None:
+    # By itself, malloc gives back only the top of a heap, and none of the holes below it.
     while True:
         time.sleep(_TRIM_SECONDS)
         libc.malloc_trim(0)

@@ -1,4 +1,4 @@
-"""Replies, and the one shape that every error has."""
+"""JSON responses, and the handlers that give every error the same shape."""
 
 from collections.abc import Mapping
 
@@ -16,22 +16,24 @@ _PROBLEMS_SHOWN = 5
 def json_response(
     document: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    """Serialised directly: the records are valid already, and FastAPI would check them again."""
+    """Serialise a record directly, since FastAPI would validate it a second time."""
     return Response(document.model_dump_json(), status, headers, "application/json")
 
 
 def error_response(error: ManifoldError) -> Response:
+    """Return the response for an expected error, under that error's status."""
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
     return json_response(ErrorResponse.of(error), error.status, headers)
 
 
 def internal_error_response(message: str) -> Response:
-    return json_response(
-        ErrorResponse(error=ErrorDetail(code="internal_error", message=message)), 500
-    )
+    """Return the 500 response for an unexpected exception."""
+    detail = ErrorDetail(code="internal_error", message=message)
+    return json_response(ErrorResponse(error=detail), 500)
 
 
 def as_invalid_input(error: RequestValidationError) -> InvalidInput:
+    """Turn FastAPI's validation error into one message that names the first few bad fields."""
     problems = [
         f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
         for problem in error.errors()[:_PROBLEMS_SHOWN]
@@ -42,20 +44,22 @@ def as_invalid_input(error: RequestValidationError) -> InvalidInput:
 
 
 def add_error_handlers(app: FastAPI) -> None:
+    """Answer Manifold's, FastAPI's and Starlette's errors with an `ErrorResponse`."""
+
     @app.exception_handler(ManifoldError)
-    async def expected(request: Request, error: ManifoldError) -> Response:
+    async def on_manifold_error(request: Request, error: ManifoldError) -> Response:
         return error_response(error)
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(request: Request, error: RequestValidationError) -> Response:
+    async def on_validation_error(request: Request, error: RequestValidationError) -> Response:
         return error_response(as_invalid_input(error))
 
     @app.exception_handler(HTTPException)
-    async def unrouted(request: Request, error: HTTPException) -> Response:
+    async def on_http_exception(request: Request, error: HTTPException) -> Response:
         if isinstance(error.__cause__, ManifoldError):  # A guard stopped the reading of the body.
             return error_response(error.__cause__)
         code = {404: NotFound.code, 405: "method_not_allowed"}.get(error.status_code)
-        problem = ErrorDetail(
+        detail = ErrorDetail(
             code=code or InvalidInput.code, message=f"{error.detail}. /docs lists the routes."
         )
-        return json_response(ErrorResponse(error=problem), error.status_code, error.headers)
+        return json_response(ErrorResponse(error=detail), error.status_code, error.headers)
