@@ -1,6 +1,7 @@
-"""The command line: parse, call, print.
+"""The `manifold` command. Each subcommand parses its options, calls the library and prints.
 
-Commands import the store only when they run, which keeps `--help` quick.
+A command's docstring is its help text. Commands import the library only when they run, which keeps
+`--help` quick.
 """
 
 import io
@@ -18,19 +19,14 @@ from manifold.cli import (
     demo,
     derive,
     engine,
-    eval,
     experiments,
-    export,
-    gateway,
     geometry,
     ingest,
     lineage,
     maps,
-    mcp,
     models,
     propositions,
     recall,
-    receipts,
     runs,
     search,
     serve,
@@ -40,9 +36,7 @@ from manifold.cli import (
 )
 from manifold.cli.session import JsonOption, Session, StoreOption
 
-# MERGED: `manifold --help`, by task.
-
-
+# `manifold --help` lists only the commands that are named here.
 SECTIONS = {
     "Start here": ("demo", "serve"),
     "Store States": ("ingest", "ls", "show", "name", "rm", "model", "derive", "export"),
@@ -57,6 +51,8 @@ SECTIONS = {
 
 
 class _SectionedHelp(TyperGroup):
+    """Lists the commands by task, under the headings of `SECTIONS`."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         widest = max(map(len, self.commands))
         room = formatter.width - widest - 4
@@ -76,24 +72,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for part in (
-    demo,
-    ingest,
-    export,
-    states,
-    search,
-    recall,
-    lineage,
-    runs,
-    receipts,
-    eval,
-    verify,
-    backup,
-    serve,
-    gateway,
-    mcp,
-):
-    app.add_typer(part.app)
+for module in (backup, demo, ingest, lineage, recall, runs, search, serve, states, verify):
+    app.add_typer(module.app)
+app.add_typer(propositions.eval_app)
 app.add_typer(adapters.app, name="adapter")
 app.add_typer(derive.app, name="derive")
 app.add_typer(engine.app, name="engine")
@@ -105,8 +86,8 @@ app.add_typer(models.app, name="model")
 app.add_typer(propositions.app, name="propositions")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"manifold {manifold.__version__}")
         raise typer.Exit
 
@@ -127,6 +108,7 @@ def _shared_options(
 
 
 def main() -> None:
+    """Run the command line. This is the console script's entry point."""
     # Lance would print its own log beside the sentence that explains the failure.
     os.environ.setdefault("LANCE_LOG", "error")
     for stream in (sys.stdout, sys.stderr):

@@ -1,4 +1,4 @@
-"""`manifold adapter`."""
+"""`manifold adapter`: collect pairs, and fit, test and export low-rank adapters."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import engine_options as engines
 from manifold.cli import options, terminal
 from manifold.cli.options import Overwrite
 from manifold.cli.session import Session, command
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Fit, test and export low-rank adapters.", no_args_is_help=True)
 
-Which = Annotated[str, typer.Argument(help="Its name, or 8 or more digits of its id.")]
+AdapterRef = Annotated[str, typer.Argument(help="Its name, or 8 or more digits of its id.")]
 Layer = Annotated[int | None, typer.Option(help="The block whose output is to change.")]
 Module = Annotated[
     str | None, typer.Option(help="Or a projection, such as model.layers.12.mlp.down_proj.")
@@ -42,15 +41,15 @@ def pairs(
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Or JSON Lines, or a prompt a line.")
     ] = None,
-    lesson: Annotated[
+    teacher_context: Annotated[
         str | None, typer.Option("--context", help="What only the teacher sees.")
     ] = None,
     chat: Chat = False,
     model: Annotated[str | None, typer.Option(help="The store's; with --prompts, to run.")] = None,
     layer: Layer = None,
     module: Module = None,
-    device: engines.Device = None,
-    dtype: engines.Dtype = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Collect X/Y pairs from lineage, two selections, or prompts."""
@@ -58,19 +57,21 @@ def pairs(
     from manifold.lab.adapters.records import PairsWritten
 
     options.require_writable(file=output, overwrite=overwrite)
-    runs_a_model = prompts or lesson or chat or module or device or dtype
+    runs_a_model = prompts or teacher_context or chat or module or device or dtype
     if x and y and not (runs_a_model or edges or model or layer is not None):
-        found = manifold.adapters.pairs_from_selections(session.open(), x, y)
+        collected = manifold.adapters.pairs_from_selections(session.open(), x, y)
     elif model and layer is not None and not (runs_a_model or x or y):
-        found = manifold.adapters.pairs_from_lineage(session.open(), model, layer, edges or "mount")
+        collected = manifold.adapters.pairs_from_lineage(
+            session.open(), model, layer, edges or "mount"
+        )
     elif model and prompts and (layer is None) != (module is None) and not (edges or x or y):
         prompt_items.read_items(prompts)  # A bad file should not wait for a model to load.
         engine = manifold.TorchEngine(model, device=device, dtype=dtype)
         with terminal.progress("Reading") as progress:
-            found = manifold.adapters.pairs_from_prompts(
+            collected = manifold.adapters.pairs_from_prompts(
                 engine,
                 prompts,
-                context=lesson,
+                context=teacher_context,
                 layer=layer,
                 module=module,
                 chat=chat,
@@ -81,15 +82,15 @@ def pairs(
             "Give --model and --layer (with --kind) for lineage; or --x and --y; or --prompts, "
             "--model, and --layer or --module (with --context, --chat, --device, --dtype)."
         )
-    manifold.adapters.write_pairs(found, output, overwrite=overwrite)
-    about, groups = found.provenance, len(set(found.group))
+    manifold.adapters.write_pairs(collected, output, overwrite=overwrite)
+    provenance, groups = collected.provenance, len(set(collected.group))
     session.show(
-        PairsWritten(path=str(output), pairs=len(found), groups=groups, **dict(about)),
+        PairsWritten(path=str(output), pairs=len(collected), groups=groups, **dict(provenance)),
         [
-            f"Wrote {counted(len(found), 'pair')} in {counted(groups, 'group')}, at {about.site}, "
-            f"to {output}.",
-            *(f"Left out {count:,} {why}." for why, count in about.left_out.items()),
-            *about.warnings,
+            f"Wrote {counted(len(collected), 'pair')} in {counted(groups, 'group')}, "
+            f"at {provenance.site}, to {output}.",
+            *(f"Left out {count:,} {why}." for why, count in provenance.left_out.items()),
+            *provenance.warnings,
         ],
     )
 
@@ -116,14 +117,14 @@ def fit(
     model: Annotated[str | None, typer.Option(help="What your own X and Y are of.")] = None,
     layer: Layer = None,
     module: Module = None,
-    device: engines.Device = None,
-    dtype: engines.Dtype = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
 ) -> None:
     """Fit an adapter in closed form. Test it on held-out pairs, and keep it."""
-    of = manifold.TorchEngine(model, device=device, dtype=dtype) if model and module else model
-    data = manifold.adapters.read_pairs(file, of, layer=layer, module=module)
+    source = manifold.TorchEngine(model, device=device, dtype=dtype) if model and module else model
+    data = manifold.adapters.read_pairs(file, source, layer=layer, module=module)
     with session.open(create=True) as store:
-        found = manifold.adapters.fit(
+        card = manifold.adapters.fit(
             store,
             data,
             name,
@@ -134,13 +135,13 @@ def fit(
             held_out=int(held_out) if held_out.is_integer() else held_out,
             seed=seed,
         )
-    session.show(found, [*_card_lines(found), *_held_out_lines(found.held_out), *found.warnings])
+    session.show(card, [*_card_lines(card), *_held_out_lines(card.held_out), *card.warnings])
 
 
 @command(app, "eval")
 def evaluate(
     session: Session,
-    ref: Which,
+    ref: AdapterRef,
     behavior: Annotated[
         Path | None, typer.Option(metavar="FILE", help="JSON Lines of prompt and target.")
     ] = None,
@@ -152,8 +153,8 @@ def evaluate(
     ] = None,
     chat: Chat = False,
     model: Annotated[str | None, typer.Option(help="Default: where its pairs' model was.")] = None,
-    device: engines.Device = None,
-    dtype: engines.Dtype = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
     output: options.FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -175,7 +176,7 @@ def evaluate(
             )
         engine = manifold.TorchEngine(source, device=device, dtype=dtype)
     with terminal.progress("Scoring") as progress:
-        found = manifold.adapters.evaluate(
+        result = manifold.adapters.evaluate(
             store,
             card,
             engine,
@@ -185,28 +186,31 @@ def evaluate(
             chat=chat,
             progress=progress,
         )
-    session.show(found, _lines(found))
+    session.show(result, _evaluation_lines(result))
     if output:
-        figures.save(manifold.adapters.figure(found), output, overwrite=overwrite)
+        figures.save(manifold.adapters.figure(result), output, overwrite=overwrite)
 
 
 @command(app)
 def report(
-    session: Session, ref: Which, output: options.FigureFile = None, overwrite: Overwrite = False
+    session: Session,
+    ref: AdapterRef,
+    output: options.FigureFile = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Report on an adapter's fit again."""
     from manifold.lab import figures
 
-    found = manifold.adapters.evaluate(session.open(), ref)
+    result = manifold.adapters.evaluate(session.open(), ref)
     if output:
-        figures.save(manifold.adapters.figure(found), output, overwrite=overwrite)
-    session.show(found.adapter, _lines(found))
+        figures.save(manifold.adapters.figure(result), output, overwrite=overwrite)
+    session.show(result.adapter, _evaluation_lines(result))
 
 
 @command(app)
 def export(
     session: Session,
-    ref: Which,
+    ref: AdapterRef,
     output: Annotated[
         Path, typer.Option("-o", "--output", help="A LoRA's folder, or a .safetensors file.")
     ],
@@ -224,36 +228,36 @@ def ls(session: Session) -> None:
     """List the store's adapters."""
     from manifold.lab.adapters.records import AdapterList
 
-    found = manifold.adapters.ls(session.open())
+    cards = manifold.adapters.ls(session.open())
     rows = [
         (a.id[:8], a.name, a.site, a.rank, f"{a.norm:.3g}", f"{a.held_out.error[1].value:.3f}")
-        for a in found
+        for a in cards
     ]
     header = ("id", "name", "place", "rank", "norm", "held-out error")
     table = terminal.table([header, *rows], right=(3, 4, 5)) if rows else ()
-    session.show(AdapterList(adapters=found), [*table, f"{counted(len(found), 'adapter')}."])
+    session.show(AdapterList(adapters=cards), [*table, f"{counted(len(cards), 'adapter')}."])
 
 
 @command(app)
-def rm(session: Session, ref: Which) -> None:
+def rm(session: Session, ref: AdapterRef) -> None:
     """Remove an adapter. Its receipts, and the States captured under it, stay."""
     removed = manifold.adapters.remove(session.open(), ref)
     session.show(removed, [f"Removed the adapter {removed}."])
 
 
-def _lines(found: "AdapterEvaluation") -> Iterator[str]:
-    yield from (*_card_lines(found.adapter), *_held_out_lines(found.held_out))
-    if tested := found.behavior:
+def _evaluation_lines(result: "AdapterEvaluation") -> Iterator[str]:
+    yield from (*_card_lines(result.adapter), *_held_out_lines(result.held_out))
+    if tested := result.behavior:
         size = f"{counted(tested.items, 'prompt')} in {counted(tested.groups, 'group')}"
-        yield from _table(f"Log-probability of the target, on {size}", tested.logprob)
-        yield from _table("Greedy replies that open with the target", tested.success)
-    if other := found.unrelated:
+        yield from _arm_table(f"Log-probability of the target, on {size}", tested.logprob)
+        yield from _arm_table("Greedy replies that open with the target", tested.success)
+    if other := result.unrelated:
         size = f"{counted(other.tokens, 'token')} in {counted(other.passages, 'passage')}"
-        yield from _table(f"KL from the untouched model, in nats a token, on {size}", other.kl)
-        yield from _table("Loss on that text, in nats a token", other.loss)
+        yield from _arm_table(f"KL from the untouched model, in nats a token, on {size}", other.kl)
+        yield from _arm_table("Loss on that text, in nats a token", other.loss)
         each = ", ".join(f"{arm} {value:.4g}" for arm, value in other.perplexity.items())
         yield f"  Perplexity: {each}."
-    yield from found.warnings
+    yield from result.warnings
 
 
 def _card_lines(card: "AdapterCard") -> Iterator[str]:
@@ -265,20 +269,20 @@ def _card_lines(card: "AdapterCard") -> Iterator[str]:
     )
 
 
-def _held_out_lines(found: "HeldOutScores") -> Iterator[str]:
-    size = f"{counted(found.pairs, 'held-out pair')} in {counted(found.groups, 'group')}"
-    yield from _table(f"Relative squared error, on {size}", found.error)
-    yield f"  It clearly beats: {', '.join(found.beats) or 'none'}."
+def _held_out_lines(scores: "HeldOutScores") -> Iterator[str]:
+    size = f"{counted(scores.pairs, 'held-out pair')} in {counted(scores.groups, 'group')}"
+    yield from _arm_table(f"Relative squared error, on {size}", scores.error)
+    yield f"  It clearly beats: {', '.join(scores.beats) or 'none'}."
 
 
-def _table(title: str, arms: list["ArmMean"]) -> Iterator[str]:
+def _arm_table(title: str, arms: list["ArmMean"]) -> Iterator[str]:
     rows = [("", "mean", "95%", "adapter minus this", "95%")]
     for each in arms:
-        lead = (f"{each.adapter_minus_arm:+.3g}", _span(each.difference_interval))
-        own = (each.arm, f"{each.value:.3g}", _span(each.interval))
-        rows.append((*own, *(("", "") if each.arm == "adapter" else lead)))
+        difference = (f"{each.adapter_minus_arm:+.3g}", _format_interval(each.difference_interval))
+        own = (each.arm, f"{each.value:.3g}", _format_interval(each.interval))
+        rows.append((*own, *(("", "") if each.arm == "adapter" else difference)))
     yield from ("", title, *(f"  {line}" for line in terminal.table(rows, right=(1, 3))))
 
 
-def _span(interval: "Interval") -> str:
+def _format_interval(interval: "Interval") -> str:
     return "{:.3g} to {:.3g}".format(*interval) if interval else "-"

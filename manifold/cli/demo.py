@@ -1,4 +1,4 @@
-"""`manifold demo`: the main job, on bundled captures."""
+"""`manifold demo`: ingest, search, lineage and recall, on the bundled captures."""
 
 import os
 import shlex
@@ -39,37 +39,42 @@ def demo(
         hits, ancestors = store.neighbors(_NAME, k=5), store.lineage.ancestors(_NAME)
         store.declare_model(_MODEL, width=576, blocks=30, architecture="llama")
         offers = store.recall(_QUESTION, _MODEL, k=1, engine_kind="torch")
-        ranking = list(search.ranking(store, hits))
+        ranking = list(search.hit_lines(store, hits))
     lines = [
         "Real activations of SmolLM2-135M, captured on ten short conversations and six facts.",
-        *_step(shlex.join(["ingest", *map(_nearby, folders)]), [next(ingest.summary(report))]),
-        *_step(f"neighbors '{_NAME}' -k 5", ranking),
-        *_step(f"ancestors '{_NAME}'", lineage.ancestor_lines(ancestors)),
-        *_step(f"recall '{_QUESTION}' -k 1 --engine-kind torch", recall.offer_lines(offers)),
+        *_transcript(
+            shlex.join(["ingest", *map(_short_path, folders)]), [next(ingest.report_lines(report))]
+        ),
+        *_transcript(f"neighbors '{_NAME}' -k 5", ranking),
+        *_transcript(f"ancestors '{_NAME}'", lineage.ancestor_lines(ancestors)),
+        *_transcript(f"recall '{_QUESTION}' -k 1 --engine-kind torch", recall.offer_lines(offers)),
         "",
         "To go on from here:",
-        *_activation(),
+        *_activate_lines(),
         f"  export MANIFOLD_STORE={shlex.quote(str(store.path))}",
     ]
     session.show(report, lines)
     if then_serve:
         terminal.show([""])
         os.environ.setdefault("MANIFOLD_LOG", "errors")  # A line for each request would bury this.
-        serve.run(session, "127.0.0.1", port, _hints)
+        serve.serve_store(session, "127.0.0.1", port, _hints)
 
 
-def _activation() -> list[str]:
-    """`make demo` runs the command from an environment that the shell has not entered."""
+def _activate_lines() -> list[str]:
+    """Return the command that activates this environment, if `manifold` is not on the PATH.
+
+    That is so under `make demo`.
+    """
     script = Path(sys.prefix, "bin", "activate")
     is_needed = script.exists() and not shutil.which("manifold")
-    return [f"  . {shlex.quote(_nearby(script))}"] if is_needed else []
+    return [f"  . {shlex.quote(_short_path(script))}"] if is_needed else []
 
 
-def _nearby(path: Path) -> str:
+def _short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _step(arguments: str, output: Iterable[str]) -> list[str]:
+def _transcript(arguments: str, output: Iterable[str]) -> list[str]:
     return ["", f"$ manifold {arguments}", *output]
 
 

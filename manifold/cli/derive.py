@@ -1,4 +1,4 @@
-"""`manifold derive`."""
+"""`manifold derive`: make a State from others."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Make a State from others, which become its parents.", no_args_is_help=True)
 
-_MANY = "Refs, or patterns such as conversation/happy*@12."
+_SELECTION_HELP = "Refs, or patterns such as conversation/happy*@12."
 
 Name = Annotated[str | None, typer.Option(help="For the new State.")]
 SkipSinks = Annotated[
@@ -49,7 +49,7 @@ def slice_(
 @command(app)
 def mean(
     session: Session,
-    states: Annotated[list[str], typer.Argument(help=_MANY)],
+    states: Annotated[list[str], typer.Argument(help=_SELECTION_HELP)],
     skip_sinks: SkipSinks = False,
     name: Name = None,
 ) -> None:
@@ -60,7 +60,7 @@ def mean(
 @command(app)
 def difference(
     session: Session,
-    plus: Annotated[list[str], typer.Option(help=f"{_MANY} Repeatable.")],
+    plus: Annotated[list[str], typer.Option(help=f"{_SELECTION_HELP} Repeatable.")],
     minus: Annotated[list[str], typer.Option(help="Likewise.")],
     skip_sinks: SkipSinks = False,
     name: Name = None,
@@ -99,26 +99,27 @@ def normalize(
 def project_out(
     session: Session,
     ref: RefArgument,
-    directions: Annotated[list[str], typer.Argument(help=_MANY)],
+    directions: Annotated[list[str], typer.Argument(help=_SELECTION_HELP)],
     name: Name = None,
 ) -> None:
     """A State without its part along some directions."""
     _show(session, session.open().derive.project_out(ref, directions, name=name))
 
 
-def _show(session: Session, made: "Derived") -> None:
-    session.show(made, _lines(made))
-    for warning in made.warnings:
+def _show(session: Session, derived: "Derived") -> None:
+    session.show(derived, _derived_lines(derived))
+    for warning in derived.warnings:
         terminal.warn(warning)
 
 
-def _lines(made: "Derived") -> Iterator[str]:
-    yield f"Derived {made} in {made.space}: [{made.rows}, {made.width}] {made.dtype}."
-    if made.rows_left_out:
-        yield f"Left out {counted(made.rows_left_out, 'sink row')}."
-    if found := made.separation:
-        plus, minus = found.held_out
+def _derived_lines(derived: "Derived") -> Iterator[str]:
+    shape = f"[{derived.rows}, {derived.width}]"
+    yield f"Derived {derived} in {derived.space}: {shape} {derived.dtype}."
+    if derived.rows_left_out:
+        yield f"Left out {counted(derived.rows_left_out, 'sink row')}."
+    if test := derived.separation:
+        plus, minus = test.held_out
         yield (
-            f"Held out, {plus:,} against {minus:,} {found.unit}s: accuracy {found.accuracy:.2f}, "
-            f"AUC {found.auc:.2f}, p = {found.p_value:.3f}."
+            f"Held out, {plus:,} against {minus:,} {test.unit}s: accuracy {test.accuracy:.2f}, "
+            f"AUC {test.auc:.2f}, p = {test.p_value:.3f}."
         )

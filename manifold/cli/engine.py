@@ -1,4 +1,4 @@
-"""`manifold engine`."""
+"""`manifold engine`: run the engine server, or reset an engine."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 import manifold
-from manifold.cli import engine_options as options
-from manifold.cli import terminal
+from manifold.cli import options, terminal
 from manifold.cli.serve import Host, Port, listening
 from manifold.cli.session import Session, command
 
@@ -61,16 +60,18 @@ def serve(
 @command(app)
 def reset(
     session: Session,
-    engine: options.Url,
+    engine: options.EngineUrl,
     captures: options.CapturesFolder,
     exports: options.Exports = None,
 ) -> None:
     """Clear an engine's mount and its prefix cache."""
-    with options.remote(engine, captures, exports, None) as upstream:
-        done = upstream.reset()
-    lines = [f"Unmounted {done.unmounted}." if done.unmounted else "There was no mount to remove."]
-    lines += [f"Set the capture's {key} back to {value}." for key, value in done.restored.items()]
-    lines += ["Emptied the prefix cache."] if done.emptied_cache else []
-    session.show(done, [*lines, f"{upstream.url} has nothing mounted."])
-    for warning in done.warnings:
+    with options.connect_engine(engine, captures, exports) as upstream:
+        result = upstream.reset()
+    lines = [
+        f"Unmounted {result.unmounted}." if result.unmounted else "There was no mount to remove."
+    ]
+    lines += [f"Set the capture's {key} back to {value}." for key, value in result.restored.items()]
+    lines += ["Emptied the prefix cache."] if result.emptied_cache else []
+    session.show(result, [*lines, f"{upstream.url} has nothing mounted."])
+    for warning in result.warnings:
         terminal.warn(warning)

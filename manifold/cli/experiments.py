@@ -1,4 +1,4 @@
-"""`manifold experiment`."""
+"""`manifold experiment`: run an experiment, report on it and rate its replies."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import engine_options as engines
 from manifold.cli import options, terminal
 from manifold.cli.options import HtmlFile, Overwrite
 from manifold.cli.session import Session, command
@@ -20,7 +19,7 @@ app = typer.Typer(help="Run mounts against their controls.", no_args_is_help=Tru
 
 _UNVERIFIED_SHOWN = 10
 
-Which = Annotated[str, typer.Argument(help="Its title, or the start of its hash.")]
+ExperimentRef = Annotated[str, typer.Argument(help="Its title, or the start of its hash.")]
 
 
 @command(app)
@@ -29,11 +28,11 @@ def run(
     file: Annotated[Path, typer.Argument(help="The experiment, in TOML.")],
     page: HtmlFile = None,
     overwrite: Overwrite = False,
-    device: engines.Device = None,
-    engine: engines.OptionalUrl = None,
-    captures: engines.OptionalCaptures = None,
-    exports: engines.Exports = None,
-    path_map: engines.PathMap = None,
+    device: options.Device = None,
+    engine: options.OptionalEngineUrl = None,
+    captures: options.OptionalCaptures = None,
+    exports: options.Exports = None,
+    path_map: options.PathMap = None,
 ) -> None:
     """Freeze an experiment and run it. If it was interrupted, go on."""
     from manifold.lab.experiments import design_file, planning
@@ -41,23 +40,25 @@ def run(
     design = design_file.read(file)
     options.require_writable(page=page, overwrite=overwrite)
     if engine or captures or exports or path_map:
-        runner = engines.either(None, {"device": device}, engine, captures, exports, path_map)
+        runner = options.choose_engine(
+            device=device, url=engine, captures=captures, exports=exports, path_map=path_map
+        )
     else:
         runner = planning.load_engine(design, device)
     with session.open(create=True) as store, terminal.progress("Running") as progress:
         try:
-            found = manifold.experiments.run(
+            result = manifold.experiments.run(
                 store, file, runner, notify=terminal.warn, progress=progress
             )
         except KeyboardInterrupt:
             terminal.warn("Stopped. The finished items are kept; run the file again to go on.")
             raise
-    _show(session, found, page, overwrite)
+    _show(session, result, page, overwrite)
 
 
 @command(app)
 def report(
-    session: Session, ref: Which, page: HtmlFile = None, overwrite: Overwrite = False
+    session: Session, ref: ExperimentRef, page: HtmlFile = None, overwrite: Overwrite = False
 ) -> None:
     """Report on an experiment again, with any ratings."""
     _show(session, manifold.experiments.report(session.open(), ref), page, overwrite)
@@ -68,28 +69,29 @@ def ls(session: Session) -> None:
     """List the store's experiments."""
     from manifold.lab.experiments.records import ExperimentList
 
-    found = manifold.experiments.ls(session.open())
+    experiments = manifold.experiments.ls(session.open())
     rows = [
         (e.hash[:8], e.title, f"{e.frozen_at:%Y-%m-%d %H:%M}", f"{e.items_done:,} of {e.items:,}")
-        for e in found
+        for e in experiments
     ]
     lines = terminal.table([("hash", "title", "frozen (UTC)", "items done"), *rows]) if rows else ()
     session.show(
-        ExperimentList(experiments=found), [*lines, f"{counted(len(found), 'experiment')}."]
+        ExperimentList(experiments=experiments),
+        [*lines, f"{counted(len(experiments), 'experiment')}."],
     )
 
 
 @command(app)
 def blind(
     session: Session,
-    ref: Which,
+    ref: ExperimentRef,
     output: Annotated[Path, typer.Option("-o", "--output", help="The CSV file to write.")],
     overwrite: Overwrite = False,
 ) -> None:
     """Write the replies to a sheet for rating, without their arms."""
     from manifold.schemas.responses import Written
 
-    # With the mark, a spreadsheet knows that it is UTF-8.
+    # The byte order mark tells a spreadsheet that the file is UTF-8.
     sheet = "\ufeff" + manifold.experiments.blind(session.open(), ref)
     options.write_text(output, sheet, overwrite=overwrite)
     session.show(Written(path=str(output)), [f"Wrote {output}. Fill in its `rating` column."])
@@ -98,7 +100,7 @@ def blind(
 @command(app)
 def rate(
     session: Session,
-    ref: Which,
+    ref: ExperimentRef,
     sheet: Annotated[Path, typer.Argument(help="The sheet, filled in.")],
     rater: Annotated[str, typer.Option(help="Several raters' ratings are averaged.")] = "rater",
 ) -> None:
@@ -109,31 +111,35 @@ def rate(
     session.show(Count(count=count), [f"Read {counted(count, 'rating')}."])
 
 
-def _show(session: Session, found: "ExperimentReport", page: Path | None, overwrite: bool) -> None:
+def _show(session: Session, report: "ExperimentReport", page: Path | None, overwrite: bool) -> None:
     if page:
-        options.write_text(page, manifold.experiments.html(found), overwrite=overwrite)
-    session.show(found, [*_lines(found), *([f"Wrote {page}."] if page else ())])
-    raise typer.Exit(1 if found.unverified else 0)
+        options.write_text(page, manifold.experiments.html(report), overwrite=overwrite)
+    session.show(report, [*_report_lines(report), *([f"Wrote {page}."] if page else ())])
+    raise typer.Exit(1 if report.unverified else 0)
 
 
-def _lines(found: "ExperimentReport") -> Iterator[str]:
+def _report_lines(report: "ExperimentReport") -> Iterator[str]:
     from manifold.lab.experiments import rendering
 
     def table(rows: list[list[str]]) -> Iterator[str]:
         return (f"  {line}" for line in terminal.table(rows, right=range(1, len(rows[0]))))
 
-    about = found.experiment
-    yield f"{about.title} ({about.hash[:8]}): {found.model}, {counted(about.items_done, 'item')}"
-    yield from ("", "With nothing mounted", *table(rendering.arm_rows(found, found.baselines, [])))
-    for each in found.settings:
+    experiment = report.experiment
+    items = counted(experiment.items_done, "item")
+    yield f"{experiment.title} ({experiment.hash[:8]}): {report.model}, {items}"
+    yield from ("", "With nothing mounted")
+    yield from table(rendering.arm_rows(report, report.baselines, []))
+    for each in report.settings:
         yield from ("", f"{each.label.capitalize()}; mean rows {each.rows:.3g}")
-        yield from table(rendering.arm_rows(found, [*each.arms, found.baselines[0]], each.effects))
+        yield from table(
+            rendering.arm_rows(report, [*each.arms, report.baselines[0]], each.effects)
+        )
         yield f"  {rendering.verdicts(each.verdicts)} {each.why_not_specific or ''}".rstrip()
-    yield from ("", rendering.method(found), *found.limits, *found.warnings)
-    for trial in found.unverified[:_UNVERIFIED_SHOWN]:
-        setting = found.settings[trial.setting or 0].label
+    yield from ("", rendering.method(report), *report.limits, *report.warnings)
+    for trial in report.unverified[:_UNVERIFIED_SHOWN]:
+        setting = report.settings[trial.setting or 0].label
         yield f"UNVERIFIED item {trial.item}, {trial.arm}, {setting}: {trial.unverified}"
-    if found.unverified:
-        yield f"{counted(len(found.unverified), 'unverified run')} left out; --json lists all."
-    if len(found.settings) > 1:
-        yield f"Over all settings: {rendering.verdicts(found.verdicts)}"
+    if report.unverified:
+        yield f"{counted(len(report.unverified), 'unverified run')} left out; --json lists all."
+    if len(report.settings) > 1:
+        yield f"Over all settings: {rendering.verdicts(report.verdicts)}"

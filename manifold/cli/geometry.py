@@ -1,30 +1,32 @@
-"""`manifold geometry`."""
+"""The `manifold geometry` commands that analyse stored States. `studies` has the others."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 import manifold
-from manifold.cli import geometry_tables as tables
-from manifold.cli import options
+from manifold.cli import options, terminal
 from manifold.cli.options import FigureFile, Overwrite
 from manifold.cli.session import Session, command
 from manifold.schemas.literals import Policy, Site
+from manifold.validation import counted
 
 if TYPE_CHECKING:
-    from manifold.lab.geometry.records import AnalysisResult
+    from manifold.lab.geometry import records
 
 app = typer.Typer(help="Measure the shape of a model's States.", no_args_is_help=True)
+
+_OUTLIERS_SHOWN = 10
 
 Selection = Annotated[
     list[str] | None, typer.Argument(help="Refs and patterns. Default: the whole space.")
 ]
 Model = Annotated[str | None, typer.Option(help="Needed if several fit.")]
 Layer = Annotated[int | None, typer.Option(help="Needed if several fit.")]
-OnlySite = Annotated[Site | None, typer.Option(help="Default: residual, if there is one.")]
-OnlyPolicy = Annotated[Policy | None, typer.Option(help="Only these States; `all` is traces.")]
+SiteFilter = Annotated[Site | None, typer.Option(help="Default: residual, if there is one.")]
+PolicyFilter = Annotated[Policy | None, typer.Option(help="Only these States; `all` is traces.")]
 Seed = Annotated[int, typer.Option(help="The same seed gives the same result.")]
 
 
@@ -38,8 +40,8 @@ def divergence(
         typer.Option(metavar="SELECTION", help="Take pairs within this. Repeat it to pool stems."),
     ] = None,
     layers: Annotated[str | None, typer.Option(help="Such as 0,8,16. Default: all.")] = None,
-    site: OnlySite = None,
-    policy: OnlyPolicy = None,
+    site: SiteFilter = None,
+    policy: PolicyFilter = None,
     seed: Seed = 0,
     output: FigureFile = None,
     overwrite: Overwrite = False,
@@ -48,14 +50,12 @@ def divergence(
 
     That is their mean pairwise cosine distance, and its ratio between two models.
     """
-    only = None if layers is None else options.parse_numbers(layers)
-    if layers is not None and only is None:
-        raise typer.BadParameter("--layers takes numbers such as 0,8,16.")
+    only = options.parse_layers(layers, "--layers takes numbers such as 0,8,16.")
     options.require_writable(figure=output, overwrite=overwrite)
     result = manifold.geometry.divergence(
         session.open(), model, against, stems=stem, layers=only, site=site, policy=policy, seed=seed
     )
-    _show(session, result, tables.divergence(result), output, overwrite)
+    _show(session, result, _divergence_lines(result), output, overwrite)
 
 
 @command(app, slow="Projecting the traces. UMAP first compiles itself, which takes a while...")
@@ -64,7 +64,7 @@ def trajectories(
     selection: Selection = None,
     model: Model = None,
     layer: Layer = None,
-    site: OnlySite = None,
+    site: SiteFilter = None,
     group: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=SELECTION", help="A group that you expect. Give two or more."),
@@ -88,7 +88,7 @@ def trajectories(
         method=method,
         seed=seed,
     )
-    _show(session, result, tables.trajectories(result), output, overwrite)
+    _show(session, result, _trajectories_lines(result), output, overwrite)
 
 
 @command(app, slow="Finding each point's neighbours...")
@@ -97,8 +97,8 @@ def dimension(
     selection: Selection = None,
     model: Model = None,
     layer: Layer = None,
-    site: OnlySite = None,
-    policy: OnlyPolicy = None,
+    site: SiteFilter = None,
+    policy: PolicyFilter = None,
     k: Annotated[int, typer.Option("-k", help="The neighbours behind each estimate.")] = 20,
     seed: Seed = 0,
     output: FigureFile = None,
@@ -116,7 +116,7 @@ def dimension(
         k=k,
         seed=seed,
     )
-    _show(session, result, tables.dimension(result), output, overwrite)
+    _show(session, result, _dimension_lines(result), output, overwrite)
 
 
 @command(app, slow="Reading the States...")
@@ -125,8 +125,8 @@ def health(
     selection: Selection = None,
     model: Model = None,
     layer: Layer = None,
-    site: OnlySite = None,
-    policy: OnlyPolicy = None,
+    site: SiteFilter = None,
+    policy: PolicyFilter = None,
     output: FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -135,12 +135,12 @@ def health(
     result = manifold.geometry.health(
         session.open(), selection, model=model, layer=layer, site=site, policy=policy
     )
-    _show(session, result, tables.health(result), output, overwrite)
+    _show(session, result, _health_lines(result), output, overwrite)
 
 
 def _show(
     session: Session,
-    result: "AnalysisResult",
+    result: "records.AnalysisResult",
     lines: Iterable[str],
     output: Path | None,
     overwrite: bool,
@@ -150,3 +150,112 @@ def _show(
     if output:
         figures.save(manifold.geometry.figure(result), output, overwrite=overwrite)
     session.show(result, [*lines, *([f"Wrote {output}."] if output else [])])
+
+
+def _divergence_lines(result: "records.Divergence") -> Iterator[str]:
+    from manifold.lab.geometry import captions
+
+    against = f" against {result.against}" if result.against else ""
+    stems = counted(result.stems, "stem")
+    yield f"{result.model}{against}: {result.site}, {result.policy}, {stems}"
+    rows: list[Sequence[object]] = [
+        [
+            *(each.layer, each.states, _number(each.distance), _format_interval(each.interval)),
+            *(
+                _number(each.against_distance),
+                _number(each.ratio),
+                _format_interval(each.ratio_interval),
+            ),
+        ]
+        for each in result.layers
+    ]
+    rows.insert(0, ["layer", "States", "distance", "interval", "against", "ratio", "interval"])
+    yield from _table([row[: 7 if result.against else 4] for row in rows], 0)
+    yield captions.draws(result)
+    yield from [captions.bands(result)] if result.against else []
+    yield from result.warnings
+
+
+def _trajectories_lines(result: "records.Trajectories") -> Iterator[str]:
+    from manifold.lab.geometry import captions
+
+    yield f"{captions.space(result)}: {counted(len(result.curves), 'trace')}"
+    labels = map(
+        captions.shorten, captions.strip_common_words([curve.label for curve in result.curves])
+    )
+    rows = [
+        (c.state[:8], len(c.rows), None if c.basin is None else c.basin + 1, c.group, label)
+        for c, label in zip(result.curves, labels, strict=True)
+    ]
+    lines = terminal.table([("id", "points", "basin", "group", "label"), *rows], right=(1, 2))
+    yield from (f"  {line}" for line in lines)
+    yield from (f"{line}." for line in captions.basins(result))
+    yield from _sink_lines(result.sinks)
+    yield from result.warnings
+
+
+def _dimension_lines(result: "records.Dimension") -> Iterator[str]:
+    from manifold.lab.geometry import captions
+
+    points = counted(result.distribution.count, "distinct point")
+    duplicates = counted(result.duplicates, "duplicate")
+    yield f"{captions.space(result)}: {points} and {duplicates}, k = {result.k}"
+    yield from _distribution_lines({"dimension": result.distribution})
+    yield "Above about 10, it reads low. --json has each point's."
+    yield from _sink_lines(result.sinks)
+    yield from result.warnings
+
+
+def _health_lines(result: "records.SpaceHealth") -> Iterator[str]:
+    from manifold.lab.geometry import captions
+
+    yield f"{captions.space(result)}: {counted(result.states, 'State')}, {result.width:,} wide"
+    yield from _distribution_lines(
+        {"norm": result.norms, "cosine": result.background, "centred": result.centered_background}
+    )
+    share = f", with {result.outlier_share:.1%} of the squared norm" if result.outliers else ""
+    yield f"{counted(result.outliers, 'outlier dimension')}{share}."
+    rows = [
+        [o.dimension, *map(_number, (o.mean, o.deviation, o.times_median)), f"{o.share:.1%}"]
+        for o in result.outlier_dimensions[:_OUTLIERS_SHOWN]
+    ]
+    if rows:
+        yield from _table([["dimension", "mean", "deviation", "times median", "share"], *rows], 0)
+    duplicates = [" = ".join(each[:8] for each in ids[:3]) for ids in result.duplicate_groups]
+    flagged = [f"{each.state[:8]} ({each.flag})" for each in result.flagged_states]
+    yield _count_with_examples("Duplicates", result.duplicates, duplicates)
+    yield _count_with_examples("Flagged", result.flagged, flagged)
+    yield _count_with_examples(
+        "Over ten times the median norm", result.large, [s[:8] for s in result.large_states]
+    )
+    yield f"Attention-sink rows in traces: {result.sinks:,}"
+    yield from result.warnings
+
+
+def _distribution_lines(named: dict[str, "records.Distribution | None"]) -> Iterator[str]:
+    rows = [
+        [name, *map(_number, (d.minimum, d.p05, d.median, d.p95, d.maximum, d.mean))]
+        for name, d in named.items()
+        if d
+    ]
+    return _table([["", "least", "5%", "median", "95%", "most", "mean"], *rows] if rows else [], 1)
+
+
+def _table(rows: Sequence[Sequence[object]], label_columns: int) -> Iterator[str]:
+    return (f"  {line}" for line in terminal.table(rows, right=range(label_columns, 7)))
+
+
+def _count_with_examples(title: str, count: int, examples: list[str]) -> str:
+    return f"{title}: {count:,}" + (f", such as {'; '.join(examples[:3])}" if examples else "")
+
+
+def _sink_lines(count: int) -> list[str]:
+    return [f"Left out {counted(count, 'attention-sink row')}."] if count else []
+
+
+def _number(value: float | None) -> str | None:
+    return None if value is None else f"{value:#.4g}".rstrip(".") if value else "0"
+
+
+def _format_interval(interval: tuple[float, float] | None) -> str | None:
+    return interval and f"{interval[0]:#.3g} to {interval[1]:#.3g}"

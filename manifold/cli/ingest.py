@@ -1,4 +1,4 @@
-"""`manifold ingest`."""
+"""`manifold ingest` and `forget`."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, get_args
 import typer
 
 import manifold
-from manifold.cli import backup, stopping, terminal
+from manifold.cli import backup, terminal
 from manifold.cli.session import Session, command
 from manifold.schemas.literals import LayerNumbering, Policy, Site
 from manifold.validation import counted, format_ranges
@@ -26,12 +26,12 @@ _FILES_SHOWN = 12
 _WATCH_SECONDS = 1.0
 _BUCKET_WATCH_SECONDS = 30.0  # Each page of each listing is billed.
 # What differs between two refusals of one kind: their numbers, names and file names.
-_PARTICULARS = re.compile(
+_DETAILS = re.compile(
     r"(?<=name )'[^']*'|(?<=`manifold ingest )\S+|\S+\.safetensors|\b[0-9a-f]{64}\b|\b[\d,.]*\d\b"
 )
 
 
-def _about_arrays(help: str) -> object:
+def _array_option(help: str) -> object:
     return typer.Option(help=help, rich_help_panel="What a file of arrays does not say")
 
 
@@ -51,18 +51,18 @@ def ingest(
         bool, typer.Option("--restore", help="Revive removed States, cut edges and old names.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and store nothing.")] = False,
-    key: Annotated[str | None, _about_arrays("Which arrays to take; * is any text.")] = None,
-    axes: Annotated[str | None, _about_arrays("Such as sample,layer,position,width.")] = None,
-    layers: Annotated[str | None, _about_arrays("Along the layer axis, such as 0-3,15.")] = None,
+    key: Annotated[str | None, _array_option("Which arrays to take; * is any text.")] = None,
+    axes: Annotated[str | None, _array_option("Such as sample,layer,position,width.")] = None,
+    layers: Annotated[str | None, _array_option("Along the layer axis, such as 0-3,15.")] = None,
     numbering: Annotated[
-        str | None, _about_arrays(f"Whose layer numbers: {', '.join(get_args(LayerNumbering))}.")
+        str | None, _array_option(f"Whose layer numbers: {', '.join(get_args(LayerNumbering))}.")
     ] = None,
-    blocks: Annotated[str | None, _about_arrays("How many blocks the model has.")] = None,
+    blocks: Annotated[str | None, _array_option("How many blocks the model has.")] = None,
     policy: Annotated[
-        Policy | None, _about_arrays("Reduce the positions, or say how they were reduced.")
+        Policy | None, _array_option("Reduce the positions, or say how they were reduced.")
     ] = None,
-    mask: Annotated[str | None, _about_arrays("The key of the padding mask, or none.")] = None,
-    site: Annotated[Site | None, _about_arrays("Before or after the final norm.")] = None,
+    mask: Annotated[str | None, _array_option("The key of the padding mask, or none.")] = None,
+    site: Annotated[Site | None, _array_option("Before or after the final norm.")] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Keep going until Ctrl-C.")] = False,
     endpoint_url: Annotated[
         str | None, typer.Option(metavar="URL", help="The S3 server, such as R2's.")
@@ -85,11 +85,11 @@ def ingest(
     if watch:
         return _watch(session, paths, options, endpoint_url, push)
     writes = not dry_run and any(is_url(p) or Path(p).expanduser().exists() for p in paths)
-    with _target(session, create=writes) as store, terminal.progress("Ingesting") as progress:
+    with _open_target(session, create=writes) as store, terminal.progress("Ingesting") as progress:
         report = store.ingest(
             paths, **dict(options), endpoint_url=endpoint_url, ray=ray, progress=progress
         )
-    session.show(report, summary(report, dry_run=dry_run))
+    session.show(report, report_lines(report, dry_run=dry_run))
     raise typer.Exit(1 if report.failed else 0)
 
 
@@ -105,8 +105,8 @@ def forget(
 
 
 @contextlib.contextmanager
-def _target(session: Session, *, create: bool) -> Iterator["manifold.Store"]:
-    """An ingest that will write nothing does not create the store either."""
+def _open_target(session: Session, *, create: bool) -> Iterator["manifold.Store"]:
+    """Open the store. If there is none and nothing will be written, use a temporary one."""
     with contextlib.ExitStack() as stack:
         try:
             store = session.open(create=create)
@@ -122,31 +122,34 @@ def _watch(
     endpoint_url: str | None,
     push: str | None,
 ) -> None:
+    """Ingest new files until stopped. With `push`, scan once more before the last push."""
     from manifold.ingest.find import is_url
     from manifold.ingest.watch import FileStamp, final_scan, unfinished_files, watch
 
     seconds = _BUCKET_WATCH_SECONDS if any(map(is_url, paths)) else _WATCH_SECONDS
     settled: dict[str, FileStamp | None] = {}
-    with session.open(create=True) as store, backup.pushing(store, push, endpoint_url):
-        with stopping.on_signal():
+    with session.open(create=True) as store, backup.background_push(store, push, endpoint_url):
+        with terminal.stop_on_signal():
             terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
             for report in watch(store.storage, paths, options, seconds, endpoint_url, settled):
-                asks = any(notice.code == "unexplained" for notice in report.skipped)
-                if report.added or report.turns or report.named or report.failed or asks:
-                    session.show(report, summary(report))
+                needs_options = any(notice.code == "unexplained" for notice in report.skipped)
+                if report.added or report.turns or report.named or report.failed or needs_options:
+                    session.show(report, report_lines(report))
         if push is None:
             return
         last = final_scan(store.storage, paths, options, endpoint_url, settled)
-        session.show(last, summary(last))
-    if last.failed or unfinished_files(last):
+        session.show(last, report_lines(last))
+    unfinished = unfinished_files(last)
+    if last.failed or unfinished:
         terminal.warn(
             f"The store is pushed, but some files are not in it: {len(last.failed):,} refused, "
-            f"{len(unfinished_files(last)):,} unfinished. Ingest those and push again, or keep a copy."
+            f"{len(unfinished):,} unfinished. Ingest those and push again, or keep a copy."
         )
         raise typer.Exit(1)
 
 
-def summary(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:
+def report_lines(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:
+    """Yield the totals of an ingest, and then its notices, with similar ones grouped."""
     yield (
         f"{'Would add' if dry_run else 'Added'} {counted(len(report.added), 'State')}, "
         f"{counted(report.turns, 'turn')} and {counted(len(report.named), 'name')}; "
@@ -162,25 +165,25 @@ def summary(report: "IngestReport", *, dry_run: bool = False) -> Iterator[str]:
         )
     if len(report.placed) > _FILES_SHOWN:
         yield f"  and {len(report.placed) - _FILES_SHOWN:,} more like that; --json lists all."
-    for group in (warned := _grouped(report.warnings))[:_FILES_SHOWN]:
+    for group in (warned := _group_alike(report.warnings))[:_FILES_SHOWN]:
         more = f" (and {len(group) - 1:,} more like it)" if len(group) > 1 else ""
         yield f"  WARNING {group[0].path}{more}: {group[0].reason}"
     if unshown := sum(map(len, warned[_FILES_SHOWN:])):
         yield f"  and {counted(unshown, 'more warning')}; --json lists all."
     if report.restored_edges:
         yield f"  {counted(report.restored_edges, 'cut edge')} restored"
-    for group in _grouped(report.skipped):
+    for group in _group_alike(report.skipped):
         more = f" (and {len(group) - 1:,} more like it)" if len(group) > 1 else ""
         yield f"  skipped {group[0].path}{more}: {group[0].reason}"
-    for group in _grouped(report.failed):
+    for group in _group_alike(report.failed):
         for notice in group[:_SHOWN_IN_A_GROUP]:
             yield f"  REFUSED {notice.path}: {notice.reason}"
         if len(group) > _SHOWN_IN_A_GROUP:
             yield f"  REFUSED {len(group) - _SHOWN_IN_A_GROUP:,} more like that; --json lists all."
 
 
-def _grouped(notices: "list[Notice]") -> "list[list[Notice]]":
+def _group_alike(notices: "list[Notice]") -> "list[list[Notice]]":
     groups: defaultdict[str, list[Notice]] = defaultdict(list)
     for notice in notices:
-        groups[_PARTICULARS.sub("", notice.reason)].append(notice)
+        groups[_DETAILS.sub("", notice.reason)].append(notice)
     return list(groups.values())

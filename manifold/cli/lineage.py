@@ -1,19 +1,22 @@
-"""The lineage commands."""
+"""`manifold ancestors`, `descendants`, `path`, `common`, `link`, `unlink` and `root`."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from manifold.cli import tree
 from manifold.cli.session import RefArgument, Session, command
 from manifold.codecs import graphs
 from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.lineage import Walk
+    from manifold.schemas.states import State
 
 app = typer.Typer()
+
+_MAX_INDENT = 60
 
 Format = Literal["tree", "dot", "graphml"]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print it.")]
@@ -58,19 +61,14 @@ def ancestors(
     _show(session, walk, form, ancestor_lines(walk))
 
 
-def ancestor_lines(walk: "Walk") -> Iterator[str]:
-    yield from tree.draw(walk, upward=True)
-    yield _count(walk, "ancestor", "some path ends at a State whose origin is unknown")
-
-
 @command(app)
 def descendants(
     session: Session, ref: RefArgument, kinds: Kinds = None, form: FormatOption = "tree"
 ) -> None:
     """Walk down a State's recorded lineage."""
     walk = session.open().lineage.descendants(ref, kinds or None)
-    total = _count(walk, "descendant", "some recorded child is not in the store")
-    _show(session, walk, form, [*tree.draw(walk, upward=False), total])
+    total = _total_line(walk, "descendant", "some recorded child is not in the store")
+    _show(session, walk, form, [*_tree_lines(walk, upward=False), total])
 
 
 @command(app)
@@ -80,23 +78,20 @@ def path(session: Session, a: RefArgument, b: RefArgument, form: FormatOption = 
     steps = {(edge.child, edge.parent): f"↑ {edge.kind}" for edge in walk.edges}
     steps |= {(edge.parent, edge.child): f"↓ {edge.kind}" for edge in walk.edges}
     lines = [
-        f"{steps[before.id, state.id]}  {tree.describe(state)}"
+        f"{steps[before.id, state.id]}  {_state_line(state)}"
         for before, state in zip(walk.states, walk.states[1:], strict=False)
     ]
-    _show(session, walk, form, [tree.describe(walk.start), *lines])
+    _show(session, walk, form, [_state_line(walk.start), *lines])
 
 
 @command(app)
 def common(session: Session, a: RefArgument, b: RefArgument) -> None:
     """List the ancestors that two States share."""
     walk = session.open().lineage.common_ancestors(a, b)
-    total = _count(walk, "common ancestor", "some path ends at a State whose origin is unknown")
-    session.show(walk, [*map(tree.describe, walk.states), total])
-
-
-def _count(walk: "Walk", noun: str, shortfall: str) -> str:
-    total = counted(len(walk.states), noun)
-    return f"{total}." if walk.complete else f"{total}, but incomplete: {shortfall}."
+    total = _total_line(
+        walk, "common ancestor", "some path ends at a State whose origin is unknown"
+    )
+    session.show(walk, [*map(_state_line, walk.states), total])
 
 
 def _show(session: Session, walk: "Walk", form: Format, lines: Iterable[str]) -> None:
@@ -105,3 +100,46 @@ def _show(session: Session, walk: "Walk", form: Format, lines: Iterable[str]) ->
             raise typer.BadParameter("Give --json or --format, not both.")
         lines = (graphs.to_dot if form == "dot" else graphs.to_graphml)(walk.graph()).split("\n")
     session.show(walk, lines)
+
+
+def ancestor_lines(walk: "Walk") -> Iterator[str]:
+    """Yield a walk up the lineage as a tree, and then its total."""
+    yield from _tree_lines(walk, upward=True)
+    yield _total_line(walk, "ancestor", "some path ends at a State whose origin is unknown")
+
+
+def _tree_lines(walk: "Walk", *, upward: bool) -> Iterator[str]:
+    """Draw a walk as a tree. A chain runs straight down, and only a fork indents."""
+    arrow = "↑" if upward else "↓"
+    states = {state.id: state for state in (walk.start, *walk.states)}
+    # From each State: the text of each step, and the State that it leads to.
+    steps: defaultdict[str, list[tuple[str, str | None]]] = defaultdict(list)
+    for edge in walk.edges:
+        near, far = (edge.child, edge.parent) if upward else (edge.parent, edge.child)
+        space = f"  {states[far].space}" if edge.kind == "mapped" else ""
+        steps[near].append((f"{arrow} {edge.kind}  {_state_line(states[far])}{space}", far))
+    for gap in walk.gaps:
+        steps[gap.state].append((f"{arrow} GAP  {gap.missing} {gap.reason}", None))
+
+    shown: set[str | None] = set()
+    pending: list[tuple[str, str, str | None]] = [(_state_line(walk.start), "", walk.start.id)]
+    while pending:
+        line, indent, node = pending.pop()
+        yield f"{line}  (see above)" if node and node in shown else line
+        if node is None or node in shown:
+            continue
+        shown.add(node)
+        for number, (text, beyond) in enumerate(reversed(steps[node])):
+            fork, below = ("└─", "  ") if number == 0 else ("├─", "│ ")
+            if len(steps[node]) == 1:
+                fork = below = ""
+            pending.append((indent + fork + text, (indent + below)[-_MAX_INDENT:], beyond))
+
+
+def _state_line(state: "State") -> str:
+    return "  ".join(filter(None, [str(state), state.request_id, f"[{state.ancestry}]"]))
+
+
+def _total_line(walk: "Walk", noun: str, why_incomplete: str) -> str:
+    total = counted(len(walk.states), noun)
+    return f"{total}." if walk.complete else f"{total}, but incomplete: {why_incomplete}."

@@ -1,4 +1,4 @@
-"""`manifold map`."""
+"""`manifold map`: fit linear maps between spaces, and apply them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Carry States from one space to another.", no_args_is_help=True)
 
-_PAIRED = {"text": "by their text", "order": "in order", "list": "as listed"}
+_PAIRING_WORDS = {"text": "by their text", "order": "in order", "list": "as listed"}
 
-Which = Annotated[str, typer.Argument(help="The map's name, or 8 or more digits of its id.")]
+MapRef = Annotated[str, typer.Argument(help="The map's name, or 8 or more digits of its id.")]
 
 
 @command(app, slow="Fitting the map and its baselines.")
@@ -60,7 +60,7 @@ def fit(
         raise typer.BadParameter("Give --held-out or --held-out-group, not both.")
     options.require_writable(figure=output, overwrite=overwrite)
     share = 0.2 if held_out is None else int(held_out) if held_out.is_integer() else held_out
-    found = manifold.maps.fit(
+    fitted = manifold.maps.fit(
         store := session.open(),
         source,
         target,
@@ -73,30 +73,30 @@ def fit(
         seed=seed,
         name=name,
     )
-    _show(session, store, found, output, overwrite)
-    raise typer.Exit(0 if found.accepted else 1)
+    _show(session, store, fitted, output, overwrite)
+    raise typer.Exit(0 if fitted.accepted else 1)
 
 
 @command(app)
 def apply(
     session: Session,
-    ref: Which,
+    ref: MapRef,
     states: Annotated[list[str], typer.Argument(help="Refs or patterns, of its source space.")],
     name: Annotated[str | None, typer.Option(help="For the new State, if it is one.")] = None,
 ) -> None:
     """Store each State's image in the map's target space."""
     from manifold.lab.maps.records import MappedStateList
 
-    made = manifold.maps.apply(session.open(), ref, states, name=name)
-    lines = [f"{each.parent[:8]} -> {each}: {each.space}" for each in made]
-    for warning, count in Counter(w for each in made for w in each.warnings).items():
-        lines.append(warning if len(made) == 1 else f"For {counted(count, 'State')}: {warning}")
-    session.show(MappedStateList(states=made), lines)
+    mapped = manifold.maps.apply(session.open(), ref, states, name=name)
+    lines = [f"{each.parent[:8]} -> {each}: {each.space}" for each in mapped]
+    for warning, count in Counter(w for each in mapped for w in each.warnings).items():
+        lines.append(warning if len(mapped) == 1 else f"For {counted(count, 'State')}: {warning}")
+    session.show(MappedStateList(states=mapped), lines)
 
 
 @command(app)
 def report(
-    session: Session, ref: Which, output: FigureFile = None, overwrite: Overwrite = False
+    session: Session, ref: MapRef, output: FigureFile = None, overwrite: Overwrite = False
 ) -> None:
     """Report on a map again."""
     store = session.open()
@@ -108,55 +108,55 @@ def ls(session: Session) -> None:
     """List the store's maps."""
     from manifold.lab.maps.records import MapList
 
-    found = manifold.maps.ls(session.open())
+    maps = manifold.maps.ls(session.open())
     rows = [
         (m, m.source.space, m.target.space, m.method, *_scores(m), "yes" if m.accepted else "no")
-        for m in found
+        for m in maps
     ]
-    head = ("map", "from", "to", "method", "R²", "top-1", "accepted")
-    lines = terminal.table([head, *rows], right=(4, 5)) if rows else ()
-    session.show(MapList(maps=found), [*lines, f"{counted(len(found), 'map')}."])
+    header = ("map", "from", "to", "method", "R²", "top-1", "accepted")
+    lines = terminal.table([header, *rows], right=(4, 5)) if rows else ()
+    session.show(MapList(maps=maps), [*lines, f"{counted(len(maps), 'map')}."])
 
 
 @command(app)
-def rm(session: Session, ref: Which) -> None:
+def rm(session: Session, ref: MapRef) -> None:
     """Remove a map. The States that it made stay."""
-    gone = manifold.maps.remove(session.open(), ref)
-    session.show(gone, [f"Removed the map {gone}."])
+    removed = manifold.maps.remove(session.open(), ref)
+    session.show(removed, [f"Removed the map {removed}."])
 
 
 def _show(
-    session: Session, store: "manifold.Store", found: "Map", output: Path | None, overwrite: bool
+    session: Session, store: "manifold.Store", fitted: "Map", output: Path | None, overwrite: bool
 ) -> None:
     from manifold.lab import figures
 
     if output:
-        figures.save(manifold.maps.figure(store, found), output, overwrite=overwrite)
-    session.show(found, _lines(found))
+        figures.save(manifold.maps.figure(store, fitted), output, overwrite=overwrite)
+    session.show(fitted, _report_lines(fitted))
 
 
-def _scores(found: "Map") -> tuple[str, str]:
-    return f"{found.score.r2:.3f}", f"{found.score.top1:.3f}"
+def _scores(fitted: "Map") -> tuple[str, str]:
+    return f"{fitted.score.r2:.3f}", f"{fitted.score.top1:.3f}"
 
 
-def _lines(found: "Map") -> Iterator[str]:
-    strength = "" if found.strength is None else f", strength {found.strength:.2g}"
-    yield f"Map {found}: {found.source.space} -> {found.target.space}"
+def _report_lines(fitted: "Map") -> Iterator[str]:
+    strength = "" if fitted.strength is None else f", strength {fitted.strength:.2g}"
+    yield f"Map {fitted}: {fitted.source.space} -> {fitted.target.space}"
     yield (
-        f"{found.method.capitalize()}{strength}; paired {_PAIRED[found.pairing]}, and split by "
-        f"{found.unit}."
+        f"{fitted.method.capitalize()}{strength}; paired {_PAIRING_WORDS[fitted.pairing]}, "
+        f"and split by {fitted.unit}."
     )
     yield (
-        f"Trained on {found.training.pairs:,} pairs in {found.training.groups:,} groups, and "
-        f"scored on {found.held_out.pairs:,} in {found.held_out.groups:,}."
+        f"Trained on {fitted.training.pairs:,} pairs in {fitted.training.groups:,} groups, and "
+        f"scored on {fitted.held_out.pairs:,} in {fitted.held_out.groups:,}."
     )
-    r2, top1 = _scores(found)
+    r2, top1 = _scores(fitted)
     rows = [("", "R²", "p", "top-1", "p"), ("map", r2, "", top1, "")]
-    for label, b in (("training mean", found.mean), ("shuffled pairs", found.shuffled)):
+    for label, b in (("training mean", fitted.mean), ("shuffled pairs", fitted.shuffled)):
         rows.append((label, f"{b.r2:.3f}", f"{b.r2_p:.4f}", f"{b.top1:.3f}", f"{b.top1_p:.4f}"))
     yield from ("", *(f"  {line}" for line in terminal.table(rows, right=range(1, 5))), "")
-    yield from found.warnings
-    if found.accepted:
+    yield from fitted.warnings
+    if fitted.accepted:
         yield "It beats both baselines, and can be applied."
     else:
-        yield f"{found.why_not} It is kept, and cannot be applied."
+        yield f"{fitted.why_not} It is kept, and cannot be applied."

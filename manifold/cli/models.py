@@ -1,4 +1,4 @@
-"""`manifold model`."""
+"""`manifold model`: list, declare, alias, rename and remove models."""
 
 import sys
 from collections.abc import Iterator
@@ -25,26 +25,8 @@ def ls(session: Session) -> None:
     from manifold.schemas.responses import ModelList
 
     models = session.open().models()
-    lines = [line for model in models for line in _describe(model)]
+    lines = [line for model in models for line in _model_lines(model)]
     session.show(ModelList(models=models), lines or ["No models yet."])
-
-
-def _describe(model: "Model") -> Iterator[str]:
-    facts = [
-        f"{model.width} wide",
-        model.blocks and counted(model.blocks, "block"),
-        model.architecture,
-        counted(model.states, "State"),
-    ]
-    yield f"{model.name}: {', '.join(str(fact) for fact in facts if fact)}"
-    for alias in model.aliases:
-        yield f"  also {alias}"
-    alike: dict[tuple[str, int], list[int]] = {}
-    for count in model.layers:
-        alike.setdefault((count.site, count.states), []).append(count.layer)
-    for (site, states), layers in alike.items():
-        where = format_ranges(layers) + ("" if site == "residual" else f" ({site})")
-        yield f"  layers {where}: {states:,} each" if layers[1:] else f"  layer {where}: {states:,}"
 
 
 @command(app)
@@ -57,7 +39,7 @@ def declare(
 ) -> None:
     """Fix a model's width ahead, or record its blocks and architecture."""
     declared = session.open(create=True).declare_model(model, width, blocks, architecture)
-    session.show(declared, _describe(declared))
+    session.show(declared, _model_lines(declared))
 
 
 @command(app)
@@ -68,7 +50,7 @@ def alias(
 ) -> None:
     """Say that ALIAS means MODEL. No id changes."""
     changed = session.open().alias_model(alias, model)
-    session.show(changed, _describe(changed))
+    session.show(changed, _model_lines(changed))
 
 
 @command(app)
@@ -79,7 +61,7 @@ def rename(
 ) -> None:
     """Rename a model. The old name stays as an alias."""
     changed = session.open().rename_model(model, name)
-    session.show(changed, _describe(changed))
+    session.show(changed, _model_lines(changed))
 
 
 @command(app)
@@ -91,11 +73,29 @@ def rm(
     """Remove a model and every State of it."""
     store = session.open()
     models = store.storage.models
-    doomed = models.describe(models.get(model))
-    if doomed.states and not yes:
-        loss = f"This removes {doomed.name} and its {counted(doomed.states, 'State')}."
+    target = models.describe(models.get(model))
+    if target.states and not yes:
+        loss = f"This removes {target.name} and its {counted(target.states, 'State')}."
         if not sys.stdin.isatty():
             raise manifold.Conflict(f"{loss} Add --yes to go ahead.")
-        typer.confirm(terminal.plain(f"{loss} Go ahead?"), abort=True, err=True)
+        typer.confirm(terminal.escape(f"{loss} Go ahead?"), abort=True, err=True)
     removed = store.remove_model(model)
     session.show(removed, [f"Removed {removed.name} and {counted(removed.states, 'State')}."])
+
+
+def _model_lines(model: "Model") -> Iterator[str]:
+    facts = [
+        f"{model.width} wide",
+        model.blocks and counted(model.blocks, "block"),
+        model.architecture,
+        counted(model.states, "State"),
+    ]
+    yield f"{model.name}: {', '.join(str(fact) for fact in facts if fact)}"
+    for alias in model.aliases:
+        yield f"  also {alias}"
+    layers_by_count: dict[tuple[str, int], list[int]] = {}
+    for count in model.layers:
+        layers_by_count.setdefault((count.site, count.states), []).append(count.layer)
+    for (site, states), layers in layers_by_count.items():
+        where = format_ranges(layers) + ("" if site == "residual" else f" ({site})")
+        yield f"  layers {where}: {states:,} each" if layers[1:] else f"  layer {where}: {states:,}"

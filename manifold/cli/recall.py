@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _INDEXING = "Indexing what is new since the last search..."
-_EXCERPT = 160
+_EXCERPT_LENGTH = 160
 
 Count = Annotated[int, typer.Option("-k", help="How many.")]
 Within = Annotated[str | None, typer.Option(metavar="REF", help="Only it and its ancestors.")]
@@ -96,58 +96,6 @@ def recall(
     session.show(OfferList(offers=offers), lines)
 
 
-def _read_vector(path: Path) -> object:
-    import numpy as np
-
-    try:
-        return np.load(path, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise manifold.InvalidInput(
-            f"{path} is not a readable .npy file ({error}). Save the vector with numpy.save."
-        ) from None
-
-
-def offer_lines(offers: "list[Offer]") -> Iterator[str]:
-    for rank, offer in enumerate(offers, 1):
-        evidence, plan = offer.evidence, offer.mount
-        scores = ", ".join(f"{name} {s:.3g}" for name, s in evidence.scores if s is not None)
-        yield f"{rank}. {offer.state}  {offer.state.space}  [{offer.ancestry}]  {scores}"
-        if evidence.weights:
-            yield from map(_weighed, evidence.propositions, evidence.weights)
-        elif evidence.turn:
-            yield from _quotes(evidence.turn, evidence.propositions)
-        if plan:
-            settings = f"{plan.mode}, alpha {plan.alpha:g}, positions {plan.positions}"
-            settings += f", {counted(len(plan.rows), 'row')}" if plan.rows else ""
-            yield f"   mount: {settings}, from {plan.url}"
-            yield from (f"   warning: {warning}" for warning in plan.warnings)
-        else:
-            yield f"   no mount plan: {offer.reason}"
-    if not offers:
-        yield "Nothing matches."
-
-
-def _weighed(found: "Proposition", weight: "AttentionWeight") -> str:
-    return (
-        f"   {weight.weight:.2f} {weight.turn}: {_excerpt(found.text)} (relevance "
-        f"{weight.relevance:.2f}; {'negated ' if found.negated else ''}{found.kind}, "
-        f"{weight.kind:g}; {counted(weight.distance, 'edge')} up, {weight.nearness:.2f})"
-    )
-
-
-def _quotes(turn: "Turn", propositions: "list[Proposition]") -> Iterator[str]:
-    who = f"   {turn.conversation} turn {turn.position}, {turn.speaker}"
-    for found in propositions:
-        yield f"{who}: {_excerpt(found.text)} ({'negated ' if found.negated else ''}{found.kind})"
-    if not propositions:
-        yield f"{who}: {_excerpt(turn.text)}"
-
-
-def _excerpt(text: str) -> str:
-    line = " ".join(text.split())
-    return f'"{line}"' if len(line) <= _EXCERPT else f'"{line[:_EXCERPT]}..."'
-
-
 @command(app, slow=_INDEXING)
 def find(
     session: Session,
@@ -174,15 +122,6 @@ def find(
     session.show(TextHits(hits=hits), _hit_lines(hits))
 
 
-def _hit_lines(hits: "list[TextHit]") -> Iterator[str]:
-    for rank, hit in enumerate(hits, 1):
-        state = hit.states[0] if hit.states else "no State"
-        yield f"{rank}. {hit.score:.3g}  {state}{'' if hit.direct else '  (beside a match)'}"
-        yield from _quotes(hit.turn, hit.propositions)
-    if not hits:
-        yield "Nothing matches."
-
-
 @command(app)
 def turns(
     session: Session,
@@ -195,12 +134,78 @@ def turns(
     from manifold.schemas.responses import TurnList
 
     if tokens is None:
-        found = session.open().turns(conversation)
-        lines = (f"{turn.position}. {turn.speaker}: {turn.text}" for turn in found)
-        return session.show(TurnList(turns=found), lines)
+        listed = session.open().turns(conversation)
+        lines = (f"{turn.position}. {turn.speaker}: {turn.text}" for turn in listed)
+        return session.show(TurnList(turns=listed), lines)
     packed = session.open().tokens(conversation, tokens)
     title = (
         f"{counted(len(packed.token_ids), 'token')} of {packed.tokenizer or 'no named tokenizer'}"
     )
     text = "The tokenizer is not at hand." if packed.text is None else packed.text
     return session.show(packed, [title, " ".join(map(str, packed.token_ids)), text])
+
+
+def _read_vector(path: Path) -> object:
+    import numpy as np
+
+    try:
+        return np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise manifold.InvalidInput(
+            f"{path} is not a readable .npy file ({error}). Save the vector with numpy.save."
+        ) from None
+
+
+def offer_lines(offers: "list[Offer]") -> Iterator[str]:
+    """Yield each offer with its scores, its evidence and its mount plan."""
+    for rank, offer in enumerate(offers, 1):
+        evidence, plan = offer.evidence, offer.mount
+        scores = ", ".join(f"{name} {s:.3g}" for name, s in evidence.scores if s is not None)
+        yield f"{rank}. {offer.state}  {offer.state.space}  [{offer.ancestry}]  {scores}"
+        if evidence.weights:
+            yield from map(_weight_line, evidence.propositions, evidence.weights)
+        elif evidence.turn:
+            yield from _quote_lines(evidence.turn, evidence.propositions)
+        if plan:
+            settings = f"{plan.mode}, alpha {plan.alpha:g}, positions {plan.positions}"
+            settings += f", {counted(len(plan.rows), 'row')}" if plan.rows else ""
+            yield f"   mount: {settings}, from {plan.url}"
+            yield from (f"   warning: {warning}" for warning in plan.warnings)
+        else:
+            yield f"   no mount plan: {offer.reason}"
+    if not offers:
+        yield "Nothing matches."
+
+
+def _hit_lines(hits: "list[TextHit]") -> Iterator[str]:
+    for rank, hit in enumerate(hits, 1):
+        state = hit.states[0] if hit.states else "no State"
+        yield f"{rank}. {hit.score:.3g}  {state}{'' if hit.direct else '  (beside a match)'}"
+        yield from _quote_lines(hit.turn, hit.propositions)
+    if not hits:
+        yield "Nothing matches."
+
+
+def _weight_line(proposition: "Proposition", weight: "AttentionWeight") -> str:
+    return (
+        f"   {weight.weight:.2f} {weight.turn}: {_excerpt(proposition.text)} (relevance "
+        f"{weight.relevance:.2f}; {_kind(proposition)}, {weight.kind:g}; "
+        f"{counted(weight.distance, 'edge')} up, {weight.nearness:.2f})"
+    )
+
+
+def _quote_lines(turn: "Turn", propositions: "list[Proposition]") -> Iterator[str]:
+    who = f"   {turn.conversation} turn {turn.position}, {turn.speaker}"
+    for each in propositions:
+        yield f"{who}: {_excerpt(each.text)} ({_kind(each)})"
+    if not propositions:
+        yield f"{who}: {_excerpt(turn.text)}"
+
+
+def _kind(proposition: "Proposition") -> str:
+    return f"negated {proposition.kind}" if proposition.negated else proposition.kind
+
+
+def _excerpt(text: str) -> str:
+    line = " ".join(text.split())
+    return f'"{line}"' if len(line) <= _EXCERPT_LENGTH else f'"{line[:_EXCERPT_LENGTH]}..."'

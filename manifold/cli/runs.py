@@ -1,20 +1,22 @@
-"""`manifold capture` and `generate`."""
+"""`manifold capture`, `generate` and `receipts`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import manifold
-from manifold.cli import engine_options as engines
 from manifold.cli import options, terminal
-from manifold.cli.receipts import in_full
 from manifold.cli.session import Session, command
 from manifold.schemas.literals import CapturePolicy, CaptureSpan, MountMode
 from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.exchanges import Run
+    from manifold.schemas.mounts import Receipt
+    from manifold.schemas.states import State
+    from manifold.schemas.turns import SamplingSettings
 
 app = typer.Typer()
 
@@ -31,15 +33,15 @@ def capture(
     layers: Layers = None,
     policy: Annotated[CapturePolicy, typer.Option(help="Which of its tokens.")] = "last",
     name: Annotated[list[str] | None, typer.Option(help="One for each prompt.")] = None,
-    model: engines.ModelName = None,
-    adapter: engines.Adapter = None,
-    device: engines.Device = None,
-    dtype: engines.Dtype = None,
-    engine: engines.OptionalUrl = None,
-    captures: engines.OptionalCaptures = None,
-    exports: engines.Exports = None,
-    timeout: engines.RunTimeout = None,
-    deposit_timeout: engines.DepositTimeout = None,
+    model: options.ModelName = None,
+    adapter: options.Adapter = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    engine: options.OptionalEngineUrl = None,
+    captures: options.OptionalCaptures = None,
+    exports: options.Exports = None,
+    timeout: options.RunTimeout = None,
+    deposit_timeout: options.DepositTimeout = None,
 ) -> None:
     """Have a model read prompts, and store their States."""
     from manifold.ingest import sources
@@ -47,26 +49,31 @@ def capture(
 
     if bool(texts) == bool(file):
         raise typer.BadParameter("Give either some TEXTS or --file.")
-    prompts, chosen = texts or sources.read_prompts(file or ""), _layers(layers)
-    local = {"adapter": adapter, "device": device, "dtype": dtype}
-    runner = engines.either(
-        model,
-        local,
-        engine,
-        captures,
-        exports,
-        None,
+    prompts, capture_layers = (
+        texts or sources.read_prompts(file or ""),
+        _parse_capture_layers(layers),
+    )
+    runner = options.choose_engine(
+        model=model,
+        adapter=adapter,
+        device=device,
+        dtype=dtype,
+        url=engine,
+        captures=captures,
+        exports=exports,
         timeout=timeout,
         deposit_timeout=deposit_timeout,
     )
     with session.open(create=True) as store, terminal.progress("Capturing") as progress:
-        runs = store.capture(runner, prompts, chosen, policy, names=name or None, progress=progress)
-    lines = [f"{_states(run)}  {_excerpt(text)}" for run, text in zip(runs, prompts, strict=True)]
+        runs = store.capture(
+            runner, prompts, capture_layers, policy, names=name or None, progress=progress
+        )
+    lines = [f"{_captured(run)}  {_excerpt(text)}" for run, text in zip(runs, prompts, strict=True)]
     total = counted(sum(len(run.states) for run in runs), "State")
     session.show(
         RunList(runs=runs), [*lines, f"Captured {total} from {counted(len(runs), 'prompt')}."]
     )
-    _warn_of(runs)
+    _print_warnings(runs)
 
 
 @command(app)
@@ -108,41 +115,42 @@ def generate(
     top_p: float = 1,
     seed: int | None = None,
     stop: Annotated[list[str] | None, typer.Option(help="Text that ends the reply.")] = None,
-    model: engines.ModelName = None,
-    adapter: engines.Adapter = None,
-    device: engines.Device = None,
-    dtype: engines.Dtype = None,
-    engine: engines.OptionalUrl = None,
-    captures: engines.OptionalCaptures = None,
-    exports: engines.Exports = None,
-    path_map: engines.PathMap = None,
-    timeout: engines.RunTimeout = None,
-    deposit_timeout: engines.DepositTimeout = None,
+    model: options.ModelName = None,
+    adapter: options.Adapter = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    engine: options.OptionalEngineUrl = None,
+    captures: options.OptionalCaptures = None,
+    exports: options.Exports = None,
+    path_map: options.PathMap = None,
+    timeout: options.RunTimeout = None,
+    deposit_timeout: options.DepositTimeout = None,
 ) -> None:
     """Generate a reply, with States mounted or none, and record it."""
     if not mount and (mode, positions, alpha, mount_layer, rows) != (None,) * 5:
         raise typer.BadParameter(
             "--mode, --positions, --alpha, --mount-layer and --rows need a --mount."
         )
-    placed: Any = options.parse_numbers(positions or "") or positions or "first"
+    mount_positions: Any = options.parse_numbers(positions or "") or positions or "first"
     settings: dict[str, Any] = {
         "layer": mount_layer,
         "mode": mode,
         "alpha": alpha,
         "rows": None if rows is None else options.parse_rows(rows),
     }
-    chosen = _layers(layers)
+    capture_layers = _parse_capture_layers(layers)
     # A mistyped ref should not wait for a model to load.
     sources = [session.open().get(ref) for ref in mount or []]
     fitted = [manifold.adapters.get(session.open(), ref) for ref in mount_adapter or []]
-    local = {"adapter": adapter, "device": device, "dtype": dtype}
-    runner = engines.either(
-        model,
-        local,
-        engine,
-        captures,
-        exports,
-        path_map,
+    runner = options.choose_engine(
+        model=model,
+        adapter=adapter,
+        device=device,
+        dtype=dtype,
+        url=engine,
+        captures=captures,
+        exports=exports,
+        path_map=path_map,
         timeout=timeout,
         deposit_timeout=deposit_timeout,
     )
@@ -150,11 +158,14 @@ def generate(
         run = store.generate(
             runner,
             [{"role": "user", "content": prompt}] if chat and not conversation else prompt,
-            [*fitted, *(manifold.Mount(each, positions=placed, **settings) for each in sources)],
+            [
+                *fitted,
+                *(manifold.Mount(each, positions=mount_positions, **settings) for each in sources),
+            ],
             conversation=conversation,
             parent=parent,
             name=name,
-            layers=chosen,
+            layers=capture_layers,
             policy=policy,
             span=span,
             max_tokens=max_tokens,
@@ -165,14 +176,46 @@ def generate(
             stop=stop or (),
         )
     session.show(run, run.text.split("\n"))
-    if not session.as_json:  # Beside the reply, so that the reply alone can be piped.
+    if not session.as_json:  # On standard error, so that the reply alone can be piped.
         for receipt in run.receipts:
-            terminal.warn(f"Mounted {in_full(receipt)}.")
-        terminal.warn(f"Captured {_states(run)}.")
-    _warn_of([run])
+            terminal.warn(f"Mounted {_describe_receipt(receipt)}.")
+        terminal.warn(f"Captured {_captured(run)}.")
+    _print_warnings([run])
 
 
-def _states(run: "Run") -> str:
+@command(app)
+def receipts(
+    session: Session,
+    ref: Annotated[str | None, typer.Argument(help="A source, a child or a receipt's id.")] = None,
+    limit: Annotated[int, typer.Option(help="Only the newest so many.")] = 1000,
+) -> None:
+    """List mounts, and whether the engine's counter proved them."""
+    from manifold.schemas.responses import ReceiptList
+
+    listed = session.open().receipts(ref, limit=limit)
+    session.show(ReceiptList(receipts=listed), _receipt_lines(listed))
+
+
+def run_facts(store: "manifold.Store", state: "State") -> Iterator[tuple[str, str]]:
+    """Yield what `show` says of a State's run: how it was sampled, and what was mounted."""
+    from manifold.runs import recording
+
+    reply = recording.reply_of(store.storage, state)
+    if reply and reply.sampling:
+        yield "sampling", _describe_sampling(reply.sampling)
+        yield "finish", reply.finish_reason or "none: the reply was cut short"
+    with store.storage.read():
+        ran_under = store.storage.receipts.for_request(state.request_id)
+    yield from (("ran under", _describe_receipt(receipt)) for receipt in ran_under)
+
+
+def _parse_capture_layers(text: str | None) -> Any:
+    if text in (None, "last", "all"):
+        return None if text == "last" else text
+    return options.parse_layers(text, "--layers takes numbers such as 0,15,29, or all, or last.")
+
+
+def _captured(run: "Run") -> str:
     if not run.states:
         return "no State"
     others = f" and {len(run.states) - 1:,} more" if len(run.states) > 1 else ""
@@ -183,14 +226,48 @@ def _excerpt(text: str) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _warn_of(runs: list["Run"]) -> None:
+def _print_warnings(runs: list["Run"]) -> None:
     for warning in dict.fromkeys(warning for run in runs for warning in run.warnings):
         terminal.warn(warning)
 
 
-def _layers(text: str | None) -> Any:
-    if text in (None, "last", "all"):
-        return None if text == "last" else text
-    if (numbers := options.parse_numbers(str(text))) is None:
-        raise typer.BadParameter("--layers takes numbers such as 0,15,29, or all, or last.")
-    return numbers
+def _describe_sampling(settings: "SamplingSettings") -> str:
+    given = settings.model_dump(exclude_none=True)
+    parts = [f"{name} {value!r}" for name, value in given.items() if value != []]
+    return ", ".join(parts if "temperature" in given else ["the engine's own temperature", *parts])
+
+
+def _describe_receipt(receipt: "Receipt") -> str:
+    return (
+        f"{_mount_source(receipt)} at layer {receipt.layer}, {receipt.mode} {receipt.positions}, "
+        f"alpha {receipt.alpha:g}: {_verdict(receipt)}, receipt {receipt.id[:8]}"
+    )
+
+
+def _receipt_lines(listed: list["Receipt"]) -> Iterator[str]:
+    header = ("receipt", "time (UTC)", "source", "layer", "mode", "positions", "alpha", "verdict")
+    if listed:
+        yield from terminal.table(
+            [(*header, "deepest children"), *map(_receipt_row, listed)], right=(3, 6)
+        )
+    for receipt in listed:
+        remarks = [receipt.reason, *(receipt.warnings if len(listed) == 1 else [])]
+        yield from (f"{receipt.id[:8]}: {remark}" for remark in remarks if remark)
+    yield f"{counted(len(listed), 'receipt')}, {sum(r.verified for r in listed):,} verified."
+
+
+def _receipt_row(r: "Receipt") -> tuple[object, ...]:
+    mount = (_mount_source(r), r.layer, r.mode, r.positions, f"{r.alpha:g}")
+    children = " ".join(child[:8] for child in r.children[-3:])
+    return r.id[:8], f"{r.time:%Y-%m-%d %H:%M:%S}", *mount, _verdict(r), children or None
+
+
+def _mount_source(receipt: "Receipt") -> str:
+    source = receipt.source[:8]
+    return f"adapter {receipt.adapter} ({source})" if receipt.adapter else source
+
+
+def _verdict(receipt: "Receipt") -> str:
+    actual, expected = ("?" if n is None else f"{n:,}" for n in (receipt.counted, receipt.expected))
+    word = "verified" if receipt.verified else "UNVERIFIED"
+    return f"{word} ({actual} of {expected}{', reported' if receipt.reported else ''})"

@@ -63,26 +63,7 @@ def neighbors(
     hits = store.neighbors(
         ref, k, metric, named_only, conversation=conversation, approximate=approximate, **filters
     )
-    cli.show(Neighbors.of(hits), ranking(store, hits))
-
-
-def ranking(store: "manifold.Store", hits: "Hits") -> Iterator[str]:
-    """Yield the lines of a table of hits."""
-    header = ("", hits.metric, "percentile", "State", "conversation", "captured on")
-    said = states.captions(store, (hit.state for hit in hits))
-    rows = [
-        (rank, *_score(hit.score, hit.percentile), s, s.conversation, said[s.id])
-        for rank, hit in enumerate(hits, 1)
-        for s in [hit.state]
-    ]
-    if rows:
-        yield from terminal.table([header, *rows], right=(0, 1, 2))
-    caveat = " Approximate: a nearer one may have been missed." if hits.approximate else ""
-    yield f"From a pool of {counted(hits.pool, 'State')}.{caveat}"
-
-
-def _score(score: float, percentile: float | None) -> tuple[str, str]:
-    return f"{score:.6f}", "-" if percentile is None else f"{percentile:.1f}"
+    cli.show(Neighbors.of(hits), hit_lines(store, hits))
 
 
 @command(app, slow="Reading every trace of the space...")
@@ -94,14 +75,10 @@ def positions(
     metric: Annotated[RowMetric, typer.Option(help="How to score.")] = "cosine",
 ) -> None:
     """Find the tokens of traces that look like one row of a State."""
-    found = session.open().search_positions(ref, row, k, metric)
-    rows = [(f"{hit.score:.6f}", hit.state, hit.row, _in_context(hit)) for hit in found.hits]
+    result = session.open().search_positions(ref, row, k, metric)
+    rows = [(f"{hit.score:.6f}", hit.state, hit.row, _in_context(hit)) for hit in result.hits]
     lines = terminal.table([(metric, "State", "row", "token"), *rows], right=(0, 2)) if rows else ()
-    session.show(found, [*lines, f"From a pool of {counted(found.pool, 'row')} of traces."])
-
-
-def _in_context(hit: "PositionHit") -> object:
-    return hit.token_id if hit.token is None else f"{hit.before or ''}[{hit.token}]"
+    session.show(result, [*lines, f"From a pool of {counted(result.pool, 'row')} of traces."])
 
 
 @command(app, slow=_CACHING)
@@ -122,30 +99,53 @@ def mutual(
 
     store = cli.open()
     pairs = store.mutual_neighbors(model, layer, k, metric, named_only, site=site, **filters)
-    cli.show(PairList(pairs=pairs), _pairs(pairs, metric))
-
-
-def _pairs(pairs: "list[Pair]", metric: Metric) -> Iterator[str]:
-    rows = [(*_score(pair.score, pair.percentile), pair.a, pair.b) for pair in pairs]
-    if rows:
-        yield from terminal.table([(metric, "percentile", "State", "State"), *rows], right=(0, 1))
-    yield f"{counted(len(pairs), 'mutual pair')}."
+    cli.show(PairList(pairs=pairs), _pair_lines(pairs, metric))
 
 
 @command(app, slow=_CACHING)
 def compare(session: Session, a: RefArgument, b: RefArgument) -> None:
     """Score two States under every metric."""
     comparison = session.open().compare(a, b)
-    session.show(comparison, _comparison(comparison))
+    session.show(comparison, _comparison_lines(comparison))
 
 
-def _comparison(found: "Comparison") -> Iterator[str]:
-    yield f"{found.a} and {found.b}, in {found.a.space}"
-    scores = {"cosine": found.cosine, "standardized": found.standardized, "dot": found.dot}
+def hit_lines(store: "manifold.Store", hits: "Hits") -> Iterator[str]:
+    """Yield the lines of a table of hits."""
+    header = ("", hits.metric, "percentile", "State", "conversation", "captured on")
+    caption = states.captions(store, (hit.state for hit in hits))
+    rows = [
+        (rank, *_score(hit.score, hit.percentile), s, s.conversation, caption[s.id])
+        for rank, hit in enumerate(hits, 1)
+        for s in [hit.state]
+    ]
+    if rows:
+        yield from terminal.table([header, *rows], right=(0, 1, 2))
+    caveat = " Approximate: a nearer one may have been missed." if hits.approximate else ""
+    yield f"From a pool of {counted(hits.pool, 'State')}.{caveat}"
+
+
+def _pair_lines(pairs: "list[Pair]", metric: Metric) -> Iterator[str]:
+    rows = [(*_score(pair.score, pair.percentile), pair.a, pair.b) for pair in pairs]
+    if rows:
+        yield from terminal.table([(metric, "percentile", "State", "State"), *rows], right=(0, 1))
+    yield f"{counted(len(pairs), 'mutual pair')}."
+
+
+def _comparison_lines(result: "Comparison") -> Iterator[str]:
+    yield f"{result.a} and {result.b}, in {result.a.space}"
+    scores = {"cosine": result.cosine, "standardized": result.standardized, "dot": result.dot}
     rows = [(metric, *_score(s.score, s.percentile)) for metric, s in scores.items() if s]
     yield from terminal.table([("metric", "score", "percentile"), *rows], right=(1, 2))
-    yield f"Norms {found.norms[0]:.6g} and {found.norms[1]:.6g}; distance {found.distance:.6g}."
-    if found.identical:
+    yield f"Norms {result.norms[0]:.6g} and {result.norms[1]:.6g}; distance {result.distance:.6g}."
+    if result.identical:
         yield "Their tensors are identical, bit for bit."
-    elif max(found.a.rows, found.b.rows) > 1:
+    elif max(result.a.rows, result.b.rows) > 1:
         yield "Their tensors differ. A trace counts here as the mean of its rows, in any order."
+
+
+def _score(score: float, percentile: float | None) -> tuple[str, str]:
+    return f"{score:.6f}", "-" if percentile is None else f"{percentile:.1f}"
+
+
+def _in_context(hit: "PositionHit") -> object:
+    return hit.token_id if hit.token is None else f"{hit.before or ''}[{hit.token}]"

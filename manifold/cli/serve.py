@@ -1,4 +1,4 @@
-"""`manifold serve`, and the listening that every server's command shares."""
+"""`manifold serve`, `gateway` and `mcp`, and how any command runs an HTTP server."""
 
 import contextlib
 import os
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from manifold.cli import backup, stopping, terminal
+import manifold
+from manifold.cli import backup, options, terminal
 from manifold.cli.session import Session, command
 
 if TYPE_CHECKING:
@@ -40,13 +41,66 @@ def serve(
     from manifold.schemas.backup import is_bucket_url
 
     if not is_bucket_url(session.store_path):
-        return run(session, host, port, push=push, endpoint_url=endpoint_url)
+        return serve_store(session, host, port, push=push, endpoint_url=endpoint_url)
     if push is not None:
         raise typer.BadParameter("--push cannot go with a replica, which has nothing of its own.")
-    return _run_replica(session.store_path, host, port, endpoint_url)
+    return _serve_replica(session.store_path, host, port, endpoint_url)
 
 
-def run(
+@command(app)
+def gateway(
+    session: Session,
+    engine: options.EngineUrl,
+    captures: options.CapturesFolder,
+    host: Host = "127.0.0.1",
+    port: Port = 8751,
+    exports: options.Exports = None,
+    path_map: options.PathMap = None,
+    timeout: options.Timeout = 600,
+    push: backup.Push = None,
+    endpoint_url: backup.EndpointUrl = None,
+) -> None:
+    """Proxy an engine's OpenAI API, to mount and to record."""
+    from manifold.api.gateway.app import create_gateway
+
+    with (
+        options.connect_engine(engine, captures, exports, path_map, timeout=timeout) as upstream,
+        listening(host, port) as listener,
+        session.open(create=True) as store,
+        backup.background_push(store, push, endpoint_url),
+    ):
+        listener.serve(
+            create_gateway(store, upstream, listener.keys),
+            [f"Recording {upstream.url} into {store.path}. Use {listener.url}/v1 as the base URL."],
+        )
+
+
+@command(app)
+def mcp(
+    session: Session,
+    url: Annotated[
+        str | None, typer.Option(help="Use this server's store, with the key in $MANIFOLD_API_KEY.")
+    ] = None,
+    allow_writes: Annotated[
+        bool, typer.Option("--allow-writes", help="Add the tools `name` and `link`.")
+    ] = False,
+) -> None:
+    """Offer the store to an agent, as MCP tools over stdio."""
+    from manifold import extras
+
+    if session.as_json:
+        raise typer.BadParameter("--json cannot go with mcp, whose output is the protocol.")
+    if url is not None and session.store is not None:
+        raise typer.BadParameter("Give --url or --store, not both.")
+    extras.require("mcp", "A server for agents", "mcp")
+    from manifold.api.mcp.server import create_server, serve
+
+    key = _env_key("MANIFOLD_API_KEY") or ""
+    with session.open() if url is None else manifold.connect(url, key) as store:
+        serve(create_server(store, allow_writes=allow_writes))
+
+
+def serve_store(
     session: Session,
     host: str,
     port: int,
@@ -55,28 +109,22 @@ def run(
     push: str | None = None,
     endpoint_url: str | None = None,
 ) -> None:
-    _keep_lean()
+    """Serve the session's store until stopped. `hints` gives more lines to print for its URL."""
+    _tune_malloc()
     from manifold.api.server.app import create_app
 
     with (
         listening(host, port) as listener,
         session.open(create=True) as store,
-        backup.pushing(store, push, endpoint_url),
+        backup.background_push(store, push, endpoint_url),
     ):
         url = listener.url
         greeting = f"Serving {store.path} at {url} (the explorer; API docs are at /docs)."
         listener.serve(create_app(store, listener.keys), [greeting, *hints(url)])
 
 
-def _keep_lean() -> None:
-    """Before the store is imported, which starts threads."""
-    from manifold.api.middleware.malloc import release_freed_memory
-
-    release_freed_memory()
-
-
-def _run_replica(url: str, host: str, port: int, endpoint_url: str | None) -> None:
-    _keep_lean()
+def _serve_replica(url: str, host: str, port: int, endpoint_url: str | None) -> None:
+    _tune_malloc()
     import platformdirs
 
     from manifold.api.server.app import create_app, refuse_writes
@@ -93,39 +141,49 @@ def _run_replica(url: str, host: str, port: int, endpoint_url: str | None) -> No
         listener.serve(service, [greeting])
 
 
+def _tune_malloc() -> None:
+    """Call this before the store is imported, which starts threads."""
+    from manifold.api.middleware.malloc import release_freed_memory
+
+    release_freed_memory()
+
+
 @dataclass(frozen=True)
 class Listener:
-    bound: socket.socket
+    """A bound socket, with its URL and the keys that its server will ask for."""
+
+    sock: socket.socket
     url: str
     keys: "ApiKeys"
 
     def serve(self, service: "ASGIApp", greeting: Iterable[str]) -> None:
+        """Print the greeting, and serve the app until Ctrl-C or SIGTERM."""
         from manifold.api.middleware import logs
         from manifold.api.middleware.listener import uvicorn_server
 
         server = uvicorn_server(service)
-        secrets = [self.keys.write, self.keys.read, *map(_key, _OTHER_SECRETS)]
+        secrets = [self.keys.write, self.keys.read, *map(_env_key, _OTHER_SECRETS)]
         every_request = os.environ.get("MANIFOLD_LOG") != "errors"
         # uvicorn takes the signals over while it runs, and raises them again once it is done.
         with (
-            stopping.on_signal(lambda: setattr(server, "should_exit", True)),
+            terminal.stop_on_signal(lambda: setattr(server, "should_exit", True)),
             logs.to_stderr(secrets, every_request=every_request),
         ):
             terminal.show(greeting)
-            server.run([self.bound])
-
-
-def _key(variable: str) -> str | None:
-    """A key that was read from a file often ends in a line break, which no header can carry."""
-    return os.environ.get(variable, "").strip() or None
+            server.run([self.sock])
 
 
 @contextlib.contextmanager
 def listening(host: str, port: int) -> Iterator[Listener]:
-    """Enter this first, so that a port in use is found out before any slow work."""
+    """Bind a server's address. Enter this first, so that a busy port fails before slow work."""
     from manifold.api.middleware.guards import ApiKeys
     from manifold.api.middleware.listener import listen, url_of
 
-    keys = ApiKeys(_key("MANIFOLD_API_KEY"), _key("MANIFOLD_READ_KEY"))
-    with listen(host, port, keys) as bound:
-        yield Listener(bound, url_of(bound), keys)
+    keys = ApiKeys(_env_key("MANIFOLD_API_KEY"), _env_key("MANIFOLD_READ_KEY"))
+    with listen(host, port, keys) as sock:
+        yield Listener(sock, url_of(sock), keys)
+
+
+def _env_key(variable: str) -> str | None:
+    """Read a key from the environment, less the line break that a file may have left on it."""
+    return os.environ.get(variable, "").strip() or None

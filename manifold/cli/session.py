@@ -1,4 +1,4 @@
-"""What every command shares: which store, whether to print JSON, and how to fail."""
+"""The `@command` decorator, and the `Session` that it hands to every command."""
 
 import functools
 import inspect
@@ -35,6 +35,7 @@ Command = Callable[..., None]
 
 
 def data_folder() -> Path:
+    """Return the user's data folder for Manifold, which holds the default store."""
     import platformdirs
 
     return platformdirs.user_data_path("manifold", appauthor=False)
@@ -42,14 +43,18 @@ def data_folder() -> Path:
 
 @dataclass(frozen=True)
 class Session:
+    """The global options of one run of a command: `--store` and `--json`."""
+
     store: Path | str | None
     as_json: bool
 
     @property
     def store_path(self) -> str:
+        """The store that `--store` names, else MANIFOLD_STORE, else the default one."""
         return str(self.store or os.environ.get("MANIFOLD_STORE") or data_folder() / "store")
 
     def open(self, *, create: bool = False) -> "manifold.Store":
+        """Open the store. Raises NotFound if there is none, unless `create` is true."""
         return manifold.open(self.store_path, create=create)
 
     def show(self, document: "BaseModel", lines: Iterable[str]) -> None:
@@ -60,6 +65,7 @@ class Session:
             terminal.show(lines)
 
     def fail(self, error: manifold.ManifoldError) -> None:
+        """Print an error, as JSON too under --json, and exit with status 1."""
         from manifold.schemas.responses import ErrorResponse
 
         self.show(ErrorResponse.of(error), [])
@@ -70,10 +76,15 @@ class Session:
 def command(
     app: typer.Typer, name: str | None = None, *, slow: str | None = None
 ) -> Callable[[Command], Command]:
-    """Register a function whose first parameter is the Session.
+    """Register a function as a command. Its first parameter takes the Session.
 
-    It gains --store and --json, so that they work after the command as well as before it.
-    `slow` says what it is doing when it takes long.
+    The command gains --store and --json, so that they work after its name as well as before it. A
+    ManifoldError ends it with a message, and no traceback.
+
+    Args:
+        app: The group that it joins.
+        name: Its name, if that is not the function's.
+        slow: What to tell the user if it takes long.
     """
 
     def register(function: Command) -> Command:
@@ -91,6 +102,7 @@ def command(
             except manifold.ManifoldError as error:
                 session.fail(error)
 
+        # Typer reads options from a signature, so `run` gets the function's and the shared ones.
         context, *shared, _ = inspect.signature(run).parameters.values()
         _, *own = inspect.signature(function).parameters.values()
         functools.update_wrapper(run, function, assigned=("__name__", "__doc__"))

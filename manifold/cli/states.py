@@ -1,4 +1,4 @@
-"""`manifold ls`, `show`, `name` and `rm`."""
+"""`manifold ls`, `show`, `name`, `rm` and `export`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -8,29 +8,15 @@ import typer
 
 import manifold
 from manifold.cli import terminal
-from manifold.cli.receipts import run_facts
+from manifold.cli.options import Overwrite
+from manifold.cli.runs import run_facts
 from manifold.cli.session import RefArgument, Session, command
-from manifold.schemas.literals import SelectBy, Site
+from manifold.schemas.literals import Dtype, ExportFormat, SelectBy, Site
 from manifold.validation import counted, format_ranges
 
 if TYPE_CHECKING:
     from manifold.schemas.responses import StatePage
     from manifold.schemas.states import State
-
-
-# MERGED: What a table says that each State was captured on.
-
-
-def captions(
-    store: "manifold.Store", states: "Iterable[State]", most: int = 48
-) -> dict[str, str | None]:
-    """Its prompt, in quotes. Where no text is stored, its request or its file."""
-    from manifold.storage import browse
-
-    listed = list(states)
-    said = browse.excerpts(store.storage, [state.id for state in listed])
-    quoted = {state_id: f'"{browse.one_line(text, most)}"' for state_id, text in said.items()}
-    return {state.id: quoted.get(state.id) or state.request_id or state.source for state in listed}
 
 
 app = typer.Typer()
@@ -49,20 +35,7 @@ def ls(
     """List States, in order of arrival."""
     store = session.open()
     page = store.page(model, named_only, layer=layer, site=site, after=after, limit=limit)
-    session.show(page, _listing(store, page))
-
-
-def _listing(store: "manifold.Store", page: "StatePage") -> Iterator[str]:
-    header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)")
-    said = captions(store, page.states, 32)
-    rows = [
-        (s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s), said[s.id])
-        for s in page.states
-    ]
-    if rows:
-        yield from terminal.table([(*header, "captured on"), *rows], right=(3, 5))
-    more = f" Showing {len(rows):,}; go on with --after {page.next}." if page.next else ""
-    yield f"{counted(page.total, 'State')}.{more}"
+    session.show(page, _page_lines(store, page))
 
 
 @command(app)
@@ -70,56 +43,7 @@ def show(session: Session, ref: RefArgument) -> None:
     """Show a State's provenance."""
     store = session.open()
     state = store.get(ref)
-    session.show(state, _details(store, state))
-
-
-def _details(store: "manifold.Store", state: "State") -> Iterator[str]:
-    from manifold.storage import browse
-
-    yield str(state)
-    truncated = ", truncated by the engine" if state.truncated else ""
-    facts = {
-        "id": state.id,
-        "space": state.space,
-        "architecture": state.architecture,
-        "tensor": f"[{state.rows}, {state.width}] {state.dtype}{truncated}",
-        "policy": state.policy,
-        "not searched": state.flag and f"its float32 vector is flagged: {state.flag}",
-        "ancestry": state.ancestry,
-        "conversation": state.conversation,
-        "captured on": browse.excerpts(store.storage, [state.id]).get(state.id),
-        "request": state.request_id,
-        "session": state.session,
-        "time": f"{_time(state)} UTC",
-        "tier": state.tier,
-        "source": state.source,
-        "hash": state.hash,
-        **_from_its_tensor(state),
-    }
-    listed = [*facts.items(), *run_facts(store, state)]
-    yield from terminal.table((f"  {key}", fact) for key, fact in listed if fact)
-
-
-def _from_its_tensor(state: "State") -> dict[str, object]:
-    if state.rows == 1 and state.request_id:  # It has neither sinks nor a recipe.
-        return {}
-    try:
-        sinks, metadata = state.sinks, state.metadata
-    except manifold.Damaged as error:
-        return {"DAMAGED": error}
-    rows = ", ".join(map(str, sinks[:12])) + (", ..." if len(sinks) > 12 else "")
-    recipe = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", metadata.get("recipe", ""))
-    return {
-        "attention sinks": sinks and f"row {rows}: over ten times the median norm",
-        "recipe": recipe if len(recipe) <= 200 else f"{recipe[:197]}...",
-        "sink rows left out": metadata.get("rows_left_out"),
-        "separation": metadata.get("separation"),
-        **{f"metadata/{key}": text for key, text in metadata.items() if "reading" in metadata},
-    }
-
-
-def _time(state: "State") -> str:
-    return f"{state.created_at:%Y-%m-%d %H:%M:%S}"
+    session.show(state, _state_lines(store, state))
 
 
 @command(app)
@@ -154,24 +78,135 @@ def rm(
     if erase:
         if len(refs) > 1 or refs[0].startswith(tuple(f"{by}/" for by in get_args(SelectBy))):
             raise typer.BadParameter("--erase takes one ref, and no pattern.")
-        done = store.erase(refs[0])
-        told = f"Erased {done.state[:8]} and the text of {counted(done.turns, 'turn')}."
-        session.show(done, [told, *(f"REMAINS: {each}" for each in done.remains), *done.notes])
-        raise typer.Exit(1 if done.remains else 0)
+        result = store.erase(refs[0])
+        line = f"Erased {result.state[:8]} and the text of {counted(result.turns, 'turn')}."
+        session.show(
+            result, [line, *(f"REMAINS: {each}" for each in result.remains), *result.notes]
+        )
+        raise typer.Exit(1 if result.remains else 0)
     if yes:
         states = store.remove_many(refs)
-        session.show(StateList(states=states), [f"Removed {_described(states)}."])
+        session.show(StateList(states=states), [f"Removed {_summarize(states)}."])
         return
     if len(states := store.select(refs)) > 1:
-        raise manifold.InvalidInput(f"That would remove {_described(states)}. Add --yes to do it.")
+        raise manifold.InvalidInput(f"That would remove {_summarize(states)}. Add --yes to do it.")
     state = store.remove(states[0])
     session.show(state, [f"Removed {state} from {state.space}."])
 
 
-def _described(states: "list[State]") -> str:
+@command(app)
+def export(
+    session: Session,
+    refs: Annotated[
+        list[str], typer.Argument(metavar="REF...", help="Refs, or patterns such as model/*@12.")
+    ],
+    output: Annotated[
+        str,
+        typer.Option("--output", "-o", metavar="FILE", help="Or a folder, for sigcap files."),
+    ],
+    format: Annotated[
+        ExportFormat | None, typer.Option(help="Default: what the suffix means.")
+    ] = None,
+    dtype: Annotated[Dtype | None, typer.Option(help="Default: one that loses no bits.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write States for an engine, another tool or another store."""
+    result = session.open().export(refs, output, format, dtype=dtype, overwrite=overwrite)
+    kind = f"{result.format}, {result.dtype}" if result.dtype else result.format
+    session.show(
+        result, [f"Wrote {counted(len(result.states), 'State')} to {result.path} ({kind})."]
+    )
+    for warning in result.warnings:
+        terminal.warn(warning)
+
+
+def captions(
+    store: "manifold.Store", states: "Iterable[State]", max_length: int = 48
+) -> dict[str, str | None]:
+    """Return each State's "captured on" cell, by id.
+
+    That is the start of its prompt, in quotes. Where no text is stored, it is the request id or the
+    source file.
+    """
+    from manifold.storage import browse
+
+    listed = list(states)
+    prompts = browse.excerpts(store.storage, [state.id for state in listed])
+    quoted = {
+        state_id: f'"{browse.one_line(text, max_length)}"' for state_id, text in prompts.items()
+    }
+    return {state.id: quoted.get(state.id) or state.request_id or state.source for state in listed}
+
+
+def _page_lines(store: "manifold.Store", page: "StatePage") -> Iterator[str]:
+    header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)")
+    caption = captions(store, page.states, 32)
+    rows = [
+        (s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s), caption[s.id])
+        for s in page.states
+    ]
+    if rows:
+        yield from terminal.table([(*header, "captured on"), *rows], right=(3, 5))
+    more = f" Showing {len(rows):,}; go on with --after {page.next}." if page.next else ""
+    yield f"{counted(page.total, 'State')}.{more}"
+
+
+def _state_lines(store: "manifold.Store", state: "State") -> Iterator[str]:
+    from manifold.storage import browse
+
+    yield str(state)
+    truncated = ", truncated by the engine" if state.truncated else ""
+    facts = {
+        "id": state.id,
+        "space": state.space,
+        "architecture": state.architecture,
+        "tensor": f"[{state.rows}, {state.width}] {state.dtype}{truncated}",
+        "policy": state.policy,
+        "not searched": state.flag and f"its float32 vector is flagged: {state.flag}",
+        "ancestry": state.ancestry,
+        "conversation": state.conversation,
+        "captured on": browse.excerpts(store.storage, [state.id]).get(state.id),
+        "request": state.request_id,
+        "session": state.session,
+        "time": f"{_time(state)} UTC",
+        "tier": state.tier,
+        "source": state.source,
+        "hash": state.hash,
+        **_tensor_facts(state),
+    }
+    listed = [*facts.items(), *run_facts(store, state)]
+    yield from terminal.table((f"  {key}", fact) for key, fact in listed if fact)
+
+
+def _tensor_facts(state: "State") -> dict[str, object]:
+    """Return the facts that can only be had by reading the State's tensor."""
+    if state.rows == 1 and state.request_id:  # It has neither sinks nor a recipe.
+        return {}
+    try:
+        sinks, metadata = state.sinks, state.metadata
+    except manifold.Damaged as error:
+        return {"DAMAGED": error}
+    rows = ", ".join(map(str, sinks[:12])) + (", ..." if len(sinks) > 12 else "")
+    recipe = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", metadata.get("recipe", ""))
+    return {
+        "attention sinks": sinks and f"row {rows}: over ten times the median norm",
+        "recipe": recipe if len(recipe) <= 200 else f"{recipe[:197]}...",
+        "sink rows left out": metadata.get("rows_left_out"),
+        "separation": metadata.get("separation"),
+        **{f"metadata/{key}": text for key, text in metadata.items() if "reading" in metadata},
+    }
+
+
+def _time(state: "State") -> str:
+    return f"{state.created_at:%Y-%m-%d %H:%M:%S}"
+
+
+def _summarize(states: "list[State]") -> str:
     def some(values: Iterable[str | None]) -> str:
-        found = sorted(set(filter(None, values)))
-        return ", ".join(found[:5]) + (f" and {len(found) - 5:,} more" if len(found) > 5 else "")
+        distinct = sorted(set(filter(None, values)))
+        return ", ".join(distinct[:5]) + (
+            f" and {len(distinct) - 5:,} more" if len(distinct) > 5 else ""
+        )
 
     facts = {
         "model": some(state.model for state in states),

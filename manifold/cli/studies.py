@@ -1,4 +1,4 @@
-"""The geometry commands that run a model, and the studies that they keep."""
+"""The `manifold geometry` commands that run a model, and those for the studies they keep."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 import manifold
-from manifold.cli import engine_options as engines
 from manifold.cli import options, terminal
 from manifold.cli.options import FigureFile, HtmlFile, Overwrite
 from manifold.cli.session import Session, command
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Model = Annotated[str, typer.Option(help="A hub id or folder to run here.")]
-Which = Annotated[str, typer.Argument(help="A study's name, or the start of its id.")]
+StudyRef = Annotated[str, typer.Argument(help="A study's name, or the start of its id.")]
 
 
 @command(app)
@@ -30,7 +29,7 @@ def lens(
     selection: Annotated[
         list[str] | None, typer.Argument(help="Refs and patterns. Default: all the model's States.")
     ] = None,
-    adapter: engines.Adapter = None,
+    adapter: options.Adapter = None,
     policy: Annotated[
         Policy | None, typer.Option(help="Default: one position rather than a mean.")
     ] = None,
@@ -41,8 +40,8 @@ def lens(
     page: HtmlFile = None,
     output: FigureFile = None,
     overwrite: Overwrite = False,
-    device: engines.Device = None,
-    dtype: engines.Dtype = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
 ) -> None:
     """Read each layer through the model's head: the logit lens."""
     from manifold.lab import figures
@@ -50,12 +49,12 @@ def lens(
     options.require_writable(figure=output, page=page, overwrite=overwrite)
     store = session.open()
     engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
-    found = manifold.geometry.lens(store, engine, selection, policy=policy, row=row, k=k)
+    result = manifold.geometry.lens(store, engine, selection, policy=policy, row=row, k=k)
     if page:
-        options.write_text(page, manifold.geometry.html(found), overwrite=overwrite)
+        options.write_text(page, manifold.geometry.html(result), overwrite=overwrite)
     if output:
-        figures.save(manifold.geometry.figure(found), output, overwrite=overwrite)
-    session.show(found, _lens_lines(found))
+        figures.save(manifold.geometry.figure(result), output, overwrite=overwrite)
+    session.show(result, _lens_lines(result))
 
 
 @command(app)
@@ -65,7 +64,7 @@ def run(
         list[Path], typer.Argument(help="A file for each stem, with a variant on each line.")
     ],
     model: Model,
-    adapter: engines.Adapter = None,
+    adapter: options.Adapter = None,
     off: Annotated[
         list[str] | None,
         typer.Option(metavar="FIRST-LAST", help="Also run with the adapter off in these layers."),
@@ -83,20 +82,18 @@ def run(
     method: Annotated[Literal["pca", "umap"], typer.Option(help="For the figures.")] = "pca",
     page: HtmlFile = None,
     overwrite: Overwrite = False,
-    device: engines.Device = None,
-    dtype: engines.Dtype = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
 ) -> None:
     """Study prompt variants under a model and its PEFT adapter.
 
     It measures their divergence, lens and trajectories, and keeps the study.
     """
-    layers = None if trace_layers is None else options.parse_numbers(trace_layers)
-    if trace_layers is not None and layers is None:
-        raise typer.BadParameter("--trace-layers takes numbers such as 9,19,29.")
-    bands = list(map(_band, off or []))
+    layers = options.parse_layers(trace_layers, "--trace-layers takes numbers such as 9,19,29.")
+    bands = list(map(_parse_band, off or []))
     options.require_writable(page=page, overwrite=overwrite)
     with session.open(create=True) as store, terminal.progress("Running the models") as progress:
-        found = manifold.geometry.run(
+        study = manifold.geometry.run(
             store,
             prompts,
             model,
@@ -115,12 +112,12 @@ def run(
             dtype=dtype,
             progress=progress,
         )
-    _show(session, found, page, overwrite)
+    _show(session, study, page, overwrite)
 
 
 @command(app)
 def report(
-    session: Session, ref: Which, page: HtmlFile = None, overwrite: Overwrite = False
+    session: Session, ref: StudyRef, page: HtmlFile = None, overwrite: Overwrite = False
 ) -> None:
     """Report on a study again."""
     _show(session, manifold.geometry.get(session.open(), ref), page, overwrite)
@@ -131,36 +128,36 @@ def ls(session: Session) -> None:
     """List the store's studies."""
     from manifold.lab.geometry.records import StudyList
 
-    found = manifold.geometry.ls(session.open())
-    rows = [(s.id[:8], s.name, f"{s.made_at:%Y-%m-%d %H:%M}", s.models[:2][-1]) for s in found]
+    studies = manifold.geometry.ls(session.open())
+    rows = [(s.id[:8], s.name, f"{s.made_at:%Y-%m-%d %H:%M}", s.models[:2][-1]) for s in studies]
     lines = terminal.table([("id", "name", "made (UTC)", "model"), *rows])
-    session.show(StudyList(studies=found), lines if rows else ["No studies."])
+    session.show(StudyList(studies=studies), lines if rows else ["No studies."])
 
 
 @command(app)
-def rm(session: Session, ref: Which) -> None:
+def rm(session: Session, ref: StudyRef) -> None:
     """Remove a study. Its States stay."""
     from manifold.schemas.states import short_label
 
-    gone = manifold.geometry.remove(session.open(), ref)
-    session.show(gone, [f"Removed the study {short_label(gone.id, gone.name)}."])
+    removed = manifold.geometry.remove(session.open(), ref)
+    session.show(removed, [f"Removed the study {short_label(removed.id, removed.name)}."])
 
 
-def _band(text: str) -> range:
+def _parse_band(text: str) -> range:
     ends = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", text.strip())
     if ends and (band := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
         return band
     raise typer.BadParameter("--off takes layers such as 9-11, with both ends included.")
 
 
-def _show(session: Session, found: "Study", page: Path | None, overwrite: bool) -> None:
+def _show(session: Session, study: "Study", page: Path | None, overwrite: bool) -> None:
     if page:
-        options.write_text(page, manifold.geometry.html(found), overwrite=overwrite)
+        options.write_text(page, manifold.geometry.html(study), overwrite=overwrite)
     last = f"Wrote {page}." if page else "`manifold geometry report --html` has its figures."
-    session.show(found, [*_study_lines(found), last])
+    session.show(study, [*_study_lines(study), last])
 
 
-def _lens_lines(found: "Lens") -> Iterator[str]:
+def _lens_lines(result: "Lens") -> Iterator[str]:
     from manifold.lab.geometry import captions
 
     tops = [
@@ -168,29 +165,31 @@ def _lens_lines(found: "Lens") -> Iterator[str]:
             layer,
             *(c and f"{captions.token(c.tokens[0])} {c.tokens[0].probability:.2f}" for c in row),
         ]
-        for layer, row in captions.lens_rows(found)
+        for layer, row in captions.lens_rows(result)
     ]
-    yield from terminal.table([["layer", *range(1, len(found.variants) + 1)], *tops], right=[0])
-    labels = captions.strip_common_words([variant.label for variant in found.variants])
+    yield from terminal.table([["layer", *range(1, len(result.variants) + 1)], *tops], right=[0])
+    labels = captions.strip_common_words([variant.label for variant in result.variants])
     yield from (f"{n}: {captions.shorten(label, 90)}" for n, label in enumerate(labels, 1))
     yield captions.SPACES
-    yield from found.warnings
+    yield from result.warnings
 
 
-def _study_lines(found: "Study") -> Iterator[str]:
+def _study_lines(study: "Study") -> Iterator[str]:
     from manifold.lab.geometry import captions
     from manifold.schemas.states import short_label
 
-    yield f"Study {short_label(found.id, found.name)}. {captions.protocol(found.protocol)}"
-    for arm in found.arms:
+    yield f"Study {short_label(study.id, study.name)}. {captions.protocol(study.protocol)}"
+    for arm in study.arms:
         yield from ("", f"{arm.label.capitalize()}: {arm.model}")
         for other, ratio in (("the base", arm.divergence), ("the adapter", arm.against_adapter)):
             if ratio and ratio.against:
-                yield f"  Divergence against {other}. {captions.mean(ratio)} {captions.bands(ratio)}"
+                summary = f"{captions.mean(ratio)} {captions.bands(ratio)}"
+                yield f"  Divergence against {other}. {summary}"
                 yield from (f"    {warning}" for warning in ratio.warnings)
             elif ratio:
                 yield f"  Divergence. {captions.mean(ratio)}"
                 yield from (f"    {warning}" for warning in ratio.warnings)
         for curves in arm.trajectories:
-            yield f"  Layer {curves.layer}. {' '.join([*captions.basins(curves), *curves.warnings])}"
+            remarks = " ".join([*captions.basins(curves), *curves.warnings])
+            yield f"  Layer {curves.layer}. {remarks}"
     yield ""

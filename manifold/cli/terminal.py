@@ -1,35 +1,45 @@
-"""Printing. Everything passes through `plain`, so that no stored text can steer a terminal."""
+"""The terminal: printing, tables, progress bars and Ctrl-C.
+
+All that is printed passes through `escape`, so that no stored text can control the terminal.
+"""
 
 import re
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 # Control characters, line separators, and the marks that reorder right-to-left text.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-_PATIENCE_SECONDS = 2.0
+_EXPLAIN_AFTER_SECONDS = 2.0
 
 
-def plain(text: str) -> str:
+def escape(text: str) -> str:
+    """Replace control characters with their escape sequences, such as `\\x1b`."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(lines: Iterable[str]) -> None:
+    """Print lines on standard output."""
     for line in lines:
-        print(plain(line))
+        print(escape(line))
     sys.stdout.flush()
 
 
 def warn(message: str) -> None:
-    print(plain(message), file=sys.stderr)
+    """Print a line on standard error."""
+    print(escape(message), file=sys.stderr)
 
 
 def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> Iterator[str]:
-    """Aligned columns that are never cut or wrapped, so that ids can be copied and piped."""
+    """Yield rows as aligned lines. `right` numbers the columns that align to the right.
+
+    No cell is cut or wrapped, so that ids can be copied and piped. None is shown as a dash.
+    """
     from rich.cells import cell_len
 
-    cells = [["-" if value is None else plain(str(value)) for value in row] for row in rows]
+    cells = [["-" if value is None else escape(str(value)) for value in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padding = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
@@ -41,8 +51,8 @@ def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> Iterat
 
 @contextmanager
 def explaining_delay(reason: str | None) -> Iterator[None]:
-    """If the work turns out to be long, tell a terminal why."""
-    timer = threading.Timer(_PATIENCE_SECONDS, warn, [reason])
+    """Print `reason` if the block runs long and standard error is a terminal."""
+    timer = threading.Timer(_EXPLAIN_AFTER_SECONDS, warn, [reason])
     if reason and sys.stderr.isatty():
         timer.start()
     try:
@@ -53,7 +63,7 @@ def explaining_delay(reason: str | None) -> Iterator[None]:
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback that draws a bar, if there is a terminal to draw it on."""
+    """Yield a callback `(done, total)` that draws a bar, or None if there is no terminal."""
     if not sys.stderr.isatty():
         yield None
         return
@@ -63,3 +73,24 @@ def progress(label: str) -> Iterator[Callable[[int, int], None] | None]:
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _interrupt() -> None:
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def stop_on_signal(stop: Callable[[], None] = _interrupt) -> Iterator[None]:
+    """On Ctrl-C or SIGTERM, call `stop`, which by default leaves the block.
+
+    The `with` blocks around this one end normally, so the command cleans up and exits with 0.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
+    previous = {number: signal.signal(number, lambda *_: stop()) for number in signals}
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,4 +1,4 @@
-"""`manifold verify`."""
+"""`manifold verify`: check the store for damage, and repair it."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
@@ -25,11 +25,11 @@ def verify(
     """Read everything, and name each damaged State or file."""
     with terminal.progress("Verifying") as progress:
         report = session.open().verify(repair=repair, progress=progress)
-    session.show(report, _lines(report, repair=repair))
+    session.show(report, _report_lines(report, repair=repair))
     raise typer.Exit(0 if report.is_sound else 1)
 
 
-def _lines(report: "Verification", *, repair: bool) -> Iterator[str]:
+def _report_lines(report: "Verification", *, repair: bool) -> Iterator[str]:
     from manifold.storage import layout
 
     for fault in report.mended:

@@ -1,3 +1,5 @@
+"""`manifold capture`, `generate` and `receipts`, on a tiny model."""
+
 import httpx
 import pytest
 
@@ -6,15 +8,17 @@ from tests.support.tiny_models import save_tiny_model
 
 
 @pytest.fixture(scope="module")
-def here(tmp_path_factory):
+def model_option(tmp_path_factory):
     return ["--model", save_tiny_model(tmp_path_factory.mktemp("org") / "tiny")]
 
 
-def test_capture_mount_and_list_the_receipts(cli, here, local, url, tmp_path):
+def test_capture_mount_and_list_the_receipts(cli, model_option, local, url, tmp_path):
     (tmp_path / "prompts.txt").write_text("First one.\r\n\r\nCafé two.\r\n", encoding="utf-16")
     names = ["--name", "One", "--name", "Two"]
-    told = cli("capture", "--file", tmp_path / "prompts.txt", "--layers", "0,2", *names, *here)
-    assert "Captured 4 States from 2 prompts." in told
+    output = cli(
+        "capture", "--file", tmp_path / "prompts.txt", "--layers", "0,2", *names, *model_option
+    )
+    assert "Captured 4 States from 2 prompts." in output
     assert local.search_text("café")[0].turn.text == "Café two."
 
     mount = [
@@ -29,11 +33,13 @@ def test_capture_mount_and_list_the_receipts(cli, here, local, url, tmp_path):
         "--positions",
         "0,2",
     ]
-    run = cli("generate", "Go", *mount, "--min-tokens", "3", "--max-tokens", "3", "--json", *here)
+    run = cli(
+        "generate", "Go", *mount, "--min-tokens", "3", "--max-tokens", "3", "--json", *model_option
+    )
     assert [(r["layer"], r["alpha"], r["counted"]) for r in run["receipts"]] == [(1, -1.5, 2)] * 2
 
-    told = cli("generate", "Go", *mount[2:], "--max-tokens", "1", *here, status=1)
-    assert "at least 3" in told
+    output = cli("generate", "Go", *mount[2:], "--max-tokens", "1", *model_option, status=1)
+    assert "at least 3" in output
     shown = cli("show", run["states"][0]["id"])
     assert "temperature 0.0, top_p 1.0, max_tokens 3, min_tokens 3" in shown and "length" in shown
     assert shown.count("alpha -1.5: verified (2 of 2)") == 2
@@ -58,8 +64,8 @@ def test_the_same_commands_drive_an_engine_over_http(cli, local, inbox):
             assert f"{flag[2:].replace('-', '_')} is 0" in cli(
                 "capture", "A", *there, flag, "0", status=1
             )
-        told = cli("generate", "Hi", "--conversation", "talk", "--mount", "Source", *there)
-    assert "verified (1 of 1)" in told
+        output = cli("generate", "Hi", "--conversation", "talk", "--mount", "Source", *there)
+    assert "verified (1 of 1)" in output
     [child] = local.lineage.descendants("Source").states
     assert (child.model, local.turns("talk")[0].text) == (MODEL, "Hi")
 
@@ -81,11 +87,11 @@ def test_wrong_usage_is_explained_and_makes_no_store(cli, tmp_path, words, messa
 
 
 def test_what_a_mount_or_a_score_leaves_out_of_a_trace_is_said(cli, local, tmp_path):
-    here = ["--model", save_tiny_model(tmp_path / "org" / "tiny")]
-    cli("capture", "A trace.", "--name", "Trace", "--layers", 1, "--policy", "all", *here)
-    mount = ["generate", "Go", "--mount", "Trace", "--max-tokens", 1, *here]
-    told = cli(*mount, "--layers", 2)
-    assert "at layer 1, add first, alpha 0.5" in told and "last of the source's 9 rows" in told
+    model_option = ["--model", save_tiny_model(tmp_path / "org" / "tiny")]
+    cli("capture", "A trace.", "--name", "Trace", "--layers", 1, "--policy", "all", *model_option)
+    mount = ["generate", "Go", "--mount", "Trace", "--max-tokens", 1, *model_option]
+    output = cli(*mount, "--layers", 2)
+    assert "at layer 1, add first, alpha 0.5" in output and "last of the source's 9 rows" in output
     assert "rows" not in cli(*mount, "--rows", 3) + cli(*mount, "--positions", "prefix")
     assert "--mount-layer" in cli(*mount, "--layer", 2, status=2)
 
