@@ -18,7 +18,7 @@ _OFFLINE = [
     "--disable-component-update",
     "--disable-sync",
 ]
-_PATIENCE_MS = 60_000  # Other tests may have both cores.
+_TIMEOUT_MS = 60_000  # Other tests may have both cores.
 # A figure in a column that phones skip is never drawn.
 _UNFINISHED = "[aria-busy], .responsive:empty:not(th *), th:visible .responsive:empty"
 
@@ -33,7 +33,7 @@ def chromium():
                 "the explorer's tests need Chromium: `apt-get install chromium`, or "
                 "`.venv/bin/playwright install chromium`, or set CHROMIUM to its path"
             )
-        expect.set_options(timeout=_PATIENCE_MS)
+        expect.set_options(timeout=_TIMEOUT_MS)
         with playwright.chromium.launch(executable_path=found, args=_OFFLINE) as browser:
             yield browser
 
@@ -41,13 +41,13 @@ def chromium():
 class Tab:
     def __init__(self, browser):
         self.page = browser.new_page(viewport=LAPTOP)
-        self.page.set_default_timeout(_PATIENCE_MS)
+        self.page.set_default_timeout(_TIMEOUT_MS)
         self.requests, self.faults, self.refusals = [], [], []
         self.page.on("request", lambda request: self.requests.append(request))
         self.page.on("pageerror", lambda error: self.faults.append(error))
-        self.page.on("console", self._hear)
+        self.page.on("console", self._on_console)
 
-    def _hear(self, message):
+    def _on_console(self, message):
         """The browser logs each refused request itself, whatever the page makes of it."""
         if message.text.startswith("Failed to load resource"):
             self.refusals.append(message.location["url"])

@@ -456,7 +456,7 @@ def test_the_pages_lists_of_words_are_the_stores():
     static = Path(explorer.__file__).with_name("static")
     for words, file in (
         (EdgeKind, "edges.js"),
-        (Ancestry, "parts.js"),
+        (Ancestry, "components.js"),
         (PropositionKind, "styles/turns.css"),
         (Metric, "state/neighbors.js"),
         (ExportFormat, "state/download.js"),

@@ -1,11 +1,11 @@
 // The server's public routes. Paths are relative, so that a proxy may add a prefix.
 
-import { queryOf } from "./address.js";
+import { authorization } from "./api-key.js";
 import { h } from "./dom.js";
-import { authorization } from "./key.js";
+import { queryOf } from "./router.js";
 
 /** Its message is a sentence for the user, and the server's own wherever there is one. */
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(message, status, candidates = []) {
     super(message);
     this.status = status;
@@ -16,7 +16,7 @@ export class Refusal extends Error {
 let reads = new AbortController();
 
 /** Stop what an earlier view asked for. Writes and downloads go on. */
-export function abandonReads() {
+export function abortReads() {
   reads.abort();
   reads = new AbortController();
 }
@@ -54,10 +54,10 @@ async function request(method, path, { query = {}, body, signal }) {
   const headers = { ...authorization(), ...(body && { "Content-Type": "application/json" }) };
   const options = { method, headers, signal, body: body && JSON.stringify(body) };
   const reply = await fetch(`v1/${path}${queryOf(query)}`, options).catch(() => {
-    throw new Refusal("The server does not answer. Is `manifold serve` still running?");
+    throw new ApiError("The server does not answer. Is `manifold serve` still running?");
   });
   if (reply.ok) return reply;
   const failure = await reply.json().catch(() => null); // A proxy's errors have another shape.
   const message = failure?.error?.message ?? `The server answered ${reply.status}.`;
-  throw new Refusal(message, reply.status, failure?.error?.candidates);
+  throw new ApiError(message, reply.status, failure?.error?.candidates);
 }

@@ -1,4 +1,4 @@
-// Things that the user does. Each shows the server's refusal where it was asked for.
+// Dialogs and download buttons. Each shows the server's error beside the action that failed.
 
 import { download } from "./api.js";
 import { h } from "./dom.js";

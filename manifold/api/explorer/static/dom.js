@@ -1,6 +1,6 @@
 // Builds elements. A string always becomes a text node, so data cannot become markup.
 
-import { DIRECTION_CONTROL, withoutControls } from "./direction.js";
+import { DIRECTION_CONTROL, withoutControls } from "./bidi.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 

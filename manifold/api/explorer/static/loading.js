@@ -1,17 +1,17 @@
-// What stands in a place while its content loads, and if it fails.
+// Loads content into an element, which is marked busy until then and shows any error.
 
-import { refresh } from "./address.js";
-import { Refusal } from "./api.js";
+import { keyPrompt } from "./api-key.js";
+import { ApiError } from "./api.js";
+import { sentence } from "./components.js";
 import { h, present } from "./dom.js";
-import { keyPrompt } from "./key.js";
-import { sentence } from "./parts.js";
+import { refresh } from "./router.js";
 
 const latest = new WeakMap();
 
 /** Put what `load` gives into `host`, unless a later fill has begun. Says whether it did. */
 export async function fill(host, load) {
-  const ticket = Symbol();
-  latest.set(host, ticket);
+  const token = Symbol();
+  latest.set(host, token);
   host.ariaBusy = "true";
   let content;
   try {
@@ -19,7 +19,7 @@ export async function fill(host, load) {
   } catch (error) {
     content = failure(error);
   }
-  if (latest.get(host) !== ticket) return false;
+  if (latest.get(host) !== token) return false;
   host.replaceChildren(...present([content]));
   host.ariaBusy = null;
   return true;
@@ -33,7 +33,7 @@ export function later(load) {
 }
 
 export function problem(error) {
-  if (error instanceof Refusal) return h("p.problem", { role: "alert" }, sentence(error.message));
+  if (error instanceof ApiError) return h("p.problem", { role: "alert" }, sentence(error.message));
   if (error.name !== "AbortError") console.error(error);
   return h("p.problem", { role: "alert" }, `The explorer could not show this: ${error.message}`);
 }
@@ -41,7 +41,7 @@ export function problem(error) {
 function failure(error) {
   if (error.status === 401) return keyPrompt();
   const notice = problem(error);
-  const mayPass = error instanceof Refusal && !(error.status < 500);
+  const mayPass = error instanceof ApiError && !(error.status < 500);
   if (mayPass) notice.append(" ", h("button.plain", { onclick: refresh }, "Try again"));
   return notice;
 }

@@ -1,13 +1,13 @@
 // Shows the view that the address names.
 
-import { current, onChange } from "./address.js";
-import { abandonReads } from "./api.js";
-import { isolated } from "./direction.js";
+import { watchKey } from "./api-key.js";
+import { abortReads } from "./api.js";
+import { isolated } from "./bidi.js";
+import { page } from "./components.js";
 import { h } from "./dom.js";
-import { watchKey } from "./key.js";
 import { watchArrows } from "./keyboard.js";
 import { fill } from "./loading.js";
-import { page } from "./parts.js";
+import { current, onChange } from "./router.js";
 import { watchSearchBox } from "./search-box.js";
 import { watchTheme } from "./theme.js";
 import { geometry } from "./views/geometry.js";
@@ -28,7 +28,7 @@ const nowhere = () =>
 async function show() {
   const { view, ref, options } = current();
   const control = main.contains(document.activeElement) && document.activeElement.id;
-  abandonReads();
+  abortReads();
   markTab(view);
   if (!(await fill(main, () => (VIEWS.get(view) ?? nowhere)(options, ref)))) return;
 

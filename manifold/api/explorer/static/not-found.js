@@ -1,9 +1,9 @@
 // The page for a ref that fits nothing, or several things.
 
-import { href } from "./address.js";
+import { page, sentence } from "./components.js";
 import { h } from "./dom.js";
 import { shortIds } from "./format.js";
-import { page, sentence } from "./parts.js";
+import { href } from "./router.js";
 
 export const isBadRef = ({ status, candidates }) =>
   status === 404 || (status === 409 && candidates.length > 0);

@@ -1,7 +1,7 @@
 // The one search box. It only writes the address; views/search.js does the searching.
 
-import { amend, current, go, href, onChange, refresh } from "./address.js";
 import { hasModifier, isTyping, mainList } from "./keyboard.js";
+import { amend, current, go, href, onChange, refresh } from "./router.js";
 
 const PAUSE_MS = 200;
 

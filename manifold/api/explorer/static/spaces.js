@@ -1,8 +1,8 @@
 // Choosing a space: a model, a layer and a site.
 
-import { go, hrefWith } from "./address.js";
+import { empty, select } from "./components.js";
 import { count, layerLabel } from "./format.js";
-import { empty, select } from "./parts.js";
+import { go, hrefWith } from "./router.js";
 
 export const noStates = () =>
   empty("This store has no States yet. Add some with `manifold ingest`, or try `manifold demo`.");

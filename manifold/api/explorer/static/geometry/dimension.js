@@ -1,7 +1,9 @@
+// Local intrinsic dimension: a histogram of the points' estimates.
+
 import { histogram } from "../charts.js";
+import { facts, note, section } from "../components.js";
 import { h } from "../dom.js";
 import { count, counted, number } from "../format.js";
-import { facts, note, section } from "../parts.js";
 
 export function dimension({ distribution, k, width, duplicates, sinks }) {
   const summary = facts({

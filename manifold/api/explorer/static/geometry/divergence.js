@@ -1,7 +1,9 @@
+// Divergence: how far apart prompts lie at each layer, alone or against another model.
+
 import { chart, legend, SERIES, WHOLE } from "../charts.js";
+import { note, section, table } from "../components.js";
 import { h } from "../dom.js";
 import { count, number } from "../format.js";
-import { note, section, table } from "../parts.js";
 
 const LAYER_AXIS = { ...WHOLE, label: "layer", inset: 8 };
 

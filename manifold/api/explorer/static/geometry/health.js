@@ -1,7 +1,9 @@
+// A space's health: its norms, cosines, outlier dimensions and duplicates.
+
 import { chart, histogram, WHOLE } from "../charts.js";
+import { empty, facts, note, section, stateLink, table } from "../components.js";
 import { h } from "../dom.js";
 import { count, counted, number, percent } from "../format.js";
-import { empty, facts, note, section, stateLink, table } from "../parts.js";
 
 const LISTED = 10;
 

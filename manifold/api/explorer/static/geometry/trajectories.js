@@ -1,7 +1,9 @@
+// Trajectories: a space's traces as curves, and their basins.
+
 import { chart, legend, OTHER, SERIES } from "../charts.js";
+import { facts, note, section } from "../components.js";
 import { h } from "../dom.js";
 import { clipped, count, counted, fixed, percent } from "../format.js";
-import { facts, note, section } from "../parts.js";
 
 export function trajectories({ curves, basins, separation, explained, sinks }) {
   const colour = ({ basin }) => SERIES[basin] ?? OTHER;

@@ -1,10 +1,10 @@
 // The projection's colours and their legend. A colour joins points, so a lone point has none.
 
 import { OTHER, SERIES, swatch } from "../charts.js";
+import { note } from "../components.js";
 import { h } from "../dom.js";
 import { excerptsOf, isUnnamed } from "../excerpts.js";
 import { count } from "../format.js";
-import { note } from "../parts.js";
 
 const LISTED = 40;
 

@@ -1,11 +1,11 @@
 // The buttons beside a State's heading.
 
-import { current, go, href, refresh } from "../address.js";
 import { statePath, write } from "../api.js";
+import { note } from "../components.js";
 import { field, openDialog } from "../dialog.js";
 import { h } from "../dom.js";
-import { note } from "../parts.js";
-import { declareEdge } from "./declaring.js";
+import { current, go, href, refresh } from "../router.js";
+import { declareEdge } from "./declared-edges.js";
 import { offerDownload } from "./download.js";
 
 export const actions = (state) => [

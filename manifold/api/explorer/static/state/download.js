@@ -1,8 +1,8 @@
 // Saving a State's tensor, in the formats that can hold it.
 
 import { download, statePath } from "../api.js";
+import { note, select } from "../components.js";
 import { openDialog } from "../dialog.js";
-import { note, select } from "../parts.js";
 
 const FORMATS = {
   sigcap:

@@ -1,8 +1,8 @@
-// Lays a family out with dagre, across or down as fits better, and draws it.
+// Lays a lineage graph out with dagre, across or down as fits better, and draws it.
 
-import { stateHref } from "../address.js";
 import { h, svg } from "../dom.js";
 import { arrowhead, edgePath } from "../edges.js";
+import { stateHref } from "../router.js";
 import { Graph, layout } from "../vendor/dagre.esm.js";
 
 const NODE_HEIGHT = 40;

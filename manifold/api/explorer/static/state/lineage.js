@@ -1,12 +1,12 @@
 // A State's recorded relatives. Where the record stops, the graph says so.
 
 import { get, statePath } from "../api.js";
-import { isolated } from "../direction.js";
+import { isolated } from "../bidi.js";
+import { ANCESTRY, ancestry, note, section, stateLink, sentence } from "../components.js";
 import { h, responsive } from "../dom.js";
 import { clipped, shortId, shortIds } from "../format.js";
 import { later } from "../loading.js";
-import { ANCESTRY, ancestry, note, section, stateLink, sentence } from "../parts.js";
-import { declaredEdges } from "./declaring.js";
+import { declaredEdges } from "./declared-edges.js";
 import { drawGraph } from "./graph.js";
 
 const MOST = 30;

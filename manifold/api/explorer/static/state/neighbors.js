@@ -1,14 +1,14 @@
 // The nearest States, each a dot under the histogram of the space's scores. A line would look like
 // an edge, so none is drawn.
 
-import { amend } from "../address.js";
 import { get, statePath } from "../api.js";
 import { bars, chart } from "../charts.js";
+import { empty, note, section, select, stateLink, table } from "../components.js";
 import { h } from "../dom.js";
 import { aboutColumn } from "../excerpts.js";
 import { count, counted, fixed, number } from "../format.js";
 import { fill } from "../loading.js";
-import { empty, note, section, select, stateLink, table } from "../parts.js";
+import { amend } from "../router.js";
 
 const METRICS = ["cosine", "standardized", "dot"];
 const MARGIN = 12;

@@ -2,9 +2,9 @@
 
 import { get, statePath } from "../api.js";
 import { chart, WHOLE } from "../charts.js";
+import { note, section } from "../components.js";
 import { count, counted, number } from "../format.js";
 import { later } from "../loading.js";
-import { note, section } from "../parts.js";
 
 const ROWS_WITH_DOTS = 100;
 

@@ -1,6 +1,8 @@
+// Where a State came from, as a list of facts.
+
+import { ancestry, facts, section, warnings } from "../components.js";
 import { h } from "../dom.js";
 import { shape, time } from "../format.js";
-import { ancestry, facts, section, warnings } from "../parts.js";
 
 const code = (text) => (text ? h("span.id", {}, text) : null);
 

@@ -1,10 +1,10 @@
 // The mounts that this State was the source of, or ran under.
 
 import { get } from "../api.js";
+import { empty, facts, note, section, stateLink, warnings } from "../components.js";
 import { h } from "../dom.js";
 import { count, counted, shortId, time } from "../format.js";
 import { later } from "../loading.js";
-import { empty, facts, note, section, stateLink, warnings } from "../parts.js";
 
 const MOST = 10;
 const CHILDREN_SHOWN = 6;

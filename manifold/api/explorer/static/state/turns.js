@@ -1,7 +1,9 @@
+// The turns that a State was captured on.
+
 import { get, statePath } from "../api.js";
+import { empty, section } from "../components.js";
 import { later } from "../loading.js";
-import { spoken } from "../marked.js";
-import { empty, section } from "../parts.js";
+import { turnText } from "../turn-text.js";
 
 export const turns = (state) =>
   section(
@@ -9,6 +11,6 @@ export const turns = (state) =>
     later(async () => {
       const { turns } = await get(statePath(state.id, "turns"));
       if (!turns.length) return empty("No turn is bound to this State.");
-      return turns.map(({ turn, propositions }) => spoken(turn, propositions));
+      return turns.map(({ turn, propositions }) => turnText(turn, propositions));
     }),
   );

@@ -1,7 +1,7 @@
 // The four geometry analyses. Each is drawn from its JSON, which the base install can give.
 
-import { go, href, hrefWith } from "../address.js";
 import { get } from "../api.js";
+import { empty, heading, page, select, warnings } from "../components.js";
 import { downloads } from "../dialog.js";
 import { h } from "../dom.js";
 import { dimension } from "../geometry/dimension.js";
@@ -9,7 +9,7 @@ import { divergence } from "../geometry/divergence.js";
 import { health } from "../geometry/health.js";
 import { trajectories } from "../geometry/trajectories.js";
 import { later } from "../loading.js";
-import { empty, heading, page, select, warnings } from "../parts.js";
+import { go, href, hrefWith } from "../router.js";
 import { chosenSpace, isStored, layerChoice, modelChoice, noStates } from "../spaces.js";
 
 const ANALYSES = [

@@ -1,16 +1,16 @@
 // A space on its first two principal components, with its recorded edges drawn over it.
 
-import { amend } from "../address.js";
 import { get, statePath } from "../api.js";
 import { OTHER } from "../charts.js";
+import { checkbox, heading, note, page, section, stateLink, warnings } from "../components.js";
 import { h } from "../dom.js";
 import { edgeLegend } from "../edges.js";
 import { isUnnamed } from "../excerpts.js";
 import { clipped, count, counted, percent } from "../format.js";
 import { fill, later } from "../loading.js";
-import { checkbox, heading, note, page, section, stateLink, warnings } from "../parts.js";
 import { conversationLegend, conversationsOf } from "../projection/conversations.js";
-import { drawPlane } from "../projection/plane.js";
+import { drawPlane } from "../projection/scatter-plot.js";
+import { amend } from "../router.js";
 import { chosenSpace, layerChoice, modelChoice, noStates } from "../spaces.js";
 
 export async function projection(options) {

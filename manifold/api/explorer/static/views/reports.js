@@ -1,13 +1,13 @@
 // Experiments and studies. The server writes their pages, and they are shown in a frame.
 
-import { href } from "../address.js";
 import { get, getText } from "../api.js";
+import { empty, page, section, table } from "../components.js";
 import { downloads } from "../dialog.js";
 import { h } from "../dom.js";
 import { count, shortId, shortIds, time } from "../format.js";
 import { problem } from "../loading.js";
 import { isBadRef, notFound } from "../not-found.js";
-import { empty, page, section, table } from "../parts.js";
+import { href } from "../router.js";
 
 // The one place where text becomes markup. Its frame has no scripts, no origin and no network.
 const asIs = { createHTML: (html) => html };

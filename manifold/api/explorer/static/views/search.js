@@ -1,12 +1,12 @@
 // What the search box finds: States by name or id, and turns by their text.
 
 import { ask, get } from "../api.js";
+import { empty, note, page, section, stateLink, table } from "../components.js";
 import { h } from "../dom.js";
 import { aboutColumn, isUnnamed } from "../excerpts.js";
 import { layerLabel } from "../format.js";
 import { problem } from "../loading.js";
-import { spoken } from "../marked.js";
-import { empty, note, page, section, stateLink, table } from "../parts.js";
+import { turnText } from "../turn-text.js";
 
 const MOST = 20;
 const LAYERS_SHOWN = 4;
@@ -60,7 +60,7 @@ function hit({ turn, propositions, states, direct }) {
   return h(
     "article.hit",
     {},
-    spoken(turn, propositions),
+    turnText(turn, propositions),
     h(
       "p.note.sources",
       {},

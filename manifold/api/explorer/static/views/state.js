@@ -1,11 +1,11 @@
 // One State. Each section loads by itself, so a slow or refused one holds up no other.
 
-import { href } from "../address.js";
 import { get, statePath } from "../api.js";
+import { heading } from "../components.js";
 import { h } from "../dom.js";
 import { layerLabel, shortId } from "../format.js";
 import { isBadRef, notFound } from "../not-found.js";
-import { heading } from "../parts.js";
+import { href } from "../router.js";
 import { spaceOf } from "../spaces.js";
 import { actions } from "../state/actions.js";
 import { lineage } from "../state/lineage.js";

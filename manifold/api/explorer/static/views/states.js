@@ -1,11 +1,11 @@
 // The models, and a page of States. Its cost does not depend on how many there are.
 
-import { go, href, hrefWith } from "../address.js";
 import { get } from "../api.js";
+import { ancestry, checkbox, empty, heading, page, stateLink, table } from "../components.js";
 import { h } from "../dom.js";
 import { aboutColumn } from "../excerpts.js";
 import { count, counted, layerLabel, shape, time } from "../format.js";
-import { ancestry, checkbox, empty, heading, page, stateLink, table } from "../parts.js";
+import { go, href, hrefWith } from "../router.js";
 import { layerChoice, noStates } from "../spaces.js";
 
 const PAGE = 100;

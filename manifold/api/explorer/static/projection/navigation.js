@@ -1,4 +1,4 @@
-// Where a key leads in the projection.
+// Chooses the point that an arrow key or a page key moves to.
 
 const DIRECTIONS = {
   ArrowRight: [1, 0],

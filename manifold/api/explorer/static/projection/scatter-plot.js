@@ -1,14 +1,14 @@
 // Draws a projection, at one scale on both axes, and lets the user zoom it and choose a point.
 
-import { go, stateHref } from "../address.js";
 import { OTHER } from "../charts.js";
 import { h, responsive, svg } from "../dom.js";
 import { arrowhead, edgePath } from "../edges.js";
 import { clipped, percent, shortId } from "../format.js";
 import { hasModifier } from "../keyboard.js";
+import { go, stateHref } from "../router.js";
 import { placeLabels } from "./labels.js";
-import { between, fit } from "./pixels.js";
-import { isStep, nextPoint } from "./stepping.js";
+import { isStep, nextPoint } from "./navigation.js";
+import { between, fit } from "./scales.js";
 
 const CROWD = 200;
 const REACH = 24;

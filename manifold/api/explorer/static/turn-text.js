@@ -19,7 +19,7 @@ export function marked(text, propositions) {
   });
 }
 
-export const spoken = (turn, propositions) =>
+export const turnText = (turn, propositions) =>
   h(
     "div.turn",
     {},

@@ -1,7 +1,7 @@
 // The server's key. It lasts as long as the tab, and is never part of an address.
 
-import { onChange, refresh } from "./address.js";
 import { h } from "./dom.js";
+import { onChange, refresh } from "./router.js";
 
 const ITEM = "manifold.key";
 

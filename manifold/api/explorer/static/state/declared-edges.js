@@ -1,11 +1,11 @@
 // The edges that a user declares, and may take back.
 
-import { refresh } from "../address.js";
-import { get, Refusal, write } from "../api.js";
+import { get, ApiError, write } from "../api.js";
+import { note, select, stateLink, warnings } from "../components.js";
 import { field, openDialog } from "../dialog.js";
 import { h } from "../dom.js";
 import { layerLabel } from "../format.js";
-import { note, select, stateLink, warnings } from "../parts.js";
+import { refresh } from "../router.js";
 
 const ROLES = [
   ["parent", "its parent"],
@@ -44,7 +44,7 @@ async function suggest(names, input, state) {
       ...others.map((other) => h("option", { value: other.name }, layerLabel(other))),
     );
   } catch (error) {
-    if (!(error instanceof Refusal)) throw error; // Submitting shows a refusal.
+    if (!(error instanceof ApiError)) throw error; // Submitting shows a refusal.
   }
 }
 

@@ -1,9 +1,9 @@
 // The pieces that views are made of.
 
-import { stateHref } from "./address.js";
-import { withoutControls } from "./direction.js";
+import { withoutControls } from "./bidi.js";
 import { h, present } from "./dom.js";
 import { shortId } from "./format.js";
+import { stateHref } from "./router.js";
 
 export const ANCESTRY = {
   root: "It has no parents.",

@@ -1,4 +1,4 @@
-// From the plane to the screen.
+// Converts the projection's coordinates to pixels.
 
 const PADDING = 44;
 
