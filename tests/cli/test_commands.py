@@ -139,13 +139,13 @@ def test_a_failure_is_one_sentence_in_a_real_process(local):
 
 def test_a_terminal_sees_progress_and_the_reason_for_a_delay(local, inbox):
     write_deposit(inbox, "a")
-    impatient = "from manifold import cli; cli.terminal._PATIENCE_SECONDS = 0; cli.main()"
+    no_delay = "from manifold import cli; cli.terminal._EXPLAIN_AFTER_SECONDS = 0; cli.main()"
     for arguments, words in [(["ingest", inbox], b"Ingesting"), (["neighbors", "a"], b"cache")]:
         screen, terminal = pty.openpty()
         output_of(
             python(
                 "-c",
-                impatient,
+                no_delay,
                 "--store",
                 local.path,
                 *arguments,
