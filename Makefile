@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # many processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench soak fuzz faults
+.PHONY: demo quick test lint format bench soak fuzz faults
 
 demo: .venv/base
 	$(BIN)/manifold demo $(ARGS)
@@ -15,6 +15,14 @@ demo: .venv/base
 # and torch's own threads would only spin against each other.
 test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The store's core in process, without servers, browsers, buckets, models or clusters.
+QUICK := tests/test_public_surface.py tests/schemas tests/codecs tests/storage tests/health \
+	tests/ingest/test_ingest.py tests/ingest/test_transcripts.py tests/search/test_search.py \
+	tests/lineage/test_lineage.py tests/recall tests/propositions tests/derive tests/formats \
+	tests/runs/test_receipts.py tests/api/server/test_http.py
+quick: .venv/dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m "not slow" $(QUICK) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ from typing import (
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from manifold.export import local as export
+from manifold.export import reader as export
 from manifold.ingest import pipeline
 from manifold.ingest.find import FileFinder, Progress
 from manifold.ingest.sources import Paths, SourceFile

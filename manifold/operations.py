@@ -19,7 +19,7 @@ from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import links
 from manifold.runs import receipts, recording
-from manifold.schemas import responses, tensors, views
+from manifold.schemas import responses, tensors
 from manifold.schemas.backup import Status
 from manifold.schemas.base import FailFastList, Label
 from manifold.schemas.exchanges import Recorded, Recording
@@ -35,7 +35,7 @@ from manifold.schemas.search import Comparison, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Space, State
 from manifold.schemas.turns import Tokens
 from manifold.search import positions
-from manifold.storage import browse, conversations, refs
+from manifold.storage import browse, refs
 
 OPERATIONS: list[Operation[..., Any]] = []
 
@@ -327,13 +327,13 @@ def recall(local: LocalBackend, query: RecallQuery) -> responses.OfferList:
 @operation("GET", "/v1/turns", "recall")
 def turns(local: LocalBackend, conversation: str) -> responses.TurnList:
     """List a conversation's turns, in order."""
-    return responses.TurnList(turns=conversations.turns(local.storage, conversation))
+    return responses.TurnList(turns=browse.conversation_turns(local.storage, conversation))
 
 
 @operation("GET", "/v1/turns/tokens", "recall")
 def tokens(local: LocalBackend, conversation: str, position: int) -> Tokens:
     """Get a turn's token ids, and their text if the server has the tokenizer."""
-    return conversations.tokens(local.storage, conversation, position)
+    return browse.turn_tokens(local.storage, conversation, position)
 
 
 @operation("DELETE", "/v1/conversations", "recall")
@@ -362,9 +362,9 @@ def import_propositions(local: LocalBackend, file: File) -> responses.Count:
 @operation("POST", "/v1/propositions/extract", "recall")
 def extract_again(local: LocalBackend, replace_imported: bool = False) -> responses.Count:
     """Extract every turn's propositions again. The reply counts the turns."""
-    from manifold.propositions import indexing
+    from manifold.propositions import stored
 
-    count = indexing.extract_again(local.storage, replace_imported=replace_imported)
+    count = stored.extract_again(local.storage, replace_imported=replace_imported)
     return responses.Count(count=count)
 
 
@@ -550,13 +550,13 @@ def find_names(local: LocalBackend, text: str, limit: int = 20) -> responses.Sta
 @operation("GET", "/v1/excerpts", "views")
 def excerpts(
     local: LocalBackend, state: Annotated[list[str], Field(description="A full id.")]
-) -> views.Excerpts:
+) -> responses.Excerpts:
     """Get a line for each State: the start of the prompt that it was captured on."""
-    return views.Excerpts(excerpts=browse.excerpts(local.storage, state))
+    return responses.Excerpts(excerpts=browse.excerpts(local.storage, state))
 
 
 @operation("GET", "/v1/states/{ref}/turns", "views")
-def bound_turns(local: LocalBackend, ref: str) -> views.BoundTurns:
+def bound_turns(local: LocalBackend, ref: str) -> responses.BoundTurns:
     """Get the prompts and the reply that the State was captured on, with their propositions."""
     from manifold.propositions import stored
 
@@ -564,19 +564,21 @@ def bound_turns(local: LocalBackend, ref: str) -> views.BoundTurns:
 
 
 @operation("GET", "/v1/states/{ref}/norms", "views")
-def row_norms(local: LocalBackend, ref: str) -> views.Norms:
+def row_norms(local: LocalBackend, ref: str) -> responses.Norms:
     """Get the length of each of the State's rows."""
     return browse.row_norms(local.storage, ref)
 
 
 @operation("GET", "/v1/states/{ref}/background", "views")
-def background(local: LocalBackend, ref: str, metric: SearchMetric = "cosine") -> views.Histogram:
+def background(
+    local: LocalBackend, ref: str, metric: SearchMetric = "cosine"
+) -> responses.Histogram:
     """Get the scores between the States of its space in general."""
     return local.searcher.background(ref, metric)
 
 
 @operation("GET", "/v1/states/{ref}/family", "views")
-def nearest_relatives(local: LocalBackend, ref: str, limit: int = 60) -> views.Family:
+def nearest_relatives(local: LocalBackend, ref: str, limit: int = 60) -> responses.Family:
     """Get its nearest recorded ancestors and descendants, with the gaps, whatever its ancestry."""
     from manifold.lineage.family import family
 

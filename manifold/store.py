@@ -58,7 +58,7 @@ from manifold.validation import TimeLike
 if TYPE_CHECKING:
     import networkx as nx
 
-    from manifold.export.batches import TrainingBatch
+    from manifold.export.reader import TrainingBatch
 
 
 def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
@@ -151,9 +151,23 @@ class BaseStore:
         Returns:
             What was added and skipped. A bad file goes into `failed`, and the rest go on.
         """
-        general = model, layer, as_model, conversation_prefix, restore, dry_run
-        layout = key, axes, layers, numbering, blocks, policy, mask, site
-        options = IngestOptions.of(*general, *layout)
+        options = validated(
+            IngestOptions,
+            model=model,
+            layer=layer,
+            as_model=as_model,
+            conversation_prefix=conversation_prefix,
+            restore=restore,
+            dry_run=dry_run,
+            key=key,
+            axes=axes,
+            layers=layers,
+            numbering=numbering,
+            blocks=blocks,
+            policy=policy,
+            mask=mask,
+            site=site,
+        )
         return self.backend.ingest(paths, options, endpoint_url, ray, progress)
 
     def add(
@@ -914,9 +928,9 @@ class BaseStore:
             Pairs of (States, matrix). Row i is from State i, so a trace is listed once for each of
             its rows.
         """
-        from manifold.export import batches
+        from manifold.export import reader
 
-        return batches.batches(self, selection, size, dtype)
+        return reader.batches(self, selection, size, dtype)
 
     # Models
 
@@ -1266,3 +1280,10 @@ def _search_options(k: int, metric: Metric, named_only: bool, **filters: object)
     query = SearchQuery.of(k, metric, named_only, {})
     options = {"k": query.k, "metric": query.metric, "named_only": bool(named_only)}
     return options | parse_filters(filters)
+
+
+def local_storage(store: Store) -> Storage:
+    """Return a store's storage, for the lab. Raises InvalidInput for a remote store."""
+    if not isinstance(store, Store):
+        raise InvalidInput("That needs a local store. Get one with manifold.open.")
+    return store.storage

@@ -77,14 +77,20 @@ def test_the_remote_store_has_the_same_calls():
 def public_calls():
     for kind in OWNERS.values():
         yield from (getattr(kind, name) for name in methods(kind))
-    yield from (manifold.open, manifold.connect)
+    yield from (manifold.open, manifold.connect, manifold.extract_propositions)
+    yield from (manifold.Mount, manifold.TorchEngine, manifold.VllmEngine)
+    for module in (manifold.experiments, manifold.geometry, manifold.maps, manifold.adapters):
+        yield from (getattr(module, name) for name in module.__all__)
 
 
 @pytest.mark.parametrize("call", list(public_calls()), ids=lambda call: call.__qualname__)
 def test_a_call_shows_and_documents_each_option(call):
     parameters = [p for p in inspect.signature(call).parameters.values() if p.name != "self"]
     assert [p.name for p in parameters if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL)] == []
-    arguments = inspect.getdoc(call).partition("Args:\n")[2].partition("\n\n")[0]
+    documentation = inspect.getdoc(call)
+    if inspect.isclass(call) and "Args:" not in documentation:
+        documentation = inspect.getdoc(call.__init__)
+    arguments = documentation.partition("Args:\n")[2].partition("\n\n")[0]
     assert re.findall(r"^    (\w+):", arguments, re.MULTILINE) == [p.name for p in parameters]
 
 

@@ -134,12 +134,13 @@ def _report_lines(report: "ExperimentReport") -> Iterator[str]:
         yield from table(
             rendering.arm_rows(report, [*each.arms, report.baselines[0]], each.effects)
         )
-        yield f"  {rendering.verdicts(each.verdicts)} {each.why_not_specific or ''}".rstrip()
-    yield from ("", rendering.method(report), *report.limits, *report.warnings)
+        verdicts = rendering.describe_verdicts(each.verdicts)
+        yield f"  {verdicts} {each.why_not_specific or ''}".rstrip()
+    yield from ("", rendering.describe_method(report), *report.limits, *report.warnings)
     for trial in report.unverified[:_UNVERIFIED_SHOWN]:
         setting = report.settings[trial.setting or 0].label
         yield f"UNVERIFIED item {trial.item}, {trial.arm}, {setting}: {trial.unverified}"
     if report.unverified:
         yield f"{counted(len(report.unverified), 'unverified run')} left out; --json lists all."
     if len(report.settings) > 1:
-        yield f"Over all settings: {rendering.verdicts(report.verdicts)}"
+        yield f"Over all settings: {rendering.describe_verdicts(report.verdicts)}"

@@ -153,7 +153,7 @@ def _show(
 
 
 def _divergence_lines(result: "records.Divergence") -> Iterator[str]:
-    from manifold.lab.geometry import captions
+    from manifold.lab.geometry import rendering
 
     against = f" against {result.against}" if result.against else ""
     stems = counted(result.stems, "stem")
@@ -171,17 +171,17 @@ def _divergence_lines(result: "records.Divergence") -> Iterator[str]:
     ]
     rows.insert(0, ["layer", "States", "distance", "interval", "against", "ratio", "interval"])
     yield from _table([row[: 7 if result.against else 4] for row in rows], 0)
-    yield captions.draws(result)
-    yield from [captions.bands(result)] if result.against else []
+    yield rendering.describe_intervals(result)
+    yield from [rendering.describe_bands(result)] if result.against else []
     yield from result.warnings
 
 
 def _trajectories_lines(result: "records.Trajectories") -> Iterator[str]:
-    from manifold.lab.geometry import captions
+    from manifold.lab.geometry import rendering
 
-    yield f"{captions.space(result)}: {counted(len(result.curves), 'trace')}"
+    yield f"{rendering.describe_space(result)}: {counted(len(result.curves), 'trace')}"
     labels = map(
-        captions.shorten, captions.strip_common_words([curve.label for curve in result.curves])
+        rendering.shorten, rendering.strip_common_words([curve.label for curve in result.curves])
     )
     rows = [
         (c.state[:8], len(c.rows), None if c.basin is None else c.basin + 1, c.group, label)
@@ -189,17 +189,17 @@ def _trajectories_lines(result: "records.Trajectories") -> Iterator[str]:
     ]
     lines = terminal.table([("id", "points", "basin", "group", "label"), *rows], right=(1, 2))
     yield from (f"  {line}" for line in lines)
-    yield from (f"{line}." for line in captions.basins(result))
+    yield from (f"{line}." for line in rendering.describe_basins(result))
     yield from _sink_lines(result.sinks)
     yield from result.warnings
 
 
 def _dimension_lines(result: "records.Dimension") -> Iterator[str]:
-    from manifold.lab.geometry import captions
+    from manifold.lab.geometry import rendering
 
     points = counted(result.distribution.count, "distinct point")
     duplicates = counted(result.duplicates, "duplicate")
-    yield f"{captions.space(result)}: {points} and {duplicates}, k = {result.k}"
+    yield f"{rendering.describe_space(result)}: {points} and {duplicates}, k = {result.k}"
     yield from _distribution_lines({"dimension": result.distribution})
     yield "Above about 10, it reads low. --json has each point's."
     yield from _sink_lines(result.sinks)
@@ -207,9 +207,10 @@ def _dimension_lines(result: "records.Dimension") -> Iterator[str]:
 
 
 def _health_lines(result: "records.SpaceHealth") -> Iterator[str]:
-    from manifold.lab.geometry import captions
+    from manifold.lab.geometry import rendering
 
-    yield f"{captions.space(result)}: {counted(result.states, 'State')}, {result.width:,} wide"
+    space = rendering.describe_space(result)
+    yield f"{space}: {counted(result.states, 'State')}, {result.width:,} wide"
     yield from _distribution_lines(
         {"norm": result.norms, "cosine": result.background, "centred": result.centered_background}
     )

@@ -74,10 +74,26 @@ def ingest(
 ) -> None:
     """Read deposits, other activations, alias files and transcripts. Safe to repeat."""
     from manifold.ingest.find import is_url
+    from manifold.schemas.base import validated
     from manifold.schemas.ingest import IngestOptions
 
-    general = model, layer, as_model, conversation_prefix, restore, dry_run
-    options = IngestOptions.of(*general, key, axes, layers, numbering, blocks, policy, mask, site)
+    options = validated(
+        IngestOptions,
+        model=model,
+        layer=layer,
+        as_model=as_model,
+        conversation_prefix=conversation_prefix,
+        restore=restore,
+        dry_run=dry_run,
+        key=key,
+        axes=axes,
+        layers=layers,
+        numbering=numbering,
+        blocks=blocks,
+        policy=policy,
+        mask=mask,
+        site=site,
+    )
     if watch and (dry_run or restore or ray is not None):
         raise typer.BadParameter("--watch cannot go with --dry-run, --restore or --ray.")
     if push is not None and not watch:

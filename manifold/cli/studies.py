@@ -158,38 +158,42 @@ def _show(session: Session, study: "Study", page: Path | None, overwrite: bool) 
 
 
 def _lens_lines(result: "Lens") -> Iterator[str]:
-    from manifold.lab.geometry import captions
+    from manifold.lab.geometry import rendering
 
     tops = [
         [
             layer,
-            *(c and f"{captions.token(c.tokens[0])} {c.tokens[0].probability:.2f}" for c in row),
+            *(
+                c and f"{rendering.token_text(c.tokens[0])} {c.tokens[0].probability:.2f}"
+                for c in row
+            ),
         ]
-        for layer, row in captions.lens_rows(result)
+        for layer, row in rendering.lens_rows(result)
     ]
     yield from terminal.table([["layer", *range(1, len(result.variants) + 1)], *tops], right=[0])
-    labels = captions.strip_common_words([variant.label for variant in result.variants])
-    yield from (f"{n}: {captions.shorten(label, 90)}" for n, label in enumerate(labels, 1))
-    yield captions.SPACES
+    labels = rendering.strip_common_words([variant.label for variant in result.variants])
+    yield from (f"{n}: {rendering.shorten(label, 90)}" for n, label in enumerate(labels, 1))
+    yield rendering.SPACES_NOTE
     yield from result.warnings
 
 
 def _study_lines(study: "Study") -> Iterator[str]:
-    from manifold.lab.geometry import captions
+    from manifold.lab.geometry import rendering
     from manifold.schemas.states import short_label
 
-    yield f"Study {short_label(study.id, study.name)}. {captions.protocol(study.protocol)}"
+    protocol = rendering.describe_protocol(study.protocol)
+    yield f"Study {short_label(study.id, study.name)}. {protocol}"
     for arm in study.arms:
         yield from ("", f"{arm.label.capitalize()}: {arm.model}")
         for other, ratio in (("the base", arm.divergence), ("the adapter", arm.against_adapter)):
             if ratio and ratio.against:
-                summary = f"{captions.mean(ratio)} {captions.bands(ratio)}"
+                summary = f"{rendering.describe_mean(ratio)} {rendering.describe_bands(ratio)}"
                 yield f"  Divergence against {other}. {summary}"
                 yield from (f"    {warning}" for warning in ratio.warnings)
             elif ratio:
-                yield f"  Divergence. {captions.mean(ratio)}"
+                yield f"  Divergence. {rendering.describe_mean(ratio)}"
                 yield from (f"    {warning}" for warning in ratio.warnings)
         for curves in arm.trajectories:
-            remarks = " ".join([*captions.basins(curves), *curves.warnings])
+            remarks = " ".join([*rendering.describe_basins(curves), *curves.warnings])
             yield f"  Layer {curves.layer}. {remarks}"
     yield ""

@@ -278,10 +278,10 @@ def encode(state: State, payload: Payload, lineage: ExportedLineage | None = Non
 def deposit_file_name(request_id: str, began: datetime) -> str:
     """Name a deposit as the engine does: the time at which its request began, then its id."""
     stamp = f"{began:%Y%m%dT%H%M%S}.{began.microsecond // 1000:03}"
-    return f"{stamp}-{as_in_a_file_name(request_id)}.safetensors"
+    return f"{stamp}-{sanitize_request_id(request_id)}.safetensors"
 
 
-def as_in_a_file_name(request_id: str) -> str:
+def sanitize_request_id(request_id: str) -> str:
     """Spell a request id as the engine does in a file name: safe characters, at most 180."""
     return _UNSAFE_IN_A_NAME.sub("_", request_id)[:180]
 

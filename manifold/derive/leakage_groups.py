@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from manifold.schemas.states import State
 from manifold.storage import Storage
@@ -61,7 +61,7 @@ class LeakageGroups:
         return {each: lowest.setdefault(joined[each], each) for each in sorted(self._ids)}
 
 
-def union_find() -> "UnionFind[object]":
+def union_find() -> "UnionFind[Any]":
     """Return an empty union-find. networkx is imported here, so that a server starts without it."""
     from networkx.utils import UnionFind
 

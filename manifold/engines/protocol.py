@@ -188,7 +188,7 @@ class TokenScores(NamedTuple):
     """KL(the untouched model ‖ this one)."""
 
 
-class Scorer(Protocol):
+class TokenScorer(Protocol):
     """Scores given tokens under each of some adapters."""
 
     def score(self, tokens: list[int], start: int, zero: int) -> list[TokenScores]:
@@ -223,7 +223,7 @@ class ModelInternals(Protocol):
     def hook_point(self, layer: int | None, module: str | None) -> HookPoint:
         """Find the projection called `module`, or without one the residual stream at `layer`."""
 
-    def scorer(self, adapters: Sequence[AdapterWrite]) -> Scorer:
+    def scorer(self, adapters: Sequence[AdapterWrite]) -> TokenScorer:
         """Load adapters for scoring. Raises Incompatible if one does not fit the model."""
 
     def unembed(self, residuals: Array) -> Array:

@@ -13,8 +13,8 @@ from typing import BinaryIO
 from manifold import files, validation
 from manifold.codecs import array_formats
 from manifold.errors import Incompatible, InvalidInput
-from manifold.export import batches
-from manifold.export.batches import ExportSource
+from manifold.export import reader
+from manifold.export.reader import ExportSource
 from manifold.schemas import tensors
 from manifold.schemas.exports import Exported
 from manifold.schemas.literals import Dtype, ExportFormat
@@ -40,7 +40,7 @@ def export(
         is_folder = has_slash or path.is_dir() or not path.suffix
         format = format or ("sigcap" if is_folder else _format_for_suffix(path.suffix))
         name: ExportFormat = validation.one_of(format, ExportFormat, "format")
-        states = batches.select_some(store, selection)
+        states = reader.select_some(store, selection)
         dtype = _check_and_choose_dtype(name, states, dtype)
         if name == "sigcap" and is_folder:
             _write_folder(path, store, states, overwrite)
@@ -105,7 +105,7 @@ def _check_and_choose_dtype(
 def _choose_dtype(name: ExportFormat, states: Sequence[State], requested: str | None) -> str:
     offered = _WRITERS[name].dtypes
     if requested is None:
-        return batches.lossless_dtype(states, offered) or offered[-1]
+        return reader.lossless_dtype(states, offered) or offered[-1]
     if validation.one_of(requested, Dtype, "dtype") not in offered:
         raise InvalidInput(f"The {name} format has no {requested}. Use {' or '.join(offered)}.")
     return requested
@@ -164,9 +164,9 @@ def _write(
     if dtype is None:
         file.write(store.backend.read_deposit(states[0]))
     else:
-        places = [batches.iter_places(store, states)] if _WRITERS[name].takes_places else []
+        places = [reader.iter_places(store, states)] if _WRITERS[name].takes_places else []
         _WRITERS[name].write(
-            file, states, batches.iter_tensors(store, states, dtype), dtype, *places
+            file, states, reader.iter_tensors(store, states, dtype), dtype, *places
         )
 
 

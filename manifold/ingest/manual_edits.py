@@ -13,7 +13,7 @@ from manifold.schemas import names, tensors
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Model, Payload, Ref, Refs, State, StateDraft, ref_list
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage, conversations, refs
+from manifold.storage import Storage, browse, refs
 
 _APPEND_BYTES = 64 * 2**20
 
@@ -144,7 +144,7 @@ def remove_model(storage: Storage, model: str) -> Model:
 def forget_conversation(storage: Storage, conversation: str) -> int:
     """Drop a conversation's turns and the edges that they record. Returns how many turns."""
     with storage.write():
-        keys = [turn.key for turn in conversations.rows(storage, conversation)]
+        keys = [turn.key for turn in browse.conversation_rows(storage, conversation)]
         requests = [request for key in keys for request in storage.turns.requests(key)]
         storage.turns.delete(keys)
         storage.text_index.delete(keys)

@@ -94,9 +94,9 @@ def _check_and_write(
         left = [source for source in others if source.kind == "arrays"]
         _commit_batches(target, _finish_arrays(target, left, options, report), options, report)
     if report.turns and not options.dry_run:
-        from manifold.propositions import indexing
+        from manifold.propositions import stored
 
-        indexing.try_index_pending(storage)
+        stored.try_index_pending(storage)
 
 
 def _commit_batches(

@@ -8,8 +8,8 @@ from typing import get_args
 from manifold import limits, validation
 from manifold.lineage.ancestry import explain_gap, late_reply_gaps
 from manifold.schemas.literals import EdgeKind
+from manifold.schemas.responses import Family
 from manifold.schemas.states import Ref
-from manifold.schemas.views import Family
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.edges import Direction, EdgeRow
 

@@ -1,28 +1,101 @@
-"""Read a store's propositions, and import corrected ones or another extractor's from JSON Lines."""
+"""A store's propositions: extract and index them, read them, and import them from JSON Lines.
 
+Extraction always follows the commit that stored a turn, and runs outside the write lock, so it can
+neither delay nor fail a capture. Whatever is left in the queue waits for the next call.
+"""
+
+import logging
 from collections import defaultdict
+from collections.abc import Sequence
 
 from manifold import limits, validation
 from manifold.codecs.text import decode, json_records
-from manifold.errors import InvalidInput
-from manifold.propositions import indexing, terms
+from manifold.errors import InvalidInput, ManifoldError
+from manifold.propositions import extractor, terms
 from manifold.schemas.base import validated
+from manifold.schemas.responses import BoundTurn, BoundTurns
 from manifold.schemas.states import Ref
-from manifold.schemas.turns import StoredProposition
-from manifold.schemas.views import BoundTurn, BoundTurns
-from manifold.storage import Storage, conversations, refs
+from manifold.schemas.turns import Proposition, StoredProposition
+from manifold.storage import Storage, browse, refs
 from manifold.storage.catalog.turns import TurnRow
+
+_log = logging.getLogger("manifold")
+_TURNS_PER_COMMIT = 500
+
+
+def _recipe() -> str:
+    """Name the versions that the index depends on. A change queues every turn again."""
+    keys, stems = terms.KEYS_VERSION, terms.TERMS_VERSION
+    return f"{extractor.NAME} {extractor.VERSION}, keys {keys}, terms {stems}"
+
+
+def index_pending(storage: Storage) -> int:
+    """Index every queued turn, or all turns if the extractor has changed, and return how many."""
+    state = storage.text_index.state()
+    if state.recipe != _recipe() and state.last_turn:
+        with storage.write():
+            if storage.text_index.state().recipe != _recipe():
+                storage.text_index.queue_everything(_recipe())
+    elif not state.has_pending:
+        return 0
+    done = after = 0
+    while pending := storage.text_index.pending(after, _TURNS_PER_COMMIT):
+        done += _index_batch(storage, pending)
+        after = pending[-1][0]
+    return done
+
+
+def try_index_pending(storage: Storage) -> None:
+    """Like `index_pending`, but only log a failure. It is for after a write that has succeeded."""
+    try:
+        index_pending(storage)
+    except ManifoldError as error:
+        _log.warning("Indexing is put off until the next text search: %s", error)
+
+
+def extract_again(storage: Storage, *, replace_imported: bool) -> int:
+    """Extract every turn again and return how many. Imported propositions stay unless replaced."""
+    with storage.write():
+        storage.text_index.queue_everything(_recipe(), imported_too=replace_imported)
+    return index_pending(storage)
+
+
+def _index_turn(
+    storage: Storage, turn: int, text: str, propositions: Sequence[Proposition]
+) -> None:
+    """Replace one turn's propositions and index entry. Call it inside a write."""
+    storage.text_index.put(turn, propositions, *terms.index_entry(text, propositions))
+
+
+def _index_batch(storage: Storage, pending: list[tuple[int, str, bool]]) -> int:
+    kept = storage.text_index.propositions(
+        {turn: text for turn, text, imported in pending if imported}
+    )
+    entries = {}
+    for turn, text, imported in pending:
+        try:
+            found = kept[turn] if imported else extractor.extract_propositions(text)
+        except Exception:  # One turn must not hold up the rest. It stays in the queue.
+            _log.exception("No propositions could be extracted from a turn")
+        else:
+            entries[turn] = (found, *terms.index_entry(text, found))
+    if entries:
+        with storage.write():
+            for turn in sorted(storage.text_index.still_pending(entries)):
+                storage.text_index.put(turn, *entries[turn])
+    return len(entries)
+
 
 _IMPORT_DEFAULTS = {"negated": False, "extractor": "imported", "extractor_version": ""}
 
 
 def list_propositions(storage: Storage, conversation: str | None) -> list[StoredProposition]:
     """Return the propositions of one conversation, or of all, each with its turn and States."""
-    indexing.index_pending(storage)
+    index_pending(storage)
     found: list[StoredProposition] = []
     with storage.read():
         for name in storage.turns.conversations() if conversation is None else [conversation]:
-            turns = conversations.rows(storage, name)
+            turns = browse.conversation_rows(storage, name)
             by_turn = storage.text_index.propositions({turn.key: turn.text for turn in turns})
             states = storage.turns.states_of(by_turn)
             for turn in turns:
@@ -35,7 +108,7 @@ def list_propositions(storage: Storage, conversation: str | None) -> list[Stored
 
 def turns_of_state(storage: Storage, ref: Ref) -> BoundTurns:
     """Return the latest turns that are bound to a State, with their propositions."""
-    indexing.index_pending(storage)
+    index_pending(storage)
     with storage.read():
         keys = sorted(storage.turns.bound_to([refs.resolve(storage, ref).id]))
         rows = storage.turns.by_keys(keys[-limits.TURNS_SHOWN :])
@@ -60,7 +133,7 @@ def import_propositions(storage: Storage, data: bytes) -> int:
                 raise InvalidInput(f"Line {line}: {error}") from None
             by_turn[turn].append(proposition)
         for turn, propositions in by_turn.items():
-            indexing.index_turn(storage, turn.key, turn.text, propositions)
+            _index_turn(storage, turn.key, turn.text, propositions)
             storage.text_index.mark_imported(turn.key)
     return sum(map(len, by_turn.values()))
 

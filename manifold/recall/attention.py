@@ -15,7 +15,7 @@ from manifold.recall.scope import Caller
 from manifold.schemas.recall import AttentionWeight, Evidence, RecallQuery, RecallScores
 from manifold.schemas.states import State
 from manifold.schemas.turns import Proposition
-from manifold.storage import Storage, conversations
+from manifold.storage import Storage, browse
 from manifold.storage.catalog.turns import TurnRow
 
 # These are judgements, and were fitted to nothing. What settles or corrects outweighs what merely
@@ -42,7 +42,7 @@ def attend(storage: Storage, query: RecallQuery, caller: Caller) -> list[tuple[S
     """
     assert query.text is not None
     if query.conversation is not None:
-        conversations.rows(storage, query.conversation)  # Raises on a typo.
+        browse.conversation_rows(storage, query.conversation)  # Raises on a typo.
     sentences = list(_sentences(storage, query, caller))
     query_terms = terms.terms_of(query.text)
     by_state: dict[str, list[tuple[_Sentence, AttentionWeight]]] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from manifold.errors import InvalidInput
-from manifold.propositions import indexing
+from manifold.propositions import stored
 from manifold.recall import attention, mount_plans, scope
 from manifold.recall.scope import Caller
 from manifold.recall.text_search import TextSearch
@@ -13,7 +13,7 @@ from manifold.schemas.recall import Evidence, Offer, RecallQuery, RecallScores, 
 from manifold.schemas.search import Hit, SearchFilters, SearchQuery
 from manifold.schemas.states import Space, State
 from manifold.search.searcher import Searcher
-from manifold.storage import Storage, conversations, refs
+from manifold.storage import Storage, browse, refs
 
 _FUSION_DEPTH = 50
 _FUSION_OFFSET = 60  # The usual constant of reciprocal-rank fusion.
@@ -32,7 +32,7 @@ class Retriever:
         """Return the offers for a query, best first, after indexing any turns that are waiting."""
         _check_query(query)
         mount_plans.check_options(query)
-        indexing.index_pending(self._storage)
+        stored.index_pending(self._storage)
         return self._storage.read_tensors(lambda: self._offers(query))
 
     def _offers(self, query: RecallQuery) -> list[Offer]:
@@ -142,9 +142,9 @@ class Retriever:
         seqs = None if only is None else self._storage.states.seqs_of(only)
         space = Space(caller.model.name, caller.layer)
         if query.conversation is not None:
-            in_conversation = self._storage.members.in_conversation(query.conversation)
+            in_conversation = self._storage.search_pool.in_conversation(query.conversation)
             if not in_conversation:
-                conversations.rows(self._storage, query.conversation)  # Raises on a typo.
+                browse.conversation_rows(self._storage, query.conversation)  # Raises on a typo.
             seqs = in_conversation if seqs is None else sorted(set(seqs) & set(in_conversation))
         search_query = SearchQuery(count, "cosine", SearchFilters(), approximate=False, only=seqs)
         if query.ref is not None:

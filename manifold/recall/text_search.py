@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from manifold.propositions import indexing, terms
+from manifold.propositions import stored, terms
 from manifold.recall import bm25, scope
 from manifold.recall.bm25 import TurnLayout
 from manifold.recall.semantic import TurnEmbeddings
 from manifold.schemas.recall import TextHit, TextQuery
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage, conversations
+from manifold.storage import Storage, browse
 
 _MATCHING_COSINE = 0.4
 """From this cosine up, a turn matches even if it shares no word with the query."""
@@ -47,7 +47,7 @@ class TextSearch:
 
     def search(self, query: TextQuery) -> list[TextHit]:
         """Return the best turns for a query, after indexing any that are waiting."""
-        indexing.index_pending(self._storage)
+        stored.index_pending(self._storage)
         with self._storage.read():
             lineage = scope.lineage_ids(self._storage, query.within)
             ranking = self.rank(query, lineage)
@@ -103,7 +103,7 @@ class TextSearch:
         allowed = np.array(layout.exists if visible is None else visible)
         if query.conversation is not None:
             if query.conversation not in layout.conversation_codes:
-                raise conversations.not_found(query.conversation)
+                raise browse.conversation_not_found(query.conversation)
             allowed &= layout.conversation == layout.conversation_codes[query.conversation]
         if query.speaker is not None:
             allowed &= layout.speaker == layout.speaker_codes.get(query.speaker.casefold(), -1)

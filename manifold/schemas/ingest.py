@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from manifold import limits, validation
 from manifold.errors import InvalidInput
-from manifold.schemas.base import Label, Layer, ModelString, Record, validated
+from manifold.schemas.base import Label, Layer, ModelString, Record
 from manifold.schemas.literals import LayerNumbering, Policy, Site
 
 ARRAY_OPTIONS = ("key", "axes", "layers", "numbering", "blocks", "policy", "mask", "site")
@@ -105,11 +105,6 @@ class IngestOptions(Record):
     )
     mask: Label | None = Field(default=None, description="The key of the padding mask, or none.")
     site: Site | None = Field(default=None, description="final_norm if taken after the final norm.")
-
-    @classmethod
-    def of(cls, *values: object) -> "IngestOptions":
-        """Validate options that are given by position, in the order of the fields."""
-        return validated(cls, **dict(zip(cls.model_fields, values, strict=True)))
 
     @model_validator(mode="before")
     @classmethod

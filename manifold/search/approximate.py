@@ -39,7 +39,7 @@ class ApproximateSearch:
 
     def search(self, vectors: Array, space: Space, k: int, pool_filter: PoolFilter) -> list[Hits]:
         """Return the best k States for each vector. Call it inside a catalog read."""
-        model, members = self._storage.models.get(space.model), self._storage.members
+        model, members = self._storage.models.get(space.model), self._storage.search_pool
         pool, pairs = members.count(pool_filter), self._pair_scores(model, pool_filter.space)
         results = []
         for vector in vectors:
@@ -65,10 +65,10 @@ class ApproximateSearch:
         return RowSnapshot("", np.ones(len(members), bool), **rows.encode_rows(members, vectors))
 
     def _pair_scores(self, model: ModelRow, space: int) -> Array:
-        seqs = self._storage.members.with_lowest_ids(space, distribution.SAMPLE_SIZE)
+        seqs = self._storage.search_pool.with_lowest_ids(space, distribution.SAMPLE_SIZE)
         with self._lock:
             if space not in self._pairs_by_space or self._pairs_by_space[space][0] != seqs:
-                sample = self._rows(model, self._storage.members.among(PoolFilter(space), seqs))
+                sample = self._rows(model, self._storage.search_pool.among(PoolFilter(space), seqs))
                 pairs = PairScores(sample).scores(sample, np.arange(len(seqs)), "cosine")
                 self._pairs_by_space[space] = seqs, pairs
             return self._pairs_by_space[space][1]

@@ -9,8 +9,8 @@ import math
 import numpy as np
 
 from manifold.schemas.literals import Metric
+from manifold.schemas.responses import Histogram
 from manifold.schemas.tensors import Array
-from manifold.schemas.views import Histogram
 from manifold.search.metrics import MIN_STATES_FOR_STATISTICS, Moments
 from manifold.search.rows import RowSnapshot
 

@@ -143,7 +143,7 @@ class SpaceIndex:
 
     def _compute_pair_scores(self, view: SpaceView, metric: Metric) -> Array:
         rows = view.rows
-        seqs = self._storage.members.with_lowest_ids(self._space, distribution.SAMPLE_SIZE)
+        seqs = self._storage.search_pool.with_lowest_ids(self._space, distribution.SAMPLE_SIZE)
         sample = rows.row_numbers(seqs)
         if metric == "standardized":
             return distribution.standardized_pair_scores(rows, sample, self._moments(view))

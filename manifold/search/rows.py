@@ -177,12 +177,14 @@ class RowCache:
             if snapshot.generation == self._columns.generation and not went_back:
                 if space.removals == seen.removals:
                     return seen.last_seq, snapshot.live
-                return seen.last_seq, np.isin(snapshot.seq, self._storage.members.seqs(space.key))
+                return seen.last_seq, np.isin(
+                    snapshot.seq, self._storage.search_pool.seqs(space.key)
+                )
         return 0, np.zeros(0, bool)
 
     def _member_batches(self, space: SpaceRow, after: int) -> Iterator[list[PoolMember]]:
         limit = max(1, _FILL_BYTES // (4 * self._model.width))
-        while members := self._storage.members.after(space.key, after, limit):
+        while members := self._storage.search_pool.after(space.key, after, limit):
             yield members
             after = members[-1].seq
 

@@ -10,10 +10,10 @@ import numpy as np
 from manifold import limits, validation
 from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.schemas.literals import ConversationFilter, Metric, Site
+from manifold.schemas.responses import Histogram
 from manifold.schemas.search import Comparison, Hits, Pair, Score, SearchQuery
 from manifold.schemas.states import Ref, Space, State
 from manifold.schemas.tensors import Array
-from manifold.schemas.views import Histogram
 from manifold.search import metrics
 from manifold.search.approximate import ApproximateSearch
 from manifold.search.distribution import histogram
@@ -55,7 +55,7 @@ class Searcher:
         # `changes` is only part of the cache key, so that a rename or a removal misses.
         @functools.lru_cache(maxsize=_MAX_OPEN_SPACES)
         def named_seqs(space: int, *changes: int) -> Array:
-            return np.sort(np.array(storage.members.named(space), np.int64))
+            return np.sort(np.array(storage.search_pool.named(space), np.int64))
 
         self._named_seqs = named_seqs
 
@@ -245,7 +245,7 @@ class Searcher:
                 f"{state} is in no recorded conversation, so there is no same or other. "
                 "Ingest its transcript first."
             )
-        return self._storage.members.in_conversation_with(state.id, space.key)
+        return self._storage.search_pool.in_conversation_with(state.id, space.key)
 
     def _pool_filter(
         self,

@@ -1,4 +1,4 @@
-"""Read-only queries for browsing States: pages, name search, excerpts and row norms."""
+"""Read-only queries for browsing: pages of States, name search, excerpts, norms and turns."""
 
 import math
 from collections.abc import Sequence
@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from manifold import limits, validation
+from manifold.codecs import tokenizers, u24
 from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
 from manifold.schemas import names, tensors
 from manifold.schemas.literals import Site
-from manifold.schemas.responses import StatePage
+from manifold.schemas.responses import Norms, StatePage
 from manifold.schemas.states import Ref, State
-from manifold.schemas.views import Norms
+from manifold.schemas.turns import Tokens, Turn
 from manifold.storage import refs
+from manifold.storage.catalog.turns import TurnRow
 from manifold.storage.storage import Storage
 
 _EXCERPT_LENGTH = 120
@@ -97,4 +99,38 @@ def row_norms(storage: Storage, ref: Ref) -> Norms:
         norms=[norm if math.isfinite(norm) else None for norm in norms.tolist()],
         positions=None if payload.positions is None else payload.positions.ravel().tolist(),
         sinks=np.flatnonzero(sinks).tolist(),
+    )
+
+
+def conversation_rows(storage: Storage, conversation: str) -> list[TurnRow]:
+    """Return a conversation's catalog rows in order. Raises NotFound if it has none."""
+    if found := storage.turns.of_conversation(validation.label(conversation, "A conversation")):
+        return found
+    raise conversation_not_found(conversation)
+
+
+def conversation_turns(storage: Storage, conversation: str) -> list[Turn]:
+    """Return a conversation's turns in order. Raises NotFound if it has none."""
+    return [row.record() for row in conversation_rows(storage, conversation)]
+
+
+def turn_tokens(storage: Storage, conversation: str, position: int) -> Tokens:
+    """Return the token ids of the turn at `position`, counted from 1, and their decoded text."""
+    validation.whole_number(position, "A turn's position", 1, 2**31)
+    turn = storage.turns.at(validation.label(conversation, "A conversation"), int(position) - 1)
+    if turn is None or turn.tokens is None:
+        raise NotFound(
+            f"The store has no tokens for turn {position} of {validation.quoted(conversation)}. "
+            "They come from `token_ids` in a transcript."
+        )
+    token_ids = u24.decode(turn.tokens)
+    text = tokenizers.decode(turn.tokenizer, token_ids) if turn.tokenizer else None
+    return Tokens(tokenizer=turn.tokenizer, token_ids=token_ids, text=text)
+
+
+def conversation_not_found(conversation: str) -> NotFound:
+    """Build the error for a conversation that the store lacks."""
+    return NotFound(
+        f"There is no conversation {validation.quoted(conversation)}. `manifold show` gives a "
+        "State's conversation."
     )

@@ -24,7 +24,7 @@ from manifold.storage.catalog.search_pool import PoolFilter
 from manifold.storage.catalog.states import Entry
 
 # Without this Lance never calls fsync, and it gives no warning.
-_STORAGE_OPTIONS = {"local_fsync": "true"}
+STORAGE_OPTIONS = {"local_fsync": "true"}
 _COMMITS_BETWEEN_OPTIMIZES = 32
 # Fragments at least this large are left alone, which bounds the work of each optimize.
 _FRAGMENT_BYTES = 8 * 2**20
@@ -116,12 +116,12 @@ class LanceTable:
         with self._writing():
             if self.version():
                 self._dataset = lance.write_dataset(
-                    records, self._latest(), mode="append", storage_options=_STORAGE_OPTIONS
+                    records, self._latest(), mode="append", storage_options=STORAGE_OPTIONS
                 )
             else:
                 layout.make_folder(self.path)
                 self._dataset = lance.write_dataset(
-                    records, self.path, storage_options=_STORAGE_OPTIONS
+                    records, self.path, storage_options=STORAGE_OPTIONS
                 )
         return int(self._dataset.version)
 
@@ -130,7 +130,7 @@ class LanceTable:
         records, mode = self._to_arrow(entries), "append" if self.version() else "create"
         with self._writing():
             write = lance.fragment.write_fragments
-            return list(write(records, self.path, mode=mode, storage_options=_STORAGE_OPTIONS))
+            return list(write(records, self.path, mode=mode, storage_options=STORAGE_OPTIONS))
 
     def commit_fragments(self, fragments: list[object]) -> int:
         """Add the fragments from `write_fragments` to the table, and return the new version."""
@@ -139,7 +139,7 @@ class LanceTable:
                 change = lance.LanceOperation.Append(fragments)
             else:
                 change = lance.LanceOperation.Overwrite(state_schema(self.width), fragments)
-            lance.LanceDataset.commit(self.path, change, version, storage_options=_STORAGE_OPTIONS)
+            lance.LanceDataset.commit(self.path, change, version, storage_options=STORAGE_OPTIONS)
         return self.version()
 
     def delete(self, seqs: Sequence[int]) -> None:
@@ -254,7 +254,7 @@ class LanceTable:
         """Open the newest version as a new `lance.LanceDataset`, which no other thread shares."""
         return lance.dataset(
             self.path,
-            storage_options=_STORAGE_OPTIONS,
+            storage_options=STORAGE_OPTIONS,
             metadata_cache_size_bytes=_METADATA_CACHE_BYTES,
         )
 

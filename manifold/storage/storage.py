@@ -76,7 +76,7 @@ class Storage:
         self.models = Models(self.db)
         self.states = States(self.db, self.payload)
         self.tensor_locations = TensorLocations(self.db)
-        self.members = SearchPool(self.db)
+        self.search_pool = SearchPool(self.db)
         self.edges = Edges(self.db)
         self.turns = Turns(self.db)
         self.text_index = TextIndex(self.db)

@@ -153,6 +153,7 @@ def test_a_terminal_sees_progress_and_the_reason_for_a_delay(local, inbox):
                 env=os.environ | {"TERM": "xterm"},
             )
         )
+        os.set_blocking(screen, False)  # Fail, and do not hang, if nothing was printed.
         assert words in os.read(screen, 2**16)
         os.close(screen), os.close(terminal)
 

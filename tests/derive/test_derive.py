@@ -281,6 +281,7 @@ def test_positions_are_ranked_as_a_brute_force_ranks_them(store, metric):
     assert found.pool == len(expected)
 
 
+@pytest.mark.slow
 def test_a_token_finds_the_same_token_on_a_real_model(local, cli):
     engine = manifold.TorchEngine("distilbert/distilgpt2")
     texts = ["I saw a small dog today", "Yesterday the neighbour's dog barked at the postman"]

@@ -109,6 +109,7 @@ def test_a_root_with_a_parent_is_no_longer_a_root(store, family):
         family.unlink("leaf", "top")
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000(local, cli):
     chain = local.add_many(np.ones((100_000, 1), np.float32), model="m", layer=0)
     local.lineage.link_many(pairwise(chain))

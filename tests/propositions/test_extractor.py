@@ -233,7 +233,7 @@ def test_importing_does_not_load_spacy():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_rules_meet_their_targets(shared_data):
+def test_the_rules_keep_their_scores(shared_data):
     rows = read_rows(shared_data / "propositions" / "dev.jsonl")
     scores = evaluate(extract_propositions, rows).all
     assert scores.macro_f1 >= 0.60

@@ -164,6 +164,7 @@ def test_without_the_extra_the_error_gives_the_command(local, inbox, monkeypatch
         local.search_text("retry", semantic=True)
 
 
+@pytest.mark.slow
 def test_evidence_recall_on_locomo(shared_data, tmp_path):
     shares = []
     for sample in json.loads((shared_data / "locomo" / "locomo-dev.json").read_text()):

@@ -35,6 +35,7 @@ def test_plain_lancedb_opens_and_searches_the_table(local):
     ]
 
 
+@pytest.mark.slow
 def test_four_processes_ingest_the_same_files(tmp_path, inbox):
     for number in range(20):
         write_deposit(inbox, f"r{number}")
@@ -55,6 +56,7 @@ def test_two_processes_claim_one_name(local):
     assert [reply["id"] for reply in replies if "id" in reply] == [local.get("prize").id]
 
 
+@pytest.mark.slow
 def test_threads_read_and_write_through_upkeep(local):
     def work(worker):
         store = manifold.open(local.path) if worker % 2 else local

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Refill static/vendor from npm with each library's own build and licence, unchanged.
-# To update one, change its version here, run this, and run tests/test_explorer.py.
+# To update one, change its version here, run this, and run tests/api/explorer.
 set -euo pipefail
 vendor=$(cd "$(dirname "$0")" && pwd)/static/vendor
 scratch=$(mktemp -d)

@@ -9,8 +9,8 @@ from manifold import limits
 from manifold.api.gateway.recorder import Outbox
 from manifold.api.gateway.request_context import RequestContext
 from manifold.engines.protocol import Job, MountCount
-from manifold.engines.vllm import capabilities, deposits
-from manifold.engines.vllm.engine import VllmEngine
+from manifold.engines.vllm import deposits
+from manifold.engines.vllm.engine import VllmEngine, require_supported
 from manifold.errors import Conflict, ManifoldError, NotFound
 from manifold.runs import mounting
 from manifold.runs.mounting import PreparedMount
@@ -100,7 +100,7 @@ class RequestMount:
     """One request's mount, from making it to the verdict on the engine's count."""
 
     def __init__(self, engine: VllmEngine, prepared: PreparedMount) -> None:
-        capabilities.require_supported(Job([], writes=[prepared.write]))
+        require_supported(Job([], writes=[prepared.write]))
         self._engine = engine
         self._session = engine.mount_session()
         self._prepared = prepared

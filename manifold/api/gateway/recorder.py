@@ -23,7 +23,7 @@ from manifold.engines.vllm import deposits
 from manifold.errors import Damaged, ManifoldError, Unavailable
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import edge_sync
-from manifold.propositions import indexing
+from manifold.propositions import stored
 from manifold.runs import recording
 from manifold.schemas import names
 from manifold.schemas.exchanges import AWAITED, Recording, SpoolEntry
@@ -186,7 +186,7 @@ class Recorder:
             if entry in self._awaiting_deposits
         }
         if entries:
-            indexing.try_index_pending(self._storage)
+            stored.try_index_pending(self._storage)
         return self._spool.age(waiting[-1]) if waiting else None
 
     def _record(

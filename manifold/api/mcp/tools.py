@@ -14,8 +14,8 @@ from manifold.schemas import responses
 from manifold.schemas.base import FailFastList, Record, validated
 from manifold.schemas.literals import PropositionKind
 from manifold.schemas.mounts import Receipt
+from manifold.schemas.responses import BoundTurns
 from manifold.schemas.states import State, ref_text
-from manifold.schemas.views import BoundTurns
 from manifold.store import BaseStore
 
 _RECEIPTS_SHOWN = 20

@@ -13,7 +13,7 @@ from manifold.api.middleware.responses import json_response
 from manifold.backend import Operation
 from manifold.codecs import safetensors, u24
 from manifold.errors import InvalidInput, TooLarge
-from manifold.export import batches, writer
+from manifold.export import reader, writer
 from manifold.operations import OPERATIONS
 from manifold.schemas.literals import Dtype, ExportFormat
 from manifold.schemas.tensors import Array
@@ -116,7 +116,7 @@ def _add_downloads(routes: APIRouter, store: Store) -> None:
     def get_tensors(id: Annotated[list[str], Query(max_length=limits.FETCHED)]) -> Response:
         """Get a safetensors file with the tensor of each of these States, under its id."""
         states = list({state.id: state for state in map(store.get, id)}.values())
-        if next(batches.read_chunks(states)) != states:
+        if next(reader.read_chunks(states)) != states:
             raise TooLarge(f"Those hold over {limits.FETCHED_BYTES:,} bytes. Ask for fewer.")
         found = zip((state.id for state in states), store.backend.read_tensors(states), strict=True)
         return Response(safetensors.encode(dict(found)), media_type=_BINARY)

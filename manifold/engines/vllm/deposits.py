@@ -66,7 +66,7 @@ def _list_files(folder: Path) -> list[str]:
 
 
 def _name_part(request: str) -> str:
-    return sigcap.as_in_a_file_name(request)[:_ID_LENGTH]
+    return sigcap.sanitize_request_id(request)[:_ID_LENGTH]
 
 
 def _read_if_for(path: Path, request: str) -> DepositFile | None:

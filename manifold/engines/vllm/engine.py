@@ -18,7 +18,7 @@ from manifold.engines.protocol import (
     MountCount,
     Prompt,
 )
-from manifold.engines.vllm import capabilities, deposits
+from manifold.engines.vllm import deposits
 from manifold.engines.vllm.client import Json, ServedModel, VllmClient
 from manifold.engines.vllm.lock import EngineLock
 from manifold.engines.vllm.mounts import STALE_CACHE_WARNING, MountSession, UndoLog, foreign_mount
@@ -115,7 +115,7 @@ class VllmEngine:
     @property
     def capabilities(self) -> Capabilities:
         """What this engine can do: one mount, at `first` or `all` positions, and no logits."""
-        return capabilities.CAPABILITIES
+        return CAPABILITIES
 
     def describe(self) -> ModelCard:
         """Ask the engine which model it runs.
@@ -144,7 +144,7 @@ class VllmEngine:
             Conflict: The job has no mount, and someone else's is on the engine.
             Unavailable: The engine does not answer, or its lock is not free in time.
         """
-        capabilities.require_supported(job)
+        require_supported(job)
         served = self._served_model()
         completions = [self._run_prompt(job, served, prompt) for prompt in job.prompts]
         self._attach_deposits([each for each in completions if each.deposit is not None])
@@ -359,3 +359,15 @@ def _seconds(given: float, name: str) -> float:
             f"{_LONGEST_TIMEOUT:,}."
         )
     return given
+
+
+CAPABILITIES = Capabilities()
+"""The patched vLLM does just what every engine must."""
+
+
+def require_supported(job: Job) -> None:
+    """Raise Incompatible unless the patched vLLM can do the job exactly as asked."""
+    if missing := next(CAPABILITIES.missing_for(job), None):
+        raise Incompatible(
+            f"The patched vLLM cannot {missing}. Use the in-process engine for that."
+        )

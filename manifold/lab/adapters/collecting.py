@@ -12,7 +12,6 @@ from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.lab import splits
 from manifold.lab.adapters import datasets, prompt_items
 from manifold.lab.adapters.records import Pairs, PairsProvenance
-from manifold.lab.local import storage_of
 from manifold.lab.pairs import StatePair, in_order
 from manifold.schemas import tensors
 from manifold.schemas.adapters import AdapterSite
@@ -21,7 +20,7 @@ from manifold.schemas.lineage import edge_kinds
 from manifold.schemas.states import Refs, Space, State
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 
 class _SourceRows(NamedTuple):
@@ -134,7 +133,7 @@ def pairs_from_lineage(
         InvalidInput: A kind is unknown, or every pair has an end under an unverified mount.
         TooLarge: The pairs would not fit in a file.
     """
-    storage, wanted, layer = storage_of(store), edge_kinds(kinds), validation.layer_number(layer)
+    storage, wanted, layer = local_storage(store), edge_kinds(kinds), validation.layer_number(layer)
     left_out, pairs = Counter[str](), []
     with storage.read():
         model_row = storage.models.get(validation.label(model, "The model"))
@@ -181,7 +180,7 @@ def pairs_from_selections(store: Store, x: Refs, y: Refs) -> Pairs:
         NotFound: A ref or pattern matches nothing.
         TooLarge: The pairs would not fit in a file.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     if not (pairs := in_order(store.select(x), store.select(y)).pairs):
         raise InvalidInput("The selections are empty. Name some States.")
     first = pairs[0].source

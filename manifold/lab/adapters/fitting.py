@@ -17,12 +17,11 @@ from manifold.errors import InvalidInput
 from manifold.lab.adapters import datasets, evaluation
 from manifold.lab.adapters.records import Pairs
 from manifold.lab.adapters.storage import AdapterArrays, adapter_id, save_adapter
-from manifold.lab.local import storage_of
 from manifold.runs import mounting
 from manifold.schemas import hashing, names
 from manifold.schemas.adapters import Adapter, AdapterArm, AdapterCard, AdapterWeights
 from manifold.schemas.tensors import Array
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 _STRENGTHS = [1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3]
 _MIN_GROUPS = 5
@@ -71,7 +70,7 @@ def fit(
     """
     name = names.valid_name(name)
     datasets.require_pairs(pairs)
-    storage_of(store).artifacts.valid_name("adapter", name)
+    local_storage(store).artifacts.valid_name("adapter", name)
     site = pairs.provenance.site
     if offset and site.module:
         raise InvalidInput(

@@ -4,13 +4,12 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from manifold.codecs import safetensors
-from manifold.lab.local import storage_of
 from manifold.schemas import hashing
 from manifold.schemas.adapters import Adapter, AdapterArm, AdapterCard, AdapterSite, AdapterWeights
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 AdapterRef = str | AdapterCard
 """An adapter, its name, or 8 or more digits of its id."""
@@ -43,7 +42,7 @@ def ls(store: Store) -> list[AdapterCard]:
     Raises:
         InvalidInput: The store is not local.
     """
-    found = storage_of(store).artifacts.all("adapter")
+    found = local_storage(store).artifacts.all("adapter")
     return [AdapterCard.model_validate_json(each.record) for each in found]
 
 
@@ -80,7 +79,7 @@ def remove(store: Store, ref: AdapterRef) -> AdapterCard:
         NotFound: The store has no such adapter.
         Conflict: Several ids begin with those digits.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     with storage.write():
         storage.artifacts.remove(artifact := _find(storage, ref))
     return AdapterCard.model_validate_json(artifact.record)
@@ -97,7 +96,7 @@ def save_adapter(store: Store, card: AdapterCard, arrays: AdapterArrays) -> Adap
     stored = {"keys": arrays.keys, "groups": arrays.groups, "prompts": arrays.prompts}
     for arm, weights in arrays.arms.items():
         stored |= {f"{arm}.{part}": array for part, array in asdict(weights).items()}
-    storage, content = storage_of(store), safetensors.encode(stored)
+    storage, content = local_storage(store), safetensors.encode(stored)
     with storage.write():
         storage.artifacts.put("adapter", card.id, card.name, card.model_dump_json(), content)
     return get(store, card)
@@ -105,7 +104,7 @@ def save_adapter(store: Store, card: AdapterCard, arrays: AdapterArrays) -> Adap
 
 def load_adapter(store: Store, ref: AdapterRef) -> tuple[AdapterCard, AdapterArrays]:
     """Load an adapter together with its controls and its training keys."""
-    storage = storage_of(store)
+    storage = local_storage(store)
     artifact = _find(storage, ref)
     stored, _ = safetensors.decode(storage.artifacts.content(artifact))
     arms = {}

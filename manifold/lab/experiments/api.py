@@ -13,10 +13,9 @@ from manifold.ingest import sources
 from manifold.lab.experiments import analysis, design_file, planning, ratings, rendering
 from manifold.lab.experiments.records import Experiment, ExperimentReport, FrozenPlan, Rater, Trial
 from manifold.lab.experiments.trials import run_item
-from manifold.lab.local import storage_of
 from manifold.schemas import names
 from manifold.storage import Storage
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 
 def run(
@@ -48,7 +47,7 @@ def run(
         NotFound: The file, or a State that it names, does not exist.
         TooLarge: The experiment has too many items or runs.
     """
-    storage, design = storage_of(store), design_file.read(Path(file).expanduser())
+    storage, design = local_storage(store), design_file.read(Path(file).expanduser())
     engine = engine or planning.load_engine(design)
     experiment = planning.freeze(store, engine, design, notify)
     plan = _read_plan(storage, experiment)
@@ -71,7 +70,7 @@ def ls(store: Store) -> list[Experiment]:
     Returns:
         Each experiment's title, hashes and progress, oldest first.
     """
-    return [Experiment(**row._asdict()) for row in storage_of(store).experiments.all()]
+    return [Experiment(**row._asdict()) for row in local_storage(store).experiments.all()]
 
 
 def report(store: Store, ref: str) -> ExperimentReport:
@@ -88,7 +87,7 @@ def report(store: Store, ref: str) -> ExperimentReport:
         Conflict: Several experiments fit `ref`.
         NotFound: None does.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     with storage.read():
         experiment = _find(store, ref)
         return analysis.analyse(
@@ -130,7 +129,7 @@ def blind(store: Store, ref: str) -> str:
         Conflict: Several experiments fit `ref`.
         NotFound: None does.
     """
-    storage, experiment = storage_of(store), _find(store, ref)
+    storage, experiment = local_storage(store), _find(store, ref)
     plan, trials = _read_plan(storage, experiment), _read_trials(storage, experiment)
     return ratings.blinded_sheet(experiment.hash, plan, trials)
 
@@ -155,7 +154,7 @@ def rate(
             code from another experiment.
         NotFound: There is no such experiment or file.
     """
-    storage, experiment = storage_of(store), _find(store, ref)
+    storage, experiment = local_storage(store), _find(store, ref)
     trials = _read_trials(storage, experiment)
     codes = {ratings.reply_code(experiment.hash, trial) for trial in trials}
     given = ratings.read(sources.read_bytes(sheet), codes)

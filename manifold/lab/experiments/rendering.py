@@ -42,13 +42,13 @@ def report_page(report: ExperimentReport) -> str:
         "plots": list(filter(None, plots)),
         "replies": [run for run in report.runs if run.item in first_items and not run.draw],
         "arm_rows": arm_rows,
-        "describe_method": method,
-        "describe_verdicts": verdicts,
+        "describe_method": describe_method,
+        "describe_verdicts": describe_verdicts,
     }
     return figures.render_page(Path(__file__).with_name("page.html"), context)
 
 
-def verdicts(found: Verdicts) -> str:
+def describe_verdicts(found: Verdicts) -> str:
     """Say the three verdicts in one line."""
     answers = {
         "Applied": found.applied,
@@ -58,7 +58,7 @@ def verdicts(found: Verdicts) -> str:
     return " ".join(f"{question}: {'yes' if yes else 'NO'}." for question, yes in answers.items())
 
 
-def method(report: ExperimentReport) -> str:
+def describe_method(report: ExperimentReport) -> str:
     """Say what the effects measure, and how they were tested."""
     if report.measure is None:
         return "There is no measure, and so no effect."

@@ -5,11 +5,11 @@
 `remove` manage. `figure` and `html` draw a result. The store must be a local one.
 """
 
-from manifold.lab.geometry.captions import figure, html
 from manifold.lab.geometry.intrinsic_dimension import dimension
 from manifold.lab.geometry.layer_divergence import divergence
 from manifold.lab.geometry.logit_lens import lens
 from manifold.lab.geometry.projections import projection
+from manifold.lab.geometry.rendering import figure, html
 from manifold.lab.geometry.space_health import health
 from manifold.lab.geometry.studies import get, ls, remove, run
 from manifold.lab.geometry.trajectory import trajectories

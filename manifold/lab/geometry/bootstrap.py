@@ -13,8 +13,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from networkx.utils import UnionFind
 
+from manifold.derive.leakage_groups import union_find
 from manifold.lab.geometry.linalg import VALUES_AT_A_TIME
 from manifold.lab.geometry.records import Interval, LayerDivergence
 from manifold.schemas.tensors import Array
@@ -198,7 +198,7 @@ def _strata(stems: Sequence[_StemInfluence]) -> Iterator[tuple[list[int], Array]
     Yields:
         Each group's layer indices, and its influences as [units, layers, 3].
     """
-    joined: UnionFind[int] = UnionFind()
+    joined = union_find()
     first_stem: dict[Hashable, int] = {}
     for index, stem in enumerate(stems):
         joined.union(index, *{first_stem.setdefault(unit, index) for unit in stem.units})

@@ -16,13 +16,12 @@ from manifold.lab.geometry.selection import (
     sample_states,
     select_one_space,
 )
-from manifold.lab.local import storage_of
 from manifold.schemas import hashing
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
-from manifold.store import Store
+from manifold.store import Store, local_storage
 from manifold.validation import counted
 
 _MIN_NEIGHBORS = 3
@@ -62,7 +61,7 @@ def dimension(
             neighbours are equally far away.
         NotFound: No State fits.
     """
-    storage, seed, warnings = storage_of(store), check_seed(seed), list[str]()
+    storage, seed, warnings = local_storage(store), check_seed(seed), list[str]()
     k = validation.whole_number(k, "k", _MIN_NEIGHBORS, limits.LOCAL_NEIGHBORS)
     with storage.read():
         space_filter = SpaceFilter.parse(storage, model, layer, site, policy)

@@ -25,13 +25,12 @@ from manifold.lab.geometry.selection import (
     resolve_selection,
     sample_keys,
 )
-from manifold.lab.local import storage_of
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.states import Pattern
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 T = TypeVar("T")
 
@@ -70,7 +69,7 @@ def divergence(
         NotFound: There is no such model, or a stem has no State that fits.
         TooLarge: There are too many stems, layers, States or values to read.
     """
-    storage, seed, warnings = storage_of(store), check_seed(seed), list[str]()
+    storage, seed, warnings = local_storage(store), check_seed(seed), list[str]()
     with storage.read():
         models = _resolve_models(storage, model, against)
         filters = [SpaceFilter.parse(storage, name, None, site, policy) for name in models]

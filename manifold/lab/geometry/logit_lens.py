@@ -17,11 +17,10 @@ from manifold.lab.geometry.selection import (
     resolve_selection,
     sample_keys,
 )
-from manifold.lab.local import storage_of
 from manifold.schemas.literals import Policy
 from manifold.schemas.states import Refs, State, row_numbers
 from manifold.storage import Storage
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 _ROWS_AT_A_TIME = 64  # Each gives a whole vocabulary of logits.
 _MAX_TOKENS = 100
@@ -57,7 +56,7 @@ def lens(
         NotFound: No State fits.
         TooLarge: There are over 100 prompts.
     """
-    storage, warnings = storage_of(store), list[str]()
+    storage, warnings = local_storage(store), list[str]()
     k = validation.whole_number(k, "k", 1, _MAX_TOKENS)
     policy = None if policy is None else validation.one_of(policy, Policy, "policy")
     capabilities = capabilities_of(engine)

@@ -8,17 +8,13 @@ from manifold import extras, limits
 from manifold.errors import Incompatible, InvalidInput
 from manifold.lab.geometry import linalg
 from manifold.lab.geometry.records import ProjectedState, ProjectionMethod, SpaceProjection
-from manifold.lab.geometry.selection import (
-    SpaceFilter,
-    pick_space,
-)
-from manifold.lab.local import storage_of
+from manifold.lab.geometry.selection import SpaceFilter, pick_space
 from manifold.schemas.literals import Site
 from manifold.schemas.states import Ref, Space, State
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.search_pool import PoolFilter
-from manifold.store import Store
+from manifold.store import Store, local_storage
 from manifold.validation import counted
 
 _NEARBY_TURNS = 100
@@ -57,7 +53,7 @@ def projection(
         InvalidInput: Several spaces fit.
         NotFound: No space fits, or there is no such State as `include`.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
 
     def read() -> SpaceProjection:
         space_filter = SpaceFilter.parse(storage, model, layer, site, None)
@@ -83,19 +79,19 @@ def _project_space(storage: Storage, space: Space, include: State | None) -> Spa
     row = storage.models.space(model, space.layer, space.site)
     assert row is not None
     pool, warnings = PoolFilter(row.key), []
-    usable = storage.members.count(pool)
+    usable = storage.search_pool.count(pool)
     if usable < row.size:
         warnings.append(f"Left out {counted(row.size - usable, 'State')}: zero or overflowing.")
     limit = min(limits.PLANE_POINTS, linalg.VALUES_HELD // model.width)
     if usable > limit:
         seqs = _sample_space(storage, row.key, limit)
     else:
-        seqs = set(storage.members.with_lowest_ids(row.key, limit))
+        seqs = set(storage.search_pool.with_lowest_ids(row.key, limit))
     if include is not None and include.flag:
         warnings.append(f"{include} is among them, so it has no point.")
     elif include is not None:
         seqs |= _with_nearby_turns(storage, storage.vector_ref(include).seq, limit)
-    members = storage.members.among(pool, sorted(seqs))
+    members = storage.search_pool.among(pool, sorted(seqs))
     if len(members) < usable:
         warnings.append(
             f"This is a sample: {len(members):,} of the {usable:,} States. It favours named "
@@ -129,9 +125,9 @@ def _sample_space(storage: Storage, space: int, limit: int) -> set[int]:
 
     Ids are hashes, so taking the lowest is like drawing at random.
     """
-    named = storage.members.named_with_lowest_ids(space, limit // 2)
+    named = storage.search_pool.named_with_lowest_ids(space, limit // 2)
     chosen = set(named)
-    for seq in named + storage.members.with_lowest_ids(space, limit):
+    for seq in named + storage.search_pool.with_lowest_ids(space, limit):
         joining = _with_nearby_turns(storage, seq, limit) - chosen
         if len(chosen) + len(joining) > limit:
             break
@@ -140,7 +136,7 @@ def _sample_space(storage: Storage, space: int, limit: int) -> set[int]:
 
 
 def _with_nearby_turns(storage: Storage, seq: int, limit: int) -> set[int]:
-    return {seq, *storage.members.around(seq, _NEARBY_TURNS, limit // 10)}
+    return {seq, *storage.search_pool.around(seq, _NEARBY_TURNS, limit // 10)}
 
 
 def pca_2d(vectors: Array) -> tuple[Array, Array]:

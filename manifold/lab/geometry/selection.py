@@ -8,9 +8,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from networkx.utils import UnionFind
-
 from manifold import limits, validation
+from manifold.derive.leakage_groups import union_find
 from manifold.errors import InvalidInput, NotFound
 from manifold.schemas.exchanges import ASSISTANT, REASONING
 from manifold.schemas.literals import Policy, Site
@@ -222,7 +221,7 @@ def conversation_keys(
     if len({(chat, state.model, state.layer) for state, chat in recorded}) == len(recorded):
         return {}
     # Paired prompts join a conversation to its counterpart under the other model.
-    joined: UnionFind[Hashable] = UnionFind()
+    joined = union_find()
     first: dict[Hashable, Hashable] = {}
     for state, conversation in recorded:
         joined.union(keys[state.id], first.setdefault(conversation, keys[state.id]))

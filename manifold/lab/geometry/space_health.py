@@ -8,19 +8,14 @@ import numpy as np
 from manifold import limits
 from manifold.lab.geometry import linalg
 from manifold.lab.geometry.records import Distribution, FlaggedState, OutlierDimension, SpaceHealth
-from manifold.lab.geometry.selection import (
-    SpaceFilter,
-    sample_states,
-    select_one_space,
-)
-from manifold.lab.local import storage_of
+from manifold.lab.geometry.selection import SpaceFilter, sample_states, select_one_space
 from manifold.schemas import hashing, tensors
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
 from manifold.search import distribution
 from manifold.storage import Storage, refs
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 OUTLIER_RATIO = 6
 """A dimension is an outlier above this many times the median dimension's size."""
@@ -55,7 +50,7 @@ def health(
         InvalidInput: Several spaces fit, or the selection is empty.
         NotFound: No State fits.
     """
-    storage, warnings = storage_of(store), list[str]()
+    storage, warnings = local_storage(store), list[str]()
     with storage.read():
         space_filter = SpaceFilter.parse(storage, model, layer, site, policy)
         states = select_one_space(storage, selection, space_filter, warnings)

@@ -26,12 +26,11 @@ from manifold.lab.geometry.records import (
     Trajectories,
 )
 from manifold.lab.geometry.trajectory import trajectories
-from manifold.lab.local import storage_of
 from manifold.schemas.base import validated
 from manifold.schemas.exchanges import Run
 from manifold.schemas.states import State
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 _File = str | os.PathLike[str]
 
@@ -102,7 +101,7 @@ def run(
         TooLarge: There are over 100 variants.
         Unavailable: The `torch` or `plot` extra is not installed.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     name = storage.artifacts.valid_name("study", name)
     files = [prompts] if isinstance(prompts, str | os.PathLike) else prompts
     protocol = validated(
@@ -150,7 +149,7 @@ def ls(store: Store) -> list[StudySummary]:
     Returns:
         A summary of each, oldest first.
     """
-    return list(map(_summary, storage_of(store).artifacts.all("study")))
+    return list(map(_summary, local_storage(store).artifacts.all("study")))
 
 
 def get(store: Store, ref: str) -> Study:
@@ -167,7 +166,7 @@ def get(store: Store, ref: str) -> Study:
         Conflict: Several ids begin with `ref`.
         NotFound: There is no such study.
     """
-    artifacts = storage_of(store).artifacts
+    artifacts = local_storage(store).artifacts
     return Study.model_validate_json(artifacts.content(artifacts.find("study", ref)))
 
 
@@ -185,7 +184,7 @@ def remove(store: Store, ref: str) -> StudySummary:
         Conflict: Several ids begin with `ref`.
         NotFound: There is no such study.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     with storage.write():
         storage.artifacts.remove(artifact := storage.artifacts.find("study", ref))
     return _summary(artifact)

@@ -29,12 +29,11 @@ from manifold.lab.geometry.selection import (
     sample_states,
     select_one_space,
 )
-from manifold.lab.local import storage_of
 from manifold.schemas.literals import Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
-from manifold.store import Store
+from manifold.store import Store, local_storage
 from manifold.validation import counted
 
 NULL_DRAWS = 999
@@ -105,7 +104,7 @@ def trajectories(
         TooLarge: There are too many groups, or too many States in them.
         Unavailable: The `plot` extra is not installed.
     """
-    storage, seed, warnings = storage_of(store), check_seed(seed), list[str]()
+    storage, seed, warnings = local_storage(store), check_seed(seed), list[str]()
     validation.one_of(method, ProjectionMethod, "method")
     with storage.read():
         members = _resolve_groups(storage, groups)

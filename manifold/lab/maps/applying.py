@@ -10,7 +10,6 @@ import numpy as np
 from manifold import limits
 from manifold.derive import writer
 from manifold.errors import Conflict, Incompatible, InvalidInput, TooLarge
-from manifold.lab.local import storage_of
 from manifold.lab.maps.records import Map, MappedState
 from manifold.lab.maps.storage import (
     MapArrays,
@@ -27,7 +26,7 @@ from manifold.schemas.states import Payload, Ref, Refs, State, StateDraft
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import Store
+from manifold.store import Store, local_storage
 from manifold.validation import counted
 
 _EXTRAPOLATION_FACTOR = 2
@@ -64,7 +63,7 @@ def apply(
         InvalidInput: A name was given for several States, or a result overflows float32.
         TooLarge: The States have too many rows for one call.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     artifact = find_map(storage, ref)
     if isinstance(states, str | State):
         return _apply(storage, artifact, [store.get(states)], name)[0]

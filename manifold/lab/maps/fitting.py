@@ -11,7 +11,6 @@ from manifold.codecs import pair_lists
 from manifold.errors import Incompatible, InvalidInput, TooLarge
 from manifold.ingest.sources import read_bytes
 from manifold.lab import splits
-from manifold.lab.local import storage_of
 from manifold.lab.maps import regression
 from manifold.lab.maps.records import FitSettings, FittedMap, Map, MapSide, Pairing, SplitSize
 from manifold.lab.maps.regression import MIN_GROUPS, MIN_PAIRS, PairedRows, ScoredFit
@@ -31,7 +30,7 @@ from manifold.schemas.literals import MapMethod, MapReduction
 from manifold.schemas.states import Refs, State, ref_list
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, refs
-from manifold.store import Store
+from manifold.store import Store, local_storage
 from manifold.validation import counted
 
 PairList = str | os.PathLike[str] | Iterable[ListedPair]
@@ -86,7 +85,7 @@ def fit(
         Conflict: Another map has that name, or this map already has another.
         TooLarge: The spaces are too wide, or there are too many pairs.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     settings = validated(FitSettings, method=method, strength=strength, reduce=reduce, seed=seed)
     if settings.method == "procrustes" and settings.strength is not None:
         raise InvalidInput("Only ridge has a strength. Leave it out, or use ridge.")

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from manifold.lab import figures
-from manifold.lab.local import storage_of
 from manifold.lab.maps.records import Map
 from manifold.lab.maps.regression import retrieval_ranks
 from manifold.lab.maps.storage import find_map, read_arrays, read_record
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +28,7 @@ def figure(store: Store, ref: str | Map) -> "Figure":
         NotFound: The store has no such map.
         Unavailable: The `plot` extra is not installed.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     artifact = find_map(storage, ref)
     record, arrays = read_record(storage, artifact), read_arrays(storage, artifact)
 

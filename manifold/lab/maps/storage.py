@@ -8,14 +8,13 @@ from datetime import UTC, datetime
 import numpy as np
 import safetensors.numpy
 
-from manifold.lab.local import storage_of
 from manifold.lab.maps.records import Map
 from manifold.lab.maps.regression import MapWeights
 from manifold.schemas import hashing
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import Store
+from manifold.store import Store, local_storage
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def ls(store: Store) -> list[Map]:
     Raises:
         InvalidInput: The store is not local.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     with storage.read():
         return [read_record(storage, each) for each in storage.artifacts.all("map")]
 
@@ -63,7 +62,7 @@ def get(store: Store, ref: str) -> Map:
         NotFound: The store has no such map.
         Conflict: Several ids begin with those digits.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     return read_record(storage, find_map(storage, ref))
 
 
@@ -81,7 +80,7 @@ def remove(store: Store, ref: str | Map) -> Map:
         NotFound: The store has no such map.
         Conflict: Several ids begin with those digits.
     """
-    storage = storage_of(store)
+    storage = local_storage(store)
     with storage.write():
         storage.artifacts.remove(artifact := find_map(storage, ref))
         return read_record(storage, artifact)

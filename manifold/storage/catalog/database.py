@@ -142,7 +142,7 @@ class Database:
 
     def replace_with(self, other: "Database") -> None:
         """Take on all of `other`'s content in one commit, which readers see like any other."""
-        with self._own_connection() as target, closing(other._connect()) as source:
+        with self._own_connection() as target, other.transaction() as source:
             source.backup(target)
 
     def vacuum(self) -> bool:

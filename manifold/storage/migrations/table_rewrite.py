@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from manifold.storage.lance_table import LanceTable
 
 _BATCH_BYTES = 32 * 2**20
-_STORAGE_OPTIONS = {"local_fsync": "true"}
 
 
 class StoreTables:
@@ -127,11 +126,13 @@ def _write_table(path: Path, batches: Iterator[Any]) -> int:
     """
     import lance
 
+    from manifold.storage.lance_table import STORAGE_OPTIONS
+
     layout.make_folder(path)
     schema, fragments = next(batches).schema, []
     for batch in batches:
         fragments += lance.fragment.write_fragments(
-            batch, path, schema, mode="create", storage_options=_STORAGE_OPTIONS
+            batch, path, schema, mode="create", storage_options=STORAGE_OPTIONS
         )
     overwrite = lance.LanceOperation.Overwrite(schema, fragments)
-    return int(lance.LanceDataset.commit(path, overwrite, storage_options=_STORAGE_OPTIONS).version)
+    return int(lance.LanceDataset.commit(path, overwrite, storage_options=STORAGE_OPTIONS).version)

@@ -25,6 +25,7 @@ def refusal(reply):
     return reply.status_code, reply.json()["error"]["code"]
 
 
+@pytest.mark.slow
 def test_a_running_server_sees_what_the_command_line_ingests(local, inbox):
     process = python("-m", "manifold", "serve", "--port", "0", "--store", local.path)
     try:

@@ -14,7 +14,7 @@ import torch
 import manifold
 from manifold import Mount
 from manifold.engines.protocol import Job, SamplingParams
-from manifold.engines.vllm import capabilities
+from manifold.engines.vllm.engine import require_supported
 from manifold.lab import adapters
 from manifold.runs import mounting
 from tests.support import ROOT
@@ -124,7 +124,7 @@ def test_each_request_of_a_batch_is_changed_and_counted_alone(lab, engine):
     assert [[c.applied for c in each.adapter_counts] for each in together] == [[2, 3], [2, 8]]
     assert_close(together[0].logits, engine.run(replace(job, prompts=["A"]))[0].logits)
     with pytest.raises(manifold.Incompatible, match="vLLM cannot mount a fitted adapter"):
-        capabilities.require_supported(job)
+        require_supported(job)
 
 
 def test_an_exception_leaves_the_model_as_it_was(local, lab, model, engine):

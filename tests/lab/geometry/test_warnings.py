@@ -8,7 +8,7 @@ import pytest
 import manifold
 from manifold.ingest.sources import read_prompts
 from manifold.lab import figures, geometry
-from manifold.lab.geometry import bootstrap, captions, studies, trajectory
+from manifold.lab.geometry import bootstrap, rendering, studies, trajectory
 from tests.support.tiny_models import tiny_engine
 
 
@@ -78,7 +78,7 @@ def test_prompts_and_bands_are_not_guessed(tmp_path):
 
 def test_labels_stay_readable(tmp_path):
     labels = [f"Please explain the selection to {who} now. Beacon:" for who in ("a crew", "me")]
-    assert captions.strip_common_words(labels) == ["…a crew…", "…me…"]
+    assert rendering.strip_common_words(labels) == ["…a crew…", "…me…"]
     (drawn := figures.new_figure(2, 1)).suptitle("日本語")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -91,4 +91,4 @@ def test_variants_that_differ_early_in_a_long_prompt_are_told_apart(local):
     engine, ending = tiny_engine(), " tell us" * 9
     local.capture(engine, [f"Now {who},{ending}" for who in ("pilot", "cook")])
     labels = [variant.label for variant in geometry.lens(local, engine).variants]
-    assert captions.strip_common_words(labels) == ["…pilot,…", "…cook,…"]
+    assert rendering.strip_common_words(labels) == ["…pilot,…", "…cook,…"]

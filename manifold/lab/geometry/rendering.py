@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-SPACES = "In a token, · is a space."
+SPACES_NOTE = "In a token, · is a space."
 _GREY = "#666666"
 _MAX_NAMED_CURVES = 20
 
@@ -87,21 +87,21 @@ def html(found: Lens | Study) -> str:
         "is_study": isinstance(found, Study),
         "svg": lambda result: figures.to_svg(figure(result)),
         "lens_rows": lens_rows,
-        "token_text": token,
-        "spaces_note": SPACES,
-        "describe_bands": bands,
-        "describe_basins": basins,
-        "describe_intervals": draws,
-        "describe_protocol": protocol,
+        "token_text": token_text,
+        "spaces_note": SPACES_NOTE,
+        "describe_bands": describe_bands,
+        "describe_basins": describe_basins,
+        "describe_intervals": describe_intervals,
+        "describe_protocol": describe_protocol,
     }
     return figures.render_page(Path(__file__).with_name("page.html"), context)
 
 
-def space(result: Trajectories | Dimension | SpaceHealth) -> str:
+def describe_space(result: Trajectories | Dimension | SpaceHealth) -> str:
     return str(Space(result.model, result.layer, result.site))
 
 
-def mean(result: Divergence) -> str:
+def describe_mean(result: Divergence) -> str:
     """Say what the ratio, or else the distance, averages over the layers."""
     if ratios := [layer.ratio for layer in result.layers if layer.ratio]:
         layers = counted(len(ratios), "layer")
@@ -110,7 +110,7 @@ def mean(result: Divergence) -> str:
     return f"The mean distance over {counted(len(result.layers), 'layer')} is {distance:.3g}."
 
 
-def bands(result: Divergence) -> str:
+def describe_bands(result: Divergence) -> str:
     """Say at which layers the ratio is shown to differ from 1."""
     if not any(layer.simultaneous_interval for layer in result.layers):
         return "The ratio has no intervals, so no band can be found."
@@ -129,7 +129,7 @@ def bands(result: Divergence) -> str:
     return f"At 95% over all layers at once, the ratio is {'; '.join(listed)}."
 
 
-def draws(result: Divergence) -> str:
+def describe_intervals(result: Divergence) -> str:
     """Say how the intervals were made."""
     pairing = "paired by their text" if result.paired else "unpaired (no stored turns match)"
     return (
@@ -139,7 +139,7 @@ def draws(result: Divergence) -> str:
     )
 
 
-def basins(result: Trajectories) -> list[str]:
+def describe_basins(result: Trajectories) -> list[str]:
     """Say how well the basins and the named groups separate, in a line for each."""
     verdict = counted(len(result.basins), "basin") if result.basins else "No basins shown"
     tests = {verdict: result.separation, "Named groups": result.group_separation}
@@ -158,12 +158,12 @@ def lens_rows(result: Lens) -> list[tuple[int, list[LensCell | None]]]:
     return [(layer, [column.get(layer) for column in columns]) for layer in layers]
 
 
-def token(candidate: LensToken) -> str:
+def token_text(candidate: LensToken) -> str:
     """Return a token's text with its spaces and line ends made visible."""
     return repr(candidate.text)[1:-1].replace(" ", "·") or f"#{candidate.id}"
 
 
-def protocol(settings: StudyProtocol) -> str:
+def describe_protocol(settings: StudyProtocol) -> str:
     """Say what a study's models were asked, and how their replies were sampled."""
     variants = counted(sum(map(len, settings.stems)), "variant")
     wrapping = f"as {settings.template!r}{' in a chat' if settings.chat else ''}"
@@ -309,7 +309,7 @@ def _plot_trajectories(result: Trajectories) -> "Figure":
     else:
         name = result.method.upper()
         axes.set(xlabel=f"{name} 1", ylabel=f"{name} 2", xticks=[], yticks=[])
-    _title(axes, space(result), *basins(result))
+    _title(axes, describe_space(result), *describe_basins(result))
     return fig
 
 
@@ -321,7 +321,7 @@ def _plot_dimension(result: Dimension) -> "Figure":
     _legend(axes, [(median, f"median {spread.median:.1f}")], loc="upper right")
     what = "Rows of traces" if result.policy == "all" else "States"
     axes.set(xlabel=f"Local intrinsic dimension (k = {result.k})", ylabel=what, xlim=(0, None))
-    _title(axes, space(result), f"{spread.count:,} distinct points, {result.width:,} wide")
+    _title(axes, describe_space(result), f"{spread.count:,} distinct points, {result.width:,} wide")
     return fig
 
 
@@ -349,7 +349,7 @@ def _plot_health(result: SpaceHealth) -> "Figure":
     ]
     _legend(cosines, keys, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     counts = f"{counted(result.states, 'State')}, {counted(result.duplicates, 'duplicate')}"
-    title = f"{shorten(space(result))}: {counts}, {result.flagged:,} flagged"
+    title = f"{shorten(describe_space(result))}: {counts}, {result.flagged:,} flagged"
     fig.suptitle(title, size=9, parse_math=False)
     return fig
 
@@ -357,7 +357,7 @@ def _plot_health(result: SpaceHealth) -> "Figure":
 def _plot_lens(result: Lens) -> "Figure":
     rows, columns = lens_rows(result), len(result.variants)
     labels = strip_common_words([variant.label for variant in result.variants])
-    key = [SPACES, *(f"{n}  {shorten(text)}" for n, text in enumerate(labels, 1))]
+    key = [SPACES_NOTE, *(f"{n}  {shorten(text)}" for n, text in enumerate(labels, 1))]
     height = 1 + 0.15 * max(len(rows), 8) + 0.12 * len(key)
     fig, (axes,) = _subplots(1.6 + 0.56 * max(columns, 4), height, 1)
     fig.supxlabel("\n".join(key), x=0.02, ha="left", size=7, parse_math=False)
@@ -371,7 +371,7 @@ def _plot_lens(result: Lens) -> "Figure":
         for x, top in enumerate(row, 1):
             if top:
                 colour = "white" if top.probability > 0.6 else "black"
-                axes.text(x, y, shorten(token(top), 10), color=colour, **style)
+                axes.text(x, y, shorten(token_text(top), 10), color=colour, **style)
     axes.set(xlabel="Variant", ylabel="Layer", xticks=range(1, columns + 1))
     axes.set_yticks(range(len(rows)), [str(layer) for layer, _ in rows], size=6)
     scale = fig.colorbar(mesh, shrink=0.6)
