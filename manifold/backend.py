@@ -5,6 +5,8 @@ function. `api.client.RemoteBackend` sends its arguments to a server, which runs
 """
 
 import inspect
+import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -180,6 +182,13 @@ class LocalBackend:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.searcher = Searcher(storage)
+        _OPEN_BACKENDS.add(self)
+
+    def reset_after_fork(self) -> None:
+        """Start with new indexes, since the parent's threads may have held the old ones' locks."""
+        self.searcher = Searcher(self.storage)
+        for name in ("text_search", "retriever"):
+            vars(self).pop(name, None)
 
     # The text indexes are imported on use, so that work on tensors does not wait for them.
     @cached_property
@@ -223,3 +232,13 @@ class LocalBackend:
     def close(self) -> None:
         self.searcher.close()
         self.storage.close()
+
+
+def _reset_backends() -> None:
+    for backend in _OPEN_BACKENDS:
+        backend.reset_after_fork()
+
+
+_OPEN_BACKENDS: weakref.WeakSet[LocalBackend] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_backends)

@@ -1002,7 +1002,7 @@ class Store(BaseStore):
     """A folder of States. Get one with `manifold.open`.
 
     Any number of threads and processes may use one store at once. A call that returns has put its
-    change on disk.
+    change on disk. A store can be pickled and handed to a worker, which opens it anew.
 
     Attributes:
         path: The store's folder.
@@ -1015,6 +1015,9 @@ class Store(BaseStore):
         super().__init__(LocalBackend(storage))
         self.storage = storage
         self.path = storage.root
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Storage]]:
+        return Store, (self.storage,)
 
     def __repr__(self) -> str:
         return f"<Store {self.path}>"

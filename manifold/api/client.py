@@ -1,5 +1,6 @@
 """`manifold.connect`: a store's calls, sent to a server over HTTP."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
@@ -70,9 +71,13 @@ class RemoteBackend:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self.url = validation.url(url, _DEFAULT_URL)
         self._headers = validation.bearer_header(api_key)
-        self._timeout = urllib3.Timeout(connect=10, read=timeout)
-        self._pool: urllib3.HTTPConnectionPool | None = None
+        self._timeout = timeout
+        # By process, since a forked child that shared its parent's sockets would read its replies.
+        self._pools: dict[int, urllib3.HTTPConnectionPool] = {}
         self._prefix = urlsplit(self.url).path
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pools": {}}
 
     def call(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         arguments = dict(zip(operation.signature.parameters, args, strict=False)) | kwargs
@@ -129,9 +134,17 @@ class RemoteBackend:
         return self._download(state)[0]
 
     def close(self) -> None:
-        if (pool := self._pool) is not None:
-            self._pool = None
+        if (pool := self._pools.pop(os.getpid(), None)) is not None:
             pool.close()
+
+    def _pool(self) -> urllib3.HTTPConnectionPool:
+        # urllib3, because httpx takes as long over one request as the server over a search.
+        if (pool := self._pools.get(os.getpid())) is None:
+            timeout = urllib3.Timeout(connect=10, read=self._timeout)
+            pool = self._pools[os.getpid()] = urllib3.connection_from_url(
+                self.url, maxsize=_POOL_SIZE, retries=False, timeout=timeout
+            )
+        return pool
 
     def _upload(
         self, files: Iterable[SourceFile], options: IngestOptions, report: IngestReport
@@ -163,11 +176,8 @@ class RemoteBackend:
         target = f"{self._prefix}{path}?{urlencode(given, doseq=True, errors='replace')}"
         kind = {"Content-Type": "application/json"} if isinstance(body, BaseModel) else {}
         try:
-            # urllib3, because httpx takes as long over one request as the server over a search.
-            pool = self._pool = self._pool or urllib3.connection_from_url(
-                self.url, maxsize=_POOL_SIZE, retries=False, timeout=self._timeout
-            )
-            response = pool.urlopen(method, target, content, self._headers | kind, redirect=False)
+            headers = self._headers | kind
+            response = self._pool().urlopen(method, target, content, headers, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             raise Unavailable(
                 f"No answer from {self.url} ({error}). Check that `manifold serve` runs there."

@@ -94,6 +94,10 @@ class Storage:
                 *(root, url),
             )
 
+    def __reduce__(self) -> tuple[Callable[[], "Storage"], tuple[()]]:
+        """Pickle as the folder's path, so that another process opens the store anew."""
+        return partial(Storage, self.root, create=False), ()
+
     def close(self) -> None:
         self.db.close()
         self._tables.clear()

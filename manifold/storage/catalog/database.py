@@ -1,15 +1,15 @@
 """The catalog's SQLite file: pooled connections, transactions, and whole-file operations."""
 
 import json
-import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from manifold.errors import Damaged, Incompatible, ManifoldError, Unavailable
+from manifold.storage.catalog.fork_guard import GUARD
 
 Row = tuple[Any, ...]
 
@@ -46,7 +46,8 @@ class Database:
         self.path = path
         self._max_format = max_format
         self._thread = _ThreadState()
-        self._idle: dict[int, list[sqlite3.Connection]] = {}  # By process: none survives a fork.
+        self._idle: list[sqlite3.Connection] = []
+        GUARD.watch(self)
 
     @contextmanager
     def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
@@ -54,10 +55,9 @@ class Database:
         if self._thread.connection is not None:
             yield self._thread.connection
             return
-        idle = self._idle.setdefault(os.getpid(), [])
-        try:
+        with self._guarded():
             try:
-                connection = idle.pop()
+                connection = self._idle.pop()
             except IndexError:
                 connection = self._connect() if write else self._connect_to_read()
             self._thread.connection = connection
@@ -71,9 +71,7 @@ class Database:
                 if isinstance(connection, _FullDiskConnection):
                     connection.close()  # While it is open, the whole process can only read.
                 else:
-                    idle.append(connection)
-        except sqlite3.DatabaseError as error:
-            raise self._translate(error) from error
+                    self._idle.append(connection)
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -176,18 +174,25 @@ class Database:
             raise
 
     def close(self) -> None:
-        """Close this process's idle connections. A later query opens a new one."""
-        for connection in self._idle.pop(os.getpid(), []):
-            connection.close()
+        """Close the idle connections. A later query opens a new one."""
+        with suppress(IndexError):
+            while True:  # One at a time, since another thread may take one meanwhile.
+                self._idle.pop().close()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Hold off forks while the block uses a connection, and translate SQLite's errors."""
+        try:
+            with GUARD.using(self.path):
+                yield
+        except sqlite3.DatabaseError as error:
+            raise self._translate(error) from error
 
     @contextmanager
     def _own_connection(self) -> Iterator[sqlite3.Connection]:
         """Open a connection outside the pool, for what cannot run inside a transaction."""
-        try:
-            with closing(self._connect()) as connection:
-                yield connection
-        except sqlite3.DatabaseError as error:
-            raise self._translate(error) from error
+        with self._guarded(), closing(self._connect()) as connection:
+            yield connection
 
     def _connect(self) -> sqlite3.Connection:
         return self._open(
