@@ -22,9 +22,10 @@ from manifold.runs import receipts, recording
 from manifold.schemas import responses, tensors
 from manifold.schemas.backup import Status
 from manifold.schemas.base import FailFastList, Label
+from manifold.schemas.erasure import Erasure
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.exports import Places
-from manifold.schemas.health import Erasure, Verification
+from manifold.schemas.health import Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.lineage import Edge, Walk
 from manifold.schemas.literals import ConversationFilter, EdgeKind, Metric, Policy, RowMetric, Site
@@ -530,6 +531,14 @@ def erase_state(local: LocalBackend, ref: str) -> Erasure:
     from manifold.health import erasure
 
     return erasure.erase(local.storage, ref)
+
+
+@operation("POST", "/v1/conversations/erase", "integrity")
+def erase_conversation(local: LocalBackend, conversation: str) -> Erasure:
+    """Take a conversation's words and its States off the disk for good."""
+    from manifold.health import erasure
+
+    return erasure.erase_conversation(local.storage, conversation)
 
 
 @operation("GET", "/v1/status", "integrity")

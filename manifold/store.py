@@ -22,10 +22,11 @@ from manifold.runs.runner import Layers
 from manifold.schemas import recipes, tensors
 from manifold.schemas.backup import Status, Transfer, require_folder
 from manifold.schemas.base import validated
+from manifold.schemas.erasure import Erasure
 from manifold.schemas.exchanges import Run
 from manifold.schemas.exports import Exported
 from manifold.schemas.filters import parse_filters
-from manifold.schemas.health import Erasure, Verification
+from manifold.schemas.health import Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.lineage import Edge, Walk, edge_kinds, lineage_graph
 from manifold.schemas.literals import (
@@ -349,15 +350,34 @@ class BaseStore:
     def erase(self, ref: Ref) -> Erasure:
         """Remove a State, and take its tensor and its turns' text off the disk for good.
 
-        Backups keep their copy.
+        Whatever else spells out those turns goes too: the prompt tokens of later exchanges, and
+        the traces that read them. Backups keep their copy.
 
         Args:
             ref: The State. It may have been removed already.
 
         Returns:
             What was erased. `remains` lists whatever still holds the same bytes.
+
+        Raises:
+            NotFound: The store has never held such a State.
         """
         return self.backend.call(operations.erase_state, ref_text(ref))
+
+    def erase_conversation(self, conversation: str) -> Erasure:
+        """Erase every turn of a conversation and every State that was captured on it, as `erase`.
+
+        Args:
+            conversation: The conversation's name. It need have no States, and it may have been
+                forgotten already.
+
+        Returns:
+            What was erased. `remains` lists whatever still holds the same bytes.
+
+        Raises:
+            NotFound: The store has never held such a conversation.
+        """
+        return self.backend.call(operations.erase_conversation, conversation)
 
     # Search by vector
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, get_args
+from typing import TYPE_CHECKING, Annotated, NoReturn, get_args
 
 import typer
 
@@ -15,6 +15,7 @@ from manifold.schemas.literals import Dtype, ExportFormat, SelectBy, Site
 from manifold.validation import counted, format_ranges
 
 if TYPE_CHECKING:
+    from manifold.schemas.erasure import Erasure
     from manifold.schemas.responses import StatePage
     from manifold.schemas.states import State
 
@@ -64,26 +65,34 @@ def name(
 def rm(
     session: Session,
     refs: Annotated[
-        list[str], typer.Argument(metavar="REF...", help="Refs, or patterns such as source/a.npz.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="REF...", help="Refs, or patterns such as source/a.npz."),
+    ] = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove more than one State.")] = False,
     erase: Annotated[
         bool, typer.Option("--erase", help="Take its tensor and text off the disk for good.")
     ] = False,
+    conversation: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="With --erase: this conversation and all its States."),
+    ] = None,
 ) -> None:
     """Remove States, all or none. Their children become `broken`."""
     from manifold.schemas.responses import StateList
 
+    if conversation is not None:
+        if refs or not erase:
+            raise typer.BadParameter(
+                "--conversation takes --erase, and no REF. To drop only its turns, use `forget`."
+            )
+        _report_erasure(session, session.open().erase_conversation(conversation))
+    if not refs:
+        raise typer.BadParameter("Give a REF, or --conversation NAME --erase.")
     store = session.open()
     if erase:
         if len(refs) > 1 or refs[0].startswith(tuple(f"{by}/" for by in get_args(SelectBy))):
             raise typer.BadParameter("--erase takes one ref, and no pattern.")
-        result = store.erase(refs[0])
-        line = f"Erased {result.state[:8]} and the text of {counted(result.turns, 'turn')}."
-        session.show(
-            result, [line, *(f"REMAINS: {each}" for each in result.remains), *result.notes]
-        )
-        raise typer.Exit(1 if result.remains else 0)
+        _report_erasure(session, store.erase(refs[0]))
     if yes:
         states = store.remove_many(refs)
         session.show(StateList(states=states), [f"Removed {_summarize(states)}."])
@@ -136,6 +145,14 @@ def captions(
         state_id: f'"{browse.one_line(text, max_length)}"' for state_id, text in prompts.items()
     }
     return {state.id: quoted.get(state.id) or state.request_id or state.source for state in listed}
+
+
+def _report_erasure(session: Session, result: "Erasure") -> NoReturn:
+    """Print an erasure, and exit with 1 if anything remains."""
+    states = result.state[:8] if result.state else counted(len(result.states), "State")
+    line = f"Erased {states} and the text of {counted(result.turns, 'turn')}."
+    session.show(result, [line, *(f"REMAINS: {each}" for each in result.remains), *result.notes])
+    raise typer.Exit(1 if result.remains else 0)
 
 
 def _page_lines(store: "manifold.Store", page: "StatePage") -> Iterator[str]:

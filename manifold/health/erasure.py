@@ -9,9 +9,9 @@ from typing import get_args
 
 from manifold.errors import Conflict, Damaged
 from manifold.ingest import manual_edits
-from manifold.schemas.health import Erasure
+from manifold.schemas.erasure import Erasure
 from manifold.schemas.states import Ref, State, ref_text
-from manifold.storage import Storage, refs, scrubbing
+from manifold.storage import Storage, browse, refs, scrubbing
 from manifold.storage.catalog.artifacts import ArtifactKind
 from manifold.storage.catalog.states import Tombstone
 from manifold.validation import counted
@@ -51,8 +51,32 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
             f"Its request keeps {counted(len(siblings), 'State')}: {_short_list(siblings)}."
         )
     return Erasure(
-        state=tombstone.id, turns=len(turns), remains=[*dict.fromkeys(remains)], notes=notes
+        state=tombstone.id,
+        states=[tombstone.id],
+        turns=len(turns),
+        remains=[*dict.fromkeys(remains)],
+        notes=notes,
     )
+
+
+def erase_conversation(storage: Storage, conversation: str) -> Erasure:
+    """Erase every turn of a conversation, and every State that was captured on it."""
+    needles: set[bytes] = set()
+    remains: list[str] = []
+    with storage.write():
+        turns = browse.conversation_rows(storage, conversation)
+        keys = [turn.key for turn in turns]
+        states = storage.turns.bound_states(keys)
+        storage.erasures.erase_text(keys)
+        storage.erasures.drop_prompt_tokens(_replies_after(storage, keys))
+        for turn in turns:
+            _sample_text(storage, turn.text, needles, remains)
+    for state in states:
+        erase(storage, state)
+    scrubbing.scrub(storage, 0)
+    remains += scrubbing.files_containing(storage, needles)
+    notes = [_backup_note(storage)]
+    return Erasure(state=None, states=states, turns=len(turns), remains=remains, notes=notes)
 
 
 def _find_tombstone(storage: Storage, ref: Ref) -> Tombstone:

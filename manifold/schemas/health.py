@@ -1,4 +1,4 @@
-"""The reports of `verify` and `erase`."""
+"""The report of `verify`."""
 
 from typing import Literal
 
@@ -35,12 +35,3 @@ class Verification(Record):
     def is_sound(self) -> bool:
         """Whether no damage remains."""
         return not self.damaged
-
-
-class Erasure(Record):
-    """What an erasure removed, and what it could not."""
-
-    state: str = Field(description="The erased State's id.")
-    turns: int = Field(description="How many turns lost their text.")
-    remains: list[str] = Field(description="Where the store still holds the same bytes, and why.")
-    notes: list[str] = Field(description="What erasing does not reach, such as backups.")

@@ -116,3 +116,9 @@ def test_later_prompts_lose_the_tokens_that_spell_it_out(local, inbox, bucket):
     ]
     with pytest.raises(manifold.NotFound):
         local.erase("nothing")
+
+
+def test_a_conversation_goes_with_its_states(store, local, talk):
+    done = store.erase_conversation("talk")
+    assert (done.turns, len(done.states), done.remains) == (6, 3, [])
+    assert places_of(local, b"zanzibarquux", *forms_of(rows(1)), *forms_of(rows(3))) == set()

@@ -1,0 +1,15 @@
+"""The report of an erasure."""
+
+from pydantic import Field
+
+from manifold.schemas.base import Record
+
+
+class Erasure(Record):
+    """What an erasure removed, and what it could not."""
+
+    state: str | None = Field(description="The id of the State that was asked for, if one was.")
+    states: list[str] = Field(description="The id of every State that was erased.")
+    turns: int = Field(description="How many turns lost their text.")
+    remains: list[str] = Field(description="Where the store still holds the same bytes, and why.")
+    notes: list[str] = Field(description="What erasing does not reach, such as backups.")
