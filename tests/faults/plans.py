@@ -9,10 +9,10 @@ import numpy as np
 from tests.faults import oracle
 from tests.faults.oracle import Contents, Item, Step
 
-FULL_DISK = "full disk"
+FULL_DISK, FORK = "full disk", "fork"
 KINDS = (
     *("create", "add", "ingest", "name", "link", "remove", "erase", "optimize", "push", "pull"),
-    FULL_DISK,
+    *(FULL_DISK, FORK),
 )
 WIDTHS = {"org/m": 16, "org/n": 24}
 LAYERS = (3, 7)
@@ -24,9 +24,12 @@ class Plan(NamedTuple):
     kind: str
     steps: list
     fault_step: int
-    """The step at which the disk fills, or from which the killer looks for its chance."""
+    """The step at which the disk fills, the writer forks, or the killer starts to watch."""
     share: float
-    """From 0 to 1: how far into the operation to kill, or how much room to leave."""
+    """From 0 to 1: how far into the operation to kill, or how much room to leave.
+
+    After a fork, it is the share of its steps that the child takes before the parent closes.
+    """
 
 
 def plan(seed):
@@ -61,6 +64,9 @@ class StepGenerator:
                 if kind == "pull":
                     self.take("pull", place="replica")
             return self.random.choice([n for n, s in enumerate(self.steps) if s.verb == kind])
+        if kind == FORK:
+            self.some(6, *changes, self.erase)
+            return start
         if kind == FULL_DISK:
             if is_pushed := self.random.random() < 0.25:
                 self.take("push")

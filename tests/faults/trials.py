@@ -17,7 +17,7 @@ import numpy as np
 from tests.faults import checks, disks, plans, writer
 from tests.faults.checks import Inspection, require
 from tests.faults.client import Client
-from tests.faults.plans import FULL_DISK, KINDS
+from tests.faults.plans import FORK, FULL_DISK, KINDS
 from tests.support import dialogue, safetensors_bytes, write_transcript
 
 _TIMEOUT = 120
@@ -70,7 +70,8 @@ class Harness:
             _write_inputs(plan.steps, inbox)
             client = self._client(folder, inbox, f"{self._bucket}/{uuid.uuid4().hex}")
             try:
-                (self._fill if plan.kind == FULL_DISK else self._kill)(plan, client, trial)
+                inject = {FULL_DISK: self._fill, FORK: self._fork}.get(plan.kind, self._kill)
+                inject(plan, client, trial)
             except checks.Violation as violation:
                 trial.failure = str(violation)
             except Exception:
@@ -108,6 +109,13 @@ class Harness:
                     plan.steps[: journal.step + 1], reported["read"], reported["left"]
                 )
             _inspect(plan, client, journal.step + 1, None, trial)
+
+    def _fork(self, plan, client, trial):
+        with self._writer(writer.write_across_a_fork, plan, client) as (_, journal):
+            status = dict(journal).get("child ended")
+        require(status == 0, f"the forked child ended with {status}")
+        trial.interrupted, trial.outcome = FORK, "whole"
+        _inspect(plan, client, len(plan.steps), None, trial)
 
     @contextmanager
     def _writer(self, work, *arguments):

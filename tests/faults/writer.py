@@ -1,23 +1,24 @@
-"""The process that is killed, or runs out of room. It tells a pipe what it begins and finishes.
+"""The process that is killed, runs out of room or forks. It tells a pipe what it begins and ends.
 
-A fork server imports this module once, and never opens a store: Lance's threads do not survive
-a fork.
+A fork server imports this module once, so that a trial starts quickly.
 """
 
 import importlib
+import multiprocessing
 import os
 import pkgutil
+import threading
 import time
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from lance.dataset import DatasetOptimizer, LanceDataset
 
 import manifold
 from manifold import buckets
 from manifold.storage import lance_table
-from tests.faults.client import conversations_of
+from tests.faults.client import Client, conversations_of
 
 _KIND_OF = {"add_many": "add", "unlink": "link", "remove_model": "remove"}
 
@@ -117,6 +118,51 @@ def write_until_full(pipe, settings, plan, client, disk):
         journal.note("left", client.read(step.place, conversations_of(plan.steps)))
         client.take(step)
         journal.note("acknowledged", number)
+
+
+def write_across_a_fork(pipe, settings, plan, client):
+    """Fork beside a reading thread, let the child take the other steps, and close meanwhile."""
+    with _reporting(pipe, settings) as journal:
+        for step in plan.steps[: plan.fault_step]:
+            client.take(step)
+        store, forked = client.store("store"), threading.Event()
+
+        def keep_reading():
+            while not forked.is_set():
+                store.neighbors(store.states()[0])
+
+        client.read("store", ())
+        (reader := threading.Thread(target=keep_reading)).start()
+        parent_end, child_end = multiprocessing.Pipe()
+        if not (child := os.fork()):
+            _continue_in_child(journal, child_end, plan, client)
+        child_end.close()
+        forked.set()
+        reader.join()
+        parent_end.send("stopped reading")
+        with suppress(EOFError):  # The child has crashed, and has said so.
+            parent_end.recv()
+            client.close()
+            parent_end.send("closed")
+        journal.note("child ended", os.waitpid(child, 0)[1])
+
+
+def _continue_in_child(journal, parent, plan, client):
+    """Take the other steps, and end as a worker does: without closing anything."""
+    try:
+        if plan.seed % 2:  # Open the folder anew, and leave the inherited store alone.
+            client = Client(client.folder, client.inbox, client.url)
+        parent.recv()
+        steps = plan.steps[plan.fault_step :]
+        for number, step in enumerate(steps):
+            client.take(step)
+            if number == int(plan.share * (len(steps) - 1)):
+                parent.send("close now")
+                parent.recv()
+    except Exception:
+        journal.note("crashed", traceback.format_exc())
+    finally:
+        os._exit(0)
 
 
 @contextmanager
