@@ -95,15 +95,18 @@ def create_catalog(path: Path, format_number: int) -> None:
 
 
 def _step_files() -> dict[int, Path]:
-    paths = FOLDER.glob("format_[0-9][0-9][0-9].*")
-    return {int(path.stem[-3:]): path for path in paths if path.suffix in (".sql", ".py")}
+    return {
+        int(path.relative_to(FOLDER).as_posix().removeprefix("format_")[:3]): path
+        for ending in (".sql", ".py", "/__init__.py")
+        for path in FOLDER.glob(f"format_[0-9][0-9][0-9]{ending}")
+    }
 
 
 def _run(step: Path, migration: Migration) -> None:
     if step.suffix == ".sql":
         migration.db.run_script(step.read_text(encoding="utf-8"))
         return
-    spec = importlib.util.spec_from_file_location(f"{__package__}.{step.stem}", step)
+    spec = importlib.util.spec_from_file_location(f"{__package__}.step", step)
     assert spec and spec.loader
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     module.migrate(migration)

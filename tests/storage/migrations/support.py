@@ -30,7 +30,7 @@ def later_manifold(format=LATER, then=None):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         for step in _REAL_STEPS.glob("format_*"):
-            shutil.copy(step, folder)
+            (folder / step.name).symlink_to(step)
         for number, step in zip(range(NOW + 1, format + 1), TEST_STEPS, strict=False):
             shutil.copy(step, folder / f"format_{number:03d}{step.suffix}")
         if then:
