@@ -129,6 +129,11 @@ class Database:
         """Run SQLite's full check. It finds broken structure, but not a changed value."""
         return [line for line in self.column("PRAGMA integrity_check(10)") if line != "ok"]
 
+    def require_sound(self) -> None:
+        """Check the whole catalog, in whatever format it is, and raise Damaged at any fault."""
+        if errors := self.integrity_errors():
+            raise Damaged(f"The catalog is damaged: {errors[0]}. Run `manifold verify --repair`.")
+
     def passes_quick_check(self) -> bool:
         """Run SQLite's quick check, which does not compare indexes with their tables."""
         return bool(self.value("PRAGMA quick_check(1)") == "ok")
