@@ -70,11 +70,11 @@ def export(
         store_format, extent = db.format(), storage.revisions.extent()
         db.copy_to(copy)
     with closing(Database(copy)) as copied:
-        if not copied.passes_quick_check():
-            raise Damaged(
-                f"The catalog {db.path} fails SQLite's check, so it was not backed up. Run "
-                "`manifold verify`."
-            )
+        try:
+            copied.require_sound()
+        except Damaged as error:
+            fault = str(error).replace(str(copy), str(db.path))
+            raise Damaged(f"Damage is not backed up. {fault}", error.candidates) from error
     return SnapshotExport(revision, store_format, extent, copy, pack_files)
 
 

@@ -19,6 +19,7 @@ IS_REVISION_TRIGGER = f"type = 'trigger' AND name GLOB '{_TRIGGER_PREFIX}*'"
 # table holds the user's work. A migration that adds a table of the first kind names it `derived_*`.
 _UNWATCHED = (
     *("propositions", "pending_turns", "indexed_turns", "turn_terms", "text_index", "spaces"),
+    "checksums",
     *("derived_", "revision", "past_revisions", "remotes", "sqlite_"),
 )
 
@@ -112,7 +113,8 @@ class Revisions:
         return [
             Remote(url, endpoint, snapshot and Snapshot.model_validate_json(snapshot), *rest)
             for url, endpoint, snapshot, *rest in self._db.all(
-                "SELECT * FROM remotes ORDER BY rowid DESC"
+                "SELECT url, endpoint_url, snapshot, revision, last_seq, last_turn FROM remotes "
+                "ORDER BY rowid DESC"
             )
         ]
 
