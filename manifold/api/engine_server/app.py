@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fastapi import APIRouter, FastAPI, Response
 
 import manifold
+from manifold.api import swagger
 from manifold.api.engine_server import completions
 from manifold.api.engine_server.deposit_writer import CaptureStatus, ControlRequest, DepositWriter
 from manifold.api.engine_server.injector import (
@@ -60,6 +61,7 @@ def create_engine_app(
         title="Manifold engine",
         summary="A Hugging Face model behind the patched vLLM's protocol.",
         version=manifold.__version__,
+        docs_url=None,
         redoc_url=None,
         responses={
             "4XX": {
@@ -97,8 +99,9 @@ def create_engine_app(
     app.include_router(_signals_router(deposits, injector), prefix="/signals")
     worker = ModelWorker(engine, deposits, injector)
     app.include_router(completions.router(worker, name, card.model), prefix="/v1")
+    swagger.add_docs(app, keys)
     add_vllm_error_handlers(app)
-    app.add_middleware(GuardMiddleware, keys, reading_posts=(), uploads=())
+    app.add_middleware(GuardMiddleware, keys, reading_posts=(), uploads=(), static=swagger.PAGE.paths())
     add_monitoring(
         app,
         None,

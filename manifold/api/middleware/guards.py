@@ -18,7 +18,7 @@ from manifold.api.middleware.responses import error_response
 from manifold.codecs import json_limits
 from manifold.errors import Forbidden, InvalidInput, ManifoldError, TooLarge, Unauthorized
 
-_OPEN_PATHS = {"/healthz", "/docs", "/openapi.json"}
+_OPEN_PATHS = {"/healthz", "/openapi.json"}
 _PORT = re.compile(r":\d*$")
 _SMALL_BODY_BYTES = 2**18  # Bodies up to this size, such as a search's, never wait behind uploads.
 

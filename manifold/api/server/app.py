@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 import manifold
 from manifold import validation
-from manifold.api import explorer
+from manifold.api import explorer, swagger
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import add_error_handlers, error_response
@@ -28,6 +28,7 @@ def create_app(store: Store, keys: ApiKeys) -> FastAPI:
         title="Manifold",
         summary="A store and retrieval service for residual-stream activations.",
         version=manifold.__version__,
+        docs_url=None,
         redoc_url=None,
         dependencies=[Depends(_refuse_unknown_parameters)],
         responses={"4XX": refusal},
@@ -41,13 +42,13 @@ def create_app(store: Store, keys: ApiKeys) -> FastAPI:
 
     app.include_router(store_routes.router(store))
     app.include_router(lab_routes.router(store))
-    explorer.add_routes(app)
+    explorer.PAGE.add_routes(app)
+    swagger.add_docs(app, keys)
     add_error_handlers(app)
     # The middleware that is added last runs first.
     app.add_middleware(NeighborsFastPath, store)
-    app.add_middleware(
-        GuardMiddleware, keys, _READ_ONLY_POSTS, _UPLOAD_PATHS, explorer.static_paths()
-    )
+    pages = explorer.PAGE.paths() | swagger.PAGE.paths()
+    app.add_middleware(GuardMiddleware, keys, _READ_ONLY_POSTS, _UPLOAD_PATHS, pages)
     add_monitoring(app, store, sends_id=True)
     return app
 

@@ -85,7 +85,7 @@ def test_every_view_fits_a_phone_keeps_text_as_text_and_asks_only_public_routes(
     for request in tab.requests:
         path = urlsplit(request.url).path
         assert request.url.startswith(f"{site.url}/")
-        assert path in explorer.static_paths() or routes.fullmatch(path), path
+        assert path in explorer.PAGE.paths() or routes.fullmatch(path), path
 
 
 def test_a_states_page_shows_what_the_store_holds(site, tab):
@@ -440,7 +440,7 @@ def test_the_theme_follows_the_system_until_it_is_chosen(tab):
 
 def test_only_the_explorers_own_files_load_without_a_key(local):
     with serving(local, KEYS) as url, httpx.Client(base_url=url) as http:
-        for path in explorer.static_paths():
+        for path in explorer.PAGE.paths():
             reply = http.get(path)
             assert reply.status_code == 200, path
             assert (
