@@ -101,7 +101,9 @@ def create_engine_app(
     app.include_router(completions.router(worker, name, card.model), prefix="/v1")
     swagger.add_docs(app, keys)
     add_vllm_error_handlers(app)
-    app.add_middleware(GuardMiddleware, keys, reading_posts=(), uploads=(), static=swagger.PAGE.paths())
+    app.add_middleware(
+        GuardMiddleware, keys, reading_posts=(), uploads=(), static=swagger.PAGE.paths()
+    )
     add_monitoring(
         app,
         None,
