@@ -31,14 +31,15 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
             _sample_tensor(storage, state, needles, remains)
             manual_edits.remove(storage, state)
         tombstone = _find_tombstone(storage, state or ref)
+        storage.erasures.mark_states([tombstone.id])
         turns = storage.turns.by_keys(sorted(set(storage.turns.bound_to([tombstone.id]))))
         if turns:
             storage.erasures.erase_text([turn.key for turn in turns])
-            storage.erasures.drop_prompt_tokens(_replies_after(storage, [t.key for t in turns]))
+            _drop_prompt_tokens(storage, [turn.key for turn in turns])
         for turn in turns:
             _sample_text(storage, turn.text, needles, remains)
         siblings = storage.states.by_request(tombstone.request_id) if tombstone.request_id else []
-    scrubbing.scrub(storage, tombstone.space)
+    scrubbing.scrub(storage, [tombstone.space])
     remains += [
         f"{path} still holds some of its bytes. Delete that file if you can spare it."
         for path in scrubbing.files_containing(storage, needles)
@@ -68,12 +69,12 @@ def erase_conversation(storage: Storage, conversation: str) -> Erasure:
         keys = [turn.key for turn in turns]
         states = storage.turns.bound_states(keys)
         storage.erasures.erase_text(keys)
-        storage.erasures.drop_prompt_tokens(_replies_after(storage, keys))
+        _drop_prompt_tokens(storage, keys)
         for turn in turns:
             _sample_text(storage, turn.text, needles, remains)
     for state in states:
         erase(storage, state)
-    scrubbing.scrub(storage, 0)
+    scrubbing.scrub(storage, [])
     remains += scrubbing.files_containing(storage, needles)
     notes = [_backup_note(storage)]
     return Erasure(state=None, states=states, turns=len(turns), remains=remains, notes=notes)
@@ -110,11 +111,11 @@ def _sample_tensor(storage: Storage, state: State, needles: set[bytes], remains:
 def _sample_text(storage: Storage, text: str, needles: set[bytes], remains: list[str]) -> None:
     """Add needles for a turn's text, and add to `remains` if other turns hold the same text."""
     pieces = list(_needles(text.encode()))
-    if pieces and (others := storage.erasures.turns_containing(text)):
+    if pieces and (others := _turns_containing(storage, text)):
         labels = _short_list(map(storage.turns.label, others))
         remains.append(f"Other turns hold the same text: {labels}. Erase their States too.")
     for piece in pieces:  # A phrase that another turn happens to share proves nothing.
-        if not storage.erasures.turns_containing(piece.decode(errors="ignore")):
+        if not _turns_containing(storage, piece.decode(errors="ignore")):
             needles.add(piece)
 
 
@@ -123,6 +124,16 @@ def _needles(data: bytes) -> Iterator[bytes]:
     for start in {0, len(data) // 8 * 4, max(0, len(data) - _NEEDLE_BYTES)}:
         if len(set(piece := data[start : start + _NEEDLE_BYTES])) >= _MIN_DISTINCT_BYTES:
             yield piece
+
+
+def _turns_containing(storage: Storage, text: str) -> list[int]:
+    return [int(key) for key, held in storage.erasures.contents("turn") if text.encode() in held]
+
+
+def _drop_prompt_tokens(storage: Storage, turns: list[int]) -> None:
+    for reply in storage.erasures.recorded(_replies_after(storage, turns)):
+        storage.erasures.drop_tokens({t.key for t in storage.turns.with_prompts(reply)} - {reply})
+    storage.turns.chunks.delete_unused()
 
 
 def _replies_after(storage: Storage, turns: list[int]) -> list[int]:

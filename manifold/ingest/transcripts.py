@@ -20,7 +20,7 @@ Requests = tuple[str, ...]
 
 _MODEL_SPEAKERS = {"assistant", "model", "ai", "gpt", "bot"}
 _OTHER_SPEAKERS = {"user", "human", "system", "developer", "tool", "function", "observation"}
-_COMPARED_FIELDS = ("speaker", "text", "id", "time", "parent", "tokenizer", "tokens")
+_COMPARED_FIELDS = ("speaker", "text", "id", "time", "parent", "tokenizer")
 
 
 def store(
@@ -130,16 +130,18 @@ def _merge(
         if position < len(stored):
             old, old_requests = stored[position]
             turn = replace(turn, request_ids=_merge_request_ids(old, old_requests, turn))
-            if not _adds_to(old, turn) and turn.request_ids == old_requests:
+            if not _adds_to(storage, old, turn) and turn.request_ids == old_requests:
                 continue
         storage.turns.put(name, position, turn)
         changed = True
     return changed
 
 
-def _adds_to(stored: TurnRow, turn: TurnDraft) -> bool:
+def _adds_to(storage: Storage, stored: TurnRow, turn: TurnDraft) -> bool:
     """Whether the line fills in a field that the stored turn lacks. It may contradict none."""
     pairs = {field: (getattr(stored, field), getattr(turn, field)) for field in _COMPARED_FIELDS}
+    if turn.tokens is not None:
+        pairs["tokens"] = storage.turns.tokens(stored), turn.tokens
     for field, (old, new) in pairs.items():
         if old is not None and new is not None and old != new:
             raise _disagreement(stored, turn, field)

@@ -6,7 +6,7 @@ neither delay nor fail a capture. Whatever is left in the queue waits for the ne
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from manifold import limits, validation
 from manifold.codecs.text import decode, json_records
@@ -39,10 +39,16 @@ def index_pending(storage: Storage) -> int:
     elif not state.has_pending:
         return 0
     done = after = 0
-    while pending := storage.text_index.pending(after, _TURNS_PER_COMMIT):
-        done += _index_batch(storage, pending)
+    while True:
+        with storage.read():
+            pending = storage.text_index.pending(after, _TURNS_PER_COMMIT)
+            kept = storage.text_index.propositions(
+                {turn: text for turn, text, imported in pending if imported}
+            )
+        if not pending:
+            return done
+        done += _index_batch(storage, pending, kept)
         after = pending[-1][0]
-    return done
 
 
 def try_index_pending(storage: Storage) -> None:
@@ -67,10 +73,10 @@ def _index_turn(
     storage.text_index.put(turn, propositions, *terms.index_entry(text, propositions))
 
 
-def _index_batch(storage: Storage, pending: list[tuple[int, str, bool]]) -> int:
-    kept = storage.text_index.propositions(
-        {turn: text for turn, text, imported in pending if imported}
-    )
+def _index_batch(
+    storage: Storage, pending: list[tuple[int, str, bool]], kept: Mapping[int, list[Proposition]]
+) -> int:
+    """Extract and index queued turns. `kept` has the propositions of those that were imported."""
     entries = {}
     for turn, text, imported in pending:
         try:
@@ -81,7 +87,8 @@ def _index_batch(storage: Storage, pending: list[tuple[int, str, bool]]) -> int:
             entries[turn] = (found, *terms.index_entry(text, found))
     if entries:
         with storage.write():
-            for turn in sorted(storage.text_index.still_pending(entries)):
+            # A turn that was erased meanwhile is queued again, and is not the one that was read.
+            for turn, _, _ in sorted({*pending} & {*storage.text_index.still_pending(entries)}):
                 storage.text_index.put(turn, *entries[turn])
     return len(entries)
 

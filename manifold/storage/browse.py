@@ -117,13 +117,15 @@ def conversation_turns(storage: Storage, conversation: str) -> list[Turn]:
 def turn_tokens(storage: Storage, conversation: str, position: int) -> Tokens:
     """Return the token ids of the turn at `position`, counted from 1, and their decoded text."""
     validation.whole_number(position, "A turn's position", 1, 2**31)
-    turn = storage.turns.at(validation.label(conversation, "A conversation"), int(position) - 1)
-    if turn is None or turn.tokens is None:
+    with storage.read():
+        turn = storage.turns.at(validation.label(conversation, "A conversation"), int(position) - 1)
+        tokens = storage.turns.tokens(turn) if turn else None
+    if turn is None or tokens is None:
         raise NotFound(
             f"The store has no tokens for turn {position} of {validation.quoted(conversation)}. "
             "They come from `token_ids` in a transcript."
         )
-    token_ids = u24.decode(turn.tokens)
+    token_ids = u24.decode(tokens)
     text = tokenizers.decode(turn.tokenizer, token_ids) if turn.tokenizer else None
     return Tokens(tokenizer=turn.tokenizer, token_ids=token_ids, text=text)
 

@@ -28,14 +28,14 @@ json.dump([str(path) for path in paths if matches(path)], sys.stdout)
 """
 
 
-def scrub(storage: Storage, space: int) -> None:
-    """Purge a space's removed States from its table, the tensor files, caches and catalog.
+def scrub(storage: Storage, spaces: Collection[int]) -> None:
+    """Purge these spaces' removed States from their tables, the tensor files, caches and catalog.
 
     It is safe to repeat.
     """
     with storage.write():
         for model in storage.models.all():
-            if space in storage.models.space_keys(model):
+            if not set(spaces).isdisjoint(storage.models.space_keys(model)):
                 table = storage.swept_table(model)
                 table.purge()
                 storage.models.set_table_version(model.key, table.version())
@@ -44,7 +44,8 @@ def scrub(storage: Storage, space: int) -> None:
             for folder in (storage.root / layout.TABLES).glob(leftover):
                 shutil.rmtree(folder)
     # The caches go after the table, so that a search cannot refill them from its old rows.
-    caches = [*storage.cache_folder(space).glob("*/"), storage.root / layout.CACHE / "turns"]
+    caches = [cache for space in spaces for cache in storage.cache_folder(space).glob("*/")]
+    caches.append(storage.root / layout.CACHE / "turns")
     # Taking this lock also deletes a killed push's copy of the catalog.
     with snapshot_export.transfer_lock(storage):
         ColumnCache.discard([cache for cache in caches if cache.is_dir()])

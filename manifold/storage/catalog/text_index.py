@@ -55,9 +55,18 @@ class TextIndex:
             limit,
         )
 
-    def still_pending(self, turns: Iterable[int]) -> set[int]:
-        sql = f"SELECT turn FROM pending_turns WHERE turn IN {EACH}"
-        return set(self._db.column(sql, each(turns)))
+    def queue(self, turns: Iterable[int]) -> None:
+        """Queue these turns to be indexed."""
+        sql = "INSERT OR IGNORE INTO pending_turns SELECT value FROM json_each(?)"
+        self._db.run(sql, each(turns))
+
+    def still_pending(self, turns: Iterable[int]) -> list[tuple[int, str, bool]]:
+        """Like `pending`, for those of these turns that are queued."""
+        return self._db.all(
+            "SELECT turn, text, turn IN imported_turns FROM pending_turns "
+            f"CROSS JOIN turns ON key = turn WHERE turn IN {EACH} ORDER BY turn",
+            each(turns),
+        )
 
     def put(self, turn: int, propositions: Sequence[Proposition], terms: str, words: int) -> None:
         """Replace a turn's propositions, terms and word count, and take it off the queue."""

@@ -1,4 +1,4 @@
-"""Catalog tables for conversations: turns, recorded exchanges, and the erasure of their text.
+"""Catalog tables for conversations: turns and recorded exchanges.
 
 A turn is given by its catalog key. A reply lists the requests that produced it, and is bound to
 their States. Each prompt points at the reply that it led to.
@@ -12,7 +12,8 @@ from manifold.schemas import names
 from manifold.schemas.exchanges import REASONING
 from manifold.schemas.turns import SamplingSettings, Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
-from manifold.storage.catalog.text_index import TextIndex
+from manifold.storage.catalog.erasures import Erasures as Erasures
+from manifold.storage.catalog.tokens import TokenChunks
 
 _TURN_STATES_JOIN = (
     "turns t CROSS JOIN bindings b ON b.turn = t.reply CROSS JOIN states s ON s.id = b.state "
@@ -32,7 +33,8 @@ class TurnRow(NamedTuple):
     time: str | None
     parent: str | None
     tokenizer: str | None
-    tokens: bytes | None
+    token_root: int | None
+    token_count: int | None
     reply: int | None
     previous: int | None
     sampling: str | None
@@ -48,7 +50,7 @@ class TurnRow(NamedTuple):
             text=self.text,
             time=self.time,
             tokenizer=self.tokenizer,
-            token_count=None if self.tokens is None else len(self.tokens) // 3,
+            token_count=self.token_count,
             sampling=SamplingSettings.model_validate_json(self.sampling) if self.sampling else None,
             finish_reason=self.finish,
         )
@@ -93,6 +95,7 @@ class Turns:
 
     def __init__(self, db: Database) -> None:
         self._db = db
+        self.chunks = TokenChunks(db)
 
     def of_conversation(self, conversation: str) -> list[TurnRow]:
         sql = "SELECT * FROM turns WHERE conversation = ? ORDER BY position"
@@ -113,6 +116,12 @@ class Turns:
     def by_keys(self, keys: Sequence[int]) -> list[TurnRow]:
         sql = "SELECT t.* FROM json_each(?) CROSS JOIN turns t WHERE t.key = value"
         return [TurnRow(*row) for row in self._db.all(sql, each(keys))]
+
+    def tokens(self, turn: TurnRow) -> bytes | None:
+        """Return a turn's tokens as U24, if it has any. Call it in the read that gave the row."""
+        if turn.token_root is None or turn.token_count is None:
+            return None
+        return self.chunks.read(turn.token_root, turn.token_count)
 
     def reply_of(self, state_id: str) -> TurnRow | None:
         """Return the reply that a State was captured on, if there is one."""
@@ -148,14 +157,18 @@ class Turns:
 
     def put(self, conversation: str, position: int, turn: TurnDraft) -> int:
         """Store a turn, or fill in what the stored one lacks. Returns its key."""
-        fillable = ("id", "time", "parent", "tokenizer", "tokens")
+        fillable = ("id", "time", "parent", "tokenizer", "token_root", "token_count")
+        tokens = turn.tokens
+        root, count = (
+            (None, None) if tokens is None else (self.chunks.put(tokens), len(tokens) // 3)
+        )
         key: int = self._db.value(
             "INSERT INTO turns (conversation, position, speaker, text, "
-            f"{', '.join(fillable)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+            f"{', '.join(fillable)}) VALUES ({', '.join('?' * 10)}) ON CONFLICT DO UPDATE SET "
             f"{', '.join(f'{name} = coalesce({name}, excluded.{name})' for name in fillable)} "
             "RETURNING key",
             *(conversation, position, turn.speaker, turn.text),
-            *(getattr(turn, name) for name in fillable),
+            *(turn.id, turn.time, turn.parent, turn.tokenizer, root, count),
         )
         self._db.run_many(
             "INSERT OR REPLACE INTO turn_requests VALUES (?, ?, ?)",
@@ -178,16 +191,14 @@ class Turns:
             self._db.run(f"UPDATE {table} SET turn = ? WHERE turn = ?", new, old)
 
     def delete(self, turns: Sequence[int]) -> None:
-        for table in (
-            "turn_requests",
-            "branches",
-            "bindings",
-            "exchanges",
-            "histories",
-            "erased_turns",
-        ):
+        """Delete turns, and those of their tokens that no other turn shares."""
+        sql = f"SELECT 1 FROM turns WHERE key IN {EACH} AND token_root NOT NULL LIMIT 1"
+        had_tokens = self._db.value(sql, each(turns))
+        for table in ("turn_requests", "branches", "bindings", "exchanges", "histories"):
             self._db.run(f"DELETE FROM {table} WHERE turn IN {EACH}", each(turns))
         self._db.run(f"DELETE FROM turns WHERE key IN {EACH}", each(turns))
+        if had_tokens:
+            self.chunks.delete_unused()
 
     def set_order(self, key: int, reply: int | None, previous: int | None) -> None:
         """Set the reply that a turn belongs to and, on a reply, the reply before it."""
@@ -320,6 +331,10 @@ class Exchanges:
         """Replace a request id, also in the branches and aliases that wait for its deposit."""
         for table in ("exchanges", "turn_requests"):
             self._db.run(f"UPDATE {table} SET request = ? WHERE request = ?", new, old)
+        sql = (
+            "UPDATE OR REPLACE erased_requests SET request = ?, completion_id = ? WHERE request = ?"
+        )
+        self._db.run(sql, new, names.completion_id(new), old)
         waiting = "SELECT turn FROM branches WHERE request IS NULL AND state IS NULL"
         sql = f"UPDATE turns SET parent = ? WHERE key IN ({waiting}) AND parent = ?"
         self._db.run(sql, new, old)
@@ -337,50 +352,3 @@ class Exchanges:
     def _select(self, where: str, *parameters: object) -> list[ExchangeRow]:
         rows = self._db.all(f"SELECT * FROM exchanges WHERE {where}", *parameters)
         return [ExchangeRow(*row) for row in rows]
-
-
-class Erasures:
-    """The erasure of turns' text. The turns stay, and so does their lineage."""
-
-    def __init__(self, db: Database, text_index: TextIndex) -> None:
-        self._db = db
-        self._text_index = text_index
-
-    def among(self, turns: Sequence[int]) -> set[int]:
-        """Return those of these turns that have been erased."""
-        sql = f"SELECT turn FROM erased_turns WHERE turn IN {EACH}"
-        return set(self._db.column(sql, each(turns)))
-
-    def erase_text(self, turns: Sequence[int]) -> None:
-        """Delete these turns' text, tokens, stop strings, propositions and index terms."""
-        self._db.run(
-            "INSERT OR IGNORE INTO erased_turns SELECT value FROM json_each(?)", each(turns)
-        )
-        self._set_text(turns, "")
-        without_stop = "json_remove(sampling, '$.stop')"  # Stop strings are the user's text too.
-        self._db.run(f"UPDATE turns SET sampling = {without_stop} WHERE key IN {EACH}", each(turns))
-        # Until its segments are merged, FTS5 keeps a deleted row's terms.
-        self._db.run("INSERT INTO turn_terms (turn_terms) VALUES ('rebuild')")
-
-    def restore_text(self, turn: int, text: str) -> None:
-        """Give an erased turn its text back, and queue it for indexing."""
-        self._db.run("DELETE FROM erased_turns WHERE turn = ?", turn)
-        self._set_text([turn], text)
-
-    def drop_prompt_tokens(self, replies: Sequence[int]) -> None:
-        """Delete the tokens of these replies' recorded prompts, which spell out their history."""
-        self._db.run(
-            f"UPDATE turns SET tokens = NULL WHERE reply IN {EACH} AND key != reply "
-            "AND reply IN (SELECT turn FROM exchanges)",
-            each(replies),
-        )
-
-    def turns_containing(self, text: str) -> list[int]:
-        return self._db.column("SELECT key FROM turns WHERE instr(text, ?) ORDER BY key", text)
-
-    def _set_text(self, turns: Sequence[int], text: str) -> None:
-        self._db.run(
-            f"UPDATE turns SET text = ?, tokens = NULL WHERE key IN {EACH}", text, each(turns)
-        )
-        self._text_index.delete(turns)
-        self._db.run("INSERT INTO pending_turns SELECT value FROM json_each(?)", each(turns))

@@ -1,9 +1,10 @@
 """Format 2, with a module for each topic."""
 
-from manifold.storage.migrations.format_002 import tokens
+from manifold.storage.migrations.format_002 import erasures, tokens
 from manifold.storage.migrations.steps import Migration
 
 
 def migrate(migration: Migration) -> None:
     """Move a catalog from format 1 to format 2."""
     tokens.migrate(migration)
+    erasures.migrate(migration)
