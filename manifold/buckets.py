@@ -1,4 +1,4 @@
-"""A small client for S3 and R2, for backups and ingest: list, read, and write once.
+"""A small client for S3 and R2, for backups and ingest: list, read and write.
 
 It retries passing faults, and raises every other failure as one of Manifold's errors.
 """
@@ -93,18 +93,30 @@ class Bucket:
 
     def get(self, key: str, part: range | None = None) -> bytes:
         """Read an object, or a range of its bytes. Raises NotFound if there is no such object."""
-        span = {"Range": f"bytes={part.start}-{part.stop - 1}"} if part else {}
-        return bytes(self._send("get_object", key, Key=self._full_key(key), **span)["Body"])
+        return self.get_with_etag(key, part)[0]
 
-    def create(self, key: str, data: bytes) -> bool:
-        """Write an object unless it exists. Return whether it now holds this very data."""
-        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        put = {"Key": self._full_key(key), "Body": data, "ContentMD5": digest, "IfNoneMatch": "*"}
+    def get_with_etag(self, key: str, part: range | None = None) -> tuple[bytes, str]:
+        """Like `get`, and also return the ETag of the object that was read."""
+        span = {"Range": f"bytes={part.start}-{part.stop - 1}"} if part else {}
+        reply = self._send("get_object", key, Key=self._full_key(key), **span)
+        return reply["Body"], reply["ETag"]
+
+    def create(self, key: str, data: bytes) -> str | None:
+        """Write an object unless it exists. Return its ETag, or None if it holds other data."""
         try:
-            self._send("put_object", key, **put)
+            return self._put(key, data, IfNoneMatch="*")
         except _ObjectExists:
-            return self.get(key) == data  # It may be our own write, whose reply was lost.
-        return True
+            found, etag = self.get_with_etag(key)  # It may be our own write, whose reply was lost.
+            return etag if found == data else None
+
+    def overwrite(self, key: str, data: bytes) -> str:
+        """Write an object whether or not it exists, and return its ETag."""
+        return self._put(key, data)
+
+    def _put(self, key: str, data: bytes, **condition: str) -> str:
+        digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        put = {"Key": self._full_key(key), "Body": data, "ContentMD5": digest, **condition}
+        return str(self._send("put_object", key, **put)["ETag"])
 
     def _full_key(self, key: str) -> str:
         return f"{self.prefix}/{key}" if self.prefix else key

@@ -1054,13 +1054,17 @@ class Store(BaseStore):
     ) -> Transfer:
         """Add a snapshot of the store to its backup, if anything is new. Writers go on meanwhile.
 
+        Even with nothing new, it checks the backup, and sends again what is missing or changed.
+
         Args:
             url: The backup, as `s3://bucket/prefix`. The default is the last one used.
             endpoint_url: The S3 endpoint, for R2 and its like.
             progress: Called with the number of States done, and their total.
 
         Raises:
-            Conflict: The store does not descend from the newest snapshot there.
+            Conflict: The store does not descend from the newest snapshot there, or is a partial
+                copy of that backup.
+            Damaged: Something that must be sent is damaged in the store too.
         """
         from manifold.backup.push import push
 
@@ -1071,6 +1075,7 @@ class Store(BaseStore):
         url: str | None = None,
         *,
         snapshot: int | None = None,
+        partial: bool = False,
         endpoint_url: str | None = None,
         progress: Progress | None = None,
     ) -> Transfer:
@@ -1079,15 +1084,18 @@ class Store(BaseStore):
         Args:
             url: The backup, as `s3://bucket/prefix`. The default is the last one used.
             snapshot: The snapshot's number. The default is the newest.
+            partial: If the backup is damaged, restore all that is sound, and name the other
+                States in the result's `lost`. A store that lacks any cannot push to that backup.
             endpoint_url: The S3 endpoint, for R2 and its like.
             progress: Called with the number of States done, and their total.
 
         Raises:
             Conflict: The store has changes that the snapshot lacks.
+            Damaged: The backup is damaged, or with `partial` its catalog is. Nothing was pulled.
         """
         from manifold.backup.pull import pull
 
-        return pull(self.storage, url, snapshot, endpoint_url, progress)
+        return pull(self.storage, url, snapshot, endpoint_url, progress, partial=partial)
 
 
 class Lineage:

@@ -8,13 +8,15 @@ is unchanged.
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from manifold.backup.manifest import Blob, Segment, sha256
-from manifold.backup.repository import Repository, parallel_map
+from manifold.backup.repository import Repository, pack_key, parallel_map
 from manifold.schemas.backup import DamagedBackup
 
 CHUNK = 16 * 2**10
@@ -66,17 +68,16 @@ def download(repository: Repository, segment: Segment, old: bytes) -> bytes:
     chunks |= _read_blobs(repository, [blob for blob in blobs if blob.sha256 not in chunks])
     data = b"".join(chunks[blob.sha256] for blob in blobs)
     if sha256(data) != segment.sha256:
-        raise repository.damaged(f"packs/{segment.index.pack}", "lists the wrong chunks")
+        raise repository.damaged(pack_key(segment.index.pack), "lists the wrong chunks")
     return data
 
 
-def is_complete(repository: Repository, segment: Segment, pack_sizes: dict[str, int]) -> bool:
-    """Return whether packs of these sizes can hold all of a segment. Only its index is read."""
-    try:
-        blobs = _read_index(repository, segment)
-    except DamagedBackup:
-        return False
-    return all(blob.offset + blob.size <= pack_sizes.get(blob.pack, 0) for blob in blobs)
+def packs_of(repository: Repository, segment: Segment) -> set[str]:
+    """Return the names of the packs that a segment needs, as far as its index can be read."""
+    names = {segment.index.pack}
+    with suppress(DamagedBackup):  # The repository has noted that the index's pack is damaged.
+        names.update(blob.pack for blob in _read_index(repository, segment))
+    return names
 
 
 class _PendingBlob(NamedTuple):
@@ -126,7 +127,7 @@ def _read_index(repository: Repository, segment: Segment) -> list[Blob]:
     try:
         return _INDEX.validate_json(data)
     except ValidationError:
-        raise repository.damaged(f"packs/{segment.index.pack}", "is not an index") from None
+        raise repository.damaged(pack_key(segment.index.pack), "is not an index") from None
 
 
 def _read_blobs(repository: Repository, blobs: list[Blob]) -> dict[str, bytes]:
@@ -149,16 +150,22 @@ def _runs(blobs: list[Blob]) -> Iterator[list[Blob]]:
 
 def _read_run(repository: Repository, run: list[Blob]) -> Iterator[tuple[str, bytes]]:
     start, stop = run[0].offset, max(blob.offset + blob.size for blob in run)
-    data = repository.read_pack(run[0].pack, range(start, stop))
+    data, key = repository.read_pack(run[0].pack, range(start, stop)), pack_key(run[0].pack)
+    if len(data) < stop - start:
+        raise repository.damaged(key, "is cut short")
     for blob in run:
         offset = blob.offset - start
-        content = _decompress(data[offset : offset + blob.size])
+        content = _decompress(compressed := data[offset : offset + blob.size])
         if sha256(content) != blob.sha256:
-            raise repository.damaged(f"packs/{blob.pack}", "fails its checksum")
+            content = _decompress(repository.undo_flip(key, compressed, partial(_holds, blob)))
         yield blob.sha256, content
 
 
-def _decompress(data: bytes) -> bytes:
+def _holds(blob: Blob, compressed: bytearray) -> bool:
+    return sha256(_decompress(compressed)) == blob.sha256
+
+
+def _decompress(data: bytes | bytearray) -> bytes:
     try:
         return zlib.decompressobj().decompress(data, _MAX_BLOB_BYTES)
     except zlib.error:

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import re
 from datetime import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -14,13 +15,14 @@ from manifold.schemas.base import Record
 BACKUP_FORMAT = 1
 """The format of manifests and packs. The catalog inside them has its own, `store_format`."""
 _MAX_OBJECT_BYTES = 5 * 2**30
+_ENVELOPE = re.compile(rb'\{"format":%d,"sha256":"([0-9a-f]{64})","snapshot":' % BACKUP_FORMAT)
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Revision = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-def sha256(data: bytes) -> str:
+def sha256(data: bytes | bytearray) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
@@ -84,16 +86,36 @@ class Manifest(Record):
         """Parse a manifest. Returns None for a damaged one, and raises for a newer format."""
         try:
             document = json.loads(data)
-            if document["format"] > BACKUP_FORMAT:
+            if document["format"] > BACKUP_FORMAT and not _has_flipped_format(document):
                 raise Incompatible(
                     f"{url} has backup format {document['format']}, and this Manifold reads up to "
                     f"{BACKUP_FORMAT}. Upgrade Manifold; nothing has been touched."
                 )
-            if document["sha256"] != sha256(_canonical_json(document["snapshot"])):
+            if document["format"] != BACKUP_FORMAT or not _passes_checksum(document):
                 return None
             return cls.model_validate(document["snapshot"])
         except (ValueError, TypeError, LookupError, RecursionError):
             return None
+
+
+def is_encoded_manifest(data: bytearray) -> bool:
+    """Return whether this is exactly what `Manifest.encode` writes, without parsing it."""
+    head = _ENVELOPE.match(data)
+    if head is None or not data.endswith(b"}"):
+        return False
+    return sha256(data[head.end() : -1]) == head[1].decode()
+
+
+def _passes_checksum(document: dict[str, Any]) -> bool:
+    return bool(document.get("sha256") == sha256(_canonical_json(document.get("snapshot"))))
+
+
+def _has_flipped_format(document: dict[str, Any]) -> bool:
+    """Tell a flipped bit in the format's number, which the checksum omits, from a newer format.
+
+    So a later format must include its number in its checksum.
+    """
+    return int(document["format"] ^ BACKUP_FORMAT).bit_count() == 1 and _passes_checksum(document)
 
 
 def _canonical_json(document: object) -> bytes:

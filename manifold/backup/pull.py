@@ -1,25 +1,24 @@
 """Pull a snapshot into an empty store, or into one that it descends from."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
-from manifold.backup import catalog_chunks, tensor_packs
-from manifold.backup.manifest import Manifest, TensorPack, sha256
+from manifold.backup import catalog_chunks
+from manifold.backup.manifest import Manifest
 from manifold.backup.push import Progress
-from manifold.backup.repository import Repository, parallel_map, save_remote
+from manifold.backup.repository import Repository, save_remote
+from manifold.backup.tensor_download import TensorDownloader
 from manifold.errors import Conflict
+from manifold.lineage import edge_sync
 from manifold.schemas.backup import DamagedBackup, Transfer
 from manifold.storage import Storage, snapshot_export, transfer_status
+from manifold.storage.catalog.database import Database
 from manifold.storage.catalog.tensor_locations import TensorLocation
-from manifold.storage.snapshot_import import FetchedTensors, SnapshotImport
-
-_PackRequest = tuple[TensorPack, list[TensorLocation]]
-"""A pack, and the tensors that are wanted from it."""
-
-_BYTES_PER_COMMIT = 8 * 2**20
-"""Small packs, such as pushes in the background leave, go into the table together."""
+from manifold.storage.snapshot_catalog import FetchedTensors, SnapshotCatalog
+from manifold.storage.snapshot_import import SnapshotImport
 
 
 def pull(
@@ -28,35 +27,69 @@ def pull(
     number: int | None,
     endpoint_url: str | None,
     progress: Progress | None = None,
+    *,
+    partial: bool = False,
 ) -> Transfer:
     """Restore the snapshot with this number into the store, or else the newest.
 
-    One of an older format is migrated on the way. Raises Conflict if the store has changes that
-    the snapshot lacks.
+    One of an older format is migrated on the way. With `partial`, damage in the bucket costs only
+    the States that it has hit. Raises Conflict if the store has changes that the snapshot lacks.
     """
+    lost: list[str] = []
     with snapshot_export.transfer_lock(storage) as folder:
-        repository = Repository.for_store(storage, url, endpoint_url)
-        with suggest_earlier_snapshot(repository, number):
+        repository = Repository.for_store(storage, url, endpoint_url, tolerant=partial)
+        with suggest_cures(repository, number):
             manifest = repository.choose(number)
             if changed := manifest.revision != storage.revisions.current():
-                _restore(storage, repository, manifest, folder, progress)
+                lost = _restore(storage, repository, manifest, folder, progress)
             else:
                 save_remote(storage, repository.remote_at(manifest))
         transfer_status.end_first_pull(storage.root)
         transfer_status.record_success(storage.root)
-        return repository.report(manifest, changed=changed, counting="read")
+    result = repository.report(manifest, changed=changed, counting="read")
+    return result.model_copy(update={"damaged": repository.damaged_urls, "lost": lost})
+
+
+def fetch_catalog(storage: Storage, folder: Path) -> Path | None:
+    """Download the newest catalog of the store's last backup into an empty folder, for a repair.
+
+    Returns the file, checked and migrated, or None if there is no backup. It takes no lock.
+    """
+    if not storage.revisions.remotes():
+        return None
+    repository = Repository.for_store(storage, None, None, tolerant=True)
+    if (manifest := repository.newest_readable()) is None:
+        return None
+    with open_catalog(storage, repository, manifest, folder) as db:
+        return db.path
 
 
 @contextmanager
-def suggest_earlier_snapshot(repository: Repository, number: int | None) -> Iterator[None]:
-    """Add to a DamagedBackup the advice to try an earlier snapshot, if there is one."""
+def open_catalog(
+    storage: Storage, repository: Repository, manifest: Manifest, folder: Path
+) -> Iterator[Database]:
+    """Download all of a snapshot's catalog into an empty folder, check it, and migrate it."""
+    repository.require_known_format(manifest)
+    with closing(SnapshotCatalog(folder, _name(repository, manifest))) as catalog:
+        _patch_catalog(repository, manifest, catalog)
+        _migrate_catalog(storage, repository, manifest, catalog)
+        yield catalog.db
+
+
+@contextmanager
+def suggest_cures(repository: Repository, number: int | None) -> Iterator[None]:
+    """Add to a DamagedBackup what else a pull can try."""
     try:
         yield
     except DamagedBackup as error:
-        if not repository.has_earlier(number):
-            raise
-        hint = "An earlier snapshot may be whole: try `manifold pull --snapshot N`."
-        raise DamagedBackup(f"{error} {hint}") from error
+        hints = [str(error)]
+        if repository.damage and not repository.tolerant:
+            hints.append(
+                "Without that store, `manifold pull --partial` restores all that is sound."
+            )
+        if repository.has_earlier(number):
+            hints.append("An earlier snapshot may be whole: try `manifold pull --snapshot N`.")
+        raise DamagedBackup(" ".join(hints)) from error
 
 
 def _restore(
@@ -65,94 +98,77 @@ def _restore(
     manifest: Manifest,
     folder: Path,
     progress: Progress | None,
-) -> None:
-    origin = f"Snapshot {manifest.number} at {repository.url}"
-    with closing(SnapshotImport(storage, folder, origin)) as snapshot:
+) -> list[str]:
+    """Make the store that snapshot, and return the ids of the States that had to be left out."""
+    with closing(SnapshotCatalog(folder, _name(repository, manifest))) as catalog:
+        snapshot = SnapshotImport(storage, catalog)
         if snapshot.is_first_pull:
             transfer_status.begin_first_pull(storage.root, repository.url)
         elif not snapshot.base_revision:
             raise _would_overwrite(storage, repository, manifest)
-        _fetch_catalog(repository, manifest, snapshot)
-        if not (snapshot.is_first_pull or snapshot.revisions.descends_from(snapshot.base_revision)):
+        _patch_catalog(repository, manifest, catalog)
+        if not snapshot.loses_no_work():
             raise _would_overwrite(storage, repository, manifest)
-        downloader = _TensorDownloader(repository, manifest, snapshot)
-        snapshot.migrate_catalog(downloader.fetch)
-        downloader.add_missing(progress)
+        _migrate_catalog(storage, repository, manifest, catalog)
+        packs = repository.tensor_packs(
+            manifest, snapshot.after_seq, catalog.revisions.descends_from
+        )
+        downloader = TensorDownloader(repository, packs)
+        _add_tensors(snapshot, downloader, progress)
+        if lost := list(downloader.lost):
+            if not repository.tolerant:
+                raise catalog.lacks_tensor(lost[0])
+            snapshot.leave_out(lost, repository.url, edge_sync.on_states_removed)
         snapshot.commit(repository.remote_at(manifest))
+    return lost
 
 
-def _fetch_catalog(repository: Repository, manifest: Manifest, snapshot: SnapshotImport) -> None:
+def _patch_catalog(repository: Repository, manifest: Manifest, catalog: SnapshotCatalog) -> None:
     if len(manifest.catalog) != -(-manifest.catalog_size // catalog_chunks.SEGMENT):
-        raise snapshot.damaged("its catalog is not of the size that it states")
-    snapshot.patch_catalog(
+        raise catalog.damaged("its catalog is not of the size that it states")
+    catalog.patch(
         manifest.catalog_size,
         catalog_chunks.SEGMENT,
         lambda number, old: catalog_chunks.download(repository, manifest.catalog[number], old),
     )
-    snapshot.check_catalog(manifest.store_format)
-    found = snapshot.revisions.current(), snapshot.revisions.extent().last_seq
+    catalog.check(manifest.store_format)
+    found = catalog.revisions.current(), catalog.revisions.extent().last_seq
     if found != (manifest.revision, manifest.last_seq):
-        raise snapshot.damaged("its catalog belongs to another snapshot")
+        raise catalog.damaged("its catalog belongs to another snapshot")
 
 
-class _TensorDownloader:
-    """Downloads tensors that a snapshot has and the store lacks."""
+def _migrate_catalog(
+    storage: Storage, repository: Repository, manifest: Manifest, catalog: SnapshotCatalog
+) -> None:
+    @cache  # Few steps ask for tensors, and listing the packs reads every manifest.
+    def downloader() -> TensorDownloader:
+        return TensorDownloader(repository, repository.tensor_packs(manifest, 0))
 
-    def __init__(self, repository: Repository, manifest: Manifest, into: SnapshotImport) -> None:
-        self._repository = repository
-        self._snapshot = into
-        self._packs = repository.tensor_packs(manifest, into.base_seq)
+    def fetch(wanted: Sequence[TensorLocation]) -> FetchedTensors:
+        return list(chain.from_iterable(downloader().download(wanted[0].model, wanted)))
 
-    def add_missing(self, progress: Progress | None) -> None:
-        """Download all of them into the store."""
-        snapshot = self._snapshot
-        done, (total, _) = 0, snapshot.revisions.added_since(snapshot.base_seq, 0)
-        for model in snapshot.models.all():
-            for fetched in self._download(model.key, snapshot.missing_tensors(model)):
-                snapshot.add_tensors(model, fetched)
-                done += len(fetched)
-                if progress:
-                    progress(done, total)
-
-    def fetch(self, wanted: Sequence[TensorLocation]) -> FetchedTensors:
-        """Download some tensors of one model, given in the order of their seqs."""
-        return list(chain.from_iterable(self._download(wanted[0].model, wanted)))
-
-    def _download(self, model: int, wanted: Iterable[TensorLocation]) -> Iterator[FetchedTensors]:
-        for group in _grouped(self._requests(model, iter(wanted))):
-            yield list(chain.from_iterable(parallel_map(self._read_pack, group)))
-
-    def _requests(self, model: int, wanted: Iterator[TensorLocation]) -> Iterator[_PackRequest]:
-        """Match tensors with their packs. Both come in the order of their seqs."""
-        location = next(wanted, None)
-        for pack in (pack for pack in self._packs if pack.model == model):
-            inside = []
-            while location and location.seq <= pack.last_seq:
-                inside.append(location)
-                location = next(wanted, None)
-            if inside:
-                yield pack, inside
-        if location:
-            raise self._snapshot.damaged(f"it lacks the tensor of {location.id[:8]}")
-
-    def _read_pack(self, request: _PackRequest) -> FetchedTensors:
-        pack, locations = request
-        data = self._repository.read_pack(pack.sha256, range(pack.size))
-        if sha256(data) != pack.sha256:
-            raise self._repository.damaged(f"packs/{pack.sha256}", "fails its checksum")
-        contents = tensor_packs.unpack(data)
-        return [(location, contents.get(location.id, b"")) for location in locations]
+    catalog.migrate(storage, fetch)
 
 
-def _grouped(requests: Iterator[_PackRequest]) -> Iterator[list[_PackRequest]]:
-    group, size = [], 0
-    for pack, locations in requests:
-        group.append((pack, locations))
-        if (size := size + pack.size) >= _BYTES_PER_COMMIT:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+def _add_tensors(
+    snapshot: SnapshotImport, downloader: TensorDownloader, progress: Progress | None
+) -> None:
+    models = {model.key: model for model in snapshot.models.all()}
+    listed = (
+        fetched
+        for model in models.values()
+        for fetched in downloader.download(model.key, snapshot.missing_tensors(model))
+    )
+    done, total = 0, snapshot.count_missing()
+    for fetched in filter(None, chain(listed, downloader.search_unlisted_packs())):
+        snapshot.add_tensors(models[fetched[0][0].model], fetched)
+        done += len(fetched)
+        if progress:
+            progress(done, total)
+
+
+def _name(repository: Repository, manifest: Manifest) -> str:
+    return f"Snapshot {manifest.number} at {repository.url}"
 
 
 def _would_overwrite(storage: Storage, repository: Repository, manifest: Manifest) -> Conflict:

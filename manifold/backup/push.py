@@ -1,17 +1,18 @@
 """Push a snapshot: check the last one, send new tensors, then the catalog, then the manifest."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from manifold.backup import catalog_chunks, tensor_packs
-from manifold.backup.manifest import Manifest, Segment, TensorPack
-from manifold.backup.repository import Repository, parallel_map, save_remote
+from manifold.backup.audit import Baseline, SeqRange, audit
+from manifold.backup.manifest import Manifest, TensorPack
+from manifold.backup.repository import Repository, manifest_key, save_remote
 from manifold.errors import Conflict, Damaged
 from manifold.schemas.backup import DamagedBackup, Transfer
 from manifold.storage import Storage, snapshot_export, transfer_status
+from manifold.validation import counted
 
 Progress = Callable[[int, int], None]
 """Called with how many States are done, and how many there are."""
@@ -28,90 +29,83 @@ def push(
     endpoint_url: str | None,
     progress: Progress | None = None,
     *,
-    audit: bool = True,
+    skip_audit: bool = False,
 ) -> Transfer:
-    """Add a snapshot to the backup, if the store has changed or the bucket has lost something.
+    """Add a snapshot to the backup, if the store has changed or the bucket has damage to mend.
 
-    Without `audit`, whatever was pushed before is taken to be there still.
+    With `skip_audit`, what was pushed before is taken to be sound, unless damage is known.
     """
     with snapshot_export.transfer_lock(storage) as folder:
-        repository = Repository.for_store(storage, url, endpoint_url)
-        baseline = _Baseline()
-        if parent := repository.newest():
-            repository.require_known_format(parent)
-            if not storage.revisions.descends_from(parent.revision):
-                raise _diverged(repository, parent.number)
-            baseline = _Baseline([*parent.catalog], parent.last_seq)
-            if audit:
-                baseline = _audit(storage, repository, parent)
+        repository = Repository.for_store(storage, url, endpoint_url, tolerant=True)
+        parent, number = _find_parent(storage, repository)
+        is_suspect = repository.damage or transfer_status.is_damaged(storage.root, repository.url)
+        if parent is None:
+            baseline = Baseline()
+        elif skip_audit and not is_suspect:
+            baseline = Baseline([*parent.catalog], parent.last_seq)
+        else:
+            baseline = audit(storage, repository, parent)
+        is_mending = baseline.has_losses or repository.has_damaged_manifest
+        last_seen = repository.remote.snapshot
+        has_lost_newest = last_seen is not None and last_seen.number >= number
 
-        intact = None if baseline.has_losses else parent
-        if intact:
-            save_remote(storage, repository.remote_at(intact))
+        transfer_status.record_damage(storage.root, repository.url, is_damaged=is_mending)
+        if is_mending:
+            save_remote(storage, repository.remote)  # A second try will need it, if this one fails.
+        elif parent:
+            save_remote(storage, repository.remote_at(parent))
         else:
             save_remote(storage, repository.remote.without_snapshot())
-        if intact and intact.revision == storage.revisions.current():
-            result = repository.report(intact, changed=False, counting="written")
+        if parent and not is_mending and parent.revision == storage.revisions.current():
+            result = repository.report(parent, changed=False, counting="written")
         else:
-            manifest = _upload(storage, repository, parent, baseline, folder, progress)
+            manifest = _upload(storage, repository, number, parent, baseline, folder, progress)
             if not repository.publish(manifest):
-                raise _diverged(repository, manifest.number)
+                raise _diverged(storage, repository, number)
             save_remote(storage, repository.remote_at(manifest))
+            transfer_status.record_damage(storage.root, repository.url, is_damaged=False)
             result = repository.report(manifest, changed=True, counting="written")
         transfer_status.record_success(storage.root)
-        return result.model_copy(update={"mended": baseline.has_losses})
+        mended = result.changed and (is_mending or has_lost_newest)
+        return result.model_copy(update={"mended": mended})
 
 
-@dataclass
-class _Baseline:
-    """The parts of the last snapshot that the next one can build on."""
-
-    segments: list[Segment | None] = field(default_factory=list)
-    """None for a segment of the catalog that must be sent anew."""
-    last_seq: int = 0
-    """Tensors past this one are to be sent."""
-    lost_packs: list[TensorPack] = field(default_factory=list)
-    surviving_packs: list[TensorPack] | None = None
-    """Set after a loss of tensors. The next manifest then lists these itself."""
-
-    @property
-    def has_losses(self) -> bool:
-        return self.surviving_packs is not None or None in self.segments
-
-
-def _audit(storage: Storage, repository: Repository, parent: Manifest) -> _Baseline:
-    """Find what the bucket still has of a snapshot, by the names and sizes in a listing."""
-    sizes = repository.pack_sizes()
-    segments = parallel_map(
-        lambda each: each if catalog_chunks.is_complete(repository, each, sizes) else None,
-        parent.catalog,
-    )
+def _find_parent(storage: Storage, repository: Repository) -> tuple[Manifest | None, int]:
+    """Return the snapshot to build on and the next one's number, unless that would hide work."""
     try:
-        packs = repository.tensor_packs(parent, 0)
-    except DamagedBackup:  # An earlier manifest is lost, and with it the list of its packs.
-        return _Baseline(segments, surviving_packs=[])
-    surviving = [pack for pack in packs if sizes.get(pack.sha256) == pack.size]
-    lost = [p for p in packs if sizes.get(p.sha256) != p.size and _has_live_states(storage, p)]
-    return _Baseline(segments, parent.last_seq, lost, surviving if lost else None)
-
-
-def _has_live_states(storage: Storage, pack: TensorPack) -> bool:
-    later = next(storage.tensor_locations.batches(pack.model, pack.first_seq - 1), None)
-    return later is not None and later[0].seq <= pack.last_seq
+        parent = repository.newest()
+        number = parent.number if parent else 0
+    except DamagedBackup:
+        number, known = repository.numbers()[-1], repository.remote
+        # The store's own record of that snapshot stands in for its manifest.
+        is_own = known.snapshot and known.snapshot.number == number
+        if not (is_own and storage.revisions.descends_from(known.revision)):
+            raise DamagedBackup(
+                f"The backup is damaged: {repository.url_of(manifest_key(number))} cannot be read, "
+                "and this store does not hold that snapshot, so a push might hide its work. Push "
+                "from the store that made it, or else push this one to a new prefix."
+            ) from None
+        parent = repository.newest_readable()
+    if parent:
+        repository.require_known_format(parent)
+        if not storage.revisions.descends_from(parent.revision):
+            raise _diverged(storage, repository, number)
+    return parent, number + 1
 
 
 def _upload(
     storage: Storage,
     repository: Repository,
+    number: int,
     parent: Manifest | None,
-    baseline: _Baseline,
+    baseline: Baseline,
     folder: Path,
     progress: Progress | None,
 ) -> Manifest:
     """Send all that the next snapshot needs, and return its manifest."""
     after = baseline.last_seq
     packer = _TensorPacker(storage, after)
-    stored = [repository.put_pack(data) for data in packer.repack(baseline.lost_packs)]
+    stored = [repository.put_pack(data) for data in packer.repack(baseline.lost)]
     total, _ = storage.revisions.added_since(after, 0)
     for _ in range(_MAX_ROUNDS):
         sent = 0
@@ -129,7 +123,7 @@ def _upload(
         after, packs = 0, sorted(baseline.surviving_packs + packs, key=lambda pack: pack.first_seq)
     segments = export.read_catalog(catalog_chunks.SEGMENT)
     return Manifest(
-        number=parent.number + 1 if parent else 1,
+        number=number,
         revision=export.revision,
         parent=parent.revision if parent else None,
         created_at=datetime.now(UTC),
@@ -159,10 +153,10 @@ class _TensorPacker:
             yield from self._pack_range(model.key, self._after, last)
         self._after = last
 
-    def repack(self, lost: list[TensorPack]) -> Iterator[bytes]:
+    def repack(self, lost: list[SeqRange]) -> Iterator[bytes]:
         """Pack what the store still has of lost packs. A whole one mends old snapshots too."""
-        for pack in lost:
-            yield from self._pack_range(pack.model, pack.first_seq - 1, pack.last_seq)
+        for model, first_seq, last_seq in lost:
+            yield from self._pack_range(model, first_seq - 1, last_seq)
 
     def _pack_range(self, model: int, after: int, last: int) -> Iterator[bytes]:
         while data := self._storage.read_tensors(partial(self._next_pack, model, after, last)):
@@ -187,7 +181,13 @@ class _TensorPacker:
         return data
 
 
-def _diverged(repository: Repository, number: int) -> Conflict:
+def _diverged(storage: Storage, repository: Repository, number: int) -> Conflict:
+    if (pulled := storage.revisions.partial_pull()) and pulled.url == repository.url:
+        return Conflict(
+            f"This store is a partial copy of {repository.url}, so a push would hide the "
+            f"{counted(len(pulled.lost), 'State')} that it lacks. Pull again once that backup is "
+            "mended, or push to a new prefix."
+        )
     return Conflict(
         f"This store does not descend from snapshot {number}, the newest at {repository.url}, so a "
         "push would hide that snapshot's work. If the store has no work of its own, run `manifold "

@@ -1,6 +1,7 @@
 """Continuous backup: push in the background, and keep a read-only replica up to date."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,25 +23,26 @@ _PULL_SECONDS = 5.0
 _REST_PER_WORK = 4
 """A push copies the whole catalog, so a large store pushes less often."""
 _LONGEST_REST = 300.0
+_AUDIT_SECONDS = 3600.0
 
 
 @contextmanager
 def push_in_background(storage: Storage, url: str, endpoint_url: str | None) -> Iterator[None]:
     """Push whenever there is something new, and once more on leaving the block.
 
-    Leaving raises unless the bucket then has everything. Only the first push, the last, and one
-    after a failure audit what was pushed before.
+    Leaving raises unless the bucket then has everything. What was pushed before is audited at the
+    start, at the end, every hour, after a failure, and once damage has been found.
     """
     url = Repository.for_store(storage, url, endpoint_url).url  # A bad URL is refused at once.
-    is_audited = False
+    next_audit = -math.inf
 
     def push_if_changed() -> None:
-        nonlocal is_audited
-        now = status(storage)
-        if not (is_audited and now.url == url and now.backed_up):
-            audit, is_audited = not is_audited, False
-            push(storage, url, endpoint_url, audit=audit)
-            is_audited = True
+        nonlocal next_audit
+        now, skip_audit = status(storage), time.monotonic() < next_audit
+        if not (skip_audit and now.url == url and now.backed_up):
+            planned, next_audit = next_audit, -math.inf  # In case the push fails.
+            push(storage, url, endpoint_url, skip_audit=skip_audit)
+            next_audit = planned if skip_audit else time.monotonic() + _AUDIT_SECONDS
 
     with _repeat(storage, push_if_changed, _PUSH_SECONDS, "The backup is behind", timeout=None):
         yield
@@ -121,11 +123,11 @@ def _final_push(storage: Storage, url: str, endpoint_url: str | None) -> None:
 def _pull_at_start(
     folder: Path, url: str, endpoint_url: str | None, progress: Progress | None
 ) -> None:
-    """Catch up. An outage or a snapshot that is too new stops only a replica that has nothing."""
+    """Catch up. An outage, or a damaged or newer snapshot, stops only a replica with nothing."""
     with closing(Storage(folder)) as storage:
         try:
             pull(storage, url, None, endpoint_url, progress)
-        except (Unavailable, Incompatible) as error:
+        except (Unavailable, Incompatible, DamagedBackup) as error:
             if storage.revisions.current() is None:
                 raise
             transfer_status.record_failure(folder, str(error))

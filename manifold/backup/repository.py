@@ -3,16 +3,21 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
 from manifold import validation
-from manifold.backup.manifest import Manifest, TensorPack, sha256
-from manifold.buckets import Bucket
-from manifold.errors import Damaged, Incompatible, InvalidInput, NotFound
+from manifold.backup import bit_flips
+from manifold.backup.manifest import Manifest, TensorPack, is_encoded_manifest, sha256
+from manifold.buckets import Bucket, ObjectInfo
+from manifold.errors import Damaged, Forbidden, Incompatible, InvalidInput, NotFound
 from manifold.schemas.backup import DamagedBackup, Snapshot, Transfer
 from manifold.storage import Storage
 from manifold.storage.catalog.revisions import Remote
 from manifold.storage.migrations.steps import current_format
+from manifold.storage.pack_etags import PackEtags
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,6 +30,7 @@ _MAX_MANIFEST_BYTES = 64 * 2**20
 _BYTES_WORTH_A_LOOKUP = 2**18
 """It is quicker to send a smaller pack again than to ask whether the bucket has it."""
 _THREADS = 8
+_BYTES_AT_ONCE = 64 * 2**20
 
 
 class StoredPack(NamedTuple):
@@ -35,18 +41,29 @@ class StoredPack(NamedTuple):
 
 
 class Repository:
-    """One backup. It counts its traffic, so make a new one for each push or pull.
+    """One backup. It counts its traffic and its damage, so make a new one for each job.
 
     Args:
         url: `s3://bucket/prefix`.
         endpoint_url: The default is the one that `remotes` has for this URL.
         remotes: The backups that the store has used.
+        root: The store's folder, which keeps the ETags of sound packs.
+        tolerant: Read on past damage wherever that can be done, and only note it in `damage`.
 
     Attributes:
         remote: What the store remembers of this backup.
+        damage: What is wrong with each damaged object that has been met so far, by its key.
     """
 
-    def __init__(self, url: str, endpoint_url: str | None, remotes: list[Remote]) -> None:
+    def __init__(
+        self,
+        url: str,
+        endpoint_url: str | None,
+        remotes: list[Remote],
+        *,
+        root: Path | None = None,
+        tolerant: bool = False,
+    ) -> None:
         self._bucket = Bucket(url, endpoint_url)
         self.url = self._bucket.url
         self.remote = next((r for r in remotes if r.url == self.url), Remote(self.url, None))
@@ -55,27 +72,45 @@ class Repository:
         elif self.remote.endpoint_url is not None:
             self._bucket = Bucket(url, self.remote.endpoint_url)
         self.endpoint_url = self._bucket.endpoint_url
+        self.tolerant = tolerant
+        self.damage: dict[str, str] = {}
+        self._etag_file = PackEtags(root, self.url) if root else None
         self._traffic: list[tuple[Direction, str, int]] = []
 
     @classmethod
-    def for_store(cls, storage: Storage, url: str | None, endpoint_url: str | None) -> "Repository":
+    def for_store(
+        cls, storage: Storage, url: str | None, endpoint_url: str | None, *, tolerant: bool = False
+    ) -> "Repository":
         """Open the backup at `url`, or else the one that the store last used."""
         remotes = storage.revisions.remotes()
         if url is None and not remotes:
             raise InvalidInput(
                 f"The store at {storage.root} has no backup yet. Name one, as s3://bucket/prefix."
             )
-        return cls(remotes[0].url if url is None else url, endpoint_url, remotes)
+        url = remotes[0].url if url is None else url
+        return cls(url, endpoint_url, remotes, root=storage.root, tolerant=tolerant)
+
+    def numbers(self, after: int = 0) -> list[int]:
+        """List the numbers of the snapshots, oldest first."""
+        listed = self._bucket.list(_SNAPSHOTS, after=manifest_key(after))
+        matches = (_MANIFEST_KEY.fullmatch(each.key) for each in listed)
+        return sorted(int(match[1]) for match in matches if match)
 
     def snapshots(self) -> list[Snapshot]:
-        """List every snapshot, oldest first."""
-        return parallel_map(lambda number: self.manifest(number).snapshot, self._numbers())
+        """List the snapshots whose manifests can be read, oldest first."""
+        return [each.snapshot for each in parallel_map(self._readable, self.numbers()) if each]
 
     def newest(self) -> Manifest | None:
         """Fetch the newest manifest, whatever its store format. None if there is no backup."""
         seen = self.remote.snapshot
-        numbers = (seen and self._numbers(after=seen.number - 1)) or self._numbers()
+        numbers = (seen and self.numbers(after=seen.number - 1)) or self.numbers()
         return self.manifest(numbers[-1]) if numbers else None
+
+    def newest_readable(self) -> Manifest | None:
+        """Like `newest`, but pass over damaged manifests."""
+        with suppress(DamagedBackup):
+            return self.newest()
+        return next(filter(None, map(self._readable, reversed(self.numbers()))), None)
 
     def choose(self, number: int | None) -> Manifest:
         """Fetch the manifest to pull: the one with this number, or else the newest.
@@ -87,7 +122,7 @@ class Repository:
             manifest = self.newest()
         else:
             validation.whole_number(number, "The snapshot", 1, 10**12 - 1)
-            if number in (numbers := self._numbers()):
+            if number in (numbers := self.numbers()):
                 manifest = self.manifest(number)
             elif numbers:
                 raise NotFound(f"{self.url} has no snapshot {number}. Its newest is {numbers[-1]}.")
@@ -107,53 +142,116 @@ class Repository:
 
     def has_earlier(self, number: int | None) -> bool:
         """Return whether there is a snapshot before this one, or before the newest."""
-        numbers = self._numbers()
+        numbers = self.numbers()
         return bool(numbers) and numbers[0] < (number or numbers[-1])
 
     def manifest(self, number: int) -> Manifest:
         """Fetch and check the manifest of a snapshot that should exist."""
-        key = _manifest_key(number)
-        manifest = Manifest.decode(self._get(key, range(_MAX_MANIFEST_BYTES)), f"{self.url}/{key}")
+        key = manifest_key(number)
+        data, _ = self._get(key, range(_MAX_MANIFEST_BYTES))
+        if (manifest := Manifest.decode(data, self.url_of(key))) is None:
+            data = self.undo_flip(key, data, is_encoded_manifest)
+            manifest = Manifest.decode(data, self.url_of(key))
         if manifest is None or manifest.number != number:
             raise self.damaged(key, "fails its checksum")
         return manifest
 
-    def tensor_packs(self, manifest: Manifest, after: int) -> list[TensorPack]:
-        """List the packs of a snapshot and its ancestors past the seq `after`, oldest first."""
+    def tensor_packs(
+        self, manifest: Manifest, after: int, is_ancestor: Callable[[str], bool] = lambda _: True
+    ) -> list[TensorPack]:
+        """List the packs of a snapshot and its ancestors past the seq `after`, oldest first.
+
+        A tolerant repository leaves out those of damaged manifests. That breaks the chain of
+        parents, so `is_ancestor` must vouch for the revision of the manifest before the break.
+        """
         packs, ancestors = manifest.tensors[::-1], self._manifests_before(manifest.number)
-        while manifest.after_seq > after and manifest.number > 1:
-            parent = next(ancestors)
-            if parent.revision != manifest.parent:
-                raise self.damaged(_manifest_key(parent.number), "belongs to another history")
-            packs += parent.tensors[::-1]
-            manifest = parent
+        for number in range(manifest.number - 1, 0, -1):
+            if manifest.after_seq <= after:
+                break
+            if (earlier := next(ancestors)) is None:
+                continue
+            is_next = number == manifest.number - 1
+            if earlier.revision == manifest.parent if is_next else is_ancestor(earlier.revision):
+                packs += earlier.tensors[::-1]
+                manifest = earlier
+            else:
+                self._tolerate(self.damaged(manifest_key(number), "belongs to another history"))
         return [pack for pack in reversed(packs) if pack.last_seq > after]
+
+    @property
+    def has_damaged_manifest(self) -> bool:
+        return any(key.startswith(_SNAPSHOTS) for key in self.damage)
 
     def publish(self, manifest: Manifest) -> bool:
         """Commit a snapshot by writing its manifest. False if another push has taken the number."""
-        key, data = _manifest_key(manifest.number), manifest.encode()
+        key, data = manifest_key(manifest.number), manifest.encode()
         self._traffic.append(("written", key, len(data)))
-        return self._bucket.create(key, data)
+        return self._bucket.create(key, data) is not None
 
     def put_pack(self, data: bytes) -> StoredPack:
         """Upload a pack, unless it is a large one that an unfinished push has already sent."""
-        pack = StoredPack(sha256(data), len(data))
-        if pack.size >= _BYTES_WORTH_A_LOOKUP and pack in self.pack_sizes(pack.sha256).items():
+        pack = StoredPack(name := sha256(data), len(data))
+        key = pack_key(name)
+        is_worth_a_lookup = pack.size >= _BYTES_WORTH_A_LOOKUP and key not in self.damage
+        found = self.list_packs(name).get(name) if is_worth_a_lookup else None
+        if found and self.sound_packs({name: found}):
             return pack
-        if not self._bucket.create(key := f"{_PACKS}{pack.sha256}", data):
-            # A damaged object has the name, and none is ever rewritten. Readers ignore a tail.
-            return self.put_pack(data + b"\0")
+        if (etag := self._bucket.create(key, data)) is None:
+            try:  # The name is this data's hash, so other data under it can only be damage.
+                etag = self._bucket.overwrite(key, data)
+            except Forbidden:  # The bucket locks its objects. Readers ignore a pack's tail.
+                return self.put_pack(data + b"\0")
         self._traffic.append(("written", key, pack.size))
+        if self._etag_file:
+            self._etag_file.trust(name, etag)
         return pack
 
-    def pack_sizes(self, prefix: str = "") -> dict[str, int]:
-        """List the packs whose names begin with `prefix`, with their sizes."""
-        listed = self._bucket.list(_PACKS + prefix)
-        return {each.key.removeprefix(_PACKS): each.size for each in listed}
+    def list_packs(self, prefix: str = "") -> dict[str, ObjectInfo]:
+        """List the packs whose names begin with `prefix`, by name."""
+        return {each.key.removeprefix(_PACKS): each for each in self._bucket.list(pack_key(prefix))}
+
+    def sound_packs(self, listed: dict[str, ObjectInfo]) -> set[str]:
+        """Return those of these packs that are sound. Those with a recorded ETag are not read."""
+        unknown = {
+            name: each for name, each in listed.items() if self._etags.get(name) != each.etag
+        }
+        self.check_packs(StoredPack(name, each.size) for name, each in unknown.items())
+        return {name for name in listed if pack_key(name) not in self.damage}
+
+    def check_packs(self, packs: Iterable[StoredPack]) -> None:
+        """Read whole packs for the sake of `damage`, in bounded memory."""
+        for group in grouped(packs, lambda pack: pack.size, _BYTES_AT_ONCE):
+            parallel_map(lambda pack: self.read_whole_pack(*pack), group)
+
+    def read_whole_pack(self, name: str, size: int) -> bytes:
+        """Download a pack and check it against its name. Later pushes trust a sound one's ETag.
+
+        A tolerant repository returns whatever there is of a damaged one.
+        """
+        data, key = b"", pack_key(name)
+        try:
+            data, etag = self._get(key, range(size))
+            if sha256(data) != name:
+                raise self.damaged(
+                    key, "is cut short" if len(data) < size else "fails its checksum"
+                )
+        except DamagedBackup as error:
+            self._tolerate(error)
+        else:
+            if self._etag_file and self._etags.get(name) != etag:
+                self._etag_file.trust(name, etag)
+        return data
 
     def read_pack(self, name: str, part: range) -> bytes:
         """Download a range of a pack's bytes. The caller must check them."""
-        return self._get(_PACKS + name, part)
+        return self._get(pack_key(name), part)[0]
+
+    def undo_flip(self, key: str, data: bytes, is_right: Callable[[bytearray], bool]) -> bytes:
+        """Correct a part of an object that has failed its checksum by one bit, or else raise."""
+        self._tolerate(error := self.damaged(key, "fails its checksum"))
+        if (corrected := bit_flips.undo(data, is_right)) is None:
+            raise error
+        return corrected
 
     def remote_at(self, manifest: Manifest) -> Remote:
         """Return what the store should remember once it and the bucket both hold this snapshot."""
@@ -171,40 +269,73 @@ class Repository:
             bytes=sum(size for _, size in moved),
         )
 
+    @property
+    def damaged_urls(self) -> list[str]:
+        return sorted(map(self.url_of, self.damage))
+
+    def url_of(self, key: str) -> str:
+        return f"{self.url}/{key}"
+
     def damaged(self, key: str, problem: str) -> DamagedBackup:
-        """Build the error for an object that has this problem."""
+        """Note that an object has this problem, also for later pushes, and build the error."""
+        self.damage.setdefault(key, problem)
+        if self._etag_file and self._etags.pop(name := key.removeprefix(_PACKS), None):
+            self._etag_file.distrust(name)
         return DamagedBackup(
-            f"The backup is damaged: {self.url}/{key} {problem}. Run `manifold push` on the store "
-            "that it came from, and if that does not mend it, push that store to a new prefix."
+            f"The backup is damaged: {self.url_of(key)} {problem}. To mend it, run `manifold "
+            "verify --backup --repair` on the store that it came from."
         )
 
-    def _manifests_before(self, number: int) -> Iterator[Manifest]:
+    @cached_property
+    def _etags(self) -> dict[str, str]:
+        return self._etag_file.load() if self._etag_file else {}
+
+    def _tolerate(self, error: DamagedBackup) -> None:
+        if not self.tolerant:
+            raise error
+
+    def _readable(self, number: int) -> Manifest | None:
+        """Fetch a manifest. A tolerant repository returns None if it cannot be corrected."""
+        try:
+            return self.manifest(number)
+        except DamagedBackup as error:
+            self._tolerate(error)
+            return None
+
+    def _manifests_before(self, number: int) -> Iterator[Manifest | None]:
         """Yield earlier manifests, newest first, fetching more at a time the further it goes."""
         count = 1
         while numbers := range(number - 1, 0, -1)[:count]:
-            yield from parallel_map(self.manifest, numbers)
+            yield from parallel_map(self._readable, numbers)
             number, count = numbers[-1], min(2 * count, 4 * _THREADS)
 
-    def _numbers(self, after: int = 0) -> list[int]:
-        listed = self._bucket.list(_SNAPSHOTS, after=_manifest_key(after))
-        matches = (_MANIFEST_KEY.fullmatch(each.key) for each in listed)
-        return sorted(int(match[1]) for match in matches if match)
-
-    def _get(self, key: str, part: range) -> bytes:
+    def _get(self, key: str, part: range) -> tuple[bytes, str]:
         try:
-            data = self._bucket.get(key, part)
+            data, etag = self._bucket.get_with_etag(key, part)
         except NotFound:
             raise self.damaged(key, "is missing") from None
         except Damaged:
             raise self.damaged(key, "is cut short") from None
         self._traffic.append(("read", key, len(data)))
-        return data
+        return data, etag
 
 
 def parallel_map(fetch: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """Map on several threads. A long history is many small objects, whose requests mostly wait."""
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(fetch, items))
+
+
+def grouped(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Split items into groups, each of which ends as soon as its size reaches `limit`."""
+    group, size = [], 0
+    for item in items:
+        group.append(item)
+        if (size := size + size_of(item)) >= limit:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
 
 
 def save_remote(storage: Storage, remote: Remote) -> None:
@@ -214,5 +345,9 @@ def save_remote(storage: Storage, remote: Remote) -> None:
             storage.revisions.save_remote(remote)
 
 
-def _manifest_key(number: int) -> str:
+def manifest_key(number: int) -> str:
     return f"{_SNAPSHOTS}{number:012d}.json"
+
+
+def pack_key(name: str) -> str:
+    return f"{_PACKS}{name}"

@@ -5,12 +5,26 @@ changes that, so snapshots of different formats share their packs.
 """
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from manifold.backup.manifest import TensorPack, sha256
-from manifold.errors import Damaged
 from manifold.storage import Storage
 from manifold.storage.catalog.tensor_locations import TensorLocation
+
+FIRST_BYTES = b'[["'
+"""How every tensor pack begins, and no pack of the catalog does."""
+
+# Each entry is matched alone, since a JSON parser would give up the whole listing for one bad byte.
+_ENTRY = re.compile(rb'\["([0-9a-f]{32})","\w+",\d+,\d+,(\d{1,12})\]')
+
+
+class PackRequest(NamedTuple):
+    """The tensors that are wanted from a pack. `pack` is None if no manifest lists one for them."""
+
+    pack: TensorPack | None
+    locations: list[TensorLocation]
 
 
 def pack(
@@ -24,19 +38,50 @@ def pack(
     return TensorPack(sha256=sha256(data), size=len(data), **where), data
 
 
-def unpack(data: bytes) -> dict[str, bytes]:
-    """Return each State's bytes by its id, unchecked. An unreadable listing gives nothing."""
-    found = {}
-    try:
-        offset = data.index(b"\n") + 1
-        for state_id, *_, size in json.loads(data[:offset]):
-            if size < 0:
-                return {}
-            found[state_id] = data[offset : offset + size]
-            offset += size
-    except (ValueError, TypeError, RecursionError):
-        return {}
-    return found
+def listed_ids(data: bytes) -> list[str]:
+    """Return the ids in a pack's listing."""
+    return list(_read_listing(data)[0])
+
+
+def extract(
+    data: bytes, size: int, locations: Iterable[TensorLocation]
+) -> Iterator[tuple[TensorLocation, bytes]]:
+    """Yield those of these tensors that match their hashes, from a pack that may be damaged.
+
+    A damaged entry in the listing misplaces all that follow it. So a tensor is looked for by
+    counting from the pack's start, by counting back from its end at `size`, and right after the
+    one before it.
+    """
+    offsets, end = _read_listing(data)
+    after_last = data.find(b"\n") + 1
+    for location in locations:
+        listed, length = offsets.get(location.id), location.size
+        starts = [after_last] if listed is None else [listed, listed + size - end, after_last]
+        after_last = starts[0] + length
+        for start in starts:
+            if location.matches(tensor := data[start : start + length]):
+                yield location, tensor
+                after_last = start + length
+                break
+
+
+def match_with_packs(
+    packs: Iterable[TensorPack], model: int, wanted: Iterable[TensorLocation]
+) -> Iterator[PackRequest]:
+    """Group a model's tensors by their packs. Both must come in the order of their seqs."""
+    remaining = (pack for pack in packs if pack.model == model)
+    ahead, request = next(remaining, None), PackRequest(None, [])
+    for location in wanted:
+        while ahead and ahead.last_seq < location.seq:
+            ahead = next(remaining, None)
+        holder = ahead if ahead and ahead.first_seq <= location.seq else None
+        if holder is not request.pack:
+            if request.locations:
+                yield request
+            request = PackRequest(holder, [])
+        request.locations.append(location)
+    if request.locations:
+        yield request
 
 
 def salvage_tensors(
@@ -44,24 +89,29 @@ def salvage_tensors(
 ) -> Iterator[tuple[TensorLocation, bytes]]:
     """Yield those of these tensors that the store's backup has, each checked against its hash.
 
-    A pack that is damaged elsewhere still gives up its whole tensors. With no backup, none come.
+    A backup that is damaged elsewhere still gives up its whole tensors. With no backup, none come.
     """
-    wanted = list(locations)
+    wanted = sorted(locations)
     if not wanted or not storage.revisions.remotes():
         return
     from manifold.backup.repository import Repository  # boto3 takes long to import.
+    from manifold.backup.tensor_download import TensorDownloader
 
-    repository = Repository.for_store(storage, None, None)
-    if (newest := repository.newest()) is None:
+    repository = Repository.for_store(storage, None, None, tolerant=True)
+    if (newest := repository.newest_readable()) is None:
         return
-    for entry in repository.tensor_packs(newest, min(each.seq for each in wanted) - 1):
-        seqs = range(entry.first_seq, entry.last_seq + 1)
-        if not (inside := [w for w in wanted if w.model == entry.model and w.seq in seqs]):
-            continue
-        try:
-            contents = unpack(repository.read_pack(entry.sha256, range(entry.size)))
-        except Damaged:
-            continue
-        for location in inside:
-            if location.matches(data := contents.get(location.id, b"")):
-                yield location, data
+    downloader = TensorDownloader(repository, repository.tensor_packs(newest, wanted[0].seq - 1))
+    for model in {location.model for location in wanted}:
+        for fetched in downloader.download(model, [w for w in wanted if w.model == model]):
+            yield from fetched
+    for fetched in downloader.search_unlisted_packs():
+        yield from fetched
+
+
+def _read_listing(data: bytes) -> tuple[dict[str, int], int]:
+    """Return each tensor's offset by its id, and the end of the last, going by the listing."""
+    offsets, offset = {}, data.find(b"\n") + 1
+    for state_id, size in _ENTRY.findall(data, 0, offset or len(data)):
+        offsets[state_id.decode()] = offset
+        offset += int(size)
+    return offsets, offset

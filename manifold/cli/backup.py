@@ -34,7 +34,7 @@ def push(session: Session, url: BackupUrl = None, endpoint_url: EndpointUrl = No
     """Back the store up to R2 or S3, as a new snapshot."""
     with session.open() as store, terminal.progress("Pushing") as progress:
         transfer = store.push(url, endpoint_url=endpoint_url, progress=progress)
-    mended = ["The bucket had lost part of the backup, which was sent again."] * transfer.mended
+    mended = ["Part of the backup was lost or damaged, and was sent again."] * transfer.mended
     session.show(transfer, [*mended, _transfer_line(transfer, "Pushed", "to")])
 
 
@@ -43,10 +43,14 @@ def pull(
     session: Session,
     url: BackupUrl = None,
     snapshot: Annotated[int | None, typer.Option(help="Its number. Default: the newest.")] = None,
+    partial: Annotated[
+        bool,
+        typer.Option("--partial", help="From a damaged backup, restore all that is sound."),
+    ] = False,
     endpoint_url: EndpointUrl = None,
 ) -> None:
     """Restore a backup, or catch up with it. Never overwrites work."""
-    from manifold.backup.pull import suggest_earlier_snapshot
+    from manifold.backup.pull import suggest_cures
     from manifold.backup.repository import Repository
 
     try:
@@ -54,12 +58,16 @@ def pull(
     except manifold.NotFound:
         if url is None:
             raise
-        with suggest_earlier_snapshot(repository := Repository(url, endpoint_url, []), snapshot):
+        repository = Repository(url, endpoint_url, [], tolerant=partial)
+        with suggest_cures(repository, snapshot):
             repository.choose(snapshot)  # A mistyped URL makes no store.
         store = session.open(create=True)
     with store, terminal.progress("Pulling") as progress:
-        transfer = store.pull(url, snapshot=snapshot, endpoint_url=endpoint_url, progress=progress)
-    session.show(transfer, [_transfer_line(transfer, "Pulled", "from")])
+        transfer = store.pull(
+            url, snapshot=snapshot, partial=partial, endpoint_url=endpoint_url, progress=progress
+        )
+    session.show(transfer, _pull_lines(transfer))
+    raise typer.Exit(1 if transfer.lost else 0)
 
 
 @command(app)
@@ -70,19 +78,22 @@ def snapshots(session: Session, url: BackupUrl = None, endpoint_url: EndpointUrl
 
     try:
         with session.open() as store:
-            repository = Repository.for_store(store.storage, url, endpoint_url)
+            repository = Repository.for_store(store.storage, url, endpoint_url, tolerant=True)
     except (manifold.NotFound, manifold.Damaged):  # A URL is enough without a usable store.
         if url is None:
             raise
-        repository = Repository(url, endpoint_url, [])
+        repository = Repository(url, endpoint_url, [], tolerant=True)
     listed = repository.snapshots()
     rows = [
         (each.number, _pushed_at(each), f"{each.states:,}", f"{each.turns:,}") for each in listed
     ]
     lines = terminal.table([("snapshot", "pushed", "States", "turns"), *rows], right=(0, 2, 3))
+    damaged = [f"DAMAGED {each}" for each in repository.damaged_urls]
     session.show(
-        SnapshotList(url=repository.url, snapshots=listed),
-        lines if listed else [f"There are no snapshots at {repository.url}."],
+        SnapshotList(url=repository.url, snapshots=listed, damaged=repository.damaged_urls),
+        [*lines, *damaged]
+        if listed
+        else damaged or [f"There are no snapshots at {repository.url}."],
     )
 
 
@@ -118,6 +129,23 @@ def _transfer_line(transfer: "Transfer", verb: str, preposition: str) -> str:
     )
 
 
+def _pull_lines(transfer: "Transfer") -> Iterator[str]:
+    yield from (f"DAMAGED {url}" for url in transfer.damaged)
+    yield from (f"LOST {state}" for state in transfer.lost)
+    yield _transfer_line(transfer, "Pulled", "from")
+    if transfer.lost:
+        yield _partial_copy_line(transfer.lost)
+    elif transfer.damaged:
+        yield "Nothing was lost. Mend the backup with `manifold push`."
+
+
+def _partial_copy_line(lost: list[str]) -> str:
+    return (
+        f"The store lacks {counted(len(lost), 'State')} that the backup had lost, and cannot push "
+        "there. Pull again once it is mended, or push to a new prefix."
+    )
+
+
 def _status_lines(status: "Status") -> Iterator[str]:
     new = f"{counted(status.new_states, 'State')} and {counted(status.new_turns, 'turn')}"
     if status.url is None:
@@ -127,7 +155,11 @@ def _status_lines(status: "Status") -> Iterator[str]:
     else:
         last = status.snapshot
         yield f"Last backup: snapshot {last.number} at {status.url}, {_pushed_at(last)}."
-        if status.backed_up:
+        if status.lost:
+            yield _partial_copy_line(status.lost)
+        elif status.damaged:
+            yield "It is damaged. Run `manifold push`, which mends it."
+        elif status.backed_up:
             yield f"It holds the whole store ({counted(status.states, 'State')})."
         elif status.new_states or status.new_turns:
             yield f"Not yet backed up: {new}, and any other change since. Run `manifold push`."

@@ -27,6 +27,7 @@ class SnapshotList(Record):
 
     url: str = Field(description="The backup, as s3://bucket/prefix.")
     snapshots: list[Snapshot] = Field(description="Oldest first.")
+    damaged: list[str] = Field(default=[], description="The URLs of damaged manifests.")
 
 
 class Transfer(Record):
@@ -38,7 +39,13 @@ class Transfer(Record):
     objects: int = Field(description="How many objects were written, or read from.")
     bytes: int = Field(description="How many bytes were written, or read.")
     mended: bool = Field(
-        default=False, description="Whether a push sent again what the bucket had lost."
+        default=False, description="Whether a push sent again what was lost or damaged."
+    )
+    damaged: list[str] = Field(
+        default=[], description="The URLs of the damaged objects that a partial pull met."
+    )
+    lost: list[str] = Field(
+        default=[], description="The ids of the States that a partial pull had to leave out."
     )
 
 
@@ -59,6 +66,12 @@ class Status(Contact):
     url: str | None = Field(description="Where it last pushed to or pulled from.")
     snapshot: Snapshot | None = Field(description="The last one that it pushed or pulled there.")
     backed_up: bool = Field(description="Whether that snapshot holds all that the store does.")
+    damaged: bool = Field(
+        default=False, description="Whether damage was found there, which no push has yet mended."
+    )
+    lost: list[str] = Field(
+        default=[], description="The ids of the States that a partial pull from there left out."
+    )
     states: int = Field(description="How many States the store holds.")
     new_states: int = Field(description="States that the snapshot lacks.")
     new_turns: int = Field(description="Turns that the snapshot lacks.")

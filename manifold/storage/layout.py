@@ -15,6 +15,7 @@ TABLES = "tables"
 TENSORS = "tensors"
 CACHE = "cache"
 SPOOL = "spool"
+REMOTES = "remotes"
 DAMAGED = "damaged"
 MIGRATION = "migration"
 WRITE_LOCK = "write.lock"
@@ -26,6 +27,11 @@ _LOCK_TIMEOUT = 600
 def is_store(path: Path) -> bool:
     """Return whether the folder holds a store, going by its files' names alone."""
     return (path / CATALOG).exists() and (path / WRITE_LOCK).exists()
+
+
+def remote_file(root: Path, url: str, suffix: str) -> Path:
+    """Return the path of a file in which the store keeps notes about the backup at `url`."""
+    return root / REMOTES / f"{hashing.content_hash(url.encode())[:16]}.{suffix}"
 
 
 def make_folder(path: Path) -> None:

@@ -1,37 +1,26 @@
-"""The store's side of a pull: check a snapshot's catalog, migrate it, add its tensors, install it.
+"""The store's side of a pull: add a snapshot's tensors, and then install its catalog.
 
 A pull is one long write, with the tensors first and then a single commit of the catalog. Until
 that commit the catalog does not know the new rows, so no read finds them. A pull that is repeated
 after a kill keeps those that are right.
 """
 
-import re
+import secrets
 import shutil
-import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import partial
-from pathlib import Path
 
-from manifold import limits
-from manifold.errors import Conflict, Damaged, ManifoldError, Unavailable
-from manifold.schemas import hashing, tensors
-from manifold.schemas.backup import DamagedBackup
+from manifold.errors import Conflict, ManifoldError, Unavailable
+from manifold.schemas import hashing
 from manifold.storage import layout
-from manifold.storage.catalog.database import EACH, Database, each
+from manifold.storage.catalog.database import Database
 from manifold.storage.catalog.models import ModelRow, Models
-from manifold.storage.catalog.revisions import IS_REVISION_TRIGGER, Remote, Revisions
+from manifold.storage.catalog.revisions import Remote
 from manifold.storage.catalog.tensor_locations import TensorLocation, TensorLocations
 from manifold.storage.column_cache import ColumnCache
-from manifold.storage.migrations import steps
+from manifold.storage.snapshot_catalog import FetchedTensors, SnapshotCatalog
 from manifold.storage.storage import Storage
-
-FetchedTensors = list[tuple[TensorLocation, bytes]]
-"""Tensors as they came out of the bucket, not yet checked."""
-
-TensorFetcher = Callable[[Sequence[TensorLocation]], FetchedTensors]
-"""Downloads some tensors of one model, given in the order of their seqs."""
 
 
 class SnapshotImport:
@@ -39,94 +28,64 @@ class SnapshotImport:
 
     Args:
         storage: The store to pull into.
-        folder: An empty folder, in which the snapshot's catalog is built.
-        origin: The snapshot's name, for messages.
+        catalog: The snapshot's, still empty. It gets a copy of the store's own, to be patched.
 
     Attributes:
         base_revision: The store's revision when the pull began.
-        base_seq: The store's last seq then. Only tensors past it are fetched.
+        base_seq: The store's last seq then.
         is_first_pull: Whether the store was blank.
-        revisions: Those of the snapshot's catalog.
-        models: Likewise.
+        after_seq: The store lacks no tensor up to this seq. It is lower than `base_seq` only if a
+            partial pull has left States out.
+        models: Those of the snapshot's catalog.
     """
 
-    def __init__(self, storage: Storage, folder: Path, origin: str) -> None:
+    def __init__(self, storage: Storage, catalog: SnapshotCatalog) -> None:
         self._storage = storage
-        self._folder = folder
-        self._origin = origin
-        self._db = Database(folder / layout.CATALOG)
+        self._catalog = catalog
+        self._db = catalog.db
         self._locations = TensorLocations(self._db)
-        self.revisions = Revisions(self._db)
         self.models = Models(self._db)
         with storage.read():
             self.base_revision = storage.revisions.current()
             self.base_seq = storage.revisions.extent().last_seq
             self.is_first_pull = storage.revisions.is_blank()
+            partial = storage.revisions.partial_pull()
             storage.db.copy_to(self._db.path)
+        # Once it has been edited, a partial copy is a store like any other.
+        self._partial = partial if partial and partial.revision == self.base_revision else None
+        self.after_seq = 0 if self._partial else self.base_seq
 
-    def patch_catalog(
-        self, size: int, segment_size: int, patch: Callable[[int, bytes], bytes]
-    ) -> None:
-        """Turn the copy of the store's catalog into the snapshot's, a segment at a time.
+    def loses_no_work(self) -> bool:
+        """Return whether the snapshot descends from the store, or from what that is a part of."""
+        descends_from = self._catalog.revisions.descends_from
+        if self._partial and descends_from(self._partial.source_revision):
+            return True
+        return self.is_first_pull or descends_from(self.base_revision)
 
-        `patch` takes a segment's number and the bytes that are there, and returns the right ones.
-        """
-        with self._db.path.open("r+b") as file:
-            for number, offset in enumerate(range(0, size, segment_size)):
-                file.seek(offset)
-                old = file.read(min(segment_size, size - offset))
-                if (new := patch(number, old)) != old:
-                    file.seek(offset)
-                    file.write(new)
-            file.truncate(size)
-
-    def check_catalog(self, store_format: int) -> None:
-        """Raise DamagedBackup unless the catalog is a sound one of this format."""
-        if store_format == self._storage.db.format():
-            self._require_like(self._storage.db)
-            return
-        if store_format < 1:
-            raise self.damaged("its catalog is not Manifold's")
-        steps.create_catalog(empty := self._folder / "empty.sqlite", store_format)
-        with closing(Database(empty)) as reference:
-            self._require_like(reference)
-
-    def migrate_catalog(self, fetch: TensorFetcher) -> None:
-        """Bring a checked catalog to the store's format, by the steps that a store would take."""
-        lacking = self._storage.db.format() - self._db.format()
-        if not lacking:
-            return
-        migration = steps.Migration(self._db, partial(self._read_tensors, fetch))
-        try:
-            for _ in range(lacking):
-                steps.apply_next_step(migration)
-        except (sqlite3.DatabaseError, ValueError, TypeError, LookupError, AttributeError) as error:
-            raise self.damaged(f"its catalog cannot be migrated ({error})") from error
-        self._require_like(self._storage.db)
+    def count_missing(self) -> int:
+        """Count the States that the snapshot has and the store lacks."""
+        return self._catalog.revisions.added_since(self.base_seq, 0)[0] + len(self._left_out())
 
     def missing_tensors(self, model: ModelRow) -> Iterator[TensorLocation]:
         """Yield the tensors to fetch, in order, after deleting stray rows of earlier writes."""
-        table = self._storage.table(model)
         with self._writing():
-            rows = table.ids_after(self.base_seq)
+            rows = self._new_rows(model)
             present = self._present(model, [seq for seq, _ in rows])
             ids = {location.seq: location.id for location in present}
             counts = Counter(seq for seq, _ in rows)
             right = {seq for seq, found in rows if counts[seq] == 1 and ids.get(seq) == found}
-            table.delete(sorted(counts.keys() - right))
-        for batch in self._locations.batches(model.key, self.base_seq):
-            yield from (location for location in batch if location.seq not in right)
+            self._storage.table(model).delete(sorted(counts.keys() - right))
+        yield from (each for each in self._new_locations(model) if each.seq not in right)
 
     def add_tensors(self, model: ModelRow, fetched: FetchedTensors) -> None:
-        """Check tensors against their hashes and their States' ids, and write them to the store."""
-        self._check_hashes(fetched)
+        """Check tensors against their States' ids, and write them to the store."""
         try:
             entries = self._locations.entries(fetched)
             found = [(e.draft.id, hashing.checksum(e.vector.tobytes())) for e in entries]
         except (ValueError, TypeError, AttributeError):
             found = []
         if found != [(location.id, location.vector_checksum) for location, _ in fetched]:
-            raise self.damaged("its catalog does not describe its tensors")
+            raise self._catalog.damaged("its catalog does not describe its tensors")
         with self._writing():
             for location, data in fetched:
                 if location.is_file:
@@ -134,6 +93,20 @@ class SnapshotImport:
             table = self._storage.table(model)
             table.append(entries)
             table.optimize_if_due()
+
+    def leave_out(
+        self, lost: list[str], url: str, on_removed: Callable[[Storage, Sequence[str]], None]
+    ) -> None:
+        """Remove these States from the snapshot, which thereby becomes a history of its own."""
+        revision = self._catalog.revisions.current()
+        assert revision is not None
+        with closing(Storage(self._db.path.parent, create=False)) as pulled, pulled.write():
+            pulled.revisions.drop_triggers()  # Their code has not been checked.
+            pulled.states.tombstone(lost)
+            on_removed(pulled, lost)
+            pulled.revisions.begin_partial_history(url, revision, lost)
+            # Searches go by these counters, which must not recur when the States come back.
+            pulled.db.run("UPDATE spaces SET renames = renames + ?", secrets.randbits(48))
 
     def commit(self, remote: Remote) -> None:
         """Make the snapshot's catalog the store's, and then delete what the snapshot lacks."""
@@ -153,41 +126,25 @@ class SnapshotImport:
             with suppress(OSError, ManifoldError):  # The pull is safe, and the rest is upkeep.
                 if has_erasures:  # The only way in which a turn's text changes.
                     ColumnCache.discard([storage.root / layout.CACHE / "turns"])
+                if self._partial:  # The caches expect no State to arrive before their last.
+                    ColumnCache.discard(storage.root.glob(f"{layout.CACHE}/space-*/*/"))
                 self._delete_removed_data(spaces, hashes)
 
-    def close(self) -> None:
-        self._db.close()
+    def _left_out(self) -> list[TensorLocation]:
+        """Return the snapshot's States that an earlier partial pull had to leave out."""
+        batches = self._locations.batches_of(self._partial.lost if self._partial else [])
+        return sorted(each for batch in batches for each in batch if each.seq <= self.base_seq)
 
-    def damaged(self, problem: str) -> DamagedBackup:
-        """Build the error for a snapshot that has this problem."""
-        return DamagedBackup(
-            f"{self._origin} is damaged: {problem}. Nothing was pulled. If the store that it came "
-            "from is whole, push that to a new prefix."
-        )
+    def _new_locations(self, model: ModelRow) -> Iterator[TensorLocation]:
+        yield from (location for location in self._left_out() if location.model == model.key)
+        for batch in self._locations.batches(model.key, self.base_seq):
+            yield from batch
 
-    def _require_like(self, reference: Database) -> None:
-        try:
-            flaw = _find_flaw(self._db, reference)
-        except Damaged:
-            flaw = "cannot be read"
-        if flaw:
-            raise self.damaged(f"its catalog {flaw}")
-
-    def _read_tensors(self, fetch: TensorFetcher, wanted: Sequence[TensorLocation]) -> list[bytes]:
-        """Get tensors for a migration step: from the store if it has them, else from the bucket."""
-        storage, found = self._storage, dict[str, bytes]()
-        for batch in storage.tensor_locations.batches_of([location.id for location in wanted]):
-            ids = [location.id for location in batch]
-            found |= zip(ids, storage.tensor_bytes(batch), strict=True)
-        if lacking := [location for location in wanted if location.id not in found]:
-            found |= {location.id: data for location, data in fetch(lacking)}
-        self._check_hashes([(location, found[location.id]) for location in wanted])
-        return [found[location.id] for location in wanted]
-
-    def _check_hashes(self, fetched: FetchedTensors) -> None:
-        for location, data in fetched:
-            if len(data) != location.size or not location.matches(data):
-                raise self.damaged(f"the tensor of {location.id[:8]} does not match its hash")
+    def _new_rows(self, model: ModelRow) -> list[tuple[int, str]]:
+        """Return the table's (seq, id) at the seqs that this pull is to fill."""
+        gaps = {location.seq for location in self._left_out()}
+        rows = self._storage.table(model).ids_after(self.after_seq)
+        return [(seq, found) for seq, found in rows if seq > self.base_seq or seq in gaps]
 
     def _present(self, model: ModelRow, seqs: list[int]) -> Iterator[TensorLocation]:
         """Yield the model's States at these seqs, but for those whose tensor file is missing."""
@@ -198,22 +155,22 @@ class SnapshotImport:
                 yield location
 
     def _require_all_rows(self, model: ModelRow) -> None:
-        wanted = sum(map(len, self._locations.batches(model.key, self.base_seq)))
-        if self._storage.table(model).count_after(self.base_seq) != wanted:
+        if len(self._new_rows(model)) != sum(1 for _ in self._new_locations(model)):
             raise Unavailable(
                 f"Upkeep of {self._storage.root} swept away what the pull had fetched. Pull again."
             )
 
     def _reset_local_state(self, remote: Remote) -> None:
         """Replace whatever in the snapshot's catalog describes the store that pushed it."""
+        revisions = self._catalog.revisions
         remotes = [*reversed(self._storage.revisions.remotes()), remote]
         deletions = self._storage.db.value("SELECT deletions FROM text_index")
         with self._db.transaction(write=True):
-            self.revisions.drop_triggers()  # `_find_flaw` has not checked their code.
-            self.revisions.create_triggers()
+            revisions.drop_triggers()  # Their code has not been checked.
+            revisions.create_triggers()
             self._db.run("DELETE FROM remotes")
             for known in remotes:
-                self.revisions.save_remote(known)
+                revisions.save_remote(known)
             # Each store numbers its own table versions and its own indexing. These two call for
             # a sweep of the tables, and for a fresh look at the text index.
             self._db.run("UPDATE models SET table_version = -1")
@@ -249,51 +206,6 @@ class SnapshotImport:
                     "work. Pull into a new folder with --store."
                 )
             yield
-
-
-def _find_flaw(pulled: Database, reference: Database) -> str | None:
-    """Say why a pulled catalog cannot be trusted, given a sound one of the same format.
-
-    Its schema is code, and its values become paths and sizes. This runs before a migration as well
-    as after it, so its queries must suit every format.
-    """
-    for pragma in ("PRAGMA user_version", "PRAGMA page_size"):
-        if pulled.value(pragma) != reference.value(pragma):
-            return "is not Manifold's"
-    if _schema(pulled) != _schema(reference):
-        return "has tables or triggers that are not Manifold's"
-    if not pulled.passes_quick_check():
-        return "fails SQLite's check"
-    if pulled.value(
-        "SELECT 1 FROM models WHERE typeof(table_name) != 'text' OR typeof(width) != 'integer' "
-        "OR width NOT BETWEEN 1 AND ?",
-        limits.WIDTH,
-    ) or not all(
-        re.fullmatch(r"[a-z0-9-]{1,100}", name)
-        for name in pulled.column("SELECT table_name FROM models")
-    ):
-        return "lists an impossible model"
-    if pulled.value(
-        "SELECT 1 FROM states WHERE typeof(hash) != 'text' OR length(CAST(hash AS BLOB)) != 32 "
-        "OR length(hash) != 32 OR hash GLOB '*[^0-9a-f]*' OR typeof(rows) != 'integer' "
-        f"OR rows NOT BETWEEN 1 AND ? OR dtype NOT IN {EACH} "
-        "OR seq NOT IN (SELECT seq FROM details) "
-        "OR space NOT IN (SELECT p.key FROM spaces p JOIN models m ON m.key = p.model) "
-        "OR seq NOT BETWEEN 1 AND ?",
-        limits.FILE_BYTES,
-        each(tensors.DTYPES),
-        Revisions(pulled).extent().last_seq,
-    ):
-        return "lists an impossible State"
-    return None
-
-
-def _schema(db: Database) -> set[tuple[str, str]]:
-    """Return each object's name and SQL, less comments and spacing, which no format fixes."""
-    rows = db.all(
-        f"SELECT name, sql FROM sqlite_master WHERE sql NOT NULL AND NOT ({IS_REVISION_TRIGGER})"
-    )
-    return {(name, re.sub(r"--.*|\s", "", sql)) for name, sql in rows}
 
 
 def _erased_turns(db: Database) -> list[int]:

@@ -1,6 +1,6 @@
-"""The outcome of the last push or pull, kept in `cache/` for any process to read.
+"""The outcome of the last push or pull, kept in small files for any process to read.
 
-These files are only for messages and `manifold status`, so losing them does no harm.
+They are only for messages, `manifold status` and the timing of a mend, so losing them does no harm.
 """
 
 import os
@@ -36,6 +36,22 @@ def record_failure(root: Path, error: str) -> None:
     _write(root, Contact(last_contact=last_contact(root).last_contact, error=error))
 
 
+def is_damaged(root: Path, url: str) -> bool:
+    """Return whether damage was found in this backup, and has not been mended since."""
+    return _damage_mark(root, url).exists()
+
+
+def record_damage(root: Path, url: str, *, is_damaged: bool) -> None:
+    """Note whether the backup has damage that waits for a push."""
+    mark = _damage_mark(root, url)
+    with suppress(OSError):
+        if is_damaged:
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+        else:
+            mark.unlink(missing_ok=True)
+
+
 def unfinished_first_pull(root: Path) -> str | None:
     """Return the URL of a pull into the empty store that was begun and not finished."""
     try:
@@ -50,6 +66,10 @@ def begin_first_pull(root: Path, url: str) -> None:
 
 def end_first_pull(root: Path) -> None:
     (root / _FIRST_PULL).unlink(missing_ok=True)
+
+
+def _damage_mark(root: Path, url: str) -> Path:
+    return layout.remote_file(root, url, "damaged")
 
 
 def _write(root: Path, contact: Contact) -> None:

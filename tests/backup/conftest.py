@@ -21,4 +21,4 @@ def small_packs(monkeypatch):
     """Four States that are 8 wide fill a pack, and every pack is worth asking about."""
     monkeypatch.setattr("manifold.storage.catalog.tensor_locations._BATCH_BYTES", 4 * 32 + 1)
     monkeypatch.setattr("manifold.backup.repository._BYTES_WORTH_A_LOOKUP", 0)
-    monkeypatch.setattr("manifold.backup.pull._BYTES_PER_COMMIT", 0)
+    monkeypatch.setattr("manifold.backup.tensor_download._BYTES_PER_BATCH", 0)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+import zlib
 
 import numpy as np
 
@@ -61,6 +62,21 @@ class Objects:
 
     def manifest(self, number):
         return json.loads(self[f"snapshots/{number:012d}.json"])["snapshot"]
+
+    def key_of(self, kind, number):
+        """The object of this kind that a snapshot added. Its catalog must be one segment."""
+        manifest = self.manifest(number)
+        index = f"packs/{manifest['catalog'][0]['index']['pack']}"
+        if kind == "chunks":  # The first chunk holds the counter of changes, so it is always new.
+            return f"packs/{json.loads(zlib.decompress(self[index]))[0]['pack']}"
+        if kind == "tensors":
+            return f"packs/{manifest['tensors'][0]['sha256']}"
+        return {"index": index, "manifest": f"snapshots/{number:012d}.json"}[kind]
+
+    def flip(self, key, offset, bit=0):
+        data = bytearray(self[key])
+        data[offset] ^= 1 << bit
+        self[key] = bytes(data)
 
     def forge(self, number, format=1, **changes):
         """Change a manifest, and keep its checksum right."""

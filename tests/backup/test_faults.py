@@ -2,12 +2,10 @@
 
 import itertools
 import json
-import sqlite3
 import threading
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import lancedb
 import numpy as np
@@ -21,10 +19,10 @@ from tests.support import ids, python
 
 SMALL_PACKS = """
 import sys, manifold
-from manifold.backup import pull, repository
+from manifold.backup import repository, tensor_download
 from manifold.storage.catalog import tensor_locations
 tensor_locations._BATCH_BYTES = 4 * 32 + 1
-repository._BYTES_WORTH_A_LOOKUP = pull._BYTES_PER_COMMIT = 0
+repository._BYTES_WORTH_A_LOOKUP = tensor_download._BYTES_PER_BATCH = 0
 getattr(manifold.open(sys.argv[1]), sys.argv[2])(sys.argv[3])
 """
 
@@ -365,8 +363,8 @@ def test_a_catalog_from_a_bucket_is_not_trusted(local, other, bucket, sql, tmp_p
     local.add(np.ones((2, 8)), "m", 0)
     local.push(bucket)
     local.declare_model("m", 8, blocks=2)
-    with closing(sqlite3.connect(local.path / "catalog.sqlite")) as catalog, catalog:
-        catalog.execute(sql)
+    with local.storage.db.transaction(write=True):
+        local.storage.db.run(sql)
     local.push()
     with pytest.raises(manifold.Damaged, match=r"Snapshot 2.*--snapshot"):
         other.pull(bucket)

@@ -5,6 +5,7 @@ next change. Equal revisions therefore mean equal content, even between copies o
 counter could not promise. A migration keeps the revision, since it changes only the format.
 """
 
+import json
 import secrets
 from typing import NamedTuple
 
@@ -19,8 +20,7 @@ IS_REVISION_TRIGGER = f"type = 'trigger' AND name GLOB '{_TRIGGER_PREFIX}*'"
 # table holds the user's work. A migration that adds a table of the first kind names it `derived_*`.
 _UNWATCHED = (
     *("propositions", "pending_turns", "indexed_turns", "turn_terms", "text_index", "spaces"),
-    "checksums",
-    *("derived_", "revision", "past_revisions", "remotes", "sqlite_"),
+    *("checksums", "derived_", "revision", "past_revisions", "remotes", "partial_pull", "sqlite_"),
 )
 
 
@@ -48,8 +48,19 @@ class Remote(NamedTuple):
         return Remote(self.url, self.endpoint_url)
 
 
+class PartialPull(NamedTuple):
+    """A pull that left out the States whose tensors the backup had lost."""
+
+    url: str
+    source_revision: str
+    """The snapshot's."""
+    revision: str
+    """The store's own, just after the pull."""
+    lost: list[str]
+
+
 class Revisions:
-    """The tables `revision`, `past_revisions` and `remotes`, and the triggers on the others."""
+    """The tables that record revisions and backups, and the triggers on the others."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -106,6 +117,32 @@ class Revisions:
         return (
             self._db.value("SELECT count(*) FROM states WHERE seq > ?", last_seq),
             self._db.value("SELECT count(*) FROM turns WHERE key > ?", last_turn),
+        )
+
+    def has_states(self, model: int, first_seq: int, last_seq: int) -> bool:
+        """Return whether the model has any State in this range of seqs."""
+        sql = (
+            "SELECT 1 FROM states CROSS JOIN spaces ON key = space "
+            "WHERE seq BETWEEN ? AND ? AND model = ? LIMIT 1"
+        )
+        return bool(self._db.value(sql, first_seq, last_seq, model))
+
+    def partial_pull(self) -> PartialPull | None:
+        """Return the partial pull that the store's history begins with, if it does."""
+        rows = self._db.all("SELECT url, source_revision, revision, lost FROM partial_pull")
+        return next((PartialPull(u, s, r, json.loads(lost)) for u, s, r, lost in rows), None)
+
+    def begin_partial_history(self, url: str, source_revision: str, lost: list[str]) -> None:
+        """Forget every revision, and start a new history. Call it inside a write.
+
+        The store then descends from none of the backup's snapshots, so it can never push there.
+        """
+        for table in ("revision", "past_revisions", "partial_pull"):
+            self._db.run(f"DELETE FROM {table}")
+        row = url, source_revision, self.ensure_revision(), json.dumps(lost)
+        self._db.run(
+            "INSERT INTO partial_pull (url, source_revision, revision, lost) VALUES (?, ?, ?, ?)",
+            *row,
         )
 
     def remotes(self) -> list[Remote]:

@@ -1,6 +1,6 @@
 """Format 2, with a module for each topic."""
 
-from manifold.storage.migrations.format_002 import erasures, tokens
+from manifold.storage.migrations.format_002 import erasures, partial_pulls, tokens
 from manifold.storage.migrations.steps import Migration
 
 
@@ -8,3 +8,4 @@ def migrate(migration: Migration) -> None:
     """Move a catalog from format 1 to format 2."""
     tokens.migrate(migration)
     erasures.migrate(migration)
+    partial_pulls.migrate(migration)
