@@ -1,9 +1,10 @@
-"""Write files so that they appear whole or not at all."""
+"""Write files so that they appear whole or not at all, and explain why one cannot be used."""
 
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -101,6 +102,24 @@ def disk_errors(path: Path) -> Iterator[None]:
             f"Cannot write {validation.quoted(str(path))} ({error.strerror or error}). Check that "
             "its folder exists, may be written and has room."
         ) from error
+
+
+def why_unreadable(error: OSError) -> str:
+    """Finish a sentence about a file or a folder with "cannot be read", the cause and the cure."""
+    cause = f"cannot be read ({error.strerror or error})."
+    if not isinstance(error, PermissionError) or not isinstance(error.filename, str):
+        return f"{cause} Check the path, and that its disk is there."
+    path = Path(error.filename).absolute()
+    for barrier in (path, *path.parents):  # The first that can be looked at bars the way.
+        with suppress(OSError):
+            status = barrier.stat()
+            subject = "It" if barrier == path else f"The folder {barrier}"
+            return (
+                f"{cause} {subject} has mode {stat.S_IMODE(status.st_mode):04o} and belongs to uid "
+                f"{status.st_uid}. Give this user permission to read it, and see that its writer's "
+                "umask allows that."
+            )
+    return f"{cause} Check its permissions."
 
 
 def _name_taken(path: Path) -> Conflict:

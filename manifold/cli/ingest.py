@@ -1,11 +1,11 @@
 """`manifold ingest` and `forget`."""
 
 import contextlib
+import os
 import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
@@ -100,7 +100,7 @@ def ingest(
         raise typer.BadParameter("--push goes with --watch. Run `manifold push` after the ingest.")
     if watch:
         return _watch(session, paths, options, endpoint_url, push)
-    writes = not dry_run and any(is_url(p) or Path(p).expanduser().exists() for p in paths)
+    writes = not dry_run and any(is_url(path) or _exists(path) for path in paths)
     with _open_target(session, create=writes) as store, terminal.progress("Ingesting") as progress:
         report = store.ingest(
             paths, **dict(options), endpoint_url=endpoint_url, ray=ray, progress=progress
@@ -118,6 +118,11 @@ def forget(
 
     turns = session.open().forget(conversation)
     session.show(Count(count=turns), [f"Forgot {counted(turns, 'turn')}."])
+
+
+def _exists(path: str) -> bool:
+    """Unlike Path's methods, never raise: the ingest itself reports a path that is shut."""
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
 
 
 @contextlib.contextmanager

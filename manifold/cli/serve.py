@@ -60,19 +60,24 @@ def gateway(
     push: backup.Push = None,
     endpoint_url: backup.EndpointUrl = None,
 ) -> None:
-    """Proxy an engine's OpenAI API, to mount and to record."""
+    """Proxy an engine's OpenAI API, to mount and to record.
+
+    Exits 1 if any exchange was lost.
+    """
     from manifold.api.gateway.app import create_gateway
 
     with (
         options.connect_engine(engine, captures, exports, path_map, timeout=timeout) as upstream,
         listening(host, port) as listener,
         session.open(create=True) as store,
-        backup.background_push(store, push, endpoint_url),
     ):
-        listener.serve(
-            create_gateway(store, upstream, listener.keys),
-            [f"Recording {upstream.url} into {store.path}. Use {listener.url}/v1 as the base URL."],
-        )
+        service = create_gateway(store, upstream, listener.keys)
+        greeting = f"Recording {upstream.url} into {store.path}."
+        try:
+            with backup.background_push(store, push, endpoint_url):
+                listener.serve(service, [f"{greeting} Use {listener.url}/v1 as the base URL."])
+        finally:
+            service.state.outbox.require_nothing_lost()
 
 
 @command(app)

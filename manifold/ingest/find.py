@@ -78,7 +78,12 @@ def _find_on_disk(paths: Iterable[str], report: IngestReport) -> list[FoundFile]
     walked: set[tuple[int, int]] = set()
     for given in paths:
         path = os.path.expanduser(given)  # noqa: PTH111 - keeps the path as the user spelled it
-        if path and Path(path).is_dir():
+        try:
+            is_folder = bool(path) and Path(path).is_dir()
+        except OSError as error:
+            add_notice(report, path, error)
+            continue
+        if is_folder:
             found += [FoundFile(file) for file in _walk(path, walked, report)]
         elif os.path.lexists(path):
             found.append(FoundFile(path, by_name=True))
@@ -99,9 +104,11 @@ def _walk(top: str, walked: set[tuple[int, int]], report: IngestReport) -> Itera
     for folder, folders, files in os.walk(top, onerror=unreadable, followlinks=True):
         try:
             status = Path(folder).stat()
-        except OSError:
-            continue
-        if (status.st_dev, status.st_ino) in walked or layout.is_store(Path(folder)):
+            is_left_out = (status.st_dev, status.st_ino) in walked or layout.is_store(Path(folder))
+        except OSError as error:  # Such as a folder that may be listed, but not entered.
+            add_notice(report, folder, error)
+            is_left_out = True
+        if is_left_out:
             folders.clear()
             continue
         walked.add((status.st_dev, status.st_ino))

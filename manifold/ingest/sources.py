@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from manifold import limits
+from manifold import files, limits
 from manifold.codecs import aliases, array_formats, prompts, safetensors, sigcap, text, transcript
 from manifold.codecs.array_formats import HEAD_BYTES
 from manifold.errors import InvalidInput, ManifoldError, TooLarge
@@ -146,9 +146,14 @@ def unknown_kind(file: FoundFile) -> Skip | InvalidInput:
 def add_notice(report: IngestReport, path: str, problem: Skip | ManifoldError | OSError) -> None:
     """Record a file in the report: as skipped for a `Skip`, and otherwise as failed."""
     if isinstance(problem, OSError):
-        problem = InvalidInput(f"It cannot be read ({problem.strerror}). Check its permissions.")
+        problem = InvalidInput(printable_path(f"It {files.why_unreadable(problem)}"))
     notices = report.skipped if isinstance(problem, Skip) else report.failed
     notices.append(Notice(path=printable_path(path), reason=str(problem), code=problem.code))
+
+
+def is_unreadable(notice: Notice) -> bool:
+    """Return whether the system refused the file or folder, so that its content was not judged."""
+    return notice.reason.startswith("It cannot be read (")
 
 
 def printable_path(path: str) -> str:
@@ -165,7 +170,7 @@ def read_bytes(file: str | os.PathLike[str] | bytes) -> bytes:
             raise TooLarge(f"It is over the limit of {limits.FILE_BYTES:,} bytes. Split it.")
         return Path(file).read_bytes()
     except OSError as error:
-        raise InvalidInput(f"It cannot be read ({error.strerror}). Check the path.") from None
+        raise InvalidInput(f"It {files.why_unreadable(error)}") from None
 
 
 def read_prompts(file: str | os.PathLike[str]) -> list[str]:

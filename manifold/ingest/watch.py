@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from manifold.errors import Forbidden, Unauthorized, Unavailable
 from manifold.ingest import pipeline
 from manifold.ingest.find import FileFinder
-from manifold.ingest.sources import FoundFile, S3Object
+from manifold.ingest.sources import FoundFile, S3Object, is_unreadable
 from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
 from manifold.storage import Storage
 
@@ -53,16 +53,19 @@ def watch(
             _mark_settled(settled, {file.path: stamps[file.path] for file in due}, report)
         read = stamps if saw_everything else read | stamps
         for notice in report.failed:
-            if notice.code in _TRANSIENT_CODES:
+            # Access can be given with no change to the file, as through a group or a mount.
+            if notice.code in _TRANSIENT_CODES or is_unreadable(notice):
                 read.pop(notice.path, None)
         for notice in report.skipped:
             if notice.code == "locked":  # Letting go of the lock does not change the file.
                 read.pop(notice.path, None)
 
+        # What can be read again is reported anew if it is shut again.
+        reported -= {notice for notice in reported if is_unreadable(notice)} - set(report.failed)
         # Alias files and built vectors are written in place, so a failure counts the second time.
         failures = [notice for notice in report.failed if notice not in reported]
-        report.failed = [notice for notice in failures if notice in unconfirmed]
-        unconfirmed = set(failures) - unconfirmed
+        report.failed = [each for each in failures if each in unconfirmed or is_unreadable(each)]
+        unconfirmed = set(failures) - set(report.failed)
         reported.update(report.failed)
         refused.update(notice.path for notice in reported)
         refused.update(notice.path for notice in report.skipped if notice.code == "unexplained")

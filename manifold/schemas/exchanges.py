@@ -61,6 +61,9 @@ class Exchange(Record):
     name: Annotated[str, AfterValidator(names.valid_name)] | None = None
     reply_key: Label | None = Field(default=None, description="Shared by one reply's passes.")
     tainted: bool = Field(default=False, description="The engine held someone else's mount.")
+    deliberate: bool = Field(
+        default=False, description="Store its prompt even if the same words were erased."
+    )
 
 
 class Recording(Record):
@@ -96,6 +99,21 @@ class SpoolEntry(Recording):
 
     earlier_deposits: list[str] | None = None
     """If the client chose the request's id: the files that had it before the request was sent."""
+    awaited: list[str] | None = None
+    """Once the exchanges and mounts are stored and gone from here: the ids of their requests."""
+
+    def awaited_requests(self) -> list[str]:
+        """List the requests whose deposits are to be stored."""
+        if self.awaited is not None:
+            return self.awaited
+        if self.earlier_deposits is not None:  # Then a receipt too needs its deposit's full id.
+            return self.all_request_ids()
+        return [exchange.request_id for exchange in self.exchanges]
+
+    def without_words(self) -> Self:
+        """Return only what it takes to store the deposits, for when the rest is stored."""
+        update = {"exchanges": [], "mounts": [], "awaited": self.awaited_requests()}
+        return self.model_copy(update=update)
 
 
 class Recorded(Record):

@@ -2,7 +2,7 @@
 
 A request goes through these steps in order: lock, mount, forward, count, unmount, record. The last
 three happen whatever becomes of the engine or the client, and before the client sees the end of its
-reply, so that its next request finds the engine clean and the exchange queued.
+reply, so that its next request finds the engine clean and the exchange on disk.
 """
 
 import json
@@ -21,10 +21,10 @@ from starlette.types import Receive, Scope, Send
 
 from manifold.api.gateway.headers import parse_options
 from manifold.api.gateway.mounts import RequestMount, resolve_options
-from manifold.api.gateway.recorder import Outbox
+from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.request_context import RequestContext
 from manifold.api.gateway.request_ids import ClientRequestIds
-from manifold.api.gateway.upstream import Upstream, foreign_mount_warning, relayed_headers
+from manifold.api.gateway.upstream import EngineStatus, Upstream, relayed_headers
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import add_error_handlers
@@ -40,30 +40,34 @@ _DONE = b"[DONE]"
 
 
 def create_gateway(store: Store, engine: VllmEngine, keys: ApiKeys) -> FastAPI:
-    """Make the app that proxies `engine`, records into `store`, and is guarded by `keys`."""
+    """Make the app that proxies `engine`, records into `store`, and is guarded by `keys`.
+
+    Once it has stopped, `app.state.outbox` knows whether any exchange was lost.
+    """
     upstream = Upstream(engine, has_own_keys=bool(keys))
     outbox = Outbox(store.path, engine.captures)
     ids = ClientRequestIds(store.storage, outbox, engine.captures)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        outbox.wake()  # An earlier gateway may have left exchanges in the spool.
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(upstream.watch)
             tasks.start_soon(outbox.watch)
             yield
             tasks.cancel_scope.cancel()
         await upstream.close()
-        outbox.close()
+        await outbox.close()
 
     async def relay(scope: Scope, receive: Receive, send: Send) -> None:
         await Relay(store, upstream, outbox, ids, Request(scope, receive), send).run()
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.state.outbox = outbox
 
     @app.get("/healthz")
-    def health() -> dict[str, str]:
-        return {"status": "ok"}
+    def health() -> dict[str, str | int]:
+        # Always 200, since a supervisor that restarted the gateway would lose what it holds.
+        return {"status": "holding", "held": held} if (held := outbox.held) else {"status": "ok"}
 
     app.mount("/v1", relay)
     add_error_handlers(app)
@@ -95,6 +99,8 @@ class Relay:
         self._head: tuple[int, list[tuple[bytes, bytes]]] = (200, [])
         """The status and headers of the response."""
         self._is_streaming = False
+        self._sent_headers: list[tuple[bytes, bytes]] = []
+        """Those of the gateway's own that have gone out."""
 
     async def run(self) -> None:
         try:
@@ -107,7 +113,9 @@ class Relay:
                 last_bytes = await self._handle(body)
             except ManifoldError as error:
                 last_bytes = self._error_body(error)
-            if not self._is_streaming:
+            if self._is_streaming:
+                last_bytes = self._late_headers() + last_bytes
+            else:
                 await self._send_head(len(last_bytes))
             await self._send({"type": "http.response.body", "body": last_bytes})
             tasks.cancel_scope.cancel()
@@ -143,16 +151,18 @@ class Relay:
         if options.name or options.parent or options.wants_mount:
             prepared = await run_sync(resolve_options, self._store, self._outbox, context)
             self._mount = RequestMount(self._upstream.engine, prepared) if prepared else None
-        if status.foreign_mount and not self._mount:
-            context.tainted = True
-            context.warnings.append(foreign_mount_warning(status.foreign_mount))
+        if not self._mount:
+            context.taint(status.foreign_mount)
         async with (
             self._ids.claim(context, self._request.headers.get("x-request-id")),
             self._upstream.locked(self._request, exclusive=self._mount is not None),
         ):
-            return await self._forward_and_record(context, body)
+            with self._outbox.admit():
+                return await self._forward_and_record(context, body, status)
 
-    async def _forward_and_record(self, context: RequestContext, body: bytes) -> bytes:
+    async def _forward_and_record(
+        self, context: RequestContext, body: bytes, status: EngineStatus
+    ) -> bytes:
         mount, failure = self._mount, "The client hung up."
         try:
             if mount:
@@ -169,8 +179,10 @@ class Relay:
                 try:
                     if mount:
                         await run_sync(mount.finish, context, failure)
+                    elif status.reports_mounts and context.request_ids():
+                        context.taint(await self._upstream.foreign_mount_now())
                 finally:
-                    self._outbox.put(context.recording, context.client_id)
+                    await self._outbox.put(context)
         if mount and self._head[0] == 200:
             await run_sync(mount.require_verified, context)
         return last_bytes
@@ -211,15 +223,25 @@ class Relay:
 
     async def _send_head(self, length: int | None) -> None:
         status, headers = self._head
-        own: list[tuple[str, object]] = [] if length is None else [("content-length", length)]
-        if self._mount and self._mount.was_attempted:
-            own += self._mount.headers()
-        if self._context:
-            own += [("x-manifold-warning", warning) for warning in self._context.warnings]
-        encoded = [(name.encode(), _header_text(value)) for name, value in own]
-        await self._send(
-            {"type": "http.response.start", "status": status, "headers": headers + encoded}
-        )
+        self._sent_headers = self._own_headers(expects_hold=self._is_streaming)
+        headers = headers + self._sent_headers
+        if length is not None:
+            headers.append((b"content-length", b"%d" % length))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    def _own_headers(self, *, expects_hold: bool = False) -> list[tuple[bytes, bytes]]:
+        own = self._mount.headers() if self._mount and self._mount.was_attempted else []
+        if context := self._context:
+            own += [("x-manifold-warning", warning) for warning in context.warnings]
+            # A stream's head goes out before it is spooled, so it goes by what became of others.
+            if context.is_held or (expects_hold and self._outbox.held):
+                own.append(("x-manifold-held", "true"))
+        return [(name.encode(), _header_text(value)) for name, value in own]
+
+    def _late_headers(self) -> bytes:
+        """Encode the headers that came too late for a stream's head as comments in the stream."""
+        late = [header for header in self._own_headers() if header not in self._sent_headers]
+        return b"".join(b": %s: %s\n\n" % header for header in late)
 
     def _error_body(self, error: ManifoldError) -> bytes:
         """Encode an error as the reply, or as the last event of a stream that has begun."""

@@ -6,7 +6,7 @@ These calls block, so the relay runs them in a thread.
 import uuid
 
 from manifold import limits
-from manifold.api.gateway.recorder import Outbox
+from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.request_context import RequestContext
 from manifold.engines.protocol import Job, MountCount
 from manifold.engines.vllm import deposits
@@ -15,6 +15,7 @@ from manifold.errors import Conflict, ManifoldError, NotFound
 from manifold.runs import mounting
 from manifold.runs.mounting import PreparedMount
 from manifold.runs.runner import require_free_name
+from manifold.schemas import names
 from manifold.schemas.mounts import unverified
 from manifold.schemas.states import State
 from manifold.store import Store
@@ -28,7 +29,7 @@ def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> Pr
     """
     options = context.options
     try:
-        if options.name and outbox.has_pending_name(options.name):
+        if options.name and _is_promised(store, outbox, options.name):
             raise Conflict(f"The name {options.name!r} goes to an earlier reply. Choose another.")
         context.name = options.name and require_free_name(store, options.name)
     except ManifoldError as error:
@@ -48,10 +49,9 @@ def _check_parent(store: Store, outbox: Outbox, context: RequestContext, ref: st
     """Warn of a parent that is neither stored nor pending. It is no error, as it may come later."""
 
     def is_pending() -> bool:
-        with store.storage.read():
-            return outbox.has_pending_name(ref) or bool(
-                store.storage.turns.replies_for_requests([ref])
-            )
+        return _is_promised(store, outbox, ref) or bool(
+            store.storage.turns.replies_for_requests([ref])
+        )
 
     try:
         outbox.wait_for_earlier(lambda: is_pending() or _exists(store, ref))
@@ -61,6 +61,14 @@ def _check_parent(store: Store, outbox: Outbox, context: RequestContext, ref: st
         context.warnings.append(
             f"The new State is `broken` until X-Manifold-Parent fits a State of its model. {error}"
         )
+
+
+def _is_promised(store: Store, outbox: Outbox, name: str) -> bool:
+    """Return whether a name goes to a State whose deposit is still to be stored."""
+    return outbox.has_pending_name(name) or any(
+        names.name_key(promised) == names.name_key(name)
+        for promised, _ in store.storage.aliases.waiting()
+    )
 
 
 def _exists(store: Store, ref: str) -> bool:
@@ -143,6 +151,6 @@ class RequestMount:
     def _sampled_by_deposits(self, requests: list[str], earlier: list[str]) -> int | None:
         """Count the sampled positions with rejected speculative drafts, as only deposits do."""
         engine = self._engine
-        found = deposits.wait_for(engine.captures, requests, engine.deposit_timeout, earlier)
+        found, _ = deposits.wait_for(engine.captures, requests, engine.deposit_timeout, earlier)
         counts = [deposit.sampled for each in found.values() for deposit in each]
         return sum(filter(None, counts)) if len(counts) == len(requests) and all(counts) else None

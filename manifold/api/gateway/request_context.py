@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from manifold import limits
 from manifold.api.gateway.headers import GatewayOptions
+from manifold.api.gateway.upstream import foreign_mount_warning
 from manifold.codecs import chat
 from manifold.codecs.chat import ReplyAccumulator
 from manifold.engines.protocol import ModelCard
@@ -45,6 +46,10 @@ class RequestContext:
     repeats_id: bool = False
     awaits_reply: bool = False
     """The request went to the engine, and no reply has begun."""
+    is_held: bool = False
+    """The exchange could not be spooled, and is only in memory."""
+    is_unrecorded: bool = False
+    """The reply is such that the store cannot take it."""
     reply: ReplyAccumulator = field(default_factory=ReplyAccumulator)
     report: MountReport | None = None
     warnings: list[str] = field(default_factory=list)
@@ -65,6 +70,19 @@ class RequestContext:
             # Null is what the engine sends in these fields when nobody asks for them.
             part.update(dict.fromkeys(part.keys() & _TOKEN_FIELDS))
         return json.dumps(document, separators=(",", ":")).encode()
+
+    def taint(self, foreign_mount: str | None) -> None:
+        """Note that the request runs under someone else's mount, if there is one."""
+        if foreign_mount and not self.tainted:
+            self.tainted = True
+            self.warnings.append(foreign_mount_warning(foreign_mount))
+
+    def give_up(self, error: Exception) -> None:
+        """Tell the client and the log that the exchange cannot be recorded."""
+        cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        self.is_unrecorded = True
+        self.warnings.append(f"This exchange is not recorded. {cause}")
+        _log.error("%s is not recorded. Its deposit can be ingested. %s", self.reply.id, cause)
 
     def last_user_message(self) -> str:
         messages = self._prompts()[0]
@@ -102,9 +120,7 @@ class RequestContext:
                 earlier_deposits=self.earlier_deposits,
             )
         except (ManifoldError, ValidationError) as error:
-            cause = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
-            self.warnings.append(f"This exchange is not recorded. {cause}")
-            _log.error("%s is not recorded. Its deposit can be ingested. %s", self.reply.id, cause)
+            self.give_up(error)
             return SpoolEntry(mounts=mounts, earlier_deposits=self.earlier_deposits)
 
     def _exchanges(self) -> list[Exchange]:
@@ -162,7 +178,18 @@ class RequestContext:
 
     def _prompts(self) -> list[list[Message]]:
         if self.is_chat:
-            return [chat.parse_messages(prompt) for prompt in self._raw_prompts()]
+            return [chat.parse_messages(_split_long(self.request.get("messages")))]
         # A prompt of token ids has no text; its tokens are recorded all the same.
         texts = [prompt if isinstance(prompt, str) else "" for prompt in self._raw_prompts()]
-        return [[Message(speaker="user", text=chat.escape_surrogates(text))] for text in texts]
+        return [chat.parse_messages(_split_long([{"role": "user", "content": t}])) for t in texts]
+
+
+def _split_long(messages: object) -> object:
+    """Make several messages of any that is too long for a turn, so that its words are kept."""
+    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
+        return messages
+    return [
+        {"role": message.get("role"), "content": text[start : start + limits.TEXT_LENGTH]}
+        for message, text in zip(messages, map(chat.message_text, messages), strict=True)
+        for start in range(0, len(text) or 1, limits.TEXT_LENGTH)
+    ]

@@ -6,17 +6,17 @@ exchange to its deposit's full id as soon as that comes, and the id is not used 
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
 from anyio.to_thread import run_sync
 
 from manifold import validation
-from manifold.api.gateway.recorder import Outbox
+from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.request_context import RequestContext
 from manifold.engines.vllm import deposits
-from manifold.errors import Conflict
+from manifold.errors import Conflict, Unavailable
 from manifold.schemas.exchanges import AWAITED
 from manifold.storage import Storage
 
@@ -39,7 +39,7 @@ class ClientRequestIds:
         """Reserve the request's id, if it has one, and note the deposits of its earlier uses.
 
         `header` is the value of `X-Request-Id`. Raises Conflict if an earlier use of the id does
-        not end, or get its deposit, in time.
+        not end, or get its deposit, in time, and Unavailable if the capture folder cannot be read.
         """
         chosen = header or context.request.get("request_id")
         if not chosen or not isinstance(chosen, str):
@@ -73,7 +73,7 @@ class ClientRequestIds:
         ):
             raise _in_use(chosen, "is known by no other id")
         context.client_id = completion_id
-        context.earlier_deposits = deposits.file_names(self._captures, completion_id)
+        context.earlier_deposits = self._file_names(completion_id)
         with self._storage.read():
             context.repeats_id = bool(
                 context.earlier_deposits or self._storage.turns.captured_states(completion_id)
@@ -82,10 +82,12 @@ class ClientRequestIds:
     def _wait_for_aborted_deposit(self, completion_id: str, earlier: list[str]) -> None:
         """Wait for an aborted request's deposit, so that a retry does not take it for its own."""
         deadline = time.monotonic() + _ABORT_SECONDS
-        while time.monotonic() < deadline:
-            if deposits.file_names(self._captures, completion_id) != earlier:
-                return
-            time.sleep(_POLL_SECONDS)
+        with suppress(Unavailable):
+            while time.monotonic() < deadline and self._file_names(completion_id) == earlier:
+                time.sleep(_POLL_SECONDS)
+
+    def _file_names(self, completion_id: str) -> list[str]:
+        return sorted(deposits.file_names(self._captures, [completion_id])[completion_id])
 
 
 def _is_unresolved(storage: Storage, completion_id: str) -> bool:

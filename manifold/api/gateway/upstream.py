@@ -1,8 +1,9 @@
 """The gateway's async access to the engine: its lock, its cached status, and streamed replies."""
 
 import logging
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import anyio
@@ -12,6 +13,7 @@ from starlette.requests import Request
 
 from manifold.api.gateway.headers import PREFIX
 from manifold.engines.protocol import ModelCard
+from manifold.engines.vllm.client import Json
 from manifold.engines.vllm.engine import VllmEngine
 from manifold.engines.vllm.lock import POLL_SECONDS
 from manifold.engines.vllm.mounts import foreign_mount
@@ -19,6 +21,7 @@ from manifold.errors import ManifoldError
 
 _log = logging.getLogger("manifold")
 _WATCH_SECONDS = 2.0
+_MOUNT_SECONDS = 0.025
 _HOP_BY_HOP = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
     *("host", "content-length", "accept-encoding", "proxy-authorization"),
@@ -35,6 +38,8 @@ class EngineStatus:
     returns_token_ids: bool
     foreign_mount: str | None
     """The source of a mount that Manifold did not make."""
+    reports_mounts: bool
+    """False without dev mode, where nobody can change the mount either."""
 
     def card(self, served_name: object) -> ModelCard:
         """Return the named model's card. For a name that the engine will refuse, any will do."""
@@ -54,6 +59,8 @@ class Upstream:
         self._dropped = _HOP_BY_HOP | ({"authorization"} if has_own_keys else set())
         self._forwards_keys = not has_own_keys and not self._client.headers
         self._status: EngineStatus | None = None
+        self._foreign_mount: str | None = None
+        self._asked = 0.0
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         self._transport = httpx.AsyncHTTPTransport(limits=limits, trust_env=False)
 
@@ -86,6 +93,18 @@ class Upstream:
         if fresh or cached is None or (served_name and str(served_name) not in cached.cards):
             return await run_sync(self._fetch_status)
         return cached
+
+    async def foreign_mount_now(self) -> str | None:
+        """Ask the engine for someone else's mount. The caller must hold the engine's lock.
+
+        An answer serves all replies that end within a moment of it, so that a busy engine is not
+        asked for each. If the engine has gone down, the last one stands.
+        """
+        if (asked := time.monotonic()) > self._asked + _MOUNT_SECONDS:
+            with suppress(ManifoldError):
+                self._note_mount(await run_sync(self._client.injection_status))
+                self._asked = asked
+        return self._foreign_mount
 
     async def watch(self) -> None:
         """Keep refreshing the status, to notice someone else's mount and retry a failed undo."""
@@ -123,12 +142,19 @@ class Upstream:
 
     def _fetch_status(self) -> EngineStatus:
         served = self._client.models()
-        mounted = foreign_mount(self._client.injection_status())
-        if mounted and not (self._status and self._status.foreign_mount):
-            _log.warning("%s", foreign_mount_warning(mounted))
+        mounted = self._note_mount(injection := self._client.injection_status())
         cards = {each.name: self._client.model_card(each) for each in served}
-        self._status = EngineStatus(cards, self._client.returns_token_ids(), mounted)
+        self._status = EngineStatus(
+            cards, self._client.returns_token_ids(), mounted, bool(injection)
+        )
         return self._status
+
+    def _note_mount(self, injection: Json) -> str | None:
+        mounted = foreign_mount(injection)
+        if mounted and not self._foreign_mount:
+            _log.warning("%s", foreign_mount_warning(mounted))
+        self._foreign_mount = mounted
+        return mounted
 
 
 def foreign_mount_warning(source: str) -> str:

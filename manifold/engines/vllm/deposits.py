@@ -1,16 +1,26 @@
-"""Find a request's deposits in the capture folder: by its id, never by being the newest."""
+"""Find a request's deposits in the capture folder: by its id, never by being the newest.
+
+A folder or a file that cannot be read is an error, and never counts as a deposit yet to come.
+"""
 
 import os
+import re
 import time
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from manifold import files
 from manifold.codecs import safetensors, sigcap
-from manifold.errors import InvalidInput
+from manifold.errors import InvalidInput, Unavailable
 from manifold.schemas import names
 
 _ID_LENGTH = 160  # The engine cuts an id to 180, after adding its own prefix and suffix.
+_WORD_START = re.compile(r"(?<![A-Za-z0-9])")
+_FEW_FRAGMENTS = 64
+_GRACE_SECONDS = 1
+"""How long a wait goes on for a file that cannot be read, whose writer may not be done with it."""
 
 
 class DepositFile(NamedTuple):
@@ -23,59 +33,105 @@ class DepositFile(NamedTuple):
     request_id: str
 
 
-def find(
-    folder: Path, requests: Collection[str], earlier: Collection[str] = ()
-) -> dict[str, list[DepositFile]]:
-    """Return the deposits of each request that has any, leaving out the files in `earlier`."""
-    files = set(_list_files(folder)).difference(earlier)
-    found: dict[str, list[DepositFile]] = {}
-    for request in requests:
-        part = _name_part(request)
-        for name in files:
-            if part in name and (deposit := _read_if_for(folder / name, request)):
-                found.setdefault(request, []).append(deposit)
+class Search(NamedTuple):
+    """What came of waiting for some requests' deposits."""
+
+    found: dict[str, list[DepositFile]]
+    unreadable: dict[str, str]
+    """For each request whose deposit or folder cannot be read, its path and the cause."""
+
+
+def file_names(folder: Path, requests: Iterable[str]) -> defaultdict[str, list[str]]:
+    """List the files that may belong to each request, going by their names alone.
+
+    It reads the folder once, however many requests there are, and keeps only the matches. Raises
+    Unavailable if the folder cannot be read.
+    """
+    owners = defaultdict(list)
+    for request in set(requests):
+        part = sigcap.sanitize_request_id(request)[:_ID_LENGTH]
+        for ending in ("-", ".") if len(part) < _ID_LENGTH else ("",):
+            owners[part + ending].append(request)
+    lengths = set(map(len, owners))
+    found = defaultdict(list)
+    for name in _list_files(folder):
+        if not owners:
+            break
+        if len(owners) <= _FEW_FRAGMENTS:
+            fragments = {fragment for fragment in owners if fragment in name}
+        else:  # Slower for each name, but no slower for more requests.
+            starts = [match.start() for match in _WORD_START.finditer(name)]
+            fragments = {name[at : at + n] for at in starts for n in lengths} & owners.keys()
+        for request in {request for fragment in fragments for request in owners[fragment]}:
+            found[request].append(name)
     return found
 
 
-def file_names(folder: Path, request: str) -> list[str]:
-    """List the files that may belong to this request, going by their names alone."""
-    part = _name_part(request)
-    endings = ("-", ".") if len(part) < _ID_LENGTH else ("",)
-    return sorted(
-        name for name in _list_files(folder) if any(part + end in name for end in endings)
-    )
+def read(folder: Path, request: str, candidates: Iterable[str]) -> list[DepositFile]:
+    """Read those of the named files that are this request's, going by their metadata.
+
+    Raises Unavailable if one of them cannot be read.
+    """
+    return [each for name in sorted(candidates) if (each := _read_if_for(folder / name, request))]
 
 
 def wait_for(
     folder: Path, requests: Collection[str], timeout: float, earlier: Collection[str] = ()
-) -> dict[str, list[DepositFile]]:
-    """Repeat `find` until every request has a deposit, or `timeout` seconds have passed."""
+) -> Search:
+    """Wait until each request has a deposit or an unreadable one, or for `timeout` seconds.
+
+    The files in `earlier` are left out.
+    """
     deadline, pause = time.monotonic() + timeout, 0.005
-    found = find(folder, requests, earlier)
+    found, unreadable = _search(folder, requests, earlier)
     while (missing := set(requests) - found.keys()) and time.monotonic() < deadline:
+        if missing == unreadable.keys():
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(pause := min(2 * pause, 0.15))
-        found |= find(folder, missing, earlier)
-    return found
+        more, unreadable = _search(folder, missing, earlier)
+        found |= more
+    return Search(found, unreadable)
 
 
-def _list_files(folder: Path) -> list[str]:
+def _search(folder: Path, requests: Collection[str], earlier: Collection[str]) -> Search:
     try:
-        return [name for name in os.listdir(folder) if name.endswith(".safetensors")]  # noqa: PTH208
-    except OSError:
-        return []
+        candidates = file_names(folder, requests)
+    except Unavailable as error:
+        return Search({}, dict.fromkeys(requests, str(error)))
+    search = Search({}, {})
+    for request, named in candidates.items():
+        try:
+            if deposits := read(folder, request, set(named).difference(earlier)):
+                search.found[request] = deposits
+        except Unavailable as error:
+            search.unreadable[request] = str(error)
+    return search
 
 
-def _name_part(request: str) -> str:
-    return sigcap.sanitize_request_id(request)[:_ID_LENGTH]
+def _list_files(folder: Path) -> Iterator[str]:
+    try:
+        with os.scandir(folder) as listing:
+            yield from (file.name for file in listing if file.name.endswith(".safetensors"))
+    except OSError as error:
+        raise Unavailable(f"The capture folder {folder} {files.why_unreadable(error)}") from None
 
 
 def _read_if_for(path: Path, request: str) -> DepositFile | None:
     try:
-        data = path.read_bytes()
-        metadata = safetensors.read_header(data).get("__metadata__") or {}
-    except (OSError, InvalidInput):
+        with path.open("rb") as file:
+            head = file.read(9)
+            head += file.read(max(0, (safetensors.header_end(head) or 0) - len(head)))
+            metadata = safetensors.read_header(head).get("__metadata__")
+            metadata = metadata if isinstance(metadata, dict) else {}
+            if request not in names.request_id_forms(full_id := str(metadata.get("request_id"))):
+                return None
+            file.seek(0)
+            data = file.read()
+    except FileNotFoundError:
         return None
-    if request not in names.request_id_forms(full_id := str(metadata.get("request_id"))):
-        return None
+    except OSError as error:
+        raise Unavailable(f"The deposit {path} {files.why_unreadable(error)}") from None
+    except InvalidInput as error:
+        raise Unavailable(f"The deposit {path} cannot be read. {error}") from None
     sampled = str(metadata.get("num_captured_positions", metadata.get("num_tokens")))
     return DepositFile(path.name, data, int(sampled) if sampled.isdecimal() else None, full_id)

@@ -1,12 +1,13 @@
 """`VllmEngine`: the patched vLLM behind the `Engine` protocol."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from manifold import validation
+from manifold import files, validation
 from manifold.codecs.chat import ReplyAccumulator
 from manifold.engines.protocol import (
     CONTROL_FOLDER,
@@ -34,6 +35,7 @@ from manifold.schemas.responses import EngineReset
 
 Folder = str | os.PathLike[str]
 
+_log = logging.getLogger("manifold")
 _LONGEST_TIMEOUT = 10**6
 _UNKNOWN_MOUNT_WARNING = (
     "The engine does not tell whether it has a mount, as it would from --signal-inject-from. "
@@ -67,6 +69,7 @@ class VllmEngine:
 
     Raises:
         NotFound: There is no folder `captures`.
+        Unavailable: A folder above `captures` may not be entered.
         InvalidInput: The URL, the key, a timeout or a mapped path is malformed.
     """
 
@@ -83,11 +86,7 @@ class VllmEngine:
         deposit_timeout: float = 30,
     ) -> None:
         self.captures = _absolute(captures)
-        if not self.captures.is_dir():
-            raise NotFound(
-                f"There is no folder {self.captures}. Give the folder that the engine writes its "
-                "deposits to, as this machine sees it."
-            )
+        _require_folder(self.captures)
         self._model = model
         self._timeout = _seconds(timeout, "timeout")
         self.deposit_timeout = _seconds(deposit_timeout, "deposit_timeout")
@@ -280,11 +279,18 @@ class VllmEngine:
 
     def _attach_deposits(self, completions: list[Completion]) -> None:
         awaited = {str(each.request_id): each for each in completions}
-        found = deposits.wait_for(self.captures, awaited, self.deposit_timeout)
+        found, unreadable = deposits.wait_for(self.captures, awaited, self.deposit_timeout)
         for request, done in awaited.items():
             if request in found:
                 done.deposit_name, done.deposit, sampled, _ = found[request][0]
                 done.sampled = sampled or done.sampled
+            elif request in unreadable:
+                done.deposit = None
+                done.warnings.append(
+                    f"{unreadable[request]} Then `manifold ingest` the capture folder, and the "
+                    "States take their place in the lineage."
+                )
+                _log.warning("%s", done.warnings[-1])
             else:
                 done.deposit = None
                 done.warnings.append(
@@ -336,6 +342,18 @@ def _require_no_mount(status: Json) -> None:
             f"The engine has {validation.quoted(source)} mounted, so this run is no control. "
             "--signal-inject-from leaves its file mounted. Run `manifold engine reset`."
         )
+
+
+def _require_folder(captures: Path) -> None:
+    try:
+        if captures.is_dir():
+            return
+    except OSError as error:
+        raise Unavailable(f"The capture folder {captures} {files.why_unreadable(error)}") from None
+    raise NotFound(
+        f"There is no folder {captures}. Give the folder that the engine writes its deposits to, "
+        "as this machine sees it."
+    )
 
 
 def _absolute(folder: Folder) -> Path:

@@ -1,10 +1,15 @@
 """A gateway with the official client in front of it, and a scripted engine to put behind it."""
 
 import json
+import os
+import re
+import signal
+import subprocess
+import sys
 import threading
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +20,10 @@ from fastapi.responses import JSONResponse, StreamingResponse
 
 import manifold
 from manifold.api.gateway.app import create_gateway
+from manifold.api.gateway.outbox import Outbox
 from manifold.api.middleware.guards import ApiKeys
 from tests.support import serving_app, write_deposit
+from tests.support.permissions import shut
 
 
 def until(condition):
@@ -55,6 +62,7 @@ class Gateway:
     store: manifold.Store
     client: openai.OpenAI
     model: str
+    outbox: Outbox | None = None
 
     def send(self, messages, script=None, options=None, **headers):
         """The raw response. `headers` become X-Manifold headers."""
@@ -70,7 +78,8 @@ class Gateway:
         return self.state(self.send(messages, {"say": say}, **headers).parse().id)
 
     def wait_until_recorded(self):
-        until(lambda: not spooled(self.store.path))
+        # Twice, since one listing can miss an entry that moves to the other folder meanwhile.
+        until(lambda: not (spooled(self.store.path) or spooled(self.store.path)))
 
     def state(self, ref):
         self.wait_until_recorded()
@@ -94,10 +103,26 @@ def gateway_to(url, captures, root, *, model="m", keys=None, **options):
     with (
         manifold.open(root) as store,
         manifold.VllmEngine(url, captures, **options) as engine,
-        serving_app(create_gateway(store, engine, keys)) as address,
+        serving_app(app := create_gateway(store, engine, keys)) as address,
         client_of(address, keys.write or "unused") as client,
     ):
-        yield Gateway(address, store, client, model)
+        yield Gateway(address, store, client, model, app.state.outbox)
+
+
+@contextmanager
+def command(engine, root, *options, under=(), program=("-m", "manifold"), stderr=subprocess.PIPE):
+    """`manifold gateway` as a process, with a client. `under` is a command that runs it."""
+    words = [*under, sys.executable, *program, "--store", root, "gateway", "--port", "0"]
+    words += ["--engine", engine.url, "--captures", engine.captures, *options]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": stderr}
+    with subprocess.Popen(words, text=True, start_new_session=True, **pipes) as process:
+        try:
+            url = re.search(r"Use (\S+)/v1 ", process.stdout.readline())[1]
+            with manifold.open(root) as store, client_of(url) as client:
+                yield process, Gateway(url, store, client, "m")
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 class ScriptedEngine:
@@ -105,7 +130,7 @@ class ScriptedEngine:
 
     `say`, `reasoning` and `calls` make the reply, and `status` refuses. `late` withholds the
     deposit, `hold` waits for `release` part of the way through, and `dies` goes down there.
-    `applied` is what the counter then shows.
+    `applied` is what the counter then shows, and `shut` makes the deposit unreadable.
     """
 
     def __init__(self, captures):
@@ -113,6 +138,7 @@ class ScriptedEngine:
         self.captures.mkdir(exist_ok=True)
         self.mount, self.applied, self.is_down, self.key = None, 0, False, None
         self.received, self.mounts = [], []
+        self.script = {}  # For requests that bring none.
         self.sent = None  # The last reply, as it is without token ids.
         self.release = threading.Event()
         self._app = app = FastAPI(openapi_url=None)
@@ -147,14 +173,18 @@ class ScriptedEngine:
 
     async def _chat(self, request: Request):
         body = await request.json()
-        script = body.get("script", {})
+        script = body.get("script", self.script)
         reply_id = f"chatcmpl-{body.get('request_id') or uuid.uuid4().hex[:16]}"
-        self.received.append({"body": body, "headers": request.headers, "mount": self.mount})
+        heard = {"body": body, "headers": request.headers, "mount": self.mount}
+        self.received.append(heard | {"id": reply_id})
         if "status" in script:
             return JSONResponse({"error": {"message": "Refused."}}, script["status"])
         if self.mount:
             self.applied = script.get("applied", 1)
-        if not script.get("late"):
+        if script.get("shut"):
+            draft = write_deposit(self.captures, reply_id, file_name="deposit.partial")
+            shut(draft).rename(self.captures / f"{reply_id}-0123abcd.safetensors")
+        elif not script.get("late"):
             write_deposit(self.captures, reply_id, model=f"org/{body['model']}")
         head = {"id": reply_id, "model": body["model"], "novel": {"é": [1.5, None]}}
         tokens = {"token_ids": [7, 8, 2**24 - 1] if body.get("return_token_ids") else None}

@@ -3,11 +3,13 @@
 import fcntl
 import http.client
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
+import manifold
 from manifold import limits
 from manifold.engines.protocol import CONTROL_FOLDER
 from tests.api.gateway.support import assistant, fresh, scripted_gateway, until, user
@@ -174,7 +176,7 @@ def test_a_count_that_a_hang_up_spoils_says_so(gateway, engine):
 
 
 def test_an_id_is_used_again_only_once_its_late_deposit_has_come(gateway, engine, monkeypatch):
-    monkeypatch.setattr("manifold.api.gateway.recorder._OVERDUE_SECONDS", 1)
+    monkeypatch.setattr("manifold.api.gateway.outbox._OVERDUE_SECONDS", 1)
     chosen, names, source = fresh(), [fresh(), fresh()], gateway.store.get("crane")
 
     def send(name):
@@ -249,10 +251,13 @@ def test_a_mount_on_an_engine_that_died_is_cleared_when_it_is_back(gateway, engi
 
 
 def test_a_receipt_is_kept_though_its_exchange_cannot_be(gateway, engine):
-    response = gateway.send("x" * (limits.TEXT_LENGTH + 1), mount="crane")
-    assert response.parse().choices[0].message.content == "Yes."
+    say = "x" * (limits.TEXT_LENGTH + 1)
+    response = gateway.send(fresh(), {"say": say}, mount="crane")
+    assert response.parse().choices[0].message.content == say
     assert "not recorded" in response.headers["x-manifold-warning"]
     assert gateway.receipt(response).request_ids == [response.parse().id]
+    with pytest.raises(manifold.Unavailable, match="lost 1 exchange"):
+        gateway.outbox.require_nothing_lost()
 
 
 def test_under_someone_elses_mount_no_reply_is_a_root(gateway, engine):
@@ -262,6 +267,20 @@ def test_under_someone_elses_mount_no_reply_is_a_root(gateway, engine):
         assert gateway.ask(fresh()).ancestry == "unknown"
     finally:
         engine.mount = None
+    until(lambda: "x-manifold-warning" not in gateway.send(fresh()).headers)
+
+
+def test_a_mount_that_someone_makes_during_a_reply_is_seen(gateway, engine):
+    stream = gateway.send(fresh(), {"hold": True}, STREAM).http_response
+    engine.mount = {"source": "/theirs.safetensors"}
+    time.sleep(0.03)  # For as long, the engine's last answer stands.
+    try:
+        engine.release.set()
+        *events, comment, _done = stream.read().decode().strip().split("\n\n")
+    finally:
+        engine.mount = None
+    assert comment.startswith(": x-manifold-warning: The engine has '/theirs.safetensors' mounted")
+    assert gateway.state(json.loads(events[0].removeprefix("data:"))["id"]).ancestry == "unknown"
     until(lambda: "x-manifold-warning" not in gateway.send(fresh()).headers)
 
 

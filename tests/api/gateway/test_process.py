@@ -1,42 +1,25 @@
 """`manifold gateway` as a process, and what outlives it or its recorder."""
 
 import os
-import re
 import signal
 import socket
-from contextlib import contextmanager, suppress
 
 import openai
 import pytest
 
 import manifold
-from manifold.api.gateway.recorder import Outbox, Recorder
+from manifold.api.gateway.recorder import Recorder
 from manifold.schemas.exchanges import Exchange, Message, Recording
 from manifold.storage.spool import Spool
 from tests.api.gateway.support import (
-    Gateway,
-    client_of,
+    command,
     fresh,
     gateway_to,
     scripted,
     scripted_gateway,
     spooled,
 )
-from tests.support import python, requests, write_deposit
-
-
-@contextmanager
-def command(engine, root):
-    options = ["--engine", engine.url, "--captures", engine.captures, "--port", "0"]
-    arguments = ["-m", "manifold", "--store", root, "gateway", *options]
-    with python(*arguments, start_new_session=True) as process:
-        try:
-            url = re.search(r"Use (\S+)/v1 ", process.stdout.readline())[1]
-            with manifold.open(root) as store, client_of(url) as client:
-                yield process, Gateway(url, store, client, "m")
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+from tests.support import requests, write_deposit
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -71,25 +54,24 @@ def test_the_next_gateway_finishes_what_a_killed_one_left(tmp_path):
             assert engine.received[-1]["mount"] is None
 
 
-def test_a_recording_failure_never_costs_the_reply(tmp_path, monkeypatch, caplog):
-    outboxes, wake = [], Outbox.wake
-    monkeypatch.setattr(Outbox, "wake", lambda self: (outboxes.append(self), wake(self)))
+def test_a_recording_failure_never_costs_the_reply(tmp_path, caplog):
     manifold.open(tmp_path / "store").close()
     spool = tmp_path / "store" / "spool"
     spool.write_text("A file is in the folder's way.")
     with scripted_gateway(tmp_path) as gateway:
-        assert gateway.send(fresh()).parse().choices[0].message.content == "Yes."
-        assert "could not be recorded" in caplog.text
+        held = gateway.send(fresh()).parse()
+        assert held.choices[0].message.content == "Yes."
+        assert "held in memory" in caplog.text
         spool.unlink()
 
         late = gateway.send(fresh(), {"late": True}).parse().id
-        outboxes[0]._recorder.kill()
+        gateway.outbox._recorder.process.kill()
         write_deposit(gateway.engine.captures, late)
         assert gateway.state(late).ancestry == "root"  # With no further request to prompt it.
-        outboxes[0]._recorder.kill()
+        gateway.outbox._recorder.process.kill()
         last = gateway.send(fresh()).parse().id
     with manifold.open(tmp_path / "store") as store:
-        assert store.get(last).ancestry == "root"
+        assert store.get(held.id).ancestry == store.get(last).ancestry == "root"
 
 
 def test_an_engine_that_is_not_there_is_named(tmp_path, inbox):

@@ -1,0 +1,258 @@
+"""The gateway's side of recording: spool each exchange, and keep a recorder running.
+
+An exchange that the disk will not take is held in memory, and spooled in its turn once there is
+room. While too much is held, requests are refused before the engine sees them. So no reply is ever
+failed for its record's sake, and no exchange is dropped while the gateway lives.
+"""
+
+import itertools
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import anyio
+from anyio.to_thread import run_sync
+
+from manifold.api.gateway.request_context import RequestContext
+from manifold.errors import Unavailable
+from manifold.schemas import names
+from manifold.storage import spool
+from manifold.validation import counted
+
+_log = logging.getLogger("manifold")
+_HELD_BYTES = 64 * 2**20
+"""With this much held in memory, new requests are refused."""
+_OVERDUE_SECONDS = 15
+"""How long a later request waits for a spooled exchange."""
+_WATCH_SECONDS = 1.0
+_STOP_SECONDS = 30
+_WRITERS = 16
+
+
+class Outbox:
+    """Takes each exchange from the relay, and sees it to the spool."""
+
+    def __init__(self, root: Path, captures: Path) -> None:
+        self._spool = spool.Spool(root, str(captures))
+        self._recorder = RecorderProcess(root, captures)
+        # Threads of its own, since the shared ones may all be waiting for these very writes.
+        self._writers = anyio.CapacityLimiter(_WRITERS)
+        self._lock = threading.Lock()
+        self._held: OrderedDict[str, bytes] = OrderedDict()
+        """The entries that could not be written, oldest first. Changed only under the lock."""
+        self._held_bytes = 0
+        self._failure = ""
+        """Why the spool could last not be written."""
+        self._unrecorded = 0
+        """How many replies were such that no entry could be made of them."""
+        self._running = 0
+        self._claims: OrderedDict[tuple[str, str], str] = OrderedDict()
+        """The entry of each name and client-chosen id that the catalog may not know yet."""
+
+    @property
+    def held(self) -> int:
+        """How many exchanges are only in memory."""
+        return len(self._held)
+
+    @contextmanager
+    def admit(self) -> Iterator[None]:
+        """Let a request run and be `put`. Raises Unavailable if there is no room to hold it."""
+        if self._held_bytes >= _HELD_BYTES:
+            raise Unavailable(
+                f"The request was not sent to the engine, because it could not be recorded. "
+                f"{self._failure} The gateway already holds {counted(self.held, 'exchange')} in "
+                "memory. Make room on that disk, and it goes on by itself."
+            )
+        self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
+
+    async def put(self, context: RequestContext) -> None:
+        """Spool a request's exchanges and sync them, or else hold them and mark the `context`."""
+        entry = await run_sync(self._spool_or_hold, context, limiter=self._writers)
+        self._unrecorded += context.is_unrecorded
+        if entry is None:
+            return
+        if entry in self._held:
+            context.is_held = True
+            context.warnings.append(
+                f"This exchange is only in the gateway's memory so far. {self._failure}"
+            )
+        name = context.request_ids() and context.name and names.name_key(context.name)
+        for kind, key in (("name", name), ("id", context.client_id)):
+            if key:
+                self._claims[kind, key] = entry
+                self._claims.move_to_end((kind, key))
+        self._recorder.wake()
+
+    def has_pending_id(self, client_id: str) -> bool:
+        """Return whether a recent exchange with this client-chosen id lacks its States."""
+        return self._is_pending(self._claims.get(("id", client_id)))
+
+    def has_pending_name(self, name: str) -> bool:
+        """Return whether a recent exchange's State is still to come, and to have this name."""
+        return self._is_pending(self._claims.get(("name", names.name_key(name))))
+
+    def wait_for_earlier(self, until: Callable[[], bool] = lambda: False) -> None:
+        """Block until every exchange so far has its States or is overdue, or `until()` is true.
+
+        This lets a request see the States of the replies before it.
+        """
+        if until():
+            return
+        # In the order in which an entry moves, so that it is seen in one place at least.
+        entries = itertools.chain(self._held.copy(), self._spool, self._spool.waiting)
+        for entry in [entry for entry in entries if not _is_overdue(entry)]:
+            while self._is_pending(entry) and not _is_overdue(entry):
+                if until():
+                    return
+                time.sleep(0.02)
+
+    async def watch(self) -> None:
+        """Keep trying to spool what is held, and replacing a recorder that died with work left."""
+        self._recorder.wake()  # An earlier gateway may have left exchanges in the spool.
+        while True:
+            await anyio.sleep(_WATCH_SECONDS)
+            written = await run_sync(self._spool_held, limiter=self._writers)
+            if written or self._needs_new_recorder():
+                self._recorder.wake()
+            self._drop_old_claims()
+
+    async def close(self) -> None:
+        """Let the recorder finish. What it cannot store in time is left for the next gateway."""
+        with anyio.move_on_after(_STOP_SECONDS):
+            while self._running:  # The server cancels its last requests, and does not await them.
+                await anyio.sleep(0.02)
+        self._spool_held()
+        if not self._recorder.stop():
+            return
+        # The recorder's work may have made room.
+        if self._spool_held() or self._needs_new_recorder():
+            self._recorder.wake()
+            self._recorder.stop()
+
+    def require_nothing_lost(self) -> None:
+        """Try once more to spool what is held. Raises Unavailable if any exchange is not kept."""
+        self._spool_held()
+        causes = [self._failure] if self._held else []
+        if self._unrecorded:
+            causes.append(f"The store could not take {self._unrecorded:,}, as the log explains.")
+        if causes:
+            lost = counted(self.held + self._unrecorded, "exchange")
+            raise Unavailable(
+                f"The gateway lost {lost}. {' '.join(causes)} `manifold ingest` on the capture "
+                "folder still stores the States, without their words or lineage."
+            )
+
+    def _spool_or_hold(self, context: RequestContext) -> str | None:
+        """Return the name of the request's entry, or None if there is nothing to keep."""
+        try:
+            recording = context.recording()
+            data = recording.model_dump_json().encode()
+        except Exception as error:  # No fault in the record may cost the client its reply.
+            context.give_up(error)
+            return None
+        if not (recording.exchanges or recording.mounts):
+            return None
+        entry = spool.new_entry()
+        # It may continue an exchange that is held, so it must not overtake any.
+        if self._held or not self._try_write(entry, data):
+            with self._lock:
+                if not self._held:
+                    _log.error("Exchanges are held in memory for now. %s", self._failure)
+                self._held[entry] = data
+                self._held_bytes += len(data)
+            self._spool_held()
+        return entry
+
+    def _spool_held(self) -> int:
+        """Write the held entries in order, as far as there is room, and count them."""
+        written = 0
+        with self._lock:
+            while self._held and self._try_write(*next(iter(self._held.items()))):
+                self._held_bytes -= len(self._held.popitem(last=False)[1])
+                written += 1
+            if written and not self._held:
+                _log.warning("The spool can be written again, and no exchange is held any more.")
+        return written
+
+    def _try_write(self, entry: str, data: bytes) -> bool:
+        try:
+            self._spool.put(data, entry)
+        except OSError as error:
+            cause = error.strerror or error
+            self._failure = f"The spool {self._spool.folder} cannot be written ({cause})."
+            return False
+        return True
+
+    def _needs_new_recorder(self) -> bool:
+        return self._recorder.has_died() and not self._spool.is_empty()
+
+    def _is_pending(self, entry: str | None) -> bool:
+        return entry is not None and (self._is_unstored(entry) or entry in self._spool.waiting)
+
+    def _is_unstored(self, entry: str) -> bool:
+        return entry in self._held or entry in self._spool
+
+    def _drop_old_claims(self) -> None:
+        while entry := next(iter(self._claims.values()), None):
+            if not _is_overdue(entry) or self._is_unstored(entry):
+                return
+            self._claims.popitem(last=False)
+
+
+class RecorderProcess:
+    """The gateway's handle on its recorder."""
+
+    def __init__(self, root: Path, captures: Path) -> None:
+        self._command = [sys.executable, "-P", "-m", "manifold.api.gateway.recorder"]
+        self._command += [str(root), str(captures)]
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def wake(self) -> None:
+        """Tell the recorder that there is work, starting it if it is not running."""
+        try:
+            if self.process is None or self.process.poll() is not None:
+                self.process = self._spawn()
+        except OSError as error:
+            _log.error("The recorder could not be started; the exchanges are kept. %s", error)
+            return
+        assert self.process.stdin is not None
+        os.set_blocking(self.process.stdin.fileno(), False)
+        with suppress(BrokenPipeError):
+            self.process.stdin.write(b".")
+
+    def has_died(self) -> bool:
+        """Return whether it failed or was killed, or could never be started."""
+        return self.process is None or bool(self.process.poll())
+
+    def stop(self) -> bool:
+        """Close its input, and return whether it ended in time. If not, kill it."""
+        if self.process is not None and self.process.stdin is not None:
+            self.process.stdin.close()
+            try:
+                self.process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                self.process.kill()
+                self.process.wait()
+                return False
+        return True
+
+    def _spawn(self) -> "subprocess.Popen[bytes]":
+        if self.process and self.process.stdin:
+            self.process.stdin.close()
+        # In a group of its own, so that a terminal's Ctrl-C reaches only the gateway.
+        return subprocess.Popen(self._command, stdin=subprocess.PIPE, bufsize=0, process_group=0)
+
+
+def _is_overdue(entry: str) -> bool:
+    return spool.age(entry) >= _OVERDUE_SECONDS
