@@ -82,7 +82,8 @@ class _BackupCheck:
             Fault(file=repository.url_of(key), problem=f"It {problem}.")
             for key, problem in sorted(repository.damage.items())
         ] + self._faults
-        transfer_status.record_damage(self._storage.root, self.url, is_damaged=bool(faults))
+        with snapshot_export.transfer_lock(self._storage):  # Or a running push would clear it.
+            transfer_status.record_damage(self._storage.root, self.url, is_damaged=bool(faults))
         return faults
 
     def _find_manifest(self) -> Manifest | None:

@@ -13,8 +13,7 @@ from contextlib import closing, contextmanager, suppress
 
 from manifold.errors import Conflict, ManifoldError, Unavailable
 from manifold.schemas import hashing
-from manifold.storage import layout
-from manifold.storage.catalog.database import Database
+from manifold.storage import layout, pulled_erasures
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.revisions import Remote
 from manifold.storage.catalog.tensor_locations import TensorLocation, TensorLocations
@@ -51,6 +50,10 @@ class SnapshotImport:
             self.is_first_pull = storage.revisions.is_blank()
             partial = storage.revisions.partial_pull()
             storage.db.copy_to(self._db.path)
+        # A first pull that was killed may have left tensors that have been erased since.
+        self._had_data = not self.is_first_pull or any(
+            (storage.root / folder).exists() for folder in (layout.TABLES, layout.TENSORS)
+        )
         # Once it has been edited, a partial copy is a store like any other.
         self._partial = partial if partial and partial.revision == self.base_revision else None
         self.after_seq = 0 if self._partial else self.base_seq
@@ -116,7 +119,8 @@ class SnapshotImport:
                 self._require_all_rows(model)
             spaces = {model: storage.models.space_keys(model) for model in storage.models.all()}
             hashes = storage.states.file_hashes()
-            has_erasures = _erased_turns(storage.db) != _erased_turns(self._db)
+            if self._had_data:
+                pulled_erasures.mark_new(storage, self._db)
             kept = {model.table_name for model in self.models.all()}
             for model in spaces:
                 if model.table_name not in kept:
@@ -124,8 +128,6 @@ class SnapshotImport:
             self._reset_local_state(remote)
             storage.db.replace_with(self._db)
             with suppress(OSError, ManifoldError):  # The pull is safe, and the rest is upkeep.
-                if has_erasures:  # The only way in which a turn's text changes.
-                    ColumnCache.discard([storage.root / layout.CACHE / "turns"])
                 if self._partial:  # The caches expect no State to arrive before their last.
                     ColumnCache.discard(storage.root.glob(f"{layout.CACHE}/space-*/*/"))
                 self._delete_removed_data(spaces, hashes)
@@ -206,7 +208,3 @@ class SnapshotImport:
                     "work. Pull into a new folder with --store."
                 )
             yield
-
-
-def _erased_turns(db: Database) -> list[int]:
-    return db.column("SELECT turn FROM erased_turns ORDER BY turn")

@@ -1,6 +1,7 @@
 """Damage in the bucket: a push notices and mends it, a check names it, and a pull gets past it."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from manifold.backup import replication, tensor_packs
 from manifold.backup.pull import fetch_catalog
 from manifold.backup.verification import verify_backup
 from manifold.buckets import Bucket
+from tests import formats
 from tests.backup.support import eventually, rows, seen
 from tests.support import assert_ranks, brute_force, ids
 
@@ -380,3 +382,18 @@ def test_a_replica_serves_its_last_whole_snapshot_until_the_backup_is_mended(
     assert count == 1 and key in error
     local.push()
     assert served() == (4, None)
+
+
+def test_a_backup_of_format_1_is_read_once_and_mended(bucket, objects, faulty, tmp_path):
+    shutil.unpack_archive(
+        Path(formats.__file__).with_name("format-1.tar.xz"), tmp_path, filter="data"
+    )
+    for path in tmp_path.glob("bucket/*/*"):
+        objects[f"{path.parent.name}/{path.name}"] = path.read_bytes()
+    sound, damaged = (f"packs/{pack['sha256']}" for pack in objects.manifest(1)["tensors"][:2])
+    objects.flip(damaged, -1)
+    with manifold.open(tmp_path / "store") as store, manifold.open(tmp_path / "new") as new:
+        assert store.push(bucket).mended and not store.push().changed
+        assert downloads(faulty, sound) == 1
+        new.pull(bucket)
+        assert seen(new) == seen(store)
