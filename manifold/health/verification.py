@@ -173,10 +173,7 @@ def _recheck(storage: Storage, model: ModelRow, report: Verification, *, repair:
 
 
 def _catalog_problems(storage: Storage) -> list[str]:
-    try:
-        return storage.db.integrity_errors()
-    except Damaged:
-        return ["SQLite cannot read it."]
+    return [flaw.problem for flaw in storage.db.find_flaws()]
 
 
 def _damaged_artifacts(storage: Storage) -> Iterator[Fault]:

@@ -193,7 +193,8 @@ class RowCache:
     ) -> tuple[list[PoolMember], Encoded]:
         """Return the members that some process has already cached, and new rows for the rest."""
         old = [member for member in members if member.seq <= last_cached]
-        new = members[len(old) :]
+        if new := members[len(old) :]:
+            self._storage.search_pool.check(new)
         return old, encode_rows(new, self._storage.vectors(self._model, new)) if new else {}
 
     def _verify_cached(self, members: list[PoolMember]) -> Array:

@@ -24,6 +24,7 @@ from manifold.storage import layout, threads, transfer_status, watermarks
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.artifacts import Artifacts
 from manifold.storage.catalog.edges import Edges
+from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.experiments import Experiments
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.receipts import Receipts
@@ -32,7 +33,7 @@ from manifold.storage.catalog.search_pool import PoolFilter, PoolMember, SearchP
 from manifold.storage.catalog.states import Entry, States, VectorRef
 from manifold.storage.catalog.tensor_locations import TensorLocation, TensorLocations
 from manifold.storage.catalog.text_index import TextIndex
-from manifold.storage.catalog.turns import Erasures, Exchanges, Turns
+from manifold.storage.catalog.turns import Exchanges, Turns
 from manifold.storage.migrations import runner
 from manifold.storage.remote_drafts import Destination, FragmentWriter, RemoteDraft
 from manifold.storage.tensor_files import TensorFiles

@@ -109,3 +109,12 @@ def record_spool(store, captures):
     """Record an archived store's spool, as a gateway would whose engine writes to `captures`."""
     Spool(store.path, CAPTURES).folder.rename(Spool(store.path, str(captures)).folder)
     assert Recorder(store.storage, captures).step() is None
+
+
+def upload(archive, s3, bucket):
+    """Put the backup of an unpacked archive in a bucket."""
+    name, prefix = bucket.removeprefix("s3://").split("/")
+    for path in archive.glob("bucket/*/*"):
+        s3.put_object(
+            Bucket=name, Key=f"{prefix}/{path.parent.name}/{path.name}", Body=path.read_bytes()
+        )

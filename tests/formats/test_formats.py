@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import manifold
-from tests.formats import contents, full_contents, record_spool
+from tests.formats import contents, full_contents, record_spool, upload
 from tests.storage.migrations.support import LATER, NOW, assert_verifies, format_of, later_manifold
 from tests.support import write_deposit
 
@@ -44,11 +44,7 @@ def expected(request, tmp_path):
 @pytest.fixture
 def backup(expected, tmp_path, s3, bucket):
     """Put the archive's backup in a bucket, and return its URL."""
-    name, prefix = bucket.removeprefix("s3://").split("/")
-    for path in tmp_path.glob("bucket/*/*"):
-        s3.put_object(
-            Bucket=name, Key=f"{prefix}/{path.parent.name}/{path.name}", Body=path.read_bytes()
-        )
+    upload(tmp_path, s3, bucket)
     return bucket
 
 

@@ -158,7 +158,7 @@ def test_a_changed_record_and_a_broken_catalog_are_found(local, tensors, cli):
         db.commit()
         [(page,)] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'details'")
     [fault] = local.verify(repair=True).damaged
-    assert fault.state == list(tensors)[1] and "catalog" in fault.problem
+    assert "Row 2 of details" in fault.problem
 
     local.close()
     with catalog.open("r+b") as file:

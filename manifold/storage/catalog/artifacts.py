@@ -104,8 +104,8 @@ class Artifacts:
         for digest, content in self._db.all(sql, artifact.kind, artifact.id):
             if hashing.content_hash(content) != digest:
                 raise Damaged(
-                    f"The {artifact} does not match its hash. Remove it and make it again, or "
-                    "pull your backup into a new folder."
+                    f"The {artifact} does not match its hash. Run `manifold verify --repair`, or "
+                    "remove it and make it again."
                 )
             return bytes(content)
         raise NotFound(f"The {artifact} has just been removed.")

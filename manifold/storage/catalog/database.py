@@ -9,14 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from manifold.errors import Damaged, Incompatible, ManifoldError, Unavailable
+from manifold.storage.catalog import checksums, inspection
+from manifold.storage.catalog.checked_connection import CACHED_STATEMENTS, CheckedConnection
 from manifold.storage.catalog.fork_guard import GUARD
+from manifold.storage.catalog.inspection import Flaw, damaged_error, error_name
 
 Row = tuple[Any, ...]
 
 EACH = "(SELECT value FROM json_each(?))"
 """SQL for a list of any length in one parameter: `id IN {EACH}`, with `each(ids)` as its value."""
 
+PAGE_BYTES = 4096
+INSPECTED_AT_OPEN = 4 * 2**20
+"""The size in bytes up to which a store's catalog is read whole before its first query."""
+
 _BUSY_TIMEOUT = 60
+_PRAGMAS = (
+    "synchronous = FULL",
+    "fullfsync = ON",  # macOS's plain fsync stops at the drive's cache.
+    "cache_size = -65536",
+)
+_SYMPTOMS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+"""What code may raise when a row that it counts on is missing."""
 
 
 def each(values: Iterable[str | int]) -> str:
@@ -25,28 +39,32 @@ def each(values: Iterable[str | int]) -> str:
 
 
 class _ThreadState(threading.local):
-    connection: sqlite3.Connection | None = None
+    connection: CheckedConnection | None = None
 
 
-class _FullDiskConnection(sqlite3.Connection):
+class _FullDiskConnection(CheckedConnection):
     """A read-only connection that keeps its index of the write-ahead log in memory."""
 
 
 class Database:
     """One SQLite file, for any thread. A transaction belongs to the thread that began it.
 
-    SQLite's failures come out as Damaged or Unavailable.
+    Rows are checked as `checked_connection` describes. SQLite's failures come out as Damaged or
+    Unavailable.
 
     Args:
         path: The file, which must exist by the first query.
-        max_format: Raise Incompatible if a new connection finds a newer format than this.
+        max_format: Given for a store's own catalog. A new connection that finds a newer format
+            than this raises Incompatible.
     """
 
     def __init__(self, path: Path, *, max_format: int | None = None) -> None:
         self.path = path
         self._max_format = max_format
         self._thread = _ThreadState()
-        self._idle: list[sqlite3.Connection] = []
+        self._idle: list[CheckedConnection] = []
+        self._flaws: list[Flaw] | None = None
+        self._flaws_version = 0
         GUARD.watch(self)
 
     @contextmanager
@@ -62,16 +80,37 @@ class Database:
                 connection = self._connect() if write else self._connect_to_read()
             self._thread.connection = connection
             try:
-                connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                yield connection
+                self._begin(connection, write=write)
+                with connection.sealing(write=write):
+                    yield connection
                 connection.commit()
+            except sqlite3.DatabaseError as error:
+                if connection.damage:
+                    raise damaged_error(connection.damage[-1]) from error
+                raise
             finally:
                 self._thread.connection = None
+                connection.damage.clear()
                 connection.rollback()
                 if isinstance(connection, _FullDiskConnection):
                     connection.close()  # While it is open, the whole process can only read.
                 else:
                     self._idle.append(connection)
+
+    @contextmanager
+    def migrating(self) -> Iterator[None]:
+        """Open a write that may change anything, and write every checksum afresh after it.
+
+        Raises Damaged if the catalog has checksums and is not sound.
+        """
+        with self.transaction(write=True):
+            connection = self._writer()
+            if self.format() >= checksums.FIRST_FORMAT:
+                self.require_sound()
+            connection.unprotect()
+            yield
+            if self.format() >= checksums.FIRST_FORMAT:
+                checksums.seal_catalog(connection)
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -88,7 +127,7 @@ class Database:
     def all(self, sql: str, *parameters: object) -> list[Row]:
         """Return every row of a query."""
         if (connection := self._thread.connection) is not None:
-            return connection.execute(sql, parameters).fetchall()
+            return connection.execute(connection.checked(sql, self._flaws), parameters).fetchall()
         with self.transaction():
             return self.all(sql, *parameters)
 
@@ -103,13 +142,13 @@ class Database:
 
     def run(self, sql: str, *parameters: object) -> int:
         """Execute a change inside a write, and count the rows that it touched."""
-        assert self._thread.connection is not None, "changes belong inside Storage.write()"
-        return self._thread.connection.execute(sql, parameters).rowcount
+        connection = self._writer()
+        return connection.execute(connection.checked(sql, self._flaws), parameters).rowcount
 
     def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         """Execute a change inside a write, once for each row of parameters."""
-        assert self._thread.connection is not None, "changes belong inside Storage.write()"
-        self._thread.connection.executemany(sql, rows)
+        connection = self._writer()
+        connection.executemany(connection.checked(sql, self._flaws), rows)
 
     def run_script(self, script: str) -> None:
         """Execute several statements inside a write, which `executescript` would commit first."""
@@ -125,18 +164,24 @@ class Database:
         """Return the number of the store's format, which is 0 for an empty file."""
         return int(self.value("PRAGMA user_version"))
 
-    def integrity_errors(self) -> list[str]:
-        """Run SQLite's full check. It finds broken structure, but not a changed value."""
-        return [line for line in self.column("PRAGMA integrity_check(10)") if line != "ok"]
+    def find_flaws(self) -> list[Flaw]:
+        """Read the whole catalog, and return its damage. Later queries keep clear of that."""
+        if (connection := self._thread.connection) is not None:
+            return self._inspect(connection)
+        with GUARD.using(self.path):
+            try:
+                with closing(self._connect_to_read()) as connection:
+                    connection.execute("BEGIN")
+                    return self._inspect(connection)
+            except inspection.READ_ERRORS as error:
+                if inspection.is_outage(error) and self.path.exists():
+                    raise self._translate(error) from error
+                return [Flaw("SQLite cannot read it.", inspection.EVERY_TABLE)]
 
     def require_sound(self) -> None:
-        """Check the whole catalog, in whatever format it is, and raise Damaged at any fault."""
-        if errors := self.integrity_errors():
-            raise Damaged(f"The catalog is damaged: {errors[0]}. Run `manifold verify --repair`.")
-
-    def passes_quick_check(self) -> bool:
-        """Run SQLite's quick check, which does not compare indexes with their tables."""
-        return bool(self.value("PRAGMA quick_check(1)") == "ok")
+        """Read the whole catalog, in whatever format it is, and raise Damaged at any flaw."""
+        for flaw in self.find_flaws():
+            raise damaged_error(flaw.problem)
 
     def copy_to(self, path: Path) -> None:
         """Write the current snapshot to a new file."""
@@ -145,8 +190,15 @@ class Database:
 
     def replace_with(self, other: "Database") -> None:
         """Take on all of `other`'s content in one commit, which readers see like any other."""
-        with self._own_connection() as target, other.transaction() as source:
+        lenient = ("writable_schema = ON", *_PRAGMAS)  # A repair replaces a malformed schema too.
+        with (
+            self._guarded(),
+            closing(self._open("mode=rw", CheckedConnection, *lenient)) as target,
+            other.transaction() as source,
+        ):
             source.backup(target)
+        if self._flaws:
+            self._flaws = None
 
     def vacuum(self) -> bool:
         """Rewrite the file without its deleted content. False if a reader kept the log alive."""
@@ -174,15 +226,53 @@ class Database:
                 return True
         except Unavailable as error:
             self.close()
-            if _error_name(error.__cause__).startswith("BUSY"):
+            if error_name(error.__cause__).startswith("BUSY"):
                 return False
             raise
 
     def close(self) -> None:
         """Close the idle connections. A later query opens a new one."""
+        self._flaws = None
         with suppress(IndexError):
             while True:  # One at a time, since another thread may take one meanwhile.
                 self._idle.pop().close()
+
+    def _begin(self, connection: CheckedConnection, *, write: bool) -> None:
+        if not connection.is_protected:
+            connection.protect()
+        if self._flaws and connection.schema_version() != self._flaws_version:
+            self._flaws = None  # Another process may have repaired it.
+        if self._flaws is None:
+            self._inspect_if_small(connection)
+        for flaw in self._flaws or ():
+            if flaw.table == inspection.EVERY_TABLE or (write and flaw.is_structural):
+                raise damaged_error(flaw.problem)
+        connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+
+    def _inspect_if_small(self, connection: CheckedConnection) -> None:
+        """Look for damage that hides a row, which no check of the rows that are read can find."""
+        if self._max_format is None:
+            self._flaws = []
+            return
+        connection.execute("BEGIN")
+        ((pages,),) = connection.execute("PRAGMA page_count").fetchall()
+        if checksums.sealed_format(connection) is None:
+            self._flaws = []
+        elif pages * PAGE_BYTES <= INSPECTED_AT_OPEN:
+            self._inspect(connection)
+        else:
+            self._flaws_version = connection.schema_version()
+            self._flaws = inspection.counter_flaws(connection)
+        connection.rollback()
+
+    def _inspect(self, connection: CheckedConnection) -> list[Flaw]:
+        flaws = inspection.find_flaws(connection)
+        self._flaws_version, self._flaws = connection.schema_version(), flaws
+        return flaws
+
+    def _writer(self) -> CheckedConnection:
+        assert self._thread.connection is not None, "changes belong inside Storage.write()"
+        return self._thread.connection
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -190,8 +280,10 @@ class Database:
         try:
             with GUARD.using(self.path):
                 yield
-        except sqlite3.DatabaseError as error:
-            raise self._translate(error) from error
+        except (sqlite3.DatabaseError, *_SYMPTOMS) as error:
+            if (translated := self._translate(error)) is error:
+                raise
+            raise translated from error
 
     @contextmanager
     def _own_connection(self) -> Iterator[sqlite3.Connection]:
@@ -199,27 +291,21 @@ class Database:
         with self._guarded(), closing(self._connect()) as connection:
             yield connection
 
-    def _connect(self) -> sqlite3.Connection:
-        return self._open(
-            "mode=rw",
-            sqlite3.Connection,
-            "synchronous = FULL",
-            "fullfsync = ON",  # macOS's plain fsync stops at the drive's cache.
-            "cache_size = -65536",
-        )
+    def _connect(self) -> CheckedConnection:
+        return self._open("mode=rw", CheckedConnection, *_PRAGMAS)
 
-    def _connect_to_read(self) -> sqlite3.Connection:
+    def _connect_to_read(self) -> CheckedConnection:
         """Connect, even if the disk lacks the 32 KB that the log's index wants."""
         try:
             return self._connect()
         except sqlite3.OperationalError as error:
-            if _error_name(error) != "IOERR_SHMSIZE":
+            if error_name(error) != "IOERR_SHMSIZE":
                 raise
         return self._open("mode=ro&readonly_shm=1", _FullDiskConnection)
 
     def _open(
-        self, mode: str, factory: type[sqlite3.Connection], *pragmas: str
-    ) -> sqlite3.Connection:
+        self, mode: str, factory: type[CheckedConnection], *pragmas: str
+    ) -> CheckedConnection:
         connection = sqlite3.connect(
             f"{self.path.as_uri()}?{mode}",
             uri=True,
@@ -227,6 +313,7 @@ class Database:
             isolation_level=None,
             check_same_thread=False,
             factory=factory,
+            cached_statements=CACHED_STATEMENTS,
         )
         try:
             for pragma in pragmas:
@@ -242,26 +329,38 @@ class Database:
         if self._max_format is None:
             return
         ((found,),) = connection.execute("PRAGMA user_version").fetchall()
-        if found > self._max_format:
+        if found > self._max_format and not _has_flipped_format(connection, found):
             raise Incompatible(
                 f"The store at {self.path.parent} has format {found}, and this Manifold reads up "
                 f"to {self._max_format}. Upgrade Manifold; the store has not been touched."
             )
 
-    def _translate(self, error: sqlite3.DatabaseError) -> Exception:
-        name = _error_name(error)
-        if name.startswith(("CORRUPT", "NOTADB")) or not self.path.exists():
+    def _translate(self, error: Exception) -> Exception:
+        """Explain an error by an outage or by damage, or else return it as it is."""
+        is_sqlites = isinstance(error, sqlite3.DatabaseError)
+        if is_sqlites and (
+            error_name(error).startswith(("CORRUPT", "NOTADB")) or not self.path.exists()
+        ):
             return Damaged(
-                f"The catalog {self.path} is damaged or missing ({error}). Pull your backup "
-                "into a new folder; its tables have been left alone."
+                f"The catalog {self.path} is damaged or missing ({error}). Run `manifold verify "
+                "--repair`, or pull your backup into a new folder; its tables have been left alone."
             )
-        if name.startswith(("FULL", "IOERR", "BUSY", "READONLY", "CANTOPEN")):
+        if inspection.is_outage(error):
             return Unavailable(
                 f"The catalog {self.path} cannot be used now ({error}). Check free space and "
                 "permissions, then try again; nothing acknowledged is lost."
             )
+        self.close()  # An idle connection may hold a migration's lock.
+        with suppress(ManifoldError):
+            for flaw in self.find_flaws():
+                return damaged_error(flaw.problem)
         return error
 
 
-def _error_name(error: BaseException | None) -> str:
-    return str(getattr(error, "sqlite_errorname", "")).removeprefix("SQLITE_")
+def _has_flipped_format(connection: sqlite3.Connection, found: int) -> bool:
+    """Return whether the header's format is one bit away from the copy among the checksums."""
+    try:
+        sealed = checksums.sealed_format(connection)
+    except sqlite3.DatabaseError:  # A later format may keep them in another way.
+        return False
+    return isinstance(sealed, int) and (sealed ^ found).bit_count() == 1

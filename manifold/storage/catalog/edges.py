@@ -49,7 +49,7 @@ class Edges:
         return self._select("gap = 'cycle'")
 
     def between_present_states(self) -> list[EdgeRow]:
-        present = "IN (SELECT id FROM states)"
+        present = "IN (SELECT id FROM main.states)"
         return self._select(f"gap IS NULL AND parent {present} AND child {present}")
 
     def neighbors(self, node: str, direction: Direction) -> list[str]:

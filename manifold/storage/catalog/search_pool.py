@@ -38,7 +38,11 @@ class PoolFilter(NamedTuple):
 
 
 class SearchPool:
-    """Lists and counts searchable States. A State's `seq` is its number in order of arrival."""
+    """Lists and counts searchable States. A State's `seq` is its number in order of arrival.
+
+    Queries over a whole space go unchecked, for speed. A row is checked when it enters a search
+    cache, and again when it is a hit.
+    """
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -46,13 +50,18 @@ class SearchPool:
     def after(self, space: int, seq: int, limit: int) -> list[PoolMember]:
         """Return the States that arrived after `seq`, in order."""
         rows = self._db.all(
-            f"SELECT {', '.join(PoolMember._fields)} FROM states INDEXED BY states_by_space "
+            f"SELECT {', '.join(PoolMember._fields)} FROM main.states INDEXED BY states_by_space "
             "WHERE space = ? AND seq > ? AND flag IS NULL ORDER BY seq LIMIT ?",
             space,
             seq,
             limit,
         )
         return [PoolMember(*row) for row in rows]
+
+    def check(self, members: Sequence[PoolMember]) -> None:
+        """Raise Damaged unless these States' rows match their checksums."""
+        seqs = each(member.seq for member in members)
+        self._db.value(f"SELECT max(rows) FROM states WHERE seq IN {EACH}", seqs)
 
     def count(self, scope: PoolFilter) -> int:
         if scope.is_unfiltered:
@@ -72,23 +81,23 @@ class SearchPool:
 
     def seqs(self, space: int) -> Array:
         # One string crosses into Python many times faster than a row for each State.
-        sql = "SELECT group_concat(seq) FROM states WHERE space = ? AND flag IS NULL"
+        sql = "SELECT group_concat(seq) FROM main.states WHERE space = ? AND flag IS NULL"
         return np.fromstring(self._db.value(sql, space) or "", np.int64, sep=",")
 
     def with_lowest_ids(self, space: int, limit: int) -> list[int]:
-        sql = "SELECT seq FROM states WHERE space = ? AND flag IS NULL ORDER BY id LIMIT ?"
+        sql = "SELECT seq FROM main.states WHERE space = ? AND flag IS NULL ORDER BY id LIMIT ?"
         return self._db.column(sql, space, limit)
 
     def named(self, space: int) -> list[int]:
         return self._db.column(
-            "SELECT seq FROM states INDEXED BY states_by_name "
+            "SELECT seq FROM main.states INDEXED BY states_by_name "
             "WHERE name_key IS NOT NULL AND space = ?",
             space,
         )
 
     def named_with_lowest_ids(self, space: int, limit: int) -> list[int]:
         return self._db.column(
-            "SELECT seq FROM states INDEXED BY states_by_name "
+            "SELECT seq FROM main.states INDEXED BY states_by_name "
             "WHERE name_key IS NOT NULL AND space = ? AND flag IS NULL ORDER BY id LIMIT ?",
             space,
             limit,

@@ -15,6 +15,7 @@ from manifold.schemas.literals import SelectBy
 from manifold.schemas.states import Payload, PayloadLoader, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
 from manifold.storage.catalog.database import EACH, Database, Row, each
+from manifold.storage.catalog.inspection import damaged_error
 
 _FIELDS = {
     "id": "s.id",
@@ -181,7 +182,7 @@ class States:
             # The plus keeps SQLite from sorting a whole model for each page.
             where += f" AND +space IN {EACH}"
             parameters.append(each(spaces))
-        source = "states INDEXED BY states_by_name" if named_only else "states"
+        source = "main.states INDEXED BY states_by_name" if named_only else "main.states"
         seqs = self._db.column(
             f"SELECT seq FROM {source} WHERE {where} AND seq > ? ORDER BY seq LIMIT ?",
             *parameters,
@@ -257,7 +258,7 @@ class States:
     def with_name_containing(self, key: str, limit: int) -> list[State]:
         """Return the States whose names contain `key`. Those that begin with it come first."""
         seqs = self._db.column(
-            "SELECT seq FROM states INDEXED BY states_by_name WHERE name_key NOT NULL "
+            "SELECT seq FROM main.states INDEXED BY states_by_name WHERE name_key NOT NULL "
             "AND instr(name_key, ?) ORDER BY instr(name_key, ?) > 1, name_key LIMIT ?",
             *(key, key, limit),
         )
@@ -271,7 +272,15 @@ class States:
         return self._db.column(f"SELECT id FROM states WHERE space IN {EACH}", each(spaces))
 
     def seqs_in(self, spaces: list[int]) -> list[int]:
-        return self._db.column(f"SELECT seq FROM states WHERE space IN {EACH}", each(spaces))
+        """Return every seq in these spaces, or raise Damaged. A sweep deletes all the others."""
+        with self._db.transaction():
+            sql = f"SELECT seq FROM main.states WHERE space IN {EACH} ORDER BY +seq"
+            seqs = self._db.column(sql, each(spaces))
+            unindexed = self._db.column(sql.replace("WHERE", "NOT INDEXED WHERE"), each(spaces))
+            sql = f"SELECT total(size) FROM spaces WHERE key IN {EACH}"
+            if seqs != unindexed or len(seqs) != self._db.value(sql, each(spaces)):
+                raise damaged_error("Its lists of a model's States disagree.")
+        return seqs
 
     def seqs_of(self, ids: Iterable[str]) -> list[int]:
         return self._db.column(f"SELECT seq FROM states WHERE id IN {EACH}", each(ids))

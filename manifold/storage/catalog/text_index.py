@@ -30,8 +30,8 @@ class TextIndex:
 
     def state(self) -> IndexState:
         (row,) = self._db.all(
-            "SELECT recipe, deletions, (SELECT coalesce(max(key), 0) FROM turns), "
-            "(SELECT coalesce(max(serial), 0) FROM indexed_turns), "
+            "SELECT recipe, deletions, (SELECT coalesce(max(key), 0) FROM main.turns), "
+            "(SELECT coalesce(max(serial), 0) FROM main.indexed_turns), "
             "EXISTS (SELECT 1 FROM pending_turns) FROM text_index"
         )
         return IndexState(*row)
@@ -72,10 +72,11 @@ class TextIndex:
         """Replace a turn's propositions, terms and word count, and take it off the queue."""
         self._db.run("DELETE FROM propositions WHERE turn = ?", turn)
         self._db.run_many(
-            "INSERT INTO propositions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            "INSERT INTO propositions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             [
                 (
                     turn,
+                    number,
                     *p.span,
                     p.kind,
                     p.negated,
@@ -84,11 +85,13 @@ class TextIndex:
                     p.extractor,
                     p.extractor_version,
                 )
-                for p in propositions
+                for number, p in enumerate(propositions)
             ],
         )
         self._db.run("INSERT OR REPLACE INTO turn_terms (rowid, terms) VALUES (?, ?)", turn, terms)
-        self._db.run("INSERT OR REPLACE INTO indexed_turns VALUES (NULL, ?, ?)", turn, words)
+        self._db.run("DELETE FROM indexed_turns WHERE turn = ?", turn)
+        sql = "INSERT INTO indexed_turns VALUES (NULL, ?, ?, xxh3(?))"
+        self._db.run(sql, turn, words, terms.encode())
         self._db.run("DELETE FROM pending_turns WHERE turn = ?", turn)
 
     def mark_imported(self, turn: int) -> None:
@@ -104,8 +107,8 @@ class TextIndex:
     def propositions(self, texts: dict[int, str]) -> defaultdict[int, list[Proposition]]:
         """Return the propositions of these turns, given each one's text."""
         found: defaultdict[int, list[Proposition]] = defaultdict(list)
-        sql = f"SELECT * FROM propositions WHERE turn IN {EACH} ORDER BY turn, start"
-        for turn, start, end, kind, negated, keys, binds, *by in self._db.all(sql, each(texts)):
+        sql = f"SELECT * FROM propositions WHERE turn IN {EACH} ORDER BY turn, start, number"
+        for turn, _, start, end, kind, negated, keys, binds, *by in self._db.all(sql, each(texts)):
             found[turn].append(
                 Proposition(
                     text=texts[turn][start:end],

@@ -12,7 +12,6 @@ from manifold.schemas import names
 from manifold.schemas.exchanges import REASONING
 from manifold.schemas.turns import SamplingSettings, Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
-from manifold.storage.catalog.erasures import Erasures as Erasures
 from manifold.storage.catalog.tokens import TokenChunks
 
 _TURN_STATES_JOIN = (

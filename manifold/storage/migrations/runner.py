@@ -15,7 +15,7 @@ from pathlib import Path
 from manifold import files
 from manifold.errors import Damaged, InvalidInput, ManifoldError, NotFound, Unavailable
 from manifold.storage import layout
-from manifold.storage.catalog.database import Database
+from manifold.storage.catalog.database import PAGE_BYTES, Database
 from manifold.storage.migrations import steps, table_rewrite
 
 _log = logging.getLogger("manifold")
@@ -31,7 +31,7 @@ def open_catalog(root: Path, *, create: bool) -> Database:
         NotFound: There is no store, and `create` is false.
         Incompatible: The store is newer than this Manifold.
         Unavailable: It is read-only, or a migration found it in use or ran out of room.
-        Damaged: The catalog is lost, or a migration met damage.
+        Damaged: The catalog is lost, or a migration met damage. Lesser damage waits for a query.
     """
     if not (root / layout.CATALOG).exists():
         _create(root, allowed=create)
@@ -41,7 +41,7 @@ def open_catalog(root: Path, *, create: bool) -> Database:
     try:
         # The first look keeps us from queueing on SQLite's lock, which gives up sooner than the
         # write lock. The second catches a migration that has committed in between.
-        if unfinished.exists() or _read_format(root, db) < current or unfinished.exists():
+        if unfinished.exists() or _is_older(root, db, current) or unfinished.exists():
             _migrate(root, db, current)
     except BaseException:
         db.close()
@@ -73,6 +73,19 @@ def _create(root: Path, *, allowed: bool) -> None:
                 draft = root / f"{layout.CATALOG}.new"
                 steps.create_catalog(draft, steps.current_format())
                 files.publish(draft, catalog)
+
+
+def _is_older(root: Path, db: Database, current: int) -> bool:
+    try:
+        db.format()
+    except Damaged:
+        # A file of whole pages may be worth a repair, for which the store has to open.
+        if (size := db.path.stat().st_size) and size % PAGE_BYTES == 0:
+            return False
+        raise
+    except Unavailable:
+        pass
+    return _read_format(root, db) < current
 
 
 def _read_format(root: Path, db: Database) -> int:

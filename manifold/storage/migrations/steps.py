@@ -28,7 +28,8 @@ class Migration:
     because the backups hold those, and it must also work on an empty catalog.
 
     Attributes:
-        db: The catalog, inside the step's write. The revision triggers are off.
+        db: The catalog, inside the step's write. The revision triggers are off, and the checksums
+            are written afresh after the step.
     """
 
     def __init__(
@@ -73,7 +74,7 @@ def current_format() -> int:
 def apply_next_step(migration: Migration) -> None:
     """Move the catalog on by one format, atomically, and without it counting as a change."""
     db, revisions = migration.db, Revisions(migration.db)
-    with db.transaction(write=True):
+    with db.migrating():
         number = db.format() + 1
         counters = db.all("SELECT name, seq FROM sqlite_sequence") if number > 1 else []
         had_triggers = revisions.drop_triggers()

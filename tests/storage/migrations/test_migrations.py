@@ -166,9 +166,10 @@ def test_a_rebuilt_table_does_not_reuse_the_keys_of_removed_rows(old):
 
 
 def test_room_that_a_step_frees_is_given_back(old):
-    sql(old, "CREATE TABLE bulk AS SELECT zeroblob(4000000)")
+    with manifold.open(old) as store, store.storage.write():
+        store.storage.db.run("INSERT INTO cuts VALUES (hex(zeroblob(1000000)), '')")
     with later_manifold(
-        NOW, then="migrate = lambda migration: migration.db.run('DROP TABLE bulk')"
+        NOW, then="migrate = lambda migration: migration.db.run('DELETE FROM cuts')"
     ):
         manifold.open(old).close()
     assert (old / "catalog.sqlite").stat().st_size < 1_000_000
@@ -290,6 +291,22 @@ def test_a_damaged_tensor_that_a_step_needs_stops_it_and_is_named(old, before):
             manifold.open(old)
         path.write_bytes(whole)
         assert_whole(old, before)
+
+
+def test_a_migration_does_not_give_a_damaged_row_a_fresh_checksum(old):
+    sql(old, "UPDATE turns SET text = 'Changed.' WHERE key = 1")
+    with later_manifold(), pytest.raises(manifold.Damaged, match="Row 1 of turns"):
+        manifold.open(old)
+    assert format_of(old) == NOW
+
+
+def test_a_table_that_a_step_adds_has_checksums(old):
+    with later_manifold(), manifold.open(old) as store:
+        with store.storage.write():
+            store.storage.db.run("INSERT INTO stickers VALUES ('a', 'star')")
+        assert_verifies(store)
+        sql(old, "UPDATE stickers SET sticker = 'moon'")
+        assert "Row a of stickers" in store.verify().damaged[0].problem
 
 
 def test_tables_are_not_rewritten_by_a_catalog_that_is_older_than_they_are(old):
