@@ -16,7 +16,7 @@ QUERY_LENGTH = 20_000
 WIDTH = 262_144
 """Values in a row of a tensor."""
 ROWS = 2_000_000
-"""Rows of a tensor in a file or an upload."""
+"""Rows of an uploaded tensor, or of a table that Manifold did not export."""
 LAYER = 10_000
 """The highest layer number."""
 UPLOADED_STATES = 250_000
@@ -48,7 +48,7 @@ REPLY_HITS = 1_000_000
 # Files.
 
 FILE_BYTES = 2 * 2**30
-"""Bytes of a file that is read whole."""
+"""Bytes of a file that is read whole, unless Manifold wrote it."""
 ARRAYS = 200_000
 """Members of a .npz, or parts of a .pt."""
 UNPACKED_BYTES = 64 * 2**20

@@ -118,13 +118,14 @@ class RemoteBackend:
     def record_exchanges(self, what: Recording, deposits: Sequence[SourceFile]) -> Recorded:
         report = IngestReport()
         self._upload(deposits, IngestOptions(as_model=what.as_model), report)
-        recorded = self.call(operations.record_exchanges, what)
+        recorded = self._record(what)
         recording.raise_for_failures(report)
         return recorded
 
     def read_tensors(self, states: Sequence[State]) -> list[Array]:
         query = {"id": [state.id for state in states]}
-        found, _ = safetensors.decode(self._send("GET", "/v1/tensors", query))
+        data = self._send("GET", "/v1/tensors", query)
+        found, _ = safetensors.decode(data, max((state.rows for state in states), default=None))
         return [_require_unaltered(state, found.get(state.id)) for state in states]
 
     def read_places(self, states: Sequence[State]) -> list[Place]:
@@ -151,6 +152,17 @@ class RemoteBackend:
     ) -> None:
         for archive in uploads.pack(files, report):
             report.extend(self.call(operations.upload_files, archive, options))
+
+    def _record(self, what: Recording) -> Recorded:
+        """Send a recording, in halves if it is too large and no mount ties it together."""
+        half = 0 if what.mounts else len(what.exchanges) // 2
+        if not half or len(what.model_dump_json().encode()) <= limits.JSON_BODY_BYTES:
+            return self.call(operations.record_exchanges, what)
+        first, second = (
+            self._record(what.model_copy(update={"exchanges": exchanges}))
+            for exchanges in (what.exchanges[:half], what.exchanges[half:])
+        )
+        return Recorded(**{name: items + getattr(second, name) for name, items in first})
 
     def _load_payload(self, state: State) -> Payload:
         """Fetch a State's tensor. Each State that arrives calls this when it is first read."""

@@ -73,9 +73,9 @@ class LazyArray:
         """Whether its key matches a pattern, in which only `*` is special."""
         return fnmatchcase(self.key, re.sub(r"[\[?]", r"[\g<0>]", key))
 
-    def read_all(self) -> Array:
-        """Read the whole array, in its own shape."""
-        if math.prod(self.shape) > limits.FILE_BYTES // 8:
+    def read_all(self, *, any_size: bool = False) -> Array:
+        """Read the whole array, in its own shape. `any_size` lifts the limit on its values."""
+        if not any_size and math.prod(self.shape) > limits.FILE_BYTES // 8:
             raise TooLarge(
                 f"Its {validation.quoted(self.key)} is too large to read whole. Split it."
             )
@@ -96,6 +96,8 @@ class ArrayFile:
     """The layer numbering of the program that writes such files. It is suggested, never assumed."""
     has_layer_subset: bool = False
     """Whether a layer axis holds only the requested layers, ascending, without naming them."""
+    is_export: bool = False
+    """Whether it is a table that Manifold exported, in which each array is a State."""
 
 
 def lazy_array(key: str, shape: Shape, dtype: str, read: Reader, **fields: Any) -> LazyArray:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, islice
-from typing import IO, Any
+from itertools import groupby, islice, pairwise
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ Batches = Callable[[list[str]], Iterator[Any]]
 _REQUIRED_COLUMNS = ("id", "name", "model", "layer", "site", "policy", "dtype", "row")
 _DTYPES = {"halffloat": "float16", "float": "float32", "double": "float64"}
 _BATCH_ROWS = 256
+_LEAST_ROW_BYTES = 2
 _GROUP_BYTES = 16 * 2**20
 _GROUP_ROWS = 65_536
 _LABEL_COLUMNS = [
@@ -63,7 +64,7 @@ def read_parquet(stream: IO[bytes]) -> ArrayFile:
     def batches(columns: list[str]) -> Iterator[Any]:
         yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
 
-    return _read_table("Parquet", file.schema_arrow, file.metadata.num_rows, batches)
+    return _read_table("Parquet", file.schema_arrow, file.metadata.num_rows, size, batches)
 
 
 def read_arrow(stream: IO[bytes]) -> ArrayFile:
@@ -85,18 +86,19 @@ def read_arrow(stream: IO[bytes]) -> ArrayFile:
     arrays.require_no_bomb(arrow_sizes.unpacked_bytes(stream), size)
     stream.seek(start)
     schema = (pa.ipc.open_file if start else pa.ipc.open_stream)(stream).schema
-    return _read_table("Arrow", schema, sum(batch.num_rows for batch in batches([])), batches)
+    count = sum(batch.num_rows for batch in batches([]))
+    return _read_table("Arrow", schema, count, size, batches)
 
 
-def _read_table(format: str, schema: Any, count: int, batches: Batches) -> ArrayFile:
+def _read_table(format: str, schema: Any, count: int, size: int, batches: Batches) -> ArrayFile:
     """Make an array of each column, or of each row if rows name their own model or layer.
 
-    A table that Manifold exported gives an array for each State.
+    A table that Manifold exported gives an array for each State, and may have any number of rows.
     """
-    if count > limits.ROWS:
+    is_export = {*_REQUIRED_COLUMNS, "vector"} <= set(schema.names)
+    if count > limits.ROWS and not is_export:
         raise TooLarge(f"It has {count:,} rows; the limit is {limits.ROWS:,}. Split it.")
     found = [_column(field, count, batches) for field in schema]
-    is_export = {*_REQUIRED_COLUMNS, "vector"} <= set(schema.names)
     used = [
         name
         for name in (_LABEL_COLUMNS if is_export else ("model", "layer"))
@@ -104,10 +106,13 @@ def _read_table(format: str, schema: Any, count: int, batches: Batches) -> Array
     ]
     if not used:
         return ArrayFile(format, found)
-    records = (record for batch in batches(used) for record in batch.to_pylist())
     rest = [c for c in found if c.key not in used and not c.is_float]
     if is_export:
-        return ArrayFile(format, list(_exported_states(found, records)), columns=rest)
+        arrays.require_no_bomb(count * _LEAST_ROW_BYTES, size)
+        vectors = next(column for column in found if column.key == "vector")
+        states = list(_exported_states(vectors, _runs(batches(used))))
+        return ArrayFile(format, states, columns=rest, is_export=True)
+    records = (record for batch in batches(used) for record in batch.to_pylist())
     rows = [
         _row_array(column, row, record)
         for row, record in enumerate(records)
@@ -162,20 +167,20 @@ class _ColumnReader:
         self._start, self._batch = 0, np.empty((0, 0))
 
     def read(self, rows: range) -> Array:
-        return np.stack([self._row(row) for row in rows])
+        parts = []
+        while rows:
+            self._move_to(rows[0])
+            parts.append(self._batch[rows[0] - self._start :: rows.step][: len(rows)].copy())
+            rows = rows[len(parts[-1]) :]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _row(self, row: int) -> Array:
+    def _move_to(self, row: int) -> None:
         if self._remaining is None or row < self._start:
-            self._remaining, self._start, self._batch = (
-                self._batches([self._name]),
-                0,
-                np.empty((0, 0)),
-            )
+            self._remaining = self._batches([self._name])
+            self._start, self._batch = 0, np.empty((0, 0))
         while row >= self._start + len(self._batch):
             self._start += len(self._batch)
             self._batch = self._matrix(next(self._remaining).column(0))
-        found: Array = self._batch[row - self._start].copy()
-        return found
 
     def _matrix(self, values: Any) -> Array:
         values, size = getattr(values, "storage", values), len(values) * math.prod(self._shape[1:])
@@ -217,22 +222,43 @@ def _row_array(column: LazyArray, row: int, record: dict[str, Any]) -> LazyArray
     )
 
 
-def _exported_states(
-    columns: list[LazyArray], records: Iterator[dict[str, Any]]
-) -> Iterator[LazyArray]:
+class _Run(NamedTuple):
+    """Rows that follow each other in one batch of an exported table, and have one id."""
+
+    labels: dict[str, Any]
+    """Those of its first row."""
+    rows: Array
+    token_ids: Array | None
+
+
+def _runs(batches: Iterator[Any]) -> Iterator[_Run]:
+    """Cut batches where the id changes. A row of a trace never becomes a Python object."""
+    for batch in filter(len, batches):
+        ids, rows = (batch[name].to_numpy(zero_copy_only=False) for name in ("id", "row"))
+        starts = [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()]
+        firsts = batch.take(starts).to_pylist()
+        for labels, (start, end) in zip(firsts, pairwise([*starts, len(batch)]), strict=True):
+            tokens = None if labels.get("token_id") is None else batch["token_id"][start:end]
+            is_known = tokens is not None and not tokens.null_count
+            yield _Run(labels, rows[start:end], np.array(tokens, np.int64) if is_known else None)
+
+
+def _exported_states(column: LazyArray, runs: Iterator[_Run]) -> Iterator[LazyArray]:
     """Yield an array for each exported State, whose rows must be together and in order."""
-    column, first = next(column for column in columns if column.key == "vector"), 0
-    for state_id, group in groupby(records, lambda record: record["id"]):
-        record, *others = rows = list(group)
+    first = 0
+    for count, (state_id, group) in enumerate(groupby(runs, lambda run: run.labels["id"]), 1):
+        if count > limits.ROWS:
+            raise TooLarge(f"It has over {limits.ROWS:,} States. Split it.")
+        labels, numbers, tokens = zip(*group, strict=True)
+        record, rows = labels[0], np.concatenate(numbers)
         policy = validation.one_of(record["policy"], Policy, "policy")
-        if [each["row"] for each in rows] != list(range(len(rows))) or (others and policy != "all"):
+        if not np.array_equal(rows, np.arange(len(rows) if policy == "all" else 1)):
             raise InvalidInput(
                 f"The rows of {validation.quoted(state_id)} are not whole and in order. Sort by id "
                 "and row, or drop the `id` column to make each row a State."
             )
         if len(column.shape) != 2 or not column.is_float or record["dtype"] not in tensors.DTYPES:
             raise InvalidInput("Its `vector` or `dtype` column was changed. Export it again.")
-        tokens = [each.get("token_id") for each in rows]
         yield replace(
             _row_array(column, first, record),
             shape=(len(rows), column.shape[1]),
@@ -242,7 +268,7 @@ def _exported_states(
             site=validation.one_of(record["site"], Site, "site"),
             numbering="block",
             policy=policy,
-            token_ids=None if None in tokens else np.array(tokens, np.int64),
+            token_ids=None if any(each is None for each in tokens) else np.concatenate(tokens),
             notes={
                 f"exported_{key}": str(record[key]) for key in _METADATA_COLUMNS if record.get(key)
             },

@@ -24,12 +24,14 @@ _DTYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
 _DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 _DEPOSIT_DTYPES = {"BF16", "F16", "F32", "F64", "I32", "I64"}
+_HEADER_BYTES = 100_000_000  # The library's own limit.
+_SPARE = 2**12  # Bytes and keys of a header that are kept for its few tensors.
 
 
 def header_end(head: bytes) -> int | None:
     """Return the offset at which the header ends, or None if `head` is not safetensors."""
     end = 8 + int.from_bytes(head[:8], "little")
-    return end if head[8:9] == b"{" and end < 100_000_000 else None
+    return end if head[8:9] == b"{" and end < _HEADER_BYTES else None
 
 
 def read_header(data: bytes) -> dict[str, Any]:
@@ -51,8 +53,12 @@ def read_header(data: bytes) -> dict[str, Any]:
     return header
 
 
-def decode(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
-    """Parse a whole file into its tensors, by name, and its metadata."""
+def decode(data: bytes, max_rows: int | None = None) -> tuple[dict[str, Array], dict[str, str]]:
+    """Parse a whole file into its tensors, by name, and its metadata.
+
+    A tensor may have `max_rows` rows, by default `limits.ROWS`.
+    """
+    max_rows = max_rows or limits.ROWS
     header = read_header(data)
     try:
         entries = safetensors.deserialize(data)
@@ -64,8 +70,8 @@ def decode(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
             raise InvalidInput(
                 f"{_tensor_named(name)} is {entry['dtype']}. Save it as BF16, F16, F32 or F64."
             )
-        if len(entry["shape"]) > 1 and entry["shape"][0] > limits.ROWS:
-            raise TooLarge(f"{_tensor_named(name)} has over {limits.ROWS:,} rows. Split it.")
+        if len(entry["shape"]) > 1 and entry["shape"][0] > max_rows:
+            raise TooLarge(f"{_tensor_named(name)} has over {max_rows:,} rows. Split it.")
         try:
             values = np.frombuffer(entry["data"], dtype_named(_DTYPES[entry["dtype"]]))
             tensors[name] = values.reshape(entry["shape"])
@@ -91,9 +97,20 @@ def _describe_error(error: Exception, header: dict[str, Any], data: bytes) -> st
 
 
 def encode(tensors: dict[str, Array], metadata: dict[str, str] | None = None) -> bytes:
-    """Serialise tensors and metadata as a file."""
+    """Serialise tensors and metadata as a file. Raises TooLarge if it could not be read back."""
+    if metadata:
+        _require_readable(metadata)
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     return safetensors.numpy.save(contiguous, metadata)
+
+
+def _require_readable(metadata: dict[str, str]) -> None:
+    size = len(pydantic_core.to_json(metadata))
+    if size > _HEADER_BYTES - _SPARE or len(metadata) > limits.JSON_PARTS - _SPARE:
+        raise TooLarge(
+            f"Its metadata, of {len(metadata):,} keys and {size:,} bytes, is more than a "
+            "safetensors header may hold."
+        )
 
 
 def looks_like(head: bytes) -> bool:

@@ -9,6 +9,7 @@ its name, source file, root status and parents.
 import json
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -19,7 +20,7 @@ from pydantic_core import from_json
 
 from manifold import limits, validation
 from manifold.codecs import safetensors
-from manifold.errors import InvalidInput
+from manifold.errors import InvalidInput, TooLarge
 from manifold.schemas import hashing, tensors
 from manifold.schemas.exports import ExportedLineage
 from manifold.schemas.literals import Policy, Site
@@ -29,6 +30,11 @@ from manifold.schemas.tensors import Array
 FORMAT = "sigcap-v1"
 
 _UNKNOWN_LAYER = -1
+_LOWEST_INDEX = np.array([1 - 2**31, _UNKNOWN_LAYER])
+_HIGHEST_INDEX = np.array([2**31 - 1, limits.LAYER])
+_INDEX_ROW_BYTES = 8
+_EXACT_IN_FLOAT32 = 2**24
+_BY_ROW = ("residual", "residual.index", "manifold.token_ids")
 _POLICIES: dict[str, Policy] = {
     "last": "last",
     "first": "first",
@@ -67,20 +73,24 @@ def is_deposit(header: dict[str, Any]) -> bool:
     return "residual" in header or str(stated).startswith("sigcap")
 
 
+def is_export(header: bytes) -> bool:
+    """Whether a deposit's header says that Manifold exported it."""
+    return b'"manifold.id":' in header
+
+
 def decode(data: bytes) -> Deposit:
     """Parse a deposit. A later version of the format is refused."""
-    found, metadata = safetensors.decode(data)
+    # Any number of rows is safe if the file is large enough to hold their index.
+    found, metadata = safetensors.decode(data, max(limits.ROWS, len(data) // _INDEX_ROW_BYTES))
     stated = metadata.get("format", FORMAT)
     if stated.startswith("sigcap") and stated != FORMAT:
         raise InvalidInput(
             f"Its format is {validation.quoted(stated)}, and this Manifold reads {FORMAT}. "
             "Upgrade Manifold."
         )
-    origin = (
-        metadata.get("manifold.origin")
-        or metadata.get("request_id")
-        or f"content:{hashing.content_hash(data)}"
-    )
+    if origin := metadata.get("manifold.origin"):  # It may hold an array's key, so it can be long.
+        return Deposit(found, metadata, validation.text(origin, "Its origin", limits.TEXT_LENGTH))
+    origin = metadata.get("request_id") or f"content:{hashing.content_hash(data)}"
     return Deposit(found, metadata, validation.label(origin, "Its request id"))
 
 
@@ -100,6 +110,9 @@ def drafts(
     created_at = _created_at(metadata.get("created_at"))
     stated_site = metadata.get("manifold.site")
     site: Site = validation.one_of(stated_site, Site, "site") if stated_site else "residual"
+
+    stated_source = metadata.get("manifold.source", "")
+    validation.text(stated_source, "Its source", limits.TEXT_LENGTH)
 
     result = []
     for recorded, rows in rows_by_layer.items():
@@ -132,10 +145,28 @@ def drafts(
                 session=_optional_label(metadata, "session"),
                 tier=_optional_label(metadata, "tier"),
                 truncated=metadata.get("truncated", "").lower() == "true",
-                source=_optional_label(metadata, "manifold.source") or source,
+                source=stated_source or source,
             )
         )
     return result
+
+
+def split_by_layer(deposit: Deposit) -> Iterator[bytes]:
+    """Yield a file for each layer, which gives the same State as the whole deposit does.
+
+    The deepest comes first, since a name that waits for the deposit goes to the first to arrive.
+    """
+    count = len(tensors.as_matrix(deposit.tensors["residual"]))
+    _token_ids(deposit, count)
+    metadata = deposit.metadata | {
+        "manifold.origin": deposit.origin,
+        "manifold.metadata": json.dumps(_engine_metadata(deposit.metadata)),
+    }
+    found = deposit.tensors | {"residual": tensors.as_matrix(deposit.tensors["residual"])}
+    shared = {name: found[name] for name in ("logit", "logit.index") if name in found}
+    for rows in reversed(_read_index(deposit, count)[1].values()):
+        own = {name: found[name][rows] for name in _BY_ROW if name in found}
+        yield safetensors.encode(own | shared, metadata)
 
 
 def _created_at(stated: str | None) -> float:
@@ -175,27 +206,36 @@ def _policy(metadata: dict[str, str]) -> Policy:
     return _POLICIES[stated] if stated else "unspecified"
 
 
-def _read_index(deposit: Deposit, rows: int) -> tuple[Array | None, dict[int, list[int]]]:
+def _read_index(deposit: Deposit, rows: int) -> tuple[Array | None, dict[int, Array]]:
     """Return each row's token, and each layer's rows in file order. (token, layer) may repeat."""
     index = deposit.tensors.get("residual.index")
     if index is None:
-        return None, {_UNKNOWN_LAYER: list(range(rows))}
+        return None, {_UNKNOWN_LAYER: np.arange(rows)}
     if index.shape != (rows, 2):
         raise InvalidInput(
             f"Its residual.index is {list(index.shape)}, but {rows} rows need [{rows}, 2]. "
             "Check the program that wrote it."
         )
-    rows_by_layer: dict[int, list[int]] = {}
-    for row, (token, layer) in enumerate(index.astype(np.float64).tolist()):
-        whole = token.is_integer() and layer.is_integer()
-        if not (whole and abs(token) < 2**31 and -1 <= layer <= limits.LAYER):
-            raise InvalidInput(
-                f"Row {row} of its residual.index is ({token}, {layer}), which is not a token "
-                "and a layer. Check the program that wrote it."
-            )
-        rows_by_layer.setdefault(int(layer), []).append(row)
+    with np.errstate(invalid="ignore"):
+        index = index.astype(np.float64)
+        is_valid = (index == np.floor(index)) & (index >= _LOWEST_INDEX) & (index <= _HIGHEST_INDEX)
+    if not is_valid.all():
+        row = int(is_valid.all(axis=1).argmin())
+        raise InvalidInput(
+            f"Row {row} of its residual.index is {tuple(index[row].tolist())}, which is not a "
+            "token and a layer. Check the program that wrote it."
+        )
+    tokens, layers = (index[:, column].astype(np.int32) for column in (0, 1))
     counted = deposit.metadata.get("manifold.positions") == "counted"
-    return None if counted else index[:, 0].astype(np.int32), dict(sorted(rows_by_layer.items()))
+    return None if counted else tokens, _rows_by_layer(layers)
+
+
+def _rows_by_layer(layers: Array) -> dict[int, Array]:
+    if len(layers) == 1:  # As in most deposits, so they skip the sort.
+        return {int(layers[0]): np.arange(1)}
+    order = np.argsort(layers, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(layers[order])) + 1)
+    return {int(layers[rows[0]]): rows for rows in groups}
 
 
 def _token_ids(deposit: Deposit, rows: int) -> Array | None:
@@ -263,7 +303,8 @@ def encode(state: State, payload: Payload, lineage: ExportedLineage | None = Non
         if value:
             metadata[f"manifold.{name}"] = json.dumps(value) if name in _JSON_FIELDS else value
     positions = np.arange(state.rows) if payload.positions is None else payload.positions
-    index = np.column_stack([positions, np.full(state.rows, state.layer)]).astype(np.float32)
+    index = np.column_stack([positions, np.full(state.rows, state.layer)])
+    index = index.astype(np.float32 if np.abs(index).max() <= _EXACT_IN_FLOAT32 else np.float64)
     content = {
         "residual": payload.tensor,
         "residual.index": index,
@@ -272,7 +313,10 @@ def encode(state: State, payload: Payload, lineage: ExportedLineage | None = Non
         "manifold.token_ids": payload.token_ids,
     }
     present = {name: tensor for name, tensor in content.items() if tensor is not None}
-    return safetensors.encode(present, metadata)
+    try:
+        return safetensors.encode(present, metadata)
+    except TooLarge as error:
+        raise TooLarge(f"{state} does not fit a sigcap file. {error} Export a table.") from None
 
 
 def deposit_file_name(request_id: str, began: datetime) -> str:

@@ -107,6 +107,8 @@ def csv_records(text: str, required: Sequence[str]) -> Iterator[tuple[int, dict[
     Its delimiter, a comma, semicolon or tab, is that of the file.
     """
     lines = io.StringIO(text.replace("\ufeff", "").rstrip(INVISIBLE)).readlines()
+    # The limit is the whole process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     try:
         start, delimiter, columns = _csv_header(lines, required)
         rows = csv.reader(

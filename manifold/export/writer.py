@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from manifold import files, validation
+from manifold import files, limits, validation
 from manifold.codecs import array_formats
-from manifold.errors import Incompatible, InvalidInput
+from manifold.errors import Incompatible, InvalidInput, TooLarge
 from manifold.export import reader
 from manifold.export.reader import ExportSource
 from manifold.schemas import tensors
@@ -22,6 +22,7 @@ from manifold.schemas.states import Refs, State
 from manifold.storage import refs
 
 _SIGCAP_SUFFIX = ".safetensors"
+_STEERING_VALUE_BYTES = 6  # A float32 in base64, rounded up.
 _WRITERS = {each.name.lower(): each.writer for each in array_formats.FORMATS if each.writer}
 
 
@@ -124,6 +125,8 @@ def _require_format_holds(name: ExportFormat, states: Sequence[State]) -> None:
 
 def _require_steering_vectors(name: str, states: Sequence[State], lowest: int) -> None:
     """Raise unless the States are one residual row for each of some layers of one model."""
+    if sum(state.width for state in states) * _STEERING_VALUE_BYTES > limits.FILE_BYTES:
+        raise TooLarge(f"A {name} file of those would be too large to read. Export fewer layers.")
     by_layer: dict[int, State] = {}
     for state in states:
         if state.model != states[0].model:

@@ -14,7 +14,7 @@ from manifold.codecs import arrays, chat
 from manifold.codecs.arrays import ArrayFile, LazyArray
 from manifold.errors import InvalidInput
 from manifold.ingest.array_layout import ArrayLayout, has_shape
-from manifold.schemas import tensors
+from manifold.schemas import names, tensors
 from manifold.schemas.states import Payload, StateDraft
 from manifold.schemas.tensors import Array
 
@@ -111,7 +111,7 @@ def _draft(
     payload = Payload(
         _mean(tensor) if is_averaged else tensor,
         origin=array.request_id or f"content:{file.content_hash}#{layout.sample}{samples}",
-        source_model=file.model,
+        source_model=names.model_string(array.model) if array.model else file.model,
         metadata=metadata,
         positions=positions.astype(np.int32) if "position" in along and not is_averaged else None,
         token_ids=None if ids is None or is_averaged else _token_ids(ids[positions]),

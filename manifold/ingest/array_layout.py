@@ -54,13 +54,20 @@ class ArrayLayout:
         return math.prod(length for axis, length in lengths if axis != "position")
 
     @property
+    def rows(self) -> int:
+        """How many rows are read for each State."""
+        return self.array.shape[self.axes.index("position")] if "position" in self.axes else 1
+
+    @property
     def size(self) -> int:
         """The size of its values in bytes."""
         return math.prod(self.array.shape) * tensors.dtype_named(self.array.dtype).itemsize
 
 
 def stated_model(contents: ArrayFile) -> str | None:
-    """Return the model that a file names, if it names one."""
+    """Return the model that a file names, if any. Of an export's several, return the first."""
+    if contents.is_export and contents.arrays:
+        return names.model_string(contents.arrays[0].model)
     noted = [text for key, text in contents.notes.items() if _MODEL_KEY.fullmatch(key)]
     found = {a.model for a in contents.arrays if a.model} or set(filter(str.strip, noted[:1]))
     if len(found) > 1:
@@ -172,11 +179,6 @@ def _layout(
     own = axes[len(array.numbers) : -1]
     shape = tuple(n for axis, n in zip(own, array.shape, strict=False) if axis != "layer")
     in_key = [n for axis, n in zip(axes, array.numbers, strict=False) if axis != "layer"]
-    if "position" in own:
-        rows = array.shape[own.index("position")]
-        size = rows * array.shape[-1] * tensors.dtype_named(array.dtype).itemsize
-        if rows > limits.ROWS or size > limits.FILE_BYTES:
-            raise TooLarge(f"A trace of {rows:,} rows is too large for one State. Split it.")
     tokens = (_nearest(by_key, array, name) for name in ("token_ids", "input_ids"))
     return ArrayLayout(
         array,

@@ -116,7 +116,7 @@ def decode_arrays(
     if storage is None and options.blocks is None and counts_blocks:
         return None
     with suppress(_NeedsStore), open_arrays(source, options, storage) as decoder:
-        if decoder.size <= _PART_BYTES:
+        if decoder.size <= _PART_BYTES and not _mixes_models(decoder.contents):
             (whole,) = decoder.parts(2 * decoder.size)
             return whole
     return None
@@ -146,17 +146,20 @@ class ArrayDecoder:
         return sum(each.size + each.states * _DRAFT_OVERHEAD_BYTES for each in self.layouts)
 
     def parts(self, part_bytes: int | None = None) -> Iterator[DecodedFile]:
-        """Yield the file's drafts in parts of about this size. Each call reads the values anew."""
+        """Yield the file's drafts in parts of about this size, each of one model.
+
+        Each call reads the values anew.
+        """
         part_bytes = part_bytes or _PART_BYTES
         part: dict[str, StateDraft] = {}  # A file may hold the same reply twice.
-        size = 0
+        size, model = 0, self.model
         decoded = partial(DecodedFile, self.source.path, reading=self._reading())
         with arrays.parse_errors(self.contents.format):
             for draft in make_drafts(self.layouts, self._info):
-                if size > part_bytes:
+                if part and (size > part_bytes or draft.payload.source_model != model):
                     yield decoded(size, [*part.values()], self.names_its_model)
                     part, size = {}, 0
-                part[draft.id] = draft
+                part[draft.id], model = draft, draft.payload.source_model
                 size += draft.payload.tensor.nbytes + _DRAFT_OVERHEAD_BYTES
         if _stamp(self.stream) != self.stamp:
             raise InvalidInput("It changed while it was read. Ingest it once it is written.")
@@ -238,20 +241,47 @@ def _make_decoder(
     if storage is None and options.blocks is None and is_normed:
         raise _NeedsStore
     model = stated or options.model or options.as_model
-    if storage and model and (declared := _declared_blocks(storage, options.as_model or model)):
+    if _mixes_models(contents):
+        if options.as_model:
+            raise InvalidInput("It holds several models, which --as-model would merge. Drop that.")
+        contents.arrays.sort(key=lambda array: array.model or "")
+    elif storage and model and (declared := _declared_blocks(storage, options.as_model or model)):
         if options.blocks not in (None, declared):
             raise InvalidInput(f"Its model is declared with {declared} blocks. Drop --blocks.")
         options = options.model_copy(update={"blocks": declared})
     with arrays.parse_errors(format.name):
         layouts = resolve_layouts(contents, options, source.path)
-    limit = limits.UPLOADED_STATES if source.file is None else limits.ROWS
-    if (states := sum(layout.states for layout in layouts)) > limit:
-        raise TooLarge(f"It would make {states:,} States; the limit is {limit:,}. Split it.")
+    _require_within_limits(layouts, is_on_disk=bool(source.file), is_export=contents.is_export)
     arrays.require_no_bomb(sum(layout.size for layout in layouts), arrays.size_of(stream))
     assert model is not None, "resolve_layouts asks for one"
     return ArrayDecoder(
         source, stream, stamp, contents, layouts, model, stated is not None, options
     )
+
+
+def _mixes_models(contents: ArrayFile) -> bool:
+    return contents.is_export and len({array.model for array in contents.arrays}) > 1
+
+
+def _require_within_limits(
+    layouts: list[ArrayLayout], *, is_on_disk: bool, is_export: bool
+) -> None:
+    """Refuse what would take too much memory. Any export is within the limits for a disk."""
+    if not is_on_disk:
+        cure = "Ingest it from the store's own disk, or split it."
+        if (states := sum(layout.states for layout in layouts)) > limits.UPLOADED_STATES:
+            raise TooLarge(
+                f"It would make {states:,} States; the limit is {limits.UPLOADED_STATES:,}. {cure}"
+            )
+        if (rows := max(layout.rows for layout in layouts)) > limits.ROWS:
+            raise TooLarge(f"It has a trace of {rows:,} rows; the limit is {limits.ROWS:,}. {cure}")
+    if not (is_on_disk and is_export):
+        for layout in layouts:
+            if layout.size // layout.states > limits.FILE_BYTES:
+                raise TooLarge(
+                    f"A trace of {layout.rows:,} rows is over the {limits.FILE_BYTES:,} bytes of "
+                    "one State. Check --axes, or split it."
+                )
 
 
 def _declared_blocks(storage: Storage, model: str) -> int | None:

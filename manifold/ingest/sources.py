@@ -87,7 +87,9 @@ def identify(
         return SourceFile(path, kind, b"", file.by_name, str(Path(file.path).absolute()))
     if kind == "arrays" and size > limits.FILE_BYTES:
         raise too_large_to_transfer(file.by_name, limits.FILE_BYTES)
-    require_size(size)
+    # An export was once in memory whole, so it can be again.
+    if not (size > limits.FILE_BYTES and sigcap.is_export(data[:header_end])):
+        require_size(size)
     return SourceFile(path, kind, data + stream.read() if len(data) < size else data, file.by_name)
 
 
@@ -161,12 +163,15 @@ def printable_path(path: str) -> str:
     return path if path.isascii() else os.fsencode(path).decode(errors="replace")
 
 
-def read_bytes(file: str | os.PathLike[str] | bytes) -> bytes:
-    """Read a whole file, within the size limit. Bytes are returned as they are."""
+def read_bytes(file: str | os.PathLike[str] | bytes, *, any_size: bool = False) -> bytes:
+    """Read a whole file. Bytes are returned as they are.
+
+    `any_size` lifts the size limit, for the kinds of file that Manifold itself writes.
+    """
     if isinstance(file, bytes):
         return file
     try:
-        if Path(file).stat().st_size > limits.FILE_BYTES:
+        if not any_size and Path(file).stat().st_size > limits.FILE_BYTES:
             raise TooLarge(f"It is over the limit of {limits.FILE_BYTES:,} bytes. Split it.")
         return Path(file).read_bytes()
     except OSError as error:

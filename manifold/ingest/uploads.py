@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from manifold import limits
-from manifold.codecs import tar
+from manifold.codecs import sigcap, tar
 from manifold.errors import InvalidInput, TooLarge
 from manifold.ingest import sources
 from manifold.ingest.sources import FoundFile, Skip, SourceFile, add_notice
@@ -24,10 +24,6 @@ def pack(files: Iterable[SourceFile], report: IngestReport) -> Iterator[bytes]:
     members: list[SourceFile] = []
     size = 0
     for source in _deposits_first(_loaded(files, report)):
-        if len(source.data) > _LARGEST_FILE:
-            limit = f"It is over the {limits.BODY_BYTES:,} bytes that one request may carry."
-            add_notice(report, source.path, TooLarge(f"{limit} Ingest it on the server's machine."))
-            continue
         if members and size + len(source.data) > _ARCHIVE_BYTES:
             yield _archive(members)
             members, size = [], 0
@@ -38,15 +34,31 @@ def pack(files: Iterable[SourceFile], report: IngestReport) -> Iterator[bytes]:
 
 
 def _loaded(files: Iterable[SourceFile], report: IngestReport) -> Iterator[SourceFile]:
-    """Read the arrays that were left on disk into memory."""
+    """Read the arrays that were left on disk into memory, and cut what is too large to send."""
     for source in files:
         try:
             size = Path(source.file).stat().st_size if source.file else len(source.data)
             if source.kind == "arrays" and size > _LARGEST_FILE:
                 raise sources.too_large_to_transfer(source.by_name, _LARGEST_FILE)
-            yield replace(source, data=Path(source.file).read_bytes()) if source.file else source
-        except (Skip, TooLarge, OSError) as problem:
+            if size > _LARGEST_FILE:
+                yield from _layers(source)
+            else:
+                data = Path(source.file).read_bytes() if source.file else source.data
+                yield replace(source, data=data)
+        except (Skip, InvalidInput, OSError) as problem:
             add_notice(report, source.path, problem)
+
+
+def _layers(source: SourceFile) -> list[SourceFile]:
+    """Make a file of each layer of a deposit. Raises TooLarge if that is not enough."""
+    deposit = sigcap.decode(source.data) if source.kind == "deposit" else None
+    parts = list(sigcap.split_by_layer(deposit)) if deposit and deposit.has_states else []
+    if not parts or max(map(len, parts)) > _LARGEST_FILE:
+        raise TooLarge(
+            f"It is over the {limits.BODY_BYTES:,} bytes that one request may carry. Use the store "
+            "on the server's machine."
+        )
+    return [replace(source, data=part) for part in parts]
 
 
 def _deposits_first(files: Iterable[SourceFile]) -> Iterator[SourceFile]:

@@ -349,11 +349,20 @@ def test_bombs_and_absurd_shapes(local, file):
         (reply.replace(b"[1, 1, 8]", b"[1, 99999999, 8]"), "would unpack"),
         (lens(np.zeros((1, 2**12, 8), "f4")).replace(b"4096", b"1"), "does not fit its shape"),
         (b"GGUF\3\0\0\0" + b"\xff" * 16, "cut short"),
-        (written(np.save, np.ones((2**21 + 1, 1), "f2")), "the limit is"),
     ]
     for data, cause in cases:
-        axes = "sample,width" if cause == "the limit is" else None
-        assert cause in refusal(local, file(data), None, as_model="m", layer=0, axes=axes)
+        assert cause in refusal(local, file(data), None, as_model="m", layer=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("axes", "limit"), [("sample,width", "250,000"), ("position,width", "2,000,000")]
+)
+def test_an_upload_of_too_many_rows(local, url, file, axes, limit):
+    path = file(written(np.save, np.ones((2**21 + 1, 1), "f2")))
+    with manifold.connect(url) as remote:
+        assert f"the limit is {limit}" in refusal(remote, path, "m", layer=0, axes=axes)
+    assert len(local) == 0
 
 
 @pytest.mark.parametrize(

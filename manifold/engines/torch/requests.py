@@ -22,6 +22,9 @@ _PLAIN_CHAT_STOP = "\nUser:"
 # on SmolLM2, EOS was the worst.
 _PLACEHOLDER = "\n"
 
+_ROW_OVERHEAD_BYTES = 32  # A row's index, its token id and its position's logit summary.
+_HEADER_BYTES = 2**16
+
 
 @dataclass(frozen=True, slots=True)
 class TokenizedRequest:
@@ -135,7 +138,8 @@ def _require_storable_trace(
 ) -> None:
     earlier = len(request.prompt_ids) - 1 if capture.covers(-1) else 0
     later = max(request.max_tokens - 1, 0) if capture.covers(1) else 0
-    size = (earlier + 1 + later) * len(capture.layers) * decoder.width * decoder.dtype.itemsize
+    row_bytes = decoder.width * decoder.dtype.itemsize + _ROW_OVERHEAD_BYTES
+    size = (earlier + 1 + later) * len(capture.layers) * row_bytes + _HEADER_BYTES
     if size > limits.FILE_BYTES:
         raise TooLarge(
             f"The trace could take {size:,} bytes, and a deposit holds {limits.FILE_BYTES:,}. "

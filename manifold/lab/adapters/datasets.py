@@ -119,7 +119,7 @@ def read_pairs(
         Incompatible: The place takes another width, or the engine gives no access to its model.
     """
     try:
-        found, metadata = _read_arrays(sources.read_bytes(file))
+        found, metadata = _read_arrays(sources.read_bytes(file, any_size=True))
         if metadata.get("format") != _FORMAT:
             x, y, group = found["x"], found["y"], found.get("group")
             return pairs_from_arrays(x, y, model, layer=layer, module=module, group=group)
@@ -238,7 +238,8 @@ def _read_arrays(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:
     with arrays.parse_errors(file_format.name):
         contents = file_format.open(io.BytesIO(data))
         known = [each for each in contents.arrays if each.key.lower() in _ARRAYS]
-        found = {each.key.lower(): each.read_all() for each in known}
+        is_own = contents.notes.get("format") == _FORMAT and file_format.name == "safetensors"
+        found = {each.key.lower(): each.read_all(any_size=is_own) for each in known}
     if len(found) < len(known) or not {"x", "y"} <= found.keys():
         names = [each.key for each in contents.arrays]
         raise InvalidInput(f"It holds {validation.quoted(names)}. Name one array X, and one Y.")

@@ -157,7 +157,7 @@ def rate(
     storage, experiment = local_storage(store), _find(store, ref)
     trials = _read_trials(storage, experiment)
     codes = {ratings.reply_code(experiment.hash, trial) for trial in trials}
-    given = ratings.read(sources.read_bytes(sheet), codes)
+    given = ratings.read(sources.read_bytes(sheet, any_size=True), codes)
     rater = validation.label(rater, "The rater")
     with storage.write():
         storage.experiments.put_ratings(experiment.hash, rater, given)

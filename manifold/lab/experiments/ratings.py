@@ -27,9 +27,7 @@ def blinded_sheet(plan_hash: str, plan: FrozenPlan, trials: Sequence[Trial]) -> 
     writer.writerow(["code", "prompt", "target", "reply", "rating", "rubric"])
     for number, (code, trial) in enumerate(sorted(replies.items())):
         item, rubric = items[trial.item], None if number else plan.design.rubric
-        writer.writerow(
-            [code, *map(_escape_formula, (item.prompt, item.target, trial.text, None, rubric))]
-        )
+        writer.writerow([code, *map(_cell, (item.prompt, item.target, trial.text, None, rubric))])
     return content.getvalue()
 
 
@@ -62,6 +60,7 @@ def _parse_rating(rating: str, row: int) -> float:
     return value
 
 
-def _escape_formula(cell: str | None) -> str:
-    """Quote a cell that looks like a formula, or a spreadsheet would run a model's reply."""
-    return f"'{cell}" if cell and cell.lstrip()[:1] in tuple("=+-@") else cell or ""
+def _cell(value: str | None) -> str:
+    """Make a NUL visible, since no text file holds one, and quote what a spreadsheet would run."""
+    cell = (value or "").replace("\0", "\N{SYMBOL FOR NULL}")
+    return f"'{cell}" if cell.lstrip().startswith(tuple("=+-@")) else cell

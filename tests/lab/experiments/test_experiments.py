@@ -5,6 +5,7 @@ import io
 import json
 from dataclasses import replace
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import manifold
 from manifold import Incompatible, InvalidInput
 from manifold.engines.protocol import MountCount
 from manifold.lab import experiments
+from manifold.lab.experiments import ratings
 from tests.support.engine_server import MODEL, engine_server
 from tests.support.tiny_models import plain_pass, save_tiny_model, tiny_engine, tiny_model
 
@@ -320,3 +322,13 @@ def test_a_bad_file_is_refused_before_anything_is_frozen(local, engine, file, te
 def test_a_file_for_another_model_is_refused(local, engine, file):
     with pytest.raises(Incompatible, match="for org/other, and the engine runs tiny/llama"):
         experiments.run(local, file(f'model = "org/other"{TEXTS}{PREFIX}'), engine)
+
+
+@pytest.mark.parametrize("reply", ["a\0b", "x" * 200_000, ' "a",\r\n=1\r', "\ufeff\x1a"], ids=len)
+def test_a_sheet_reads_back_whatever_the_model_replied(reply):
+    item = SimpleNamespace(id="1", prompt="Say it.", target=None)
+    plan = SimpleNamespace(design=SimpleNamespace(items=[item], rubric=None))
+    trial = SimpleNamespace(item="1", text=reply, unverified=None)
+    filled = ratings.blinded_sheet("plan", plan, [trial]).removesuffix(",\r\n") + "4,\r\n"
+    code = ratings.reply_code("plan", trial)
+    assert ratings.read(filled.encode(), [code]) == {code: 4}
