@@ -61,6 +61,11 @@ class Deposit:
         return self.metadata.get("model", "").strip() or None
 
     @property
+    def other_signals(self) -> list[str]:
+        """The names of the signals that no State keeps, as the tier `full_raw` has them."""
+        return sorted({name.removesuffix(".index") for name in self.tensors} - {*_BY_ROW, "logit"})
+
+    @property
     def has_states(self) -> bool:
         """Whether it holds a residual. The tiers `logit` and `layer_stats` are valid without."""
         return "residual" in self.tensors and len(self.tensors["residual"].shape) > 0
@@ -163,7 +168,8 @@ def split_by_layer(deposit: Deposit) -> Iterator[bytes]:
         "manifold.metadata": json.dumps(_engine_metadata(deposit.metadata)),
     }
     found = deposit.tensors | {"residual": tensors.as_matrix(deposit.tensors["residual"])}
-    shared = {name: found[name] for name in ("logit", "logit.index") if name in found}
+    shared = {name: np.empty(0, np.float32) for name in deposit.other_signals}  # To be reported.
+    shared |= {name: found[name] for name in found.keys() & {"logit", "logit.index"}}
     for rows in reversed(_read_index(deposit, count)[1].values()):
         own = {name: found[name][rows] for name in _BY_ROW if name in found}
         yield safetensors.encode(own | shared, metadata)

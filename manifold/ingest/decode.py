@@ -23,7 +23,13 @@ from manifold.ingest.layer_numbering import ENDS_AFTER_THE_NORM
 from manifold.ingest.sources import Skip, SourceFile, add_notice, vanished
 from manifold.schemas import hashing
 from manifold.schemas.exports import ExportedLineage
-from manifold.schemas.ingest import ARRAY_OPTIONS, IngestOptions, IngestReport, UnclearOption
+from manifold.schemas.ingest import (
+    ARRAY_OPTIONS,
+    IngestOptions,
+    IngestReport,
+    Notice,
+    UnclearOption,
+)
 from manifold.schemas.states import StateDraft
 from manifold.storage import Storage
 
@@ -78,7 +84,7 @@ def decode_files(
     for source in files:
         try:
             if source.kind == "deposit":
-                yield decode_deposit(source, options)
+                yield decode_deposit(source, options, report)
             elif source.kind == "arrays":
                 yield decode_arrays(source, options) or source
             else:
@@ -87,7 +93,7 @@ def decode_files(
             add_notice(report, source.path, problem)
 
 
-def decode_deposit(source: SourceFile, options: IngestOptions) -> DecodedFile:
+def decode_deposit(source: SourceFile, options: IngestOptions, report: IngestReport) -> DecodedFile:
     """Decode a sigcap deposit into a draft for each layer."""
     deposit = sigcap.decode(source.data)
     if not deposit.has_states:
@@ -101,6 +107,9 @@ def decode_deposit(source: SourceFile, options: IngestOptions) -> DecodedFile:
     name = source.file_name or None  # An engine in this process writes no file.
     drafts = sigcap.drafts(deposit, model=model, layer=options.layer, source=name)
     lineage = sigcap.exported_lineage(deposit)
+    if others := deposit.other_signals:
+        reason = f"These signals are not kept: {validation.quoted(others)}. Keep the file for them."
+        report.warnings.append(Notice(path=source.path, code="left_out", reason=reason))
     return DecodedFile(source.path, len(source.data), drafts, bool(deposit.model), lineage=lineage)
 
 

@@ -198,3 +198,13 @@ def test_the_watch_command_stops_cleanly(local, inbox):
     assert "new model" in process.stdout.readline()
     process.send_signal(signal.SIGINT)
     assert (process.communicate(timeout=60), process.returncode, len(local)) == (("", ""), 0, 1)
+
+
+def test_signals_that_are_not_stored_are_named(store, inbox):
+    row, index = np.ones((1, 4), "f4"), np.float32([[0, 3]])
+    tensors = {"residual": row, "residual.index": index, "gate": row, "gate.index": index}
+    (inbox / "full").write_bytes(safetensors_bytes(tensors, {"model": "m", "tier": "full_raw"}))
+    write_deposit(inbox, "plain")
+    report = store.ingest(inbox)
+    (warning,) = report.warnings
+    assert (len(report.added), warning.code) == (2, "left_out") and "['gate']" in warning.reason
