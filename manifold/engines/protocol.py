@@ -212,6 +212,12 @@ class ModelInternals(Protocol):
     def loaded_from(self) -> str | None:
         """The hub id or folder that loads the same model again, if there is one."""
 
+    def fingerprint(self) -> dict[str, str]:
+        """Hash the model's weights as each 16-bit dtype would hold them.
+
+        Two loads of one checkpoint agree on every dtype that both have a hash for.
+        """
+
     def encode(
         self, prompt: Prompt, reply: str | None = None, *, any_length: bool = False
     ) -> tuple[list[int], int]:

@@ -1,6 +1,7 @@
 """A fitted adapter: where it acts, its weights, and how it scored on held-out pairs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
@@ -35,11 +36,17 @@ class AdapterWeights:
         down: [rank, input width].
         up: [output width, rank].
         offset: [output width]. Zero for an adapter without one.
+        fitted_on: The fingerprint of the model's own weights, if an engine made the pairs.
     """
 
     down: Array
     up: Array
     offset: Array
+    fitted_on: Mapping[str, str] = field(default_factory=dict)
+
+    def arrays(self) -> dict[str, Array]:
+        """Return the three arrays by name."""
+        return {"down": self.down, "up": self.up, "offset": self.offset}
 
     def change(self, x: Array) -> Array:
         """Return the change for each row of `x`."""

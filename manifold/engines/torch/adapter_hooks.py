@@ -123,6 +123,12 @@ class DeviceAdapter:
                 f"place in {decoder.card.model} {point.widths[0]:,} to {point.widths[1]:,}. Give "
                 "the model that it was fitted for."
             )
+        loaded = decoder.fingerprint() if weights.fitted_on else {}
+        if any(weights.fitted_on.get(dtype, own) != own for dtype, own in loaded.items()):
+            raise Incompatible(
+                f"The adapter {adapter.name} was fitted on other weights than {decoder.card.model} "
+                "has here. Load that checkpoint, or collect the pairs and fit it again."
+            )
         exact = torch.promote_types(decoder.dtype, torch.float32)
         parts = (weights.down, weights.up, weights.offset)
         return cls(point, *(torch.tensor(p, dtype=exact, device=decoder.device) for p in parts))

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import transformers
 import xxhash
@@ -92,8 +93,7 @@ class Decoder:
         """
         sample = xxhash.xxh3_64()
         for weight in self._network.parameters():
-            values = weight.detach().flatten()
-            sample.update(values[:: max(1, len(values) // 256)].double().cpu().numpy().tobytes())
+            sample.update(_sample_of(weight).double().cpu().numpy().tobytes())
         is_cuda = self.device.type == "cuda"
         return {
             "weights": sample.hexdigest(),
@@ -102,6 +102,23 @@ class Decoder:
             "threads": str(torch.get_num_threads()),
             "torch": torch.__version__,
             "transformers": transformers.__version__,
+        }
+
+    def fingerprint(self) -> dict[str, str]:
+        """Hash a sample of the blocks' weights, rounded to each 16-bit dtype.
+
+        A model that was loaded in one of the two has lost the bits that the other keeps.
+        """
+        weights = (weight for block in self.blocks for weight in block.parameters())
+        sample = torch.cat([_sample_of(weight).float().cpu() for weight in weights])
+        halves = (torch.bfloat16, torch.float16)
+        return {
+            # They are sorted, since the order of a block's parts is the library's choice.
+            str(dtype).removeprefix("torch."): xxhash.xxh3_64_hexdigest(
+                np.sort(sample.to(dtype).view(torch.int16).numpy()).tobytes()
+            )
+            for dtype in halves
+            if dtype == self.dtype or self.dtype not in halves
         }
 
     def forward(
@@ -281,6 +298,11 @@ def _unsupported(model: object, reason: str) -> Incompatible:
         f"The engine cannot run a {type(model).__name__}: {reason}. Use a decoder-only language "
         "model, as AutoModelForCausalLM loads it, or capture it yourself and call store.add."
     )
+
+
+def _sample_of(weight: Tensor) -> Tensor:
+    values = weight.detach().flatten()
+    return values[:: max(1, len(values) // 256)]
 
 
 def _end_ids(model: Any, tokenizer: Any, vocabulary: int) -> frozenset[int]:

@@ -33,6 +33,9 @@ class TorchInternals:
             return None
         return os.path.realpath(source) if os.path.isdir(source) else source  # noqa: PTH112
 
+    def fingerprint(self) -> dict[str, str]:
+        return self._decoder.fingerprint()
+
     def encode(
         self, prompt: Prompt, reply: str | None = None, *, any_length: bool = False
     ) -> tuple[list[int], int]:

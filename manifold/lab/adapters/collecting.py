@@ -12,10 +12,11 @@ from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.lab import splits
 from manifold.lab.adapters import datasets, prompt_items
 from manifold.lab.adapters.records import Pairs, PairsProvenance
-from manifold.lab.pairs import StatePair, in_order
+from manifold.lab.pairs import StatePair, in_order, original_capture
 from manifold.schemas import tensors
 from manifold.schemas.adapters import AdapterSite
 from manifold.schemas.base import validated
+from manifold.schemas.exchanges import ASSISTANT, REASONING
 from manifold.schemas.lineage import edge_kinds
 from manifold.schemas.states import Refs, Space, State
 from manifold.schemas.tensors import Array
@@ -81,6 +82,7 @@ def pairs_from_prompts(
         PairsProvenance,
         site=site,
         loaded_from=internals.loaded_from,
+        fingerprint=internals.fingerprint(),
         made_from="prompts",
         sources=[],
         context=context,
@@ -229,6 +231,7 @@ def _from_states(storage: Storage, given: list[StatePair], provenance: PairsProv
             )
         # Only the grouping is wanted here. Nothing is held out before the fit.
         split = splits.split(storage, verified, (), min_pairs=0, min_groups=0)
+        sources = [_source(storage, pair) for pair in split.training.pairs]
     pairs, groups = split.training.pairs, split.training.groups
     labels: dict[int, str] = {}  # A group's label is the lowest id among its sources.
     for pair, group in zip(pairs, groups, strict=True):
@@ -245,11 +248,21 @@ def _from_states(storage: Storage, given: list[StatePair], provenance: PairsProv
         "that repeat another": len(verified) - len(pairs),
     }
     update = {
-        "sources": [{"x": pair.source.id, "y": pair.target.id} for pair in pairs],
+        "sources": sources,
         "left_out": provenance.left_out | {why: count for why, count in dropped.items() if count},
         "warnings": split.leakage_warnings,
     }
     return _concatenate(parts, provenance.model_copy(update=update))
+
+
+def _source(storage: Storage, pair: StatePair) -> dict[str, object]:
+    """Describe a pair by its States and a hash of X's prompt, whose words stay in the store."""
+    source: dict[str, object] = {"x": pair.source.id, "y": pair.target.id}
+    if reply := storage.turns.reply_of(original_capture(storage, pair.source).id):
+        turns = sorted(storage.turns.with_prompts(reply.key), key=lambda turn: turn.position)
+        if prompt := [turn.text for turn in turns if turn.speaker not in (ASSISTANT, REASONING)]:
+            source["prompt_key"] = datasets.prompt_key(prompt)
+    return source
 
 
 def _has_verified_receipt(storage: Storage, pair: StatePair) -> bool:

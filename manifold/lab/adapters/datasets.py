@@ -65,7 +65,7 @@ def pairs_from_arrays(
     inputs, outputs = _as_matrix(x, "X"), _as_matrix(y, "Y")
     if isinstance(model, str) and module is None:
         site = validated(AdapterSite, model=model, layer=layer, module=None)
-        untouched, loaded_from = inputs, None
+        untouched, loaded_from, fingerprint = inputs, None, {}
     else:
         internals = require_internals(model)
         point, site = find_site(internals, layer, module)
@@ -75,7 +75,7 @@ def pairs_from_arrays(
                 "place."
             )
         untouched = as_float32(point.project(inputs)) if module else inputs
-        loaded_from = internals.loaded_from
+        loaded_from, fingerprint = internals.loaded_from, internals.fingerprint()
     _require_matching_shapes(inputs, outputs, untouched)
     digest = hashing.stream_hash([inputs.tobytes(), outputs.tobytes()])
     groups = keys = np.array(row_keys(inputs))
@@ -85,6 +85,7 @@ def pairs_from_arrays(
     provenance = PairsProvenance(
         site=site,
         loaded_from=loaded_from,
+        fingerprint=fingerprint,
         made_from="arrays",
         sources=[{"hash": digest}],
         warnings=[_NO_GROUP_WARNING] if group is None else [],
@@ -229,6 +230,14 @@ def prompt_keys(pairs: Pairs) -> Array:
         if "prompt" in source
     }
     return np.array(list(map(by_source.get, pairs.source.tolist(), pairs.key.tolist())), np.int64)
+
+
+def known_prompts(pairs: Pairs, rows: Array) -> Array:
+    """Return the distinct keys of these rows' prompts, also of those behind stored States."""
+    used = set(pairs.source[rows].tolist())
+    stored = (s.get("prompt_key") for n, s in enumerate(pairs.provenance.sources) if n in used)
+    keys = [key for key in stored if type(key) is int and -(2**63) <= key < 2**63]
+    return np.union1d(prompt_keys(pairs)[rows], np.array(keys, np.int64))
 
 
 def _read_arrays(data: bytes) -> tuple[dict[str, Array], dict[str, str]]:

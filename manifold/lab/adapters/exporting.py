@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 
 from manifold import files
@@ -46,7 +45,7 @@ def export(
     _require_no_model(target.parent if as_matrices else target)
     if as_matrices:
         metadata = {"format": "manifold-adapter-v1", "adapter": found.model_dump_json()}
-        contents = {target: safetensors.encode(asdict(found.weights), metadata)}
+        contents = {target: safetensors.encode(found.weights.arrays(), metadata)}
     else:
         contents = {target / name: content for name, content in _lora_files(found).items()}
         with files.disk_errors(target):

@@ -6,6 +6,7 @@ Nothing about the fit is chosen on the held-out part.
 import copy
 import math
 from collections import Counter
+from dataclasses import replace
 from datetime import UTC, datetime
 from numbers import Integral, Real
 from typing import Self, cast
@@ -101,7 +102,7 @@ def fit(
     needed = _needed_bound(solver.unbounded().solve(changes, [unbounded_strength])[0], x)
     (weights,) = solver.solve(changes, [strength])
     arms: dict[AdapterArm, AdapterWeights] = {
-        "adapter": weights,
+        "adapter": replace(weights, fitted_on=pairs.provenance.fingerprint),
         "offset": _constant_change(changes, x.shape[1]),
         "shuffled": solver.solve(random.permutation(changes), [strength])[0],
     }
@@ -109,7 +110,7 @@ def fit(
         arms,
         keys=np.unique(pairs.key[training]),
         groups=np.unique(pairs.group[training]),
-        prompts=np.unique(datasets.prompt_keys(pairs)[training]),
+        prompts=datasets.known_prompts(pairs, training),
     )
 
     scores = evaluation.score_held_out(pairs, test, arms)
@@ -184,7 +185,8 @@ class ReducedRankSolver:
         longest = bound * self._input_norm if bound < math.inf else math.inf
         if (length := np.linalg.norm(offset)) > longest:
             offset *= longest / length
-        return AdapterWeights(*(part.astype(np.float32) for part in (down, up, offset)))
+        down, up, offset = (part.astype(np.float32) for part in (down, up, offset))
+        return AdapterWeights(down, up, offset)
 
 
 def _leading_right_vectors(matrix: Array, count: int) -> Array:

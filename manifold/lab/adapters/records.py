@@ -36,6 +36,9 @@ class PairsProvenance(Record):
     loaded_from: ModelString | None = Field(
         default=None, description="The hub id or absolute folder that an engine loaded, if one did."
     )
+    fingerprint: dict[Label, Label] = Field(
+        default={}, max_length=8, description="Of that engine's weights: a hash for each dtype."
+    )
     made_from: Literal["lineage", "selections", "prompts", "arrays"] = Field(
         description="Which of the `pairs_from` calls made them."
     )

@@ -1,6 +1,5 @@
 """Keep adapters in the catalog, each with its controls and the keys of its training data."""
 
-from dataclasses import asdict
 from typing import NamedTuple
 
 from manifold.codecs import safetensors
@@ -95,8 +94,9 @@ def save_adapter(store: Store, card: AdapterCard, arrays: AdapterArrays) -> Adap
     """Store an adapter, and return it as `get` does."""
     stored = {"keys": arrays.keys, "groups": arrays.groups, "prompts": arrays.prompts}
     for arm, weights in arrays.arms.items():
-        stored |= {f"{arm}.{part}": array for part, array in asdict(weights).items()}
-    storage, content = local_storage(store), safetensors.encode(stored)
+        stored |= {f"{arm}.{part}": array for part, array in weights.arrays().items()}
+    content = safetensors.encode(stored, dict(arrays.arms["adapter"].fitted_on) or None)
+    storage = local_storage(store)
     with storage.write():
         storage.artifacts.put("adapter", card.id, card.name, card.model_dump_json(), content)
     return get(store, card)
@@ -106,13 +106,14 @@ def load_adapter(store: Store, ref: AdapterRef) -> tuple[AdapterCard, AdapterArr
     """Load an adapter together with its controls and its training keys."""
     storage = local_storage(store)
     artifact = _find(storage, ref)
-    stored, _ = safetensors.decode(storage.artifacts.content(artifact))
+    stored, fitted_on = safetensors.decode(storage.artifacts.content(artifact))
     arms = {}
     for arm in _STORED_ARMS:
         parts = [stored[f"{arm}.{part}"] for part in ("down", "up", "offset")]
         for part in parts:  # The id stands for them in receipts and in the model's name.
             part.flags.writeable = False
-        arms[arm] = AdapterWeights(*parts)
+        down, up, offset = parts
+        arms[arm] = AdapterWeights(down, up, offset, fitted_on)
     card = AdapterCard.model_validate_json(artifact.record)
     return card, AdapterArrays(arms, stored["keys"], stored["groups"], stored["prompts"])
 

@@ -172,6 +172,33 @@ def test_refusals_come_before_anything_runs(local, lab, model, engine):
             adapters.pairs_from_prompts(engine, ITEMS, **{"context": CONTEXT, **options})
 
 
+def test_other_weights_under_the_same_name_are_refused(local, lab, model, engine, tmp_path):
+    tuned, adapter = copy.deepcopy(model), adapters.get(lab, "Stream")
+    tuned.get_submodule(DOWN).weight.data *= 1.001
+    for dtype in ("float32", "bfloat16", "float16"):
+        same, other = (tiny_engine(copy.deepcopy(m), dtype=dtype) for m in (model, tuned))
+        local.generate(same, "Gnus", adapter, max_tokens=1)
+        with pytest.raises(manifold.Incompatible, match="other weights"):
+            local.generate(other, "Gnus", adapter, max_tokens=1)
+    with pytest.raises(manifold.Incompatible, match="other weights"):
+        adapters.evaluate(lab, "Stream", other, unrelated=["Rain fell."])
+    pairs = adapters.pairs_from_prompts(engine, ITEMS, context=CONTEXT, layer=1)
+    adapters.write_pairs(pairs, tmp_path / "pairs")
+    read = adapters.fit(local, adapters.read_pairs(tmp_path / "pairs"), "Read", rank=2)
+    assert read.weights.fitted_on == adapter.weights.fitted_on
+
+
+def test_prompts_behind_stored_states_are_not_tested_on(local, engine):
+    x, y = (
+        [run.states[0] for run in local.capture(engine, [c + i["prompt"] for i in ITEMS], 1)]
+        for c in ("", CONTEXT)
+    )
+    pairs = adapters.pairs_from_selections(local, x, y)
+    adapters.fit(local, pairs, "Stored", rank=1, strength=0.01)
+    found = adapters.evaluate(local, "Stored", engine, behavior=ITEMS)
+    assert found.behavior.items == 2 and "Left out: 4 prompts" in found.warnings[-1]
+
+
 def test_an_alias_lets_it_mount_before_the_model_has_a_state(local, lab, model):
     local.declare_model("tiny/model", WIDTH)
     local.alias_model("other/model", "tiny/model")
