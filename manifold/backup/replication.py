@@ -62,7 +62,8 @@ def open_replica(
     repository = Repository(url, endpoint_url, [])
     with layout.replica_folder(home, f"{repository.endpoint_url} {repository.url}") as folder:
         try:
-            Storage(folder).close()
+            with closing(Storage(folder)) as kept:
+                kept.db.require_sound()
         except (Damaged, Incompatible):
             layout.delete_replica(folder)
         try:

@@ -136,12 +136,13 @@ def _find_flaw(pulled: Database, reference: Database) -> str | None:
         for name in pulled.column("SELECT table_name FROM models")
     ):
         return "lists an impossible model"
-    if pulled.value(
-        "SELECT 1 FROM states WHERE typeof(hash) != 'text' OR length(CAST(hash AS BLOB)) != 32 "
+    if pulled.value(  # With `main.`, the rows' checksums are not checked a second time.
+        "SELECT 1 FROM main.states WHERE typeof(hash) != 'text' "
+        "OR length(CAST(hash AS BLOB)) != 32 "
         "OR length(hash) != 32 OR hash GLOB '*[^0-9a-f]*' OR typeof(rows) != 'integer' "
         f"OR rows NOT BETWEEN 1 AND ? OR dtype NOT IN {EACH} "
-        "OR seq NOT IN (SELECT seq FROM details) "
-        "OR space NOT IN (SELECT p.key FROM spaces p JOIN models m ON m.key = p.model) "
+        "OR seq NOT IN (SELECT seq FROM main.details) "
+        "OR space NOT IN (SELECT p.key FROM main.spaces p JOIN models m ON m.key = p.model) "
         "OR seq NOT BETWEEN 1 AND ?",
         limits.FILE_BYTES,
         each(tensors.DTYPES),

@@ -174,9 +174,10 @@ def test_an_older_catalog_is_checked_against_its_own_format(here, there, change,
 
 
 def test_a_pulled_trigger_that_passes_for_a_revision_trigger_never_runs(here, there, bucket):
-    sql(
-        here, "CREATE TRIGGER watch_x AFTER UPDATE OF speaker ON turns BEGIN DELETE FROM edges; END"
-    )
+    with manifold.open(here) as store, store.storage.write():
+        store.storage.db.run(
+            "CREATE TRIGGER watch_x AFTER UPDATE OF speaker ON turns BEGIN DELETE FROM edges; END"
+        )
     expected = push_a_trace(here, 1)
     step = "migrate = lambda migration: migration.db.run('UPDATE turns SET speaker = speaker')"
     with later_manifold(NOW, then=step):
