@@ -1,160 +1,358 @@
-"""Erase a State's tensor and text from the disk, and then search the store for what remains.
+"""Erase a State or a conversation, with whatever else holds its words.
 
-Before the content is deleted, a few short samples of it ("needles") are taken for that search.
+One commit takes the words and States out of the catalog. Then the files are scrubbed, and searched
+for what remains. Each stage is safe to repeat, so an interrupted erasure is simply run again.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import get_args
 
-from manifold.errors import Conflict, Damaged
-from manifold.ingest import manual_edits
-from manifold.schemas.erasure import Erasure
-from manifold.schemas.states import Ref, State, ref_text
-from manifold.storage import Storage, browse, refs, scrubbing
-from manifold.storage.catalog.artifacts import ArtifactKind
-from manifold.storage.catalog.states import Tombstone
-from manifold.validation import counted
+from pydantic import ValidationError
 
-_NEEDLE_BYTES = 32
-_MIN_DISTINCT_BYTES = 10
-"""A needle with fewer distinct bytes, such as a run of zeros, would be found anywhere."""
-_NAMES_SHOWN = 8
+from manifold import validation
+from manifold.errors import Conflict, Damaged, ManifoldError, Unavailable
+from manifold.health import remains
+from manifold.health.remains import short_list
+from manifold.ingest import erased, erased_turns
+from manifold.runs import erased_history, recording
+from manifold.schemas import names
+from manifold.schemas.erasure import Erasure
+from manifold.schemas.exchanges import SpoolEntry
+from manifold.schemas.states import Ref, State, ref_text
+from manifold.storage import Storage, browse, layout, refs, scrubbing, spool
+from manifold.storage.byte_search import Needles
+from manifold.storage.catalog.artifacts import ArtifactKind
+from manifold.storage.catalog.erasures import Outline, Reach
+from manifold.storage.catalog.states import Tombstone
+from manifold.storage.catalog.turns import TurnRow
+from manifold.validation import counted
 
 
 def erase(storage: Storage, ref: Ref) -> Erasure:
-    """Erase a State, even one that was removed earlier, with the text of its reply and prompts."""
-    needles: set[bytes] = set()
-    remains: list[str] = []
+    """Erase a State, even one that was removed earlier, with the words of its reply and prompts."""
+    _prepare(storage)
+    eraser = _Eraser(storage)
     with storage.write():
-        if state := refs.lookup(storage, ref_text(ref)):
-            _sample_tensor(storage, state, needles, remains)
-            manual_edits.remove(storage, state)
-        tombstone = _find_tombstone(storage, state or ref)
-        storage.erasures.mark_states([tombstone.id])
-        turns = storage.turns.by_keys(sorted(set(storage.turns.bound_to([tombstone.id]))))
-        if turns:
-            storage.erasures.erase_text([turn.key for turn in turns])
-            _drop_prompt_tokens(storage, [turn.key for turn in turns])
-        for turn in turns:
-            _sample_text(storage, turn.text, needles, remains)
-        siblings = storage.states.by_request(tombstone.request_id) if tombstone.request_id else []
-    scrubbing.scrub(storage, [tombstone.space])
-    remains += [
-        f"{path} still holds some of its bytes. Delete that file if you can spare it."
-        for path in scrubbing.files_containing(storage, needles)
-    ]
-    notes = [_backup_note(storage)]
-    if kinds := [kind for kind in get_args(ArtifactKind) if storage.artifacts.all(kind)]:
-        notes.append(f"Any {' or '.join(kinds)} that was made from it is unchanged.")
-    if siblings:
-        notes.append(
-            f"Its request keeps {counted(len(siblings), 'State')}: {_short_list(siblings)}."
+        text = ref_text(ref)
+        state = refs.lookup(storage, text) or _find_tombstone(storage, text)
+        forms = names.request_id_forms(state.request_id) if state.request_id else set()
+        forgotten = storage.erasures.forgotten()
+        replies = {each.turn for each in forgotten if not forms.isdisjoint(each.requests)}
+        eraser.erase(
+            states=[state.id],
+            turns=_turns_of(storage, state),
+            forgotten=[each for each in forgotten if each.reply in replies],
+            requests=[state.request_id] if state.request_id else [],
+            reach=Reach.WORDS,
         )
-    return Erasure(
-        state=tombstone.id,
-        states=[tombstone.id],
-        turns=len(turns),
-        remains=[*dict.fromkeys(remains)],
-        notes=notes,
-    )
+    return eraser.finish(state.id)
 
 
 def erase_conversation(storage: Storage, conversation: str) -> Erasure:
-    """Erase every turn of a conversation, and every State that was captured on it."""
-    needles: set[bytes] = set()
-    remains: list[str] = []
+    """Erase every turn of a conversation, even a forgotten one, and its States."""
+    validation.label(conversation, "A conversation")
+    _prepare(storage)
+    eraser = _Eraser(storage)
     with storage.write():
-        turns = browse.conversation_rows(storage, conversation)
-        keys = [turn.key for turn in turns]
-        states = storage.turns.bound_states(keys)
-        storage.erasures.erase_text(keys)
-        _drop_prompt_tokens(storage, keys)
-        for turn in turns:
-            _sample_text(storage, turn.text, needles, remains)
-    for state in states:
-        erase(storage, state)
-    scrubbing.scrub(storage, [])
-    remains += scrubbing.files_containing(storage, needles)
-    notes = [_backup_note(storage)]
-    return Erasure(state=None, states=states, turns=len(turns), remains=remains, notes=notes)
+        turns = [turn.key for turn in storage.turns.of_conversation(conversation)]
+        forgotten = storage.erasures.forgotten(conversation)
+        if not turns and not forgotten:
+            raise browse.conversation_not_found(conversation)
+        # What was forgotten under this name may since have been ingested under its right one.
+        moved = {
+            each.turn
+            for each in forgotten
+            if {turn for turn, _ in storage.turns.replies_for_requests(each.requests)} - {*turns}
+        }
+        states = storage.turns.bound_states(turns)
+        eraser.erase(
+            states=states,
+            turns=[*turns, *storage.turns.bound_to(states)],
+            forgotten=[each for each in forgotten if each.reply not in moved],
+            requests=[],
+            reach=Reach.EVERYTHING,
+        )
+    return eraser.finish(None)
 
 
-def _find_tombstone(storage: Storage, ref: Ref) -> Tombstone:
-    found = storage.states.tombstones_by_ref(ref_text(ref))
+def _prepare(storage: Storage) -> None:
+    """Make sure that the catalog shows all that there is to erase."""
+    storage.db.require_sound()  # Damage could hide a row, which a repair would then bring back.
+    _rewrite_spool(storage)
+
+
+def _rewrite_spool(storage: Storage) -> None:
+    with layout.disk_errors(storage.root):
+        spool.rewrite_entries(storage.root, partial(_without_erased_words, storage))
+
+
+def _without_erased_words(storage: Storage, data: bytes, is_refused: bool) -> bytes:
+    """Move a waiting entry's words into the catalog, or take the erased ones from a refused one."""
+    try:
+        entry = SpoolEntry.model_validate_json(data)
+    except (ValidationError, ManifoldError):
+        return data  # The search for remains names it, if it holds the words.
+    if not is_refused:
+        try:
+            recording.record(storage, entry)
+            return entry.without_words().model_dump_json().encode()
+        except (Damaged, Unavailable):
+            raise
+        except ManifoldError:
+            pass  # The recorder will refuse it too.
+    with storage.read():
+        kept = [erased_history.without(e, erased_history.find(storage, e)) for e in entry.exchanges]
+    if kept == entry.exchanges:
+        return data
+    return entry.model_copy(update={"exchanges": kept}).model_dump_json().encode()
+
+
+def _turns_of(storage: Storage, state: State | Tombstone) -> list[int]:
+    """Return a State's replies and their prompts, even if its model went before they came."""
+    turns = storage.turns.bound_to([state.id])
+    forms = names.request_id_forms(state.request_id) if state.request_id else ()
+    for reply, request in storage.turns.replies_for_requests(forms):
+        if all(
+            each.request_id == state.request_id for each in storage.turns.captured_states(request)
+        ):
+            turns += [turn.key for turn in storage.turns.with_prompts(reply)]
+    return turns
+
+
+def _find_tombstone(storage: Storage, ref: str) -> Tombstone:
+    found = storage.states.tombstones_by_ref(ref)
     if not found:
-        raise refs.not_found(storage, ref_text(ref))
+        raise refs.not_found(storage, ref)
     if len(found) > 1:
         raise Conflict(
-            f"That fits {len(found)} removed States: {_short_list(found)}. Erase each by its id.",
+            f"That fits {len(found)} removed States: {short_list(found)}. Erase each by its id.",
             [each.id for each in found],
         )
     return found[0]
 
 
-def _sample_tensor(storage: Storage, state: State, needles: set[bytes], remains: list[str]) -> None:
-    """Add needles for a State's tensor, or add to `remains` if other States have its values."""
-    (location,) = storage.tensor_locations.by_seqs([storage.vector_ref(state).seq])
-    if duplicates := storage.tensor_locations.duplicates(location):
-        others = storage.states.by_ids([duplicate.id for duplicate in duplicates])
-        remains.append(
-            f"Other States have the same values: {_short_list(others)}. Erase those too."
+@dataclass
+class _Eraser:
+    """One erasure: `erase` inside a write, and `finish` after it."""
+
+    storage: Storage
+    turns: int = 0
+    states: list[str] = field(default_factory=list)
+    spaces: set[int] = field(default_factory=set)
+    later_replies: set[int] = field(default_factory=set)
+    equal_turns: list[TurnRow] = field(default_factory=list)
+    """The turns that stay, though their text is that of an erased turn."""
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.samples = remains.Samples(self.storage)
+
+    def erase(
+        self,
+        states: list[str],
+        turns: Iterable[int],
+        forgotten: list[Outline],
+        requests: list[str],
+        reach: Reach,
+    ) -> None:
+        """Take these States and turns out of the catalog, and whatever else spells the turns out.
+
+        `reach` says how much else goes of the turns' requests, and of `requests`.
+        """
+        storage = self.storage
+        rows = storage.turns.by_keys(sorted(set(turns)))
+        outlines = [*erased.outlines(storage, rows), *forgotten]
+        copies = self._find_copies(outlines)
+        outlines_with_copies = [*outlines, *erased.outlines(storage, copies)]
+        own_requests = [*requests, *(request for each in outlines for request in each.requests)]
+        # An erased exchange with an equal history may have been continued while this one stood.
+        equal = storage.erasures.turns_with_digests(d for o in outlines for d in o.other_digests)
+        self.later_replies, later_requests = erased.later_replies(
+            storage, [*(o.reply for o in outlines_with_copies if o.reply), *equal], own_requests
         )
-        return
-    with suppress(Damaged):
-        (vector,) = storage.vectors(storage.models.by_key(location.model), [location])
-        high_halves = vector.view("<u2")[1::2]  # The form that the search cache stores.
-        for data in (vector.tobytes(), high_halves.tobytes(), *storage.tensor_bytes([location])):
-            needles.update(_needles(data))
+        erased.bar(storage, own_requests, reach)
+        erased.bar(storage, later_requests, Reach.PROMPT)
+
+        self._drop_later_tokens([*rows, *copies])
+        self._erase_words([*rows, *copies], outlines_with_copies)
+        storage.turns.chunks.delete_unused()
+        self._erase_states(states, own_requests, later_requests, reach)
+        self._erase_lab_copies([*rows, *copies], own_requests)
+        self.turns = len(outlines_with_copies)
+        if copies:
+            labels = short_list([turn.key for turn in copies], storage.turns.label)
+            self.notes.append(f"Copies that a client had sent as history went too: {labels}.")
+
+    def finish(self, state: str | None) -> Erasure:
+        """Scrub the store's files, search them, and report."""
+        storage = self.storage
+        _rewrite_spool(storage)
+        scrubbing.scrub(storage, self.spaces)
+        equal = [turn.key for turn in self.equal_turns if remains.is_searchable(turn.text)]
+        found = self.samples.find(self.later_replies, equal)
+        notes = [_backup_note(storage), *self.notes]
+        fitted = [kind for kind in get_args(ArtifactKind) if kind != "study"]
+        if kinds := [kind for kind in fitted if storage.artifacts.all(kind)]:
+            notes.append(f"Any {' or '.join(kinds)} that was made from it is unchanged.")
+        return Erasure(
+            state=state, states=self.states, turns=self.turns, remains=found, notes=notes
+        )
+
+    def _find_copies(self, outlines: list[Outline]) -> list[TurnRow]:
+        """Return the turns that repeat these in a history that a client sent again.
+
+        Every other turn with the same text is someone's own, and goes to `equal_turns`.
+        """
+        storage, own = self.storage, {each.turn for each in outlines}
+        digests = {digest for digest, _ in storage.erasures.digests_of(own)}
+        digests.update(each.text_digest for each in outlines if each.text_digest)
+        texts = storage.erasures.contents("turn") if digests else ()
+        equal = storage.turns.by_keys(
+            [
+                int(key)
+                for key, text in texts
+                if key not in own and erased.text_digest(text.decode()) in digests
+            ]
+        )
+        histories = list(erased.resent_histories(storage, equal))
+        resent = {turn.key for history in histories for turn in history}
+        # A copy is of the erased turn only if that is an original, and no other original stays.
+        originals = {each.text_digest for each in outlines if not each.is_resent}
+        originals -= {erased.text_digest(turn.text) for turn in equal if turn.key not in resent}
+        copies = []
+        for history in histories:
+            suspects = {i for i, t in enumerate(history) if erased.text_digest(t.text) in originals}
+            copies += [
+                history[i] for i in sorted(erased.passages(history, suspects, pairs_count=True))
+            ]
+        taken = {turn.key for turn in copies}
+        self.equal_turns = [turn for turn in equal if turn.key not in taken]
+        return copies
+
+    def _drop_later_tokens(self, turns: list[TurnRow]) -> None:
+        """Drop the tokens of later recorded prompts, and a transcript's that hold its history."""
+        storage, own = self.storage, {turn.key for turn in turns}
+        recorded = storage.erasures.recorded(self.later_replies)
+        later = [t for reply in self.later_replies for t in storage.turns.with_prompts(reply)]
+        for conversation in {turn.conversation for turn in [*turns, *later]}:
+            later += [t for t in storage.turns.of_conversation(conversation) if t.reply is None]
+        later = [turn for turn in later if turn.token_count and turn.key not in own]
+        prompts = storage.erasures.recorded_prompts(recorded)
+        dropped = [turn.key for turn in later if turn.key in prompts]
+        if given := [turn for turn in later if turn.reply not in recorded]:
+            history = erased_turns.ErasedTokens(map(storage.turns.tokens, turns))
+            for turn in given:
+                if history.are_in(turn.text, tokens := storage.turns.tokens(turn) or b""):
+                    dropped.append(turn.key)
+                    storage.erasures.add_digests([(erased.tokens_digest(tokens), turn.key)])
+        storage.erasures.drop_tokens(dropped)
+        if dropped:
+            labels = short_list(sorted(dropped), storage.turns.label)
+            self.notes.append(f"Later turns lost the tokens that spelled it out: {labels}.")
+
+    def _erase_words(self, turns: list[TurnRow], outlines: list[Outline]) -> None:
+        """Erase turns, and keep the hashes by which their words are known when they come again."""
+        storage = self.storage
+        prompts = storage.erasures.recorded_prompts(turn.reply for turn in turns if turn.reply)
+        for turn in turns:
+            self.samples.add_turn(turn, is_recorded_prompt=turn.key in prompts)
+        keys = {each.turn for each in outlines}
+        if storage.erasures.among(keys) or len(keys) > len(turns):
+            self.notes.append(
+                "Some of its text was erased or forgotten before, so only whole copies of that in "
+                "other turns could be searched for."
+            )
+        if turns:
+            storage.erasures.erase_text([turn.key for turn in turns])
+        storage.erasures.mark_turns(keys)
+        digests = [
+            (digest, each.turn)
+            for each in outlines
+            for digest in (each.text_digest, each.opening, *each.other_digests)
+            if digest
+        ]
+        storage.erasures.add_digests(digests)
+        # What others say too, such as a suggested question, must not be kept from them.
+        shared = storage.erasures.openings_in_use(each.opening for each in outlines if each.opening)
+        shared.update(
+            erased.text_digest(turn.text)
+            for turn in self.equal_turns
+            if len(turn.text.encode()) >= erased.DISTINCTIVE_BYTES
+        )
+        storage.erasures.set_shared(keys, shared)
+
+    def _erase_states(
+        self, asked: list[str], own_requests: list[str], later_requests: set[str], reach: Reach
+    ) -> None:
+        """Erase the States that were asked for, and the traces that hold the erased words."""
+        storage = self.storage
+        captured = [s for request in own_requests for s in storage.turns.captured_states(request)]
+        if reach == Reach.EVERYTHING:
+            asked = list(dict.fromkeys([*asked, *(state.id for state in captured)]))
+        going = erased.with_traces_made_from(storage, dict.fromkeys(asked, Reach.EVERYTHING))
+        going += erased.barred_states(storage, later_requests)
+        by_id = {state.id: state for state in going}
+        for state in by_id.values():
+            self.samples.add_state(state)
+        self.spaces = erased.remove(storage, list(by_id.values()))
+        self.states = list(dict.fromkeys([*asked, *by_id]))
+
+        # A State that was removed earlier may have been such a trace, and its bytes linger.
+        removed = [
+            state.id
+            for request in later_requests
+            for state in storage.turns.captured_states(request)
+            if not state.present
+        ]
+        storage.erasures.mark_states(asked)
+        self.spaces.update(each.space for each in storage.states.tombstones([*asked, *removed]))
+
+        others = [state for state in by_id.values() if state.id not in asked]
+        kept = storage.states.by_ids([state.id for state in captured])
+        made = storage.states.by_ids(storage.erasures.made_from(self.states))
+        self.notes += _notes_on_states(others, kept, made)
+
+    def _erase_lab_copies(self, turns: list[TurnRow], requests: list[str]) -> None:
+        """Remove the studies and experiments' runs that keep their own copy of the words."""
+        storage = self.storage
+        captured = [s for request in requests for s in storage.turns.captured_states(request)]
+        ids = Needles(state.encode() for state in {*self.states, *(each.id for each in captured)})
+        for study in storage.artifacts.all("study"):
+            with suppress(Damaged):
+                if ids.in_rows([(study.id, storage.artifacts.content(study))]):
+                    storage.artifacts.remove(study)
+                    self.notes.append(f"The {study} held its words, and is removed.")
+        forms = {form for request in requests for form in names.request_id_forms(request)}
+        for plan in dict.fromkeys(storage.erasures.delete_trials(forms)):
+            self.notes.append(
+                f"The experiment {plan[:8]} lost the runs of the item that held its reply. Run it "
+                "again to make them anew."
+            )
+        # A frozen plan cannot be edited, so it goes with the last turn that has one of its texts.
+        texts = {turn.text for turn in turns if remains.is_searchable(turn.text)}
+        texts -= {turn.text for turn in self.equal_turns}
+        for plan in storage.erasures.delete_experiments_with(texts):
+            self.notes.append(
+                f"The experiment {plan[:8]} had its text in its plan, and is removed."
+            )
 
 
-def _sample_text(storage: Storage, text: str, needles: set[bytes], remains: list[str]) -> None:
-    """Add needles for a turn's text, and add to `remains` if other turns hold the same text."""
-    pieces = list(_needles(text.encode()))
-    if pieces and (others := _turns_containing(storage, text)):
-        labels = _short_list(map(storage.turns.label, others))
-        remains.append(f"Other turns hold the same text: {labels}. Erase their States too.")
-    for piece in pieces:  # A phrase that another turn happens to share proves nothing.
-        if not _turns_containing(storage, piece.decode(errors="ignore")):
-            needles.add(piece)
-
-
-def _needles(data: bytes) -> Iterator[bytes]:
-    """Yield samples from the start, middle and end, since a file may hold the data in parts."""
-    for start in {0, len(data) // 8 * 4, max(0, len(data) - _NEEDLE_BYTES)}:
-        if len(set(piece := data[start : start + _NEEDLE_BYTES])) >= _MIN_DISTINCT_BYTES:
-            yield piece
-
-
-def _turns_containing(storage: Storage, text: str) -> list[int]:
-    return [int(key) for key, held in storage.erasures.contents("turn") if text.encode() in held]
-
-
-def _drop_prompt_tokens(storage: Storage, turns: list[int]) -> None:
-    for reply in storage.erasures.recorded(_replies_after(storage, turns)):
-        storage.erasures.drop_tokens({t.key for t in storage.turns.with_prompts(reply)} - {reply})
-    storage.turns.chunks.delete_unused()
-
-
-def _replies_after(storage: Storage, turns: list[int]) -> list[int]:
-    """Return every reply that had these turns in its history, across branches."""
-    found: set[int] = set()
-    while turns:
-        requests = [request for turn in turns for request in storage.turns.requests(turn)]
-        requests += [c.request_id for each in requests for c in storage.turns.captured_states(each)]
-        later = {*storage.turns.following(turns), *storage.turns.replies_branching_from(requests)}
-        turns = list(later - found)
-        found |= later
-    return list(found)
+def _notes_on_states(others: list[State], kept: list[State], made: list[State]) -> Iterator[str]:
+    if others:
+        yield (
+            f"{counted(len(others), 'trace')} held rows or token ids of it, and went too: "
+            f"{short_list(others)}."
+        )
+    if kept:
+        yield f"Its request keeps {counted(len(kept), 'State')}: {short_list(kept)}."
+    if made:
+        yield f"What was derived or mapped from it to one row stays: {short_list(made)}."
 
 
 def _backup_note(storage: Storage) -> str:
     urls = [remote.url for remote in storage.revisions.remotes()]
-    known = f", such as the snapshots at {_short_list(urls)}," if urls else ""
+    known = f", such as the snapshots at {short_list(urls)}," if urls else ""
     return f"Backups{known} and the files that it was ingested from still hold a copy."
-
-
-def _short_list(items: Iterable[object]) -> str:
-    names = list(map(str, items))
-    more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
-    return ", ".join(names[:_NAMES_SHOWN]) + more

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from manifold.errors import Conflict, Incompatible, InvalidInput
+from manifold.ingest import erased
 from manifold.ingest.decode import DecodedFile
 from manifold.ingest.sources import Skip, add_notice
 from manifold.schemas import names
@@ -42,9 +43,11 @@ def check_batch(
     """
     batch = [f if f.names_its_model else _under_known_model_name(storage, f) for f in batch]
     known_models = {model.key for model in storage.models.all()}
-    ids = [draft.id for file in batch for draft in file.drafts]
+    drafts = [draft for file in batch for draft in file.drafts]
+    ids = [draft.id for draft in drafts]
     present = storage.states.present(ids)
     removed = set() if options.restore else {t.id for t in storage.states.tombstones(ids)}
+    removed |= erased.refused_drafts(storage, drafts, restore=options.restore) - present
     models = _ModelResolver(storage, options)
     checked = CheckedBatch()
     for file in batch:
@@ -56,7 +59,9 @@ def check_batch(
                 present.update(draft.id for draft in fresh)
             checked.accepted.append(file)
             if removed and any(draft.id in removed for draft in file.drafts):
-                raise Skip("removed", "A State from it was removed. --restore brings it back.")
+                raise Skip(
+                    "removed", "A State from it was removed or erased. --restore brings it back."
+                )
             if not fresh:
                 raise _already_stored(storage, file, options)
         except (Skip, Conflict, Incompatible, InvalidInput) as problem:

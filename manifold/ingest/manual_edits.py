@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from manifold import validation
 from manifold.errors import InvalidInput
-from manifold.ingest import write
+from manifold.ingest import erased, write
 from manifold.lineage import edge_sync, links
 from manifold.schemas import names, tensors
 from manifold.schemas.literals import Policy, Site
@@ -142,9 +142,14 @@ def remove_model(storage: Storage, model: str) -> Model:
 
 
 def forget_conversation(storage: Storage, conversation: str) -> int:
-    """Drop a conversation's turns and the edges that they record. Returns how many turns."""
+    """Drop a conversation's turns and the edges that they record. Returns how many turns.
+
+    Their outlines stay, by which a later erasure still finds what continued from them.
+    """
     with storage.write():
-        keys = [turn.key for turn in browse.conversation_rows(storage, conversation)]
+        turns = browse.conversation_rows(storage, conversation)
+        storage.erasures.put_forgotten(conversation, erased.outlines(storage, turns))
+        keys = [turn.key for turn in turns]
         requests = [request for key in keys for request in storage.turns.requests(key)]
         storage.turns.delete(keys)
         storage.text_index.delete(keys)

@@ -1,13 +1,15 @@
 """Storing a transcript's turns, and the lineage that their order records, inside a write."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import compress, zip_longest
+from itertools import compress, pairwise, zip_longest
+from operator import ne
 
 from manifold import validation
 from manifold.codecs import text, transcript
 from manifold.errors import Conflict, InvalidInput
+from manifold.ingest import erased_turns
 from manifold.ingest.sources import Skip, SourceFile, add_notice
 from manifold.lineage import edge_sync
 from manifold.schemas import names
@@ -33,16 +35,26 @@ def store(
     """
     by_name = _turns_by_conversation(source, options.conversation_prefix, report)
     added, changed, old_replies, old_requests = 0, [], [], []
+    new_requests: set[str] = set()
+    left_out = 0
     with storage.savepoint():
         for name, turns in by_name.items():
             _require_distinct(turns)
             stored = storage.turns.of_conversation(name)
             requests = [tuple(storage.turns.requests(turn.key)) for turn in stored]
-            turns, revived = _without_erased_text(storage, stored, turns, restore=options.restore)
+            revived = options.restore and erased_turns.restore(storage, stored, turns)
             stored = storage.turns.of_conversation(name) if revived else stored
-            if _merge(storage, name, list(zip(stored, requests, strict=True)), turns) or revived:
+            kept, blank = turns, set[int]()
+            if not options.restore and storage.erasures.exist():
+                groups = _replies_with_prompts(turns, [bool(turn.request_ids) for turn in turns])
+                blank = erased_turns.find(storage, name, stored, turns, groups)
+                kept = erased_turns.without(storage, turns, blank)
+            if _merge(storage, name, list(zip(stored, requests, strict=True)), kept) or revived:
                 changed += _link_turns(storage, name)
                 old_requests += [request for passes in requests for request in passes]
+            erased_turns.mark_left_out(storage, name, turns, blank - {*range(len(stored))})
+            left_out += sum(map(ne, kept[len(stored) :], turns[len(stored) :]))
+            new_requests.update(r for turn in turns[len(stored) :] for r in turn.request_ids)
             added += max(0, len(turns) - len(stored))
             old_replies += [turn.key for turn in stored if turn.reply == turn.key]
     report.turns += added
@@ -56,6 +68,15 @@ def store(
     edge_sync.resolve_branches(storage)
     edge_sync.relink_replies(storage, changed)
     edge_sync.relink_requests(storage, old_requests)
+    if left_out:
+        reason = (
+            f"Words that were erased are left out of {validation.counted(left_out, 'turn')}. "
+            "--restore brings them back."
+        )
+        add_notice(report, source.path, Skip("removed", reason))
+    if new_requests and not options.restore and storage.erasures.exist():
+        for notice in erased_turns.remove_later_traces(storage, changed, new_requests):
+            add_notice(report, source.path, notice)
     if added:
         for notice in _notices(storage, [t for turns in by_name.values() for t in turns]):
             add_notice(report, source.path, notice)
@@ -102,23 +123,6 @@ def _require_distinct(turns: list[TurnDraft]) -> None:
                     "and a request_id goes on the reply alone."
                 )
             first_lines[key, value] = turn.line
-
-
-def _without_erased_text(
-    storage: Storage, stored: list[TurnRow], turns: list[TurnDraft], *, restore: bool
-) -> tuple[list[TurnDraft], bool]:
-    """Blank the turns whose text was erased, or with `restore` bring that text back.
-
-    Returns the turns, and whether any text was brought back.
-    """
-    erased, turns, revived = storage.erasures.among([old.key for old in stored]), turns[:], False
-    for old in stored[: len(turns)]:
-        if old.key in erased and restore:
-            storage.erasures.restore_text(old.key, turns[old.position].text)
-            revived = True
-        elif old.key in erased:
-            turns[old.position] = replace(turns[old.position], text="", tokens=None)
-    return turns, revived
 
 
 def _merge(
@@ -173,10 +177,8 @@ def _disagreement(stored: TurnRow, turn: TurnDraft, field: str) -> Conflict:
     )
 
 
-def _non_model_speakers(turns: list[TurnRow], with_request: set[int]) -> set[str]:
+def _non_model_speakers(speakers: list[str], captured: list[bool]) -> set[str]:
     """Return who is known not to be the model. Anyone else's turn may be an uncaptured reply."""
-    speakers = [turn.speaker.casefold() for turn in turns]
-    captured = [turn.key in with_request for turn in turns]
     opener = next((speaker for speaker in speakers if speaker != "system"), "system")
     askers = set(compress(speakers, captured[1:]))
     return (
@@ -184,25 +186,32 @@ def _non_model_speakers(turns: list[TurnRow], with_request: set[int]) -> set[str
     )
 
 
+def _replies_with_prompts(
+    turns: Sequence[TurnRow | TurnDraft], captured: list[bool]
+) -> list[range]:
+    """Return the positions of each reply and the prompts before it.
+
+    `captured` says of each turn whether it has a request.
+    """
+    speakers = [turn.speaker.casefold() for turn in turns]
+    prompters = _non_model_speakers(speakers, captured)
+    ends = [number for number, speaker in enumerate(speakers, 1) if speaker not in prompters]
+    return [range(*bounds) for bounds in pairwise([0, *ends])]
+
+
 def _link_turns(storage: Storage, name: str) -> list[int]:
     """Record which turns are replies and which follows which. Returns the replies' keys."""
     turns = storage.turns.of_conversation(name)
-    prompters = _non_model_speakers(
-        turns, {turn.key for turn in turns if storage.turns.requests(turn.key)}
-    )
+    groups = _replies_with_prompts(turns, [bool(storage.turns.requests(t.key)) for t in turns])
     replies: list[int] = []
-    prompts: list[TurnRow] = []
-    for turn in turns:
-        if turn.speaker.casefold() in prompters:
-            prompts.append(turn)
-            continue
-        for member in [*prompts, turn]:
-            before = replies[-1] if member is turn and replies else None
-            if (member.reply, member.previous) != (turn.key, before):
-                storage.turns.set_order(member.key, turn.key, before)
-        replies.append(turn.key)
-        prompts = []
-    for unanswered in prompts:
+    for group in groups:
+        reply = turns[group[-1]]
+        for member in turns[group.start : group.stop]:
+            before = replies[-1] if member is reply and replies else None
+            if (member.reply, member.previous) != (reply.key, before):
+                storage.turns.set_order(member.key, reply.key, before)
+        replies.append(reply.key)
+    for unanswered in turns[groups[-1].stop if groups else 0 :]:
         if unanswered.reply is not None:
             storage.turns.set_order(unanswered.key, None, None)
     return replies

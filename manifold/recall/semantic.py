@@ -72,28 +72,28 @@ class TurnEmbeddings:
         self._lock = threading.Lock()
         shapes = {"turn": ("<i8", ()), "checksum": ("<i8", ()), "vector": ("<f4", (_WIDTH,))}
         self._columns = ColumnCache(storage.root / layout.CACHE / "turns", shapes, MODEL)
-        self._checked = ("", 0)
-        """In this generation of the cache, turns up to this one are known to be the catalog's."""
+        self._checked = ("", 0, 0)
+        """(generation of the cache, deletions, turn): up to that turn, it matches the catalog."""
 
     def cosines(self, text: str, state: IndexState) -> Array:
         """Return each turn's cosine with the text, by key. Call it inside a catalog read."""
         with self._lock, layout.disk_errors(self._storage.root):
             if (
-                self._checked != (self._columns.generation, state.last_turn)
+                self._checked != (self._columns.generation, state.deletions, state.last_turn)
                 or not self._columns.is_unchanged()
             ):
                 with self._columns.editing():
-                    self._catch_up(state.last_turn)
+                    self._catch_up(state)
             turns, vectors = self._columns["turn"], self._columns["vector"]
         count = np.searchsorted(turns, state.last_turn, "right")
         cosines = np.zeros(state.last_turn + 1)
         cosines[turns[:count]] = vectors[:count] @ embed([text])[0]
         return cosines
 
-    def _catch_up(self, last_turn: int) -> None:
+    def _catch_up(self, state: IndexState) -> None:
         """Check the cached turns against the catalog, and embed the new ones."""
-        generation, after = self._checked
-        after = after if generation == self._columns.generation else 0
+        is_current = self._checked[:2] == (self._columns.generation, state.deletions)
+        after = self._checked[2] if is_current else 0
         while batch := self._storage.text_index.texts_after(after, _TURNS_PER_STEP):
             texts = {turn: f"{speaker}: {text}" for turn, speaker, text in batch}
             checksums = {turn: hashing.checksum(text.encode()) for turn, text in texts.items()}
@@ -109,4 +109,4 @@ class TurnEmbeddings:
             if new:
                 self._columns.append({**rows, "vector": embed([texts[turn] for turn in new])})
             after = batch[-1][0]
-        self._checked = (self._columns.generation, last_turn)
+        self._checked = (self._columns.generation, state.deletions, state.last_turn)

@@ -1,7 +1,7 @@
 """Find the conversation that an exchange continues, by matching its history verbatim."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,8 +18,8 @@ class HistoryMatch:
 
     conversation: str
     position: int
-    messages: list[Message]
-    """The messages that the store does not hold yet."""
+    new: Sequence[int]
+    """The indexes of the messages that the store does not hold yet."""
     label: str | None
     """The name that the caller gave the conversation, without any `~2`."""
     previous: int | None = None
@@ -44,34 +44,36 @@ def match_history(storage: Storage, exchange: Exchange) -> HistoryMatch:
     messages, label = exchange.messages, exchange.conversation
     replies = [number for number, message in enumerate(messages, 1) if message.speaker == ASSISTANT]
     known = replies[-1] if replies else 0
-    if further := _match_earlier_pass(storage, exchange, messages[known:]):
+    indexes = range(len(messages))
+    if further := _match_earlier_pass(storage, exchange, indexes[known:]):
         return further
     if label and (last := storage.turns.at(label, exchange.continues - 1)):
-        return _continue_from(storage, last, messages[-1:], label)
+        return _continue_from(storage, last, indexes[-1:], label)
     if known and (match := _exchange_with_history(storage, exchange, digest(messages[:known]))):
         (parent,) = storage.turns.by_keys([match.turn])
-        return _continue_from(storage, parent, messages[known:], match.label)
+        return _continue_from(storage, parent, indexes[known:], match.label)
     name = _unused_name(
         storage, label or names.completion_id(exchange.request_id.removesuffix(AWAITED))
     )
-    return HistoryMatch(name, 0, messages, label, is_unmatched=known > 0)
+    return HistoryMatch(name, 0, indexes, label, is_unmatched=known > 0)
+
+
+def exchanges_with_history(storage: Storage, exchange: Exchange, history: str) -> list[ExchangeRow]:
+    """Return the exchanges that end a history with this digest, and that this one could follow."""
+    return _same_model_and_label(storage, exchange, storage.exchanges.with_history(history))
 
 
 def _continue_from(
-    storage: Storage, turn: TurnRow, messages: list[Message], label: str | None
+    storage: Storage, turn: TurnRow, new: Sequence[int], label: str | None
 ) -> HistoryMatch:
     """Append to the conversation if `turn` is its last, and otherwise branch into a new one."""
     reply = turn if turn.reply == turn.key else _reply_before(storage, turn)
     if _is_last(storage, turn):
-        return HistoryMatch(
-            turn.conversation, turn.position + 1, messages, label, reply and reply.key
-        )
+        return HistoryMatch(turn.conversation, turn.position + 1, new, label, reply and reply.key)
     request = next(reversed(storage.turns.requests(reply.key)), None) if reply else None
     stem = label or turn.conversation.partition("~")[0]
     name = _unused_name(storage, stem)
-    return HistoryMatch(
-        name, 0, messages, label, branches_from=request, is_unmatched=request is None
-    )
+    return HistoryMatch(name, 0, new, label, branches_from=request, is_unmatched=request is None)
 
 
 def _reply_before(storage: Storage, turn: TurnRow) -> TurnRow | None:
@@ -80,7 +82,7 @@ def _reply_before(storage: Storage, turn: TurnRow) -> TurnRow | None:
 
 
 def _match_earlier_pass(
-    storage: Storage, exchange: Exchange, messages: list[Message]
+    storage: Storage, exchange: Exchange, indexes: Sequence[int]
 ) -> HistoryMatch | None:
     if exchange.reply_key is None:
         return None
@@ -89,7 +91,8 @@ def _match_earlier_pass(
         (turn,) = storage.turns.by_keys([earlier.turn])
         if _is_last(storage, turn):
             held = {(each.speaker, each.text) for each in storage.turns.with_prompts(turn.key)}
-            new = [message for message in messages if (message.speaker, message.text) not in held]
+            said = [(message.speaker, message.text) for message in exchange.messages]
+            new = [index for index in indexes if said[index] not in held]
             position = turn.position + 1
             return HistoryMatch(
                 turn.conversation, position, new, earlier.label, earlier_pass=earlier
@@ -101,7 +104,7 @@ def _exchange_with_history(
     storage: Storage, exchange: Exchange, history: str
 ) -> ExchangeRow | None:
     """Find the one exchange that a history repeats. A declared parent chooses among several."""
-    candidates = _same_model_and_label(storage, exchange, storage.exchanges.with_history(history))
+    candidates = exchanges_with_history(storage, exchange, history)
     if len(candidates) > 1 and exchange.parent:
         declared = _request_ids_of(storage, exchange.parent)
         candidates = [row for row in candidates if declared & set(storage.turns.requests(row.turn))]

@@ -26,7 +26,7 @@ from manifold.runs import mounting
 from manifold.runs.mounting import RunStore
 from manifold.schemas import names
 from manifold.schemas.base import Record, validated
-from manifold.schemas.exchanges import REASONING, Exchange, Message, Recording, Run
+from manifold.schemas.exchanges import ASSISTANT, REASONING, Exchange, Message, Recording, Run
 from manifold.schemas.literals import CapturePolicy, CaptureSpan
 from manifold.schemas.mounts import MountReport, Mounts, require_verified, split_mounts
 from manifold.schemas.states import Ref
@@ -234,6 +234,7 @@ def _exchange(card: ModelCard, done: Completion, **details: Any) -> Exchange:
         tokenizer=card.tokenizer,
         prompt_token_ids=done.prompt_token_ids,
         token_ids=done.token_ids,
+        deliberate=all(message.speaker != ASSISTANT for message in details["messages"]),
         **details,
     )
 

@@ -9,7 +9,9 @@ class Erasure(Record):
     """What an erasure removed, and what it could not."""
 
     state: str | None = Field(description="The id of the State that was asked for, if one was.")
-    states: list[str] = Field(description="The id of every State that was erased.")
+    states: list[str] = Field(
+        description="The id of every State that was erased, with the traces that held its words."
+    )
     turns: int = Field(description="How many turns lost their text.")
     remains: list[str] = Field(description="Where the store still holds the same bytes, and why.")
-    notes: list[str] = Field(description="What erasing does not reach, such as backups.")
+    notes: list[str] = Field(description="What else went, and what erasing does not reach.")

@@ -103,12 +103,15 @@ class Erasures:
 
     # Digests
 
-    def put_digests(self, digests: Iterable[tuple[str, int, bool]]) -> None:
-        """Store each (digest, turn, whether a turn that stays has the same)."""
-        self._db.run_many(
-            "INSERT OR REPLACE INTO erased_digests (digest, turn, is_shared) VALUES (?, ?, ?)",
-            digests,
-        )
+    def add_digests(self, digests: Iterable[tuple[str, int]]) -> None:
+        """Store each (digest, turn), so that the words are kept out."""
+        sql = "INSERT OR IGNORE INTO erased_digests (digest, turn, is_shared) VALUES (?, ?, 0)"
+        self._db.run_many(sql, digests)
+
+    def set_shared(self, turns: Iterable[int], shared: Iterable[str]) -> None:
+        """Say which of these turns' digests a turn that stays has too. Those keep nothing out."""
+        sql = f"UPDATE erased_digests SET is_shared = digest IN {EACH} WHERE turn IN {EACH}"
+        self._db.run(sql, each(shared), each(turns))
 
     def digests_of(self, turns: Iterable[int]) -> list[tuple[str, int]]:
         """Return (digest, turn) for those of these turns that were erased before."""
@@ -196,6 +199,22 @@ class Erasures:
         sql = f"SELECT turn, opening FROM exchanges WHERE turn IN {EACH}"
         return dict(self._db.all(sql, each(replies)))
 
+    def recorded_prompts(self, replies: Iterable[int]) -> set[int]:
+        """Return the turns of these recorded replies whose tokens, if any, are a whole prompt's.
+
+        A prompt that was only read ends its own history, and stands in place of a reply.
+        """
+        return set(
+            self._db.column(
+                f"SELECT key FROM turns t WHERE reply IN {EACH} "
+                "AND EXISTS (SELECT 1 FROM exchanges WHERE turn = t.reply) "
+                "AND NOT EXISTS (SELECT 1 FROM exchanges e WHERE turn = t.reply "
+                "AND own_turn = t.key "
+                "AND opening NOT IN (SELECT digest FROM histories WHERE turn = e.turn))",
+                each(replies),
+            )
+        )
+
     def histories(self, replies: Iterable[int]) -> list[tuple[str, int]]:
         """Return (digest, reply) for each history that ends with one of these replies."""
         return self._db.all(
@@ -229,15 +248,29 @@ class Erasures:
         self._db.run(f"DELETE FROM trials WHERE {holds}", given)
         return plans
 
+    def delete_experiments_with(self, texts: Iterable[str]) -> list[str]:
+        """Delete the experiments in whose items one of these texts stands. Returns their hashes."""
+        rows = self._db.all(
+            "SELECT e.key, hash FROM experiments e WHERE EXISTS (SELECT 1 FROM "
+            f"json_tree(e.plan, '$.design.items') WHERE atom IN {EACH})",
+            each(texts),
+        )
+        keys = each(key for key, _ in rows)
+        for table, column in (
+            ("trials", "experiment"),
+            ("ratings", "experiment"),
+            ("experiments", "key"),
+        ):
+            self._db.run(f"DELETE FROM {table} WHERE {column} IN {EACH}", keys)
+        return [plan for _, plan in rows]
+
     def contents(self, holder: Holder) -> Iterator[tuple[int | str, bytes]]:
         """Yield the key and the bytes of every row of one kind. Call it inside a read."""
         with self._db.transaction() as connection:
             yield from connection.execute(_CONTENTS[holder])
 
-    def turns_by_token_root(self, roots: Iterable[int]) -> list[tuple[int, int]]:
-        """Return (root, turn) for the turns whose tokens have one of these roots."""
-        sql = f"SELECT token_root, key FROM turns WHERE token_root IN {EACH}"
-        return self._db.all(sql, each(roots))
+    def turns_with_token_roots(self, roots: Iterable[int]) -> list[int]:
+        return self._db.column(f"SELECT key FROM turns WHERE token_root IN {EACH}", each(roots))
 
     def _bars(self, request: str) -> dict[str, int]:
         sql = "SELECT request, reach FROM erased_requests WHERE completion_id = ?"

@@ -20,16 +20,18 @@ class TokenChunks:
 
     def read(self, root: int, count: int) -> bytes:
         """Return a sequence of `count` tokens. Call it inside a read."""
-        chunks = self._checked([root])
-        for _ in range(token_trees.level(chunks[0])):
-            keys = [key for chunk in chunks for key in token_trees.children(chunk)]
-            if len(keys) > count:  # Or a few bad rows could unfold into any number.
-                raise _damaged()
-            chunks = self._checked(keys)
-        tokens = b"".join(map(token_trees.tokens, chunks))
+        tokens = self.read_end(root, count + 1)
         if len(tokens) != count * token_trees.TOKEN_BYTES:
             raise _damaged()
         return tokens
+
+    def read_end(self, root: int, count: int) -> bytes:
+        """Return the last `count` tokens of a sequence, or all if it has fewer."""
+        chunks = self._checked([root])
+        for _ in range(token_trees.level(chunks[0])):
+            keys = [key for chunk in chunks for key in token_trees.children(chunk)]
+            chunks = self._checked(keys[-count:])  # Each leads to a token at least.
+        return b"".join(map(token_trees.tokens, chunks))[-count * token_trees.TOKEN_BYTES :]
 
     def branches(self) -> dict[int, list[int]]:
         """Return the children of every chunk that a turn reaches and that has any."""

@@ -1,0 +1,217 @@
+"""Search a store for what remains of an erasure, by samples that were taken before it."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from manifold.codecs import u24
+from manifold.errors import Damaged
+from manifold.schemas.states import State
+from manifold.storage import Storage, layout, scrubbing
+from manifold.storage.byte_search import Needles
+from manifold.storage.catalog.turns import TurnRow
+
+Item = TypeVar("Item")
+
+_NEEDLE_BYTES = 32
+_MIN_DISTINCT_BYTES = 10
+"""A needle with fewer distinct bytes, such as a run of zeros, would be found anywhere."""
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\s*\n\s*")
+_MIN_SENTENCE_BYTES = 24
+_RUN_TOKENS = 8
+_MIN_DISTINCT_TOKENS = 5
+_NAMES_SHOWN = 8
+
+
+class _Runs(NamedTuple):
+    """Runs of one turn's tokens, as turns hold them and as traces do."""
+
+    in_turns: set[bytes]
+    in_traces: set[bytes]
+
+
+class Samples:
+    """Pieces of what is about to be erased, and the search for them afterwards."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._tensors: set[bytes] = set()
+        self._equal_states: list[str] = []
+        self._texts: set[str] = set()
+        self._sentences: set[str] = set()
+        self._runs: list[_Runs] = []
+
+    def add_state(self, state: State) -> None:
+        """Sample a State's vector and tensor, or note the other States that have its values."""
+        storage = self._storage
+        (location,) = storage.tensor_locations.by_seqs([storage.vector_ref(state).seq])
+        if duplicates := storage.tensor_locations.duplicates(location):
+            self._equal_states += [duplicate.id for duplicate in duplicates]
+            return
+        with suppress(Damaged):
+            (vector,) = storage.vectors(storage.models.by_key(location.model), [location])
+            high_halves = vector.view("<u2")[1::2]  # The form that the search cache stores.
+            # Only the last row, as traces of prompts that begin alike have equal first rows.
+            (tensor,) = storage.tensor_bytes([location])
+            last_row = tensor[-len(tensor) // state.rows :]
+            for data in (vector.tobytes(), high_halves.tobytes(), last_row):
+                self._tensors.update(_pieces(data))
+
+    def add_turn(self, turn: TurnRow, *, is_recorded_prompt: bool) -> None:
+        """Sample a turn's text, its sentences and its tokens."""
+        if is_searchable(turn.text):
+            self._texts.add(turn.text.strip())
+            self._sentences.update(
+                sentence
+                for sentence in _SENTENCE_END.split(turn.text.strip())
+                if len(sentence.encode()) >= _MIN_SENTENCE_BYTES and is_searchable(sentence)
+            )
+        if turn.token_root is None or not turn.token_count:
+            return
+        chunks = self._storage.turns.chunks
+        if is_recorded_prompt:  # Its own words lie between its history and the template's end.
+            end = chunks.read_end(turn.token_root, len(turn.text) // 5 + _RUN_TOKENS)
+            ids = u24.decode(end)[:-_RUN_TOKENS]
+        else:
+            ids = u24.decode(chunks.read(turn.token_root, turn.token_count))
+        runs = [
+            run
+            for start in range(0, len(ids) - _RUN_TOKENS + 1, _RUN_TOKENS)
+            if len(set(run := ids[start : start + _RUN_TOKENS])) >= _MIN_DISTINCT_TOKENS
+        ]
+        if runs:
+            packed = {np.array(run, "<i4").tobytes() for run in runs}
+            self._runs.append(_Runs(set(map(u24.encode, runs)), packed))
+
+    def find(self, later_replies: Collection[int], equal_turns: Iterable[int]) -> list[str]:
+        """Say what still holds the samples. Call it after the scrub.
+
+        Args:
+            later_replies: The replies that had the erased turns in their history.
+            equal_turns: Turns that are already known to have an erased turn's text.
+        """
+        storage = self._storage
+        with storage.read():
+            texts = {text.encode() for text in self._texts}
+            in_turns = Needles(map(str.encode, self._texts | self._sentences)).in_rows(
+                storage.erasures.contents("turn")
+            )
+            in_chunks = Needles(run for runs in self._runs for run in runs.in_turns).in_rows(
+                storage.erasures.contents("tokens")
+            )
+            held = set[bytes]().union(*in_turns.values(), *in_chunks.values())
+            # A phrase that some turn happens to share proves nothing about another place.
+            telling = self._texts | {each for each in self._sentences if each.encode() not in held}
+            spellings = {spelling for text in telling for spelling in _spellings(text)}
+
+            same = {*equal_turns, *(int(key) for key, own in in_turns.items() if own & texts)}
+            quoting = self._quoting_turns(in_turns, later_replies) - same
+            found = [
+                *self._lines_on_states(Needles(spellings)),
+                *self._turn_lines("Other turns hold the same text", same),
+                *self._turn_lines("Later turns quote it", quoting),
+                *self._turn_lines(
+                    "Other turns hold its tokens",
+                    self._turns_with_tokens(in_chunks) - same - quoting,
+                ),
+                *self._lines_on_lab(Needles(spellings)),
+            ]
+        runs = {run for each in self._runs for run in each.in_turns - held}
+        return found + list(self._lines_on_files(Needles(self._tensors | spellings | runs)))
+
+    def _quoting_turns(
+        self, in_turns: dict[int | str, set[bytes]], later_replies: Collection[int]
+    ) -> set[int]:
+        """Return the later turns that repeat a sentence, unless an unrelated turn says it too."""
+        turns = self._storage.turns.by_keys([int(key) for key in in_turns])
+        later = {turn.key for turn in turns if turn.reply is None or turn.reply in later_replies}
+        common = set[bytes]().union(*(own for key, own in in_turns.items() if key not in later))
+        return {key for key in later if in_turns[key] - common}
+
+    def _turns_with_tokens(self, in_chunks: dict[int | str, set[bytes]]) -> set[int]:
+        """Return the turns that hold half or more of the runs of some erased turn's tokens."""
+        held = set[bytes]().union(*in_chunks.values())
+        samples = [runs.in_turns for runs in self._runs if _holds_half(held, runs.in_turns)]
+        if not samples:
+            return set()
+        wanted = set[bytes]().union(*samples)
+        below = defaultdict(set[bytes], {int(key): own & wanted for key, own in in_chunks.items()})
+        for key, children in sorted(self._storage.turns.chunks.branches().items()):
+            below[key] = set().union(*(below[child] for child in children))  # Children are older.
+        roots = [key for key, own in below.items() if any(_holds_half(own, s) for s in samples)]
+        return set(self._storage.erasures.turns_with_token_roots(roots))
+
+    def _turn_lines(self, finding: str, turns: Collection[int]) -> Iterator[str]:
+        if turns:
+            labels = short_list(sorted(turns), self._storage.turns.label)
+            yield f"{finding}: {labels}. Erase their States or their conversations too."
+
+    def _lines_on_states(self, words: Needles) -> Iterator[str]:
+        storage = self._storage
+        if equal := storage.states.by_ids(list(dict.fromkeys(self._equal_states))):
+            yield f"Other States have the same values: {short_list(equal)}. Erase those too."
+        in_traces = Needles(run for runs in self._runs for run in runs.in_traces).in_rows(
+            storage.erasures.contents("trace")
+        )
+        seqs = {
+            seq
+            for seq, own in in_traces.items()
+            if any(_holds_half(own, runs.in_traces) for runs in self._runs)
+        }
+        seqs.update(words.in_rows(storage.erasures.contents("metadata")))
+        if states := storage.states.by_seqs(sorted(map(int, seqs))):
+            yield (
+                f"Other States hold it in their token ids or metadata: {short_list(states)}. "
+                "Erase those too."
+            )
+
+    def _lines_on_lab(self, words: Needles) -> Iterator[str]:
+        for plan in words.in_rows(self._storage.erasures.contents("experiment")):
+            yield (
+                f"The experiment {str(plan)[:8]} holds the same text. Erase the States of its "
+                "other runs that have it."
+            )
+        for artifact in words.in_rows(self._storage.erasures.contents("artifact")):
+            kind, artifact_id = str(artifact).split()
+            yield f"The {kind} {artifact_id[:8]} holds the same text. Remove it, and erase again."
+
+    def _lines_on_files(self, needles: Needles) -> Iterator[str]:
+        root = self._storage.root
+        for path in scrubbing.files_containing(self._storage, needles):
+            if path.relative_to(root).parts[0] in (layout.TABLES, layout.TENSORS):
+                yield f"{path} holds some of the same values, for a State that stays."
+            else:
+                yield f"{path} still holds some of its bytes. Delete that file if you can spare it."
+
+
+def is_searchable(text: str) -> bool:
+    """Return whether finding a text somewhere would be more than chance."""
+    return len(set(text.strip().encode())) >= _MIN_DISTINCT_BYTES
+
+
+def short_list(items: Sequence[Item], label: Callable[[Item], str] = str) -> str:
+    """List the first few items, and count the rest."""
+    more = f" and {len(items) - _NAMES_SHOWN:,} more" if len(items) > _NAMES_SHOWN else ""
+    return ", ".join(map(label, items[:_NAMES_SHOWN])) + more
+
+
+def _holds_half(held: set[bytes], sample: set[bytes]) -> bool:
+    return 2 * len(held & sample) >= len(sample)
+
+
+def _spellings(text: str) -> set[bytes]:
+    """Return a text as it stands in a plain file, and in JSON with and without escapes."""
+    escaped = (json.dumps(text, ensure_ascii=is_ascii)[1:-1] for is_ascii in (False, True))
+    return {each.encode() for each in (text, *escaped)}
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """Yield samples from the start, middle and end, since a file may hold the data in parts."""
+    for start in {0, len(data) // 8 * 4, max(0, len(data) - _NEEDLE_BYTES)}:
+        if len(set(piece := data[start : start + _NEEDLE_BYTES])) >= _MIN_DISTINCT_BYTES:
+            yield piece

@@ -1,0 +1,107 @@
+"""Keep erased words out of a transcript that is being stored. Call these inside a write."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from manifold.ingest import erased
+from manifold.ingest.sources import Skip
+from manifold.schemas.turns import TurnDraft
+from manifold.storage import Storage, token_trees
+from manifold.storage.catalog.erasures import Reach
+from manifold.storage.catalog.turns import TurnRow
+
+_RUN_BYTES = 12 * token_trees.TOKEN_BYTES
+_TEMPLATE_TOKENS = 16
+
+
+class ErasedTokens:
+    """Erased turns' tokens, to tell whether a later turn's are its own or its whole history's."""
+
+    def __init__(self, sequences: Iterable[bytes | None]) -> None:
+        # The middle of each, since a template or the words around it may change its two ends.
+        self._runs = {
+            tokens[start : start + _RUN_BYTES]
+            for tokens in sequences
+            if tokens and len(tokens) >= _RUN_BYTES // 3
+            for start in [max(0, len(tokens) - _RUN_BYTES) // 6 * token_trees.TOKEN_BYTES]
+        }
+
+    def are_in(self, text: str, tokens: bytes) -> bool:
+        """Return whether a turn's tokens repeat the erased ones, or are too many for its text."""
+        is_too_long = len(tokens) // token_trees.TOKEN_BYTES > len(text.encode()) + _TEMPLATE_TOKENS
+        return is_too_long or any(run in tokens for run in self._runs)
+
+
+def restore(storage: Storage, stored: list[TurnRow], turns: list[TurnDraft]) -> bool:
+    """Give erased turns their text back, and return whether there were any."""
+    gone = storage.erasures.among(old.key for old in stored[: len(turns)])
+    for old in stored:
+        if old.key in gone:
+            storage.erasures.restore_text(old.key, turns[old.position].text)
+    return bool(gone)
+
+
+def find(
+    storage: Storage, name: str, stored: list[TurnRow], turns: list[TurnDraft], groups: list[range]
+) -> set[int]:
+    """Find the turns that were erased: here, under another name, or before they came.
+
+    `groups` holds the positions of each reply with its prompts.
+    """
+    gone = storage.erasures.among(old.key for old in stored[: len(turns)])
+    new = {position: turn for position, turn in enumerate(turns) if position >= len(stored)}
+    places = {at: erased.place_digest(name, at, turn.text) for at, turn in new.items()}
+    certain = erased.barred_indexes(storage, places)
+    for group in groups:
+        reaches = [storage.erasures.reach(request) or 0 for request in turns[group[-1]].request_ids]
+        if max(reaches, default=0) >= Reach.WORDS:
+            certain.update(group)
+    equal = erased.barred_indexes(
+        storage, {at: erased.text_digest(turn.text) for at, turn in new.items()}
+    )
+    found = certain | erased.passages(turns, equal, pairs_count=False)
+    return (found & new.keys()) | {old.position for old in stored if old.key in gone}
+
+
+def without(storage: Storage, turns: list[TurnDraft], blank: set[int]) -> list[TurnDraft]:
+    """Empty the turns at these positions, and drop the tokens that would spell erased words."""
+    tokens = {position: turn.tokens for position, turn in enumerate(turns) if turn.tokens}
+    dropped = erased.barred_indexes(
+        storage, {position: erased.tokens_digest(own) for position, own in tokens.items()}
+    )
+    if blank and tokens:
+        history, first = ErasedTokens(tokens.get(position) for position in blank), min(blank)
+        dropped.update(
+            at for at, own in tokens.items() if at > first and history.are_in(turns[at].text, own)
+        )
+    kept = [replace(turn, tokens=None) if at in dropped else turn for at, turn in enumerate(turns)]
+    return [replace(t, text="", tokens=None) if at in blank else t for at, t in enumerate(kept)]
+
+
+def mark_left_out(storage: Storage, name: str, turns: list[TurnDraft], blank: set[int]) -> None:
+    """Record that new turns were stored without their erased words."""
+    for position in blank:
+        row, turn = storage.turns.at(name, position), turns[position]
+        assert row is not None
+        digests = [erased.text_digest(turn.text), erased.place_digest(name, position, turn.text)]
+        erased.mark_left_out(storage, {row.key: digests})
+        erased.bar(storage, turn.request_ids, Reach.WORDS)
+
+
+def remove_later_traces(
+    storage: Storage, replies: list[int], new_requests: set[str]
+) -> Iterator[Skip]:
+    """Remove the traces that new turns show to hold erased words, with a notice for each."""
+    parents = {b.request or b.ref for reply in replies for b in storage.turns.branches(reply)}
+    barred = [request for request in parents if storage.erasures.reach(request)]
+    if (gone := storage.erasures.among(replies)) or barred:
+        later = erased.later_replies(storage, gone, barred)[1] & new_requests
+        erased.bar(storage, later, Reach.PROMPT)
+        states = erased.barred_states(storage, later)
+        erased.remove(storage, states)
+        for state in states:
+            yield Skip(
+                "removed",
+                f"{state} held erased words, and is removed. Run `manifold rm --erase` on the "
+                "erased State or conversation again, to take its bytes off the disk.",
+            )
