@@ -18,6 +18,7 @@ PARTS = {
     "locomo": "text",
     "capture": "capture",
     "gateway": "gateway",
+    "recorder": "recorder",
     "geometry": "geometry",
     "calibration": "geometry",
     "explorer": "explorer",

@@ -84,6 +84,10 @@ def _instant_engine(captures: Path) -> FastAPI:
     async def models() -> dict[str, Any]:
         return {"data": [{"id": _MODEL}]}
 
+    @app.get("/signals/injection")
+    async def injection() -> dict[str, Any]:
+        return {"enabled": False}
+
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         await request.body()

@@ -35,6 +35,7 @@ from manifold.store import Store
 
 _CHAT_ROUTE = "/v1/chat/completions"
 _RECORDED_ROUTES = (_CHAT_ROUTE, "/v1/completions")
+_NOT_RECORDED = f"This is not recorded. Only JSON to {' or '.join(_RECORDED_ROUTES)} is."
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _DONE = b"[DONE]"
 
@@ -99,6 +100,7 @@ class Relay:
         self._head: tuple[int, list[tuple[bytes, bytes]]] = (200, [])
         """The status and headers of the response."""
         self._is_streaming = False
+        self._skips_recording = False
         self._sent_headers: list[tuple[bytes, bytes]] = []
         """Those of the gateway's own that have gone out."""
 
@@ -136,6 +138,7 @@ class Relay:
             routes = " or ".join(_RECORDED_ROUTES)
             raise InvalidInput(f"Only a JSON request to {routes} can be mounted.")
         if document is None:
+            self._skips_recording = is_post
             async with self._upstream.locked(self._request, exclusive=False):
                 return await self._forward(body)
 
@@ -231,6 +234,8 @@ class Relay:
 
     def _own_headers(self, *, expects_hold: bool = False) -> list[tuple[bytes, bytes]]:
         own = self._mount.headers() if self._mount and self._mount.was_attempted else []
+        if self._skips_recording:
+            own.append(("x-manifold-warning", _NOT_RECORDED))
         if context := self._context:
             own += [("x-manifold-warning", warning) for warning in context.warnings]
             # A stream's head goes out before it is spooled, so it goes by what became of others.

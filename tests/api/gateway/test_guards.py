@@ -27,6 +27,12 @@ def test_without_a_key_only_local_callers_are_served(gateway, headers):
     assert (response.status_code, len(gateway.engine.received)) == (403, before)
 
 
+def test_a_post_that_is_not_recorded_is_told_so(gateway):
+    response = httpx.post(f"{gateway.url}/v1/responses", json=CHAT)
+    assert response.headers["x-manifold-warning"].startswith("This is not recorded.")
+    assert "x-manifold-warning" not in httpx.get(f"{gateway.url}/v1/models").headers
+
+
 @pytest.mark.parametrize("start", ["", "/v1/..", "/v1/%2e%2e", "/v1/a%3F/../..", "/v1/a%23/../.."])
 def test_only_what_is_under_v1_is_relayed(gateway, start):
     connection = http.client.HTTPConnection(gateway.url.removeprefix("http://"))

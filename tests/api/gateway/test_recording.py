@@ -155,9 +155,13 @@ def test_a_name_that_cannot_be_given_costs_only_the_name(gateway, name, warning)
     assert gateway.store.get("held").id == holder.id
 
 
-def test_of_two_requests_for_one_name_the_first_gets_it(gateway):
+@pytest.mark.parametrize("is_overdue", [False, True])
+def test_of_two_requests_for_one_name_the_first_gets_it(gateway, monkeypatch, is_overdue):
     name = fresh()
     first = gateway.send(fresh(), {"late": True}, name=name).parse().id
+    if is_overdue:
+        monkeypatch.setattr("manifold.api.gateway.outbox._OVERDUE_SECONDS", 0)
+        until(lambda: not gateway.outbox.has_pending_name(name))
     second = gateway.send(fresh(), name=name)
     assert "gets no name" in second.headers["x-manifold-warning"]
     write_deposit(gateway.engine.captures, first)

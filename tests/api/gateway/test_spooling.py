@@ -189,7 +189,9 @@ def test_an_exchange_is_synced_before_its_reply_ends_and_before_its_entry_goes(t
 
     commit = r"sync\(.*catalog\.sqlite-wal>"
     entries = sorted(set(re.findall(r"/([\d-]+)\.new", "\n".join(lines))))
-    for entry, ending in zip(entries, ("assistant.*Unstreamed", r"\[DONE\]", "assistant.*Late"), strict=True):
+    for entry, ending in zip(
+        entries, ("assistant.*Unstreamed", r"\[DONE\]", "assistant.*Late"), strict=True
+    ):
         on_disk, sent = synced(spool, entry), find(rf"socket:.*{ending}")
         assert on_disk < sent
         assert lines[on_disk].split()[0] != lines[sent].split()[0]  # Off the event loop's thread.
