@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from manifold.engines.vllm import deposits
-from manifold.errors import Damaged, ManifoldError, Unavailable
+from manifold.errors import Damaged, InvalidInput, ManifoldError, Unavailable
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import edge_sync
 from manifold.propositions import stored
@@ -249,7 +249,7 @@ class Recorder:
             return _NOTHING
         try:
             found = [deposits.read(self._captures, sent, named[sent]) for sent in _sent_ids(note)]
-        except Unavailable as error:
+        except (InvalidInput, Unavailable) as error:
             self._name_unreadable(entry, str(error))
             return _NOTHING
         self._unreadable_files.pop(entry, None)

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 from manifold import files
 from manifold.codecs import safetensors, sigcap
-from manifold.errors import InvalidInput, Unavailable
+from manifold.errors import InvalidInput, ManifoldError, Unavailable
 from manifold.schemas import names
 
 _ID_LENGTH = 160  # The engine cuts an id to 180, after adding its own prefix and suffix.
 _WORD_START = re.compile(r"(?<![A-Za-z0-9])")
 _FEW_FRAGMENTS = 64
 _GRACE_SECONDS = 1
-"""How long a wait goes on for a file that cannot be read, whose writer may not be done with it."""
+"""How long a wait goes on for a file that is shut, in case its writer is about to open it up."""
 
 
 class DepositFile(NamedTuple):
@@ -37,8 +37,8 @@ class Search(NamedTuple):
     """What came of waiting for some requests' deposits."""
 
     found: dict[str, list[DepositFile]]
-    unreadable: dict[str, str]
-    """For each request whose deposit or folder cannot be read, its path and the cause."""
+    unreadable: dict[str, ManifoldError]
+    """For each request whose deposit or folder cannot be read, the error that says why."""
 
 
 def file_names(folder: Path, requests: Iterable[str]) -> defaultdict[str, list[str]]:
@@ -70,22 +70,33 @@ def file_names(folder: Path, requests: Iterable[str]) -> defaultdict[str, list[s
 def read(folder: Path, request: str, candidates: Iterable[str]) -> list[DepositFile]:
     """Read those of the named files that are this request's, going by their metadata.
 
-    Raises Unavailable if one of them cannot be read.
+    Raises:
+        Unavailable: The system refuses one of them.
+        InvalidInput: One is no safetensors file, and none of the others is the request's.
     """
-    return [each for name in sorted(candidates) if (each := _read_if_for(folder / name, request))]
+    found, broken = [], None
+    for name in sorted(candidates):
+        try:
+            if deposit := _read_if_for(folder / name, request):
+                found.append(deposit)
+        except InvalidInput as error:
+            broken = InvalidInput(f"The deposit {folder / name} cannot be read. {error}")
+    if broken and not found:
+        raise broken
+    return found
 
 
 def wait_for(
     folder: Path, requests: Collection[str], timeout: float, earlier: Collection[str] = ()
 ) -> Search:
-    """Wait until each request has a deposit or an unreadable one, or for `timeout` seconds.
+    """Wait until each request has a deposit or is refused one, or for `timeout` seconds.
 
     The files in `earlier` are left out.
     """
     deadline, pause = time.monotonic() + timeout, 0.005
     found, unreadable = _search(folder, requests, earlier)
     while (missing := set(requests) - found.keys()) and time.monotonic() < deadline:
-        if missing == unreadable.keys():
+        if all(isinstance(unreadable.get(request), Unavailable) for request in missing):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(pause := min(2 * pause, 0.15))
         more, unreadable = _search(folder, missing, earlier)
@@ -97,14 +108,14 @@ def _search(folder: Path, requests: Collection[str], earlier: Collection[str]) -
     try:
         candidates = file_names(folder, requests)
     except Unavailable as error:
-        return Search({}, dict.fromkeys(requests, str(error)))
+        return Search({}, dict.fromkeys(requests, error))
     search = Search({}, {})
     for request, named in candidates.items():
         try:
             if deposits := read(folder, request, set(named).difference(earlier)):
                 search.found[request] = deposits
-        except Unavailable as error:
-            search.unreadable[request] = str(error)
+        except (InvalidInput, Unavailable) as error:
+            search.unreadable[request] = error
     return search
 
 
@@ -131,7 +142,5 @@ def _read_if_for(path: Path, request: str) -> DepositFile | None:
         return None
     except OSError as error:
         raise Unavailable(f"The deposit {path} {files.why_unreadable(error)}") from None
-    except InvalidInput as error:
-        raise Unavailable(f"The deposit {path} cannot be read. {error}") from None
     sampled = str(metadata.get("num_captured_positions", metadata.get("num_tokens")))
     return DepositFile(path.name, data, int(sampled) if sampled.isdecimal() else None, full_id)
