@@ -162,8 +162,9 @@ def test_an_older_manifold_refuses_a_newer_snapshot_and_keeps_the_use_of_the_res
     ],
 )
 def test_an_older_catalog_is_checked_against_its_own_format(here, there, change, problem):
-    sql(here, change)
     with manifold.open(here) as store:
+        with store.storage.write():
+            store.storage.db.run(change)
         store.declare_model("another", 4)
         store.push()
     with later_manifold(), manifold.open(there) as store:
