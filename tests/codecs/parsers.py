@@ -280,4 +280,4 @@ def _name(data):
 def _headers(data):
     lines = (line.partition(b":") for line in data.split(b"\n"))
     options = headers.parse_options([(b"x-manifold-" + name, value) for name, _, value in lines])
-    return options.wants_mount and options.mount_of("a")
+    return options.wants_mount and options.to_mount("a")
