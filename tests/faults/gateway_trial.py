@@ -107,19 +107,17 @@ def _plan_chat(draw, client):
     chat = []
     for number in range(_EXCHANGES):
         traits = (draw.random() < odds for odds in (0.5, 0.2, 0.3, 0.2))
-        pause, previous = draw.random() ** 3 / 4, chat[-1] if chat else None
+        pause, previous = draw.random() ** 4 / 5, chat[-1] if chat else None
         chat.append(Exchange(f"c{client}n{number}", *traits, pause, previous))
     return chat
 
 
 def _kill_under_load(running, engine, chats, draw):
-    """Kill it at a random moment of some request, and in half of the trials its recorder too."""
-    nth, share, kills_recorder = (
-        draw.randint(2, _CLIENTS * _EXCHANGES),
-        draw.random(),
-        draw.random() < 0.5,
-    )
-    sent, is_killed, seconds = threading.Semaphore(0), threading.Event(), [0.02]
+    """Kill it partway through some request, or the moment that a reply has ended."""
+    nth, share = draw.randint(2, _CLIENTS * _EXCHANGES - _CLIENTS), draw.random()
+    kills_recorder, follows_a_reply = draw.random() < 0.5, draw.random() < 0.5
+    sent, ended = threading.Semaphore(0), threading.Semaphore(0)
+    cue, is_killed, seconds = ended if follows_a_reply else sent, threading.Event(), [0.02]
 
     def talk(chat):
         for exchange in chat:
@@ -132,16 +130,17 @@ def _kill_under_load(running, engine, chats, draw):
             except (OSError, http.client.HTTPException):
                 require(is_killed.is_set(), f"the gateway broke off {exchange.label} by itself")
                 return
+            ended.release()
             seconds.append(time.monotonic() - began)
             engine.deposit([exchange.previous] if exchange.previous else [])
 
     with ThreadPoolExecutor(len(chats)) as clients:
         talks = [clients.submit(talk, chat) for chat in chats]
         for each in talks:  # So that a client that fails does not leave the killer waiting.
-            each.add_done_callback(lambda done: done.exception() and sent.release(nth))
+            each.add_done_callback(lambda done: done.exception() and cue.release(nth))
         for _ in range(nth):
-            sent.acquire(timeout=_TIMEOUT)
-        time.sleep(share * seconds[-1])
+            cue.acquire(timeout=_TIMEOUT)
+        time.sleep(0 if follows_a_reply else share * seconds[-1])
         is_killed.set()
         running.gateway.kill()
         if kills_recorder:
