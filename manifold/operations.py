@@ -517,12 +517,18 @@ def remove_model(local: LocalBackend, model: str) -> Model:
 
 @operation("POST", "/v1/verify", "integrity")
 def verify(
-    local: LocalBackend, repair: bool = False, progress: LocalOnly[Progress | None] = None
+    local: LocalBackend,
+    repair: bool = False,
+    accept: bool = False,
+    backup: bool = False,
+    progress: LocalOnly[Progress | None] = None,
 ) -> Verification:
-    """Read everything, and name each damaged State or file. Damage too answers 200."""
+    """Read everything, and name each damaged State, row or file. Damage too answers 200."""
     from manifold.health import verification
 
-    return verification.verify(local.storage, repair=repair, progress=progress)
+    return verification.verify(
+        local.storage, repair=repair, accept=accept, backup=backup, progress=progress
+    )
 
 
 @operation("POST", "/v1/states/{ref}/erase", "integrity")

@@ -732,7 +732,8 @@ class BaseStore:
         Returns:
             How many propositions were imported.
         """
-        return self.backend.call(operations.import_propositions, sources.read_bytes(file)).count
+        data = sources.read_bytes(file, any_size=True)
+        return self.backend.call(operations.import_propositions, data).count
 
     def extract_again(self, *, replace_imported: bool = False) -> int:
         """Extract every turn's propositions again. A new extractor does this by itself.
@@ -999,19 +1000,33 @@ class BaseStore:
 
     # Integrity
 
-    def verify(self, *, repair: bool = False, progress: Progress | None = None) -> Verification:
-        """Read the whole store, and check every tensor against its hash.
+    def verify(
+        self,
+        *,
+        repair: bool = False,
+        accept: bool = False,
+        backup: bool = False,
+        progress: Progress | None = None,
+    ) -> Verification:
+        """Read the whole store, and check every catalog row and tensor against its checksum.
 
         Args:
-            repair: Also restore damaged tensors from an older file, a cache or the backup. It
-                never removes a State.
+            repair: Also restore what is damaged, from its checksum, an older file, a cache or the
+                backup. It takes only what matches the checksum, and never removes a State.
+            accept: Repair, and then give up on the catalog rows that nothing can restore. Those
+                that are well formed stay as they now read, and the rest go. The notes name each.
+            backup: Also read every byte of the backup's newest snapshot. With `repair`, mend it.
             progress: Called with the number of States done, and their total. A remote store does
                 not call it.
 
         Returns:
             What is damaged, and what was repaired.
+
+        Raises:
+            InvalidInput: `backup` is set, and the store has none.
+            Unavailable: The backup could not be reached, or a repair has no room on the disk.
         """
-        return self.backend.call(operations.verify, repair, progress)
+        return self.backend.call(operations.verify, repair, accept, backup, progress)
 
     def status(self) -> Status:
         """Count what the last backup lacks. It does not contact the bucket."""

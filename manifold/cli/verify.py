@@ -21,24 +21,31 @@ def verify(
     repair: Annotated[
         bool, typer.Option("--repair", help="Mend from old table files, the cache or the backup.")
     ] = False,
+    accept: Annotated[
+        bool,
+        typer.Option(
+            "--accept", help="Repair, and keep the catalog rows left damaged as they are."
+        ),
+    ] = False,
+    backup: Annotated[
+        bool, typer.Option("--backup", help="Also read every byte of the backup's newest snapshot.")
+    ] = False,
 ) -> None:
-    """Read everything, and name each damaged State or file."""
+    """Read everything, and name each damaged State, row or file."""
     with terminal.progress("Verifying") as progress:
-        report = session.open().verify(repair=repair, progress=progress)
-    session.show(report, _report_lines(report, repair=repair))
+        store = session.open()
+        report = store.verify(repair=repair, accept=accept, backup=backup, progress=progress)
+    session.show(report, _report_lines(report, repair=repair or accept))
     raise typer.Exit(0 if report.is_sound else 1)
 
 
 def _report_lines(report: "Verification", *, repair: bool) -> Iterator[str]:
-    from manifold.storage import layout
-
     for fault in report.mended:
         source = f" from the {fault.mended_from}" if fault.mended_from else ""
-        yield f"Mended {fault.state or fault.file}{source}."
+        yield f"Mended {f'row {fault.row}' if fault.row else fault.state or fault.file}{source}."
     for fault in report.damaged:
-        yield f"DAMAGED {fault.state or fault.file}: {fault.problem}"
+        yield f"DAMAGED {' in '.join(filter(None, (fault.state, fault.file)))}: {fault.problem}"
     yield from report.notes
     verdict = "all is sound" if report.is_sound else counted(len(report.damaged), "fault")
-    may_mend = any(fault.file != layout.CATALOG for fault in report.damaged)
-    advice = " Try --repair." if may_mend and not repair else ""
+    advice = " Try --repair." if report.damaged and not repair else ""
     yield f"Read {counted(report.states, 'State')}: {verdict}.{advice}"

@@ -1,20 +1,24 @@
-"""Check a store's catalog, tensors and artifacts against their hashes."""
+"""Check a store's catalog and tensors against their checksums, and repair them."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import get_args
 
-from manifold.errors import Damaged, ManifoldError, NotFound
+from manifold.errors import Damaged, ManifoldError
+from manifold.health.catalog_repair import CatalogRepair
 from manifold.health.repair import ModelRepair
 from manifold.schemas import hashing
 from manifold.schemas.health import Fault, Verification
 from manifold.storage import Storage, layout, recovery, watermarks
-from manifold.storage.catalog.artifacts import ArtifactKind
+from manifold.storage.catalog.inspection import Flaw
 from manifold.storage.catalog.models import ModelRow
 from manifold.storage.catalog.tensor_locations import TensorLocation
 from manifold.validation import counted
 
-_DAMAGED_CATALOG_HINT = "A catalog cannot be mended in place. Pull your backup into a new folder."
+_UNCHECKED_TENSORS_NOTE = "The tensors are checked only once the catalog is sound."
+_LOST_ROW_HINT = (
+    "For rows that nothing here can restore, pull an earlier snapshot into a new folder, or run "
+    "`manifold verify --accept` to go on with them as they are now."
+)
 _LOST_STATE_HINT = (
     "For a State that nothing here can mend, `manifold rm` it, and ingest its file again with "
     "--restore. Until then, searches of its space may be refused."
@@ -48,24 +52,80 @@ class _ModelCheck:
 
 
 def verify(
-    storage: Storage, *, repair: bool, progress: Callable[[int, int], None] | None
+    storage: Storage,
+    *,
+    repair: bool,
+    accept: bool,
+    backup: bool,
+    progress: Callable[[int, int], None] | None,
 ) -> Verification:
-    """Check the whole store, and with `repair` restore the tensors that are damaged.
+    """Check the catalog, the tensors and perhaps the backup. `Store.verify` has the options."""
+    repair = repair or accept
+    report = Verification(states=0, damaged=[], mended=[], notes=[])
+    _verify_catalog(storage, report, repair=repair, accept=accept)
+    if report.damaged:
+        report.notes.append(_UNCHECKED_TENSORS_NOTE)
+        return report
+    _verify_tensors(storage, report, repair=repair, progress=progress)
+    if backup:
+        from manifold.backup.verification import verify_backup  # boto3 takes long to import.
 
-    `progress` is called with the number of States checked so far, and the total.
-    """
-    if problems := _catalog_problems(storage):
-        faults = [Fault(file=layout.CATALOG, problem=problem) for problem in problems]
-        return Verification(states=0, damaged=faults, mended=[], notes=[_DAMAGED_CATALOG_HINT])
-    if storage.has_older_catalog():
+        found = verify_backup(storage, repair=repair, progress=progress)
+        report.damaged += found.damaged
+        report.mended += found.mended
+        report.notes += found.notes
+    return report
+
+
+def _verify_catalog(storage: Storage, report: Verification, *, repair: bool, accept: bool) -> None:
+    flaws = storage.db.find_flaws()
+    if flaws and repair:
+        flaws = _repair_catalog(storage, flaws, report, accept=accept)
+    report.damaged += map(_catalog_fault, flaws)
+    if not flaws and storage.has_older_catalog():
         unknown = counted(_count_orphan_rows(storage), "row")
         problem = f"It is older than the tables, and does not know {unknown} in them."
-        faults = [Fault(file=layout.CATALOG, problem=problem)]
-        return Verification(
-            states=0, damaged=faults, mended=[], notes=[watermarks.OLDER_CATALOG_HINT]
+        report.damaged.append(Fault(file=layout.CATALOG, problem=problem))
+        report.notes.append(watermarks.OLDER_CATALOG_HINT)
+
+
+def _repair_catalog(
+    storage: Storage, flaws: list[Flaw], report: Verification, *, accept: bool
+) -> list[Flaw]:
+    """Repair the catalog, add to the report, and return the flaws that remain."""
+    repairer = CatalogRepair(storage)
+    try:
+        repairer.run(flaws, accept=accept)
+    except Damaged as error:
+        report.notes += [*repairer.notes, str(error)]
+        return flaws
+    remaining = storage.db.find_flaws()
+    report.notes += repairer.notes
+    if remaining:
+        report.notes.append(
+            _RETRY_BACKUP_HINT if repairer.backup_was_unreachable else _LOST_ROW_HINT
         )
-    report, total = Verification(states=0, damaged=[], mended=[], notes=[]), storage.states.count()
-    done = 0
+    places = {(flaw.table, flaw.key) for flaw in remaining}
+    for flaw in flaws:
+        if (place := (flaw.table, flaw.key)) not in places:
+            remedy = repairer.remedies.get(place, None if accept else "catalog")
+            report.mended.append(_catalog_fault(flaw).model_copy(update={"mended_from": remedy}))
+    return remaining
+
+
+def _catalog_fault(flaw: Flaw) -> Fault:
+    row = None if flaw.key is None else f"{flaw.key} of {flaw.table}"
+    return Fault(state=flaw.state, file=layout.CATALOG, row=row, problem=flaw.problem)
+
+
+def _verify_tensors(
+    storage: Storage,
+    report: Verification,
+    *,
+    repair: bool,
+    progress: Callable[[int, int], None] | None,
+) -> None:
+    done, total = 0, storage.states.count()
 
     def advance(count: int) -> None:
         nonlocal done
@@ -88,9 +148,7 @@ def verify(
         and _RETRY_BACKUP_HINT not in report.notes
     ):
         report.notes.append(_LOST_STATE_HINT)
-    report.damaged += _damaged_artifacts(storage)
     report.notes = [*dict.fromkeys(report.notes), *_leftover_notes(storage)]
-    return report
 
 
 def _check_model(storage: Storage, model: ModelRow, advance: Callable[[int], None]) -> _ModelCheck:
@@ -172,22 +230,6 @@ def _recheck(storage: Storage, model: ModelRow, report: Verification, *, repair:
     ]
 
 
-def _catalog_problems(storage: Storage) -> list[str]:
-    return [flaw.problem for flaw in storage.db.find_flaws()]
-
-
-def _damaged_artifacts(storage: Storage) -> Iterator[Fault]:
-    for artifact in (
-        each for kind in get_args(ArtifactKind) for each in storage.artifacts.all(kind)
-    ):
-        try:
-            storage.artifacts.content(artifact)
-        except Damaged as error:
-            yield Fault(file=layout.CATALOG, problem=str(error))
-        except NotFound:
-            continue
-
-
 def _leftover_notes(storage: Storage) -> Iterator[str]:
     """Describe what is on the disk and in no listing, but is not damage."""
     if unknown := _count_orphan_rows(storage):
@@ -198,7 +240,7 @@ def _leftover_notes(storage: Storage) -> Iterator[str]:
         )
     for folder in sorted((storage.root / layout.DAMAGED).glob("*")):
         yield (
-            f"A table that a repair replaced is kept in {folder}. Delete it once you want nothing "
+            f"What a repair replaced is kept in {folder}. Delete it once you want nothing "
             "more from it: erasing leaves it alone."
         )
 

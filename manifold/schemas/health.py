@@ -6,15 +6,20 @@ from pydantic import ConfigDict, Field
 
 from manifold.schemas.base import Record
 
-Remedy = Literal["table", "file", "cache", "backup"]
-"""Where a repair found a sound copy of a tensor."""
+Remedy = Literal["table", "file", "cache", "backup", "checksum", "catalog", "store"]
+"""Where a repair found a sound copy."""
 
 
 class Fault(Record):
-    """One damaged State or file."""
+    """One damaged State, file or row of the catalog."""
 
     state: str | None = Field(default=None, description="The damaged State's id.")
-    file: str | None = Field(default=None, description="The damaged file, within the store.")
+    file: str | None = Field(
+        default=None, description="The damaged file within the store, or an object's URL."
+    )
+    row: str | None = Field(
+        default=None, description="The catalog's damaged row, as in `12 of turns`."
+    )
     problem: str = Field(description="What is wrong with it.")
     mended_from: Remedy | None = Field(
         default=None, description="Where a repair found a sound copy."

@@ -105,9 +105,15 @@ def full_contents(store):
     }
 
 
+def rename_spool(root, captures):
+    """Name a store's one spool, and its folder of waiting notes, after this folder of captures."""
+    for folder in list((root / "spool").iterdir()):
+        folder.rename(Spool(root, captures).folder.with_suffix(folder.suffix))
+
+
 def record_spool(store, captures):
     """Record an archived store's spool, as a gateway would whose engine writes to `captures`."""
-    Spool(store.path, CAPTURES).folder.rename(Spool(store.path, str(captures)).folder)
+    rename_spool(store.path, str(captures))
     assert Recorder(store.storage, captures).step() is None
 
 

@@ -14,9 +14,8 @@ import numpy as np
 
 import manifold
 from manifold.storage.migrations.steps import current_format
-from manifold.storage.spool import Spool
 from tests.api.gateway.support import assistant, gateway_to, scripted, user
-from tests.formats import CAPTURES, full_contents, record_spool
+from tests.formats import CAPTURES, full_contents, record_spool, rename_spool
 from tests.support import BF16, chat, dialogue, write_aliases, write_deposit, write_transcript
 from tests.support.s3 import SETTINGS, s3_server
 
@@ -135,8 +134,7 @@ def write_archive(archive):
     kept = Path("kept")
     for request in late:
         write_deposit(kept / "captures", request)
-    (spool,) = Path("store/spool").iterdir()
-    spool.rename(Spool(Path("store"), CAPTURES).folder)
+    rename_spool(Path("store"), CAPTURES)
     for folder in ("store", "behind", "inbox"):
         shutil.copytree(folder, kept / folder, ignore=shutil.ignore_patterns("cache"))
     for listed in s3.list_objects_v2(Bucket=BUCKET)["Contents"]:

@@ -20,7 +20,8 @@ def assert_holds(found, stored):
     """Later versions may add fields, and may change nothing that was there."""
     if isinstance(stored, dict):
         for key, value in stored.items():
-            assert_holds(found[key], value)
+            if key != "extractor_version":  # A newer extractor extracts again.
+                assert_holds(found[key], value)
     elif isinstance(stored, list):
         for item, value in zip(found, stored, strict=True):
             assert_holds(item, value)

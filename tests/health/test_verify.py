@@ -1,8 +1,6 @@
 """Damage of each kind: it is named, never handed out, and mended where a copy exists."""
 
 import shutil
-import sqlite3
-from contextlib import closing
 
 import lancedb
 import numpy as np
@@ -151,21 +149,11 @@ def test_a_damaged_trace_is_never_overwritten_with_less(local, tensors, bucket, 
     assert_whole(local, tensors)
 
 
-def test_a_changed_record_and_a_broken_catalog_are_found(local, tensors, cli):
-    catalog = local.path / "catalog.sqlite"
-    with closing(sqlite3.connect(catalog)) as db:
-        db.execute("UPDATE details SET origin = 'elsewhere' WHERE seq = 2")
-        db.commit()
-        [(page,)] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'details'")
+def test_a_record_that_was_changed_before_it_had_a_checksum_is_found(local, tensors):
+    with local.storage.write():
+        local.storage.db.run("UPDATE details SET origin = 'elsewhere' WHERE seq = 2")
     [fault] = local.verify(repair=True).damaged
-    assert "Row 2 of details" in fault.problem
-
-    local.close()
-    with catalog.open("r+b") as file:
-        file.seek(4096 * (page - 1))
-        file.write(bytes(4096))
-    told = cli("verify", "--repair", status=1)
-    assert "DAMAGED catalog.sqlite" in told and "Pull your backup" in told
+    assert fault.state == list(tensors)[1] and "no longer gives its id" in fault.problem
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -22,6 +22,7 @@ from manifold.storage.catalog.inspection import Flaw, damaged_error
 CACHED_STATEMENTS = 512
 
 _IS_QUERY = re.compile(r"\s*(SELECT|WITH|INSERT|UPDATE|DELETE)\b")
+_IS_CHANGE = re.compile(r"\b(INSERT|UPDATE|DELETE|REPLACE)\b", re.IGNORECASE)
 _TABLE_READ = re.compile(
     r"(?<!DELETE )(?P<count>count\(\*\) )?\b(?P<keyword>FROM|JOIN)\s+(?P<main>main\.)?"
     r"(?P<table>\w+)(?: (?:AS )?(?P<alias>[a-z]\w*))?(?P<index> INDEXED BY \w+| NOT INDEXED)?"
@@ -39,38 +40,43 @@ class CheckedConnection(sqlite3.Connection):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.damage: list[str] = []
-        self.is_protected = False
+        self.is_protected = self._has_triggers = False
         self._use({})
         self._schema_version = 0
         checksums.add_functions(self)
         self.create_function("damaged", 2, partial(_stop_at_row, self.damage))
 
     def protect(self) -> None:
-        """Check the schema and create the triggers. Call it outside a transaction."""
+        """Check the schema, and begin to check rows. Call it outside a transaction."""
+        self.unprotect()
         self.execute("BEGIN")
         try:
-            self.unprotect()
             self._require_sound_schema()
-            has_checksums = checksums.sealed_format(self) is not None
-            tables = checksums.checked_tables(self) if has_checksums else {}
-            for table in tables.values():
-                for trigger in _triggers(table):
-                    self.execute(trigger)
-            self.commit()
+            if checksums.sealed_format(self) is not None:
+                self._use(checksums.checked_tables(self))
         finally:
             self.rollback()
-        self._use(tables)
         self.is_protected = True
 
     def unprotect(self) -> None:
         """Stop checking and keeping checksums, for a migration."""
-        self.is_protected = False
+        self.is_protected = self._has_triggers = False
         self._use({})
         for (name,) in self.execute("SELECT name FROM sqlite_temp_master").fetchall():
             self.execute(f"DROP TRIGGER temp.{name}")
 
+    def prepare_to_write(self) -> None:
+        """Create the triggers, which take too long to compile for a connection that only reads."""
+        if not self._has_triggers:
+            for table in self._tables.values():
+                for trigger in _triggers(table):
+                    self.execute(trigger)
+            self._has_triggers = not self.in_transaction  # A rollback would take them away.
+
     def checked(self, sql: str, flaws: Sequence[Flaw] | None) -> str:
         """Add the checks to a statement. Raises Damaged if a known flaw could falsify it."""
+        if not self._has_triggers and _IS_CHANGE.search(sql):
+            self.prepare_to_write()
         if not flaws:
             return self._checked(sql)
         for flaw in flaws:
@@ -136,8 +142,10 @@ def _triggers(table: Table) -> Iterator[str]:
         "DELETE": forget,
     }
     for event, body in bodies.items():
-        name = f"{table.name}_{event.lower()}"
-        yield f"CREATE TEMP TRIGGER {name} AFTER {event} ON main.{table.name} BEGIN {body}; END"
+        yield (
+            f"CREATE TEMP TRIGGER IF NOT EXISTS {table.name}_{event.lower()} "
+            f"AFTER {event} ON main.{table.name} BEGIN {body}; END"
+        )
 
 
 def _require_match(table: Table, row: str) -> str:

@@ -1,10 +1,12 @@
 """The catalog's SQLite file: pooled connections, transactions, and whole-file operations."""
 
 import json
+import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ INSPECTED_AT_OPEN = 4 * 2**20
 """The size in bytes up to which a store's catalog is read whole before its first query."""
 
 _BUSY_TIMEOUT = 60
+_ROWS_PER_INSERT = 64
 _PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",  # macOS's plain fsync stops at the drive's cache.
@@ -150,6 +153,20 @@ class Database:
         connection = self._writer()
         connection.executemany(connection.checked(sql, self._flaws), rows)
 
+    def insert(self, into: str, rows: Iterable[Row]) -> None:
+        """Insert many rows inside a write. `into` is a table, with or without its columns.
+
+        It puts several in a statement, since triggers make SQLite journal each statement's pages.
+        """
+        remaining = iter(rows)
+        while batch := list(islice(remaining, _ROWS_PER_INSERT)):
+            marks = f"({', '.join('?' * len(batch[0]))})"
+            if len(batch) < _ROWS_PER_INSERT:
+                self.run_many(f"INSERT INTO {into} VALUES {marks}", batch)
+            else:
+                values = ", ".join([marks] * len(batch))
+                self.run(f"INSERT INTO {into} VALUES {values}", *chain.from_iterable(batch))
+
     def run_script(self, script: str) -> None:
         """Execute several statements inside a write, which `executescript` would commit first."""
         statement = ""
@@ -171,6 +188,8 @@ class Database:
         with GUARD.using(self.path):
             try:
                 with closing(self._connect_to_read()) as connection:
+                    if self._is_marked_read_only(connection):
+                        return [Flaw("Its header forbids writing.", is_structural=True)]
                     connection.execute("BEGIN")
                     return self._inspect(connection)
             except inspection.READ_ERRORS as error:
@@ -247,6 +266,8 @@ class Database:
         for flaw in self._flaws or ():
             if flaw.table == inspection.EVERY_TABLE or (write and flaw.is_structural):
                 raise damaged_error(flaw.problem)
+        if write:
+            connection.prepare_to_write()
         connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def _inspect_if_small(self, connection: CheckedConnection) -> None:
@@ -269,6 +290,23 @@ class Database:
         flaws = inspection.find_flaws(connection)
         self._flaws_version, self._flaws = connection.schema_version(), flaws
         return flaws
+
+    def _is_marked_read_only(self, connection: CheckedConnection) -> bool:
+        """Return whether SQLite refuses to write to files that could be written."""
+        files = [self.path.parent, *self.path.parent.glob(f"{self.path.name}*")]
+        if isinstance(connection, _FullDiskConnection) or not all(
+            os.access(file, os.W_OK) for file in files
+        ):
+            return False
+        connection.execute("PRAGMA busy_timeout = 0")
+        try:
+            connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            return error_name(error) == "READONLY"
+        finally:
+            connection.rollback()
+            connection.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT * 1000}")
+        return False
 
     def _writer(self) -> CheckedConnection:
         assert self._thread.connection is not None, "changes belong inside Storage.write()"

@@ -192,6 +192,11 @@ def _passes_fts5_check(connection: sqlite3.Connection) -> bool:
             if is_outage(error):
                 raise
             return False
+        # That check misses the loss of the last rows of the table by which terms are looked up.
+        copy.execute(f"CREATE VIRTUAL TABLE words USING fts5vocab({_FULL_TEXT}, row)")
+        lookup = f"""SELECT count(*) FROM {_FULL_TEXT}('"' || term || '"')"""
+        if copy.execute(f"SELECT 1 FROM words WHERE doc != ({lookup}) LIMIT 1").fetchall():
+            return False
         return copy.execute(config).fetchall() == connection.execute(config).fetchall()
 
 

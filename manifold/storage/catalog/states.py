@@ -276,7 +276,11 @@ class States:
         with self._db.transaction():
             sql = f"SELECT seq FROM main.states WHERE space IN {EACH} ORDER BY +seq"
             seqs = self._db.column(sql, each(spaces))
-            unindexed = self._db.column(sql.replace("WHERE", "NOT INDEXED WHERE"), each(spaces))
+            unindexed = self._db.column(
+                f"SELECT seq FROM main.states NOT INDEXED WHERE space IN {EACH} AND EXISTS "
+                "(SELECT 1 FROM checksums c WHERE c.source = 'states' AND c.key = +seq)",
+                each(spaces),
+            )
             sql = f"SELECT total(size) FROM spaces WHERE key IN {EACH}"
             if seqs != unindexed or len(seqs) != self._db.value(sql, each(spaces)):
                 raise damaged_error("Its lists of a model's States disagree.")
@@ -302,15 +306,12 @@ class States:
         return int(self._db.value("SELECT seq FROM sqlite_sequence WHERE name = 'states'") or 0) + 1
 
     def insert(self, entries: Sequence[Entry]) -> None:
-        self._db.run_many(
-            "INSERT INTO states (seq, id, space, policy, dtype, rows, request_id, completion_id, "
-            "session, created_at, tier, truncated, flag, hash, vector_checksum, source) "
-            f"VALUES ({', '.join('?' * 16)})",
+        self._db.insert(
+            "states (seq, id, space, policy, dtype, rows, request_id, completion_id, session, "
+            "created_at, tier, truncated, flag, hash, vector_checksum, source)",
             map(_state_row, entries),
         )
-        self._db.run_many(
-            "INSERT INTO details VALUES (?, ?, ?, ?, ?, ?, ?, ?)", map(_details_row, entries)
-        )
+        self._db.insert("details", map(_details_row, entries))
         self._db.run_many(
             "UPDATE spaces SET size = size + ?, last_seq = ? WHERE key = ?",
             [

@@ -306,7 +306,7 @@ def test_a_table_that_a_step_adds_has_checksums(old):
             store.storage.db.run("INSERT INTO stickers VALUES ('a', 'star')")
         assert_verifies(store)
         sql(old, "UPDATE stickers SET sticker = 'moon'")
-        assert "Row a of stickers" in store.verify().damaged[0].problem
+        assert [fault.row for fault in store.verify().damaged] == ["a of stickers"]
 
 
 def test_tables_are_not_rewritten_by_a_catalog_that_is_older_than_they_are(old):
