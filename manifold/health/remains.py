@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -122,7 +123,7 @@ class Samples:
                 *self._lines_on_lab(Needles(spellings)),
             ]
         runs = {run for each in self._runs for run in each.in_turns - held}
-        return found + list(self._lines_on_files(Needles(self._tensors | spellings | runs)))
+        return found + list(self._lines_on_files(self._tensors | spellings | runs, bool(found)))
 
     def _quoting_turns(
         self, in_turns: dict[int | str, set[bytes]], later_replies: Collection[int]
@@ -180,13 +181,15 @@ class Samples:
             kind, artifact_id = str(artifact).split()
             yield f"The {kind} {artifact_id[:8]} holds the same text. Remove it, and erase again."
 
-    def _lines_on_files(self, needles: Needles) -> Iterator[str]:
-        root = self._storage.root
+    def _lines_on_files(self, needles: set[bytes], has_named_rows: bool) -> Iterator[str]:
         for path in scrubbing.files_containing(self._storage, needles):
-            if path.relative_to(root).parts[0] in (layout.TABLES, layout.TENSORS):
+            place = Path(path).relative_to(self._storage.root).parts[0]
+            if place in (layout.TABLES, layout.TENSORS):
                 yield f"{path} holds some of the same values, for a State that stays."
-            else:
+            elif place not in (layout.CATALOG, f"{layout.CATALOG}-wal"):
                 yield f"{path} still holds some of its bytes. Delete that file if you can spare it."
+            elif not has_named_rows:
+                yield f"{path} still holds some of its bytes, perhaps in a name. Rename that."
 
 
 def is_searchable(text: str) -> bool:

@@ -1,13 +1,19 @@
-"""Search bytes for any number of needles in one pass."""
+"""Search bytes for any number of needles in one pass.
 
+As a script, it reads hex strings as JSON and prints the files under a folder that hold any of them.
+It imports nothing of Manifold's, so that it starts quickly.
+"""
+
+import json
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-
-from manifold.schemas.tensors import Array
+from numpy.typing import NDArray
 
 Key = TypeVar("Key")
 
@@ -41,8 +47,8 @@ class Needles:
         return bool(self._longest)
 
     def in_file(self, path: Path) -> bool:
-        """Return whether a file holds any of the needles."""
-        with path.open("rb") as file:
+        """Return whether a file holds any of the needles. One that has just gone holds none."""
+        with suppress(FileNotFoundError), path.open("rb") as file:
             overlap = b""
             while block := file.read(_BLOCK_BYTES):
                 if any(self._matches(data := overlap + block)):
@@ -75,7 +81,7 @@ class Needles:
                 yield offset, needle
 
 
-def _slots(words: Array) -> Array:
+def _slots(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.asarray(words * _MULTIPLIER >> np.uint64(64 - _SLOT_BITS))
 
 
@@ -88,3 +94,9 @@ def _batches(rows: Iterable[tuple[Key, bytes]]) -> Iterator[list[tuple[Key, byte
             yield batch
             batch, size = [], 0
     yield batch
+
+
+if __name__ == "__main__":
+    wanted = Needles(map(bytes.fromhex, json.load(sys.stdin)))
+    paths = sorted(Path(sys.argv[1]).rglob("*"))
+    json.dump([str(path) for path in paths if path.is_file() and wanted.in_file(path)], sys.stdout)

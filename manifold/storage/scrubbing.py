@@ -1,13 +1,13 @@
 """Delete removed States' bytes from the disk, and search the store's files to confirm it."""
 
+import json
 import shutil
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from pathlib import Path
+import subprocess
+import sys
+from collections.abc import Collection
 
 from manifold.errors import Unavailable
-from manifold.storage import layout, snapshot_export
-from manifold.storage.byte_search import Needles
+from manifold.storage import byte_search, layout, snapshot_export
 from manifold.storage.column_cache import ColumnCache
 from manifold.storage.storage import Storage
 
@@ -43,25 +43,20 @@ def scrub(storage: Storage, spaces: Collection[int]) -> None:
         )
 
 
-def files_containing(storage: Storage, needles: Needles) -> Iterator[Path]:
-    """Yield the store's files that hold any of these byte strings.
+def files_containing(storage: Storage, needles: Collection[bytes]) -> list[str]:
+    """Return the paths of the store's files that contain any of these byte strings.
 
-    The catalog is left to a search of its rows, which are all that it holds after `scrub`. Closing
-    one of its files here would release SQLite's locks.
+    Another process does the search, because closing the catalog's file in this one would release
+    SQLite's locks.
     """
-    own = [Path(f"{storage.db.path}{suffix}") for suffix in ("", "-wal", "-shm")]
-    skipped = [path for path in own if path.exists()]
-    for path in sorted(storage.root.rglob("*")) if needles else ():
-        try:
-            with suppress(FileNotFoundError):
-                if (
-                    path.is_file()
-                    and not any(map(path.samefile, skipped))
-                    and needles.in_file(path)
-                ):
-                    yield path
-        except OSError as error:
-            raise Unavailable(
-                f"It is erased, but {path} could not be searched for what remains of it "
-                f"({error.strerror}). Check the file's permissions."
-            ) from error
+    if not needles:
+        return []
+    command = [sys.executable, "-P", byte_search.__file__, str(storage.root)]
+    request = json.dumps([needle.hex() for needle in needles])
+    search = subprocess.run(command, input=request, capture_output=True, text=True, check=False)
+    if search.returncode:
+        raise Unavailable(
+            f"It is erased, but the store could not be searched for what remains of it "
+            f"({search.stderr.strip().splitlines()[-1:]}). Check the files' permissions."
+        )
+    return list(json.loads(search.stdout))
