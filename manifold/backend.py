@@ -37,6 +37,7 @@ from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 from manifold.search.searcher import Searcher
 from manifold.storage import Storage
+from manifold.storage.catalog.database import SYMPTOMS
 
 if TYPE_CHECKING:
     from manifold.recall.retriever import Retriever
@@ -204,7 +205,11 @@ class LocalBackend:
         return Retriever(self.storage, self.searcher, self.text_search)
 
     def call(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return operation.function(self, *args, **kwargs)
+        try:
+            return operation.function(self, *args, **kwargs)
+        except SYMPTOMS as error:
+            self.storage.db.diagnose(error)
+            raise
 
     def ingest(
         self,

@@ -5,6 +5,7 @@ An erasure or an edit changes a row's checksum, so an older row from the backup 
 
 import shutil
 import struct
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -24,6 +25,7 @@ from manifold.storage.catalog_rebuild import Doubt, Gap, Rebuild
 
 _MAX_ROWS_SEARCHED = 100
 """For a flipped bit. More damaged rows than this have another cause."""
+_SEARCH_SECONDS = 60
 _MAX_MIXTURES = 1024
 
 
@@ -52,6 +54,7 @@ class CatalogRepair:
             broken = {flaw.table for flaw in flaws if flaw.is_structural}
             rebuild.settle(broken, accept=accept and not self.backup_was_unreachable)
             with closing(Storage(folder, keep_tensors=False)) as draft, draft.write():
+                _require_readable(draft, [flaw.state for flaw in flaws if flaw.state])
                 ancestry.refresh(draft, rebuild.stale_states)
             rebuild.install(self._storage.db)
             self.notes += rebuild.notes
@@ -76,12 +79,13 @@ class CatalogRepair:
 
     def _from_checksums(self, rebuild: Rebuild) -> None:
         """Undo one flipped bit in a row or in its checksum, and restore rows that are all key."""
+        deadline = time.monotonic() + _SEARCH_SECONDS
         for doubt in rebuild.doubts[:_MAX_ROWS_SEARCHED]:
             own = doubt.table.checksum_of(doubt.fields)
             if flipped := bit_flips.undo(own, lambda trial: bytes(trial) in rebuild.gaps):
                 self._note(rebuild.gaps.pop(flipped), "checksum")
                 rebuild.vouch_for(doubt)
-            elif found := _unflip_row(rebuild, doubt):
+            elif time.monotonic() < deadline and (found := _unflip_row(rebuild, doubt)):
                 self._note(rebuild.offer(doubt.table, found, doubt), "checksum")
             elif doubt.table.name == "remotes" and rebuild.lost_checksums:
                 rebuild.vouch_for(doubt)  # Or the backup could not vouch for the rest.
@@ -128,6 +132,17 @@ class CatalogRepair:
     def _note(self, gap: Gap | None, remedy: Remedy) -> None:
         if gap:
             self.remedies[gap.source, checksums.key_label(gap.key)] = remedy
+
+
+def _require_readable(draft: Storage, ids: list[str]) -> None:
+    """Refuse to accept a State's record that would break every listing."""
+    try:
+        draft.states.by_ids(ids)
+    except (ArithmeticError, OSError, ValueError) as error:
+        raise Damaged(
+            "A damaged row of states holds an impossible value, so nothing was accepted. Correct "
+            "or delete that row with sqlite3, and try again."
+        ) from error
 
 
 def _unflip_row(rebuild: Rebuild, doubt: Doubt) -> Fields | None:

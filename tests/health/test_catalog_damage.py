@@ -152,6 +152,19 @@ def test_what_nothing_can_restore_stays_until_it_is_accepted(store, clinic, cli,
     assert clinic.push(bucket).changed
 
 
+def test_a_state_that_could_not_be_listed_is_not_accepted(clinic):
+    sql(clinic.path, "UPDATE states SET policy = 'nonsense'")
+    report = clinic.verify(accept=True)
+    assert not report.is_sound and "impossible value" in report.notes[0]
+
+
+def test_a_missing_row_is_no_raw_error(clinic, any_size):
+    clinic.close()
+    sql(clinic.path, "DELETE FROM details")
+    with pytest.raises(manifold.Damaged, match="Row 1 of details is missing"):
+        clinic.get("Noted").tensor.sum()
+
+
 def test_nothing_is_accepted_while_the_backup_is_out_of_reach(clinic, bucket, faulty):
     clinic.push(bucket)
     sql(clinic.path, "UPDATE turns SET text = 'Take one tablet.' WHERE key = 1")

@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import chain, islice
@@ -25,6 +26,9 @@ PAGE_BYTES = 4096
 INSPECTED_AT_OPEN = 4 * 2**20
 """The size in bytes up to which a store's catalog is read whole before its first query."""
 
+SYMPTOMS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
+"""What code may raise when a row that it counts on is missing."""
+
 _BUSY_TIMEOUT = 60
 _ROWS_PER_INSERT = 64
 _PRAGMAS = (
@@ -32,8 +36,7 @@ _PRAGMAS = (
     "fullfsync = ON",  # macOS's plain fsync stops at the drive's cache.
     "cache_size = -65536",
 )
-_SYMPTOMS = (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError)
-"""What code may raise when a row that it counts on is missing."""
+_SECONDS_BETWEEN_DIAGNOSES = 600
 
 
 def each(values: Iterable[str | int]) -> str:
@@ -68,6 +71,7 @@ class Database:
         self._idle: list[CheckedConnection] = []
         self._flaws: list[Flaw] | None = None
         self._flaws_version = 0
+        self._next_diagnosis = 0.0
         GUARD.watch(self)
 
     @contextmanager
@@ -193,14 +197,27 @@ class Database:
                     connection.execute("BEGIN")
                     return self._inspect(connection)
             except inspection.READ_ERRORS as error:
-                if inspection.is_outage(error) and self.path.exists():
-                    raise self._translate(error) from error
+                if isinstance(outage := self._translate(error), Unavailable):
+                    raise outage from error
                 return [Flaw("SQLite cannot read it.", inspection.EVERY_TABLE)]
 
     def require_sound(self) -> None:
         """Read the whole catalog, in whatever format it is, and raise Damaged at any flaw."""
         for flaw in self.find_flaws():
             raise damaged_error(flaw.problem)
+
+    def diagnose(self, error: Exception) -> None:
+        """Raise Damaged if the catalog has a flaw, which may be the cause of an unexpected error.
+
+        Once it is found sound, it is not read again for a while, since a bug may fail many calls.
+        """
+        if time.monotonic() < self._next_diagnosis:
+            return
+        self.close()  # An idle connection may hold a migration's lock.
+        with suppress(Unavailable, Incompatible):
+            for flaw in self.find_flaws():
+                raise damaged_error(flaw.problem) from error
+        self._next_diagnosis = time.monotonic() + _SECONDS_BETWEEN_DIAGNOSES
 
     def copy_to(self, path: Path) -> None:
         """Write the current snapshot to a new file."""
@@ -318,10 +335,11 @@ class Database:
         try:
             with GUARD.using(self.path):
                 yield
-        except (sqlite3.DatabaseError, *_SYMPTOMS) as error:
-            if (translated := self._translate(error)) is error:
-                raise
-            raise translated from error
+        except (sqlite3.DatabaseError, *SYMPTOMS) as error:
+            if translated := self._translate(error):
+                raise translated from error
+            self.diagnose(error)
+            raise
 
     @contextmanager
     def _own_connection(self) -> Iterator[sqlite3.Connection]:
@@ -373,8 +391,7 @@ class Database:
                 f"to {self._max_format}. Upgrade Manifold; the store has not been touched."
             )
 
-    def _translate(self, error: Exception) -> Exception:
-        """Explain an error by an outage or by damage, or else return it as it is."""
+    def _translate(self, error: Exception) -> ManifoldError | None:
         is_sqlites = isinstance(error, sqlite3.DatabaseError)
         if is_sqlites and (
             error_name(error).startswith(("CORRUPT", "NOTADB")) or not self.path.exists()
@@ -388,11 +405,7 @@ class Database:
                 f"The catalog {self.path} cannot be used now ({error}). Check free space and "
                 "permissions, then try again; nothing acknowledged is lost."
             )
-        self.close()  # An idle connection may hold a migration's lock.
-        with suppress(ManifoldError):
-            for flaw in self.find_flaws():
-                return damaged_error(flaw.problem)
-        return error
+        return None
 
 
 def _has_flipped_format(connection: sqlite3.Connection, found: int) -> bool:
