@@ -14,7 +14,7 @@ from manifold.backup.tensor_download import TensorDownloader
 from manifold.errors import Conflict
 from manifold.lineage import edge_sync
 from manifold.schemas.backup import DamagedBackup, Transfer
-from manifold.storage import Storage, pulled_erasures, snapshot_export, transfer_status
+from manifold.storage import Storage, pending_scrubs, snapshot_export, transfer_status
 from manifold.storage.catalog.database import Database
 from manifold.storage.catalog.tensor_locations import TensorLocation
 from manifold.storage.snapshot_catalog import FetchedTensors, SnapshotCatalog
@@ -45,8 +45,8 @@ def pull(
             else:
                 save_remote(storage, repository.remote_at(manifest))
         transfer_status.end_first_pull(storage.root)
-        marks = pulled_erasures.find_marks(storage)
-    pulled_erasures.scrub(storage, marks)
+        marks = pending_scrubs.find_marks(storage)
+    pending_scrubs.scrub(storage, marks)
     transfer_status.record_success(storage.root)
     result = repository.report(manifest, changed=changed, counting="read")
     return result.model_copy(update={"damaged": repository.damaged_urls, "lost": lost})

@@ -6,7 +6,7 @@ from dataclasses import replace
 from manifold.ingest import erased
 from manifold.ingest.sources import Skip
 from manifold.schemas.turns import TurnDraft
-from manifold.storage import Storage, token_trees
+from manifold.storage import Storage, pending_scrubs, token_trees
 from manifold.storage.catalog.erasures import Reach
 from manifold.storage.catalog.turns import TurnRow
 
@@ -91,17 +91,14 @@ def mark_left_out(storage: Storage, name: str, turns: list[TurnDraft], blank: se
 def remove_later_traces(
     storage: Storage, replies: list[int], new_requests: set[str]
 ) -> Iterator[Skip]:
-    """Remove the traces that new turns show to hold erased words, with a notice for each."""
+    """Erase the traces that new turns show to hold erased words, with a notice for each."""
     parents = {b.request or b.ref for reply in replies for b in storage.turns.branches(reply)}
     barred = [request for request in parents if storage.erasures.reach(request)]
     if (gone := storage.erasures.among(replies)) or barred:
         later = erased.later_replies(storage, gone, barred)[1] & new_requests
         erased.bar(storage, later, Reach.PROMPT)
         states = erased.barred_states(storage, later)
-        erased.remove(storage, states)
+        if states:
+            pending_scrubs.mark(storage, erased.remove(storage, states))
         for state in states:
-            yield Skip(
-                "removed",
-                f"{state} held erased words, and is removed. Run `manifold rm --erase` on the "
-                "erased State or conversation again, to take its bytes off the disk.",
-            )
+            yield Skip("removed", f"{state} held erased words, and is erased too.")

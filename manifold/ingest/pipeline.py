@@ -13,7 +13,7 @@ from manifold.ingest.decode import DecodedFile
 from manifold.ingest.find import FileFinder, Progress, with_progress
 from manifold.ingest.sources import Paths, Skip, SourceFile, add_notice
 from manifold.schemas.ingest import IngestOptions, IngestReport
-from manifold.storage import Storage
+from manifold.storage import Storage, pending_scrubs
 from manifold.storage.remote_drafts import FragmentWriter
 
 _FILES_PER_COMMIT = 1024
@@ -93,6 +93,8 @@ def _check_and_write(
         # The arrays that the workers could not decode are read and written by this process.
         left = [source for source in others if source.kind == "arrays"]
         _commit_batches(target, _finish_arrays(target, left, options, report), options, report)
+    if texts and not options.dry_run:  # A transcript can show that a trace holds erased words.
+        pending_scrubs.scrub_marked(storage)
     if report.turns and not options.dry_run:
         from manifold.propositions import stored
 

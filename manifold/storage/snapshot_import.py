@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 
 from manifold.errors import Conflict, ManifoldError, Unavailable
 from manifold.schemas import hashing
-from manifold.storage import layout, pulled_erasures
+from manifold.storage import layout, pending_scrubs
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.revisions import Remote
 from manifold.storage.catalog.tensor_locations import TensorLocation, TensorLocations
@@ -120,7 +120,7 @@ class SnapshotImport:
             spaces = {model: storage.models.space_keys(model) for model in storage.models.all()}
             hashes = storage.states.file_hashes()
             if self._had_data:
-                pulled_erasures.mark_new(storage, self._db)
+                pending_scrubs.mark_pulled(storage, self._db)
             kept = {model.table_name for model in self.models.all()}
             for model in spaces:
                 if model.table_name not in kept:

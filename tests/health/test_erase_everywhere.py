@@ -331,13 +331,13 @@ def test_a_trace_that_came_before_its_exchange_goes_when_that_comes(local):
     require_gone(local)
 
 
-def test_a_trace_that_a_later_transcript_gives_away_is_removed(local, inbox):
+def test_a_trace_that_a_later_transcript_gives_away_is_erased(local, inbox):
     send(local, exchange("talk2", SECRET, ANSWER))
     local.erase("talk2")
     local.backend.record_exchanges(Recording(), [deposit(exchange("talk3", *TALK), "all")])
     report = local.ingest(write_transcript(inbox / "t.jsonl", dialogue("talk", *TALK)))
     assert "held erased words" in report.skipped[-1].reason and local.states() == []
-    require_gone(local, local.erase("talk2"))
+    require_gone(local)
 
 
 def test_what_others_happen_to_say_too_is_still_stored(local):
