@@ -13,7 +13,7 @@ from tests.faults.plans import KINDS
 from tests.faults.trials import Harness
 from tests.support import s3
 
-_COLUMNS = ("trials", "absent", "part", "whole", "left rows", "missed", "failed")
+_COLUMNS = ("trials", "left rows", "missed", "failed")
 
 
 def main():
@@ -70,11 +70,14 @@ def _table(trials):
             marks = ["trials", trial.outcome, *["left rows"] * trial.left_rows]
         for row in (trial.kind, "all"):
             rows[row].update(marks + ["failed"] * bool(trial.failure))
-    lines = [("in flight", *_COLUMNS)]
-    lines += [(kind, *(marks[column] for column in _COLUMNS)) for kind, marks in rows.items()]
-    return "\n".join(
-        f"{kind:<12}" + "".join(f"{cell:>11}" for cell in cells) for kind, *cells in lines
-    )
+    lines = [f"{'fault':<14}{''.join(f'{column:>11}' for column in _COLUMNS)}  outcomes"]
+    for kind, marks in rows.items():
+        outcomes = sorted(
+            f"{mark} {count}" for mark, count in marks.items() if mark not in _COLUMNS
+        )
+        counts = "".join(f"{marks[column]:>11}" for column in _COLUMNS)
+        lines.append(f"{kind:<14}{counts}  {', '.join(outcomes)}")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

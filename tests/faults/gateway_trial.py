@@ -30,9 +30,8 @@ from manifold.api.gateway import outbox, recorder
 from manifold.cli import app
 from tests.api.gateway.support import ScriptedEngine, assistant, user
 from tests.faults.checks import Violation, require
+from tests.faults.plans import GATEWAY
 from tests.support import serving_app, write_deposit
-
-GATEWAY = "gateway"
 
 _CLIENTS, _EXCHANGES = 3, 4
 _TIMEOUT = 120

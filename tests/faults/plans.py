@@ -9,10 +9,10 @@ import numpy as np
 from tests.faults import oracle
 from tests.faults.oracle import Contents, Item, Step
 
-FULL_DISK, FORK = "full disk", "fork"
+FULL_DISK, FORK, GATEWAY, BUCKET_FLIP = "full disk", "fork", "gateway", "bucket flip"
 KINDS = (
     *("create", "add", "ingest", "name", "link", "remove", "erase", "optimize", "push", "pull"),
-    *(FULL_DISK, FORK),
+    *(FULL_DISK, FORK, GATEWAY, BUCKET_FLIP),
 )
 WIDTHS = {"org/m": 16, "org/n": 24}
 LAYERS = (3, 7)
@@ -48,6 +48,8 @@ class StepGenerator:
 
     def generate(self, kind):
         """Generate the steps, and return the fault's. More follow, so a late kill finds work."""
+        if kind == GATEWAY:
+            return 0  # Its trial plans its own requests.
         if kind == "create":
             for _ in range(3):
                 self.create()
@@ -56,13 +58,15 @@ class StepGenerator:
         self.some(2, self.add, self.ingest, self.link)
         changes = (self.add, self.add_many, self.ingest, self.name, self.link, self.remove)
         start = len(self.steps)
-        if kind in ("push", "pull"):
+        if kind in ("push", "pull", BUCKET_FLIP):
             for round_ in range(2):
                 self.some(round_ * 2, *changes, self.remove_model)
                 self.add()
                 self.take("push")
                 if kind == "pull":
                     self.take("pull", place="replica")
+            if kind == BUCKET_FLIP:
+                return len(self.steps)
             return self.random.choice([n for n, s in enumerate(self.steps) if s.verb == kind])
         if kind == FORK:
             self.some(6, *changes, self.erase)

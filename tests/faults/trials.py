@@ -1,4 +1,4 @@
-"""Run fault trials: start a writer, kill it or fill its disk, and check what it left."""
+"""Run fault trials: start a writer, inject a fault, and check what it left."""
 
 import multiprocessing
 import os
@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.faults import checks, disks, plans, writer
+from tests.faults import bucket_trial, checks, disks, gateway_trial, plans, writer
 from tests.faults.checks import Inspection, require
 from tests.faults.client import Client
-from tests.faults.plans import FORK, FULL_DISK, KINDS
+from tests.faults.plans import BUCKET_FLIP, FORK, FULL_DISK, GATEWAY, KINDS
 from tests.support import dialogue, safetensors_bytes, write_transcript
 
 _TIMEOUT = 120
@@ -31,7 +31,7 @@ class Trial:
     interrupted: str = "nothing"
     """What the writer was really doing, by its own journal."""
     outcome: str | None = None
-    """Of the step in flight: absent, whole, or for an ingest, part."""
+    """Of the step in flight: absent, whole, or for an ingest, part. Or what a flipped bit did."""
     left_rows: bool = False
     """The fault left rows in a table that the catalog does not know."""
     failure: str | None = None
@@ -47,8 +47,14 @@ class Harness:
     def __init__(self, bucket, *, client=Client, may_mount=True):
         self._bucket, self._client, self._may_mount = bucket, client, may_mount
         self._processes = multiprocessing.get_context("forkserver")
-        self._processes.set_forkserver_preload([writer.__name__])
+        self._processes.set_forkserver_preload([writer.__name__, gateway_trial.__name__])
         self._seconds = {}  # How long each kind of operation last took.
+        self._injectors = {
+            FULL_DISK: self._fill,
+            FORK: self._fork,
+            GATEWAY: self._kill_gateway,
+            BUCKET_FLIP: bucket_trial.run,
+        }
         self.disk = None
 
     def hits(self, kind, wanted, first_seed=0):
@@ -70,8 +76,7 @@ class Harness:
             _write_inputs(plan.steps, inbox)
             client = self._client(folder, inbox, f"{self._bucket}/{uuid.uuid4().hex}")
             try:
-                inject = {FULL_DISK: self._fill, FORK: self._fork}.get(plan.kind, self._kill)
-                inject(plan, client, trial)
+                self._injectors.get(plan.kind, self._kill)(plan, client, trial)
             except checks.Violation as violation:
                 trial.failure = str(violation)
             except Exception:
@@ -96,6 +101,9 @@ class Harness:
                 trial.interrupted = "erase"  # An erasure is mostly an optimize.
         client.ids = journal.ids
         _inspect(plan, client, journal.acknowledged, in_flight, trial)
+
+    def _kill_gateway(self, plan, client, trial):
+        gateway_trial.run(self._processes, plan.seed, client.folder, trial)
 
     def _fill(self, plan, client, trial):
         with disks.small_disk(client.folder, may_mount=self._may_mount) as disk:
