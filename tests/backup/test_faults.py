@@ -236,7 +236,7 @@ def test_a_pull_whose_rows_are_swept_commits_nothing(
             other.storage.swept_table(other.storage.models.get("m"))
 
     at_request(faulty, "GET", objects.manifest(2)["tensors"][1]["sha256"], 1, sweep)
-    with pytest.raises(manifold.Unavailable, match="Repeat the pull"):
+    with pytest.raises(manifold.Unavailable, match="Pull again"):
         other.pull()
     assert len(other) == 1 and other.pull().changed and seen(other) == seen(local)
 

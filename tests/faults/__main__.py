@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import cache
 
 import boto3
 
@@ -47,6 +48,7 @@ def _bucket(address):
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ.update(s3.SETTINGS, AWS_ENDPOINT_URL=address)
+    boto3.Session = cache(boto3.Session)  # Each new one takes longer than some trials.
     boto3.Session().client("s3").create_bucket(Bucket="faults")
     return "s3://faults"
 

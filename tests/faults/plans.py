@@ -9,10 +9,11 @@ import numpy as np
 from tests.faults import oracle
 from tests.faults.oracle import Contents, Item, Step
 
-FULL_DISK, FORK, GATEWAY, BUCKET_FLIP = "full disk", "fork", "gateway", "bucket flip"
+FULL_DISK, FORK, GATEWAY = "full disk", "fork", "gateway"
+BUCKET_FLIP, CATALOG_FLIP = "bucket flip", "catalog flip"
 KINDS = (
     *("create", "add", "ingest", "name", "link", "remove", "erase", "optimize", "push", "pull"),
-    *(FULL_DISK, FORK, GATEWAY, BUCKET_FLIP),
+    *(FULL_DISK, FORK, GATEWAY, BUCKET_FLIP, CATALOG_FLIP),
 )
 WIDTHS = {"org/m": 16, "org/n": 24}
 LAYERS = (3, 7)
@@ -48,8 +49,8 @@ class StepGenerator:
 
     def generate(self, kind):
         """Generate the steps, and return the fault's. More follow, so a late kill finds work."""
-        if kind == GATEWAY:
-            return 0  # Its trial plans its own requests.
+        if kind in (GATEWAY, CATALOG_FLIP):
+            return 0  # These trials make their own stores.
         if kind == "create":
             for _ in range(3):
                 self.create()

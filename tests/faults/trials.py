@@ -9,6 +9,7 @@ import traceback
 import uuid
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
@@ -17,7 +18,8 @@ import numpy as np
 from tests.faults import bucket_trial, checks, disks, gateway_trial, plans, writer
 from tests.faults.checks import Inspection, require
 from tests.faults.client import Client
-from tests.faults.plans import BUCKET_FLIP, FORK, FULL_DISK, GATEWAY, KINDS
+from tests.faults.plans import BUCKET_FLIP, CATALOG_FLIP, FORK, FULL_DISK, GATEWAY, KINDS
+from tests.health import flips
 from tests.support import dialogue, safetensors_bytes, write_transcript
 
 _TIMEOUT = 120
@@ -54,6 +56,7 @@ class Harness:
             FORK: self._fork,
             GATEWAY: self._kill_gateway,
             BUCKET_FLIP: bucket_trial.run,
+            CATALOG_FLIP: self._flip_catalog,
         }
         self.disk = None
 
@@ -104,6 +107,18 @@ class Harness:
 
     def _kill_gateway(self, plan, client, trial):
         gateway_trial.run(self._processes, plan.seed, client.folder, trial)
+
+    def _flip_catalog(self, plan, client, trial):
+        outcome = self._subject.flip(self._subject.random_bit(plan.seed, skip_zeros=True))
+        trial.interrupted, trial.outcome = CATALOG_FLIP, outcome.kind
+        require(outcome.kind in flips.PASSING, f"{outcome.kind}: {outcome.detail}")
+
+    @cached_property
+    def _subject(self):
+        """A store with rows in every table, of which each flip damages a copy."""
+        self._subject_folder = tempfile.TemporaryDirectory(prefix="manifold-faults-")
+        url = f"{self._bucket}/{uuid.uuid4().hex}"
+        return flips.Subject(flips.full_store(Path(self._subject_folder.name), url))
 
     def _fill(self, plan, client, trial):
         with disks.small_disk(client.folder, may_mount=self._may_mount) as disk:
