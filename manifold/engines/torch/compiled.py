@@ -224,6 +224,8 @@ def _forward_replaced(block: nn.Module, forward: Any) -> Iterator[None]:
 def _compiler_settings() -> Iterator[None]:
     limits = {"cache_size_limit": _MOST_GRAPHS, "accumulated_cache_size_limit": _MOST_GRAPHS}
     shapes: Any = shapes_config
+    # A block's floats are constants. Traced as inputs, they fail a second model on older torch.
+    settings = limits | {"specialize_float": True}
     # Duck shapes would tie a length to any size that it happened to equal at the first call.
-    with torch._dynamo.config.patch(limits), shapes.patch(use_duck_shape=False):
+    with torch._dynamo.config.patch(settings), shapes.patch(use_duck_shape=False):
         yield

@@ -110,7 +110,8 @@ def _narrow_together(sketch: Sketch, batch: list[_Search]) -> None:
     codes = sketch.tiers[-1].codes
     if len(batch) >= _QUERIES_WORTH_A_PRODUCT and codes.shape[1] * 127**2 < 2**31:
         coarse = [encoding.int8_probe(search.whole) for search in batch]
-        packed = numkong.dots_pack(np.array([probe.weights for probe in coarse], np.int8))
+        weights = np.array([probe.weights for probe in coarse], np.int8)
+        packed = numkong.dots_pack(weights, dtype="int8")
         products = np.empty((len(batch), len(codes)), np.int32)
 
         def multiply(part: slice) -> None:
