@@ -48,7 +48,8 @@ def add_error_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(ManifoldError)
     async def on_manifold_error(request: Request, error: ManifoldError) -> Response:
-        return error_response(error)
+        # The traceback holds the request's body, and older FastAPIs leave it in a reference cycle.
+        return error_response(error.with_traceback(None))
 
     @app.exception_handler(RequestValidationError)
     async def on_validation_error(request: Request, error: RequestValidationError) -> Response:
