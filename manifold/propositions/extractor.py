@@ -11,7 +11,7 @@ from manifold.propositions.terms import keys_of
 from manifold.schemas.turns import Proposition
 
 NAME = "rules"
-VERSION = "1"
+VERSION = "2"
 """Raise it whenever a change here could give another result, so that stores extract again."""
 
 

@@ -4,6 +4,8 @@ import re
 
 from manifold.propositions.patterns import (
     AUXILIARY,
+    BE,
+    PAST,
     SUBJECT,
     WH_WORD,
     WORD,
@@ -76,6 +78,12 @@ _RHETORICAL = Patterns(
     "^what is (?:up|new)$",
     "^(?:how (?:can|may) i (?:help|assist)|(?:is there )?anything else(?:$| i can))",
 )
+_NO_CLAIM = Patterns("hope|if|believe|imagine")
+_REPORTED = re.compile(
+    rf"(?: that(?= (?!you|(?:it|this|that|{AUXILIARY}|{PAST}) ))"
+    r"|(?: glad| sorry| say| hear| know| report)(?= (?:i|we|he|she|they|the|my|our|his|her) ))"
+    rf"(?={gap(6)}(?:{BE}|{PAST}|am|has|have|does|do|will) )"
+)
 _CLAUSE_END = re.compile(r"(?<= )[,;:\-](?= .)")
 _OPENERS = re.compile(
     rf"(?: (?:{any_of(_INTERJECTIONS)}|so|and|but|now(?! that)|then|also|plus|i mean)"
@@ -97,6 +105,8 @@ def strip_filler(words: str) -> str:
     start, only_names = 0, True
     for clause in _CLAUSE_END.split(words):
         if _is_filler(clause):
+            if (reported := _start_of_report(clause)) is not None:
+                return words[start + reported :]
             only_names = False
         elif len(clause.split()) > 1:
             return _strip_openers(words[start:])
@@ -112,6 +122,12 @@ def _is_filler(clause: str) -> bool:
     if _EMPTY_WORDS.issuperset(clause.split()) and not _MEANINGFUL(rest):
         return True
     return bool(_FORMULA(clause) or _RHETORICAL(rest) or (rest != clause and _FORMULA(rest)))
+
+
+def _start_of_report(clause: str) -> int | None:
+    """Find the statement inside a courtesy, as in "I am glad that the code word is walnut"."""
+    found = None if _NO_CLAIM(_strip_openers(clause)) else _REPORTED.search(clause)
+    return found.end() if found and not _is_filler(clause[found.end() :]) else None
 
 
 def _strip_openers(words: str) -> str:

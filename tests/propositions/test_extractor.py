@@ -238,3 +238,21 @@ def test_the_rules_keep_their_scores(shared_data):
     scores = evaluate(extract_propositions, rows).all
     assert scores.macro_f1 >= 0.60
     assert scores.negation_f1 >= 0.80
+
+
+@pytest.mark.parametrize(
+    ("sentence", "expected"),
+    [
+        ("I'm glad that the code word is walnut.", [("relationship", False)]),
+        ("So glad we decided to use Postgres!", [("decision", False)]),
+        ("Sorry to say the build did not pass.", [("fact", True)]),
+        ("Thanks for telling me that Lee moved to Lisbon.", [("fact", False)]),
+        ("Great to hear that the loss fell.", [("fact", False)]),
+        ("I'm glad that you liked it!", []),
+        ("Glad I could help.", []),
+        ("Sorry that happened to you.", []),
+        ("Thanks for that lovely picture!", []),
+    ],
+)
+def test_a_statement_inside_a_courtesy_is_kept(sentence, expected):
+    assert [(each.kind, each.negated) for each in extract_propositions(sentence)] == expected
