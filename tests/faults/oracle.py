@@ -144,7 +144,11 @@ def stages(world, step):
         case "remove", (item,):
             return [now, now.without({item.key})]
         case "erase", (item,):
-            return [now, now.without({item.key}).without_text(item.session)]
+            # A trace spells out what it read, so those of the same request go too.
+            traces = {
+                k for k, s in now.states.items() if s.session == item.session and s.shape[0] > 1
+            }
+            return [now, now.without({item.key, *traces}).without_text(item.session)]
         case "remove_model", (model,):
             return [now, now.without({k for k, item in now.states.items() if item.model == model})]
         case "push", ():
