@@ -206,6 +206,7 @@ class Rebuild:
             new.close()
             salvage.mend_header(self.path, target.path)
             target.replace_with(new)
+        target.close()  # A connection remembers the header that it first saw.
 
     def _copy_sound_rows(self) -> None:
         db, source = self._db, self._source

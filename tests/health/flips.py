@@ -32,7 +32,7 @@ ARCHIVE = Path(__file__).parents[1] / "formats" / "format-1.tar.xz"
 
 DOSE = "The dose is 10 mg a day."
 
-PASSING = ("harmless", "mended")
+PASSING = ("harmless", "mended", "readdressed")
 """The outcomes that are no failure. The others are listed in `Subject.flip`."""
 
 
@@ -133,6 +133,7 @@ class Subject:
         self._catalog = (root / "catalog.sqlite").read_bytes()
         self._copy(self._catalog)
         with manifold.open(self._work) as store:
+            self._url = store.storage.revisions.remotes()[0].url
             self._reads = public_reads(store)
             self._expected = {name: _answer(read, store) for name, read in self._reads.items()}
 
@@ -159,6 +160,7 @@ class Subject:
 
         harmless     no read changed, and verify found nothing
         mended       each read was right or Damaged, verify found it, and a repair put it all right
+        readdressed  the same, but the backup's address was lost, and had to be given to a push
         silent       a read changed or was refused, and verify found nothing
         wrong        verify found it, but a read gave a wrong answer
         pushed       verify found it, but a push went through
@@ -187,9 +189,13 @@ class Subject:
         except manifold.Damaged:
             pass
         report = store.verify(repair=True)
+        if lost_address := any("address was lost" in note for note in report.notes):
+            store.push(self._url)
         if not report.is_sound or (changed := self._compare(store)) != ([], []):
             return Outcome("unmended", f"{problem} {report.damaged or changed} {report.notes}")
-        return Outcome("wrong", f"{problem} {wrong}") if wrong else Outcome("mended", problem)
+        if wrong:
+            return Outcome("wrong", f"{problem} {wrong}")
+        return Outcome("readdressed" if lost_address else "mended", problem)
 
     def _compare(self, store):
         """Return the names of the reads that were wrong, and of those that raised Damaged."""

@@ -334,6 +334,8 @@ def test_a_flip_in_each_part_of_the_file_is_mended(subject):
         "the full-text index": (subject.offset_of(b"mburg", "turn_terms_data"), 0),
     }
     outcomes = {place: subject.flip(8 * byte + bit) for place, (byte, bit) in places.items()}
+    count_of_remotes = subject.page_of("remotes") + 4
+    assert subject.flip(8 * count_of_remotes + 1).kind == "readdressed"
     assert {place: each for place, each in outcomes.items() if each.kind != "mended"} == {}
 
 

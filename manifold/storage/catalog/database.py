@@ -317,7 +317,8 @@ class Database:
             return False
         connection.execute("PRAGMA busy_timeout = 0")
         try:
-            connection.execute("BEGIN IMMEDIATE")
+            connection.execute("BEGIN")
+            connection.execute("DELETE FROM checksums WHERE false")
         except sqlite3.OperationalError as error:
             return error_name(error) == "READONLY"
         finally:
@@ -336,9 +337,11 @@ class Database:
             with GUARD.using(self.path):
                 yield
         except (sqlite3.DatabaseError, *SYMPTOMS) as error:
-            if translated := self._translate(error):
+            translated = self._translate(error)
+            if not translated or error_name(error) == "READONLY":  # The header can cause that.
+                self.diagnose(error)
+            if translated:
                 raise translated from error
-            self.diagnose(error)
             raise
 
     @contextmanager
