@@ -115,7 +115,7 @@ def anchors(page):
 def test_links_in_the_manual_lead_somewhere():
     links = [
         (page.parent / file if file else page, anchor)
-        for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+        for page in [*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")]
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
     ]
     assert links and [target for target, _ in links if not target.exists()] == []

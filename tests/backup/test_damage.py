@@ -57,6 +57,17 @@ def test_a_push_mends_a_flipped_bit_and_the_earlier_snapshot_with_it(
     assert ids(other.states()) == ids(local.states()) and other.verify().is_sound
 
 
+def test_verify_reads_the_backup_only_when_asked(store, local, cli, bucket, objects):
+    last = local.add_many(rows(3), "m", 0)[-1]
+    local.push(bucket)
+    objects.flip(objects.key_of("tensors", 1), -1)
+    assert store.verify().is_sound
+    assert last in {fault.state for fault in store.verify(backup=True).damaged}
+    assert last in cli("verify", "--backup", status=1)
+    assert store.verify(backup=True, repair=True).is_sound
+    assert "all is sound" in cli("verify", "--backup")
+
+
 @pytest.mark.parametrize("how", ["flipped", "overwritten"])
 @pytest.mark.parametrize(("kind", "number"), [*((k, 2) for k in KINDS), ("manifest", 1)])
 def test_a_push_with_nothing_new_mends_any_replaced_object(
