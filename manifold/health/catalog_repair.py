@@ -34,6 +34,7 @@ class CatalogRepair:
 
     Attributes:
         remedies: Where each restored row came from, by its table and its key as a Flaw has it.
+        accepted: The rows that were kept as they are or given up, and so were not mended.
         notes: What was given up, or stood in the way.
         backup_was_unreachable: Whether the backup may still have what is missing.
     """
@@ -41,6 +42,7 @@ class CatalogRepair:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self.remedies: dict[tuple[str | None, str | None], Remedy] = {}
+        self.accepted: set[tuple[str, str]] = set()
         self.notes: list[str] = []
         self.backup_was_unreachable = False
 
@@ -58,6 +60,7 @@ class CatalogRepair:
                 ancestry.refresh(draft, rebuild.stale_states)
             rebuild.install(self._storage.db)
             self.notes += rebuild.notes
+            self.accepted = rebuild.accepted
 
     @contextmanager
     def _locked(self) -> Iterator[Path]:

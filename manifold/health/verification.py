@@ -106,6 +106,7 @@ def _repair_catalog(
             _RETRY_BACKUP_HINT if repairer.backup_was_unreachable else _LOST_ROW_HINT
         )
     places = {(flaw.table, flaw.key) for flaw in remaining}
+    places |= repairer.accepted
     for flaw in flaws:
         if (place := (flaw.table, flaw.key)) not in places:
             remedy = repairer.remedies.get(place, None if accept else "catalog")

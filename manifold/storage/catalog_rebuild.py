@@ -116,6 +116,7 @@ class Rebuild:
         self.doubts: list[Doubt] = []
         self.stale_states: list[str] = []
         self.notes: list[str] = []
+        self.accepted: set[tuple[str, str]] = set()
         self._root = root
         self._db = connection
         self._source = source
@@ -321,6 +322,7 @@ class Rebuild:
         if any(table in _INDISPENSABLE for table, _ in given_up):
             raise _beyond_repair()
         self.notes += [f"Row {key_label(key)} of {table} was given up." for table, key in given_up]
+        self.accepted = {(table, key_label(key)) for table, key in (*kept, *given_up)}
         self._leaves_data_behind |= bool(self.doubts or self._source.unreadable)
         self.gaps, self.doubts = {}, []
         self._run(_DROP_ORPHANS)

@@ -142,7 +142,9 @@ def test_what_nothing_can_restore_stays_until_it_is_accepted(store, clinic, cli,
     for _ in range(2):
         assert "--accept" in cli("verify", "--repair", status=1)
         assert sql(clinic.path, "SELECT text FROM turns WHERE key = 1") == [("Take one tablet.",)]
-    notes = store.verify(accept=True).notes
+    report = store.verify(accept=True)
+    notes = report.notes
+    assert [fault.row for fault in report.mended if fault.row] == []
     assert notes[:2] == ["Row 1 of turns was accepted as it is.", "Row 1 of details was given up."]
     assert clinic.search_text("tablet")[0].turn.position == 1 and not clinic.search_text("day")
     assert clinic.states() == [] and clinic.verify().is_sound
