@@ -4,6 +4,7 @@ One commit takes the words and States out of the catalog. Then the files are scr
 for what remains. Each stage is safe to repeat, so an interrupted erasure is simply run again.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -75,7 +76,21 @@ def erase_conversation(storage: Storage, conversation: str) -> Erasure:
             requests=[],
             reach=Reach.EVERYTHING,
         )
+        if branches := _branches_with_words(storage, conversation):
+            eraser.notes.append(
+                f"Its branches keep their own words: {', '.join(branches)}. Erase each by its name."
+            )
     return eraser.finish(None)
+
+
+def _branches_with_words(storage: Storage, conversation: str) -> list[str]:
+    """List the conversations that split off under this name, such as `chat~2`, and hold text."""
+    return [
+        name
+        for name in storage.turns.conversations()
+        if re.fullmatch(rf"{re.escape(conversation)}~\d+", name)
+        and any(turn.text for turn in storage.turns.of_conversation(name))
+    ]
 
 
 def _prepare(storage: Storage) -> None:
@@ -191,7 +206,11 @@ class _Eraser:
         storage = self.storage
         _rewrite_spool(storage)
         scrubbing.scrub(storage, self.spaces)
-        equal = [turn.key for turn in self.equal_turns if remains.is_searchable(turn.text)]
+        equal = [
+            turn.key
+            for turn in self.equal_turns
+            if remains.is_searchable(turn.text) and not erased.is_system_prompt(turn)
+        ]
         found = self.samples.find(self.later_replies, equal)
         notes = [_backup_note(storage), *self.notes]
         fitted = [kind for kind in get_args(ArtifactKind) if kind != "study"]
@@ -257,8 +276,12 @@ class _Eraser:
         """Erase turns, and keep the hashes by which their words are known when they come again."""
         storage = self.storage
         prompts = storage.erasures.recorded_prompts(turn.reply for turn in turns if turn.reply)
+        common = {turn.text.strip() for turn in self.equal_turns if erased.is_system_prompt(turn)}
+        if common:
+            self.notes.append("Other conversations have the same system prompt, and keep it.")
         for turn in turns:
-            self.samples.add_turn(turn, is_recorded_prompt=turn.key in prompts)
+            if not (erased.is_system_prompt(turn) and turn.text.strip() in common):
+                self.samples.add_turn(turn, is_recorded_prompt=turn.key in prompts)
         keys = {each.turn for each in outlines}
         if storage.erasures.among(keys) or len(keys) > len(turns):
             self.notes.append(
@@ -267,6 +290,7 @@ class _Eraser:
             )
         if turns:
             storage.erasures.erase_text([turn.key for turn in turns])
+        storage.text_index.purge()  # Forgotten turns left their terms there too.
         storage.erasures.mark_turns(keys)
         digests = [
             (digest, each.turn)

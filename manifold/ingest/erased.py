@@ -54,7 +54,11 @@ def tokens_digest(tokens: bytes) -> str:
 
 def own_bytes(messages: Iterable[Said]) -> list[int]:
     """Measure each message, leaving out system prompts, which all of a program's users send."""
-    return [len(m.text.encode()) for m in messages if m.speaker.casefold() not in _INSTRUCTIONS]
+    return [len(m.text.encode()) for m in messages if not is_system_prompt(m)]
+
+
+def is_system_prompt(message: Said) -> bool:
+    return message.speaker.casefold() in _INSTRUCTIONS
 
 
 def passages(

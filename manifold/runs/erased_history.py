@@ -31,16 +31,30 @@ def find(storage: Storage, exchange: Exchange) -> set[int]:
         storage, {index: erased.text_digest(m.text) for index, m in enumerate(messages)}
     )
     known = erased.barred_indexes(storage, {part.stop: chain[part.stop] for part in parts})
+    label = exchange.conversation
+    is_erased_label = label is not None and storage.erasures.has_touched(label)
     certain: set[int] = set()
     for part in parts:
         is_answered = part is not parts[-1]
-        is_known = part.stop in known and (is_answered or sizes[part.stop] >= _OPENING_BYTES)
+        is_known = part.stop in known and (
+            is_answered or is_erased_label or sizes[part.stop] >= _OPENING_BYTES
+        )
         if not is_known and equal.isdisjoint(part):
             continue
-        if is_answered and _is_stored_whole(storage, exchange, chain[part.stop]):
+        if is_answered:
+            is_said_anew = _is_stored_whole(storage, exchange, chain[part.stop])
+        elif part.start:
+            # Two clients with the same history so far differ only by their conversations' names.
+            is_distinct = label is not None or not is_known
+            is_said_anew = is_distinct and _is_untouched(storage, exchange, chain[part.start])
+        else:  # Only its name can tell a newcomer's opening from one that is sent again.
+            is_said_anew = label is not None and not is_erased_label
+        if is_said_anew:
             equal.difference_update(part)
         elif is_known:
-            certain.update(part)
+            certain.update(
+                i for i in part if i in equal or not erased.is_system_prompt(messages[i])
+            )
     found = erased.passages(messages, equal, certain, pairs_count=True)
 
     if is_own_erased:
@@ -75,6 +89,13 @@ def _was_erased_first(storage: Storage, exchange: Exchange) -> bool:
         return False
     others = storage.exchanges.of_requests(names.request_id_forms(exchange.request_id))
     return all(row.id == exchange.id for row in others)  # Or else a client has reused an id.
+
+
+def _is_untouched(storage: Storage, exchange: Exchange, history: str) -> bool:
+    """Return whether this history is that of a stored conversation of which nothing was erased."""
+    rows = history_matching.exchanges_with_history(storage, exchange, history)
+    replies = storage.turns.by_keys([row.turn for row in rows])
+    return bool(replies) and not any(storage.erasures.has_touched(t.conversation) for t in replies)
 
 
 def _is_stored_whole(storage: Storage, exchange: Exchange, history: str) -> bool:

@@ -66,6 +66,20 @@ def test_the_small_store_opens_whole(tmp_path, reader_format):
         assert_remembers_edits(store, tmp_path)
 
 
+def test_migration_clears_what_an_old_erasure_left_in_the_index(expected, tmp_path):
+    root = tmp_path / "store"
+    with closing(sqlite3.connect(root / "catalog.sqlite")) as db, db:
+        (turn,) = db.execute("SELECT min(turn) FROM erased_turns").fetchone()
+        db.execute("REPLACE INTO turn_terms (rowid, terms) VALUES (?, 'axolotlit')", (turn,))
+        db.execute(
+            "INSERT INTO propositions VALUES (?, 0, 9, 'fact', 0, ?, NULL, 'rules', '1')",
+            (turn, '["axolotlitis"]'),
+        )
+    with manifold.open(root) as store:
+        assert store.verify().is_sound
+    assert not any(b"xolotl" in path.read_bytes() for path in root.glob("catalog.sqlite*"))
+
+
 def test_an_archive_has_rows_in_every_table_and_nobodys_paths(expected, tmp_path):
     with closing(sqlite3.connect(tmp_path / "store" / "catalog.sqlite")) as catalog:
         tables = catalog.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()

@@ -353,6 +353,47 @@ def test_what_others_happen_to_say_too_is_still_stored(local):
     assert local.tokens("ben", 6).token_ids == given.prompt_token_ids
 
 
+HELP_DESK = "You are the help desk of a small clinic, and you answer in one sentence."
+COMMON = ["How do I book an appointment with a doctor?", "Call the front desk.", "Thanks!", "Bye."]
+
+
+def chat_at_the_desk(store, name, texts, start=2):
+    for end in range(start, len(texts) + 1, 2):
+        send(store, exchange(f"{name}{end}", *texts[:end], system=HELP_DESK, conversation=name))
+
+
+@pytest.mark.parametrize("before", [[], ["My knee hurts.", "Rest it."]])
+def test_someone_else_who_later_asks_the_same_loses_nothing(local, before):
+    chat_at_the_desk(local, "cleo", OPENING)
+    chat_at_the_desk(local, "ben", before)
+    chat_at_the_desk(local, "ana", [*COMMON, SECRET, ANSWER])
+    done = local.erase_conversation("ana")
+    require_gone(local, done)
+    assert "same system prompt" in " ".join(done.notes)
+    chat_at_the_desk(local, "ben", [*before, *COMMON], start=len(before) + 2)
+    assert texts_of(local, "ben") == [HELP_DESK, *before, *COMMON]
+
+
+def test_a_short_opening_stays_out_under_its_own_conversations_name(local):
+    send(local, exchange("first", "PIN Yak4417", "Noted.", conversation="ana"))
+    local.erase_conversation("ana")
+    send(local, exchange("again", "PIN Yak4417", "Got it.", conversation="ana"))
+    assert places_of(local, b"Yak4417") == set()
+
+
+def test_a_conversation_that_was_forgotten_whole_leaves_no_index_terms(local, inbox):
+    local.ingest(write_transcript(inbox / "t.jsonl", dialogue("talk", SECRET, ANSWER)))
+    local.forget("talk")
+    require_gone(local, local.erase_conversation("talk"))
+
+
+def test_erasing_a_conversation_names_the_branches_that_keep_words(local):
+    converse(local, TALK[2:])
+    send(local, exchange("fork", *TALK[2:4], "My brother is ill.", "Sorry.", conversation="chat"))
+    local.erase("chat1")
+    assert "own words: chat~2." in " ".join(local.erase_conversation("chat").notes)
+
+
 def test_a_prompt_that_is_given_on_purpose_is_stored(local):
     send(local, exchange("first", SECRET, ANSWER))
     local.erase("first")

@@ -87,8 +87,13 @@ class Erasures:
             f"WHERE key IN {EACH}",
             each(turns),
         )
-        # Until its segments are merged, FTS5 keeps a deleted row's terms.
-        self._db.run("INSERT INTO turn_terms (turn_terms) VALUES ('rebuild')")
+
+    def has_touched(self, conversation: str) -> bool:
+        """Return whether any turn of a conversation was erased, even if it is forgotten since."""
+        turns = "SELECT key FROM turns WHERE conversation = ?1"
+        forgotten = "SELECT turn FROM forgotten_turns WHERE conversation = ?1"
+        keys = [*self._db.column(turns, conversation), *self._db.column(forgotten, conversation)]
+        return bool(self.among(keys))
 
     def restore_text(self, turn: int, text: str) -> None:
         """Give an erased turn its text back, and queue it for indexing."""

@@ -104,6 +104,10 @@ class TextIndex:
         self._db.run(f"DELETE FROM turn_terms WHERE rowid IN {EACH}", each(turns))
         self._db.run("UPDATE text_index SET deletions = deletions + 1")
 
+    def purge(self) -> None:
+        """Rebuild the full-text index, which otherwise keeps the terms of deleted rows."""
+        self._db.run("INSERT INTO turn_terms (turn_terms) VALUES ('rebuild')")
+
     def propositions(self, texts: dict[int, str]) -> defaultdict[int, list[Proposition]]:
         """Return the propositions of these turns, given each one's text."""
         found: defaultdict[int, list[Proposition]] = defaultdict(list)

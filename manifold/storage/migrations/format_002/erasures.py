@@ -35,7 +35,18 @@ CREATE TABLE forgotten_turns (
 );
 """
 
+# In format 1, an extraction that raced with an erasure stored the erased words again.
+_FINISH_ERASURES = """
+PRAGMA secure_delete = ON;
+DELETE FROM propositions WHERE turn IN erased_turns;
+UPDATE indexed_turns SET words = 0 WHERE turn IN erased_turns;
+UPDATE turn_terms SET terms = '' WHERE rowid IN erased_turns;
+INSERT INTO turn_terms (turn_terms) VALUES ('rebuild');
+"""
+
 
 def migrate(migration: Migration) -> None:
-    """Add the tables, with the histories of the replies that have been erased so far."""
+    """Add the tables, and clear what earlier erasures left in the text index."""
     migration.db.run_script(_SCRIPT)
+    if migration.db.value("SELECT count(*) FROM erased_turns"):
+        migration.db.run_script(_FINISH_ERASURES)
