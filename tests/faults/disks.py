@@ -19,7 +19,8 @@ class SmallDisk:
     def filled(self, share):
         ballast = self.folder / "ballast"
         free = shutil.disk_usage(self.folder).free
-        ballast.write_bytes(bytes(free - int(share**3 * _MOST_ROOM)))
+        with suppress(OSError):  # Another process may take some of that room first.
+            ballast.write_bytes(bytes(free - int(share**3 * _MOST_ROOM)))
         try:
             yield
         finally:

@@ -245,7 +245,9 @@ def test_a_store_is_mended_from_a_backup_of_format_1(tmp_path, s3, bucket):
         before = store.turns("talk"), store.tokens("talk", 1), store.propositions("kiln")
         for table in ("turns", "token_chunks", "propositions"):
             sql(store.path, f"DELETE FROM {table}")
-        assert {fault.mended_from for fault in store.verify(repair=True).mended} == {"backup"}
+        # The backup's propositions are an older extractor's, so those are extracted again.
+        mended = [f for f in store.verify(repair=True).mended if "propositions" not in f.problem]
+        assert {fault.mended_from for fault in mended} == {"backup"}
         assert (store.turns("talk"), store.tokens("talk", 1), store.propositions("kiln")) == before
 
 

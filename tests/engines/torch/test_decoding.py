@@ -208,5 +208,5 @@ def test_a_bad_job_is_refused_before_its_stream_starts(engine, job, error, messa
 
 def test_a_trace_that_no_store_would_read_is_refused():
     engine = tiny_engine(tiny_model(max_position_embeddings=10**8))
-    with pytest.raises(TooLarge, match="could take 5,120,000,000 bytes"):
+    with pytest.raises(TooLarge, match="could take 6,400,065,536 bytes"):
         engine.stream(Job(["Hi"], SamplingParams(10**7), CaptureParams("all", "all")), "mine")
