@@ -17,10 +17,10 @@ test: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The store's core in process, without servers, browsers, buckets, models or clusters.
-QUICK := tests/test_public_surface.py tests/schemas tests/codecs tests/storage tests/health \
-	tests/ingest/test_ingest.py tests/ingest/test_transcripts.py tests/search/test_search.py \
-	tests/lineage/test_lineage.py tests/recall tests/propositions tests/derive tests/formats \
-	tests/runs/test_receipts.py tests/api/server/test_http.py
+QUICK := tests/test_public_surface.py tests/schemas tests/codecs tests/storage/test_models.py \
+	tests/storage/test_names.py tests/health/test_erase.py tests/ingest/test_ingest.py \
+	tests/ingest/test_transcripts.py tests/search/test_search.py tests/lineage/test_lineage.py \
+	tests/recall/test_recall.py tests/runs/test_receipts.py
 quick: .venv/dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m "not slow" $(QUICK) $(ARGS)
 
