@@ -27,7 +27,6 @@ from tests.api.gateway.support import (
     until,
     user,
 )
-from tests.backup.support import eventually
 from tests.faults import disks
 from tests.support import requests, write_deposit
 
@@ -53,7 +52,7 @@ def disk(tmp_path):
 def full(disk, process):
     """Leave the gateway's process no room for a single byte."""
     # An entry that the recorder deleted afterwards would make room again.
-    eventually(lambda: not any(disk.folder.glob("store/spool/*/*.json")))
+    until(lambda: not any(disk.folder.glob("store/spool/*/*.json")))
     if isinstance(disk, disks.SmallDisk):
         with disk.filled(0):
             disk.top_up()
