@@ -33,13 +33,13 @@ if TYPE_CHECKING:
     from manifold.engines.vllm.engine import VllmEngine
     from manifold.lab import adapters, experiments, geometry, maps
     from manifold.propositions.extractor import extract_propositions
-    from manifold.schemas.exchanges import Run
     from manifold.schemas.exports import Exported
     from manifold.schemas.ingest import IngestReport
     from manifold.schemas.lineage import Edge, Walk
     from manifold.schemas.mounts import Mount, Receipt
     from manifold.schemas.recall import MountPlan, Offer, TextHit
     from manifold.schemas.recipes import Derived
+    from manifold.schemas.runs import Run
     from manifold.schemas.search import Comparison, Hit, Hits, Pair
     from manifold.schemas.states import Model, State
     from manifold.schemas.turns import Proposition, Turn
@@ -106,13 +106,13 @@ _HOMES = {
     "engines.torch": ("TorchEngine",),
     "engines.vllm.engine": ("VllmEngine",),
     "propositions.extractor": ("extract_propositions",),
-    "schemas.exchanges": ("Run",),
     "schemas.exports": ("Exported",),
     "schemas.ingest": ("IngestReport",),
     "schemas.lineage": ("Edge", "Walk"),
     "schemas.mounts": ("Mount", "Receipt"),
     "schemas.recall": ("MountPlan", "Offer", "TextHit"),
     "schemas.recipes": ("Derived",),
+    "schemas.runs": ("Run",),
     "schemas.search": ("Comparison", "Hit", "Hits", "Pair"),
     "schemas.states": ("Model", "State"),
     "schemas.turns": ("Proposition", "Turn"),

@@ -23,7 +23,6 @@ from manifold.schemas import recipes, tensors
 from manifold.schemas.backup import Status, Transfer, require_folder
 from manifold.schemas.base import validated
 from manifold.schemas.erasure import Erasure
-from manifold.schemas.exchanges import Run
 from manifold.schemas.exports import Exported
 from manifold.schemas.filters import parse_filters
 from manifold.schemas.health import Verification
@@ -50,6 +49,7 @@ from manifold.schemas.mounts import MountReport, Mounts, Receipt
 from manifold.schemas.recall import Kinds, Offer, RecallQuery, TextHit, TextQuery
 from manifold.schemas.recipes import Derivation, Derived, Recipe
 from manifold.schemas.responses import StatePage, all_pages
+from manifold.schemas.runs import Run
 from manifold.schemas.search import Comparison, Hits, Pair, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text, row_numbers
 from manifold.schemas.turns import StoredProposition, Tokens, Turn

@@ -13,8 +13,8 @@ from manifold.schemas.literals import CapturePolicy, CaptureSpan, MountMode
 from manifold.validation import counted
 
 if TYPE_CHECKING:
-    from manifold.schemas.exchanges import Run
     from manifold.schemas.mounts import Receipt
+    from manifold.schemas.runs import Run
     from manifold.schemas.states import State
     from manifold.schemas.turns import SamplingSettings
 

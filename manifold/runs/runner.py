@@ -26,9 +26,10 @@ from manifold.runs import mounting
 from manifold.runs.mounting import RunStore
 from manifold.schemas import names
 from manifold.schemas.base import Record, validated
-from manifold.schemas.exchanges import ASSISTANT, REASONING, Exchange, Message, Recording, Run
+from manifold.schemas.exchanges import ASSISTANT, REASONING, Exchange, Message, Recording
 from manifold.schemas.literals import CapturePolicy, CaptureSpan
 from manifold.schemas.mounts import MountReport, Mounts, require_verified, split_mounts
+from manifold.schemas.runs import Run
 from manifold.schemas.states import Ref
 from manifold.schemas.turns import SamplingSettings
 

@@ -5,14 +5,13 @@ import uuid
 from collections.abc import Mapping
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, SkipValidation
+from pydantic import AfterValidator, ConfigDict, Field
 
 from manifold import limits, validation
 from manifold.schemas import names
 from manifold.schemas.base import FailFastList, Label, ModelString, Record
 from manifold.schemas.mounts import MountReport, Receipt
 from manifold.schemas.states import State
-from manifold.schemas.tensors import Array
 from manifold.schemas.turns import SamplingSettings
 
 Text = Annotated[str, AfterValidator(lambda t: validation.text(t, "A message", limits.TEXT_LENGTH))]
@@ -123,20 +122,3 @@ class Recorded(Record):
     states: list[list[State]] = Field(description="Each exchange's States so far, by layer.")
     receipts: list[Receipt]
     warnings: list[str]
-
-
-class Run(Record):
-    """One prompt's pass through an engine, as it was recorded."""
-
-    model_config = ConfigDict(arbitrary_types_allowed=True)
-
-    request_id: str = Field(description="The engine's id for the request, which is also a ref.")
-    conversation: str = Field(description="The conversation that its turns went to.")
-    text: str = Field(description="The reply; empty for a capture.")
-    token_ids: list[int] | None = Field(description="The reply's tokens, if the engine gave them.")
-    finish_reason: str | None = Field(description="Why the reply ended, as `stop` or `length`.")
-    states: list[State] = Field(description="What was captured, by layer.")
-    receipts: list[Receipt] = Field(description="One for each mount.")
-    warnings: list[str] = Field(description="From the engine, the mounts and the store.")
-    logits: SkipValidation[Array | None] = Field(default=None, exclude=True, repr=False)
-    """The logits, [tokens, vocabulary], if they were asked for. They are not stored."""

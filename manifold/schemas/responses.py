@@ -9,11 +9,11 @@ from pydantic import Field
 
 from manifold.errors import ManifoldError
 from manifold.schemas.base import Record
-from manifold.schemas.exchanges import Run
 from manifold.schemas.lineage import Edge, Gap
 from manifold.schemas.literals import Metric
 from manifold.schemas.mounts import Receipt
 from manifold.schemas.recall import Offer, TextHit
+from manifold.schemas.runs import Run
 from manifold.schemas.search import Hit, Hits, Pair
 from manifold.schemas.states import Model, State
 from manifold.schemas.turns import Proposition, StoredProposition, Turn

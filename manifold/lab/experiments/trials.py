@@ -12,8 +12,8 @@ from manifold.errors import InvalidInput, Unverified
 from manifold.lab import statistics
 from manifold.lab.experiments.records import Arm, Design, ExperimentItem, FrozenPlan, Setting, Trial
 from manifold.schemas import hashing
-from manifold.schemas.exchanges import Run
 from manifold.schemas.mounts import Mount
+from manifold.schemas.runs import Run
 from manifold.store import Store
 
 

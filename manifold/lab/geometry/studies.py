@@ -27,7 +27,7 @@ from manifold.lab.geometry.records import (
 )
 from manifold.lab.geometry.trajectory import trajectories
 from manifold.schemas.base import validated
-from manifold.schemas.exchanges import Run
+from manifold.schemas.runs import Run
 from manifold.schemas.states import State
 from manifold.storage.catalog.artifacts import Artifact
 from manifold.store import Store, local_storage

@@ -1,0 +1,25 @@
+"""What `capture` and `generate` return."""
+
+from pydantic import ConfigDict, Field, SkipValidation
+
+from manifold.schemas.base import Record
+from manifold.schemas.mounts import Receipt
+from manifold.schemas.states import State
+from manifold.schemas.tensors import Array
+
+
+class Run(Record):
+    """One prompt's pass through an engine, as it was recorded."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    request_id: str = Field(description="The engine's id for the request, which is also a ref.")
+    conversation: str = Field(description="The conversation that its turns went to.")
+    text: str = Field(description="The reply; empty for a capture.")
+    token_ids: list[int] | None = Field(description="The reply's tokens, if the engine gave them.")
+    finish_reason: str | None = Field(description="Why the reply ended, as `stop` or `length`.")
+    states: list[State] = Field(description="What was captured, lowest layer first.")
+    receipts: list[Receipt] = Field(description="One for each mount.")
+    warnings: list[str] = Field(description="From the engine, the mounts and the store.")
+    logits: SkipValidation[Array | None] = Field(default=None, exclude=True, repr=False)
+    """The logits, [tokens, vocabulary], if they were asked for. They are not stored."""
