@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 import zlib
 
 import numpy as np
@@ -29,14 +28,6 @@ def seen(store):
             for state in searchable
         ],
     }
-
-
-def eventually(condition):
-    for _ in range(2400):
-        if condition():
-            return
-        time.sleep(0.05)
-    raise AssertionError("it never came true")
 
 
 class Objects:

@@ -12,8 +12,8 @@ from manifold.backup.pull import fetch_catalog
 from manifold.backup.verification import verify_backup
 from manifold.buckets import Bucket
 from tests import formats
-from tests.backup.support import eventually, rows, seen
-from tests.support import assert_ranks, brute_force, ids
+from tests.backup.support import rows, seen
+from tests.support import assert_ranks, brute_force, ids, until
 
 KINDS = ["tensors", "chunks", "index", "manifest"]
 TENSOR_BYTES = 16
@@ -233,12 +233,12 @@ def test_a_push_in_the_background_mends_too(local, bucket, objects, monkeypatch,
         monkeypatch.setattr(replication, "_AUDIT_SECONDS", 0.1)
     local.add(rows(1), "m", 0)
     with replication.push_in_background(local.storage, bucket, None):
-        eventually(lambda: local.status().backed_up)
+        until(lambda: local.status().backed_up)
         whole = objects[key := objects.key_of("tensors", 1)]
         objects.flip(key, -1)
         if noticed_by == "a check":
             check(local)
-        eventually(lambda: objects[key] == whole)
+        until(lambda: objects[key] == whole)
 
 
 def test_no_flipped_bit_in_a_pack_costs_more_than_the_tensor_that_it_is_in(local):

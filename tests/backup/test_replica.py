@@ -14,8 +14,8 @@ from manifold.backup import replication
 from manifold.backup.replication import open_replica
 from manifold.storage.spool import Spool
 from tests.api.gateway.support import Gateway, client_of, fresh, scripted
-from tests.backup.support import eventually, rows, seen
-from tests.support import python, requests, write_deposit
+from tests.backup.support import rows, seen
+from tests.support import python, requests, until, write_deposit
 
 HURRIED = """
 from manifold import buckets, cli
@@ -57,12 +57,12 @@ def test_an_outage_holds_up_no_write_and_is_told_once(
     faulty.fault = lambda *_: 503
     with replication.push_in_background(local.storage, bucket, None):
         local.add_many(rows(3), "m", 0)
-        eventually(lambda: len(faulty.seen) > 15)
+        until(lambda: len(faulty.seen) > 15)
         assert local.status().new_states == 3
         assert "503" in local.status().error and local.status().last_contact is None
         assert "in the background failed" in cli("status")
         faulty.fault = lambda *_: None
-        eventually(lambda: local.status().backed_up and local.status().error is None)
+        until(lambda: local.status().backed_up and local.status().error is None)
         for key in objects.sizes("packs/"):  # Which the last push must notice.
             del objects[key]
     assert caplog.text.count("The backup is behind") == 1
@@ -73,7 +73,7 @@ def test_an_outage_holds_up_no_write_and_is_told_once(
 def test_serve_pushes_as_it_stops(local, other, bucket):
     with running("serve", "--store", local.path, "--port", "0", "--push", bucket) as process:
         remote = manifold.connect(address(process))
-        eventually(lambda: remote.status().backed_up)
+        until(lambda: remote.status().backed_up)
         state = remote.add(rows(1), "m", 0)
         assert stop(process)[1] == 0
     other.pull(bucket)
@@ -95,10 +95,10 @@ def test_a_watch_whose_last_push_fails_says_so(cli, local, inbox, faulty, bucket
     write_deposit(inbox, "a")
     local.ingest(inbox)
     with running("ingest", inbox, "--watch", "--store", local.path, "--push", bucket) as process:
-        eventually(lambda: local.status().backed_up)
+        until(lambda: local.status().backed_up)
         faulty.fault = lambda *_: 503
         write_deposit(inbox, "b")
-        eventually(lambda: len(local) == 2)
+        until(lambda: len(local) == 2)
         told, status = stop(process)
     assert status == 1 and "is not backed up" in told and "Traceback" not in told
     assert local.status().new_states == 1
@@ -157,14 +157,14 @@ def test_a_replica_follows_refuses_writes_and_outlasts_an_outage(
 
         before, asked = seen(local), len(faulty.seen)
         faulty.fault = lambda *_: 503
-        eventually(lambda: len(faulty.seen) > asked + 2)
+        until(lambda: len(faulty.seen) > asked + 2)
         local.remove(second)
         local.add(rows(1, seed=1), "m", 0, name="New", parents=[first])
         local.push()
         assert seen(remote) == before
         assert "503" in remote.status().error and remote.status().last_contact
         faulty.fault = lambda *_: None
-        eventually(lambda: remote.status().snapshot.number == 2 and not remote.status().error)
+        until(lambda: remote.status().snapshot.number == 2 and not remote.status().error)
         assert seen(remote) == seen(local)
         told, status = stop(process)
     assert status == 0 and "goes on with the snapshot" in told and not Path("s3:").exists()
@@ -197,5 +197,5 @@ def test_a_replicas_cache_is_reused_or_thrown_away(
         del objects["snapshots/000000000001.json"]
         other.add_many(rows(2), "m", 0)
         other.push(bucket)
-        eventually(lambda: "restart the replica" in (manifold.Store(storage).status().error or ""))
+        until(lambda: "restart the replica" in (manifold.Store(storage).status().error or ""))
     assert served() == (folder, 2)

@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -107,6 +108,15 @@ def ids(states):
 
 def requests(states):
     return [state.request_id.removesuffix("-0123abcd") for state in states]
+
+
+def until(condition):
+    """Return a condition's first true value. The deadline only keeps a failure from hanging."""
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.01)
+    return value
 
 
 def serving(store, keys=None):

@@ -1,7 +1,6 @@
 """A tiny real model behind the patched vLLM's protocol."""
 
 import json
-import time
 from contextlib import contextmanager
 
 import anyio
@@ -75,11 +74,3 @@ class Tap:
             return await send({"type": "http.response.start", "status": 200})
 
         return tapped
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return found

@@ -11,8 +11,7 @@ import torch
 from tests.api.engine_server.support import ROWS, assert_refused, checked_against_a_plain_pass
 from tests.api.engine_server.support import running as running
 from tests.api.engine_server.support import server as server
-from tests.support import safetensors_bytes, write_deposit
-from tests.support.engine_server import wait_until
+from tests.support import safetensors_bytes, until, write_deposit
 from tests.support.tiny_models import DEPTH, assert_close
 
 # Mounts
@@ -122,7 +121,7 @@ def test_a_running_choice_keeps_its_mount_and_its_count_to_itself(server):
     server.post("/signals/inject", source=server.file)
     server.pause_at = 1
     with server.send_raw(max_tokens=2, min_tokens=2) as link:
-        wait_until(lambda: server.passes)
+        until(lambda: server.passes)
         assert server.get("/health")["status"] == "ok"
         assert server.get("/signals/status")["open_deposits"] == 1
         assert server.get("/signals/injection")["seeded_requests"] == 1
@@ -136,7 +135,7 @@ def test_a_running_choice_keeps_its_mount_and_its_count_to_itself(server):
 def test_a_hang_up_stops_generation(server, stream):
     server.pause_at = 5
     links = [server.send_raw(request_id="running", stream=stream)]
-    wait_until(lambda: server.passes == 5)
+    until(lambda: server.passes == 5)
     links.append(server.send_raw(request_id="waiting", stream=stream))
     server.get("/health")
     for link in links:

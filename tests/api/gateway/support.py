@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import uuid
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,17 +21,8 @@ import manifold
 from manifold.api.gateway.app import create_gateway
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.middleware.guards import ApiKeys
-from tests.support import serving_app, write_deposit
+from tests.support import serving_app, until, write_deposit
 from tests.support.permissions import shut
-
-
-def until(condition):
-    """Its first true value. The deadline only keeps a failure from hanging."""
-    deadline = time.monotonic() + 90
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.01)
-    return value
 
 
 def user(text):

@@ -12,8 +12,8 @@ import pytest
 import manifold
 from manifold import limits
 from manifold.engines.protocol import CONTROL_FOLDER
-from tests.api.gateway.support import assistant, fresh, scripted_gateway, until, user
-from tests.support import write_deposit
+from tests.api.gateway.support import assistant, fresh, scripted_gateway, user
+from tests.support import until, write_deposit
 
 STREAM = {"stream": True}
 

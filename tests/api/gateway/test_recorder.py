@@ -13,8 +13,8 @@ from manifold.api.gateway.recorder import Recorder
 from manifold.runs import recording
 from manifold.schemas.exchanges import Exchange, Message, SpoolEntry
 from manifold.storage.spool import Queue, Spool, rewrite_entries
-from tests.api.gateway.support import assistant, command, fresh, scripted, spooled, until, user
-from tests.support import requests, write_deposit
+from tests.api.gateway.support import assistant, command, fresh, scripted, spooled, user
+from tests.support import requests, until, write_deposit
 from tests.support.permissions import UNPRIVILEGED, shut
 
 DAY = 24 * 3600

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.api.gateway.support import assistant, fresh, scripted_gateway, until, user
-from tests.support import write_deposit
+from tests.api.gateway.support import assistant, fresh, scripted_gateway, user
+from tests.support import until, write_deposit
 
 
 @pytest.fixture(scope="module")

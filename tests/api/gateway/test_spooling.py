@@ -24,11 +24,10 @@ from tests.api.gateway.support import (
     scripted,
     scripted_gateway,
     spooled,
-    until,
     user,
 )
 from tests.faults import disks
-from tests.support import requests, write_deposit
+from tests.support import requests, until, write_deposit
 
 pytestmark = pytest.mark.slow
 

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import manifold
 from manifold.api.middleware.guards import ApiKeys
 from tests import soak
-from tests.support import python, safetensors_bytes, server_process, serving
-from tests.support.engine_server import engine_server, wait_until
+from tests.support import python, safetensors_bytes, server_process, serving, until
+from tests.support.engine_server import engine_server
 
 KEYS = {"MANIFOLD_API_KEY": 'quill"4711\n', "MANIFOLD_READ_KEY": "lens0815"}
 WRITER, READER = ({"Authorization": f"Bearer {key.strip()}"} for key in KEYS.values())
@@ -135,7 +135,7 @@ def test_a_signal_lets_a_request_finish_and_the_command_end(faulty_server, local
         connection.request("POST", "/v1/tensors?model=m&layer=0&name=Late", headers=headers)
         assert connection.sock.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 100"
         process.send_signal(stop)
-        wait_until(lambda: not listens(connection.port))
+        until(lambda: not listens(connection.port))
         connection.send(file)
         assert connection.getresponse().status == 200
     assert (process.communicate(timeout=60)[0], process.returncode) == ("left with None\n", 0)

@@ -24,8 +24,8 @@ from tests.engines.vllm.support import in_process as in_process
 from tests.engines.vllm.support import server as server
 from tests.engines.vllm.support import source as source
 from tests.engines.vllm.support import tap as tap
-from tests.support import python
-from tests.support.engine_server import MODEL, wait_until
+from tests.support import python, until
+from tests.support.engine_server import MODEL
 from tests.support.tiny_models import DEPTH, assert_close, tiny_engine
 
 # Refusals
@@ -166,7 +166,7 @@ def test_another_process_holds_the_lock_until_it_is_killed(local, engine, tap, s
     )
     with python("-c", script, local.path, tap.url, tap.captures, source.id) as holder:
         try:
-            wait_until(lambda: COMPLETE in tap.posts())
+            until(lambda: COMPLETE in tap.posts())
             posted = tap.posts()
             with manifold.VllmEngine(tap.url, tap.captures, timeout=0.05) as hasty:
                 for mount in ((), source):

@@ -27,8 +27,8 @@ from tests.engines.vllm.support import in_process as in_process
 from tests.engines.vllm.support import server as server
 from tests.engines.vllm.support import source as source
 from tests.engines.vllm.support import tap as tap
-from tests.support import write_deposit
-from tests.support.engine_server import MODEL, engine_server, wait_until
+from tests.support import until, write_deposit
+from tests.support.engine_server import MODEL, engine_server
 from tests.support.tiny_models import DEPTH, assert_close
 
 # What an engine keeps
@@ -99,7 +99,7 @@ def test_a_late_deposit_is_awaited_and_no_other_is_taken(local, engine, tap, sou
     withhold(tap, inbox)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(local.generate, engine, PROMPT, source, **TEN)
-        wait_until(lambda: tap.posts().count(RESET_CACHE) == 2)
+        until(lambda: tap.posts().count(RESET_CACHE) == 2)
         (own,) = inbox.iterdir()
         # The newest file, whose name even holds this request's id.
         write_deposit(tap.captures, "cmpl-other", file_name=f"9{own.name}")
