@@ -29,6 +29,14 @@ class Message(Record):
 
     speaker: Label
     text: Text
+    reasoning: Text | None = Field(
+        default=None, description="What led to it. Histories are matched without this."
+    )
+    format1_text: Text | None = Field(
+        default=None, description="Its text in a store of format 1, where that differs."
+    )
+    omitted: tuple[str, ...] = Field(default=(), exclude=True)
+    """The kind of each part that is not text, such as `image`."""
 
 
 class Exchange(Record):
@@ -46,6 +54,9 @@ class Exchange(Record):
         min_length=1, description="All that the model was given."
     )
     reply: Text | None = Field(description="Null where the prompt was only read.")
+    prefilled: bool = Field(
+        default=False, description="The reply continues the last message, an assistant's."
+    )
     reasoning: Text | None = None
     tokenizer: Label | None = None
     prompt_token_ids: FailFastList[int] | None = None
@@ -55,6 +66,10 @@ class Exchange(Record):
     conversation: Label | None = None
     continues: int = Field(
         default=0, ge=0, description="How many of that conversation's turns were its history."
+    )
+    previous_request: Label | None = Field(
+        default=None,
+        description="The request whose history and reply the engine put before `messages`.",
     )
     parent: Label | None = Field(default=None, description="A ref that the caller declares.")
     name: Annotated[str, AfterValidator(names.valid_name)] | None = None
