@@ -6,12 +6,14 @@ from manifold import limits, validation
 from manifold.propositions import segmentation
 from manifold.propositions.classify import is_negated, kind_of, relationship_sides
 from manifold.propositions.filler import strip_filler
+from manifold.propositions.function_words import ALSO_NOUNS
 from manifold.propositions.patterns import normalize
 from manifold.propositions.terms import keys_of
+from manifold.propositions.words import visible
 from manifold.schemas.turns import Proposition
 
 NAME = "rules"
-VERSION = "2"
+VERSION = "3"
 """Raise it whenever a change here could give another result, so that stores extract again."""
 
 
@@ -48,12 +50,21 @@ def _sentences_and_rows(text: str) -> Iterator[segmentation.Block]:
                 yield segmentation.Block(block.start + start, block.start + end)
 
 
+def plain_sentence(text: str) -> str:
+    """Return a proposition's text as it is read for its kind and keys: one line, without markup."""
+    # A wrapped line's break is only a space, but a cell's edge parts two phrases.
+    return " ".join(segmentation.strip_markup(text).replace("|", ";").split())
+
+
 def _proposition(source: str, start: int, end: int, is_row: bool) -> Proposition | None:
     text = source[start:end]
-    # A wrapped line's break is only a space, but a cell's edge parts two phrases.
-    sentence = " ".join(segmentation.strip_markup(text).replace("|", ";").split())
-    words = normalize(sentence)
+    sentence = plain_sentence(text)
+    words, keys = normalize(visible(sentence)), keys_of(sentence)
     core = strip_filler(words)
+    if not core and (names := ALSO_NOUNS.intersection(keys)):
+        # "It is in May" only looks like filler, while "Thanks, May" is filler with any name.
+        renamed = " ".join("ana" if word in names else word for word in words.split(" "))
+        core = strip_filler(renamed) and words
     if not core:
         return None
     kind = "fact" if is_row else kind_of(sentence, words, core)
@@ -62,7 +73,7 @@ def _proposition(source: str, start: int, end: int, is_row: bool) -> Proposition
         kind=kind,
         # A question denies nothing, and the "no" in a cell answers only its own column.
         negated=kind != "unresolved_question" and not is_row and is_negated(core),
-        keys=keys_of(sentence),
+        keys=keys,
         span=(start, end),
         binds=relationship_sides(core) if kind == "relationship" else None,
         extractor=NAME,

@@ -2,6 +2,7 @@
 
 import re
 
+from manifold.propositions.function_words import FUNCTION_WORDS
 from manifold.propositions.patterns import (
     AUXILIARY,
     BE,
@@ -13,7 +14,6 @@ from manifold.propositions.patterns import (
     any_of,
     gap,
 )
-from manifold.propositions.terms import FUNCTION_WORDS
 
 _PRAISE = """
     good great nice cool awesome amazing wonderful fantastic incredible excellent perfect lovely

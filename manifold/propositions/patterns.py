@@ -11,7 +11,9 @@ import regex
 # What a sentence does shows early, and a bound here is a bound on every rule's cost.
 _READ_CHARACTERS = 480
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"\u2014\u2014")
-_TOKEN = regex.compile(r"(?<=\w ?)'(?:s|m|d|re|ve|ll)\b|\w+(?:[-./]\w+|'t\b)*|[,;:\"=(\u2014]| - ")
+_TOKEN = regex.compile(
+    r"(?<=\w ?)'(?:s|m|d|re|ve|ll)\b|\w+(?:[-./]\w+|'t\b)*(?:\+\+|#)?|[,;:\"=(\u2014]| - "
+)
 _SPELLED_OUT = {
     "'m": "am",
     "'re": "are",

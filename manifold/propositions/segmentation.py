@@ -36,7 +36,9 @@ _CODE = r"(?<!`)(?P<ticks>`{1,3})(?P<code>[^`]++)(?P=ticks)"
 _LINK = r"(?P<image>!)?\[(?P<label>[^\[\]]*+)\]\((?:[^()\[]|\([^()\[]*+\))*+\)"
 _URL = r"\b(?:https?://|ftp://|www\.)[^\s<>]*[^\s<>.,;:!?)\]*_\"'\u2019\u201d]"
 _TAG = r"</?(?:a|b|i|u|p|br|em|img|div|span|code|strong|sub|sup|details|summary)\b[^<>]*+>"
-_EMPHASIS = r"\*++|~~|(?<!\w)_++|(?<!_)_++(?!\w)|\[\^?\d++\]"
+# A star after a capital, if no other star opened it, belongs to a name such as A*.
+_STARRED = re.compile(r"(?<![\w*])(\*{1,3})([^\s*][^*\n]*+\*?)\1(?![\w*])")
+_EMPHASIS = r"(?<![A-Z])\*++|~~|(?<!\w)_++|(?<!_)_++(?!\w)|\[\^?\d++\]"
 _UNBREAKABLE = re.compile(f"{_CODE}|{_LINK}")
 _MARKUP = re.compile(f"{_CODE}|{_LINK}|(?P<gap>{_URL}|{_TAG})|{_EMPHASIS}")
 
@@ -115,7 +117,12 @@ def mask_inline(prose: str) -> str:
 
 def strip_markup(prose: str) -> str:
     """Return the words that a reader sees: no emphasis, backticks, tags, images or URLs."""
-    return _MARKUP.sub(_visible_text, prose)
+    return _MARKUP.sub(_visible_text, unwrap_emphasis(prose))
+
+
+def unwrap_emphasis(prose: str) -> str:
+    """Remove the stars that stand in pairs around words, and the backslash that escapes a star."""
+    return _STARRED.sub(r"\2", prose.replace("\\*", "*")) if "*" in prose else prose
 
 
 def _visible_text(markup: re.Match[str]) -> str:
@@ -182,11 +189,11 @@ def _pipeline() -> "Language":
 
     nlp = spacy.blank("en")
     exceptions = nlp.Defaults.tokenizer_exceptions
-    # Marks come off a word's ends only, so 0.5, torch.Tensor and URLs stay whole.
+    # Marks come off a word's ends only, so 0.5, .NET, torch.Tensor and URLs stay whole.
     nlp.tokenizer = Tokenizer(
         nlp.vocab,
         rules={word: rule for word, rule in exceptions.items() if word.endswith(".")},
-        prefix_search=re.compile(r"^(?:[^\w\s]|_)").search,
+        prefix_search=re.compile(r"^(?!\.\w)(?:[^\w\s]|_)").search,
         suffix_search=re.compile(r"(?:[^\w\s]|_)$").search,
         token_match=_SHORTENED.match,
     )

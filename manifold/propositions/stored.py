@@ -170,5 +170,6 @@ def _parse_record(storage: Storage, record: object) -> tuple[TurnRow, StoredProp
             "A proposition is verbatim; leave `span` out to have it found."
         )
     # Keys go through the same analysis as a query, or nothing could ever match them.
-    own = [" ".join(phrase) for key in found.keys for phrase in terms.lemma_phrases(key)]
+    extracted = set(terms.keys_of(extractor.plain_sentence(found.text)))
+    own = [k for key in found.keys for k in ([key] if key in extracted else terms.given_keys(key))]
     return turn, found.model_copy(update={"span": span, "keys": own or terms.keys_of(found.text)})

@@ -1,104 +1,78 @@
-"""Text analysis for the full-text index: from text to keys, and from keys to index terms.
+"""Text analysis for the full-text index: from words to keys, and from keys to index terms.
 
-A key is a lemma that carries meaning, or a pair of neighbouring ones. Function words give no key,
-so they never select anything.
+A key is a lemma that carries meaning, or a pair of neighbouring ones. A term is a key, folded and
+stemmed. Each is indexed as stated, or as only asked about, since the answer to a question lies in
+the next turn; and again under each kind of proposition that holds it.
 
-A term is a key, stemmed and without accents. Each is indexed as stated, or as only asked about,
-since the answer to a question lies in the next turn; and again under each kind of proposition that
-holds it.
+Function words give no key. They are indexed apart, as verbatim terms, for the query that has
+nothing else.
 """
 
 import functools
 import gzip
 import importlib.util
 import json
+import string
 import threading
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-import regex
 import Stemmer
 
+from manifold.propositions import words
+from manifold.propositions.function_words import FUNCTION_WORDS
+from manifold.propositions.words import Word
+from manifold.schemas import folding
 from manifold.schemas.turns import Proposition
 
 # Raise a version whenever the keys or the terms of a text could change, so that stores index again.
-KEYS_VERSION = 1
-TERMS_VERSION = 1
-
-# spaCy's own stop list is not used, because it drops "name", "call", "first", "show" and numbers.
-FUNCTION_WORDS = frozenset(
-    """
-    a an the this that these those some any each every either neither both all such other another
-    i me my mine myself we us our ours ourselves you your yours yourself yourselves he him his
-    himself she her hers herself it its itself they them their theirs themselves something
-    anything everything nothing someone anyone everyone somebody anybody everybody nobody who whom
-    whose what which when where why how whoever whatever whichever whenever wherever be am is are
-    was were been being have has had having do does did doing done can cannot could may might must
-    shall should will would ought gonna not no nor never none yes and or but so yet if then than
-    because since as although though while whether unless until of to in on at by for with from
-    into onto about over under between among through during before after above below against
-    within without upon toward towards via per across around up down out off there here now again
-    also too very just only even ever still quite rather really much many more most less least
-    however therefore thus else oh ok okay please
-    """.split()
-)
-
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
-_TOKEN = regex.compile(
-    rf"(?P<unspaced>[{_UNSPACED}]+)|(?P<word>\d+(?:\.\d+)+|{_LETTER}+(?:'{_LETTER}+)*)"
-    r"|(?P<stop>[.!?;:,\n\u3002\u3001])",
-    regex.V1,
-)
-_CLITIC = regex.compile(r"(?:'(?:s|m|d|re|ve|ll))+$")
-_LONGEST_WORD = 64
+KEYS_VERSION = 2
+TERMS_VERSION = 2
 
 _PAIR = "_"
-# Marks that people leave out when they type: accents, the dots of Russian's yo, vowel points.
-_OPTIONAL_MARK = regex.compile(
-    r"(?<=[\p{Latin}\p{Greek}\p{Arabic}\p{Hebrew}]\p{M}*)\p{M}|(?<=\u0435)\u0308"
-)
+# FTS5 would split a term at these. Their full-width forms are free, since folding leaves none.
+_ESCAPES = {ord(symbol): ord(symbol) + 0xFEE0 for symbol in string.punctuation if symbol != "."}
 _STEMMER = Stemmer.Stemmer("english")
 _STEMMER_LOCK = threading.Lock()  # A Stemmer keeps state between calls.
 
 
 def keys_of(text: str) -> list[str]:
     """Return a text's lemmas in order, then pairs such as "code word", never across punctuation."""
-    phrases = lemma_phrases(text)
-    pairs = [f"{a} {b}" for phrase in phrases for a, b in pairwise(phrase) if a != b]
-    return list(dict.fromkeys([*(lemma for phrase in phrases for lemma in phrase), *pairs]))
+    return keys_in(words.phrases(text))
+
+
+def keys_in(phrases: list[list[Word]]) -> list[str]:
+    """Like `keys_of`, for a text that is already split."""
+    lemmas: list[str] = []
+    pairs: list[str] = []
+    for phrase in phrases:
+        run = [lemma(each) for word in phrase for each in word.spellings]
+        lemmas += run + [lemma(each) for word in phrase for each in word.parts]
+        pairs += [f"{a} {b}" for a, b in pairwise(run) if a != b]
+    return list(dict.fromkeys(lemmas + pairs))
 
 
 def lemma_phrases(text: str) -> list[list[str]]:
     """Return the meaningful lemmas, in runs between punctuation."""
-    folded = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "'")
-    phrases: list[list[str]] = [[]]
-    for token in _TOKEN.finditer(folded):
-        if token.lastgroup == "stop":
-            phrases.append([])
-        elif token.lastgroup == "unspaced":
-            phrases += [[piece] for piece in _character_pairs(token[0])] + [[]]
-        elif lemma := _lemma(token[0][:_LONGEST_WORD]):
-            phrases[-1].append(lemma)
-    return [phrase for phrase in phrases if phrase]
+    runs = ([lemma(s) for word in phrase for s in word.spellings] for phrase in words.phrases(text))
+    return [run for run in runs if run]
 
 
-def _character_pairs(run: str) -> list[str]:
-    """Key a script without spaces by overlapping pairs. A Han character is also a key by itself."""
-    pairs = [a + b for a, b in pairwise(run)] or [run]
-    return pairs + (regex.findall(r"\p{Han}", run) if len(run) > 1 else [])
+def given_keys(label: str) -> list[str]:
+    """Return the keys for a label that a user gave. A label of one function word is a name."""
+    if (folded := folding.casefold(label.strip())) in FUNCTION_WORDS:
+        return [folded]
+    return [" ".join(run) for run in lemma_phrases(label)]
 
 
 @functools.lru_cache(maxsize=2**16)
-def _lemma(word: str) -> str | None:
-    word = _CLITIC.sub("", word)
-    if word.endswith("n't") or word in FUNCTION_WORDS:
-        return None
+def lemma(word: str) -> str:
     # The table knows no parts of speech, and would take "number" for a form of "numb".
-    lemma = word if word.endswith(("er", "est")) else _lemma_table().get(word, word)
-    return word if lemma in FUNCTION_WORDS else lemma
+    if word in FUNCTION_WORDS or word.endswith(("er", "est")):
+        return word
+    found = _lemma_table().get(word, word)
+    return word if found in FUNCTION_WORDS else found
 
 
 @functools.cache
@@ -116,14 +90,37 @@ def _lemma_table() -> dict[str, str]:
 @functools.lru_cache(maxsize=2**17)
 def term(key: str) -> str:
     """Return a key's index term."""
-    bare = _OPTIONAL_MARK.sub("", unicodedata.normalize("NFD", key))
+    return _PAIR.join(map(_stem, folding.fold(key).split()))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _stem(word: str) -> str:
+    if not word.isalnum() or word in FUNCTION_WORDS:
+        return word.translate(_ESCAPES)
     with _STEMMER_LOCK:
-        return _PAIR.join(_STEMMER.stemWords(unicodedata.normalize("NFC", bare).split()))
+        stem: str = _STEMMER.stemWord(word)
+    # "Willing" must not find Will.
+    return f"{stem}'" if stem in FUNCTION_WORDS and word != f"{stem}s" else stem
 
 
-def terms_of(text: str) -> list[str]:
-    """Return the distinct terms of a text, in the order of its keys."""
-    return list(dict.fromkeys(map(term, keys_of(text))))
+def terms_of(proposition: Proposition) -> set[str]:
+    """Return the terms of a proposition's keys."""
+    # An imported pair may come without its two words, and an imported word with its apostrophe.
+    joined = " ".join(proposition.keys)
+    inner = keys_of(joined.replace(" ", "\n")) if "'" in joined else []
+    return {*map(term, {*proposition.keys, *joined.split(), *inner})}
+
+
+def verbatim_terms(phrases: list[list[Word]]) -> tuple[set[str], set[str]]:
+    """Return the terms for a text's function words, and those for each two in a row."""
+    spelt = [word.function_word for phrase in phrases for word in phrase]
+    pairs = {_verbatim(f"{a} {b}") for a, b in pairwise(spelt) if a and b}
+    return {_verbatim(word) for word in spelt if word}, pairs
+
+
+@functools.lru_cache(maxsize=2**14)
+def _verbatim(spelt: str) -> str:
+    return "'" + spelt.replace("'", "").translate(_ESCAPES).replace(" ", _PAIR)
 
 
 def is_pair(term: str) -> bool:
@@ -142,20 +139,13 @@ def of_kind(term: str, kind: str) -> str:
 
 def index_entry(text: str, propositions: Sequence[Proposition]) -> tuple[str, int]:
     """Return the text that the index holds for a turn, and how many distinct words it has."""
-    # An imported pair may come without its two words.
-    by_kind = {
-        (term(w), p.kind) for p in propositions for key in p.keys for w in (key, *key.split())
-    }
+    by_kind = {(word, p.kind) for p in propositions for word in terms_of(p)}
     stated = {word for word, kind in by_kind if kind != "unresolved_question"}
     only_asked = {word for word, _ in by_kind} - stated
     # Filler and code yield no proposition, and can still be found.
-    everything = stated | only_asked | set(terms_of(text))
+    phrases = words.phrases(text)
+    everything = stated | only_asked | {*map(term, keys_in(phrases))}
     indexed = [asked(word) if word in only_asked else word for word in everything]
     indexed += [of_kind(word, kind) for word, kind in by_kind]
+    indexed += set.union(*verbatim_terms(phrases))
     return " ".join(sorted(indexed)), sum(not is_pair(word) for word in everything)
-
-
-def matching(propositions: Iterable[Proposition], weights: dict[str, float]) -> list[Proposition]:
-    """Return the propositions that hold any of the weighted terms, heaviest first."""
-    scored = [(sum(weights.get(word, 0) for word in {*map(term, p.keys)}), p) for p in propositions]
-    return [p for weight, p in sorted(scored, key=lambda pair: -pair[0]) if weight > 0]

@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from manifold.propositions import terms
-from manifold.recall import bm25, scope
+from manifold.recall import query_terms, scope
+from manifold.recall.query_terms import PHRASE, QueryTerms
 from manifold.recall.scope import Caller
+from manifold.schemas import folding
 from manifold.schemas.recall import AttentionWeight, Evidence, RecallQuery, RecallScores
 from manifold.schemas.states import State
 from manifold.schemas.turns import Proposition
@@ -44,13 +46,14 @@ def attend(storage: Storage, query: RecallQuery, caller: Caller) -> list[tuple[S
     if query.conversation is not None:
         browse.conversation_rows(storage, query.conversation)  # Raises on a typo.
     sentences = list(_sentences(storage, query, caller))
-    query_terms = terms.terms_of(query.text)
+    wanted = query_terms.parse(query.text, lambda term: any(term in s.terms for s in sentences))
+    for sentence in sentences:
+        if wanted.has_phrase(sentence.proposition.text):
+            sentence.terms.add(PHRASE)
     by_state: dict[str, list[tuple[_Sentence, AttentionWeight]]] = {}
-    for sentence, weight in sorted(
-        _weigh(sentences, query_terms), key=lambda pair: -pair[1].weight
-    ):
+    for sentence, weight in sorted(_weigh(sentences, wanted), key=lambda pair: -pair[1].weight):
         by_state.setdefault(sentence.state.id, []).append((sentence, weight))
-    words = {term for term in query_terms if not terms.is_pair(term)}
+    words = set(wanted.words)
     return [(own[0][0].state, _evidence(own, words)) for own in by_state.values()]
 
 
@@ -63,7 +66,7 @@ def _sentences(storage: Storage, query: RecallQuery, caller: Caller) -> Iterator
         if caller.can_mount(s)
     }
     keys = sorted(set(storage.turns.bound_to(lineage)), reverse=True)
-    turns = [turn for turn in storage.turns.by_keys(keys) if _passes_filters(turn, query)]
+    turns = _filtered(storage.turns.by_keys(keys), query)
     bound = storage.turns.states_of(keys)
     propositions = storage.text_index.propositions({turn.key: turn.text for turn in turns})
     for turn in turns:
@@ -71,25 +74,27 @@ def _sentences(storage: Storage, query: RecallQuery, caller: Caller) -> Iterator
         state, distance = min(holders, key=lambda holder: holder[1])
         for each in reversed(propositions[turn.key]):
             if each.kind in (query.kind or [each.kind]):
-                # An imported pair may come without its two words.
-                held = {terms.term(word) for key in each.keys for word in (key, *key.split())}
-                yield _Sentence(state, distance, turn, each, held)
+                yield _Sentence(state, distance, turn, each, terms.terms_of(each))
 
 
-def _passes_filters(turn: TurnRow, query: RecallQuery) -> bool:
-    by_speaker = query.speaker is None or query.speaker.casefold() == turn.speaker.casefold()
-    return by_speaker and query.conversation in (None, turn.conversation)
+def _filtered(turns: list[TurnRow], query: RecallQuery) -> list[TurnRow]:
+    speakers = {turn.speaker for turn in turns}
+    if query.speaker is not None:
+        speakers = folding.closest(query.speaker, speakers)
+    return [
+        t for t in turns if t.speaker in speakers and query.conversation in (None, t.conversation)
+    ]
 
 
 def _weigh(
-    sentences: list[_Sentence], query_terms: list[str]
+    sentences: list[_Sentence], wanted: QueryTerms
 ) -> list[tuple[_Sentence, AttentionWeight]]:
     """Weigh each sentence that holds a query term by relevance, kind and nearness, to sum to 1."""
     frequency = Counter(term for sentence in sentences for term in sentence.terms)
     term_weights = {
-        term: (bm25.PAIR_WEIGHT if terms.is_pair(term) else 1)
+        term: weight
         * math.log1p((len(sentences) - frequency[term] + 0.5) / (frequency[term] + 0.5))
-        for term in query_terms
+        for term, weight in wanted.weights().items()
         if frequency[term]
     }
     query_weight = sum(term_weights.values())

@@ -11,7 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from manifold.propositions import terms
+from manifold.propositions import terms, words
+from manifold.recall.query_terms import PHRASE, QueryTerms
+from manifold.schemas import folding
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.text_index import IndexState
@@ -23,7 +25,6 @@ _STATED: FieldWeights = (1.0, (0.3, 0.3, 0.1), (0.2, 0.15))
 _ASKED: FieldWeights = (0.3, (0.7, 0.1, 0.1), (0.2, 0.1))
 _ALONE: FieldWeights = (1.0, (), ())
 _SATURATION = 1.0
-PAIR_WEIGHT = 0.25
 _NAME_WEIGHT = 0.1
 """A speaker's name is mostly said to them, by someone else."""
 _SPEAKER_BOOST = 1.6
@@ -34,6 +35,13 @@ _ROLES = {"user", "human", "assistant", "model", "system", "tool"}
 
 def _no_turns() -> Array:
     return np.zeros(1, np.int64)
+
+
+def _name_terms(speaker: str) -> set[str]:
+    """Return the terms of a speaker's name, in which even a function word is a name."""
+    phrases = words.phrases(speaker)
+    spelt_alike = [word.function_word for phrase in phrases for word in phrase]
+    return {terms.term(key) for key in terms.keys_in(phrases) + spelt_alike if key}
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +90,7 @@ class TurnLayout:
         """The speakers that a query term may name. A role, such as "model", names nobody."""
         named: dict[str, list[int]] = {}
         for speaker, code in self.speaker_codes.items():
-            for term in [] if speaker in _ROLES else terms.terms_of(speaker):
+            for term in [] if speaker in _ROLES else _name_terms(speaker):
                 named.setdefault(term, []).append(code)
         return named
 
@@ -114,12 +122,12 @@ class TurnLayout:
         for turn, conversation, speaker in new_turns:
             code = conversations.setdefault(conversation, len(conversations) + 1)
             grown.conversation[turn] = code
-            grown.speaker[turn] = speakers.setdefault(speaker.casefold(), len(speakers) + 1)
+            grown.speaker[turn] = speakers.setdefault(folding.casefold(speaker), len(speakers) + 1)
             if last := grown.last_turns.get(code):
                 grown.before[turn], grown.after[last] = last, turn
             grown.last_turns[code] = turn
-        for turn, words in storage.text_index.word_counts_after(old.last_serial if old else 0):
-            grown.words[turn] = words
+        for turn, count in storage.text_index.word_counts_after(old.last_serial if old else 0):
+            grown.words[turn] = count
         return grown
 
 
@@ -131,8 +139,7 @@ class Matches:
     """For every turn, by key; 0 where nothing matches."""
     held: Array
     """How many of the query's `words` the turn itself holds."""
-    words: int
-    """How many words the query has, not counting pairs."""
+    query: QueryTerms
     weights: dict[str, float]
     """The weight of each query term that some turn holds."""
 
@@ -140,7 +147,7 @@ class Matches:
 def match(
     storage: Storage,
     layout: TurnLayout,
-    query_terms: list[str],
+    query: QueryTerms,
     kinds: Sequence[str] | None,
     visible: Array | None,
 ) -> Matches:
@@ -151,24 +158,44 @@ def match(
     """
     scores, counts = np.zeros((2, len(layout)), np.float32)
     held, weights = np.zeros(len(layout), np.int16), {}
-    words = sum(not terms.is_pair(term) for term in query_terms)
-    for term in query_terms:
-        found = _postings(storage, layout, term, kinds)
+    hints = set(query.hints)
+    for term, weight in query.weights().items():
+        if term == PHRASE:
+            found = [(_phrase_postings(storage, query, kinds), _ALONE)]
+        else:
+            found = _postings(storage, layout, term, kinds)
         if not (frequency := sum(len(turns) for turns, _ in found)):
             continue
         idf = np.log1p((layout.turns - frequency + 0.5) / (frequency + 0.5))
-        weights[term] = _term_weight(layout, term) * idf
         reached, is_name = [], term in layout.speakers_by_term
+        weights[term] = (_NAME_WEIGHT if is_name and term not in hints else weight) * idf
         for turns, field_weights in found:
             turns = turns if visible is None else turns[visible[turns]]
-            held[turns] += not terms.is_pair(term)
+            held[turns] += term not in hints
             reached += _spread(layout, counts, turns, _ALONE if is_name else field_weights)
         touched = np.concatenate(reached)
         count = counts[touched]
         scores[touched] += weights[term] * count / (count + _SATURATION)  # once for each turn
         counts[touched] = 0
     scores[0] = 0
-    return Matches(scores, held, words, weights)
+    return Matches(scores, held, query, weights)
+
+
+def is_held(
+    storage: Storage, layout: TurnLayout, term: str, kinds: Sequence[str] | None, among: Array
+) -> bool:
+    """Return whether any turn in the mask `among` holds a term."""
+    return any(among[turns].any() for turns, _ in _postings(storage, layout, term, kinds))
+
+
+def _phrase_postings(storage: Storage, query: QueryTerms, kinds: Sequence[str] | None) -> Array:
+    """Return the turns that hold the query's phrase."""
+    turns = storage.text_index.turns_with(query.phrase, all_of=True)
+    if not kinds:
+        return turns
+    # Function words are not indexed by kind, which would double the index for a rare query.
+    sentences = storage.text_index.sentences(turns.tolist(), kinds)
+    return np.fromiter({turn for turn, text in sentences if query.has_phrase(text)}, np.int64)
 
 
 def _postings(
@@ -193,18 +220,12 @@ def _postings(
     ]
 
 
-def boosts(layout: TurnLayout, query_terms: list[str], turns: Array) -> Array:
+def boosts(layout: TurnLayout, query: QueryTerms, turns: Array) -> Array:
     """Return a factor for each turn: for its length, and for a speaker whom the query names."""
     named = np.ones(len(layout.speaker_codes) + 1, np.float32)
-    for term in query_terms:
+    for term in query.weights():
         named[layout.speakers_by_term.get(term, [])] = _SPEAKER_BOOST
     return np.asarray(named[layout.speaker[turns]] * layout.length_boost[turns])
-
-
-def _term_weight(layout: TurnLayout, term: str) -> float:
-    if terms.is_pair(term):
-        return PAIR_WEIGHT
-    return _NAME_WEIGHT if term in layout.speakers_by_term else 1
 
 
 def _spread(

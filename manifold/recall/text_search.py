@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from manifold.propositions import stored, terms
-from manifold.recall import bm25, scope
+from manifold.propositions import stored
+from manifold.recall import bm25, query_terms, scope
 from manifold.recall.bm25 import TurnLayout
 from manifold.recall.semantic import TurnEmbeddings
+from manifold.schemas import folding
 from manifold.schemas.recall import TextHit, TextQuery
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, browse
@@ -63,20 +64,22 @@ class TextSearch:
         if lineage is not None:
             visible = np.zeros(len(layout), bool)
             visible[self._storage.turns.bound_to(lineage)] = True
-        query_terms = terms.terms_of(query.text)
-        found = bm25.match(self._storage, layout, query_terms, query.kind, visible)
         allowed = self._allowed(layout, query, visible)
+        wanted = query_terms.parse(
+            query.text, lambda term: bm25.is_held(self._storage, layout, term, query.kind, allowed)
+        )
+        found = bm25.match(self._storage, layout, wanted, query.kind, visible)
         scores, direct = found.scores, found.held > 0
         if query.kind:
             allowed &= direct  # A neighbour need not hold a proposition of that kind at all.
-        if query.semantic and found.words and layout.state and layout.turns:
+        if query.semantic and wanted.words and not wanted.phrase and layout.state and layout.turns:
             cosines = self._embeddings.cosines(query.text, layout.state)
             cosines *= layout.exists if visible is None else visible
             direct |= cosines >= _MATCHING_COSINE
             if direct[allowed].any():
                 scores = _blend(layout, scores, cosines)
         turns = np.flatnonzero(allowed & (scores > 0))
-        boosted = scores[turns] * bm25.boosts(layout, query_terms, turns)
+        boosted = scores[turns] * bm25.boosts(layout, wanted, turns)
         return Ranking(turns, boosted, direct[turns], found)
 
     def hits(self, query: TextQuery, ranking: Ranking, indices: Array) -> Iterator[TextHit]:
@@ -91,10 +94,10 @@ class TextSearch:
             seqs = [seq for seq, _ in bound[turn.key]]
             yield TextHit(
                 turn=turn.record(),
-                propositions=own if by_meaning else terms.matching(own, matches.weights),
+                propositions=own if by_meaning else matches.query.matching(own, matches.weights),
                 states=storage.states.by_seqs(seqs) if seqs else [],
                 score=ranking.scores[index],
-                coverage=matches.held[turn.key] / matches.words,
+                coverage=matches.held[turn.key] / len(matches.query.words),
                 direct=ranking.direct[index],
             )
 
@@ -106,7 +109,8 @@ class TextSearch:
                 raise browse.conversation_not_found(query.conversation)
             allowed &= layout.conversation == layout.conversation_codes[query.conversation]
         if query.speaker is not None:
-            allowed &= layout.speaker == layout.speaker_codes.get(query.speaker.casefold(), -1)
+            speakers = folding.closest(query.speaker, layout.speaker_codes)
+            allowed &= np.isin(layout.speaker, [layout.speaker_codes[each] for each in speakers])
         return np.asarray(allowed)
 
 

@@ -42,10 +42,8 @@ def test_negation_is_kept_and_both_sides_are_found(store, say, turns):
     assert sorted(found) == RULES[:2]
 
 
-@pytest.mark.parametrize(
-    "query", ["", "what is it that we were to do?", "?!", "zebra", "don't I'm"]
-)
-def test_function_words_and_unknown_words_find_nothing(store, say, query):
+@pytest.mark.parametrize("query", ["", "what was it for?", "?!", "zebra", "don't I'm"])
+def test_words_that_were_not_said_find_nothing(store, say, query):
     say(c=["What is it that we were to do? I'm sure we don't deploy."])
     assert store.search_text(query) == []
 

@@ -127,11 +127,21 @@ class TextIndex:
             )
         return found
 
-    def turns_with(self, terms: Iterable[str]) -> Array:
-        """Return the turns that hold any of these terms. No term is read as FTS5 syntax."""
-        query = " OR ".join('"' + term.replace('"', '""') + '"' for term in terms)
+    def turns_with(self, terms: Iterable[str], *, all_of: bool = False) -> Array:
+        """Return the turns that hold any of these terms, or all. None is read as FTS5 syntax."""
+        quoted = ('"' + term.replace('"', '""') + '"' for term in terms)
+        query = (" AND " if all_of else " OR ").join(quoted)
         sql = "SELECT group_concat(rowid) FROM turn_terms WHERE turn_terms MATCH ?"
         return np.fromstring(self._db.value(sql, query) or "", np.int64, sep=",")
+
+    def sentences(self, turns: Iterable[int], kinds: Iterable[str]) -> list[tuple[int, str]]:
+        """Return (turn, text) for these turns' propositions of these kinds."""
+        rows = self._db.all(
+            'SELECT turn, text, start, "end" FROM propositions CROSS JOIN turns ON key = turn '
+            f"WHERE turn IN {EACH} AND kind IN {EACH}",
+            *(each(turns), each(kinds)),
+        )
+        return [(turn, text[start:end]) for turn, text, start, end in rows]
 
     def speakers_after(self, after: int) -> list[tuple[int, str, str]]:
         """Return (turn, conversation, speaker) for the turns after this one."""
