@@ -1,6 +1,7 @@
 """Write files so that they appear whole or not at all, and explain why one cannot be used."""
 
 import os
+import re
 import stat
 import uuid
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from typing import BinaryIO
 
 from manifold import validation
 from manifold.errors import Conflict, InvalidInput, Unavailable
+
+# pathlib leaves one slash of a URL's two. A scheme of one letter is a Windows drive.
+_URL = re.compile(r"\s*([a-z][a-z0-9+.-]+:/|(localhost|\d+(\.\d+){3}):\d+(/|$))", re.IGNORECASE)
 
 
 @contextmanager
@@ -84,10 +88,15 @@ def require_free(path: Path, *, overwrite: bool) -> None:
         raise _name_taken(path)
 
 
+def is_url(text: str) -> bool:
+    """Return whether what was given as a path is a URL, or an address such as `localhost:8750`."""
+    return bool(_URL.match(text)) or "://" in text
+
+
 def local_path(given: str | os.PathLike[str]) -> Path:
     """Return the path that a user gave, with `~` expanded. A URL is refused."""
     text = os.fspath(given) if isinstance(given, str | os.PathLike) else ""
-    if not text or "\0" in text or "://" in text:
+    if not text or "\0" in text or is_url(text):
         raise InvalidInput(f"{validation.quoted(given)} is not a path on this machine. Give one.")
     return Path(os.path.expanduser(text))  # noqa: PTH111 - Path's raises on an unknown user
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import manifold
+from manifold import files
 from manifold.cli import options, terminal
 from manifold.cli.serve import Host, Port, listening
 from manifold.cli.session import Session, command
@@ -38,6 +39,7 @@ def serve(
     ] = "last",
 ) -> None:
     """Serve MODEL behind the patched vLLM's HTTP protocol."""
+    captures = files.local_path(captures)
     with listening(host, port) as listener:
         with terminal.explaining_delay(f"Loading {model}."):
             engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import Field
 
-from manifold import validation
+from manifold import files, validation
 from manifold.errors import Damaged, InvalidInput
 from manifold.schemas.base import Record
 
@@ -84,10 +84,16 @@ def is_bucket_url(store: str) -> bool:
 
 
 def require_folder(store: str) -> None:
-    """Raise InvalidInput if a backup's URL was given where a store's folder is needed."""
+    """Raise InvalidInput if a URL was given where a store's folder is needed."""
     if is_bucket_url(store):
         raise InvalidInput(
             f"{validation.quoted(store)} is a backup, and a store is a folder. Make one from it "
             "with `manifold pull URL --store FOLDER`, or read it through `manifold serve --store "
             "URL`."
+        )
+    if files.is_url(store):
+        raise InvalidInput(
+            f"{validation.quoted(store)} is a URL, and a store is a folder on this machine. Reach "
+            "a server from Python with `manifold.connect(url)`, or copy a backup into a folder "
+            "with `manifold pull s3://BUCKET/PREFIX --store FOLDER`."
         )
