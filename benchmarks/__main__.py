@@ -17,6 +17,7 @@ PARTS = {
     "startup": "serving",
     "locomo": "text",
     "capture": "capture",
+    "sinks": "sinks",
     "gateway": "gateway",
     "recorder": "recorder",
     "geometry": "geometry",

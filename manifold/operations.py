@@ -298,10 +298,15 @@ def mutual_neighbors(
 
 @operation("GET", "/v1/states/{ref}/positions", "search")
 def search_positions(
-    local: LocalBackend, ref: str, row: int = -1, k: int = 10, metric: RowMetric = "cosine"
+    local: LocalBackend,
+    ref: str,
+    row: int = -1,
+    k: int = 10,
+    metric: RowMetric = "cosine",
+    include_sinks: bool = False,
 ) -> PositionHits:
     """Find the rows, in all the traces of its space, that are nearest to one row of a State."""
-    return positions.search(local.storage, ref, row, k, metric)
+    return positions.search(local.storage, ref, row, k, metric, include_sinks=include_sinks)
 
 
 @operation("GET", "/v1/compare", "search")

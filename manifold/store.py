@@ -68,6 +68,9 @@ def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
     Args:
         path: The store's folder.
         create: Make a new store if there is none. If false, raise NotFound instead.
+
+    Raises:
+        InvalidInput: The path is a URL. `manifold.connect` reaches a server.
     """
     require_folder(os.fspath(path))
     return Store(Storage(Path(path).expanduser().resolve(), create=create))
@@ -397,7 +400,8 @@ class BaseStore:
     ) -> Hits:
         """Find the States nearest to a stored one, in its own space, exactly.
 
-        Filters apply before the cut at `k`.
+        A trace counts as the mean of its rows, without its attention sinks. Filters apply before
+        the cut at `k`.
 
         Args:
             ref: The State. It is never among the hits.
@@ -461,6 +465,9 @@ class BaseStore:
 
         Returns:
             A list of hits, best first. Its `pool` counts the States that the filters left.
+
+        Raises:
+            NotFound: The model's States are all at other layers, which the message lists.
         """
         options = _search_options(
             k, metric, named_only, policy=policy, session=session, since=since, until=until
@@ -504,6 +511,9 @@ class BaseStore:
 
         Returns:
             Each query's hits, in the order of the rows.
+
+        Raises:
+            NotFound: The model's States are all at other layers, which the message lists.
         """
         options = _search_options(
             k, metric, named_only, policy=policy, session=session, since=since, until=until
@@ -514,7 +524,13 @@ class BaseStore:
         return [each.hits() for each in found.results]
 
     def search_positions(
-        self, ref: Ref, row: int = -1, k: int = 10, metric: RowMetric = "cosine"
+        self,
+        ref: Ref,
+        row: int = -1,
+        k: int = 10,
+        metric: RowMetric = "cosine",
+        *,
+        include_sinks: bool = False,
     ) -> PositionHits:
         """Find the rows, in all the traces of a space, that are nearest to one row of a State.
 
@@ -525,8 +541,17 @@ class BaseStore:
             row: Which of its rows to compare; -1 is the last.
             k: How many hits to return.
             metric: `cosine` or `dot`.
+            include_sinks: Also rank the attention sinks, which are much the same in every trace.
+
+        Returns:
+            The `hits`, best first. A hit's `token_index` counts from the prompt's first token.
+
+        Raises:
+            NotFound: The model's traces are all at other layers, which the message lists.
         """
-        return self.backend.call(operations.search_positions, ref_text(ref), row, k, metric)
+        return self.backend.call(
+            operations.search_positions, ref_text(ref), row, k, metric, bool(include_sinks)
+        )
 
     def mutual_neighbors(
         self,
@@ -1223,7 +1248,7 @@ class Derive:
         trace: Ref,
         to: Reduction = "mean",
         *,
-        skip_sinks: bool = False,
+        skip_sinks: bool | None = None,
         name: str | None = None,
     ) -> Derived:
         """Reduce a trace to one row.
@@ -1231,7 +1256,8 @@ class Derive:
         Args:
             trace: The trace.
             to: Its `mean`, its `last` row or its `first`.
-            skip_sinks: Leave out attention sinks: rows whose norm is over ten times the median.
+            skip_sinks: Leave out its attention sinks. By default a `mean` does, and `last` and
+                `first` do not.
             name: A name for the new State.
         """
         recipe = validated(recipes.Reduce, source=ref_text(trace), to=to, skip_sinks=skip_sinks)
@@ -1254,26 +1280,30 @@ class Derive:
             )
         return self._store(validated(recipes.Slice, source=source.id, rows=chosen), name)
 
-    def mean(self, states: Refs, *, skip_sinks: bool = False, name: str | None = None) -> Derived:
+    def mean(
+        self, states: Refs, *, skip_sinks: bool | None = None, name: str | None = None
+    ) -> Derived:
         """Average some States. Each counts once, and a trace by the mean of its rows.
 
         Args:
             states: Refs and patterns, as for `store.select`.
-            skip_sinks: Leave out attention sinks: rows whose norm is over ten times the median.
+            skip_sinks: By default each trace's attention sinks are left out. True also leaves out
+                rows of over ten times the median norm of all the inputs, and False keeps every row.
             name: A name for the new State.
         """
         recipe = validated(recipes.Mean, sources=ref_list(states), skip_sinks=skip_sinks)
         return self._store(recipe, name)
 
     def difference(
-        self, plus: Refs, minus: Refs, *, skip_sinks: bool = False, name: str | None = None
+        self, plus: Refs, minus: Refs, *, skip_sinks: bool | None = None, name: str | None = None
     ) -> Derived:
         """Subtract the mean of some States from the mean of others, as for a steering vector.
 
         Args:
             plus: The States on the positive side, as refs and patterns.
             minus: The States on the negative side.
-            skip_sinks: Leave out attention sinks: rows whose norm is over ten times the median.
+            skip_sinks: By default each trace's attention sinks are left out. True also leaves out
+                rows of over ten times the median norm of all the inputs, and False keeps every row.
             name: A name for the new State.
 
         Returns:

@@ -147,9 +147,10 @@ def _migrate_catalog(
         return TensorDownloader(repository, repository.tensor_packs(manifest, 0))
 
     def fetch(wanted: Sequence[TensorLocation]) -> FetchedTensors:
-        return list(chain.from_iterable(downloader().download(wanted[0].model, wanted)))
+        listed = downloader().download(wanted[0].model, wanted)
+        return list(chain.from_iterable(chain(listed, downloader().search_unlisted_packs())))
 
-    catalog.migrate(storage, fetch)
+    catalog.migrate(storage, fetch, tolerant=repository.tolerant)
 
 
 def _add_tensors(

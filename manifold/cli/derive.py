@@ -19,7 +19,12 @@ _SELECTION_HELP = "Refs, or patterns such as conversation/happy*@12."
 
 Name = Annotated[str | None, typer.Option(help="For the new State.")]
 SkipSinks = Annotated[
-    bool, typer.Option("--skip-sinks", help="Leave out rows of over ten times the median norm.")
+    bool | None,
+    typer.Option(
+        "--skip-sinks/--keep-sinks",
+        help="By default a mean leaves out each trace's attention sinks. Also skip rows that are "
+        "outsized among all the inputs, or keep every row.",
+    ),
 ]
 
 
@@ -28,7 +33,7 @@ def reduce(
     session: Session,
     trace: RefArgument,
     to: Annotated[Reduction, typer.Option(help="Which row.")] = "mean",
-    skip_sinks: SkipSinks = False,
+    skip_sinks: SkipSinks = None,
     name: Name = None,
 ) -> None:
     """One row for a trace."""
@@ -50,7 +55,7 @@ def slice_(
 def mean(
     session: Session,
     states: Annotated[list[str], typer.Argument(help=_SELECTION_HELP)],
-    skip_sinks: SkipSinks = False,
+    skip_sinks: SkipSinks = None,
     name: Name = None,
 ) -> None:
     """The mean of many States."""
@@ -62,7 +67,7 @@ def difference(
     session: Session,
     plus: Annotated[list[str], typer.Option(help=f"{_SELECTION_HELP} Repeatable.")],
     minus: Annotated[list[str], typer.Option(help="Likewise.")],
-    skip_sinks: SkipSinks = False,
+    skip_sinks: SkipSinks = None,
     name: Name = None,
 ) -> None:
     """One mean less another, tested on inputs that are held out."""

@@ -14,7 +14,7 @@ from manifold.schemas.literals import ConversationFilter, Metric, RowMetric, Sit
 from manifold.validation import counted
 
 if TYPE_CHECKING:
-    from manifold.schemas.search import Comparison, Hits, Pair, PositionHit
+    from manifold.schemas.search import Comparison, Hits, Pair, PositionHit, PositionHits
 
 app = typer.Typer()
 
@@ -73,12 +73,13 @@ def positions(
     row: Annotated[int, typer.Option(help="Of a trace; -1 is its last.")] = -1,
     k: Annotated[int, typer.Option("-k", help="How many.")] = 10,
     metric: Annotated[RowMetric, typer.Option(help="How to score.")] = "cosine",
+    include_sinks: Annotated[
+        bool, typer.Option("--include-sinks", help="Also rank the rows that are attention sinks.")
+    ] = False,
 ) -> None:
     """Find the tokens of traces that look like one row of a State."""
-    result = session.open().search_positions(ref, row, k, metric)
-    rows = [(f"{hit.score:.6f}", hit.state, hit.row, _in_context(hit)) for hit in result.hits]
-    lines = terminal.table([(metric, "State", "row", "token"), *rows], right=(0, 2)) if rows else ()
-    session.show(result, [*lines, f"From a pool of {counted(result.pool, 'row')} of traces."])
+    result = session.open().search_positions(ref, row, k, metric, include_sinks=include_sinks)
+    session.show(result, _position_lines(result, metric))
 
 
 @command(app, slow=_CACHING)
@@ -124,6 +125,19 @@ def hit_lines(store: "manifold.Store", hits: "Hits") -> Iterator[str]:
     yield f"From a pool of {counted(hits.pool, 'State')}.{caveat}"
 
 
+def _position_lines(result: "PositionHits", metric: RowMetric) -> Iterator[str]:
+    header = (metric, "State", "row", "token index", "token")
+    rows = [
+        (f"{hit.score:.6f}", hit.state, hit.row, hit.token_index, _in_context(hit))
+        for hit in result.hits
+    ]
+    if rows:
+        yield from terminal.table([header, *rows], right=(0, 2, 3))
+    yield f"From a pool of {counted(result.pool, 'row')} of traces."
+    if result.sinks:
+        yield f"Left out {counted(result.sinks, 'attention sink')}; see --include-sinks."
+
+
 def _pair_lines(pairs: "list[Pair]", metric: Metric) -> Iterator[str]:
     rows = [(*_score(pair.score, pair.percentile), pair.a, pair.b) for pair in pairs]
     if rows:
@@ -140,7 +154,7 @@ def _comparison_lines(result: "Comparison") -> Iterator[str]:
     if result.identical:
         yield "Their tensors are identical, bit for bit."
     elif max(result.a.rows, result.b.rows) > 1:
-        yield "Their tensors differ. A trace counts here as the mean of its rows, in any order."
+        yield "Their tensors differ. A trace counts here as the mean of its rows, without sinks."
 
 
 def _score(score: float, percentile: float | None) -> tuple[str, str]:

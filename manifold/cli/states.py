@@ -206,7 +206,7 @@ def _tensor_facts(state: "State") -> dict[str, object]:
     rows = ", ".join(map(str, sinks[:12])) + (", ..." if len(sinks) > 12 else "")
     recipe = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", metadata.get("recipe", ""))
     return {
-        "attention sinks": sinks and f"row {rows}: over ten times the median norm",
+        "attention sinks": sinks and f"row {rows}: left out of search",
         "recipe": recipe if len(recipe) <= 200 else f"{recipe[:197]}...",
         "sink rows left out": metadata.get("rows_left_out"),
         "separation": metadata.get("separation"),

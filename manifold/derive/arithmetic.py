@@ -172,18 +172,20 @@ def _project_out(storage: Storage, recipe: recipes.ProjectOut) -> RecipeResult:
 class _Averager:
     """Averages States, with or without their attention sinks, and holds few tensors at a time.
 
-    A sink is judged against the rows of all the inputs, since a State of one row can be a sink. So
-    skipping sinks takes a pass of its own. Otherwise each tensor is read once.
+    If `skip_sinks` is None, each trace loses its own sinks, as in search. If it is true, rows are
+    also judged against those of all the inputs, since a State of one row can be a sink. Only that
+    reads the tensors twice.
     """
 
-    def __init__(self, storage: Storage, states: list[State], *, skip_sinks: bool) -> None:
+    def __init__(self, storage: Storage, states: list[State], *, skip_sinks: bool | None) -> None:
         self._storage, self._states, self._skip_sinks = storage, states, skip_sinks
-        self._sink_count = 0
+        self._sinks_left_out = self._sinks_included = 0
         self._is_kept: dict[str, Array] = {}
         if skip_sinks:
-            is_sink = self._find_sinks([*map(tensors.row_norms, storage.tensors(_ids(states)))])
+            is_sink = _find_sinks([*map(tensors.row_norms, storage.tensors(_ids(states)))])
             ends = np.cumsum([state.rows for state in states])[:-1]
             self._is_kept = dict(zip(_ids(states), np.split(~is_sink, ends), strict=True))
+            self._sinks_left_out = int(is_sink.sum())
 
     def remaining(self, states: list[State]) -> list[State]:
         """Return the States that have a row left. Raises InvalidInput if none has."""
@@ -209,31 +211,34 @@ class _Averager:
                 tensor = tensor[self._is_kept[state_id]]
             else:
                 norms.append(tensors.row_norms(tensor))
+            if self._skip_sinks is None and len(tensor) > 1:
+                is_sink = tensors.are_sinks(norms[-1])
+                tensor, norms[-1] = tensor[~is_sink], norms[-1][~is_sink]
+                self._sinks_left_out += int(is_sink.sum())
             vector = tensor.mean(axis=0, dtype=np.float64)
             for index in groups_of[state_id]:
                 means[index] += vector / len(groups[index])
         if not self._skip_sinks:
-            self._find_sinks(norms)
+            self._sinks_included = int(_find_sinks(norms).sum())
         return means
 
     def result(self, recipe: Recipe, vector: Array) -> RecipeResult:
         """Wrap a vector that was made of `means`, with the sinks that it lacks or includes."""
         result = RecipeResult(recipe, self._states, vector[None])
-        if self._skip_sinks:
-            result.rows_left_out = self._sink_count
-        elif self._sink_count:
+        result.rows_left_out = self._sinks_left_out
+        if self._sinks_included:
             result.warnings.append(
-                f"The mean includes {counted(self._sink_count, 'row')} of over "
-                f"{tensors.SINK_RATIO} times the median norm, which may swamp it. --skip-sinks "
-                "leaves such rows out."
+                f"The mean includes {counted(self._sinks_included, 'row')} with the norm of an "
+                "attention sink, which may swamp it. --skip-sinks leaves such rows out."
             )
         result.warnings += refs.mixed_policy_warnings(self._states)
         return result
 
-    def _find_sinks(self, norms: list[Array]) -> Array:
-        is_sink = tensors.are_sinks(np.concatenate(norms))
-        self._sink_count = int(is_sink.sum())
-        return is_sink
+
+def _find_sinks(norms: list[Array]) -> Array:
+    """Mask the rows of several States that are sinks in their own, or outsized among all."""
+    own = [tensors.are_sinks(each) if len(each) > 1 else [False] for each in norms]
+    return np.asarray(np.concatenate(own) | tensors.are_outsized(np.concatenate(norms)))
 
 
 def _noise_floor(storage: Storage, state: State, norms: Array) -> float:

@@ -99,7 +99,10 @@ def _make_draft(result: RecipeResult) -> StateDraft:
     def pick_rows(values: Array | None) -> Array | None:
         return None if values is None or result.rows is None else values[result.rows]
 
-    canonical = json.dumps(result.recipe.model_dump(exclude_defaults=True), sort_keys=True)
+    settings = result.recipe.model_dump(exclude_defaults=True)
+    if not settings.get("skip_sinks"):  # With no sink to keep, keeping sinks is the same State.
+        settings.pop("skip_sinks", None)
+    canonical = json.dumps(settings, sort_keys=True)
     payload = Payload(
         tensor,
         origin=f"{result.recipe.operation}:{hashing.content_hash(canonical.encode())}",

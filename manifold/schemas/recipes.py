@@ -11,7 +11,13 @@ from manifold.schemas.states import State
 
 Terms = Annotated[FailFastList[Label], Field(min_length=1, max_length=limits.SELECTED)]
 """Refs and patterns, which together are a selection."""
-_SkipSinks = Annotated[bool, Field(description="Leave out the rows that are attention sinks.")]
+_SkipSinks = Annotated[
+    bool | None,
+    Field(
+        description="By default a mean leaves out each trace's attention sinks. True also leaves "
+        "out rows that are outsized among all the inputs, and false keeps every row."
+    ),
+]
 
 
 class _Recipe(Record):
@@ -26,7 +32,7 @@ class Reduce(_Recipe):
     operation: Literal["reduce"] = "reduce"
     source: Label = Field(description="The trace.")
     to: Reduction = Field(default="mean", description="Its mean, its last row or its first.")
-    skip_sinks: _SkipSinks = False
+    skip_sinks: _SkipSinks = None
 
 
 class Slice(_Recipe):
@@ -44,7 +50,7 @@ class Mean(_Recipe):
 
     operation: Literal["mean"] = "mean"
     sources: Terms = Field(description="The States, as refs or patterns.")
-    skip_sinks: _SkipSinks = False
+    skip_sinks: _SkipSinks = None
 
 
 class Difference(_Recipe):
@@ -53,7 +59,7 @@ class Difference(_Recipe):
     operation: Literal["difference"] = "difference"
     plus: Terms = Field(description="The States that the direction points towards.")
     minus: Terms = Field(description="The States that it points away from.")
-    skip_sinks: _SkipSinks = False
+    skip_sinks: _SkipSinks = None
 
 
 class Sum(_Recipe):

@@ -173,7 +173,7 @@ class Norms(Record):
 
     norms: list[float | None] = Field(description="Null for one that is too large for float64.")
     positions: list[int] | None = Field(description="The engine's token counter, if it gave one.")
-    sinks: list[int] = Field(description="The rows whose norm is over ten times the median.")
+    sinks: list[int] = Field(description="The rows that are attention sinks.")
 
 
 class Histogram(Record):

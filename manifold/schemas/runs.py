@@ -23,3 +23,8 @@ class Run(Record):
     warnings: list[str] = Field(description="From the engine, the mounts and the store.")
     logits: SkipValidation[Array | None] = Field(default=None, exclude=True, repr=False)
     """The logits, [tokens, vocabulary], if they were asked for. They are not stored."""
+
+    @property
+    def by_layer(self) -> dict[int, State]:
+        """The captured States by their layer's number, as in `run.by_layer[9]`."""
+        return {state.layer: state for state in self.states}

@@ -115,9 +115,15 @@ class PositionHit(Record):
     """One row of a trace that a search of positions found."""
 
     state: State
-    row: int
+    row: int = Field(description="Its row in the State's tensor.")
     score: float
-    position: int | None = Field(default=None, description="The source's own count, if it has one.")
+    token_index: int | None = Field(
+        default=None, description="Its place in the text, where the prompt's first token is 0."
+    )
+    position: int | None = Field(
+        default=None,
+        description="The source's own count. An engine's 0 is the prompt's last token.",
+    )
     token_id: int | None = None
     token: str | None = Field(default=None, description="If the tokenizer is in the hub cache.")
     before: str | None = Field(default=None, description="The text of the rows before it.")
@@ -128,3 +134,4 @@ class PositionHits(Record):
 
     hits: list[PositionHit]
     pool: int = Field(description="How many rows they were chosen from.")
+    sinks: int = Field(default=0, description="How many attention sinks were left out of the pool.")

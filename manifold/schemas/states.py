@@ -1,5 +1,6 @@
 """The State, before and after it is stored, refs to it, and the model that it belongs to."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -22,6 +23,18 @@ class Space(NamedTuple):
     def __str__(self) -> str:
         site = "" if self.site == "residual" else f" ({self.site})"
         return f"{self.model} layer {self.layer}{site}"
+
+
+def describe_spaces(spaces: Iterable[Space]) -> str:
+    """List spaces for a message, such as `m layers 0 to 4, 12; m layer 29 (final_norm)`."""
+    layers = defaultdict(list)
+    for space in spaces:
+        layers[space.model, space.site].append(space.layer)
+    return "; ".join(
+        f"{model} {'layers' if len(own) > 1 else 'layer'} {validation.format_ranges(own)}"
+        + ("" if site == "residual" else f" ({site})")
+        for (model, site), own in layers.items()
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +143,10 @@ class State(Record):
 
     @property
     def positions(self) -> Array | None:
-        """The engine's token counter for each row, if known. Speculative drafts repeat a value."""
+        """The source's token counter for each row, if known.
+
+        In a deposit, 0 is the prompt's last token, and speculative drafts repeat a value.
+        """
         return self.read_payload().positions
 
     @property
@@ -140,7 +156,10 @@ class State(Record):
 
     @property
     def sinks(self) -> list[int]:
-        """The rows whose norm is over ten times the median, as an attention sink's is."""
+        """The rows that are attention sinks, which the State's search vector leaves out.
+
+        Their norm is over ten times the median, or over three times if the first row's is too.
+        """
         norms = tensors.row_norms(self.read_payload().tensor)
         return [row for row, is_sink in enumerate(tensors.are_sinks(norms)) if is_sink]
 

@@ -17,6 +17,8 @@ Flag = Literal["zero", "overflow"]
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 SINK_RATIO = 10
 """A row whose norm is over this many times the median counts as an attention sink."""
+FIRST_SINK_RATIO = 3
+"""The same for a trace's first row. In early layers a sink has yet to grow to its full size."""
 
 
 @cache
@@ -114,13 +116,16 @@ def require_finite(matrix: Array, first_row: int = 0) -> None:
 
 
 def search_vector(tensor: Array) -> tuple[Array, Flag | None]:
-    """Return the float32 vector that stands for a tensor in search, which is its mean row.
+    """Return the float32 vector that stands for a tensor in search: its mean row, without sinks.
 
-    The second value says why that vector cannot be searched, or is None.
+    The second value says why that vector cannot be searched, or is None. The vector's checksum is
+    stored, so a change to it, or to `are_sinks`, needs a migration.
     """
     if len(tensor) == 1 and tensor.itemsize < 8:
         vector = tensor[0].astype(np.float32)
     else:
+        if len(tensor) > 1 and (is_sink := are_sinks(row_norms(tensor))).any():
+            tensor = tensor[~is_sink]
         with np.errstate(over="ignore", invalid="ignore"):
             vector = tensor.mean(axis=0, dtype=np.float64).astype(np.float32)
         if not np.isfinite(vector).all():
@@ -150,7 +155,8 @@ def as_query(value: object) -> Array:
     queries = as_queries(value)
     if len(queries) != 1:
         raise InvalidInput(
-            f"A query is one vector, and this has {len(queries)}. Pick one, or use search_many."
+            f"A query is one vector, and this has {len(queries)}. Pick one, or use search_many. "
+            "To search by a stored trace as a whole, use neighbors."
         )
     return queries
 
@@ -160,18 +166,30 @@ def row_norms(tensor: Array) -> Array:
 
     It works in float64, since F16 would overflow, and a few rows at a time, since a trace is large.
     """
-    step = max(1, 2**20 // tensor.shape[1])
+    step = max(1, 2**16 // tensor.shape[1])
     parts = (tensor[row : row + step].astype(np.float64) for row in range(0, len(tensor), step))
     with np.errstate(over="ignore"):
-        return np.concatenate([np.linalg.norm(part, axis=1) for part in parts])
+        return np.concatenate([np.sqrt(np.square(part, out=part).sum(axis=1)) for part in parts])
+
+
+def median_norm(norms: Array) -> float:
+    """Return the lower median of the norms that are not zero, or infinity if there are none."""
+    ordered = np.sort(norms[norms > 0])
+    return float(ordered[(len(ordered) - 1) // 2]) if len(ordered) else np.inf
+
+
+def are_outsized(norms: Array) -> Array:
+    """Return a mask of the norms that are as large as a sink's, among rows in no order."""
+    return np.asarray(norms > SINK_RATIO * median_norm(norms))
 
 
 def are_sinks(norms: Array) -> Array:
-    """Return a mask of the rows whose norm marks them as attention sinks.
+    """Return a mask of a trace's attention sinks, given the norms of its rows in order.
 
-    It uses the lower median, so that one of two rows can be a sink, and leaves zero rows out of it.
+    A first row that is a sink would lift the median of a short trace, so the median is that of
+    the other rows where that is lower. Such a row also shows that the layer has sinks, and the
+    lower ratio then holds for the whole trace. At least one row is always left.
     """
-    ordered = np.sort(norms[norms > 0])
-    return np.asarray(
-        norms > SINK_RATIO * ordered[(len(ordered) - 1) // 2] if len(ordered) else norms > 0
-    )
+    median = min(median_norm(norms), median_norm(norms[1:]))
+    ratio = FIRST_SINK_RATIO if norms[0] > FIRST_SINK_RATIO * median else SINK_RATIO
+    return np.asarray(norms > ratio * median)

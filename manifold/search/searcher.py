@@ -12,7 +12,7 @@ from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.schemas.literals import ConversationFilter, Metric, Site
 from manifold.schemas.responses import Histogram
 from manifold.schemas.search import Comparison, Hits, Pair, Score, SearchQuery
-from manifold.schemas.states import Ref, Space, State
+from manifold.schemas.states import Ref, Space, State, describe_spaces
 from manifold.schemas.tensors import Array
 from manifold.search import metrics
 from manifold.search.approximate import ApproximateSearch
@@ -78,7 +78,10 @@ class Searcher:
         return self._neighbors(ref, query, conversation)
 
     def search(self, vectors: Array, space: Space, query: SearchQuery) -> list[Hits]:
-        """Return the nearest States to each row of `vectors`, a float64 [queries, width] array."""
+        """Return the nearest States to each row of `vectors`, a float64 [queries, width] array.
+
+        Raises NotFound if the model's States are all in other spaces.
+        """
         validation.one_of(space.site, Site, "site")
         space = space._replace(layer=validation.layer_number(space.layer))
         if query.approximate:
@@ -108,7 +111,9 @@ class Searcher:
         model = self._storage.models.get(space.model)
         model.require_fit(vectors.shape[1], space.layer)
         row = self._storage.models.space(model, space.layer, space.site)
-        if row is None:
+        if row is None or not row.size:
+            if self._spaces_of(model):
+                raise self._empty_space_error(model, space)
             return [Hits(metric=query.metric) for _ in vectors]
         pool_filter = self._pool_filter(row, query)
         if query.approximate:
@@ -206,17 +211,25 @@ class Searcher:
         ]
         if len(fitting) == 1:
             return fitting[0]
-        listed = "; ".join(map(str, (fitting or occupied)[:12])) or "none"
         if fitting:
+            listed = "; ".join(map(str, fitting[:12]))
             raise InvalidInput(f"Several spaces fit: {listed}. Give the model and the layer.")
+        listed = describe_spaces(occupied) or "none"
         raise NotFound(f"No States are in that space. The store's spaces are: {listed}.")
 
     def _locate(self, space: Space) -> tuple[ModelRow, SpaceRow]:
         model = self._storage.models.get(space.model)
         row = self._storage.models.space(model, int(space.layer), space.site)
         if row is None:
-            raise NotFound(f"No States are in {space}. `manifold model ls` shows the layers.")
+            raise self._empty_space_error(model, space)
         return model, row
+
+    def _spaces_of(self, model: ModelRow) -> list[Space]:
+        return [each for each in self._storage.models.occupied_spaces() if each.model == model.name]
+
+    def _empty_space_error(self, model: ModelRow, space: Space) -> NotFound:
+        listed = describe_spaces(self._spaces_of(model)) or "none"
+        return NotFound(f"No States are in {space}. Search a layer that has some: {listed}.")
 
     def _view(self, model: ModelRow, space: SpaceRow) -> tuple[SpaceIndex, SpaceView]:
         with self._lock:

@@ -3,7 +3,7 @@
 import re
 import sqlite3
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -67,14 +67,16 @@ class SnapshotCatalog:
         if flaw:
             raise self.damaged(f"its catalog {flaw}")
 
-    def migrate(self, storage: Storage, fetch: TensorFetcher) -> None:
+    def migrate(self, storage: Storage, fetch: TensorFetcher, *, tolerant: bool) -> None:
         """Bring a checked catalog to the current format, by the steps that a store would take.
 
-        A step gets its tensors from `storage` if that has them, and else from `fetch`.
+        A step gets its tensors from `storage` if that has them, and else from `fetch`. One that
+        neither has is damage, unless `tolerant` lets the step go without it.
         """
         if not (lacking := steps.current_format() - self.db.format()):
             return
-        migration = steps.Migration(self.db, partial(self._read_tensors, storage, fetch))
+        read_tensors = partial(self._read_tensors, storage, fetch, tolerant=tolerant)
+        migration = steps.Migration(self.db, read_tensors)
         try:
             for _ in range(lacking):
                 steps.apply_next_step(migration)
@@ -97,19 +99,27 @@ class SnapshotCatalog:
         return self.damaged(f"the tensor of {state_id[:8]} is missing or does not match its hash")
 
     def _read_tensors(
-        self, storage: Storage, fetch: TensorFetcher, wanted: Sequence[TensorLocation]
-    ) -> list[bytes]:
+        self,
+        storage: Storage,
+        fetch: TensorFetcher,
+        wanted: Sequence[TensorLocation],
+        *,
+        tolerant: bool,
+    ) -> list[bytes | None]:
         found = dict[str, bytes]()
         for batch in storage.tensor_locations.batches_of([location.id for location in wanted]):
-            ids = [location.id for location in batch]
-            found |= zip(ids, storage.tensor_bytes(batch), strict=True)
+            with suppress(Damaged):  # The bucket may have a sound copy.
+                ids = [location.id for location in batch]
+                found |= zip(ids, storage.tensor_bytes(batch), strict=True)
         if lacking := [location for location in wanted if location.id not in found]:
             found |= {location.id: data for location, data in fetch(lacking)}
         for location in wanted:
             data = found.get(location.id, b"")
             if len(data) != location.size or not location.matches(data):
-                raise self.lacks_tensor(location.id)
-        return [found[location.id] for location in wanted]
+                if not tolerant:
+                    raise self.lacks_tensor(location.id)
+                found.pop(location.id, None)
+        return [found.get(location.id) for location in wanted]
 
 
 def _find_flaw(pulled: Database, reference: Database) -> str | None:

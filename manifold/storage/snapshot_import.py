@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
-from manifold.errors import Conflict, ManifoldError, Unavailable
+from manifold.errors import Conflict, Damaged, ManifoldError, Unavailable
 from manifold.schemas import hashing
 from manifold.storage import layout, pending_scrubs
 from manifold.storage.catalog.models import ModelRow, Models
@@ -149,12 +149,19 @@ class SnapshotImport:
         return [(seq, found) for seq, found in rows if seq > self.base_seq or seq in gaps]
 
     def _present(self, model: ModelRow, seqs: list[int]) -> Iterator[TensorLocation]:
-        """Yield the model's States at these seqs, but for those whose tensor file is missing."""
-        files = self._storage.tensor_files
+        """Yield the model's States at these seqs, but for those that must be fetched again."""
         for location in self._locations.by_seqs(seqs):
-            has_file = not location.is_file or files.path(location.hash).exists()
-            if location.model == model.key and has_file:
+            if location.model != model.key:
+                continue
+            if not location.is_file or self._has_file_and_vector(model, location):
                 yield location
+
+    def _has_file_and_vector(self, model: ModelRow, location: TensorLocation) -> bool:
+        try:  # A pull that was killed in an older format has left that format's vector.
+            self._storage.vectors(model, [location])
+        except Damaged:
+            return False
+        return self._storage.tensor_files.path(location.hash).exists()
 
     def _require_all_rows(self, model: ModelRow) -> None:
         if len(self._new_rows(model)) != sum(1 for _ in self._new_locations(model)):

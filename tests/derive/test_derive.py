@@ -40,7 +40,7 @@ def test_sinks_are_flagged_and_can_be_left_out_on_record(store, cli):
     rows = noise(0, 9)
     rows[0] *= 300
     trace = store.add(rows, "m", 0, name="Trace")
-    assert trace.sinks == [0] and "row 0: over ten times" in cli("show", "Trace")
+    assert trace.sinks == [0] and "row 0: left out of search" in cli("show", "Trace")
 
     swamped, clean = (store.derive.reduce(trace, skip_sinks=skip) for skip in (False, True))
     assert_is(swamped, rows.astype(float).mean(axis=0))
@@ -52,6 +52,33 @@ def test_sinks_are_flagged_and_can_be_left_out_on_record(store, cli):
     assert_is(store.derive.reduce(trace, "first", skip_sinks=True), rows[1])
     singles = store.add_many(rows, "m", 0)
     assert_is(store.derive.mean(singles, skip_sinks=True), clean.tensor)
+
+
+def test_means_leave_out_each_traces_sinks_by_default(local, cli):
+    long, short = noise(0, 9), noise(1, 2)
+    long[0] *= 300
+    short[0] *= 6
+    a, b = (local.add(rows, "m", 0) for rows in (long, short))
+    mean_a, mean_b = long[1:].astype(float).mean(axis=0), short[1]
+    assert_is(local.derive.reduce(a), mean_a)
+    assert_is(local.derive.reduce(a, "first"), long[0])
+    assert_is(local.derive.difference(a, b), mean_a - mean_b)
+    assert_is(local.derive.mean([a, b], skip_sinks=True), (mean_a + mean_b) / 2)
+    assert_is(both := local.derive.mean([a, b]), (mean_a + mean_b) / 2)
+    assert (both.rows_left_out, both.warnings) == (2, [])
+    assert cli("derive", "mean", a.id, b.id, "--json")["id"] == both.id
+    assert_is(
+        local.get(cli("derive", "reduce", b.id, "--keep-sinks", "--json")["id"]), short.mean(0)
+    )
+
+    large = local.add(
+        noise(2) * 300, "m", 0
+    )  # A State that was asked for is never dropped unasked.
+    with_large = local.derive.mean([a, large])
+    assert_is(with_large, (mean_a + large.tensor[0]) / 2)
+    assert "includes 1 row" in with_large.warnings[0]
+    plain = local.add(noise(3, 4), "m", 0)
+    assert local.derive.reduce(plain).id == local.derive.reduce(plain, skip_sinks=False).id
 
 
 def test_a_mean_counts_each_state_once_whatever_the_order(store):
@@ -151,7 +178,7 @@ def test_a_planted_direction_is_found_and_noise_is_called_noise(store, cli):
     assert few.separation is None and "cannot be tested" in few.warnings[0]
 
 
-@pytest.mark.parametrize(("skip_sinks", "passes"), [(False, 1), (True, 2)])
+@pytest.mark.parametrize(("skip_sinks", "passes"), [(None, 1), (False, 1), (True, 2)])
 def test_a_difference_reads_its_inputs_again_only_to_skip_sinks(
     local, monkeypatch, skip_sinks, passes
 ):

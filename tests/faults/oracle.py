@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -34,8 +35,12 @@ class Item(NamedTuple):
 
     @property
     def vector(self):
-        """What it is searched by: its mean row, in float32."""
-        return self.tensor.astype(np.float64).mean(axis=0).astype(np.float32)
+        """What it is searched by: its mean row, in float32. Now and then a random row is a sink."""
+        rows = self.tensor.astype(np.float64)
+        norms = np.linalg.norm(rows, axis=1)
+        median = min(median_low(norms), median_low(norms[1:] if len(norms) > 1 else norms))
+        limit = median * (3 if norms[0] > 3 * median else 10)
+        return rows[norms <= limit].mean(axis=0).astype(np.float32)
 
 
 def key_of(session, digest):

@@ -12,6 +12,14 @@
     expected.json  what that release read back: at each snapshot, and after recording the spool
 
 `format-1.zip` is a smaller store, made by `fill`, with its inbox and its `contents`.
+
+`sinks-1.tar.xz`, also by that commit, has traces with attention sinks, whose search vectors format
+2 changes. `test_search_vectors.py` lists them. It holds:
+
+    store/         those traces, and the search cache of a query
+    bucket/        its backup: the first two States, and then all
+    behind/        a store that has pulled the first snapshot
+    cut-off/       a store whose first pull stopped just before its commit
 """
 
 import numpy as np

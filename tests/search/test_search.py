@@ -74,6 +74,24 @@ def test_a_trace_is_searched_by_its_mean(store):
     assert store.search([1, 1], model="m", layer=0, metric="dot")[0].score == 4
 
 
+def test_a_layer_without_states_says_which_layers_have_some(store, cli):
+    store.declare_model("m", 2)
+    assert store.search([1, 1], "m", 0) == []
+    for layer in [*range(1, 15), 20]:
+        store.add([1, 2], "m", layer)
+    store.remove(store.add([1, 2], "m", 17))
+    for search in (
+        lambda: store.search([1, 1], "m", 0),
+        lambda: store.search([1, 1], "m", 17),
+        lambda: store.search([1, 1], "m", 20, site="final_norm", approximate=True),
+        lambda: store.search_many([[1, 1]], "m", 15),
+        lambda: store.mutual_neighbors("m", 15),
+    ):
+        with pytest.raises(manifold.NotFound, match="m layers 1 to 14, 20"):
+            search()
+    assert "m layers 1 to 14, 20" in cli("mutual", "--layer", 0, status=1)
+
+
 @pytest.mark.parametrize("approximate", [False, True])
 def test_filters_apply_before_the_cut(store, inbox, approximate):
     for hour, request in enumerate("abcde"):

@@ -17,6 +17,7 @@ from manifold import validation
 from manifold.engines.protocol import CaptureParams, ModelCard
 from manifold.engines.torch.decoder import Cells, Hook, Step
 from manifold.errors import Incompatible, InvalidInput
+from manifold.schemas import tensors
 from manifold.schemas.literals import CapturePolicy, CaptureSpan
 
 
@@ -64,6 +65,17 @@ class CapturedRows:
     """The position of each row. A mean has the first of its span."""
     seen: int
     """How many positions the span had."""
+    swamped_layers: tuple[int, ...] = ()
+    """The layers whose mean includes an attention sink."""
+
+    def warnings(self) -> list[str]:
+        if not self.swamped_layers:
+            return []
+        return [
+            f"At layer {validation.format_ranges(self.swamped_layers)} the mean includes an "
+            "attention sink, which makes all such means look alike. Capture with the policy all: "
+            "search and `derive reduce` average a trace without its sinks."
+        ]
 
 
 class CaptureHooks:
@@ -73,7 +85,10 @@ class CaptureHooks:
         self._capture = capture
         self._seen: list[list[int]] = [[] for _ in range(requests)]
         self._traces: defaultdict[int, list[Tensor]] = defaultdict(list)
-        self._trace_owners: list[int] = []
+        self._norms: defaultdict[int, list[Tensor]] = defaultdict(list)
+        """By layer, the norm of each row that went into a mean."""
+        self._owners: list[int] = []
+        """The request of each row of `_traces` or `_norms`."""
         self._reduced: dict[int, Tensor] = {}
         """By layer, a row for each request: its one position so far, or its sum."""
         self._unfired: set[int] = set()
@@ -94,8 +109,8 @@ class CaptureHooks:
         if not pairs:
             return
         cells = Cells(pairs, step.device)
-        if policy == "all":
-            self._trace_owners += cells.rows
+        if policy in ("all", "mean"):
+            self._owners += cells.rows
         take = {"all": self._append, "mean": self._add}.get(policy, self._overwrite)
         for layer in self._capture.layers:
             self._unfired.add(layer)
@@ -112,18 +127,20 @@ class CaptureHooks:
     def captured(self) -> Iterator[CapturedRows]:
         """Yield each request's rows, in order."""
         layers, policy = self._capture.layers, self._capture.policy
+        owners = torch.tensor(self._owners)
         if policy == "all":
             rows = torch.stack([torch.cat(self._traces.pop(each)).cpu() for each in layers], 1)
-            owners = torch.tensor(self._trace_owners)
             for request, seen in enumerate(self._seen):
                 yield CapturedRows(rows[owners == request], seen, len(seen))
             return
         rows = torch.stack([self._reduced[layer].cpu() for layer in layers], 1)
-        for row, seen in zip(rows, self._seen, strict=True):
+        norms = {layer: torch.cat(parts).cpu() for layer, parts in self._norms.items()}
+        for request, (row, seen) in enumerate(zip(rows, self._seen, strict=True)):
             reduced = (row / len(seen)).float() if policy == "mean" else row
-            yield CapturedRows(
-                reduced[None], seen[-1:] if policy == "last" else seen[:1], len(seen)
-            )
+            own = {layer: each[owners == request].numpy() for layer, each in norms.items()}
+            swamped = tuple(layer for layer, each in own.items() if tensors.are_sinks(each).any())
+            positions = seen[-1:] if policy == "last" else seen[:1]
+            yield CapturedRows(reduced[None], positions, len(seen), swamped)
 
     def _fire(
         self, take: Callable[..., Tensor], layer: int, cells: Cells, residuals: Tensor
@@ -144,8 +161,10 @@ class CaptureHooks:
 
     def _add(self, layer: int, cells: Cells, residuals: Tensor) -> Tensor:
         index = cells.index(residuals)
+        rows = residuals[index]
+        self._norms[layer].append(rows.float().norm(dim=1))
         # Unlike index_add, a sum over zeroed padding adds in the same order on every run.
-        wanted = torch.zeros_like(residuals).index_put_(index, residuals[index])
+        wanted = torch.zeros_like(residuals).index_put_(index, rows)
         widest = torch.float32 if residuals.is_mps else torch.float64
         self._reduced[layer] = wanted.sum(1, dtype=widest) + self._reduced.get(layer, 0)
         return residuals
@@ -205,6 +224,8 @@ def encode_deposit(
         "truncated": "false",
         "created_at": f"{created_at:.3f}",
     }
+    if (capture.policy, capture.span) == ("all", "reply"):  # Its positions do not show this.
+        metadata["num_prompt_tokens"] = str(len(prompt_ids))
     if -1 in capture.layers:
         metadata["manifold.layer"] = "-1"  # Without it, -1 means an unknown layer.
     return safetensors.torch.save(content, metadata)

@@ -117,6 +117,7 @@ class Batch:
         if self._capture_hooks and self._plan.capture:
             summaries = torch.stack(self._summaries, 1).cpu()
             for row, captured in enumerate(self._capture_hooks.captured()):
+                completions[row].warnings += captured.warnings()
                 completions[row].deposit = capture_hooks.encode_deposit(
                     captured,
                     summaries[row, : completions[row].sampled],

@@ -305,8 +305,8 @@ def _concatenate(parts: Sequence[_SourceRows], provenance: PairsProvenance) -> P
     at_module, sizes = bool(provenance.site.module), [len(part.x) for part in parts]
     x, y = stack(part.x for part in parts), stack(part.y for part in parts)
     untouched = stack(part.untouched for part in parts) if at_module else x
-    is_sink = tensors.are_sinks(tensors.row_norms(y))
-    is_sink |= tensors.are_sinks(tensors.row_norms(untouched))
+    is_sink = tensors.are_outsized(tensors.row_norms(y))
+    is_sink |= tensors.are_outsized(tensors.row_norms(untouched))
     if sinks := int(is_sink.sum()):
         left_out = provenance.left_out | {"on an attention sink": sinks}
         provenance = provenance.model_copy(update={"left_out": left_out})

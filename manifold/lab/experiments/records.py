@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, FiniteFloat
+from pydantic import ConfigDict, Field, FiniteFloat, model_validator
 
 from manifold import limits
 from manifold.schemas.base import FailFastList, Label, Layer, ModelString, Record
@@ -59,9 +59,18 @@ class Setting(_FileRecord):
     policy: CapturePolicy | None = Field(
         default=None, description="By default `all` for `prefix` and `ordered`, or else `last`."
     )
-    skip_sinks: bool = Field(default=False, description="The policy leaves out attention sinks.")
+    skip_sinks: bool = Field(
+        default=False, description="Leave out sinks, as `mean` does by default."
+    )
     keep: float = Field(default=1, gt=0, le=1, description="The share of a trace's rows to mount.")
     choose: RowChoice | None = Field(default=None, description="How those rows are chosen.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_sinks_in_a_mean(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("policy") == "mean":
+            return {"skip_sinks": True, **given}
+        return given
 
     @property
     def takes_a_trace(self) -> bool:

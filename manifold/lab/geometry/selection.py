@@ -13,7 +13,7 @@ from manifold.derive.leakage_groups import union_find
 from manifold.errors import InvalidInput, NotFound
 from manifold.schemas.exchanges import ASSISTANT, REASONING
 from manifold.schemas.literals import Policy, Site
-from manifold.schemas.states import Refs, Space, State, ref_list
+from manifold.schemas.states import Refs, Space, State, describe_spaces, ref_list
 from manifold.storage import Storage, refs
 from manifold.validation import counted
 
@@ -168,9 +168,10 @@ def pick_space(fitting: set[Space], known: Iterable[Space], space_filter: SpaceF
     fitting = {space for space in fitting if space.site == "residual"} or fitting
     if len(fitting) == 1:
         return next(iter(fitting))
-    listed = "; ".join(map(str, sorted(fitting or known)[:12])) or "none"
     if fitting:
+        listed = "; ".join(map(str, sorted(fitting)[:12]))
         raise InvalidInput(f"Several spaces fit: {listed}. Give the model and the layer.")
+    listed = describe_spaces(sorted(set(known))) or "none"
     if space_filter.policy == "all":
         raise NotFound(f"No traces fit that. Capture with the policy all. The spaces: {listed}.")
     raise NotFound(f"No States fit that. The spaces to choose from: {listed}.")

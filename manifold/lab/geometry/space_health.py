@@ -61,7 +61,7 @@ def health(
     deviations = np.sqrt(scan.scatter / max(1, len(usable)))
     sizes = np.hypot(scan.mean, deviations)
     outliers = _outlier_dimensions(scan.mean, deviations, sizes) if usable else []
-    large = [usable[index].id for index in np.flatnonzero(tensors.are_sinks(scan.norms))]
+    large = [usable[index].id for index in np.flatnonzero(tensors.are_outsized(scan.norms))]
     duplicates = sorted(
         (ids for ids in scan.ids_by_vector.values() if len(ids) > 1), key=len, reverse=True
     )

@@ -66,8 +66,8 @@ def fit(
         method: "ridge", or "procrustes" for a rotation with one scale.
         strength: Ridge's penalty, as a multiple of a source column's mean sum of squares. By
             default it is cross-validated on the training pairs.
-        reduce: The row that stands for a trace: "mean" (without attention sinks), "rest" (that,
-            without the first row) or "last".
+        reduce: The row that stands for a trace: "mean" (without attention sinks), "rest" (the
+            mean without the first row, or any of over ten times the median norm) or "last".
         held_out: A share of the pairs, a number of them, or the names of the groups,
             conversations or sessions to test on.
         seed: The seed of the split and of the shuffled baseline.
@@ -275,7 +275,8 @@ def _read_rows(
             rows[index] = tensor[-1]
         else:  # A sink is much the same for every text, and would swamp the mean.
             kept = tensor[1:] if reduce == "rest" else tensor
-            is_sink = tensors.are_sinks(tensors.row_norms(kept))
+            find_sinks = tensors.are_outsized if reduce == "rest" else tensors.are_sinks
+            is_sink = find_sinks(tensors.row_norms(kept))
             rows[index] = kept[~is_sink].mean(axis=0, dtype=np.float64)
             first_row_sinks += bool(is_sink[0])
     if reduce != "mean" or first_row_sinks in (0, len(states)):

@@ -13,8 +13,11 @@ from manifold.storage.catalog.tensor_locations import TensorLocation, TensorLoca
 
 FOLDER = Path(__file__).parent
 
-TensorReader = Callable[[Sequence[TensorLocation]], list[bytes]]
-"""Returns the bytes of some tensors of one model, each checked against its hash."""
+TensorReader = Callable[[Sequence[TensorLocation]], Sequence[bytes | None]]
+"""Returns the bytes of some tensors of one model, each checked against its hash.
+
+None stands for one that a damaged backup has lost, where the reader has chosen to go on without it.
+"""
 
 RowConverter = Callable[[Any], Any]
 """Turns a `pyarrow.RecordBatch` of a Lance table's rows into the same rows in the new format."""
@@ -45,7 +48,8 @@ class Migration:
     def tensors(self, ids: Iterable[str]) -> Iterator[tuple[str, Array]]:
         """Yield these States' ids and tensors, a model at a time, in bounded memory.
 
-        A pull downloads them for this, so ask only for those that the step needs.
+        A pull downloads them for this, so ask only for those that the step needs. A partial
+        pull skips those that the backup has lost, and leaves their States out afterwards.
         """
         in_order = self.db.column(
             "SELECT id FROM states JOIN spaces ON spaces.key = space "
@@ -54,7 +58,8 @@ class Migration:
         )
         for batch in TensorLocations(self.db).batches_of(in_order):
             for location, data in zip(batch, self._read_tensors(batch), strict=True):
-                yield location.id, location.tensor_from(data)
+                if data is not None:
+                    yield location.id, location.tensor_from(data)
 
     def rewrite_tables(self, convert: RowConverter) -> None:
         """Replace every Lance table with a converted copy, when the step commits.

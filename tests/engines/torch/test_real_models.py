@@ -85,3 +85,12 @@ def test_a_prefix_of_embeddings_is_its_text(real):
     assert_close(
         mounted.logits[0], plain_pass(real.model, real.tokenizer.encode(text + prompt))[0][-1]
     )
+
+
+def test_short_traces_lose_their_sinks_and_a_mean_that_has_one_says_so(real, local):
+    middle, texts = real.last // 2, ["Hi there", "Stars collapse into black holes."]
+    for run in local.capture(real.engine, texts, [middle, real.last], "all"):
+        assert (run.by_layer[middle].sinks, run.by_layer[real.last].sinks) == ([0], [])
+    for run in local.capture(real.engine, texts, [middle, real.last], "mean"):
+        assert [f"At layer {middle} the mean includes" in each for each in run.warnings] == [True]
+    assert local.capture(real.engine, texts[1], real.last, "mean")[0].warnings == []

@@ -16,6 +16,7 @@ from manifold import Incompatible, InvalidInput
 from manifold.engines.protocol import MountCount
 from manifold.lab import experiments
 from manifold.lab.experiments import ratings
+from manifold.lab.experiments.records import Setting
 from tests.support.engine_server import MODEL, engine_server
 from tests.support.tiny_models import plain_pass, save_tiny_model, tiny_engine, tiny_model
 
@@ -332,3 +333,8 @@ def test_a_sheet_reads_back_whatever_the_model_replied(reply):
     filled = ratings.blinded_sheet("plan", plan, [trial]).removesuffix(",\r\n") + "4,\r\n"
     code = ratings.reply_code("plan", trial)
     assert ratings.read(filled.encode(), [code]) == {code: 4}
+
+
+def test_a_settings_mean_leaves_out_sinks_unless_told_not_to():
+    settings = [{"policy": "mean"}, {"policy": "mean", "skip_sinks": False}, {"policy": "last"}]
+    assert [Setting(layer=1, **each).skip_sinks for each in settings] == [True, False, False]

@@ -1,6 +1,12 @@
 """Format 2, with a module for each topic."""
 
-from manifold.storage.migrations.format_002 import checksums, erasures, partial_pulls, tokens
+from manifold.storage.migrations.format_002 import (
+    checksums,
+    erasures,
+    partial_pulls,
+    search_vectors,
+    tokens,
+)
 from manifold.storage.migrations.steps import Migration
 
 
@@ -9,4 +15,5 @@ def migrate(migration: Migration) -> None:
     tokens.migrate(migration)
     erasures.migrate(migration)
     partial_pulls.migrate(migration)
+    search_vectors.migrate(migration)
     checksums.migrate(migration)

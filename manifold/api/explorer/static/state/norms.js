@@ -42,7 +42,7 @@ function drawn({ norms, positions, sinks }) {
       positions &&
         " Position 0 is the prompt's last token; negative positions are its earlier tokens, and " +
           "positive ones are the reply's.",
-      " A ring marks an attention sink, a row whose norm is over ten times the median: ",
+      " A ring marks an attention sink, a row of outsized norm that search leaves out: ",
       sinks.length ? `this trace has ${count(sinks.length)}.` : "this trace has none.",
     ),
   ];
