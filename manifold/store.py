@@ -18,7 +18,7 @@ from manifold.ingest import sources
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import Paths
 from manifold.runs import runner
-from manifold.runs.runner import Layers
+from manifold.runs.runner import Layers, Table
 from manifold.schemas import recipes, tensors
 from manifold.schemas.backup import Status, Transfer, require_folder
 from manifold.schemas.base import validated
@@ -776,10 +776,11 @@ class BaseStore:
     def capture(
         self,
         engine: Engine,
-        prompts: str | Iterable[Prompt],
+        prompts: str | Iterable[Prompt] | Table,
         layers: Layers = None,
         policy: CapturePolicy = "last",
         *,
+        text_column: str | None = None,
         names: str | Iterable[str | None] | None = None,
         progress: Progress | None = None,
     ) -> list[Run]:
@@ -787,17 +788,20 @@ class BaseStore:
 
         Args:
             engine: A `TorchEngine` or a `VllmEngine`.
-            prompts: One text, or many prompts, each raw text or a list of chat messages.
+            prompts: One text, or many prompts, each raw text or a list of chat messages. Or
+                a table of them: a data frame, Arrow data, a dict of columns, or dicts as rows.
             layers: A layer, a list of layers, or `"all"`. The default is the engine's, usually the
                 last.
             policy: Keep the `last` position, the `first`, their `mean`, or `all` as a trace.
+            text_column: The table's column of prompts. The default is its only column, or the one
+                called `prompt`, `text`, `messages` or `conversations`. Others are not stored.
             names: A name for each prompt. It goes to the prompt's deepest State.
             progress: Called with the number of prompts done, and their total.
 
         Returns:
             A run for each prompt, in order.
         """
-        return runner.capture(self, engine, prompts, layers, policy, names, progress)
+        return runner.capture(self, engine, prompts, text_column, layers, policy, names, progress)
 
     def generate(
         self,

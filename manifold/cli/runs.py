@@ -13,6 +13,7 @@ from manifold.schemas.literals import CapturePolicy, CaptureSpan, MountMode
 from manifold.validation import counted
 
 if TYPE_CHECKING:
+    from manifold.engines.protocol import Prompt
     from manifold.schemas.mounts import Receipt
     from manifold.schemas.runs import Run
     from manifold.schemas.states import State
@@ -29,7 +30,10 @@ Layers = Annotated[
 def capture(
     session: Session,
     texts: Annotated[list[str] | None, typer.Argument(help="Prompts to read.")] = None,
-    file: Annotated[Path | None, typer.Option(help="Or a text file, a prompt a line.")] = None,
+    file: Annotated[
+        Path | None, typer.Option(help="Or a file: a prompt a line, CSV, TSV, Parquet or JSON.")
+    ] = None,
+    text_column: Annotated[str | None, typer.Option(help="The file's column of prompts.")] = None,
     layers: Layers = None,
     policy: Annotated[CapturePolicy, typer.Option(help="Which of its tokens.")] = "last",
     name: Annotated[list[str] | None, typer.Option(help="One for each prompt.")] = None,
@@ -44,15 +48,14 @@ def capture(
     deposit_timeout: options.DepositTimeout = None,
 ) -> None:
     """Have a model read prompts, and store their States."""
+    from manifold.codecs.prompt_tables import from_value
     from manifold.ingest import sources
     from manifold.schemas.responses import RunList
 
     if bool(texts) == bool(file):
         raise typer.BadParameter("Give either some TEXTS or --file.")
-    prompts, capture_layers = (
-        texts or sources.read_prompts(file or ""),
-        _parse_capture_layers(layers),
-    )
+    table = sources.read_prompt_table(file, text_column) if file else from_value(texts, text_column)
+    prompts, capture_layers = table.prompts, _parse_capture_layers(layers)
     runner = options.choose_engine(
         model=model,
         adapter=adapter,
@@ -73,6 +76,8 @@ def capture(
     session.show(
         RunList(runs=runs), [*lines, f"Captured {total} from {counted(len(runs), 'prompt')}."]
     )
+    for warning in table.warnings():
+        terminal.warn(warning)
     _print_warnings(runs)
 
 
@@ -222,7 +227,12 @@ def _captured(run: "Run") -> str:
     return f"{run.states[-1]} at layer {run.states[-1].layer}{others}"
 
 
-def _excerpt(text: str) -> str:
+def _excerpt(prompt: "Prompt") -> str:
+    from manifold.codecs.chat import parse_messages
+
+    text = " ".join(
+        (prompt if isinstance(prompt, str) else parse_messages(prompt)[-1].text).split()
+    )
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 

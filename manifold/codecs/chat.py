@@ -1,161 +1,197 @@
-"""OpenAI-style chat: messages as the text of turns, and a reply put together from its chunks.
+"""Chat messages as the text of turns, and turns as chat messages again.
 
-Histories are matched on that text, so it leaves out whatever clients add or drop when they send a
-reply back: null fields, annotations and reasoning.
+Histories are matched on that text, so it leaves out whatever clients add, drop or respell when they
+send a reply back: null fields, annotations, the layout of a call's arguments, and reasoning, which
+is kept beside it.
 """
 
-import json
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from manifold import validation
+from manifold import limits, validation
+from manifold.codecs import chat_format1, content_parts, json_text, message_shapes, tool_text
 from manifold.errors import InvalidInput
-from manifold.schemas import hashing
 from manifold.schemas.base import validated
-from manifold.schemas.exchanges import Message
+from manifold.schemas.exchanges import ASSISTANT, REASONING, Message
 
-T = TypeVar("T")
+TITLE = "title"
+"""The speaker of a conversation's title."""
+MODEL_SPEAKERS = frozenset({ASSISTANT, "model", "ai", "gpt", "bot"})
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+REASONING_BLOCK_FIELDS = ("reasoning_details", "thinking_blocks")
+CONTENT_FIELDS = frozenset(
+    {"content", "refusal", "audio", "images", "tool_calls", "function_call", "tool_call_id"}
+    | {*REASONING_FIELDS, *REASONING_BLOCK_FIELDS}
+)
+"""The fields of a message that `render` reads, beside its role."""
+
+_TOOL_SPEAKERS = {
+    "tool",
+    "function",
+    "observation",
+    "ipython",
+    "tool_response",
+    "function_response",
+}
+_CALLING_SPEAKERS = {"function_call", "tool_call"}
+_THINKING = re.compile(r"\s*+<(think|thinking)>(.*?)(?:</\1>|\Z)", re.DOTALL)
+# Some chat templates write the opening tag themselves, so that a reply has only the closing one.
+_THINKING_END = re.compile(r"^</think>$", re.MULTILINE)
 
 
-def parse_messages(given: object) -> list[Message]:
-    """Validate a list of chat messages, and return each as a speaker and a text."""
+class Rendered(NamedTuple):
+    """A message as text. The fields are those of `Message`."""
+
+    text: str
+    reasoning: str | None
+    format1_text: str | None
+    omitted: tuple[str, ...]
+
+
+def parse_messages(given: object, *, split_long: bool = False) -> list[Message]:
+    """Validate a list of chat messages, and return each as a speaker and a text.
+
+    With `split_long`, one that is too long for a turn becomes several, and is not refused.
+    """
     if not isinstance(given, list | tuple) or not given:
         raise InvalidInput(
             f"A prompt is text or a list of chat messages, not {validation.quoted(given)}."
         )
-    for each in given:
+    messages = []
+    for each in message_shapes.as_chat(given):
         if not isinstance(each, Mapping) or not isinstance(each.get("role"), str):
             raise InvalidInput(
                 f"A chat message has a `role` and a `content`, unlike {validation.quoted(each)}."
             )
-    return [validated(Message, speaker=each["role"], text=message_text(each)) for each in given]
+        whole = render(each)
+        for piece in _pieces(whole) if split_long else [whole]:
+            messages.append(validated(Message, speaker=each["role"], **piece._asdict()))
+    return messages
 
 
-def message_text(message: Mapping[str, Any]) -> str:
-    """Flatten a message's content parts and tool calls into one text."""
-    content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
-    calls = message.get("tool_calls")
-    lines = [
-        "".join(map(_part_text, parts)),
-        *map(_tool_call_text, calls if isinstance(calls, list) else []),
-    ]
-    return escape_surrogates("\n".join(filter(None, lines)))
+def render(message: Mapping[str, Any]) -> Rendered:
+    """Turn an OpenAI-style message into the text of a turn, and the reasoning that led to it."""
+    try:
+        content = gather(message)
+        format1_text = escape_surrogates(chat_format1.message_text(message))
+    except (RecursionError, TypeError):
+        raise InvalidInput("A message is nested too deeply, or is not JSON. Mend it.") from None
+    text, reasoning = escape_surrogates(content.text()), reasoning_text(content)
+    if _role(message) in MODEL_SPEAKERS:
+        text, reasoning = split_thinking(text, reasoning)
+    differs = format1_text != text
+    return Rendered(text, reasoning, format1_text if differs else None, tuple(content.omitted))
+
+
+def gather(message: Mapping[str, Any]) -> content_parts.Content:
+    """Collect what a message holds, from every field that clients and engines put it in."""
+    content, role, body = content_parts.Content(), _role(message), message.get("content")
+    for key in (*REASONING_FIELDS, *REASONING_BLOCK_FIELDS):
+        if message.get(key):
+            content.add_reasoning(message[key])
+    if role in _TOOL_SPEAKERS:
+        content.add_result(message.get("tool_call_id") or message.get("name"), body)
+    else:
+        content.add(json_text.readable(body) if role in _CALLING_SPEAKERS and body else body)
+    content.add(message.get("refusal") or None)
+    if isinstance(audio := message.get("audio"), Mapping):
+        content.add(audio.get("transcript"))
+        content.omitted.append("audio clip")
+    for image in _listed(message.get("images")):
+        content.add_media("image", {"image": image})
+    # LangChain repeats in `tool_calls` the calls that are among its content's parts.
+    among_parts = set(content.tool_use)
+    listed = content_parts.Content(content.words, omitted=content.omitted)
+    for call in _listed(message.get("tool_calls") or message.get("function_call")):
+        listed.add_call(call)
+    content.tool_use += [call for call in listed.tool_use if call not in among_parts]
+    return content
+
+
+def reasoning_text(content: content_parts.Content) -> str | None:
+    """Join the reasoning. Some servers give the same both as text and as blocks."""
+    kept: list[str] = []
+    for piece in content.reasoning:
+        if not kept or piece not in kept[0]:
+            kept.append(piece)
+    return escape_surrogates(content_parts.join(kept)) or None
+
+
+def split_thinking(text: str, reasoning: str | None = None) -> tuple[str, str | None]:
+    """Move a reply's opening `<think>` block to the end of `reasoning`, and return both."""
+    if match := _THINKING.match(text):
+        thought = match[2].strip()
+    elif "</think>" in text and "<think>" not in text and (match := _THINKING_END.search(text)):
+        thought = text[: match.start()].strip()
+    else:
+        return text, reasoning
+    known = reasoning or ""
+    joined = known if thought in known else content_parts.join([known, thought])
+    return text[match.end() :].lstrip(), joined or None
+
+
+def to_messages(turns: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
+    """Rebuild OpenAI chat messages, tool calls and results included, from (speaker, text) pairs.
+
+    Reasoning is left out, as chat templates leave it out of a history, and so is a title.
+    """
+    messages: list[dict[str, Any]] = []
+    open_calls: list[str] = []
+    for speaker, text in turns:
+        role = speaker.casefold()
+        if role in MODEL_SPEAKERS:
+            words, calls = tool_text.read_calls(text)
+            open_calls = [call.id for call in calls]
+            listed = {"tool_calls": [_call_object(call) for call in calls]} if calls else {}
+            messages.append({"role": ASSISTANT, "content": words, **listed})
+        elif role not in (REASONING, TITLE):
+            words, results = tool_text.read_results(text, open_calls)
+            if role in _TOOL_SPEAKERS and open_calls and not results:
+                words, results = "", [(open_calls[0], json_text.strict(text))]
+            messages += [{"role": "tool", "tool_call_id": i, "content": c} for i, c in results]
+            open_calls = [each for each in open_calls if each not in dict(results)]
+            if words or not results:
+                messages.append({"role": "user" if role == "human" else speaker, "content": words})
+    return messages
+
+
+def omitted_warning(kinds: Iterable[str]) -> str | None:
+    """Count the parts that are not text in a sentence, if there are any."""
+    counts = [validation.counted(count, kind) for kind, count in sorted(Counter(kinds).items())]
+    return f"Only text is stored, which leaves out {', '.join(counts)}." if counts else None
 
 
 def escape_surrogates(text: str) -> str:
     """Escape lone surrogates, which JSON can carry and UTF-8 cannot."""
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def _part_text(part: object) -> str:
-    """Return a content part's text. Any other part, such as an image, becomes a short label."""
-    if part is None or isinstance(part, str):
-        return part or ""
-    if isinstance(part, Mapping) and isinstance(part.get("text"), str):
-        return str(part["text"])
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    content = json.dumps(part, sort_keys=True, default=str).encode()
-    return f"[{kind or 'content'} {hashing.content_hash(content)[:16]}]"
+def _role(message: Mapping[str, Any]) -> str:
+    return str(message.get("role")).strip().casefold()
 
 
-def _tool_call_text(call: object) -> str:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(function, Mapping):
-        return _part_text(call)
-    return (
-        f"[tool call {call.get('id')}: {function.get('name')}({function.get('arguments') or ''})]"
-    )
+def _listed(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
 
 
-def _field(part: dict[str, Any], key: str, kind: type[T]) -> T | None:
-    """Return a field, or raise TypeError, so that nothing of the wrong type is accumulated."""
-    value = part.get(key)
-    if value is not None and type(value) is not kind:
-        raise TypeError(f"its {key} is {validation.quoted(value)}")
-    return value
+def _call_object(call: tool_text.ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
-def _index(part: dict[str, Any], default: int) -> int:
-    index = _field(part, "index", int)
-    return default if index is None else index
-
-
-@dataclass(slots=True)
-class ChoiceAccumulator:
-    """One choice of a reply, as far as it has arrived."""
-
-    text_parts: list[str] = field(default_factory=list)
-    reasoning_parts: list[str] = field(default_factory=list)
-    calls: dict[int, dict[str, Any]] = field(default_factory=dict)
-    token_ids: list[int] | None = None
-    prompt_token_ids: list[int] | None = None
-    finish_reason: str | None = None
-
-    @property
-    def text(self) -> str:
-        calls = [self.calls[index] for index in sorted(self.calls)]
-        return message_text({"content": "".join(self.text_parts), "tool_calls": calls})
-
-    @property
-    def reasoning(self) -> str | None:
-        return escape_surrogates("".join(self.reasoning_parts)) or None
-
-    def feed(self, choice: dict[str, Any]) -> None:
-        """Add one entry of `choices`: a whole message, a delta or a text completion."""
-        message = choice.get("message") or choice.get("delta") or {"content": choice.get("text")}
-        self.text_parts.append(message_text({"content": message.get("content")}))
-        reasoning = _field(message, "reasoning", str) or _field(message, "reasoning_content", str)
-        self.reasoning_parts.append(reasoning or "")
-        for number, part in enumerate(message.get("tool_calls") or []):
-            self._feed_tool_call(_index(part, number), part)
-        if (token_ids := _field(choice, "token_ids", list)) is not None:
-            self.token_ids = self.token_ids or []
-            self.token_ids += token_ids
-        self.prompt_token_ids = _field(choice, "prompt_token_ids", list) or self.prompt_token_ids
-        self.finish_reason = _field(choice, "finish_reason", str) or self.finish_reason
-
-    def _feed_tool_call(self, index: int, part: dict[str, Any]) -> None:
-        call = self.calls.setdefault(index, {"function": {"name": "", "arguments": ""}})
-        call["id"] = part.get("id") or call.get("id")
-        for key in ("name", "arguments"):
-            call["function"][key] += (part.get("function") or {}).get(key) or ""
-
-
-class ReplyAccumulator:
-    """A reply, put together from one JSON document or from the chunks of a stream."""
-
-    def __init__(self) -> None:
-        self.id: str | None = None
-        self.choices: defaultdict[int, ChoiceAccumulator] = defaultdict(ChoiceAccumulator)
-        self.prompt_token_ids: list[int] | None = None
-        self.completion_tokens: int | None = None
-
-    def feed(self, document: Any) -> None:
-        """Add a whole reply or one chunk. Raises ValueError if it has some other shape."""
-        try:
-            self.id = self.id or escape_surrogates(_field(document, "id", str) or "") or None
-            self.prompt_token_ids = (
-                _field(document, "prompt_token_ids", list) or self.prompt_token_ids
-            )
-            if usage := document.get("usage"):
-                self.completion_tokens = _field(usage, "completion_tokens", int)
-            for number, choice in enumerate(document.get("choices") or []):
-                self.choices[_index(choice, number)].feed(choice)
-        except (AttributeError, TypeError) as error:
-            raise ValueError(f"it is not an OpenAI-style reply: {error}") from None
-
-    def sampled(self) -> int | None:
-        """Count the tokens sampled in all choices, or return None if the reply does not tell."""
-        tokens = [choice.token_ids for choice in self.choices.values()]
-        if self.completion_tokens is None and tokens and None not in tokens:
-            return sum(len(each or ()) for each in tokens)
-        return self.completion_tokens
-
-    def request_id(self, index: int, *, prompts: int = 1, n: int = 1) -> str:
-        """Return vLLM's request id for one choice, without the suffix that only its deposit has."""
-        prompt, choice = divmod(index, n)
-        is_numbered = prompts * n > 1 and not str(self.id).startswith("chatcmpl-")
-        return f"{f'{choice}_' if n > 1 else ''}{self.id}{f'-{prompt}' if is_numbered else ''}"
+def _pieces(whole: Rendered) -> list[Rendered]:
+    """Cut a message into pieces that each fit in a turn."""
+    size = limits.TEXT_LENGTH
+    if all(len(text or "") <= size for text in (whole.text, whole.reasoning, whole.format1_text)):
+        return [whole]
+    return [
+        Rendered(
+            whole.text[start : start + size],
+            (whole.reasoning or "")[start : start + size] or None,
+            whole.format1_text and whole.format1_text[start : start + size],
+            () if start else whole.omitted,
+        )
+        for start in range(0, max(len(whole.text), len(whole.reasoning or ""), 1), size)
+    ]

@@ -7,7 +7,9 @@ from manifold.errors import InvalidInput
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # On any line, so that a title above the records is refused and does not make prompts of them.
-_JSON_LINE = re.compile(rf'^[ \t{text.INVISIBLE}]*+(\{{\s*+["\']|\[\s*+[{{"])', re.MULTILINE)
+_JSON_LINE = re.compile(
+    rf'^[ \t{text.INVISIBLE}]*+(\{{\s*+["\']|\[\s*+(\[\s*+)?[{{"])', re.MULTILINE
+)
 
 
 def lines(data: bytes) -> list[tuple[int, str]]:
@@ -33,20 +35,3 @@ def records(data: bytes, name: str) -> list[tuple[int, object]]:
             f"{error} The file is read as JSON because a line starts like it. If that line is a "
             'prompt, write every line as {"prompt": "..."}.'
         ) from None
-
-
-def decode(data: bytes, name: str) -> list[str]:
-    """Return a file's prompts. Of a JSON record, only `prompt` is read."""
-    if found := [_prompt_in(record, line) for line, record in records(data, name)]:
-        return found
-    raise InvalidInput("It is empty. Write a prompt on each line.")
-
-
-def _prompt_in(record: object, line: int) -> str:
-    prompt = record.get("prompt") if isinstance(record, dict) else record
-    if isinstance(prompt, str) and prompt.strip():
-        return prompt
-    raise InvalidInput(
-        f'Line {line} has no prompt as text. Write {{"prompt": "..."}} on each line, or plain '
-        "lines."
-    )

@@ -12,12 +12,14 @@ from manifold.errors import InvalidInput
 
 INVISIBLE = "\ufeff\u200b\x1a"
 """What joining or pasting files leaves: byte-order marks, zero-width spaces, DOS's end of file."""
+DELIMITERS = ",;\t"
 
 _LINE_END = re.compile(r"\r(?:\r?\n)?")  # Python's csv writes CR CR LF on Windows.
 _BETWEEN_RECORDS = re.compile(rf"[\s,{INVISIBLE}]*")
+# Inside one array, a comma would stand between these.
+_ARRAY_THEN_RECORD = re.compile(rf'\][ \t]*+\n[\s{INVISIBLE}]*+[\[{{"]')
 # A raw tab inside a string has one possible meaning, so it is let through.
 _DECODER = json.JSONDecoder(strict=False)
-_DELIMITERS = ",;\t"
 _LINES_BEFORE_HEADER = 20
 
 
@@ -65,8 +67,10 @@ def json_records(text: str) -> Iterator[tuple[int, object]]:
     """
     offset = _next_record(text, 0)
     end = len(text)
-    if text.startswith("[", offset) and text.rstrip().endswith("]"):
-        offset, end = _next_record(text, offset + 1), len(text.rstrip()) - 1
+    if text.startswith("[", offset) and not _ARRAY_THEN_RECORD.search(text):
+        last = text.rfind("]")
+        if last > 0 and _next_record(text, last + 1) == end:
+            offset, end = _next_record(text, offset + 1), last
     line = text.count("\n", 0, offset) + 1
     while offset < end:
         try:
@@ -100,7 +104,9 @@ def int_if_whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def csv_records(text: str, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def csv_records(
+    text: str, required: Sequence[str], delimiters: str = DELIMITERS
+) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each row below the header with its number, as cells by lower-case column name.
 
     The header is the first line that names the `required` columns, so a title may stand above it.
@@ -110,7 +116,7 @@ def csv_records(text: str, required: Sequence[str]) -> Iterator[tuple[int, dict[
     # The limit is the whole process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     try:
-        start, delimiter, columns = _csv_header(lines, required)
+        start, delimiter, columns = _csv_header(lines, required, delimiters)
         rows = csv.reader(
             lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True
         )
@@ -125,10 +131,12 @@ def csv_records(text: str, required: Sequence[str]) -> Iterator[tuple[int, dict[
         raise InvalidInput(f"The sheet is not valid CSV ({error}). Check its quotes.") from None
 
 
-def _csv_header(lines: list[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+def _csv_header(
+    lines: list[str], required: Sequence[str], delimiters: str
+) -> tuple[int, str, list[str]]:
     """Return the header's index, its delimiter and its column names."""
     for index, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
-        for delimiter in _DELIMITERS:
+        for delimiter in delimiters:
             (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
             columns = [cell.strip().lower() for cell in cells]
             if set(required) <= set(columns):

@@ -1,17 +1,20 @@
 """Transcript files. docs/ingest.md lists the fields.
 
-A JSON record is one turn, or a whole conversation in OpenAI's `messages` form or ShareGPT's.
+A JSON record is one turn, or a whole conversation: a list of messages, or ChatGPT's tree of them.
 """
 
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from manifold import limits, validation
-from manifold.codecs import chat, text, u24
+from manifold.codecs import chat, chatgpt, message_shapes, text, u24
 from manifold.errors import InvalidInput
 from manifold.schemas import hashing
+from manifold.schemas.exchanges import REASONING
 from manifold.schemas.turns import TurnDraft
 
 Fields = dict[str, Any]
@@ -19,22 +22,31 @@ _Seen = dict[str, tuple[int, list[tuple[str, str]]]]
 """For each conversation's name, its line and the (speaker, text) of its turns."""
 
 _MESSAGE_LIST = re.compile(r'"\s*(messages|conversations?)\s*"\s*:\s*\[\s*\{', re.IGNORECASE)
-_SHAREGPT_TURN = re.compile(r'"\s*(from|value)\s*"\s*:', re.IGNORECASE)
-_MESSAGE_LIST_KEYS = ("messages", "conversations", "conversation")
+_BARE_LIST = re.compile(r"(\[\s*){1,2}\{")
+_SPEAKER_WITHOUT_ROLE = re.compile(
+    r'"from"\s*:\s*"(human|gpt|user)"|"type"\s*:\s*"human"|"HumanMessage"'
+)
+_MESSAGE_WITHOUT_ROLE = re.compile(
+    r'"\s*(from|value)\s*"\s*:|"type"\s*:\s*"(human|ai)"|"HumanMessage"', re.IGNORECASE
+)
+_MESSAGE_LIST_KEYS = ("messages", "conversations", "conversation", "contents")
+_SYSTEM_KEYS = ("system", "systeminstruction", "system_instruction")
 _NAME_KEYS = ("conversation", "conversation_id", "id")
 _TURN_FIELD = re.compile(
     r"""["'](conversation|speaker|role)\s*["']\s*:\s*[^\s\[{]""", re.IGNORECASE
 )
 _FIELD_ALIASES = {"role": "speaker", "content": "text"}
 _FIELDS = {"conversation", "speaker", "text", "id", "time", "request_id", "parent", "tokenizer"}
-_FIELDS |= {"token_ids", *_FIELD_ALIASES}
+_FIELDS |= {"token_ids", *_FIELD_ALIASES, *chat.CONTENT_FIELDS}
 
 
 def looks_like(preview: str) -> bool:
     """Whether the start of a file, from `text.preview`, has a transcript's fields."""
     return bool(
         _TURN_FIELD.search(preview)
-        or (_MESSAGE_LIST.search(preview) and _SHAREGPT_TURN.search(preview))
+        or (_MESSAGE_LIST.search(preview) and _MESSAGE_WITHOUT_ROLE.search(preview))
+        or (_BARE_LIST.match(preview) and _SPEAKER_WITHOUT_ROLE.search(preview))
+        or chatgpt.looks_like(preview)
     )
 
 
@@ -43,22 +55,45 @@ def decode(data: bytes) -> Iterator[TurnDraft]:
     seen: _Seen = {}
     for line, record in _records(text.decode(data)):
         try:
-            if (lines := _conversation_turns(record)) is None:
-                yield _turn(line, _required_fields(record))
-            elif turns := [_turn(line, _required_fields(fields)) for fields in lines]:
-                yield from turns if _is_new(turns, seen) else ()
+            if chatgpt.is_conversation(record):
+                conversations = [_thread_turns(line, each) for each in chatgpt.threads(record)]
+            elif (turns := _conversation_turns(line, record)) is not None:
+                conversations = [turns]
+            else:
+                yield from _turns(line, _required_fields(record))
+                continue
+            for turns in conversations:
+                yield from turns if turns and _is_new(turns, seen) else ()
         except InvalidInput as error:
             raise type(error)(f"Line {line}: {error}") from None
 
 
-def _records(content: str) -> Iterator[tuple[int, object]]:
-    """Return each record with its line. An array of bare chat messages becomes one record."""
+def as_format1(turns: list[TurnDraft]) -> list[TurnDraft]:
+    """Return a conversation's turns as a store of format 1 would hold them."""
+    return [
+        turn if turn.format1_text is None else replace(turn, text=turn.format1_text)
+        for turn in turns
+        if not turn.is_split_off
+    ]
+
+
+def _records(content: str) -> Iterator[tuple[int, Any]]:
+    """Yield each record with its line. A list of bare chat messages is one record."""
+    records = text.json_records(content)
     if content.lstrip().startswith("["):
-        records = list(text.json_records(content))
-        if records and all(_is_bare_message(record) for _, record in records):
-            return iter([(records[0][0], {"messages": [record for _, record in records]})])
-        return iter(records)
-    return text.json_records(content)
+        first = list(islice(records, 1))
+        if first and _is_bare_message(first[0][1]):
+            whole = [*first, *records]
+            are_bare = all(_is_bare_message(record) for _, record in whole)
+            first = [(whole[0][0], [record for _, record in whole])] if are_bare else whole
+        records = chain(first, records)
+    for line, record in records:
+        if not isinstance(record, list):
+            yield line, record
+        elif record and _is_bare_message(record[0]):
+            yield line, {"messages": record}
+        else:
+            yield from ((line, each) for each in record)
 
 
 def _is_new(turns: list[TurnDraft], seen: _Seen) -> bool:
@@ -86,6 +121,8 @@ def _required_fields(record: object) -> Fields:
             f"A turn is a JSON object, not {validation.quoted(record)}. Mend the line."
         )
     fields = _normalized(record)
+    if "text" not in fields and fields.keys() & {"tool_calls", "function_call", "refusal"}:
+        fields.setdefault("content", None)
     for other, usual in _FIELD_ALIASES.items():
         if other in fields:
             fields.setdefault(usual, fields[other])
@@ -98,6 +135,30 @@ def _required_fields(record: object) -> Fields:
             "'conversation', 'speaker' (or 'role') and 'text' (or 'content')."
         )
     return fields
+
+
+def _turns(line: int, fields: Fields) -> list[TurnDraft]:
+    """Draft a line's turn, after one for any reasoning. A plain `text` is taken as it stands."""
+    words = fields["text"]
+    is_plain = isinstance(words, str) and not fields.keys() & chat.CONTENT_FIELDS
+    if is_plain or not isinstance(words, str | list | dict):
+        return [_turn(line, fields)]
+    said = chat.render(fields | {"role": fields["speaker"], "content": words})
+    format1_text = words if isinstance(words, str) and words != said.text else None
+    return _with_reasoning(line, fields, said._replace(format1_text=format1_text))
+
+
+def _with_reasoning(line: int, fields: Fields, said: chat.Rendered) -> list[TurnDraft]:
+    turn = _turn(line, fields | {"text": said.text})
+    if said.omitted or said.format1_text is not None:
+        turn = replace(turn, omitted=said.omitted, format1_text=said.format1_text)
+    if not said.reasoning:
+        return [turn]
+    thought = validation.text(said.reasoning, "The reasoning", limits.TEXT_LENGTH)
+    reasoning = TurnDraft(
+        line, turn.conversation, REASONING, thought, time=turn.time, is_split_off=True
+    )
+    return [reasoning, turn]
 
 
 def _turn(line: int, fields: Fields) -> TurnDraft:
@@ -138,46 +199,75 @@ def _optional_label(value: object, key: str) -> str | None:
 
 
 def _is_bare_message(record: object) -> bool:
-    keys = _normalized(record).keys()
-    return "role" in keys and not keys & {"conversation", "speaker", "text", *_MESSAGE_LIST_KEYS}
+    fields = _normalized(record)
+    is_more = fields.keys() & {"conversation", "speaker", "text", *_MESSAGE_LIST_KEYS}
+    return not is_more and message_shapes.is_message(fields)
 
 
-def _conversation_turns(record: object) -> list[Fields] | None:
-    """Split a whole conversation into the fields of its turns. Other records give None."""
+def _conversation_turns(line: int, record: object) -> list[TurnDraft] | None:
+    """Draft the turns of a whole conversation. Other records give None."""
     fields = _normalized(record)
     key = next((key for key in _MESSAGE_LIST_KEYS if isinstance(fields.get(key), list)), None)
     if key is None or fields.keys() & {"speaker", "role"}:
         return None
-    found = [_message_fields(number, each) for number, each in enumerate(fields.pop(key), 1)]
-    if found and (system := fields.pop("system", None)):
-        found.insert(0, {"speaker": "system", "text": chat.message_text({"content": system})})
+    messages = message_shapes.as_chat([_normalized(each) or each for each in fields.pop(key)])
+    found = [_message_fields(number, each) for number, each in enumerate(messages, 1)]
+    for system in [fields.pop(key, None) for key in _SYSTEM_KEYS]:
+        if found and system:
+            words = system.get("parts", system) if isinstance(system, dict) else system
+            found.insert(0, {"role": "system", "content": words})
     key = next((key for key in _NAME_KEYS if fields.get(key) not in (None, "")), None)
-    name = fields.pop(key) if key else _name_from_content(found)
+    shared = {"conversation": fields.pop(key) if key else "unnamed"}
     unknown = {f"conversation.{key}": None for key in fields}
-    return [unknown | turn | {"conversation": name} for turn in found]
+    turns = [
+        turn
+        for each in found
+        for turn in _with_reasoning(
+            line, unknown | each | shared | {"speaker": each["role"]}, chat.render(each)
+        )
+    ]
+    return turns if key else _named_by_content(turns)
 
 
-def _message_fields(number: int, message: object) -> Fields:
+def _message_fields(number: int, message: Any) -> Fields:
     fields = _normalized(message)
-    speaker = fields.pop("role" if "role" in fields else "from", None)
-    content_keys = [key for key in ("content", "value", "tool_calls") if key in fields]
-    if speaker is None or not content_keys:
+    if fields.get("role") is None or not fields.keys() & chat.CONTENT_FIELDS:
         raise InvalidInput(
             f"Message {number} is {validation.quoted(message)}. Each needs 'role' and 'content', "
             "or 'from' and 'value'."
         )
-    content = fields.pop("content" if "content" in fields else "value", None)
-    content = str(content) if type(content) in (int, float) else content
-    words = chat.message_text({"content": content, "tool_calls": fields.pop("tool_calls", None)})
-    return fields | {"speaker": speaker, "text": words}
+    content = fields.get("content")
+    return fields | {"content": str(content)} if type(content) in (int, float) else fields
 
 
-def _name_from_content(found: list[Fields]) -> str:
+def _named_by_content(turns: list[TurnDraft]) -> list[TurnDraft]:
     """Name a conversation by a hash of its turns, so that it has that name in any file."""
-    content = json.dumps(
-        [[str(turn["speaker"]).strip().casefold(), turn["text"]] for turn in found]
-    )
+    name, former = _content_name(turns), _content_name(as_format1(turns))
+    former_name = None if former == name else former
+    return [replace(turn, conversation=name, format1_conversation=former_name) for turn in turns]
+
+
+def _content_name(turns: list[TurnDraft]) -> str:
+    content = json.dumps([[turn.speaker.casefold(), turn.text] for turn in turns])
     return f"chat-{hashing.content_hash(content.encode())[:16]}"
+
+
+def _thread_turns(line: int, thread: chatgpt.Thread) -> list[TurnDraft]:
+    turns = [
+        turn
+        for node in thread.nodes
+        for turn in _with_reasoning(
+            line,
+            {
+                "conversation": thread.name,
+                "speaker": node.speaker,
+                "id": node.id,
+                "time": node.time,
+            },
+            node.said,
+        )
+    ]
+    return [replace(turns[0], branches_from=thread.branches_from), *turns[1:]]
 
 
 def _normalized(record: object) -> Fields:

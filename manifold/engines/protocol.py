@@ -129,6 +129,8 @@ class Completion:
     """[sampled, vocabulary] float32, before temperature, if the job keeps them."""
     warnings: list[str] = field(default_factory=list)
     failure: Exception | None = None
+    reasoning: str | None = None
+    """Reasoning that the engine gave apart from the text."""
 
 
 @dataclass(frozen=True, slots=True)

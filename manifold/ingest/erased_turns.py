@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from manifold.codecs import transcript
 from manifold.ingest import erased
 from manifold.ingest.sources import Skip
 from manifold.schemas.turns import TurnDraft
@@ -49,18 +50,31 @@ def find(
     `groups` holds the positions of each reply with its prompts.
     """
     gone = storage.erasures.among(old.key for old in stored[: len(turns)])
-    new = {position: turn for position, turn in enumerate(turns) if position >= len(stored)}
-    places = {at: erased.place_digest(name, at, turn.text) for at, turn in new.items()}
-    certain = erased.barred_indexes(storage, places)
+    certain = set[int]()
     for group in groups:
         reaches = [storage.erasures.reach(request) or 0 for request in turns[group[-1]].request_ids]
         if max(reaches, default=0) >= Reach.WORDS:
             certain.update(group)
+    found = certain | _repeated(storage, name, turns, len(stored))
+    if (former := transcript.as_format1(turns)) != turns:
+        positions = [at for at, turn in enumerate(turns) if not turn.is_split_off]
+        start = sum(at < len(stored) for at in positions)
+        former_name = turns[0].format1_conversation or name
+        found.update(positions[at] for at in _repeated(storage, former_name, former, start))
+    found.update([at - 1 for at in found if at and turns[at - 1].is_split_off])
+    erased_here = {old.position for old in stored if old.key in gone}
+    return {position for position in found if position >= len(stored)} | erased_here
+
+
+def _repeated(storage: Storage, name: str, turns: list[TurnDraft], start: int) -> set[int]:
+    """Find the turns from `start` on whose words are those of erased turns."""
+    new = dict(enumerate(turns[start:], start))
+    places = {at: erased.place_digest(name, at, turn.text) for at, turn in new.items()}
     equal = erased.barred_indexes(
         storage, {at: erased.text_digest(turn.text) for at, turn in new.items()}
     )
-    found = certain | erased.passages(turns, equal, pairs_count=False)
-    return (found & new.keys()) | {old.position for old in stored if old.key in gone}
+    passages = erased.passages(turns, equal, pairs_count=False)
+    return erased.barred_indexes(storage, places) | passages
 
 
 def without(storage: Storage, turns: list[TurnDraft], blank: set[int]) -> list[TurnDraft]:

@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
 from manifold import files, limits
-from manifold.codecs import aliases, array_formats, prompts, safetensors, sigcap, text, transcript
+from manifold.codecs import (
+    aliases,
+    array_formats,
+    prompt_tables,
+    safetensors,
+    sigcap,
+    text,
+    transcript,
+)
 from manifold.codecs.array_formats import HEAD_BYTES
 from manifold.errors import InvalidInput, ManifoldError, TooLarge
 from manifold.schemas.ingest import IngestReport, Notice
@@ -178,9 +186,20 @@ def read_bytes(file: str | os.PathLike[str] | bytes, *, any_size: bool = False) 
         raise InvalidInput(f"It {files.why_unreadable(error)}") from None
 
 
-def read_prompts(file: str | os.PathLike[str]) -> list[str]:
-    """Read a file of prompts. An error names the file."""
+def read_prompt_table(
+    file: str | os.PathLike[str], column: str | None = None
+) -> prompt_tables.PromptList:
+    """Read a file of prompts, each text or a chat. An error names the file."""
     try:
-        return prompts.decode(read_bytes(file), os.fspath(file))
+        return prompt_tables.from_file(read_bytes(file), os.fspath(file), column)
     except ManifoldError as error:
         raise type(error)(f"{os.fspath(file)}: {error}") from None
+
+
+def read_prompts(file: str | os.PathLike[str]) -> list[str]:
+    """Read a file of prompts that are all plain text."""
+    found = read_prompt_table(file).prompts
+    texts = [prompt for prompt in found if isinstance(prompt, str)]
+    if len(texts) < len(found):
+        raise InvalidInput(f"{os.fspath(file)} holds chat messages. Give each prompt as text.")
+    return texts

@@ -1,27 +1,28 @@
 """Storing a transcript's turns, and the lineage that their order records, inside a write."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress, pairwise, zip_longest
 from operator import ne
 
 from manifold import validation
-from manifold.codecs import text, transcript
+from manifold.codecs import chat, text, transcript
 from manifold.errors import Conflict, InvalidInput
 from manifold.ingest import erased_turns
 from manifold.ingest.sources import Skip, SourceFile, add_notice
 from manifold.lineage import edge_sync
 from manifold.schemas import names
-from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.exchanges import REASONING
+from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
 from manifold.schemas.turns import TurnDraft
 from manifold.storage import Storage
 from manifold.storage.catalog.turns import TurnRow
 
 Requests = tuple[str, ...]
 
-_MODEL_SPEAKERS = {"assistant", "model", "ai", "gpt", "bot"}
 _OTHER_SPEAKERS = {"user", "human", "system", "developer", "tool", "function", "observation"}
+_OTHER_SPEAKERS |= {REASONING, chat.TITLE}
 _COMPARED_FIELDS = ("speaker", "text", "id", "time", "parent", "tokenizer")
 
 
@@ -37,10 +38,15 @@ def store(
     added, changed, old_replies, old_requests = 0, [], [], []
     new_requests: set[str] = set()
     left_out = 0
+    omitted: list[str] = []
+    outdated: list[str] = []
     with storage.savepoint():
-        for name, turns in by_name.items():
-            _require_distinct(turns)
+        for given_name, given in by_name.items():
+            _require_distinct(given)
+            name = _stored_name(storage, given_name, given[0].format1_conversation, by_name)
             stored = storage.turns.of_conversation(name)
+            turns = _as_stored(given, stored)
+            outdated += [name] if turns != given else []
             requests = [tuple(storage.turns.requests(turn.key)) for turn in stored]
             revived = options.restore and erased_turns.restore(storage, stored, turns)
             stored = storage.turns.of_conversation(name) if revived else stored
@@ -52,12 +58,22 @@ def store(
             if _merge(storage, name, list(zip(stored, requests, strict=True)), kept) or revived:
                 changed += _link_turns(storage, name)
                 old_requests += [request for passes in requests for request in passes]
+            if turns[0].branches_from and not stored:
+                _pin_branch(storage, name)
+            omitted += [kind for turn in turns[len(stored) :] for kind in turn.omitted]
             erased_turns.mark_left_out(storage, name, turns, blank - {*range(len(stored))})
             left_out += sum(map(ne, kept[len(stored) :], turns[len(stored) :]))
             new_requests.update(r for turn in turns[len(stored) :] for r in turn.request_ids)
             added += max(0, len(turns) - len(stored))
             old_replies += [turn.key for turn in stored if turn.reply == turn.key]
     report.turns += added
+    report.omitted_parts += len(omitted)
+    for code, remark in (
+        ("left_out", chat.omitted_warning(omitted)),
+        ("outdated", _outdated(outdated)),
+    ):
+        if remark:
+            report.warnings.append(Notice(path=source.path, code=code, reason=remark))
 
     bound = storage.turns.bound_states(old_replies)
     cuts = len(storage.edges.cuts(bound))
@@ -93,12 +109,67 @@ def _turns_by_conversation(
     by_name: defaultdict[str, list[TurnDraft]] = defaultdict(list)
     try:
         for turn in transcript.decode(source.data):
-            by_name[prefix + turn.conversation].append(turn)
+            by_name[prefix + turn.conversation].append(_with_prefix(turn, prefix))
     except text.UnfinishedRecord as unfinished:
         if not by_name:
             raise
         add_notice(report, source.path, unfinished)  # The lines before it are whole.
     return by_name
+
+
+def _with_prefix(turn: TurnDraft, prefix: str) -> TurnDraft:
+    """Put the prefix before the other conversations' names that a turn holds."""
+    if turn.branches_from:
+        name, shared = turn.branches_from
+        turn = replace(turn, parent=f"{prefix}{name}#{shared}")
+    if prefix and turn.format1_conversation:
+        turn = replace(turn, format1_conversation=prefix + turn.format1_conversation)
+    return turn
+
+
+def _pin_branch(storage: Storage, name: str) -> None:
+    """Settle a conversation's `parent`, which names a turn, so that it waits for no State."""
+    first = storage.turns.at(name, 0)
+    assert first is not None
+    storage.turns.resolve_branch(first.key, first.parent, None)
+
+
+def _stored_name(storage: Storage, name: str, former: str | None, in_file: Container[str]) -> str:
+    """Return the name under which format 1 stored a conversation, if it did, or else its own."""
+    if former and former not in in_file and not storage.turns.at(name, 0):
+        return former if storage.turns.at(former, 0) else name
+    return name
+
+
+def _as_stored(turns: list[TurnDraft], stored: list[TurnRow]) -> list[TurnDraft]:
+    """Respell the turns that the store holds as format 1 wrote them, or under an earlier title."""
+    respelled: list[TurnDraft] = []
+    lacks_reasoning = False
+    for turn in turns:
+        old = stored[len(respelled)] if len(respelled) < len(stored) else None
+        if old and turn.is_split_off and old.speaker != REASONING:
+            lacks_reasoning = True
+            continue
+        # An erased turn's text is gone, and `--restore` must bring back any <think> block with it.
+        is_format1 = old and (old.text == turn.format1_text or (lacks_reasoning and not old.text))
+        if is_format1 and turn.format1_text is not None:
+            turn = replace(turn, text=turn.format1_text)
+        elif old and old.text and old.speaker == turn.speaker == chat.TITLE:
+            turn = replace(turn, text=old.text)
+        respelled.append(turn)
+        lacks_reasoning = False
+    return respelled
+
+
+def _outdated(conversations: list[str]) -> str | None:
+    if not conversations:
+        return None
+    count = validation.counted(len(conversations), "conversation")
+    return (
+        f"The store keeps its earlier reading of {count}, such as {conversations[0]!r}, which has "
+        "another title, or lacks words from tool use, parts or reasoning. To renew one, `manifold "
+        "forget` it and ingest the file again."
+    )
 
 
 def _notices(storage: Storage, turns: list[TurnDraft]) -> Iterator[Skip]:
@@ -179,10 +250,14 @@ def _disagreement(stored: TurnRow, turn: TurnDraft, field: str) -> Conflict:
 
 def _non_model_speakers(speakers: list[str], captured: list[bool]) -> set[str]:
     """Return who is known not to be the model. Anyone else's turn may be an uncaptured reply."""
-    opener = next((speaker for speaker in speakers if speaker != "system"), "system")
+    opener = next(
+        (speaker for speaker in speakers if speaker not in ("system", chat.TITLE)), "system"
+    )
     askers = set(compress(speakers, captured[1:]))
     return (
-        (_OTHER_SPEAKERS | {opener} | askers) - _MODEL_SPEAKERS - set(compress(speakers, captured))
+        (_OTHER_SPEAKERS | {opener} | askers)
+        - chat.MODEL_SPEAKERS
+        - set(compress(speakers, captured))
     )
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from manifold import validation
-from manifold.codecs import chat
+from manifold.codecs import chat, prompt_tables
 from manifold.engines.protocol import (
     CaptureParams,
     Completion,
@@ -26,7 +26,7 @@ from manifold.runs import mounting
 from manifold.runs.mounting import RunStore
 from manifold.schemas import names
 from manifold.schemas.base import Record, validated
-from manifold.schemas.exchanges import ASSISTANT, REASONING, Exchange, Message, Recording
+from manifold.schemas.exchanges import ASSISTANT, Exchange, Message, Recording
 from manifold.schemas.literals import CapturePolicy, CaptureSpan
 from manifold.schemas.mounts import MountReport, Mounts, require_verified, split_mounts
 from manifold.schemas.runs import Run
@@ -34,6 +34,8 @@ from manifold.schemas.states import Ref
 from manifold.schemas.turns import SamplingSettings
 
 Layers = int | Iterable[int] | Literal["all"] | None
+Table = Any
+"""A data frame, Arrow data, a dict of columns, or dicts that are rows."""
 
 _PROMPTS_PER_COMMIT = 64
 
@@ -126,7 +128,8 @@ def generate(
     if done.failure is not None:
         store.backend.record_exchanges(Recording(mounts=reports), [])
         raise done.failure
-    details |= {"reply": chat.escape_surrogates(done.text), "finish_reason": done.finish_reason}
+    reply, reasoning = chat.split_thinking(chat.escape_surrogates(done.text), done.reasoning)
+    details |= {"reply": reply, "reasoning": reasoning, "finish_reason": done.finish_reason}
     exchange = _exchange(card, done, **details)
     (run,) = _record(store, card, [exchange], [done], reports)
     require_verified(run.receipts)
@@ -136,7 +139,8 @@ def generate(
 def capture(
     store: RunStore,
     engine: Engine,
-    prompts: str | Iterable[Prompt],
+    prompts: str | Iterable[Prompt] | Table,
+    text_column: str | None,
     layers: Layers,
     policy: CapturePolicy,
     given_names: str | Iterable[str | None] | None,
@@ -144,7 +148,8 @@ def capture(
 ) -> list[Run]:
     """Capture and record each prompt. `Store.capture` documents the arguments."""
     options = validated(RunOptions, layers=layers, policy=policy, span="prompt")
-    listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+    table = prompt_tables.from_value(prompts, text_column)
+    listed = table.prompts
     details = [
         {"messages": _messages(prompt), "name": name}
         for prompt, name in zip(listed, _free_names(store, given_names, len(listed)), strict=True)
@@ -159,7 +164,7 @@ def capture(
             _exchange(card, each, reply=None, **details[number])
             for number, each in enumerate(done, start)
         ]
-        runs += _record(store, card, exchanges, done, [])
+        runs += _record(store, card, exchanges, done, [], table.warnings())
         if progress:
             progress(len(runs), len(listed))
     return runs
@@ -194,7 +199,7 @@ def _with_history(store: RunStore, conversation: str, text: str) -> tuple[Prompt
         turns = store.turns(conversation)
     except NotFound:
         turns = []
-    history = [{"role": t.speaker, "content": t.text} for t in turns if t.speaker != REASONING]
+    history = chat.to_messages((turn.speaker, turn.text) for turn in turns)
     return [*history, {"role": "user", "content": text}], len(turns)
 
 
@@ -240,12 +245,18 @@ def _exchange(card: ModelCard, done: Completion, **details: Any) -> Exchange:
     )
 
 
+def _omitted_warnings(exchange: Exchange) -> list[str]:
+    warning = chat.omitted_warning(kind for each in exchange.messages for kind in each.omitted)
+    return [warning] if warning else []
+
+
 def _record(
     store: RunStore,
     card: ModelCard,
     exchanges: list[Exchange],
     done: Sequence[Completion],
     reports: list[MountReport],
+    warnings: Sequence[str] = (),
 ) -> list[Run]:
     deposits = [
         SourceFile(each.deposit_name, "deposit", each.deposit) for each in done if each.deposit
@@ -253,17 +264,17 @@ def _record(
     as_model = card.model if card.is_unnamed_adapter else None
     recording = Recording(exchanges=exchanges, mounts=reports, as_model=as_model)
     recorded = store.backend.record_exchanges(recording, deposits)
-    mount_warnings = [warning for report in reports for warning in report.warnings]
+    shared = [*warnings, *(w for report in reports for w in report.warnings), *recorded.warnings]
     return [
         Run(
             request_id=exchange.request_id,
             conversation=conversation,
-            text=exchange.reply or "",
+            text=chat.escape_surrogates(each.text),
             token_ids=each.token_ids,
             finish_reason=each.finish_reason,
             states=states,
             receipts=recorded.receipts,
-            warnings=list(dict.fromkeys([*each.warnings, *mount_warnings, *recorded.warnings])),
+            warnings=list(dict.fromkeys([*each.warnings, *_omitted_warnings(exchange), *shared])),
             logits=each.logits,
         )
         for exchange, each, conversation, states in zip(

@@ -174,6 +174,7 @@ class IngestReport(BaseModel):
 
     added: list[str] = Field(default=[], description="The ids of the new States.")
     turns: int = Field(default=0, description="How many turns were new.")
+    omitted_parts: int = Field(default=0, description="Images, audio and files in those turns.")
     named: list[str] = Field(default=[], description="Names given from alias files.")
     new_models: list[str] = Field(default=[], description="Models that this ingest created.")
     restored_edges: int = Field(default=0, description="Cut edges that `restore` brought back.")

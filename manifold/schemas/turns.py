@@ -25,6 +25,15 @@ class TurnDraft:
     tokens: bytes | None = None
     """Token ids as U24."""
     unknown_fields: frozenset[str] = frozenset()
+    omitted: tuple[str, ...] = ()
+    """The kind of each part that is not text."""
+    branches_from: tuple[str, int] | None = None
+    """The conversation of the same file that this one leaves, and how many turns they share."""
+    is_split_off: bool = False
+    """It is the reasoning of the next turn's message. A store of format 1 has no such turn."""
+    format1_text: str | None = None
+    format1_conversation: str | None = None
+    """Its text and its conversation's name in a store of format 1, where those differ."""
 
 
 class SamplingSettings(Record):
@@ -60,6 +69,7 @@ class Turn(Record):
         speaker: Who said it: a role such as `user`, or a name.
         text: What was said.
         time: When it was said, as text, if that was recorded.
+        parent: What its conversation branches off here: a ref, or a turn such as `chat-1#4`.
         tokenizer: The name of the tokenizer of its tokens, if that was recorded.
         token_count: How many tokens are stored for it, or None if none are.
         sampling: The settings of a reply that `generate` or the gateway recorded.
@@ -77,6 +87,7 @@ class Turn(Record):
     token_count: int | None
     sampling: SamplingSettings | None = None
     finish_reason: str | None = None
+    parent: str | None = None
 
 
 class Tokens(Record):

@@ -23,7 +23,7 @@ from manifold.codecs import (
     transcript,
     u24,
 )
-from manifold.codecs.chat import ReplyAccumulator
+from manifold.codecs.replies import ReplyAccumulator
 from manifold.ingest import decode, pipeline, uploads
 from manifold.ingest.sources import SourceFile
 from manifold.lab import adapters

@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from manifold import InvalidInput
-from manifold.codecs import pair_lists, prompts, text
+from manifold.codecs import pair_lists, prompt_tables, text
 
 SAVED_BY = {
     "an editor": "Café\n你好\n".encode(),
@@ -18,7 +18,7 @@ SAVED_BY = {
 
 @pytest.mark.parametrize("data", SAVED_BY.values(), ids=SAVED_BY)
 def test_an_ordinary_file_reads_the_same_however_it_was_saved(data):
-    assert prompts.decode(data, "prompts.txt") == ["Café", "你好"]
+    assert prompt_tables.from_file(data, "prompts.txt").prompts == ["Café", "你好"]
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from starlette.types import Receive, Scope, Send
 from manifold.api.gateway.headers import parse_options
 from manifold.api.gateway.mounts import RequestMount, resolve_options
 from manifold.api.gateway.outbox import Outbox
-from manifold.api.gateway.request_context import RequestContext
+from manifold.api.gateway.request_context import RECORDED_ROUTES, RESPONSES_ROUTE, RequestContext
 from manifold.api.gateway.request_ids import ClientRequestIds
 from manifold.api.gateway.upstream import EngineStatus, Upstream, relayed_headers
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
@@ -33,9 +33,9 @@ from manifold.errors import InvalidInput, ManifoldError, NotFound, Unverified
 from manifold.schemas.responses import ErrorResponse
 from manifold.store import Store
 
-_CHAT_ROUTE = "/v1/chat/completions"
-_RECORDED_ROUTES = (_CHAT_ROUTE, "/v1/completions")
-_NOT_RECORDED = f"This is not recorded. Only JSON to {' or '.join(_RECORDED_ROUTES)} is."
+_RECORDED = f"JSON to {' or '.join(RECORDED_ROUTES)}, not in the background"
+_NOT_RECORDED = f"This is not recorded. Only {_RECORDED}, is."
+_EVENT_DATA = re.compile(rb"^data:([^\r\n]*)", re.MULTILINE)
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _DONE = b"[DONE]"
 
@@ -133,10 +133,11 @@ class Relay:
         options = parse_options(self._request.headers.raw)
         if ".." in path.split("/"):
             raise NotFound("The gateway relays only what is under /v1/.")
-        document = _json_object(body) if is_post and path in _RECORDED_ROUTES else None
+        document = _json_object(body) if is_post and path in RECORDED_ROUTES else None
+        if document and path == RESPONSES_ROUTE and document.get("background"):
+            document = None  # The engine answers before the model has run.
         if document is None and options.wants_mount and is_post:
-            routes = " or ".join(_RECORDED_ROUTES)
-            raise InvalidInput(f"Only a JSON request to {routes} can be mounted.")
+            raise InvalidInput(f"Only {_RECORDED}, can be mounted.")
         if document is None:
             self._skips_recording = is_post
             async with self._upstream.locked(self._request, exclusive=False):
@@ -145,10 +146,8 @@ class Relay:
         async with self._upstream.locked(self._request, exclusive=False):
             model = document.get("model")
             status = await self._upstream.status(model, fresh=options.wants_mount)
-        context = self._context = RequestContext(
-            document, path == _CHAT_ROUTE, options, status.card(model)
-        )
-        if status.returns_token_ids and "return_token_ids" not in document:
+        context = self._context = RequestContext(document, path, options, status.card(model))
+        if status.returns_token_ids and context.can_ask_for_token_ids():
             context.hides_token_ids = True
             body = json.dumps(document | {"return_token_ids": True}).encode()
         if options.name or options.parent or options.wants_mount:
@@ -214,13 +213,13 @@ class Relay:
         await self._send_head(None)
         closing = b""
         async for event in _sse_events(response):
-            field, _, data = event.strip().partition(b":")
-            if field == b"data" and data.strip() == _DONE:
-                closing = event
-                continue
-            if field == b"data" and self._context:
-                shown = self._context.on_chunk(data)
-                event = event if shown == data else b"data: " + shown + b"\n\n"
+            if found := _EVENT_DATA.search(event):
+                data, context = found[1].strip(), self._context
+                if data != _DONE and context and (shown := context.on_chunk(data)) != data:
+                    event = event[: found.start(1)] + b" " + shown + event[found.end(1) :]
+                if data == _DONE or (context and context.reply.has_ended):
+                    closing += event
+                    continue
             await self._send({"type": "http.response.body", "body": event, "more_body": True})
         return closing
 

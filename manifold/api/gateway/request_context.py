@@ -5,6 +5,7 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,16 +13,25 @@ from pydantic import ValidationError
 from manifold import limits
 from manifold.api.gateway.headers import GatewayOptions
 from manifold.api.gateway.upstream import foreign_mount_warning
-from manifold.codecs import chat
-from manifold.codecs.chat import ReplyAccumulator
+from manifold.codecs import chat, responses_api
+from manifold.codecs.replies import ReplyAccumulator
 from manifold.engines.protocol import ModelCard
 from manifold.errors import ManifoldError
-from manifold.schemas.exchanges import AWAITED, Exchange, Message, Recording, SpoolEntry
+from manifold.schemas.exchanges import ASSISTANT, AWAITED, Exchange, Message, Recording, SpoolEntry
 from manifold.schemas.mounts import MountReport
 from manifold.schemas.turns import SamplingSettings
 
+CHAT_ROUTE = "/v1/chat/completions"
+TEXT_ROUTE = "/v1/completions"
+RESPONSES_ROUTE = "/v1/responses"
+RECORDED_ROUTES = (CHAT_ROUTE, TEXT_ROUTE, RESPONSES_ROUTE)
+
 _log = logging.getLogger("manifold")
 _TOKEN_FIELDS = ("token_ids", "prompt_token_ids")
+_UNTOLD_ECHO = (
+    "The recorded reply begins with the echoed prompt, whose end cannot be told from token ids. "
+    "Send the prompt as text, or ask for logprobs."
+)
 
 
 @dataclass
@@ -30,7 +40,7 @@ class RequestContext:
 
     request: dict[str, Any]
     """The JSON body."""
-    is_chat: bool
+    route: str
     options: GatewayOptions
     card: ModelCard
     name: str | None = None
@@ -50,10 +60,27 @@ class RequestContext:
     """The exchange could not be spooled, and is only in memory."""
     is_unrecorded: bool = False
     """The reply is such that the store cannot take it."""
-    reply: ReplyAccumulator = field(default_factory=ReplyAccumulator)
+    reply: ReplyAccumulator = field(init=False)
     report: MountReport | None = None
     warnings: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.time)
+
+    def __post_init__(self) -> None:
+        is_response = self.route == RESPONSES_ROUTE
+        self.reply = responses_api.ResponseAccumulator() if is_response else ReplyAccumulator()
+
+    def can_ask_for_token_ids(self) -> bool:
+        """Return whether the client's reply would stay as it is. vLLM gives ids or an echo."""
+        drops_echo = self.route == TEXT_ROUTE and self.request.get("echo")
+        is_free = "return_token_ids" not in self.request and not drops_echo
+        return is_free and self.route != RESPONSES_ROUTE
+
+    def chosen_id(self, header: str | None) -> tuple[str, object]:
+        """Return what vLLM puts before an id that the client chose, and that id, if any."""
+        if self.route == RESPONSES_ROUTE:
+            return "", self.request.get("request_id")
+        prefix = "chatcmpl-" if self.route == CHAT_ROUTE else "cmpl-"
+        return prefix, header or self.request.get("request_id")
 
     def on_chunk(self, content: bytes) -> bytes:
         """Accumulate a whole reply or one chunk, and return what the client should get."""
@@ -85,7 +112,7 @@ class RequestContext:
         _log.error("%s is not recorded. Its deposit can be ingested. %s", self.reply.id, cause)
 
     def last_user_message(self) -> str:
-        messages = self._prompts()[0]
+        messages = self._prompts[0]
         return next((m.text for m in reversed(messages) if m.speaker == "user"), "")
 
     def request_ids(self) -> dict[int, str]:
@@ -126,16 +153,25 @@ class RequestContext:
     def _exchanges(self) -> list[Exchange]:
         exchanges: list[Exchange] = []
         requests = self.request_ids()
-        prompts, sampling = self._prompts() if requests else [], self._sampling()
+        prompts, sampling = self._prompts if requests else [], self._sampling()
+        omitted = [kind for prompt in prompts for each in prompt for kind in each.omitted]
         for index, request_id in requests.items():
             choice = self.reply.choices[index]
+            number = index // self._choices_per_prompt()
+            content = choice.content()
+            omitted += content.omitted
+            said = self._without_echo(
+                chat.escape_surrogates(content.text()), number, choice.text_offsets
+            )
+            reply, reasoning = chat.split_thinking(said, chat.reasoning_text(content))
             exchange = Exchange(
                 time=self.started,
                 model=self.card.model,
                 request_id=request_id,
-                messages=prompts[index // self._choices_per_prompt()],
-                reply=choice.text,
-                reasoning=choice.reasoning,
+                messages=prompts[number],
+                reply=reply,
+                prefilled=self._is_prefilled(),
+                reasoning=reasoning,
                 tokenizer=self.card.tokenizer,
                 prompt_token_ids=self.reply.prompt_token_ids or choice.prompt_token_ids,
                 token_ids=choice.token_ids,
@@ -143,18 +179,54 @@ class RequestContext:
                 finish_reason=choice.finish_reason
                 and str(choice.finish_reason)[: limits.LABEL_LENGTH],
                 conversation=self.options.conversation,
+                previous_request=responses_api.previous_id(self.request)
+                if self.route == RESPONSES_ROUTE
+                else None,
                 parent=self.options.parent,
                 name=None if exchanges else self.name,
                 reply_key=self.options.reply,
                 tainted=self.tainted,
             )
             exchanges.append(exchange)
+        if warning := chat.omitted_warning(omitted):
+            self.warnings.append(warning)
         return exchanges
+
+    def _is_prefilled(self) -> bool:
+        """Return whether the reply goes on with the last message, by vLLM's or Mistral's option."""
+        if self.route != CHAT_ROUTE or self._prompts[0][-1].speaker != ASSISTANT:
+            return False
+        request = self.request
+        return bool(request.get("continue_final_message") or request["messages"][-1].get("prefix"))
+
+    def _without_echo(self, text: str, number: int, text_offsets: list[int]) -> str:
+        """Take an echo of the prompt with this number from the start of a reply."""
+        if not self.request.get("echo") or self.route == RESPONSES_ROUTE:
+            return text
+        prompt = self._raw_prompts()[number]
+        if self.route == CHAT_ROUTE:
+            # vLLM echoes the last message only if the reply is in the same role.
+            last = prompt[-1]
+            is_echoed = (
+                last.get("role") == ASSISTANT or self.request.get("add_generation_prompt") is False
+            )
+            return text.removeprefix(
+                chat.gather({"content": last.get("content")}).text() if is_echoed else ""
+            )
+        if isinstance(prompt, str):
+            return text.removeprefix(prompt)
+        if text_offsets:
+            starts = text_offsets[len(prompt) :]
+            return text[starts[0] :] if starts else ""
+        if not self.request.get("return_token_ids") and _UNTOLD_ECHO not in self.warnings:
+            self.warnings.append(_UNTOLD_ECHO)
+        return text
 
     def _sampling(self) -> SamplingSettings:
         """Collect the request's sampling settings, leaving out only those that are invalid."""
         given = {name: self.request.get(name) for name in SamplingSettings.model_fields}
-        given["max_tokens"] = self.request.get("max_completion_tokens") or given["max_tokens"]
+        for synonym in ("max_completion_tokens", "max_output_tokens"):
+            given["max_tokens"] = self.request.get(synonym) or given["max_tokens"]
         if isinstance(given["stop"], str):
             given["stop"] = [given["stop"]]
         kept = {}
@@ -167,29 +239,21 @@ class RequestContext:
 
     def _choices_per_prompt(self) -> int:
         n = self.request.get("n")
-        return n if isinstance(n, int) and n > 0 else 1
+        return n if isinstance(n, int) and n > 0 and self.route != RESPONSES_ROUTE else 1
 
     def _raw_prompts(self) -> list[Any]:
-        if self.is_chat:
+        if self.route == CHAT_ROUTE:
             return [self.request.get("messages")]
+        if self.route == RESPONSES_ROUTE:
+            return [responses_api.request_messages(self.request)]
         prompt = self.request.get("prompt")
         is_many = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return list(prompt or ()) if is_many else [prompt]
 
+    @cached_property
     def _prompts(self) -> list[list[Message]]:
-        if self.is_chat:
-            return [chat.parse_messages(_split_long(self.request.get("messages")))]
-        # A prompt of token ids has no text; its tokens are recorded all the same.
-        texts = [prompt if isinstance(prompt, str) else "" for prompt in self._raw_prompts()]
-        return [chat.parse_messages(_split_long([{"role": "user", "content": t}])) for t in texts]
-
-
-def _split_long(messages: object) -> object:
-    """Make several messages of any that is too long for a turn, so that its words are kept."""
-    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
-        return messages
-    return [
-        {"role": message.get("role"), "content": text[start : start + limits.TEXT_LENGTH]}
-        for message, text in zip(messages, map(chat.message_text, messages), strict=True)
-        for start in range(0, len(text) or 1, limits.TEXT_LENGTH)
-    ]
+        chats = self._raw_prompts()
+        if self.route == TEXT_ROUTE:
+            # A prompt of token ids has no text; its tokens are recorded all the same.
+            chats = [[{"role": "user", "content": p if isinstance(p, str) else ""}] for p in chats]
+        return [chat.parse_messages(messages, split_long=True) for messages in chats]

@@ -41,12 +41,11 @@ class ClientRequestIds:
         `header` is the value of `X-Request-Id`. Raises Conflict if an earlier use of the id does
         not end, or get its deposit, in time, and Unavailable if the capture folder cannot be read.
         """
-        chosen = header or context.request.get("request_id")
+        prefix, chosen = context.chosen_id(header)
         if not chosen or not isinstance(chosen, str):
             yield
             return
-        prefix = "chatcmpl" if context.is_chat else "cmpl"
-        completion_id = f"{prefix}-{validation.label(chosen, 'A request id')}"
+        completion_id = prefix + validation.label(chosen, "A request id")
         deadline = time.monotonic() + _WAIT_SECONDS
         while completion_id in self._running:
             if time.monotonic() > deadline:

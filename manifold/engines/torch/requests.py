@@ -8,7 +8,14 @@ from numbers import Real
 from typing import Any, Self
 
 from manifold import limits, validation
-from manifold.engines.protocol import Job, ModelCard, Prompt, SamplingParams, adapted_model_name
+from manifold.codecs import chat, json_text, message_shapes
+from manifold.engines.protocol import (
+    Job,
+    ModelCard,
+    Prompt,
+    SamplingParams,
+    adapted_model_name,
+)
 from manifold.engines.torch.adapter_hooks import DeviceAdapter
 from manifold.engines.torch.capture_hooks import CapturePlan
 from manifold.engines.torch.decoder import Decoder
@@ -179,7 +186,7 @@ def encode_prompt(prompt: object, tokenizer: Any) -> tuple[list[int], tuple[str,
         if not prompt:
             raise InvalidInput("The prompt is empty. Give some text.")
         return _tokenize(prompt, tokenizer, add_special_tokens=True), ()
-    messages = _validate_messages(prompt)
+    messages = _template_messages(prompt, "tool_calls" in str(tokenizer.chat_template))
     if tokenizer.chat_template is None:
         lines = [f"{each['role'].capitalize()}: {each['content'].strip()}" for each in messages]
         text = "\n".join([*lines, "Assistant:"])
@@ -214,34 +221,44 @@ def _tokenize(text: str, tokenizer: Any, *, add_special_tokens: bool) -> list[in
     return tokens
 
 
-def _validate_messages(chat: object) -> list[dict[str, Any]]:
-    if not isinstance(chat, Sequence) or not chat:
+def _template_messages(given: object, has_tools: bool) -> list[dict[str, Any]]:
+    """Validate messages, and give them the shape that a chat template reads.
+
+    A template without `has_tools` would drop a tool call, so it gets the call as text.
+    """
+    if not isinstance(given, Sequence) or not given:
         raise InvalidInput(
-            f"A prompt is text or a list of chat messages, not {validation.quoted(chat)}."
+            f"A prompt is text or a list of chat messages, not {validation.quoted(given)}."
         )
     messages = []
-    for number, message in enumerate(chat, 1):
+    for number, message in enumerate(message_shapes.as_chat(given), 1):
         if not isinstance(message, Mapping):
             raise InvalidInput(
                 f"Message {number} is {validation.quoted(message)}. Give a role and a content, as "
                 "in {'role': 'user', 'content': 'Hello'}."
             )
         validation.label(message.get("role"), f"Message {number}'s role")
-        messages.append({**message, "content": _text_content(message.get("content"), number)})
+        fields = {key: value for key, value in message.items() if value is not None}
+        said = ["content", "refusal", "function_call"]
+        if has_tools and isinstance(calls := fields.get("tool_calls"), list):
+            fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        else:
+            said.append("tool_calls")
+        content = chat.gather({key: fields.pop(key, None) for key in said})
+        if content.omitted:
+            raise InvalidInput(
+                f"Message {number} holds {validation.counted(1, content.omitted[0])}, and this "
+                "engine reads only text. Leave it out, or describe it in words."
+            )
+        text = content.text() if content.tool_use else "\n".join(content.words)
+        messages.append(fields | {"content": text})
     return messages
 
 
-def _text_content(content: object, number: int) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    texts = []
-    for part in content if isinstance(content, list | tuple) else [content]:
-        match part:
-            case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case _:
-                raise InvalidInput(
-                    f"Message {number} holds {validation.quoted(part)}, and this engine reads only "
-                    "text. Give a string, or parts like {'type': 'text', 'text': 'Hello'}."
-                )
-    return "\n".join(texts)
+def _with_parsed_arguments(call: Any) -> Any:
+    """Give a call's arguments as an object, as chat templates expect and vLLM does."""
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            if isinstance(arguments := json_text.parse(text or "{}"), dict):
+                return {**call, "function": {**function, "arguments": arguments}}
+    return call

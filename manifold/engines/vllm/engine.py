@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from manifold import files, validation
-from manifold.codecs.chat import ReplyAccumulator
+from manifold.codecs.replies import ReplyAccumulator
 from manifold.engines.protocol import (
     CONTROL_FOLDER,
     Capabilities,
@@ -274,7 +274,7 @@ class VllmEngine:
         done.prompt_token_ids = reply.prompt_token_ids or choice.prompt_token_ids
         if sampling.max_tokens:
             done.text, done.token_ids = choice.text, choice.token_ids
-            done.finish_reason = choice.finish_reason
+            done.finish_reason, done.reasoning = choice.finish_reason, choice.reasoning
         return done
 
     def _attach_deposits(self, completions: list[Completion]) -> None:

@@ -52,6 +52,7 @@ class TurnRow(NamedTuple):
             token_count=self.token_count,
             sampling=SamplingSettings.model_validate_json(self.sampling) if self.sampling else None,
             finish_reason=self.finish,
+            parent=self.parent,
         )
 
 

@@ -115,12 +115,21 @@ def command(engine, root, *options, under=(), program=("-m", "manifold"), stderr
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def verbatim(reply):
+    if isinstance(reply, dict):
+        return JSONResponse(reply)
+    names = [f"event: {event['type']}\n" if "type" in event else "" for event in reply]
+    events = [f"{n}data: {json.dumps(event)}\n\n" for n, event in zip(names, reply, strict=True)]
+    return StreamingResponse(events, media_type="text/event-stream")
+
+
 class ScriptedEngine:
     """The patched vLLM's routes. A request's field `script` says how it is to be answered.
 
     `say`, `reasoning` and `calls` make the reply, and `status` refuses. `late` withholds the
     deposit, `hold` waits for `release` part of the way through, and `dies` goes down there.
-    `applied` is what the counter then shows, and `shut` makes the deposit unreadable.
+    `applied` is what the counter then shows, and `shut` makes the deposit unreadable. `send` is
+    the very reply, or a list of its events, with `{id}` for its id.
     """
 
     def __init__(self, captures):
@@ -140,6 +149,8 @@ class ScriptedEngine:
         app.post("/signals/inject")(self._inject)
         app.post("/reset_prefix_cache")(lambda: {"success": True})
         app.post("/v1/chat/completions")(self._chat)
+        app.post("/v1/completions")(self._chat)
+        app.post("/v1/responses")(self._chat)
 
     async def __call__(self, scope, receive, send):
         app = self._app
@@ -165,6 +176,8 @@ class ScriptedEngine:
         body = await request.json()
         script = body.get("script", self.script)
         reply_id = f"chatcmpl-{body.get('request_id') or uuid.uuid4().hex[:16]}"
+        if request.url.path == "/v1/responses":
+            reply_id = body.get("request_id") or f"resp_{uuid.uuid4().hex[:16]}"
         heard = {"body": body, "headers": request.headers, "mount": self.mount}
         self.received.append(heard | {"id": reply_id})
         if "status" in script:
@@ -176,6 +189,8 @@ class ScriptedEngine:
             shut(draft).rename(self.captures / f"{reply_id}-0123abcd.safetensors")
         elif not script.get("late"):
             write_deposit(self.captures, reply_id, model=f"org/{body['model']}")
+        if "send" in script:
+            return verbatim(json.loads(json.dumps(script["send"]).replace("{id}", reply_id)))
         head = {"id": reply_id, "model": body["model"], "novel": {"é": [1.5, None]}}
         tokens = {"token_ids": [7, 8, 2**24 - 1] if body.get("return_token_ids") else None}
         if body.get("stream"):

@@ -28,7 +28,7 @@ def test_without_a_key_only_local_callers_are_served(gateway, headers):
 
 
 def test_a_post_that_is_not_recorded_is_told_so(gateway):
-    response = httpx.post(f"{gateway.url}/v1/responses", json=CHAT)
+    response = httpx.post(f"{gateway.url}/v1/embeddings", json=CHAT)
     assert response.headers["x-manifold-warning"].startswith("This is not recorded.")
     assert "x-manifold-warning" not in httpx.get(f"{gateway.url}/v1/models").headers
 

@@ -17,7 +17,7 @@ import pytest
 import manifold
 from manifold import limits, validation
 from manifold.codecs import json_limits, tar, text
-from manifold.codecs.chat import ReplyAccumulator
+from manifold.codecs.replies import ReplyAccumulator
 from tests.codecs.parsers import archive
 from tests.support import dialogue, safetensors_bytes, serving, write_deposit, write_transcript
 

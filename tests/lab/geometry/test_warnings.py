@@ -62,8 +62,8 @@ def test_the_lens_prefers_one_position_and_repeated_prompts_are_warned_of(local)
 def test_prompts_and_bands_are_not_guessed(tmp_path):
     (file := tmp_path / "c.jsonl").write_text('{"prompt": "a"}\n\n"b"\n')
     assert read_prompts(file) == ["a", "b"]
-    file.write_text('{"text": "a"}')
-    with pytest.raises(manifold.InvalidInput, match="Line 1 has no prompt"):
+    file.write_text('{"prompt": "a"}\n{"other": "b"}')
+    with pytest.raises(manifold.InvalidInput, match="Line 2 has no prompt"):
         read_prompts(file)
     file.write_text('[\n  {"prompt": "a"},\n  {"prompt": "b"}\n]')
     assert read_prompts(file) == ["a", "b"]

@@ -1,0 +1,196 @@
+"""Prompts from a list, from a table in memory, or from a file of either."""
+
+import csv
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from manifold import validation
+from manifold.codecs import chat, message_shapes, prompts, text
+from manifold.errors import InvalidInput
+
+Prompt = str | Sequence[Mapping[str, Any]]
+
+_USUAL_COLUMNS = ("prompt", "text", "messages", "conversations")
+_DELIMITERS = {"csv": text.DELIMITERS, "tsv": "\t", "tab": "\t"}
+
+
+class PromptList(NamedTuple):
+    """Prompts, and the other columns of the table that they came from."""
+
+    prompts: list[Prompt]
+    other_columns: Sequence[object] = ()
+
+    def warnings(self) -> list[str]:
+        if not self.other_columns:
+            return []
+        return [f"Only the prompts are stored, and not {_listed(self.other_columns)}."]
+
+
+def from_value(given: Any, column: str | None = None) -> PromptList:
+    """Read one text, a list of prompts or of rows, a dict of columns, a data frame or Arrow data.
+
+    `column` names the column of prompts, where there are columns.
+    """
+    if isinstance(given, str):
+        given = [given]
+    elif isinstance(given, Mapping):
+        if given and all(map(_is_column, given.values())):
+            return _from_columns(given, list(given), column)
+        given = [given]
+    # Converting a pandas frame would fail on a mixed column, even one that is not wanted.
+    elif hasattr(given, "__arrow_c_stream__") and not hasattr(given, "iloc"):
+        rows = pa.chunked_array(given)
+        if pa.types.is_struct(rows.type):
+            given = pa.Table.from_struct_array(rows)
+    for attribute in ("column_names", "columns"):
+        if hasattr(type(given), attribute):  # A pandas Series answers to its rows' names too.
+            return _from_columns(given, list(getattr(given, attribute)), column)
+    if not isinstance(given, Iterable) or isinstance(given, bytes):
+        raise InvalidInput(f"Give some text, a list or a table, not {validation.quoted(given)}.")
+    return _from_records(list(enumerate(_values(given), 1)), "Row", column)
+
+
+def from_file(data: bytes, name: str, column: str | None = None) -> PromptList:
+    """Read Parquet, Arrow, CSV, TSV, JSON or JSON Lines, or else a prompt from each line."""
+    suffix = name.lower().rpartition(".")[2]
+    if data.startswith((b"PAR1", b"ARROW1")) and b"\0" in data:
+        found = _from_arrow_file(data, column)
+    elif suffix in _DELIMITERS:
+        found = _from_sheet(text.decode(data), _DELIMITERS[suffix], column)
+    else:
+        records = prompts.records(data, name)
+        if len(records) == 1 and isinstance(records[0][1], dict):
+            found = from_value(records[0][1], column or _prompt_key(records))
+        else:
+            found = _from_records(records, "Line", column or _prompt_key(records))
+    if not found.prompts:
+        raise InvalidInput("It is empty. Write a prompt on each line.")
+    return found
+
+
+def _prompt_key(records: list[tuple[int, object]]) -> str | None:
+    """Prefer a JSON record's `prompt` to any other field."""
+    return "prompt" if any(isinstance(r, dict) and "prompt" in r for _, r in records) else None
+
+
+def _from_records(records: list[tuple[int, Any]], unit: str, column: str | None) -> PromptList:
+    """Read numbered records: prompts, rows, or the messages of one chat."""
+    values = [record for _, record in records]
+    if column is None and _is_chat(values) and not any("conversation" in each for each in values):
+        return PromptList([_prompt(values, "It")])
+    names = list(dict.fromkeys(key for row in values if isinstance(row, Mapping) for key in row))
+    if column is not None and values and not names:
+        raise InvalidInput("These prompts are not in a table, so they have no text column to name.")
+    chosen = _choose(names, column) if names else None
+    found = [
+        _prompt(record.get(chosen) if isinstance(record, Mapping) else record, f"{unit} {number}")
+        for number, record in records
+    ]
+    return PromptList(found, [name for name in names if name != chosen])
+
+
+def _from_columns(table: Any, names: list[Any], column: str | None) -> PromptList:
+    chosen = _choose(names, column)
+    found = [_prompt(cell, f"Row {n}") for n, cell in enumerate(_values(table[chosen]), 1)]
+    return PromptList(found, [name for name in names if name != chosen])
+
+
+def _from_arrow_file(data: bytes, column: str | None) -> PromptList:
+    import pyarrow.parquet as pq
+
+    try:
+        if data.startswith(b"ARROW1"):
+            return from_value(pa.ipc.open_file(data).read_all(), column)
+        file = pq.ParquetFile(pa.BufferReader(data))
+        names = file.schema_arrow.names
+        return _from_columns(file.read([_choose(names, column)]), names, column)
+    except (pa.ArrowException, OSError) as error:
+        raise InvalidInput(f"It is damaged ({error}). Write it again.") from None
+
+
+def _from_sheet(content: str, delimiters: str, column: str | None) -> PromptList:
+    names = _sheet_columns(content, delimiters, column)
+    if not names:
+        return PromptList([])
+    # A lone column must be named too, or a sheet without a header would lose its first prompt.
+    chosen = _choose(names, column, any_name=False)
+    rows = text.csv_records(content, [chosen.lower()], delimiters)
+    found = [_prompt(row.get(chosen.lower()), f"Row {n}") for n, row in rows if any(row.values())]
+    return PromptList(found, [name for name in names if name and name != chosen])
+
+
+def _sheet_columns(content: str, delimiters: str, column: str | None) -> list[str]:
+    """Return the cells of a sheet's header: its first row, unless that is a title over columns."""
+    lines = [line.strip(text.INVISIBLE) for line in content.split("\n", 20)[:20]]
+    rows: list[list[str]] = []
+    for line in lines:
+        with suppress(csv.Error):
+            splits = [next(csv.reader([line], delimiter=each), []) for each in delimiters]
+            cells = max(([cell.strip() for cell in split] for split in splits), key=len)
+            rows += [cells] if any(cells) and not line.lower().startswith("sep=") else []
+    if not rows or _matching(rows[0], column):
+        return next(iter(rows), [])
+    return next((cells for cells in rows if sum(map(bool, cells)) > 1), rows[0])
+
+
+def _matching(names: Sequence[Any], column: str | None) -> list[Any]:
+    """Return the columns that are called `column`, or without one, those with a usual name."""
+    wanted = _USUAL_COLUMNS if column is None else [str(column).strip().casefold()]
+    exact = [name for name in names if name == column]
+    return exact or [name for name in names if str(name).strip().casefold() in wanted]
+
+
+def _choose(names: Sequence[Any], column: str | None, *, any_name: bool = True) -> Any:
+    """Return the column that was asked for, or else the one with a usual name, or the only one."""
+    found = _matching(names, column)
+    if len(found) == 1:
+        return found[0]
+    if column is None and any_name and len(names) == 1:
+        return names[0]
+    problem = "Which column holds the prompts?"
+    if column is not None:
+        problem = f"There is {'more than one' if found else 'no'} column {column!r}."
+    cure = (
+        "" if any_name else " If the file has no header and a prompt on each line, end it in .txt."
+    )
+    raise InvalidInput(
+        f"{problem} Name one of {_listed(names)} with --text-column, or text_column= in "
+        f"Python.{cure}"
+    )
+
+
+def _prompt(cell: Any, place: str) -> Prompt:
+    cell = _values(cell) if _is_list(cell) else cell
+    if isinstance(cell, str) and cell:
+        return cell
+    if not _is_chat(cell):
+        raise InvalidInput(
+            f"{place} has no prompt: {validation.quoted(cell)} is not some text or a list of chat "
+            "messages. Fill it in, or remove it."
+        )
+    if all("role" in message and not {"parts", "value"} & message.keys() for message in cell):
+        return list(cell)
+    return chat.to_messages((each.speaker, each.text) for each in chat.parse_messages(cell))
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(message_shapes.is_message, value))
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _is_column(value: Any) -> bool:
+    return _is_list(value) and not _is_chat(value)
+
+
+def _values(column: Any) -> list[Any]:
+    return list(column.to_pylist() if hasattr(column, "to_pylist") else column)
+
+
+def _listed(names: Sequence[object]) -> str:
+    return ", ".join(map(validation.quoted, names[:12])) + (", ..." if len(names) > 12 else "")
