@@ -61,7 +61,7 @@ _TYPED = str.maketrans(
 _DETACHED = rf"(?<![{_LETTER}\p{{M}}_.)\]%°+\#\-])"
 _TOKEN = _compile(
     rf"""(
-      [A-Za-z]++ (?= [\ ,!?] | \.?\Z | \.\ )  # Most words need no closer look.
+      [A-Za-z]++ (?= [\ ,!?] | \.\  )  # Most words need no closer look.
     | [{_UNSPACED}]+
     | {_DETACHED} (?: --[A-Za-z][A-Za-z\d\-]* | -[A-Za-z][A-Za-z\d]? ) (?!{_LETTER})  # --force, -f
     | (?: {_DETACHED} - (?=[\p{{Sc}}.]?\d) )?                                       # -5
@@ -120,7 +120,7 @@ def visible(text: str) -> str:
 
 def _sentences(text: str) -> Iterator[tuple[list[str], list[str]]]:
     """Yield each sentence's tokens, after the gaps around them, of which there is one more."""
-    pieces = _TOKEN.split(segmentation.unwrap_emphasis(visible(text)))
+    pieces = _TOKEN.split(f" {segmentation.unwrap_emphasis(visible(text))} ")
     gaps, tokens, start = pieces[::2], pieces[1::2], 0
     for end, gap in enumerate(gaps[1:], 1):
         if end == len(tokens) or (gap != " " and _SENTENCE_END.search(gap)):
@@ -137,9 +137,10 @@ def _words(gaps: list[str], tokens: list[str]) -> list[Word]:
     asks = "?" in gaps[-1] or words[0].function_word in QUESTION_WORDS
     for place in places:
         token, left, right = tokens[place], gaps[place], gaps[place + 1]
-        in_identifier = "_" in (left, right) and bool(place if left == "_" else tokens[place + 1 :])
+        in_identifier = "_" in (left, right)
         written, _, clitic = token.partition("'")
-        if clitic == "t" or not (in_identifier or written in ALSO_NOUNS or not written.islower()):
+        is_ordinary = written.islower() and written not in ALSO_NOUNS and not in_identifier
+        if is_ordinary or "n't" in words[place].function_word:
             continue
         before = tokens[place - 1] if place and left == " " else ""
         after = tokens[place + 1] if place + 1 < len(tokens) and right == " " else ""

@@ -75,18 +75,21 @@ def _as_asked(word: Word, is_held: Callable[[str], bool]) -> Word:
     if word.is_exact or any(is_held(terms.term(terms.lemma(each))) for each in word.spellings):
         return Word(word.spellings)
     # "Node.js" has "js" for a part as well as ".js", and one of the two is enough.
-    return Word(tuple(part for part in word.parts if part.removeprefix(".") == part) or word.parts)
+    return Word(tuple(part for part in word.parts if not part.startswith(".")) or word.parts)
 
 
 def _only_function_words(
     text: str, found: list[Word], is_held: Callable[[str], bool]
 ) -> QueryTerms:
     singles, pairs = terms.verbatim_terms([found])
-    spelt = [found[0].function_word] if len(found) == 1 else []
-    names = [
-        *dict.fromkeys(map(terms.term, [s for word in found for s in word.spellings] or spelt))
-    ]
-    # A word by itself in lower case may be either, so the name only comes first.
-    if not (len(found) == 1 and text.islower()) and any(map(is_held, names)):
-        return QueryTerms(names, [])
-    return QueryTerms([PHRASE], names if len(found) == 1 else [], frozenset(pairs or singles))
+    if len(found) > 1:
+        names = [terms.term(key) for key in terms.keys_in([[word] for word in found])]
+        if any(map(is_held, names)):
+            return QueryTerms(names, [])
+        return QueryTerms([PHRASE], [], frozenset(pairs))
+    (word,) = found
+    name = terms.term(word.spellings[0] if word.spellings else word.function_word)
+    # In lower case it may be meant either way, so the name is only favoured.
+    if not text.islower() and is_held(name):
+        return QueryTerms([name], [])
+    return QueryTerms([PHRASE], [name], frozenset(singles))

@@ -72,6 +72,10 @@ FOUND_BY = {
     "IT replaced my laptop.": ["IT", "What did IT say?"],
     "WHO issued a warning.": ["WHO", "What did the WHO say?"],
     "WHO DID IT TO US?": [],
+    "Really, DON'T.": [],
+    "Don sang.": ["Don"],
+    "Try to_dict.": ["to_dict"],
+    "我在US和IT部门": ["US", "U.S.", "what about the us?", "IT", "What did IT say?"],
     "To be, or not to be.": ["to be or not to be", "To Be Or Not To Be"],
     "It is not to be.": [],
 }
