@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
+from manifold.schemas import folding
 from manifold.storage.catalog import checksums, inspection
 from manifold.storage.catalog.checksums import COUNTERS, SCHEMA, Table
 from manifold.storage.catalog.inspection import Flaw, damaged_error
@@ -45,6 +46,7 @@ class CheckedConnection(sqlite3.Connection):
         self._schema_version = 0
         checksums.add_functions(self)
         self.create_function("damaged", 2, partial(_stop_at_row, self.damage))
+        self.create_function("fold", 1, folding.fold, deterministic=True)
 
     def protect(self) -> None:
         """Check the schema, and begin to check rows. Call it outside a transaction."""

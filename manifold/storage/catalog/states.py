@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pydantic_core
 
-from manifold.schemas import hashing, names, tensors
+from manifold.schemas import folding, hashing, names, tensors
 from manifold.schemas.literals import SelectBy
 from manifold.schemas.states import Payload, PayloadLoader, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
@@ -256,10 +256,14 @@ class States:
         )
 
     def with_name_containing(self, key: str, limit: int) -> list[State]:
-        """Return the States whose names contain `key`. Those that begin with it come first."""
+        """Return the States whose names contain `key`, accents aside. Those that begin so lead."""
+        if not (key := folding.fold(key)):
+            return []
+        # A key in ASCII is folded already, which saves a call into Python.
+        name = "iif(length(name_key) = length(CAST(name_key AS BLOB)), name_key, fold(name_key))"
         seqs = self._db.column(
             "SELECT seq FROM main.states INDEXED BY states_by_name WHERE name_key NOT NULL "
-            "AND instr(name_key, ?) ORDER BY instr(name_key, ?) > 1, name_key LIMIT ?",
+            f"AND instr({name}, ?) ORDER BY instr({name}, ?) > 1, name_key LIMIT ?",
             *(key, key, limit),
         )
         return self.by_seqs(seqs)

@@ -85,7 +85,10 @@ def test_names_are_found_as_refs_and_then_by_a_part(lab, get, inbox):
     assert listed(get("names", text="ghost", limit=2)) == [ghost, town]
     assert listed(get("names", text="ost_TOW")) == [town]
     assert listed(get("names", text="%")) == listed(get("names", text=sure[:8])) == [sure]
-    for nothing in ("", "-", "absent", "Ghost@9", "\0", "' OR 1 --"):
+    city = lab.add(normal(8), M, 3, "Zoë in Łódź").id
+    assert listed(get("names", text="zoe in lo\u00addz")) == [city]
+    assert listed(get("names", text="öst town")) == [town]
+    for nothing in ("", "-", "\u200b", "absent", "Ghost@9", "\0", "' OR 1 --"):
         assert get("names", text=nothing) == {"states": []}
     for suffix in ("0000000a", "0000000b"):
         write_deposit(inbox, suffix, request_id=f"twice-{suffix}")
