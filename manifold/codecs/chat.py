@@ -73,16 +73,22 @@ def parse_messages(given: object, *, split_long: bool = False) -> list[Message]:
 
 def render(message: Mapping[str, Any]) -> Rendered:
     """Turn an OpenAI-style message into the text of a turn, and the reasoning that led to it."""
-    try:
-        content = gather(message)
-        format1_text = escape_surrogates(chat_format1.message_text(message))
-    except (RecursionError, TypeError):
-        raise InvalidInput("A message is nested too deeply, or is not JSON. Mend it.") from None
-    text, reasoning = escape_surrogates(content.text()), reasoning_text(content)
-    if _role(message) in MODEL_SPEAKERS:
+    role, body = _role(message), message.get("content")
+    is_plain = isinstance(body, str) and len(message.keys() & CONTENT_FIELDS) == 1
+    if is_plain and role not in _TOOL_SPEAKERS and role not in _CALLING_SPEAKERS:
+        text = format1_text = escape_surrogates(str(body))
+        reasoning, omitted = None, []
+    else:
+        try:
+            content = gather(message)
+            format1_text = escape_surrogates(chat_format1.message_text(message))
+        except (RecursionError, TypeError):
+            raise InvalidInput("A message is nested too deeply, or is not JSON. Mend it.") from None
+        text = escape_surrogates(content.text())
+        reasoning, omitted = reasoning_text(content), content.omitted
+    if role in MODEL_SPEAKERS:
         text, reasoning = split_thinking(text, reasoning)
-    differs = format1_text != text
-    return Rendered(text, reasoning, format1_text if differs else None, tuple(content.omitted))
+    return Rendered(text, reasoning, None if format1_text == text else format1_text, tuple(omitted))
 
 
 def gather(message: Mapping[str, Any]) -> content_parts.Content:
@@ -96,8 +102,8 @@ def gather(message: Mapping[str, Any]) -> content_parts.Content:
     else:
         content.add(json_text.readable(body) if role in _CALLING_SPEAKERS and body else body)
     content.add(message.get("refusal") or None)
-    if isinstance(audio := message.get("audio"), Mapping):
-        content.add(audio.get("transcript"))
+    if audio := message.get("audio"):
+        content.add(audio.get("transcript") if isinstance(audio, Mapping) else None)
         content.omitted.append("audio clip")
     for image in _listed(message.get("images")):
         content.add_media("image", {"image": image})

@@ -54,6 +54,8 @@ def _item_role(item: object) -> str | None:
 
 
 def _as_message(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "role" in given and "content" in given:
+        return given
     message = dict(given) if "role" in given else _from_langchain(given)
     if "role" not in message and "from" in message:
         message["role"] = message.pop("from")

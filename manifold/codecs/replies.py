@@ -65,12 +65,13 @@ class ChoiceAccumulator:
     def feed(self, choice: dict[str, Any]) -> None:
         """Add one entry of `choices`: a whole message, a delta or a text completion."""
         if message := typed_field(choice, "message", dict):
-            chat.gather(message)  # One that cannot be read must fail now.
+            chat.gather(message)  # One that is nested too deeply must fail now, and not later.
             self.message = message
         else:
             self._feed_delta(choice.get("delta") or {"content": choice.get("text")})
         if isinstance(logprobs := choice.get("logprobs"), dict):
-            self.text_offsets += typed_field(logprobs, "text_offset", list) or []
+            offsets = logprobs.get("text_offset") or []
+            self.text_offsets += [each for each in offsets if isinstance(each, int)]
         if (token_ids := typed_field(choice, "token_ids", list)) is not None:
             self.token_ids = self.token_ids or []
             self.token_ids += token_ids

@@ -217,20 +217,21 @@ def _conversation_turns(line: int, record: object) -> list[TurnDraft] | None:
             words = system.get("parts", system) if isinstance(system, dict) else system
             found.insert(0, {"role": "system", "content": words})
     key = next((key for key in _NAME_KEYS if fields.get(key) not in (None, "")), None)
-    shared = {"conversation": fields.pop(key) if key else "unnamed"}
+    said = [(each["role"], chat.render(each)) for each in found]
+    name, former = (fields.pop(key), None) if key else _names_from_content(said)
     unknown = {f"conversation.{key}": None for key in fields}
     turns = [
         turn
-        for each in found
+        for each, (speaker, rendered) in zip(found, said, strict=True)
         for turn in _with_reasoning(
-            line, unknown | each | shared | {"speaker": each["role"]}, chat.render(each)
+            line, unknown | each | {"conversation": name, "speaker": speaker}, rendered
         )
     ]
-    return turns if key else _named_by_content(turns)
+    return [replace(turn, format1_conversation=former) for turn in turns] if former else turns
 
 
-def _message_fields(number: int, message: Any) -> Fields:
-    fields = _normalized(message)
+def _message_fields(number: int, message: object) -> Fields:
+    fields = message if isinstance(message, dict) else {}
     if fields.get("role") is None or not fields.keys() & chat.CONTENT_FIELDS:
         raise InvalidInput(
             f"Message {number} is {validation.quoted(message)}. Each needs 'role' and 'content', "
@@ -240,16 +241,21 @@ def _message_fields(number: int, message: Any) -> Fields:
     return fields | {"content": str(content)} if type(content) in (int, float) else fields
 
 
-def _named_by_content(turns: list[TurnDraft]) -> list[TurnDraft]:
-    """Name a conversation by a hash of its turns, so that it has that name in any file."""
-    name, former = _content_name(turns), _content_name(as_format1(turns))
-    former_name = None if former == name else former
-    return [replace(turn, conversation=name, format1_conversation=former_name) for turn in turns]
+def _names_from_content(said: list[tuple[object, chat.Rendered]]) -> tuple[str, str | None]:
+    """Name a conversation by a hash of its messages, so that it has that name in any file.
+
+    Its name in a store of format 1 comes second, where that differs.
+    """
+    now, then = [], []
+    for speaker, each in said:
+        role = str(speaker).strip().casefold()
+        now.append([role, each.text, each.reasoning] if each.reasoning else [role, each.text])
+        then.append([role, each.text if each.format1_text is None else each.format1_text])
+    return _content_name(now), None if now == then else _content_name(then)
 
 
-def _content_name(turns: list[TurnDraft]) -> str:
-    content = json.dumps([[turn.speaker.casefold(), turn.text] for turn in turns])
-    return f"chat-{hashing.content_hash(content.encode())[:16]}"
+def _content_name(content: object) -> str:
+    return f"chat-{hashing.content_hash(json.dumps(content).encode())[:16]}"
 
 
 def _thread_turns(line: int, thread: chatgpt.Thread) -> list[TurnDraft]:

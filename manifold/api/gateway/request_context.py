@@ -3,6 +3,7 @@
 import json
 import logging
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -68,6 +69,8 @@ class RequestContext:
     def __post_init__(self) -> None:
         is_response = self.route == RESPONSES_ROUTE
         self.reply = responses_api.ResponseAccumulator() if is_response else ReplyAccumulator()
+        with suppress(ManifoldError):  # The engine may take messages that the store cannot.
+            self._warn_of(kind for prompt in self._prompts for m in prompt for kind in m.omitted)
 
     def can_ask_for_token_ids(self) -> bool:
         """Return whether the client's reply would stay as it is. vLLM gives ids or an echo."""
@@ -154,12 +157,11 @@ class RequestContext:
         exchanges: list[Exchange] = []
         requests = self.request_ids()
         prompts, sampling = self._prompts if requests else [], self._sampling()
-        omitted = [kind for prompt in prompts for each in prompt for kind in each.omitted]
         for index, request_id in requests.items():
             choice = self.reply.choices[index]
             number = index // self._choices_per_prompt()
             content = choice.content()
-            omitted += content.omitted
+            self._warn_of(content.omitted)
             said = self._without_echo(
                 chat.escape_surrogates(content.text()), number, choice.text_offsets
             )
@@ -188,9 +190,11 @@ class RequestContext:
                 tainted=self.tainted,
             )
             exchanges.append(exchange)
+        return exchanges
+
+    def _warn_of(self, omitted: Iterable[str]) -> None:
         if warning := chat.omitted_warning(omitted):
             self.warnings.append(warning)
-        return exchanges
 
     def _is_prefilled(self) -> bool:
         """Return whether the reply goes on with the last message, by vLLM's or Mistral's option."""

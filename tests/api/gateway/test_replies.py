@@ -113,3 +113,6 @@ def test_a_refusal_is_kept_and_an_image_is_counted(gateway):
     response = gateway.send([user([image])], {"send": {"id": "{id}", "choices": [choice]}})
     assert "1 image" in response.headers["x-manifold-warning"]
     assert gateway.said(gateway.state(response.parse().id))[-1] == ("assistant", "I cannot.")
+    streamed = gateway.send([user([image, image])], options={"stream": True})
+    assert "2 images" in streamed.headers["x-manifold-warning"]
+    assert list(streamed.parse())
