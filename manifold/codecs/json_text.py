@@ -16,6 +16,7 @@ NOT_JSON = object()
 
 _STRING = re.compile(r'"((?:[^"\\]++|\\.)*+)("?)', re.DOTALL)
 _OBJECT_START = re.compile(r'[\s\[]*+\{\s*+"')
+_FIRST_KEY = re.compile(r'\{\s*+"')
 _EXACT_FLOATS = 2**53
 
 
@@ -31,7 +32,14 @@ def readable(value: object) -> str:
     """Write a value as readable JSON. Text is changed only if it is JSON, whole or cut short."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     is_json = "\\" in text and (_OBJECT_START.match(text) or _is_json(text))
-    return unescape_strings(text) if is_json else text
+    return _unescape_strings(text) if is_json else text
+
+
+def readable_within(text: str) -> str:
+    """Like `readable`, but also for JSON that comes after other words. It cannot be undone."""
+    if "\\" not in text or not (start := _FIRST_KEY.search(text)):
+        return readable(text)
+    return text[: start.start()] + _unescape_strings(text[start.start() :])
 
 
 def canonical(value: object) -> str:
@@ -48,7 +56,7 @@ def strict(text: str) -> str:
     return _rewrite_strings(text, lambda value: json.dumps(strict(value), ensure_ascii=False)[1:-1])
 
 
-def unescape_strings(text: str) -> str:
+def _unescape_strings(text: str) -> str:
     """Undo the escapes in each quoted string, and in any JSON that such a string holds."""
 
     def rewrite(value: str) -> str:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import regex
 
+from manifold.codecs import json_text
 from manifold.propositions import function_words, segmentation
 from manifold.propositions.function_words import ALSO_NOUNS, FUNCTION_WORDS, QUESTION_WORDS
 from manifold.schemas import folding
@@ -120,6 +121,7 @@ def visible(text: str) -> str:
 
 def _sentences(text: str) -> Iterator[tuple[list[str], list[str]]]:
     """Yield each sentence's tokens, after the gaps around them, of which there is one more."""
+    text = json_text.readable_within(text)
     pieces = _TOKEN.split(f" {segmentation.unwrap_emphasis(visible(text))} ")
     gaps, tokens, start = pieces[::2], pieces[1::2], 0
     for end, gap in enumerate(gaps[1:], 1):

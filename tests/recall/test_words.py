@@ -15,6 +15,7 @@ from tests.support import dialogue, write_deposit, write_transcript
 
 # Each query finds the texts that list it, and no other text of the table.
 FOUND_BY = {
+    r'Sent {"k": "Z\u00fcrich\nLisbon"}': ["zurich", "lisbon"],
     "L'hôtel est fermé.": ["hôtel", "hotel", "l\u2019hôtel"],
     "Yar\u0131n Ankara'da olacağ\u0131m.": ["Ankara", "yarin", "Ankara'ya"],
     "İstanbul\u2019a gittim.": ["istanbul", "ISTANBUL"],
