@@ -18,7 +18,7 @@ from manifold.ingest import manual_edits, pipeline, uploads
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import links
-from manifold.runs import receipts, recording
+from manifold.runs import prompts, receipts, recording
 from manifold.schemas import responses, tensors
 from manifold.schemas.backup import Status
 from manifold.schemas.base import FailFastList, Label
@@ -34,7 +34,7 @@ from manifold.schemas.recall import RecallQuery, TextQuery
 from manifold.schemas.recipes import Derivation, Derived
 from manifold.schemas.search import Comparison, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Space, State
-from manifold.schemas.turns import Tokens
+from manifold.schemas.turns import ChatHistory, Tokens
 from manifold.search import positions
 from manifold.storage import browse, refs
 
@@ -334,6 +334,12 @@ def recall(local: LocalBackend, query: RecallQuery) -> responses.OfferList:
 def turns(local: LocalBackend, conversation: str) -> responses.TurnList:
     """List a conversation's turns, in order."""
     return responses.TurnList(turns=browse.conversation_turns(local.storage, conversation))
+
+
+@operation("GET", "/v1/turns/history", "recall")
+def chat_history(local: LocalBackend, conversation: str) -> ChatHistory:
+    """List the messages with which a conversation goes on, under its newest system prompt."""
+    return prompts.chat_history(local.storage, conversation)
 
 
 @operation("GET", "/v1/turns/tokens", "recall")

@@ -52,7 +52,7 @@ from manifold.schemas.responses import StatePage, all_pages
 from manifold.schemas.runs import Run
 from manifold.schemas.search import Comparison, Hits, Pair, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text, row_numbers
-from manifold.schemas.turns import StoredProposition, Tokens, Turn
+from manifold.schemas.turns import ChatHistory, StoredProposition, Tokens, Turn
 from manifold.storage import Storage
 from manifold.validation import TimeLike
 
@@ -828,7 +828,8 @@ class BaseStore:
 
         Args:
             engine: A `TorchEngine` or a `VllmEngine`.
-            prompt: Raw text, or a list of chat messages.
+            prompt: Raw text, or a list of chat messages. A last one of the assistant's is the start
+                of the reply, unless it has `"prefix": False`.
             mount: A ref, a `Mount`, an offer or a plan from `recall`, a fitted adapter, or a list
                 of them, which stack in order.
             conversation: A conversation to go on with. Text is then the user's next turn in it.
@@ -867,7 +868,13 @@ class BaseStore:
             forced=forced,
             logits=logits,
         )
-        return runner.generate(self, engine, prompt, mount, conversation, parent, name, options)
+
+        def history(label: str) -> ChatHistory:
+            return self.backend.call(operations.chat_history, label)
+
+        return runner.generate(
+            self, engine, prompt, mount, conversation, parent, name, options, history
+        )
 
     def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
         """List the newest receipts of mounts, oldest first.

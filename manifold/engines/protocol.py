@@ -22,6 +22,11 @@ Chat = Sequence[Mapping[str, Any]]
 Prompt = str | Chat
 
 
+def is_prefilled(prompt: Prompt) -> bool:
+    """Return whether the reply is to go on with the last message, which then has `prefix` set."""
+    return not isinstance(prompt, str) and bool(prompt[-1].get("prefix"))
+
+
 @dataclass(frozen=True, slots=True)
 class Write:
     """A mount with its tensor loaded. It changes the output of block `layer`.

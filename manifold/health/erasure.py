@@ -178,7 +178,9 @@ class _Eraser:
         `reach` says how much else goes of the turns' requests, and of `requests`.
         """
         storage = self.storage
-        rows = storage.turns.by_keys(sorted(set(turns)))
+        keys = set(turns)
+        keys.update(storage.exchanges.prompts.extending([*keys, *(o.turn for o in forgotten)]))
+        rows = storage.turns.by_keys(sorted(keys))
         outlines = [*erased.outlines(storage, rows), *forgotten]
         copies = self._find_copies(outlines)
         outlines_with_copies = [*outlines, *erased.outlines(storage, copies)]

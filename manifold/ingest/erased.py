@@ -19,10 +19,10 @@ from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.erasures import Outline, Reach
 from manifold.storage.catalog.turns import TurnRow
+from manifold.storage.history_digests import is_instruction
 
 DISTINCTIVE_BYTES = 32
 """A text of this length is known by itself. Anyone might say a shorter one."""
-_INSTRUCTIONS = ("system", "developer")
 
 
 class Said(Protocol):
@@ -58,7 +58,7 @@ def own_bytes(messages: Iterable[Said]) -> list[int]:
 
 
 def is_system_prompt(message: Said) -> bool:
-    return message.speaker.casefold() in _INSTRUCTIONS
+    return is_instruction(message.speaker)
 
 
 def passages(

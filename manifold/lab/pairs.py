@@ -129,7 +129,7 @@ class ContextReader:
         storage, capture = self._storage, original_capture(self._storage, state)
         if (reply := storage.turns.reply_of(capture.id)) is None:
             return None
-        turns = sorted(storage.turns.with_prompts(reply.key), key=lambda turn: turn.position)
+        turns = storage.turns.of_state(capture.id)
         # The first row depends only on the prompt. Any other may depend on the reply.
         if capture.policy == "first" and len(turns) > 1:
             turns.pop()

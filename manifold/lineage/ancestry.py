@@ -12,7 +12,7 @@ from manifold.storage.catalog.edges import Direction, EdgeRow
 COMPLETE: tuple[Ancestry, ...] = ("root", "recorded")
 
 _GAP_REASONS = {
-    "late": "has no State at this layer of this model; ingest its deposit",
+    "late": "has no State of this model; ingest its deposit",
     "unresolved": "is a transcript's `parent`, and no one State fits it yet; ingest or name it",
     "unrecorded": "is a reply with no request id; add one to the transcript",
     "ambiguous": "fits several requests; give the full request id in the transcript",
@@ -59,7 +59,7 @@ def late_reply_gaps(storage: Storage, states: Iterable[str]) -> list[Gap]:
             state=before,
             missing=storage.turns.label(reply),
             relation="child",
-            reason=_GAP_REASONS["late"],
+            reason="has no State at this layer of this model; ingest its deposit",
         )
         for before, reply in storage.turns.replies_without_state_after(states)
     ]

@@ -128,12 +128,12 @@ class _TurnLinker:
         """Bind a State to its replies, and replace its turn edges and its root mark."""
         edges = self._storage.edges
         id_forms = names.request_id_forms(child.request_id)
-        replies = dict.fromkeys(
-            turn
+        replies = {
+            turn: request
             for turn, request in self._turns.replies_for_requests(id_forms)
             if self._request_ids(request, child.model) == {child.request_id}
-        )
-        self._turns.bind(child, list(replies))
+        }
+        self._turns.bind(child, replies)
 
         recorded = [pair for reply in replies for pair in self._wanted_edges(reply, child)]
         is_first = bool(replies) and not recorded
@@ -192,18 +192,22 @@ class _TurnLinker:
     ) -> list[EdgeRow]:
         """Return the edges from a request's States to `child`, or a gap if there are none.
 
-        `named_parents` holds the States that a run's caller gave as parents, by request id.
+        The parents are in the child's space. If the request has none there, they are the States
+        that a run's caller named, which `named_parents` holds by request id, or else its deepest.
         """
         if len(self._request_ids(request, child.model)) > 1:
             return [EdgeRow(child.id, request, "turn", "ambiguous")]
-        same_space = [
-            capture for capture in self.captured_states(request) if capture.space == child.space
-        ]
-        edges = [EdgeRow(child.id, parent.id, "turn") for parent in same_space]
+        captures = [each for each in self.captured_states(request) if each.model == child.model]
         given = [
             state
             for full_id, state in named_parents.items()
             if request in names.request_id_forms(full_id)
         ]
-        declared = [EdgeRow(child.id, state, "declared") for state in given]
-        return edges or declared or [EdgeRow(child.id, request, "turn", "late")]
+        parents = [each for each in captures if each.space == child.space]
+        if given and not parents:
+            return [EdgeRow(child.id, state, "declared") for state in given]
+        if not captures:
+            return [EdgeRow(child.id, request, "turn", "late")]
+        deepest = max(captures, key=lambda each: (each.layer, each.site == "residual", each.site))
+        parents = parents or [each for each in captures if each.space == deepest.space]
+        return [EdgeRow(child.id, parent.id, "turn") for parent in parents]

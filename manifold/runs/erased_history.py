@@ -1,66 +1,148 @@
 """Find the erased words in an exchange, which a client's own copy of the history still holds."""
 
-from itertools import accumulate
+from collections.abc import Iterator
+from itertools import chain
 
 from manifold.ingest import erased
-from manifold.runs import history_matching
+from manifold.runs import history_lookup
+from manifold.runs.history_lookup import Lookup, Prefixes
 from manifold.schemas import names
 from manifold.schemas.exchanges import ASSISTANT, Exchange, Message
 from manifold.storage import Storage
 from manifold.storage.catalog.erasures import Reach
+from manifold.storage.catalog.turns import ExchangeRow
 
 _OPENING_BYTES = 20
 """A whole history that is shorter than this, such as "Hello.", is anyone's."""
+_BEFORE = -1
+"""Stands for the history that an engine itself put before an exchange's messages."""
 
 
 def find(storage: Storage, exchange: Exchange) -> set[int]:
     """Return the indexes of an exchange's erased messages. One past the last means its reply."""
     if not storage.erasures.exist():
         return set()
-    messages, reply = exchange.messages, len(exchange.messages)
-    # Each part is a reply with the prompts before it. The last is the prompts yet to be answered.
-    ends = [number for number, message in enumerate(messages, 1) if message.speaker == ASSISTANT]
-    parts = [range(*bounds) for bounds in zip([0, *ends], [*ends, reply], strict=True)]
-    is_own_erased = _was_erased_first(storage, exchange)
-    if exchange.deliberate and not is_own_erased:
-        return set()
+    found = _Finder(storage, exchange.joined()).find()
+    if (prefill := exchange.prefill) is not None:
+        # The two are one turn, and go together. A prefill may be an erased reply, or its start.
+        last = len(exchange.messages) - 1
+        is_start = last - 1 in found and len(prefill.encode()) >= erased.DISTINCTIVE_BYTES
+        if is_start or last in found or last in _Finder(storage, exchange).find():
+            found |= {last, last + 1}
+    if storage.erasures.reach(exchange.previous_request):
+        found.add(_BEFORE)
+    return found
 
-    chain = list(accumulate(messages, lambda d, m: history_matching.digest([m], d), initial=""))
-    sizes = list(accumulate((sum(erased.own_bytes([m])) for m in messages), initial=0))
-    equal = erased.barred_indexes(
-        storage, {index: erased.text_digest(m.text) for index, m in enumerate(messages)}
-    )
-    known = erased.barred_indexes(storage, {part.stop: chain[part.stop] for part in parts})
-    label = exchange.conversation
-    is_erased_label = label is not None and storage.erasures.has_touched(label)
-    certain: set[int] = set()
-    for part in parts:
-        is_answered = part is not parts[-1]
-        is_known = part.stop in known and (
-            is_answered or is_erased_label or sizes[part.stop] >= _OPENING_BYTES
+
+class _Finder:
+    """Judges each part of an exchange, which is a reply with the prompts before it."""
+
+    def __init__(self, storage: Storage, exchange: Exchange) -> None:
+        self._storage = storage
+        self._exchange = exchange
+        self._messages = messages = exchange.messages
+        ends = [n for n, message in enumerate(messages, 1) if message.speaker == ASSISTANT]
+        self._parts = list(map(range, [0, *ends], [*ends, len(messages)]))
+        """The last is the prompts yet to be answered."""
+        prefixes = Prefixes(exchange)
+        self._lookups = {part.stop: prefixes.lookups(part.stop) for part in self._parts}
+        texts = [{*map(erased.text_digest, message.texts)} for message in messages]
+        self._thoughts = {
+            index: erased.text_digest(message.reasoning)
+            for index, message in enumerate(messages)
+            if message.reasoning and len(message.reasoning.encode()) >= erased.DISTINCTIVE_BYTES
+        }
+        wanted = [lookup.digests for lookups in self._lookups.values() for lookup in lookups]
+        self._barred = storage.erasures.barred_digests(chain(*texts, *wanted))
+        self._equal = {index for index, digests in enumerate(texts) if digests & self._barred}
+        """The messages that have the text of an erased turn, and are not known to be others."""
+        self._certain: set[int] = set()
+
+    def find(self) -> set[int]:
+        storage, exchange, messages = self._storage, self._exchange, self._messages
+        is_own_erased, reply = _was_erased_first(storage, exchange), len(messages)
+        if exchange.deliberate and not is_own_erased:
+            return set()
+        instructions = {index for index in self._equal if erased.is_system_prompt(messages[index])}
+        *answered, unanswered = self._parts
+        for part in answered:
+            self._judge_answered(part)
+        self._judge_unanswered(unanswered)
+        found = erased.passages(messages, self._equal, self._certain, pairs_count=True)
+        found |= erased.barred_indexes(storage, self._thoughts)
+        # A system prompt is stored with the exchange that first had it, wherever it stands.
+        if instructions and (found or any(map(self._is_touched, self._parents()))):
+            found |= instructions
+
+        if is_own_erased:
+            return found | {*unanswered, reply}
+        says_it_again = storage.erasures.barred_digests([erased.text_digest(exchange.reply or "")])
+        return found | {reply} if says_it_again and reply - 1 in found else found
+
+    def _judge_answered(self, part: range) -> None:
+        """Go by the strictest way in which the history up to here is known, as matching does."""
+        lookups = self._lookups[part.stop]
+        if self._equal.isdisjoint(part) and not any(map(self._is_barred, lookups)):
+            return
+        dialogue = [index for index in part if not erased.is_system_prompt(self._messages[index])]
+        for lookup in lookups:
+            covered = dialogue[-lookup.tail_length :] if lookup.kind == "tail" else part
+            if any(map(self._is_whole, self._exchanges(lookup))):  # As greetings may be.
+                self._equal.difference_update(covered)
+                return
+            if self._is_barred(lookup) or any(self._exchanges(lookup)):
+                self._certain.update(self._equal.intersection(covered))
+                if self._is_barred(lookup):
+                    self._certain.update(set(dialogue).intersection(covered))
+                return
+
+    def _judge_unanswered(self, part: range) -> None:
+        messages, label = self._messages, self._exchange.conversation
+        is_erased_label = label is not None and self._storage.erasures.has_touched(label)
+        verbatim, dialogue, *_ = self._lookups[part.stop]
+        is_known = self._is_barred(verbatim) or (
+            self._is_barred(dialogue) and not any(map(self._is_whole, self._exchanges(dialogue)))
         )
-        if not is_known and equal.isdisjoint(part):
-            continue
-        if is_answered:
-            is_said_anew = _is_stored_whole(storage, exchange, chain[part.stop])
-        elif part.start:
+        is_known &= is_erased_label or sum(erased.own_bytes(messages)) >= _OPENING_BYTES
+        if not is_known and self._equal.isdisjoint(part):
+            return
+        if part.start:
             # Two clients with the same history so far differ only by their conversations' names.
-            is_distinct = label is not None or not is_known
-            is_said_anew = is_distinct and _is_untouched(storage, exchange, chain[part.start])
+            parents = self._parents() if label is not None or not is_known else []
+            is_said_anew = bool(parents) and not any(map(self._is_in_erased_conversation, parents))
         else:  # Only its name can tell a newcomer's opening from one that is sent again.
             is_said_anew = label is not None and not is_erased_label
         if is_said_anew:
-            equal.difference_update(part)
+            self._equal.difference_update(part)
         elif is_known:
-            certain.update(
-                i for i in part if i in equal or not erased.is_system_prompt(messages[i])
+            self._certain.update(
+                i for i in part if i in self._equal or not erased.is_system_prompt(messages[i])
             )
-    found = erased.passages(messages, equal, certain, pairs_count=True)
 
-    if is_own_erased:
-        return found | {*parts[-1], reply}
-    says_it_again = storage.erasures.barred_digests([erased.text_digest(exchange.reply or "")])
-    return found | {reply} if says_it_again and reply - 1 in found else found
+    def _parents(self) -> list[ExchangeRow]:
+        """Return the exchanges that the whole history may repeat."""
+        lookups = self._lookups.get(self._parts[-1].start, ()) if len(self._parts) > 1 else ()
+        return next(filter(None, (list(self._exchanges(lookup)) for lookup in lookups)), [])
+
+    def _exchanges(self, lookup: Lookup) -> Iterator[ExchangeRow]:
+        found = history_lookup.histories(self._storage, self._exchange, lookup)
+        return (history.exchange for history in found)
+
+    def _is_barred(self, lookup: Lookup) -> bool:
+        return not self._barred.isdisjoint(lookup.digests)
+
+    def _is_whole(self, row: ExchangeRow) -> bool:
+        turns = self._storage.turns.with_prompts(row.turn)
+        return not self._storage.erasures.among(turn.key for turn in turns)
+
+    def _is_in_erased_conversation(self, row: ExchangeRow) -> bool:
+        (turn,) = self._storage.turns.by_keys([row.turn])
+        return self._storage.erasures.has_touched(turn.conversation)
+
+    def _is_touched(self, row: ExchangeRow) -> bool:
+        """Return whether an exchange read erased words, or any of its conversation was erased."""
+        is_barred = self._storage.erasures.reach(row.request) is not None
+        return is_barred or self._is_in_erased_conversation(row)
 
 
 def without(exchange: Exchange, indexes: set[int]) -> Exchange:
@@ -89,18 +171,3 @@ def _was_erased_first(storage: Storage, exchange: Exchange) -> bool:
         return False
     others = storage.exchanges.of_requests(names.request_id_forms(exchange.request_id))
     return all(row.id == exchange.id for row in others)  # Or else a client has reused an id.
-
-
-def _is_untouched(storage: Storage, exchange: Exchange, history: str) -> bool:
-    """Return whether this history is that of a stored conversation of which nothing was erased."""
-    rows = history_matching.exchanges_with_history(storage, exchange, history)
-    replies = storage.turns.by_keys([row.turn for row in rows])
-    return bool(replies) and not any(storage.erasures.has_touched(t.conversation) for t in replies)
-
-
-def _is_stored_whole(storage: Storage, exchange: Exchange, history: str) -> bool:
-    """Return whether this history ends with an exchange that was not erased, as greetings may."""
-    return any(
-        not storage.erasures.among(turn.key for turn in storage.turns.with_prompts(row.turn))
-        for row in history_matching.exchanges_with_history(storage, exchange, history)
-    )

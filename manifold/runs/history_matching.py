@@ -1,15 +1,61 @@
-"""Find the conversation that an exchange continues, by matching its history verbatim."""
+"""Find the conversation that an exchange continues, and which of its messages are stored already.
 
-import json
+A history is compared verbatim, then without its system prompts, and then, under a conversation's
+name, as the end of a longer one. The first way in which anything fits decides.
+"""
+
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, islice, takewhile
 
 from manifold.errors import Conflict, NotFound
-from manifold.schemas import hashing, names
+from manifold.ingest import erased
+from manifold.runs import history_lookup, prompts
+from manifold.runs.history_lookup import Lookup, Prefixes
+from manifold.runs.prompts import StoredMessage
+from manifold.schemas import names
 from manifold.schemas.exchanges import ASSISTANT, AWAITED, Exchange, Message
 from manifold.storage import Storage, refs
-from manifold.storage.catalog.turns import ExchangeRow, TurnRow
+from manifold.storage.catalog.prompts import Piece
+from manifold.storage.catalog.turns import ExchangeRow, History, TurnRow
+from manifold.storage.history_digests import is_instruction
+
+_MOST_CANDIDATES = 32
+"""If more histories than this have a digest, they count as several that fit, and are not read."""
+
+Source = Piece | int
+"""Where a message's text is: in the store, or only in the exchange's messages, at this index."""
+
+
+@dataclass(frozen=True, slots=True)
+class PromptDraft:
+    """A row of `prompts`, before the new messages have turns."""
+
+    earlier: int | None
+    added: Sequence[Source]
+    pinned: dict[int, Source] | None = None
+    implied: int = 0
+    """How many messages of dialogue the engine itself put before the exchange's."""
+    extends: int | None = None
+
+    def new(self) -> list[int]:
+        """Return the indexes of the messages that the store does not hold yet."""
+        sources = chain(self.added, (self.pinned or {}).values())
+        return sorted(source for source in sources if isinstance(source, int))
+
+    def reusing(self, held: Iterable[StoredMessage], messages: Sequence[Message]) -> "PromptDraft":
+        """Return a draft that points at these stored messages wherever a new one repeats them."""
+        pieces = {(each.turn.speaker, each.turn.text): each.piece for each in held}
+
+        def reuse(source: Source) -> Source:
+            if isinstance(source, Piece):
+                return source
+            said = [(messages[source].speaker, text) for text in messages[source].texts]
+            return next((pieces[each] for each in said if each in pieces), source)
+
+        pinned = self.pinned and {index: reuse(source) for index, source in self.pinned.items()}
+        return replace(self, added=list(map(reuse, self.added)), pinned=pinned)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,122 +64,251 @@ class HistoryMatch:
 
     conversation: str
     position: int
-    new: Sequence[int]
-    """The indexes of the messages that the store does not hold yet."""
+    prompt: PromptDraft
     label: str | None
     """The name that the caller gave the conversation, without any `~2`."""
     previous: int | None = None
     """The key of the previous reply in the same conversation."""
     branches_from: str | None = None
     """The request that it follows, where that is in another conversation."""
-    earlier_pass: ExchangeRow | None = None
-    """An agent's previous call for the same reply."""
+    earlier_passes: Sequence[ExchangeRow] = ()
+    """An agent's previous calls for the same reply, newest first."""
     is_unmatched: bool = False
     """Its history holds replies, and matches no exchange or several."""
 
 
-def digest(messages: Iterable[Message], after: str = "") -> str:
-    """Hash messages as a chain, so that the digest `after` can be extended without its text."""
-    for message in messages:
-        after = hashing.content_hash(json.dumps([after, message.speaker, message.text]).encode())
-    return after
+@dataclass(frozen=True, slots=True)
+class _Link:
+    """The exchange that a request follows, and the request's prompt in terms of that."""
+
+    parent: ExchangeRow
+    prompt: PromptDraft
 
 
-def match_history(storage: Storage, exchange: Exchange) -> HistoryMatch:
+def match_history(storage: Storage, exchange: Exchange, prefixes: Prefixes) -> HistoryMatch:
     """Decide where an exchange goes. Without a match, it starts a new conversation."""
-    messages, label = exchange.messages, exchange.conversation
-    replies = [number for number, message in enumerate(messages, 1) if message.speaker == ASSISTANT]
-    known = replies[-1] if replies else 0
-    indexes = range(len(messages))
-    if further := _match_earlier_pass(storage, exchange, indexes[known:]):
-        return further
+    messages, label = exchange.joined().messages, exchange.conversation
     if label and (last := storage.turns.at(label, exchange.continues - 1)):
-        return _continue_from(storage, last, indexes[-1:], label)
-    if known and (match := _exchange_with_history(storage, exchange, digest(messages[:known]))):
-        (parent,) = storage.turns.by_keys([match.turn])
-        return _continue_from(storage, parent, indexes[known:], match.label)
-    name = _unused_name(
-        storage, label or names.completion_id(exchange.request_id.removesuffix(AWAITED))
+        turns = storage.turns.of_conversation(label)[: exchange.continues]
+        earlier, _, since = prompts.continuation(storage, turns)
+        added: list[Source] = [*(each.piece for each in since), *range(len(messages))[-1:]]
+        return _continue_from(storage, last, PromptDraft(earlier, added), label)
+
+    if exchange.previous_request:
+        link = _link_to_previous_request(storage, exchange, messages)
+    else:
+        link = _link_by_prefill(storage, exchange, prefixes) or _link_by_history(
+            storage, exchange, prefixes, messages
+        )
+    if passes := _earlier_passes(storage, exchange, link):
+        return _further_pass(storage, exchange, messages, passes, link)
+    if link is None:
+        stem = label or names.completion_id(exchange.request_id.removesuffix(AWAITED))
+        prompt = PromptDraft(_unknown_start(exchange), range(len(messages)))
+        is_unmatched = bool(exchange.previous_request or _history_end(messages))
+        return HistoryMatch(
+            _unused_name(storage, stem), 0, prompt, label, is_unmatched=is_unmatched
+        )
+    parent, label = link.parent, label or link.parent.label
+    (turn,) = storage.turns.by_keys([parent.own_turn])
+    if parent.own_turn == parent.turn and label == parent.label:
+        return _continue_from(storage, turn, link.prompt, label)
+    # It takes another name, or goes on from a pass, and so has seen none of the later ones.
+    return _branch(storage, turn, parent.request, link.prompt, label)
+
+
+# What a request follows
+
+
+def _link_by_history(
+    storage: Storage, exchange: Exchange, prefixes: Prefixes, messages: Sequence[Message]
+) -> _Link | None:
+    """Find the one exchange that a history repeats. A declared parent chooses among several."""
+    end = _history_end(messages)
+
+    def links(lookup: Lookup, candidates: Iterable[History]) -> list[_Link]:
+        drafts = ((each, _draft(storage, lookup, each, messages, end)) for each in candidates)
+        return [_Link(history.exchange, draft) for history, draft in drafts if draft]
+
+    for lookup in prefixes.lookups(end) if end else ():
+        found = history_lookup.histories(storage, exchange, lookup)
+        candidates = list(islice(found, _MOST_CANDIDATES + 1))
+        if len(candidates) <= _MOST_CANDIDATES:
+            if not (fits := links(lookup, candidates)):
+                continue
+            if len(fits) == 1:
+                return fits[0]
+        fits = links(lookup, _declared(storage, exchange.parent, chain(candidates, found)))
+        return fits[0] if len(fits) == 1 else None
+    return None
+
+
+def _link_by_prefill(storage: Storage, exchange: Exchange, prefixes: Prefixes) -> _Link | None:
+    """Find the exchange whose reply a client has sent back to be continued."""
+    link = exchange.prefill and _link_by_history(storage, exchange, prefixes, exchange.messages)
+    if not link or not link.prompt.added:
+        return None
+    *added, prefill = link.prompt.added
+    assert isinstance(prefill, Piece)
+    return replace(link, prompt=replace(link.prompt, added=added, extends=prefill.turn))
+
+
+def _link_to_previous_request(
+    storage: Storage, exchange: Exchange, messages: Sequence[Message]
+) -> _Link | None:
+    """Follow the request that the engine was told to go on from, without its system prompts."""
+    request = str(exchange.previous_request)
+    ids = {request, *(state.request_id for state in storage.turns.captured_states(request))}
+    rows = storage.exchanges.of_requests(ids)
+    if len(rows) != 1 or not history_lookup.is_same_model(storage, rows[0], exchange):
+        return None
+    turn = rows[0].own_turn
+    implied = 1 + (before.length if (before := storage.exchanges.prompts.get(turn)) else 0)
+    held = prompts.pinned_messages(storage, turn)
+    instructions, dialogue = _partition(messages)
+    front = [index for index in instructions if not dialogue or index < dialogue[0]]
+    pinned: dict[int, Source] = dict(
+        enumerate([*front, *(each.piece for each in held if not each.is_instruction)])
     )
-    return HistoryMatch(name, 0, indexes, label, is_unmatched=known > 0)
+    pinned |= {index + implied: index for index in instructions[len(front) :]}
+    draft = PromptDraft(turn, [Piece(turn), *dialogue], pinned, implied)
+    return _Link(rows[0], draft.reusing((m for m in held if m.is_instruction), messages))
 
 
-def exchanges_with_history(storage: Storage, exchange: Exchange, history: str) -> list[ExchangeRow]:
-    """Return the exchanges that end a history with this digest, and that this one could follow."""
-    return _same_model_and_label(storage, exchange, storage.exchanges.with_history(history))
+def _draft(
+    storage: Storage, lookup: Lookup, history: History, messages: Sequence[Message], end: int
+) -> PromptDraft | None:
+    """Express messages whose first `end` repeat a history, or return None if they do not."""
+    if lookup.kind == "verbatim":
+        return PromptDraft(history.prompt, [*history.reply, *range(end, len(messages))])
+    instructions, dialogue = _partition(messages)
+    old = [index for index in dialogue if index < end]
+    given = [messages[index] for index in old]
+    opening = _kept_opening(storage, history, given) if lookup.kind == "tail" else []
+    if opening is None:
+        return None
+    pinned: dict[int, Source] = {index: index for index in instructions}
+    pinned |= zip(old, opening, strict=False)
+    added: list[Source] = [*history.reply, *dialogue[len(old) :]]
+    draft = PromptDraft(history.prompt, added, dict(sorted(pinned.items())))
+    held = prompts.pinned_messages(storage, history.prompt) if instructions else []
+    return draft.reusing((each for each in held if each.is_instruction), messages)
+
+
+def _kept_opening(storage: Storage, history: History, given: list[Message]) -> list[Piece] | None:
+    """Check that a dialogue is the end of a history, and return None if it is not.
+
+    Some clients keep the first messages too, such as a task or examples. Those are returned.
+    """
+    stored = chain(
+        reversed(prompts.load(storage, history.reply)),
+        prompts.dialogue_backwards(storage, history.prompt),
+    )
+    pairs = zip(reversed(given), stored, strict=False)
+    tail = sum(1 for _ in takewhile(lambda pair: _repeats(storage, *pair), pairs))
+    if tail in (0, len(given)):
+        return [] if tail else None
+    before = [m for m in prompts.rebuild(storage, history.prompt) or [] if not m.is_instruction]
+    opening = before[: len(given) - tail]
+    return [m.piece for m in opening] if _are_same(storage, given[:-tail], opening) else None
+
+
+def _declared(storage: Storage, ref: str | None, histories: Iterable[History]) -> list[History]:
+    """Keep the histories that end with the request of a declared parent."""
+    if ref is None:
+        return []
+    requests = {ref}
+    with suppress(Conflict, NotFound):
+        requests = names.request_id_forms(refs.resolve(storage, ref).request_id or "")
+    replies = {turn for turn, _ in storage.turns.replies_for_requests(requests)}
+    return [history for history in histories if history.exchange.turn in replies]
+
+
+# Passes
+
+
+def _earlier_passes(storage: Storage, exchange: Exchange, link: _Link | None) -> list[ExchangeRow]:
+    """Return the calls so far for the reply that this one belongs to, newest first."""
+    if exchange.reply_key is None:
+        return []
+    rows = (
+        row
+        for row in storage.exchanges.with_reply_key(exchange.reply_key)
+        if exchange.conversation in (None, row.label)
+        and history_lookup.is_same_model(storage, row, exchange)
+    )
+    for key, group in groupby(rows, lambda row: row.turn):
+        passes, (reply,) = list(group), storage.turns.by_keys([key])
+        # A key can be used again, and a history that leads elsewhere is of another reply.
+        fits = link is None or link.parent.turn == key or _follows(storage, reply, link.parent)
+        if fits and _is_last(storage, reply):
+            return passes
+    return []
+
+
+def _follows(storage: Storage, reply: TurnRow, parent: ExchangeRow) -> bool:
+    named = {branch.ref for branch in storage.turns.branches(reply.key)}
+    return reply.previous == parent.turn or parent.request in named
+
+
+def _further_pass(
+    storage: Storage,
+    exchange: Exchange,
+    messages: Sequence[Message],
+    passes: list[ExchangeRow],
+    link: _Link | None,
+) -> HistoryMatch:
+    """Add a pass to a reply. It shares the turns that it repeats, and stores all else it holds."""
+    latest = passes[0]
+    turns = sorted(storage.turns.with_prompts(latest.turn))
+    held = [StoredMessage(Piece(turn.key), turn) for turn in turns]
+    if link:
+        prompt = link.prompt
+    else:
+        before = prompts.rebuild(storage, latest.own_turn) or []
+        start = len(before) if _are_same(storage, messages[: len(before)], before) else 0
+        earlier = latest.own_turn if start else _unknown_start(exchange)
+        prompt = PromptDraft(earlier, range(start, len(messages)))
+        held = before + held
+    prompt = prompt.reusing(held, messages)
+    # Replies after the shared question are the agent's own drafts, and those before it are not.
+    has_history = link is None and _history_end(messages) > 0
+    return HistoryMatch(
+        turns[-1].conversation,
+        turns[-1].position + 1,
+        prompt,
+        latest.label,
+        earlier_passes=passes,
+        is_unmatched=has_history and _partition(messages)[1][0] in prompt.new(),
+    )
+
+
+# Where its turns go
 
 
 def _continue_from(
-    storage: Storage, turn: TurnRow, new: Sequence[int], label: str | None
+    storage: Storage, turn: TurnRow, prompt: PromptDraft, label: str | None
 ) -> HistoryMatch:
     """Append to the conversation if `turn` is its last, and otherwise branch into a new one."""
     reply = turn if turn.reply == turn.key else _reply_before(storage, turn)
     if _is_last(storage, turn):
-        return HistoryMatch(turn.conversation, turn.position + 1, new, label, reply and reply.key)
+        return HistoryMatch(
+            turn.conversation, turn.position + 1, prompt, label, reply and reply.key
+        )
     request = next(reversed(storage.turns.requests(reply.key)), None) if reply else None
-    stem = label or turn.conversation.partition("~")[0]
-    name = _unused_name(storage, stem)
-    return HistoryMatch(name, 0, new, label, branches_from=request, is_unmatched=request is None)
+    return _branch(storage, turn, request, prompt, label)
+
+
+def _branch(
+    storage: Storage, turn: TurnRow, request: str | None, prompt: PromptDraft, label: str | None
+) -> HistoryMatch:
+    name = _unused_name(storage, label or turn.conversation.partition("~")[0])
+    return HistoryMatch(name, 0, prompt, label, branches_from=request, is_unmatched=request is None)
 
 
 def _reply_before(storage: Storage, turn: TurnRow) -> TurnRow | None:
     earlier = storage.turns.of_conversation(turn.conversation)[: turn.position]
     return next((each for each in reversed(earlier) if each.reply == each.key), None)
-
-
-def _match_earlier_pass(
-    storage: Storage, exchange: Exchange, indexes: Sequence[int]
-) -> HistoryMatch | None:
-    if exchange.reply_key is None:
-        return None
-    passes = storage.exchanges.with_reply_key(exchange.reply_key)
-    for earlier in _same_model_and_label(storage, exchange, passes):
-        (turn,) = storage.turns.by_keys([earlier.turn])
-        if _is_last(storage, turn):
-            held = {(each.speaker, each.text) for each in storage.turns.with_prompts(turn.key)}
-            said = [(message.speaker, message.text) for message in exchange.messages]
-            new = [index for index in indexes if said[index] not in held]
-            position = turn.position + 1
-            return HistoryMatch(
-                turn.conversation, position, new, earlier.label, earlier_pass=earlier
-            )
-    return None
-
-
-def _exchange_with_history(
-    storage: Storage, exchange: Exchange, history: str
-) -> ExchangeRow | None:
-    """Find the one exchange that a history repeats. A declared parent chooses among several."""
-    candidates = exchanges_with_history(storage, exchange, history)
-    if len(candidates) > 1 and exchange.parent:
-        declared = _request_ids_of(storage, exchange.parent)
-        candidates = [row for row in candidates if declared & set(storage.turns.requests(row.turn))]
-    return candidates[0] if len(candidates) == 1 else None
-
-
-def _request_ids_of(storage: Storage, ref: str) -> set[str]:
-    with suppress(Conflict, NotFound):
-        return names.request_id_forms(refs.resolve(storage, ref).request_id or "")
-    return {ref}
-
-
-def _same_model_and_label(
-    storage: Storage, exchange: Exchange, rows: list[ExchangeRow]
-) -> list[ExchangeRow]:
-    return [
-        row
-        for row in rows
-        if exchange.conversation in (None, row.label)
-        and _is_same_model(storage, row.model, exchange.model)
-    ]
-
-
-def _is_same_model(storage: Storage, a: str, b: str) -> bool:
-    with suppress(Conflict):
-        return a == b or (
-            (known := storage.models.find(a)) is not None and known == storage.models.find(b)
-        )
-    return False
 
 
 def _is_last(storage: Storage, turn: TurnRow) -> bool:
@@ -146,3 +321,41 @@ def _unused_name(storage: Storage, stem: str) -> str:
         number += 1
         name = f"{stem}~{number}"
     return name
+
+
+# Messages
+
+
+def _history_end(messages: Sequence[Message]) -> int:
+    """Count the messages up to the last reply."""
+    return max((n for n, each in enumerate(messages, 1) if each.speaker == ASSISTANT), default=0)
+
+
+def _partition(messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+    """Return the indexes of the system prompts, and those of the dialogue."""
+    instructions, dialogue = list[int](), list[int]()
+    for index, message in enumerate(messages):
+        (instructions if is_instruction(message.speaker) else dialogue).append(index)
+    return instructions, dialogue
+
+
+def _unknown_start(exchange: Exchange) -> int | None:
+    """Return what an unmatched prompt builds on: nothing, or else a key that no turn has."""
+    return 0 if exchange.previous_request else None
+
+
+def _are_same(storage: Storage, given: Sequence[Message], stored: Sequence[StoredMessage]) -> bool:
+    return len(given) == len(stored) and all(
+        _repeats(storage, *pair) for pair in zip(given, stored, strict=True)
+    )
+
+
+def _repeats(storage: Storage, message: Message, stored: StoredMessage) -> bool:
+    """Return whether a message has a turn's speaker and text, or the text that was erased."""
+    turn, texts = stored.turn, message.texts
+    if turn.speaker != message.speaker:
+        return False
+    if turn.text or "" in texts:
+        return turn.text in texts
+    gone = {digest for digest, _ in storage.erasures.digests_of([turn.key])}
+    return not gone.isdisjoint(map(erased.text_digest, texts))

@@ -31,7 +31,6 @@ from manifold.schemas.mounts import (
 )
 from manifold.schemas.responses import StatePage
 from manifold.schemas.states import Model, Ref, State
-from manifold.schemas.turns import Turn
 
 
 class ExchangeSink(Protocol):
@@ -46,8 +45,6 @@ class RunStore(Protocol):
     def get(self, ref: Ref) -> State: ...
 
     def page(self, model: str | None = None, *, limit: int = ...) -> StatePage: ...
-
-    def turns(self, conversation: str) -> list[Turn]: ...
 
     def models(self) -> list[Model]: ...
 

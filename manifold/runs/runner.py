@@ -19,6 +19,7 @@ from manifold.engines.protocol import (
     ModelCard,
     Prompt,
     SamplingParams,
+    is_prefilled,
 )
 from manifold.errors import Conflict, InvalidInput, NotFound
 from manifold.ingest.sources import SourceFile
@@ -31,7 +32,7 @@ from manifold.schemas.literals import CapturePolicy, CaptureSpan
 from manifold.schemas.mounts import MountReport, Mounts, require_verified, split_mounts
 from manifold.schemas.runs import Run
 from manifold.schemas.states import Ref
-from manifold.schemas.turns import SamplingSettings
+from manifold.schemas.turns import ChatHistory, SamplingSettings
 
 Layers = int | Iterable[int] | Literal["all"] | None
 Table = Any
@@ -94,14 +95,17 @@ def generate(
     parent: Ref | None,
     name: str | None,
     options: RunOptions,
+    read_history: Callable[[str], ChatHistory],
 ) -> Run:
-    """Generate and record one reply. `Store.generate` documents the arguments."""
+    """Generate and record one reply. `Store.generate` documents all but the last argument."""
     details: dict[str, Any] = {"name": None if name is None else require_free_name(store, name)}
     if conversation is not None:
         details["conversation"] = validation.label(conversation, "A conversation")
         if isinstance(prompt, str):
-            prompt, details["continues"] = _with_history(store, conversation, prompt)
+            prompt, details["continues"] = _with_history(read_history(conversation), prompt)
     details |= {"messages": _messages(prompt), "sampling": options.settings()}
+    prompt = _with_prefill(prompt)
+    details["prefilled"] = is_prefilled(prompt)
 
     states, adapters = split_mounts(mounts)
     card, adapter_writes = mounting.prepare_adapters(store, _describe(engine), adapters)
@@ -193,14 +197,19 @@ def _describe(engine: Engine) -> ModelCard:
     return engine.describe()
 
 
-def _with_history(store: RunStore, conversation: str, text: str) -> tuple[Prompt, int]:
-    """Return the conversation's messages with `text` after them, and its number of turns."""
-    try:
-        turns = store.turns(conversation)
-    except NotFound:
-        turns = []
-    history = chat.to_messages((turn.speaker, turn.text) for turn in turns)
-    return [*history, {"role": "user", "content": text}], len(turns)
+def _with_history(history: ChatHistory, text: str) -> tuple[Prompt, int]:
+    """Return a conversation's messages with `text` after them, and its number of turns."""
+    messages = chat.to_messages((turn.speaker, turn.text) for turn in history.messages)
+    return [*messages, {"role": "user", "content": text}], history.turns
+
+
+def _with_prefill(prompt: Prompt) -> Prompt:
+    """Mark a last message of the assistant's as the reply's start, unless it says otherwise."""
+    if isinstance(prompt, str):
+        return prompt
+    *earlier, last = prompt
+    is_open = last.get("role") == ASSISTANT and not last.get("tool_calls")
+    return [*earlier, {"prefix": True, **last}] if is_open else prompt
 
 
 def _messages(prompt: Prompt) -> list[Message]:

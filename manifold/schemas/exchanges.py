@@ -38,6 +38,11 @@ class Message(Record):
     omitted: tuple[str, ...] = Field(default=(), exclude=True)
     """The kind of each part that is not text, such as `image`."""
 
+    @property
+    def texts(self) -> list[str]:
+        """The texts under which a store may hold it: its own, and then format 1's."""
+        return [self.text] if self.format1_text is None else [self.text, self.format1_text]
+
 
 class Exchange(Record):
     """One request and its reply."""
@@ -78,6 +83,23 @@ class Exchange(Record):
     deliberate: bool = Field(
         default=False, description="Store its prompt even if the same words were erased."
     )
+
+    @property
+    def prefill(self) -> str | None:
+        """The start of the reply, if the caller gave that."""
+        is_given = self.prefilled and self.reply is not None
+        return (
+            self.messages[-1].text if is_given and self.messages[-1].speaker == ASSISTANT else None
+        )
+
+    def joined(self) -> Self:
+        """Return the exchange with any prefill moved from its messages into its reply."""
+        if self.prefill is None:
+            return self
+        *messages, last = self.messages
+        reasoning = "\n".join(filter(None, (last.reasoning, self.reasoning))) or None
+        update = {"messages": messages, "reply": f"{last.text}{self.reply}", "prefilled": False}
+        return self.model_copy(update=update | {"reasoning": reasoning})
 
 
 class Recording(Record):

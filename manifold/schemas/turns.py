@@ -90,6 +90,15 @@ class Turn(Record):
     parent: str | None = None
 
 
+class ChatHistory(Record):
+    """What a conversation's next request begins with."""
+
+    messages: list[Turn] = Field(
+        description="The messages of its last request, across branches, and the turns since."
+    )
+    turns: int = Field(description="How many turns the conversation has; 0 if it is new.")
+
+
 class Tokens(Record):
     """A turn's tokens, as the transcript gave them.
 

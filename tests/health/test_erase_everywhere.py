@@ -313,7 +313,7 @@ def test_a_history_that_is_sent_again_is_not_stored_again(local, how, is_forgott
     require_gone(local)
 
 
-@pytest.mark.parametrize("how", ["another system prompt", "another model", "a window"])
+@pytest.mark.parametrize("how", ["another model", "a window"])
 def test_a_copy_that_was_sent_before_the_erasure_goes_with_it(local, how):
     converse(local)
     (name,) = send(local, RESENT[how](), "all").conversations

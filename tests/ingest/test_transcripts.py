@@ -1,5 +1,6 @@
 import itertools
 import json
+import random
 
 import pytest
 
@@ -29,15 +30,32 @@ def ancestors(store, ref):
     return requests(store.lineage.ancestors(ref).states)
 
 
-def test_edges_show_layer_by_layer_and_a_missing_layer_is_a_gap(store, ingest):
+def test_edges_show_layer_by_layer_and_go_on_where_the_layers_change(store, ingest):
     ingest("ac", chat("c", *"abc"), layers=(1, 2))
-    ingest("b", layers=(2,))
-    assert ancestors(store, "c@2") == ["b", "a"]
-    assert ancestries(store, "a@1", "c@1") == ["root", "broken"]
-    with pytest.raises(manifold.NoAncestry, match="b has no State at this layer"):
+    with pytest.raises(manifold.NoAncestry, match="b has no State of this model"):
         store.lineage.ancestors("c@1")
+    ingest("b", layers=(2,))
+    assert ancestors(store, "c@2") == ancestors(store, "c@1") == ["b", "a"]
+    assert ancestries(store, "a@1", "c@1") == ["root", "recorded"]
     below = store.lineage.descendants("a@1")
     assert (below.states, below.complete) == ([], False)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_change_of_layers_gives_the_same_edges_in_any_order(local, inbox, seed):
+    files = [
+        write_deposit(inbox, request, layers=(layer,), file_name=f"{request}{layer}.safetensors")
+        for request, layer in [("a", 1), ("a", 2), ("b", 0), ("b", 1), ("c", 5)]
+    ]
+    files.append(write_transcript(inbox / "t.jsonl", chat("c", *"abc")))
+    random.Random(seed).shuffle(files)
+    for path in files:
+        local.ingest(path)
+    pairs = [("a@2", "b@0"), ("a@1", "b@1"), ("b@1", "c@5")]
+    edges = {(local.get(parent).id, local.get(child).id, "turn") for parent, child in pairs}
+    assert set(local.lineage.graph().edges(data="kind")) == edges
+    assert local.get("c@5").ancestry == "recorded"
+    assert local.lineage.descendants("a@1").complete
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))

@@ -14,6 +14,7 @@ from tests.support.tiny_models import (
     plain_pass,
     tiny_engine,
     tiny_model,
+    tiny_tokenizer,
 )
 
 SHORT = {"max_tokens": 4, "min_tokens": 4}
@@ -60,6 +61,37 @@ def test_a_conversation_goes_on_from_its_stored_turns(store, engine):
     for child in (second, again):  # The repeated history branches off the first reply.
         assert ids(store.lineage.ancestors(child.states[0]).states) == ids(first.states)
     assert second.states[0].logits.shape == (1, 3)
+
+
+def test_a_last_message_of_the_assistants_is_continued(local, engine):
+    question = {"role": "user", "content": "Which?"}
+    start = {"role": "assistant", "content": "The colour is"}
+    first = local.generate(engine, [question, start], conversation="talk", **SHORT)
+    as_text = local.generate(engine, "User: Which?\nAssistant: The colour is", **SHORT)
+    closed = local.generate(engine, [question, start | {"prefix": False}], **SHORT)
+    assert local.tokens("talk", 1) == local.tokens(as_text.conversation, 1)
+    assert local.turns("talk")[1].text == f"The colour is{first.text}"
+    assert len(local.turns(closed.conversation)) == 3
+    second = local.generate(engine, "Sure?", conversation="talk", layers=0, **SHORT)
+    assert (first.states[0].ancestry, second.states[0].ancestry) == ("root", "recorded")
+    assert ids(local.lineage.ancestors(second.states[0]).states) == ids(first.states)
+
+
+def test_a_conversation_goes_on_under_its_newest_system_prompt_and_across_a_branch(store, engine):
+    def ask(now, *texts):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [{"role": r, "content": t} for r, t in zip(roles, [now, *texts], strict=False)]
+        return store.generate(engine, messages, conversation="talk", forced=[letter], max_tokens=1)
+
+    (letter,) = tiny_tokenizer().encode("y", add_special_tokens=False)
+    ask("Noon.", "One?"), ask("Dusk.", "One?", "y", "Two?"), ask("Night.", "One?", "y", "Three?")
+    for name, now, question in [("talk", "Dusk.", "Two?"), ("talk~2", "Night.", "Three?")]:
+        store.generate(engine, "More?", conversation=name, **SHORT)
+        tokens = store.tokens(name, len(store.turns(name)) - 1).token_ids
+        assert tiny_tokenizer().decode(tokens, skip_special_tokens=True) == (
+            f"System: {now}\nUser: One?\nAssistant: y\nUser: {question}\nAssistant: y\n"
+            "User: More?\nAssistant:"
+        )
 
 
 def test_a_verified_mount_changes_the_logits_as_a_hook_would_and_makes_an_edge(

@@ -101,9 +101,19 @@ class ChatCompletionRequest(GenerationRequest):
 
     messages: FailFastList[OpenAIMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
+    continue_final_message: bool = Field(
+        default=False, description="Go on with the last message, and begin no new one."
+    )
+    add_generation_prompt: bool = Field(
+        default=True, description="If false, a last message of the assistant's is continued."
+    )
 
     def prompt(self) -> Prompt:
-        return [message.for_template() for message in self.messages]
+        messages = [message.for_template() for message in self.messages]
+        is_open = not self.add_generation_prompt and self.messages[-1].role == "assistant"
+        if self.continue_final_message or is_open:
+            messages[-1]["prefix"] = True
+        return messages
 
 
 class ResponseBuilder(ABC):

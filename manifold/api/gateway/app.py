@@ -19,6 +19,7 @@ from fastapi import FastAPI, Request
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from manifold.api.gateway.foreign_mounts import ForeignMountCheck
 from manifold.api.gateway.headers import parse_options
 from manifold.api.gateway.mounts import RequestMount, resolve_options
 from manifold.api.gateway.outbox import Outbox
@@ -153,8 +154,6 @@ class Relay:
         if options.name or options.parent or options.wants_mount:
             prepared = await run_sync(resolve_options, self._store, self._outbox, context)
             self._mount = RequestMount(self._upstream.engine, prepared) if prepared else None
-        if not self._mount:
-            context.taint(status.foreign_mount)
         async with (
             self._ids.claim(context, self._request.headers.get("x-request-id")),
             self._upstream.locked(self._request, exclusive=self._mount is not None),
@@ -166,9 +165,9 @@ class Relay:
         self, context: RequestContext, body: bytes, status: EngineStatus
     ) -> bytes:
         mount, failure = self._mount, "The client hung up."
+        check = ForeignMountCheck(self._upstream, context, status)
         try:
-            if mount:
-                await run_sync(mount.start)
+            await (run_sync(mount.start) if mount else check.before())
             context.awaits_reply = True
             last_bytes = await self._forward(body)
             context.awaits_reply = False
@@ -181,8 +180,8 @@ class Relay:
                 try:
                     if mount:
                         await run_sync(mount.finish, context, failure)
-                    elif status.reports_mounts and context.request_ids():
-                        context.taint(await self._upstream.foreign_mount_now())
+                    elif context.request_ids():
+                        await check.after()
                 finally:
                     await self._outbox.put(context)
         if mount and self._head[0] == 200:

@@ -12,6 +12,7 @@ from manifold.engines.protocol import Job, MountCount
 from manifold.engines.vllm import deposits
 from manifold.engines.vllm.engine import VllmEngine, require_supported
 from manifold.errors import Conflict, ManifoldError, NotFound
+from manifold.propositions import terms
 from manifold.runs import mounting
 from manifold.runs.mounting import PreparedMount
 from manifold.runs.runner import require_free_name
@@ -85,7 +86,9 @@ def _recall(store: Store, context: RequestContext) -> State | None:
     is_automatic = str(options.recall).lower() in ("auto", "true", "1")
     query = context.last_user_message()[: limits.QUERY_LENGTH] if is_automatic else options.recall
     offers = []
-    if options.within or mounting.stored_model_name(store, model):
+    # A message such as "ok" asks for nothing, and would only find an earlier "ok".
+    has_query = not is_automatic or terms.keys_of(str(query))
+    if has_query and (options.within or mounting.stored_model_name(store, model)):
         offers = store.recall(
             query,
             model,

@@ -29,6 +29,10 @@ RECORDED_ROUTES = (CHAT_ROUTE, TEXT_ROUTE, RESPONSES_ROUTE)
 
 _log = logging.getLogger("manifold")
 _TOKEN_FIELDS = ("token_ids", "prompt_token_ids")
+_UNTOLD_MOUNT = (
+    "The engine did not say whether it has a mount, so this reply does not count as a root. If it "
+    "had none, declare that with `manifold root`."
+)
 _UNTOLD_ECHO = (
     "The recorded reply begins with the echoed prompt, whose end cannot be told from token ids. "
     "Send the prompt as text, or ask for logprobs."
@@ -101,11 +105,28 @@ class RequestContext:
             part.update(dict.fromkeys(part.keys() & _TOKEN_FIELDS))
         return json.dumps(document, separators=(",", ":")).encode()
 
+    def may_be_root(self) -> bool:
+        """Return false only if the request surely has a history. It parses no text."""
+        is_response = self.route == RESPONSES_ROUTE
+        messages = self.request.get("input" if is_response else "messages")
+        if self.options.reply or self.route == TEXT_ROUTE:
+            return True
+        if is_response and responses_api.previous_id(self.request):
+            return False
+        earlier = messages[:-1] if isinstance(messages, list) else []  # The last may be a prefill.
+        return not any(isinstance(each, dict) and each.get("role") == ASSISTANT for each in earlier)
+
     def taint(self, foreign_mount: str | None) -> None:
         """Note that the request runs under someone else's mount, if there is one."""
         if foreign_mount and not self.tainted:
             self.tainted = True
             self.warnings.append(foreign_mount_warning(foreign_mount))
+
+    def doubt_mount(self) -> None:
+        """Note that the engine did not say whether it holds someone else's mount."""
+        if not self.tainted:
+            self.tainted = True
+            self.warnings.append(_UNTOLD_MOUNT)
 
     def give_up(self, error: Exception) -> None:
         """Tell the client and the log that the exchange cannot be recorded."""
@@ -201,7 +222,8 @@ class RequestContext:
         if self.route != CHAT_ROUTE or self._prompts[0][-1].speaker != ASSISTANT:
             return False
         request = self.request
-        return bool(request.get("continue_final_message") or request["messages"][-1].get("prefix"))
+        is_asked = request.get("continue_final_message") or request["messages"][-1].get("prefix")
+        return bool(is_asked) or request.get("add_generation_prompt") is False
 
     def _without_echo(self, text: str, number: int, text_offsets: list[int]) -> str:
         """Take an echo of the prompt with this number from the start of a reply."""

@@ -60,7 +60,10 @@ class Upstream:
         self._forwards_keys = not has_own_keys and not self._client.headers
         self._status: EngineStatus | None = None
         self._foreign_mount: str | None = None
+        self._injection: Json | None = None
         self._asked = 0.0
+        """When the question was sent that `_injection` answers."""
+        self._asking = anyio.Lock()
         limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
         self._transport = httpx.AsyncHTTPTransport(limits=limits, trust_env=False)
 
@@ -94,17 +97,23 @@ class Upstream:
             return await run_sync(self._fetch_status)
         return cached
 
-    async def foreign_mount_now(self) -> str | None:
-        """Ask the engine for someone else's mount. The caller must hold the engine's lock.
+    async def injection_status(self, *, fresh: bool) -> Json | None:
+        """Ask the engine for its mount, or return None if it does not answer.
 
-        An answer serves all replies that end within a moment of it, so that a busy engine is not
-        asked for each. If the engine has gone down, the last one stands.
+        A `fresh` answer is to a question that was sent after this call began, and any other may be
+        a moment older. Callers share answers, so a busy engine has one question at a time. The
+        caller must hold the engine's lock.
         """
-        if (asked := time.monotonic()) > self._asked + _MOUNT_SECONDS:
-            with suppress(ManifoldError):
-                self._note_mount(await run_sync(self._client.injection_status))
-                self._asked = asked
-        return self._foreign_mount
+        oldest = time.monotonic() - (0 if fresh else _MOUNT_SECONDS)
+        if self._asked > oldest:
+            return self._injection
+        async with self._asking:
+            if self._asked <= oldest:
+                asked, answer = time.monotonic(), None
+                with suppress(ManifoldError):
+                    self._note_mount(answer := await run_sync(self._client.injection_status))
+                self._asked, self._injection = asked, answer
+            return self._injection
 
     async def watch(self) -> None:
         """Keep refreshing the status, to notice someone else's mount and retry a failed undo."""

@@ -15,6 +15,7 @@ from manifold.engines.protocol import (
     Prompt,
     SamplingParams,
     adapted_model_name,
+    is_prefilled,
 )
 from manifold.engines.torch.adapter_hooks import DeviceAdapter
 from manifold.engines.torch.capture_hooks import CapturePlan
@@ -187,12 +188,18 @@ def encode_prompt(prompt: object, tokenizer: Any) -> tuple[list[int], tuple[str,
             raise InvalidInput("The prompt is empty. Give some text.")
         return _tokenize(prompt, tokenizer, add_special_tokens=True), ()
     messages = _template_messages(prompt, "tool_calls" in str(tokenizer.chat_template))
+    continues = is_prefilled(messages)
     if tokenizer.chat_template is None:
         lines = [f"{each['role'].capitalize()}: {each['content'].strip()}" for each in messages]
-        text = "\n".join([*lines, "Assistant:"])
+        text = "\n".join(lines).rstrip() if continues else "\n".join([*lines, "Assistant:"])
         return _tokenize(text, tokenizer, add_special_tokens=True), (_PLAIN_CHAT_STOP,)
     try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(
+            messages,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            tokenize=False,
+        )
     except Exception as error:  # A template is a program, and can raise anything.
         raise InvalidInput(
             f"The model's chat template refuses these messages ({error}). Change their roles or "

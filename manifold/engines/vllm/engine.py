@@ -18,6 +18,7 @@ from manifold.engines.protocol import (
     ModelCard,
     MountCount,
     Prompt,
+    is_prefilled,
 )
 from manifold.engines.vllm import deposits
 from manifold.engines.vllm.client import Json, ServedModel, VllmClient
@@ -234,10 +235,10 @@ class VllmEngine:
             return Completion(None, failure=error)
 
     def _complete_unmounted(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
-        _require_no_mount(self.client.injection_status())
+        _require_no_mount(before := self.client.injection_status())
         done = self._complete(job, served, prompt)
         # A client that ignores the lock can mount while the request runs.
-        _require_no_mount(status := self.client.injection_status())
+        _require_no_mount(status := self.client.injection_status(), before)
         if not status:
             done.warnings.append(_UNKNOWN_MOUNT_WARNING)
         return done
@@ -259,6 +260,8 @@ class VllmEngine:
         if isinstance(prompt, str):
             document = self.client.complete("/v1/completions", body | {"prompt": prompt})
         else:
+            if is_prefilled(prompt):
+                body |= {"continue_final_message": True, "add_generation_prompt": False}
             document = self.client.complete("/v1/chat/completions", body | {"messages": prompt})
         reply = ReplyAccumulator()
         try:
@@ -336,8 +339,8 @@ def _joined(layers: Sequence[int]) -> str:
     return ",".join(map(str, layers))
 
 
-def _require_no_mount(status: Json) -> None:
-    if source := foreign_mount(status):
+def _require_no_mount(status: Json, before: Json | None = None) -> None:
+    if source := foreign_mount(status, before):
         raise Conflict(
             f"The engine has {validation.quoted(source)} mounted, so this run is no control. "
             "--signal-inject-from leaves its file mounted. Run `manifold engine reset`."

@@ -192,9 +192,13 @@ class MountSession:
         return str(path)
 
 
-def foreign_mount(status: Json) -> str | None:
-    """Return the source of the live mount, if any. Call it while Manifold has nothing mounted."""
-    is_live = status.get("enabled") is True and not status.get("exhausted")
+def foreign_mount(status: Json, before: Json | None = None) -> str | None:
+    """Return the source of the live mount, if any. Call it while Manifold has nothing mounted.
+
+    Given the status `before` a request, a mount that has been used up since then counts too.
+    """
+    is_spent = status.get("exhausted") and before in (None, status)
+    is_live = status.get("enabled") is True and not is_spent
     return str(status.get("source") or "a State") if is_live else None
 
 

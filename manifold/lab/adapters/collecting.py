@@ -258,10 +258,9 @@ def _from_states(storage: Storage, given: list[StatePair], provenance: PairsProv
 def _source(storage: Storage, pair: StatePair) -> dict[str, object]:
     """Describe a pair by its States and a hash of X's prompt, whose words stay in the store."""
     source: dict[str, object] = {"x": pair.source.id, "y": pair.target.id}
-    if reply := storage.turns.reply_of(original_capture(storage, pair.source).id):
-        turns = sorted(storage.turns.with_prompts(reply.key), key=lambda turn: turn.position)
-        if prompt := [turn.text for turn in turns if turn.speaker not in (ASSISTANT, REASONING)]:
-            source["prompt_key"] = datasets.prompt_key(prompt)
+    turns = storage.turns.of_state(original_capture(storage, pair.source).id)
+    if prompt := [turn.text for turn in turns if turn.speaker not in (ASSISTANT, REASONING)]:
+        source["prompt_key"] = datasets.prompt_key(prompt)
     return source
 
 

@@ -258,8 +258,11 @@ def _prompt_of(storage: Storage, state: State) -> _PromptTurns:
     """Return the turns that led to a State: none if they were not stored, or were erased."""
     if (reply := storage.turns.reply_of(state.id)) is None:
         return ()
-    turns = storage.turns.of_conversation(reply.conversation)[: reply.position + 1]
-    while turns and turns[-1].reply == reply.key and turns[-1].speaker in (ASSISTANT, REASONING):
+    before = storage.turns.of_conversation(reply.conversation)[: reply.position]
+    turns = [turn for turn in before if turn.reply != reply.reply] + storage.turns.of_state(
+        state.id
+    )
+    while turns and turns[-1].reply == reply.reply and turns[-1].speaker in (ASSISTANT, REASONING):
         turns.pop()
     if not turns or not turns[-1].text:
         return ()

@@ -1,23 +1,32 @@
 """Catalog tables for conversations: turns and recorded exchanges.
 
 A turn is given by its catalog key. A reply lists the requests that produced it, and is bound to
-their States. Each prompt points at the reply that it led to.
+their States. Each prompt points at the reply that it led to. Where a reply took several passes, a
+State is bound only to those of its turns that its own pass read or wrote.
 """
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from manifold.schemas import names
 from manifold.schemas.exchanges import REASONING
 from manifold.schemas.turns import SamplingSettings, Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
+from manifold.storage.catalog.prompts import Piece, Prompts, decode_pieces, encode_pieces
 from manifold.storage.catalog.tokens import TokenChunks
 
+_IS_BOUND = (
+    "b.turn = t.reply AND (b.seen IS NULL OR EXISTS (SELECT 1 FROM json_each(b.seen) span "
+    "WHERE t.key BETWEEN json_extract(span.value, '$[0]') AND json_extract(span.value, '$[1]')))"
+)
 _TURN_STATES_JOIN = (
-    "turns t CROSS JOIN bindings b ON b.turn = t.reply CROSS JOIN states s ON s.id = b.state "
+    f"turns t CROSS JOIN bindings b ON {_IS_BOUND} CROSS JOIN states s ON s.id = b.state "
     "CROSS JOIN spaces p ON p.key = s.space"
 )
+_OWN_TURN = "coalesce(json_extract(b.seen, '$[#-1][1]'), b.turn)"
+_HISTORIES_PER_READ = 64
 
 
 class TurnRow(NamedTuple):
@@ -64,6 +73,8 @@ class CapturedState(NamedTuple):
     model: int
     request_id: str
     present: bool
+    layer: int
+    site: str
 
 
 class Branch(NamedTuple):
@@ -88,6 +99,17 @@ class ExchangeRow(NamedTuple):
     request: str
     own_turn: int
     witnessed: bool
+
+
+class History(NamedTuple):
+    """What a digest stands for: a recorded prompt, and an exchange's reply after it."""
+
+    exchange: ExchangeRow
+    prompt: int
+    reply: list[Piece]
+
+
+_EXCHANGE_COLUMNS = ", ".join(f"e.{column}" for column in ExchangeRow._fields)
 
 
 class Turns:
@@ -124,16 +146,23 @@ class Turns:
         return self.chunks.read(turn.token_root, turn.token_count)
 
     def reply_of(self, state_id: str) -> TurnRow | None:
-        """Return the reply that a State was captured on, if there is one."""
-        keys = self._db.column("SELECT turn FROM bindings WHERE state = ? LIMIT 1", state_id)
-        return next(iter(self.by_keys(keys)), None)
+        """Return the reply that a State was captured on, which may be an early pass, if any."""
+        sql = f"SELECT {_OWN_TURN} FROM bindings b WHERE state = ? LIMIT 1"
+        return next(iter(self.by_keys(self._db.column(sql, state_id))), None)
+
+    def of_state(self, state_id: str) -> list[TurnRow]:
+        """Return the reply that a State was captured on, after the prompts that led to it."""
+        if (reply := self.reply_of(state_id)) is None:
+            return []
+        turns = self.by_keys(sorted(self.bound_to([state_id])))
+        return [turn for turn in turns if turn.reply == reply.reply]
 
     def prompt_starts(self, states: Iterable[str], length: int) -> dict[str, str]:
         """Return, by State, the start of the last turn before its reply, or else of the reply."""
         sql = (
             "SELECT b.state, substr(t.text, 1, ?) FROM bindings b "
-            f"CROSS JOIN turns t ON t.reply = b.turn WHERE b.state IN {EACH} AND t.text != '' "
-            "ORDER BY t.key != b.turn AND t.speaker != ?, t.position"
+            f"CROSS JOIN turns t ON {_IS_BOUND} WHERE b.state IN {EACH} AND t.text != '' "
+            f"ORDER BY t.key != {_OWN_TURN} AND t.speaker != ?, t.position"
         )
         return dict(self._db.all(sql, length, each(states), REASONING))
 
@@ -152,7 +181,7 @@ class Turns:
 
     def bound_to(self, states: Iterable[str]) -> list[int]:
         """Return the replies that these States were captured on, and their prompts."""
-        sql = "SELECT t.key FROM bindings b CROSS JOIN turns t ON t.reply = b.turn"
+        sql = f"SELECT t.key FROM bindings b CROSS JOIN turns t ON {_IS_BOUND}"
         return self._db.column(f"{sql} WHERE b.state IN {EACH}", each(states))
 
     def put(self, conversation: str, position: int, turn: TurnDraft) -> int:
@@ -187,6 +216,8 @@ class Turns:
         )
         self.set_order(new, new, self.previous(old))
         self._db.run("UPDATE turns SET reply = ?, previous = NULL WHERE reply = ?", new, old)
+        sql = "UPDATE exchanges SET seen = json_array(json_array(0, own_turn))"
+        self._db.run(f"{sql} WHERE turn = ? AND seen IS NULL", old)
         for table in ("exchanges", "histories"):
             self._db.run(f"UPDATE {table} SET turn = ? WHERE turn = ?", new, old)
 
@@ -194,7 +225,7 @@ class Turns:
         """Delete turns, and those of their tokens that no other turn shares."""
         sql = f"SELECT 1 FROM turns WHERE key IN {EACH} AND token_root NOT NULL LIMIT 1"
         had_tokens = self._db.value(sql, each(turns))
-        for table in ("turn_requests", "branches", "bindings", "exchanges", "histories"):
+        for table in ("turn_requests", "branches", "bindings", "exchanges", "histories", "prompts"):
             self._db.run(f"DELETE FROM {table} WHERE turn IN {EACH}", each(turns))
         self._db.run(f"DELETE FROM turns WHERE key IN {EACH}", each(turns))
         if had_tokens:
@@ -242,7 +273,7 @@ class Turns:
         Removed States are included.
         """
         part = (
-            "SELECT id, space, model, request_id, {present} FROM {table} "
+            "SELECT id, space, model, request_id, {present}, layer, site FROM {table} "
             "CROSS JOIN spaces ON spaces.key = space WHERE completion_id IN (?, ?)"
         )
         keys = (request, names.completion_id(request))
@@ -283,12 +314,13 @@ class Turns:
             each(requests),
         )
 
-    def bind(self, capture: CapturedState, turns: Sequence[int]) -> None:
-        """Replace the replies that a State is bound to."""
+    def bind(self, capture: CapturedState, replies: Mapping[int, str]) -> None:
+        """Replace the replies that a State is bound to. Each comes with its id for the request."""
         self._db.run("DELETE FROM bindings WHERE state = ?", capture.id)
         self._db.run_many(
-            "INSERT INTO bindings VALUES (?, ?, ?)",
-            [(capture.id, turn, capture.space) for turn in turns],
+            "INSERT INTO bindings VALUES "
+            "(?1, ?2, ?3, (SELECT seen FROM exchanges WHERE request = ?4 AND +turn = ?2))",
+            [(capture.id, turn, capture.space, request) for turn, request in replies.items()],
         )
 
     def bound_states(self, turns: Iterable[int]) -> list[str]:
@@ -296,11 +328,13 @@ class Turns:
         return self._db.column(sql, each(turns))
 
     def replies_without_state_after(self, states: Iterable[str]) -> list[tuple[str, int]]:
-        """Return (State, next reply) where that reply has no State in the same space."""
+        """Return (State, next reply) where no State of that reply is in its space or its child."""
         return self._db.all(
             "SELECT b.state, t.key FROM bindings b CROSS JOIN turns t ON t.previous = b.turn "
             f"WHERE b.state IN {EACH} AND NOT EXISTS "
-            "(SELECT 1 FROM bindings next WHERE next.turn = t.key AND next.space = b.space)",
+            "(SELECT 1 FROM bindings next WHERE next.turn = t.key AND "
+            "(next.space = b.space OR EXISTS "
+            "(SELECT 1 FROM edges WHERE child = next.state AND parent = b.state)))",
             each(states),
         )
 
@@ -310,19 +344,31 @@ class Exchanges:
 
     def __init__(self, db: Database) -> None:
         self._db = db
+        self.prompts = Prompts(db)
 
     def by_id(self, exchange_id: str) -> ExchangeRow | None:
         return next(iter(self._select("id = ?", exchange_id)), None)
 
-    def with_history(self, digest: str) -> list[ExchangeRow]:
-        """Return one exchange for each reply that ends the history with this digest."""
-        return self._select(
-            "turn IN (SELECT turn FROM histories WHERE digest = ?) GROUP BY turn", digest
+    def with_history(self, digest: str, label: str | None) -> Iterator[History]:
+        """Yield the histories with this digest, and with this label if one is given.
+
+        They are read as they are asked for, since any number may begin with the same greeting.
+        """
+        sql = (
+            f"SELECT {_EXCHANGE_COLUMNS}, h.prompt, h.reply FROM histories h "
+            "CROSS JOIN exchanges e ON e.turn = h.turn AND e.own_turn = h.own_turn "
+            "WHERE h.digest = ?1 AND h.turn > ?2 AND (?3 IS NULL OR e.label = ?3) "
+            "ORDER BY h.turn LIMIT ?4"
         )
+        after = 0
+        while rows := self._db.all(sql, digest, after, label, _HISTORIES_PER_READ):
+            for *row, prompt, reply in rows:
+                yield History(exchange := ExchangeRow(*row), prompt, decode_pieces(reply))
+            after = exchange.turn
 
     def with_reply_key(self, reply_key: str) -> list[ExchangeRow]:
         """Return the passes of one reply, newest first."""
-        return self._select("reply_key = ? ORDER BY turn DESC", reply_key)
+        return self._select("reply_key = ? ORDER BY turn DESC, own_turn DESC", reply_key)
 
     def of_requests(self, requests: Iterable[str]) -> list[ExchangeRow]:
         return self._select(f"request IN {EACH}", each(requests))
@@ -345,10 +391,22 @@ class Exchanges:
         """Return whether something unrecorded came before any of these replies."""
         return bool(self._select(f"rootless AND turn IN {EACH}", each(turns)))
 
-    def put(self, row: ExchangeRow, histories: Iterable[str]) -> None:
-        self._db.run("INSERT INTO exchanges VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", *row)
-        self._db.run_many("INSERT INTO histories VALUES (?, ?)", [(h, row.turn) for h in histories])
+    def put(
+        self, row: ExchangeRow, histories: Mapping[str, History], seen: list[tuple[int, int]] | None
+    ) -> None:
+        """Store an exchange. A further pass gives the ranges of its reply's turns that it saw."""
+        spans = seen and json.dumps(seen)
+        self._db.run(f"INSERT INTO exchanges VALUES ({', '.join('?' * 11)})", *row, spans)
+        self._db.run_many(
+            "INSERT OR REPLACE INTO histories VALUES (?, ?, ?, ?, ?)",
+            [
+                (digest, row.turn, row.own_turn, history.prompt, encode_pieces(history.reply))
+                for digest, history in histories.items()
+            ],
+        )
 
     def _select(self, where: str, *parameters: object) -> list[ExchangeRow]:
-        rows = self._db.all(f"SELECT * FROM exchanges WHERE {where}", *parameters)
+        rows = self._db.all(
+            f"SELECT {_EXCHANGE_COLUMNS} FROM exchanges e WHERE {where}", *parameters
+        )
         return [ExchangeRow(*row) for row in rows]

@@ -182,7 +182,7 @@ class ScriptedEngine:
         self.received.append(heard | {"id": reply_id})
         if "status" in script:
             return JSONResponse({"error": {"message": "Refused."}}, script["status"])
-        if self.mount:
+        if self.mount and not self.mount.get("exhausted"):
             self.applied = script.get("applied", 1)
         if script.get("shut"):
             draft = write_deposit(self.captures, reply_id, file_name="deposit.partial")

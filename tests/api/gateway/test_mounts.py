@@ -3,7 +3,6 @@
 import fcntl
 import http.client
 import json
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -53,6 +52,11 @@ def test_recall_sees_the_reply_just_before_it(gateway, engine):
     assert gateway.receipt(response).verified
     asked = gateway.send(fresh(), recall="harbour crane")
     assert asked.headers["x-manifold-mounted"] == gateway.store.get("crane").id
+
+
+def test_a_message_without_a_content_word_recalls_nothing(gateway):
+    gateway.ask("Is it on?")
+    assert "x-manifold-mounted" not in gateway.send("Is it on?", recall="auto").headers
 
 
 def test_recall_mounts_nothing_that_it_cannot_vouch_for(gateway, engine):
@@ -261,19 +265,39 @@ def test_a_receipt_is_kept_though_its_exchange_cannot_be(gateway, engine):
 
 
 def test_under_someone_elses_mount_no_reply_is_a_root(gateway, engine):
+    assert gateway.ask(fresh()).ancestry == "root"
     engine.mount = {"source": "/theirs.safetensors"}
     try:
-        until(lambda: "theirs" in gateway.send(fresh()).headers.get("x-manifold-warning", ""))
-        assert gateway.ask(fresh()).ancestry == "unknown"
+        stream = gateway.send(fresh(), {"hold": True}, STREAM).http_response
     finally:
-        engine.mount = None
-    until(lambda: "x-manifold-warning" not in gateway.send(fresh()).headers)
+        engine.mount = None  # It is gone again before the reply ends.
+    engine.release.set()
+    first_event = stream.read().decode().split("\n\n")[0].removeprefix("data:")
+    after = gateway.ask(fresh())
+    assert "theirs" in stream.headers["x-manifold-warning"]
+    assert gateway.state(json.loads(first_event)["id"]).ancestry == "unknown"
+    assert after.ancestry == "root"
+
+
+@pytest.mark.parametrize("happening", ["used up", "down"])
+def test_a_root_needs_the_engines_word_that_nothing_changed(gateway, engine, happening):
+    spent = {"source": "/theirs.safetensors", "exhausted": True}
+    stream = gateway.send(fresh(), {"hold": True}, STREAM).http_response
+    engine.mount, engine.is_down = (None, True) if happening == "down" else (spent, False)
+    try:
+        engine.release.set()
+        *events, comment, _done = stream.read().decode().strip().split("\n\n")
+        engine.is_down = False
+        assert gateway.ask(fresh()).ancestry == "root"
+    finally:
+        engine.mount, engine.is_down = None, False
+    assert "as a root" in comment
+    assert gateway.state(json.loads(events[0].removeprefix("data:"))["id"]).ancestry == "unknown"
 
 
 def test_a_mount_that_someone_makes_during_a_reply_is_seen(gateway, engine):
     stream = gateway.send(fresh(), {"hold": True}, STREAM).http_response
     engine.mount = {"source": "/theirs.safetensors"}
-    time.sleep(0.03)  # For as long, the engine's last answer stands.
     try:
         engine.release.set()
         *events, comment, _done = stream.read().decode().strip().split("\n\n")
@@ -281,7 +305,6 @@ def test_a_mount_that_someone_makes_during_a_reply_is_seen(gateway, engine):
         engine.mount = None
     assert comment.startswith(": x-manifold-warning: The engine has '/theirs.safetensors' mounted")
     assert gateway.state(json.loads(events[0].removeprefix("data:"))["id"]).ancestry == "unknown"
-    until(lambda: "x-manifold-warning" not in gateway.send(fresh()).headers)
 
 
 def test_a_timeout_leaves_no_mount(tmp_path):

@@ -8,6 +8,7 @@ import safetensors.numpy
 from tests.api.gateway.support import assistant, client_of, fresh, gateway_to, user
 from tests.support import ids
 from tests.support.engine_server import MODEL, engine_server
+from tests.support.tiny_models import tiny_tokenizer
 
 GREEDY = {"max_tokens": 6, "temperature": 0}
 
@@ -77,6 +78,28 @@ def test_a_client_that_asks_for_token_ids_gets_them(gateway):
     )
     stored = gateway.store.tokens(gateway.state(reply["id"]).conversation, 2)
     assert stored.token_ids == reply["choices"][0]["token_ids"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prefilled_reply_is_a_root_that_reads_whole(gateway, stream):
+    question, start = user(f"Which colour, {stream}?"), "The colour is"
+    flags = {"continue_final_message": True, "add_generation_prompt": False}
+    reply = gateway.client.chat.completions.create(
+        model=MODEL,
+        messages=[question, assistant(start)],
+        stream=stream,
+        extra_body=flags,
+        **GREEDY,
+    )
+    documents = [each.to_dict() for each in (reply if stream else [reply])]
+    parts = [choice.get("message") or choice["delta"] for choice in choices_of(documents)]
+    whole = start + "".join(part.get("content") or "" for part in parts)
+    following = gateway.send([question, assistant(whole), user("Sure?")], None, GREEDY)
+    first, second = gateway.state(documents[0]["id"]), gateway.state(following.parse().id)
+    assert (first.ancestry, gateway.parents(second)) == ("root", {first.id: "turn"})
+    assert gateway.said(first)[:2] == [("user", question["content"]), ("assistant", whole)]
+    read = tiny_tokenizer().decode(gateway.store.tokens(first.conversation, 1).token_ids)
+    assert read.endswith("?\n[assistant]The colour is")
 
 
 def test_five_turns_then_ten_under_a_mount(gateway):

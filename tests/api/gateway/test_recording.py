@@ -47,15 +47,25 @@ def test_where_two_fit_only_a_declared_parent_chooses(gateway):
     assert chosen.conversation == twins[1].conversation
 
 
-@pytest.mark.parametrize("change", ["reply", "system", "model", "conversation"])
+@pytest.mark.parametrize("change", ["reply", "model", "conversation"])
 def test_where_none_fits_there_is_no_edge_and_no_root(gateway, change):
     gateway.ask(question := fresh())
     history = after(question, "Yes. " if change == "reply" else "Yes.")
-    history[:0] = [{"role": "system", "content": "New."}] if change == "system" else []
     extra = {"model": {"options": {"model": "other"}}, "conversation": {"conversation": fresh()}}
     state = gateway.ask(history, **extra.get(change, {}))
     assert (state.ancestry, gateway.parents(state)) == ("unknown", {})
     assert state.model.endswith("other" if change == "model" else "m")
+
+
+def test_a_trimmed_history_under_a_changing_system_prompt_is_one_conversation(gateway):
+    label, history, states = fresh(), [], []
+    for now in range(4):
+        history.append(user(f"Question {now}?"))
+        messages = [{"role": "system", "content": f"It is {now}."}, *history[-3:]]
+        states.append(gateway.ask(messages, f"Answer {now}.", conversation=label))
+        history.append(assistant(f"Answer {now}."))
+    assert gateway.store.lineage.ancestors(states[-1]).states == states[-2::-1]
+    assert len(gateway.store.turns(label)) == 12
 
 
 def test_named_conversations_keep_equal_histories_apart(gateway):

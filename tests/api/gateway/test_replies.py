@@ -116,3 +116,12 @@ def test_a_refusal_is_kept_and_an_image_is_counted(gateway):
     streamed = gateway.send([user([image, image])], options={"stream": True})
     assert "2 images" in streamed.headers["x-manifold-warning"]
     assert list(streamed.parse())
+
+
+def test_a_previous_response_is_continued(gateway):
+    first, root = respond(gateway, question := fresh(), [message("Yes.")])
+    _, child = respond(gateway, "More.", [message("No.")], previous_response_id=first.id)
+    assert gateway.parents(child) == {root.id: "turn"}
+    assert [text for _, text in gateway.said(child)] == [question, "Yes.", "More.", "No."]
+    _, orphan = respond(gateway, fresh(), [message("No.")], previous_response_id="resp_unseen")
+    assert orphan.ancestry != "root"

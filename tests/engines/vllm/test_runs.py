@@ -32,6 +32,14 @@ from tests.support.tiny_models import DEPTH, assert_close, plain_pass, tiny_mode
 # What a run gives
 
 
+def test_a_prefill_is_sent_with_vllms_options(local, engine, tap):
+    messages = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "It is"}]
+    run = local.generate(engine, messages, **TEN)
+    (sent,) = tap.posts("/v1/chat/completions")
+    assert (sent["continue_final_message"], sent["add_generation_prompt"]) == (True, False)
+    assert local.turns(run.conversation)[-1].text == f"It is{run.text}"
+
+
 @pytest.mark.parametrize(
     ("prompt", "how", "applications"),
     [

@@ -4,6 +4,7 @@ from manifold.storage.migrations.format_002 import (
     checksums,
     erasures,
     partial_pulls,
+    prompts,
     search_vectors,
     tokens,
 )
@@ -16,4 +17,5 @@ def migrate(migration: Migration) -> None:
     erasures.migrate(migration)
     partial_pulls.migrate(migration)
     search_vectors.migrate(migration)
+    prompts.migrate(migration)
     checksums.migrate(migration)
