@@ -31,6 +31,10 @@ FETCHED_BYTES = 32 * 2**20
 """Bytes of tensors in one reply, unless they are one State's."""
 PROMPTS = 1_024
 """Requests under one receipt, and exchanges in one recording."""
+CAPTURES = 64
+"""Captures in one request to an engine."""
+MEMORY_ROWS = 4_096
+"""Tokens of the new messages and the reply, past which an exchange leaves no memory trace."""
 
 # Search.
 

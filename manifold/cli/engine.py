@@ -18,7 +18,10 @@ app = typer.Typer(help="Run a model that captures and mounts States.", no_args_i
 def serve(
     session: Session,
     model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
-    captures: Annotated[Path, typer.Option(metavar="FOLDER", help="Where deposits are written.")],
+    captures: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Also act as the patched vLLM, with deposits here."),
+    ] = None,
     sources: Annotated[
         list[Path] | None,
         typer.Option(metavar="FOLDER", help="Another folder that mounts may read. Repeatable."),
@@ -38,8 +41,13 @@ def serve(
         str, typer.Option(help="Positions to keep: last, first, mean or all.")
     ] = "last",
 ) -> None:
-    """Serve MODEL behind the patched vLLM's HTTP protocol."""
-    captures = files.local_path(captures)
+    """Serve MODEL behind OpenAI's API, with captures and mounts."""
+    if captures is None and (sources or (layers, policy) != ("last", "last")):
+        raise typer.BadParameter(
+            "--sources, --layers and --policy need --captures. Without it, each request says what "
+            "it captures and mounts."
+        )
+    captures = captures and files.local_path(captures)
     with listening(host, port) as listener:
         with terminal.explaining_delay(f"Loading {model}."):
             engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
@@ -55,8 +63,8 @@ def serve(
             tokens=policy,
             sources=sources or (),
         )
-        greeting = f"Serving {served_name or model} at {listener.url} (deposits go to {captures})."
-        listener.serve(service, [greeting])
+        deposits = f"deposits go to {captures}" if captures else "captures come back with replies"
+        listener.serve(service, [f"Serving {served_name or model} at {listener.url} ({deposits})."])
 
 
 @command(app)

@@ -35,11 +35,12 @@ CapturesFolder = Annotated[
 OptionalEngineUrl = Annotated[
     str | None,
     typer.Option(
-        "--engine", metavar="URL", help="The patched vLLM or `engine serve`; needs --captures."
+        "--engine", metavar="URL", help="`engine serve`, or any OpenAI-compatible server."
     ),
 ]
 OptionalCaptures = Annotated[
-    Path | None, typer.Option("--captures", metavar="FOLDER", help="Where its deposits appear.")
+    Path | None,
+    typer.Option("--captures", metavar="FOLDER", help="Where the patched vLLM's deposits appear."),
 ]
 Exports = Annotated[
     Path | None,
@@ -140,20 +141,19 @@ def choose_engine(
     """Connect to the engine at `url`, or load `model` here. Refuses a mix of their options."""
     timeouts = {"timeout": timeout, "deposit_timeout": deposit_timeout}
     given = {name: seconds for name, seconds in timeouts.items() if seconds is not None}
-    if url is not None and captures is not None and not (adapter or device or dtype):
+    if url is not None and not (adapter or device or dtype):
         return connect_engine(url, captures, exports, path_map, model=model, **given)
     if model is not None and not (url or captures or exports or path_map or given):
         return manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
     raise typer.BadParameter(
-        "Give --model (with --adapter, --device, --dtype) to run a model here, or --engine and "
-        "--captures (with --exports, --path-map, --timeout, --deposit-timeout) for the patched "
-        "vLLM."
+        "Give --model (with --adapter, --device, --dtype) to run a model here, or --engine (with "
+        "--timeout, and for the patched vLLM --captures, --exports, --path-map, --deposit-timeout)."
     )
 
 
 def connect_engine(
     url: str,
-    captures: Path,
+    captures: Path | None,
     exports: Path | None,
     path_map: list[str] | None = None,
     *,

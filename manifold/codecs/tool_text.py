@@ -37,6 +37,12 @@ def write_result(call_id: object, text: str) -> str:
     return f"[tool result{f' {call_id}' if call_id else ''}]\n{text}"
 
 
+def own_words(text: str) -> str:
+    """Return a message's text without its calls, or the result that it is without its heading."""
+    heading = _RESULT.match(text)
+    return text[heading.end() :] if heading else read_calls(text)[0]
+
+
 def read_calls(text: str) -> tuple[str, list[ToolCall]]:
     """Split a reply into its own words and its calls.
 

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from manifold import validation
+from manifold.codecs import wire
+from manifold.errors import InvalidInput
 from manifold.schemas import names
 from manifold.schemas.adapters import AdapterWeights
 from manifold.schemas.literals import CapturePolicy, CaptureSpan, MountMode, Placement
@@ -42,6 +45,17 @@ class Write:
     mode: MountMode = "add"
     positions: Placement | tuple[int, ...] = "first"
     alpha: float = 1.0
+    follows: str | None = None
+    """With this, a `prefix` goes over placeholders that the caller has put in a message.
+
+    There is `Capabilities.placeholder` once for each row, right after this text. Unless the prompt
+    holds the two together exactly once, the job is refused.
+    """
+
+    @property
+    def added_tokens(self) -> int:
+        """How many placeholders the engine puts before the prompt for it."""
+        return len(self.rows) if self.positions == "prefix" and self.follows is None else 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +88,61 @@ class CaptureParams:
     span: CaptureSpan = "reply"
     """`prompt` is the positions up to 0, and `reply` those from 0."""
 
+    def resolve(self, blocks: int) -> wire.Capture:
+        """Check the settings against a model's depth. The default is the last row of the last."""
+        match self.layers:
+            case None:
+                layers = {blocks - 1}
+            case "all":
+                layers = set(range(blocks))
+            case [_, *_] as asked:
+                layers = {
+                    validation.whole_number(each, "A layer", -1, blocks - 1) for each in asked
+                }
+            case other:
+                raise InvalidInput(
+                    f"The layers to capture are 'all' or some numbers, not "
+                    f"{validation.quoted(other)}."
+                )
+        policy = "last" if self.policy is None else self.policy
+        return wire.Capture(
+            layers=sorted(layers),
+            policy=validation.one_of(policy, CapturePolicy, "capture policy"),
+            span=validation.one_of(self.span, CaptureSpan, "span"),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class TracedText:
+    """A message that a memory trace holds."""
+
+    text: str
+    """Its text as a turn has it. With an empty one, the message is only passed over."""
+    before: str = ""
+    """What the caller has put in the message before that text, which the trace leaves out."""
+    after: str = ""
+    """What the caller has put after it."""
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryParams:
+    """Asks for a memory trace: the rows that spell the prompt's last messages, and the reply."""
+
+    texts: Sequence[TracedText]
+    """One for each of those messages, in order. A prompt that is text is one message."""
+    layer: int | None = None
+    """The default is `memory_trace.default_layer`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ChatOptions:
+    """What a chat template is given beside the messages, in the shapes of OpenAI's API."""
+
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
@@ -100,6 +169,11 @@ class Job:
     writes: Sequence[Write] = ()
     keep_logits: bool = False
     adapters: Sequence[AdapterWrite] = ()
+    memory: MemoryParams | None = None
+    """A second capture, for a job of one prompt."""
+    raw_captures: Sequence[wire.Capture] = ()
+    """Further captures, which come back as rows and not as deposits."""
+    chat: ChatOptions | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +210,17 @@ class Completion:
     failure: Exception | None = None
     reasoning: str | None = None
     """Reasoning that the engine gave apart from the text."""
+    memory_deposit: bytes | None = None
+    """The memory trace, as a sigcap file, unless none of its texts has rows."""
+    raw_captures: list[wire.CapturedRows | None] = field(default_factory=list)
+    """One for each of the job's."""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """In OpenAI's shape. `text` is without them."""
+
+    def deposits(self) -> list[tuple[str, bytes]]:
+        """Return the name and the content of each deposit, the usual one first."""
+        named = [(self.deposit_name, self.deposit), ("", self.memory_deposit)]
+        return [(name, content) for name, content in named if content]
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,8 +330,10 @@ class ModelInternals(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capabilities:
-    """What an engine can do. The defaults are the least that every engine does."""
+    """What an engine can do. The defaults are the least that an engine with States does."""
 
+    states: bool = True
+    """It can capture. Without this it only generates, and a job's default capture is skipped."""
     placements: tuple[Placement, ...] = ("first", "all")
     """The named positions at which it can mount."""
     chosen_positions: bool = False
@@ -263,6 +350,14 @@ class Capabilities:
     """It can return the logits of every sampled position."""
     forced_tokens: bool = False
     """It can begin a reply with given tokens."""
+    memory: bool = False
+    """It can capture a memory trace."""
+    placeholder: str | None = None
+    """The text of one placeholder token, if it can mount over a run of them in a message."""
+    raw_captures: bool = False
+    """It can take a job's `raw_captures`."""
+    chat_options: bool = False
+    """It can take a job's `chat`, and returns tool calls."""
     tokenizer: Tokenizer | None = None
     internals: ModelInternals | None = None
     versions: Callable[[], dict[str, str]] | None = None
@@ -274,31 +369,49 @@ class Capabilities:
 
     def can_capture_prompt(self, policy: str | None) -> bool:
         """Return whether the engine can capture a prompt, with no reply, under this policy."""
-        return self.whole_prompt or policy in (None, "last")
+        return self.states and (self.whole_prompt or policy in (None, "last"))
 
     def missing_for(self, job: Job) -> Iterator[str]:
         """Yield each thing in `job` that the engine cannot do, as a phrase to follow "cannot"."""
-        if len(job.writes) > 1 and not self.stacked_mounts:
-            yield "hold more than one mount"
-        for write in job.writes:
-            if not self._can_place(write.positions):
-                listed = " or ".join(f"`{placement}`" for placement in self.placements)
-                yield f"mount anywhere but at {listed} positions"
-            if write.layer < 0 and not self.embedding:
-                yield "write to the embedding"
+        yield from self._missing_mounts(job.writes)
+        yield from self._missing_captures(job)
         if job.adapters and not self.adapters:
             yield "mount a fitted adapter"
         if job.keep_logits and not self.logits:
             yield "hand out logits"
         if job.sampling.forced and not self.forced_tokens:
             yield "force a reply's tokens"
-        capture = job.capture or CaptureParams()
+        if job.chat and not self.chat_options:
+            yield "take tools or a template's options from a job"
+
+    def _missing_mounts(self, writes: Sequence[Write]) -> Iterator[str]:
+        if writes and not self.placements:
+            yield "mount a State"
+        if len(writes) > 1 and not self.stacked_mounts:
+            yield "hold more than one mount"
+        for write in writes:
+            if not self._can_place(write.positions):
+                listed = " or ".join(f"`{placement}`" for placement in self.placements)
+                yield f"mount anywhere but at {listed} positions"
+            elif write.follows is not None and self.placeholder is None:
+                yield "mount over placeholders inside a message"
+            if write.layer < 0 and not self.embedding:
+                yield "write to the embedding"
+
+    def _missing_captures(self, job: Job) -> Iterator[str]:
+        capture, generates = job.capture or CaptureParams(), job.sampling.max_tokens > 0
+        if not self.states and (capture != CaptureParams() or not generates):
+            yield "capture a State"
         if isinstance(capture.layers, tuple) and -1 in capture.layers and not self.embedding:
             yield "capture the embedding"
-        if job.sampling.max_tokens == 0 and not self.can_capture_prompt(capture.policy):
+        if not generates and not self.can_capture_prompt(capture.policy):
             yield "capture more of a prompt than its last token"
-        if job.sampling.max_tokens and capture.span != "reply" and not self.whole_prompt:
+        if generates and capture.span != "reply" and not self.whole_prompt:
             yield "capture the prompt while it generates"
+        if job.memory and not self.memory:
+            yield "capture a memory trace"
+        if job.raw_captures and not self.raw_captures:
+            yield "return a capture's rows without a deposit"
 
     def _can_place(self, positions: Placement | Sequence[int]) -> bool:
         return positions in self.placements if isinstance(positions, str) else self.chosen_positions

@@ -50,3 +50,5 @@ LayerNumbering = Literal["block", "block-input", "hf", "repeng", "vllm", "cvecto
 
 CONTROL_SESSION = "experiment control"
 """The session of the States that an experiment makes up, so that recall can skip them."""
+MEMORY_TIER = "memory"
+"""The tier of a memory trace, which is a request's second capture and never stands for it."""

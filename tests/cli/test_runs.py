@@ -75,7 +75,7 @@ def test_the_same_commands_drive_an_engine_over_http(cli, local, inbox):
     [
         (["generate", "Go"], "Give --model"),
         (["generate", "Go", "--model", "m", "--alpha", "1"], "need a --mount"),
-        (["generate", "Go", "--engine", "http://127.0.0.1:1"], "--captures"),
+        (["generate", "Go", "--captures", "signals"], "--engine"),
         (["generate", "Go", "--model", "m", "--timeout", "1"], "--timeout"),
         (["capture", "--model", "m"], "some TEXTS or --file"),
         (["capture", "x", "--model", "m", "--layers", "1-3"], "such as 0,15,29"),

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 import manifold
+from manifold.codecs import wire
 from manifold.engines.protocol import (
     Capabilities,
     CaptureParams,
+    ChatOptions,
     Job,
+    MemoryParams,
     SamplingParams,
     Write,
     capabilities_of,
@@ -36,6 +39,13 @@ def engine():
         (replace(PLAIN, capture=CaptureParams(layers=(-1,))), {"embedding": True}),
         (replace(PLAIN, capture=CaptureParams(span="both")), {"whole_prompt": True}),
         (replace(READ, capture=CaptureParams(policy="mean")), {"whole_prompt": True}),
+        (replace(PLAIN, memory=MemoryParams([])), {"memory": True}),
+        (replace(PLAIN, raw_captures=[wire.Capture(layers=[0])]), {"raw_captures": True}),
+        (replace(PLAIN, chat=ChatOptions()), {"chat_options": True}),
+        (
+            replace(PLAIN, writes=[Write(ROW, 1, positions="prefix", follows="Hi")]),
+            {"placements": ("prefix",), "placeholder": "~"},
+        ),
         (replace(PLAIN, keep_logits=True), {"logits": True}),
         (replace(PLAIN, sampling=SamplingParams(forced=(1,))), {"forced_tokens": True}),
     ],
@@ -52,9 +62,7 @@ def test_an_engine_can_mount_prefixes_without_giving_logits():
     assert not (declared.can_mount("prefix", -1) or declared.can_mount([0, 1], 2))
 
 
-def test_what_declares_nothing_has_the_least(engine, tmp_path):
-    with manifold.VllmEngine("http://127.0.0.1:9000", tmp_path) as unused:
-        assert capabilities_of(unused) == Capabilities()
+def test_what_declares_nothing_has_the_least(engine):
     for other in (None, "org/model", manifold.TorchEngine):
         assert capabilities_of(other) == Capabilities()
     assert capabilities_of(engine).internals.card == engine.describe()

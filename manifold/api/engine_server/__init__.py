@@ -1,4 +1,4 @@
-"""The engine server: the torch engine behind the patched vLLM's HTTP protocol."""
+"""The engine server: the torch engine behind the per-request protocol and the patched vLLM's."""
 
 from manifold.api.engine_server.app import create_engine_app
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, FastAPI, Response
 
 import manifold
 from manifold.api import swagger
-from manifold.api.engine_server import completions
+from manifold.api.engine_server import completions, per_request
 from manifold.api.engine_server.deposit_writer import CaptureStatus, ControlRequest, DepositWriter
 from manifold.api.engine_server.injector import (
     ActiveInjectionStatus,
@@ -19,7 +19,7 @@ from manifold.api.engine_server.injector import (
     SourceFolders,
 )
 from manifold.api.engine_server.protocol import VllmErrorResponse, add_vllm_error_handlers
-from manifold.api.engine_server.worker import ModelWorker
+from manifold.api.engine_server.worker import ModelWorker, Signals
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import json_response
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 def create_engine_app(
     engine: "TorchEngine",
-    captures: Path,
+    captures: Path | None,
     keys: ApiKeys,
     *,
     served_name: str | None = None,
@@ -43,23 +43,27 @@ def create_engine_app(
 
     Args:
         engine: The loaded model.
-        captures: The folder that deposits are written to. It is made if it is missing.
+        captures: The folder that deposits are written to. It is made if it is missing. Without
+            one the server has no `/signals` routes, and the last three arguments are not used.
         keys: The keys that callers need, if any.
         served_name: What requests call the model. By default, the engine's name for it.
         layers: The layers to capture at first: `last`, `all`, or a list such as `0,15,29`.
         tokens: The positions to keep at first: `last`, `first`, `mean` or `all`.
         sources: Folders that a mount may read, besides `captures`.
     """
-    card = engine.describe()
-    assert card.blocks and card.width, "An engine in this process knows its model's shape."
+    card = engine.describe_for_clients()
     name = served_name or card.model
     started = int(time.time())
-    deposits = DepositWriter(captures, card.blocks, layers=layers, tokens=tokens)
-    injector = Injector(SourceFolders([captures, *sources]), card.blocks, card.width)
+    signals = None
+    if captures is not None:
+        signals = Signals(
+            DepositWriter(captures, card.blocks, layers=layers, tokens=tokens),
+            Injector(SourceFolders([captures, *sources]), card.blocks, card.width),
+        )
 
     app = FastAPI(
         title="Manifold engine",
-        summary="A Hugging Face model behind the patched vLLM's protocol.",
+        summary="A Hugging Face model that captures and mounts, behind OpenAI's API.",
         version=manifold.__version__,
         docs_url=None,
         redoc_url=None,
@@ -96,9 +100,12 @@ def create_engine_app(
         """Do nothing, since requests share no cache here."""
         return Response()
 
-    app.include_router(_signals_router(deposits, injector), prefix="/signals")
-    worker = ModelWorker(engine, deposits, injector)
-    app.include_router(completions.router(worker, name, card.model), prefix="/v1")
+    if signals:
+        app.include_router(_signals_router(signals.deposits, signals.injector), prefix="/signals")
+    results = per_request.HeldResults()
+    app.include_router(per_request.router(card, results))
+    worker = ModelWorker(engine, signals)
+    app.include_router(completions.router(worker, results, name, card.model), prefix="/v1")
     swagger.add_docs(app, keys)
     add_vllm_error_handlers(app)
     app.add_middleware(

@@ -10,6 +10,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from manifold import validation
+from manifold.api.engine_server import per_request
+from manifold.api.engine_server.per_request import HeldResults
 from manifold.api.engine_server.protocol import (
     ChatCompletionRequest,
     ChatResponseBuilder,
@@ -21,7 +23,8 @@ from manifold.api.engine_server.protocol import (
     VllmErrorResponse,
 )
 from manifold.api.engine_server.worker import ChoiceEvent, ChoiceJob, ModelWorker
-from manifold.engines.protocol import Completion, Prompt
+from manifold.codecs import wire
+from manifold.engines.protocol import Completion, Job, Prompt
 from manifold.errors import InvalidInput, ManifoldError, NotFound
 
 _CLIENT_CLOSED_REQUEST = 499
@@ -31,7 +34,7 @@ _MAX_CHOICES = 1024
 _MAX_ID_LENGTH = 512
 
 
-def router(worker: ModelWorker, served_name: str, model: str) -> APIRouter:
+def router(worker: ModelWorker, results: HeldResults, served_name: str, model: str) -> APIRouter:
     """Return the two routes. A request may call the model `served_name` or `model`."""
     routes = APIRouter(tags=["openai"])
 
@@ -49,7 +52,7 @@ def router(worker: ModelWorker, served_name: str, model: str) -> APIRouter:
 
     @routes.post("/completions")
     async def complete(body: CompletionRequest, request: Request) -> Response:
-        """Continue one prompt or several. Each choice leaves a deposit."""
+        """Continue one prompt or several."""
         prompts = body.prompts()
         check_request(body, len(prompts))
         builder = TextResponseBuilder(_request_id(body, request), served_name, body)
@@ -60,16 +63,16 @@ def router(worker: ModelWorker, served_name: str, model: str) -> APIRouter:
                 f"{builder.id}-{number}", prompt, body, body.max_tokens, _DEFAULT_TEXT_TOKENS
             )
         ]
-        return await _respond(worker, choices, builder, body, request)
+        return await _respond(worker, results, choices, builder, body, request)
 
     @routes.post("/chat/completions")
     async def chat(body: ChatCompletionRequest, request: Request) -> Response:
-        """Answer a conversation. Each choice leaves a deposit."""
+        """Answer a conversation."""
         check_request(body, 1)
         builder = ChatResponseBuilder(_request_id(body, request), served_name, body)
         limit = body.max_completion_tokens or body.max_tokens
         choices = [*_choices(builder.id, body.prompt(), body, limit, _DEFAULT_CHAT_TOKENS)]
-        return await _respond(worker, choices, builder, body, request)
+        return await _respond(worker, results, choices, builder, body, request)
 
     return routes
 
@@ -96,11 +99,17 @@ def _choices(
     request_id = f"{id_prefix}-{secrets.token_hex(4)}"
     for number in range(body.n):
         sampling = body.sampling_params(number, max_tokens or max(default_tokens, body.min_tokens))
-        yield ChoiceJob(f"{number}_{request_id}" if body.n > 1 else request_id, prompt, sampling)
+        job = Job([prompt], sampling, capture=None, chat=body.chat_options())
+        yield ChoiceJob(
+            f"{number}_{request_id}" if body.n > 1 else request_id,
+            per_request.with_request(job, body.attached) if body.attached else job,
+            is_per_request=body.attached is not None,
+        )
 
 
 async def _respond(
     worker: ModelWorker,
+    results: HeldResults,
     choices: Sequence[ChoiceJob],
     builder: ResponseBuilder,
     body: GenerationRequest,
@@ -114,10 +123,28 @@ async def _respond(
         return Response(status_code=_CLIENT_CLOSED_REQUEST)
     events = _chain(first, events)
     if body.stream:
+        if body.attached:
+            events = _holding_result(events, len(choices), body.attached, results)
         lines = _event_stream(events, builder, body.stream_options.include_usage)
         return StreamingResponse(lines, media_type="text/event-stream")
     completions = [piece async for _, piece in events if isinstance(piece, Completion)]
-    return JSONResponse(builder.response(completions))
+    document = builder.response(completions)
+    if body.attached:
+        document |= per_request.result_field(per_request.result_of(body.attached, completions))
+    return JSONResponse(document)
+
+
+async def _holding_result(
+    events: AsyncIterator[ChoiceEvent], choices: int, attached: wire.Request, results: HeldResults
+) -> AsyncIterator[ChoiceEvent]:
+    """Pass the events on, and hold the result before the last choice ends, unless it was cut."""
+    completions = []
+    async for index, piece in events:
+        if isinstance(piece, Completion) and piece.finish_reason != "abort":
+            completions.append(piece)
+            if len(completions) == choices:
+                results.put(per_request.result_of(attached, completions))
+        yield index, piece
 
 
 async def _generate_while_connected(

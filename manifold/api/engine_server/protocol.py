@@ -6,16 +6,18 @@ As in vLLM, a request field that is not listed here is ignored.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from starlette.exceptions import HTTPException
 
 from manifold.api.middleware.responses import as_invalid_input, json_response
-from manifold.engines.protocol import Completion, Prompt, SamplingParams
+from manifold.codecs import wire
+from manifold.engines.protocol import ChatOptions, Completion, Prompt, SamplingParams
 from manifold.errors import Incompatible, InvalidInput, ManifoldError
 from manifold.schemas.base import FailFastList
 
@@ -54,6 +56,19 @@ class GenerationRequest(_OpenAIModel):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     request_id: str | None = Field(default=None, description="X-Request-Id takes precedence.")
+    vllm_xargs: dict[str, Any] = Field(
+        default={}, description="Its `manifold` is the request's captures and mounts, as JSON text."
+    )
+
+    @cached_property
+    def attached(self) -> wire.Request | None:
+        """The captures and mounts that the request carries."""
+        if wire.KEY not in self.vllm_xargs:
+            return None
+        return wire.parse(wire.Request, self.vllm_xargs[wire.KEY], f"vllm_xargs.{wire.KEY}")
+
+    def chat_options(self) -> ChatOptions | None:
+        return None
 
     def sampling_params(self, choice: int, max_tokens: int) -> SamplingParams:
         """Return the engine's sampling settings for the choice with this number."""
@@ -96,6 +111,21 @@ class OpenAIMessage(_OpenAIModel):
         return {**(self.model_extra or {}), "role": self.role, "content": text}
 
 
+class OpenAIFunction(BaseModel):
+    name: NonEmptyText
+
+
+class OpenAITool(BaseModel):
+    type: Literal["function"]
+    function: OpenAIFunction
+
+
+def _checked_tool(tool: Json) -> Json:
+    """Check a tool, but keep it as it came, since a template shows its fields in their order."""
+    OpenAITool.model_validate(tool)
+    return tool
+
+
 class ChatCompletionRequest(GenerationRequest):
     """The body of `POST /v1/chat/completions`."""
 
@@ -107,6 +137,18 @@ class ChatCompletionRequest(GenerationRequest):
     add_generation_prompt: bool = Field(
         default=True, description="If false, a last message of the assistant's is continued."
     )
+    tools: FailFastList[Annotated[Json, AfterValidator(_checked_tool)]] = []
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
+    parallel_tool_calls: bool = Field(default=True, description="If false, the first call is kept.")
+    chat_template_kwargs: Json = Field(default={}, description="Variables of the chat template.")
+    functions: list[Any] = Field(default=[], description="Refused. Send `tools` in its place.")
+
+    def chat_options(self) -> ChatOptions:
+        if self.functions:
+            raise InvalidInput("This engine does not read `functions`. Send them as `tools`.")
+        return ChatOptions(
+            self.tools, self.tool_choice, self.parallel_tool_calls, self.chat_template_kwargs
+        )
 
     def prompt(self) -> Prompt:
         messages = [message.for_template() for message in self.messages]
@@ -199,7 +241,7 @@ class ChatResponseBuilder(ResponseBuilder):
 
     def response(self, completions: Sequence[Completion]) -> Json:
         choices = [
-            self._choice(index, each, message={"role": "assistant", "content": each.text})
+            self._choice(index, each, message=_message(each))
             for index, each in enumerate(completions)
         ]
         return self._response(choices, completions) | self._prompt_ids(completions[0])
@@ -208,13 +250,25 @@ class ChatResponseBuilder(ResponseBuilder):
         if isinstance(piece, str):
             chunk = self._chunk(self._choice(index, delta={"content": piece}))
         else:
-            last = self._choice(index, piece, delta={"content": ""})
+            calls = [{"index": number, **call} for number, call in enumerate(piece.tool_calls)]
+            rest = {"reasoning": piece.reasoning, "tool_calls": calls}
+            last = self._choice(index, piece, delta={"content": ""} | _present(rest))
             chunk = self._chunk(last, **self._prompt_ids(piece))
         if index == self._current_choice:
             return [chunk]
         # Each choice opens with a chunk that gives the role.
         self._current_choice = index
         return [self._chunk(self._choice(index, delta={"role": "assistant", "content": ""})), chunk]
+
+
+def _message(done: Completion) -> Json:
+    content = None if done.tool_calls and not done.text else done.text
+    rest = {"reasoning": done.reasoning, "tool_calls": done.tool_calls}
+    return {"role": "assistant", "content": content} | _present(rest)
+
+
+def _present(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
 
 
 class VllmErrorInfo(BaseModel):

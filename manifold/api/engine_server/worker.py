@@ -4,12 +4,12 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from manifold.api.engine_server.deposit_writer import DepositWriter
 from manifold.api.engine_server.injector import Injector
-from manifold.engines.protocol import Completion, Job, Prompt, SamplingParams
+from manifold.engines.protocol import Completion, Job
 
 if TYPE_CHECKING:
     from manifold.engines.torch import TorchEngine
@@ -23,17 +23,25 @@ class ChoiceJob:
     """One reply to one prompt. It counts as a request of its own for the mount and for deposits."""
 
     request_id: str
-    prompt: Prompt
-    sampling: SamplingParams
+    job: Job
+    is_per_request: bool
+    """It carries its own captures and mounts, so it leaves no file and takes no other mount."""
+
+
+@dataclass(frozen=True, slots=True)
+class Signals:
+    """What the patched vLLM's protocol sets for all requests."""
+
+    deposits: DepositWriter
+    injector: Injector
 
 
 class ModelWorker:
     """Runs one choice at a time, in order of arrival."""
 
-    def __init__(self, engine: "TorchEngine", deposits: DepositWriter, injector: Injector) -> None:
+    def __init__(self, engine: "TorchEngine", signals: Signals | None) -> None:
         self._engine = engine
-        self._deposits = deposits
-        self._injector = injector
+        self._signals = signals
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
 
     async def generate(
@@ -65,11 +73,14 @@ class ModelWorker:
         The completion comes after the mount's writes are counted and the deposit is written, so
         that a client that has the reply can read both.
         """
+        if choice.is_per_request or self._signals is None:
+            yield from self._engine.stream(choice.job, choice.request_id, cancelled=cancelled)
+            return
         with (
-            self._deposits.for_request(choice.request_id) as (capture, write_deposit),
-            self._injector.for_request() as (writes, add_counts),
+            self._signals.deposits.for_request(choice.request_id) as (capture, write_deposit),
+            self._signals.injector.for_request() as (writes, add_counts),
         ):
-            job = Job([choice.prompt], choice.sampling, capture, writes)
+            job = replace(choice.job, capture=capture, writes=writes)
             for piece in self._engine.stream(job, choice.request_id, cancelled=cancelled):
                 if isinstance(piece, Completion):
                     completion = piece

@@ -1,70 +1,36 @@
-"""Capture residuals with forward hooks, and encode each request's as a sigcap deposit.
+"""Capture residuals with forward hooks.
 
 Rows are reduced on the model's device, and leave it only when the batch ends.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from manifold import validation
-from manifold.engines.protocol import CaptureParams, ModelCard
+from manifold.codecs import wire
 from manifold.engines.torch.decoder import Cells, Hook, Step
-from manifold.errors import Incompatible, InvalidInput
+from manifold.errors import Incompatible
 from manifold.schemas import tensors
-from manifold.schemas.literals import CapturePolicy, CaptureSpan
+
+
+def covers(capture: wire.Capture, position: int) -> bool:
+    """Return whether a capture's span includes this position."""
+    return position == 0 or capture.span in ("both", "prompt" if position < 0 else "reply")
 
 
 @dataclass(frozen=True, slots=True)
-class CapturePlan:
-    """Capture settings that fit the model, with every default filled in."""
-
-    layers: tuple[int, ...]
-    policy: CapturePolicy
-    span: CaptureSpan
-
-    @classmethod
-    def of(cls, capture: CaptureParams, depth: int) -> Self:
-        match capture.layers:
-            case None:
-                layers = {depth - 1}
-            case "all":
-                layers = set(range(depth))
-            case [_, *_] as asked:
-                layers = {validation.whole_number(each, "A layer", -1, depth - 1) for each in asked}
-            case other:
-                raise InvalidInput(
-                    f"The layers to capture are 'all' or some numbers, not "
-                    f"{validation.quoted(other)}."
-                )
-        policy = "last" if capture.policy is None else capture.policy
-        return cls(
-            tuple(sorted(layers)),
-            validation.one_of(policy, CapturePolicy, "capture policy"),
-            validation.one_of(capture.span, CaptureSpan, "span"),
-        )
-
-    def covers(self, position: int) -> bool:
-        """Return whether the span includes this position."""
-        return position == 0 or self.span in ("both", "prompt" if position < 0 else "reply")
-
-
-@dataclass(frozen=True, slots=True)
-class CapturedRows:
+class HookedRows:
     """What was captured of one request."""
 
     rows: Tensor
     """[positions, layers, width], on the CPU."""
     positions: list[int]
     """The position of each row. A mean has the first of its span."""
-    seen: int
-    """How many positions the span had."""
     swamped_layers: tuple[int, ...] = ()
     """The layers whose mean includes an attention sink."""
 
@@ -79,11 +45,12 @@ class CapturedRows:
 
 
 class CaptureHooks:
-    """Captures one batch, over all its forward passes."""
+    """Makes one capture of one batch, given the earliest position to keep of each request."""
 
-    def __init__(self, capture: CapturePlan, requests: int) -> None:
+    def __init__(self, capture: wire.Capture, starts: Sequence[int]) -> None:
         self._capture = capture
-        self._seen: list[list[int]] = [[] for _ in range(requests)]
+        self._starts = starts
+        self._seen: list[list[int]] = [[] for _ in starts]
         self._traces: defaultdict[int, list[Tensor]] = defaultdict(list)
         self._norms: defaultdict[int, list[Tensor]] = defaultdict(list)
         """By layer, the norm of each row that went into a mean."""
@@ -98,7 +65,8 @@ class CaptureHooks:
         policy = self._capture.policy
         pairs = []
         for request, columns in step.columns.items():
-            positions = list(filter(self._capture.covers, columns))
+            start = self._starts[request]
+            positions = [at for at in columns if at >= start and covers(self._capture, at)]
             wanted = positions
             if policy == "first":
                 wanted = [] if self._seen[request] else positions[:1]
@@ -124,14 +92,14 @@ class CaptureHooks:
                 "was compiled earlier. Give the engine the model uncompiled, with compile=True."
             )
 
-    def captured(self) -> Iterator[CapturedRows]:
+    def captured(self) -> Iterator[HookedRows]:
         """Yield each request's rows, in order."""
         layers, policy = self._capture.layers, self._capture.policy
         owners = torch.tensor(self._owners)
         if policy == "all":
             rows = torch.stack([torch.cat(self._traces.pop(each)).cpu() for each in layers], 1)
             for request, seen in enumerate(self._seen):
-                yield CapturedRows(rows[owners == request], seen, len(seen))
+                yield HookedRows(rows[owners == request], seen)
             return
         rows = torch.stack([self._reduced[layer].cpu() for layer in layers], 1)
         norms = {layer: torch.cat(parts).cpu() for layer, parts in self._norms.items()}
@@ -140,7 +108,7 @@ class CaptureHooks:
             own = {layer: each[owners == request].numpy() for layer, each in norms.items()}
             swamped = tuple(layer for layer, each in own.items() if tensors.are_sinks(each).any())
             positions = seen[-1:] if policy == "last" else seen[:1]
-            yield CapturedRows(reduced[None], positions, len(seen), swamped)
+            yield HookedRows(reduced[None], positions, swamped)
 
     def _fire(
         self, take: Callable[..., Tensor], layer: int, cells: Cells, residuals: Tensor
@@ -175,57 +143,3 @@ def summarize_logits(logits: Tensor) -> Tensor:
     probabilities = logits.softmax(1)
     entropy = torch.special.entr(probabilities).sum(1)
     return torch.stack([entropy, entropy.exp(), probabilities.amax(1)], 1)
-
-
-def encode_deposit(
-    captured: CapturedRows,
-    summaries: Tensor,
-    capture: CapturePlan,
-    *,
-    card: ModelCard,
-    request_id: str,
-    created_at: float,
-    prompt_ids: list[int],
-    reply_ids: list[int],
-) -> bytes:
-    """Encode a request's capture as a sigcap-v1 file, laid out as the patched vLLM does it.
-
-    `summaries` has a row for each sampled position.
-    """
-    index = [(position, layer) for position in captured.positions for layer in capture.layers]
-    content = {
-        "residual": captured.rows.flatten(0, 1),
-        "residual.index": torch.tensor(index, dtype=torch.float32),
-    }
-    if capture.policy != "mean":
-        read, zero = prompt_ids + reply_ids, len(prompt_ids) - 1
-        tokens = [read[zero + position] for position, _ in index]
-        content["manifold.token_ids"] = torch.tensor(tokens, dtype=torch.int32)
-    sampled = list(range(len(summaries)))
-    if capture.policy in ("first", "last"):
-        sampled = [position for position in captured.positions if position >= 0]
-    if sampled:
-        content["logit"] = summaries[sampled]
-        content["logit.index"] = torch.tensor(sampled, dtype=torch.float32)[:, None]
-    dtypes = {str(dtype).removeprefix("torch.") for dtype in (captured.rows.dtype, torch.float32)}
-    metadata = {
-        "format": "sigcap-v1",
-        "engine": card.engine,
-        "tier": "residual_raw",
-        "token_reduce": capture.policy,
-        "span": capture.span,
-        "layer_step": "1",
-        "token_step": "1",
-        "model": card.model,
-        "session": "",
-        "request_id": request_id,
-        "num_captured_positions": str(captured.seen),
-        "dtypes": ",".join(sorted(dtypes)),
-        "truncated": "false",
-        "created_at": f"{created_at:.3f}",
-    }
-    if (capture.policy, capture.span) == ("all", "reply"):  # Its positions do not show this.
-        metadata["num_prompt_tokens"] = str(len(prompt_ids))
-    if -1 in capture.layers:
-        metadata["manifold.layer"] = "-1"  # Without it, -1 means an unknown layer.
-    return safetensors.torch.save(content, metadata)

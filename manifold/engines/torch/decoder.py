@@ -203,12 +203,15 @@ class Decoder:
 class Step:
     """Where each request's positions lie in the [batch, columns] of one forward pass.
 
-    Both maps are by batch row. A request that has finished is in neither.
+    The maps are by batch row. A request that has finished is in none.
     """
 
     columns: dict[int, dict[int, int]]
     """Each position's column, in rising order."""
     placeholders: dict[int, range] = field(default_factory=dict)
+    """The columns of those before the prompt, which have no position."""
+    runs: dict[int, list[range]] = field(default_factory=dict)
+    """For each mount, the columns of the placeholders that it writes over."""
     device: torch.device = field(kw_only=True)
 
 

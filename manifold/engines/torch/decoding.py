@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from manifold.codecs import wire
+from manifold.engines import memory_trace
+from manifold.engines.deposit_encoding import DepositOrigin, encode_deposit
 from manifold.engines.protocol import Completion, MountCount, SamplingParams
-from manifold.engines.torch import capture_hooks
+from manifold.engines.torch import capture_hooks, chat_template, token_text
 from manifold.engines.torch.adapter_hooks import AdapterHooks
-from manifold.engines.torch.capture_hooks import CaptureHooks
+from manifold.engines.torch.capture_hooks import CaptureHooks, HookedRows
 from manifold.engines.torch.decoder import Decoder, Step
 from manifold.engines.torch.mount_hooks import MountWriter
 from manifold.engines.torch.requests import JobPlan, TokenizedRequest
 from manifold.errors import Incompatible, InvalidInput, ManifoldError, TooLarge
+from manifold.schemas import tensors
 
 _GREEDY_BELOW = 1e-5  # Dividing by less can overflow, and would pick the same token.
 _INCOMPLETE_CHARACTER = "\ufffd"
@@ -41,7 +45,10 @@ class Batch:
         self._created_at = time.time()
         self._writer = writer
         self._adapter_hooks = AdapterHooks(plan.adapters)
-        self._capture_hooks = CaptureHooks(plan.capture, len(requests)) if plan.capture else None
+        self._capture_hooks = [
+            CaptureHooks(capture, [request.first_position(capture) for request in requests])
+            for capture in plan.captures
+        ]
         self._sampler = Sampler(plan.sampling, len(requests), decoder.end_ids)
         self._replies = [
             Detokenizer(
@@ -91,7 +98,7 @@ class Batch:
                 f"The logits at position {self._position} are not finite: the model overflowed "
                 f"{self._decoder.dtype}. Lower any mount's alpha, or use a wider dtype."
             )
-        if self._capture_hooks:
+        if self._plan.has_deposit:
             self._summaries.append(capture_hooks.summarize_logits(logits))
         if self._plan.keep_logits:
             self._logits.append(logits.cpu())
@@ -112,23 +119,50 @@ class Batch:
         return [text for reply in self._replies if (text := reply.take_new_text())]
 
     def completions(self) -> list[Completion]:
-        """Return each request's completion, with its deposit. Call it once, at the end."""
+        """Return each request's completion, with its captures. Call it once, at the end."""
         completions = [self._completion(row) for row in range(len(self._requests))]
-        if self._capture_hooks and self._plan.capture:
-            summaries = torch.stack(self._summaries, 1).cpu()
-            for row, captured in enumerate(self._capture_hooks.captured()):
-                completions[row].warnings += captured.warnings()
-                completions[row].deposit = capture_hooks.encode_deposit(
-                    captured,
-                    summaries[row, : completions[row].sampled],
-                    self._plan.capture,
-                    card=self._plan.card,
-                    request_id=self._requests[row].id,
-                    created_at=self._created_at,
-                    prompt_ids=self._requests[row].prompt_ids,
-                    reply_ids=self._replies[row].token_ids,
-                )
+        for capture, hooks in zip(self._plan.captures, self._capture_hooks, strict=True):
+            for row, hooked in enumerate(hooks.captured()):
+                completions[row].warnings += hooked.warnings()
+                completions[row].raw_captures.append(self._with_tokens(row, capture, hooked))
+        summaries = torch.stack(self._summaries, 1).cpu() if self._plan.has_deposit else None
+        for row, completion in enumerate(completions):
+            self._encode_deposits(row, completion, None if summaries is None else summaries[row])
         return completions
+
+    def _with_tokens(
+        self, row: int, capture: wire.Capture, hooked: HookedRows
+    ) -> wire.CapturedRows | None:
+        if capture.max_rows and len(hooked.positions) > capture.max_rows:
+            return None
+        request, reply_ids = self._requests[row], self._replies[row].token_ids
+        read, zero = request.prompt_ids + reply_ids, len(request.prompt_ids) - 1
+        pieces = None
+        if capture.tail is not None:
+            pieces = request.pieces[zero + hooked.positions[0] :]
+            pieces += token_text.pieces(self._decoder.tokenizer, reply_ids, is_reply=True)
+        return wire.CapturedRows(
+            rows=tensors.as_array(hooked.rows),
+            positions=hooked.positions,
+            token_ids=[read[zero + position] for position in hooked.positions],
+            pieces=pieces,
+        )
+
+    def _encode_deposits(self, row: int, done: Completion, summaries: Tensor | None) -> None:
+        """Turn the captures that the job did not ask for raw into its deposits."""
+        plan, request, captures = self._plan, self._requests[row], list(self._plan.captures)
+        origin = DepositOrigin(
+            plan.card, request.id, self._created_at, len(request.prompt_ids), done.sampled or 1
+        )
+        if summaries is not None and (captured := done.raw_captures.pop()):
+            done.deposit = encode_deposit(
+                captured, captures.pop(), origin, summaries=summaries.numpy()
+            )
+        if plan.memory:
+            separators = chat_template.separators(self._decoder.tokenizer)
+            done.memory_deposit = memory_trace.encode(
+                done.raw_captures.pop(), captures.pop(), origin, plan.memory, done.text, separators
+            )
 
     def _prefill_inputs(self) -> tuple[Tensor, Step, list[int]]:
         """Return the padded prompts, their step, and each row's last column."""
@@ -137,14 +171,16 @@ class Batch:
         length = max(len(request.input_ids) for request in self._requests)
         input_ids = torch.zeros((len(self._requests), length), dtype=torch.long)
         mask = torch.zeros_like(input_ids)
-        step = Step({}, {}, device=self._decoder.device)
+        step = Step({}, device=self._decoder.device)
         for row, request in enumerate(self._requests):
             start = length - len(request.input_ids) if pad_left else 0
             own = slice(start, start + len(request.input_ids))
             input_ids[row, own], mask[row, own] = torch.tensor(request.input_ids), 1
             step.columns[row] = request.columns(start)
-            room = request.placeholders
-            step.placeholders[row] = range(start + room.start, start + room.stop)
+            step.placeholders[row], *step.runs[row] = (
+                range(start + run.start, start + run.stop)
+                for run in (request.placeholders, *request.runs)
+            )
         self._mask = mask.to(step.device)
         return input_ids.to(step.device), step, [columns[0] for columns in step.columns.values()]
 
@@ -157,7 +193,7 @@ class Batch:
         return input_ids, step, [0] * len(self._replies)
 
     def _forward(self, input_ids: Tensor, step: Step, last_columns: list[int]) -> Tensor:
-        hooks = self._capture_hooks.hooks(step) if self._capture_hooks else ()
+        hooks = (hook for each in self._capture_hooks for hook in each.hooks(step))
         try:
             # Writes come first, so that a capture holds what the next block reads.
             with self._adapter_hooks.installed(step), self._writer.installed(step, input_ids.shape):
@@ -174,8 +210,8 @@ class Batch:
                 f"{step.device} ran out of memory on a batch of {len(input_ids)} by "
                 f"{self._mask.shape[1]:,} tokens. Lower batch_size, or shorten the prompts."
             ) from error
-        if self._capture_hooks:
-            self._capture_hooks.require_fired()
+        for each in self._capture_hooks:
+            each.require_fired()
         return logits
 
     def _failed(self, row: int, error: ManifoldError) -> Completion:
@@ -200,6 +236,8 @@ class Batch:
             adapter_counts=self._adapter_hooks.counts(row),
             warnings=list(self._plan.warnings),
         )
+        if self._plan.tools:
+            self._plan.tools.take_calls(completion)
         if self._plan.keep_logits:
             completion.logits = torch.stack([each[row] for each in self._logits[:sampled]]).numpy()
         if reply.finish_reason == "length" and request.max_tokens < self._plan.sampling.max_tokens:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, get_args
 
 from manifold import extras, validation
+from manifold.codecs import wire
 from manifold.engines.protocol import Capabilities, Completion, Job, ModelCard
+from manifold.engines.torch import chat_template, placeholders, token_text
 from manifold.errors import Incompatible, InvalidInput
 from manifold.schemas.literals import Placement
 
@@ -104,6 +106,10 @@ class TorchEngine:
             adapters=self._compiled is None,
             logits=True,
             forced_tokens=True,
+            memory=token_text.has_pieces(self._decoder.tokenizer),
+            placeholder=placeholders.text_of(self._decoder.tokenizer),
+            raw_captures=True,
+            chat_options=True,
             tokenizer=self,
             internals=TorchInternals(self._decoder),
             versions=self.versions,
@@ -116,6 +122,26 @@ class TorchEngine:
             Its name, width, number of blocks, architecture and tokenizer.
         """
         return self._decoder.card
+
+    def describe_for_clients(self) -> wire.Description:
+        """Describe the model as a server of the per-request protocol does.
+
+        Returns:
+            What `describe` does, with the dtype, the placeholder and the template's separators.
+        """
+        decoder, card = self._decoder, self._decoder.card
+        return wire.Description.model_validate(
+            {
+                "model": card.model,
+                "width": card.width,
+                "blocks": card.blocks,
+                "architecture": card.architecture,
+                "tokenizer": card.tokenizer,
+                "dtype": str(decoder.dtype).removeprefix("torch."),
+                "placeholder": placeholders.text_of(decoder.tokenizer),
+                "separators": chat_template.separators(decoder.tokenizer),
+            }
+        )
 
     def tokenize(self, text: str) -> list[int]:
         """Tokenize text as it would stand in a reply, with no special tokens.
@@ -207,7 +233,8 @@ class TorchEngine:
             raise InvalidInput(
                 f"A stream takes one prompt, and this job has {len(plan.requests)}. Use run."
             )
-        return self._stream_batch(self._batch(plan, plan.requests), cancelled)
+        events = self._stream_batch(self._batch(plan, plan.requests), cancelled)
+        return plan.tools.without_calls(events) if plan.tools else events
 
     def _stream_batch(
         self, batch: Batch, cancelled: Callable[[], bool] | None

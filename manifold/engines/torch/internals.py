@@ -12,8 +12,8 @@ from torch import Tensor
 from manifold import limits, validation
 from manifold.engines.protocol import AdapterWrite, Prompt, TokenScores
 from manifold.engines.torch.adapter_hooks import AdapterHooks, DeviceAdapter, TorchHookPoint
+from manifold.engines.torch.chat_template import encode_prompt
 from manifold.engines.torch.decoder import Decoder, Step
-from manifold.engines.torch.requests import encode_prompt
 from manifold.errors import InvalidInput, TooLarge, Unverified
 from manifold.schemas.tensors import Array
 

@@ -34,12 +34,18 @@ class DeviceMount:
     placement: Placement | None
     row_at: dict[int, int]
     """The row for each position, unless the placement is `all` or `prefix`."""
+    follows: str | None = None
 
     @classmethod
     def of(cls, write: Write, decoder: Decoder) -> Self:
         layer = validation.whole_number(write.layer, "A mount's layer", -1, decoder.depth - 1)
         mode = validation.one_of(write.mode, MountMode, "mount mode")
         rows = _scaled_rows(write, decoder)
+        if write.follows is not None and (write.positions != "prefix" or not write.follows):
+            raise InvalidInput(
+                "`follows` is the text before a prefix's placeholders. Give some text and the "
+                "positions `prefix`, or leave it out."
+            )
         if isinstance(write.positions, tuple | list):
             return cls(rows, layer, mode, None, _rows_by_position(write.positions, len(rows)))
         placement = validation.one_of(write.positions, Placement, "placement")
@@ -49,12 +55,12 @@ class DeviceMount:
                 "or mount the trace as 'ordered' or 'prefix'."
             )
         in_order = range(len(rows) if placement in ("first", "ordered") else 0)
-        return cls(rows, layer, mode, placement, {row: row for row in in_order})
+        return cls(rows, layer, mode, placement, {row: row for row in in_order}, write.follows)
 
     @property
-    def placeholders(self) -> int:
+    def added_tokens(self) -> int:
         """How many placeholder tokens the mount needs before the prompt."""
-        return len(self.rows) if self.placement == "prefix" else 0
+        return len(self.rows) if self.placement == "prefix" and self.follows is None else 0
 
     @property
     def precedes_reply(self) -> bool:
@@ -108,13 +114,10 @@ def rows_to_write(
     mounts: Sequence[DeviceMount], step: Step
 ) -> Iterator[dict[tuple[int, int], int]]:
     """Yield for each mount a map from this step's (request, column) to the row to write."""
-    taken = 0
-    for mount in mounts:
-        own = slice(taken, taken + mount.placeholders)
-        taken = own.stop
+    for number, mount in enumerate(mounts):
         found: dict[tuple[int, int], int] = {}
         for request, columns in step.columns.items():
-            targets = mount.targets(columns, step.placeholders.get(request, range(0))[own])
+            targets = mount.targets(columns, step.runs[request][number] if step.runs else range(0))
             found.update({(request, column): row for column, row in targets.items()})
         yield found
 

@@ -2,34 +2,32 @@
 
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from numbers import Real
-from typing import Any, Self
+from typing import Self
 
 from manifold import limits, validation
-from manifold.codecs import chat, json_text, message_shapes
+from manifold.codecs import wire
+from manifold.engines import memory_trace
 from manifold.engines.protocol import (
     Job,
+    MemoryParams,
     ModelCard,
     Prompt,
     SamplingParams,
     adapted_model_name,
-    is_prefilled,
 )
+from manifold.engines.torch import chat_template, placeholders, token_text
 from manifold.engines.torch.adapter_hooks import DeviceAdapter
-from manifold.engines.torch.capture_hooks import CapturePlan
+from manifold.engines.torch.capture_hooks import covers
 from manifold.engines.torch.decoder import Decoder
 from manifold.engines.torch.mount_hooks import DeviceMount
+from manifold.engines.torch.tool_use import ToolUse
 from manifold.errors import InvalidInput, TooLarge
 
 _MOST_TOKENS = 2**31 - 1
-_PLAIN_CHAT_STOP = "\nUser:"
-# The blocks up to a prefix's layer still read the placeholders. In a small trial on SmolLM2 and
-# distilgpt2, newlines there kept the next token closest to what the prefix's own text gives;
-# on SmolLM2, EOS was the worst.
-_PLACEHOLDER = "\n"
-
 _ROW_OVERHEAD_BYTES = 32  # A row's index, its token id and its position's logit summary.
 _HEADER_BYTES = 2**16
 
@@ -43,6 +41,11 @@ class TokenizedRequest:
     input_ids: list[int]
     """The prompt with any placeholders."""
     placeholders: range
+    """Those that the engine has put before the prompt."""
+    runs: list[range]
+    """For each mount, the placeholders in `input_ids` that it writes over."""
+    pieces: list[str]
+    """The text of each of the prompt's tokens, if the job needs it."""
     max_tokens: int
     """As many as were asked for, or as fit in the model's context."""
     stop: tuple[str, ...]
@@ -52,6 +55,15 @@ class TokenizedRequest:
         own = [padding + at for at in range(len(self.input_ids)) if at not in self.placeholders]
         return dict(enumerate(own, 1 - len(own)))
 
+    def first_position(self, capture: wire.Capture) -> int:
+        """Return the earliest position that a capture may hold."""
+        count = len(self.prompt_ids)
+        if capture.tail is not None:
+            count = token_text.count_in_tail(self.pieces, capture.tail)
+            # One row too many is enough to show that the capture is over its limit.
+            count = min(count, (capture.max_rows or count) + 1)
+        return 1 - count
+
 
 @dataclass(frozen=True, slots=True)
 class JobPlan:
@@ -59,7 +71,11 @@ class JobPlan:
 
     requests: list[TokenizedRequest]
     sampling: SamplingParams
-    capture: CapturePlan | None
+    captures: list[wire.Capture]
+    """The job's raw captures, then any for its memory trace, and last any for its deposit."""
+    has_deposit: bool
+    memory: MemoryParams | None
+    tools: ToolUse | None
     mounts: list[DeviceMount]
     keep_logits: bool
     warnings: list[str]
@@ -76,18 +92,28 @@ class JobPlan:
                 "one."
             )
         settings = _validate_sampling(job.sampling)
+        tools = ToolUse.of(job.chat, decoder.tokenizer)
+        if tools and not settings.forced:
+            settings = replace(settings, forced=tuple(decoder.tokenize(tools.opening())))
         for token in settings.forced:
             validation.whole_number(token, "A forced token", 0, decoder.vocabulary - 1)
-        capture = None if job.capture is None else CapturePlan.of(job.capture, decoder.depth)
+        captures = _captures(job, decoder.depth)
+        needs_pieces = any(each.tail is not None for each in captures) or any(
+            write.follows is not None for write in job.writes
+        )
         mounts = [DeviceMount.of(write, decoder) for write in job.writes]
         adapters = [DeviceAdapter.of(adapter, decoder) for adapter in job.adapters]
         card = replace(decoder.card, model=adapted_model_name(decoder.card.model, job.adapters))
         requests = []
         for number, prompt in enumerate(job.prompts, 1):
             try:
-                request = _tokenize_request(prompt, request_id, settings, mounts, decoder)
-                if capture is not None and capture.policy == "all":
-                    _require_storable_trace(request, capture, decoder)
+                tokens, stop = chat_template.encode_prompt(prompt, decoder.tokenizer, job.chat)
+                pieces = token_text.pieces(decoder.tokenizer, tokens) if needs_pieces else []
+                own = replace(settings, stop=settings.stop + stop)
+                request = _lay_out(
+                    request_id or _new_id(prompt), tokens, pieces, own, mounts, decoder
+                )
+                _require_storable_traces(request, captures, decoder)
             except InvalidInput as error:
                 if len(job.prompts) == 1:
                     raise
@@ -99,19 +125,43 @@ class JobPlan:
             for mount in mounts
             if mount.precedes_reply and mount.layer == decoder.depth - 1
         ]
-        return cls(requests, settings, capture, mounts, job.keep_logits, warnings, adapters, card)
+        return cls(
+            requests=requests,
+            sampling=settings,
+            captures=captures,
+            has_deposit=job.capture is not None,
+            memory=job.memory,
+            tools=tools,
+            mounts=mounts,
+            keep_logits=job.keep_logits,
+            warnings=warnings,
+            adapters=adapters,
+            card=card,
+        )
 
 
-def _tokenize_request(
-    prompt: Prompt,
-    request_id: str | None,
+def _captures(job: Job, depth: int) -> list[wire.Capture]:
+    captures = list(job.raw_captures)
+    for layer in (layer for capture in captures for layer in capture.layers):
+        validation.whole_number(layer, "A layer", -1, depth - 1)
+    if job.memory:
+        captures.append(memory_trace.capture_for(job.memory, job.prompts, depth))
+    if job.capture is not None:
+        captures.append(job.capture.resolve(depth))
+    return captures
+
+
+def _lay_out(
+    request_id: str,
+    prompt_ids: list[int],
+    pieces: list[str],
     settings: SamplingParams,
     mounts: list[DeviceMount],
     decoder: Decoder,
 ) -> TokenizedRequest:
-    prompt_ids, template_stop = encode_prompt(prompt, decoder.tokenizer)
-    room = sum(mount.placeholders for mount in mounts)
-    input_ids, placeholders = _insert_placeholders(prompt_ids, room, decoder.tokenizer)
+    """Make room for the prefixes, and check that the prompt and the mounts fit."""
+    room = sum(mount.added_tokens for mount in mounts)
+    input_ids, added = placeholders.insert(prompt_ids, room, decoder.tokenizer)
     if len(input_ids) > decoder.context:
         raise TooLarge(
             f"The prompt{' with its prefix' if room else ''} has {len(input_ids):,} tokens, and "
@@ -126,14 +176,31 @@ def _tokenize_request(
             "position, or mount a prefix."
         )
     return TokenizedRequest(
-        request_id or _new_id(prompt),
+        request_id,
         prompt_ids,
         input_ids,
-        placeholders,
+        added,
+        _runs(mounts, added, pieces, decoder),
+        pieces,
         # The last token of a reply is never fed back, so it needs no room.
         max_tokens=min(settings.max_tokens, decoder.context - len(input_ids) + 1),
-        stop=settings.stop + template_stop,
+        stop=settings.stop,
     )
+
+
+def _runs(
+    mounts: list[DeviceMount], added: range, pieces: list[str], decoder: Decoder
+) -> list[range]:
+    runs = []
+    for mount, end in zip(mounts, accumulate(each.added_tokens for each in mounts), strict=True):
+        if mount.follows is None:
+            runs.append(added[end - mount.added_tokens : end])
+        else:
+            run = placeholders.find(pieces, mount.follows, len(mount.rows), decoder.tokenizer)
+            runs.append(range(run.start + len(added), run.stop + len(added)))
+    if len({at for run in runs for at in run}) < sum(map(len, runs)):
+        raise InvalidInput("Two mounts are over the same placeholders. Give each a run of its own.")
+    return runs
 
 
 def _new_id(prompt: Prompt) -> str:
@@ -141,13 +208,15 @@ def _new_id(prompt: Prompt) -> str:
     return f"{kind}-{secrets.token_hex(8)}-{secrets.token_hex(4)}"
 
 
-def _require_storable_trace(
-    request: TokenizedRequest, capture: CapturePlan, decoder: Decoder
+def _require_storable_traces(
+    request: TokenizedRequest, captures: list[wire.Capture], decoder: Decoder
 ) -> None:
-    earlier = len(request.prompt_ids) - 1 if capture.covers(-1) else 0
-    later = max(request.max_tokens - 1, 0) if capture.covers(1) else 0
-    row_bytes = decoder.width * decoder.dtype.itemsize + _ROW_OVERHEAD_BYTES
-    size = (earlier + 1 + later) * len(capture.layers) * row_bytes + _HEADER_BYTES
+    rows = 0
+    for capture in (each for each in captures if each.policy == "all"):
+        earlier = -request.first_position(capture) if covers(capture, -1) else 0
+        later = max(request.max_tokens - 1, 0) if covers(capture, 1) else 0
+        rows += min(earlier + 1 + later, capture.max_rows or _MOST_TOKENS) * len(capture.layers)
+    size = rows * (decoder.width * decoder.dtype.itemsize + _ROW_OVERHEAD_BYTES) + _HEADER_BYTES
     if size > limits.FILE_BYTES:
         raise TooLarge(
             f"The trace could take {size:,} bytes, and a deposit holds {limits.FILE_BYTES:,}. "
@@ -179,93 +248,3 @@ def _validate_sampling(sampling: SamplingParams) -> SamplingParams:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
-
-
-def encode_prompt(prompt: object, tokenizer: Any) -> tuple[list[int], tuple[str, ...]]:
-    """Return the tokens of text or chat messages, and any stop strings that the template needs."""
-    if isinstance(prompt, str):
-        if not prompt:
-            raise InvalidInput("The prompt is empty. Give some text.")
-        return _tokenize(prompt, tokenizer, add_special_tokens=True), ()
-    messages = _template_messages(prompt, "tool_calls" in str(tokenizer.chat_template))
-    continues = is_prefilled(messages)
-    if tokenizer.chat_template is None:
-        lines = [f"{each['role'].capitalize()}: {each['content'].strip()}" for each in messages]
-        text = "\n".join(lines).rstrip() if continues else "\n".join([*lines, "Assistant:"])
-        return _tokenize(text, tokenizer, add_special_tokens=True), (_PLAIN_CHAT_STOP,)
-    try:
-        text = tokenizer.apply_chat_template(
-            messages,
-            add_generation_prompt=not continues,
-            continue_final_message=continues,
-            tokenize=False,
-        )
-    except Exception as error:  # A template is a program, and can raise anything.
-        raise InvalidInput(
-            f"The model's chat template refuses these messages ({error}). Change their roles or "
-            "order, or give the prompt as text."
-        ) from None
-    # The template has written the special tokens, BOS included.
-    return _tokenize(text, tokenizer, add_special_tokens=False), ()
-
-
-def _insert_placeholders(tokens: list[int], count: int, tokenizer: Any) -> tuple[list[int], range]:
-    """Make room for a prefix's rows after any BOS, and return the tokens and that range."""
-    if not count:
-        return tokens, range(0)
-    start = int(len(tokens) > 1 and tokens[0] == tokenizer.bos_token_id)
-    placeholder = _tokenize(_PLACEHOLDER, tokenizer, add_special_tokens=False)[-1]
-    return [*tokens[:start], *[placeholder] * count, *tokens[start:]], range(start, start + count)
-
-
-def _tokenize(text: str, tokenizer: Any, *, add_special_tokens: bool) -> list[int]:
-    validation.text(text, "The prompt", limits.TEXT_LENGTH)
-    tokens: list[int] = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-    if not tokens:
-        raise InvalidInput(
-            f"The tokenizer makes no tokens of {validation.quoted(text)}. Give other text."
-        )
-    return tokens
-
-
-def _template_messages(given: object, has_tools: bool) -> list[dict[str, Any]]:
-    """Validate messages, and give them the shape that a chat template reads.
-
-    A template without `has_tools` would drop a tool call, so it gets the call as text.
-    """
-    if not isinstance(given, Sequence) or not given:
-        raise InvalidInput(
-            f"A prompt is text or a list of chat messages, not {validation.quoted(given)}."
-        )
-    messages = []
-    for number, message in enumerate(message_shapes.as_chat(given), 1):
-        if not isinstance(message, Mapping):
-            raise InvalidInput(
-                f"Message {number} is {validation.quoted(message)}. Give a role and a content, as "
-                "in {'role': 'user', 'content': 'Hello'}."
-            )
-        validation.label(message.get("role"), f"Message {number}'s role")
-        fields = {key: value for key, value in message.items() if value is not None}
-        said = ["content", "refusal", "function_call"]
-        if has_tools and isinstance(calls := fields.get("tool_calls"), list):
-            fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
-        else:
-            said.append("tool_calls")
-        content = chat.gather({key: fields.pop(key, None) for key in said})
-        if content.omitted:
-            raise InvalidInput(
-                f"Message {number} holds {validation.counted(1, content.omitted[0])}, and this "
-                "engine reads only text. Leave it out, or describe it in words."
-            )
-        text = content.text() if content.tool_use else "\n".join(content.words)
-        messages.append(fields | {"content": text})
-    return messages
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """Give a call's arguments as an object, as chat templates expect and vLLM does."""
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            if isinstance(arguments := json_text.parse(text or "{}"), dict):
-                return {**call, "function": {**function, "arguments": arguments}}
-    return call

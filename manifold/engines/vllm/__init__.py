@@ -1,1 +1,1 @@
-"""A client of the patched vLLM, over its `/signals/*` routes and its capture folder."""
+"""Engines over HTTP. `engine` is the face of `per_request`, `patched` and `plain`."""

@@ -1,4 +1,4 @@
-"""An HTTP client for the patched vLLM's routes. Every failure is raised as a ManifoldError."""
+"""An HTTP client for an engine's routes. Every failure is raised as a ManifoldError."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import httpx
 
 from manifold import validation
+from manifold.codecs import wire
 from manifold.engines.protocol import ModelCard
 from manifold.errors import (
     Incompatible,
@@ -21,6 +22,7 @@ Json = dict[str, Any]
 
 _CONNECT_SECONDS = 10
 _SIGNAL_SECONDS = 60
+_TRY_AGAIN = (408, 429, 502, 503, 504)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +69,30 @@ class VllmClient:
             raise Unavailable(f"{self.url} lists no model. Check that it is the engine's address.")
         return served
 
+    def description(self) -> wire.Description | None:
+        """Return the server's description, or None unless it speaks the per-request protocol.
+
+        Servers answer a route that they lack in many ways, even with a web page.
+        """
+        response = self._send("GET", wire.DESCRIPTION_ROUTE)
+        if response.status_code in (401, *_TRY_AGAIN):
+            raise self._error_for(response, wire.DESCRIPTION_ROUTE)
+        if not response.is_success or "protocol" not in (document := _json(response)):
+            return None
+        if document["protocol"] != wire.VERSION:
+            raise Incompatible(
+                f"{self.url} speaks version {validation.quoted(document['protocol'])} of the "
+                f"engine protocol, and this Manifold {wire.VERSION}. Upgrade the older of the two."
+            )
+        return wire.parse(wire.Description, document, wire.DESCRIPTION_ROUTE)
+
+    def held_result(self, path: str) -> Json:
+        """Fetch a result that the server holds, or return `{}` if it has none."""
+        response = self._send("GET", path)
+        return _json(response) if response.is_success else {}
+
     def model_card(self, served: ServedModel) -> ModelCard:
-        """Describe a served model, with the number of blocks if the engine reports it."""
+        """Describe a model of the patched vLLM, with the number of blocks if it reports that."""
         blocks = self.capture_status().get("num_layers")
         return ModelCard(
             served.model,

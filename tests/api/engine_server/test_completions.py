@@ -46,7 +46,7 @@ def test_the_official_client_chats(server):
     assert tiny_tokenizer().decode(reply.prompt_token_ids) == "<s>[user]Héllo\n[assistant]"
 
     in_parts = [{"role": "user", "content": [{"type": "text", "text": "Héllo"}]}]
-    ignored = {"tools": [{"type": "function", "function": {"name": "f"}}], "stop": None}
+    ignored = {"user": "ana", "stop": None}
     stream = server.openai.chat.completions.create(
         model="tiny", messages=in_parts, stream=True, **asked, **ignored
     )

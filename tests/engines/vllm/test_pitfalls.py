@@ -176,7 +176,7 @@ def test_the_earliest_version(local, engine, tap, source, in_process):
 
 
 def test_without_dev_mode(local, engine, tap, source):
-    tap.answer(404, {"detail": "Not Found"}, *SIGNALS, RESET_CACHE)
+    tap.answer(404, {"detail": "Not Found"}, *SIGNALS, RESET_CACHE, "/v1/manifold")
     for refused in (
         lambda: local.generate(engine, PROMPT, source),
         lambda: local.generate(engine, PROMPT, policy="mean"),
