@@ -55,15 +55,18 @@ def rows_of(metadata: Mapping[str, str], text: str, start: int, end: int) -> lis
 
     Returns:
         None unless every character of the span, but for blank space, has its rows. So a part of a
-        sentence never passes for all of it.
+        sentence never passes for all of it. Nor may the span run from a prefill into its reply.
     """
-    rows, missing = [], {at for at in range(start, min(end, len(text))) if not text[at].isspace()}
-    for offset, first_row, entry in sorted(_entries_in(metadata, text)):
-        for row, left, right in entry.spans():
-            if offset + left < end and offset + right > start:
-                rows.append(first_row + row)
-                missing.difference_update(range(offset + left, offset + right))
-    return rows if rows and not missing else None
+    wanted = {at for at in range(start, min(end, len(text))) if not text[at].isspace()}
+    for offset, first_row, entry in _entries_in(metadata, text):
+        spans = {
+            first_row + row: range(offset + left, offset + right)
+            for row, left, right in entry.spans()
+            if offset + left < end and offset + right > start
+        }
+        if wanted and not wanted.difference(*spans.values()):
+            return list(spans)
+    return None
 
 
 def _entries_in(metadata: Mapping[str, str], text: str) -> Iterator[tuple[int, int, TextRows]]:

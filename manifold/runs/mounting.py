@@ -183,7 +183,7 @@ def _expected_tokens(
         return done.sampled
     if done.prompt_token_ids is None:
         return None
-    placeholders = sum(len(write.rows) for write in writes if write.positions == "prefix")
+    placeholders = sum(write.added_tokens for write in writes)
     return placeholders + len(done.prompt_token_ids) - 1 + done.sampled
 
 

@@ -28,7 +28,7 @@ from manifold.runs.mounting import RunStore
 from manifold.schemas import names
 from manifold.schemas.base import Record, validated
 from manifold.schemas.exchanges import ASSISTANT, Exchange, Message, Recording
-from manifold.schemas.literals import CapturePolicy, CaptureSpan
+from manifold.schemas.literals import MEMORY_TIER, CapturePolicy, CaptureSpan
 from manifold.schemas.mounts import MountReport, Mounts, require_verified, split_mounts
 from manifold.schemas.runs import Run
 from manifold.schemas.states import Ref
@@ -192,7 +192,7 @@ def _describe(engine: Engine) -> ModelCard:
     if not is_engine or isinstance(engine, type):
         raise InvalidInput(
             f"{validation.quoted(engine)} is not an engine. Pass manifold.TorchEngine(model) or "
-            "manifold.VllmEngine(url, captures), and then the prompt."
+            "manifold.VllmEngine(url), and then the prompt."
         )
     return engine.describe()
 
@@ -268,7 +268,7 @@ def _record(
     warnings: Sequence[str] = (),
 ) -> list[Run]:
     deposits = [
-        SourceFile(each.deposit_name, "deposit", each.deposit) for each in done if each.deposit
+        SourceFile(name, "deposit", content) for each in done for name, content in each.deposits()
     ]
     as_model = card.model if card.is_unnamed_adapter else None
     recording = Recording(exchanges=exchanges, mounts=reports, as_model=as_model)
@@ -281,7 +281,7 @@ def _record(
             text=chat.escape_surrogates(each.text),
             token_ids=each.token_ids,
             finish_reason=each.finish_reason,
-            states=states,
+            states=[state for state in states if state.tier != MEMORY_TIER],
             receipts=recorded.receipts,
             warnings=list(dict.fromkeys([*each.warnings, *_omitted_warnings(exchange), *shared])),
             logits=each.logits,

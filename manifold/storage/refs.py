@@ -13,7 +13,7 @@ from typing import cast, get_args
 from manifold import limits, validation
 from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
 from manifold.schemas import names
-from manifold.schemas.literals import Policy, SelectBy, Site
+from manifold.schemas.literals import MEMORY_TIER, Policy, SelectBy, Site
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.storage.catalog.states import Pattern
 from manifold.storage.storage import Storage, removed_error
@@ -96,7 +96,7 @@ def require_one(states: list[State], ref: str) -> State:
 
 def deepest(states: list[State]) -> list[State]:
     """Keep each request's States at its deepest layer, preferring the residual to other sites."""
-    depth: dict[str | None, tuple[int, bool]] = {}
+    depth: dict[str | None, tuple[bool, int, bool]] = {}
     for state in sorted(states, key=_depth):
         depth[state.request_id] = _depth(state)
     return [state for state in states if _depth(state) == depth[state.request_id]]
@@ -191,8 +191,9 @@ def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
     return same_policy if len(found) == 1 and same_policy else at_layer
 
 
-def _depth(state: State) -> tuple[int, bool]:
-    return state.layer, state.site == "residual"
+def _depth(state: State) -> tuple[bool, int, bool]:
+    """Rank a request's States. Its memory trace comes last, whatever its layer."""
+    return state.tier != MEMORY_TIER, state.layer, state.site == "residual"
 
 
 def _select_term(storage: Storage, term: str, derived: bool) -> list[State]:
