@@ -7,7 +7,7 @@ from manifold.lineage import edge_sync
 from manifold.schemas import names
 from manifold.schemas.ingest import IngestReport
 from manifold.schemas.states import State
-from manifold.storage import Storage, refs
+from manifold.storage import Storage, refs, scopes
 
 
 def store(storage: Storage, source: SourceFile, report: IngestReport, *, restore: bool) -> None:
@@ -24,13 +24,13 @@ def store(storage: Storage, source: SourceFile, report: IngestReport, *, restore
 
 def apply_waiting(storage: Storage, report: IngestReport) -> None:
     """Name the States whose aliases came before them."""
-    for name, deposit in storage.aliases.waiting():
+    for name, deposit, scope in storage.aliases.waiting():
         if _states_of(storage, deposit):
             try:
                 _apply(storage, name, deposit, restore=False)
                 report.named.append(name)
             except (Skip, Conflict, InvalidInput) as problem:
-                storage.aliases.put(name, deposit, waiting=False)
+                storage.aliases.put(name, deposit, waiting=False, scope=scope)
                 reason = f"Its alias, {name!r}, was not applied. {problem}"
                 add_notice(report, deposit, Skip("changed", reason))
     edge_sync.resolve_branches(storage)
@@ -54,9 +54,9 @@ def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
     A name that the user changed or removed comes back only with `restore`.
     """
     states = _states_of(storage, deposit)
-    holder = storage.states.by_name(name)
-    if holder in states:
-        storage.aliases.put(name, deposit, waiting=False)
+    scope = scopes.name_scope(storage, states[0]) if states else None
+    if any(holder in states for holder in scopes.name_holders(storage, name, scope)):
+        storage.aliases.put(name, deposit, waiting=False, scope=scope)
         raise Skip("present", f"The name {name!r} is already given.")
     if storage.aliases.is_applied(name, deposit) and not restore:
         raise Skip(
@@ -75,4 +75,4 @@ def _apply(storage: Storage, name: str, deposit: str, *, restore: bool) -> None:
             "changed", f"The name {name!r} is not given to {state}, whose name was set before."
         )
     refs.set_name(storage, state, name)
-    storage.aliases.put(name, deposit, waiting=False)
+    storage.aliases.put(name, deposit, waiting=False, scope=scope)

@@ -54,7 +54,7 @@ def restore(
 
 def _restore_name(storage: Storage, state: State, name: str, undo_edits: bool) -> bool:
     """Give a State its exported name, and return whether that changed anything."""
-    if storage.states.by_name(names.valid_name(name)) == state:
+    if state.name and names.name_key(state.name) == names.name_key(names.valid_name(name)):
         return False
     if storage.aliases.was_renamed(state.id):
         if not undo_edits:

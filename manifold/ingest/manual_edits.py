@@ -10,6 +10,7 @@ from manifold.errors import InvalidInput
 from manifold.ingest import erased, write
 from manifold.lineage import edge_sync, links
 from manifold.schemas import names, tensors
+from manifold.schemas.exchanges import AWAITED
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Model, Payload, Ref, Refs, State, StateDraft, ref_list
 from manifold.schemas.tensors import Array
@@ -144,13 +145,18 @@ def remove_model(storage: Storage, model: str) -> Model:
 def forget_conversation(storage: Storage, conversation: str) -> int:
     """Drop a conversation's turns and the edges that they record. Returns how many turns.
 
-    Their outlines stay, by which a later erasure still finds what continued from them.
+    Their outlines stay, by which a later erasure still finds what continued from them, and
+    their States stay in their scope.
     """
     with storage.write():
         turns = browse.conversation_rows(storage, conversation)
-        storage.erasures.put_forgotten(conversation, erased.outlines(storage, turns))
         keys = [turn.key for turn in turns]
+        scope = storage.conversations.scopes_of(keys[:1]).get(keys[0])
+        storage.erasures.put_forgotten(conversation, scope, erased.outlines(storage, turns))
         requests = [request for key in keys for request in storage.turns.requests(key)]
+        sent = [request.removesuffix(AWAITED) for request in requests]
+        storage.conversations.mark([*sent, *storage.turns.bound_states(keys)], [scope])
+        storage.conversations.delete(conversation)
         storage.turns.delete(keys)
         storage.text_index.delete(keys)
         edge_sync.relink_requests(storage, requests)

@@ -58,8 +58,8 @@ def store(
             if _merge(storage, name, list(zip(stored, requests, strict=True)), kept) or revived:
                 changed += _link_turns(storage, name)
                 old_requests += [request for passes in requests for request in passes]
-            if turns[0].branches_from and not stored:
-                _pin_branch(storage, name)
+            if not stored:
+                _add_conversation(storage, name, turns[0])
             omitted += [kind for turn in turns[len(stored) :] for kind in turn.omitted]
             erased_turns.mark_left_out(storage, name, turns, blank - {*range(len(stored))})
             left_out += sum(map(ne, kept[len(stored) :], turns[len(stored) :]))
@@ -84,6 +84,8 @@ def store(
     edge_sync.resolve_branches(storage)
     edge_sync.relink_replies(storage, changed)
     edge_sync.relink_requests(storage, old_requests)
+    if changed or added:
+        edge_sync.join_forks(storage, storage.turns.with_parents())
     if left_out:
         reason = (
             f"Words that were erased are left out of {validation.counted(left_out, 'turn')}. "
@@ -121,17 +123,24 @@ def _with_prefix(turn: TurnDraft, prefix: str) -> TurnDraft:
     """Put the prefix before the other conversations' names that a turn holds."""
     if turn.branches_from:
         name, shared = turn.branches_from
-        turn = replace(turn, parent=f"{prefix}{name}#{shared}")
+        fork = prefix + name, shared
+        turn = replace(turn, parent=f"{prefix}{name}#{shared}", branches_from=fork)
     if prefix and turn.format1_conversation:
         turn = replace(turn, format1_conversation=prefix + turn.format1_conversation)
     return turn
 
 
-def _pin_branch(storage: Storage, name: str) -> None:
-    """Settle a conversation's `parent`, which names a turn, so that it waits for no State."""
+def _add_conversation(storage: Storage, name: str, opening: TurnDraft) -> None:
+    """Record a conversation whose turns were just stored."""
     first = storage.turns.at(name, 0)
     assert first is not None
-    storage.turns.resolve_branch(first.key, first.parent, None)
+    storage.conversations.add(name, first.key, None)
+    if opening.branches_from:
+        # Its `parent` names a turn, so it waits for no State.
+        storage.turns.resolve_branch(first.key, first.parent, None)
+        left, shared = opening.branches_from
+        if origin := storage.turns.at(left, shared - 1):
+            storage.conversations.set_origin(name, origin.key)
 
 
 def _stored_name(storage: Storage, name: str, former: str | None, in_file: Container[str]) -> str:

@@ -15,7 +15,7 @@ from manifold.ingest.sources import Skip, SourceFile, add_notice, printable_path
 from manifold.lineage import edge_sync
 from manifold.schemas.ingest import IngestOptions, IngestReport, Notice, Placement
 from manifold.schemas.states import StateDraft
-from manifold.storage import Storage
+from manifold.storage import Storage, scopes
 from manifold.storage.catalog.models import ModelRow
 
 
@@ -59,7 +59,8 @@ def _insert_for_model(storage: Storage, model: ModelRow, drafts: Sequence[StateD
     storage.states.drop_tombstones(tombstone.id for tombstone in revived)
     storage.append(model, drafts)
     for tombstone in revived:
-        if tombstone.name and not storage.states.by_name(tombstone.name):
+        scope = tombstone.name and scopes.name_scope(storage, tombstone)
+        if tombstone.name and not scopes.name_holders(storage, tombstone.name, scope):
             storage.states.set_name(tombstone.id, tombstone.name)
     edge_sync.on_states_added(storage, drafts, [tombstone.id for tombstone in revived])
 

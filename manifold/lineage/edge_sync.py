@@ -12,8 +12,9 @@ from functools import lru_cache
 from manifold.errors import Conflict, NotFound
 from manifold.lineage import ancestry, links
 from manifold.schemas import names
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import StateDraft
-from manifold.storage import Storage, refs
+from manifold.storage import Storage, refs, scopes
 from manifold.storage.catalog.edges import EdgeRow
 from manifold.storage.catalog.turns import CapturedState
 
@@ -91,26 +92,44 @@ def relink_requests(storage: Storage, requests: Iterable[str]) -> None:
 
 def resolve_branches(storage: Storage) -> None:
     """Pin each `parent` ref that has come to mean a State, so that no later rename moves it."""
-    replies = []
-    for turn, reply, ref in storage.turns.unresolved_branches():
-        if target := _branch_target(storage, ref):
+    waiting = storage.turns.unresolved_branches()
+    scope_of = storage.conversations.scopes_of(turn for turn, _, _ in waiting)
+    replies = {}
+    for turn, reply, ref in waiting:
+        if target := _branch_target(storage, ref, Viewer(scope_of.get(turn))):
             storage.turns.resolve_branch(turn, *target)
-            replies.append(reply)
-    relink_replies(storage, filter(None, replies))
+            replies[turn] = reply
+    relink_replies(storage, filter(None, replies.values()))
+    join_forks(storage, replies)
 
 
-def _branch_target(storage: Storage, ref: str) -> tuple[str | None, str | None] | None:
+def join_forks(storage: Storage, turns: Iterable[int]) -> None:
+    """Make branches of the conversations that these turns open with a `parent`, where it is known.
+
+    The parent's own turns may come later, so this is safe to repeat.
+    """
+    for name, ref, state in storage.conversations.loose_forks(turns):
+        if origin := state and storage.turns.reply_of(state):
+            storage.conversations.set_origin(name, origin.key)
+        elif len(replies := storage.turns.replies_for_requests([ref])) == 1:
+            storage.conversations.set_origin(name, replies[0][0])
+
+
+def _branch_target(
+    storage: Storage, ref: str, viewer: Viewer
+) -> tuple[str | None, str | None] | None:
     """Return the (request, State) that a `parent` ref means, or None if it is not yet clear.
 
     A removed State counts, so that no other takes its place.
     """
     try:
-        state = refs.lookup(storage, ref)
+        state = refs.lookup(storage, ref, viewer)
     except NotFound:
         state = None
     except Conflict:
         return None
-    found = [state] if state else storage.states.tombstones_by_ref(ref)
+    removed = [] if state else storage.states.tombstones_by_ref(ref)
+    found = [state] if state else scopes.visible(storage, removed, viewer)
     if len({s.request_id or s.id for s in found}) != 1:
         return None
     return found[0].request_id, found[0].id

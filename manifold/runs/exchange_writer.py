@@ -70,6 +70,10 @@ def _store_turns(
         storage.turns.put(match.conversation, position, turn)
         for position, turn in enumerate(drafts, match.position)
     ]
+    if match.position == 0:
+        storage.conversations.add(match.conversation, keys[0], None)
+        if match.follows:
+            storage.conversations.set_origin(match.conversation, match.follows)
     reply = keys[-1]
     for key in keys:
         storage.turns.set_order(key, reply, match.previous if key == reply else None)

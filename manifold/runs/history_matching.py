@@ -75,6 +75,8 @@ class HistoryMatch:
     """An agent's previous calls for the same reply, newest first."""
     is_unmatched: bool = False
     """Its history holds replies, and matches no exchange or several."""
+    follows: int | None = None
+    """The key of the turn that its new turns come after, here or in another conversation."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -279,6 +281,7 @@ def _further_pass(
         prompt,
         latest.label,
         earlier_passes=passes,
+        follows=turns[-1].key,
         is_unmatched=has_history and _partition(messages)[1][0] in prompt.new(),
     )
 
@@ -292,9 +295,8 @@ def _continue_from(
     """Append to the conversation if `turn` is its last, and otherwise branch into a new one."""
     reply = turn if turn.reply == turn.key else _reply_before(storage, turn)
     if _is_last(storage, turn):
-        return HistoryMatch(
-            turn.conversation, turn.position + 1, prompt, label, reply and reply.key
-        )
+        place = turn.conversation, turn.position + 1
+        return HistoryMatch(*place, prompt, label, reply and reply.key, follows=turn.key)
     request = next(reversed(storage.turns.requests(reply.key)), None) if reply else None
     return _branch(storage, turn, request, prompt, label)
 
@@ -303,7 +305,15 @@ def _branch(
     storage: Storage, turn: TurnRow, request: str | None, prompt: PromptDraft, label: str | None
 ) -> HistoryMatch:
     name = _unused_name(storage, label or turn.conversation.partition("~")[0])
-    return HistoryMatch(name, 0, prompt, label, branches_from=request, is_unmatched=request is None)
+    return HistoryMatch(
+        name,
+        0,
+        prompt,
+        label,
+        branches_from=request,
+        is_unmatched=request is None,
+        follows=turn.key,
+    )
 
 
 def _reply_before(storage: Storage, turn: TurnRow) -> TurnRow | None:

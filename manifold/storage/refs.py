@@ -3,18 +3,23 @@
 A ref means one State. It is a name, an id or its prefix, or a request id, with an optional
 `@layer`. A selection means many. It is a list of refs and patterns, such as
 `conversation/happy*@12`.
+
+Given a `viewer`, a ref is resolved as if the store held only what that caller may use.
 """
 
 import difflib
 import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import cast, get_args
 
 from manifold import limits, validation
 from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
 from manifold.schemas import names
 from manifold.schemas.literals import MEMORY_TIER, Policy, SelectBy, Site
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
+from manifold.storage import scopes
 from manifold.storage.catalog.states import Pattern
 from manifold.storage.storage import Storage, removed_error
 
@@ -31,20 +36,20 @@ _NAMES_SEARCHED_FOR_TYPOS = 20_000
 _CANDIDATES_SHOWN = 8
 
 
-def resolve(storage: Storage, ref: Ref) -> State:
+def resolve(storage: Storage, ref: Ref, viewer: Viewer | None = None) -> State:
     """Return the one State that `ref` means. Raises NotFound or Conflict rather than guess."""
     text = ref_text(ref)
     with storage.read():
-        if state := lookup(storage, text):
+        if state := lookup(storage, text, viewer):
             return state
-        raise not_found(storage, text)
+        raise not_found(storage, text, viewer)
 
 
-def lookup(storage: Storage, text: str) -> State | None:
+def lookup(storage: Storage, text: str, viewer: Viewer | None = None) -> State | None:
     """Like `resolve`, but return None if nothing matches, which spares the search for typos."""
-    found = _candidates(storage, text)
+    found = _candidates(storage, text, viewer)
     if not found and (match := _AT_LAYER.fullmatch(text)):
-        found = _at_layer(storage, match[1], int(match[2]))
+        found = _at_layer(storage, match[1], int(match[2]), viewer)
     return require_one(found, text) if found else None
 
 
@@ -63,19 +68,23 @@ def select(storage: Storage, terms: Sequence[str], *, derived: bool = True) -> l
 
 
 def set_name(storage: Storage, state: State, name: str | None) -> None:
-    """Set or clear a State's name, inside a write. Raises Conflict if another State has it."""
+    """Set or clear a State's name, inside a write. Raises Conflict if its scope has that name."""
     if name is not None:
         name = names.valid_name(name)
         if storage.states.by_request(name) or storage.turns.replies_for_requests([name]):
             raise InvalidInput(f"{name!r} cannot be a name: it is a request id. Choose another.")
-        owner = storage.states.by_name(name)
-        if owner is not None and owner.id != state.id:
-            raise Conflict(
-                f"The name {name!r} belongs to {owner}. Choose another, or rename that State "
-                "first.",
-                [owner.id],
-            )
+        for holder in scopes.name_holders(storage, name, scopes.name_scope(storage, state)):
+            if holder.id != state.id:
+                raise name_taken(name, holder)
     storage.states.set_name(state.id, name)
+
+
+def name_taken(name: str, holder: State) -> Conflict:
+    """Build the error for a name that another State of the same scope has."""
+    return Conflict(
+        f"The name {name!r} belongs to {holder}. Choose another, or rename that State first.",
+        [holder.id],
+    )
 
 
 def require_one(states: list[State], ref: str) -> State:
@@ -117,21 +126,21 @@ def default_for_request(storage: Storage, states: list[State]) -> list[State]:
     return found
 
 
-def not_found(storage: Storage, text: str) -> NotFound:
+def not_found(storage: Storage, text: str, viewer: Viewer | None = None) -> NotFound:
     """Build the error for a ref that matches no State, with suggestions of similar names."""
     match = _AT_LAYER.fullmatch(text)
     base = match[1] if match else text
-    if removed := storage.states.tombstones_by_ref(base):
+    if removed := scopes.visible(storage, storage.states.tombstones_by_ref(base), viewer):
         return removed_error(str(removed[0]))
-    known, key = storage.states.names(_NAMES_SEARCHED_FOR_TYPOS), names.name_key(base)
-    close = difflib.get_close_matches(key, known, n=3) or [k for k in known if key in k][:3]
-    suggestions = [known[candidate] for candidate in close]
-    if suggestions:
+    key = names.name_key(base)
+    if suggestions := _similar_names(storage, key, viewer):
         hint = f"Did you mean {' or '.join(map(repr, suggestions))}?"
     elif re.fullmatch("[0-9a-f]{1,7}", key):
         hint = "An id needs at least 8 digits."
     else:
         hint = "Give a name, an id or a request id; `manifold ls` lists them."
+    if viewer:
+        hint += " A State that has a scope is found only in that scope."
     return NotFound(f"No State is called {validation.quoted(text)}. {hint}", suggestions)
 
 
@@ -153,22 +162,42 @@ def mixed_policy_warnings(states: Sequence[State]) -> list[str]:
     ]
 
 
-def _candidates(storage: Storage, text: str) -> list[State]:
-    if names.FULL_ID.fullmatch(text) and (state := storage.states.by_id(text)):
-        return [state]
-    return _by_id_or_name(storage, text) + default_for_request(
-        storage, storage.states.by_request(text)
-    )
+def _similar_names(storage: Storage, key: str, viewer: Viewer | None) -> list[str]:
+    known = storage.states.name_keys(_NAMES_SEARCHED_FOR_TYPOS, viewer)
+
+    def first_three(keys: list[str]) -> list[str]:
+        holders = filter(None, (_by_name(storage, each, viewer) for each in keys))
+        return [str(states[0].name) for states in islice(holders, 3)]
+
+    close = difflib.get_close_matches(key, known, n=len(known) + 1)
+    return first_three(close) or first_three([each for each in known if key in each])
 
 
-def _by_id_or_name(storage: Storage, text: str) -> list[State]:
+def _candidates(storage: Storage, text: str, viewer: Viewer | None) -> list[State]:
+    is_id = names.FULL_ID.fullmatch(text)
+    if is_id and (found := scopes.visible(storage, storage.states.by_ids([text]), viewer)):
+        return found
+    of_request = scopes.visible(storage, storage.states.by_request(text), viewer)
+    return _by_id_or_name(storage, text, viewer) + default_for_request(storage, of_request)
+
+
+def _by_id_or_name(storage: Storage, text: str, viewer: Viewer | None) -> list[State]:
     by_id = storage.states.by_prefix(text.lower()) if names.ID_PREFIX.fullmatch(text) else []
-    return by_id + list(filter(None, [storage.states.by_name(text)]))
+    return scopes.visible(storage, by_id, viewer) + _by_name(storage, text, viewer)
 
 
-def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
+def _by_name(storage: Storage, name: str, viewer: Viewer | None) -> list[State]:
+    """Return what a name may mean. The caller's own State comes before any other with that name."""
+    found = scopes.visible(storage, storage.states.by_name(name, viewer), viewer)
+    if len(found) < 2:
+        return found
+    return scopes.name_holders(storage, name, viewer.scope if viewer else None) or found
+
+
+def _at_layer(storage: Storage, base: str, layer: int, viewer: Viewer | None) -> list[State]:
     """Return the candidates for `base@layer`: the States at that layer of the same request."""
-    found = _by_id_or_name(storage, base) + deepest(storage.states.by_request(base))
+    of_request = scopes.visible(storage, storage.states.by_request(base), viewer)
+    found = _by_id_or_name(storage, base, viewer) + deepest(of_request)
     if not found:
         return []
     if len({state.request_id or state.id for state in found}) > 1:
@@ -178,7 +207,10 @@ def _at_layer(storage: Storage, base: str, layer: int) -> list[State]:
         request = storage.states.by_request(first.request_id)
     else:
         request = storage.states.in_same_sample(first) or found
-    siblings = [state for state in request if state.model in {s.model for s in found}]
+    models = {state.model for state in found}
+    siblings = [
+        state for state in scopes.visible(storage, request, viewer) if state.model in models
+    ]
     at_layer = deepest([state for state in siblings if state.layer == layer])
     if not at_layer:
         layers = ", ".join(map(str, sorted({state.layer for state in siblings})))

@@ -23,6 +23,7 @@ from manifold.schemas.tensors import Array
 from manifold.storage import layout, threads, transfer_status, watermarks
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.artifacts import Artifacts
+from manifold.storage.catalog.conversations import Conversations
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.experiments import Experiments
@@ -80,6 +81,7 @@ class Storage:
         self.search_pool = SearchPool(self.db)
         self.edges = Edges(self.db)
         self.turns = Turns(self.db)
+        self.conversations = Conversations(self.db)
         self.text_index = TextIndex(self.db)
         self.erasures = Erasures(self.db, self.text_index)
         self.aliases = Aliases(self.db)

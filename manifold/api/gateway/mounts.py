@@ -16,7 +16,6 @@ from manifold.propositions import terms
 from manifold.runs import mounting
 from manifold.runs.mounting import PreparedMount
 from manifold.runs.runner import require_free_name
-from manifold.schemas import names
 from manifold.schemas.mounts import unverified
 from manifold.schemas.states import State
 from manifold.store import Store
@@ -66,10 +65,7 @@ def _check_parent(store: Store, outbox: Outbox, context: RequestContext, ref: st
 
 def _is_promised(store: Store, outbox: Outbox, name: str) -> bool:
     """Return whether a name goes to a State whose deposit is still to be stored."""
-    return outbox.has_pending_name(name) or any(
-        names.name_key(promised) == names.name_key(name)
-        for promised, _ in store.storage.aliases.waiting()
-    )
+    return outbox.has_pending_name(name) or store.storage.aliases.is_waiting(name, None)
 
 
 def _exists(store: Store, ref: str) -> bool:

@@ -57,6 +57,14 @@ class Edges:
         near, far = _ENDS[direction]
         return self._db.column(f"SELECT {far} FROM edges WHERE {near} = ? AND gap IS NULL", node)
 
+    def sources(self, child: str) -> list[str]:
+        """Return the ids that a State was derived or mapped from, and any that it was cut from."""
+        return self._db.column(
+            "SELECT parent FROM edges WHERE child = ?1 AND kind IN ('derived', 'mapped') "
+            "UNION SELECT parent FROM cuts WHERE child = ?1",
+            child,
+        )
+
     def reachable(
         self, start: str, direction: Direction, kinds: Iterable[str]
     ) -> list[tuple[EdgeRow, bool]]:

@@ -176,10 +176,12 @@ class Erasures:
 
     # Lineage
 
-    def put_forgotten(self, conversation: str, outlines: Iterable[Outline]) -> None:
+    def put_forgotten(
+        self, conversation: str, scope: str | None, outlines: Iterable[Outline]
+    ) -> None:
         self._db.run_many(
-            "INSERT INTO forgotten_turns (turn, conversation, outline) VALUES (?, ?, ?)",
-            [(each.turn, conversation, json.dumps(each[1:])) for each in outlines],
+            "INSERT INTO forgotten_turns (turn, conversation, scope, outline) VALUES (?, ?, ?, ?)",
+            [(each.turn, conversation, scope, json.dumps(each[1:])) for each in outlines],
         )
 
     def forgotten(self, conversation: str | None = None) -> list[Outline]:

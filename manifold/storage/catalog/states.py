@@ -12,6 +12,7 @@ import pydantic_core
 
 from manifold.schemas import folding, hashing, names, tensors
 from manifold.schemas.literals import SelectBy
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Payload, PayloadLoader, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
 from manifold.storage.catalog.database import EACH, Database, Row, each
@@ -57,6 +58,11 @@ _PATTERN_SQL = {
     "metadata": "EXISTS (SELECT 1 FROM details d, json_each(d.metadata) j "
     "WHERE d.seq = s.seq AND j.key = ? AND j.value GLOB ?)",
 }
+_IN_NO_OTHER_SCOPE = (
+    "NOT EXISTS (SELECT 1 FROM main.bindings b CROSS JOIN main.turns t ON t.key = b.turn "
+    "CROSS JOIN main.conversations c ON c.name = t.conversation "
+    "WHERE b.state = n.id AND c.scope IS NOT ?)"
+)
 _METADATA_VALUE = "(SELECT json_extract(metadata, '$.{}') FROM details WHERE seq = s.seq)"
 _SOURCE_PATH_SQL = f"'/' || {_METADATA_VALUE.format('folder')} || '/' || s.source GLOB '*/' || ?"
 
@@ -144,8 +150,14 @@ class States:
     def by_prefix(self, prefix: str) -> list[State]:
         return self._select("s.id >= ? AND s.id < ? ORDER BY s.id LIMIT 100", prefix, f"{prefix}g")
 
-    def by_name(self, name: str) -> State | None:
-        return next(iter(self._select("s.name_key = ?", names.name_key(name))), None)
+    def by_name(self, name: str, viewer: Viewer | None = None) -> list[State]:
+        """Return the States with a name, of which each scope may have one.
+
+        A `viewer` only shortens the list, by the States of other scopes' conversations.
+        """
+        where = f"name_key = ? AND {_IN_NO_OTHER_SCOPE if viewer else 1}"
+        seqs = f"SELECT seq FROM main.states n WHERE {where}"
+        return self._select(f"s.seq IN ({seqs})", names.name_key(name), *(viewer or ()))
 
     def by_request(self, request: str) -> list[State]:
         """Return the States of a request id, or else of every request under a completion id."""
@@ -249,11 +261,11 @@ class States:
     def all(self) -> list[State]:
         return self._select("1 ORDER BY s.seq")
 
-    def names(self, limit: int) -> dict[str, str]:
-        """Return up to `limit` names, by their normalised keys."""
-        return dict(
-            self._db.all("SELECT name_key, name FROM states WHERE name_key NOT NULL LIMIT ?", limit)
-        )
+    def name_keys(self, limit: int, viewer: Viewer | None) -> list[str]:
+        """Return up to `limit` names' normalised keys. A `viewer` acts as in `by_name`."""
+        where = f"name_key NOT NULL AND {_IN_NO_OTHER_SCOPE if viewer else 1}"
+        sql = f"SELECT DISTINCT name_key FROM states n WHERE {where} LIMIT ?"
+        return self._db.column(sql, *(viewer or ()), limit)
 
     def with_name_containing(self, key: str, limit: int) -> list[State]:
         """Return the States whose names contain `key`, accents aside. Those that begin so lead."""

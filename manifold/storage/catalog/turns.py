@@ -99,6 +99,7 @@ class ExchangeRow(NamedTuple):
     request: str
     own_turn: int
     witnessed: bool
+    resumes: int | None = None
 
 
 class History(NamedTuple):
@@ -131,6 +132,10 @@ class Turns:
         rows = self._db.all(sql, conversation, position) if 0 <= position < 2**62 else []
         return TurnRow(*rows[0]) if rows else None
 
+    def with_id(self, turn_id: str) -> list[TurnRow]:
+        """Return the turns to which a transcript gave this id."""
+        return [TurnRow(*row) for row in self._db.all("SELECT * FROM turns WHERE id = ?", turn_id)]
+
     def with_prompts(self, reply: int) -> list[TurnRow]:
         """Return a reply and the prompts that led to it."""
         return [TurnRow(*row) for row in self._db.all("SELECT * FROM turns WHERE reply = ?", reply)]
@@ -149,6 +154,10 @@ class Turns:
         """Return the reply that a State was captured on, which may be an early pass, if any."""
         sql = f"SELECT {_OWN_TURN} FROM bindings b WHERE state = ? LIMIT 1"
         return next(iter(self.by_keys(self._db.column(sql, state_id))), None)
+
+    def replies_of(self, state_id: str) -> list[int]:
+        """Return the replies that a State is bound to."""
+        return self._db.column("SELECT turn FROM bindings WHERE state = ?", state_id)
 
     def of_state(self, state_id: str) -> list[TurnRow]:
         """Return the reply that a State was captured on, after the prompts that led to it."""
@@ -296,6 +305,10 @@ class Turns:
         )
         return [Branch(*row) for row in rows]
 
+    def with_parents(self) -> list[int]:
+        """Return the turns that have a `parent` ref."""
+        return self._db.column("SELECT turn FROM main.branches")
+
     def unresolved_branches(self) -> list[tuple[int, int | None, str]]:
         """Return (turn, its reply, ref) for each `parent` ref that matches no State yet."""
         return self._db.all(
@@ -370,6 +383,11 @@ class Exchanges:
         """Return the passes of one reply, newest first."""
         return self._select("reply_key = ? ORDER BY turn DESC, own_turn DESC", reply_key)
 
+    def of_turn(self, own_turn: int) -> ExchangeRow | None:
+        """Return the exchange that gave this turn, which may be an early pass of a reply."""
+        where = "turn = (SELECT reply FROM turns WHERE key = ?1) AND own_turn = ?1"
+        return next(iter(self._select(where, own_turn)), None)
+
     def of_requests(self, requests: Iterable[str]) -> list[ExchangeRow]:
         return self._select(f"request IN {EACH}", each(requests))
 
@@ -396,7 +414,8 @@ class Exchanges:
     ) -> None:
         """Store an exchange. A further pass gives the ranges of its reply's turns that it saw."""
         spans = seen and json.dumps(seen)
-        self._db.run(f"INSERT INTO exchanges VALUES ({', '.join('?' * 11)})", *row, spans)
+        columns = f"{', '.join(row._fields)}, seen"
+        self._db.run(f"INSERT INTO exchanges ({columns}) VALUES ({'?, ' * len(row)}?)", *row, spans)
         self._db.run_many(
             "INSERT OR REPLACE INTO histories VALUES (?, ?, ?, ?, ?)",
             [

@@ -5,6 +5,7 @@ from manifold.storage.migrations.format_002 import (
     erasures,
     partial_pulls,
     prompts,
+    scopes,
     search_vectors,
     tokens,
 )
@@ -18,4 +19,5 @@ def migrate(migration: Migration) -> None:
     partial_pulls.migrate(migration)
     search_vectors.migrate(migration)
     prompts.migrate(migration)
+    scopes.migrate(migration)
     checksums.migrate(migration)
