@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
+import regex
 import Stemmer
 
 from manifold.propositions import words
@@ -27,13 +28,17 @@ from manifold.schemas import folding
 from manifold.schemas.turns import Proposition
 
 # Raise a version whenever the keys or the terms of a text could change, so that stores index again.
-KEYS_VERSION = 2
-TERMS_VERSION = 2
+KEYS_VERSION = 3
+TERMS_VERSION = 3
 
 _PAIR = "_"
 # FTS5 would split a term at these. Their full-width forms are free, since folding leaves none.
 _ESCAPES = {ord(symbol): ord(symbol) + 0xFEE0 for symbol in string.punctuation if symbol != "."}
-_STEMMER = Stemmer.Stemmer("english")
+_ENGLISH = (Stemmer.Stemmer("english"),)
+# The Persian one makes one letter of those that look alike. The Arabic one takes off the article,
+# and only in a second pass the ending that the Persian one has respelt.
+_ARABIC_SCRIPT = tuple(map(Stemmer.Stemmer, ("persian", "arabic", "arabic")))
+_IS_ARABIC_SCRIPT = regex.compile(r"\p{Arabic}")
 _STEMMER_LOCK = threading.Lock()  # A Stemmer keeps state between calls.
 
 
@@ -97,8 +102,10 @@ def term(key: str) -> str:
 def _stem(word: str) -> str:
     if not word.isalnum() or word in FUNCTION_WORDS:
         return word.translate(_ESCAPES)
+    stem = word
     with _STEMMER_LOCK:
-        stem: str = _STEMMER.stemWord(word)
+        for stemmer in _ARABIC_SCRIPT if _IS_ARABIC_SCRIPT.match(word) else _ENGLISH:
+            stem = stemmer.stemWord(stem) or stem
     # "Willing" must not find Will.
     return f"{stem}'" if stem in FUNCTION_WORDS and word != f"{stem}s" else stem
 

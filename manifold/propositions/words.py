@@ -1,8 +1,8 @@
 """Split a text into words, each with the spellings by which it can be found.
 
 Boundaries are those of Unicode's UAX 29, as the `regex` package implements them, tailored for
-search: a technical term keeps its symbols, an identifier is split at its underscores, and scripts
-without spaces are cut into pairs of characters.
+search: a technical term keeps its symbols, operators and emoji are terms, an identifier is split at
+its underscores, and scripts without spaces are cut into pairs of characters.
 """
 
 import functools
@@ -75,10 +75,23 @@ _TOKEN = _compile(
         | (?: (?<=[A-Za-z]) (?: \+\+ (?![A-Za-z]) | \+ (?!{_LETTER}) )              # C++
             | (?<=(?<!{_LETTER})[A-Za-z]) \# (?![A-Za-z])                           # F#
             | (?<=(?<!{_LETTER})(?:[a-z]|[A-Z]{{1,4}})) \* (?![{_LETTER}*(])        # A*
+            | (?<=(?<!{_LETTER})(?i:[a-fo]|ab|rh)) - (?![{_LETTER}\->=])            # B-
           )
       )?
       (?: 's (?!{_LETTER}) )?
     )"""
+)
+_SIGN = _compile(
+    r"""(?<![=!<>:+\-*/%&|])
+        (?: [=!]== | <=> | (?://|\*\*|<<|>>|[=!<>:+\-*/%&|]) =
+          | [=\-|<>]> | <[\-<] | && | \|\|
+        )
+        (?![=<>&|])
+      | \p{Regional_Indicator}{2} | [[\p{Extended_Pictographic}\p{Sm}]--\p{ASCII}]"""
+)
+_MAY_HAVE_SIGN = _compile(r"[=<>&|\P{ASCII}]")
+_COMPOUND = _compile(
+    rf"(?<![{_LETTER}\p{{M}}\-]) \p{{L}}{_LETTER}*+ (?: -{_LETTER}++ ){{1,2}}+ (?!-{_LETTER})"
 )
 _SENTENCE_END = _compile(r"[\p{Sentence_Terminal}\n]")
 _PAUSE = _compile(r"[\p{Terminal_Punctuation}\n]")
@@ -86,7 +99,7 @@ _PAUSE = _compile(r"[\p{Terminal_Punctuation}\n]")
 _IS_UNSPACED = _compile(f"[{_UNSPACED}]")
 _CLITIC = regex.compile(r"(?i)(?:'(?:s|m|d|re|ve|ll)){1,3}$")
 _SYMBOLS = _compile(
-    r"(?P<sign>-?) (?P<unit>\p{Sc}?) (?P<dot>\.?) (?P<bare>.+?) \ ?(?P<end>\+\+|[+\#*%\p{Sc}]|)"
+    r"(?P<sign>-?) (?P<unit>\p{Sc}?) (?P<dot>\.?) (?P<bare>.+?) \ ?(?P<end>\+\+|[+\-\#*%\p{Sc}]|)"
 )
 _THOUSANDS = _compile(r"\d{1,3} (?:[,']\d{3})+ (?:\.\d+)? \p{L}*")
 _INITIALS = _compile(r"\p{L} (?:\.\p{L})+")
@@ -94,10 +107,20 @@ _DOT = _compile(r"(?<!\d)\. | \.(?!\d)")
 _DECIMAL = _compile(r"(\p{L}*) (\d+\.\d+) [\d.]* (\p{L}*)")
 _APOSTROPHE = _compile("['\"·]")
 _HUMP = _compile(r"(?<=[\p{Ll}\d]) (?=\p{Lu})")
+_MEASURE = _compile(r"(\d+) (?: (?i:st|nd|rd|th|\p{L}) | (\p{L}+) )")
+_NUMBERED = _compile(r"(\p{L}{3,}) (\d+)")
+_BARE_NEGATION = _compile(
+    "(?: do|does|did|is|are|was|were|ai|has|have|had|ca|wo|could|would|should|must|need ) nt"
+)
+_BARE_CLITIC = _compile("(?: you|they ) re | (?: i|you|we|they ) ve | (?: that|what|there ) s")
 
 
 def phrases(text: str) -> list[list[Word]]:
-    """Return the words of a text, in runs between punctuation."""
+    """Return the words of a text, in runs between punctuation.
+
+    Operators, emoji and joined spellings, such as "wifi" for "Wi-Fi", come last and each by itself.
+    """
+    text = segmentation.unwrap_emphasis(visible(json_text.readable_within(text)))
     found: list[list[Word]] = []
     for gaps, tokens in _sentences(text):
         found.append([])
@@ -108,6 +131,7 @@ def phrases(text: str) -> list[list[Word]]:
                 found.append([word])
             else:
                 found[-1].append(word)
+    found += [[Word((), (part,))] for part in _signs_and_compounds(text)]
     return [phrase for phrase in found if phrase]
 
 
@@ -119,10 +143,15 @@ def visible(text: str) -> str:
     return str(_IDLE_JOINTS.sub("", unicodedata.normalize("NFKC", _INVISIBLE.sub("", jointed))))
 
 
+def _signs_and_compounds(text: str) -> Iterable[str]:
+    signs = _SIGN.findall(text) if _MAY_HAVE_SIGN.search(text) else []
+    compounds = _COMPOUND.findall(text) if "-" in text else []
+    return dict.fromkeys(_meaningful([*signs, *(each.replace("-", "") for each in compounds)]))
+
+
 def _sentences(text: str) -> Iterator[tuple[list[str], list[str]]]:
     """Yield each sentence's tokens, after the gaps around them, of which there is one more."""
-    text = json_text.readable_within(text)
-    pieces = _TOKEN.split(f" {segmentation.unwrap_emphasis(visible(text))} ")
+    pieces = _TOKEN.split(f" {text} ")
     gaps, tokens, start = pieces[::2], pieces[1::2], 0
     for end, gap in enumerate(gaps[1:], 1):
         if end == len(tokens) or (gap != " " and _SENTENCE_END.search(gap)):
@@ -156,7 +185,9 @@ def _words(gaps: list[str], tokens: list[str]) -> list[Word]:
 def _word(token: str) -> Word:
     bare = _CLITIC.sub("", token)
     folded = folding.casefold(bare)
-    if folded in FUNCTION_WORDS or folded.endswith("n't"):
+    if _BARE_NEGATION.fullmatch(folded):
+        return Word((), function_word=f"{folded[:-1]}'t")
+    if folded in FUNCTION_WORDS or folded.endswith("n't") or _BARE_CLITIC.fullmatch(folded):
         return Word((), function_word=folding.casefold(token)[:_LONGEST_WORD])
     if bare.startswith("-") and bare.lstrip("-")[0].isalpha():
         parts = [part for part in bare.split("-") if len(part) > 1]
@@ -201,9 +232,14 @@ def _plain_word(word: str) -> Word:
     if decimal := _DECIMAL.fullmatch(word):  # "3.11" finds "v3.11.7".
         parts = [part for part in decimal.groups() if len(part) > 1 and part != word]
         return Word(_spelt([word]), _meaningful(parts), is_exact=True)
+    if measure := _MEASURE.fullmatch(word):  # "10km" is found by "10 km", and "5th" by "5".
+        return Word(_spelt([word]), _meaningful(filter(None, measure.groups())))
     # "getUser" is an identifier, while "JavaScript" is a name that has nothing to do with Java.
     pieces = _HUMP.split(word) if word[0].islower() and _JOINT not in word else word.split(_JOINT)
-    return Word(_spelt([word]), _meaningful(p for p in pieces if 1 < len(p) < len(word)))
+    if numbered := _NUMBERED.fullmatch(word):  # "covid" finds "covid19", which finds no other.
+        pieces += numbered.groups()
+    parts = _meaningful(p for p in pieces if 1 < len(p) < len(word))
+    return Word(_spelt([word]), parts, is_exact=bool(numbered))
 
 
 def _ungrouped(word: str) -> str:

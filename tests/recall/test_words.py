@@ -27,7 +27,10 @@ FOUND_BY = {
     "mango\u200bpapaya": ["mango", "papaya"],
     "\uff27\uff30\uff35 \ufb01ord cre\u0300me": ["gpu", "fiord", "crème", "creme"],
     "Acme™ sells H₂O¹.": ["acme", "h2o"],
-    "كتـــاب ٤٢": ["كِتَاب", "42"],
+    "كتـــاب ٤٢": ["كِتَاب", "42", "کتاب"],
+    "کتاب\u200cها خوب": ["كِتَاب", "کتاب"],
+    "في المدرسة": ["مدرسة", "مدرسه"],
+    "علی": ["علي"],
     "خانه\u200cها": ["خانه", "خانهها"],
     "葛\U000e0100城で会う": ["葛城"],
     "집에 Kotlin을 쓴다": ["집", "kotlin"],
@@ -73,7 +76,20 @@ FOUND_BY = {
     "IT replaced my laptop.": ["IT", "What did IT say?"],
     "WHO issued a warning.": ["WHO", "What did the WHO say?"],
     "WHO DID IT TO US?": [],
-    "Really, DON'T.": [],
+    "Really, DON'T.": ["dont", "don't"],
+    "I dont care, youre late.": ["dont", "don't", "you're"],
+    "Set x != y": ["!="],
+    "Set x==y, =====> z": ["=="],
+    "Set x === y && p->q ≤ r": ["===", "&&", "->", "≤"],
+    "I love 🍕 and 👍🏽 in 🇫🇷❤\ufe0f": ["🍕", "👍", "🇫🇷", "❤"],
+    "Go 🇫🇮": ["🇫🇮"],
+    "Type A- or AB-.": ["A-", "ab-"],
+    "Type A helps, as does an A-list.": ["plan A"],
+    "The Wi\u2011Fi and e-mail died of COVID-19.": ["wifi", "Wi-Fi", "email", "covid19", "covid"],
+    "No wifi or email, but covid19.": ["wifi", "Wi-Fi", "email", "covid19", "covid"],
+    "Not covid20.": ["covid"],
+    "I ran 10km on the 7th.": ["km", "10km", "10", "7"],
+    r'[tool call: open({"path": "D:\\temp\\notes"})]': ["temp", "notes"],
     "Don sang.": ["Don"],
     "Try to_dict.": ["to_dict"],
     "我在US和IT部门": ["US", "U.S.", "what about the us?", "IT", "What did IT say?"],
@@ -174,6 +190,7 @@ def test_erasure_leaves_no_term(local, inbox):
 
 
 PIECES = [*"aZ5é汉 _-.,:'\"+#*$%€\n\u200b\u200c\u0301\u00b2\ufdfa", "will", "US", "'s", "e-", "--"]
+PIECES += [*"=!<🍕ك", "dont", "km"]
 
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join))
