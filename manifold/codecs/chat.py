@@ -19,13 +19,19 @@ from manifold.schemas.exchanges import ASSISTANT, REASONING, Message
 TITLE = "title"
 """The speaker of a conversation's title."""
 MODEL_SPEAKERS = frozenset({ASSISTANT, "model", "ai", "gpt", "bot"})
-REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking", "tool_plan")
 REASONING_BLOCK_FIELDS = ("reasoning_details", "thinking_blocks")
+_INVOCATION_FIELDS = ("toolInvocations", "toolinvocations")  # A transcript's keys lose their case.
 CONTENT_FIELDS = frozenset(
     {"content", "refusal", "audio", "images", "tool_calls", "function_call", "tool_call_id"}
-    | {*REASONING_FIELDS, *REASONING_BLOCK_FIELDS}
+    | {*REASONING_FIELDS, *REASONING_BLOCK_FIELDS, *_INVOCATION_FIELDS}
 )
-"""The fields of a message that `render` reads, beside its role."""
+"""The fields of a message that `render` reads, beside its role and its name."""
+
+# Besides those, the fields that say how to treat a message, or that point into its text.
+_KNOWN_FIELDS = CONTENT_FIELDS | {"role", "name", "id", "type", "status", "index", "phase"}
+_KNOWN_FIELDS |= {"annotations", "cache_control", "provider_specific_fields", "parsed", "channel"}
+_FIELD = "field "
 
 _TOOL_SPEAKERS = {
     "tool",
@@ -66,6 +72,8 @@ def parse_messages(given: object, *, split_long: bool = False) -> list[Message]:
                 f"A chat message has a `role` and a `content`, unlike {validation.quoted(each)}."
             )
         whole = render(each)
+        if unread := unread_fields(each):
+            whole = whole._replace(omitted=(*whole.omitted, *unread))
         for piece in _pieces(whole) if split_long else [whole]:
             messages.append(validated(Message, speaker=each["role"], **piece._asdict()))
     return messages
@@ -84,10 +92,12 @@ def render(message: Mapping[str, Any]) -> Rendered:
             format1_text = escape_surrogates(chat_format1.message_text(message))
         except (RecursionError, TypeError):
             raise InvalidInput("A message is nested too deeply, or is not JSON. Mend it.") from None
-        text = escape_surrogates(content.text())
+        text = escape_surrogates("\n".join([content.text(), *content_parts.cited_passages(body)]))
         reasoning, omitted = reasoning_text(content), content.omitted
     if role in MODEL_SPEAKERS:
         text, reasoning = split_thinking(text, reasoning)
+    if role not in _TOOL_SPEAKERS and (name := str(message.get("name") or "").strip()):
+        text = tool_text.write_name(escape_surrogates(name), text)
     return Rendered(text, reasoning, None if format1_text == text else format1_text, tuple(omitted))
 
 
@@ -109,11 +119,21 @@ def gather(message: Mapping[str, Any]) -> content_parts.Content:
         content.add_media("image", {"image": image})
     # LangChain repeats in `tool_calls` the calls that are among its content's parts.
     among_parts = set(content.tool_use)
-    listed = content_parts.Content(content.words, omitted=content.omitted)
     for call in _listed(message.get("tool_calls") or message.get("function_call")):
-        listed.add_call(call)
-    content.tool_use += [call for call in listed.tool_use if call not in among_parts]
+        content.add_call(call, unless_in=among_parts)
+    for key in _INVOCATION_FIELDS:
+        for invocation in _listed(message.get(key)):
+            content.add_invocation(invocation)
     return content
+
+
+def unread_fields(message: Mapping[str, Any]) -> list[str]:
+    """Name the fields that may hold words and are not stored, as `omitted_warning` takes them."""
+    return [
+        _FIELD + validation.quoted(key)
+        for key in message.keys() - _KNOWN_FIELDS
+        if isinstance(value := message[key], str | list | dict) and value
+    ]
 
 
 def reasoning_text(content: content_parts.Content) -> str | None:
@@ -138,6 +158,32 @@ def split_thinking(text: str, reasoning: str | None = None) -> tuple[str, str | 
     return text[match.end() :].lstrip(), joined or None
 
 
+def split_reply(
+    said: str, reasoning: str | None, prefill: Message | None
+) -> tuple[str, str | None]:
+    """Like `split_thinking`, for a reply that may go on inside its prefill's `<think>` block.
+
+    That reasoning keeps its leading space, so that it reads on from the prefill's.
+    """
+    start = prefill.texts[-1] if prefill else ""
+    if not (block := _THINKING.match(start)) or block.end(2) < len(start):
+        return split_thinking(said, reasoning)
+    if reasoning is None:  # Or else the engine has split it off already.
+        reasoning, _, said = said.partition(f"</{block[1]}>")
+    begun = block[2].strip()
+    rest = (block[2] + reasoning).strip().removeprefix(begun)
+    return said.lstrip(), rest or None
+
+
+def is_prefilled(request: Mapping[str, Any]) -> bool:
+    """Return whether a chat request asks that its last message, an assistant's, be continued."""
+    last = request["messages"][-1]
+    is_asked = request.get("continue_final_message") or last.get("prefix") or last.get("partial")
+    return last.get("role") == ASSISTANT and bool(
+        is_asked or request.get("add_generation_prompt") is False
+    )
+
+
 def to_messages(turns: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
     """Rebuild OpenAI chat messages, tool calls and results included, from (speaker, text) pairs.
 
@@ -145,13 +191,14 @@ def to_messages(turns: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
     """
     messages: list[dict[str, Any]] = []
     open_calls: list[str] = []
-    for speaker, text in turns:
-        role = speaker.casefold()
+    for speaker, stored in turns:
+        role, (name, text) = speaker.casefold(), tool_text.read_name(stored)
+        named = {"name": name} if name else {}
         if role in MODEL_SPEAKERS:
             words, calls = tool_text.read_calls(text)
             open_calls = [call.id for call in calls]
             listed = {"tool_calls": [_call_object(call) for call in calls]} if calls else {}
-            messages.append({"role": ASSISTANT, "content": words, **listed})
+            messages.append({"role": ASSISTANT, "content": words, **named, **listed})
         elif role not in (REASONING, TITLE):
             words, results = tool_text.read_results(text, open_calls)
             if role in _TOOL_SPEAKERS and open_calls and not results:
@@ -159,19 +206,32 @@ def to_messages(turns: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
             messages += [{"role": "tool", "tool_call_id": i, "content": c} for i, c in results]
             open_calls = [each for each in open_calls if each not in dict(results)]
             if words or not results:
-                messages.append({"role": "user" if role == "human" else speaker, "content": words})
+                role = "user" if role == "human" else speaker
+                messages.append({"role": role, "content": words, **named})
     return messages
 
 
 def omitted_warning(kinds: Iterable[str]) -> str | None:
-    """Count the parts that are not text in a sentence, if there are any."""
-    counts = [validation.counted(count, kind) for kind, count in sorted(Counter(kinds).items())]
-    return f"Only text is stored, which leaves out {', '.join(counts)}." if counts else None
+    """Count the parts that are not text, and name the unread fields, if there are any."""
+    counts = sorted(Counter(kinds).items())
+    parts = [validation.counted(n, kind) for kind, n in counts if not kind.startswith(_FIELD)]
+    fields = [kind.removeprefix(_FIELD) for kind, _ in counts if kind.startswith(_FIELD)]
+    sentences = [
+        parts and f"Only text is stored, which leaves out {', '.join(parts)}.",
+        fields and f"These fields of a message are not stored: {', '.join(fields[:8])}.",
+    ]
+    return " ".join(each for each in sentences if each) or None
 
 
 def escape_surrogates(text: str) -> str:
-    """Escape lone surrogates, which JSON can carry and UTF-8 cannot."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    """Escape lone surrogates, which JSON can carry and UTF-8 cannot.
+
+    Two that came apart, as in the deltas of a stream, make their character again.
+    """
+    if text.isascii():
+        return text
+    paired = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+    return paired.encode(errors="backslashreplace").decode()
 
 
 def _role(message: Mapping[str, Any]) -> str:

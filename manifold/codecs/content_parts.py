@@ -6,7 +6,7 @@ the AI SDK. Any other part keeps whatever words it holds.
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ _TEXT = {"text", "input_text", "output_text", "refusal"}
 _REASONING = re.compile(r"(redacted_)?(reasoning|thinking|thought)([._].*)?")
 _CALL = re.compile(r"(.+_)?(tool_use|tool_call)|function(_call)?|custom")
 _RESULT = re.compile(r"(.+_)?(tool_result|call_output)|function_response")
+_INVOCATION = re.compile(r"tool-(.+)|dynamic-tool")
 _MEDIA = re.compile(
     r"inline_data|(?:input_|output_)?(image|audio|video|file|document)"
     r"(?:_url|_file|_data|_embeds|_asset_pointer)?"
@@ -45,6 +46,7 @@ _BLOB = re.compile(r"data:[^,\s]*;base64,.*|[A-Za-z0-9+/]{512,}=*", re.DOTALL)
 # Clients add, change and drop these as they send a message again, and nobody said them.
 _BOOKKEEPING = {"id", "index", "status", "cache_control", "cache_point", "annotations", "logprobs"}
 _BOOKKEEPING |= {"signature", "thought_signature", "encrypted_content", "provider_options"}
+_ENCRYPTED = "encrypted_content"
 _CAPITAL = re.compile(r"(?<=[a-z])(?=[A-Z])|-")
 
 
@@ -57,14 +59,23 @@ class Content:
     tool_use: list[str] = field(default_factory=list)
     omitted: list[str] = field(default_factory=list)
     """The kind of each part that is not text."""
+    places: list[int] = field(default_factory=list)
+    """How many of `words` come before each of `tool_use`."""
 
     def text(self) -> str:
-        """Join the words, and put the tool calls and results after them."""
-        words = join(self.words)
+        """Join the words, the tool calls and the results, in their order.
+
+        Nothing marks the end of a result, so in a message without calls the words come first.
+        """
         if not self.tool_use:
-            return words
-        # Servers and clients disagree on the blank space around a call.
-        return "\n".join(filter(None, [words.strip(), *self.tool_use]))
+            return join(self.words)
+        lines, start = list[str](), 0
+        for place, used in zip(self.places, self.tool_use, strict=True):
+            end = place if lines or tool_text.is_call(used) else len(self.words)
+            # Servers and clients disagree on the blank space around a call.
+            lines += [join(self.words[start:end]).strip(), used]
+            start = max(start, end)
+        return "\n".join(filter(None, [*lines, join(self.words[start:]).strip()]))
 
     def add(self, content: object) -> None:
         """Add text, a part, or a list of either."""
@@ -85,7 +96,7 @@ class Content:
         if not found and _is_encrypted(reasoning):
             self.omitted.append("encrypted reasoning block")
 
-    def add_call(self, call: object) -> None:
+    def add_call(self, call: object, unless_in: Container[str] = ()) -> None:
         if not isinstance(call, Mapping):
             return self.add(call)
         outer = _snake_case(call)
@@ -96,7 +107,18 @@ class Content:
             return self._add_unknown("tool_call", part)
         call_id = _first(part, "call_id", "tool_call_id", "tool_use_id", "id")
         arguments = _first(part, "arguments", "input", "args", "parameters")
-        return self.tool_use.append(tool_text.write_call(call_id, name, arguments))
+        written = tool_text.write_call(call_id, name, arguments)
+        return None if written in unless_in else self._add_tool_use(written)
+
+    def add_invocation(self, invocation: object) -> None:
+        """Add a call together with any result, as the AI SDK's user interface keeps them."""
+        if not isinstance(invocation, Mapping):
+            return self.add(invocation)
+        part = _snake_case(invocation)
+        self.add_call(part)
+        if (result := _first(part, "output", "result", "error_text")) is not None:
+            self.add_result(_first(part, *_CALL_ID_KEYS), result)
+        return None
 
     def add_result(self, call_id: object, result: object) -> None:
         """Add a tool's result: text, content parts, or any other value. It needs no `call_id`."""
@@ -107,7 +129,7 @@ class Content:
             inner.add(json_text.readable(self._without_blobs(result)))
         inner.words = [json_text.readable(each) for each in inner.words]
         if call_id and not inner.tool_use:
-            self.tool_use.append(tool_text.write_result(call_id, inner.text()))
+            self._add_tool_use(tool_text.write_result(call_id, inner.text()))
         else:
             self.words.append(inner.text())
 
@@ -128,6 +150,10 @@ class Content:
         self.omitted.append("audio clip" if noun == "audio" else noun)
         return self.add([label(kind, {k: v for k, v in part.items() if _is_said(k, v)}), *captions])
 
+    def _add_tool_use(self, written: str) -> None:
+        self.tool_use.append(written)
+        self.places.append(len(self.words))
+
     def _add_part(self, given: Mapping[str, Any]) -> None:
         kind, part = _kind_and_fields(given)
         if _REASONING.fullmatch(kind) or part.get("thought") is True:
@@ -136,6 +162,10 @@ class Content:
             self.add_call(part)
         elif _RESULT.fullmatch(kind):
             self.add_result(_first(part, *_CALL_ID_KEYS), _first(part, *_RESULT_KEYS))
+        elif kind == "tool_invocation" and kind in part:
+            self.add_invocation(part[kind])
+        elif "tool_call_id" in part and (named := _INVOCATION.fullmatch(str(part.get("type")))):
+            self.add_invocation({"tool_name": named[1]} | part)
         elif _MEDIA.fullmatch(kind):
             self.add_media(kind, part)
         elif kind in _TEXT and (text := _first(part, *_TEXT_KEYS)) is not None:
@@ -152,13 +182,14 @@ class Content:
         elif values:
             shown = json_text.canonical(dict(values))
             self.words.append(f"[{kind} {shown}]" if kind else shown)
-        elif kind and kind not in _TEXT:
+        elif kind and kind not in _TEXT and len(part) > 1:  # A type alone only marks a place.
             self.add_media(kind, {"type": kind, "ref": part.get("id")})
 
     def _without_blobs(self, value: Any) -> Any:
-        """Replace the encoded files inside a value with labels."""
+        """Replace the encoded files inside a value with labels, and drop what is encrypted."""
         if isinstance(value, Mapping):
-            return {str(key): self._without_blobs(each) for key, each in value.items()}
+            self.omitted += ["encrypted block"] if value.get(_ENCRYPTED) else []
+            return {str(k): self._without_blobs(v) for k, v in value.items() if k != _ENCRYPTED}
         if isinstance(value, list | tuple):
             return [self._without_blobs(each) for each in value]
         if isinstance(value, bytes) or (isinstance(value, str) and _is_blob(value)):
@@ -175,6 +206,17 @@ def join(pieces: Iterable[str]) -> str:
             joined.append("\n")
         joined.append(piece)
     return "".join(joined)
+
+
+def cited_passages(content: object) -> list[str]:
+    """Return what a message's text parts quote from their sources, as Anthropic gives it."""
+    found: dict[str, None] = {}
+    for part in content if isinstance(content, list | tuple) else ():
+        citations = part.get("citations") if isinstance(part, Mapping) else None
+        for citation in citations if isinstance(citations, list) else ():
+            if isinstance(citation, Mapping) and (passage := citation.get("cited_text")):
+                found[f"[cited: {str(passage).strip()}]"] = None
+    return list(found)
 
 
 def label(kind: object, part: object) -> str:
@@ -247,4 +289,4 @@ def _reasoning_texts(value: object) -> Iterator[str]:
 def _is_encrypted(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_is_encrypted, value))
-    return isinstance(value, Mapping) and bool(_first(value, "data", "encrypted_content"))
+    return isinstance(value, Mapping) and bool(_first(value, "data", _ENCRYPTED))

@@ -59,6 +59,8 @@ def _as_message(given: Mapping[str, Any]) -> Mapping[str, Any]:
     message = dict(given) if "role" in given else _from_langchain(given)
     if "role" not in message and "from" in message:
         message["role"] = message.pop("from")
+    if given.keys() == {"parts"} and isinstance(given["parts"], list):  # Gemini's default.
+        message["role"] = "user"
     for key in ("value", "parts"):
         if "role" in message and "content" not in message and key in message:
             message["content"] = message.pop(key)

@@ -1,8 +1,10 @@
 """Prompts from a list, from a table in memory, or from a file of either."""
 
 import csv
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -15,6 +17,11 @@ Prompt = str | Sequence[Mapping[str, Any]]
 
 _USUAL_COLUMNS = ("prompt", "text", "messages", "conversations")
 _DELIMITERS = {"csv": text.DELIMITERS, "tsv": "\t", "tab": "\t"}
+_FIRST_ROWS = 20
+_NO_HEADER = (
+    " If the file has no header and a prompt on each line, end it in .txt, or if those hold tabs, "
+    'write each as {"prompt": "..."}.'
+)
 
 
 class PromptList(NamedTuple):
@@ -58,8 +65,8 @@ def from_file(data: bytes, name: str, column: str | None = None) -> PromptList:
     suffix = name.lower().rpartition(".")[2]
     if data.startswith((b"PAR1", b"ARROW1")) and b"\0" in data:
         found = _from_arrow_file(data, column)
-    elif suffix in _DELIMITERS:
-        found = _from_sheet(text.decode(data), _DELIMITERS[suffix], column)
+    elif delimiters := _DELIMITERS.get(suffix) or _sheet_delimiter(data, name, column):
+        found = _from_sheet(text.decode(data), delimiters, column)
     else:
         records = prompts.records(data, name)
         if len(records) == 1 and isinstance(records[0][1], dict):
@@ -111,6 +118,29 @@ def _from_arrow_file(data: bytes, column: str | None) -> PromptList:
         raise InvalidInput(f"It is damaged ({error}). Write it again.") from None
 
 
+def _sheet_delimiter(data: bytes, name: str, column: str | None) -> str | None:
+    """Return the delimiter of a sheet under any name. Excel calls a tab-separated one `.txt`.
+
+    Prose has commas too, so those count only under a header that names the prompts' column.
+    """
+    content = text.decode(data)
+    if prompts.is_json(content, name):
+        return None
+    for delimiter in text.DELIMITERS:
+        with suppress(csv.Error):
+            reader = csv.reader(io.StringIO(content), delimiter=delimiter)
+            rows = list(islice((row for row in reader if "".join(row).strip()), _FIRST_ROWS))
+            wide = [row for row in rows if sum(bool(cell.strip()) for cell in row) > 1]
+            if not wide or len(below := rows[rows.index(wide[0]) :]) < 2:
+                continue
+            is_even = len({*map(len, below)}) == 1
+            if delimiter == "\t" and (_matching(wide[0], column) or (is_even and below == rows)):
+                return delimiter
+            if is_even and _matching(wide[0], column):
+                return delimiter
+    return None if column is None else text.DELIMITERS
+
+
 def _from_sheet(content: str, delimiters: str, column: str | None) -> PromptList:
     names = _sheet_columns(content, delimiters, column)
     if not names:
@@ -124,7 +154,7 @@ def _from_sheet(content: str, delimiters: str, column: str | None) -> PromptList
 
 def _sheet_columns(content: str, delimiters: str, column: str | None) -> list[str]:
     """Return the cells of a sheet's header: its first row, unless that is a title over columns."""
-    lines = [line.strip(text.INVISIBLE) for line in content.split("\n", 20)[:20]]
+    lines = [line.strip(text.INVISIBLE) for line in content.split("\n", _FIRST_ROWS)[:_FIRST_ROWS]]
     rows: list[list[str]] = []
     for line in lines:
         with suppress(csv.Error):
@@ -153,9 +183,7 @@ def _choose(names: Sequence[Any], column: str | None, *, any_name: bool = True) 
     problem = "Which column holds the prompts?"
     if column is not None:
         problem = f"There is {'more than one' if found else 'no'} column {column!r}."
-    cure = (
-        "" if any_name else " If the file has no header and a prompt on each line, end it in .txt."
-    )
+    cure = "" if any_name else _NO_HEADER
     raise InvalidInput(
         f"{problem} Name one of {_listed(names)} with --text-column, or text_column= in "
         f"Python.{cure}"

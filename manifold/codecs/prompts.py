@@ -18,15 +18,17 @@ def lines(data: bytes) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(stripped, 1) if line]
 
 
-def records(data: bytes, name: str) -> list[tuple[int, object]]:
-    """Return a file's JSON records, or else its lines, each with its line number.
+def is_json(content: str, name: str) -> bool:
+    """Return whether a file's `name` has a JSON suffix, or any line starts like a record."""
+    return name.lower().endswith(_JSON_SUFFIXES) or bool(_JSON_LINE.search(content))
 
-    The file is JSON if its `name` has a JSON suffix or any line starts like a record.
-    """
+
+def records(data: bytes, name: str) -> list[tuple[int, object]]:
+    """Return a file's JSON records, or else its lines, each with its line number."""
     content = text.decode(data)
     if name.lower().endswith(_JSON_SUFFIXES):
         return list(text.json_records(content))
-    if not _JSON_LINE.search(content):
+    if not is_json(content, name):
         return list(lines(data))
     try:
         return list(text.json_records(content))

@@ -55,7 +55,9 @@ class ChoiceAccumulator:
 
     def content(self) -> Content:
         if self.message is not None:
-            return chat.gather(self.message)
+            content = chat.gather(self.message)
+            content.omitted += chat.unread_fields(self.message)
+            return content
         fields = {key: "".join(pieces) for key, pieces in self.pieces.items()}
         audio = {"transcript": fields["audio"]} if "audio" in fields else None
         content = chat.gather(fields | {"audio": audio, "tool_calls": self.calls.calls()})
@@ -84,6 +86,7 @@ class ChoiceAccumulator:
         for key, value in delta.items():
             if value and key in _DELTA_FIELDS:
                 self._feed_field(key, value)
+        self.omitted += [each for each in chat.unread_fields(delta) if each not in self.omitted]
         for call in delta.get("tool_calls") or []:
             self.calls.feed(call)
         if function := delta.get("function_call"):

@@ -23,6 +23,22 @@ def request_messages(request: dict[str, Any]) -> list[Any]:
     return opening + message_shapes.from_items(items)
 
 
+def history_warning(request: dict[str, Any]) -> str | None:
+    """Say so if a request's history is one that only the engine knows."""
+    given = request.get("input")
+    items = [each for each in given if isinstance(each, dict)] if isinstance(given, list) else []
+    if request.get("conversation"):
+        held = "its `conversation`"
+    elif any(item.get("type") == "item_reference" for item in items):
+        held = "what its `item_reference` items stand for"
+    else:
+        return None
+    return (
+        f"Only the engine knows {held}, so this request continues no recorded exchange. Send "
+        "`previous_response_id`, or the history itself."
+    )
+
+
 def previous_id(request: dict[str, Any]) -> str | None:
     """Return the id under which the engine holds the request's history, if it does."""
     held = request.get("previous_response_id") or request.get("conversation")

@@ -5,7 +5,8 @@
     [tool result call_1]
     Sunny.
 
-They come after a message's own words. A call that has no id goes by its tool's name.
+A call that has no id goes by its tool's name. A message's own `name` is a first line, such as
+`[from: Alice]`.
 """
 
 import re
@@ -17,6 +18,7 @@ from manifold.codecs import json_text
 _CALL = re.compile(r"^\[tool call(?: (\S+))?: ([^\n(]*)\(", re.MULTILINE)
 _CALL_END = re.compile(r"\)\](?:\n|\Z)")
 _RESULT = re.compile(r"^\[tool result(?: (\S+))?\](?:\n|\Z)", re.MULTILINE)
+_NAME = re.compile(r"\[from: (.+)\]\n")
 
 
 class ToolCall(NamedTuple):
@@ -37,8 +39,23 @@ def write_result(call_id: object, text: str) -> str:
     return f"[tool result{f' {call_id}' if call_id else ''}]\n{text}"
 
 
+def is_call(text: str) -> bool:
+    return bool(_CALL.match(text))
+
+
+def write_name(name: str, text: str) -> str:
+    return f"[from: {' '.join(name.split())}]\n{text}"
+
+
+def read_name(text: str) -> tuple[str | None, str]:
+    """Split a message into its author's name, if it has one, and the rest."""
+    heading = _NAME.match(text)
+    return (heading[1], text[heading.end() :]) if heading else (None, text)
+
+
 def own_words(text: str) -> str:
-    """Return a message's text without its calls, or the result that it is without its heading."""
+    """Return a message's text without its name, its calls, or the heading of its result."""
+    _, text = read_name(text)
     heading = _RESULT.match(text)
     return text[heading.end() :] if heading else read_calls(text)[0]
 
@@ -46,14 +63,12 @@ def own_words(text: str) -> str:
 def read_calls(text: str) -> tuple[str, list[ToolCall]]:
     """Split a reply into its own words and its calls.
 
-    All of it counts as words unless every call's arguments are a JSON object, as engines require.
+    All of it counts as words unless every call is still unanswered, and has a JSON object for its
+    arguments, as engines require.
     """
-    first = _CALL.search(text)
-    calls, offset = [], first.start() if first else len(text)
-    words = text[:offset]
-    while offset < len(text):
-        if not (head := _CALL.match(text, offset)):
-            return text, []
+    calls, words, offset = [], [], 0
+    while head := _CALL.search(text, offset):
+        words.append(text[offset : head.start()].removesuffix("\n"))
         try:
             arguments, end = json_text.DECODER.raw_decode(text, head.end())
         except (ValueError, RecursionError):
@@ -63,7 +78,10 @@ def read_calls(text: str) -> tuple[str, list[ToolCall]]:
         written = json_text.strict(text[head.end() : end])
         calls.append(ToolCall(head[1] or head[2], head[2], written))
         offset = tail.end()
-    return words.removesuffix("\n") if calls else text, calls
+    words.append(text[offset:])
+    if any(map(_RESULT.search, words[1:])):
+        return text, []
+    return "\n".join(filter(None, words)), calls
 
 
 def read_results(text: str, open_calls: Container[str]) -> tuple[str, list[tuple[str, str]]]:

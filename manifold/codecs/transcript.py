@@ -22,6 +22,7 @@ _Seen = dict[str, tuple[int, list[tuple[str, str]]]]
 """For each conversation's name, its line and the (speaker, text) of its turns."""
 
 _MESSAGE_LIST = re.compile(r'"\s*(messages|conversations?)\s*"\s*:\s*\[\s*\{', re.IGNORECASE)
+_GEMINI_CONTENTS = re.compile(r'"contents"\s*:\s*\[\s*\{\s*"parts"')
 _BARE_LIST = re.compile(r"(\[\s*){1,2}\{")
 _SPEAKER_WITHOUT_ROLE = re.compile(
     r'"from"\s*:\s*"(human|gpt|user)"|"type"\s*:\s*"human"|"HumanMessage"'
@@ -46,6 +47,7 @@ def looks_like(preview: str) -> bool:
         _TURN_FIELD.search(preview)
         or (_MESSAGE_LIST.search(preview) and _MESSAGE_WITHOUT_ROLE.search(preview))
         or (_BARE_LIST.match(preview) and _SPEAKER_WITHOUT_ROLE.search(preview))
+        or _GEMINI_CONTENTS.search(preview)
         or chatgpt.looks_like(preview)
     )
 
@@ -149,7 +151,7 @@ def _turns(line: int, fields: Fields) -> list[TurnDraft]:
 
 
 def _with_reasoning(line: int, fields: Fields, said: chat.Rendered) -> list[TurnDraft]:
-    turn = _turn(line, fields | {"text": said.text})
+    turn = _turn(line, {k: v for k, v in fields.items() if k != "name"} | {"text": said.text})
     if said.omitted or said.format1_text is not None:
         turn = replace(turn, omitted=said.omitted, format1_text=said.format1_text)
     if not said.reasoning:

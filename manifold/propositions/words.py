@@ -238,8 +238,8 @@ def _plain_word(word: str) -> Word:
     pieces = _HUMP.split(word) if word[0].islower() and _JOINT not in word else word.split(_JOINT)
     if numbered := _NUMBERED.fullmatch(word):  # "covid" finds "covid19", which finds no other.
         pieces += numbered.groups()
-    parts = _meaningful(p for p in pieces if 1 < len(p) < len(word))
-    return Word(_spelt([word]), parts, is_exact=bool(numbered))
+    inner = _meaningful(p for p in pieces if 1 < len(p) < len(word))
+    return Word(_spelt([word]), inner, is_exact=bool(numbered))
 
 
 def _ungrouped(word: str) -> str:

@@ -14,6 +14,9 @@ from manifold.codecs.replies import ReplyAccumulator
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 WEATHER = '[tool call c1: weather({"city": "Zürich", "days": 2})]'
 ARGUMENTS = {"days": 2, "city": "Zürich"}
+USE = {"type": "tool_use", "id": "c1", "name": "weather", "input": ARGUMENTS}
+FOUND = {"type": "tool_result", "tool_use_id": "c1", "content": "Sun"}
+INVOKED = {"toolCallId": "c1", "toolName": "weather", "args": ARGUMENTS, "result": "Sun"}
 
 
 def one(message):
@@ -52,6 +55,16 @@ def call(arguments, call_id="c1", name="weather"):
         ({"type": "human", "data": {"content": "Walnut."}}, "Walnut."),
         ({"type": "constructor", "id": ["AIMessage"], "kwargs": {"content": "Hi."}}, "Hi."),
         ({"from": "observation", "value": r'{"a": "\u00e9"}'}, '{"a": "é"}'),
+        (said("user", "Hi.", name="Alice"), "[from: Alice]\nHi."),
+        ({"parts": [{"text": "Walnut."}]}, "Walnut."),
+        (said("assistant", [{"type": "step-start"}, "Hi."]), "Hi."),
+        (said("assistant", ["Before. ", USE, "After."]), f"Before.\n{WEATHER}\nAfter."),
+        (said("user", [FOUND, "Thanks."]), "Thanks.\n[tool result c1]\nSun"),
+        (
+            said("assistant", [{"text": "It is", "citations": [{"cited_text": "Hot."}]}, " hot."]),
+            "It is hot.\n[cited: Hot.]",
+        ),
+        (said("tool", [{"url": "a.org", "encrypted_content": "Eq"}]), '[{"url": "a.org"}]'),
         (said("tool", [{"type": "cat", "id": 7}]), '[{"type": "cat", "id": 7}]'),
         (said("tool", r'{"a": "one\nLis'), '{"a": "one\nLis'),
         (said("tool", r'print("a\n")'), r'print("a\n")'),
@@ -117,6 +130,7 @@ def test_a_result_has_one_text_in_every_dialect(message):
     [
         said("assistant", "Yes.", reasoning="Hm.", reasoning_content="Hm."),
         said("assistant", "Yes.", thinking="Hm."),
+        said("assistant", "Yes.", tool_plan="Hm."),
         said("assistant", "Yes.", reasoning="Hm.", reasoning_details=[{"text": "Hm."}]),
         said(
             "assistant", "Yes.", reasoning_details=[{"type": "reasoning.summary", "summary": "Hm."}]
@@ -130,6 +144,57 @@ def test_a_result_has_one_text_in_every_dialect(message):
 )
 def test_reasoning_is_kept_beside_the_text(message):
     assert (one(message).text, one(message).reasoning) == ("Yes.", "Hm.")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": [USE | {"type": "server_tool_use"}, FOUND]},
+        {"content": "", "toolInvocations": [INVOKED]},
+        {"parts": [{"type": "tool-invocation", "toolInvocation": INVOKED}]},
+        {"parts": [{"type": "dynamic-tool", **INVOKED}]},
+        {
+            "parts": [
+                {"type": "tool-weather", "toolCallId": "c1", "input": ARGUMENTS, "output": "Sun"}
+            ]
+        },
+    ],
+)
+def test_a_call_may_come_with_its_result(fields):
+    message = one({"role": "assistant", **fields})
+    assert (message.text, message.omitted) == (f"{WEATHER}\n[tool result c1]\nSun", ())
+    assert chat.to_messages([("assistant", message.text)]) == [said("assistant", message.text)]
+
+
+def test_names_and_words_around_a_call_are_read_back():
+    sent = [said("user", "Hi.", name="Alice"), said("assistant", ["A.", USE, "B."], name="Bot")]
+    asked, answer = chat.to_messages((m.speaker, m.text) for m in chat.parse_messages(sent))
+    assert (asked, one(sent[0]).format1_text) == (sent[0], "Hi.")
+    calls = [call('{"city": "Zürich", "days": 2}')]
+    assert answer == said("assistant", "A.\nB.", name="Bot", tool_calls=calls)
+
+
+def test_a_field_that_is_not_stored_is_named():
+    message = said("assistant", "Hi.", aside="Walnut.", annotations=[{}], prefix=True, extra=None)
+    (whole := ReplyAccumulator()).feed({"choices": [{"message": message}]})
+    for read in (one(message), whole.choices[0].content(), streamed(message, message).content()):
+        assert chat.omitted_warning(read.omitted).endswith("are not stored: 'aside'.")
+
+
+@pytest.mark.parametrize(
+    ("start", "rest", "split_off", "thought"),
+    [
+        ("<think>\nThe dam", "son is ripe\n</think>\n\nTeal.", None, "The damson is ripe"),
+        ("<think>\nThe ", "plum</think>Teal.", None, "The plum"),
+        ("<think>\nThe ", "Teal.", "plum", "The plum"),
+        ("<think>\n", "Hm.</think>Teal.", None, "Hm."),
+        ("<think>Hm.</think>", "Teal.", None, "Hm."),
+    ],
+)
+def test_a_reply_goes_on_inside_a_prefilled_think_block(start, rest, split_off, thought):
+    prefill = one(said("assistant", start))
+    reply, reasoning = chat.split_reply(rest, split_off, prefill)
+    assert (reply, (prefill.reasoning or "") + (reasoning or "")) == ("Teal.", thought)
 
 
 def test_what_is_not_text_is_told_apart_and_counted():
@@ -242,6 +307,7 @@ def test_every_streamed_field_is_kept():
     assert streamed({"content": thought}, {"content": thought}).reasoning == "HH"
     both = [{"reasoning": c, "reasoning_details": [{"text": c}]} for c in "Hmm"]
     assert streamed(*both).reasoning == "Hmm"
+    assert streamed(*({"content": half} for half in "\ud83d\ude00\ud83d")).text == r"😀\ud83d"
     assert streamed({"refusal": "N"}, {"refusal": "o."}).text == "No."
     assert streamed(*({"audio": {"transcript": c}} for c in "Hi")).text == "Hi"
     function = [{"function_call": {"name": "f"}}, *({"function_call": {"arguments": a}} for a in A)]

@@ -33,6 +33,8 @@ FILES = {
     "a.csv": 'label,Text\n0,"One, two."\n\n1,"Café\nthree."\n'.encode(),
     "titled.csv": 'Our prompts\nlabel;Text\n0;One, two.\n1;"Café\nthree."\n;\n'.encode("utf-16"),
     "a.tsv": 'label\tText\n0\tOne, two.\n1\t"Café\nthree."'.encode(),
+    "excel.txt": 'label\tText\r\n0\tOne, two.\r\n1\t"Café\nthree."\r\n'.encode("utf-16"),
+    "commas.txt": 'label,Text\n0,"One, two."\n1,"Café\nthree."\n'.encode(),
     "a.jsonl": lines(TABLE.to_pylist()),
     "columns.json": json.dumps(TABLE.to_pydict()).encode(),
     "parquet": parquet(TABLE),
@@ -42,6 +44,14 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_a_files_text_column_is_read(name):
     assert from_file(FILES[name], name) == (TEXTS, ["label"])
+
+
+def test_a_text_file_is_a_sheet_only_if_it_is_shaped_like_one():
+    for prose in (["Hi, you.", "Bye, you."], ["One.", "Two\tthree.", "Four\tfive."], ["a\tb"]):
+        assert from_file("\n".join(prose).encode(), "a.txt").prompts == prose
+    with pytest.raises(InvalidInput, match="Which column"):
+        from_file(b"id\treview\n1\tGood", "a.txt")
+    assert from_file(b"review\nGood", "a.txt", "review").prompts == ["Good"]
 
 
 def test_a_tables_text_column_is_read():
