@@ -33,11 +33,6 @@ class _Found(NamedTuple):
     """How many of its characters are spelled after each token from `first` on."""
 
 
-def default_layer(blocks: int) -> int:
-    """Return the layer of a model's memory traces. Early ones carry a fact best."""
-    return blocks // 15
-
-
 def capture_for(memory: MemoryParams, prompts: Sequence[Prompt], blocks: int) -> wire.Capture:
     """Return the capture from which the trace of a job's one prompt can be cut."""
     if len(prompts) != 1:
@@ -50,9 +45,8 @@ def capture_for(memory: MemoryParams, prompts: Sequence[Prompt], blocks: int) ->
         )
     traced = messages[len(messages) - len(memory.texts) :]
     skipped = len(memory.texts[0].before) if memory.texts else 0
-    layer = default_layer(blocks) if memory.layer is None else memory.layer
     return wire.Capture(
-        layers=[validation.whole_number(layer, "The memory's layer", -1, blocks - 1)],
+        layers=[validation.whole_number(memory.layer, "The memory's layer", -1, blocks - 1)],
         policy="all",
         span="both",
         tail=max(sum(map(_room_for, traced)) - skipped, 0),

@@ -130,8 +130,8 @@ class MemoryParams:
 
     texts: Sequence[TracedText]
     """One for each of those messages, in order. A prompt that is text is one message."""
-    layer: int | None = None
-    """The default is `memory_trace.default_layer`."""
+    layer: int = 0
+    """The earlier the layer, the more of a fact its rows bring back; see docs/studies/memory.md."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,9 +12,8 @@ from manifold import validation
 from manifold.engines.torch import token_text
 from manifold.errors import Incompatible, InvalidInput
 
-# In a small trial on SmolLM2 and distilgpt2, newlines kept the next token closest to what the
-# prefix's own text gives; on SmolLM2, EOS was the worst.
-BEFORE_PROMPT = "\n"
+# On SmolLM2 it brings back more facts than a newline, the more so the deeper the prefix's layer.
+BEFORE_PROMPT = " the"
 IN_MESSAGE = (" the", "~")
 """The first of these that stays one token when it is repeated is the model's placeholder."""
 
@@ -25,7 +24,7 @@ def insert(tokens: list[int], count: int, tokenizer: Any) -> tuple[list[int], ra
         return tokens, range(0)
     start = int(len(tokens) > 1 and tokens[0] == tokenizer.bos_token_id)
     if not (placeholder := tokenizer.encode(BEFORE_PROMPT, add_special_tokens=False)[-1:]):
-        raise Incompatible("The tokenizer has no token for a newline, which a prefix needs.")
+        raise Incompatible(f"The tokenizer has no token for {BEFORE_PROMPT!r}, as a prefix needs.")
     return [*tokens[:start], *placeholder * count, *tokens[start:]], range(start, start + count)
 
 
