@@ -104,7 +104,7 @@ class Sweep:
         placeholder: str,
         layer: int,
     ) -> tuple[float, bool]:
-        """Return a reply's log-probability with the rows mounted, and whether it is the greedy one."""
+        """Return a reply's log-probability under the mount, and whether it is the greedy one."""
         (token,) = self.tokenizer.encode(placeholder)
         parts = self._prompt(frame, fact, [_MARK] * len(rows)).split(_MARK)
         tokens, columns = [], []
