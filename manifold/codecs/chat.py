@@ -45,6 +45,8 @@ _CALLING_SPEAKERS = {"function_call", "tool_call"}
 _THINKING = re.compile(r"\s*+<(think|thinking)>(.*?)(?:</\1>|\Z)", re.DOTALL)
 # Some chat templates write the opening tag themselves, so that a reply has only the closing one.
 _THINKING_END = re.compile(r"^</think>$", re.MULTILINE)
+# A message's last character and a reply's first, as in "is| teal", "is |teal" and `{|"a": 1}`.
+_MID_SENTENCE = re.compile(r"[\w,:;][ ,.]| \w|[{\[(].", re.DOTALL)
 
 
 class Rendered(NamedTuple):
@@ -175,13 +177,20 @@ def split_reply(
     return said.lstrip(), rest or None
 
 
-def is_prefilled(request: Mapping[str, Any]) -> bool:
-    """Return whether a chat request asks that its last message, an assistant's, be continued."""
+def is_prefilled(request: Mapping[str, Any], reply: str) -> bool:
+    """Return whether the reply to a chat request goes on with its last message, an assistant's.
+
+    Some servers do so unasked, and others begin a new message. There the two must read as one.
+    """
     last = request["messages"][-1]
+    if last.get("role") != ASSISTANT:
+        return False
     is_asked = request.get("continue_final_message") or last.get("prefix") or last.get("partial")
-    return last.get("role") == ASSISTANT and bool(
-        is_asked or request.get("add_generation_prompt") is False
-    )
+    if is_asked or request.get("add_generation_prompt") is False:
+        return True
+    content = gather(last)
+    seam = content.text()[-1:] + reply[:1]
+    return not content.tool_use and bool(_MID_SENTENCE.fullmatch(seam))
 
 
 def to_messages(turns: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:

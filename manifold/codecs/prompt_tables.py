@@ -131,9 +131,10 @@ def _sheet_delimiter(data: bytes, name: str, column: str | None) -> str | None:
             reader = csv.reader(io.StringIO(content), delimiter=delimiter)
             rows = list(islice((row for row in reader if "".join(row).strip()), _FIRST_ROWS))
             wide = [row for row in rows if sum(bool(cell.strip()) for cell in row) > 1]
-            if not wide or len(below := rows[rows.index(wide[0]) :]) < 2:
+            if not wide:
                 continue
-            is_even = len({*map(len, below)}) == 1
+            below = rows[rows.index(wide[0]) :]
+            is_even = len(below) > 1 and len({*map(len, below)}) == 1
             if delimiter == "\t" and (_matching(wide[0], column) or (is_even and below == rows)):
                 return delimiter
             if is_even and _matching(wide[0], column):

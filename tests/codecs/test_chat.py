@@ -197,6 +197,21 @@ def test_a_reply_goes_on_inside_a_prefilled_think_block(start, rest, split_off, 
     assert (reply, (prefill.reasoning or "") + (reasoning or "")) == ("Teal.", thought)
 
 
+@pytest.mark.parametrize(
+    ("last", "reply", "expected"),
+    [
+        (said("assistant", "Sure.", partial=True), "Teal.", True),
+        (said("assistant", "The colour is"), " teal.", True),
+        (said("assistant", "{"), '"a": 1}', True),
+        (said("assistant", "Hello."), " Anything else?", False),
+        (said("assistant", "ok"), "Anything else?", False),
+        (said("user", "The colour is", prefix=True), " teal.", False),
+    ],
+)
+def test_a_prefill_is_flagged_or_reads_as_one_with_its_reply(last, reply, expected):
+    assert chat.is_prefilled({"messages": [last]}, reply) == expected
+
+
 def test_what_is_not_text_is_told_apart_and_counted():
     file = {"type": "file", "file": {"filename": "tax.pdf", "file_data": "AAAA"}}
     screenshot = {"type": "tool_result", "tool_use_id": "c", "content": [IMAGE]}
