@@ -4,6 +4,8 @@ A command's docstring is its help text. Commands import the library only when th
 `--help` quick.
 """
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -114,4 +116,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    # Importing torch makes a million objects that live to the end, and each full collection walks
+    # them all. Make those rarer, and skip the ones at exit. Young garbage goes as soon as ever.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
     app(prog_name="manifold")
