@@ -1,5 +1,7 @@
+import gc
 import json
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +19,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    folders = [str(ROOT / "tests/support/startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    # With torch and transformers loaded, a full collection takes a second, so do fewer.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What the test modules have imported lives to the end.
 
 
 # Started last, one of these would keep a worker busy long after the others are done.
@@ -54,9 +67,18 @@ def shared_data():
     return SHARED_DATA
 
 
+@pytest.fixture(scope="session")
+def blank_store(tmp_path_factory):
+    """The folder of a new store, which is quicker to copy than to make."""
+    with manifold.open(tmp_path_factory.mktemp("blank") / "store") as store:
+        return store.path
+
+
 @pytest.fixture
-def local(tmp_path):
-    with manifold.open(tmp_path / "store") as store:
+def local(tmp_path, blank_store):
+    if not (folder := tmp_path / "store").exists():
+        shutil.copytree(blank_store, folder)
+    with manifold.open(folder) as store:
         yield store
 
 
@@ -66,13 +88,26 @@ def url(local):
         yield address
 
 
+@pytest.fixture(scope="module")
+def shared_server():
+    """A function that turns the module's one server to a store, and returns its URL."""
+    served = object.__new__(manifold.Store)
+    with serving(served) as address:
+
+        def turn_to(store):
+            served.__dict__ = vars(store)
+            return address
+
+        yield turn_to
+
+
 @pytest.fixture(params=["local", pytest.param("remote", marks=pytest.mark.slow)])
 def store(request, local):
     """Each test that takes this runs twice: in process, and through a real server."""
     if request.param == "local":
         yield local
     else:
-        with manifold.connect(request.getfixturevalue("url")) as remote:
+        with manifold.connect(request.getfixturevalue("shared_server")(local)) as remote:
             yield remote
 
 

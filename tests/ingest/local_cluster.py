@@ -1,5 +1,6 @@
 """A real Ray cluster on loopback: a head without CPUs, and two worker nodes."""
 
+import os
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,6 @@ SETTINGS = {
     # Else Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8. It reads this on import.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_memory_monitor_refresh_ms": "0",
-    "PYTHONPATH": str(ROOT),
 }
 
 
@@ -32,6 +32,7 @@ def local_cluster(s3_endpoint):
         own = {"HOME": folder, "RAY_TMPDIR": folder, "AWS_ENDPOINT_URL": s3_endpoint}
         for name, value in (SETTINGS | s3.SETTINGS | own).items():
             patch.setenv(name, value)
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         import ray
         from ray.cluster_utils import Cluster
 
