@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALLER ?= $(BIN)/python -m pip install --no-compile
+INSTALL := $(INSTALLER) --quiet --constraint constraints.txt
 
 # Packages are installed uncompiled. If Python could not keep what it compiles, each of the tests'
 # many processes would compile torch again.
