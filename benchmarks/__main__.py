@@ -16,6 +16,8 @@ PARTS = {
     "singles": "growth",
     "startup": "serving",
     "locomo": "text",
+    "behaviours": "recall_cases",
+    "memories": "recall_speed",
     "capture": "capture",
     "sinks": "sinks",
     "gateway": "gateway",

@@ -609,6 +609,7 @@ class BaseStore:
         speaker: str | None = None,
         conversation: str | None = None,
         within: Ref | None = None,
+        scope: str | None = None,
         semantic: bool = False,
     ) -> list[TextHit]:
         """Find the turns that best match some words, each with its propositions and States.
@@ -620,13 +621,14 @@ class BaseStore:
             speaker: Only this speaker's turns.
             conversation: Only this conversation's turns.
             within: Only the turns of this State and its recorded ancestors.
+            scope: Only this scope's turns, or for "" the unscoped ones. By default, every scope's.
             semantic: Also match by meaning. Needs the `embed` extra.
 
         Raises:
             NoAncestry: The ancestry of `within` is unknown or broken.
         """
         filters = {"kind": kind, "speaker": speaker, "conversation": conversation, "within": within}
-        query = validated(TextQuery, text=text, k=k, semantic=semantic, **filters)
+        query = validated(TextQuery, text=text, k=k, scope=scope, semantic=semantic, **filters)
         return self.backend.call(operations.search_text, query).hits
 
     def recall(
@@ -636,6 +638,8 @@ class BaseStore:
         *,
         within: Ref | None = None,
         k: int = 5,
+        scope: str | None = None,
+        stateless: bool | None = None,
         ref: Ref | None = None,
         vector: object = None,
         layer: int | None = None,
@@ -654,14 +658,18 @@ class BaseStore:
     ) -> list[Offer]:
         """Find States that an engine could mount, each with its evidence and a mount plan.
 
-        Ask by `text`, by `ref` or `vector`, or by text and one of those two. One shared word is a
-        match, so read an offer's evidence before you mount it.
+        Ask by `text`, by `ref` or `vector`, or by text and one of those two. Text is offered the
+        sentences that answer it, or nothing. A statement that a later one replaced ranks below
+        it, and its evidence has `superseded_by`.
 
         Args:
-            text: Plain words, matched against what was said.
+            text: A question, a request or some keywords.
             model: The caller's model. It may be left out where only one can be meant.
             within: Keep to this State and its recorded ancestors.
             k: How many offers to return.
+            scope: The caller's scope. Without one, only what has no scope is seen.
+            stateless: Also offer turns that have no State, with `state` None. By default, it is on
+                only if `scope` is given.
             ref: Ask for States near this one, by cosine. It is not offered itself.
             vector: Ask for States near this vector, by cosine.
             layer: The layer that the caller mounts at. By default, text gets each turn's deepest
@@ -671,7 +679,7 @@ class BaseStore:
             speaker: Match only this speaker's turns.
             conversation: Match only this conversation's turns.
             semantic: Also match by meaning. Needs the `embed` extra.
-            attend: Rank by concept attention, which favours later statements. Needs `text` and
+            attend: Rank by concept attention, which favours near ancestors. Needs `text` and
                 `within`.
             engine_kind: What will mount the plans. Only `torch` can mount a prefix.
             max_rows: Plan one prefix of the matching sentences, of at most so many rows.
@@ -694,6 +702,8 @@ class BaseStore:
             model=model,
             within=within,
             k=k,
+            scope=scope,
+            stateless=stateless,
             ref=ref,
             vector=vector,
             layer=layer,

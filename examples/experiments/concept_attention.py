@@ -132,6 +132,8 @@ class Item:
         by_text, scores = {each.text: each for each in self.sentences}, {}
         for offer in self.recall(self.question, attend=attend):
             evidence = offer.evidence
+            if evidence.superseded_by:  # A plan under `max_rows` leaves it out too.
+                continue
             for number, each in enumerate(evidence.propositions):
                 score = evidence.weights[number].weight if attend else evidence.scores.text
                 scores[by_text[each.text]] = score

@@ -1,6 +1,7 @@
 """`manifold recall`, `find` and `turns`."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,6 +40,12 @@ def recall(
     layer: Annotated[int | None, typer.Option(help="Default: each turn's deepest.")] = None,
     width: Annotated[int | None, typer.Option(help="Refuse unless the model is this wide.")] = None,
     k: Count = 5,
+    scope: Annotated[
+        str | None, typer.Option(help="This scope's memories, not the unscoped.")
+    ] = None,
+    stateless: Annotated[
+        bool | None, typer.Option(help="Also offer turns with no State. Default: with --scope.")
+    ] = None,
     kind: Kinds = None,
     speaker: Speaker = None,
     conversation: InConversation = None,
@@ -65,7 +72,8 @@ def recall(
     if text is None and ref is None and vector is None:
         raise typer.BadParameter("Give some TEXT, --ref or --vector.")
     store = session.open()
-    offers = store.recall(
+    ask = partial(
+        store.recall,
         text,
         model,
         ref=ref,
@@ -74,6 +82,7 @@ def recall(
         width=width,
         within=within,
         k=k,
+        scope=scope,
         kind=kind or None,
         speaker=speaker,
         conversation=conversation,
@@ -86,13 +95,11 @@ def recall(
         alpha=alpha,
         allow_incomplete=allow_incomplete,
     )
+    offers = ask(stateless=stateless)
     lines = list(offer_lines(offers))
-    if text and not offers:
-        hits = store.search_text(
-            text, kind=kind or None, speaker=speaker, conversation=conversation, within=within
-        )
-        if turn := next((hit.turn for hit in hits if hit.direct), None):
-            lines = [f"The turn {turn.id} matches, but has no State in that space."]
+    if text and not offers and (unbound := ask(stateless=True)) and unbound[0].evidence.turn:
+        turn = unbound[0].evidence.turn
+        lines = [f"The turn {turn.id} matches, but has no State in that space. Add --stateless."]
     session.show(OfferList(offers=offers), lines)
 
 
@@ -101,6 +108,7 @@ def find(
     session: Session,
     text: Annotated[str, typer.Argument(help="Plain words; nothing in them is syntax.")],
     k: Count = 10,
+    scope: Annotated[str | None, typer.Option(help="Only this scope's turns.")] = None,
     within: Within = None,
     kind: Kinds = None,
     speaker: Speaker = None,
@@ -117,6 +125,7 @@ def find(
         speaker=speaker,
         conversation=conversation,
         within=within,
+        scope=scope,
         semantic=semantic,
     )
     session.show(TextHits(hits=hits), _hit_lines(hits))
@@ -161,11 +170,15 @@ def offer_lines(offers: "list[Offer]") -> Iterator[str]:
     for rank, offer in enumerate(offers, 1):
         evidence, plan = offer.evidence, offer.mount
         scores = ", ".join(f"{name} {s:.3g}" for name, s in evidence.scores if s is not None)
-        yield f"{rank}. {offer.state}  {offer.state.space}  [{offer.ancestry}]  {scores}"
+        state = offer.state and f"{offer.state}  {offer.state.space}  [{offer.ancestry}]"
+        yield f"{rank}. {state or 'no State'}  {scores}"
         if evidence.weights:
             yield from map(_weight_line, evidence.propositions, evidence.weights)
         elif evidence.turn:
             yield from _quote_lines(evidence.turn, evidence.propositions)
+        if later := evidence.superseded_by:
+            where = f"{later.turn.conversation} turn {later.turn.position}"
+            yield f"   superseded by {where}: {_excerpt(later.proposition.text)}"
         if plan:
             settings = f"{plan.mode}, alpha {plan.alpha:g}, positions {plan.positions}"
             settings += f", {counted(len(plan.rows), 'row')}" if plan.rows else ""
@@ -189,7 +202,8 @@ def _hit_lines(hits: "list[TextHit]") -> Iterator[str]:
 def _weight_line(proposition: "Proposition", weight: "AttentionWeight") -> str:
     return (
         f"   {weight.weight:.2f} {weight.turn}: {_excerpt(proposition.text)} (relevance "
-        f"{weight.relevance:.2f}; {_kind(proposition)}, {weight.kind:g}; "
+        f"{weight.relevance:.2f}; standing {weight.standing:.2g}; "
+        f"{_kind(proposition)}, {weight.kind:g}; "
         f"{counted(weight.distance, 'edge')} up, {weight.nearness:.2f})"
     )
 

@@ -17,6 +17,7 @@ import threading
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import regex
 import Stemmer
@@ -80,13 +81,17 @@ def lemma(word: str) -> str:
     return word if found in FUNCTION_WORDS else found
 
 
-@functools.cache
-def _lemma_table() -> dict[str, str]:
-    """Read spaCy's lemma table without importing spaCy, so that a query need not wait for it."""
+def lookup_table(name: str) -> dict[str, Any]:
+    """Read one of spaCy's English tables without importing spaCy, so that no query waits for it."""
     package = importlib.util.find_spec("spacy_lookups_data")
     assert package is not None and package.origin is not None
-    path = Path(package.origin).parent / "data" / "en_lemma_lookup.json.gz"
-    table: dict[str, str] = json.loads(gzip.decompress(path.read_bytes()))
+    path = Path(package.origin).parent / "data" / f"en_{name}.json.gz"
+    return dict(json.loads(gzip.decompress(path.read_bytes())))
+
+
+@functools.cache
+def _lemma_table() -> dict[str, str]:
+    table: dict[str, str] = lookup_table("lemma_lookup")
     # Names are listed with their capital. Where both are listed, the common word wins.
     named = {form.casefold(): lemma for form, lemma in table.items() if not form.islower()}
     return {form: lemma.casefold() for form, lemma in (named | table).items()}
@@ -108,6 +113,12 @@ def _stem(word: str) -> str:
             stem = stemmer.stemWord(stem) or stem
     # "Willing" must not find Will.
     return f"{stem}'" if stem in FUNCTION_WORDS and word != f"{stem}s" else stem
+
+
+@functools.lru_cache(maxsize=2**16)
+def of_word(word: str) -> frozenset[str]:
+    """Return the terms of one word. A function word has none."""
+    return frozenset(term(key) for key in keys_of(word) if " " not in key)
 
 
 def terms_of(proposition: Proposition) -> set[str]:

@@ -16,7 +16,6 @@ from manifold.schemas.recall import (
     MountPlan,
     Offer,
     RecallQuery,
-    RecallScores,
 )
 from manifold.schemas.states import State
 
@@ -117,7 +116,7 @@ def make_offer(
             expected_applications=_APPLICATIONS.get(positions)
             or _prefix_applications(len(rows) if rows else state.rows),
             warnings=[
-                *_evidence_warnings(evidence.scores),
+                *_evidence_warnings(evidence),
                 *_mount_warnings(state, settings, blocks),
                 *_study_warnings(state, settings, blocks),
                 *(_prefix_warnings(state, evidence, query) if as_prefix else ()),
@@ -127,6 +126,12 @@ def make_offer(
             ],
         )
     return Offer(state=state, evidence=evidence, ancestry=state.ancestry, mount=plan, reason=reason)
+
+
+def stateless_offer(evidence: Evidence) -> Offer:
+    """Build the offer of a turn that has no State to mount."""
+    reason = "Its turn has no State in the caller's space, so it can be given only as text."
+    return Offer(state=None, evidence=evidence, ancestry=None, mount=None, reason=reason)
 
 
 def refusal_reason(state: State, query: RecallQuery) -> str | None:
@@ -159,7 +164,10 @@ def allocate_rows(found: Sequence[tuple[State, Evidence]], budget: int) -> dict[
     return {state_id: sorted(rows) for state_id, rows in taken.items()}
 
 
-def _evidence_warnings(scores: RecallScores) -> Iterator[str]:
+def _evidence_warnings(evidence: Evidence) -> Iterator[str]:
+    scores = evidence.scores
+    if evidence.superseded_by:
+        yield f"A later statement, in the turn {evidence.superseded_by.turn.id}, replaced this one."
     if scores.coverage is not None and scores.text is None:
         yield "The text did not match this State's turns; it is offered for its vector alone."
     elif scores.coverage is not None and scores.coverage <= 0.5:
@@ -196,6 +204,8 @@ def _lacks_sentence(state: State, evidence: Evidence) -> bool:
 
 
 def _why_no_rows(state: State, evidence: Evidence, max_rows: int) -> str:
+    if evidence.superseded_by:
+        return "A later statement replaced it, and that one has no rows to mount."
     if state.rows == 1 or _lacks_sentence(state, evidence):
         return (
             "It has no rows that stand on the matching sentence. Capture with policy `all` and "

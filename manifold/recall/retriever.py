@@ -1,32 +1,53 @@
 """Answer a recall query: rank States by text, by vector or by both, and make an offer of each."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from manifold.errors import InvalidInput
 from manifold.propositions import stored
-from manifold.recall import attention, mount_plans, scope
-from manifold.recall.scope import Caller
+from manifold.recall import attention, mount_plans
+from manifold.recall.caller import Caller, Lineage, is_control, lineage_of, resolve_caller
+from manifold.recall.memories import Memories
+from manifold.recall.need_search import Memory, Options
 from manifold.recall.text_search import TextSearch
-from manifold.schemas.recall import Evidence, Offer, RecallQuery, RecallScores, TextHit, TextQuery
+from manifold.schemas.recall import (
+    AttentionWeight,
+    Evidence,
+    Offer,
+    RecallQuery,
+    RecallScores,
+    Successor,
+)
 from manifold.schemas.search import Hit, SearchFilters, SearchQuery
 from manifold.schemas.states import Space, State
 from manifold.search.searcher import Searcher
-from manifold.storage import Storage, browse, refs
+from manifold.storage import Storage, refs, scopes
 
 _FUSION_DEPTH = 50
 _FUSION_OFFSET = 60  # The usual constant of reciprocal-rank fusion.
-_TURNS_PER_BATCH = 500
+
+
+class _Match(NamedTuple):
+    """What one offer is made of. A turn that has no State is a match without one."""
+
+    state: State | None
+    evidence: Evidence
 
 
 class Retriever:
-    """Answers a store's recall queries."""
+    """Answers a store's recall queries.
+
+    Attributes:
+        memories: The ranking of sentences that a query by text starts from.
+    """
 
     def __init__(self, storage: Storage, searcher: Searcher, text_search: TextSearch) -> None:
         self._storage = storage
         self._searcher = searcher
         self._text_search = text_search
+        self.memories = Memories(storage, text_search.views)
 
     def offers(self, query: RecallQuery) -> list[Offer]:
         """Return the offers for a query, best first, after indexing any turns that are waiting."""
@@ -36,20 +57,17 @@ class Retriever:
         return self._storage.read_tensors(lambda: self._offers(query))
 
     def _offers(self, query: RecallQuery) -> list[Offer]:
-        caller = scope.resolve_caller(self._storage, query)
-        if caller is None:
+        caller = resolve_caller(self._storage, query)
+        if caller is None and not query.wants_stateless():
             return []
-        if query.attend:
-            found = attention.attend(self._storage, query, caller)[: query.k]
+        lineage = None
+        if query.within is not None:
+            lineage = lineage_of(self._storage, query.within, query.viewer())
+        if query.attend and caller and lineage:
+            found = self._attended(query, caller, lineage)
         else:
-            found = self._ranked(query, caller)
-        allocation: dict[str, list[int]] = {}
-        if query.max_rows is not None:
-            usable = [each for each in found if not mount_plans.refusal_reason(each[0], query)]
-            allocation = mount_plans.allocate_rows(usable, query.max_rows)
-            # With nothing to mount, the best offer stays, to say why.
-            by_id = {each[0].id: each for each in usable}
-            found = [by_id[state_id] for state_id in allocation] or found[:1]
+            found = self._ranked(query, caller, lineage)
+        found, allocation = _within_max_rows(found[: query.k], query)
         return [
             mount_plans.make_offer(
                 state,
@@ -58,110 +76,188 @@ class Retriever:
                 caller.model.blocks,
                 ran_under=self._storage.receipts.for_request(state.request_id),
                 rows=allocation.get(state.id),
-                is_control=scope.is_control(self._storage, state),
+                is_control=is_control(self._storage, state),
                 is_mapped=any(e.kind == "mapped" for e in self._storage.edges.into(state.id)),
             )
+            if state and caller
+            else mount_plans.stateless_offer(evidence)
             for state, evidence in found
         ]
 
-    def _ranked(self, query: RecallQuery, caller: Caller) -> list[tuple[State, Evidence]]:
+    def _ranked(
+        self, query: RecallQuery, caller: Caller | None, lineage: Lineage | None
+    ) -> list[_Match]:
         """Rank by text and by vector, and fuse the two rankings by reciprocal rank."""
-        lineage = scope.lineage_ids(self._storage, query.within)
-        by_vector = query.ref is not None or query.vector is not None
-        fused = by_vector and query.text is not None
-        depth = max(query.k, _FUSION_DEPTH) if fused else query.k
-        text_hits = self._by_text(query, caller, lineage, depth) if query.text is not None else {}
-        vector_hits = self._by_vector(query, caller, lineage, depth) if by_vector else {}
+        is_by_vector = query.ref is not None or query.vector is not None
+        is_fused = is_by_vector and query.text is not None
+        depth = max(query.k, _FUSION_DEPTH) if is_fused else query.k
+        by_text = {} if query.text is None else self._by_text(query, caller, lineage, depth)
+        if not (is_by_vector and caller):
+            return list(by_text.values())
+        by_vector = self._by_vector(query, caller, None if lineage is None else [*lineage], depth)
         if query.ref is not None:
-            text_hits.pop(refs.resolve(self._storage, query.ref).id, None)
-        if fused and text_hits.keys() - vector_hits.keys():
+            by_text.pop(refs.resolve(self._storage, query.ref, query.viewer()).id, None)
+        if by_text.keys() - by_vector.keys():
             # What the text found is ranked by its cosine too, however far it is.
-            vector_hits |= self._by_vector(query, caller, list(text_hits), depth)
-            vector_hits = dict(
-                sorted(vector_hits.items(), key=lambda item: (-item[1].score, item[0]))
-            )
+            by_vector |= self._by_vector(query, caller, list(by_text), depth)
+            by_vector = dict(sorted(by_vector.items(), key=lambda item: (-item[1].score, item[0])))
 
-        fusion = dict.fromkeys([*text_hits, *vector_hits], 0.0)
-        for ranking in (text_hits, vector_hits):
-            for rank, state_id in enumerate(ranking, 1):
-                fusion[state_id] += 1 / (_FUSION_OFFSET + rank)
+        fusion = dict.fromkeys([*by_text, *by_vector], 0.0)
+        for ranking in (by_text, by_vector):
+            for rank, key in enumerate(ranking, 1):
+                fusion[key] += 1 / (_FUSION_OFFSET + rank)
+        stale = {key for key, match in by_text.items() if match.evidence.superseded_by}
         found = []
-        for state_id in sorted(fusion, key=lambda state_id: -fusion[state_id])[: query.k]:
-            text, vector = text_hits.get(state_id), vector_hits.get(state_id)
-            scores = RecallScores(
-                text=text[1].score if text else None,
-                coverage=text[1].coverage if text else 0 if fused else None,
-                cosine=vector.score if vector else None,
-                percentile=vector.percentile if vector else None,
-                fused=fusion[state_id] if fused else None,
-            )
-            state = text[0] if text else vector_hits[state_id].state
-            found.append((state, self._evidence(state, text[1] if text else None, scores)))
+        for key in sorted(fusion, key=lambda key: (key in stale, -fusion[key]))[: query.k]:
+            state, evidence = by_text.get(key) or self._unmatched(by_vector[key].state, is_fused)
+            hit = by_vector.get(key)
+            more = {"fused": fusion[key] if is_fused else None}
+            more |= {"cosine": hit.score, "percentile": hit.percentile} if hit else {}
+            scores = evidence.scores.model_copy(update=more)
+            found.append(_Match(state, evidence.model_copy(update={"scores": scores})))
         return found
 
+    def _memories(
+        self, query: RecallQuery, caller: Caller | None, lineage: Lineage | None, count: int
+    ) -> list[Memory]:
+        """Return the sentences that answer the query's text, in turns that it may be offered."""
+        assert query.text is not None
+        view = self._text_search.views.of(
+            query.viewer(), lineage=lineage, conversation=query.conversation, speaker=query.speaker
+        )
+
+        def with_states(turns: list[int]) -> list[int]:
+            if caller is None or query.wants_stateless():
+                return turns
+            return self._storage.turns.with_states_in(turns, caller.model.key, caller.layer)
+
+        meaning = self._text_search.embeddings.meaning(query.text, view) if query.semantic else None
+        options = Options(count, query.kind, with_states, query.speaker is not None, meaning)
+        return self.memories.rank(query.text, view, options)
+
     def _by_text(
-        self, query: RecallQuery, caller: Caller, lineage: list[str] | None, count: int
-    ) -> dict[str, tuple[State, TextHit]]:
+        self, query: RecallQuery, caller: Caller | None, lineage: Lineage | None, count: int
+    ) -> dict[str, _Match]:
         """Return each matching State with its best turn, by id, best first."""
-        shared = {name: getattr(query, name) for name in TextQuery.model_fields}
-        text_query, allowed = TextQuery.model_construct(**shared), lineage and set(lineage)
-        found: dict[str, tuple[State, TextHit]] = {}
-        for hit in self._direct_hits(text_query, lineage, caller):
-            fitting = [
-                s for s in hit.states if caller.can_mount(s) and (not allowed or s.id in allowed)
-            ]
+        by_turn: dict[int, list[Memory]] = {}
+        for memory in self._memories(query, caller, lineage, count):
+            by_turn.setdefault(memory.turn.key, []).append(memory)
+        bound = self._storage.turns.states_of(by_turn)
+        found: dict[str, _Match] = {}
+        for key, memories in by_turn.items():
+            seqs = [seq for seq, each in bound[key] if lineage is None or each in lineage]
+            states = self._storage.states.by_seqs(seqs) if seqs and caller else []
+            fitting = [state for state in states if caller and caller.can_mount(state)]
+            fitting = scopes.visible(self._storage, fitting, query.viewer())
             for state in refs.deepest(mount_plans.preferred_states(fitting, query)):
-                if state.id not in found and not scope.is_control(self._storage, state):
-                    found[state.id] = state, hit
+                if state.id not in found and not is_control(self._storage, state):
+                    found[state.id] = _Match(state, _evidence(_like_the_first(memories)))
+            if not fitting and query.wants_stateless():
+                found[f"turn {key}"] = _Match(None, _evidence(_like_the_first(memories)))
             if len(found) >= count:
                 break
         return found
 
-    def _direct_hits(
-        self, query: TextQuery, lineage: list[str] | None, caller: Caller
-    ) -> Iterator[TextHit]:
-        """Yield the turns that match directly and have a State in the caller's space, best first.
-
-        A turn that only stands beside a match is no evidence for its State.
-        """
-        ranking = self._text_search.rank(query, lineage)
-        order = ranking.top(len(ranking.turns))
-        order = order[ranking.direct[order]]
-        for start in range(0, len(order), _TURNS_PER_BATCH):
-            indices = order[start : start + _TURNS_PER_BATCH]
-            keys = ranking.turns[indices].tolist()
-            bound = self._storage.turns.with_states_in(keys, caller.model.key, caller.layer)
-            for index in indices[np.isin(keys, bound)]:
-                yield from self._text_search.hits(query, ranking, np.array([index]))
+    def _attended(self, query: RecallQuery, caller: Caller, lineage: Lineage) -> list[_Match]:
+        """Rank the lineage's States by their heaviest sentence."""
+        fitting = {key: pair for key, pair in lineage.items() if caller.can_mount(pair[0])}
+        memories = self._memories(query, caller, fitting, _FUSION_DEPTH)
+        by_state: dict[str, list[attention.Attended]] = {}
+        for each in attention.attend(self._storage, memories, fitting):
+            by_state.setdefault(each.state.id, []).append(each)
+        found = []
+        for own in by_state.values():
+            kept = _like_the_first([each.memory for each in own])
+            evidence = _evidence(kept, [each.weight for each in own if each.memory in kept])
+            found.append(_Match(own[0].state, evidence))
+        return found
 
     def _by_vector(
         self, query: RecallQuery, caller: Caller, only: list[str] | None, count: int
     ) -> dict[str, Hit]:
         """Return the nearest States by cosine, by id, among `only` if it is given."""
         assert caller.layer is not None
-        seqs = None if only is None else self._storage.states.seqs_of(only)
-        space = Space(caller.model.name, caller.layer)
-        if query.conversation is not None:
-            in_conversation = self._storage.search_pool.in_conversation(query.conversation)
-            if not in_conversation:
-                browse.conversation_rows(self._storage, query.conversation)  # Raises on a typo.
-            seqs = in_conversation if seqs is None else sorted(set(seqs) & set(in_conversation))
-        search_query = SearchQuery(count, "cosine", SearchFilters(), approximate=False, only=seqs)
-        if query.ref is not None:
-            hits = self._searcher.neighbors(query.ref, search_query, None)
-        else:
-            (hits,) = self._searcher.search(np.array([query.vector]), space, search_query)
-        return {hit.state.id: hit for hit in hits}
+        space, viewer = Space(caller.model.name, caller.layer), query.viewer()
+        seqs, depth = self._searchable(query, caller, only), count
+        ref = query.ref and refs.resolve(self._storage, query.ref, viewer)
+        while True:
+            search_query = SearchQuery(depth, "cosine", SearchFilters(), False, only=seqs)
+            if ref:
+                hits = self._searcher.neighbors(ref, search_query, None)
+            else:
+                (hits,) = self._searcher.search(np.array([query.vector]), space, search_query)
+            # A State without turns may still have been derived from another scope's.
+            own = [hit for hit in hits if scopes.visible(self._storage, [hit.state], viewer)]
+            if len(own) >= count or len(hits) < depth:
+                return {hit.state.id: hit for hit in own[:count]}
+            depth *= 4
 
-    def _evidence(self, state: State, hit: TextHit | None, scores: RecallScores) -> Evidence:
-        if hit is not None:
-            return Evidence(turn=hit.turn, propositions=hit.propositions, scores=scores)
+    def _searchable(
+        self, query: RecallQuery, caller: Caller, only: list[str] | None
+    ) -> list[int] | None:
+        """Return the seqs of the States that a query by vector may reach, or None for all."""
+        storage = self._storage
+        view = self._text_search.views.of(query.viewer(), conversation=query.conversation)
+        if query.conversation is not None:
+            ids = storage.turns.bound_states(np.flatnonzero(view.allowed).tolist())
+            return storage.states.seqs_of(ids if only is None else {*ids} & {*only})
+        if only is not None:
+            return storage.states.seqs_of(only)
+        others = np.flatnonzero(view.layout.seen_by(None) & ~view.visible).tolist()
+        assert caller.layer is not None
+        space = storage.models.space(caller.model, caller.layer, "residual") if others else None
+        if space is None:
+            return None
+        foreign = storage.states.seqs_of(storage.turns.bound_states(others))
+        return sorted({*storage.search_pool.seqs(space.key).tolist()}.difference(foreign))
+
+    def _unmatched(self, state: State, has_text: bool) -> _Match:
+        """Return a State that was found by its vector alone, with its reply as the evidence."""
         reply = self._storage.turns.reply_of(state.id)
+        propositions = []
         # With a text query, sentences that did not match it would pass for ones that did.
-        if reply is None or scores.coverage is not None:
-            return Evidence(turn=reply.record() if reply else None, propositions=[], scores=scores)
-        propositions = self._storage.text_index.propositions({reply.key: reply.text})[reply.key]
-        return Evidence(turn=reply.record(), propositions=propositions, scores=scores)
+        if reply and not has_text:
+            propositions = self._storage.text_index.propositions({reply.key: reply.text})[reply.key]
+        turn, scores = (
+            reply.record() if reply else None,
+            RecallScores(coverage=0 if has_text else None),
+        )
+        return _Match(state, Evidence(turn=turn, propositions=propositions, scores=scores))
+
+
+def _like_the_first(memories: list[Memory]) -> list[Memory]:
+    """Keep the sentences that are current, or if the first is superseded, those that are too."""
+    return [m for m in memories if bool(m.superseded_by) == bool(memories[0].superseded_by)]
+
+
+def _evidence(memories: list[Memory], weights: Sequence[AttentionWeight] = ()) -> Evidence:
+    best, later = memories[0], memories[0].superseded_by
+    heaviest = weights[0].weight if weights else None
+    return Evidence(
+        turn=best.turn.record(),
+        propositions=[memory.proposition for memory in memories if memory.proposition],
+        weights=list(weights),
+        scores=RecallScores(text=best.score, coverage=best.coverage, attention=heaviest),
+        superseded_by=Successor(turn=later.turn.record(), proposition=later.proposition)
+        if later and later.proposition
+        else None,
+    )
+
+
+def _within_max_rows(
+    found: list[_Match], query: RecallQuery
+) -> tuple[list[_Match], dict[str, list[int]]]:
+    """Keep the matches that get a share of `max_rows`, and return each State's rows with them."""
+    if query.max_rows is None:
+        return found, {}
+    usable = {
+        state.id: (state, evidence)
+        for state, evidence in found
+        if state and not evidence.superseded_by and not mount_plans.refusal_reason(state, query)
+    }
+    allocation = mount_plans.allocate_rows(list(usable.values()), query.max_rows)
+    # With nothing to mount, the best offer stays, to say why.
+    return [_Match(*usable[state_id]) for state_id in allocation] or found[:1], allocation
 
 
 def _check_query(query: RecallQuery) -> None:

@@ -6,18 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 
 from manifold.propositions import stored
-from manifold.recall import bm25, query_terms, scope
-from manifold.recall.bm25 import TurnLayout
-from manifold.recall.semantic import TurnEmbeddings
-from manifold.schemas import folding
+from manifold.recall import bm25, caller, query_terms
+from manifold.recall.semantic import Meaning, TurnEmbeddings
+from manifold.recall.visibility import View, Views
 from manifold.schemas.recall import TextHit, TextQuery
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage, browse
+from manifold.storage import Storage
 
-_MATCHING_COSINE = 0.4
-"""From this cosine up, a turn matches even if it shares no word with the query."""
 _COSINE_FLOOR = 0.15
 _NEIGHBOUR_SHARE = 0.5
+_RESCORED = 100
+"""So many of the best turns are also compared with the query token by token."""
+_TOKEN_FLOOR = 0.3
+_TOKEN_WEIGHT = 2
+_TOKEN_SHARES = (0.85, 0.7)
+"""What a token's match counts for if it is in the turn before, and in the turn after."""
+_OWN_TOKEN_SHARE = 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,46 +48,45 @@ class TextSearch:
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._layout = TurnLayout()
-        self._embeddings = TurnEmbeddings(storage)
+        self.views = Views(storage)
+        self.embeddings = TurnEmbeddings(storage)
 
     def search(self, query: TextQuery) -> list[TextHit]:
         """Return the best turns for a query, after indexing any that are waiting."""
+        viewer = Viewer.parse(query.scope)
         stored.index_pending(self._storage)
         with self._storage.read():
-            lineage = scope.lineage_ids(self._storage, query.within)
-            ranking = self.rank(query, lineage)
-            return list(self.hits(query, ranking, ranking.top(query.k)))
+            view = self.views.of(
+                viewer,
+                lineage=caller.lineage_ids(self._storage, query.within, viewer),
+                conversation=query.conversation,
+                speaker=query.speaker,
+            )
+            ranking = self._rank(query, view)
+            return list(self._hits(query, ranking, ranking.top(query.k)))
 
-    def rank(self, query: TextQuery, lineage: list[str] | None) -> Ranking:
-        """Score the turns that match. Call it inside a catalog read.
-
-        If `lineage` is given, only the turns of the States with those ids are seen.
-        """
-        layout = self._layout = self._layout.updated(self._storage)
-        visible = None
-        if lineage is not None:
-            visible = np.zeros(len(layout), bool)
-            visible[self._storage.turns.bound_to(lineage)] = True
-        allowed = self._allowed(layout, query, visible)
-        wanted = query_terms.parse(
-            query.text, lambda term: bm25.is_held(self._storage, layout, term, query.kind, allowed)
-        )
-        found = bm25.match(self._storage, layout, wanted, query.kind, visible)
+    def _rank(self, query: TextQuery, view: View) -> Ranking:
+        wanted = query_terms.parse(query.text, lambda term: view.holds(term, query.kind))
+        found = bm25.match(self._storage, view, wanted, query.kind)
         scores, direct = found.scores, found.held > 0
-        if query.kind:
-            allowed &= direct  # A neighbour need not hold a proposition of that kind at all.
-        if query.semantic and wanted.words and not wanted.phrase and layout.state and layout.turns:
-            cosines = self._embeddings.cosines(query.text, layout.state)
-            cosines *= layout.exists if visible is None else visible
-            direct |= cosines >= _MATCHING_COSINE
-            if direct[allowed].any():
-                scores = _blend(layout, scores, cosines)
+        # A neighbour need not hold a proposition of that kind at all.
+        allowed = view.allowed & direct if query.kind else view.allowed
+        meaning = None
+        if query.semantic and wanted.words and not wanted.phrase and view.count:
+            meaning = self.embeddings.meaning(query.text, view)
+            direct |= meaning.matches
+        if meaning and direct[allowed].any():
+            scores = _blend(view, scores, meaning.cosines)
         turns = np.flatnonzero(allowed & (scores > 0))
-        boosted = scores[turns] * bm25.boosts(layout, wanted, turns)
-        return Ranking(turns, boosted, direct[turns], found)
+        boosts = bm25.boosts(view, wanted, turns)
+        ranking = Ranking(turns, scores[turns] * boosts, direct[turns], found)
+        if meaning and len(turns):
+            best = ranking.top(_RESCORED)
+            by_tokens = _token_scores(view, meaning, turns[best], found.weights)
+            ranking.scores[best] += _TOKEN_WEIGHT * by_tokens * boosts[best]
+        return ranking
 
-    def hits(self, query: TextQuery, ranking: Ranking, indices: Array) -> Iterator[TextHit]:
+    def _hits(self, query: TextQuery, ranking: Ranking, indices: Array) -> Iterator[TextHit]:
         """Load the turns at these indices of a ranking, with their propositions and States."""
         storage, keys, matches = self._storage, ranking.turns[indices].tolist(), ranking.matches
         turns, bound = storage.turns.by_keys(keys), storage.turns.states_of(keys)
@@ -101,24 +105,27 @@ class TextSearch:
                 direct=ranking.direct[index],
             )
 
-    def _allowed(self, layout: TurnLayout, query: TextQuery, visible: Array | None) -> Array:
-        """Return the mask of the turns that pass the conversation and speaker filters."""
-        allowed = np.array(layout.exists if visible is None else visible)
-        if query.conversation is not None:
-            if query.conversation not in layout.conversation_codes:
-                raise browse.conversation_not_found(query.conversation)
-            allowed &= layout.conversation == layout.conversation_codes[query.conversation]
-        if query.speaker is not None:
-            speakers = folding.closest(query.speaker, layout.speaker_codes)
-            allowed &= np.isin(layout.speaker, [layout.speaker_codes[each] for each in speakers])
-        return np.asarray(allowed)
 
-
-def _blend(layout: TurnLayout, by_words: Array, cosines: Array) -> Array:
+def _blend(view: View, by_words: Array, cosines: Array) -> Array:
     """Add the word and meaning scores, each over its own best.
 
     For meaning, a turn also borrows from the better of its two neighbours.
     """
+    before, after = view.layout.before, view.layout.after(np.arange(len(cosines)))
     meaning = np.maximum(cosines - _COSINE_FLOOR, 0) ** 2
-    meaning += _NEIGHBOUR_SHARE * np.maximum(meaning[layout.before], meaning[layout.after])
+    meaning += _NEIGHBOUR_SHARE * np.maximum(meaning[before], meaning[after])
     return np.asarray(by_words / (by_words.max() or 1) + meaning / (meaning.max() or 1))
+
+
+def _token_scores(view: View, meaning: Meaning, turns: Array, weights: dict[str, float]) -> Array:
+    """Score turns from 0 to 1 by late interaction: each query token takes its nearest token."""
+    own, before, after = (
+        np.maximum(meaning.nearest_tokens(keys * view.visible[keys]) - _TOKEN_FLOOR, 0)
+        for keys in (turns, view.layout.before[turns], view.layout.after(turns))
+    )
+    nearby = np.maximum.reduce([own, _TOKEN_SHARES[0] * before, _TOKEN_SHARES[1] * after])
+    token_weights = [
+        max(weights.get(term, view.rarity(0)) for term in word) for word in meaning.token_terms
+    ]
+    scores = token_weights @ (_OWN_TOKEN_SHARE * own + (1 - _OWN_TOKEN_SHARE) * nearby)
+    return np.asarray(scores / (scores.max() or 1))

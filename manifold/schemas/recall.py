@@ -15,6 +15,7 @@ from manifold.schemas.literals import (
     PlanPositions,
     PropositionKind,
 )
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State, ref_text
 from manifold.schemas.turns import Proposition, Turn
 
@@ -49,6 +50,11 @@ class _TextOptions(Record):
     conversation: _Label | None = Field(default=None, description="Match only its turns.")
     within: RefText | None = Field(
         default=None, description="Keep to this State and its recorded ancestors."
+    )
+    scope: _Label | None = Field(
+        default=None,
+        description="See only this scope's turns. Without it, a text search sees every scope, and "
+        "recall only what has none.",
     )
     semantic: bool = Field(default=False, description="Also match by meaning; needs `embed`.")
 
@@ -98,6 +104,17 @@ class RecallQuery(_TextOptions):
     allow_incomplete: bool = Field(
         default=False, description="Plan mounts even where ancestry is not `root` or `recorded`."
     )
+    stateless: bool | None = Field(
+        default=None,
+        description="Also offer turns that have no State. By default, only if `scope` is given.",
+    )
+
+    def wants_stateless(self) -> bool:
+        return bool(self.scope) if self.stateless is None else self.stateless
+
+    def viewer(self) -> Viewer:
+        """Return what the caller sees: its scope, or without one only what has none."""
+        return Viewer.parse(self.scope) or Viewer(None)
 
 
 class TextHit(Record):
@@ -124,8 +141,8 @@ class RecallScores(Record):
     """How well a State matched a recall query. A score that does not apply is None.
 
     Attributes:
-        text: The text score of its best turn; with `attend`, the relevance of its best sentence.
-        coverage: The share of the query's words that the turn holds.
+        text: Its best sentence's relevance times its standing, from 0 to 1.
+        coverage: The share of the question's required words that this sentence holds.
         cosine: Its cosine with the query's `ref` or `vector`.
         percentile: That cosine's place, from 0 to 100, among pairs of States in the space.
         fused: The reciprocal-rank score of a query by both text and vector.
@@ -141,11 +158,12 @@ class RecallScores(Record):
 
 
 class AttentionWeight(Record):
-    """The weight that concept attention gives one proposition, with its three factors.
+    """The weight that concept attention gives one proposition, with its four factors.
 
     Attributes:
         weight: The product of the factors, scaled so that the whole lineage's weights sum to 1.
         relevance: The share of the query's terms that it holds, each counted by its rarity.
+        standing: 1 for a plain statement, and less for a mention, a reply or a superseded fact.
         kind: The factor for its kind.
         nearness: The factor for its distance.
         distance: The number of recorded edges from `within` to its State.
@@ -154,10 +172,23 @@ class AttentionWeight(Record):
 
     weight: float
     relevance: float
+    standing: float
     kind: float
     nearness: float
     distance: int
     turn: str
+
+
+class Successor(Record):
+    """The later statement that replaced an answer.
+
+    Attributes:
+        turn: Its turn.
+        proposition: The sentence.
+    """
+
+    turn: Turn
+    proposition: Proposition
 
 
 class Evidence(Record):
@@ -165,16 +196,18 @@ class Evidence(Record):
 
     Attributes:
         turn: The turn that matched, or else the State's reply. It is None if there is neither.
-        propositions: The sentences that matched, best first. For a query without text, all those of
+        propositions: The sentences that answer, best first. For a query without text, all those of
             the turn.
         weights: With `attend`, the weight of each of `propositions`.
         scores: How well the State matched.
+        superseded_by: The later statement that replaced the first of `propositions`, if one did.
     """
 
     turn: Turn | None
     propositions: list[Proposition]
     weights: list[AttentionWeight] = Field(default=[])
     scores: RecallScores
+    superseded_by: Successor | None = None
 
 
 class ExpectedApplications(Record):
@@ -228,7 +261,7 @@ class Offer(Record):
     """A State that recall found, with its evidence and a plan for mounting it.
 
     Attributes:
-        state: The State.
+        state: The State. It is None only with `stateless`, for a turn that has none.
         evidence: The turn, sentences and scores that led to it.
         ancestry: How much of its lineage is recorded. Only a `root` or `recorded` State gets a
             plan, unless the query has `allow_incomplete`.
@@ -236,8 +269,8 @@ class Offer(Record):
         reason: Why there is no plan, or None if there is one.
     """
 
-    state: State
+    state: State | None
     evidence: Evidence
-    ancestry: Ancestry
+    ancestry: Ancestry | None
     mount: MountPlan | None
     reason: str | None

@@ -1,7 +1,5 @@
 """Concept attention, and the plans that recall makes for the torch engine."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -41,17 +39,16 @@ def weights(offers):
     }
 
 
-def test_a_weight_is_relevance_by_kind_by_nearness(line):
+def test_a_weight_is_relevance_by_standing_by_kind_by_nearness(line):
     offers = line.recall(ASK, within="main4", attend=True)
-    assert requests(offer.state for offer in offers) == ["main3", "main1", "main4", "main2"]
-    # Of five propositions, three hold "code" and "code word", and four hold "word".
-    code, word = math.log(1 + 2.5 / 3.5), math.log(1 + 1.5 / 4.5)
-    raw = [1.25 / 2**0.25, 1 / 4**0.25, 0.3, word / (1.25 * code + word) / 3**0.25]
+    # Neither the word count nor the later question answers, and the first word is superseded.
+    assert requests(offer.state for offer in offers) == ["main3", "main1"]
+    raw = [1.25 / 2**0.25, 0.1 / 4**0.25]
     assert list(weights(offers).values()) == pytest.approx(np.divide(raw, sum(raw)))
     (best,) = offers[0].evidence.weights
     assert (best.relevance, best.kind, best.distance, best.turn) == (1, 1.25, 1, "main#5")
     assert offers[0].evidence.scores.attention == best.weight
-    assert "only 50%" in offers[-1].mount.warnings[0]
+    assert offers[1].evidence.superseded_by.turn.id == "main#5"
     assert weights(line.recall(ASK, within="main4", attend=True, k=1)) == {LINE[2]: best.weight}
 
 
@@ -116,7 +113,10 @@ def test_an_unknown_option_is_refused(local):
 
 def test_the_shell_shows_the_weights(line, cli):
     shown = cli("recall", ASK, "--within", "main4", "--attend")
-    assert f'main#5: "{LINE[2]}" (relevance 1.00; decision, 1.25; 1 edge up, 0.84)' in shown
+    assert (
+        f'main#5: "{LINE[2]}" (relevance 1.00; standing 1; decision, 1.25; 1 edge up, 0.84)'
+        in shown
+    )
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +132,7 @@ def cached_tokenizer(monkeypatch):
 
 @pytest.fixture
 def traces(store, engine):
-    texts = ["Ça va bien à Łódź. Été is the code word, é. It rains.", "The code word is now fig."]
+    texts = ["Ça va bien à Łódź. Été is the motto, é. It rains.", "The code word is now fig."]
     store.capture(engine, texts, [0, 1, 3], "all", names=["old", "new"])
     store.lineage.link("old@1", "new@1")
     return store
@@ -169,12 +169,14 @@ def test_a_reduced_state_is_not_promised_a_fact(line):
 
 
 def test_max_rows_plans_the_best_sentences_behind_one_sink(traces, engine, cached_tokenizer):
+    both = "What is the code word, and what is the motto?"
+
     def ask(max_rows):
         return traces.recall(
-            ASK, within="new@1", attend=True, engine_kind="torch", max_rows=max_rows
+            both, within="new@1", attend=True, engine_kind="torch", max_rows=max_rows
         )
 
-    new, old = "<s>The code word is now fig.", "Été is the code word, é."
+    new, old = "<s>The code word is now fig.", "Été is the motto, é."
     needed = 26 + len(old.encode())
     assert [mounted_text(offer) for offer in ask(needed)] == [new, old]
     assert [mounted_text(offer) for offer in ask(needed - 1)] == [new]

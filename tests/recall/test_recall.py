@@ -97,10 +97,10 @@ def test_by_ref_by_vector_and_fused(branches):
         branches.recall(ref="left1", conversation="typo")
 
 
-def test_a_thin_match_is_warned_of(branches):
-    (offer,) = branches.recall("pineapple pizza recipe")
-    assert offer.evidence.scores.coverage == pytest.approx(1 / 3)
-    assert "only 33% of the query's words" in offer.mount.warnings[0]
+def test_a_shared_word_is_no_match(branches):
+    assert branches.recall("pineapple pizza recipe") == []
+    (offer,) = branches.recall("bring pineapple slices")
+    assert offer.evidence.scores.coverage == pytest.approx(2 / 3)
 
 
 def test_the_shell_tells_a_missing_state_from_no_match(branches, cli):

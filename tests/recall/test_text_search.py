@@ -151,7 +151,7 @@ def test_embeddings_equal_the_torch_models():
             model(**tokenizer(t, return_tensors="pt")).last_hidden_state[0].mean(0) for t in texts
         ]
     expected = [(mean / mean.norm()).numpy() for mean in means]
-    np.testing.assert_allclose(semantic.embed(texts), expected, atol=1e-4)
+    np.testing.assert_allclose([each.vector for each in semantic.embed(texts)], expected, atol=1e-4)
 
 
 def test_without_the_extra_the_error_gives_the_command(local, inbox, monkeypatch):

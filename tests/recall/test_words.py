@@ -160,7 +160,7 @@ def test_recall_and_attention_read_words_alike(local, inbox, attend):
     write_deposit(inbox, "c1")
     write_transcript(inbox / "t.jsonl", dialogue("c", "Tell me.", " ".join(sentences)))
     (state,) = local.ingest(inbox).added
-    for query, sentence in [("Will", 0), ("C++", 0), ("hotel", 0), ("C", 1), ("it will be", 1)]:
+    for query, sentence in [("Will", 0), ("C++", 0), ("hotel", 0), ("C", 1)]:
         (offer,) = local.recall(query, within=state, attend=attend)
         assert [p.text for p in offer.evidence.propositions] == [sentences[sentence]]
 

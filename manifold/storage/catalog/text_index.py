@@ -127,12 +127,15 @@ class TextIndex:
             )
         return found
 
-    def turns_with(self, terms: Iterable[str], *, all_of: bool = False) -> Array:
-        """Return the turns that hold any of these terms, or all. None is read as FTS5 syntax."""
+    def turns_with(self, terms: Iterable[str], *, all_of: bool = False, after: int = 0) -> Array:
+        """Return the turns past `after` that hold any of these terms, or all, in key order.
+
+        No term is read as FTS5 syntax.
+        """
         quoted = ('"' + term.replace('"', '""') + '"' for term in terms)
         query = (" AND " if all_of else " OR ").join(quoted)
-        sql = "SELECT group_concat(rowid) FROM turn_terms WHERE turn_terms MATCH ?"
-        return np.fromstring(self._db.value(sql, query) or "", np.int64, sep=",")
+        sql = "SELECT group_concat(rowid) FROM turn_terms WHERE turn_terms MATCH ? AND rowid > ?"
+        return np.fromstring(self._db.value(sql, query, after) or "", np.int64, sep=",")
 
     def sentences(self, turns: Iterable[int], kinds: Iterable[str]) -> list[tuple[int, str]]:
         """Return (turn, text) for these turns' propositions of these kinds."""
@@ -152,9 +155,13 @@ class TextIndex:
         """Return (turn, word count) for the turns that were indexed after this serial number."""
         return self._db.all("SELECT turn, words FROM indexed_turns WHERE serial > ?", after_serial)
 
-    def texts_after(self, after: int, limit: int) -> list[tuple[int, str, str]]:
-        """Return (turn, speaker, text) for up to `limit` turns after this one."""
-        sql = "SELECT key, speaker, text FROM turns WHERE key > ? ORDER BY key LIMIT ?"
+    def texts_after(self, after: int, limit: int) -> list[tuple[int, str, str, str]]:
+        """Return (turn, speaker, text, the end of the turn before) for `limit` later turns."""
+        sql = (
+            "SELECT t.key, t.speaker, t.text, coalesce((SELECT substr(p.text, -400) "
+            "FROM main.turns p WHERE p.conversation = t.conversation "
+            "AND p.position = t.position - 1), '') FROM turns t WHERE t.key > ? ORDER BY 1 LIMIT ?"
+        )
         return self._db.all(sql, after, limit)
 
 

@@ -5,28 +5,32 @@ from dataclasses import dataclass
 from manifold.errors import Incompatible, InvalidInput
 from manifold.schemas.literals import CONTROL_SESSION
 from manifold.schemas.recall import RecallQuery
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.models import ModelRow
 
+Lineage = dict[str, tuple[State, int]]
+"""A State and its recorded ancestors by id, each with its distance in edges."""
 
-def lineage_ids(storage: Storage, within: str | None) -> list[str] | None:
+
+def lineage_ids(storage: Storage, within: str | None, viewer: Viewer | None) -> list[str] | None:
     """Return the ids of a State and its recorded ancestors, or None if `within` is None.
 
     Raises `NoAncestry` if the ancestry is unknown or broken, so that a search never widens.
     """
-    return None if within is None else [state.id for state, _ in lineage_distances(storage, within)]
+    return None if within is None else list(lineage_of(storage, within, viewer))
 
 
-def lineage_distances(storage: Storage, within: str) -> list[tuple[State, int]]:
+def lineage_of(storage: Storage, within: str, viewer: Viewer | None) -> Lineage:
     """Return a State and its recorded ancestors, each with its distance in edges."""
     from manifold.lineage import walks
 
-    walk = walks.ancestors(storage, refs.resolve(storage, within))
+    walk = walks.ancestors(storage, refs.resolve(storage, within, viewer))
     distances = {walk.start.id: 0}
     for edge in walk.edges:  # They come nearest first.
         distances.setdefault(edge.parent, distances[edge.child] + 1)
-    return [(state, distances[state.id]) for state in (walk.start, *walk.states)]
+    return {state.id: (state, distances[state.id]) for state in (walk.start, *walk.states)}
 
 
 def is_control(storage: Storage, state: State) -> bool:
@@ -57,14 +61,14 @@ def resolve_caller(storage: Storage, query: RecallQuery) -> Caller | None:
     """Work out the caller's space, or return None if the store has no States to offer it.
 
     A model or layer that the query leaves out comes from `within` or `ref`, or is the only one in
-    the store.
+    the store. A query that takes turns without States needs no model that the store knows.
 
     Raises:
         Incompatible: The model, layer or width does not fit the store's States.
         InvalidInput: Several models or layers could be meant.
     """
-    named = [refs.resolve(storage, ref) for ref in (query.within, query.ref) if ref]
-    model_name = query.model or (named[0].model if named else _only_model(storage))
+    named = [refs.resolve(storage, ref, query.viewer()) for ref in (query.within, query.ref) if ref]
+    model_name = query.model or (named[0].model if named else _only_model(storage, query))
     layer = query.layer if query.layer is not None or not named else named[0].layer
     model = None if model_name is None else storage.models.find(model_name)
     where = f"{model_name}{'' if layer is None else f' layer {layer}'}"
@@ -83,6 +87,8 @@ def resolve_caller(storage: Storage, query: RecallQuery) -> Caller | None:
                     f"The caller is {width} wide, but {model.name} is {model.width} wide in the "
                     "store. Check which model the engine is running."
                 )
+    if model is None and query.wants_stateless():
+        return None
     if (model is None and spaces) or (own and layer not in (None, *(s.layer for s in own))):
         raise Incompatible(
             f"The caller is on {where}, but the store's States are in "
@@ -97,8 +103,10 @@ def resolve_caller(storage: Storage, query: RecallQuery) -> Caller | None:
     return Caller(model, own[0].layer if query.vector and layer is None else layer)
 
 
-def _only_model(storage: Storage) -> str | None:
+def _only_model(storage: Storage, query: RecallQuery) -> str | None:
     models = sorted({space.model for space in storage.models.occupied_spaces()})
+    if len(models) > 1 and query.wants_stateless() and query.vector is None:
+        return None
     if len(models) > 1:
         raise InvalidInput(f"The store has States of {', '.join(models)}. Give the caller's model.")
     return models[0] if models else None

@@ -1,0 +1,189 @@
+"""Find the turns that may answer a need, and read them as sentences for the rules."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from manifold.propositions import terms
+from manifold.recall import layout
+from manifold.recall.layout import Role
+from manifold.recall.rules.answers import Sentence
+from manifold.recall.rules.needs import Need
+from manifold.recall.visibility import View
+from manifold.schemas.tensors import Array
+from manifold.schemas.turns import Proposition
+from manifold.storage import Storage
+from manifold.storage.catalog.turns import TurnRow
+
+OPTIONAL_WEIGHT = 0.25
+# What a word counts for in a turn that does not state it.
+_ASKED_HERE = 0.5
+_ASKED_BEFORE = 0.7
+_STATED_BEFORE = 0.3
+_NAMED_SPEAKER = 2
+_REPLYING_SENTENCES = 3
+"""So many sentences at the start of a turn reply to those at the end of the turn before."""
+
+
+class Passage(NamedTuple):
+    """A stretch of a turn's text, from `span[0]` up to `span[1]` in characters."""
+
+    turn: TurnRow
+    span: tuple[int, int]
+
+    @property
+    def text(self) -> str:
+        return self.turn.text[slice(*self.span)]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """The turns that hold enough of a need's words.
+
+    Attributes:
+        turns: Their keys, best first. Among equals, the later one is first.
+        is_complete: For each, whether it states every required word.
+        weights: What each word of the need counts for, by its rarity.
+        holds_any: The mask of all the turns that hold any required word.
+    """
+
+    turns: Array
+    is_complete: Array
+    weights: dict[str, float]
+    holds_any: Array
+
+
+def for_need(view: View, need: Need) -> Candidates:
+    """Rank the visible turns by the need's words that they hold, or that they reply to."""
+    size = len(view.layout)
+    scores, credit = np.zeros((2, size), np.float32)
+    reached, stated_count = np.zeros((2, size), np.int8)
+    holds_any, weights = np.zeros(size, bool), {}
+    for word, alike in need.words.items():
+        stated, asked = view.turns_with(alike), view.turns_with([*map(terms.asked, alike)])
+        frequency = len(stated) + len(asked)
+        # A word that nobody has said would only lower every score alike.
+        weights[word] = view.rarity(frequency if frequency else view.count)
+        credit[:] = 0
+        if word in need.required:
+            replies = next_spoken(view, stated)
+            credit[replies] = credit[next_spoken(view, replies)] = _STATED_BEFORE
+            credit[asked] = _ASKED_HERE
+            credit[next_spoken(view, asked)] = _ASKED_BEFORE
+            credit[stated] = 1
+            reached += credit > 0
+            stated_count[stated] += 1
+            holds_any[stated] = holds_any[asked] = True
+        else:
+            weights[word] *= OPTIONAL_WEIGHT
+            credit[stated] = 1
+            if word in need.category:  # "My car is a Kia" answers "What car do I drive?".
+                reached[stated] += 1
+        scores += weights[word] * credit
+    enough = max(1, (len(need.required) - len(need.speakers) + 1) // 2)
+    turns = np.flatnonzero((reached >= enough) & view.visible)[::-1]
+    scores = scores[turns]
+    for name in need.speakers:
+        scores[view.layout.spoken_by(name)[turns]] *= _NAMED_SPEAKER
+    turns = turns[np.argsort(-scores, kind="stable")]
+    return Candidates(turns, stated_count[turns] == len(need.required), weights, holds_any)
+
+
+def next_spoken(view: View, turns: Array) -> Array:
+    """Return the turn after each of these, passing over a model's reasoning."""
+    following = view.layout.after(turns)
+    is_unspoken = view.layout.role[following] == Role.BACKSTAGE
+    following[is_unspoken] = view.layout.after(following[is_unspoken])
+    return following
+
+
+class Source(NamedTuple):
+    """Where a sentence stands. It has no proposition if it is several, or code."""
+
+    passage: Passage
+    proposition: Proposition | None
+
+
+class Reader:
+    """Loads turns for one query, each once, and knows where each sentence came from."""
+
+    def __init__(self, storage: Storage, view: View) -> None:
+        self._storage = storage
+        self._view = view
+        self._turns: dict[int, tuple[TurnRow, list[Proposition]]] = {}
+        self._sentences: dict[int, list[Sentence]] = {0: []}
+        self.sources: dict[Sentence, Source] = {}
+
+    def load(self, keys: Iterable[int]) -> None:
+        """Read several turns in one go."""
+        if missing := [key for key in {*keys} if key and key not in self._turns]:
+            rows = self._storage.turns.by_keys(missing)
+            found = self._storage.text_index.propositions({row.key: row.text for row in rows})
+            self._turns |= {row.key: (row, found[row.key]) for row in rows}
+
+    def before(self, key: int) -> int:
+        """Return the visible turn before one, passing over reasoning, or 0 if there is none."""
+        key = int(self._view.layout.before[key])
+        while self._view.layout.role[key] == Role.BACKSTAGE:
+            key = int(self._view.layout.before[key])
+        return key if self._view.visible[key] else 0
+
+    def sentences(self, key: int) -> list[Sentence]:
+        """Return a turn's sentences, without those of other turns around them."""
+        if key not in self._sentences:
+            self.load([key])
+            turn, propositions = self._turns[key]
+            speaker = layout.name_terms(turn.speaker)
+            is_reply = self._view.layout.role[key] == Role.MODEL
+            own_terms = [terms.terms_of(each) for each in propositions]
+            around = frozenset().union(*own_terms)
+            sentences = self._sentences[key] = []
+            for proposition, own in zip(propositions, own_terms, strict=True):
+                previous = sentences[-1] if sentences else None
+                sentences.append(
+                    Sentence(
+                        proposition.text, own, speaker, previous, around=around, is_reply=is_reply
+                    )
+                )
+                self.sources[sentences[-1]] = Source(Passage(turn, proposition.span), proposition)
+        return self._sentences[key]
+
+    def in_context(self, key: int, holds_any: Array) -> list[Sentence]:
+        """Return a turn's sentences, with what they reply to or point back at in earlier turns.
+
+        Only an earlier turn in the mask `holds_any` can add anything, so no other is read.
+        """
+        sentences, before = self.sentences(key), self.before(key)
+        if not sentences:
+            return sentences
+        if holds_any[before] and (question := self._question(before, key)):
+            for sentence in sentences[:_REPLYING_SENTENCES]:
+                sentence.question = question
+        if holds_any[earlier := self.before(before)] and self._same_speaker(earlier, key):
+            sentences[0].previous = next(reversed(self.sentences(earlier)), None)
+        return sentences
+
+    def whole(self, key: int) -> Sentence:
+        """Return all of a turn as one sentence, for words that are in code or a heading."""
+        turn, _ = self._turns[key]
+        sentence = Sentence("", {terms.term(each) for each in terms.keys_of(turn.text)})
+        self.sources[sentence] = Source(Passage(turn, (0, len(turn.text))), None)
+        return sentence
+
+    def _same_speaker(self, one: int, other: int) -> bool:
+        return bool(self._view.layout.speaker[one] == self._view.layout.speaker[other])
+
+    def _question(self, asking: int, replying: int) -> Sentence | None:
+        """Return the end of a turn, if the next replies to it: a question, or a model's prompt."""
+        last = self.sentences(asking)[-_REPLYING_SENTENCES:]
+        if self._view.layout.role[replying] == Role.PERSON:
+            questions = [each for each in last[-2:] if "?" in each.text[-3:]]
+            return questions[-1] if questions and not self._same_speaker(asking, replying) else None
+        if not last:
+            return None
+        (turn, (start, _)), (_, (_, end)) = (self.sources[last[n]].passage for n in (0, -1))
+        prompt = Sentence(turn.text[start:end], frozenset().union(*(each.terms for each in last)))
+        self.sources[prompt] = Source(Passage(turn, (start, end)), None)
+        return prompt

@@ -1,0 +1,350 @@
+"""Find the answers to one need: read the likeliest turns, and link what they say."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import numpy as np
+
+from manifold.recall import candidates
+from manifold.recall.candidates import Candidates, Passage, Reader
+from manifold.recall.layout import Role
+from manifold.recall.rules import judging, replies, supersession
+from manifold.recall.rules.answers import Answer, Sentence
+from manifold.recall.rules.needs import Need
+from manifold.recall.semantic import Meaning
+from manifold.recall.visibility import View
+from manifold.schemas.tensors import Array
+from manifold.schemas.turns import Proposition
+from manifold.storage.catalog.turns import TurnRow
+
+_DEPTH = 12
+"""How many of people's turns are read for each need, and half as many of models'."""
+_GREATEST_DEPTH = 120
+"""While there is no good answer, turns that have every word are read up to this many."""
+_GOOD_STANDING = 0.7
+_FOLLOWED_UP = 2
+"""So many of the best answers are checked for a successor that lacks the question's words."""
+_REFERRING = 3
+_TURNS_PER_BATCH = 500
+_SIMILAR = 0.6
+"""From this cosine up, one word stands for another."""
+_LOOSELY_SIMILAR = 0.4
+_BORROWED = 0.9
+"""What a word counts for if a sentence does not have it itself."""
+_SUPERSEDED = 0.1
+_FROM_A_MODEL = 0.02
+"""Below even a person's mention, so that no reply outranks what a person said."""
+_NOT_FROM_THE_MODEL = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """A sentence that answers a message.
+
+    Attributes:
+        passage: Its turn, and its span in that turn's text.
+        proposition: The sentence. It is None for keywords found in code, and the span is then all.
+        context: What it cannot be read without: a question, or the sentence that it points back at.
+        need: Which of the things that the message asks it answers, counted from 0.
+        coverage: The share of the question's required words that it holds, with its context.
+        relevance: The share of all the question's words that it holds, each counted by its rarity.
+        standing: 1 for a plain statement, and less for a mention, a reply or a superseded fact.
+        superseded_by: The later statement that replaced it.
+        is_usable: Whether it may be put before a model as a memory.
+    """
+
+    passage: Passage
+    proposition: Proposition | None
+    context: tuple[Passage, ...]
+    need: int
+    coverage: float
+    relevance: float
+    standing: float
+    superseded_by: "Memory | None"
+    is_usable: bool
+
+    @property
+    def turn(self) -> TurnRow:
+        return self.passage.turn
+
+    @property
+    def score(self) -> float:
+        return self.relevance * self.standing
+
+
+@dataclass(frozen=True)
+class Options:
+    """How `rank` narrows and widens its search.
+
+    Attributes:
+        count: How many turns the caller wants at least, if so many answer.
+        kinds: Return only sentences of these kinds.
+        keep: Given turns' keys, returns those that the caller can use.
+        backstage: Also return instructions and reasoning.
+        meaning: Also match words by their meaning.
+    """
+
+    count: int = 0
+    kinds: Collection[str] | None = None
+    keep: Callable[[list[int]], Collection[int]] | None = None
+    backstage: bool = False
+    meaning: Meaning | None = None
+
+
+@dataclass(eq=False)
+class _Found:
+    """An answer, with what the search has learnt of it."""
+
+    answer: Answer
+    passage: Passage
+    relevance: float
+    standing: float
+    is_usable: bool = True
+    is_statement: bool = True
+    bridge: tuple[Passage, ...] = ()
+    successor: "_Found | None" = field(default=None, repr=False)
+    rivals: "list[_Found]" = field(default_factory=list, repr=False)
+
+
+class NeedSearch:
+    """The search for one need."""
+
+    def __init__(
+        self, reader: Reader, view: View, need: Need, number: int, options: Options
+    ) -> None:
+        self._reader, self._view, self._options = reader, view, options
+        self._need, self._number = need, number
+        self._candidates: Candidates = candidates.for_need(view, need)
+
+    def memories(self) -> list[Memory]:
+        """Return the need's answers, best first. Among equals, the later one is first."""
+        found = self._answers()
+        if not any(each.standing >= _GOOD_STANDING for each in found):
+            found += self._through_a_name()
+        made: dict[_Found, Memory] = {}
+        for each in reversed(found):
+            made[each] = self._memory(each, made[each.successor] if each.successor else None)
+        wanted = [memory for memory in made.values() if self._is_wanted(memory)]
+        return sorted(wanted, key=lambda memory: -round(memory.score, 6))
+
+    def _answers(self) -> list[_Found]:
+        """Return the answers in the order in which they were said, each with its successor."""
+        found: list[_Found] = []
+        for batch in self._batches():
+            self._reader.load([*batch, *self._telling_context(batch)])
+            found += [each for key in batch for each in self._answers_in(key)]
+            if any(each.answer.is_whole and each.standing >= _GOOD_STANDING for each in found):
+                break
+        found = _in_order_said(found)
+        _link_successors(found)
+        found = _in_order_said(self._with_follow_ups(found))
+        updates = set()
+        for old in found:
+            for new in filter(None, (old.successor, *old.rivals)):
+                # It answers at least as well as the older one, and ties go to the later.
+                new.relevance = max(new.relevance, old.relevance)
+                new.standing = max(new.standing, old.standing)
+                updates.add(new)
+        return [each for each in found if each.answer.is_whole or each in updates]
+
+    def _batches(self) -> Iterator[list[int]]:
+        """Yield the keys of the turns to read: the best few, and then more that have every word."""
+        turns, options, view = self._candidates.turns, self._options, self._view
+        roles, depth = view.layout.role[turns], max(_DEPTH, 2 * options.count)
+        by_people = roles == Role.PERSON
+        by_others = ~by_people & (options.backstage | (roles != Role.BACKSTAGE))
+        # A turn that the caller cannot use may still supersede one that it can.
+        first = {*turns[by_people][:_DEPTH].tolist(), *self._usable(turns[by_people], depth)}
+        first.update(self._usable(turns[by_others], depth // 2))
+        if options.meaning:
+            first.update(self._usable(self._nearest(options.meaning), depth // 2))
+        yield sorted(first)
+        complete = self._usable(turns[by_people & self._candidates.is_complete], _GREATEST_DEPTH)
+        rest = [key for key in complete if key not in first]
+        for start in range(0, len(rest), 3 * _DEPTH):
+            yield rest[start : start + 3 * _DEPTH]
+
+    def _nearest(self, meaning: Meaning) -> Array:
+        """Return the spoken turns that match by meaning, nearest first."""
+        turns = np.flatnonzero(meaning.matches & (self._view.layout.role != Role.BACKSTAGE))
+        return turns[np.argsort(-meaning.cosines[turns], kind="stable")]
+
+    def _similar_words(self, meaning: Meaning, passage: Passage) -> frozenset[str]:
+        """Return the need's words for which a sentence has a word of like meaning."""
+        need, key = self._need, passage.turn.key
+        cosines = meaning.nearest_words(key, passage.span)
+        least = _LOOSELY_SIMILAR if need.is_keywords and meaning.matches[key] else _SIMILAR
+        return frozenset(word for word in need.words if cosines.get(word, 0) >= least)
+
+    def _usable(self, turns: Array, count: int) -> list[int]:
+        """Return the first `count` of these turns that pass the caller's filters."""
+        turns, kept = turns[self._view.allowed[turns]], []
+        for start in range(0, len(turns), _TURNS_PER_BATCH):
+            batch = turns[start : start + _TURNS_PER_BATCH].tolist()
+            usable = set(self._options.keep(batch) if self._options.keep else batch)
+            kept += [key for key in batch if key in usable]
+            if len(kept) >= count:
+                break
+        return kept[:count]
+
+    def _telling_context(self, keys: list[int]) -> list[int]:
+        before = [self._reader.before(key) for key in keys]
+        around = before + [self._reader.before(key) for key in before]
+        return [key for key in around if self._candidates.holds_any[key]]
+
+    def _answers_in(self, key: int) -> Iterator[_Found]:
+        need, meaning = self._need, self._options.meaning
+        sentences = self._reader.in_context(key, self._candidates.holds_any)
+        is_in_prose = any(each.terms & need.terms for each in sentences)
+        if need.is_keywords and self._candidates.holds_any[key] and not is_in_prose:
+            sentences = [self._reader.whole(key)]
+        for sentence in sentences:
+            passage = self._reader.sources[sentence].passage
+            similar = self._similar_words(meaning, passage) if meaning else frozenset()
+            if answer := judging.judge(need, sentence, similar):
+                found = _Found(answer, passage, self._relevance(answer), answer.standing)
+                if self._weigh_speaker(found):
+                    yield found
+
+    def _relevance(self, answer: Answer) -> float:
+        weights, own = self._candidates.weights, answer.sentence.terms
+        # A sentence that says what the thing is has no need of the question's verb.
+        words = [
+            w for w in weights if w in answer.held or (answer.defines and w == self._need.verb)
+        ]
+        held = sum(weights[w] * (1 if self._need.words[w] & own else _BORROWED) for w in words)
+        return held / sum(weights.values())
+
+    def _weigh_speaker(self, found: _Found) -> bool:
+        """Adjust an answer for who gave it, and return whether it is a memory at all."""
+        need, key = self._need, found.passage.turn.key
+        role = self._view.layout.role[key]
+        found.is_usable = bool(found.answer.sentence.text)
+        if role == Role.PERSON:
+            found.is_usable &= found.answer.clause.mood != "asked"
+            found.standing *= _NOT_FROM_THE_MODEL if need.is_for_assistant else 1
+            return True
+        found.is_statement = False
+        found.standing *= 1 if need.is_for_assistant else _FROM_A_MODEL
+        prompt = self._reader.before(key)
+        reply: replies.Reply = "contribution" if role == Role.TOOL else "remark"
+        if role == Role.MODEL:
+            follows_tool = self._view.layout.role[prompt] == Role.TOOL
+            asked = self._reader.sentences(prompt)
+            reply = "contribution" if follows_tool else replies.classify(found.answer, asked)
+        if reply == "guess" and need.is_for_assistant:  # It was asked for, but is still no memory.
+            found.standing, found.is_usable = found.standing * _FROM_A_MODEL, False
+            return found.answer.is_whole
+        found.is_usable &= need.is_for_assistant or (reply == "contribution" and need.is_lookup)
+        return found.answer.is_whole and reply in ("contribution", "remark")
+
+    def _with_follow_ups(self, found: list[_Found]) -> list[_Found]:
+        """Add the successors that lack the question's words, such as "Sorry, I meant 14"."""
+        standing = [f for f in found if f.is_statement and f.answer.is_whole and not f.successor]
+        waiting = sorted(standing, key=lambda f: f.standing)[-_FOLLOWED_UP:]
+        by_sentence = {each.answer.sentence: each for each in found}
+        while waiting:
+            old = waiting.pop()
+            for sentence, comes_next in self._said_after(old):
+                if answer := supersession.follow_up(sentence, old.answer, comes_next=comes_next):
+                    new = _Found(answer, self._reader.sources[sentence].passage, 0, 0)
+                    if _in_order_said([old, new])[0] is old:
+                        if sentence not in by_sentence:
+                            waiting.append(new)
+                        old.successor = by_sentence.setdefault(sentence, new)
+                        break
+        return list(by_sentence.values())
+
+    def _said_after(self, old: _Found) -> Iterator[tuple[Sentence, bool]]:
+        """Yield what the speaker said next, and then their latest turns that name its value."""
+        view, reader, key = self._view, self._reader, old.passage.turn.key
+        own = reader.sentences(key)
+        reply = candidates.next_spoken(view, np.array([key]))
+        following = np.concatenate([reply, candidates.next_spoken(view, reply)])
+        anchors = supersession.anchors(old.answer)
+        referring = view.turns_with(anchors) if anchors else following[:0]
+
+        def by_the_speaker(turns: Array) -> list[int]:
+            is_theirs = view.layout.speaker[turns] == view.layout.speaker[key]
+            return list(
+                turns[is_theirs & view.visible[turns] & (turns != key)][-_REFERRING:].tolist()
+            )
+
+        next_turn, latest = by_the_speaker(following)[:1], by_the_speaker(referring)
+        reader.load(next_turn + latest)
+        later = [each for each in own if reader.sources[each].passage.span > old.passage.span]
+        yield from ((each, True) for each in later[:1])
+        yield from ((each, True) for turn in next_turn for each in reader.sentences(turn)[:2])
+        for turn in latest:
+            yield from ((each, False) for each in reader.sentences(turn) if anchors & each.terms)
+
+    def _through_a_name(self) -> list[_Found]:
+        """Answer "Where does my tailor live?" by "My tailor is Ana" and "Ana lives in Oslo"."""
+        for naming in self._need.namings():
+            named = [f for f in self._for(naming, Options()) if f.is_statement and not f.successor]
+            best = max(reversed(named), key=lambda each: each.standing, default=None)
+            name = best and best.standing > judging.MENTION and supersession.names_in(best.answer)
+            if best and name:
+                found = self._for(self._need.about(name, naming.required), self._options)
+                for each in found:
+                    each.bridge = (*self._context(best), best.passage)
+                return [each for each in found if each.passage != best.passage]
+        return []
+
+    def _for(self, need: Need, options: Options) -> list[_Found]:
+        return NeedSearch(self._reader, self._view, need, self._number, options)._answers()
+
+    def _context(self, found: _Found) -> tuple[Passage, ...]:
+        return tuple(self._reader.sources[each].passage for each in found.answer.context)
+
+    def _memory(self, found: _Found, successor: Memory | None) -> Memory:
+        answer = found.answer
+        return Memory(
+            passage=found.passage,
+            proposition=self._reader.sources[answer.sentence].proposition,
+            context=found.bridge + self._context(found),
+            need=self._number,
+            coverage=len(answer.held & answer.need.required) / len(answer.need.required),
+            relevance=found.relevance,
+            standing=found.standing * (_SUPERSEDED if successor else 1),
+            superseded_by=successor,
+            is_usable=found.is_usable and not successor,
+        )
+
+    def _is_wanted(self, memory: Memory) -> bool:
+        kinds = self._options.kinds
+        is_of_kind = not kinds or (memory.proposition and memory.proposition.kind in kinds)
+        return bool(is_of_kind and self._view.allowed[memory.turn.key])
+
+
+def _link_successors(found: list[_Found]) -> None:
+    """Give each statement the first later one that replaces it. They are in the order said."""
+    statements = [each for each in found if each.is_statement]
+    updates = set()
+    for place, old in enumerate(statements):
+        for new in statements[place + 1 :] if old.answer.is_whole or old in updates else ():
+            if relation := supersession.relation(new.answer, old.answer):
+                updates.add(new)
+            if relation == "replaces":
+                old.successor = new
+                break
+            if relation == "rivals":
+                old.rivals.append(new)
+
+
+def _in_order_said(found: list[_Found]) -> list[_Found]:
+    """Sort by time where every turn has one, since an import may bring older turns later."""
+    times = {each: _moment(each.passage.turn.time) for each in found}
+    is_timed = None not in times.values()
+    return sorted(
+        found, key=lambda f: (times[f] if is_timed else 0, f.passage.turn.key, f.passage.span)
+    )
+
+
+def _moment(time: str | None) -> float | None:
+    try:
+        moment = datetime.fromisoformat(time or "")
+    except ValueError:
+        return None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -1,0 +1,190 @@
+"""A sentence, read against a need: which of its words it holds, of what, and with what value."""
+
+from collections.abc import Iterable, Set
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from manifold.recall.rules import clauses, values, vocabulary
+from manifold.recall.rules.clauses import Clause, NounPhrase
+from manifold.recall.rules.moods import is_past
+from manifold.recall.rules.needs import Need
+from manifold.recall.rules.vocabulary import OWN, POINTING, THEIRS
+
+_NO_SUBJECT = vocabulary.ADVERBS | {"and", "so", "but", "please", "it", "there", "that", ",", ":"}
+
+
+@dataclass(eq=False)
+class Sentence:
+    """A sentence, with what the rules need to know of its surroundings.
+
+    Attributes:
+        text: Its words.
+        terms: Its index terms.
+        speaker: The terms of its speaker's name, which are none for a role such as `user`.
+        previous: The sentence that a pronoun in it would point back at.
+        question: The question or request that it replies to.
+        around: The terms of its whole turn.
+        is_reply: Whether a model said it, whose "I would" and "How about" are recommendations.
+    """
+
+    text: str
+    terms: Set[str]
+    speaker: Set[str] = frozenset()
+    previous: "Sentence | None" = None
+    question: "Sentence | None" = None
+    around: Set[str] = frozenset()
+    is_reply: bool = False
+
+    @cached_property
+    def clauses(self) -> list[Clause]:
+        return clauses.split(self.text) or [Clause([], frozenset())]
+
+    @cached_property
+    def points_back(self) -> bool:
+        """Whether it opens with a pronoun for something said before."""
+        return clauses.points_back(self.text)
+
+
+@dataclass(eq=False)
+class Answer:
+    """A sentence that answers a need, or that may replace one that does.
+
+    Attributes:
+        need: What is asked.
+        sentence: The sentence.
+        clause: Its clause that has the question's words.
+        held: The words of the question that it holds, by itself or through its `context`.
+        context: The sentences without which it cannot be read.
+        is_whole: False if it holds too little to answer by itself.
+        standing: How far it can be relied on, from 0 to 1.
+    """
+
+    need: Need
+    sentence: Sentence
+    clause: Clause
+    held: frozenset[str] = frozenset()
+    context: list[Sentence] = field(default_factory=list)
+    is_whole: bool = True
+    standing: float = 1.0
+
+    # Its value
+
+    @cached_property
+    def tags(self) -> list[str]:
+        """The tag of each of the clause's tokens."""
+        return self._tags(self.clause)
+
+    @cached_property
+    def tagged(self) -> str:
+        """The clause in tags, among the sentence's other statements."""
+        moods = (self.clause.mood, "stated", "past")
+        text = " , ".join(
+            " ".join(self.tags if each is self.clause else self._tags(each)).removesuffix(" ,")
+            for each in self.sentence.clauses
+            if each.mood in moods
+        )
+        is_bare_reply = self.context and not self.clause.has_verb
+        return f" X is {text} " if is_bare_reply else f" {text} "
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """The kinds of value that the question wants, and that it gives."""
+        wants = self.need.wants
+        if wants == ("naming",) and self.clause.tells_of_change and not self.need.optional:
+            # "Tobias took over as my manager."
+            return frozenset(wants if values.gives(self.tagged, "person") else ())
+        return frozenset(kind for kind in wants if values.gives(self.tagged, kind))
+
+    @property
+    def gives_value(self) -> bool:
+        return bool(self.kinds or not self.need.wants)
+
+    @property
+    def has_exact_value(self) -> bool:
+        """Whether the clause has a name, a number, a time or a colour of its own."""
+        return not values.EXACT_TAGS.isdisjoint(self.tags)
+
+    @cached_property
+    def defines(self) -> bool:
+        """Whether it says what the topic is, and does not only mention it."""
+        return values.defines(self.tagged)
+
+    @cached_property
+    def tells_of_change(self) -> bool:
+        """Whether its clause does, or the one before, as in "I was promoted, so I earn 55k"."""
+        own = self.sentence.clauses
+        before = own[: own.index(self.clause)][-1:]
+        return self.clause.tells_of_change or any(
+            each.tells_of_change and each.mood == "stated" for each in before
+        )
+
+    # What it is about
+
+    @cached_property
+    def places(self) -> list[int]:
+        """Where the clause has the words that say what the question is about."""
+        return [p for p, terms in enumerate(self.clause.terms) if terms & self.need.key_terms]
+
+    @cached_property
+    def phrases(self) -> list[NounPhrase]:
+        """The noun phrases in which the clause has those words."""
+        clause, need = self.clause, self.need
+        verbs = vocabulary.related(need.verb) if need.verb else frozenset()
+        # In "My desk is on the third floor", the phrase of the category is the answer.
+        answering = need.category if need.topic else frozenset()
+        return [
+            clause.noun_phrase(place)
+            for place in self.places
+            if place != clause.verb
+            and not clause.terms[place] & (verbs | answering if place > clause.verb else verbs)
+        ]
+
+    @cached_property
+    def is_about_subject(self) -> bool:
+        """Whether the question's words are in the clause's subject."""
+        return self.clause.has_verb and any(place in self.clause.subject for place in self.places)
+
+    @cached_property
+    def subject_is_unasked(self) -> bool:
+        """Whether the clause has a subject that is neither the speaker nor in the question."""
+        subject = {self.tags[place] for place in self.clause.subject} - _NO_SUBJECT
+        return self.clause.has_verb and bool(subject) and not subject & {"X", "i", "we"}
+
+    @cached_property
+    def has_another_subject(self) -> bool:
+        """Whether somebody or something else is, or does, what the question asks."""
+        need, clause = self.need, self.clause
+        if need.speakers or not (need.is_personal or need.topic) or not self.subject_is_unasked:
+            return False
+        is_the_value = self.defines or ("person" in need.wants and not need.is_of_own_doing)
+        determiners = {phrase.determiner for phrase in self.phrases}
+        is_the_same = determiners & OWN or ("the" in determiners and clause.tells_of_change)
+        return not (is_the_value or is_the_same or {"me", "us"}.intersection(clause.tokens))
+
+    @cached_property
+    def qualifiers(self) -> frozenset[str]:
+        """The words that make it a statement about something narrower than was asked."""
+        clause = self.clause
+        words = ["different"] if "other" in clause.tokens[: clause.verb] else []
+        for phrase in self.phrases:
+            # In "I have a Prusa printer", the modifier is the answer.
+            is_definite = phrase.determiner not in ("", "a", "an") or self.is_about_subject
+            words += phrase.owners + phrase.heads + (phrase.modifiers if is_definite else [])
+        if self.has_another_subject:
+            words += [clause.at(p) for p in clause.subject if clause.is_content(p)]
+        elif self.is_about_subject:
+            nouns = (p for p in clause.subject if clause.is_content(p) and self.tags[p] != "NAME")
+            words += [clause.at(place) for place in nouns]
+        found = terms_of(word for word in words if not is_past(word))
+        idle = vocabulary.FRAMING | vocabulary.ONESELF | vocabulary.ATTRIBUTES.keys()
+        return found - self.need.terms - idle
+
+    def _tags(self, clause: Clause) -> list[str]:
+        tags = values.tags(clause, self.need.subject_terms)
+        stand_ins = POINTING - THEIRS if self.context or self.need.speakers else set()
+        stand_ins |= {"i"} if self.need.speakers else set()
+        return ["X" if tag in stand_ins else tag for tag in tags]
+
+
+def terms_of(words: Iterable[str]) -> frozenset[str]:
+    return frozenset().union(*map(vocabulary.terms_of, words))

@@ -1,0 +1,259 @@
+"""Judge whether a sentence answers a need, and how far it can be relied on.
+
+It must hold the question's words, say them of the same thing, and give a value of the kind that is
+wanted. Its standing then falls for each reason to prefer another sentence.
+"""
+
+from collections.abc import Set
+
+from manifold.propositions.patterns import ADVERBS, Patterns
+from manifold.recall.rules import values, vocabulary
+from manifold.recall.rules.answers import Answer, Sentence, terms_of
+from manifold.recall.rules.clauses import Clause, NounPhrase
+from manifold.recall.rules.needs import Need
+from manifold.recall.rules.vocabulary import FIRST_PERSON, OWN, THEIRS
+
+# These factors are judgements. Each outweighs all the milder ones together.
+MENTION = 0.05
+"""The standing of a question, a hypothetical, a quotation or the past."""
+_NARROWER = 0.3
+_NO_VALUE = 0.3
+_INDIRECT = 0.7
+
+_MANY_PHRASES = 3
+"""A sentence with so many of a question's phrases is about the same thing, whatever its form."""
+_TELLING_MOODS = ("past", "reported", "planned")
+"""The moods in which a clause may still be the only source of a fact."""
+_SOMEBODY = frozenset({"PERSON", "JOB", "NAME", "he", "she", "they", "someone", "somebody"})
+
+_EMBEDS = Patterns("(?:my|our|the)(?: \\S+)? X (?:is|are)", "(?:i|we) (?:am|are|X)")
+_SETTLES = Patterns("(?:confirmed|decided|agreed|announced|found|settled|verified|and|so)")
+_ACQUIRING = (
+    "(?:got|bought|picked|chose|chosen|booked|joined|started|signed|hired|enrolled|settled|decided"
+    "|went with|gone with|accepted|declared)"
+)
+_ACQUIRES = Patterns(
+    f"^{ADVERBS}{_ACQUIRING}",
+    f"(?:i|we) (?:have )?{ADVERBS}{_ACQUIRING}",
+    "(?:gave|given|assigned|made|put) (?:me|us)",
+)
+PASSES_BY = Patterns(
+    "(?:saw|seen|tried|visited|borrowed|rented|tested|test drove|looked|watched|read|met|noticed"
+    "|washed|cleaned|discussed|mentioned|asked|checked|spoke|talked|showed|remembered|missed)"
+)
+"""Events that change nothing about the thing."""
+
+
+def judge(need: Need, sentence: Sentence, similar: Set[str] = frozenset()) -> Answer | None:
+    """Return how a sentence answers a need, or None if it does not.
+
+    `similar` has the question's words for which a model has found a like word in the sentence.
+    """
+    own = need.held_in(sentence.terms).union(similar)
+    context = _context(need, sentence, own)
+    held = own.union(*(need.held_in(each.terms) for each in context))
+    if not _may_answer(need, sentence, held):
+        return None
+    found = (Answer(need, sentence, each, held, context) for each in _focus(need, sentence))
+    return max(filter(_stands, found), key=lambda a: (a.is_whole, a.standing), default=None)
+
+
+def _context(need: Need, sentence: Sentence, own: Set[str]) -> list[Sentence]:
+    """Return the sentences that supply words of the question which this one lacks."""
+    missing, previous, context = need.required - own, sentence.previous, []
+    if sentence.question and missing & need.held_in(sentence.question.terms):
+        context.append(sentence.question)
+    may_borrow = own or not need.is_keywords
+    if may_borrow and previous and missing & need.held_in(previous.terms) and sentence.points_back:
+        meant = Answer(need, previous, _focus(need, previous)[0])
+        if meant.clause.mood not in ("imagined", "former") and not _is_about_another(meant):
+            context.append(previous)
+    return context
+
+
+def _may_answer(need: Need, sentence: Sentence, held: frozenset[str]) -> bool:
+    """Return whether a sentence has enough of the words to be worth reading closely."""
+    if held & need.category:
+        return True
+    nearby = need.required & (held | need.held_in(sentence.around))
+    return bool(held & need.required) and 2 * len(nearby) >= len(need.required) - len(need.speakers)
+
+
+def _focus(need: Need, sentence: Sentence) -> list[Clause]:
+    """Return the clauses with the most of the question's words, and its changes, last first."""
+    counts = [sum(bool(t & need.key_terms) for t in each.terms) for each in sentence.clauses]
+    return [
+        clause
+        for clause, count in zip(sentence.clauses, counts, strict=True)
+        if count == max(counts) or (clause.tells_of_change and (count or clause.is_elliptical))
+    ][::-1]
+
+
+def _stands(answer: Answer) -> bool:
+    """Set whether an answer is whole, and its standing, and return whether it has any."""
+    answer.is_whole = _holds_enough(answer)
+    # What is not whole is kept only in case it updates something that is.
+    if not answer.is_whole and (answer.clause.mood != "stated" or answer.sentence.is_reply):
+        return False
+    if _is_about_another(answer) or _only_seems_to_hold(answer):
+        return False
+    answer.standing = _for_mood(answer) * _for_value(answer)
+    if answer.standing and answer.qualifiers and not answer.need.speakers:
+        answer.standing *= _NARROWER
+    if answer.standing and _is_indirect(answer):
+        answer.standing *= _INDIRECT
+    return answer.standing > 0
+
+
+# Does it hold the words?
+
+
+def _holds_enough(answer: Answer) -> bool:
+    """Return whether it holds the topic, and most of the question's other phrases."""
+    need, held = answer.need, answer.held
+    missing = need.required - held
+    if not missing or (missing == {need.verb} and _needs_no_verb(answer)):
+        return True
+    is_lenient = need.speakers or need.is_for_assistant
+    if not need.is_for_assistant and not held.issuperset(need.topic):
+        return False
+    if is_lenient or len(need.phrases) > _MANY_PHRASES:
+        held |= need.held_in(answer.sentence.around)
+    elif need.verb in missing:
+        return False
+    # Who speaks is evidence too, and counts as a phrase.
+    phrases = len(need.phrases) + bool(need.speakers)
+    share = sum(len(each & held) / len(each) for each in need.phrases) + bool(need.speakers)
+    if is_lenient:
+        return 2 * share >= phrases
+    return 2 * share > phrases if phrases > 1 else 3 * share >= 2
+
+
+def _needs_no_verb(answer: Answer) -> bool:
+    """Return whether "My lease is up in May" does for "When does my lease end?"."""
+    clause, need = answer.clause, answer.need
+    if clause.has_verb and clause.terms[clause.verb] & vocabulary.LIGHT_VERBS:
+        return len(answer.held & need.required) > 1
+    is_plain = answer.defines and "VERB" not in answer.tags and need.wants != ("person",)
+    if need.topic and values.gives(answer.tagged, "naming") and not need.category & answer.held:
+        return False  # "My tailor is Esteban" says only who that is.
+    names_one = need.category & answer.held and values.gives(answer.tagged, "sort")
+    return bool(is_plain and (answer.has_exact_value or names_one))
+
+
+def _only_seems_to_hold(answer: Answer) -> bool:
+    """Return whether its words are the question's in another sense."""
+    need, clause = answer.need, answer.clause
+    # "I moved the sofa" says nothing of where I live.
+    if need.wants == ("place",) and need.verb and need.verb not in answer.sentence.terms:
+        stand_ins = [p for p in answer.places if clause.terms[p] & vocabulary.related(need.verb)]
+        if any(clause.at(place + 1) in vocabulary.DETERMINERS for place in stand_ins):
+            return True
+    # "My address book" is no address, though "my dentist appointment" says when the dentist is.
+    heads = [terms_of(phrase.heads) - need.terms for phrase in answer.phrases]
+    is_modifier = bool(heads) and all(each.difference(vocabulary.ATTRIBUTES) for each in heads)
+    may_be_meant = need.speakers or "NUM" in answer.tags or "day" in need.wants
+    return is_modifier and bool(need.topic) and not may_be_meant
+
+
+# Is it about the same person, and the same thing?
+
+
+def _is_about_another(answer: Answer) -> bool:
+    need, sentence = answer.need, answer.sentence
+    if need.is_for_assistant or not need.is_personal:
+        return False
+    if need.speakers and not need.speakers & sentence.speaker:
+        speaks_of_self = not FIRST_PERSON.isdisjoint(answer.clause.tokens)
+        if speaks_of_self or not need.speakers & sentence.terms:
+            return True
+    if answer.phrases and all(_is_anothers(answer, phrase) for phrase in answer.phrases):
+        return True
+    is_somebody = not _SOMEBODY.isdisjoint(answer.tags[p] for p in answer.clause.subject)
+    may_be_the_same = any(phrase.determiner == "the" for phrase in answer.phrases)
+    return is_somebody and answer.has_another_subject and not may_be_the_same
+
+
+def _is_anothers(answer: Answer, phrase: NounPhrase) -> bool:
+    """Return whether a phrase is like "her car" or "my sister's car", where mine was asked for."""
+    need = answer.need
+    owners = [word for word in phrase.owners if not vocabulary.terms_of(word) & need.terms]
+    if phrase.owners and not owners:
+        return False
+    if phrase.determiner in THEIRS - {"your"}:
+        return not (
+            answer.context or need.speakers or any(map(vocabulary.is_person, need.topic[:-1]))
+        )
+    if terms_of(owners) <= vocabulary.ONESELF | vocabulary.TIME_UNITS:
+        return False
+    return phrase.determiner not in OWN or any(map(vocabulary.is_person, owners))
+
+
+# How far can it be relied on?
+
+
+def _for_mood(answer: Answer) -> float:
+    """Return 1 for a statement, less for a mention, and 0 for one that tells nothing."""
+    need, clause = answer.need, answer.clause
+    if answer.sentence.is_reply and (need.is_for_assistant or clause.mood == "imagined"):
+        return 1
+    if clause.mood not in need.moods:
+        is_telling = clause.mood in _TELLING_MOODS or (need.speakers and clause.mood != "asked")
+        return MENTION if is_telling or need.is_keywords else 0
+    is_denial = clause.is_negated and need.wants and not clause.tells_of_end
+    if is_denial or _is_anothers_view(answer):
+        return MENTION
+    in_passing = (
+        need.is_lookup
+        and "past" not in need.moods
+        and PASSES_BY(clause.words)
+        and not answer.defines
+    )
+    return _NARROWER if in_passing or clause.mood == "imagined" else 1
+
+
+def _is_anothers_view(answer: Answer) -> bool:
+    """Return whether it is like "People keep supposing my manager is Raj", whatever the verb."""
+    clause = answer.clause
+    if not answer.subject_is_unasked or answer.tags[clause.verb] != "VERB":
+        return False
+    is_settled = clause.tells_of_change or _SETTLES(clause.words) or "reported" in answer.need.moods
+    return bool(_EMBEDS(f" {' '.join(answer.tags[clause.verb :])} ") and not is_settled)
+
+
+def _for_value(answer: Answer) -> float:
+    """Return 1 if it gives the value that is wanted, and otherwise little or 0."""
+    need = answer.need
+    if need.is_aside:
+        return 1 if answer.defines or answer.has_exact_value else 0
+    if answer.clause.tells_of_end or (answer.gives_value and _fills_category(answer)):
+        return 1
+    is_close = need.speakers or need.is_for_assistant or len(need.phrases) >= _MANY_PHRASES
+    return _NO_VALUE if is_close else 0
+
+
+def _fills_category(answer: Answer) -> bool:
+    """Return whether it has the "car" of "What car do I drive?", if only by naming one."""
+    need, tagged = answer.need, answer.tagged
+    if not need.category or need.category & answer.held or need.is_for_assistant:
+        return True
+    if need.verb in need.required and values.gives(tagged, "object"):
+        return True
+    if answer.defines and not need.verb and values.gives(tagged, "sort"):
+        return True
+    return values.gives(tagged, "name") or (need.verb in answer.held and "NUM" in answer.tags)
+
+
+def _is_indirect(answer: Answer) -> bool:
+    """Return whether a plainer statement of the same would be a better answer."""
+    need, clause = answer.need, answer.clause
+    if answer.tells_of_change or need.is_for_assistant or _ACQUIRES(clause.words):
+        return False
+    if answer.context and not answer.places and not answer.sentence.question:
+        return True  # "It jams constantly" is a remark on what was just said.
+    if answer.kinds == {"description"} or (clause.is_event and "past" not in need.moods):
+        return True
+    if answer.defines:
+        return False
+    is_impersonal = need.is_personal and FIRST_PERSON.isdisjoint(clause.tokens)
+    return is_impersonal or (bool(need.topic) and not need.verb)

@@ -1,0 +1,163 @@
+"""Read a message for what it asks of memory.
+
+A question that looks something up needs a sentence that answers it. Any other message, such as a
+request or a few keywords, needs only sentences that bear on it.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+
+from manifold.propositions import filler, patterns
+from manifold.propositions.function_words import ALSO_NOUNS
+from manifold.propositions.patterns import AUXILIARY, WH_WORD, Patterns
+from manifold.recall import query_terms
+from manifold.recall.rules import clauses, vocabulary
+from manifold.recall.rules.clauses import Clause
+from manifold.recall.rules.lookups import (
+    MOST_WORDS,
+    TO_ASSISTANT,
+    may_be_verb,
+    need_of,
+    phrase_end,
+    terms_at,
+)
+from manifold.recall.rules.needs import Need
+from manifold.recall.rules.vocabulary import AUXILIARIES, BE, OWN
+
+_MOST_NEEDS = 6
+_READ_SENTENCES = 6
+"""A long message is read at each of its ends, and for its last questions between them."""
+_SENTENCE = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)\s+|\s*\n\s*")
+
+_LEAD_IN = re.compile(
+    r"^(?: (?:so|and|but|also|hey|hi|ok|okay|please|sorry|quick question|again|btw|wait|[,:]))*"
+    r"(?P<frame>(?: (?:can|could|would|will|do) you(?: please| still| happen to)?)?"
+    r" (?:remind me(?! to )(?: of| about)?|tell me(?! an? | about )|remember(?! that | to )|recall"
+    r"|know|i (?:forgot|forget|can not remember))(?: again)?(?: [,:])?)?(?= )"
+)
+ADVICE = Patterns(
+    "(?:should|shall|could|would|can(?! not)|ought|recommend|suggest|advice|tips?|ideas?|how to)",
+    "(?:an?|any|some) (?:good|nice|quick|better|easy|cheap|decent)",
+    "(?:the best|is it (?:ok|okay|safe|normal|worth|better)|help)",
+)
+"""What asks for something new, and not for something known."""
+_FOR_A_LIVING = re.compile(
+    r" what (?:do|does|did) (.+?) (?:do(?: for (?:a living|work))?|work as) $"
+)
+
+
+def read(
+    message: str, is_held: Callable[[str], bool], is_speaker: Callable[[str], bool]
+) -> list[Need]:
+    """Return what a message asks of memory, the most pressing first. Small talk asks nothing.
+
+    Args:
+        message: A question, a request, a statement or some keywords, of any length.
+        is_held: Says whether any visible turn holds a term.
+        is_speaker: Says whether a term is part of a speaker's name.
+    """
+    sentences = list(filter(None, _SENTENCE.split(message)))
+    if len(sentences) > 2 * _READ_SENTENCES:
+        middle = slice(_READ_SENTENCES, -_READ_SENTENCES)
+        sentences[middle] = [each for each in sentences[middle] if "?" in each][-_READ_SENTENCES:]
+    needs = [
+        need.with_speakers(frozenset(filter(is_speaker, need.required)))
+        for sentence in reversed(sentences)
+        for need in _needs_of_sentence(sentence[-1_000:], is_held)
+    ]
+    needs.sort(key=lambda need: (not need.is_lookup, need.is_aside))
+    return [need for need in dict.fromkeys(needs) if need.required][:_MOST_NEEDS]
+
+
+def _needs_of_sentence(sentence: str, is_held: Callable[[str], bool]) -> Iterator[Need]:
+    wanted = query_terms.parse(sentence, is_held)
+    is_small_talk = not filler.strip_filler(patterns.normalize(sentence))
+    if wanted.phrase or (is_small_talk and not ALSO_NOUNS.intersection(wanted.words)):
+        return
+    parts = clauses.split(sentence)
+    asked = [question for question in map(_as_question, parts) if question]
+    lookups = [each for each in asked if TO_ASSISTANT(each.words) or not ADVICE(each.words)]
+    for question in lookups:
+        for each in _conjuncts(question):
+            yield need_of(each, wanted.words)
+    if not lookups:
+        words = [word for word in wanted.words if word not in vocabulary.FRAMING] or wanted.words
+        yield Need(
+            phrases=tuple(frozenset({word}) for word in words[:MOST_WORDS]),
+            optional=frozenset(wanted.words[:MOST_WORDS]).difference(words),
+            is_personal=any(OWN.intersection(part.tokens) for part in parts),
+            is_for_assistant=any(TO_ASSISTANT(part.words) for part in parts),
+            moods=frozenset({"stated", "past"}),
+        )
+    for part in parts:
+        if not (lookups and _as_question(part)):
+            yield from _asides(part)
+
+
+def _as_question(clause: Clause) -> Clause | None:
+    """Return a clause as a direct question, or None if it is not one."""
+    lead_in = _LEAD_IN.match(clause.words)
+    assert lead_in is not None
+    words = clause.words[lead_in.end() :]
+    if lead_in["frame"]:
+        # "Remind me my PIN" and "Remind me what my PIN is" both ask "What is my PIN?".
+        words = re.sub(r"^ (?=my |our |the )", " what is ", words)
+        words = re.sub(
+            rf"^ ((?:{WH_WORD})(?: \w+)?) ((?:my|our|the) .*?) (is|are|was) ", r" \1 \3 \2 ", words
+        )
+    elif clause.mood != "asked":
+        return None
+    words = re.sub(
+        r" (?:did|have) i (?:say|said|tell you|told you) (.+) (is|was|are|were) $",
+        r" \2 \1 ",
+        words,
+    )
+    words = _FOR_A_LIVING.sub(
+        lambda asked: " what is my job " if asked[1] == "i" else f" what is {asked[1]} 's job ",
+        words,
+    )
+    words = words.replace(" job title ", " job ")
+    return Clause(words.split(), clause.capitalised, "asked") if words.strip() else None
+
+
+def _conjuncts(question: Clause) -> list[Clause]:
+    """Split "What are my cat and my dog called?" into a question about each."""
+    words = question.words
+    if second := re.search(rf" (?:, )?and(?= {WH_WORD} )", words):
+        halves = [words[: second.start()], words[second.end() :]]
+    elif pair := re.fullmatch(
+        rf"(.*? {AUXILIARY}(?: .*?)??)( (?:my|our|the) (?:(?!of )\S+ ){{1,4}}?)(?:, )?(?:and|,)"
+        r"( (?:my|our|the) .*)",
+        words,
+    ):
+        start, first, rest = pair.groups()
+        phrase = Clause(rest.split(), question.capitalised)
+        end = phrase_end(phrase, 1, leaves_verb=start.split()[-1] not in BE)
+        shared = "" if phrase.at(end) in ("and", ",") else " ".join(phrase.tokens[end:])
+        halves = [start + first + shared, start + rest]
+    else:
+        return [question]
+    return [
+        each
+        for half in halves
+        for each in _conjuncts(Clause(half.split(), question.capitalised, "asked"))
+    ]
+
+
+def _asides(clause: Clause) -> Iterator[Need]:
+    """Yield a need for each thing of the speaker's that a clause mentions, and for each name."""
+    is_request = clause.mood == "asked" or not clause.subject
+    for place, token in enumerate(clause.tokens):
+        if token in OWN or (token == "the" and is_request):
+            end = phrase_end(clause, place + 1, leaves_verb=False)
+            if place < clause.verb < end:
+                end = clause.verb
+            elif clause.at(place - 1) in AUXILIARIES - BE:
+                end = next((p for p in range(place + 2, end) if may_be_verb(clause, p)), end)
+        elif token in clause.capitalised and clause.is_content(place):
+            place, end = place - 1, place + 1
+        else:
+            continue
+        topic = [t for t in terms_at(clause, range(place + 1, end)) if t not in vocabulary.FRAMING]
+        if topic and not vocabulary.DAYS.issuperset(topic):
+            yield Need((frozenset(topic),), tuple(topic), is_aside=True, is_personal=token in OWN)

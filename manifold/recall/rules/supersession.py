@@ -1,0 +1,231 @@
+"""Decide whether a later statement replaces an earlier answer to the same question.
+
+A wrong yes hides a true fact, so it takes a word of change, or a second value where only one fits.
+Where in doubt, the later statement is only a rival: it ranks first, and both stand.
+"""
+
+from typing import Literal
+
+from manifold.propositions.patterns import DETERMINER, Patterns, gap
+from manifold.recall.rules import judging, values, vocabulary
+from manifold.recall.rules.answers import Answer, Sentence
+from manifold.recall.rules.clauses import Clause
+
+Relation = Literal["replaces", "rivals"]
+
+_OPEN_KINDS = frozenset({"identity", "description", "anything", "sort", "name"})
+"""The kinds of value that say too little for two values to be alike by them."""
+
+_ADDS = Patterns("(?:also|too(?: ,)?$|as well|another|other|in addition|(?:a|my|our) second)")
+_CORRECTS = Patterns(
+    "^(?:(?:oh|no|ah|sorry)(?: ,)? )*(?:actually|sorry|wait|oops|correction|typo|no ,"
+    "|scratch that)",
+    "(?:i meant?|make (?:that|it)|my (?:mistake|bad)|change of plans?"
+    "|(?:that|it) should (?:be|say))",
+)
+_DISPLACES = Patterns(
+    "(?:from|instead of|not|replac\\w+|dropped|ditched|dumped|scrapped|left|quit|sold|cancell?ed"
+    f"|swapped|renamed|changed|closed|traded(?: in)?|off|rid of|up on|no longer{gap(2)}\\S+)"
+    f"(?: {DETERMINER})?(?: old)? OLD",
+    "OLD (?:has |have |is |was )?(?:left|quit|retired|died|broke|closed|gone|out|replaced)",
+)
+_IS_A = Patterns("(?:is|are|am) (?:\\w+ly )?an?")
+_IS_LOCATED = Patterns("(?:is|are|am|be) (?:now )?(?:in|on|at|from|with)")
+
+
+def relation(new: Answer, old: Answer) -> Relation | None:
+    """Say what `new`, which was said later, does to `old`. None means that both stand alike."""
+    if not _is_a_statement_on(new, old):
+        return None
+    before, after = _values(old), _values(new)
+    if new.clause.tells_of_end and not old.clause.tells_of_end and (not after or after & before):
+        return "replaces" if new.is_whole or after else None
+    if after <= before and new.clause.is_negated == old.clause.is_negated:
+        return None
+    if _displaces(new.sentence, before):
+        return "replaces"
+    is_one_of_many = (
+        new.need.required & vocabulary.MANY_VALUED and "instead" not in new.clause.tokens
+    )
+    if is_one_of_many or not _gives_a_like_value(new, old):
+        return None
+    if not new.is_whole:
+        if not _is_shorthand(new, old):
+            return None
+        return "replaces" if new.tells_of_change else "rivals"
+    if _tells_of_a_change_to(new, old) or (_states_anew(new, old) and not before <= after):
+        return "replaces"
+    return "rivals" if _may_update(new) else None
+
+
+def follow_up(sentence: Sentence, old: Answer, *, comes_next: bool) -> Answer | None:
+    """Return a sentence as the successor of an answer, though it lacks the question's words.
+
+    It may refer to the answer's `anchors`, as "We switched from Postgres to SQLite" does. If it
+    `comes_next`, it may also be a correction, such as "Sorry, I meant 14".
+    """
+    stated = [each for each in sentence.clauses if each.mood == "stated" or _CORRECTS(each.words)]
+    changes = any(clause.tells_of_change for clause in stated)
+    corrects = any(_CORRECTS(clause.words) for clause in stated)
+    if not (changes or corrects) or "former" in old.need.moods:
+        return None
+    refers = _displaces(sentence, _values(old)) or _restates(stated[-1], old)
+    if not (refers or (comes_next and (corrects or sentence.points_back))):
+        return None
+    for clause in reversed(stated):
+        new = Answer(old.need, sentence, clause, old.held, [] if refers else [old.sentence], False)
+        subject = {new.tags[place] for place in clause.subject if clause.has_verb}
+        is_on_topic = refers or not subject & {"NOUN", "PERSON", "JOB"}
+        if is_on_topic and _values(new) - _values(old) and _have_like_tags(new, old):
+            return new
+    return None
+
+
+def anchors(answer: Answer) -> frozenset[str]:
+    """Return the terms by which a change may refer to an answer: its names, its verb and units."""
+    pairs = zip(answer.tags, answer.tags[1:], answer.clause.terms[1:], strict=False)
+    units = [terms for before, tag, terms in pairs if (before, tag) == ("NUM", "NOUN")]
+    return names_in(answer).union(_telling_verb(answer), *units)
+
+
+def names_in(answer: Answer) -> frozenset[str]:
+    """Return the terms of the names that an answer gives."""
+    return _terms_tagged(answer, frozenset({"NAME"}))
+
+
+# Are the two about the same thing?
+
+
+def _is_a_statement_on(new: Answer, old: Answer) -> bool:
+    """Return whether `new` states something of the same person and thing, and does not add one."""
+    if new.clause.mood != "stated" or new.standing <= judging.MENTION or "former" in new.need.moods:
+        return False
+    is_of_self = not {"i", "my", "me"}.isdisjoint(old.clause.tokens)
+    if is_of_self and new.sentence.speaker != old.sentence.speaker:
+        return False
+    return not (_ADDS(new.clause.words) or new.qualifiers - old.sentence.terms)
+
+
+def _is_shorthand(new: Answer, old: Answer) -> bool:
+    """Return whether "My sessions are on Monday" may stand for "my therapy sessions"."""
+    need, clause = new.need, new.clause
+    if not need.wants or 2 * len(need.required & new.held) < len(need.required):
+        return False
+    if clause.has_change_verb or "instead" in clause.tokens:
+        # "My sister moved to Leeds" does not say where she works.
+        is_of_person = new.is_about_subject and any(map(vocabulary.is_person, need.topic))
+        return not (is_of_person and need.verb in need.required - new.held)
+    own = _terms_tagged(
+        new, frozenset({"VERB"} if new.tells_of_change else {"VERB", "NOUN", "UNIT"})
+    )
+    foreign = {term.removeprefix("re") for term in own - old.sentence.terms} - old.sentence.terms
+    return not foreign - vocabulary.LIGHT_VERBS and new.clause.has_verb
+
+
+def _restates(clause: Clause, old: Answer) -> bool:
+    """Return whether a clause has no words but the old one's, like "Down to 85 kg now"."""
+    tags = values.tags(clause, old.sentence.terms - _values(old))
+    shared = frozenset().union(*clause.terms) & anchors(old)
+    has_same_subject = {"i", "we", "it", "X"}.issuperset(tags[place] for place in clause.subject)
+    has_other_verb = "VERB" in tags and not clause.has_change_verb
+    has_other_noun = "NOUN" in tags and not shared & _telling_verb(old)
+    is_same = has_same_subject or not clause.has_verb
+    return bool(shared and is_same and not has_other_verb and not has_other_noun)
+
+
+def _displaces(sentence: Sentence, old_values: frozenset[str]) -> bool:
+    """Return whether a sentence names the old value as given up."""
+    for clause in sentence.clauses if old_values & sentence.terms else ():
+        pairs = zip(clause.tokens, clause.terms, strict=True)
+        marked = " ".join("OLD" if terms & old_values else token for token, terms in pairs)
+        if clause.mood == "stated" and _DISPLACES(f" {marked} "):
+            return True
+    return False
+
+
+# Can only one of them be true?
+
+
+def _tells_of_a_change_to(new: Answer, old: Answer) -> bool:
+    """Return whether it tells of a change to the very thing that the old answer told."""
+    if not new.tells_of_change:
+        return False
+    # With no question to say which property is meant, the two must have the same form.
+    changes_value = new.clause.has_change_verb and not values.names(old.tagged)
+    return bool(new.need.wants) or changes_value or _predicate(new) == _predicate(old)
+
+
+def _states_anew(new: Answer, old: Answer) -> bool:
+    """Return whether, with no word of change, it gives a second value where only one fits."""
+    is_remark = new.context and not new.sentence.question
+    if is_remark or new.clause.is_event or old.qualifiers - new.qualifiers:
+        return False
+    # "My car is a hatchback" adds to "My car is a Kia".
+    if old.has_exact_value and not new.has_exact_value and _IS_A(new.clause.words):
+        return False
+    if _predicate(new) == "have":
+        return "NUM" in new.tags and "NUM" in old.tags
+    if _predicate(new) == _predicate(old):
+        return new.has_exact_value or bool(new.need.wants)
+    return new.defines and new.has_exact_value and bool(new.need.wants)
+
+
+def _may_update(new: Answer) -> bool:
+    """Return whether it is about the very thing that was asked, and more than in passing."""
+    is_remark = new.context and not new.places
+    is_indefinite = new.need.topic and all(each.determiner in ("a", "an") for each in new.phrases)
+    in_passing = judging.PASSES_BY(new.clause.words) or new.kinds == {"description"}
+    return bool(new.need.wants) and not (is_remark or is_indefinite or in_passing)
+
+
+def _predicate(answer: Answer) -> str:
+    """Return what an answer says of its subject: "called", "is", "is at", "have" or its verb."""
+    clause = answer.clause
+    verb = clause.at(clause.verb)
+    if values.names(answer.tagged):
+        return "called"
+    if "VERB" not in answer.tags and (answer.defines or verb in vocabulary.BE):
+        return "is at" if _IS_LOCATED(clause.words) else "is"
+    if verb in ("have", "has"):
+        return "have"
+    return " ".join(sorted(next(filter(None, clause.terms[clause.verb :]), ())))
+
+
+def _telling_verb(answer: Answer) -> frozenset[str]:
+    """Return the terms of its verb, unless that could be said of anything or of many things."""
+    verb = frozenset().union(*answer.clause.terms[answer.clause.verb :][:1])
+    return verb - vocabulary.LIGHT_VERBS - vocabulary.MANY_VALUED
+
+
+# Their values
+
+
+def _values(answer: Answer) -> frozenset[str]:
+    """Return the terms of what an answer gives: its names and numbers, or else its nouns."""
+    found = (_terms_tagged(answer, tags) for tags in values.TAGS_BY_PRECISION)
+    return next(filter(None, found), frozenset())
+
+
+def _terms_tagged(answer: Answer, tags: frozenset[str]) -> frozenset[str]:
+    pairs = zip(answer.tags, answer.clause.terms, strict=True)
+    return frozenset().union(*(terms for tag, terms in pairs if tag in tags))
+
+
+def _gives_a_like_value(new: Answer, old: Answer) -> bool:
+    """Return whether both give a day, or both a number, and so on."""
+    wants = new.need.wants
+    if wants and _OPEN_KINDS.isdisjoint(wants) and new.is_whole:
+        return bool(new.kinds & old.kinds)
+    if wants == ("anything",) and _predicate(new) == _predicate(old):
+        return True
+    is_denial = not wants and new.clause.is_negated != old.clause.is_negated
+    return is_denial or _have_like_tags(new, old)
+
+
+def _have_like_tags(new: Answer, old: Answer) -> bool:
+    def value_tags(answer: Answer) -> set[str]:
+        tags = set(answer.tags if _values(answer) else answer.tagged.split())
+        found = next(filter(None, (tags & each for each in values.TAGS_BY_PRECISION)), set())
+        return {"NAME" if tag in ("NOUN", "PERSON", "JOB") else tag for tag in found}
+
+    return bool(value_tags(new) & value_tags(old))

@@ -1,0 +1,176 @@
+"""Find the kinds of value that a sentence gives: a name, a count, a day, a place and so on.
+
+The sentence is first rewritten with tags. For a question about a dentist, "My dentist is Dr Patel"
+becomes "my X is NAME NAME", where X is a word of the question.
+"""
+
+import re
+from collections.abc import Set
+
+from manifold.propositions.patterns import ADVERBS, DETERMINER, Patterns, any_of, gap
+from manifold.recall.rules import vocabulary
+from manifold.recall.rules.clauses import Clause
+from manifold.recall.rules.moods import is_past
+
+VALUE_TAGS = frozenset({"NAME", "NUM", "DAY", "HOUR", "COLOUR", "JOB", "PERSON", "NOUN"})
+EXACT_TAGS = VALUE_TAGS - {"PERSON", "NOUN"}
+TAGS_BY_PRECISION = (EXACT_TAGS, VALUE_TAGS, frozenset({"ADJ"}))
+
+_HOUR = re.compile(r"\d\d?(?:\.\d\d)?[ap]\.?m")
+_DAY = re.compile(r"\d\d?(?:st|nd|rd|th)|(?:19|20)\d\d(?:-\d\d-\d\d)?|\d\d?/\d\d?(?:/\d+)?")
+_CUES = frozenset("called named name call calls renamed work works worked working 's".split())
+"""Words that the patterns look for, which get no tag."""
+_KEPT = frozenset(
+    """goes old aged turned turning turns ago last next today
+    recently lately daily weekly monthly yearly nightly hourly near behind beside inside opposite
+    outside going times instead""".split()
+)
+"""Others, which get one only as words of the question."""
+
+_VALUE = any_of(" ".join(sorted(VALUE_TAGS)))
+_A = f"(?:(?:{DETERMINER}|about|around|only) ){{0,2}}(?:ADJ )*"
+_IS = f"(?:(?:am|is|are|was|were|be|been|:|=)(?: going to be)? {ADVERBS})"
+_X_IS = f"(?:X|it){gap(5)}{_IS}"
+_IS_X = f"{_IS}(?:my|our|the|X 's){gap(2)}X"
+_AT = "(?:in|at|on|to|from|near|under|behind|beside|inside|into|by|opposite|outside|above|for)"
+
+_DEFINES = Patterns(f"X{gap(5)}{_IS}\\S+", _IS_X)
+_NAMING_VERB = f"(?:(?:is|are|was|X|NOUN) {ADVERBS}(?:called|named)|goes by|renamed{gap(4)}to)"
+_NAMED = Patterns(
+    f'{_NAMING_VERB} (?:the )?(?:{_VALUE}|ADJ|")',
+    f"(?:calls?|called|named|VERB) (?:(?:my|our|the){gap(1)}X) NAME",
+    "(?:calls?|called|named) (?:me|it|him|her|them|X) (?:NAME|NOUN)",
+    f"name{gap(4)}{_IS}\\S+",
+)
+_KINDS = {
+    "naming": Patterns(
+        f'{_X_IS}(?:the |" )?NAME',
+        f"X {_IS}(?:NOUN$|(?:my|our) PERSON)",
+        f"(?:NAME|PERSON|^NOUN) {ADVERBS}(?:will |has )?{_IS_X}",
+        "X(?: ,| \\(| -)? NAME",
+        f"NAME (?:, |as |\\( )(?:my|our|the){gap(2)}X",
+    ),
+    "identity": Patterns(
+        f'{_X_IS}(?:" )?{_A}{_VALUE}',
+        f"{_VALUE} {ADVERBS}(?:will |has )?{_IS_X}",
+        f"{_VALUE} (?:as|for) {DETERMINER}{gap(2)}X",
+        f"X (?:to|of|as) {_A}{_VALUE}",
+        "(?:NAME|NUM)",
+    ),
+    "identifier": Patterns(
+        f"X (?:now )?(?:to |{_IS})?(?:NOUN |NAME )?(?:NUM|NAME|DAY)", f"NUM {_IS_X}"
+    ),
+    "sort": Patterns(
+        f"{_X_IS}{_A}(?:NAME|NOUN|NUM|COLOUR)",
+        "(?:NAME|NOUN|NUM|COLOUR|the ADJ) X",
+        f"X (?:,|-) {_A}(?:NAME|NOUN)",
+    ),
+    "colour": Patterns("COLOUR"),
+    "job": Patterns(
+        "JOB",
+        f"(?:X|i) {_IS}(?:an?) (?:ADJ )*(?:NOUN|PERSON|NAME)",
+        f"(?:works?|worked|working){gap(1)}(?:as|at|for|in) {_A}(?:NOUN|PERSON|NAME)",
+        f"X{gap(2)}as an? (?:ADJ )*(?:NOUN|PERSON|NAME)",
+    ),
+    "count": Patterns("NUM", "no X", "(?:an?|the) UNIT"),
+    "age": Patterns(
+        f"(?:{_IS}|(?:aged|turned|turning|turns|X) )(?:about |nearly |almost )?NUM",
+        "NUM UNIT (?:old|X)",
+    ),
+    "duration": Patterns("(?:NUM|an?|few|several)(?: ADJ)? UNIT", "(?:since|until) \\S+", "NUM X"),
+    "frequency": Patterns(
+        "(?:every|each|daily|weekly|monthly|yearly|nightly|hourly|times|DAY)",
+        "NUM (?:an?|per) UNIT",
+    ),
+    "day": Patterns(
+        "(?:DAY|ago|today|recently|lately)",
+        "(?:last|next|this|every|in NUM|of the) (?:UNIT|HOUR)",
+    ),
+    "hour": Patterns("HOUR", f"(?:(?:at|by|to|from|until|around) |X {_IS})NUM"),
+    "place": Patterns(
+        f"{_AT} {_A}(?:NAME|NOUN|PERSON|NUM(?! UNIT)|COLOUR|DAY X)",
+        "(?<!called )(?<!named )(?<!NAME )NAME",
+        "X NUM",
+    ),
+    "person": Patterns("(?:NAME|PERSON|JOB)", "^(?:i|we) X"),
+    "object": Patterns(f"(?:X|works?) (?:{_IS})?{_A}{_VALUE}"),
+    "name": Patterns("NAME"),
+    "anything": Patterns(f"(?:{_VALUE}|ADJ|VERB|UNIT)"),
+    "description": Patterns(f"X {_IS}(?!VERB |an? VERDICT |too |so |in |at |on )\\S+"),
+}
+
+
+def tags(clause: Clause, asked: Set[str]) -> list[str]:
+    """Return a tag for each token of a clause. `asked` has the question's terms."""
+    return [_tag(clause, place, asked) for place in range(len(clause.tokens))]
+
+
+def gives(tagged: str, kind: str) -> bool:
+    """Return whether tagged text gives a kind of value."""
+    return bool(_KINDS[kind](tagged) or (kind in ("naming", "identity") and names(tagged)))
+
+
+def names(tagged: str) -> bool:
+    """Return whether tagged text says in so many words what something is called."""
+    return bool(_NAMED(tagged))
+
+
+def defines(tagged: str) -> bool:
+    """Return whether tagged text says what the question's subject is."""
+    return bool(_DEFINES(tagged))
+
+
+def _tag(clause: Clause, place: int, asked: Set[str]) -> str:
+    token, terms, before = clause.tokens[place], clause.terms[place], clause.at(place - 1)
+    if token in _CUES:
+        return token
+    # "cart_v3" is a value, although "cart" is a word of the question.
+    if terms & asked and (token.isalpha() or terms <= asked):
+        return "X"
+    if terms & vocabulary.HOURS or _HOUR.fullmatch(token):
+        return "HOUR"
+    if terms & vocabulary.DAYS or (token == "may" and clause.is_name(place)):
+        return "DAY"
+    if _DAY.fullmatch(token) and (before in vocabulary.PREPOSITIONS or not token.isdigit()):
+        return "DAY"
+    if _is_number(token, clause.at(place + 1)):
+        return "NUM"
+    if token in vocabulary.COLOURS and token not in clause.capitalised:
+        return "COLOUR"
+    if token in clause.capitalised and clause.is_name(place):
+        return "NAME"
+    if place == clause.verb and terms and token not in _KEPT:
+        return "VERB"
+    if token in _KEPT or not clause.is_content(place):
+        return token
+    return _tag_by_dictionary(clause, place)
+
+
+def _is_number(token: str, after: str) -> bool:
+    if token == "one":  # It is a pronoun in "the blue one".
+        return bool(vocabulary.terms_of(after))
+    first = token.partition("-")[0]
+    return first in vocabulary.NUMBERS | vocabulary.ORDINALS or any(map(str.isdigit, token))
+
+
+def _tag_by_dictionary(clause: Clause, place: int) -> str:
+    token, terms = clause.tokens[place], clause.terms[place]
+    parts = vocabulary.parts_of_speech(token)
+    if terms & vocabulary.TIME_UNITS:
+        return "UNIT"
+    if token in vocabulary.VERDICTS:
+        return "VERDICT"
+    if terms & vocabulary.OCCUPATIONS:
+        return "JOB"
+    if vocabulary.is_person(token):
+        return "PERSON"
+    if not parts or (not place and clause.verb == 1 < len(clause.tokens) and token[-1] != "s"):
+        return "NAME"
+    in_phrase = clause.at(place - 1) in vocabulary.DETERMINERS | vocabulary.PREPOSITIONS
+    if "verb" in parts and (token.endswith("ing") or is_past(token)) and not in_phrase:
+        return "VERB"
+    if "verb" in parts and clause.at(place - 1) in ("will", "would", "can", "not", "do"):
+        return "VERB"
+    ends_phrase = not clause.is_content(place + 1)
+    is_led = in_phrase or clause.is_content(place - 1)
+    return "NOUN" if "noun" in parts and ("adj" not in parts or (is_led and ends_phrase)) else "ADJ"

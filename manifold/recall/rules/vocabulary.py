@@ -1,0 +1,225 @@
+"""The words that recall's rules know, in lists, and a dictionary of parts of speech."""
+
+import functools
+import re
+
+from manifold.propositions import patterns, terms
+
+
+def _words(listed: str) -> frozenset[str]:
+    return frozenset(listed.split())
+
+
+terms_of = terms.of_word
+
+
+def _terms(listed: str) -> frozenset[str]:
+    return frozenset().union(*map(terms_of, listed.split()))
+
+
+# Grammar.
+
+OWN = _words("my our")
+THEIRS = _words("his her their your")
+DETERMINERS = OWN | THEIRS | _words("the a an this that these those its every each another")
+FIRST_PERSON = OWN | _words("i we me us mine ours myself")
+SUBJECTS = _words("i we you he she it they")
+POINTING = _words("it he she they him them his her its their")
+"""Pronouns that point back at something said before."""
+BE = _words("am is are was were be been being")
+AUXILIARIES = BE | _words(
+    "do does did has have had can could may might must shall should will would"
+)
+PREPOSITIONS = _words(
+    """about above across after against around as at before behind below beside between by during
+    for from in inside into near of off on onto opposite outside over since through to under until
+    via with without"""
+)
+ADVERBS = _words(
+    """actually already also always apparently basically currently definitely even ever finally
+    generally just longer mainly mostly never no normally not now officially often only originally
+    previously probably really recently sometimes still then today typically usually btw fyi
+    imo lol tbh"""
+)
+
+# What a question may say, and its answer leave out.
+
+LIGHT_VERBS = _terms(
+    "use own go get take keep put come make turn need plan decide agree choose cause"
+)
+FRAMING = _terms(
+    """actual actually anyway approximately current currently daily exact exactly full latest main
+    monthly new normal normally nowadays present regular roughly today usual usually weekly yearly
+    annual kind sort type thing right recent recently remember remind know tell say mention like
+    old previous former original originally"""
+)
+ONESELF = _terms("team company family house home household firm")
+"""What a speaker owns things through: "our company's deadline" is our deadline."""
+SAYING = _terms(
+    """say tell recommend suggest advise propose mention give come make pick choose write draft
+    calculate work figure estimate reckon think recommendation suggestion advice earlier idea"""
+)
+"""How a question refers to what the assistant did."""
+
+# Values.
+
+NUMBERS = _words(
+    """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
+    sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety
+    hundred thousand million dozen half once twice twins"""
+)
+ORDINALS = _words("first second third fourth fifth sixth seventh eighth ninth tenth")
+DAYS = _terms(
+    """monday tuesday wednesday thursday friday saturday sunday mon tue tues wed thu thurs fri
+    january february march april june july august september october november december jan feb apr
+    jun jul aug sep sept oct nov dec spring summer autumn winter christmas easter halloween
+    tomorrow yesterday weekend weekday"""
+)
+HOURS = _terms("morning afternoon evening night tonight noon midday midnight lunchtime dawn dusk")
+TIME_UNITS = _terms("sec minute min hour hr day week fortnight month quarter year decade")
+COLOURS = _words(
+    """amber aqua auburn azure beige black blond blonde blue bronze brown burgundy charcoal coral
+    cream crimson cyan emerald ginger gold golden gray green grey hazel indigo ivory khaki lavender
+    lilac lime magenta maroon mauve mint mustard navy ochre olive orange peach pink plum purple red
+    rust sage scarlet silver tan taupe teal terracotta turquoise violet white yellow"""
+)
+VERDICTS = _words(
+    """bargain beast blast delight disaster dream gem hassle joke joy lifesaver menace mess
+    nightmare pain problem saint shambles star state struggle wreck"""
+)
+"""Nouns that say how a thing is, and not what it is."""
+_OCCUPATIONS = """
+    accountant actor analyst architect artist baker barista builder carpenter cashier chef chemist
+    consultant dentist designer developer doctor electrician engineer farmer firefighter journalist
+    lawyer lecturer librarian mechanic midwife musician nurse paramedic pharmacist photographer
+    physiotherapist pilot plumber professor programmer researcher scientist solicitor surgeon
+    teacher technician therapist translator vet waiter waitress writer
+"""
+OCCUPATIONS = _terms(_OCCUPATIONS)
+_PERSON = re.compile(
+    f"{patterns.PERSON}|"
+    + patterns.any_of(
+        """baby boy buddy bloke everyone ex flatmates? girl gran granny grandad guy housemates?
+        kids? lady man mates? nan people somebody someone tenants? woman"""
+    )
+)
+
+ATTRIBUTES = {
+    term: kind
+    for kind, listed in {
+        "naming": "name named called",
+        "colour": "colour color shade",
+        "identifier": "number address version",
+        "sort": "brand breed flavor flavour make model species variety",
+        "job": "job occupation profession career",
+        "age": "age",
+        "day": "date day month year",
+        "hour": "time",
+        "place": "city country town village place location",
+    }.items()
+    for term in _terms(listed)
+}
+"""Nouns that an answer need not repeat, since its value shows them: "My tent is olive"."""
+
+# Other words for the same thing. A line's words before a colon stand for each other, and those
+# after it only suggest them.
+_RELATED = """
+    live reside: moved relocated based
+    job occupation profession career: work living promoted employed hired
+    work employer: job employed hired joined
+    old age: turned aged
+    name called: renamed
+    born birthday birth
+    allergy allergic
+    start begin
+    end finish expire
+    leave depart
+    buy purchase: order got
+    cost price: pay paid charge spent
+    pay: cost charge
+    earn salary income wage: raise paid
+    weigh weight
+    mortgage: remortgaged
+    address: moved
+    rent: lease
+    feed fed
+    eat: feed fed
+    tall height
+    study: degree major
+    marry wedding
+    mum mom mother
+    dad father
+    grandma grandmother gran granny
+    grandpa grandfather grandad
+    kid child: son daughter
+    sibling: brother sister
+    partner spouse: wife husband girlfriend boyfriend
+    boss manager supervisor
+    doctor gp physician
+    phone mobile cellphone: iphone
+    computer: laptop macbook pc
+    bike bicycle
+    flat apartment
+    house home
+    holiday vacation
+    film movie
+    database db
+    repo repository
+    password passphrase passcode
+    deadline due
+    dose dosage
+    colour color
+    flavour flavor
+    neighbour neighbor
+    favourite favorite fave: prefer
+    dog puppy
+    cat kitten
+"""
+_GROUPS = [
+    (_terms(alike), _terms(suggesting))
+    for alike, _, suggesting in (line.partition(":") for line in _RELATED.strip().splitlines())
+]
+MEMBERS = {
+    term: _terms(members)
+    for names, members in {
+        "job occupation profession career": _OCCUPATIONS,
+        "pet": "dog puppy cat kitten rabbit hamster parrot tortoise ferret goldfish lizard snake",
+        "instrument": """piano keyboard organ guitar bass violin fiddle viola cello flute clarinet
+            oboe bassoon saxophone sax trumpet trombone horn tuba drums harp ukulele
+            banjo accordion""",
+        "sport": """football soccer rugby cricket tennis squash badminton golf hockey basketball
+            baseball netball volleyball padel""",
+        "diet": "vegan vegetarian pescatarian keto",
+    }.items()
+    for term in _terms(names)
+}
+"""The usual members of a few classes. "I play the cello" needs no word for "instrument"."""
+
+MANY_VALUED = _terms(
+    """like love enjoy hate dislike own know speak play allergic visit want need read watch collect
+    learn meet see buy try avoid friend hobby"""
+)
+"""What can be true of several things at once, so that a second value replaces nothing."""
+
+
+@functools.lru_cache(maxsize=2**12)
+def related(term: str) -> frozenset[str]:
+    """Return a term, with the others that an answer may have in its place."""
+    groups = (alike | suggesting for alike, suggesting in _GROUPS if term in alike)
+    return frozenset({term}).union(MEMBERS.get(term, ()), *groups)
+
+
+def is_person(word: str) -> bool:
+    return bool(_PERSON.fullmatch(word) or terms_of(word) & OCCUPATIONS)
+
+
+@functools.lru_cache(maxsize=2**16)
+def parts_of_speech(word: str) -> frozenset[str]:
+    """Return which of "noun", "verb", "adj" and "adv" a word can be. A name is mostly none."""
+    forms = {word, terms.lemma(word), word.removesuffix("s"), word.rpartition("-")[2]}
+    return frozenset(part for part, known in _dictionary().items() if forms & known)
+
+
+@functools.cache
+def _dictionary() -> dict[str, frozenset[str]]:
+    return {part: frozenset(words) for part, words in terms.lookup_table("lemma_index").items()}
