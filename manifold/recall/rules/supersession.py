@@ -184,7 +184,9 @@ def _predicate(answer: Answer) -> str:
     verb = clause.at(clause.verb)
     if values.names(answer.tagged):
         return "called"
-    if "VERB" not in answer.tags and (answer.defines or verb in vocabulary.BE):
+    # In "We decided that the word is fig", only what follows the question's words counts.
+    told = answer.tags[min(answer.places, default=0) :]
+    if "VERB" not in told and (answer.defines or verb in vocabulary.BE):
         return "is at" if _IS_LOCATED(clause.words) else "is"
     if verb in ("have", "has"):
         return "have"
