@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from manifold.schemas.runs import Run
     from manifold.schemas.search import Comparison, Hit, Hits, Pair
     from manifold.schemas.states import Model, State
-    from manifold.schemas.turns import Proposition, Turn
+    from manifold.schemas.turns import Conversation, Proposition, Turn
     from manifold.store import Store, open
 
 __version__ = "0.1.0"
@@ -50,6 +50,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Comparison",
     "Conflict",
+    "Conversation",
     "Damaged",
     "Derived",
     "Edge",
@@ -115,7 +116,7 @@ _HOMES = {
     "schemas.runs": ("Run",),
     "schemas.search": ("Comparison", "Hit", "Hits", "Pair"),
     "schemas.states": ("Model", "State"),
-    "schemas.turns": ("Proposition", "Turn"),
+    "schemas.turns": ("Conversation", "Proposition", "Turn"),
     "store": ("Store", "open"),
 }
 

@@ -18,7 +18,7 @@ from manifold.ingest import manual_edits, pipeline, uploads
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import links
-from manifold.runs import prompts, receipts, recording
+from manifold.runs import history, prompts, receipts, recording
 from manifold.schemas import responses, tensors
 from manifold.schemas.backup import Status
 from manifold.schemas.base import FailFastList, Label
@@ -32,11 +32,20 @@ from manifold.schemas.literals import ConversationFilter, EdgeKind, Metric, Poli
 from manifold.schemas.mounts import MountReport, Receipt, require_verified
 from manifold.schemas.recall import RecallQuery, TextQuery
 from manifold.schemas.recipes import Derivation, Derived
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.search import Comparison, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Space, State
-from manifold.schemas.turns import ChatHistory, Tokens
+from manifold.schemas.turns import (
+    ChatHistory,
+    ConversationList,
+    ConversationPage,
+    History,
+    Tokens,
+    Turn,
+)
 from manifold.search import positions
 from manifold.storage import browse, refs
+from manifold.storage import conversations as stored_conversations
 
 OPERATIONS: list[Operation[..., Any]] = []
 
@@ -78,6 +87,9 @@ Vector = Annotated[object, GetPydanticSchema(lambda _, handler: handler.generate
 Selection = Annotated[FailFastList[Label], Field(max_length=limits.SELECTED)]
 Cursor = Annotated[str | None, Field(description="The `next` of the page before.")]
 EdgeKinds = Annotated[list[EdgeKind] | None, Field(description="Follow only these kinds of edge.")]
+SeenFrom = Annotated[
+    str | None, Field(description="See only what this scope may; if empty, what has no scope.")
+]
 SearchMetric = Annotated[
     Metric, Field(description="`standardized` keeps a few huge dimensions from deciding.")
 ]
@@ -164,9 +176,9 @@ def derive(local: LocalBackend, derivation: Derivation) -> Derived:
 
 
 @operation("GET", "/v1/states/{ref}", "states")
-def get_state(local: LocalBackend, ref: str) -> State:
+def get_state(local: LocalBackend, ref: str, scope: SeenFrom = None) -> State:
     """Get the State with this name, id, id prefix or request id. `REF@31` picks a layer."""
-    return refs.resolve(local.storage, ref)
+    return refs.resolve(local.storage, ref, Viewer.parse(scope))
 
 
 @operation("GET", "/v1/states", "states")
@@ -337,9 +349,38 @@ def turns(local: LocalBackend, conversation: str) -> responses.TurnList:
 
 
 @operation("GET", "/v1/turns/history", "recall")
-def chat_history(local: LocalBackend, conversation: str) -> ChatHistory:
+def chat_history(local: LocalBackend, conversation: str, scope: SeenFrom = None) -> ChatHistory:
     """List the messages with which a conversation goes on, under its newest system prompt."""
-    return prompts.chat_history(local.storage, conversation)
+    return prompts.chat_history(local.storage, conversation, Viewer.parse(scope))
+
+
+@operation("GET", "/v1/history", "recall")
+def get_history(local: LocalBackend, ref: str, scope: SeenFrom = None) -> History:
+    """Get the messages that led to a State or a turn. Answers 409 `no_ancestry` at any gap."""
+    return history.read(local.storage, ref, Viewer.parse(scope))
+
+
+@operation("POST", "/v1/turns", "recall", json=True)
+def remember(local: LocalBackend, text: str, scope: str | None = None) -> Turn:
+    """Store a user's statement as a turn, in a conversation of its own."""
+    return manual_edits.remember(local.storage, text, scope)
+
+
+@operation("GET", "/v1/conversations", "recall")
+def list_conversations(
+    local: LocalBackend, scope: SeenFrom = None, after: Cursor = None, limit: int = 1000
+) -> ConversationPage:
+    """Get a page of conversations, beginning with the one that got a turn last."""
+    return stored_conversations.page(local.storage, Viewer.parse(scope), after, limit)
+
+
+@operation("POST", "/v1/conversations/scope", "recall", json=True)
+def set_scope(
+    local: LocalBackend, conversations: Selection, scope: str, replace: bool = False
+) -> ConversationList:
+    """Assign conversations, with their branches, to a scope: all of them, or none."""
+    assigned = stored_conversations.set_scope(local.storage, conversations, scope, replace=replace)
+    return ConversationList(conversations=assigned)
 
 
 @operation("GET", "/v1/turns/tokens", "recall")

@@ -52,7 +52,7 @@ from manifold.schemas.responses import StatePage, all_pages
 from manifold.schemas.runs import Run
 from manifold.schemas.search import Comparison, Hits, Pair, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text, row_numbers
-from manifold.schemas.turns import ChatHistory, StoredProposition, Tokens, Turn
+from manifold.schemas.turns import Conversation, StoredProposition, Tokens, Turn
 from manifold.storage import Storage
 from manifold.validation import TimeLike
 
@@ -113,6 +113,7 @@ class BaseStore:
         *,
         as_model: str | None = None,
         conversation_prefix: str = "",
+        scope: str | None = None,
         restore: bool = False,
         dry_run: bool = False,
         key: str | None = None,
@@ -138,6 +139,7 @@ class BaseStore:
             layer: The layer, for files that name none.
             as_model: The model, in place of the one that the files name.
             conversation_prefix: Text to put before each conversation's name.
+            scope: The scope of the transcripts' conversations.
             restore: Bring back removed States, cut edges and old names.
             dry_run: Report what would happen, and store nothing.
             key: Which arrays to take. Nested keys join with `/`, and `*` is any text.
@@ -161,6 +163,7 @@ class BaseStore:
             layer=layer,
             as_model=as_model,
             conversation_prefix=conversation_prefix,
+            scope=scope,
             restore=restore,
             dry_run=dry_run,
             key=key,
@@ -251,18 +254,19 @@ class BaseStore:
 
     # Looking up, naming and removing States
 
-    def get(self, ref: Ref) -> State:
+    def get(self, ref: Ref, *, scope: str | None = None) -> State:
         """Look up one State.
 
         Args:
             ref: A name, an id, an id's first 8 digits or more, or a request id. `REF@31` means the
                 State of the same request at layer 31.
+            scope: Find only what this scope may use, or with `""` a caller that has none.
 
         Raises:
             NotFound: No State fits. Its `candidates` are what you may have meant.
             Conflict: Several States fit.
         """
-        return self.backend.call(operations.get_state, ref_text(ref))
+        return self.backend.call(operations.get_state, ref_text(ref), scope)
 
     def states(
         self,
@@ -722,6 +726,72 @@ class BaseStore:
         )
         return self.backend.call(operations.recall, query).offers
 
+    def remember(self, text: str, *, scope: str | None = None) -> Turn:
+        """Store a statement for recall to find, as a user's turn in a conversation of its own.
+
+        Args:
+            text: The statement.
+            scope: Whose it is.
+
+        Returns:
+            The turn. Erase its `conversation` to take the statement back.
+        """
+        return self.backend.call(operations.remember, text, scope)
+
+    def conversations(
+        self, scope: str | None = None, *, limit: int | None = None
+    ) -> list[Conversation]:
+        """List conversations, beginning with the one that got a turn last.
+
+        Args:
+            scope: Only this scope's, or with `""` only those that have none.
+            limit: The most to return, up to 10,000. The default is all.
+        """
+        size = limits.PAGE if limit is None else limit
+        page = self.backend.call(operations.list_conversations, scope, None, size)
+        found = list(page.conversations)
+        while page.next and limit is None:
+            page = self.backend.call(operations.list_conversations, scope, page.next, size)
+            found += page.conversations
+        return found
+
+    def set_scope(
+        self, conversations: str | Iterable[str], scope: str, *, replace: bool = False
+    ) -> list[Conversation]:
+        """Assign conversations to a scope: all of them, or none.
+
+        Args:
+            conversations: Their names. Each takes along its branches, and what it branched from.
+            scope: Whose they are.
+            replace: Also move those that have another scope.
+
+        Returns:
+            Those conversations with their branches, newest first.
+
+        Raises:
+            NotFound: There is no such conversation.
+            Conflict: One has another scope, or the scope would have two States of one name.
+        """
+        names = [conversations] if isinstance(conversations, str) else list(conversations)
+        return self.backend.call(operations.set_scope, names, scope, replace).conversations
+
+    def history(self, ref: Ref, *, scope: str | None = None) -> list[dict[str, Any]]:
+        """Get the chat messages that led to a State, and its reply, across branches.
+
+        Args:
+            ref: A State, a reply's id, a transcript's id for a turn, or a turn such as `chat#4`.
+            scope: Find only this scope's, or with `""` only what has no scope.
+
+        Returns:
+            OpenAI chat messages, with tool calls and results, and without reasoning.
+
+        Raises:
+            NotFound: Nothing fits the ref.
+            NoAncestry: The State has no conversation, an edge on the way was cut, or something
+                earlier is missing or erased.
+        """
+        return self.backend.call(operations.get_history, ref_text(ref), scope).messages
+
     def turns(self, conversation: str) -> list[Turn]:
         """List a conversation's turns, in order.
 
@@ -820,6 +890,8 @@ class BaseStore:
         mount: Mounts = (),
         *,
         conversation: str | None = None,
+        resume: Ref | None = None,
+        scope: str | None = None,
         parent: Ref | None = None,
         name: str | None = None,
         layers: Layers = None,
@@ -843,6 +915,10 @@ class BaseStore:
             mount: A ref, a `Mount`, an offer or a plan from `recall`, a fitted adapter, or a list
                 of them, which stack in order.
             conversation: A conversation to go on with. Text is then the user's next turn in it.
+            resume: Go on from this State, reply or turn, as a new branch. The prompt follows its
+                `history`, and `conversation` only names the branch.
+            scope: Whose conversation it is. Refs and names are looked up in that scope, and
+                without one among what has none.
             parent: A State to record as the new States' parent. It does not change the prompt.
             name: A name for the deepest new State.
             layers: The layers to capture: one, a list, or `"all"`. The default is the engine's.
@@ -862,6 +938,7 @@ class BaseStore:
             The reply, with its States and a receipt for each mount.
 
         Raises:
+            NoAncestry: The history of `resume` has a gap.
             Unverified: The engine's count does not prove every mount. The run is recorded first.
         """
         options = validated(
@@ -878,13 +955,19 @@ class BaseStore:
             forced=forced,
             logits=logits,
         )
-
-        def history(label: str) -> ChatHistory:
-            return self.backend.call(operations.chat_history, label)
-
-        return runner.generate(
-            self, engine, prompt, mount, conversation, parent, name, options, history
+        place = validated(
+            runner.Place,
+            scope=scope,
+            conversation=conversation,
+            resume=None if resume is None else ref_text(resume),
+            parent=None if parent is None else ref_text(parent),
+            name=name,
         )
+        readers = runner.Readers(
+            lambda label, seen: self.backend.call(operations.chat_history, label, seen),
+            lambda ref, seen: self.backend.call(operations.get_history, ref, seen),
+        )
+        return runner.generate(self, engine, prompt, mount, place, options, readers)
 
     def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
         """List the newest receipts of mounts, oldest first.

@@ -18,6 +18,7 @@ import manifold
 from manifold.cli import (
     adapters,
     backup,
+    conversations,
     demo,
     derive,
     engine,
@@ -44,6 +45,7 @@ SECTIONS = {
     "Store States": ("ingest", "ls", "show", "name", "rm", "model", "derive", "export"),
     "Find them by their tensors": ("neighbors", "mutual", "positions", "compare"),
     "Find them by what was said": ("recall", "find", "turns", "forget", "propositions", "eval"),
+    "Conversations": ("conversations", "history", "scope", "remember"),
     "Lineage": ("ancestors", "descendants", "path", "common", "link", "unlink", "root"),
     "Run a model": ("capture", "generate", "receipts", "engine", "gateway"),
     "Study it": ("experiment", "geometry", "map", "adapter"),
@@ -76,6 +78,7 @@ app = typer.Typer(
 )
 for module in (backup, demo, ingest, lineage, recall, runs, search, serve, states, verify):
     app.add_typer(module.app)
+app.add_typer(conversations.app)
 app.add_typer(propositions.eval_app)
 app.add_typer(adapters.app, name="adapter")
 app.add_typer(derive.app, name="derive")

@@ -44,6 +44,7 @@ def ingest(
         str | None, typer.Option(metavar="INTEGER", help="For files that name no layer.")
     ] = None,
     as_model: Annotated[str | None, typer.Option(help="Override the files' model.")] = None,
+    scope: Annotated[str | None, typer.Option(help="The scope of its conversations.")] = None,
     conversation_prefix: Annotated[
         str, typer.Option(help="Put this before each conversation's name.")
     ] = "",
@@ -82,6 +83,7 @@ def ingest(
         model=model,
         layer=layer,
         as_model=as_model,
+        scope=scope,
         conversation_prefix=conversation_prefix,
         restore=restore,
         dry_run=dry_run,

@@ -84,7 +84,7 @@ def capture(
 @command(app)
 def generate(
     session: Session,
-    prompt: Annotated[str, typer.Argument(help="Raw text, unless --chat or --conversation.")],
+    prompt: Annotated[str, typer.Argument(help="Raw text, unless it is a chat's next turn.")],
     mount: Annotated[
         list[str] | None, typer.Option(metavar="REF", help="A State to mount; repeat to stack.")
     ] = None,
@@ -107,6 +107,10 @@ def generate(
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
     conversation: Annotated[str | None, typer.Option(help="Begin or go on with this chat.")] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="REF", help="Go on from there, as a new branch.")
+    ] = None,
+    scope: Annotated[str | None, typer.Option(help="Whose conversation it is.")] = None,
     parent: Annotated[
         str | None, typer.Option(metavar="REF", help="Record it as a parent.")
     ] = None,
@@ -145,7 +149,9 @@ def generate(
     }
     capture_layers = _parse_capture_layers(layers)
     # A mistyped ref should not wait for a model to load.
-    sources = [session.open().get(ref) for ref in mount or []]
+    sources = [session.open().get(ref, scope=scope or "") for ref in mount or []]
+    if resume is not None:
+        session.open().history(resume, scope=scope or "")
     fitted = [manifold.adapters.get(session.open(), ref) for ref in mount_adapter or []]
     runner = options.choose_engine(
         model=model,
@@ -168,6 +174,8 @@ def generate(
                 *(manifold.Mount(each, positions=mount_positions, **settings) for each in sources),
             ],
             conversation=conversation,
+            resume=resume,
+            scope=scope,
             parent=parent,
             name=name,
             layers=capture_layers,
@@ -184,6 +192,8 @@ def generate(
     if not session.as_json:  # On standard error, so that the reply alone can be piped.
         for receipt in run.receipts:
             terminal.warn(f"Mounted {_describe_receipt(receipt)}.")
+        if run.resumed:
+            terminal.warn(f"Resumed by {run.resumed}, in the conversation {run.conversation}.")
         terminal.warn(f"Captured {_captured(run)}.")
     _print_warnings([run])
 

@@ -87,8 +87,11 @@ def mcp(
         str | None, typer.Option(help="Use this server's store, with the key in $MANIFOLD_API_KEY.")
     ] = None,
     allow_writes: Annotated[
-        bool, typer.Option("--allow-writes", help="Add the tools `name` and `link`.")
+        bool, typer.Option("--allow-writes", help="Add `remember`, `name` and `link`.")
     ] = False,
+    scope: Annotated[
+        str | None, typer.Option(help="Keep every tool to this scope; '' for the unscoped.")
+    ] = None,
 ) -> None:
     """Offer the store to an agent, as MCP tools over stdio."""
     from manifold import extras
@@ -102,7 +105,7 @@ def mcp(
 
     key = _env_key("MANIFOLD_API_KEY") or ""
     with session.open() if url is None else manifold.connect(url, key) as store:
-        serve(create_server(store, allow_writes=allow_writes))
+        serve(create_server(store, allow_writes=allow_writes, scope=scope))
 
 
 def serve_store(

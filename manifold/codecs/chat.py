@@ -42,6 +42,8 @@ _TOOL_SPEAKERS = {
     "function_response",
 }
 _CALLING_SPEAKERS = {"function_call", "tool_call"}
+PROMPT_SPEAKERS = frozenset({"user", "human", "system", "developer", *_TOOL_SPEAKERS})
+"""The roles of those who prompt a model."""
 _THINKING = re.compile(r"\s*+<(think|thinking)>(.*?)(?:</\1>|\Z)", re.DOTALL)
 # Some chat templates write the opening tag themselves, so that a reply has only the closing one.
 _THINKING_END = re.compile(r"^</think>$", re.MULTILINE)

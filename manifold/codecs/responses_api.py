@@ -1,5 +1,6 @@
 """OpenAI's Responses API: a request as chat messages, and a response as a reply of one choice."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from manifold.codecs import message_shapes
@@ -17,10 +18,27 @@ _CALL_DELTAS = ("response.function_call_arguments.delta", "response.custom_tool_
 
 def request_messages(request: dict[str, Any]) -> list[Any]:
     """Return a request's `instructions` and `input` as chat messages."""
-    instructions, given = request.get("instructions"), request.get("input")
+    instructions = request.get("instructions")
     opening = [{"role": "system", "content": instructions}] if instructions else []
-    items = given if isinstance(given, list) else [{"role": "user", "content": given}]
-    return opening + message_shapes.from_items(items)
+    return opening + message_shapes.from_items(input_items(request))
+
+
+def input_items(request: dict[str, Any]) -> list[Any]:
+    """Return a request's `input` as a list of items."""
+    given = request.get("input")
+    return given if isinstance(given, list) else [{"role": "user", "content": given}]
+
+
+def to_items(messages: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Write chat messages as input items, in which tool calls and results stand alone."""
+    for message in messages:
+        content, calls = message["content"], message.get("tool_calls", ())
+        if call_id := message.get("tool_call_id"):
+            yield {"type": "function_call_output", "call_id": call_id, "output": content}
+        elif content or not calls:
+            yield {"role": message["role"], "content": content}
+        for call in calls:
+            yield {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
 def history_warning(request: dict[str, Any]) -> str | None:

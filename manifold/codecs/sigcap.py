@@ -42,7 +42,7 @@ _POLICIES: dict[str, Policy] = {
     "all": "all",
     "built": "derived",
 }
-_JSON_FIELDS = {"parents", "gaps"}
+_JSON_FIELDS = {"parents", "gaps", "scopes"}
 _UNSAFE_IN_A_NAME = re.compile(r"[^A-Za-z0-9._-]")
 _FILE_NAME = re.compile(r"(?:\d{8}T\d{6}\.\d{3}-)?(.+)\.safetensors")
 

@@ -18,8 +18,8 @@ from manifold.schemas.exchanges import REASONING
 from manifold.schemas.turns import TurnDraft
 
 Fields = dict[str, Any]
-_Seen = dict[str, tuple[int, list[tuple[str, str]]]]
-"""For each conversation's name, its line and the (speaker, text) of its turns."""
+_Seen = dict[tuple[str | None, str], tuple[int, list[tuple[str, str]]]]
+"""For each conversation's scope and name, its line and the (speaker, text) of its turns."""
 
 _MESSAGE_LIST = re.compile(r'"\s*(messages|conversations?)\s*"\s*:\s*\[\s*\{', re.IGNORECASE)
 _GEMINI_CONTENTS = re.compile(r'"contents"\s*:\s*\[\s*\{\s*"parts"')
@@ -38,7 +38,7 @@ _TURN_FIELD = re.compile(
 )
 _FIELD_ALIASES = {"role": "speaker", "content": "text"}
 _FIELDS = {"conversation", "speaker", "text", "id", "time", "request_id", "parent", "tokenizer"}
-_FIELDS |= {"token_ids", *_FIELD_ALIASES, *chat.CONTENT_FIELDS}
+_FIELDS |= {"scope", "token_ids", *_FIELD_ALIASES, *chat.CONTENT_FIELDS}
 
 
 def looks_like(preview: str) -> bool:
@@ -58,7 +58,10 @@ def decode(data: bytes) -> Iterator[TurnDraft]:
     for line, record in _records(text.decode(data)):
         try:
             if chatgpt.is_conversation(record):
-                conversations = [_thread_turns(line, each) for each in chatgpt.threads(record)]
+                conversations = [
+                    _thread_turns(line, each, record.get("scope"))
+                    for each in chatgpt.threads(record)
+                ]
             elif (turns := _conversation_turns(line, record)) is not None:
                 conversations = [turns]
             else:
@@ -105,12 +108,12 @@ def _is_new(turns: list[TurnDraft], seen: _Seen) -> bool:
     conversation.
     """
     name, content = turns[0].conversation, [(turn.speaker, turn.text) for turn in turns]
-    if name not in seen:
-        seen[name] = turns[0].line, content
+    if (key := (turns[0].scope, name)) not in seen:
+        seen[key] = turns[0].line, content
         return True
-    if seen[name][1] != content:
+    if seen[key][1] != content:
         raise InvalidInput(
-            f"Another conversation is called {validation.quoted(name)}, on line {seen[name][0]}. "
+            f"Another conversation is called {validation.quoted(name)}, on line {seen[key][0]}. "
             "Give each its own id, or none."
         )
     return False
@@ -158,7 +161,13 @@ def _with_reasoning(line: int, fields: Fields, said: chat.Rendered) -> list[Turn
         return [turn]
     thought = validation.text(said.reasoning, "The reasoning", limits.TEXT_LENGTH)
     reasoning = TurnDraft(
-        line, turn.conversation, REASONING, thought, time=turn.time, is_split_off=True
+        line,
+        turn.conversation,
+        REASONING,
+        thought,
+        time=turn.time,
+        scope=turn.scope,
+        is_split_off=True,
     )
     return [reasoning, turn]
 
@@ -180,6 +189,7 @@ def _turn(line: int, fields: Fields) -> TurnDraft:
         parent=_optional_label(fields.get("parent"), "parent"),
         tokenizer=_optional_label(fields.get("tokenizer"), "tokenizer"),
         tokens=_tokens(fields.get("token_ids")),
+        scope=_optional_label(fields.get("scope"), "scope"),
         unknown_fields=frozenset(fields.keys() - _FIELDS),
     )
 
@@ -221,12 +231,13 @@ def _conversation_turns(line: int, record: object) -> list[TurnDraft] | None:
     key = next((key for key in _NAME_KEYS if fields.get(key) not in (None, "")), None)
     said = [(each["role"], chat.render(each)) for each in found]
     name, former = (fields.pop(key), None) if key else _names_from_content(said)
-    unknown = {f"conversation.{key}": None for key in fields}
+    shared = {"scope": fields.pop("scope", None)}
+    shared |= {f"conversation.{key}": None for key in fields}
     turns = [
         turn
         for each, (speaker, rendered) in zip(found, said, strict=True)
         for turn in _with_reasoning(
-            line, unknown | each | {"conversation": name, "speaker": speaker}, rendered
+            line, shared | each | {"conversation": name, "speaker": speaker}, rendered
         )
     ]
     return [replace(turn, format1_conversation=former) for turn in turns] if former else turns
@@ -260,7 +271,7 @@ def _content_name(content: object) -> str:
     return f"chat-{hashing.content_hash(json.dumps(content).encode())[:16]}"
 
 
-def _thread_turns(line: int, thread: chatgpt.Thread) -> list[TurnDraft]:
+def _thread_turns(line: int, thread: chatgpt.Thread, scope: object) -> list[TurnDraft]:
     turns = [
         turn
         for node in thread.nodes
@@ -271,6 +282,7 @@ def _thread_turns(line: int, thread: chatgpt.Thread) -> list[TurnDraft]:
                 "speaker": node.speaker,
                 "id": node.id,
                 "time": node.time,
+                "scope": scope,
             },
             node.said,
         )

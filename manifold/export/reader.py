@@ -16,7 +16,7 @@ from manifold.schemas.exports import ExportedLineage, Place
 from manifold.schemas.literals import Dtype, EdgeKind
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage, refs
+from manifold.storage import Storage, refs, scopes
 from manifold.storage.storage import removed_error
 
 TrainingBatch = tuple[list[State], Array]
@@ -175,4 +175,8 @@ def _exported_lineage(storage: Storage, state: State) -> ExportedLineage:
         else:
             gaps.append(edge.parent)
     root = storage.edges.root_kind(state.id) if state.ancestry == "root" else None
-    return ExportedLineage(id=state.id, name=state.name, root=root, parents=parents, gaps=gaps)
+    owners = scopes.owners(storage, state)
+    whose = sorted(scope or "" for scope in owners) if any(owners) else []
+    return ExportedLineage(
+        id=state.id, name=state.name, root=root, parents=parents, gaps=gaps, scopes=whose
+    )

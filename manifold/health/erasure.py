@@ -84,11 +84,17 @@ def erase_conversation(storage: Storage, conversation: str) -> Erasure:
 
 
 def _branches_with_words(storage: Storage, conversation: str) -> list[str]:
-    """List the conversations that split off under this name, such as `chat~2`, and hold text."""
+    """List the conversations that hold text, and split off from this one or under its name."""
+    own = storage.conversations.get(conversation)
+    branches = {
+        row.name
+        for row in storage.conversations.in_trees([own.tree] if own else [])
+        if row.origin and conversation in storage.conversations.line(row.origin)
+    }
     return [
         name
         for name in storage.turns.conversations()
-        if re.fullmatch(rf"{re.escape(conversation)}~\d+", name)
+        if (name in branches or re.fullmatch(rf"{re.escape(conversation)}~\d+", name))
         and any(turn.text for turn in storage.turns.of_conversation(name))
     ]
 
@@ -160,6 +166,8 @@ class _Eraser:
     later_replies: set[int] = field(default_factory=set)
     equal_turns: list[TurnRow] = field(default_factory=list)
     """The turns that stay, though their text is that of an erased turn."""
+    scopes: set[str | None] = field(default_factory=set)
+    """Those of the erased turns."""
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -182,13 +190,14 @@ class _Eraser:
         keys.update(storage.exchanges.prompts.extending([*keys, *(o.turn for o in forgotten)]))
         rows = storage.turns.by_keys(sorted(keys))
         outlines = [*erased.outlines(storage, rows), *forgotten]
+        self.scopes = storage.erasures.scopes_of(each.turn for each in outlines)
         copies = self._find_copies(outlines)
         outlines_with_copies = [*outlines, *erased.outlines(storage, copies)]
         own_requests = [*requests, *(request for each in outlines for request in each.requests)]
         # An erased exchange with an equal history may have been continued while this one stood.
         equal = storage.erasures.turns_with_digests(d for o in outlines for d in o.other_digests)
         self.later_replies, later_requests = erased.later_replies(
-            storage, [*(o.reply for o in outlines_with_copies if o.reply), *equal], own_requests
+            storage, [*(o.reply or o.turn for o in outlines_with_copies), *equal], own_requests
         )
         erased.bar(storage, own_requests, reach)
         erased.bar(storage, later_requests, Reach.PROMPT)
@@ -238,11 +247,13 @@ class _Eraser:
                 if key not in own and erased.text_digest(text.decode()) in digests
             ]
         )
-        histories = list(erased.resent_histories(storage, equal))
+        bound = self._bound(turn.key for turn in equal)
+        near = [turn for turn in equal if turn.key in bound]
+        histories = list(erased.resent_histories(storage, near))
         resent = {turn.key for history in histories for turn in history}
         # A copy is of the erased turn only if that is an original, and no other original stays.
         originals = {each.text_digest for each in outlines if not each.is_resent}
-        originals -= {erased.text_digest(turn.text) for turn in equal if turn.key not in resent}
+        originals -= {erased.text_digest(turn.text) for turn in near if turn.key not in resent}
         copies = []
         for history in histories:
             suspects = {i for i, t in enumerate(history) if erased.text_digest(t.text) in originals}
@@ -252,6 +263,11 @@ class _Eraser:
         taken = {turn.key for turn in copies}
         self.equal_turns = [turn for turn in equal if turn.key not in taken]
         return copies
+
+    def _bound(self, turns: Iterable[int]) -> set[int]:
+        """Keep the turns whose scope this erasure binds. Unscoped words may be anyone's."""
+        scope_of = self.storage.conversations.scopes_of(turns)
+        return {key for key in scope_of if not self.scopes.isdisjoint((None, scope_of[key]))}
 
     def _drop_later_tokens(self, turns: list[TurnRow]) -> None:
         """Drop the tokens of later recorded prompts, and a transcript's that hold its history."""
@@ -303,12 +319,13 @@ class _Eraser:
         storage.erasures.add_digests(digests)
         # What others say too, such as a suggested question, must not be kept from them.
         shared = storage.erasures.openings_in_use(each.opening for each in outlines if each.opening)
-        shared.update(
-            erased.text_digest(turn.text)
+        shared += (
+            (turn.key, erased.text_digest(turn.text))
             for turn in self.equal_turns
             if len(turn.text.encode()) >= erased.DISTINCTIVE_BYTES
         )
-        storage.erasures.set_shared(keys, shared)
+        bound = self._bound(key for key, _ in shared)
+        storage.erasures.set_shared(keys, {digest for key, digest in shared if key in bound})
 
     def _erase_states(
         self, asked: list[str], own_requests: list[str], later_requests: set[str], reach: Reach

@@ -14,6 +14,7 @@ import numpy as np
 from manifold.lineage import edge_sync
 from manifold.schemas import hashing, names
 from manifold.schemas.exchanges import ASSISTANT
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State, StateDraft
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
@@ -88,9 +89,9 @@ def passages(
     return found
 
 
-def barred_indexes(storage: Storage, digests: Mapping[int, str]) -> set[int]:
+def barred_indexes(storage: Storage, digests: Mapping[int, str], viewer: Viewer | None) -> set[int]:
     """Return the keys of those digests that an erasure keeps out."""
-    barred = storage.erasures.barred_digests(digests.values())
+    barred = storage.erasures.barred_digests(digests.values(), viewer)
     return {index for index, digest in digests.items() if digest in barred}
 
 
@@ -107,13 +108,18 @@ def outlines(storage: Storage, turns: Sequence[TurnRow]) -> list[Outline]:
     for digest, reply in storage.erasures.histories(keys):
         histories[reply].append(digest)
     resent = {turn.key for group in resent_histories(storage, turns) for turn in group}
+    opened = {turn.conversation for turn in turns if turn.position == 0}
+    forks = [fork for name in opened for fork in storage.erasures.forks(name)]
     return [
         Outline(
             turn.key,
             turn.reply,
             turn.previous,
             requests=storage.turns.requests(turn.key),
-            parents=[b.request or b.ref for b in storage.turns.branches(turn.key)],
+            parents=[
+                *(b.request or b.ref for b in storage.turns.branches(turn.key)),
+                *(origin for origin, reply in forks if reply == turn.key),
+            ],
             text_digest=text_digest(turn.text) if turn.text else None,
             other_digests=[
                 *histories[turn.key],
@@ -157,8 +163,10 @@ def later_replies(
     after: defaultdict[int | str | None, list[int]] = defaultdict(list)
     for ref, reply in storage.erasures.branch_points():
         after[ref].append(reply)
+    for origin, reply in storage.erasures.forks():
+        after[origin].append(reply)
     for outline in forgotten.values():
-        for earlier in (outline.previous, *outline.parents, *outline.requests):
+        for earlier in (outline.previous, outline.reply, *outline.parents, *outline.requests):
             after[earlier].append(outline.turn)
 
     found, found_requests = set[int](), set[str]()

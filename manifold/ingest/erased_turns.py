@@ -6,6 +6,7 @@ from dataclasses import replace
 from manifold.codecs import transcript
 from manifold.ingest import erased
 from manifold.ingest.sources import Skip
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.turns import TurnDraft
 from manifold.storage import Storage, pending_scrubs, token_trees
 from manifold.storage.catalog.erasures import Reach
@@ -68,20 +69,27 @@ def find(
 
 def _repeated(storage: Storage, name: str, turns: list[TurnDraft], start: int) -> set[int]:
     """Find the turns from `start` on whose words are those of erased turns."""
-    new = dict(enumerate(turns[start:], start))
+    new, viewer = dict(enumerate(turns[start:], start)), _viewer(turns)
     places = {at: erased.place_digest(name, at, turn.text) for at, turn in new.items()}
     equal = erased.barred_indexes(
-        storage, {at: erased.text_digest(turn.text) for at, turn in new.items()}
+        storage, {at: erased.text_digest(turn.text) for at, turn in new.items()}, viewer
     )
     passages = erased.passages(turns, equal, pairs_count=False)
-    return erased.barred_indexes(storage, places) | passages
+    return erased.barred_indexes(storage, places, viewer) | passages
+
+
+def _viewer(turns: list[TurnDraft]) -> Viewer | None:
+    """Return whose erasures bind a conversation. One with no scope may be anyone's."""
+    return Viewer.parse(turns[0].scope)
 
 
 def without(storage: Storage, turns: list[TurnDraft], blank: set[int]) -> list[TurnDraft]:
     """Empty the turns at these positions, and drop the tokens that would spell erased words."""
     tokens = {position: turn.tokens for position, turn in enumerate(turns) if turn.tokens}
     dropped = erased.barred_indexes(
-        storage, {position: erased.tokens_digest(own) for position, own in tokens.items()}
+        storage,
+        {position: erased.tokens_digest(own) for position, own in tokens.items()},
+        _viewer(turns),
     )
     if blank and tokens:
         history, first = ErasedTokens(tokens.get(position) for position in blank), min(blank)

@@ -1,4 +1,4 @@
-"""Restoring the name, root status and parents that an exported State brings along.
+"""Restoring the name, scope, root status and parents that an exported State brings along.
 
 A file only adds to what the store records, and what the user did here outlives it. Everything
 here runs inside a write, and needs only the catalog.
@@ -15,7 +15,7 @@ from manifold.schemas import names
 from manifold.schemas.exports import ExportedLineage
 from manifold.schemas.ingest import IngestReport
 from manifold.schemas.states import State
-from manifold.storage import Storage, refs
+from manifold.storage import Storage, refs, scopes
 from manifold.storage.catalog.edges import EdgeRow
 
 
@@ -30,6 +30,8 @@ def restore(
     for path, state_id, lineage in exports:
         if (state := storage.states.by_id(state_id)) is None:
             continue
+        if lineage.scopes and not scopes.owners(storage, state):
+            storage.conversations.mark([state_id], lineage.scopes)
         if state_id != lineage.id:
             reason = (
                 f"It was changed after its export, and holds {state} instead of {lineage.id[:8]}, "

@@ -1,11 +1,12 @@
-"""Adding, renaming and removing by hand: tensors, States, models and conversations."""
+"""Adding, renaming and removing by hand: tensors, States, statements, models and conversations."""
 
 import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
-from manifold import validation
+from manifold import limits, validation
 from manifold.errors import InvalidInput
 from manifold.ingest import erased, write
 from manifold.lineage import edge_sync, links
@@ -14,6 +15,7 @@ from manifold.schemas.exchanges import AWAITED
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Model, Payload, Ref, Refs, State, StateDraft, ref_list
 from manifold.schemas.tensors import Array
+from manifold.schemas.turns import Turn, TurnDraft
 from manifold.storage import Storage, browse, refs
 
 _APPEND_BYTES = 64 * 2**20
@@ -102,6 +104,20 @@ def _insert_new(storage: Storage, drafts: list[StateDraft]) -> None:
     model = storage.models.get_or_create(first.source_model, first.tensor.shape[1], drafts[0].layer)
     present = storage.states.present(draft.id for draft in drafts)
     write.insert_states(storage, ((model, draft) for draft in drafts if draft.id not in present))
+
+
+def remember(storage: Storage, text: str, scope: str | None) -> Turn:
+    """Store a user's statement as a conversation of its own, so that it can be erased alone."""
+    if not validation.text(text, "A statement", limits.TEXT_LENGTH).strip():
+        raise InvalidInput("The statement is empty. Give the words to remember.")
+    if scope is not None:
+        validation.label(scope, "A scope")
+    name = f"note-{uuid.uuid4().hex[:16]}"
+    now = datetime.now(UTC).isoformat(timespec="milliseconds")
+    with storage.write():
+        key = storage.turns.put(name, 0, TurnDraft(0, name, "user", text, time=now))
+        storage.conversations.add(name, key, scope)
+        return storage.turns.by_keys([key])[0].record()
 
 
 def rename(storage: Storage, ref: Ref, name: str | None) -> State:

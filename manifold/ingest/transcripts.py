@@ -2,22 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress, pairwise, zip_longest
 from operator import ne
 
 from manifold import validation
 from manifold.codecs import chat, text, transcript
-from manifold.errors import Conflict, InvalidInput
+from manifold.errors import Conflict, InvalidInput, NotFound
 from manifold.ingest import erased_turns
 from manifold.ingest.sources import Skip, SourceFile, add_notice
 from manifold.lineage import edge_sync
 from manifold.schemas import names
 from manifold.schemas.exchanges import REASONING
 from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.turns import TurnDraft
-from manifold.storage import Storage
+from manifold.storage import Storage, conversations, refs, scopes
 from manifold.storage.catalog.turns import TurnRow
+from manifold.storage.conversations import NewName
 
 Requests = tuple[str, ...]
 
@@ -35,15 +38,17 @@ def store(
     placed.
     """
     by_name = _turns_by_conversation(source, options.conversation_prefix, report)
+    in_file = [(n, own) for n, turns in by_name.items() for own in _by_scope(turns, options.scope)]
     added, changed, old_replies, old_requests = 0, [], [], []
     new_requests: set[str] = set()
     left_out = 0
     omitted: list[str] = []
     outdated: list[str] = []
     with storage.savepoint():
-        for given_name, given in by_name.items():
-            _require_distinct(given)
-            name = _stored_name(storage, given_name, given[0].format1_conversation, by_name)
+        for given_name, written in in_file:
+            _require_distinct(written)
+            name = _stored_name(storage, given_name, written[0].format1_conversation, by_name)
+            (name, label), given = _place(storage, name, written)
             stored = storage.turns.of_conversation(name)
             turns = _as_stored(given, stored)
             outdated += [name] if turns != given else []
@@ -59,7 +64,7 @@ def store(
                 changed += _link_turns(storage, name)
                 old_requests += [request for passes in requests for request in passes]
             if not stored:
-                _add_conversation(storage, name, turns[0])
+                _add_conversation(storage, NewName(name, label), turns[0])
             omitted += [kind for turn in turns[len(stored) :] for kind in turn.omitted]
             erased_turns.mark_left_out(storage, name, turns, blank - {*range(len(stored))})
             left_out += sum(map(ne, kept[len(stored) :], turns[len(stored) :]))
@@ -119,22 +124,81 @@ def _turns_by_conversation(
     return by_name
 
 
+def _by_scope(turns: list[TurnDraft], default: str | None) -> list[list[TurnDraft]]:
+    """Split the turns that share a conversation's name by scope, which one of them may give."""
+    named = dict.fromkeys(filter(None, [default, *(turn.scope for turn in turns)]))
+    if len(named) < 2:
+        return [[replace(turn, scope=scope) for turn in turns] for scope in named] or [turns]
+    for turn in turns:
+        if default and turn.scope not in (None, default):
+            raise InvalidInput(
+                f"Line {turn.line} has the scope {validation.quoted(turn.scope)}, and the option "
+                f"says {validation.quoted(default)}. Leave the option out."
+            )
+        if not default and turn.scope is None:
+            raise InvalidInput(
+                f"Line {turn.line} has no scope, and its conversation's name is used in several. "
+                "Give each line its `scope`."
+            )
+    groups: dict[str | None, list[TurnDraft]] = {scope: [] for scope in named}
+    for turn in turns:
+        groups[turn.scope].append(turn)
+    return list(groups.values())
+
+
+def _place(storage: Storage, name: str, turns: list[TurnDraft]) -> tuple[NewName, list[TurnDraft]]:
+    """Find or choose a conversation's name in the store, and tell its first turn where it is.
+
+    A file that gives no scope leaves the conversation in the one that it has or inherits.
+    """
+    first, namesake = turns[0], storage.conversations.get(name)
+    known = storage.conversations.known_as(name, Viewer(first.scope))
+    if first.branches_from:
+        left, shared = first.branches_from
+        left = storage.conversations.known_as(left, Viewer(first.scope)) or left
+        first = replace(first, parent=f"{left}#{shared}", branches_from=(left, shared))
+    if not known and first.scope is None:
+        scope = namesake.scope if namesake else _inherited_scope(storage, name, [first, *turns[1:]])
+        first, known = replace(first, scope=scope), namesake and name
+    if not known and namesake and namesake.scope is None:
+        pairs = zip(storage.turns.of_conversation(name), turns, strict=False)
+        if all(old.text in ("", new.text, new.format1_text) for old, new in pairs):
+            raise Conflict(
+                f"The store has {name!r} without a scope, and a file does not move it. Assign it "
+                "with `manifold scope`, and ingest the file again."
+            )
+    chosen = NewName(known, None) if known else conversations.new_name(storage, name, first.scope)
+    return chosen, [first, *turns[1:]]
+
+
+def _inherited_scope(storage: Storage, name: str, turns: list[TurnDraft]) -> str | None:
+    """Return the scope of what a new conversation branches from, or else of what it corrects."""
+    if (fork := turns[0].branches_from) and (left := storage.conversations.get(fork[0])):
+        return left.scope
+    with suppress(Conflict, NotFound):
+        ref = next((turn.parent for turn in turns if turn.parent), None)
+        state = ref and refs.lookup(storage, ref)
+        if scope := state and scopes.name_scope(storage, state):
+            return scope
+    return storage.erasures.forgotten_scope(name)
+
+
 def _with_prefix(turn: TurnDraft, prefix: str) -> TurnDraft:
     """Put the prefix before the other conversations' names that a turn holds."""
     if turn.branches_from:
         name, shared = turn.branches_from
-        fork = prefix + name, shared
-        turn = replace(turn, parent=f"{prefix}{name}#{shared}", branches_from=fork)
+        turn = replace(turn, branches_from=(prefix + name, shared))
     if prefix and turn.format1_conversation:
         turn = replace(turn, format1_conversation=prefix + turn.format1_conversation)
     return turn
 
 
-def _add_conversation(storage: Storage, name: str, opening: TurnDraft) -> None:
+def _add_conversation(storage: Storage, new: NewName, opening: TurnDraft) -> None:
     """Record a conversation whose turns were just stored."""
+    name, label = new
     first = storage.turns.at(name, 0)
     assert first is not None
-    storage.conversations.add(name, first.key, None)
+    storage.conversations.add(name, first.key, opening.scope, label)
     if opening.branches_from:
         # Its `parent` names a turn, so it waits for no State.
         storage.turns.resolve_branch(first.key, first.parent, None)

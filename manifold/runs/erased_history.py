@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from itertools import chain
 
 from manifold.ingest import erased
-from manifold.runs import history_lookup
+from manifold.runs import history_lookup, resuming
 from manifold.runs.history_lookup import Lookup, Prefixes
 from manifold.schemas import names
 from manifold.schemas.exchanges import ASSISTANT, Exchange, Message
-from manifold.storage import Storage
+from manifold.schemas.scopes import Viewer
+from manifold.storage import Storage, conversations
 from manifold.storage.catalog.erasures import Reach
 from manifold.storage.catalog.turns import ExchangeRow
 
 _OPENING_BYTES = 20
 """A whole history that is shorter than this, such as "Hello.", is anyone's."""
 _BEFORE = -1
-"""Stands for the history that an engine itself put before an exchange's messages."""
+"""Stands for the history that came before an exchange's own messages."""
 
 
 def find(storage: Storage, exchange: Exchange) -> set[int]:
@@ -29,7 +30,8 @@ def find(storage: Storage, exchange: Exchange) -> set[int]:
         is_start = last - 1 in found and len(prefill.encode()) >= erased.DISTINCTIVE_BYTES
         if is_start or last in found or last in _Finder(storage, exchange).find():
             found |= {last, last + 1}
-    if storage.erasures.reach(exchange.previous_request):
+    is_erased = storage.erasures.reach(exchange.previous_request)
+    if is_erased or resuming.may_have_read_erased(storage, exchange):
         found.add(_BEFORE)
     return found
 
@@ -40,6 +42,7 @@ class _Finder:
     def __init__(self, storage: Storage, exchange: Exchange) -> None:
         self._storage = storage
         self._exchange = exchange
+        self._viewer = Viewer(exchange.scope)
         self._messages = messages = exchange.messages
         ends = [n for n, message in enumerate(messages, 1) if message.speaker == ASSISTANT]
         self._parts = list(map(range, [0, *ends], [*ends, len(messages)]))
@@ -53,7 +56,7 @@ class _Finder:
             if message.reasoning and len(message.reasoning.encode()) >= erased.DISTINCTIVE_BYTES
         }
         wanted = [lookup.digests for lookups in self._lookups.values() for lookup in lookups]
-        self._barred = storage.erasures.barred_digests(chain(*texts, *wanted))
+        self._barred = storage.erasures.barred_digests(chain(*texts, *wanted), self._viewer)
         self._equal = {index for index, digests in enumerate(texts) if digests & self._barred}
         """The messages that have the text of an erased turn, and are not known to be others."""
         self._certain: set[int] = set()
@@ -69,14 +72,15 @@ class _Finder:
             self._judge_answered(part)
         self._judge_unanswered(unanswered)
         found = erased.passages(messages, self._equal, self._certain, pairs_count=True)
-        found |= erased.barred_indexes(storage, self._thoughts)
+        found |= erased.barred_indexes(storage, self._thoughts, self._viewer)
         # A system prompt is stored with the exchange that first had it, wherever it stands.
         if instructions and (found or any(map(self._is_touched, self._parents()))):
             found |= instructions
 
         if is_own_erased:
             return found | {*unanswered, reply}
-        says_it_again = storage.erasures.barred_digests([erased.text_digest(exchange.reply or "")])
+        said = erased.text_digest(exchange.reply or "")
+        says_it_again = storage.erasures.barred_digests([said], self._viewer)
         return found | {reply} if says_it_again and reply - 1 in found else found
 
     def _judge_answered(self, part: range) -> None:
@@ -98,7 +102,7 @@ class _Finder:
 
     def _judge_unanswered(self, part: range) -> None:
         messages, label = self._messages, self._exchange.conversation
-        is_erased_label = label is not None and self._storage.erasures.has_touched(label)
+        is_erased_label = label is not None and self._is_erased_label(label)
         verbatim, dialogue, *_ = self._lookups[part.stop]
         is_known = self._is_barred(verbatim) or (
             self._is_barred(dialogue) and not any(map(self._is_whole, self._exchanges(dialogue)))
@@ -137,7 +141,13 @@ class _Finder:
 
     def _is_in_erased_conversation(self, row: ExchangeRow) -> bool:
         (turn,) = self._storage.turns.by_keys([row.turn])
-        return self._storage.erasures.has_touched(turn.conversation)
+        return self._storage.erasures.has_touched(turn.conversation, self._viewer.scope)
+
+    def _is_erased_label(self, label: str) -> bool:
+        storage, scope = self._storage, self._viewer.scope
+        own = storage.conversations.known_as(label, self._viewer)
+        own = own or conversations.new_name(storage, label, scope).name  # It may be forgotten.
+        return any(storage.erasures.has_touched(name, scope) for name in {label, own})
 
     def _is_touched(self, row: ExchangeRow) -> bool:
         """Return whether an exchange read erased words, or any of its conversation was erased."""

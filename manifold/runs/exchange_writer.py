@@ -10,6 +10,7 @@ from manifold.ingest import erased
 from manifold.runs import erased_history, history_matching, prompts
 from manifold.runs.history_lookup import Prefixes
 from manifold.runs.history_matching import HistoryMatch, PromptDraft, Source
+from manifold.runs.resuming import Resumed
 from manifold.schemas.exchanges import ASSISTANT, REASONING, Exchange
 from manifold.schemas.turns import TurnDraft
 from manifold.storage import Storage
@@ -18,15 +19,23 @@ from manifold.storage.catalog.turns import ExchangeRow, History
 from manifold.storage.history_digests import TAIL_LENGTHS, Digests, is_instruction
 
 
-def store(storage: Storage, exchange: Exchange, left_out: set[int], *, reported: bool) -> int:
+def store(
+    storage: Storage,
+    exchange: Exchange,
+    resumed: Resumed | None,
+    left_out: set[int],
+    *,
+    reported: bool,
+) -> int:
     """Store an exchange, unless it is stored, and return the key of its reply.
 
-    `left_out` holds the indexes of its erased messages, as `erased_history.find` gives them.
+    `exchange` and `resumed` come from `resuming.expand`. `left_out` holds the indexes of its erased
+    messages, as `erased_history.find` gives them.
     """
     if earlier := storage.exchanges.by_id(exchange.id):
         return earlier.turn
     prefixes, whole = Prefixes(exchange), exchange.joined()
-    match = history_matching.match_history(storage, exchange, prefixes)
+    match = history_matching.match_history(storage, exchange, prefixes, resumed)
     kept = erased_history.without(exchange, left_out).joined()
     keys, message_keys = _store_turns(storage, kept, match)
     reply, passes, given = keys[-1], match.earlier_passes, prefixes.digests(len(whole.messages))
@@ -42,8 +51,11 @@ def store(storage: Storage, exchange: Exchange, left_out: set[int], *, reported:
         request=exchange.request_id,
         own_turn=reply,
         witnessed=not (reported or exchange.tainted),
+        resumes=resumed.turn.key if resumed else None,
     )
     histories = dict(_histories(storage, exchange, match, row, given))
+    if resumed:
+        histories = dict(_own_histories(exchange, resumed, match, row)) | histories
     storage.exchanges.put(row, histories, _seen_spans(storage, keys) if passes else None)
 
     gone = {
@@ -57,7 +69,8 @@ def store(storage: Storage, exchange: Exchange, left_out: set[int], *, reported:
     if gone:
         erased.mark_left_out(storage, gone)
     if exchange.name:
-        storage.aliases.put(exchange.name, f"{exchange.request_id}.safetensors", waiting=True)
+        deposit = f"{exchange.request_id}.safetensors"
+        storage.aliases.put(exchange.name, deposit, waiting=True, scope=exchange.scope)
     return reply
 
 
@@ -71,7 +84,7 @@ def _store_turns(
         for position, turn in enumerate(drafts, match.position)
     ]
     if match.position == 0:
-        storage.conversations.add(match.conversation, keys[0], None)
+        storage.conversations.add(match.conversation, keys[0], exchange.scope, match.known_as)
         if match.follows:
             storage.conversations.set_origin(match.conversation, match.follows)
     reply = keys[-1]
@@ -156,6 +169,17 @@ def _histories(
     # No history ends like this. By it an erased prompt is known under another system prompt.
     if given.last and given.last[-1][0] != ASSISTANT:
         yield given.dialogue, History(row, row.turn, [])
+
+
+def _own_histories(
+    exchange: Exchange, resumed: Resumed, match: HistoryMatch, row: ExchangeRow
+) -> Iterator[tuple[str, History]]:
+    """Yield the forms in which a client shows this exchange if it lacks the resumed history."""
+    own = resumed.own if exchange.prefill is None else resumed.own[:-1]
+    start = Digests().extended((message.speaker, message.text) for message in own)
+    for form in _reply_forms(exchange, row.turn, is_extension=bool(match.prompt.extends)):
+        digests = start.extended((ASSISTANT, text) for text in form.values())
+        yield digests.dialogue, History(row, row.turn, list(form))
 
 
 def _reply_forms(exchange: Exchange, turn: int, *, is_extension: bool) -> list[dict[Piece, str]]:

@@ -1,15 +1,19 @@
 """Look up the exchanges that a request's messages repeat, from the strictest way to the loosest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from manifold.errors import Conflict
-from manifold.schemas.exchanges import Exchange
+from manifold.schemas.exchanges import ASSISTANT, Exchange, Message
+from manifold.schemas.scopes import Viewer
 from manifold.storage import Storage
 from manifold.storage.catalog.turns import ExchangeRow, History
 from manifold.storage.history_digests import Digests, Line
+
+MOST_CANDIDATES = 32
+"""If more histories than this have a digest, they count as several that fit, and are not read."""
 
 
 class Lookup(NamedTuple):
@@ -55,9 +59,24 @@ class Prefixes:
 def histories(storage: Storage, exchange: Exchange, lookup: Lookup) -> Iterator[History]:
     """Yield the stored histories that a lookup finds, and that this exchange could follow."""
     for digest in sorted(lookup.digests):
-        for history in storage.exchanges.with_history(digest, exchange.conversation):
+        for history in storage.exchanges.with_history(
+            digest, exchange.conversation, exchange.scope
+        ):
             if is_same_model(storage, history.exchange, exchange):
                 yield history
+
+
+def history_end(messages: Sequence[Message]) -> int:
+    """Count the messages up to the last reply."""
+    return max((n for n, each in enumerate(messages, 1) if each.speaker == ASSISTANT), default=0)
+
+
+def exchanges_of(storage: Storage, request: str, viewer: Viewer | None = None) -> list[ExchangeRow]:
+    """Return the exchanges that a client knows by this id."""
+    ids = {request, *(state.request_id for state in storage.turns.captured_states(request))}
+    rows = storage.exchanges.of_requests(ids)
+    scope_of = storage.conversations.scopes_of(row.turn for row in rows)
+    return [row for row in rows if not viewer or scope_of.get(row.turn, "") == viewer.scope]
 
 
 def is_same_model(storage: Storage, row: ExchangeRow, exchange: Exchange) -> bool:

@@ -1,7 +1,8 @@
 """Find the conversation that an exchange continues, and which of its messages are stored already.
 
 A history is compared verbatim, then without its system prompts, and then, under a conversation's
-name, as the end of a longer one. The first way in which anything fits decides.
+name, as the end of a longer one. The first way in which anything fits decides. Only exchanges of
+the same scope fit.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,18 +12,17 @@ from itertools import chain, groupby, islice, takewhile
 
 from manifold.errors import Conflict, NotFound
 from manifold.ingest import erased
-from manifold.runs import history_lookup, prompts
-from manifold.runs.history_lookup import Lookup, Prefixes
+from manifold.runs import history_lookup, prompts, resuming
+from manifold.runs.history_lookup import MOST_CANDIDATES, Lookup, Prefixes, history_end
 from manifold.runs.prompts import StoredMessage
+from manifold.runs.resuming import Resumed
 from manifold.schemas import names
 from manifold.schemas.exchanges import ASSISTANT, AWAITED, Exchange, Message
-from manifold.storage import Storage, refs
+from manifold.schemas.scopes import Viewer
+from manifold.storage import Storage, conversations, refs
 from manifold.storage.catalog.prompts import Piece
 from manifold.storage.catalog.turns import ExchangeRow, History, TurnRow
 from manifold.storage.history_digests import is_instruction
-
-_MOST_CANDIDATES = 32
-"""If more histories than this have a digest, they count as several that fit, and are not read."""
 
 Source = Piece | int
 """Where a message's text is: in the store, or only in the exchange's messages, at this index."""
@@ -77,6 +77,8 @@ class HistoryMatch:
     """Its history holds replies, and matches no exchange or several."""
     follows: int | None = None
     """The key of the turn that its new turns come after, here or in another conversation."""
+    known_as: str | None = None
+    """For a new conversation: the name that was asked for, if another scope has that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,36 +89,53 @@ class _Link:
     prompt: PromptDraft
 
 
-def match_history(storage: Storage, exchange: Exchange, prefixes: Prefixes) -> HistoryMatch:
-    """Decide where an exchange goes. Without a match, it starts a new conversation."""
+def position(storage: Storage, exchange: Exchange) -> int | None:
+    """Return the key of the turn that a request would go on from, or None in a new chat."""
+    with storage.read():
+        whole, resumed = resuming.expand(storage, exchange)
+        return match_history(storage, whole, Prefixes(whole), resumed).follows
+
+
+def match_history(
+    storage: Storage, exchange: Exchange, prefixes: Prefixes, resumed: Resumed | None
+) -> HistoryMatch:
+    """Decide where an exchange goes. Without a match, it starts a new conversation.
+
+    `exchange` and `resumed` are as `resuming.expand` gives them.
+    """
     messages, label = exchange.joined().messages, exchange.conversation
-    if label and (last := storage.turns.at(label, exchange.continues - 1)):
-        turns = storage.turns.of_conversation(label)[: exchange.continues]
-        earlier, _, since = prompts.continuation(storage, turns)
+    viewer = Viewer(exchange.scope)
+    name = label and exchange.continues and storage.conversations.known_as(label, viewer)
+    if name and (last := storage.turns.at(name, exchange.continues - 1)):
+        turns = storage.turns.of_conversation(name)[: exchange.continues]
+        earlier, _, since, _ = prompts.continuation(storage, turns)
         added: list[Source] = [*(each.piece for each in since), *range(len(messages))[-1:]]
-        return _continue_from(storage, last, PromptDraft(earlier, added), label)
+        return _continue_from(storage, exchange, last, PromptDraft(earlier, added), label)
 
     if exchange.previous_request:
         link = _link_to_previous_request(storage, exchange, messages)
+    elif resumed and not resuming.has_own_replies(resumed):
+        link = None
     else:
         link = _link_by_prefill(storage, exchange, prefixes) or _link_by_history(
             storage, exchange, prefixes, messages
         )
     if passes := _earlier_passes(storage, exchange, link):
         return _further_pass(storage, exchange, messages, passes, link)
+    if link is None and resumed:
+        return _resume(storage, exchange, resumed, messages)
     if link is None:
         stem = label or names.completion_id(exchange.request_id.removesuffix(AWAITED))
         prompt = PromptDraft(_unknown_start(exchange), range(len(messages)))
-        is_unmatched = bool(exchange.previous_request or _history_end(messages))
-        return HistoryMatch(
-            _unused_name(storage, stem), 0, prompt, label, is_unmatched=is_unmatched
-        )
+        is_unmatched = bool(exchange.previous_request or history_end(messages))
+        match = _new_conversation(storage, exchange, stem, prompt, label)
+        return replace(match, is_unmatched=is_unmatched)
     parent, label = link.parent, label or link.parent.label
     (turn,) = storage.turns.by_keys([parent.own_turn])
     if parent.own_turn == parent.turn and label == parent.label:
-        return _continue_from(storage, turn, link.prompt, label)
+        return _continue_from(storage, exchange, turn, link.prompt, label)
     # It takes another name, or goes on from a pass, and so has seen none of the later ones.
-    return _branch(storage, turn, parent.request, link.prompt, label)
+    return _branch(storage, exchange, turn, parent.request, link.prompt, label)
 
 
 # What a request follows
@@ -126,21 +145,25 @@ def _link_by_history(
     storage: Storage, exchange: Exchange, prefixes: Prefixes, messages: Sequence[Message]
 ) -> _Link | None:
     """Find the one exchange that a history repeats. A declared parent chooses among several."""
-    end = _history_end(messages)
+    end = history_end(messages)
 
     def links(lookup: Lookup, candidates: Iterable[History]) -> list[_Link]:
         drafts = ((each, _draft(storage, lookup, each, messages, end)) for each in candidates)
         return [_Link(history.exchange, draft) for history, draft in drafts if draft]
 
     for lookup in prefixes.lookups(end) if end else ():
-        found = history_lookup.histories(storage, exchange, lookup)
-        candidates = list(islice(found, _MOST_CANDIDATES + 1))
-        if len(candidates) <= _MOST_CANDIDATES:
+        found = (
+            history
+            for history in history_lookup.histories(storage, exchange, lookup)
+            if exchange.resumes in (None, history.exchange.resumes)
+        )
+        candidates = list(islice(found, MOST_CANDIDATES + 1))
+        if len(candidates) <= MOST_CANDIDATES:
             if not (fits := links(lookup, candidates)):
                 continue
             if len(fits) == 1:
                 return fits[0]
-        fits = links(lookup, _declared(storage, exchange.parent, chain(candidates, found)))
+        fits = links(lookup, _declared(storage, exchange, chain(candidates, found)))
         return fits[0] if len(fits) == 1 else None
     return None
 
@@ -159,9 +182,8 @@ def _link_to_previous_request(
     storage: Storage, exchange: Exchange, messages: Sequence[Message]
 ) -> _Link | None:
     """Follow the request that the engine was told to go on from, without its system prompts."""
-    request = str(exchange.previous_request)
-    ids = {request, *(state.request_id for state in storage.turns.captured_states(request))}
-    rows = storage.exchanges.of_requests(ids)
+    request, viewer = str(exchange.previous_request), Viewer(exchange.scope)
+    rows = history_lookup.exchanges_of(storage, request, viewer)
     if len(rows) != 1 or not history_lookup.is_same_model(storage, rows[0], exchange):
         return None
     turn = rows[0].own_turn
@@ -215,13 +237,14 @@ def _kept_opening(storage: Storage, history: History, given: list[Message]) -> l
     return [m.piece for m in opening] if _are_same(storage, given[:-tail], opening) else None
 
 
-def _declared(storage: Storage, ref: str | None, histories: Iterable[History]) -> list[History]:
+def _declared(storage: Storage, exchange: Exchange, histories: Iterable[History]) -> list[History]:
     """Keep the histories that end with the request of a declared parent."""
-    if ref is None:
+    if (ref := exchange.parent) is None:
         return []
     requests = {ref}
     with suppress(Conflict, NotFound):
-        requests = names.request_id_forms(refs.resolve(storage, ref).request_id or "")
+        parent = refs.resolve(storage, ref, Viewer(exchange.scope))
+        requests = names.request_id_forms(parent.request_id or "")
     replies = {turn for turn, _ in storage.turns.replies_for_requests(requests)}
     return [history for history in histories if history.exchange.turn in replies]
 
@@ -235,8 +258,9 @@ def _earlier_passes(storage: Storage, exchange: Exchange, link: _Link | None) ->
         return []
     rows = (
         row
-        for row in storage.exchanges.with_reply_key(exchange.reply_key)
+        for row in storage.exchanges.with_reply_key(exchange.reply_key, exchange.scope)
         if exchange.conversation in (None, row.label)
+        and exchange.resumes in (None, row.resumes)
         and history_lookup.is_same_model(storage, row, exchange)
     )
     for key, group in groupby(rows, lambda row: row.turn):
@@ -274,7 +298,7 @@ def _further_pass(
         held = before + held
     prompt = prompt.reusing(held, messages)
     # Replies after the shared question are the agent's own drafts, and those before it are not.
-    has_history = link is None and _history_end(messages) > 0
+    has_history = link is None and history_end(messages) > 0
     return HistoryMatch(
         turns[-1].conversation,
         turns[-1].position + 1,
@@ -290,30 +314,61 @@ def _further_pass(
 
 
 def _continue_from(
-    storage: Storage, turn: TurnRow, prompt: PromptDraft, label: str | None
+    storage: Storage, exchange: Exchange, turn: TurnRow, prompt: PromptDraft, label: str | None
 ) -> HistoryMatch:
     """Append to the conversation if `turn` is its last, and otherwise branch into a new one."""
     reply = turn if turn.reply == turn.key else _reply_before(storage, turn)
     if _is_last(storage, turn):
         place = turn.conversation, turn.position + 1
         return HistoryMatch(*place, prompt, label, reply and reply.key, follows=turn.key)
-    request = next(reversed(storage.turns.requests(reply.key)), None) if reply else None
-    return _branch(storage, turn, request, prompt, label)
+    return _branch(storage, exchange, turn, _last_request(storage, reply), prompt, label)
 
 
 def _branch(
-    storage: Storage, turn: TurnRow, request: str | None, prompt: PromptDraft, label: str | None
+    storage: Storage,
+    exchange: Exchange,
+    turn: TurnRow,
+    request: str | None,
+    prompt: PromptDraft,
+    label: str | None,
 ) -> HistoryMatch:
-    name = _unused_name(storage, label or turn.conversation.partition("~")[0])
-    return HistoryMatch(
-        name,
-        0,
-        prompt,
-        label,
-        branches_from=request,
-        is_unmatched=request is None,
-        follows=turn.key,
-    )
+    stem = label or turn.conversation.partition("~")[0] or turn.conversation
+    match = _new_conversation(storage, exchange, stem, prompt, label)
+    return replace(match, branches_from=request, is_unmatched=request is None, follows=turn.key)
+
+
+def _new_conversation(
+    storage: Storage, exchange: Exchange, stem: str, prompt: PromptDraft, label: str | None
+) -> HistoryMatch:
+    name, known_as = conversations.new_name(storage, stem, exchange.scope)
+    return HistoryMatch(name, 0, prompt, label, known_as=known_as)
+
+
+def _resume(
+    storage: Storage, exchange: Exchange, resumed: Resumed, messages: Sequence[Message]
+) -> HistoryMatch:
+    """Begin a branch at the turn that the caller named, even if that ends its conversation."""
+    turn, history, _ = resumed
+    instructions, dialogue = _partition(messages)
+    own = dialogue[sum(not each.is_instruction for each in history.messages) :]
+    pins = prompts.pinned_messages(storage, history.earlier) if history.earlier else []
+    pinned: dict[int, Source] = {index: index for index in instructions}
+    pinned |= zip(dialogue, (each.piece for each in pins if not each.is_instruction), strict=False)
+    since = [each.piece for each in history.since if not each.is_instruction]
+    draft = PromptDraft(history.earlier, [*since, *own], dict(sorted(pinned.items())))
+    prompt = draft.reusing((each for each in history.messages if each.is_instruction), messages)
+
+    row = storage.exchanges.of_turn(turn.key)
+    reply = turn if turn.reply == turn.key else _reply_before(storage, turn)
+    request = row.request if row else _last_request(storage, reply)
+    label = exchange.conversation or (row.label if row else None)
+    match = _branch(storage, exchange, turn, request, prompt, label)
+    has_unknown_replies = any(messages[index].speaker == ASSISTANT for index in own)
+    return replace(match, is_unmatched=match.is_unmatched or has_unknown_replies)
+
+
+def _last_request(storage: Storage, reply: TurnRow | None) -> str | None:
+    return next(reversed(storage.turns.requests(reply.key)), None) if reply else None
 
 
 def _reply_before(storage: Storage, turn: TurnRow) -> TurnRow | None:
@@ -325,20 +380,7 @@ def _is_last(storage: Storage, turn: TurnRow) -> bool:
     return storage.turns.at(turn.conversation, turn.position + 1) is None
 
 
-def _unused_name(storage: Storage, stem: str) -> str:
-    name, number = stem, 1
-    while storage.turns.at(name, 0):
-        number += 1
-        name = f"{stem}~{number}"
-    return name
-
-
 # Messages
-
-
-def _history_end(messages: Sequence[Message]) -> int:
-    """Count the messages up to the last reply."""
-    return max((n for n, each in enumerate(messages, 1) if each.speaker == ASSISTANT), default=0)
 
 
 def _partition(messages: Sequence[Message]) -> tuple[list[int], list[int]]:

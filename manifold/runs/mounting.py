@@ -42,7 +42,7 @@ class ExchangeSink(Protocol):
 class RunStore(Protocol):
     """What a run needs of a store. A local store and a remote one both provide it."""
 
-    def get(self, ref: Ref) -> State: ...
+    def get(self, ref: Ref, *, scope: str | None = None) -> State: ...
 
     def page(self, model: str | None = None, *, limit: int = ...) -> StatePage: ...
 
@@ -109,12 +109,14 @@ class PreparedMount:
             )
 
 
-def prepare(store: RunStore, card: ModelCard, mount: Mount) -> PreparedMount:
-    """Load a mount's source and resolve its settings.
+def prepare(
+    store: RunStore, card: ModelCard, mount: Mount, scope: str | None = None
+) -> PreparedMount:
+    """Load a mount's source, as a caller of this scope sees it, and resolve its settings.
 
     Every refusal that needs no engine happens here, before anything is sent.
     """
-    source = store.get(mount.source)
+    source = store.get(mount.source, scope=scope or "")
     if stored_model_name(store, card.model) != source.model:
         raise receipts.wrong_model(source, card.model)
     if card.width not in (None, source.width):

@@ -4,11 +4,13 @@ A request is given by the key of its own turn, which is its reply.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from manifold import validation
+from manifold.codecs.chat import TITLE
 from manifold.schemas.exchanges import REASONING
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.turns import ChatHistory
 from manifold.storage import Storage
 from manifold.storage.catalog.prompts import Piece, PromptRow
@@ -33,6 +35,12 @@ class Continuation(NamedTuple):
     earlier: int | None
     prompt: list[StoredMessage]
     since: list[StoredMessage]
+    is_whole: bool = True
+    """Nothing came before these that the store lacks."""
+
+    @property
+    def messages(self) -> list[StoredMessage]:
+        return self.prompt + self.since
 
 
 def rebuild(storage: Storage, turn: int) -> list[StoredMessage] | None:
@@ -61,27 +69,44 @@ def dialogue_backwards(storage: Storage, turn: int) -> Iterator[StoredMessage]:
 
 def continuation(storage: Storage, turns: Sequence[TurnRow]) -> Continuation:
     """Return what a conversation's next request begins with, given the turns that it has."""
-    spoken = [StoredMessage(Piece(turn.key), turn) for turn in turns if turn.speaker != REASONING]
     last = storage.exchanges.prompts.newest(turn.key for turn in turns)
+    if last is None and turns:
+        turns, is_whole = _line(storage, turns)
+        if (last := storage.exchanges.prompts.newest(turn.key for turn in turns)) is None:
+            return Continuation(None, [], _spoken(turns), is_whole)
     if last is None:
-        return Continuation(None, [], spoken)
+        return Continuation(None, [], [])
+    spoken = _spoken(turns)
     if (prompt := rebuild(storage, last)) is not None:
         held = {message.piece.turn for message in prompt}
-        since = [each for each in spoken if each.piece.turn >= last and each.piece.turn not in held]
-        return Continuation(last, prompt, since)
+        later = dropwhile(lambda turn: turn.key != last, turns)
+        return Continuation(last, prompt, _spoken(turn for turn in later if turn.key not in held))
     # It branches from a conversation that was forgotten, so its own turns are all that there is.
     if current := [each for each in pinned_messages(storage, last) if each.is_instruction]:
         spoken = current + [each for each in spoken if not each.is_instruction]
-    return Continuation(None, [], spoken)
+    return Continuation(None, [], spoken, is_whole=False)
 
 
-def chat_history(storage: Storage, conversation: str) -> ChatHistory:
-    """Return a conversation's `continuation` as records."""
+def up_to(storage: Storage, turn: TurnRow) -> Continuation:
+    """Return the messages that end with a turn, across forks."""
+    is_prompt = turn.reply != turn.key and storage.exchanges.prompts.get(turn.key) is None
+    if is_prompt and turn.reply and storage.exchanges.prompts.get(turn.reply):
+        messages, is_whole = _gather(storage, _chain(storage, turn.reply))
+        keys = [each.piece.turn for each in messages]
+        if turn.key in keys:
+            return Continuation(None, [], messages[: keys.index(turn.key) + 1], is_whole)
+    turns = storage.turns.of_conversation(turn.conversation)
+    return continuation(storage, turns[: turn.position + 1])
+
+
+def chat_history(storage: Storage, conversation: str, viewer: Viewer | None) -> ChatHistory:
+    """Return the `continuation` of the conversation that a caller means, as records."""
     validation.label(conversation, "A conversation")
     with storage.read():
-        turns = storage.turns.of_conversation(conversation)
-        _, prompt, since = continuation(storage, turns)
-    return ChatHistory(messages=[each.turn.record() for each in prompt + since], turns=len(turns))
+        name = storage.conversations.known_as(conversation, viewer) if viewer else conversation
+        turns = storage.turns.of_conversation(name) if name else []
+        messages = continuation(storage, turns).messages
+    return ChatHistory(messages=[each.turn.record() for each in messages], turns=len(turns))
 
 
 def load(storage: Storage, pieces: Iterable[Piece]) -> list[StoredMessage]:
@@ -93,6 +118,21 @@ def load(storage: Storage, pieces: Iterable[Piece]) -> list[StoredMessage]:
         for piece in listed
         if (turn := turns.get(piece.turn))
     ]
+
+
+def _spoken(turns: Iterable[TurnRow]) -> list[StoredMessage]:
+    return [StoredMessage(Piece(t.key), t) for t in turns if t.speaker not in (REASONING, TITLE)]
+
+
+def _line(storage: Storage, turns: Sequence[TurnRow]) -> tuple[list[TurnRow], bool]:
+    """Put the turns of earlier forks before a branch's own. Also says whether those are all."""
+    _, *forks = storage.conversations.line(turns[-1].key).items() or [("", 0)]
+    parts = [storage.turns.of_conversation(name)[: end + 1] for name, end in reversed(forks)]
+    line = [turn for part in (*parts, turns) for turn in part]
+    root = storage.conversations.get(line[0].conversation)
+    opening = [turn.key for turn in (parts[0] if parts else turns) if turn.parent]
+    is_whole = root is not None and root.origin is None
+    return line, is_whole and not storage.conversations.loose_forks(opening)
 
 
 def _chain(storage: Storage, turn: int | None, first: int = 0) -> Iterator[PromptRow]:

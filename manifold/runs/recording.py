@@ -6,7 +6,7 @@ from manifold.errors import error_class
 from manifold.ingest import aliases, erased, pipeline
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import edge_sync
-from manifold.runs import erased_history, exchange_writer, receipts
+from manifold.runs import erased_history, exchange_writer, receipts, resuming
 from manifold.schemas import names
 from manifold.schemas.exchanges import Exchange, Recorded, Recording
 from manifold.schemas.ingest import IngestOptions, IngestReport
@@ -31,11 +31,12 @@ def record(
     """
     report = IngestReport()
     with storage.write():
-        left_out = {each.id: _bar_erased_words(storage, each) for each in recording.exchanges}
+        expanded = [resuming.expand(storage, each) for each in recording.exchanges]
+        left_out = {each.id: _bar_erased_words(storage, each) for each, _ in expanded}
         pipeline.ingest(storage, deposits, IngestOptions(as_model=recording.as_model), report)
         turns = [
-            exchange_writer.store(storage, exchange, left_out[exchange.id], reported=reported)
-            for exchange in recording.exchanges
+            exchange_writer.store(storage, each, resumed, left_out[each.id], reported=reported)
+            for each, resumed in expanded
         ]
         # Someone may have ingested a deposit before its exchange showed what it holds.
         affected = [each.request_id for each in recording.exchanges if left_out[each.id]]

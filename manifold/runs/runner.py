@@ -5,9 +5,9 @@ A mount is judged only after the run is recorded, so an unverified one still lea
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, fields, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from manifold import validation
 from manifold.codecs import chat, prompt_tables
@@ -21,9 +21,9 @@ from manifold.engines.protocol import (
     SamplingParams,
     is_prefilled,
 )
-from manifold.errors import Conflict, InvalidInput, NotFound
+from manifold.errors import InvalidInput, NotFound
 from manifold.ingest.sources import SourceFile
-from manifold.runs import mounting
+from manifold.runs import mounting, resuming
 from manifold.runs.mounting import RunStore
 from manifold.schemas import names
 from manifold.schemas.base import Record, validated
@@ -31,8 +31,9 @@ from manifold.schemas.exchanges import ASSISTANT, Exchange, Message, Recording
 from manifold.schemas.literals import MEMORY_TIER, CapturePolicy, CaptureSpan
 from manifold.schemas.mounts import MountReport, Mounts, require_verified, split_mounts
 from manifold.schemas.runs import Run
-from manifold.schemas.states import Ref
-from manifold.schemas.turns import ChatHistory, SamplingSettings
+from manifold.schemas.scopes import Scope
+from manifold.schemas.turns import ChatHistory, History, SamplingSettings
+from manifold.storage import refs
 
 Layers = int | Iterable[int] | Literal["all"] | None
 Table = Any
@@ -46,6 +47,10 @@ def _sorted_layers(layers: Any) -> Any:
         return layers
     listed = layers if isinstance(layers, Iterable) else [layers]
     return tuple(sorted({validation.layer_number(layer) for layer in listed}))
+
+
+def _conversation_name(name: str) -> str:
+    return validation.label(name, "A conversation")
 
 
 class RunOptions(Record):
@@ -86,33 +91,48 @@ class RunOptions(Record):
         )
 
 
+class Place(Record):
+    """Where a reply belongs, validated. `Store.generate` documents each field."""
+
+    scope: Scope | None
+    conversation: Annotated[str, AfterValidator(_conversation_name)] | None
+    resume: str | None
+    parent: str | None
+    name: str | None
+
+
+class Readers(NamedTuple):
+    """The store's reads of a conversation's history and a ref's. Each also takes the scope."""
+
+    conversation: Callable[[str, str], ChatHistory]
+    ref: Callable[[str, str], History]
+
+
 def generate(
     store: RunStore,
     engine: Engine,
     prompt: Prompt,
     mounts: Mounts,
-    conversation: str | None,
-    parent: Ref | None,
-    name: str | None,
+    place: Place,
     options: RunOptions,
-    read_history: Callable[[str], ChatHistory],
+    read: Readers,
 ) -> Run:
-    """Generate and record one reply. `Store.generate` documents all but the last argument."""
-    details: dict[str, Any] = {"name": None if name is None else require_free_name(store, name)}
-    if conversation is not None:
-        details["conversation"] = validation.label(conversation, "A conversation")
-        if isinstance(prompt, str):
-            prompt, details["continues"] = _with_history(read_history(conversation), prompt)
-    details |= {"messages": _messages(prompt), "sampling": options.settings()}
+    """Generate and record one reply. `Store.generate` documents the arguments."""
+    scope, name = place.scope, place.name
+    details: dict[str, Any] = {"scope": scope, "conversation": place.conversation}
+    details["name"] = None if name is None else require_free_name(store, name, scope)
+    prompt, given = _with_history(prompt, place, read)
+    details |= given | {"sampling": options.settings()}
     prompt = _with_prefill(prompt)
     details["prefilled"] = is_prefilled(prompt)
 
     states, adapters = split_mounts(mounts)
     card, adapter_writes = mounting.prepare_adapters(store, _describe(engine), adapters)
-    if parent is not None:
-        mounting.require_same_model(store, card, state := store.get(parent))
+    if place.parent is not None:
+        state = store.get(place.parent, scope=scope or "")
+        mounting.require_same_model(store, card, state)
         details["parent"] = state.id
-    prepared = [mounting.prepare(store, card, mount) for mount in states]
+    prepared = [mounting.prepare(store, card, mount, scope) for mount in states]
     for each in prepared:
         each.require_reached(options.max_tokens)
     if not adapter_writes:
@@ -174,17 +194,14 @@ def capture(
     return runs
 
 
-def require_free_name(store: RunStore, name: str) -> str:
-    """Validate a name for a new State and return it. Raises Conflict if it is taken."""
+def require_free_name(store: RunStore, name: str, scope: str | None = None) -> str:
+    """Validate a name for a new State and return it. Raises Conflict if this scope knows it."""
     name = names.valid_name(name)
     try:
-        holder = store.get(name)
+        holder = store.get(name, scope=scope or "")
     except NotFound:
         return name
-    raise Conflict(
-        f"The name {name!r} belongs to {holder}. Choose another, or rename that State first.",
-        [holder.id],
-    )
+    raise refs.name_taken(name, holder)
 
 
 def _describe(engine: Engine) -> ModelCard:
@@ -197,10 +214,19 @@ def _describe(engine: Engine) -> ModelCard:
     return engine.describe()
 
 
-def _with_history(history: ChatHistory, text: str) -> tuple[Prompt, int]:
-    """Return a conversation's messages with `text` after them, and its number of turns."""
-    messages = chat.to_messages((turn.speaker, turn.text) for turn in history.messages)
-    return [*messages, {"role": "user", "content": text}], history.turns
+def _with_history(prompt: Prompt, place: Place, read: Readers) -> tuple[Prompt, dict[str, Any]]:
+    """Return all that the model is to read, and the exchange's fields that record it."""
+    own = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if place.resume is not None:
+        found = read.ref(place.resume, place.scope or "")
+        earlier, messages = resuming.without_repeat(found.messages, _messages(own))
+        whole = resuming.splice(earlier, own, resuming.role_of)
+        return whole, {"messages": messages, "resumes": found.key}
+    if place.conversation is None or not isinstance(prompt, str):
+        return prompt, {"messages": _messages(prompt)}
+    history = read.conversation(place.conversation, place.scope or "")
+    whole = [*chat.to_messages((turn.speaker, turn.text) for turn in history.messages), *own]
+    return whole, {"messages": _messages(whole), "continues": history.turns}
 
 
 def _with_prefill(prompt: Prompt) -> Prompt:
@@ -284,6 +310,7 @@ def _record(
             states=[state for state in states if state.tier != MEMORY_TIER],
             receipts=recorded.receipts,
             warnings=list(dict.fromkeys([*each.warnings, *_omitted_warnings(exchange), *shared])),
+            resumed=None if exchange.resumes is None else "replay",
             logits=each.logits,
         )
         for exchange, each, conversation, states in zip(

@@ -11,6 +11,7 @@ from manifold import limits, validation
 from manifold.schemas import names
 from manifold.schemas.base import FailFastList, Label, ModelString, Record
 from manifold.schemas.mounts import MountReport, Receipt
+from manifold.schemas.scopes import Scope
 from manifold.schemas.states import State
 from manifold.schemas.turns import SamplingSettings
 
@@ -56,7 +57,7 @@ class Exchange(Record):
     model: ModelString
     request_id: Label
     messages: FailFastList[Message] = Field(
-        min_length=1, description="All that the model was given."
+        min_length=1, description="All that the model was given, but for a history that it resumes."
     )
     reply: Text | None = Field(description="Null where the prompt was only read.")
     prefilled: bool = Field(
@@ -68,6 +69,7 @@ class Exchange(Record):
     token_ids: FailFastList[int] | None = None
     sampling: SamplingSettings | None = None
     finish_reason: Label | None = None
+    scope: Scope | None = Field(default=None, description="Whose words these are.")
     conversation: Label | None = None
     continues: int = Field(
         default=0, ge=0, description="How many of that conversation's turns were its history."
@@ -75,6 +77,9 @@ class Exchange(Record):
     previous_request: Label | None = Field(
         default=None,
         description="The request whose history and reply the engine put before `messages`.",
+    )
+    resumes: int | None = Field(
+        default=None, ge=1, lt=2**63, description="The `key` of a history that came before it."
     )
     parent: Label | None = Field(default=None, description="A ref that the caller declares.")
     name: Annotated[str, AfterValidator(names.valid_name)] | None = None

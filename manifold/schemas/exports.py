@@ -9,6 +9,7 @@ from manifold.schemas.base import FailFastList, Record
 from manifold.schemas.literals import EdgeKind, ExportFormat
 
 _Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
+_Scope = Annotated[str, StringConstraints(max_length=limits.LABEL_LENGTH)]
 _Gap = Annotated[str, StringConstraints(min_length=1, max_length=4 * limits.LABEL_LENGTH)]
 
 
@@ -35,10 +36,11 @@ class Places(Record):
 
 
 class ExportedLineage(Record):
-    """A State's name and lineage, as a sigcap file carries them to another store."""
+    """A State's name, scope and lineage, as a sigcap file carries them to another store."""
 
     id: _Id
     name: str | None = None
     root: Literal["declared", "turn"] | None = Field(None, description="Why it is a root, if so.")
     parents: dict[EdgeKind, FailFastList[_Id]] = Field({}, description="Ids, by the kind of edge.")
     gaps: FailFastList[_Gap] = Field([], description="Earlier turns or requests that had no State.")
+    scopes: FailFastList[_Scope] = Field([], description='Whose it is; "" stands for no scope.')

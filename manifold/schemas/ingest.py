@@ -10,6 +10,7 @@ from manifold import limits, validation
 from manifold.errors import InvalidInput
 from manifold.schemas.base import Label, Layer, ModelString, Record
 from manifold.schemas.literals import LayerNumbering, Policy, Site
+from manifold.schemas.scopes import Scope
 
 ARRAY_OPTIONS = ("key", "axes", "layers", "numbering", "blocks", "policy", "mask", "site")
 """The options that describe a file of arrays."""
@@ -80,6 +81,7 @@ class IngestOptions(Record):
     )
     layer: Layer | None = Field(default=None, description="Fills in a layer that the source omits.")
     as_model: ModelString | None = Field(default=None, description="Overrides the source's model.")
+    scope: Scope | None = Field(default=None, description="The scope of its conversations.")
     conversation_prefix: str = Field(
         default="", description="Goes before each conversation's name."
     )

@@ -1,5 +1,7 @@
 """What `capture` and `generate` return."""
 
+from typing import Literal
+
 from pydantic import ConfigDict, Field, SkipValidation
 
 from manifold.schemas.base import Record
@@ -21,6 +23,9 @@ class Run(Record):
     states: list[State] = Field(description="What was captured, lowest layer first.")
     receipts: list[Receipt] = Field(description="One for each mount.")
     warnings: list[str] = Field(description="From the engine, the mounts and the store.")
+    resumed: Literal["replay"] | None = Field(
+        default=None, description="How the model got the history of `resume`: it read it again."
+    )
     logits: SkipValidation[Array | None] = Field(default=None, exclude=True, repr=False)
     """The logits, [tokens, vocabulary], if they were asked for. They are not stored."""
 

@@ -1,7 +1,7 @@
 """The turns of a conversation, with their tokens and their propositions."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat
 
@@ -24,6 +24,7 @@ class TurnDraft:
     tokenizer: str | None = None
     tokens: bytes | None = None
     """Token ids as U24."""
+    scope: str | None = None
     unknown_fields: frozenset[str] = frozenset()
     omitted: tuple[str, ...] = ()
     """The kind of each part that is not text."""
@@ -97,6 +98,49 @@ class ChatHistory(Record):
         description="The messages of its last request, across branches, and the turns since."
     )
     turns: int = Field(description="How many turns the conversation has; 0 if it is new.")
+
+
+class History(Record):
+    """The messages that led to a turn."""
+
+    messages: list[dict[str, Any]] = Field(description="OpenAI chat messages, the turn's last.")
+    turn: Turn = Field(description="The turn that they end with.")
+    key: int = Field(description="What an exchange that goes on from here gives as `resumes`.")
+
+
+class Conversation(Record):
+    """A conversation, or one branch of one.
+
+    Attributes:
+        name: Its name, which is unique in the store.
+        scope: Whose it is, or None if it has no scope.
+        turns: How many turns it has, without those that it shares with the one that it left.
+        states: How many States were captured on them.
+        started: When its first turn was said, as text, if that was recorded.
+        updated: The same for its last turn.
+        branched_from: The turn that it goes on from, such as `chat-1#4`, if it is a branch.
+    """
+
+    name: str
+    scope: str | None
+    turns: int
+    states: int
+    started: str | None
+    updated: str | None
+    branched_from: str | None
+
+
+class ConversationList(Record):
+    """Conversations, beginning with the one that got a turn last."""
+
+    conversations: list[Conversation]
+
+
+class ConversationPage(ConversationList):
+    """One page of conversations, beginning with the one that got a turn last."""
+
+    total: int = Field(description="How many there are on all pages.")
+    next: str | None = Field(description="Pass it as `after` for the next page; null on the last.")
 
 
 class Tokens(Record):

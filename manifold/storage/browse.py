@@ -33,13 +33,19 @@ def list_states(
     limit = validation.whole_number(limit, "The page size", 1, limits.PAGE)
     layer = None if layer is None else validation.layer_number(layer)
     site = None if site is None else validation.one_of(site, Site, "site")
-    if after is not None and not (after.isascii() and after.isdigit() and len(after) < 19):
-        raise InvalidInput(f"{validation.quoted(after)} is not a cursor. Pass a page's `next`.")
+    start = 0 if after is None else parse_cursor(after)
     with storage.read():
         wanted = None if model is None else storage.models.get(model).key, layer, site
         spaces = None if wanted == (None, None, None) else storage.models.space_keys_at(*wanted)
-        states, last, total = storage.states.page(spaces, named_only, int(after or 0), limit)
+        states, last, total = storage.states.page(spaces, named_only, start, limit)
     return StatePage(states=states, total=total, next=None if last is None else str(last))
+
+
+def parse_cursor(after: str) -> int:
+    """Read the `next` of a page."""
+    if not (after.isascii() and after.isdigit() and len(after) < 19):
+        raise InvalidInput(f"{validation.quoted(after)} is not a cursor. Pass a page's `next`.")
+    return int(after)
 
 
 def find_by_name(storage: Storage, text: str, limit: int) -> list[State]:
@@ -133,6 +139,6 @@ def turn_tokens(storage: Storage, conversation: str, position: int) -> Tokens:
 def conversation_not_found(conversation: str) -> NotFound:
     """Build the error for a conversation that the store lacks."""
     return NotFound(
-        f"There is no conversation {validation.quoted(conversation)}. `manifold show` gives a "
-        "State's conversation."
+        f"There is no conversation {validation.quoted(conversation)}. `manifold conversations` "
+        "lists them."
     )

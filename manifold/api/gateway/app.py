@@ -7,6 +7,7 @@ reply, so that its next request finds the engine clean and the exchange on disk.
 
 import json
 import re
+import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -19,8 +20,9 @@ from fastapi import FastAPI, Request
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from manifold.api.gateway import resume
 from manifold.api.gateway.foreign_mounts import ForeignMountCheck
-from manifold.api.gateway.headers import parse_options
+from manifold.api.gateway.headers import parse_options, with_user_scope
 from manifold.api.gateway.mounts import RequestMount, resolve_options
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.request_context import RECORDED_ROUTES, RESPONSES_ROUTE, RequestContext
@@ -29,6 +31,7 @@ from manifold.api.gateway.upstream import EngineStatus, Upstream, relayed_header
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import add_error_handlers
+from manifold.codecs import chat
 from manifold.engines.vllm.engine import VllmEngine
 from manifold.errors import InvalidInput, ManifoldError, NotFound, Unverified
 from manifold.schemas.responses import ErrorResponse
@@ -104,6 +107,8 @@ class Relay:
         self._skips_recording = False
         self._sent_headers: list[tuple[bytes, bytes]] = []
         """Those of the gateway's own that have gone out."""
+        self._stand_in: tuple[bytes, bytes] | None = None
+        """An id that the engine got in place of the client's, and the client's, as JSON."""
 
     async def run(self) -> None:
         try:
@@ -135,10 +140,15 @@ class Relay:
         if ".." in path.split("/"):
             raise NotFound("The gateway relays only what is under /v1/.")
         document = _json_object(body) if is_post and path in RECORDED_ROUTES else None
-        if document and path == RESPONSES_ROUTE and document.get("background"):
-            document = None  # The engine answers before the model has run.
-        if document is None and options.wants_mount and is_post:
-            raise InvalidInput(f"Only {_RECORDED}, can be mounted.")
+        options, warnings = with_user_scope(options, document or {})
+        if document and path == RESPONSES_ROUTE:
+            if stand_in := await self._hide_previous(document, options.scope):
+                document["previous_response_id"] = stand_in
+                body = json.dumps(document).encode()
+            if document.get("background"):
+                document = None  # The engine answers before the model has run.
+        if document is None and options.reads_memory and is_post:
+            raise InvalidInput(f"Only {_RECORDED}, can be mounted or resumed.")
         if document is None:
             self._skips_recording = is_post
             async with self._upstream.locked(self._request, exclusive=False):
@@ -148,18 +158,35 @@ class Relay:
             model = document.get("model")
             status = await self._upstream.status(model, fresh=options.wants_mount)
         context = self._context = RequestContext(document, path, options, status.card(model))
+        context.warnings += warnings
         if status.returns_token_ids and context.can_ask_for_token_ids():
             context.hides_token_ids = True
-            body = json.dumps(document | {"return_token_ids": True}).encode()
-        if options.name or options.parent or options.wants_mount:
+            context.changes["return_token_ids"] = True
+        if options.name or options.parent or options.reads_memory or context.has_history():
             prepared = await run_sync(resolve_options, self._store, self._outbox, context)
             self._mount = RequestMount(self._upstream.engine, prepared) if prepared else None
+        if context.changes:
+            body = json.dumps(document | context.changes).encode()
         async with (
             self._ids.claim(context, self._request.headers.get("x-request-id")),
             self._upstream.locked(self._request, exclusive=self._mount is not None),
         ):
-            with self._outbox.admit():
+            with self._outbox.admit(context):
                 return await self._forward_and_record(context, body, status)
+
+    async def _hide_previous(self, document: dict[str, Any], scope: str | None) -> str | None:
+        """Return an unknown id to send in place of a previous response that is another scope's.
+
+        The engine then gives its own answer to an id that it does not have, whatever that is.
+        """
+        if not (previous := document.get("previous_response_id")):
+            return None
+        known = chat.escape_surrogates(str(previous))
+        if await run_sync(resume.may_follow, self._store.storage, self._outbox, known, scope):
+            return None
+        stand_in = f"resp_{uuid.uuid4().hex}"
+        self._stand_in = stand_in.encode(), json.dumps(known)[1:-1].encode()
+        return stand_in
 
     async def _forward_and_record(
         self, context: RequestContext, body: bytes, status: EngineStatus
@@ -197,6 +224,8 @@ class Relay:
                 if response.headers.get("content-type", "").startswith("text/event-stream"):
                     return await self._stream(response)
                 content = await response.aread()
+                if self._stand_in:
+                    content = content.replace(*self._stand_in)
                 if self._context and response.is_success:
                     return self._context.on_chunk(content)
                 return content

@@ -6,6 +6,7 @@ These calls block, so the relay runs them in a thread.
 import uuid
 
 from manifold import limits
+from manifold.api.gateway import resume
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.request_context import RequestContext
 from manifold.engines.protocol import Job, MountCount
@@ -13,67 +14,95 @@ from manifold.engines.vllm import deposits
 from manifold.engines.vllm.engine import VllmEngine, require_supported
 from manifold.errors import Conflict, ManifoldError, NotFound
 from manifold.propositions import terms
-from manifold.runs import mounting
+from manifold.runs import history_matching, mounting
 from manifold.runs.mounting import PreparedMount
 from manifold.runs.runner import require_free_name
 from manifold.schemas.mounts import unverified
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
+from manifold.storage import Storage, refs, scopes
 from manifold.store import Store
 
 
 def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> PreparedMount | None:
-    """Check the request's name and parent, and prepare its mount if it has one.
+    """Check the request's name and parent, and prepare its history and its mount if it has them.
 
-    A mount that cannot be made raises. A bad name or parent concerns only the record, so it adds
-    a warning to `context`.
+    A history or a mount that cannot be had raises. A bad name or parent concerns only the record,
+    so it adds a warning to `context`. Every ref is resolved in the request's scope.
     """
-    options = context.options
+    options, scope = context.options, context.options.scope
     try:
-        if options.name and _is_promised(store, outbox, options.name):
+        if options.name and _is_promised(store, outbox, options.name, scope):
             raise Conflict(f"The name {options.name!r} goes to an earlier reply. Choose another.")
-        context.name = options.name and require_free_name(store, options.name)
+        context.name = options.name and require_free_name(store, options.name, scope)
     except ManifoldError as error:
         context.warnings.append(f"The new State gets no name. {error}")
     if options.parent:
         _check_parent(store, outbox, context, options.parent)
+    if options.resume:
+        _await_owner(store, outbox, options.resume, scope)
+        resume.resume(store.storage, outbox, context, options.resume)
+    elif context.has_history():
+        resume.resume_again(store.storage, outbox, context)
     source: State | str | None = options.mount
     if options.mount:
-        outbox.wait_for_earlier(lambda: _exists(store, str(options.mount)))
+        outbox.wait_for_earlier(lambda: _exists(store, outbox, str(options.mount), scope))
     elif options.recall:
         outbox.wait_for_earlier()
+        if options.within:
+            _await_owner(store, outbox, options.within, scope)
         source = _recall(store, context)
-    return mounting.prepare(store, context.card, options.to_mount(source)) if source else None
+    if source is None:
+        return None
+    return mounting.prepare(store, context.card, options.to_mount(source), scope)
 
 
 def _check_parent(store: Store, outbox: Outbox, context: RequestContext, ref: str) -> None:
     """Warn of a parent that is neither stored nor pending. It is no error, as it may come later."""
+    storage, scope = store.storage, context.options.scope
 
     def is_pending() -> bool:
-        return _is_promised(store, outbox, ref) or bool(
-            store.storage.turns.replies_for_requests([ref])
-        )
+        replies = [turn for turn, _ in storage.turns.replies_for_requests([ref])]
+        is_recorded = scope in storage.conversations.scopes_of(replies).values()
+        return is_recorded or _is_promised(store, outbox, ref, scope)
 
     try:
-        outbox.wait_for_earlier(lambda: is_pending() or _exists(store, ref))
-        if not is_pending() or _exists(store, ref):
-            mounting.require_same_model(store, context.card, store.get(ref))
+        outbox.wait_for_earlier(lambda: is_pending() or _exists(store, outbox, ref, scope))
+        if not is_pending() or _exists(store, outbox, ref, scope):
+            mounting.require_same_model(store, context.card, store.get(ref, scope=scope or ""))
     except ManifoldError as error:
         context.warnings.append(
             f"The new State is `broken` until X-Manifold-Parent fits a State of its model. {error}"
         )
 
 
-def _is_promised(store: Store, outbox: Outbox, name: str) -> bool:
+def _is_promised(store: Store, outbox: Outbox, name: str, scope: str | None) -> bool:
     """Return whether a name goes to a State whose deposit is still to be stored."""
-    return outbox.has_pending_name(name) or store.storage.aliases.is_waiting(name, None)
+    return outbox.has_pending_name(name, scope) or store.storage.aliases.is_waiting(name, scope)
 
 
-def _exists(store: Store, ref: str) -> bool:
+def _exists(store: Store, outbox: Outbox, ref: str, scope: str | None) -> bool:
+    _await_owner(store, outbox, ref, scope)
     try:
-        store.get(ref)
+        store.get(ref, scope=scope or "")
     except NotFound:
         return False
     return True
+
+
+def _await_owner(store: Store, outbox: Outbox, ref: str, scope: str | None) -> None:
+    """If a ref fits a deposit that has no exchange, wait until none of another scope can come.
+
+    Raises NotFound, as for a ref that fits nothing, if that is not known in time.
+    """
+    storage, viewer = store.storage, Viewer(scope)
+    try:
+        state = refs.lookup(storage, ref, viewer)
+    except NotFound:
+        return
+    is_unclaimed = state and state.request_id and not scopes.owners(storage, state)
+    if state and is_unclaimed and not outbox.wait_for_owner(state.id):
+        raise refs.not_found(storage, ref, viewer)
 
 
 def _recall(store: Store, context: RequestContext) -> State | None:
@@ -85,14 +114,18 @@ def _recall(store: Store, context: RequestContext) -> State | None:
     # A message such as "ok" asks for nothing, and would only find an earlier "ok".
     has_query = not is_automatic or terms.keys_of(str(query))
     if has_query and (options.within or mounting.stored_model_name(store, model)):
+        abandoned = _abandoned_states(store.storage, context)
         offers = store.recall(
             query,
             model,
             within=options.within,
-            k=1,
+            k=min(1 + len(abandoned), limits.TEXT_HITS),
+            scope=options.scope,
+            stateless=False,
             layer=options.layer,
             allow_incomplete=options.allow_incomplete,
         )
+        offers = [offer for offer in offers if offer.state and offer.state.id not in abandoned]
     if not offers:
         context.warnings.append("Nothing is mounted: recall found no State.")
     elif offers[0].mount is None:
@@ -101,6 +134,14 @@ def _recall(store: Store, context: RequestContext) -> State | None:
         context.warnings += offers[0].mount.warnings
         return offers[0].state
     return None
+
+
+def _abandoned_states(storage: Storage, context: RequestContext) -> set[str]:
+    """Return the States of the turns that the request's branch has left behind."""
+    with storage.read():
+        turn = history_matching.position(storage, context.unanswered_exchange())
+        keys = storage.conversations.abandoned(turn) if turn else []
+        return {state for own in storage.turns.states_of(keys).values() for _, state in own}
 
 
 class RequestMount:

@@ -5,6 +5,7 @@ room. While too much is held, requests are refused before the engine sees them. 
 failed for its record's sake, and no exchange is dropped while the gateway lives.
 """
 
+import heapq
 import itertools
 import logging
 import os
@@ -12,8 +13,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,8 +22,9 @@ import anyio
 from anyio.to_thread import run_sync
 
 from manifold.api.gateway.request_context import RequestContext
-from manifold.errors import Unavailable
+from manifold.errors import ManifoldError, Unavailable
 from manifold.schemas import names
+from manifold.schemas.exchanges import SpoolEntry
 from manifold.storage import spool
 from manifold.validation import counted
 
@@ -34,6 +36,8 @@ _OVERDUE_SECONDS = 15
 _WATCH_SECONDS = 1.0
 _STOP_SECONDS = 30
 _WRITERS = 16
+_LEFT_OVER_READ = 64
+"""How many of an earlier gateway's entries are read to find one that resumed a history."""
 
 
 class Outbox:
@@ -52,9 +56,16 @@ class Outbox:
         """Why the spool could last not be written."""
         self._unrecorded = 0
         """How many replies were such that no entry could be made of them."""
-        self._running = 0
+        self._running: dict[int, RequestContext] = {}
         self._claims: OrderedDict[tuple[str, str], str] = OrderedDict()
         """The entry of each name and client-chosen id that the catalog may not know yet."""
+        # Entries are stored in order, so the newest stand for all.
+        left_over = heapq.nlargest(_LEFT_OVER_READ, self._spool)
+        self._scoped = deque(left_over[:1], _WRITERS)
+        self._resumed = deque(itertools.islice(filter(self._is_resumed, left_over), 1), _WRITERS)
+        self._opened = time.monotonic()
+        self._first_seen: dict[str, float] = {}
+        """When each State that had no exchange was first asked for, or 0 once none can come."""
 
     @property
     def held(self) -> int:
@@ -62,7 +73,7 @@ class Outbox:
         return len(self._held)
 
     @contextmanager
-    def admit(self) -> Iterator[None]:
+    def admit(self, context: RequestContext) -> Iterator[None]:
         """Let a request run and be `put`. Raises Unavailable if there is no room to hold it."""
         if self._held_bytes >= _HELD_BYTES:
             raise Unavailable(
@@ -70,11 +81,11 @@ class Outbox:
                 f"{self._failure} The gateway already holds {counted(self.held, 'exchange')} in "
                 "memory. Make room on that disk, and it goes on by itself."
             )
-        self._running += 1
+        self._running[id(context)] = context
         try:
             yield
         finally:
-            self._running -= 1
+            del self._running[id(context)]
 
     async def put(self, context: RequestContext) -> None:
         """Spool a request's exchanges and sync them, or else hold them and mark the `context`."""
@@ -87,7 +98,15 @@ class Outbox:
             context.warnings.append(
                 f"This exchange is only in the gateway's memory so far. {self._failure}"
             )
-        name = context.request_ids() and context.name and names.name_key(context.name)
+        if context.options.scope is not None:
+            self._scoped.append(entry)
+        if context.resumes:
+            self._resumed.append(entry)
+        name = (
+            context.request_ids()
+            and context.name
+            and _name_key(context.name, context.options.scope)
+        )
         for kind, key in (("name", name), ("id", context.client_id)):
             if key:
                 self._claims[kind, key] = entry
@@ -98,9 +117,9 @@ class Outbox:
         """Return whether a recent exchange with this client-chosen id lacks its States."""
         return self._is_pending(self._claims.get(("id", client_id)))
 
-    def has_pending_name(self, name: str) -> bool:
+    def has_pending_name(self, name: str, scope: str | None) -> bool:
         """Return whether a recent exchange's State is still to come, and to have this name."""
-        return self._is_pending(self._claims.get(("name", names.name_key(name))))
+        return self._is_pending(self._claims.get(("name", _name_key(name, scope))))
 
     def wait_for_earlier(self, until: Callable[[], bool] = lambda: False) -> None:
         """Block until every exchange so far has its States or is overdue, or `until()` is true.
@@ -116,6 +135,39 @@ class Outbox:
                 if until():
                     return
                 time.sleep(0.02)
+
+    def wait_until_stored(self, entries: Iterable[str] | None = None) -> bool:
+        """Block until these entries, or all so far, have their turns. False if one is overdue."""
+        for entry in [*self._held.copy(), *self._spool] if entries is None else entries:
+            while self._is_unstored(entry):
+                if _is_overdue(entry) and time.monotonic() > self._opened + _OVERDUE_SECONDS:
+                    return False
+                time.sleep(0.005)
+        return True
+
+    def wait_for_scoped(self) -> bool:
+        """Like `wait_until_stored`, for the exchanges that have a scope."""
+        return self.wait_until_stored(self._scoped.copy())
+
+    def wait_for_resumed(self) -> bool:
+        """Like `wait_until_stored`, for the exchanges that resumed a history."""
+        return self.wait_until_stored(self._resumed.copy())
+
+    def wait_for_owner(self, state_id: str) -> bool:
+        """Block until no scoped exchange can turn out to be a stored State's. False on a timeout.
+
+        Anyone may ingest a deposit while its request still runs, or waits in the spool.
+        """
+        if not (seen := self._first_seen.setdefault(state_id, time.time())):
+            return True
+        deadline = time.monotonic() + _OVERDUE_SECONDS
+        while any(c.options.scope and c.started <= seen for c in self._running.copy().values()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        if is_stored := self.wait_for_scoped():
+            self._first_seen[state_id] = 0
+        return is_stored
 
     async def watch(self) -> None:
         """Keep trying to spool what is held, and replacing a recorder that died with work left."""
@@ -194,6 +246,12 @@ class Outbox:
             return False
         return True
 
+    def _is_resumed(self, entry: str) -> bool:
+        with suppress(OSError, ValueError, ManifoldError):  # The recorder deals with a bad entry.
+            spooled = SpoolEntry.model_validate_json(self._spool.read(entry))
+            return any(exchange.resumes for exchange in spooled.exchanges)
+        return False
+
     def _needs_new_recorder(self) -> bool:
         return self._recorder.has_died() and not self._spool.is_empty()
 
@@ -252,6 +310,10 @@ class RecorderProcess:
             self.process.stdin.close()
         # In a group of its own, so that a terminal's Ctrl-C reaches only the gateway.
         return subprocess.Popen(self._command, stdin=subprocess.PIPE, bufsize=0, process_group=0)
+
+
+def _name_key(name: str, scope: str | None) -> str:
+    return f"{names.name_key(name)}/{scope or ''}"  # No name holds a slash.
 
 
 def _is_overdue(entry: str) -> bool:

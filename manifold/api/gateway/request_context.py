@@ -18,9 +18,12 @@ from manifold.codecs import chat, responses_api
 from manifold.codecs.replies import ReplyAccumulator
 from manifold.engines.protocol import ModelCard
 from manifold.errors import ManifoldError
+from manifold.runs import resuming
+from manifold.schemas.base import validated
 from manifold.schemas.exchanges import ASSISTANT, AWAITED, Exchange, Message, Recording, SpoolEntry
 from manifold.schemas.mounts import MountReport
-from manifold.schemas.turns import SamplingSettings
+from manifold.schemas.turns import History, SamplingSettings
+from manifold.storage.history_digests import is_instruction
 
 CHAT_ROUTE = "/v1/chat/completions"
 TEXT_ROUTE = "/v1/completions"
@@ -48,6 +51,10 @@ class RequestContext:
     route: str
     options: GatewayOptions
     card: ModelCard
+    changes: dict[str, Any] = field(default_factory=dict)
+    """The fields that the engine gets in place of the request's own."""
+    resumes: int | None = None
+    """The key of the turn whose history goes before the request's messages."""
     name: str | None = None
     """The name for the new State, once it is known to be free."""
     tainted: bool = False
@@ -107,14 +114,43 @@ class RequestContext:
 
     def may_be_root(self) -> bool:
         """Return false only if the request surely has a history. It parses no text."""
-        is_response = self.route == RESPONSES_ROUTE
-        messages = self.request.get("input" if is_response else "messages")
         if self.options.reply or self.route == TEXT_ROUTE:
             return True
-        if is_response and responses_api.previous_id(self.request):
+        if self.resumes or self.previous_request():
             return False
-        earlier = messages[:-1] if isinstance(messages, list) else []  # The last may be a prefill.
-        return not any(isinstance(each, dict) and each.get("role") == ASSISTANT for each in earlier)
+        return ASSISTANT not in map(resuming.role_of, self._items()[:-1])  # Or it is a prefill.
+
+    def has_history(self) -> bool:
+        """Return whether the request's own messages hold a reply. It parses no text."""
+        return self.previous_request() is None and any(
+            resuming.role_of(item) == ASSISTANT or (isinstance(item, dict) and "call_id" in item)
+            for item in self._items()
+        )
+
+    def previous_request(self) -> str | None:
+        """Return the id under which the engine holds the request's history, if it does."""
+        return responses_api.previous_id(self.request) if self.route == RESPONSES_ROUTE else None
+
+    def resume(self, history: History, *, unless_repeated: bool = False) -> None:
+        """Have the engine get a stored history before the request's own messages.
+
+        With `unless_repeated`, a request that already has that history is left as it is.
+        """
+        earlier, own = resuming.without_repeat(history.messages, self._prompts[0])
+        if unless_repeated and own != self._prompts[0]:
+            return
+        self.resumes, self._prompts[0] = history.key, own
+        if self.route == CHAT_ROUTE:
+            self.changes["messages"] = resuming.splice(earlier, self._items(), resuming.role_of)
+            return
+        if self.request.get("instructions"):
+            earlier = [each for each in earlier if not is_instruction(each["role"])]
+        items = list(responses_api.to_items(earlier))
+        self.changes["input"] = resuming.splice(items, self._items(), resuming.role_of)
+
+    def unanswered_exchange(self) -> Exchange:
+        """Return the request as an exchange with an empty reply, to look up where it would go."""
+        return validated(Exchange, **self._given(0), request_id="unanswered", reply="")
 
     def taint(self, foreign_mount: str | None) -> None:
         """Note that the request runs under someone else's mount, if there is one."""
@@ -177,7 +213,7 @@ class RequestContext:
     def _exchanges(self) -> list[Exchange]:
         exchanges: list[Exchange] = []
         requests = self.request_ids()
-        prompts, sampling = self._prompts if requests else [], self._sampling()
+        sampling = self._sampling()
         for index, request_id in requests.items():
             choice = self.reply.choices[index]
             number = index // self._choices_per_prompt()
@@ -188,12 +224,9 @@ class RequestContext:
             )
             reply, reasoning = chat.split_thinking(said, chat.reasoning_text(content))
             exchange = Exchange(
-                time=self.started,
-                model=self.card.model,
+                **self._given(number),
                 request_id=request_id,
-                messages=prompts[number],
                 reply=reply,
-                prefilled=self._is_prefilled(),
                 reasoning=reasoning,
                 tokenizer=self.card.tokenizer,
                 prompt_token_ids=self.reply.prompt_token_ids or choice.prompt_token_ids,
@@ -201,17 +234,33 @@ class RequestContext:
                 sampling=sampling,
                 finish_reason=choice.finish_reason
                 and str(choice.finish_reason)[: limits.LABEL_LENGTH],
-                conversation=self.options.conversation,
-                previous_request=responses_api.previous_id(self.request)
-                if self.route == RESPONSES_ROUTE
-                else None,
-                parent=self.options.parent,
                 name=None if exchanges else self.name,
-                reply_key=self.options.reply,
-                tainted=self.tainted,
             )
             exchanges.append(exchange)
         return exchanges
+
+    def _given(self, number: int) -> dict[str, Any]:
+        """Return the fields of an exchange that are known before its reply, for one prompt."""
+        return {
+            "time": self.started,
+            "model": self.card.model,
+            "messages": self._prompts[number],
+            "prefilled": self._is_prefilled(),
+            "scope": self.options.scope,
+            "conversation": self.options.conversation,
+            "previous_request": self.previous_request(),
+            "resumes": self.resumes,
+            "parent": self.options.parent,
+            "reply_key": self.options.reply,
+            "tainted": self.tainted,
+        }
+
+    def _items(self) -> list[Any]:
+        """Return the request's chat messages or input items, as the client sent them."""
+        if self.route == RESPONSES_ROUTE:
+            return responses_api.input_items(self.request)
+        messages = self.request.get("messages") if self.route == CHAT_ROUTE else None
+        return messages if isinstance(messages, list) else []
 
     def _warn_of(self, omitted: Iterable[str]) -> None:
         if warning := chat.omitted_warning(omitted):

@@ -15,10 +15,11 @@ from pydantic import BaseModel
 
 import manifold
 from manifold import limits, validation
-from manifold.api.mcp.tools import TOOLS, Tool
+from manifold.api.mcp.tools import Tool, offered
 from manifold.errors import InvalidInput, ManifoldError, TooLarge
 from manifold.schemas.base import validated
 from manifold.schemas.responses import ErrorResponse
+from manifold.schemas.scopes import Viewer
 from manifold.store import BaseStore
 
 _MAX_TEXT_LENGTH = 2_000
@@ -35,11 +36,18 @@ _INSTRUCTIONS = (
     "are separate: never report one as the other. A refusal names its cause and its cure, and "
     f"`candidates` are what you may have meant. {_ONLY_DATA}"
 )
+_SCOPED_INSTRUCTIONS = (
+    "Manifold holds what one user has said in earlier conversations. Ask recall a question, or "
+    f"give search_text some words. A refusal names its cause and its cure. {_ONLY_DATA}"
+)
 
 
-def create_server(store: BaseStore, *, allow_writes: bool = False) -> Server[Any]:
-    """Build an MCP server on a local or a remote store."""
-    tools = {tool.name: tool for tool in TOOLS if tool.read_only or allow_writes}
+def create_server(
+    store: BaseStore, *, allow_writes: bool = False, scope: str | None = None
+) -> Server[Any]:
+    """Build an MCP server on a local or a remote store. With a `scope`, it shows no other."""
+    is_bound = Viewer.parse(scope) is not None
+    tools = {tool.name: tool for tool in offered(allow_writes=allow_writes, scope=scope)}
 
     async def list_tools(context: object, page: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=list(map(_describe, tools.values())))
@@ -53,7 +61,7 @@ def create_server(store: BaseStore, *, allow_writes: bool = False) -> Server[Any
     return Server(
         "manifold",
         version=manifold.__version__,
-        instructions=_INSTRUCTIONS,
+        instructions=_SCOPED_INSTRUCTIONS if is_bound else _INSTRUCTIONS,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
@@ -83,7 +91,7 @@ def _describe(tool: Tool) -> types.Tool:
         annotations=types.ToolAnnotations(
             read_only_hint=tool.read_only,
             destructive_hint=tool.destructive,
-            idempotent_hint=True,
+            idempotent_hint=tool.idempotent,
             open_world_hint=False,
         ),
     )

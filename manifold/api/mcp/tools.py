@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, create_model
@@ -16,6 +17,7 @@ from manifold.schemas.literals import PropositionKind
 from manifold.schemas.mounts import Receipt
 from manifold.schemas.responses import BoundTurns
 from manifold.schemas.states import State, ref_text
+from manifold.schemas.turns import Turn
 from manifold.store import BaseStore
 
 _RECEIPTS_SHOWN = 20
@@ -24,6 +26,7 @@ RefText = Annotated[
     str,
     Field(description="A name, an id (8 digits or more) or a request id. REF@31 picks a layer."),
 ]
+OneScope = Annotated[str | None, Field(description="Keep to this user's words.")]
 Count = Annotated[int, Field(ge=1, le=limits.TOOL_ITEMS, strict=True)]
 """A number of results that fits in an agent's context."""
 
@@ -40,6 +43,17 @@ class Tool:
     """Takes the store, and the checked arguments by name."""
     read_only: bool = True
     destructive: bool = False
+    idempotent: bool = True
+
+    def bound_to(self, scope: str) -> "Tool":
+        """Return the tool with its argument `scope` fixed, and out of an agent's reach."""
+        fields: dict[str, Any] = {
+            name: (field.annotation, field)
+            for name, field in self.arguments.model_fields.items()
+            if name != "scope"
+        }
+        arguments = create_model(self.name, __base__=Request, **fields)
+        return replace(self, arguments=arguments, run=partial(self.run, scope=scope))
 
 
 def from_operation(
@@ -114,17 +128,34 @@ class StateDetails(Record):
     receipts: list[Receipt] = Field(description=f"The newest {_RECEIPTS_SHOWN}, oldest first.")
 
 
-def show(store: BaseStore, ref: RefText, with_turns: bool = True) -> StateDetails:
+def show(
+    store: BaseStore, ref: RefText, with_turns: bool = True, scope: OneScope = None
+) -> StateDetails:
     """Get a State's provenance, the prompts and reply that it was captured on, and its receipts.
 
     A receipt records a mount of the State, or one that it was captured under. `verified` means
     that the engine's counter showed the write, not that it had any effect. `reported` means that
     the store was told so, and did not see the engine.
     """
-    state = store.get(ref)
+    state = store.get(ref, scope=scope)
     turns = store.backend.call(operations.bound_turns, state.id) if with_turns else None
     receipts = store.receipts(state, limit=_RECEIPTS_SHOWN)
+    if scope is not None and state.conversation is None:
+        receipts = []  # Every scope may mount it, and its receipts name their requests.
     return StateDetails(state=state, turns=turns, receipts=receipts)
+
+
+def remember(
+    store: BaseStore,
+    text: Annotated[str, Field(description="One statement, as the user would make it.")],
+    scope: OneScope = None,
+) -> Turn:
+    """Store a statement, which `recall` and `search_text` find from now on.
+
+    It counts as the user's own word, so store what you were told and never a guess. Write a whole
+    sentence that names its subject. To correct one, state the new fact; no tool takes one back.
+    """
+    return store.remember(text, scope=scope or None)
 
 
 def link(store: BaseStore, parent: RefText, child: RefText) -> responses.EdgeList:
@@ -141,7 +172,7 @@ def _require_text_or_ref(arguments: Mapping[str, Any]) -> None:
         raise InvalidInput("There is nothing to recall by. Give `text`, `ref` or both.")
 
 
-_TEXT_FILTERS = ("speaker", "conversation", "within")
+_TEXT_FILTERS = ("speaker", "conversation", "within", "scope")
 _TEXT_OVERRIDES = {
     "kind": (
         FailFastList[PropositionKind] | None,
@@ -181,16 +212,18 @@ TOOLS = (
     from_operation(
         "recall",
         operations.recall,
-        """Find States that a model could mount, by `text`, by nearness to `ref`, or by both.
+        """Find what was said that answers the question `text`, or States near `ref`, or both.
 
-        Each offer has its evidence, and a `mount` plan or the `reason` that it has none. This
+        Each offer's `evidence` has the turn, and `superseded_by` if a later statement replaced it.
+        Its `state` is null if the turn has none. It has a `mount` plan or else a `reason`. This
         mounts nothing, and a plan is no promise that the model would remember anything. Scores
         order the offers of one query and are no probabilities. A match is not descent: `within`
         keeps to a State's recorded ancestors, and is refused if its ancestry is `unknown` or
         `broken`.
         """,
         ("text", "ref", "model", "layer", "engine_kind", *_TEXT_FILTERS),
-        _TEXT_OVERRIDES,
+        _TEXT_OVERRIDES
+        | {"stateless": (bool, Field(True, description="Also turns with no State."))},
         check=_require_text_or_ref,
     ),
     from_operation(
@@ -229,4 +262,13 @@ TOOLS = (
         destructive=True,
     ),
     from_function(link, read_only=False),
+    replace(from_function(remember, read_only=False), idempotent=False),
 )
+
+
+def offered(*, allow_writes: bool, scope: str | None) -> list[Tool]:
+    """List a server's tools. One that is bound to a scope lacks those that see the whole store."""
+    tools = [tool for tool in TOOLS if tool.read_only or allow_writes]
+    if scope is None:
+        return tools
+    return [tool.bound_to(scope) for tool in tools if "scope" in tool.arguments.model_fields]

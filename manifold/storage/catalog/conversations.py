@@ -8,10 +8,22 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from manifold.schemas.scopes import Viewer
+from manifold.schemas.turns import Conversation
 from manifold.storage.catalog.database import EACH, Database, each
 
 _TURNS_JOIN = "turns t CROSS JOIN conversations c ON c.name = t.conversation"
 _LAST_TURN = "(SELECT key FROM main.turns WHERE conversation = name ORDER BY position DESC LIMIT 1)"
+_FIELDS = {
+    "name": "c.name",
+    "scope": "c.scope",
+    "turns": "t.position + 1",
+    "states": "(SELECT count(DISTINCT s.id) FROM main.turns r CROSS JOIN main.bindings b "
+    "ON b.turn = r.key CROSS JOIN main.states s ON s.id = b.state WHERE r.conversation = c.name)",
+    "started": "(SELECT time FROM turns WHERE conversation = c.name AND position = 0)",
+    "updated": "t.time",
+    "branched_from": "(SELECT conversation || '#' || (position + 1) FROM turns "
+    "WHERE key = c.origin)",
+}
 
 
 class ConversationRow(NamedTuple):
@@ -54,6 +66,17 @@ class Conversations:
             "ORDER BY last DESC LIMIT ?",
             *(*(viewer or ()), before, limit),
         )
+
+    def describe(self, last_turns: Iterable[int]) -> list[Conversation]:
+        """Build the public records of the conversations that end with these turns, in order."""
+        sql = f"SELECT {', '.join(_FIELDS.values())} FROM json_each(?) CROSS JOIN {_TURNS_JOIN}"
+        rows = self._db.all(f"{sql} WHERE t.key = value", each(last_turns))
+        return [Conversation(**dict(zip(_FIELDS, row, strict=True))) for row in rows]
+
+    def turn_keys(self, name: str) -> list[int]:
+        """Return a conversation's turns, in order."""
+        sql = "SELECT key FROM main.turns WHERE conversation = ? ORDER BY position"
+        return self._db.column(sql, name)
 
     def count(self, viewer: Viewer | None) -> int:
         where = "1" if viewer is None else "scope IS ?"
@@ -143,11 +166,10 @@ class Conversations:
         """
         with self._db.transaction():
             own, ends = self.of_turn(turn), self.line(turn)
-            sql = "SELECT key FROM main.turns WHERE conversation = ? AND position > ?"
             return [
                 key
                 for row in self.in_trees([own.tree] if own else [])
-                for key in self._db.column(sql, row.name, ends.get(row.name, -1))
+                for key in self.turn_keys(row.name)[ends.get(row.name, -1) + 1 :]
             ]
 
     def _select(self, where: str, *parameters: object) -> list[ConversationRow]:

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from manifold.schemas import names
+from manifold.schemas.scopes import Viewer
 from manifold.storage.catalog.database import EACH, Database, each
 from manifold.storage.catalog.text_index import TextIndex
 
@@ -22,6 +23,12 @@ _CONTENTS: dict[Holder, str] = {
     "artifact": "SELECT kind || ' ' || id, CAST(record AS BLOB) FROM artifacts UNION ALL "
     "SELECT kind || ' ' || id, content FROM artifacts",
 }
+_SCOPE_OF = (
+    "coalesce((SELECT c.scope FROM main.turns t CROSS JOIN conversations c "
+    "ON c.name = t.conversation WHERE t.key = {0}), "
+    "(SELECT f.scope FROM forgotten_turns f WHERE f.turn = {0}))"
+)
+"""SQL for the scope of a turn, which may have been forgotten."""
 
 
 class Reach(IntEnum):
@@ -42,8 +49,8 @@ class Outline(NamedTuple):
     reply: int | None
     previous: int | None
     requests: list[str]
-    parents: list[str]
-    """The refs and requests that it branches from."""
+    parents: list[str | int]
+    """The refs, requests and turns that it branches from."""
     text_digest: str | None
     other_digests: list[str]
     """Those of its place in its conversation, and of the histories that end with it."""
@@ -88,12 +95,17 @@ class Erasures:
             each(turns),
         )
 
-    def has_touched(self, conversation: str) -> bool:
-        """Return whether any turn of a conversation was erased, even if it is forgotten since."""
+    def has_touched(self, conversation: str, scope: str | None) -> bool:
+        """Return whether a conversation, even if forgotten, has an erasure that binds a scope."""
         turns = "SELECT key FROM turns WHERE conversation = ?1"
         forgotten = "SELECT turn FROM forgotten_turns WHERE conversation = ?1"
         keys = [*self._db.column(turns, conversation), *self._db.column(forgotten, conversation)]
-        return bool(self.among(keys))
+        return not {None, scope}.isdisjoint(self.scopes_of(self.among(keys)))
+
+    def scopes_of(self, turns: Iterable[int]) -> set[str | None]:
+        """Return the scopes of these turns, which may have been forgotten."""
+        sql = f"SELECT DISTINCT {_SCOPE_OF.format('given.value')} FROM json_each(?) given"
+        return set(self._db.column(sql, each(turns)))
 
     def restore_text(self, turn: int, text: str) -> None:
         """Give an erased turn its text back, and queue it for indexing."""
@@ -123,10 +135,14 @@ class Erasures:
         sql = f"SELECT digest, turn FROM erased_digests WHERE turn IN {EACH}"
         return self._db.all(sql, each(turns))
 
-    def barred_digests(self, digests: Iterable[str]) -> set[str]:
-        """Return those of these digests whose words are to be kept out."""
-        sql = f"SELECT digest FROM erased_digests WHERE digest IN {EACH} AND NOT is_shared"
-        return set(self._db.column(sql, each(digests)))
+    def barred_digests(self, digests: Iterable[str], viewer: Viewer | None) -> set[str]:
+        """Return those of these digests whose words are to be kept out of a viewer's scope.
+
+        An erasure binds its own scope. One of unscoped words binds all, as they may be anyone's.
+        """
+        sql = f"SELECT digest, {_SCOPE_OF.format('d.turn')} FROM erased_digests d"
+        rows = self._db.all(f"{sql} WHERE digest IN {EACH} AND NOT is_shared", each(digests))
+        return {digest for digest, scope in rows if not viewer or scope in (None, viewer.scope)}
 
     def turns_with_digests(self, digests: Iterable[str]) -> list[int]:
         """Return the erased turns that had any of these digests."""
@@ -193,6 +209,27 @@ class Erasures:
         )
         return [Outline(turn, *json.loads(outline)) for turn, outline in rows]
 
+    def forgotten_scope(self, conversation: str) -> str | None:
+        """Return the scope of the last conversation of this name to be forgotten, if it had one."""
+        sql = "SELECT scope FROM forgotten_turns WHERE conversation = ? ORDER BY turn DESC LIMIT 1"
+        scope: str | None = self._db.value(sql, conversation)
+        return scope
+
+    def forks(self, conversation: str | None = None) -> list[tuple[int, int]]:
+        """Return (turn, reply) for each branch's first reply, or this branch's, and what it read.
+
+        Those turns are its origin, the reply that the origin belongs to, and the reply before.
+        """
+        rows = self._db.all(
+            "SELECT coalesce(f.reply, f.key), c.origin, o.reply, (SELECT max(key) FROM main.turns "
+            "WHERE conversation = o.conversation AND key = reply AND position < o.position) "
+            "FROM conversations c CROSS JOIN turns f ON f.conversation = c.name AND f.position = 0 "
+            "LEFT JOIN turns o ON o.key = c.origin "
+            f"WHERE c.origin NOT NULL AND {'c.name = ?' if conversation else '? IS NULL'}",
+            conversation,
+        )
+        return [(turn, reply) for reply, *read in rows for turn in set(read) if turn]
+
     def branch_points(self) -> list[tuple[str, int]]:
         """Return (ref or request, reply) for each reply that branches, with or without a State."""
         rows = self._db.all(
@@ -228,15 +265,13 @@ class Erasures:
             f"SELECT digest, turn FROM histories WHERE turn IN {EACH}", each(replies)
         )
 
-    def openings_in_use(self, openings: Iterable[str]) -> set[str]:
-        """Return those of these digests that open an exchange of which nothing is erased."""
-        return set(
-            self._db.column(
-                f"SELECT opening FROM exchanges e WHERE opening IN {EACH} AND NOT EXISTS "
-                "(SELECT 1 FROM turns CROSS JOIN erased_turns x ON x.turn = key "
-                "WHERE reply = e.turn)",
-                each(openings),
-            )
+    def openings_in_use(self, openings: Iterable[str]) -> list[tuple[int, str]]:
+        """Return (reply, digest) where one of these opens an exchange that has nothing erased."""
+        return self._db.all(
+            f"SELECT e.turn, opening FROM exchanges e WHERE opening IN {EACH} AND NOT EXISTS "
+            "(SELECT 1 FROM turns CROSS JOIN erased_turns x ON x.turn = key "
+            "WHERE reply = e.turn)",
+            each(openings),
         )
 
     # Copies

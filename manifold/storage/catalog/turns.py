@@ -26,6 +26,10 @@ _TURN_STATES_JOIN = (
     "CROSS JOIN spaces p ON p.key = s.space"
 )
 _OWN_TURN = "coalesce(json_extract(b.seen, '$[#-1][1]'), b.turn)"
+_IS_IN_SCOPE = (
+    "EXISTS (SELECT 1 FROM main.turns t CROSS JOIN conversations c ON c.name = t.conversation "
+    "WHERE t.key = {} AND c.scope IS {})"
+)
 _HISTORIES_PER_READ = 64
 
 
@@ -362,8 +366,8 @@ class Exchanges:
     def by_id(self, exchange_id: str) -> ExchangeRow | None:
         return next(iter(self._select("id = ?", exchange_id)), None)
 
-    def with_history(self, digest: str, label: str | None) -> Iterator[History]:
-        """Yield the histories with this digest, and with this label if one is given.
+    def with_history(self, digest: str, label: str | None, scope: str | None) -> Iterator[History]:
+        """Yield a scope's histories with this digest, and with this label if one is given.
 
         They are read as they are asked for, since any number may begin with the same greeting.
         """
@@ -371,17 +375,22 @@ class Exchanges:
             f"SELECT {_EXCHANGE_COLUMNS}, h.prompt, h.reply FROM histories h "
             "CROSS JOIN exchanges e ON e.turn = h.turn AND e.own_turn = h.own_turn "
             "WHERE h.digest = ?1 AND h.turn > ?2 AND (?3 IS NULL OR e.label = ?3) "
-            "ORDER BY h.turn LIMIT ?4"
+            f"AND {_IS_IN_SCOPE.format('h.turn', '?5')} ORDER BY h.turn LIMIT ?4"
         )
         after = 0
-        while rows := self._db.all(sql, digest, after, label, _HISTORIES_PER_READ):
+        while rows := self._db.all(sql, digest, after, label, _HISTORIES_PER_READ, scope):
             for *row, prompt, reply in rows:
                 yield History(exchange := ExchangeRow(*row), prompt, decode_pieces(reply))
             after = exchange.turn
 
-    def with_reply_key(self, reply_key: str) -> list[ExchangeRow]:
-        """Return the passes of one reply, newest first."""
-        return self._select("reply_key = ? ORDER BY turn DESC, own_turn DESC", reply_key)
+    def with_reply_key(self, reply_key: str, scope: str | None) -> list[ExchangeRow]:
+        """Return the passes of one reply in a scope, newest first."""
+        where = f"reply_key = ? AND {_IS_IN_SCOPE.format('e.turn', '?')}"
+        return self._select(f"{where} ORDER BY turn DESC, own_turn DESC", reply_key, scope)
+
+    def any_resumed(self) -> bool:
+        """Return whether any exchange had a stored history put before its own messages."""
+        return bool(self._db.value("SELECT 1 FROM main.exchanges WHERE resumes NOT NULL LIMIT 1"))
 
     def of_turn(self, own_turn: int) -> ExchangeRow | None:
         """Return the exchange that gave this turn, which may be an early pass of a reply."""

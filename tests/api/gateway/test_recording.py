@@ -171,7 +171,7 @@ def test_of_two_requests_for_one_name_the_first_gets_it(gateway, monkeypatch, is
     first = gateway.send(fresh(), {"late": True}, name=name).parse().id
     if is_overdue:
         monkeypatch.setattr("manifold.api.gateway.outbox._OVERDUE_SECONDS", 0)
-        until(lambda: not gateway.outbox.has_pending_name(name))
+        until(lambda: not gateway.outbox.has_pending_name(name, None))
     second = gateway.send(fresh(), name=name)
     assert "gets no name" in second.headers["x-manifold-warning"]
     write_deposit(gateway.engine.captures, first)

@@ -27,6 +27,7 @@ ALTER TABLE aliases ADD COLUMN scope TEXT;
 
 -- The turn whose history was put before the messages that the client sent.
 ALTER TABLE exchanges ADD COLUMN resumes INTEGER;
+CREATE INDEX resumed_exchanges ON exchanges (resumes) WHERE resumes IS NOT NULL;
 
 -- A name is now unique only within a scope.
 DROP INDEX states_by_name;

@@ -1,0 +1,138 @@
+"""`store.history`: the messages that led to a State or a turn, or an error if any is in doubt."""
+
+import re
+from collections.abc import Iterable
+
+from manifold import validation
+from manifold.codecs import chat
+from manifold.errors import Conflict, NoAncestry
+from manifold.lineage import ancestry
+from manifold.runs import prompts
+from manifold.runs.prompts import Continuation
+from manifold.schemas.exchanges import ASSISTANT
+from manifold.schemas.scopes import Viewer
+from manifold.schemas.states import Ref, State, ref_text
+from manifold.schemas.turns import History
+from manifold.storage import Storage, refs, scopes
+from manifold.storage.catalog.edges import EdgeRow
+from manifold.storage.catalog.turns import TurnRow
+
+_TURN_LABEL = re.compile(r"(.+)#([0-9]{1,18})", re.DOTALL)
+_CANDIDATES_SHOWN = 8
+
+
+def read(storage: Storage, ref: Ref, viewer: Viewer | None) -> History:
+    """Return the messages up to what a ref means. `Store.history` documents the errors."""
+    text = ref_text(ref)
+    with storage.read():
+        if state := refs.lookup(storage, text, viewer):
+            turn = _reply_of(storage, state)
+        else:
+            turn = _find_turn(storage, text, viewer)
+        return of_turn(storage, turn)
+
+
+def of_turn(storage: Storage, turn: TurnRow) -> History:
+    """Return the messages up to a turn. Call it inside a read."""
+    label, found = storage.turns.label(turn.key), prompts.up_to(storage, turn)
+    if not found.is_whole:
+        raise NoAncestry(
+            f"Part of what came before {label} is not in the store: it was forgotten or never "
+            "recorded, or its `parent` fits no turn. Ingest that conversation, or go on from "
+            "another State."
+        )
+    if is_erased(storage, found):
+        raise NoAncestry(f"The history of {label} has an erased turn. Go on from before that.")
+    _require_uncut(storage, turn, label)
+    messages = chat.to_messages((role(each.turn), each.turn.text) for each in found.messages)
+    return History(messages=messages, turn=turn.record(), key=turn.key)
+
+
+def is_erased(storage: Storage, history: Continuation) -> bool:
+    """Return whether any of these messages has lost its words."""
+    return bool(storage.erasures.among(each.piece.turn for each in history.messages))
+
+
+def role(turn: TurnRow) -> str:
+    """Return a turn's role in a chat. Of speakers with names, the one who replies is the model."""
+    speaker = turn.speaker.casefold()
+    if speaker in chat.MODEL_SPEAKERS:
+        return ASSISTANT
+    if speaker in chat.PROMPT_SPEAKERS:
+        return "user" if speaker == "human" else speaker
+    return ASSISTANT if turn.reply == turn.key else "user"
+
+
+def _reply_of(storage: Storage, state: State) -> TurnRow:
+    """Return a State's own turn, if every turn edge above the State can be followed."""
+    if (turn := storage.turns.reply_of(state.id)) is None:
+        raise NoAncestry(
+            f"No conversation is recorded for {state}, so it has no history. Ingest a transcript "
+            "that names its request."
+        )
+    for edge, is_followed in storage.edges.reachable(state.id, "up", ["turn"]):
+        if not is_followed and not _lacks_only_a_capture(storage, edge):
+            gap = ancestry.explain_gap(storage, edge, "up")
+            raise NoAncestry(
+                f"The history of {state} has a gap: {gap.missing} {gap.reason}. To go by the "
+                f"stored turns alone, ask for {storage.turns.label(turn.key)}."
+            )
+    return turn
+
+
+def _lacks_only_a_capture(storage: Storage, edge: EdgeRow) -> bool:
+    """Return whether a gap is a reply that left no State, before a request that Manifold saw."""
+    child = storage.turns.reply_of(edge.child)
+    is_recorded = child is not None and storage.exchanges.of_turn(child.key) is not None
+    return is_recorded and edge.gap in ("late", "unrecorded")
+
+
+def _find_turn(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow:
+    """Find the turn that a reply's id, a turn's id or a label such as `chat#4` means."""
+    if scopes.visible(storage, storage.states.tombstones_by_ref(text), viewer):
+        raise refs.not_found(storage, text, viewer)
+    keys = [row.own_turn for row in storage.exchanges.of_requests([text])]
+    keys = keys or [turn for turn, _ in storage.turns.replies_for_requests([text])]
+    found = [*storage.turns.by_keys(keys), *storage.turns.with_id(text)]
+    if match := _TURN_LABEL.fullmatch(text):
+        name = storage.conversations.known_as(match[1], viewer) if viewer else match[1]
+        found += filter(None, [storage.turns.at(name, int(match[2]) - 1) if name else None])
+    turns = _visible(storage, found, viewer)
+    if not turns:
+        raise refs.not_found(storage, text, viewer)
+    if len(turns) > 1:
+        labels = [storage.turns.label(turn.key) for turn in turns[:_CANDIDATES_SHOWN]]
+        raise Conflict(
+            f"{validation.quoted(text)} fits {len(turns):,} turns. Name one, such as {labels[0]}.",
+            labels,
+        )
+    return turns[0]
+
+
+def _visible(storage: Storage, turns: Iterable[TurnRow], viewer: Viewer | None) -> list[TurnRow]:
+    by_key = {turn.key: turn for turn in turns}
+    if viewer is None:
+        return list(by_key.values())
+    scope_of = storage.conversations.scopes_of(by_key)
+    return [by_key[key] for key in sorted(scope_of) if scope_of[key] == viewer.scope]
+
+
+def _require_uncut(storage: Storage, turn: TurnRow, label: str) -> None:
+    """Raise NoAncestry if the user has cut an edge between two replies of a turn's line."""
+    keys = [
+        key
+        for name, end in storage.conversations.line(turn.key).items()
+        for key in storage.conversations.turn_keys(name)[: end + 1]
+    ]
+    states = storage.turns.bound_states(keys)
+    if not (cuts := storage.edges.cuts(states)):
+        return
+    # An edge to a reply that has no State names its request, or its turn.
+    parents = {*states, *map(storage.turns.label, keys)}
+    parents.update(request for key in keys for request in storage.turns.requests(key))
+    for child, parent in cuts:
+        if parent in parents:
+            raise NoAncestry(
+                f"The history of {label} ends at a cut edge, above {child[:8]}. Go on from before "
+                "that, or ingest its transcript with --restore."
+            )
