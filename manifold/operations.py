@@ -23,12 +23,13 @@ from manifold.schemas import responses, tensors
 from manifold.schemas.backup import Status
 from manifold.schemas.base import FailFastList, Label
 from manifold.schemas.erasure import Erasure
-from manifold.schemas.exchanges import Recorded, Recording
+from manifold.schemas.exchanges import MemoryQuery, Recorded, Recording
 from manifold.schemas.exports import Places
 from manifold.schemas.health import Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.lineage import Edge, Walk
 from manifold.schemas.literals import ConversationFilter, EdgeKind, Metric, Policy, RowMetric, Site
+from manifold.schemas.memories import FoundPassages, Recalled
 from manifold.schemas.mounts import MountReport, Receipt, require_verified
 from manifold.schemas.recall import RecallQuery, TextQuery
 from manifold.schemas.recipes import Derivation, Derived
@@ -340,6 +341,22 @@ def search_text(local: LocalBackend, query: TextQuery) -> responses.TextHits:
 def recall(local: LocalBackend, query: RecallQuery) -> responses.OfferList:
     """Find States of the caller's space, each with its evidence and a mount plan or a reason."""
     return responses.OfferList(offers=local.retriever.offers(query))
+
+
+@operation("POST", "/v1/recall/passages", "recall", json=True, read_only=True)
+def find_passages(local: LocalBackend, query: MemoryQuery) -> FoundPassages:
+    """Find the passages to put before a model for a chat request, each with its rows."""
+    from manifold.runs import recalling
+
+    return recalling.find(local.storage, local.retriever.memories, query)
+
+
+@operation("GET", "/v1/recalled", "recall")
+def recalled(local: LocalBackend, ref: str, scope: SeenFrom = None) -> Recalled:
+    """Get the passages that were recalled for a reply, and how they were delivered."""
+    from manifold.runs import recalling
+
+    return recalling.read(local.storage, ref, Viewer.parse(scope))
 
 
 @operation("GET", "/v1/turns", "recall")

@@ -32,6 +32,7 @@ from manifold.schemas.literals import (
     CapturePolicy,
     CaptureSpan,
     ConversationFilter,
+    DeliveryMode,
     Dtype,
     EngineKind,
     ExportFormat,
@@ -45,6 +46,7 @@ from manifold.schemas.literals import (
     RowMetric,
     Site,
 )
+from manifold.schemas.memories import Recalled
 from manifold.schemas.mounts import MountReport, Mounts, Receipt
 from manifold.schemas.recall import Kinds, Offer, RecallQuery, TextHit, TextQuery
 from manifold.schemas.recipes import Derivation, Derived, Recipe
@@ -890,6 +892,8 @@ class BaseStore:
         mount: Mounts = (),
         *,
         conversation: str | None = None,
+        recall: bool = False,
+        deliver: DeliveryMode | None = None,
         resume: Ref | None = None,
         scope: str | None = None,
         parent: Ref | None = None,
@@ -915,6 +919,10 @@ class BaseStore:
             mount: A ref, a `Mount`, an offer or a plan from `recall`, a fitted adapter, or a list
                 of them, which stack in order.
             conversation: A conversation to go on with. Text is then the user's next turn in it.
+            recall: Give the model what was said earlier in `scope` that answers the user's last
+                message. Text is then a user's message.
+            deliver: Give that as a `state` or as `text`. The default is a State only on the models
+                where that is known to work. If `state` is not possible, a warning says why.
             resume: Go on from this State, reply or turn, as a new branch. The prompt follows its
                 `history`, and `conversation` only names the branch.
             scope: Whose conversation it is. Refs and names are looked up in that scope, and
@@ -935,7 +943,8 @@ class BaseStore:
             logits: Also return the logits, `[tokens, vocabulary]`. They are not stored.
 
         Returns:
-            The reply, with its States and a receipt for each mount.
+            The reply, with its States, a receipt for each mount, and what was `recalled`. A chat
+            also stores a memory trace, unless it chooses its own capture and does not recall.
 
         Raises:
             NoAncestry: The history of `resume` has a gap.
@@ -954,6 +963,8 @@ class BaseStore:
             stop=stop,
             forced=forced,
             logits=logits,
+            recall=recall,
+            deliver=deliver,
         )
         place = validated(
             runner.Place,
@@ -966,8 +977,21 @@ class BaseStore:
         readers = runner.Readers(
             lambda label, seen: self.backend.call(operations.chat_history, label, seen),
             lambda ref, seen: self.backend.call(operations.get_history, ref, seen),
+            lambda query: self.backend.call(operations.find_passages, query),
         )
         return runner.generate(self, engine, prompt, mount, place, options, readers)
+
+    def recalled(self, ref: Ref, *, scope: str | None = None) -> Recalled:
+        """Get the passages that were recalled for a reply, and how they were delivered.
+
+        Args:
+            ref: A State of the reply, the reply's id, or its turn, such as `chat#4`.
+            scope: Find only this scope's, or with `""` only what has no scope.
+
+        Raises:
+            NotFound: Nothing fits the ref.
+        """
+        return self.backend.call(operations.recalled, ref_text(ref), scope)
 
     def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
         """List the newest receipts of mounts, oldest first.

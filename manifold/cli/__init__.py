@@ -47,7 +47,7 @@ SECTIONS = {
     "Find them by what was said": ("recall", "find", "turns", "forget", "propositions", "eval"),
     "Conversations": ("conversations", "history", "scope", "remember"),
     "Lineage": ("ancestors", "descendants", "path", "common", "link", "unlink", "root"),
-    "Run a model": ("capture", "generate", "receipts", "engine", "gateway"),
+    "Run a model": ("capture", "generate", "recalled", "receipts", "engine", "gateway"),
     "Study it": ("experiment", "geometry", "map", "adapter"),
     "Keep them safe": ("push", "pull", "status", "snapshots", "verify"),
     "For agents": ("mcp",),

@@ -22,7 +22,7 @@ Format = Literal["tree", "dot", "graphml"]
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print it.")]
 Kinds = Annotated[
     list[str] | None,
-    typer.Option("--kind", help="Follow only declared, turn, mount, derived or mapped edges."),
+    typer.Option("--kind", help="Only declared, turn, mount, recalled, derived or mapped edges."),
 ]
 
 

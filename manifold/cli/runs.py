@@ -1,4 +1,4 @@
-"""`manifold capture`, `generate` and `receipts`."""
+"""`manifold capture`, `generate`, `recalled` and `receipts`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +9,12 @@ import typer
 import manifold
 from manifold.cli import options, terminal
 from manifold.cli.session import Session, command
-from manifold.schemas.literals import CapturePolicy, CaptureSpan, MountMode
+from manifold.schemas.literals import CapturePolicy, CaptureSpan, DeliveryMode, MountMode
 from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.engines.protocol import Prompt
+    from manifold.schemas.memories import Recalled
     from manifold.schemas.mounts import Receipt
     from manifold.schemas.runs import Run
     from manifold.schemas.states import State
@@ -107,6 +108,12 @@ def generate(
     ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send it as a user's message.")] = False,
     conversation: Annotated[str | None, typer.Option(help="Begin or go on with this chat.")] = None,
+    recall: Annotated[
+        bool, typer.Option("--recall", help="Give the model what was said earlier that answers it.")
+    ] = False,
+    deliver: Annotated[
+        DeliveryMode | None, typer.Option(help="How. Default: state where that is known to work.")
+    ] = None,
     resume: Annotated[
         str | None, typer.Option(metavar="REF", help="Go on from there, as a new branch.")
     ] = None,
@@ -174,6 +181,8 @@ def generate(
                 *(manifold.Mount(each, positions=mount_positions, **settings) for each in sources),
             ],
             conversation=conversation,
+            recall=recall,
+            deliver=deliver,
             resume=resume,
             scope=scope,
             parent=parent,
@@ -190,12 +199,25 @@ def generate(
         )
     session.show(run, run.text.split("\n"))
     if not session.as_json:  # On standard error, so that the reply alone can be piped.
+        for line in _recalled_lines(run.recalled) if run.recalled else ():
+            terminal.warn(line)
         for receipt in run.receipts:
             terminal.warn(f"Mounted {_describe_receipt(receipt)}.")
         if run.resumed:
             terminal.warn(f"Resumed by {run.resumed}, in the conversation {run.conversation}.")
         terminal.warn(f"Captured {_captured(run)}.")
     _print_warnings([run])
+
+
+@command(app)
+def recalled(
+    session: Session,
+    ref: Annotated[str, typer.Argument(help="A State, a reply's id, or a turn such as chat#4.")],
+    scope: Annotated[str | None, typer.Option(help="Only this scope's; '' for none.")] = None,
+) -> None:
+    """Show what was recalled for a reply, and how it was delivered."""
+    found = session.open().recalled(ref, scope=scope)
+    session.show(found, _recalled_lines(found))
 
 
 @command(app)
@@ -249,6 +271,20 @@ def _excerpt(prompt: "Prompt") -> str:
 def _print_warnings(runs: list["Run"]) -> None:
     for warning in dict.fromkeys(warning for run in runs for warning in run.warnings):
         terminal.warn(warning)
+
+
+def _recalled_lines(found: "Recalled") -> Iterator[str]:
+    if not (count := len(found.passages) + found.forgotten):
+        yield "Nothing was recalled."
+        return
+    ways = {"state": "as a State", "text": "as text", None: "under an UNVERIFIED mount"}
+    summary = f"Recalled {counted(count, 'passage')} {ways[found.delivered]}."
+    yield f"{summary} {found.reason}" if found.reason else summary
+    for each in found.passages:
+        said = " ".join(each.text.split()) or "(erased)"
+        yield f"  {each.turn.conversation}#{each.turn.position} {each.turn.speaker}: {said}"
+    if found.forgotten:
+        yield f"  {found.forgotten:,} of a conversation that is forgotten, or in another scope"
 
 
 def _describe_sampling(settings: "SamplingSettings") -> str:

@@ -33,7 +33,7 @@ _KNOWN_FIELDS = CONTENT_FIELDS | {"role", "name", "id", "type", "status", "index
 _KNOWN_FIELDS |= {"annotations", "cache_control", "provider_specific_fields", "parsed", "channel"}
 _FIELD = "field "
 
-_TOOL_SPEAKERS = {
+TOOL_SPEAKERS = {
     "tool",
     "function",
     "observation",
@@ -42,7 +42,7 @@ _TOOL_SPEAKERS = {
     "function_response",
 }
 _CALLING_SPEAKERS = {"function_call", "tool_call"}
-PROMPT_SPEAKERS = frozenset({"user", "human", "system", "developer", *_TOOL_SPEAKERS})
+PROMPT_SPEAKERS = frozenset({"user", "human", "system", "developer", *TOOL_SPEAKERS})
 """The roles of those who prompt a model."""
 _THINKING = re.compile(r"\s*+<(think|thinking)>(.*?)(?:</\1>|\Z)", re.DOTALL)
 # Some chat templates write the opening tag themselves, so that a reply has only the closing one.
@@ -87,7 +87,7 @@ def render(message: Mapping[str, Any]) -> Rendered:
     """Turn an OpenAI-style message into the text of a turn, and the reasoning that led to it."""
     role, body = _role(message), message.get("content")
     is_plain = isinstance(body, str) and len(message.keys() & CONTENT_FIELDS) == 1
-    if is_plain and role not in _TOOL_SPEAKERS and role not in _CALLING_SPEAKERS:
+    if is_plain and role not in TOOL_SPEAKERS and role not in _CALLING_SPEAKERS:
         text = format1_text = escape_surrogates(str(body))
         reasoning, omitted = None, []
     else:
@@ -100,7 +100,7 @@ def render(message: Mapping[str, Any]) -> Rendered:
         reasoning, omitted = reasoning_text(content), content.omitted
     if role in MODEL_SPEAKERS:
         text, reasoning = split_thinking(text, reasoning)
-    if role not in _TOOL_SPEAKERS and (name := str(message.get("name") or "").strip()):
+    if role not in TOOL_SPEAKERS and (name := str(message.get("name") or "").strip()):
         text = tool_text.write_name(escape_surrogates(name), text)
     return Rendered(text, reasoning, None if format1_text == text else format1_text, tuple(omitted))
 
@@ -111,7 +111,7 @@ def gather(message: Mapping[str, Any]) -> content_parts.Content:
     for key in (*REASONING_FIELDS, *REASONING_BLOCK_FIELDS):
         if message.get(key):
             content.add_reasoning(message[key])
-    if role in _TOOL_SPEAKERS:
+    if role in TOOL_SPEAKERS:
         content.add_result(message.get("tool_call_id") or message.get("name"), body)
     else:
         content.add(json_text.readable(body) if role in _CALLING_SPEAKERS and body else body)
@@ -212,7 +212,7 @@ def to_messages(turns: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
             messages.append({"role": ASSISTANT, "content": words, **named, **listed})
         elif role not in (REASONING, TITLE):
             words, results = tool_text.read_results(text, open_calls)
-            if role in _TOOL_SPEAKERS and open_calls and not results:
+            if role in TOOL_SPEAKERS and open_calls and not results:
                 words, results = "", [(open_calls[0], json_text.strict(text))]
             messages += [{"role": "tool", "tool_call_id": i, "content": c} for i, c in results]
             open_calls = [each for each in open_calls if each not in dict(results)]

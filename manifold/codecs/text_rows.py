@@ -69,6 +69,12 @@ def rows_of(metadata: Mapping[str, str], text: str, start: int, end: int) -> lis
     return None
 
 
+def is_within(metadata: Mapping[str, str], texts: Iterable[str]) -> bool:
+    """Return whether a memory trace has rows of nothing but these turns' texts."""
+    held = {entry.digest for text in texts for _, _, entry in _entries_in(metadata, text)}
+    return bool(held) and all(entry.digest in held for entry in _INDEX.validate_json(metadata[KEY]))
+
+
 def _entries_in(metadata: Mapping[str, str], text: str) -> Iterator[tuple[int, int, TextRows]]:
     """Yield the offset, the first row and the entry of each traced text that a turn holds.
 

@@ -164,6 +164,8 @@ class _Eraser:
     states: list[str] = field(default_factory=list)
     spaces: set[int] = field(default_factory=set)
     later_replies: set[int] = field(default_factory=set)
+    recalled_by: list[int] = field(default_factory=list)
+    """The replies that were given erased words as a memory, and still have their own."""
     equal_turns: list[TurnRow] = field(default_factory=list)
     """The turns that stay, though their text is that of an erased turn."""
     scopes: set[str | None] = field(default_factory=set)
@@ -208,6 +210,7 @@ class _Eraser:
         self._erase_states(states, own_requests, later_requests, reach)
         self._erase_lab_copies([*rows, *copies], own_requests)
         self.turns = len(outlines_with_copies)
+        self._find_recalling_replies(outlines_with_copies)
         if copies:
             labels = short_list([turn.key for turn in copies], storage.turns.label)
             self.notes.append(f"Copies that a client had sent as history went too: {labels}.")
@@ -228,8 +231,25 @@ class _Eraser:
         if kinds := [kind for kind in fitted if storage.artifacts.all(kind)]:
             notes.append(f"Any {' or '.join(kinds)} that was made from it is unchanged.")
         return Erasure(
-            state=state, states=self.states, turns=self.turns, remains=found, notes=notes
+            state=state,
+            states=self.states,
+            turns=self.turns,
+            recalled_by=list(map(storage.turns.label, self.recalled_by)),
+            remains=found,
+            notes=notes,
         )
+
+    def _find_recalling_replies(self, outlines: list[Outline]) -> None:
+        """Name the replies that these turns were recalled for, which may have repeated them."""
+        storage = self.storage
+        given = storage.turns.by_keys(storage.recalls.replies_given(o.turn for o in outlines))
+        gone = storage.erasures.among(turn.key for turn in given)
+        self.recalled_by = [turn.key for turn in given if turn.key not in gone]
+        if self.recalled_by:
+            replies = [turn.reply or turn.key for turn in given]
+            self.later_replies |= erased.later_replies(storage, replies)[0]
+            labels = short_list(self.recalled_by, storage.turns.label)
+            self.notes.append(f"It was recalled for replies that keep their own words: {labels}.")
 
     def _find_copies(self, outlines: list[Outline]) -> list[TurnRow]:
         """Return the turns that repeat these in a history that a client sent again.

@@ -11,9 +11,11 @@ from typing import Protocol
 
 import numpy as np
 
+from manifold.codecs import text_rows
 from manifold.lineage import edge_sync
 from manifold.schemas import hashing, names
 from manifold.schemas.exchanges import ASSISTANT
+from manifold.schemas.literals import MEMORY_TIER
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State, StateDraft
 from manifold.schemas.tensors import Array
@@ -265,6 +267,9 @@ def _takes_stored(storage: Storage, state: State, reach: Reach) -> bool:
     if state.rows == 1 or reach > Reach.PROMPT:
         return _takes(reach, state.rows, {}, None)
     details = storage.states.payload(storage.vector_ref(state).seq, np.empty(0))
+    if state.tier == MEMORY_TIER:  # It has no rows of its history, so it stays with its own turns.
+        own = storage.turns.of_state(state.id)
+        return not text_rows.is_within(details.metadata, (turn.text for turn in own))
     return _takes(reach, state.rows, details.metadata, details.positions)
 
 

@@ -1,9 +1,10 @@
-"""Keep turn and mount edges in step with the transcripts, receipts and States in the store.
+"""Keep recorded edges in step with the transcripts, receipts and States in the store.
 
-A transcript joins one reply's request to the next, and a verified receipt joins its source to its
-requests. This module turns those into edges between States, layer by layer. The edges are worked
-out afresh whenever either side changes, so the order in which deposits, transcripts and receipts
-arrive makes no difference. Call all of these inside a write.
+A transcript joins one reply's request to the next, a verified receipt joins its source to its
+requests, and recall joins a quoted turn to the request that was given it. This module turns those
+into edges between States, layer by layer. The edges are worked out afresh whenever either side
+changes, so the order in which deposits, transcripts and receipts arrive makes no difference. Call
+all of these inside a write.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -69,6 +70,7 @@ def relink_around(storage: Storage, requests: Collection[str]) -> None:
     """Relink the replies of requests that have new States, and the replies that follow them."""
     own = [turn for turn, _ in storage.turns.replies_for_requests(requests)]
     later = storage.turns.following(own) + storage.turns.replies_branching_from(requests)
+    later += storage.recalls.last_passes_given(own) if own else []
     relink_replies(storage, own + later)
 
 
@@ -87,6 +89,8 @@ def relink_requests(storage: Storage, requests: Iterable[str]) -> None:
     }
     for capture in captures.values():
         linker.relink(capture)
+    for capture in captures.values():  # Only now is every source among them bound to its turns.
+        _link_recalled(storage, capture)
     ancestry.refresh(storage, captures)
 
 
@@ -113,6 +117,15 @@ def join_forks(storage: Storage, turns: Iterable[int]) -> None:
             storage.conversations.set_origin(name, origin.key)
         elif len(replies := storage.turns.replies_for_requests([ref])) == 1:
             storage.conversations.set_origin(name, replies[0][0])
+
+
+def _link_recalled(storage: Storage, child: CapturedState) -> None:
+    """Add an edge from each turn that a State's request got as text, if that has a State."""
+    sources = storage.recalls.text_sources(child.id)
+    cut = {parent for _, parent in storage.edges.cuts([child.id])} if sources else set()
+    for turn in sources:
+        if (parent := storage.turns.deepest_state(turn, child.model)) and parent not in cut:
+            links.record_edge(storage, EdgeRow(child.id, parent, "recalled"))
 
 
 def _branch_target(
@@ -222,11 +235,13 @@ class _TurnLinker:
             for full_id, state in named_parents.items()
             if request in names.request_id_forms(full_id)
         ]
-        parents = [each for each in captures if each.space == child.space]
+        parents = [each for each in captures if each.is_like(child)]
         if given and not parents:
             return [EdgeRow(child.id, state, "declared") for state in given]
         if not captures:
             return [EdgeRow(child.id, request, "turn", "late")]
-        deepest = max(captures, key=lambda each: (each.layer, each.site == "residual", each.site))
-        parents = parents or [each for each in captures if each.space == deepest.space]
+        deepest = max(
+            captures, key=lambda c: (not c.is_memory, c.layer, c.site == "residual", c.site)
+        )
+        parents = parents or [each for each in captures if each.is_like(deepest)]
         return [EdgeRow(child.id, parent.id, "turn") for parent in parents]

@@ -95,7 +95,7 @@ def resolve_caller(storage: Storage, query: RecallQuery) -> Caller | None:
             f"{'; '.join(map(str, (own or spaces)[:12]))}. States are offered only in their own "
             "space; if this is another name for one, see `manifold model alias`."
         )
-    if query.vector and layer is None and len(own) > 1:
+    if query.vector and layer is None and len(own := storage.models.default_spaces(own)) > 1:
         layers = ", ".join(str(space.layer) for space in own)
         raise InvalidInput(f"{model_name} has States at layers {layers}. Give the vector's layer.")
     if model is None or not own:

@@ -28,7 +28,7 @@ def read(storage: Storage, ref: Ref, viewer: Viewer | None) -> History:
         if state := refs.lookup(storage, text, viewer):
             turn = _reply_of(storage, state)
         else:
-            turn = _find_turn(storage, text, viewer)
+            turn = find_turn(storage, text, viewer)
         return of_turn(storage, turn)
 
 
@@ -87,7 +87,7 @@ def _lacks_only_a_capture(storage: Storage, edge: EdgeRow) -> bool:
     return is_recorded and edge.gap in ("late", "unrecorded")
 
 
-def _find_turn(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow:
+def find_turn(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow:
     """Find the turn that a reply's id, a turn's id or a label such as `chat#4` means."""
     if scopes.visible(storage, storage.states.tombstones_by_ref(text), viewer):
         raise refs.not_found(storage, text, viewer)
@@ -97,7 +97,7 @@ def _find_turn(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow:
     if match := _TURN_LABEL.fullmatch(text):
         name = storage.conversations.known_as(match[1], viewer) if viewer else match[1]
         found += filter(None, [storage.turns.at(name, int(match[2]) - 1) if name else None])
-    turns = _visible(storage, found, viewer)
+    turns = visible(storage, found, viewer)
     if not turns:
         raise refs.not_found(storage, text, viewer)
     if len(turns) > 1:
@@ -109,7 +109,8 @@ def _find_turn(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow:
     return turns[0]
 
 
-def _visible(storage: Storage, turns: Iterable[TurnRow], viewer: Viewer | None) -> list[TurnRow]:
+def visible(storage: Storage, turns: Iterable[TurnRow], viewer: Viewer | None) -> list[TurnRow]:
+    """Keep the turns that a caller sees, each once."""
     by_key = {turn.key: turn for turn in turns}
     if viewer is None:
         return list(by_key.values())

@@ -6,6 +6,7 @@ from manifold import limits, validation
 from manifold.errors import Conflict, Incompatible, InvalidInput
 from manifold.lineage import edge_sync
 from manifold.schemas import names
+from manifold.schemas.literals import MEMORY_TIER
 from manifold.schemas.mounts import MountReport, MountSettings, Receipt
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.storage import Storage, refs
@@ -99,7 +100,7 @@ def _with_children(storage: Storage, receipt: Receipt) -> Receipt:
     for request in receipt.request_ids:
         states = storage.states.by_request(request)
         if len({state.request_id for state in states}) == 1:
-            children += [state.id for state in states]
+            children += [state.id for state in states if state.tier != MEMORY_TIER]
     return receipt.model_copy(update={"children": children})
 
 

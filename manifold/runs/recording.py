@@ -10,10 +10,12 @@ from manifold.runs import erased_history, exchange_writer, receipts, resuming
 from manifold.schemas import names
 from manifold.schemas.exchanges import Exchange, Recorded, Recording
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.literals import DeliveryMode
 from manifold.schemas.states import State
 from manifold.schemas.turns import Turn
 from manifold.storage import Storage, pending_scrubs
 from manifold.storage.catalog.erasures import Reach
+from manifold.storage.catalog.recalls import RecallRow
 
 
 def record(
@@ -49,6 +51,8 @@ def record(
             else receipts.store(storage, mount, reported=False)
             for mount in recording.mounts
         ]
+        for exchange in recording.exchanges:
+            _store_recalled(storage, exchange)
         edge_sync.resolve_branches(storage)
         edge_sync.relink_replies(storage, turns)
         aliases.apply_waiting(storage, report)
@@ -79,6 +83,15 @@ def raise_for_failures(report: IngestReport) -> None:
     """Raise the error of the first deposit that ingest refused, if any."""
     for refusal in report.failed:
         raise error_class(refusal.code)(f"A capture could not be stored. {refusal.reason}")
+
+
+def _store_recalled(storage: Storage, exchange: Exchange) -> None:
+    """Store what was recalled for a stored exchange. Only verified receipts deliver a State."""
+    if (recalled := exchange.recalled) and (row := storage.exchanges.by_id(exchange.id)):
+        mounts = [storage.receipts.by_id(receipt) for receipt in recalled.receipts]
+        is_proven = all(each and each.verified for each in mounts)
+        mode: DeliveryMode | None = "text" if not mounts else "state" if is_proven else None
+        storage.recalls.put(row.own_turn, [RecallRow(*span, mode) for span in recalled.spans])
 
 
 def _bar_erased_words(storage: Storage, exchange: Exchange) -> set[int]:

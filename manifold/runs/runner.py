@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from manifold import validation
-from manifold.codecs import chat, prompt_tables
+from manifold.codecs import chat, memory_frame, message_shapes, prompt_tables
 from manifold.engines.protocol import (
     CaptureParams,
     Completion,
@@ -19,16 +19,26 @@ from manifold.engines.protocol import (
     ModelCard,
     Prompt,
     SamplingParams,
+    capabilities_of,
     is_prefilled,
 )
-from manifold.errors import InvalidInput, NotFound
+from manifold.errors import Incompatible, InvalidInput, NotFound
 from manifold.ingest.sources import SourceFile
-from manifold.runs import mounting, resuming
+from manifold.runs import delivery, mounting, resuming
+from manifold.runs.delivery import Delivery
 from manifold.runs.mounting import RunStore
 from manifold.schemas import names
 from manifold.schemas.base import Record, validated
-from manifold.schemas.exchanges import ASSISTANT, Exchange, Message, Recording
-from manifold.schemas.literals import MEMORY_TIER, CapturePolicy, CaptureSpan
+from manifold.schemas.exchanges import (
+    ASSISTANT,
+    ChatRequest,
+    Exchange,
+    MemoryQuery,
+    Message,
+    Recording,
+)
+from manifold.schemas.literals import MEMORY_TIER, CapturePolicy, CaptureSpan, DeliveryMode
+from manifold.schemas.memories import FoundPassages
 from manifold.schemas.mounts import MountReport, Mounts, require_verified, split_mounts
 from manifold.schemas.runs import Run
 from manifold.schemas.scopes import Scope
@@ -74,6 +84,22 @@ class RunOptions(Record):
     ] = ()
     forced: tuple[int, ...] = ()
     logits: bool = False
+    recall: bool = False
+    deliver: DeliveryMode | None = None
+
+    def require_consistent(self) -> None:
+        """Raise InvalidInput if the settings for recall do not go with the others."""
+        if self.deliver and not self.recall:
+            raise InvalidInput("`deliver` says how to deliver what is recalled. Set `recall` too.")
+        if self.recall and self.policy == "all" and self.span != "reply":
+            raise InvalidInput(
+                "A trace of the prompt would store the recalled words again. Capture the span "
+                "`reply`, or leave `recall` out."
+            )
+
+    def wants_memory_trace(self) -> bool:
+        """Return false if the caller has chosen what to capture, and is not using memory."""
+        return self.recall or self.capture() == CaptureParams()
 
     def capture(self) -> CaptureParams:
         return CaptureParams(self.layers, self.policy, self.span)
@@ -102,10 +128,11 @@ class Place(Record):
 
 
 class Readers(NamedTuple):
-    """The store's reads of a conversation's history and a ref's. Each also takes the scope."""
+    """The store's reads. Those of a conversation's history and a ref's also take the scope."""
 
     conversation: Callable[[str, str], ChatHistory]
     ref: Callable[[str, str], History]
+    passages: Callable[[MemoryQuery], FoundPassages]
 
 
 def generate(
@@ -118,9 +145,12 @@ def generate(
     read: Readers,
 ) -> Run:
     """Generate and record one reply. `Store.generate` documents the arguments."""
+    options.require_consistent()
     scope, name = place.scope, place.name
     details: dict[str, Any] = {"scope": scope, "conversation": place.conversation}
     details["name"] = None if name is None else require_free_name(store, name, scope)
+    if options.recall and isinstance(prompt, str) and place.conversation is None:
+        prompt = [{"role": "user", "content": prompt}]
     prompt, given = _with_history(prompt, place, read)
     details |= given | {"sampling": options.settings()}
     prompt = _with_prefill(prompt)
@@ -135,29 +165,46 @@ def generate(
     prepared = [mounting.prepare(store, card, mount, scope) for mount in states]
     for each in prepared:
         each.require_reached(options.max_tokens)
+    capabilities = capabilities_of(engine)
+    if name is not None and not capabilities.states:
+        raise Incompatible("This engine leaves no State to name. Leave the name out.")
     if not adapter_writes:
         _declare_model(store, card)
-    writes = [each.write for each in prepared]
-    (done,) = engine.run(
-        Job([prompt], options.sampling(), options.capture(), writes, options.logits, adapter_writes)
+
+    memory = Delivery()
+    if options.recall:
+        request = {key: details[key] for key in details.keys() & ChatRequest.model_fields}
+        found = read.passages(validated(MemoryQuery, model=card.model, **request)).passages
+        memory = delivery.plan(
+            store, card, capabilities, _messages(prompt), found, options.deliver, scope
+        )
+    writes = [*(each.write for each in prepared), *memory.writes]
+    job = Job(
+        [prompt], options.sampling(), options.capture(), writes, options.logits, adapter_writes
     )
+    if not isinstance(prompt, str):
+        job = _with_memory(
+            job, memory, details, capabilities.memory and options.wants_memory_trace()
+        )
+    (done,) = engine.run(job)
     if adapter_writes:  # Only now, as an engine may refuse them, and then that model never ran.
         _declare_model(store, card)
 
     requests = [done.request_id] if done.request_id else []
     reports = mounting.adapter_reports(card, adapter_writes, writes, done) + [
         each.report(requests, done.sampled, count, done.warnings)
-        for each, count in zip(prepared, done.counts, strict=True)
+        for each, count in zip(prepared, done.counts[: len(prepared)], strict=True)
     ]
+    reports += memory.reports(requests, done.counts[len(prepared) :])
     if done.failure is not None:
         store.backend.record_exchanges(Recording(mounts=reports), [])
         raise done.failure
     reply, reasoning = chat.split_thinking(chat.escape_surrogates(done.text), done.reasoning)
     details |= {"reply": reply, "reasoning": reasoning, "finish_reason": done.finish_reason}
-    exchange = _exchange(card, done, **details)
-    (run,) = _record(store, card, [exchange], [done], reports)
+    exchange = _exchange(card, done, recalled=memory.spans(), **details)
+    (run,) = _record(store, card, [exchange], [done], reports, memory.warnings)
     require_verified(run.receipts)
-    return run
+    return run.model_copy(update={"recalled": memory.result()}) if options.recall else run
 
 
 def capture(
@@ -227,6 +274,19 @@ def _with_history(prompt: Prompt, place: Place, read: Readers) -> tuple[Prompt, 
     history = read.conversation(place.conversation, place.scope or "")
     whole = [*chat.to_messages((turn.speaker, turn.text) for turn in history.messages), *own]
     return whole, {"messages": _messages(whole), "continues": history.turns}
+
+
+def _with_memory(job: Job, memory: Delivery, details: dict[str, Any], is_traced: bool) -> Job:
+    """Put the frame in a job's chat, and ask for the memory trace of the caller's new messages."""
+    if memory.frame:
+        chat_messages = message_shapes.as_chat(job.prompts[0])
+        job = replace(job, prompts=[memory_frame.put_in(chat_messages, memory.frame)])
+    own = details["messages"][-1:] if details.get("continues") else details["messages"]
+    return (
+        replace(job, memory=memory.memory(own, prefilled=details["prefilled"]))
+        if is_traced
+        else job
+    )
 
 
 def _with_prefill(prompt: Prompt) -> Prompt:

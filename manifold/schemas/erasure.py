@@ -13,5 +13,8 @@ class Erasure(Record):
         description="The id of every State that was erased, with the traces that held its words."
     )
     turns: int = Field(description="How many turns lost their text.")
+    recalled_by: list[str] = Field(
+        default=[], description="The replies, such as `chat#4`, for which its words were recalled."
+    )
     remains: list[str] = Field(description="Where the store still holds the same bytes, and why.")
     notes: list[str] = Field(description="What else went, and what erasing does not reach.")

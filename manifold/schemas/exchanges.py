@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from manifold import limits, validation
 from manifold.schemas import names
@@ -16,6 +16,7 @@ from manifold.schemas.states import State
 from manifold.schemas.turns import SamplingSettings
 
 Text = Annotated[str, AfterValidator(lambda t: validation.text(t, "A message", limits.TEXT_LENGTH))]
+_Index = Annotated[int, Field(ge=0, lt=2**63)]
 
 ASSISTANT = "assistant"
 """The speaker of a reply."""
@@ -45,30 +46,18 @@ class Message(Record):
         return [self.text] if self.format1_text is None else [self.text, self.format1_text]
 
 
-class Exchange(Record):
-    """One request and its reply."""
+class ChatRequest(Record):
+    """A request's messages, and what places them among the stored turns."""
 
     model_config = ConfigDict(extra="forbid", defer_build=False)
 
-    id: Label = Field(default_factory=lambda: uuid.uuid4().hex, description="Makes a retry safe.")
-    time: Annotated[float, AfterValidator(lambda t: validation.unix_seconds(t, "The time"))] = (
-        Field(default_factory=time.time)
-    )
     model: ModelString
-    request_id: Label
     messages: FailFastList[Message] = Field(
         min_length=1, description="All that the model was given, but for a history that it resumes."
     )
-    reply: Text | None = Field(description="Null where the prompt was only read.")
     prefilled: bool = Field(
         default=False, description="The reply continues the last message, an assistant's."
     )
-    reasoning: Text | None = None
-    tokenizer: Label | None = None
-    prompt_token_ids: FailFastList[int] | None = None
-    token_ids: FailFastList[int] | None = None
-    sampling: SamplingSettings | None = None
-    finish_reason: Label | None = None
     scope: Scope | None = Field(default=None, description="Whose words these are.")
     conversation: Label | None = None
     continues: int = Field(
@@ -82,12 +71,61 @@ class Exchange(Record):
         default=None, ge=1, lt=2**63, description="The `key` of a history that came before it."
     )
     parent: Label | None = Field(default=None, description="A ref that the caller declares.")
-    name: Annotated[str, AfterValidator(names.valid_name)] | None = None
     reply_key: Label | None = Field(default=None, description="Shared by one reply's passes.")
+
+
+class MemoryQuery(ChatRequest):
+    """A request that is yet to run, for which to recall."""
+
+    text: Text | None = Field(
+        default=None, description="What to recall for. The default is the user's last message."
+    )
+
+    def as_exchange(self) -> "Exchange":
+        """Return an exchange that would be placed where this request will be."""
+        shared = {name: getattr(self, name) for name in ChatRequest.model_fields}
+        return Exchange(**shared, request_id="unsent", reply="")
+
+
+class RecalledSpans(Record):
+    """What was recalled for a reply, without the words."""
+
+    spans: FailFastList[tuple[_Index, _Index, _Index]] = Field(
+        max_length=limits.PROMPTS, description="Each passage's `key`, `start` and `end`."
+    )
+    receipts: FailFastList[Label] = Field(
+        default=[], max_length=limits.PROMPTS, description="Its mounts' ids; none if it was text."
+    )
+
+
+class Exchange(ChatRequest):
+    """One request and its reply."""
+
+    id: Label = Field(default_factory=lambda: uuid.uuid4().hex, description="Makes a retry safe.")
+    time: Annotated[float, AfterValidator(lambda t: validation.unix_seconds(t, "The time"))] = (
+        Field(default_factory=time.time)
+    )
+    request_id: Label
+    reply: Text | None = Field(description="Null where the prompt was only read.")
+    reasoning: Text | None = None
+    recalled: RecalledSpans | None = None
+    tokenizer: Label | None = None
+    prompt_token_ids: FailFastList[int] | None = Field(
+        default=None, description="Left out if anything was recalled, as they would spell it."
+    )
+    token_ids: FailFastList[int] | None = None
+    sampling: SamplingSettings | None = None
+    finish_reason: Label | None = None
+    name: Annotated[str, AfterValidator(names.valid_name)] | None = None
     tainted: bool = Field(default=False, description="The engine held someone else's mount.")
     deliberate: bool = Field(
         default=False, description="Store its prompt even if the same words were erased."
     )
+
+    @field_validator("prompt_token_ids")
+    @classmethod
+    def _drop_if_recalled(cls, tokens: list[int] | None, info: ValidationInfo) -> list[int] | None:
+        return None if info.data.get("recalled") else tokens
 
     @property
     def prefill(self) -> str | None:

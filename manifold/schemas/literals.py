@@ -11,7 +11,7 @@ Site = Literal["residual", "final_norm"]
 """Where in the model a State was read."""
 Ancestry = Literal["root", "unknown", "broken", "partial", "recorded"]
 """How much of a State's lineage is recorded. `root` and `recorded` are complete."""
-EdgeKind = Literal["declared", "turn", "mount", "derived", "mapped"]
+EdgeKind = Literal["declared", "turn", "mount", "derived", "mapped", "recalled"]
 MapMethod = Literal["ridge", "procrustes"]
 MapReduction = Literal["mean", "rest", "last"]
 Metric = Literal["cosine", "standardized", "dot"]
@@ -34,6 +34,8 @@ PlanPositions = Literal["first", "all", "prefix"]
 EngineKind = Literal["vllm", "torch"]
 Placement = Literal["first", "all", "ordered", "prefix"]
 """The positions that a mount can write to, on any engine."""
+DeliveryMode = Literal["state", "text"]
+"""How recalled passages reach a model."""
 CapturePolicy = Literal["last", "first", "mean", "all"]
 CaptureSpan = Literal["prompt", "reply", "both"]
 """The part of an exchange that a capture covers."""

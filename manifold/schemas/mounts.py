@@ -256,7 +256,7 @@ class Receipt(MountSettings):
     verified: bool = Field(description="The count proves the mount.")
     reason: str | None = Field(description="Why it is not verified.")
     warnings: list[str] = Field(description="What may limit the mount's effect, or its proof.")
-    children: list[str] = Field(description="The States of those requests, as of now.")
+    children: list[str] = Field(description="Those requests' States now, less memory traces.")
     adapter: str | None = Field(default=None, description=_ADAPTER_DESCRIPTION)
 
 

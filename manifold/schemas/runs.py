@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field, SkipValidation
 
 from manifold.schemas.base import Record
+from manifold.schemas.memories import Recalled
 from manifold.schemas.mounts import Receipt
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
@@ -25,6 +26,9 @@ class Run(Record):
     warnings: list[str] = Field(description="From the engine, the mounts and the store.")
     resumed: Literal["replay"] | None = Field(
         default=None, description="How the model got the history of `resume`: it read it again."
+    )
+    recalled: Recalled | None = Field(
+        default=None, description="With `recall`: the passages, and how they were delivered."
     )
     logits: SkipValidation[Array | None] = Field(default=None, exclude=True, repr=False)
     """The logits, [tokens, vocabulary], if they were asked for. They are not stored."""

@@ -209,6 +209,7 @@ class Searcher:
             for space in occupied
             if name in (None, space.model) and layer in (None, space.layer) and site == space.site
         ]
+        fitting = self._storage.models.default_spaces(fitting)
         if len(fitting) == 1:
             return fitting[0]
         if fitting:

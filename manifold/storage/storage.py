@@ -28,6 +28,7 @@ from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.experiments import Experiments
 from manifold.storage.catalog.models import ModelRow, Models
+from manifold.storage.catalog.recalls import Recalls
 from manifold.storage.catalog.receipts import Receipts
 from manifold.storage.catalog.revisions import Revisions
 from manifold.storage.catalog.search_pool import PoolFilter, PoolMember, SearchPool
@@ -88,6 +89,7 @@ class Storage:
         self.exchanges = Exchanges(self.db)
         self.experiments = Experiments(self.db)
         self.artifacts = Artifacts(self.db)
+        self.recalls = Recalls(self.db)
         self.receipts = Receipts(self.db)
         self.revisions = Revisions(self.db)
         if (url := transfer_status.unfinished_first_pull(root)) and self.revisions.is_blank():

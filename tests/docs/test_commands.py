@@ -116,6 +116,7 @@ def propositions(store):
 
 def runs(store):
     save_tiny_model(SMOL)
+    save_tiny_model(f"{SMOL}-Instruct", chat_template=CHAT_TEMPLATE)
 
 
 def search(store):

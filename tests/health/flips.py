@@ -23,6 +23,7 @@ import boto3
 import numpy as np
 
 import manifold
+from manifold.schemas.exchanges import Exchange, Recording
 from manifold.storage.catalog import database
 from tests.formats import dumped
 from tests.support import dialogue, write_transcript
@@ -51,6 +52,14 @@ def full_store(folder, url):
             store.ingest(
                 write_transcript(folder / f"{name}.jsonl", dialogue(name, words, "Noted."))
             )
+        recalling = Exchange(
+            model="org/m",
+            request_id="recalling",
+            messages=[{"speaker": "user", "text": "How much?"}],
+            reply="That much.",
+            recalled={"spans": [(store.storage.turns.at("dose", 0).key, 0, 9)]},
+        )
+        store.backend.record_exchanges(Recording(exchanges=[recalling]), [])
         store.forget("gone")
         store.erase_conversation("erased")
         store.erase(store.add(np.arange(8.0), "org/m", 2))
@@ -72,6 +81,7 @@ def public_reads(store):
         "named": lambda s: dumped(s.states(named_only=True)),
         "graph": lambda s: sorted(s.lineage.graph().edges(data="kind")),
         "receipts": lambda s: dumped(s.receipts()),
+        "recalled": lambda s: s.recalled("recalling").model_dump(),
         "status": lambda s: s.status().model_dump(exclude={"last_contact"}),
         "propositions": lambda s: dumped(s.propositions()),
         "experiments": lambda s: dumped(manifold.experiments.ls(s)),

@@ -59,9 +59,8 @@ def projection(
         space_filter = SpaceFilter.parse(storage, model, layer, site, None)
         if include is None:
             occupied = storage.models.occupied_spaces()
-            space = pick_space(
-                set(filter(space_filter.matches_space, occupied)), occupied, space_filter
-            )
+            fitting = list(filter(space_filter.matches_space, occupied))
+            space = pick_space(storage.models.default_spaces(fitting), occupied, space_filter)
             return _project_space(storage, space, None)
         state = refs.resolve(storage, include)
         if not space_filter.matches_space(state.space):

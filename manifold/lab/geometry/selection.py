@@ -4,7 +4,7 @@ A function that leaves States out appends a sentence to `warnings` to say so.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -100,7 +100,7 @@ def select_one_space(
         for s in occupied
         if space_filter.matches_space(s) and (space_filter.policy != "all" or ids_in(s))
     }
-    ids = ids_in(space := pick_space(spaces, occupied, space_filter))
+    ids = ids_in(space := pick_space(storage.models.default_spaces(spaces), occupied, space_filter))
     if len(ids) > limits.SELECTED:
         warnings.append(f"This is a sample: {limits.SELECTED:,} of the {len(ids):,} States.")
         ids = sorted(ids)[: limits.SELECTED]
@@ -163,7 +163,9 @@ def sample_states(states: Sequence[State], limit: int, warnings: list[str]) -> l
     return [state for state in states if state.id in kept]
 
 
-def pick_space(fitting: set[Space], known: Iterable[Space], space_filter: SpaceFilter) -> Space:
+def pick_space(
+    fitting: Collection[Space], known: Iterable[Space], space_filter: SpaceFilter
+) -> Space:
     """Return the one space in `fitting`, preferring the residual. An error lists `known`."""
     fitting = {space for space in fitting if space.site == "residual"} or fitting
     if len(fitting) == 1:

@@ -3,11 +3,13 @@
 import difflib
 import re
 import shlex
+from collections.abc import Collection
 from typing import NamedTuple
 
 from manifold import limits, validation
 from manifold.errors import Conflict, Incompatible, NotFound
 from manifold.schemas import hashing, names
+from manifold.schemas.literals import MEMORY_TIER
 from manifold.schemas.states import LayerCount, Model, Space
 from manifold.storage.catalog.database import Database
 
@@ -204,6 +206,21 @@ class Models:
             "WHERE size > 0 ORDER BY name, layer, site DESC"
         )
         return [Space(*row) for row in rows]
+
+    def default_spaces(self, spaces: Collection[Space]) -> list[Space]:
+        """Drop the spaces that hold only memory traces, unless that is all of them.
+
+        A caller who leaves the layer out means the States that were asked for.
+        """
+        sql = (
+            "SELECT 1 FROM models m CROSS JOIN spaces p ON p.model = m.key "
+            "CROSS JOIN main.states s ON s.space = p.key "
+            "WHERE m.name = ? AND p.layer = ? AND p.site = ? AND s.tier IS NOT ? LIMIT 1"
+        )
+        kept = [
+            each for each in spaces if len(spaces) > 1 and self._db.value(sql, *each, MEMORY_TIER)
+        ]
+        return kept or list(spaces)
 
     def ensure_space(self, model: ModelRow, layer: int, site: str) -> int:
         """Return a space's key, creating the space if it is new."""

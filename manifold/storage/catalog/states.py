@@ -11,7 +11,7 @@ import numpy as np
 import pydantic_core
 
 from manifold.schemas import folding, hashing, names, tensors
-from manifold.schemas.literals import SelectBy
+from manifold.schemas.literals import MEMORY_TIER, SelectBy
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Payload, PayloadLoader, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
@@ -210,7 +210,10 @@ class States:
         return states, seqs[limit - 1] if len(seqs) > limit else None, total
 
     def matching(self, pattern: Pattern, limit: int, *, derived: bool = True) -> list[State]:
-        """Return up to `limit` States that match a pattern, in order of arrival."""
+        """Return up to `limit` States that match a pattern, in order of arrival.
+
+        A memory trace matches only a pattern with a name, a layer, a policy or metadata.
+        """
         field, text, *qualifiers, metadata = pattern
         where = [
             f"{column} = coalesce(?, {column})" for column in ("p.layer", "p.site", "s.policy")
@@ -226,6 +229,9 @@ class States:
         for key, _, value in (pair.partition("=") for pair in metadata):
             where.append(_PATTERN_SQL["metadata"])
             values += [key, _escape_glob(value)]
+        if field != "name" and pattern.layer is None and not (pattern.policy or metadata):
+            where.append("s.tier IS NOT ?")
+            values.append(MEMORY_TIER)
         if not derived:
             where.append(f"{_METADATA_VALUE.format('recipe')} IS NULL")
         return self._select(f"{' AND '.join(where)} ORDER BY s.seq LIMIT ?", *values, limit)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from manifold.schemas import names
 from manifold.schemas.exchanges import REASONING
+from manifold.schemas.literals import MEMORY_TIER
 from manifold.schemas.turns import SamplingSettings, Turn, TurnDraft
 from manifold.storage.catalog.database import EACH, Database, each
 from manifold.storage.catalog.prompts import Piece, Prompts, decode_pieces, encode_pieces
@@ -25,10 +26,20 @@ _TURN_STATES_JOIN = (
     f"turns t CROSS JOIN bindings b ON {_IS_BOUND} CROSS JOIN states s ON s.id = b.state "
     "CROSS JOIN spaces p ON p.key = s.space"
 )
-_OWN_TURN = "coalesce(json_extract(b.seen, '$[#-1][1]'), b.turn)"
+OWN_TURN = "coalesce(json_extract(b.seen, '$[#-1][1]'), b.turn)"
+"""The turn that the State of a binding `b` was captured on, which may be an early pass."""
 _IS_IN_SCOPE = (
     "EXISTS (SELECT 1 FROM main.turns t CROSS JOIN conversations c ON c.name = t.conversation "
     "WHERE t.key = {} AND c.scope IS {})"
+)
+_TABLES_BY_TURN = (
+    "turn_requests",
+    "branches",
+    "bindings",
+    "exchanges",
+    "histories",
+    "prompts",
+    "recalls",
 )
 _HISTORIES_PER_READ = 64
 
@@ -79,6 +90,12 @@ class CapturedState(NamedTuple):
     present: bool
     layer: int
     site: str
+    is_memory: bool | None
+    """Whether it is a memory trace. That is not known once it is removed."""
+
+    def is_like(self, other: "CapturedState") -> bool:
+        """Return whether both are in one space, and may both be memory traces or both not."""
+        return self.space == other.space and {self.is_memory, other.is_memory} != {True, False}
 
 
 class Branch(NamedTuple):
@@ -156,7 +173,7 @@ class Turns:
 
     def reply_of(self, state_id: str) -> TurnRow | None:
         """Return the reply that a State was captured on, which may be an early pass, if any."""
-        sql = f"SELECT {_OWN_TURN} FROM bindings b WHERE state = ? LIMIT 1"
+        sql = f"SELECT {OWN_TURN} FROM bindings b WHERE state = ? LIMIT 1"
         return next(iter(self.by_keys(self._db.column(sql, state_id))), None)
 
     def replies_of(self, state_id: str) -> list[int]:
@@ -175,7 +192,7 @@ class Turns:
         sql = (
             "SELECT b.state, substr(t.text, 1, ?) FROM bindings b "
             f"CROSS JOIN turns t ON {_IS_BOUND} WHERE b.state IN {EACH} AND t.text != '' "
-            f"ORDER BY t.key != {_OWN_TURN} AND t.speaker != ?, t.position"
+            f"ORDER BY t.key != {OWN_TURN} AND t.speaker != ?, t.position"
         )
         return dict(self._db.all(sql, length, each(states), REASONING))
 
@@ -186,6 +203,12 @@ class Turns:
         for turn, seq, state_id in self._db.all(f"{sql} ORDER BY layer DESC, s.seq", each(turns)):
             found[turn].append((seq, state_id))
         return found
+
+    def deepest_state(self, turn: int, model: int) -> str | None:
+        """Return the id of a turn's deepest State of a model. A memory trace comes last."""
+        sql = f"SELECT s.id FROM {_TURN_STATES_JOIN} WHERE t.key = ? AND model = ?"
+        order = "ORDER BY tier IS ?, layer DESC, s.seq LIMIT 1"
+        return next(iter(self._db.column(f"{sql} {order}", turn, model, MEMORY_TIER)), None)
 
     def with_states_in(self, turns: Iterable[int], model: int, layer: int | None) -> list[int]:
         """Keep the turns that have a State of this model, and of this layer if one is given."""
@@ -238,7 +261,7 @@ class Turns:
         """Delete turns, and those of their tokens that no other turn shares."""
         sql = f"SELECT 1 FROM turns WHERE key IN {EACH} AND token_root NOT NULL LIMIT 1"
         had_tokens = self._db.value(sql, each(turns))
-        for table in ("turn_requests", "branches", "bindings", "exchanges", "histories", "prompts"):
+        for table in _TABLES_BY_TURN:
             self._db.run(f"DELETE FROM {table} WHERE turn IN {EACH}", each(turns))
         self._db.run(f"DELETE FROM turns WHERE key IN {EACH}", each(turns))
         if had_tokens:
@@ -286,16 +309,13 @@ class Turns:
         Removed States are included.
         """
         part = (
-            "SELECT id, space, model, request_id, {present}, layer, site FROM {table} "
+            "SELECT id, space, model, request_id, {present}, layer, site, {memory} FROM {table} "
             "CROSS JOIN spaces ON spaces.key = space WHERE completion_id IN (?, ?)"
         )
+        stored = part.format(table="states", present=1, memory="tier IS ?")
+        removed = part.format(table="tombstones", present=0, memory="NULL")
         keys = (request, names.completion_id(request))
-        rows = self._db.all(
-            f"{part.format(table='states', present=1)} "
-            f"UNION ALL {part.format(table='tombstones', present=0)}",
-            *keys,
-            *keys,
-        )
+        rows = self._db.all(f"{stored} UNION ALL {removed}", MEMORY_TIER, *keys, *keys)
         captures = [CapturedState(*row) for row in rows]
         meant = names.matching_requests(request, (capture.request_id for capture in captures))
         return [capture for capture in captures if capture.request_id in meant]

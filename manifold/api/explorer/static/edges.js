@@ -8,6 +8,7 @@ const DASHES = {
   mount: "1 3.5",
   derived: "9 3 1 3",
   mapped: "3 3",
+  recalled: "5 2 1 2 1 2",
 };
 
 export const edgePath = (kind, attributes) =>

@@ -5,6 +5,7 @@ from manifold.storage.migrations.format_002 import (
     erasures,
     partial_pulls,
     prompts,
+    recalls,
     scopes,
     search_vectors,
     tokens,
@@ -20,4 +21,5 @@ def migrate(migration: Migration) -> None:
     search_vectors.migrate(migration)
     prompts.migrate(migration)
     scopes.migrate(migration)
+    recalls.migrate(migration)
     checksums.migrate(migration)
