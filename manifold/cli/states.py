@@ -169,6 +169,7 @@ def _page_lines(store: "manifold.Store", page: "StatePage") -> Iterator[str]:
 
 
 def _state_lines(store: "manifold.Store", state: "State") -> Iterator[str]:
+    from manifold.schemas.uncertainty import MEANINGS
     from manifold.storage import browse
 
     yield str(state)
@@ -179,6 +180,7 @@ def _state_lines(store: "manifold.Store", state: "State") -> Iterator[str]:
         "architecture": state.architecture,
         "tensor": f"[{state.rows}, {state.width}] {state.dtype}{truncated}",
         "policy": state.policy,
+        "uncertain": state.uncertainty and f"{state.uncertainty}: {MEANINGS[state.uncertainty]}",
         "not searched": state.flag and f"its float32 vector is flagged: {state.flag}",
         "ancestry": state.ancestry,
         "conversation": state.conversation,

@@ -21,9 +21,9 @@ from pydantic_core import from_json
 from manifold import limits, validation
 from manifold.codecs import safetensors
 from manifold.errors import InvalidInput, TooLarge
-from manifold.schemas import hashing, tensors
+from manifold.schemas import hashing, tensors, uncertainty
 from manifold.schemas.exports import ExportedLineage
-from manifold.schemas.literals import Policy, Site
+from manifold.schemas.literals import Policy, Site, Uncertainty
 from manifold.schemas.states import Payload, State, StateDraft
 from manifold.schemas.tensors import Array
 
@@ -173,6 +173,27 @@ def split_by_layer(deposit: Deposit) -> Iterator[bytes]:
     for rows in reversed(_read_index(deposit, count)[1].values()):
         own = {name: found[name][rows] for name in _BY_ROW if name in found}
         yield safetensors.encode(own | shared, metadata)
+
+
+def with_verdict(data: bytes, tokens: int, *, is_cut: bool) -> tuple[bytes, Uncertainty | None]:
+    """Compare a deposit of the patched vLLM with its reply, and note in it what is uncertain.
+
+    The reply has so many `tokens`, and `is_cut` if its limit ended it. The States' ids stay the
+    same. Any other file comes back as it is, a broken one too, for ingest to report.
+    """
+    try:
+        deposit = decode(data)
+        if deposit.metadata.get("engine") != "vllm" or not deposit.has_states:
+            return data, None
+        policy, rows = _policy(deposit.metadata), tensors.as_matrix(deposit.tensors["residual"])
+        positions, rows_by_layer = _read_index(deposit, len(rows))
+    except InvalidInput:
+        return data, None
+    if positions is not None:
+        positions = positions[next(iter(rows_by_layer.values()))]
+    found = uncertainty.beside_reply(policy, deposit.metadata, positions, tokens, is_cut=is_cut)
+    noted = deposit.metadata | {uncertainty.KEY: found or "none"}
+    return safetensors.encode(deposit.tensors, noted), found
 
 
 def _created_at(stated: str | None) -> float:

@@ -11,7 +11,7 @@ from manifold.derive.arithmetic import RecipeResult
 from manifold.errors import Conflict, InvalidInput
 from manifold.ingest import manual_edits, write
 from manifold.lineage import ancestry, links
-from manifold.schemas import hashing, names
+from manifold.schemas import hashing, names, uncertainty
 from manifold.schemas.literals import EdgeKind
 from manifold.schemas.recipes import Derivation, Derived
 from manifold.schemas.states import Payload, State, StateDraft
@@ -91,6 +91,7 @@ def _make_draft(result: RecipeResult) -> StateDraft:
     first = result.inputs[0]
     source, tensor = first.read_payload(), _cast_for_storage(result)
     metadata = {"recipe": result.recipe.model_dump_json()}
+    metadata |= uncertainty.inherited(state.uncertainty for state in result.inputs)
     if result.rows_left_out:
         metadata["rows_left_out"] = str(result.rows_left_out)
     if result.separation:

@@ -9,6 +9,8 @@ Policy = Literal["last", "first", "mean", "derived", "unspecified", "all"]
 """Which token positions a State's tensor stands for. `all` is a trace."""
 Site = Literal["residual", "final_norm"]
 """Where in the model a State was read."""
+Uncertainty = Literal["thinned", "drafts", "extra_rows", "unchecked"]
+"""Why a State's rows may not be those of the tokens that they stand for."""
 Ancestry = Literal["root", "unknown", "broken", "partial", "recorded"]
 """How much of a State's lineage is recorded. `root` and `recorded` are complete."""
 EdgeKind = Literal["declared", "turn", "mount", "derived", "mapped", "recalled"]

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from manifold import limits, validation
 from manifold.errors import Incompatible, InvalidInput, NoAncestry, Unverified
+from manifold.schemas import uncertainty
 from manifold.schemas.adapters import Adapter, AdapterCard
 from manifold.schemas.base import FailFastList, Label, Layer, ModelString, Record
 from manifold.schemas.literals import MountMode, Placement
@@ -44,6 +45,15 @@ class MountSettings(Record):
         if self.positions in ("ordered", "prefix"):
             return source.rows if self.rows is None else len(self.rows)
         return 1 if self.positions == "first" else sampled
+
+    def require_consecutive(self, source: State) -> None:
+        """Raise Incompatible if this mounts several rows of a trace that skips or repeats some."""
+        rows = source.rows if self.rows is None else len(self.rows)
+        if rows > 1 and source.uncertainty in uncertainty.NOT_CONSECUTIVE:
+            raise Incompatible(
+                f"{source} skips or repeats tokens, so only one of its rows can be mounted. "
+                f"{uncertainty.MEANINGS[source.uncertainty]} {uncertainty.CURE}"
+            )
 
 
 @dataclass(frozen=True)

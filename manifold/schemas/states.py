@@ -9,7 +9,7 @@ from typing import NamedTuple
 from manifold import validation
 from manifold.schemas import hashing, tensors
 from manifold.schemas.base import Record
-from manifold.schemas.literals import Ancestry, Policy, Site
+from manifold.schemas.literals import Ancestry, Policy, Site, Uncertainty
 from manifold.schemas.tensors import Array, Flag
 
 
@@ -85,6 +85,9 @@ class State(Record):
             every path leads back to a root. With `unknown` nothing is recorded, with `partial` some
             path ends at an unknown origin, and with `broken` an ancestor never arrived or was
             removed.
+        uncertainty: Why its rows may not be those of the tokens that they stand for, if the patched
+            vLLM captured them: it skipped tokens (`thinned`), kept speculative `drafts`, saw
+            `extra_rows` beyond the reply's tokens, or the deposit is `unchecked` against its reply.
     """
 
     # The loader is a slot, not a field, so that it stays out of JSON, equality and copies.
@@ -110,6 +113,7 @@ class State(Record):
     hash: str
     source: str | None
     ancestry: Ancestry
+    uncertainty: Uncertainty | None = None
 
     def model_post_init(self, loader: "PayloadLoader | None", /) -> None:
         """Keep the payload's loader, which arrives as pydantic's validation context."""
@@ -145,7 +149,8 @@ class State(Record):
     def positions(self) -> Array | None:
         """The source's token counter for each row, if known.
 
-        In a deposit, 0 is the prompt's last token, and speculative drafts repeat a value.
+        In a deposit, 0 is the prompt's last token. The patched vLLM only counts its rows, among
+        them speculative drafts and the ends of a long prompt's chunks.
         """
         return self.read_payload().positions
 

@@ -29,6 +29,7 @@ from manifold.lab.geometry.selection import (
     sample_states,
     select_one_space,
 )
+from manifold.schemas import uncertainty
 from manifold.schemas.literals import Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
@@ -99,7 +100,8 @@ def trajectories(
         A curve for each trace, the basins, and how well the basins and the groups separate.
 
     Raises:
-        InvalidInput: Several spaces fit, a group is too small, or a trace is in two groups.
+        InvalidInput: Several spaces fit, a group is too small, a trace is in two groups, or no
+            trace has a row for each token.
         NotFound: No trace fits.
         TooLarge: There are too many groups, or too many States in them.
         Unavailable: The `plot` extra is not installed.
@@ -112,7 +114,7 @@ def trajectories(
             selection = list(dict.fromkeys(each for ids in members.values() for each in ids))
         space_filter = SpaceFilter.parse(storage, model, layer, site, "all")
         states = select_one_space(storage, selection, space_filter, warnings)
-        states = sample_states(states, limits.CURVES, warnings)
+        states = sample_states(_consecutive_traces(states, warnings), limits.CURVES, warnings)
         group_of = _assign_groups(states, members)
         labels = [display_label(storage, state) for state in states]
     projections.require_extra(method)
@@ -157,6 +159,23 @@ def trajectories(
         seed=seed,
         warnings=warnings,
     )
+
+
+def _consecutive_traces(states: Sequence[State], warnings: list[str]) -> list[State]:
+    """Leave out the traces whose curves would not follow their tokens."""
+    kept = []
+    left_out = Counter[str]()
+    for state in states:
+        if state.uncertainty in uncertainty.NOT_CONSECUTIVE:
+            left_out[uncertainty.MEANINGS[state.uncertainty]] += 1
+        else:
+            kept.append(state)
+    if not kept:
+        raise InvalidInput(
+            f"No trace has a row for each token. {next(iter(left_out))} {uncertainty.CURE}"
+        )
+    warnings += [f"Left out: {counted(n, 'trace')}. {why}" for why, n in left_out.items()]
+    return kept
 
 
 def _resolve_groups(storage: Storage, groups: Mapping[str, Refs] | None) -> dict[str, list[str]]:

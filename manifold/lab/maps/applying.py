@@ -20,7 +20,7 @@ from manifold.lab.maps.storage import (
     read_record,
 )
 from manifold.lab.pairs import original_capture
-from manifold.schemas import names
+from manifold.schemas import names, uncertainty
 from manifold.schemas.literals import Policy
 from manifold.schemas.states import Payload, Ref, Refs, State, StateDraft
 from manifold.schemas.tensors import Array
@@ -134,6 +134,7 @@ def _make_draft(record: Map, source_model: str, state: State, predicted: Array) 
     # A whole id in a recipe joins a leakage group, and sharing a map does not make States related.
     recipe = {"operation": "map", "map": record.id[:8], "source": state.id}
     metadata = {"map": record.id, "recipe": json.dumps(recipe, separators=(",", ":"))}
+    metadata |= uncertainty.inherited([state.uncertainty])
     # Positions and token ids are not copied, since they are the other tokenizer's.
     payload = Payload(tensor, f"map:{record.id}:{state.id}", source_model, metadata)
     policy: Policy = "all" if len(tensor) > 1 else "derived"

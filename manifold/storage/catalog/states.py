@@ -4,14 +4,16 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
 import pydantic_core
 
-from manifold.schemas import folding, hashing, names, tensors
-from manifold.schemas.literals import MEMORY_TIER, SelectBy
+from manifold.errors import InvalidInput
+from manifold.schemas import folding, hashing, names, tensors, uncertainty
+from manifold.schemas.literals import MEMORY_TIER, SelectBy, Uncertainty
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Payload, PayloadLoader, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
@@ -47,7 +49,13 @@ STATES_JOIN = (
 """Each State with its space and model. Every query of them shares this join."""
 # SQLite uses the partial index `states_by_odd_source` only if a query repeats its condition.
 _UNRELATED_FILE_NAME = "source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0"
-_SELECT = f"SELECT {', '.join(_FIELDS.values())}"
+# Unchecked, so that a State whose details are damaged can still be listed, repaired or removed.
+_UNCERTAINTY_INPUTS = [
+    f"(SELECT {column} FROM main.details WHERE seq = s.seq "
+    f"AND (instr(metadata, '\"token_step\"') OR instr(metadata, '\"{uncertainty.KEY}\"')))"
+    for column in ("CAST(metadata AS BLOB)", "positions")
+]
+_SELECT = f"SELECT {', '.join([*_FIELDS.values(), *_UNCERTAINTY_INPUTS])}"
 _PATTERN_SQL = {
     "name": "s.name_key GLOB ?",
     "model": "m.name GLOB ?",
@@ -404,9 +412,19 @@ class States:
         return [self._state(row) for row in rows]
 
     def _state(self, row: Row) -> State:
-        fields = dict(zip(_FIELDS, row, strict=True))
+        *values, metadata, positions = row
+        fields = dict(zip(_FIELDS, values, strict=True))
+        if metadata is not None:
+            fields["uncertainty"] = _uncertainty(fields["policy"], metadata, positions)
         fields["created_at"] = datetime.fromtimestamp(fields["created_at"], UTC)
         return State.model_validate(fields, context=self._load)
+
+
+def _uncertainty(policy: str, metadata: bytes, positions: bytes | None) -> Uncertainty | None:
+    with suppress(ValueError, TypeError, LookupError, AttributeError, InvalidInput):
+        details = pydantic_core.from_json(metadata)
+        return uncertainty.of_state(policy, details, _unpack_array(positions))
+    return None  # The row is damaged, which any read of the tensor reports.
 
 
 def _escape_glob(text: str) -> str:

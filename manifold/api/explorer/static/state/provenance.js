@@ -6,6 +6,13 @@ import { shape, time } from "../format.js";
 
 const code = (text) => (text ? h("span.id", {}, text) : null);
 
+const UNCERTAINTIES = {
+  thinned: "The engine skipped tokens, so its rows have gaps.",
+  drafts: "The engine decoded speculatively, so a row may be that of a rejected draft.",
+  extra_rows: "The engine captured more rows than the reply has tokens, so a row may be no token's.",
+  unchecked: "Its deposit was not compared with its reply, so a row may be no token's.",
+};
+
 export const provenance = (state) =>
   section("Provenance", [
     facts({
@@ -27,4 +34,5 @@ export const provenance = (state) =>
     }),
     state.flag && warnings([`It is flagged \`${state.flag}\`, and so left out of search.`]),
     state.truncated && warnings(["The engine dropped this trace's later rows."]),
+    state.uncertainty && warnings([UNCERTAINTIES[state.uncertainty]]),
   ]);
