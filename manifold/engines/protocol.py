@@ -216,6 +216,8 @@ class Completion:
     """One for each of the job's."""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """In OpenAI's shape. `text` is without them."""
+    extra_sampling: Mapping[str, float] = field(default_factory=dict)
+    """Sampling settings that were sent beside the job's, which the reply's turn records too."""
 
     def deposits(self) -> list[tuple[str, bytes]]:
         """Return the name and the content of each deposit, the usual one first."""
@@ -303,6 +305,10 @@ class ModelInternals(Protocol):
     @property
     def loaded_from(self) -> str | None:
         """The hub id or folder that loads the same model again, if there is one."""
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether its family has both a multimodal class and one for text alone."""
 
     def fingerprint(self) -> dict[str, str]:
         """Hash the model's weights as each 16-bit dtype would hold them.

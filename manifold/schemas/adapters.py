@@ -85,6 +85,9 @@ class AdapterCard(Record):
         default=None,
         description="The hub id or absolute folder that an engine loaded the model from, if known.",
     )
+    multimodal: bool | None = Field(
+        default=None, description="Whether the model's family has a multimodal class, if known."
+    )
     chat: bool | None = Field(default=None, description="Whether its prompts were chats, if known.")
     rank: int = Field(description="The rank of up @ down.")
     strength: float = Field(description="The penalty, over the mean square singular value of X.")

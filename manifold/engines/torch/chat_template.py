@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from manifold import limits, validation
 from manifold.codecs import chat, json_text, message_shapes, tool_markup
+from manifold.engines import bos
 from manifold.engines.protocol import ChatOptions, is_prefilled
 from manifold.errors import InvalidInput
 
@@ -14,7 +16,7 @@ _MARK = "\ue000"
 
 
 def encode_prompt(
-    prompt: object, tokenizer: Any, options: ChatOptions | None = None
+    prompt: object, tokenizer: Any, bos_id: int | None, options: ChatOptions | None = None
 ) -> tuple[list[int], tuple[str, ...]]:
     """Return the tokens of text or chat messages, and any stop strings that the template needs."""
     if isinstance(prompt, str):
@@ -22,12 +24,22 @@ def encode_prompt(
             raise InvalidInput("The prompt is empty. Give some text.")
         if options:
             raise InvalidInput("Tools and a template's options need a chat. Give it as messages.")
-        return _tokenize(prompt, tokenizer, add_special_tokens=True), ()
+        return bos.begin_with(bos_id, _tokenize(prompt, tokenizer, add_special_tokens=True)), ()
     text = render(prompt, tokenizer, options or ChatOptions())
     if tokenizer.chat_template is None:
-        return _tokenize(text, tokenizer, add_special_tokens=True), (_PLAIN_CHAT_STOP,)
+        tokens = _tokenize(text, tokenizer, add_special_tokens=True)
+        return bos.begin_with(bos_id, tokens), (_PLAIN_CHAT_STOP,)
     # The template has written the special tokens, BOS included.
     return _tokenize(text, tokenizer, add_special_tokens=False), ()
+
+
+def find_bos(tokenizer: Any) -> int | None:
+    """Return the token that raw text must begin with, if there is one."""
+    chat_tokens: list[int] = []
+    if tokenizer.chat_template is not None:
+        with suppress(InvalidInput):
+            chat_tokens, _ = encode_prompt(bos.PROBE_CHAT, tokenizer, None)
+    return bos.find(lambda text, add: tokenizer.encode(text, add_special_tokens=add), chat_tokens)
 
 
 def render(prompt: object, tokenizer: Any, options: ChatOptions, *, is_open: bool = True) -> str:

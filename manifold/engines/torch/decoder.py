@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from manifold.engines.protocol import ModelCard
+from manifold.engines.torch import chat_template
 from manifold.errors import Incompatible
 from manifold.schemas.tensors import Array
 
@@ -51,6 +52,7 @@ class Decoder:
         self.depth: int = config.num_hidden_layers
         self.vocabulary: int = config.vocab_size
         self.context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self.bos = chat_template.find_bos(tokenizer)
         self.end_ids = _end_ids(model, tokenizer, self.vocabulary)
         self.card = ModelCard(
             name, _ENGINE_NAME, self.width, self.depth, type(model).__name__, tokenizer_name

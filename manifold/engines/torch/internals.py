@@ -33,13 +33,18 @@ class TorchInternals:
             return None
         return os.path.realpath(source) if os.path.isdir(source) else source  # noqa: PTH112
 
+    @property
+    def is_multimodal(self) -> bool:
+        config = self._decoder.model.config
+        return config.get_text_config() is not config or config.model_type.endswith("_text")
+
     def fingerprint(self) -> dict[str, str]:
         return self._decoder.fingerprint()
 
     def encode(
         self, prompt: Prompt, reply: str | None = None, *, any_length: bool = False
     ) -> tuple[list[int], int]:
-        tokens, _ = encode_prompt(prompt, self._decoder.tokenizer)
+        tokens, _ = encode_prompt(prompt, self._decoder.tokenizer, self._decoder.bos)
         start = len(tokens)
         if reply is not None:
             validation.text(reply, "The target", limits.TEXT_LENGTH)

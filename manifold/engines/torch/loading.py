@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import huggingface_hub
+import safetensors
 import torch
 import transformers
 from huggingface_hub.errors import HFValidationError
@@ -114,6 +115,8 @@ class PeftAdapter:
 
         try:
             with warnings.catch_warnings():
+                if self._is_own_export():  # It also has its weights under another class's names.
+                    warnings.filterwarnings("ignore", message=".*unexpected adapter keys")
                 # PEFT only warns of weights that it did not find, and runs without them.
                 warnings.filterwarnings("error", message=".*missing adapter keys")
                 return peft.PeftModel.from_pretrained(network, self.folder)
@@ -123,6 +126,10 @@ class PeftAdapter:
                 f"The adapter {self.source} does not load onto {base} ({reason}). Give the model "
                 "that it was trained on, and check its files."
             ) from error
+
+    def _is_own_export(self) -> bool:
+        with safetensors.safe_open(self.folder / _ADAPTER_FILES[1], "pt") as weights:
+            return "manifold.adapter" in (weights.metadata() or {})
 
 
 def _disable_adapter_layers(network: Any, layers: Iterable[int]) -> str:

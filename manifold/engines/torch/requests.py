@@ -107,7 +107,9 @@ class JobPlan:
         requests = []
         for number, prompt in enumerate(job.prompts, 1):
             try:
-                tokens, stop = chat_template.encode_prompt(prompt, decoder.tokenizer, job.chat)
+                tokens, stop = chat_template.encode_prompt(
+                    prompt, decoder.tokenizer, decoder.bos, job.chat
+                )
                 pieces = token_text.pieces(decoder.tokenizer, tokens) if needs_pieces else []
                 own = replace(settings, stop=settings.stop + stop)
                 request = _lay_out(

@@ -82,6 +82,7 @@ def pairs_from_prompts(
         PairsProvenance,
         site=site,
         loaded_from=internals.loaded_from,
+        multimodal=internals.is_multimodal,
         fingerprint=internals.fingerprint(),
         made_from="prompts",
         sources=[],

@@ -65,7 +65,7 @@ def pairs_from_arrays(
     inputs, outputs = _as_matrix(x, "X"), _as_matrix(y, "Y")
     if isinstance(model, str) and module is None:
         site = validated(AdapterSite, model=model, layer=layer, module=None)
-        untouched, loaded_from, fingerprint = inputs, None, {}
+        untouched, loaded_from, multimodal, fingerprint = inputs, None, None, {}
     else:
         internals = require_internals(model)
         point, site = find_site(internals, layer, module)
@@ -76,6 +76,7 @@ def pairs_from_arrays(
             )
         untouched = as_float32(point.project(inputs)) if module else inputs
         loaded_from, fingerprint = internals.loaded_from, internals.fingerprint()
+        multimodal = internals.is_multimodal
     _require_matching_shapes(inputs, outputs, untouched)
     digest = hashing.stream_hash([inputs.tobytes(), outputs.tobytes()])
     groups = keys = np.array(row_keys(inputs))
@@ -85,6 +86,7 @@ def pairs_from_arrays(
     provenance = PairsProvenance(
         site=site,
         loaded_from=loaded_from,
+        multimodal=multimodal,
         fingerprint=fingerprint,
         made_from="arrays",
         sources=[{"hash": digest}],

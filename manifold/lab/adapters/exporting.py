@@ -14,6 +14,7 @@ from manifold.schemas.adapters import Adapter
 from manifold.store import Store
 
 _ADAPTED_MODEL_NAME = re.compile(r".+\+.+-[0-9a-f]{8}")
+_IN_A_BLOCK = re.compile(r"model\.(?:language_model\.)?(layers\..+)")
 _MODEL_CONFIGS = ("config.json", "params.json")
 _MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*")
 
@@ -72,6 +73,16 @@ def _require_no_model(folder: Path) -> None:
             )
 
 
+def _names_by_class(module: str) -> list[str]:
+    """Return a projection's names in the text-only and the multimodal class of its model.
+
+    A loader passes over the name that its class lacks. vLLM does that in silence even if no name
+    is left, and then serves the base model.
+    """
+    found = _IN_A_BLOCK.fullmatch(module)
+    return [f"model.{found[1]}", f"model.language_model.{found[1]}"] if found else [module]
+
+
 def _lora_files(adapter: Adapter) -> dict[str, bytes]:
     """Return the files of a PEFT LoRA by name, in the order in which to write them."""
     site, advice = adapter.site, "Export its matrices, to a name that ends in .safetensors."
@@ -85,16 +96,17 @@ def _lora_files(adapter: Adapter) -> dict[str, bytes]:
             f"The adapter {adapter} was fitted for {site.model}, and PEFT would load it onto the "
             f"base alone. {advice}"
         )
-    key = f"base_model.model.{site.module}"
+    modules = [site.module] if adapter.multimodal is False else _names_by_class(site.module)
     weights = {
-        f"{key}.lora_A.weight": adapter.weights.down,
-        f"{key}.lora_B.weight": adapter.weights.up,
+        f"base_model.model.{module}.{part}.weight": matrix
+        for module in modules
+        for part, matrix in (("lora_A", adapter.weights.down), ("lora_B", adapter.weights.up))
     }
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.loaded_from,
-        "target_modules": [site.module],
+        "target_modules": modules,
         "r": adapter.rank,
         "lora_alpha": adapter.rank,  # PEFT scales by alpha over r.
         "lora_dropout": 0.0,

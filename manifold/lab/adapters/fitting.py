@@ -129,6 +129,7 @@ def fit(
         made_at=datetime.now(UTC),
         site=site,
         loaded_from=pairs.provenance.loaded_from,
+        multimodal=pairs.provenance.multimodal,
         chat=_is_chat(pairs),
         rank=len(weights.down),
         strength=strength,

@@ -36,6 +36,9 @@ class PairsProvenance(Record):
     loaded_from: ModelString | None = Field(
         default=None, description="The hub id or absolute folder that an engine loaded, if one did."
     )
+    multimodal: bool | None = Field(
+        default=None, description="Whether the model's family has a multimodal class, if known."
+    )
     fingerprint: dict[Label, Label] = Field(
         default={}, max_length=8, description="Of that engine's weights: a hash for each dtype."
     )
