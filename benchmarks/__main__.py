@@ -21,6 +21,7 @@ PARTS = {
     "capture": "capture",
     "sinks": "sinks",
     "gateway": "gateway",
+    "recalling": "gateway",
     "recorder": "recorder",
     "geometry": "geometry",
     "calibration": "geometry",

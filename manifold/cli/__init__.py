@@ -23,6 +23,7 @@ from manifold.cli import (
     derive,
     engine,
     experiments,
+    gateway,
     geometry,
     ingest,
     lineage,
@@ -79,6 +80,7 @@ app = typer.Typer(
 for module in (backup, demo, ingest, lineage, recall, runs, search, serve, states, verify):
     app.add_typer(module.app)
 app.add_typer(conversations.app)
+app.add_typer(gateway.app)
 app.add_typer(propositions.eval_app)
 app.add_typer(adapters.app, name="adapter")
 app.add_typer(derive.app, name="derive")

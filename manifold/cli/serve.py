@@ -1,4 +1,4 @@
-"""`manifold serve`, `gateway` and `mcp`, and how any command runs an HTTP server."""
+"""`manifold serve` and `mcp`, and how any command runs an HTTP server."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import backup, options, terminal
+from manifold.cli import backup, terminal
 from manifold.cli.session import Session, command
 
 if TYPE_CHECKING:
@@ -45,39 +45,6 @@ def serve(
     if push is not None:
         raise typer.BadParameter("--push cannot go with a replica, which has nothing of its own.")
     return _serve_replica(session.store_path, host, port, endpoint_url)
-
-
-@command(app)
-def gateway(
-    session: Session,
-    engine: options.EngineUrl,
-    captures: options.CapturesFolder,
-    host: Host = "127.0.0.1",
-    port: Port = 8751,
-    exports: options.Exports = None,
-    path_map: options.PathMap = None,
-    timeout: options.Timeout = 600,
-    push: backup.Push = None,
-    endpoint_url: backup.EndpointUrl = None,
-) -> None:
-    """Proxy an engine's OpenAI API, to mount and to record.
-
-    Exits 1 if any exchange was lost.
-    """
-    from manifold.api.gateway.app import create_gateway
-
-    with (
-        options.connect_engine(engine, captures, exports, path_map, timeout=timeout) as upstream,
-        listening(host, port) as listener,
-        session.open(create=True) as store,
-    ):
-        service = create_gateway(store, upstream, listener.keys)
-        greeting = f"Recording {upstream.url} into {store.path}."
-        try:
-            with backup.background_push(store, push, endpoint_url):
-                listener.serve(service, [f"{greeting} Use {listener.url}/v1 as the base URL."])
-        finally:
-            service.state.outbox.require_nothing_lost()
 
 
 @command(app)

@@ -31,6 +31,8 @@ KEY = "manifold"
 """The key of a request in `vllm_xargs`, and of its result in `kv_transfer_params`."""
 REQUEST_FIELD = "vllm_xargs"
 RESULT_FIELD = "kv_transfer_params"
+HEADER = "x-manifold-protocol"
+"""The response header, on each completion, by which a server shows that it has the protocol."""
 DESCRIPTION_ROUTE = "/v1/manifold"
 RESULT_ROUTE = "/v1/manifold/results/{token}"
 

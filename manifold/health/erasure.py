@@ -18,6 +18,7 @@ from manifold.errors import Conflict, Damaged, ManifoldError, Unavailable
 from manifold.health import remains
 from manifold.health.remains import short_list
 from manifold.ingest import erased, erased_turns
+from manifold.ingest.sources import SourceFile
 from manifold.runs import erased_history, recording
 from manifold.schemas import names
 from manifold.schemas.erasure import Erasure
@@ -111,24 +112,28 @@ def _rewrite_spool(storage: Storage) -> None:
 
 
 def _without_erased_words(storage: Storage, data: bytes, is_refused: bool) -> bytes:
-    """Move a waiting entry's words into the catalog, or take the erased ones from a refused one."""
+    """Store a waiting entry's words and rows, or take the erased ones from a refused entry."""
     try:
         entry = SpoolEntry.model_validate_json(data)
     except (ValidationError, ManifoldError):
         return data  # The search for remains names it, if it holds the words.
     if not is_refused:
         try:
-            recording.record(storage, entry)
-            return entry.without_words().model_dump_json().encode()
+            rows = [data for own in entry.deposits.values() for data in own]
+            recording.record(storage, entry, [SourceFile("", "deposit", data) for data in rows])
+            return entry.without_words().without_rows(entry.deposits).model_dump_json().encode()
         except (Damaged, Unavailable):
             raise
         except ManifoldError:
             pass  # The recorder will refuse it too.
     with storage.read():
         kept = [erased_history.without(e, erased_history.find(storage, e)) for e in entry.exchanges]
-    if kept == entry.exchanges:
+        barred = {request for request in entry.deposits if storage.erasures.reach(request)}
+    barred.update(each.request_id for each in kept if each not in entry.exchanges)
+    if not barred:
         return data
-    return entry.model_copy(update={"exchanges": kept}).model_dump_json().encode()
+    cleared = entry.model_copy(update={"exchanges": kept}).without_rows(barred)
+    return cleared.model_dump_json().encode()
 
 
 def _turns_of(storage: Storage, state: State | Tombstone) -> list[int]:

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_validator
@@ -176,23 +176,34 @@ class Recording(Record):
 class SpoolEntry(Recording):
     """A recording on its way from the gateway to the recorder."""
 
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    deposits: dict[str, list[bytes]] = Field(default_factory=dict)
+    """The deposits that came with the reply, by request id."""
     earlier_deposits: list[str] | None = None
     """If the client chose the request's id: the files that had it before the request was sent."""
+    sent_ids: dict[str, str] = Field(default_factory=dict)
+    """If a reply came under another id than was sent, as from a proxy: the one that was sent."""
     awaited: list[str] | None = None
-    """Once the exchanges and mounts are stored and gone from here: the ids of their requests."""
+    """The requests whose deposits come to the capture folder. The default is the exchanges'."""
 
     def awaited_requests(self) -> list[str]:
-        """List the requests whose deposits are to be stored."""
+        """List the requests whose deposits are to be looked for in the capture folder."""
         if self.awaited is not None:
             return self.awaited
-        if self.earlier_deposits is not None:  # Then a receipt too needs its deposit's full id.
-            return self.all_request_ids()
+        if self.earlier_deposits is not None or self.sent_ids:
+            return self.all_request_ids()  # A receipt too needs its deposit's full id.
         return [exchange.request_id for exchange in self.exchanges]
 
     def without_words(self) -> Self:
         """Return only what it takes to store the deposits, for when the rest is stored."""
         update = {"exchanges": [], "mounts": [], "awaited": self.awaited_requests()}
         return self.model_copy(update=update)
+
+    def without_rows(self, requests: Collection[str]) -> Self:
+        """Return the entry without the deposits that it holds of these requests."""
+        kept = {request: own for request, own in self.deposits.items() if request not in requests}
+        return self.model_copy(update={"deposits": kept})
 
 
 class Recorded(Record):

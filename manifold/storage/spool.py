@@ -12,7 +12,7 @@ from manifold import files
 from manifold.schemas import hashing
 from manifold.storage import layout
 
-_ENTRY, _DRAFT, _REFUSED = ".json", ".new", ".refused"
+_ENTRY, _DRAFT, _REFUSED, _MARK = ".json", ".new", ".refused", ".stored"
 _WAITING = ".waiting"
 _serial = itertools.count()
 
@@ -73,9 +73,12 @@ class Queue:
 
     def delete_drafts(self) -> None:
         """Delete what killed writers left half done. A live writer merely writes again."""
+        self._delete_all(_DRAFT)
+
+    def _delete_all(self, suffix: str) -> None:
         with suppress(FileNotFoundError), os.scandir(self.folder) as listing:
             for file in listing:
-                if file.name.endswith(_DRAFT):
+                if file.name.endswith(suffix):
                     Path(file).unlink(missing_ok=True)
 
     def _path(self, entry: str, suffix: str = _ENTRY) -> Path:
@@ -87,17 +90,34 @@ class Queue:
 
 
 class Spool(Queue):
-    """The named queue of a gateway's exchanges that are not in the catalog yet.
+    """The named queue of a gateway's exchanges that are not wholly in the store yet.
+
+    An entry is marked once its words are stored and indexed, and goes when its rows are stored too.
 
     Attributes:
         waiting: A second queue, of notes on the exchanges that are in the catalog and still lack
             a deposit. A note has its exchange's name, and none of its words.
     """
 
-    def __init__(self, root: Path, name: str) -> None:
-        super().__init__(root / layout.SPOOL / hashing.content_hash(os.fsencode(name))[:16])
+    def __init__(self, root: Path, name: str | Path | None) -> None:
+        super().__init__(root / layout.SPOOL / hashing.content_hash(os.fsencode(name or ""))[:16])
         self.waiting = Queue(self.folder.with_suffix(_WAITING))
         self._root = root
+
+    def mark(self, entry: str) -> None:
+        """Say that an entry's words can be recalled. A mark that is lost only repeats that work."""
+        self._path(entry, _MARK).touch()
+
+    def is_marked(self, entry: str) -> bool:
+        return os.path.exists(self._path(entry, _MARK))  # noqa: PTH110 - Path's may raise
+
+    def remove(self, entry: str) -> None:
+        super().remove(entry)
+        self._path(entry, _MARK).unlink(missing_ok=True)
+
+    def set_aside(self, entry: str) -> Path:
+        self._path(entry, _MARK).unlink(missing_ok=True)
+        return super().set_aside(entry)
 
     def is_empty(self) -> bool:
         """Return whether both queues are empty."""
@@ -116,6 +136,7 @@ class Spool(Queue):
         """
         self.delete_drafts()
         self.waiting.delete_drafts()
+        self._delete_all(_MARK)
         with suppress(FileNotFoundError):
             files.sync(self._root / f"{layout.CATALOG}-wal")
 

@@ -132,11 +132,11 @@ STAGES = {
         *(maps, persona, propositions, runs, search),
     )
 }
-# The README has a test of its own, a study takes minutes, and the rest of backup needs its bucket.
+# The README and the guide have their own tests, a study takes minutes, and backup needs a bucket.
 PAGES = {
     page.stem: runnable
     for page in manual.PAGES
-    if page.parent.name == "docs" and page.stem != "backup"
+    if page.parent.name == "docs" and page.stem not in ("backup", "memory")
     if (runnable := list(filter(can_run, manual.commands(page))))
 }
 

@@ -32,10 +32,11 @@ _DEFAULT_TEXT_TOKENS = 16
 _DEFAULT_CHAT_TOKENS = 256
 _MAX_CHOICES = 1024
 _MAX_ID_LENGTH = 512
+_HEADERS = {wire.HEADER: str(wire.VERSION)}
 
 
 def router(worker: ModelWorker, results: HeldResults, served_name: str, model: str) -> APIRouter:
-    """Return the two routes. A request may call the model `served_name` or `model`."""
+    """Return the routes. A request may call the model `served_name` or `model`."""
     routes = APIRouter(tags=["openai"])
 
     def check_request(body: GenerationRequest, prompts: int) -> None:
@@ -73,6 +74,13 @@ def router(worker: ModelWorker, results: HeldResults, served_name: str, model: s
         limit = body.max_completion_tokens or body.max_tokens
         choices = [*_choices(builder.id, body.prompt(), body, limit, _DEFAULT_CHAT_TOKENS)]
         return await _respond(worker, results, choices, builder, body, request)
+
+    @routes.post("/responses", include_in_schema=False)
+    async def refuse_responses() -> Response:
+        raise NotFound(
+            "The built-in engine does not take the Responses API. Use /v1/chat/completions, which "
+            "in the openai client is chat.completions.create."
+        )
 
     return routes
 
@@ -126,12 +134,12 @@ async def _respond(
         if body.attached:
             events = _holding_result(events, len(choices), body.attached, results)
         lines = _event_stream(events, builder, body.stream_options.include_usage)
-        return StreamingResponse(lines, media_type="text/event-stream")
+        return StreamingResponse(lines, headers=_HEADERS, media_type="text/event-stream")
     completions = [piece async for _, piece in events if isinstance(piece, Completion)]
     document = builder.response(completions)
     if body.attached:
         document |= per_request.result_field(per_request.result_of(body.attached, completions))
-    return JSONResponse(document)
+    return JSONResponse(document, headers=_HEADERS)
 
 
 async def _holding_result(

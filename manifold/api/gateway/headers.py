@@ -1,15 +1,16 @@
 """Parse the `X-Manifold-*` request headers."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import unquote_to_bytes
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from manifold import limits, validation
+from manifold.engines.vllm.engine import Server
 from manifold.errors import InvalidInput
 from manifold.schemas.base import Label, Record, validated
-from manifold.schemas.literals import MountMode, MountPositions
+from manifold.schemas.literals import DeliveryMode, MountMode, Placement
 from manifold.schemas.mounts import Mount
 from manifold.schemas.scopes import Scope
 from manifold.schemas.states import Ref
@@ -19,6 +20,12 @@ PREFIX = "x-manifold-"
 _RECALL_OPTIONS = {"within", "allow_incomplete"}
 _MOUNT_OPTIONS = {"layer", "row", "mode", "positions", "alpha"}
 _USER_FIELDS = ("user", "safety_identifier")
+_AUTOMATIC = ("auto", "true", "1")
+
+
+def _split_numbers(text: Any) -> Any:
+    """Read `0,1,-2` as a list, and leave a word as it is."""
+    return text.split(",") if isinstance(text, str) and not text.isalpha() else text
 
 
 class GatewayOptions(Record):
@@ -34,22 +41,48 @@ class GatewayOptions(Record):
     reply: Label | None = None
     mount: Label | None = None
     recall: str | None = None
+    deliver: DeliveryMode | None = None
     within: Label | None = None
     allow_incomplete: bool = False
     layer: int | None = None
-    row: int | None = None
+    row: Annotated[list[int], BeforeValidator(_split_numbers)] | None = None
     mode: MountMode | None = None
-    positions: MountPositions = "first"
+    positions: Annotated[Placement | list[int], BeforeValidator(_split_numbers)] = "first"
     alpha: float | None = Field(default=None, allow_inf_nan=False)
 
     @property
     def wants_mount(self) -> bool:
-        return self.mount is not None or self.recall is not None
+        """Whether the headers choose a mount: by a ref, or by settings for recall's best State."""
+        return self.mount is not None or bool(
+            self.model_fields_set & (_MOUNT_OPTIONS | _RECALL_OPTIONS)
+        )
+
+    @property
+    def wants_memory(self) -> bool:
+        """Whether the sentences that answer the request are to be delivered."""
+        return self.recall is not None and not self.wants_mount
+
+    @property
+    def query(self) -> str | None:
+        """What to recall for, or None for the user's last message."""
+        return None if str(self.recall).lower() in _AUTOMATIC else self.recall
 
     @property
     def reads_memory(self) -> bool:
         """Whether something stored is to reach the model."""
-        return self.wants_mount or self.resume is not None
+        return self.wants_mount or self.wants_memory or self.resume is not None
+
+    def require_possible(self, server: Server) -> None:
+        """Raise InvalidInput, with the cure, if the engine cannot mount where the headers say."""
+        placements = server.capabilities.placements
+        if self.wants_mount and not server.capabilities.can_mount(self.positions, 0):
+            listed = " or ".join(f"`{placement}`" for placement in placements)
+            raise InvalidInput(
+                f"This engine mounts one row, at {listed} positions. For more, run the model with "
+                "`manifold gateway --model` or `manifold generate --model`."
+                if placements
+                else server.refusal.format("mount a State")
+            )
 
     def to_mount(self, source: Ref) -> Mount:
         """Return the mount of `source` with these settings."""
@@ -77,19 +110,17 @@ def parse_options(headers: list[tuple[bytes, bytes]]) -> GatewayOptions:
                     f"takes one each of: {known}."
                 )
             given[field] = _decode(value, header)
-    if given.get("positions") in ("prefix", "ordered"):
-        raise InvalidInput(
-            "The patched vLLM mounts one row, at `first` or `all` positions. To mount a whole "
-            "trace, use `manifold generate --model`, which runs the model itself."
-        )
     options = validated(GatewayOptions, **given)
     if options.mount and options.recall:
         raise InvalidInput("Send X-Manifold-Mount or X-Manifold-Recall, not both.")
-    unused = given.keys() & (set() if options.recall else _RECALL_OPTIONS)
-    unused |= given.keys() & (set() if options.wants_mount else _MOUNT_OPTIONS)
+    unused = given.keys() & (set() if options.recall else {*_RECALL_OPTIONS, "deliver"})
+    unused |= given.keys() & (set() if options.mount or options.recall else _MOUNT_OPTIONS)
     if unused:
-        needed = "X-Manifold-Recall" if unused <= _RECALL_OPTIONS else "X-Manifold-Mount or -Recall"
+        needed = "X-Manifold-Mount or -Recall" if unused & _MOUNT_OPTIONS else "X-Manifold-Recall"
         raise InvalidInput(f"{_header_name(min(unused))} does nothing without {needed}. Add that.")
+    if options.deliver and options.wants_mount:
+        chosen = _header_name(min(given.keys() & (_MOUNT_OPTIONS | _RECALL_OPTIONS)))
+        raise InvalidInput(f"{chosen} chooses a mount, so leave out X-Manifold-Deliver, or that.")
     return options
 
 

@@ -8,6 +8,7 @@ failed for its record's sake, and no exchange is dropped while the gateway lives
 import heapq
 import itertools
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -17,10 +18,13 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 from anyio.to_thread import run_sync
 
+from manifold.api.gateway import spool_entries
+from manifold.api.gateway.recorder import HURRY, WAKE
 from manifold.api.gateway.request_context import RequestContext
 from manifold.errors import ManifoldError, Unavailable
 from manifold.schemas import names
@@ -32,7 +36,9 @@ _log = logging.getLogger("manifold")
 _HELD_BYTES = 64 * 2**20
 """With this much held in memory, new requests are refused."""
 _OVERDUE_SECONDS = 15
-"""How long a later request waits for a spooled exchange."""
+"""How long a later request waits for a spooled exchange's States."""
+_WORDS_SECONDS = 60
+"""And for its words, which take that long only if the recorder is starting on a busy machine."""
 _WATCH_SECONDS = 1.0
 _STOP_SECONDS = 30
 _WRITERS = 16
@@ -40,11 +46,20 @@ _LEFT_OVER_READ = 64
 """How many of an earlier gateway's entries are read to find one that resumed a history."""
 
 
+class _Origin(NamedTuple):
+    """The scope of an entry's request, and when that began."""
+
+    scope: str | None
+    started: float
+
+
 class Outbox:
     """Takes each exchange from the relay, and sees it to the spool."""
 
-    def __init__(self, root: Path, captures: Path) -> None:
-        self._spool = spool.Spool(root, str(captures))
+    def __init__(self, root: Path, captures: Path | None) -> None:
+        self._spool = spool.Spool(root, captures)
+        self._started = time.monotonic()
+        self._has_captures = captures is not None
         self._recorder = RecorderProcess(root, captures)
         # Threads of its own, since the shared ones may all be waiting for these very writes.
         self._writers = anyio.CapacityLimiter(_WRITERS)
@@ -64,6 +79,8 @@ class Outbox:
         self._scoped = deque(left_over[:1], _WRITERS)
         self._resumed = deque(itertools.islice(filter(self._is_resumed, left_over), 1), _WRITERS)
         self._opened = time.monotonic()
+        self._origins: dict[str, _Origin] = {}
+        """For each entry that this gateway has made, for as long as it is spooled."""
         self._first_seen: dict[str, float] = {}
         """When each State that had no exchange was first asked for, or 0 once none can come."""
 
@@ -98,9 +115,10 @@ class Outbox:
             context.warnings.append(
                 f"This exchange is only in the gateway's memory so far. {self._failure}"
             )
+        self._origins[entry] = _Origin(context.options.scope, context.started)
         if context.options.scope is not None:
             self._scoped.append(entry)
-        if context.resumes:
+        if context.resumed:
             self._resumed.append(entry)
         name = (
             context.request_ids()
@@ -134,24 +152,29 @@ class Outbox:
             while self._is_pending(entry) and not _is_overdue(entry):
                 if until():
                     return
+                if entry in self._spool:
+                    self._recorder.hurry()
                 time.sleep(0.02)
 
-    def wait_until_stored(self, entries: Iterable[str] | None = None) -> bool:
-        """Block until these entries, or all so far, have their turns. False if one is overdue."""
-        for entry in [*self._held.copy(), *self._spool] if entries is None else entries:
-            while self._is_unstored(entry):
-                if _is_overdue(entry) and time.monotonic() > self._opened + _OVERDUE_SECONDS:
-                    return False
-                time.sleep(0.005)
-        return True
+    def wait_for_words(self, scope: str | None) -> bool:
+        """Block until a scope's exchanges so far can be recalled. False if that takes too long."""
+        return self._wait(self._entries_of(scope), for_rows=False)
+
+    def wait_for_rows(self, scope: str | None, until: float) -> bool:
+        """Block until a scope's requests that began by then have the States that came with them.
+
+        Returns whether any lacked them before, and none does now.
+        """
+        entries = self._entries_of(scope, until)
+        return bool(entries) and self._wait(entries, for_rows=True)
 
     def wait_for_scoped(self) -> bool:
-        """Like `wait_until_stored`, for the exchanges that have a scope."""
-        return self.wait_until_stored(self._scoped.copy())
+        """Block until the exchanges that have a scope are stored. False if that takes too long."""
+        return self._wait(self._scoped.copy(), for_rows=True)
 
     def wait_for_resumed(self) -> bool:
-        """Like `wait_until_stored`, for the exchanges that resumed a history."""
-        return self.wait_until_stored(self._resumed.copy())
+        """Like `wait_for_words`, for the exchanges that resumed a history."""
+        return self._wait(self._resumed.copy(), for_rows=False)
 
     def wait_for_owner(self, state_id: str) -> bool:
         """Block until no scoped exchange can turn out to be a stored State's. False on a timeout.
@@ -178,6 +201,7 @@ class Outbox:
             if written or self._needs_new_recorder():
                 self._recorder.wake()
             self._drop_old_claims()
+            self._drop_old_origins()
 
     async def close(self) -> None:
         """Let the recorder finish. What it cannot store in time is left for the next gateway."""
@@ -200,15 +224,36 @@ class Outbox:
             causes.append(f"The store could not take {self._unrecorded:,}, as the log explains.")
         if causes:
             lost = counted(self.held + self._unrecorded, "exchange")
-            raise Unavailable(
-                f"The gateway lost {lost}. {' '.join(causes)} `manifold ingest` on the capture "
-                "folder still stores the States, without their words or lineage."
-            )
+            if self._has_captures:
+                causes.append(
+                    "`manifold ingest` on the capture folder still stores the States, without "
+                    "their words or lineage."
+                )
+            raise Unavailable(f"The gateway lost {lost}. {' '.join(causes)}")
+
+    def _entries_of(self, scope: str | None, until: float = math.inf) -> list[str]:
+        """List the unstored entries that may be a scope's, as any of another gateway may be."""
+        entries, unknown = sorted({*self._held.copy(), *self._spool}), _Origin(scope, 0)
+        origins = {entry: self._origins.get(entry, unknown) for entry in entries}
+        return [e for e, own in origins.items() if own.scope == scope and own.started <= until]
+
+    def _wait(self, entries: Iterable[str], *, for_rows: bool) -> bool:
+        began = time.monotonic()
+        for entry in entries:
+            while self._is_unstored(entry) and (for_rows or not self._spool.is_marked(entry)):
+                now = time.monotonic()
+                waited = min(spool.age(entry), now - self._started)
+                if entry in self._held or waited >= _WORDS_SECONDS:
+                    return False
+                if for_rows:
+                    self._recorder.hurry()
+                time.sleep(min(0.0005 + (now - began) / 20, 0.02))
+        return True
 
     def _spool_or_hold(self, context: RequestContext) -> str | None:
         """Return the name of the request's entry, or None if there is nothing to keep."""
         try:
-            recording = context.recording()
+            recording = spool_entries.build(context)
             data = recording.model_dump_json().encode()
         except Exception as error:  # No fault in the record may cost the client its reply.
             context.give_up(error)
@@ -261,6 +306,10 @@ class Outbox:
     def _is_unstored(self, entry: str) -> bool:
         return entry in self._held or entry in self._spool
 
+    def _drop_old_origins(self) -> None:
+        for entry in [*itertools.takewhile(lambda e: not self._is_unstored(e), self._origins)]:
+            del self._origins[entry]
+
     def _drop_old_claims(self) -> None:
         while entry := next(iter(self._claims.values()), None):
             if not _is_overdue(entry) or self._is_unstored(entry):
@@ -271,9 +320,9 @@ class Outbox:
 class RecorderProcess:
     """The gateway's handle on its recorder."""
 
-    def __init__(self, root: Path, captures: Path) -> None:
+    def __init__(self, root: Path, captures: Path | None) -> None:
         self._command = [sys.executable, "-P", "-m", "manifold.api.gateway.recorder"]
-        self._command += [str(root), str(captures)]
+        self._command += [str(folder) for folder in (root, captures) if folder]
         self.process: subprocess.Popen[bytes] | None = None
 
     def wake(self) -> None:
@@ -286,8 +335,11 @@ class RecorderProcess:
             return
         assert self.process.stdin is not None
         os.set_blocking(self.process.stdin.fileno(), False)
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(b".")
+        self._tell(WAKE)
+
+    def hurry(self) -> None:
+        """Tell it that a request waits for the States that it has put off. Any thread may."""
+        self._tell(HURRY)
 
     def has_died(self) -> bool:
         """Return whether it failed or was killed, or could never be started."""
@@ -304,6 +356,11 @@ class RecorderProcess:
                 self.process.wait()
                 return False
         return True
+
+    def _tell(self, message: bytes) -> None:
+        if (process := self.process) and process.stdin:
+            with suppress(BrokenPipeError, ValueError):  # It has died, or is being stopped.
+                process.stdin.write(message)
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
         if self.process and self.process.stdin:

@@ -71,7 +71,8 @@ def _resumed(storage: Storage, outbox: Outbox, context: RequestContext) -> Histo
         return None  # The engine may take messages that the store cannot.
     if not any(resuming.resumed_turns(storage, exchange)):
         return None
-    outbox.wait_until_stored()  # A chat that only began in the same way may still be on its way.
+    # A chat that only began in the same way may still be on its way.
+    outbox.wait_for_words(context.options.scope)
     with storage.read():
         keys = resuming.resumed_turns(storage, exchange)
         turns = storage.turns.by_keys([key for key in keys if key])

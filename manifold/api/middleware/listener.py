@@ -1,12 +1,17 @@
 """The listening socket, and the uvicorn server that answers on it."""
 
+import logging
 import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from manifold import limits
+from manifold.api.middleware import logs
 from manifold.api.middleware.guards import ApiKeys, is_loopback
 from manifold.errors import Forbidden, Unavailable
 
@@ -57,6 +62,29 @@ def uvicorn_server(app: ASGIApp) -> uvicorn.Server:
             timeout_graceful_shutdown=30,
         )
     )
+
+
+@contextmanager
+def serving_in_background(app: ASGIApp) -> Iterator[str]:
+    """Serve an app from a thread, on a free loopback port, and yield its URL.
+
+    It serves another server of this process, which logs each request, so it logs only its failures.
+    """
+
+    def is_logged(record: logging.LogRecord) -> bool:
+        return record.thread != thread.ident or record.levelno >= logging.ERROR
+
+    with listen("127.0.0.1", 0, ApiKeys()) as listener:
+        server = uvicorn_server(app)
+        thread = threading.Thread(target=server.run, args=([listener],), name="background-server")
+        logs.request_log.addFilter(is_logged)
+        thread.start()
+        try:
+            yield url_of(listener)
+        finally:
+            server.should_exit = True
+            thread.join()
+            logs.request_log.removeFilter(is_logged)
 
 
 class _HeaderLimitProtocol(HttpToolsProtocol):

@@ -102,12 +102,12 @@ class VllmClient:
             is_unnamed_adapter=served.model != served.base,
         )
 
-    def returns_token_ids(self) -> bool:
+    def returns_token_ids(self, *, fresh: bool = False) -> bool:
         """Return whether requests may ask for token ids, going by the OpenAPI schema.
 
         The engine reports no version that would tell.
         """
-        if self._returns_token_ids is None:
+        if fresh or self._returns_token_ids is None:
             self._returns_token_ids = (
                 b"return_token_ids" in self._send("GET", "/openapi.json").content
             )

@@ -15,7 +15,7 @@ from pathlib import Path
 import anyio
 import openai
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 import manifold
 from manifold.api.gateway.app import create_gateway
@@ -129,7 +129,8 @@ class ScriptedEngine:
     `say`, `reasoning` and `calls` make the reply, and `status` refuses. `late` withholds the
     deposit, `hold` waits for `release` part of the way through, and `dies` goes down there.
     `applied` is what the counter then shows, and `shut` makes the deposit unreadable. `send` is
-    the very reply, or a list of its events, with `{id}` for its id.
+    the very reply, or a list of its events, with `{id}` for its id, and `raw` its content type and
+    its text. A `proxy` changes the reply's id, and if "faithful" hands on the request's own.
     """
 
     def __init__(self, captures):
@@ -178,6 +179,8 @@ class ScriptedEngine:
         reply_id = f"chatcmpl-{body.get('request_id') or uuid.uuid4().hex[:16]}"
         if request.url.path == "/v1/responses":
             reply_id = body.get("request_id") or f"resp_{uuid.uuid4().hex[:16]}"
+        if script.get("proxy") == "faithful":
+            reply_id = f"chatcmpl-{request.headers['x-request-id']}"
         heard = {"body": body, "headers": request.headers, "mount": self.mount}
         self.received.append(heard | {"id": reply_id})
         if "status" in script:
@@ -189,6 +192,10 @@ class ScriptedEngine:
             shut(draft).rename(self.captures / f"{reply_id}-0123abcd.safetensors")
         elif not script.get("late"):
             write_deposit(self.captures, reply_id, model=f"org/{body['model']}")
+        if "proxy" in script:
+            reply_id = f"chatcmpl-governor-{uuid.uuid4().hex[:6]}"
+        if "raw" in script:
+            return Response(script["raw"][1], media_type=script["raw"][0])
         if "send" in script:
             return verbatim(json.loads(json.dumps(script["send"]).replace("{id}", reply_id)))
         head = {"id": reply_id, "model": body["model"], "novel": {"é": [1.5, None]}}

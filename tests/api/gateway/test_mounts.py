@@ -47,22 +47,22 @@ def test_headers_set_the_mount(gateway, engine):
 
 def test_recall_sees_the_reply_just_before_it(gateway, engine):
     earlier = gateway.send("The observatory dome is copper.").parse().id
-    response = gateway.send("What is the observatory dome?", recall="auto")
+    response = gateway.send("What is the observatory dome?", recall="auto", mode="add")
     assert response.headers["x-manifold-mounted"] == gateway.state(earlier).id
     assert gateway.receipt(response).verified
-    asked = gateway.send(fresh(), recall="harbour crane")
+    asked = gateway.send(fresh(), recall="harbour crane", mode="add")
     assert asked.headers["x-manifold-mounted"] == gateway.store.get("crane").id
 
 
 def test_a_message_without_a_content_word_recalls_nothing(gateway):
     gateway.ask("Is it on?")
-    assert "x-manifold-mounted" not in gateway.send("Is it on?", recall="auto").headers
+    assert "x-manifold-mounted" not in gateway.send("Is it on?", recall="auto", mode="add").headers
 
 
 def test_recall_mounts_nothing_that_it_cannot_vouch_for(gateway, engine):
     doubtful = gateway.ask([user("Hi."), assistant(fresh()), user("The zeppelin is silver.")])
     for query, warning in [("xylophone", "found no State"), ("zeppelin", "ancestry is unknown")]:
-        response = gateway.send(fresh(), recall=query)
+        response = gateway.send(fresh(), recall=query, mode="add")
         assert warning in response.headers["x-manifold-warning"]
         assert "x-manifold-mounted" not in response.headers
         assert engine.received[-1]["mount"] is None
@@ -77,6 +77,8 @@ def test_recall_mounts_nothing_that_it_cannot_vouch_for(gateway, engine):
         ({"alpha": 1}, 422, "does nothing without"),
         ({"mount": "crane", "within": "crane"}, 422, "X-Manifold-Recall"),
         ({"mount": "crane", "recall": "auto"}, 422, "not both"),
+        ({"deliver": "text"}, 422, "without X-Manifold-Recall"),
+        ({"recall": "auto", "deliver": "text", "alpha": 1}, 422, "Alpha chooses a mount"),
         ({"mount": "crane", "alpha": "nan"}, 422, "alpha"),
         ({"mount": "crane", "mode": "state"}, 422, "mode"),
         ({"mount": "crane", "layer": 8}, 422, "8 blocks"),

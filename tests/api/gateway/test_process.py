@@ -20,6 +20,7 @@ from tests.api.gateway.support import (
     spooled,
 )
 from tests.support import requests, write_deposit
+from tests.support.tiny_models import save_tiny_model
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -99,3 +100,24 @@ def test_an_entry_that_cannot_be_stored_is_kept_and_blocks_no_other(local, inbox
     assert Recorder(local.storage, inbox).step() is None
     assert requests(local.states()) == ["good"]
     assert [path.read_bytes() for path in spooled(local.path, "*.refused")] == bad
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        ([], 2, "either --model"),
+        (["--model", "m", "--engine", "http://localhost:1"], 2, "either --model"),
+        (["--model", "m", "--captures", "."], 2, "need --engine"),
+        (["--engine", "http://localhost:1", "--dtype", "float32"], 2, "need --model"),
+        (["--model", "./no/such/model"], 1, "no/such/model"),
+        (["--model", "tiny", "--layers", "9"], 1, "A layer"),
+    ],
+)
+def test_a_gateway_that_cannot_start_says_why_and_makes_no_store(
+    cli, tmp_path, monkeypatch, words, status, cause
+):
+    monkeypatch.chdir(tmp_path)
+    if "tiny" in words:
+        save_tiny_model("tiny")
+    assert cause in cli("gateway", "--port", "0", *words, status=status)
+    assert not (tmp_path / "store").exists()

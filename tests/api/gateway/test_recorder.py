@@ -121,7 +121,7 @@ def test_a_pass_reads_a_bounded_share_and_every_note_gets_its_turn(
 
     spool.put(entry("new"))
     recorder.step()
-    assert len(read) == 41
+    assert len(read) == 42  # The new entry is read for its words, and for its deposits.
     assert len(local.turns("new")) == 2  # The backlog does not hold it up.
     write_deposit(inbox, "new")
     recorder.finish()
@@ -220,3 +220,35 @@ def test_a_shut_deposit_or_folder_is_named_and_its_exchange_completed_later(tmp_
         assert gateway.state("First").id == gateway.state(first).id
         assert gateway.parents(gateway.state(second)) == {gateway.state(first).id: "turn"}
     assert log.read_text().count(f"{deposit} cannot be read") == 1
+
+
+def with_rows(request, folder, *, is_torn=False, **fields):
+    data = write_deposit(folder, request).read_bytes()
+    spooled = SpoolEntry.model_validate_json(entry(request, f"It is {request}.", **fields))
+    update = {"deposits": {request: [data[:-4] if is_torn else data]}, "awaited": []}
+    return spooled.model_copy(update=update).model_dump_json().encode()
+
+
+def test_words_are_stored_at_once_and_rows_share_a_later_commit(local, inbox, monkeypatch):
+    for name in ("_QUIET_SECONDS", "_PUT_OFF_SECONDS"):
+        monkeypatch.setattr(recorder_module, name, 600)
+    spool, recorder = Spool(local.path, None), Recorder(local.storage, None)
+    words = ("quince", "torn", "damson")
+    entries = [spool.put(with_rows(word, inbox, is_torn=word == "torn")) for word in words]
+    recorder.step(may_put_off=True)
+    assert all(map(spool.is_marked, entries)) and not local.storage.text_index.state().has_pending
+    assert (local.turns("damson")[0].text, local.states()) == ("It is damson.", [])
+
+    assert Recorder(local.storage, None).step() is None  # As after a kill.
+    assert sorted(requests(local.states())) == ["damson", "quince"]
+    assert len(local.turns("quince")) == len(local.turns("torn")) == 2
+    (kept,) = (path for path in spooled(local.path, "*") if path.suffix != ".lock")
+    assert kept.suffix == ".refused" and b"It is torn" not in kept.read_bytes()
+
+
+def test_a_deposit_that_is_a_minute_late_is_logged_once(spool, recorder, caplog):
+    for request in ("one", "two"):
+        spool.put(entry(request), name_from(61))
+    for _ in range(3):
+        recorder.step()
+    assert caplog.text.count("after a minute") == 1

@@ -176,3 +176,24 @@ def test_of_two_requests_for_one_name_the_first_gets_it(gateway, monkeypatch, is
     assert "gets no name" in second.headers["x-manifold-warning"]
     write_deposit(gateway.engine.captures, first)
     assert gateway.state(name).id == gateway.state(first).id
+
+
+@pytest.mark.slow
+def test_behind_a_proxy_that_changes_ids_a_deposit_is_found_or_the_client_told(tmp_path, caplog):
+    with scripted_gateway(tmp_path) as gateway:
+        source, name, engine = gateway.ask(fresh()), fresh(), gateway.engine
+        script = {"proxy": "faithful", "late": True}
+        late = gateway.send(fresh(), script, name=name, mount=source.id)
+        assert "behind a proxy" in late.headers["x-manifold-warning"]
+        assert "behind a proxy" in caplog.text
+        sent = engine.received[-1]["id"]
+        assert sent == late.headers["x-manifold-request-id"] != late.parse().id
+        write_deposit(engine.captures, sent)
+        state = gateway.state(name)
+        assert (state.id, gateway.parents(state)) == (gateway.state(sent).id, {source.id: "mount"})
+
+        following = gateway.send(text := fresh(), {"proxy": "faithful"})
+        assert "x-manifold-warning" not in following.headers
+        assert engine.received[-1]["id"].endswith(engine.received[-1]["body"]["request_id"])
+        state = gateway.state(following.headers["x-manifold-request-id"])
+        assert (state.ancestry, gateway.said(state)[0]) == ("root", ("user", text))

@@ -125,3 +125,28 @@ def test_a_previous_response_is_continued(gateway):
     assert [text for _, text in gateway.said(child)] == [question, "Yes.", "More.", "No."]
     _, orphan = respond(gateway, fresh(), [message("No.")], previous_response_id="resp_unseen")
     assert orphan.ancestry != "root"
+
+
+def test_a_prefill_may_open_the_reasoning(gateway):
+    opening = assistant("<think>\n") | {"partial": True}
+    root = gateway.ask([user(fresh()), opening], "hm</think>Teal.")
+    assert root.ancestry == "root"
+    assert gateway.said(root)[1:] == [("reasoning", "hm"), ("assistant", "Teal.")]
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_suffix_is_kept_and_an_echoed_first_token_is_not(gateway):
+    script = {"script": {"send": {"id": "{id}", "choices": [{"text": "<s> The key is here"}]}}}
+    reply = gateway.client.completions.create(
+        model="m", prompt="The key is", suffix="return quince", echo=True, extra_body=script
+    )
+    texts = [text for _, text in gateway.said(gateway.state(reply.id))]
+    assert texts == ["The key is", "return quince", " here"]
+
+
+def test_a_history_that_the_engine_holds_is_warned_of(gateway):
+    script = {"script": {"send": {"id": "{id}", "status": "completed", "output": []}}}
+    response = gateway.client.responses.with_raw_response.create(
+        model="m", input=fresh(), conversation="conv_1", extra_body=script
+    )
+    assert "`conversation`" in response.headers["x-manifold-warning"]

@@ -135,7 +135,7 @@ def test_a_chat_that_only_begins_like_a_resumed_one_gets_no_history(gateway):
 
 def test_recall_keeps_to_the_scope_and_the_branch(gateway):
     def recalled(**headers):
-        response = gateway.send("What is my PIN?", recall="auto", **headers)
+        response = gateway.send("What is my PIN?", recall="auto", mode="add", **headers)
         return response.headers.get("x-manifold-mounted")
 
     scope = {"scope": fresh()}

@@ -1,4 +1,4 @@
-"""Resolve a request's options against the store, and turn its mount into a report.
+"""Resolve a request's options against the store: its name, parent, history, mount or memory.
 
 These calls block, so the relay runs them in a thread.
 """
@@ -6,32 +6,29 @@ These calls block, so the relay runs them in a thread.
 import uuid
 
 from manifold import limits
-from manifold.api.gateway import resume
+from manifold.api.gateway import memory, resume
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.request_context import RequestContext
-from manifold.engines.protocol import Job, MountCount
-from manifold.engines.vllm import deposits
-from manifold.engines.vllm.engine import VllmEngine, require_supported
-from manifold.errors import Conflict, ManifoldError, NotFound
+from manifold.errors import Conflict, Incompatible, ManifoldError, NotFound
 from manifold.propositions import terms
 from manifold.runs import history_matching, mounting
-from manifold.runs.mounting import PreparedMount
 from manifold.runs.runner import require_free_name
-from manifold.schemas.mounts import unverified
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
 from manifold.storage import Storage, refs, scopes
 from manifold.store import Store
 
 
-def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> PreparedMount | None:
-    """Check the request's name and parent, and prepare its history and its mount if it has them.
+def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> None:
+    """Check the request's name and parent, and give the context all that it needs of the store.
 
     A history or a mount that cannot be had raises. A bad name or parent concerns only the record,
     so it adds a warning to `context`. Every ref is resolved in the request's scope.
     """
     options, scope = context.options, context.options.scope
     try:
+        if options.name and not context.capabilities.states:
+            raise Incompatible("This server only generates, so there is none.")
         if options.name and _is_promised(store, outbox, options.name, scope):
             raise Conflict(f"The name {options.name!r} goes to an earlier reply. Choose another.")
         context.name = options.name and require_free_name(store, options.name, scope)
@@ -44,17 +41,28 @@ def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> Pr
         resume.resume(store.storage, outbox, context, options.resume)
     elif context.has_history():
         resume.resume_again(store.storage, outbox, context)
+    if options.wants_memory:
+        memory.recall(store, outbox, context)
+    elif options.wants_mount:
+        _prepare_mount(store, outbox, context)
+
+
+def _prepare_mount(store: Store, outbox: Outbox, context: RequestContext) -> None:
+    """Give the context the mount that its headers choose, unless recall finds no State for it."""
+    options, scope = context.options, context.options.scope
     source: State | str | None = options.mount
     if options.mount:
         outbox.wait_for_earlier(lambda: _exists(store, outbox, str(options.mount), scope))
-    elif options.recall:
+    else:
         outbox.wait_for_earlier()
         if options.within:
             _await_owner(store, outbox, options.within, scope)
         source = _recall(store, context)
-    if source is None:
-        return None
-    return mounting.prepare(store, context.card, options.to_mount(source), scope)
+    if source is not None:
+        prepared = mounting.prepare(store, context.card, options.to_mount(source), scope)
+        if max_tokens := context.sampling().max_tokens:
+            prepared.require_reached(max_tokens)
+        context.mounts = {uuid.uuid4().hex: prepared}
 
 
 def _check_parent(store: Store, outbox: Outbox, context: RequestContext, ref: str) -> None:
@@ -108,11 +116,10 @@ def _await_owner(store: Store, outbox: Outbox, ref: str, scope: str | None) -> N
 def _recall(store: Store, context: RequestContext) -> State | None:
     """Return recall's best State, if it has a plan. A weaker match never takes its place."""
     options, model = context.options, context.card.model
-    is_automatic = str(options.recall).lower() in ("auto", "true", "1")
-    query = context.last_user_message()[: limits.QUERY_LENGTH] if is_automatic else options.recall
+    query = options.query or context.last_user_message()[: limits.QUERY_LENGTH]
     offers = []
     # A message such as "ok" asks for nothing, and would only find an earlier "ok".
-    has_query = not is_automatic or terms.keys_of(str(query))
+    has_query = options.query or terms.keys_of(query)
     if has_query and (options.within or mounting.stored_model_name(store, model)):
         abandoned = _abandoned_states(store.storage, context)
         offers = store.recall(
@@ -142,55 +149,3 @@ def _abandoned_states(storage: Storage, context: RequestContext) -> set[str]:
         turn = history_matching.position(storage, context.unanswered_exchange())
         keys = storage.conversations.abandoned(turn) if turn else []
         return {state for own in storage.turns.states_of(keys).values() for _, state in own}
-
-
-class RequestMount:
-    """One request's mount, from making it to the verdict on the engine's count."""
-
-    def __init__(self, engine: VllmEngine, prepared: PreparedMount) -> None:
-        require_supported(Job([], writes=[prepared.write]))
-        self._engine = engine
-        self._session = engine.mount_session()
-        self._prepared = prepared
-        self._receipt_id = uuid.uuid4().hex
-        self.was_attempted = False
-        """A request that is refused before `start` leaves no receipt."""
-
-    def headers(self) -> list[tuple[str, object]]:
-        """Return the response headers that name the mounted State and the receipt."""
-        source = self._prepared.source.id
-        return [("x-manifold-mounted", source), ("x-manifold-receipt", self._receipt_id)]
-
-    def start(self) -> None:
-        """Mount. The caller holds the engine's lock exclusively until after `finish`."""
-        self.was_attempted = True
-        self._session.mount(self._prepared.write, self._prepared.card.model)
-
-    def finish(self, context: RequestContext, failure: str) -> None:
-        """Count, unmount, and set `context.report`. `failure` explains an incomplete reply."""
-        count, warnings = self._session.finish(aborted=not context.is_complete())
-        context.warnings += warnings
-        requests = list(context.request_ids().values())
-        if not requests:
-            count = MountCount(count.applied, f"There was no reply. {failure}")
-        sampled = context.reply.sampled()
-        if self._prepared.write.positions == "all" and count.applied not in (None, 0, sampled):
-            sampled = self._sampled_by_deposits(requests, context.earlier_deposits or []) or sampled
-        report = self._prepared.report(requests, sampled, count, warnings)
-        if not context.is_complete() and not count.doubt and report.shortfall():
-            doubt = f"The reply was cut short, so the engine's count proves nothing. {failure}"
-            count = MountCount(count.applied, doubt)
-            report = self._prepared.report(requests, sampled, count, warnings)
-        context.report = report.model_copy(update={"id": self._receipt_id})
-
-    def require_verified(self, context: RequestContext) -> None:
-        """Raise Unverified unless the count proves the mount."""
-        if context.report and (reason := context.report.shortfall()):
-            raise unverified(self._prepared.source.id, reason, [self._receipt_id])
-
-    def _sampled_by_deposits(self, requests: list[str], earlier: list[str]) -> int | None:
-        """Count the sampled positions with rejected speculative drafts, as only deposits do."""
-        engine = self._engine
-        found, _ = deposits.wait_for(engine.captures, requests, engine.deposit_timeout, earlier)
-        counts = [deposit.sampled for each in found.values() for deposit in each]
-        return sum(filter(None, counts)) if len(counts) == len(requests) and all(counts) else None

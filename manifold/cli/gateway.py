@@ -1,0 +1,123 @@
+"""`manifold gateway`: the proxy, in front of a server or of the built-in engine."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import manifold
+from manifold.cli import backup, options, terminal
+from manifold.cli.serve import Host, Port, listening
+from manifold.cli.session import Session, command
+
+if TYPE_CHECKING:
+    from manifold.engines.protocol import CaptureParams
+
+app = typer.Typer()
+
+
+@command(app)
+def gateway(
+    session: Session,
+    model: Annotated[
+        str | None, typer.Option(help="A hub id or folder, to run on the built-in engine.")
+    ] = None,
+    engine: options.OptionalEngineUrl = None,
+    captures: options.OptionalCaptures = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8751,
+    adapter: options.Adapter = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    served_name: Annotated[
+        str | None, typer.Option(help="What requests call that model. Default: --model.")
+    ] = None,
+    layers: Annotated[
+        str | None, typer.Option(help="Layers to capture: last (default), all, or such as 0,15,29.")
+    ] = None,
+    policy: Annotated[
+        str | None, typer.Option(help="Positions to keep: last (default), first, mean or all.")
+    ] = None,
+    exports: options.Exports = None,
+    path_map: options.PathMap = None,
+    timeout: options.Timeout = 600,
+    push: backup.Push = None,
+    endpoint_url: backup.EndpointUrl = None,
+) -> None:
+    """Serve OpenAI's API, with memory, mounts and recording.
+
+    Give --model to run one here, or --engine for a server. Exits 1 if any exchange was lost.
+    """
+    if (model is None) == (engine is None):
+        raise typer.BadParameter(
+            "Give either --model, to run a model here, or --engine, for a server that runs one."
+        )
+    if model and (captures or exports or path_map):
+        raise typer.BadParameter("--captures, --exports and --path-map need --engine.")
+    if engine and (adapter or device or dtype or served_name):
+        raise typer.BadParameter("--adapter, --device, --dtype and --served-name need --model.")
+    if captures and (layers or policy):
+        raise typer.BadParameter("With --captures, set the layers and the policy on the engine.")
+    capture = _parse_capture(layers, policy)
+    loading = {"adapter": adapter, "device": device, "dtype": dtype}
+
+    from manifold.api.gateway.app import create_gateway
+
+    with (
+        listening(host, port) as listener,
+        options.connect_engine(engine, captures, exports, path_map, timeout=timeout)
+        if engine is not None
+        else _built_in_engine(str(model), loading, served_name, capture, timeout) as upstream,
+        session.open(create=True) as store,
+    ):
+        if model:  # So that a model which the store would refuse is refused before any request.
+            card = upstream.describe()
+            store.declare_model(card.model, card.width or 0, card.blocks, card.architecture)
+        service = create_gateway(store, upstream, listener.keys, capture)
+        greeting = f"Recording {model or upstream.url} into {store.path}."
+        try:
+            with backup.background_push(store, push, endpoint_url):
+                listener.serve(service, [f"{greeting} Use {listener.url}/v1 as the base URL."])
+        finally:
+            service.state.outbox.require_nothing_lost()
+
+
+@contextmanager
+def _built_in_engine(
+    model: str,
+    loading: dict[str, Any],
+    served_name: str | None,
+    capture: "CaptureParams",
+    timeout: float,
+) -> Iterator["manifold.VllmEngine"]:
+    """Load a model and serve it under a key that never leaves this process. Yields its client."""
+    with terminal.explaining_delay(f"Loading {model}."):
+        loaded = manifold.TorchEngine(model, **loading)
+    capture.resolve(loaded.describe_for_clients().blocks)
+
+    from manifold.api.engine_server import create_engine_app
+    from manifold.api.middleware.guards import ApiKeys
+    from manifold.api.middleware.listener import serving_in_background
+
+    key = secrets.token_urlsafe()
+    service = create_engine_app(loaded, None, ApiKeys(key), served_name=served_name or model)
+    with (
+        serving_in_background(service) as url,
+        manifold.VllmEngine(url, api_key=key, timeout=timeout) as client,
+    ):
+        yield client
+
+
+def _parse_capture(layers: str | None, policy: str | None) -> "CaptureParams":
+    from manifold import validation
+    from manifold.engines.protocol import CaptureParams
+    from manifold.schemas.literals import CapturePolicy
+
+    kept = validation.one_of(policy or "last", CapturePolicy, "capture policy")
+    if layers == "all":
+        return CaptureParams("all", kept)
+    usage = "--layers takes last, all, or numbers such as 0,15,29."
+    listed = options.parse_layers(None if layers == "last" else layers, usage)
+    return CaptureParams(tuple(listed) if listed else None, kept)
