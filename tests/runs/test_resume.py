@@ -1,11 +1,13 @@
 """`history` gives exactly what led to a State or refuses, and `resume` goes on from there."""
 
 import json
+import shutil
 
 import pytest
 
 import manifold
 from manifold.engines.protocol import Completion, ModelCard
+from tests.health.flips import ARCHIVE
 from tests.health.test_erase import SECRET, places_of
 from tests.runs.test_history import lines, parents, rebuilt, request_of, send, texts
 from tests.support import dialogue, write_transcript
@@ -96,6 +98,14 @@ def test_a_chatgpt_branch_is_resumed_by_its_message_id(local, tmp_path):
     assert local.history(run.request_id) == chat("u:q", "a:new", "u:More.", "a:Reply 1.")
     assert [each.branched_from for each in local.conversations("ana")] == ["c~new#1", "c#2", None]
     assert "c~new, c~2" in local.erase_conversation("c").notes[-1]
+
+
+def test_a_branch_of_format_1_has_its_history(tmp_path):
+    shutil.unpack_archive(ARCHIVE, tmp_path, filter="data")
+    with manifold.open(tmp_path / "store") as store:
+        said = [turn.text for turn in store.turns("talk")[:2] + store.turns("kiln")]
+        assert [message["content"] for message in store.history("kiln#2")] == said
+        assert {each.name for each in store.set_scope("talk", "ana")} == {"talk", "kiln"}
 
 
 def test_resume_begins_a_branch_and_leaves_the_original(store):

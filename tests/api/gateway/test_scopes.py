@@ -7,7 +7,7 @@ import pytest
 
 from tests.api.gateway.support import assistant, fresh, scripted_gateway, user
 from tests.api.gateway.test_replies import CALL, message, respond
-from tests.support import until
+from tests.support import until, write_deposit
 
 pytestmark = pytest.mark.slow
 
@@ -71,6 +71,25 @@ def test_two_users_give_one_name_at_once(gateway):
         assert "x-manifold-warning" not in response.headers
         mounted = gateway.send(fresh(), scope=scope, mount="my notes").headers["x-manifold-mounted"]
         assert mounted == gateway.state(response.parse().id).id
+
+
+def test_a_request_id_that_two_users_chose_means_each_ones_own(gateway):
+    chosen = fresh()
+    for scope, suffix in (("ana", "0000000a"), ("bo", "0000000b")):
+        body = {"request_id": chosen, "script": {"say": scope, "late": True}}
+        reply = gateway.client.chat.completions.create(
+            model="m", messages=[user("Who?")], user=scope, extra_body=body
+        )
+        write_deposit(
+            gateway.engine.captures,
+            reply.id,
+            file_name=f"{reply.id}-{suffix}.safetensors",
+            request_id=f"{reply.id}-{suffix}",
+        )
+    gateway.wait_until_recorded()
+    for scope in ("ana", "bo"):
+        gateway.send("And?", scope=scope, resume=reply.id)
+        assert heard(gateway) == [user("Who?"), assistant(scope), user("And?")]
 
 
 def test_a_deposit_that_is_ingested_early_is_not_open_to_others(gateway):
