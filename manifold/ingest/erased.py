@@ -22,7 +22,7 @@ from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.erasures import Outline, Reach
 from manifold.storage.catalog.turns import TurnRow
-from manifold.storage.history_digests import is_instruction
+from manifold.storage.history_digests import is_instruction, normalized
 
 DISTINCTIVE_BYTES = 32
 """A text of this length is known by itself. Anyone might say a shorter one."""
@@ -42,8 +42,8 @@ class Said(Protocol):
 
 
 def text_digest(text: str) -> str:
-    """Hash a text, without the outer space that clients trim."""
-    return hashing.content_hash(b"text " + text.strip().encode())
+    """Hash a text, without the blank space that clients change."""
+    return hashing.content_hash(b"text " + normalized(text).encode())
 
 
 def place_digest(conversation: str, position: int, text: str) -> str:
@@ -120,6 +120,7 @@ def outlines(storage: Storage, turns: Sequence[TurnRow]) -> list[Outline]:
             requests=storage.turns.requests(turn.key),
             parents=[
                 *(b.request or b.ref for b in storage.turns.branches(turn.key)),
+                *([turn.parent] if turn.parent and turn.reply is None else []),
                 *(origin for origin, reply in forks if reply == turn.key),
             ],
             text_digest=text_digest(turn.text) if turn.text else None,

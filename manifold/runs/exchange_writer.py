@@ -189,7 +189,7 @@ def _reply_forms(exchange: Exchange, turn: int, *, is_extension: bool) -> list[d
         return [{} if reply is None else {Piece(turn): reply}]
     rest = {Piece(turn, len(prefill)): reply}
     apart, whole = {Piece(turn, 0, len(prefill)): prefill} | rest, {Piece(turn): prefill + reply}
-    if reply:
+    if reply.strip():
         return [apart, rest, whole]
     return [apart] if is_extension else [apart, whole]  # Or it would be its parent's twin.
 

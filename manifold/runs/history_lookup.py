@@ -31,7 +31,9 @@ class Prefixes:
         self._label = exchange.conversation
         # After a previous request the messages are only part of a history, and must pass for none.
         previous = exchange.previous_request
-        start = Digests(previous, f"dialogue {previous}") if previous else Digests()
+        start = (
+            Digests(previous, f"dialogue {previous}", format1=previous) if previous else Digests()
+        )
         messages = exchange.messages
         renderings: list[list[Line]] = [[(each.speaker, each.text) for each in messages]]
         if any(each.format1_text is not None for each in messages):
@@ -50,19 +52,25 @@ class Prefixes:
         renderings = [digests[end] for digests in self._digests]
         tails = [each.tails(self._label) for each in renderings]
         return [
-            Lookup("verbatim", {each.verbatim for each in renderings}),
+            Lookup("verbatim", {renderings[-1].format1, *(each.verbatim for each in renderings)}),
             Lookup("dialogue", {each.dialogue for each in renderings}),
             *(Lookup("tail", {each[length] for each in tails}, length) for length in tails[0]),
         ]
 
 
-def histories(storage: Storage, exchange: Exchange, lookup: Lookup) -> Iterator[History]:
-    """Yield the stored histories that a lookup finds, and that this exchange could follow."""
+def histories(
+    storage: Storage, exchange: Exchange, lookup: Lookup, after: int = 0
+) -> Iterator[History]:
+    """Yield the stored histories that a lookup finds, and that this exchange could follow.
+
+    Only those are read that end after the turn with the key `after`.
+    """
+    seen: set[str] = set()  # An exchange of format 1 is under its old digest too.
+    label, scope = exchange.conversation, exchange.scope
     for digest in sorted(lookup.digests):
-        for history in storage.exchanges.with_history(
-            digest, exchange.conversation, exchange.scope
-        ):
-            if is_same_model(storage, history.exchange, exchange):
+        for history in storage.exchanges.with_history(digest, label, scope, after):
+            if (row := history.exchange).id not in seen and is_same_model(storage, row, exchange):
+                seen.add(row.id)
                 yield history
 
 

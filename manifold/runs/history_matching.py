@@ -1,11 +1,11 @@
 """Find the conversation that an exchange continues, and which of its messages are stored already.
 
 A history is compared verbatim, then without its system prompts, and then, under a conversation's
-name, as the end of a longer one. The first way in which anything fits decides. Only exchanges of
-the same scope fit.
+name, as the end of a longer one. The first way in which anything fits decides, unless the history
+is also the end of a later exchange's. Only exchanges of the same scope fit.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice, takewhile
@@ -22,7 +22,7 @@ from manifold.schemas.scopes import Viewer
 from manifold.storage import Storage, conversations, refs
 from manifold.storage.catalog.prompts import Piece
 from manifold.storage.catalog.turns import ExchangeRow, History, TurnRow
-from manifold.storage.history_digests import is_instruction
+from manifold.storage.history_digests import comparable, is_instruction
 
 Source = Piece | int
 """Where a message's text is: in the store, or only in the exchange's messages, at this index."""
@@ -46,12 +46,12 @@ class PromptDraft:
 
     def reusing(self, held: Iterable[StoredMessage], messages: Sequence[Message]) -> "PromptDraft":
         """Return a draft that points at these stored messages wherever a new one repeats them."""
-        pieces = {(each.turn.speaker, each.turn.text): each.piece for each in held}
+        pieces = {comparable(each.turn.speaker, each.turn.text): each.piece for each in held}
 
         def reuse(source: Source) -> Source:
             if isinstance(source, Piece):
                 return source
-            said = [(messages[source].speaker, text) for text in messages[source].texts]
+            said = [comparable(messages[source].speaker, text) for text in messages[source].texts]
             return next((pieces[each] for each in said if each in pieces), source)
 
         pinned = self.pinned and {index: reuse(source) for index, source in self.pinned.items()}
@@ -146,26 +146,54 @@ def _link_by_history(
 ) -> _Link | None:
     """Find the one exchange that a history repeats. A declared parent chooses among several."""
     end = history_end(messages)
+    lookups = prefixes.lookups(end) if end else []
 
     def links(lookup: Lookup, candidates: Iterable[History]) -> list[_Link]:
         drafts = ((each, _draft(storage, lookup, each, messages, end)) for each in candidates)
         return [_Link(history.exchange, draft) for history, draft in drafts if draft]
 
-    for lookup in prefixes.lookups(end) if end else ():
-        found = (
-            history
-            for history in history_lookup.histories(storage, exchange, lookup)
-            if exchange.resumes in (None, history.exchange.resumes)
-        )
-        candidates = list(islice(found, MOST_CANDIDATES + 1))
-        if len(candidates) <= MOST_CANDIDATES:
-            if not (fits := links(lookup, candidates)):
-                continue
-            if len(fits) == 1:
+    def has_rival(fit: _Link) -> bool:
+        tail, later = _later_endings(storage, exchange, lookups, fit.parent)
+        return len(later) > MOST_CANDIDATES or bool(tail and links(tail, later))
+
+    for lookup in lookups:
+        candidates = list(islice(_histories(storage, exchange, lookup), MOST_CANDIDATES + 1))
+        if len(candidates) > MOST_CANDIDATES:
+            break
+        if fits := links(lookup, candidates):
+            if len(fits) == 1 and not has_rival(fits[0]):
                 return fits[0]
-        fits = links(lookup, _declared(storage, exchange, chain(candidates, found)))
-        return fits[0] if len(fits) == 1 else None
+            break
+    for lookup in lookups:
+        declared = _declared(storage, exchange, _histories(storage, exchange, lookup))
+        if fits := links(lookup, declared):
+            return fits[0] if len(fits) == 1 else None
     return None
+
+
+def _histories(
+    storage: Storage, exchange: Exchange, lookup: Lookup, after: int = 0
+) -> Iterator[History]:
+    found = history_lookup.histories(storage, exchange, lookup, after)
+    return (each for each in found if exchange.resumes in (None, each.exchange.resumes))
+
+
+def _later_endings(
+    storage: Storage, exchange: Exchange, lookups: list[Lookup], fit: ExchangeRow
+) -> tuple[Lookup | None, list[History]]:
+    """Find the longer histories since `fit` that end as the request's does, and that lookup.
+
+    Its last question and reply must both recur. A reply alone, such as "Done.", often does, and
+    would keep an edited question from branching.
+    """
+    tail = next((each for each in lookups if 0 < each.tail_length <= 2), None)
+    if tail is None or not any(_histories(storage, exchange, tail, fit.turn)):
+        return tail, []
+    _, dialogue, *_ = lookups
+    whole = {each.exchange.id for each in _histories(storage, exchange, dialogue, fit.turn)}
+    later = _histories(storage, exchange, tail, fit.turn)
+    longer = (each for each in later if each.exchange.id not in whole)
+    return tail, list(islice(longer, MOST_CANDIDATES + 1))
 
 
 def _link_by_prefill(storage: Storage, exchange: Exchange, prefixes: Prefixes) -> _Link | None:
@@ -224,11 +252,13 @@ def _kept_opening(storage: Storage, history: History, given: list[Message]) -> l
 
     Some clients keep the first messages too, such as a task or examples. Those are returned.
     """
-    stored = chain(
+    backwards = chain(
         reversed(prompts.load(storage, history.reply)),
         prompts.dialogue_backwards(storage, history.prompt),
     )
-    pairs = zip(reversed(given), stored, strict=False)
+    if len(stored := list(islice(backwards, len(given)))) < len(given):
+        return None
+    pairs = zip(reversed(given), stored, strict=True)
     tail = sum(1 for _ in takewhile(lambda pair: _repeats(storage, *pair), pairs))
     if tail in (0, len(given)):
         return [] if tail else None
@@ -408,6 +438,6 @@ def _repeats(storage: Storage, message: Message, stored: StoredMessage) -> bool:
     if turn.speaker != message.speaker:
         return False
     if turn.text or "" in texts:
-        return turn.text in texts
+        return comparable(turn.speaker, turn.text) in [comparable(turn.speaker, t) for t in texts]
     gone = {digest for digest, _ in storage.erasures.digests_of([turn.key])}
     return not gone.isdisjoint(map(erased.text_digest, texts))

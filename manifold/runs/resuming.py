@@ -15,7 +15,7 @@ from manifold.runs.prompts import Continuation
 from manifold.schemas.exchanges import ASSISTANT, Exchange, Message
 from manifold.storage import Storage
 from manifold.storage.catalog.turns import TurnRow
-from manifold.storage.history_digests import is_instruction
+from manifold.storage.history_digests import comparable, is_instruction
 
 T = TypeVar("T")
 ChatMessage = Mapping[str, Any]
@@ -54,7 +54,8 @@ def without_repeat(
     held = [m for m in chat.parse_messages(earlier) if _is_dialogue(m)] if earlier else []
     sent = [index for index, message in enumerate(own) if _is_dialogue(message)]
     pairs = zip(held, (own[index] for index in sent), strict=False)
-    if len(sent) <= len(held) or any((a.speaker, a.text) != (b.speaker, b.text) for a, b in pairs):
+    differs = (comparable(a.speaker, a.text) != comparable(b.speaker, b.text) for a, b in pairs)
+    if len(sent) <= len(held) or any(differs):
         return list(earlier), own
     repeated = set(sent[: len(held)])
     instructions = [each for each in earlier if is_instruction(role_of(each))]

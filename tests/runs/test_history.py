@@ -174,6 +174,60 @@ def test_a_tail_fits_only_under_its_name_whole_and_once(local, history, label):
     assert (state.ancestry, len(texts(local, state))) == ("unknown", len(history) + 2)
 
 
+SENT_BACK = {
+    "stripped": str.strip,
+    "with other line ends": lambda reply: reply.replace("\n", "\r\n"),
+    "under its agent's name": lambda reply: f"[from: Bot]\n{reply}",
+}
+
+
+@pytest.mark.parametrize("window", ["whole", "five"])
+@pytest.mark.parametrize("change", SENT_BACK)
+def test_a_reply_that_its_client_tidies_is_the_same_reply(local, change, window):
+    said, expected = [], []
+    with local.storage.write():
+        for now in range(5):
+            said.append(f"u:Question {now}?")
+            reply = f" Answer\n{now}.\n"
+            send(local, WINDOWS[window](said), reply, conversation="chat", captured=False)
+            said.append(f"a:{SENT_BACK[change](reply)}")
+            expected += [f"Question {now}?", reply]
+    assert local.storage.turns.conversations() == ["chat"]
+    assert [turn.text for turn in local.turns("chat")] == expected
+
+
+def test_space_counts_in_what_a_user_said_and_in_a_replys_indentation(local):
+    code = "if a:\n  b"
+    first = send(local, [f"u:{code}"], code)
+    for asked, answered in [(f"{code}\n", code), (code, code.replace("  ", "    "))]:
+        assert send(local, [f"u:{asked}", f"a:{answered}", "u:So?"], "No.").ancestry == "unknown"
+    assert parents(local, send(local, [f"u:{code}", f"a:{code}\n", "u:So?"], "No.")) == {first.id}
+
+
+def test_an_erased_reply_is_known_with_other_line_ends(local):
+    local.erase(send(local, ["u:The code?"], f"{SECRET}\nBye.\n"))
+    send(local, ["u:Reworded?", f"a:{SECRET}\r\nBye.", "u:So?"], "No.")
+    require_gone(local)
+
+
+@pytest.mark.parametrize("task", [[], ["u:Watch.", "a:Watching."]])
+def test_a_window_that_also_repeats_the_opening_fails_closed(local, task):
+    window = [*task, "u:Go on.", "a:ok", "u:Go on."]
+    _, second = (send(local, each, "ok", conversation="poll") for each in (window[:-2], window))
+    assert send(local, window, "ok", conversation="poll").ancestry == "unknown"
+    chosen = send(local, window, "ok", conversation="poll", parent=second.id)
+    assert (parents(local, chosen), chosen.conversation) == ({second.id}, "poll")
+
+
+def test_an_edit_or_a_regeneration_branches_though_replies_recur(local):
+    said = ["u:One.", "a:Done.", "u:Two.", "a:Done.", "u:Three."]
+    first, *_ = (send(local, said[:end], "Done.", conversation="chat") for end in (1, 3, 5))
+    send(local, ["s:Help Ben.", "u:One."], "Done.", conversation="chat")
+    for question in ("u:Two.", "u:Edited."):
+        state = send(local, [*said[:2], question], "Again.", conversation="chat")
+        assert parents(local, state) == {first.id}
+
+
 def test_a_forgotten_history_is_not_rebuilt_in_part(local):
     first = send(local, ["s:Be kind.", "u:One?"], "1.")
     send(local, ["s:Be kind.", "u:One?", "a:1.", "u:Two?"], "2.")
@@ -196,6 +250,12 @@ def test_a_prefilled_reply_is_stored_whole_and_continued(store, local, shown):
     assert texts(store, second) == ["Which?", "The colour is teal.", "Sure?", "Yes."]
     assert rebuilt(local, second) == lines(history)
     assert store.recall("colour teal")[0].mount is not None
+
+
+def test_a_prefill_and_its_reply_may_come_back_with_one_space(local):
+    first = send(local, ["u:Which?", "a:The colour is "], " teal.", prefilled=True)
+    second = send(local, ["u:Which?", "a:The colour is teal.", "u:Sure?"], "Yes.")
+    assert parents(local, second) == {first.id}
 
 
 def test_a_reply_that_was_cut_short_and_continued_is_a_parent_and_is_erased_with_it(local):

@@ -386,10 +386,13 @@ class Exchanges:
     def by_id(self, exchange_id: str) -> ExchangeRow | None:
         return next(iter(self._select("id = ?", exchange_id)), None)
 
-    def with_history(self, digest: str, label: str | None, scope: str | None) -> Iterator[History]:
+    def with_history(
+        self, digest: str, label: str | None, scope: str | None, after: int = 0
+    ) -> Iterator[History]:
         """Yield a scope's histories with this digest, and with this label if one is given.
 
-        They are read as they are asked for, since any number may begin with the same greeting.
+        They end after the turn `after`. They are read as they are asked for, since any number may
+        begin with the same greeting.
         """
         sql = (
             f"SELECT {_EXCHANGE_COLUMNS}, h.prompt, h.reply FROM histories h "
@@ -397,7 +400,6 @@ class Exchanges:
             "WHERE h.digest = ?1 AND h.turn > ?2 AND (?3 IS NULL OR e.label = ?3) "
             f"AND {_IS_IN_SCOPE.format('h.turn', '?5')} ORDER BY h.turn LIMIT ?4"
         )
-        after = 0
         while rows := self._db.all(sql, digest, after, label, _HISTORIES_PER_READ, scope):
             for *row, prompt, reply in rows:
                 yield History(exchange := ExchangeRow(*row), prompt, decode_pieces(reply))

@@ -15,6 +15,12 @@ LATER = {"role": "system", "content": "It is dusk."}
 FORMS = {
     "verbatim": lambda messages: messages,
     "under another system prompt": lambda messages: [LATER, *messages[1:]],
+    "with a line break after each reply": lambda messages: [
+        each | {"content": f"{each['content']}\n"}
+        if each["role"] == "assistant" and isinstance(each["content"], str)
+        else each
+        for each in messages
+    ],
     "trimmed": lambda messages: [LATER, *messages[-2:]],
 }
 

@@ -50,7 +50,7 @@ def test_where_two_fit_only_a_declared_parent_chooses(gateway):
 @pytest.mark.parametrize("change", ["reply", "model", "conversation"])
 def test_where_none_fits_there_is_no_edge_and_no_root(gateway, change):
     gateway.ask(question := fresh())
-    history = after(question, "Yes. " if change == "reply" else "Yes.")
+    history = after(question, "Yes!" if change == "reply" else "Yes.")
     extra = {"model": {"options": {"model": "other"}}, "conversation": {"conversation": fresh()}}
     state = gateway.ask(history, **extra.get(change, {}))
     assert (state.ancestry, gateway.parents(state)) == ("unknown", {})

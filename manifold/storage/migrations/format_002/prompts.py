@@ -63,6 +63,7 @@ class _Prompt(NamedTuple):
 
     verbatim: str
     dialogue: str
+    format1: str
     length: int
     last: tuple[int, ...]
     """The keys of the end of its dialogue."""
@@ -70,7 +71,7 @@ class _Prompt(NamedTuple):
     """The key of its reply, unless it was only read."""
 
 
-_EMPTY = _Prompt(Digests().verbatim, Digests().dialogue, 0, ())
+_EMPTY = _Prompt(Digests().verbatim, Digests().dialogue, Digests().format1, 0, ())
 
 
 def migrate(migration: Migration) -> None:
@@ -99,7 +100,7 @@ def _migrate_reply(db: Database, reply: int, known: dict[int, _Prompt]) -> None:
             if (before := _EMPTY if earlier is None else known.get(earlier)) is None:
                 continue
             prompt = _extended(db, before, added)
-            if (whole := _extended(db, prompt, [own_turn])).verbatim not in stored:
+            if (whole := _extended(db, prompt, [own_turn])).format1 not in stored:
                 continue
             if turns.get(own_turn) == "assistant":
                 prompt = prompt._replace(reply=(own_turn,))
@@ -158,7 +159,8 @@ def _put_histories(
     for start in (key for key in (first, own_turn) if key in known):
         after = _extended(db, known[start], list(prompt.reply))
         digests = Digests(after.verbatim, after.dialogue, tuple(_lines(db, list(after.last))))
-        rows += [(d, reply, own_turn, start, each(prompt.reply)) for d in digests.all(label)]
+        found_by = [after.format1, *digests.all(label)]
+        rows += [(digest, reply, own_turn, start, each(prompt.reply)) for digest in found_by]
     if prompt.last and _lines(db, [prompt.last[-1]])[0][0] != "assistant":
         rows.append((prompt.dialogue, reply, own_turn, own_turn, "[]"))
     db.run_many(_PUT_HISTORY, rows)
@@ -166,10 +168,11 @@ def _put_histories(
 
 def _extended(db: Database, prompt: _Prompt, keys: list[int]) -> _Prompt:
     lines = _lines(db, keys)
-    digests = Digests(prompt.verbatim, prompt.dialogue).extended(lines)
+    digests = Digests(prompt.verbatim, prompt.dialogue, format1=prompt.format1).extended(lines)
     dialogue = [key for key, line in zip(keys, lines, strict=True) if not is_instruction(line[0])]
     last = (*prompt.last, *dialogue)[-TAIL_LENGTHS[0] :]
-    return _Prompt(digests.verbatim, digests.dialogue, prompt.length + len(dialogue), last)
+    length = prompt.length + len(dialogue)
+    return _Prompt(digests.verbatim, digests.dialogue, digests.format1, length, last)
 
 
 def _lines(db: Database, keys: list[int]) -> list[Line]:
