@@ -1,19 +1,19 @@
 """ChatGPT's `conversations.json`, in which a conversation is a tree of messages.
 
-The oldest answer to each message goes on in the same conversation, and each later one starts a
-branch. Which of them the user saw last plays no part, so a later export only ever adds turns.
+The line that the user saw last is the conversation, and every other answer to a message starts a
+branch. A line that is stored stays as it is, so a later export only ever adds turns.
 """
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from manifold import validation
-from manifold.codecs import chat
+from manifold.codecs import chat, json_text
 from manifold.errors import InvalidInput
 from manifold.schemas.exchanges import ASSISTANT, REASONING
 
@@ -22,8 +22,13 @@ _NODE_FIELD = re.compile(r'"(children|parent)"\s*:')
 _CUSTOM_INSTRUCTIONS = ("user_editable_context", "model_editable_context")
 _MARKUP_KEYS = {"content_type", "language", "response_format_name", "source_analysis_msg_id"}
 _MARKUP_KEYS |= {"tether_id", "direction", "decoding_id"}
-# Citations are marked with private-use characters, which would stick to the words beside them.
-_CITATION_MARKS = dict.fromkeys(range(0xE200, 0xE207), " ")
+# Private-use characters enclose a widget's kind and its fields, such as the sources of a citation.
+_WIDGET = re.compile(r"( ?)\ue200(\w+)((?:\ue202[^\ue200\ue201]*)?)\ue201")
+_SOURCE_ID = re.compile(r"(turn\d+[a-z]+\d+,?)+")
+_OTHER_MARKS = dict.fromkeys(range(0xE200, 0xE207), " ")
+
+StoredId = Callable[[str, int], str | None]
+"""Gives the id of the stored turn at a position of a conversation, counted from 0."""
 
 
 class Node(NamedTuple):
@@ -54,7 +59,7 @@ def is_conversation(record: object) -> bool:
     return isinstance(record.get("mapping"), dict)
 
 
-def threads(conversation: dict[str, Any]) -> list[Thread]:
+def threads(conversation: dict[str, Any], stored_id: StoredId | None = None) -> list[Thread]:
     """Split a conversation into threads that share no message. The first opens with its title."""
     try:
         answers = _answers(conversation["mapping"])
@@ -66,11 +71,24 @@ def threads(conversation: dict[str, Any]) -> list[Thread]:
     said = chat.render({"content": conversation.get("title")})
     title = Node(None, chat.TITLE, said, _time(conversation.get("create_time")))
     found = [Thread(name, [title], None)]
+    shown = _shown(conversation)
     for thread in found:
         while following := answers[thread.nodes[-1].id]:
             fork = thread.name, len(thread.nodes)
-            found += [Thread(f"{name}~{node.id}", [node], fork) for node in following[1:]]
-            thread.nodes.append(following[0])
+            stored = stored_id(*fork) if stored_id and len(following) > 1 else None
+            # Off the line that it showed last, ChatGPT opens the newest answer.
+            own = max(reversed(following), key=lambda node: (node.id == stored, node.id in shown))
+            found += [Thread(f"{name}~{n.id}", [n], fork) for n in following if n is not own]
+            thread.nodes.append(own)
+    return found
+
+
+def _shown(conversation: dict[str, Any]) -> set[str]:
+    """Return the ids of the messages that the user saw last."""
+    mapping, key, found = conversation["mapping"], conversation.get("current_node"), set()
+    while isinstance(key, str) and key in mapping:
+        found.add(key)
+        key = mapping[key].get("parent")
     return found
 
 
@@ -118,7 +136,7 @@ def _node(key: str, message: dict[str, Any] | None) -> Node | None:
         if not str(each.get("mime_type") or each.get("mimeType")).startswith("image/")
     ]
     said = chat.render({"content": parts})
-    fields: dict[str, Any] = {"content": said.text.translate(_CITATION_MARKS)}
+    fields: dict[str, Any] = {"content": _without_widgets(said.text)}
     if role == "tool":
         fields |= {"role": role, "name": author.get("name")}
     elif role == ASSISTANT and (tool := message.get("recipient")) not in (None, "all"):
@@ -126,6 +144,20 @@ def _node(key: str, message: dict[str, Any] | None) -> Node | None:
     whole = chat.render(fields)._replace(format1_text=None, omitted=said.omitted)
     speaker = REASONING if kind == "thoughts" else role
     return Node(key, speaker, whole, _time(message.get("create_time")))
+
+
+def _without_widgets(text: str) -> str:
+    """Replace each widget with the words that it shows. A citation shows none."""
+
+    def shown(widget: re.Match[str]) -> str:
+        space, kind, fields = widget[1], widget[2], widget[3].split("\ue202")[1:]
+        match json_text.parse("".join(fields)) if kind.endswith("entity") else None:
+            case [_, str(name), *_]:
+                return space + name
+        words = [each for each in fields if not _SOURCE_ID.fullmatch(each)]
+        return f" {' '.join(words)}" if words and not kind.endswith("cite") else ""
+
+    return _WIDGET.sub(shown, text).translate(_OTHER_MARKS)
 
 
 def _parts(content: object) -> Iterator[object]:

@@ -52,15 +52,18 @@ def looks_like(preview: str) -> bool:
     )
 
 
-def decode(data: bytes) -> Iterator[TurnDraft]:
-    """Yield each turn in file order. An error names its line."""
+def decode(data: bytes, stored_id: chatgpt.StoredId | None = None) -> Iterator[TurnDraft]:
+    """Yield each turn in file order. An error names its line.
+
+    With `stored_id`, a tree of messages is split into conversations as it was before.
+    """
     seen: _Seen = {}
     for line, record in _records(text.decode(data)):
         try:
             if chatgpt.is_conversation(record):
                 conversations = [
                     _thread_turns(line, each, record.get("scope"))
-                    for each in chatgpt.threads(record)
+                    for each in chatgpt.threads(record, stored_id)
                 ]
             elif (turns := _conversation_turns(line, record)) is not None:
                 conversations = [turns]

@@ -54,13 +54,17 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
 
 
 def erase_conversation(storage: Storage, conversation: str) -> Erasure:
-    """Erase every turn of a conversation, even a forgotten one, and its States."""
+    """Erase every turn of a conversation, even a forgotten one, and its States.
+
+    The branches that an export gave it are part of it, as its user saw them in one place.
+    """
     validation.label(conversation, "A conversation")
     _prepare(storage)
     eraser = _Eraser(storage)
     with storage.write():
-        turns = [turn.key for turn in storage.turns.of_conversation(conversation)]
-        forgotten = storage.erasures.forgotten(conversation)
+        family = storage.conversations.with_exported_branches(conversation)
+        turns = [turn.key for name in family for turn in storage.turns.of_conversation(name)]
+        forgotten = [each for name in family for each in storage.erasures.forgotten(name)]
         if not turns and not forgotten:
             raise browse.conversation_not_found(conversation)
         # What was forgotten under this name may since have been ingested under its right one.
@@ -77,6 +81,8 @@ def erase_conversation(storage: Storage, conversation: str) -> Erasure:
             requests=[],
             reach=Reach.EVERYTHING,
         )
+        if exported := family[1:]:
+            eraser.notes.append(f"Its export's branches went too: {short_list(exported)}.")
         if branches := _branches_with_words(storage, conversation):
             eraser.notes.append(
                 f"Its branches keep their own words: {', '.join(branches)}. Erase each by its name."

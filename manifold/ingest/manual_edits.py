@@ -17,6 +17,7 @@ from manifold.schemas.states import Model, Payload, Ref, Refs, State, StateDraft
 from manifold.schemas.tensors import Array
 from manifold.schemas.turns import Turn, TurnDraft
 from manifold.storage import Storage, browse, refs
+from manifold.storage.catalog.turns import TurnRow
 
 _APPEND_BYTES = 64 * 2**20
 
@@ -161,19 +162,26 @@ def remove_model(storage: Storage, model: str) -> Model:
 def forget_conversation(storage: Storage, conversation: str) -> int:
     """Drop a conversation's turns and the edges that they record. Returns how many turns.
 
-    Their outlines stay, by which a later erasure still finds what continued from them, and
-    their States stay in their scope.
+    The branches that its export gave it go too. Their outlines stay, by which a later erasure still
+    finds what continued from them, and their States stay in their scope.
     """
     with storage.write():
-        turns = browse.conversation_rows(storage, conversation)
-        keys = [turn.key for turn in turns]
-        scope = storage.conversations.scopes_of(keys[:1]).get(keys[0])
-        storage.erasures.put_forgotten(conversation, scope, erased.outlines(storage, turns))
-        requests = [request for key in keys for request in storage.turns.requests(key)]
-        sent = [request.removesuffix(AWAITED) for request in requests]
-        storage.conversations.mark([*sent, *storage.turns.bound_states(keys)], [scope])
-        storage.conversations.delete(conversation)
-        storage.turns.delete(keys)
-        storage.text_index.delete(keys)
-        edge_sync.relink_requests(storage, requests)
+        browse.conversation_rows(storage, conversation)
+        family = storage.conversations.with_exported_branches(conversation)
+        stored = (storage.turns.of_conversation(name) for name in reversed(family))
+        return sum(_forget(storage, turns) for turns in stored if turns)
+
+
+def _forget(storage: Storage, turns: list[TurnRow]) -> int:
+    conversation = turns[0].conversation
+    keys = [turn.key for turn in turns]
+    scope = storage.conversations.scopes_of(keys[:1]).get(keys[0])
+    storage.erasures.put_forgotten(conversation, scope, erased.outlines(storage, turns))
+    requests = [request for key in keys for request in storage.turns.requests(key)]
+    sent = [request.removesuffix(AWAITED) for request in requests]
+    storage.conversations.mark([*sent, *storage.turns.bound_states(keys)], [scope])
+    storage.conversations.delete(conversation)
+    storage.turns.delete(keys)
+    storage.text_index.delete(keys)
+    edge_sync.relink_requests(storage, requests)
     return len(keys)

@@ -37,7 +37,7 @@ def store(
     A turn is identified by its position, so a bad line refuses the file: nothing after it could be
     placed.
     """
-    by_name = _turns_by_conversation(source, options.conversation_prefix, report)
+    by_name = _turns_by_conversation(storage, source, options, report)
     in_file = [(n, own) for n, turns in by_name.items() for own in _by_scope(turns, options.scope)]
     added, changed, old_replies, old_requests = 0, [], [], []
     new_requests: set[str] = set()
@@ -111,11 +111,18 @@ def store(
 
 
 def _turns_by_conversation(
-    source: SourceFile, prefix: str, report: IngestReport
+    storage: Storage, source: SourceFile, options: IngestOptions, report: IngestReport
 ) -> dict[str, list[TurnDraft]]:
+    prefix = options.conversation_prefix
+
+    def stored_id(name: str, position: int) -> str | None:
+        known = storage.conversations.known_as(prefix + name, Viewer(options.scope))
+        turn = storage.turns.at(known or prefix + name, position)
+        return turn.id if turn else None
+
     by_name: defaultdict[str, list[TurnDraft]] = defaultdict(list)
     try:
-        for turn in transcript.decode(source.data):
+        for turn in transcript.decode(source.data, stored_id):
             by_name[prefix + turn.conversation].append(_with_prefix(turn, prefix))
     except text.UnfinishedRecord as unfinished:
         if not by_name:

@@ -95,7 +95,7 @@ def node(parent, role, time, content, **fields):
     return {"parent": parent, "message": message}
 
 
-def export(title="Trip", **later):
+def export(title="Trip", shown="answer", **later):
     photo = {"content_type": "image_asset_pointer", "asset_pointer": "file-service://1", "width": 9}
     thoughts = [{"summary": "Maps", "content": "Go west.", "finished": True}]
     mapping = {
@@ -119,7 +119,8 @@ def export(title="Trip", **later):
         "ran": node("code", "tool", 5, {"content_type": "execution_output", "text": "2"}),
         "answer": node("ran", "assistant", 6, "Lisbon."),
     }
-    return [{"id": "c", "title": title, "create_time": 0, "mapping": mapping | later}]
+    fields = {"id": "c", "title": title, "create_time": 0, "current_node": shown}
+    return [fields | {"mapping": mapping | later}]
 
 
 def test_chatgpts_export_is_read_with_its_branches(store, inbox):
@@ -145,6 +146,7 @@ def test_a_later_export_adds_only_what_is_new(local, inbox):
     ingest(local, inbox, export(), conversation_prefix="p/")
     later = export(
         "Renamed",
+        "more",
         more=node("redo", "user", 20, "Why?"),
         other=node("redo", "user", 21, "How?"),
         edited=node("hidden", "user", 22, "When?"),
@@ -155,3 +157,52 @@ def test_a_later_export_adds_only_what_is_new(local, inbox):
     parents = [local.turns(f"p/c~{name}")[0].parent for name in ("other", "edited")]
     assert parents == ["p/c~redo#1", "p/c#1"]
     assert not local.storage.turns.unresolved_branches()
+
+
+@pytest.mark.parametrize("shown", ["redo", None])
+def test_the_line_that_was_shown_last_is_the_conversation(local, inbox, shown):
+    ingest(local, inbox, export(shown=shown))
+    assert (said(local, "c")[-1][1], said(local, "c~think")[-1][1]) == ("Porto.", "Lisbon.")
+
+
+def test_chatgpts_widgets_leave_the_words_that_they_show(local, inbox):
+    marked = '<entity|["city","Braga",0]> is nice <cite|turn0search1|turn0news2>.'
+    marked += "<navlist|Maps|turn0news1>"
+    text = marked.translate(str.maketrans("<>|", "\ue200\ue201\ue202"))
+    ingest(local, inbox, export(redo=node("ask", "assistant", 9, text)))
+    assert said(local, "c~redo") == [("assistant", "Braga is nice. Maps")]
+
+
+BRANCHED = export(
+    more=node("redo", "user", 21, "Why the walnut?"), other=node("redo", "user", 20, "Nougat?")
+)
+
+
+@pytest.mark.parametrize("is_forgotten", [False, True])
+def test_erasing_or_forgetting_an_exported_conversation_takes_its_branches(
+    local, inbox, is_forgotten
+):
+    ingest(local, inbox, [*BRANCHED, {"id": "c~mine", "messages": BLOCKS[:1]}])
+    if is_forgotten:
+        assert local.forget("c") == 9
+        assert local.storage.turns.conversations() == ["c~mine"]
+    erasure = local.erase_conversation("c")
+    assert erasure.turns == 9
+    assert any("c~redo, c~other" in note for note in erasure.notes)
+    ingest(local, inbox, BRANCHED)
+    assert not local.search_text("Porto walnut nougat Trip")
+    assert local.search_text("Rex")
+
+
+def test_erasing_a_branch_takes_only_what_goes_on_from_it(local, inbox):
+    ingest(local, inbox, BRANCHED)
+    assert local.erase_conversation("c~redo").turns == 3
+    assert said(local, "c")[-1] == ("assistant", "Lisbon.")
+
+
+def test_a_speakers_name_is_found_and_format_1_lacks_nothing_else(local, inbox):
+    messages = [{"role": "user", "name": "Alice", "content": "Tea."}]
+    assert ingest(local, inbox, [{"id": "new", "messages": messages}]).skipped == []
+    assert [hit.turn.id for hit in local.search_text("Alice")] == ["new#1"]
+    ingest(local, inbox, [{"conversation": "old", "speaker": "user", "text": "Tea."}])
+    assert ingest(local, inbox, [{"id": "old", "messages": messages}]).turns == 0

@@ -4,6 +4,7 @@ A conversation and its branches make a tree, which lies in one scope. A turn's *
 and all that came before it, across forks.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -149,6 +150,25 @@ class Conversations:
             "AND c.origin IS NULL AND (t.position = 0 OR (r.key NOT NULL AND r.previous IS NULL))",
             each(turns),
         )
+
+    def with_exported_branches(self, name: str) -> list[str]:
+        """List a conversation and all that its export branches off it, forgotten or not.
+
+        Such a branch has a `~` in its name, and a turn such as `chat#4` for its `parent`.
+        """
+        forks = self._db.all(
+            "SELECT conversation, parent FROM (SELECT t.conversation, t.parent FROM branches b "
+            "CROSS JOIN turns t ON t.key = b.turn WHERE t.position = 0 AND b.request = t.parent "
+            "UNION SELECT f.conversation, p.value FROM forgotten_turns f, "
+            "json_each(f.outline, '$[3]') p) WHERE instr(conversation, '~') AND instr(parent, '#')"
+        )
+        branches: defaultdict[str, list[str]] = defaultdict(list)
+        for branch, parent in forks:
+            branches[parent.rpartition("#")[0]].append(branch)
+        found = [name]
+        for known in found:
+            found += branches.pop(known, [])
+        return list(dict.fromkeys(found))
 
     def line(self, turn: int) -> dict[str, int]:
         """Return the last position in each conversation of a turn's line, newest first."""
