@@ -21,10 +21,14 @@ from manifold.schemas.tensors import Array
 Index = tuple[Any, ...]
 """Selects one State: a number for each axis but the width, and a slice for the positions."""
 
+SINKS_IN_MEAN = "sinks_in_mean"
+"""The metadata key for how many attention sinks a mean includes, if it includes any."""
+
 _MAX_LABELS = 32
 # Manifold and sigcap give these keys a meaning, so such a label is kept as `file.<key>`.
 _RESERVED_KEYS = {"key", "place", "sample", "mask", "folder", "reading", "file_format", "recipe"}
 _RESERVED_KEYS |= {
+    SINKS_IN_MEAN,
     "separation",
     "rows_left_out",
     "tier",
@@ -108,8 +112,12 @@ def _draft(
     metadata |= {"key": array.key, "place": _index_text(index)}
     metadata |= {"sample": array.sample} if array.sample else {}
     metadata |= {"mask": layout.mask.key} if layout.mask else {}
+    # Leaving sinks out would change the id, so that a file stored before would be stored again.
+    values = _mean(tensor) if is_averaged else tensor
+    if is_averaged and (sinks := int(tensors.are_sinks(tensors.row_norms(tensor)).sum())):
+        metadata[SINKS_IN_MEAN] = str(sinks)
     payload = Payload(
-        _mean(tensor) if is_averaged else tensor,
+        values,
         origin=array.request_id or f"content:{file.content_hash}#{layout.sample}{samples}",
         source_model=names.model_string(array.model) if array.model else file.model,
         metadata=metadata,

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from manifold import validation
 from manifold.errors import Conflict, InvalidInput
 from manifold.ingest import aliases, exported_lineage, transcripts
+from manifold.ingest.array_drafts import SINKS_IN_MEAN
 from manifold.ingest.check import CheckedBatch, NewDrafts
 from manifold.ingest.decode import READING_HASH_DIGITS, ArrayReading
 from manifold.ingest.sources import Skip, SourceFile, add_notice, printable_path
@@ -78,6 +79,7 @@ def _report_readings(storage: Storage, batch: list[NewDrafts], report: IngestRep
     if first := [each for each in files if printable_path(each[0].file.path) not in known]:
         _warn_of_readings(storage, first, report)
     for new, _ in files:
+        _warn_of_sinks(new, report)
         _add_placements(new, report.placed, is_known=printable_path(new.file.path) in known)
 
 
@@ -128,6 +130,17 @@ def _reading_warnings(
     if reading.left_out:
         more = f"; {len(reading.left_out) - 12:,} more" if len(reading.left_out) > 12 else ""
         yield "left_out", f"These are not kept: {'; '.join(reading.left_out[:12])}{more}."
+
+
+def _warn_of_sinks(new: NewDrafts, report: IngestReport) -> None:
+    if any(SINKS_IN_MEAN in draft.payload.metadata for draft in new.drafts):
+        reason = (
+            "Its means include an attention sink, which makes all such means look alike. Ingest "
+            "with --policy all: search and `derive reduce` average a trace without its sinks."
+        )
+        notice = Notice(path=printable_path(new.file.path), code="sinks", reason=reason)
+        if notice not in report.warnings:  # A large file comes in several parts.
+            report.warnings.append(notice)
 
 
 def _add_placements(new: NewDrafts, placed: list[Placement], *, is_known: bool) -> None:

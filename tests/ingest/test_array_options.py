@@ -174,3 +174,13 @@ def test_exports_keep_each_states_place(store, file, tmp_path):
         assert {state.id for state in away.select("source/happy.npz@1")} == set(added[2:4])
         back = away.select(away.ingest(tmp_path / "t.parquet").added)
         assert [state.token_ids.tolist() for state in back] == ids.tolist()
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+def test_a_mean_that_includes_a_sink_keeps_its_value_and_is_warned_of(local, file, scale):
+    trace = np.ones((5, 8), np.float32)
+    trace[0] *= scale
+    path = file(pt(torch.from_numpy(trace)))
+    report = local.ingest(path, "m", layer=1, axes="position,width", policy="mean")
+    assert np.allclose(local.get(report.added[0]).tensor, (4 + scale) / 5)
+    assert ("sinks" in warnings(report)) == (scale > 1)
