@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
 
-from manifold import files, limits
+from manifold import files, limits, validation
 from manifold.codecs import (
     aliases,
     array_formats,
@@ -28,6 +28,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 SIGCAP_MARK = b'"format":"sigcap-v1"'
 """What the engine writes into every deposit's header."""
+_PROMPT_FILES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".arrow")
 
 
 class Skip(Exception):
@@ -194,6 +195,18 @@ def read_prompt_table(
         return prompt_tables.from_file(read_bytes(file), os.fspath(file), column)
     except ManifoldError as error:
         raise type(error)(f"{os.fspath(file)}: {error}") from None
+
+
+def prompts_of(given: object, column: str | None = None) -> prompt_tables.PromptList:
+    """Read the prompts in a value, or in the file at a `Path`. A string is always a prompt."""
+    if isinstance(given, os.PathLike):
+        return read_prompt_table(given, column)
+    if isinstance(given, str) and given.lower().endswith(_PROMPT_FILES) and os.path.isfile(given):  # noqa: PTH113
+        raise InvalidInput(
+            f"{validation.quoted(given)} names a file. Pass it as a Path to capture the prompts "
+            "in it, or in a list to capture the name itself."
+        )
+    return prompt_tables.from_value(given, column)
 
 
 def read_prompts(file: str | os.PathLike[str]) -> list[str]:

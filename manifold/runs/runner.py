@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from manifold import validation
-from manifold.codecs import chat, memory_frame, message_shapes, prompt_tables
+from manifold.codecs import chat, memory_frame, message_shapes
 from manifold.engines.protocol import (
     CaptureParams,
     Completion,
@@ -23,7 +23,7 @@ from manifold.engines.protocol import (
     is_prefilled,
 )
 from manifold.errors import Incompatible, InvalidInput, NotFound
-from manifold.ingest.sources import SourceFile
+from manifold.ingest.sources import SourceFile, prompts_of
 from manifold.runs import delivery, mounting, resuming
 from manifold.runs.delivery import Delivery
 from manifold.runs.mounting import RunStore
@@ -47,7 +47,7 @@ from manifold.storage import refs
 
 Layers = int | Iterable[int] | Literal["all"] | None
 Table = Any
-"""A data frame, Arrow data, a dict of columns, or dicts that are rows."""
+"""A data frame, Arrow data, a dict of columns, dicts that are rows, or a file's `Path`."""
 
 _PROMPTS_PER_COMMIT = 64
 
@@ -199,7 +199,8 @@ def generate(
     if done.failure is not None:
         store.backend.record_exchanges(Recording(mounts=reports), [])
         raise done.failure
-    reply, reasoning = chat.split_thinking(chat.escape_surrogates(done.text), done.reasoning)
+    prefill = details["messages"][-1] if details["prefilled"] else None
+    reply, reasoning = chat.split_reply(chat.escape_surrogates(done.text), done.reasoning, prefill)
     details |= {"reply": reply, "reasoning": reasoning, "finish_reason": done.finish_reason}
     exchange = _exchange(card, done, recalled=memory.spans(), **details)
     (run,) = _record(store, card, [exchange], [done], reports, memory.warnings)
@@ -219,7 +220,7 @@ def capture(
 ) -> list[Run]:
     """Capture and record each prompt. `Store.capture` documents the arguments."""
     options = validated(RunOptions, layers=layers, policy=policy, span="prompt")
-    table = prompt_tables.from_value(prompts, text_column)
+    table = prompts_of(prompts, text_column)
     listed = table.prompts
     details = [
         {"messages": _messages(prompt), "name": name}

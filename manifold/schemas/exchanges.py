@@ -140,7 +140,8 @@ class Exchange(ChatRequest):
         if self.prefill is None:
             return self
         *messages, last = self.messages
-        reasoning = "\n".join(filter(None, (last.reasoning, self.reasoning))) or None
+        seam = "\n" if last.text else ""  # Without words, it stopped in the middle of a thought.
+        reasoning = seam.join(filter(None, (last.reasoning, self.reasoning))) or None
         update = {"messages": messages, "reply": f"{last.text}{self.reply}", "prefilled": False}
         return self.model_copy(update=update | {"reasoning": reasoning})
 

@@ -85,6 +85,14 @@ def test_a_column_is_never_guessed(content, column, cause):
         from_file(content.encode(), "sheet.csv", column)
 
 
+def test_capture_reads_a_path_and_takes_no_files_name_for_a_prompt(local, tmp_path):
+    (file := tmp_path / "a.csv").write_bytes(FILES["a.csv"])
+    runs = local.capture(engine := tiny_engine(), file)
+    assert [local.turns(run.conversation)[0].text for run in runs] == TEXTS
+    with pytest.raises(InvalidInput, match="Pass it as a Path"):
+        local.capture(engine, str(file))
+
+
 def test_capture_stores_the_column_and_names_the_rest(local, cli, tmp_path):
     runs = local.capture(tiny_engine(), TABLE.rename_columns(["label", "q"]), text_column="q")
     assert [local.turns(run.conversation)[0].text for run in runs] == TEXTS
