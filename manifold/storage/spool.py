@@ -35,10 +35,7 @@ class Queue:
 
     def __iter__(self) -> Iterator[str]:
         """Yield the entries' names in no order, and without holding them all in memory."""
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.folder) as listing:
-            for file in listing:
-                if file.name.endswith(_ENTRY):
-                    yield file.name.removesuffix(_ENTRY)
+        return self._names(_ENTRY)
 
     def __contains__(self, entry: str) -> bool:
         return os.path.exists(self._path(entry))  # noqa: PTH110 - Path's may raise
@@ -73,13 +70,14 @@ class Queue:
 
     def delete_drafts(self) -> None:
         """Delete what killed writers left half done. A live writer merely writes again."""
-        self._delete_all(_DRAFT)
+        for entry in self._names(_DRAFT):
+            self._path(entry, _DRAFT).unlink(missing_ok=True)
 
-    def _delete_all(self, suffix: str) -> None:
-        with suppress(FileNotFoundError), os.scandir(self.folder) as listing:
+    def _names(self, suffix: str) -> Iterator[str]:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.folder) as listing:
             for file in listing:
                 if file.name.endswith(suffix):
-                    Path(file).unlink(missing_ok=True)
+                    yield file.name.removesuffix(suffix)
 
     def _path(self, entry: str, suffix: str = _ENTRY) -> Path:
         return self.folder / f"{entry}{suffix}"
@@ -107,6 +105,9 @@ class Spool(Queue):
     def mark(self, entry: str) -> None:
         """Say that an entry's words can be recalled. A mark that is lost only repeats that work."""
         self._path(entry, _MARK).touch()
+
+    def marked(self) -> set[str]:
+        return set(self._names(_MARK))
 
     def is_marked(self, entry: str) -> bool:
         return os.path.exists(self._path(entry, _MARK))  # noqa: PTH110 - Path's may raise
@@ -136,7 +137,8 @@ class Spool(Queue):
         """
         self.delete_drafts()
         self.waiting.delete_drafts()
-        self._delete_all(_MARK)
+        for entry in self.marked():
+            self._path(entry, _MARK).unlink(missing_ok=True)
         with suppress(FileNotFoundError):
             files.sync(self._root / f"{layout.CATALOG}-wal")
 

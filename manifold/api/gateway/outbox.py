@@ -158,7 +158,8 @@ class Outbox:
 
     def wait_for_words(self, scope: str | None) -> bool:
         """Block until a scope's exchanges so far can be recalled. False if that takes too long."""
-        return self._wait(self._entries_of(scope), for_rows=False)
+        marked = self._spool.marked()
+        return self._wait((e for e in self._entries_of(scope) if e not in marked), for_rows=False)
 
     def wait_for_rows(self, scope: str | None, until: float) -> bool:
         """Block until a scope's requests that began by then have the States that came with them.

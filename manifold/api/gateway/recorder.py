@@ -114,19 +114,21 @@ class Recorder:
 
     def _store_words(self, entries: Sequence[str]) -> list[str]:
         """Store, index and mark the entries that are new, and return all that are marked now."""
-        marked = [entry for entry in entries if self._spool.is_marked(entry)]
-        new: list[str] = []
+        marked = self._spool.marked().intersection(entries)
+        new: set[str] = set()
         for entry, spooled in self._read(entry for entry in entries if entry not in marked):
-            while _has_refs(spooled) and (earlier := self._still_spooled([*marked, *new])):
-                self._store_deposits(earlier, {})  # A ref finds a request by its States.
+            # A ref finds a request by its States, so those must come first.
+            while _has_refs(spooled) and (earlier := sorted(marked | new)):
+                self._store_deposits(earlier, {})
+                marked, new = (own.intersection(self._spool) for own in (marked, new))
             with self._setting_aside(self._spool, entry):
                 self._record(spooled)
-                new.append(entry)
+                new.add(entry)
         if new:
             stored.try_index_pending(self._storage)
-        for entry in self._still_spooled(new):
+        for entry in sorted(new):
             self._spool.mark(entry)
-        return self._still_spooled(sorted(marked + new))
+        return sorted(marked | new)
 
     def _read(self, entries: Iterable[str]) -> Iterator[tuple[str, SpoolEntry]]:
         """Read as many of these entries as one pass may."""
@@ -141,9 +143,6 @@ class Recorder:
             if spooled:
                 yield entry, spooled
 
-    def _still_spooled(self, entries: Iterable[str]) -> list[str]:
-        return [entry for entry in entries if entry in self._spool]
-
     # Deposits
 
     def _store_deposits(self, entries: Sequence[str], notes: dict[str, SpoolEntry]) -> None:
@@ -151,7 +150,7 @@ class Recorder:
         new = {entry: spooled.without_words() for entry, spooled in self._read(entries)}
         if any(note.awaited for note in (*notes.values(), *new.values())):
             self._finder.list_folder([*notes.values(), *new.values()])
-        waiting = {*self._newest}.difference(notes).union(self._finish_notes(notes))
+        waiting = {*self._newest, *self._finish_notes(notes)}
         for batch in self._batches(new):
             waiting.update(self._finish_entries(batch, new))
         if new:

@@ -57,6 +57,7 @@ class Relay:
         self._head: tuple[int, list[Header]] = (200, [])
         """The status and headers of the response."""
         self._is_streaming = False
+        self._is_between_events = True
         self._skips_recording = False
         self._sent_headers: list[Header] = []
         """Those of the gateway's own that have gone out."""
@@ -76,6 +77,8 @@ class Relay:
                 last_bytes = self._error_body(error)
             if self._is_streaming:
                 last_bytes = self._late_headers() + last_bytes
+                if last_bytes and not self._is_between_events:
+                    last_bytes = b"\n\n" + last_bytes
             else:
                 await self._send_head(len(last_bytes))
             await self._send({"type": "http.response.body", "body": last_bytes})
@@ -199,6 +202,7 @@ class Relay:
                 else:
                     shown.append(content)
             if body := b"".join(shown):
+                self._is_between_events = body.endswith((b"\n\n", b"\r\n\r\n"))
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
         return closing
 

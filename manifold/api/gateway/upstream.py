@@ -15,6 +15,7 @@ import httpx
 from anyio.to_thread import run_sync
 from starlette.requests import Request
 
+from manifold import limits
 from manifold.api.gateway.headers import PREFIX
 from manifold.codecs import wire
 from manifold.engines.protocol import ModelCard
@@ -102,8 +103,8 @@ class Upstream:
         self._asked = 0.0
         """When the question was sent that `_injection` answers."""
         self._asking = anyio.Lock()
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=2)
-        self._transport = httpx.AsyncHTTPTransport(limits=limits, trust_env=False)
+        pool = httpx.Limits(max_connections=None, keepalive_expiry=2)
+        self._transport = httpx.AsyncHTTPTransport(limits=pool, trust_env=False)
 
     async def close(self) -> None:
         await self._transport.aclose()
@@ -119,7 +120,7 @@ class Upstream:
         if str(served_name) not in status.cards:
             if len(self._unlisted) >= _UNLISTED_NAMES:
                 self._unlisted.clear()
-            self._unlisted.add(str(served_name)[:_UNLISTED_NAMES])
+            self._unlisted.add(str(served_name)[: limits.LABEL_LENGTH])
         return status
 
     def note_success(self, status: EngineStatus, response: httpx.Response) -> list[str]:

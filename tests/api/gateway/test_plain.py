@@ -135,4 +135,6 @@ def test_an_odd_reply_is_passed_on_and_recorded_whole(plain, case):
 def test_what_cannot_be_read_is_said_to_be_lost(plain, caplog, content, warning):
     _, response = post_for(plain, True, "text/html", content)
     assert response.text.startswith(content)
-    assert warning in response.text and warning in caplog.text
+    last_event = response.text.split("\n\n")[-2]
+    assert last_event.startswith(": x-manifold-warning: ")
+    assert warning in last_event and warning in caplog.text
