@@ -24,6 +24,7 @@ def store(storage: Storage, source: SourceFile, report: IngestReport, *, restore
 
 def apply_waiting(storage: Storage, report: IngestReport) -> None:
     """Name the States whose aliases came before them."""
+    named = len(report.named)
     for name, deposit, scope in storage.aliases.waiting():
         if _states_of(storage, deposit):
             try:
@@ -33,7 +34,8 @@ def apply_waiting(storage: Storage, report: IngestReport) -> None:
                 storage.aliases.put(name, deposit, waiting=False, scope=scope)
                 reason = f"Its alias, {name!r}, was not applied. {problem}"
                 add_notice(report, deposit, Skip("changed", reason))
-    edge_sync.resolve_branches(storage)
+    if len(report.named) > named:
+        edge_sync.resolve_branches(storage)
 
 
 def _is_completion_id(name: str, deposit: str) -> bool:

@@ -94,9 +94,12 @@ def relink_requests(storage: Storage, requests: Iterable[str]) -> None:
     ancestry.refresh(storage, captures)
 
 
-def resolve_branches(storage: Storage) -> None:
-    """Pin each `parent` ref that has come to mean a State, so that no later rename moves it."""
-    waiting = storage.turns.unresolved_branches()
+def resolve_branches(storage: Storage, after: int = 0) -> None:
+    """Pin each `parent` ref that has come to mean a State, so that no later rename moves it.
+
+    With `after`, only those of turns with a higher key are looked at.
+    """
+    waiting = storage.turns.unresolved_branches(after)
     scope_of = storage.conversations.scopes_of(turn for turn, _, _ in waiting)
     replies = {}
     for turn, reply, ref in waiting:

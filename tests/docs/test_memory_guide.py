@@ -30,7 +30,7 @@ def test_the_guide_prints_what_it_shows(tmp_path, cli):
                         exec(code.replace("http://127.0.0.1:8751", url), names)
                 elif language == "sh":
                     for line in code.splitlines():
-                        cli(*shlex.split(line, comments=True)[1:])
+                        cli(*shlex.split(line, comments=True)[1:], status=int("exits 1" in line))
                 else:
                     assert printed.getvalue() == code
             names["client"].close()

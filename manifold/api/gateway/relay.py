@@ -6,9 +6,12 @@ request finds the engine clean and the exchange on disk.
 """
 
 import json
+import re
 import uuid
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
 import anyio
 import httpx
@@ -33,6 +36,7 @@ from manifold.store import Store
 
 _RECORDED = f"JSON to {' or '.join(RECORDED_ROUTES)}, not in the background"
 _NOT_RECORDED = f"This is not recorded. Only {_RECORDED}, is."
+_STORED_REPLY = re.compile(r"(/v1/+(?:responses|chat/+completions)/+)([^/]+)(.*)", re.DOTALL)
 
 
 class Relay:
@@ -96,13 +100,13 @@ class Relay:
         sent = json_object(body) if is_post else None
         _require_relayable(path, sent or {})
         document = sent if path in RECORDED_ROUTES else None
-        options, warnings = with_user_scope(options, document or {})
-        if document and path == RESPONSES_ROUTE:
-            if stand_in := await self._hide_previous(document, options.scope):
-                document["previous_response_id"] = stand_in
-                body = json.dumps(document).encode()
-            if document.get("background"):
-                document = None  # The engine answers before the model has run.
+        is_response = path.startswith(RESPONSES_ROUTE)
+        options, warnings = with_user_scope(options, (sent if is_response else document) or {})
+        await self._hide_stored_reply(path, options.scope)
+        if sent and is_response and await self._hide_previous(sent, options.scope):
+            body = json.dumps(sent).encode()
+        if document and is_response and document.get("background"):
+            document = None  # The engine answers before the model has run.
         if document is None and options.reads_memory and is_post:
             raise InvalidInput(f"Only {_RECORDED}, can be mounted, recalled for or resumed.")
         if document is None:
@@ -131,18 +135,37 @@ class Relay:
             with self._outbox.admit(context):
                 return await self._forward_and_record(call, status, body)
 
-    async def _hide_previous(self, document: dict[str, Any], scope: str | None) -> str | None:
-        """Return an unknown id to send in place of a previous response that is another scope's.
+    async def _hide_previous(self, document: dict[str, Any], scope: str | None) -> bool:
+        """Replace a `previous_response_id` that is not the scope's. Returns whether it did."""
+        if not (previous := document.get("previous_response_id")):
+            return False
+        known = chat.escape_surrogates(str(previous))
+        if stand_in := await self._stand_in_for(known, scope, if_unrecorded=scope is None):
+            document["previous_response_id"] = stand_in
+        return stand_in is not None
+
+    async def _hide_stored_reply(self, path: str, scope: str | None) -> None:
+        """Replace another scope's id in a route to a reply that the engine keeps."""
+        if found := _STORED_REPLY.fullmatch(path):
+            route, reply, rest = found.groups()
+            if stand_in := await self._stand_in_for(reply, scope, if_unrecorded=True):
+                self._request.scope["raw_path"] = quote(route + stand_in + rest).encode()
+
+    async def _stand_in_for(
+        self, reply: str, scope: str | None, *, if_unrecorded: bool
+    ) -> str | None:
+        """Return an unknown id to send in place of a reply's that the caller may not use.
 
         The engine then gives its own answer to an id that it does not have, whatever that is.
         """
-        if not (previous := document.get("previous_response_id")):
-            return None
-        known = chat.escape_surrogates(str(previous))
-        if await run_sync(resume.may_follow, self._store.storage, self._outbox, known, scope):
+        storage, outbox = self._store.storage, self._outbox
+        may_use = partial(
+            resume.may_use, storage, outbox, reply, scope, if_unrecorded=if_unrecorded
+        )
+        if await run_sync(may_use):
             return None
         stand_in = f"resp_{uuid.uuid4().hex}"
-        self._stand_in = stand_in.encode(), json.dumps(known)[1:-1].encode()
+        self._stand_in = stand_in.encode(), json.dumps(reply)[1:-1].encode()
         return stand_in
 
     async def _forward_and_record(

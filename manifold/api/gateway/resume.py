@@ -51,17 +51,19 @@ def resume_again(storage: Storage, outbox: Outbox, context: RequestContext) -> N
         context.warnings.append(f"{_SENT_AS_IT_IS} {error}")
 
 
-def may_follow(storage: Storage, outbox: Outbox, previous: str, scope: str | None) -> bool:
-    """Return whether a caller may have the engine go on from an earlier response.
+def may_use(
+    storage: Storage, outbox: Outbox, reply: str, scope: str | None, *, if_unrecorded: bool
+) -> bool:
+    """Return whether a caller may have the engine go on from, show or delete an earlier reply.
 
-    One that was never recorded has no scope.
+    `if_unrecorded` is the answer for one that was never recorded, and so is nobody's.
     """
     is_current = outbox.wait_for_scoped()
     with storage.read():
-        rows = history_lookup.exchanges_of(storage, previous)
+        rows = history_lookup.exchanges_of(storage, reply)
         owners = set(storage.conversations.scopes_of(row.turn for row in rows).values())
-        owners = owners or storage.conversations.marks([previous])
-    return owners == {scope} or (not owners and scope is None and is_current)
+        owners = owners or storage.conversations.marks([reply])
+    return owners == {scope} or (not owners and if_unrecorded and is_current)
 
 
 def _resumed(storage: Storage, outbox: Outbox, context: RequestContext) -> History | None:

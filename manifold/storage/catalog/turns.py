@@ -333,11 +333,12 @@ class Turns:
         """Return the turns that have a `parent` ref."""
         return self._db.column("SELECT turn FROM main.branches")
 
-    def unresolved_branches(self) -> list[tuple[int, int | None, str]]:
-        """Return (turn, its reply, ref) for each `parent` ref that matches no State yet."""
+    def unresolved_branches(self, after: int = 0) -> list[tuple[int, int | None, str]]:
+        """Return (turn, its reply, ref) for each `parent` past a key that fits no State yet."""
         return self._db.all(
             "SELECT t.key, t.reply, t.parent FROM branches b CROSS JOIN turns t ON t.key = b.turn "
-            "WHERE b.request IS NULL AND b.state IS NULL"
+            "WHERE b.request IS NULL AND b.state IS NULL AND b.turn > ?",
+            after,
         )
 
     def resolve_branch(self, turn: int, request: str | None, state: str | None) -> None:

@@ -4,6 +4,7 @@ import threading
 
 import openai
 import pytest
+from fastapi.responses import JSONResponse
 
 from tests.api.gateway.support import assistant, fresh, scripted_gateway, user
 from tests.api.gateway.test_replies import CALL, message, respond
@@ -182,3 +183,20 @@ def test_a_response_resumes_a_history_with_tool_calls(gateway):
         gateway.client.completions.create(
             model="m", prompt="A", extra_headers=options["extra_headers"]
         )
+
+
+def test_a_stored_response_is_shown_and_deleted_only_in_its_scope(plain):
+    async def keeping(scope, receive, send):
+        is_known = reply.id in scope["path"]
+        answer = JSONResponse({"id": scope["path"].split("/")[3]}, 200 if is_known else 404)
+        await answer(scope, receive, send)
+
+    script = {"script": {"send": {"id": "{id}", "status": "completed", "output": []}}}
+    reply = plain.client.responses.create(model="m", input=fresh(), user="ana", extra_body=script)
+    plain.address.app = keeping
+    for method, rest in [("GET", ""), ("GET", "/input_items"), ("POST", "/cancel"), ("DELETE", "")]:
+        for caller, status in [("ana", 200), ("bo", 404), (None, 404)]:
+            headers = {"X-Manifold-Scope": caller} if caller else {}
+            url = f"{plain.url}/v1/responses/{reply.id}{rest}"
+            response = plain.http.request(method, url, headers=headers)
+            assert (response.status_code, response.json()) == (status, {"id": reply.id})
