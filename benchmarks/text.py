@@ -62,18 +62,29 @@ def evidence_recall(store: manifold.Store, sample: dict, **options: object) -> l
     ]
 
 
+def through_recall(store: manifold.Store, sample: dict) -> list[float]:
+    """Like `evidence_recall`, for recall, which offers only the turns that seem to answer."""
+    return [
+        len(evidence & {o.evidence.turn.id for o in store.recall(question, k=K, stateless=True)})
+        / len(evidence)
+        for question, evidence in questions(sample)
+    ]
+
+
 def locomo(report: Report, folder: Path) -> None:
     if not LOCOMO.exists():
         report.note("text search", "not run: needs LoCoMo in ../shared/data")
         return
     samples = json.loads(LOCOMO.read_text())
     stores = [store_of(turns_of(sample), folder / sample["sample_id"]) for sample in samples]
-    for label, semantic, target in [("base install", False, 0.72), ("semantic", True, 0.78)]:
+    for label, semantic, target in [("base install", False, 0.767), ("semantic", True, 0.83)]:
         shares = [
             evidence_recall(*pair, semantic=semantic) for pair in zip(stores, samples, strict=True)
         ]
         report.at_least(f"evidence recall@10, {label}", np.concatenate(shares).mean(), target, "")
         report.note("  by conversation", ", ".join(f"{np.mean(share):.3f}" for share in shares))
+    offered = [through_recall(*pair) for pair in zip(stores, samples, strict=True)]
+    report.note("evidence recall@10 through `recall`", f"{np.concatenate(offered).mean():.3f}")
     _speed(report, samples, folder / "large")
 
 

@@ -17,7 +17,7 @@ from manifold.schemas.turns import Proposition
 from manifold.storage import Storage
 from manifold.storage.catalog.turns import TurnRow
 
-OPTIONAL_WEIGHT = 0.25
+_OPTIONAL_WEIGHT = 0.25
 # What a word counts for in a turn that does not state it.
 _ASKED_HERE = 0.5
 _ASKED_BEFORE = 0.7
@@ -66,23 +66,29 @@ def for_need(view: View, need: Need) -> Candidates:
         frequency = len(stated) + len(asked)
         # A word that nobody has said would only lower every score alike.
         weights[word] = view.rarity(frequency if frequency else view.count)
-        credit[:] = 0
         if word in need.required:
             replies = next_spoken(view, stated)
-            credit[replies] = credit[next_spoken(view, replies)] = _STATED_BEFORE
-            credit[asked] = _ASKED_HERE
-            credit[next_spoken(view, asked)] = _ASKED_BEFORE
-            credit[stated] = 1
-            reached += credit > 0
+            credits = [
+                (np.concatenate([replies, next_spoken(view, replies)]), _STATED_BEFORE),
+                (asked, _ASKED_HERE),
+                (next_spoken(view, asked), _ASKED_BEFORE),
+                (stated, 1),
+            ]
             stated_count[stated] += 1
             holds_any[stated] = holds_any[asked] = True
         else:
-            weights[word] *= OPTIONAL_WEIGHT
-            credit[stated] = 1
-            if word in need.category:  # "My car is a Kia" answers "What car do I drive?".
-                reached[stated] += 1
-        scores += weights[word] * credit
-    enough = max(1, (len(need.required) - len(need.speakers) + 1) // 2)
+            weights[word] *= _OPTIONAL_WEIGHT
+            credits = [(stated, 1)]
+        for turns, share in credits:  # The greatest comes last, and stays.
+            credit[turns] = share
+        touched = np.concatenate([turns for turns, _ in credits])
+        scores[touched] += weights[word] * credit[touched]  # once for each turn
+        # "My car is a Kia" answers "What car do I drive?".
+        reached[touched] += word in need.required or word in need.category
+    # One word of a question may be all that an update has.
+    enough = (
+        1 if need.is_lookup or need.speakers else len(need.topic) or len(need.required) // 2 + 1
+    )
     turns = np.flatnonzero((reached >= enough) & view.visible)[::-1]
     scores = scores[turns]
     for name in need.speakers:
@@ -126,7 +132,7 @@ class Reader:
     def before(self, key: int) -> int:
         """Return the visible turn before one, passing over reasoning, or 0 if there is none."""
         key = int(self._view.layout.before[key])
-        while self._view.layout.role[key] == Role.BACKSTAGE:
+        while self._view.layout.role_of(key) == Role.BACKSTAGE:
             key = int(self._view.layout.before[key])
         return key if self._view.visible[key] else 0
 
@@ -136,7 +142,7 @@ class Reader:
             self.load([key])
             turn, propositions = self._turns[key]
             speaker = layout.name_terms(turn.speaker)
-            is_reply = self._view.layout.role[key] == Role.MODEL
+            is_reply = self._view.layout.role_of(key) == Role.MODEL
             own_terms = [terms.terms_of(each) for each in propositions]
             around = frozenset().union(*own_terms)
             sentences = self._sentences[key] = []
@@ -178,7 +184,7 @@ class Reader:
     def _question(self, asking: int, replying: int) -> Sentence | None:
         """Return the end of a turn, if the next replies to it: a question, or a model's prompt."""
         last = self.sentences(asking)[-_REPLYING_SENTENCES:]
-        if self._view.layout.role[replying] == Role.PERSON:
+        if self._view.layout.role_of(replying) == Role.PERSON:
             questions = [each for each in last[-2:] if "?" in each.text[-3:]]
             return questions[-1] if questions and not self._same_speaker(asking, replying) else None
         if not last:

@@ -117,6 +117,9 @@ class TurnLayout:
         following = self._after[turns]
         return np.where(following < len(self), following, 0)
 
+    def role_of(self, turn: int) -> Role | None:
+        return Role(code) if (code := int(self.role[turn])) else None
+
     def seen_by(self, viewer: Viewer | None) -> Array:
         """Return a new mask of the turns of a caller's scope, or for None of all the turns."""
         if viewer is None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from manifold.codecs import tokenizers
 from manifold.errors import InvalidInput
 from manifold.lineage.ancestry import COMPLETE
+from manifold.schemas import uncertainty
 from manifold.schemas.mounts import Mount, MountSettings, Receipt, last_block_warning
 from manifold.schemas.recall import (
     Evidence,
@@ -22,6 +23,10 @@ from manifold.schemas.states import State
 _SINK_ROW = 0
 """The row that later tokens rest their attention on. A prefix needs one, and more do harm."""
 _MEASURED = "On SmolLM2-135M, the one model measured,"
+_REPLACE_WARNING = (
+    "Except on Gemma 4, the patched vLLM's `replace` may overwrite only half of the stream, and "
+    "still count right. Use `add` there."
+)
 _MAPPED_WARNING = f"It is a map's prediction. {_MEASURED} mapped mounts did no better than none."
 _CONTROL_WARNING = "An experiment made it up as a control, or it ran under one, so it may be noise."
 _PREFIX_DEPTH = 1 / 3
@@ -118,6 +123,11 @@ def make_offer(
             warnings=[
                 *_evidence_warnings(evidence),
                 *_mount_warnings(state, settings, blocks),
+                *(
+                    [_REPLACE_WARNING]
+                    if (query.engine_kind, query.mode) == ("vllm", "replace")
+                    else ()
+                ),
                 *_study_warnings(state, settings, blocks),
                 *(_prefix_warnings(state, evidence, query) if as_prefix else ()),
                 *([_CONTROL_WARNING] if is_control else ()),
@@ -138,6 +148,8 @@ def refusal_reason(state: State, query: RecallQuery) -> str | None:
     """Return why this State gets no mount plan, or None if it may have one."""
     if state.layer < 0 and query.engine_kind == "vllm":
         return "It is an embedding, and vLLM writes only to the outputs of blocks."
+    if _wants_prefix(query) and state.rows > 1 and state.uncertainty in uncertainty.NOT_CONSECUTIVE:
+        return f"It makes no prefix. {uncertainty.MEANINGS[state.uncertainty]} {uncertainty.CURE}"
     if state.ancestry not in COMPLETE and not query.allow_incomplete:
         return (
             f"Its ancestry is {state.ancestry}: {_ANCESTRY_GAPS[state.ancestry]}. Record its "
@@ -224,6 +236,8 @@ def _mount_warnings(state: State, settings: MountSettings, blocks: int | None) -
         yield f"Its ancestry is {state.ancestry}: {_ANCESTRY_GAPS[state.ancestry]}."
     if state.truncated:
         yield "The engine cut this capture short, so its last row is not the end of the reply."
+    if state.uncertainty:
+        yield uncertainty.MEANINGS[state.uncertainty]
     if state.flag:
         yield f"Its float32 vector is flagged: {state.flag}."
     if settings.alpha == 0 and settings.mode == "add":

@@ -18,20 +18,24 @@ from manifold.schemas.tensors import Array
 from manifold.schemas.turns import Proposition
 from manifold.storage.catalog.turns import TurnRow
 
-_DEPTH = 12
-"""How many of people's turns are read for each need, and half as many of models'."""
-_GREATEST_DEPTH = 120
-"""While there is no good answer, turns that have every word are read up to this many."""
+_DEPTH = 8
+"""How many of people's turns are read for each need, at the least."""
+_GREATEST_DEPTH = 100
+"""While a question has no good answer, turns that have every word are read up to this many."""
 _GOOD_STANDING = 0.7
 _FOLLOWED_UP = 2
 """So many of the best answers are checked for a successor that lacks the question's words."""
 _REFERRING = 3
 _TURNS_PER_BATCH = 500
-_SIMILAR = 0.6
+_SIMILAR = 0.5
 """From this cosine up, one word stands for another."""
 _LOOSELY_SIMILAR = 0.4
+_SAME_TOPIC = 0.85
+"""A topic needs more, since "cat" is near "dog", and "sister" near "brother"."""
 _BORROWED = 0.9
 """What a word counts for if a sentence does not have it itself."""
+_ELSEWHERE = 0.6
+"""And what it counts for if it is only somewhere else in the turn."""
 _SUPERSEDED = 0.1
 _FROM_A_MODEL = 0.02
 """Below even a person's mention, so that no reply outranks what a person said."""
@@ -115,12 +119,13 @@ class NeedSearch:
     ) -> None:
         self._reader, self._view, self._options = reader, view, options
         self._need, self._number = need, number
+        self._may_deepen = need.is_lookup and not need.is_for_assistant
         self._candidates: Candidates = candidates.for_need(view, need)
 
     def memories(self) -> list[Memory]:
         """Return the need's answers, best first. Among equals, the later one is first."""
         found = self._answers()
-        if not any(each.standing >= _GOOD_STANDING for each in found):
+        if not _has_good_answer(found):
             found += self._through_a_name()
         made: dict[_Found, Memory] = {}
         for each in reversed(found):
@@ -131,11 +136,18 @@ class NeedSearch:
     def _answers(self) -> list[_Found]:
         """Return the answers in the order in which they were said, each with its successor."""
         found: list[_Found] = []
-        for batch in self._batches():
-            self._reader.load([*batch, *self._telling_context(batch)])
-            found += [each for key in batch for each in self._answers_in(key)]
-            if any(each.answer.is_whole and each.standing >= _GOOD_STANDING for each in found):
+        read: list[int] = []
+        for batch in self._peoples_turns():
+            found += self._answers_in(batch)
+            read += batch
+            if _has_good_answer(found):
                 break
+        if self._need.is_lookup and any(each.answer.is_whole for each in found):
+            found += self._answers_in(read, as_update=True)
+        # A reply ranks below any good answer of a person's, unless it was asked for.
+        may_be_best = self._need.is_lookup and not _has_good_answer(found)
+        if may_be_best or self._need.is_for_assistant or self._options.count:
+            found += self._answers_in(self._replies())
         found = _in_order_said(found)
         _link_successors(found)
         found = _in_order_said(self._with_follow_ups(found))
@@ -148,34 +160,43 @@ class NeedSearch:
                 updates.add(new)
         return [each for each in found if each.answer.is_whole or each in updates]
 
-    def _batches(self) -> Iterator[list[int]]:
+    def _peoples_turns(self) -> Iterator[list[int]]:
         """Yield the keys of the turns to read: the best few, and then more that have every word."""
-        turns, options, view = self._candidates.turns, self._options, self._view
-        roles, depth = view.layout.role[turns], max(_DEPTH, 2 * options.count)
-        by_people = roles == Role.PERSON
-        by_others = ~by_people & (options.backstage | (roles != Role.BACKSTAGE))
+        by_people = self._view.layout.role[self._candidates.turns] == Role.PERSON
+        turns = self._candidates.turns[by_people]
         # A turn that the caller cannot use may still supersede one that it can.
-        first = {*turns[by_people][:_DEPTH].tolist(), *self._usable(turns[by_people], depth)}
-        first.update(self._usable(turns[by_others], depth // 2))
-        if options.meaning:
-            first.update(self._usable(self._nearest(options.meaning), depth // 2))
+        first = {*turns[:_DEPTH].tolist(), *self._usable(turns, 2 * self._options.count or _DEPTH)}
+        first.update(self._nearest(by_people=True))
         yield sorted(first)
-        complete = self._usable(turns[by_people & self._candidates.is_complete], _GREATEST_DEPTH)
-        rest = [key for key in complete if key not in first]
-        for start in range(0, len(rest), 3 * _DEPTH):
-            yield rest[start : start + 3 * _DEPTH]
+        if self._may_deepen:
+            complete = self._usable(turns[self._candidates.is_complete[by_people]], _GREATEST_DEPTH)
+            rest = [key for key in complete if key not in first]
+            for start in range(0, len(rest), 2 * _DEPTH):
+                yield rest[start : start + 2 * _DEPTH]
 
-    def _nearest(self, meaning: Meaning) -> Array:
-        """Return the spoken turns that match by meaning, nearest first."""
-        turns = np.flatnonzero(meaning.matches & (self._view.layout.role != Role.BACKSTAGE))
-        return turns[np.argsort(-meaning.cosines[turns], kind="stable")]
+    def _replies(self) -> list[int]:
+        """Return the keys of the best few turns of models and tools."""
+        roles = self._view.layout.role[self._candidates.turns]
+        wanted = (roles != Role.PERSON) & (self._options.backstage | (roles != Role.BACKSTAGE))
+        depth = max(self._options.count, _DEPTH if self._need.is_for_assistant else _DEPTH // 2)
+        best = self._usable(self._candidates.turns[wanted], depth)
+        return sorted({*best, *self._nearest(by_people=False)})
+
+    def _nearest(self, *, by_people: bool) -> list[int]:
+        """Return the few turns that are nearest by meaning, if that is asked for."""
+        if not (meaning := self._options.meaning):
+            return []
+        roles = [Role.PERSON] if by_people else [Role.MODEL, Role.TOOL]
+        turns = np.flatnonzero(meaning.matches & np.isin(self._view.layout.role, roles))
+        return self._usable(turns[np.argsort(-meaning.cosines[turns], kind="stable")], _DEPTH)
 
     def _similar_words(self, meaning: Meaning, passage: Passage) -> frozenset[str]:
         """Return the need's words for which a sentence has a word of like meaning."""
         need, key = self._need, passage.turn.key
         cosines = meaning.nearest_words(key, passage.span)
         least = _LOOSELY_SIMILAR if need.is_keywords and meaning.matches[key] else _SIMILAR
-        return frozenset(word for word in need.words if cosines.get(word, 0) >= least)
+        bars = {word: _SAME_TOPIC if word in need.topic else least for word in need.words}
+        return frozenset(word for word, bar in bars.items() if cosines.get(word, 0) >= bar)
 
     def _usable(self, turns: Array, count: int) -> list[int]:
         """Return the first `count` of these turns that pass the caller's filters."""
@@ -193,19 +214,24 @@ class NeedSearch:
         around = before + [self._reader.before(key) for key in before]
         return [key for key in around if self._candidates.holds_any[key]]
 
-    def _answers_in(self, key: int) -> Iterator[_Found]:
-        need, meaning = self._need, self._options.meaning
-        sentences = self._reader.in_context(key, self._candidates.holds_any)
-        is_in_prose = any(each.terms & need.terms for each in sentences)
-        if need.is_keywords and self._candidates.holds_any[key] and not is_in_prose:
-            sentences = [self._reader.whole(key)]
-        for sentence in sentences:
+    def _answers_in(self, keys: list[int], *, as_update: bool = False) -> Iterator[_Found]:
+        self._reader.load([*keys, *self._telling_context(keys)])
+        meaning = self._options.meaning
+        for sentence in (each for key in keys for each in self._sentences(key)):
             passage = self._reader.sources[sentence].passage
             similar = self._similar_words(meaning, passage) if meaning else frozenset()
-            if answer := judging.judge(need, sentence, similar):
+            if answer := judging.judge(self._need, sentence, similar, as_update=as_update):
                 found = _Found(answer, passage, self._relevance(answer), answer.standing)
                 if self._weigh_speaker(found):
                     yield found
+
+    def _sentences(self, key: int) -> list[Sentence]:
+        """Return a turn's sentences, or for keywords that are in none of them, all of its text."""
+        need, holds_any = self._need, self._candidates.holds_any
+        sentences = self._reader.in_context(key, holds_any)
+        if need.is_keywords and holds_any[key] and not any(s.terms & need.terms for s in sentences):
+            return [self._reader.whole(key)]
+        return sentences
 
     def _relevance(self, answer: Answer) -> float:
         weights, own = self._candidates.weights, answer.sentence.terms
@@ -214,12 +240,14 @@ class NeedSearch:
             w for w in weights if w in answer.held or (answer.defines and w == self._need.verb)
         ]
         held = sum(weights[w] * (1 if self._need.words[w] & own else _BORROWED) for w in words)
+        nearby = self._need.held_in(answer.sentence.around).difference(words)
+        held += _ELSEWHERE * sum(weights[word] for word in nearby)
         return held / sum(weights.values())
 
     def _weigh_speaker(self, found: _Found) -> bool:
         """Adjust an answer for who gave it, and return whether it is a memory at all."""
         need, key = self._need, found.passage.turn.key
-        role = self._view.layout.role[key]
+        role = self._view.layout.role_of(key)
         found.is_usable = bool(found.answer.sentence.text)
         if role == Role.PERSON:
             found.is_usable &= found.answer.clause.mood != "asked"
@@ -230,7 +258,7 @@ class NeedSearch:
         prompt = self._reader.before(key)
         reply: replies.Reply = "contribution" if role == Role.TOOL else "remark"
         if role == Role.MODEL:
-            follows_tool = self._view.layout.role[prompt] == Role.TOOL
+            follows_tool = self._view.layout.role_of(prompt) == Role.TOOL
             asked = self._reader.sentences(prompt)
             reply = "contribution" if follows_tool else replies.classify(found.answer, asked)
         if reply == "guess" and need.is_for_assistant:  # It was asked for, but is still no memory.
@@ -293,7 +321,10 @@ class NeedSearch:
         return []
 
     def _for(self, need: Need, options: Options) -> list[_Found]:
-        return NeedSearch(self._reader, self._view, need, self._number, options)._answers()
+        """Return the answers to a need that this one leads to, from its best few turns."""
+        search = NeedSearch(self._reader, self._view, need, self._number, options)
+        search._may_deepen = False
+        return search._answers()
 
     def _context(self, found: _Found) -> tuple[Passage, ...]:
         return tuple(self._reader.sources[each].passage for each in found.answer.context)
@@ -316,6 +347,10 @@ class NeedSearch:
         kinds = self._options.kinds
         is_of_kind = not kinds or (memory.proposition and memory.proposition.kind in kinds)
         return bool(is_of_kind and self._view.allowed[memory.turn.key])
+
+
+def _has_good_answer(found: list[_Found]) -> bool:
+    return any(each.answer.is_whole and each.standing >= _GOOD_STANDING for each in found)
 
 
 def _link_successors(found: list[_Found]) -> None:

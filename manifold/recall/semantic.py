@@ -74,13 +74,15 @@ class Embedding(NamedTuple):
 
     Attributes:
         vector: The mean over its first 256 tokens.
-        tokens: A row for each token of a meaningful word.
-        words: The start and end in the text of each such token's word.
+        tokens: A row for each token of a word.
+        offsets: Where each such token's word starts in the text.
+        terms: The terms of each such token's word, which are none for a function word.
     """
 
     vector: Array
     tokens: Array
-    words: list[tuple[int, int]]
+    offsets: Array
+    terms: list[frozenset[str]]
 
 
 def embed(texts: Sequence[str], contexts: Sequence[str] | None = None) -> list[Embedding]:
@@ -110,10 +112,14 @@ def _embedding(text: str, encoding: Any, rows: Array) -> Embedding:
         for place, word in enumerate(encoding.word_ids)
         if word is not None
     }
-    words = {
-        place: span for place, span in spans.items() if terms.of_word(text[slice(*span)].lower())
-    }
-    return Embedding(_unit(rows.mean(axis=0)), _unit(rows[list(words)]), list(words.values()))
+    words = {place: text[slice(*span)].lower() for place, span in spans.items()}
+    places = [place for place, word in words.items() if word.isalnum()]
+    return Embedding(
+        vector=_unit(rows.mean(axis=0)),
+        tokens=_unit(rows[places]),
+        offsets=np.array([spans[place][0] for place in places], np.int64),
+        terms=[terms.of_word(words[place]) for place in places],
+    )
 
 
 def _unit(vectors: Array) -> Array:
@@ -132,7 +138,7 @@ class Meaning:
     def __init__(self, text: str, view: View, columns: dict[str, Array]) -> None:
         (query,) = embed([text])
         self._tokens, self._columns = query.tokens / _INT8_SCALE, columns
-        self.token_terms = [terms.of_word(text[slice(*span)].lower()) for span in query.words]
+        self.token_terms = query.terms
         count = np.searchsorted(columns["turn"], view.layout.state.last_turn, "right")
         self.cosines = np.zeros(len(view.layout))
         self.cosines[columns["turn"][:count]] = columns["vector"][:count] @ query.vector
@@ -206,19 +212,17 @@ class TurnEmbeddings:
         embedded = embed(
             [f"{s}: {text}" for s, text in zip(speakers, texts, strict=True)], contexts
         )
-        tokens = np.concatenate([each.tokens for each in embedded])
-        counts = [len(each.tokens) for each in embedded]
-        offsets = [
-            start - len(f"{speaker}: ")
-            for speaker, each in zip(speakers, embedded, strict=True)
-            for start, _ in each.words
-        ]
+        tokens, offsets = [], []
+        for speaker, each in zip(speakers, embedded, strict=True):
+            is_meaningful = np.array([bool(word) for word in each.terms], bool)
+            tokens.append(each.tokens[is_meaningful])
+            offsets.append(each.offsets[is_meaningful] - len(f"{speaker}: "))
         rows = {
             "turn": np.array(keys),
             "checksum": np.array(checksums),
             "vector": np.array([each.vector for each in embedded]),
-            "tokens_end": len(self._columns["token"]) + np.cumsum(counts),
-            "token": np.rint(tokens * _INT8_SCALE).clip(-127, 127),
-            "offset": np.array(offsets),
+            "tokens_end": len(self._columns["token"]) + np.cumsum([len(each) for each in tokens]),
+            "token": np.rint(np.concatenate(tokens) * _INT8_SCALE).clip(-127, 127),
+            "offset": np.concatenate(offsets),
         }
         self._columns.append(rows)

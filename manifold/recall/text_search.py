@@ -19,10 +19,12 @@ _NEIGHBOUR_SHARE = 0.5
 _RESCORED = 100
 """So many of the best turns are also compared with the query token by token."""
 _TOKEN_FLOOR = 0.3
-_TOKEN_WEIGHT = 2
+_TOKEN_WEIGHT = 2.5
+_FUNCTION_WORD_WEIGHT = 2.0
+"""In context, even "when" has a meaning to match."""
 _TOKEN_SHARES = (0.85, 0.7)
 """What a token's match counts for if it is in the turn before, and in the turn after."""
-_OWN_TOKEN_SHARE = 0.3
+_OWN_TOKEN_SHARE = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +127,8 @@ def _token_scores(view: View, meaning: Meaning, turns: Array, weights: dict[str,
     )
     nearby = np.maximum.reduce([own, _TOKEN_SHARES[0] * before, _TOKEN_SHARES[1] * after])
     token_weights = [
-        max(weights.get(term, view.rarity(0)) for term in word) for word in meaning.token_terms
+        max((weights.get(term, view.rarity(0)) for term in word), default=_FUNCTION_WORD_WEIGHT)
+        for word in meaning.token_terms
     ]
     scores = token_weights @ (_OWN_TOKEN_SHARE * own + (1 - _OWN_TOKEN_SHARE) * nearby)
     return np.asarray(scores / (scores.max() or 1))

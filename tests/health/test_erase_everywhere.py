@@ -127,11 +127,12 @@ def test_a_search_by_meaning_that_began_earlier_leaves_no_embedding(local, monke
     mark = np.linspace(1, 2, 384, dtype=np.float32)
     has_begun, is_committed = threading.Event(), threading.Event()
 
-    def embed(texts):
+    def embed(texts, contexts=None):
         has_begun.set()
         assert is_committed.wait(30)
         eraser.join(1)  # It ends now only if it does not wait for this search.
-        return np.array([mark * ("zanzibar" in text) for text in texts])
+        no_tokens = (np.zeros((0, 384)), np.zeros(0, int), [])
+        return [semantic.Embedding(mark * ("zanzibar" in text), *no_tokens) for text in texts]
 
     def erase():
         assert has_begun.wait(30)

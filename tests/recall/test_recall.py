@@ -177,7 +177,8 @@ def test_the_last_block_is_warned_of_once_the_block_count_is_known(branches):
     branches.declare_model("org/m", 3, blocks=6)
     assert "KV cache" in branches.recall("hamburger")[0].mount.warnings[0]
     plan = branches.recall("hamburger", layer=2, positions="all", mode="replace", alpha=2)[0].mount
-    assert (len(plan.warnings), plan.mode, plan.alpha) == (1, "replace", 2)
+    assert (plan.mode, plan.alpha) == ("replace", 2)
+    assert not any("KV cache" in warning for warning in plan.warnings)
     assert plan.expected_applications.per_sampled_position == 1
 
 

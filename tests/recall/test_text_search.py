@@ -136,6 +136,9 @@ def test_semantic_search_finds_a_paraphrase_and_still_finds_nothing(local, inbox
     assert texts(local.search_text("dog damaged couch", semantic=True)) == said[:1]
     for query in ("what is it", "medieval tax law"):
         assert local.search_text(query, semantic=True) == []
+    (offer,) = local.recall("dog damaged couch", semantic=True, stateless=True)
+    assert offer.evidence.turn.text == said[0]
+    assert local.recall("What did my cat chew?", semantic=True, stateless=True) == []
     (local.path / "cache" / "turns" / "vector").write_bytes(b"junk")
     assert texts(local.search_text("dog damaged couch", semantic=True)) == said[:1]
 
@@ -169,4 +172,4 @@ def test_evidence_recall_on_locomo(shared_data, tmp_path):
         with locomo.store_of(locomo.turns_of(sample), tmp_path / sample["sample_id"]) as store:
             shares += locomo.evidence_recall(store, sample)
     assert len(shares) == 786
-    assert np.mean(shares) >= 0.72
+    assert np.mean(shares) >= 0.767

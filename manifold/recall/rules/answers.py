@@ -10,6 +10,7 @@ from manifold.recall.rules.moods import is_past
 from manifold.recall.rules.needs import Need
 from manifold.recall.rules.vocabulary import OWN, POINTING, THEIRS
 
+_IDLE = vocabulary.FRAMING.union(vocabulary.ONESELF, vocabulary.ATTRIBUTES)
 _NO_SUBJECT = vocabulary.ADVERBS | {"and", "so", "but", "please", "it", "there", "that", ",", ":"}
 
 
@@ -139,6 +140,14 @@ class Answer:
             and not clause.terms[place] & (verbs | answering if place > clause.verb else verbs)
         ]
 
+    @property
+    def is_indefinite(self) -> bool:
+        """Whether it speaks of "an appointment", where the question is about a particular one."""
+        determiners = {phrase.determiner for phrase in self.phrases}
+        return bool(
+            self.need.topic and determiners & {"a", "an"} and not determiners & {*OWN, "the"}
+        )
+
     @cached_property
     def is_about_subject(self) -> bool:
         """Whether the question's words are in the clause's subject."""
@@ -148,7 +157,7 @@ class Answer:
     def subject_is_unasked(self) -> bool:
         """Whether the clause has a subject that is neither the speaker nor in the question."""
         subject = {self.tags[place] for place in self.clause.subject} - _NO_SUBJECT
-        return self.clause.has_verb and bool(subject) and not subject & {"X", "i", "we"}
+        return self.clause.has_verb and bool(subject) and not subject & {"X", "name", "i", "we"}
 
     @cached_property
     def has_another_subject(self) -> bool:
@@ -158,7 +167,10 @@ class Answer:
             return False
         is_the_value = self.defines or ("person" in need.wants and not need.is_of_own_doing)
         determiners = {phrase.determiner for phrase in self.phrases}
-        is_the_same = determiners & OWN or ("the" in determiners and clause.tells_of_change)
+        # "They" is whoever is in charge, in "They moved Grandma to ward 11".
+        is_by_anyone = clause.at(clause.subject.start) == "they" and bool(need.topic)
+        is_changed = clause.tells_of_change or values.sets(self.tagged)
+        is_the_same = determiners & OWN or (is_changed and ("the" in determiners or is_by_anyone))
         return not (is_the_value or is_the_same or {"me", "us"}.intersection(clause.tokens))
 
     @cached_property
@@ -169,15 +181,24 @@ class Answer:
         for phrase in self.phrases:
             # In "I have a Prusa printer", the modifier is the answer.
             is_definite = phrase.determiner not in ("", "a", "an") or self.is_about_subject
-            words += phrase.owners + phrase.heads + (phrase.modifiers if is_definite else [])
+            words += phrase.owners + phrase.heads
+            words += [word for word in phrase.modifiers if is_definite and not self._is_value(word)]
+        if not clause.tells_of_change:
+            words += clause.setting
         if self.has_another_subject:
-            words += [clause.at(p) for p in clause.subject if clause.is_content(p)]
+            subject = [clause.at(p) for p in clause.subject if clause.is_content(p)]
+            is_ours = clause.at(clause.subject.start) in OWN
+            words += subject if is_ours or not subject else [*subject, "different"]
         elif self.is_about_subject:
             nouns = (p for p in clause.subject if clause.is_content(p) and self.tags[p] != "NAME")
             words += [clause.at(place) for place in nouns]
         found = terms_of(word for word in words if not is_past(word))
-        idle = vocabulary.FRAMING | vocabulary.ONESELF | vocabulary.ATTRIBUTES.keys()
-        return found - self.need.terms - idle
+        return found - self.need.terms - _IDLE
+
+    def _is_value(self, modifier: str) -> bool:
+        """Return whether a modifier is the answer, as in "I take the 14 bus"."""
+        place = self.clause.tokens.index(modifier)
+        return place > self.clause.verb and self.tags[place] in values.EXACT_TAGS
 
     def _tags(self, clause: Clause) -> list[str]:
         tags = values.tags(clause, self.need.subject_terms)

@@ -44,7 +44,9 @@ _TELLING = re.compile(
     r"|i should (?:mention|say|add))"
 )
 _BEFORE_A_VERB = AUXILIARIES | SUBJECTS | {"to", "and"}
-_BEFORE_A_NOUN = DETERMINERS | PREPOSITIONS | {"'s"}
+_IDIOM = re.compile(
+    "moment|minute|end|fact|general|future|case|reality|truth|short|reflection|last"
+)
 _NEGATED = Patterns("(?:not|never)")
 
 
@@ -109,6 +111,17 @@ class Clause:
             or (token in DETERMINERS and self.at(place - 1) not in PREPOSITIONS)
         ]
         return range(max(starts, default=0), self.verb)
+
+    @cached_property
+    def setting(self) -> list[str]:
+        """The words that say where it holds, as in "In the play my name is Hamlet"."""
+        is_set = self.at(0) in ("in", "at", "on") or self.tokens[:2] == ["as", "a"]
+        places = range(self.subject.start if is_set and self.has_verb else 0)
+        return [
+            self.tokens[p]
+            for p in places
+            if self.is_content(p) and not _IDIOM.fullmatch(self.tokens[p])
+        ]
 
     @cached_property
     def mood(self) -> Mood:
@@ -190,11 +203,13 @@ class Clause:
         token, before, after = self.tokens[place], self.at(place - 1), self.at(place + 1)
         if token in AUXILIARIES:
             return token not in self.capitalised
-        if not self.is_content(place) or before in _BEFORE_A_NOUN:
+        if not self.is_content(place) or before in vocabulary.BEFORE_A_NOUN:
             return before == "that" and is_past(token)
         if before in SUBJECTS or (before in vocabulary.ADVERBS and self.at(place - 2) in SUBJECTS):
             return True
         if after in AUXILIARIES or is_past(after) or token in self.capitalised:
+            return False
+        if token.endswith("ing") and before:
             return False
         if "verb" not in vocabulary.parts_of_speech(token):
             return is_past(token)

@@ -30,9 +30,9 @@ _EMBEDS = Patterns("(?:my|our|the)(?: \\S+)? X (?:is|are)", "(?:i|we) (?:am|are|
 _SETTLES = Patterns("(?:confirmed|decided|agreed|announced|found|settled|verified|and|so)")
 _ACQUIRING = (
     "(?:got|bought|picked|chose|chosen|booked|joined|started|signed|hired|enrolled|settled|decided"
-    "|went with|gone with|accepted|declared)"
+    "|went with|gone with|accepted|declared|agreed|took|taken|made|hit|reached|found|set)"
 )
-_ACQUIRES = Patterns(
+ACQUIRES = Patterns(
     f"^{ADVERBS}{_ACQUIRING}",
     f"(?:i|we) (?:have )?{ADVERBS}{_ACQUIRING}",
     "(?:gave|given|assigned|made|put) (?:me|us)",
@@ -44,15 +44,24 @@ PASSES_BY = Patterns(
 """Events that change nothing about the thing."""
 
 
-def judge(need: Need, sentence: Sentence, similar: Set[str] = frozenset()) -> Answer | None:
+def judge(
+    need: Need, sentence: Sentence, similar: Set[str] = frozenset(), *, as_update: bool = False
+) -> Answer | None:
     """Return how a sentence answers a need, or None if it does not.
 
-    `similar` has the question's words for which a model has found a like word in the sentence.
+    Args:
+        need: What is asked.
+        sentence: What was said.
+        similar: The question's words for which a model has found a like word in the sentence.
+        as_update: Judge only a sentence with too few of the words to answer by itself, which may
+            still update one that does. Otherwise, judge only one with enough.
     """
     own = need.held_in(sentence.terms).union(similar)
     context = _context(need, sentence, own)
     held = own.union(*(need.held_in(each.terms) for each in context))
-    if not _may_answer(need, sentence, held):
+    if not held & (need.required | need.category):
+        return None
+    if _may_be_whole(need, sentence, held) == as_update:
         return None
     found = (Answer(need, sentence, each, held, context) for each in _focus(need, sentence))
     return max(filter(_stands, found), key=lambda a: (a.is_whole, a.standing), default=None)
@@ -71,14 +80,6 @@ def _context(need: Need, sentence: Sentence, own: Set[str]) -> list[Sentence]:
     return context
 
 
-def _may_answer(need: Need, sentence: Sentence, held: frozenset[str]) -> bool:
-    """Return whether a sentence has enough of the words to be worth reading closely."""
-    if held & need.category:
-        return True
-    nearby = need.required & (held | need.held_in(sentence.around))
-    return bool(held & need.required) and 2 * len(nearby) >= len(need.required) - len(need.speakers)
-
-
 def _focus(need: Need, sentence: Sentence) -> list[Clause]:
     """Return the clauses with the most of the question's words, and its changes, last first."""
     counts = [sum(bool(t & need.key_terms) for t in each.terms) for each in sentence.clauses]
@@ -95,9 +96,11 @@ def _stands(answer: Answer) -> bool:
     # What is not whole is kept only in case it updates something that is.
     if not answer.is_whole and (answer.clause.mood != "stated" or answer.sentence.is_reply):
         return False
-    if _is_about_another(answer) or _only_seems_to_hold(answer):
+    if _changes_the_subject(answer) or _is_about_another(answer) or _only_seems_to_hold(answer):
         return False
     answer.standing = _for_mood(answer) * _for_value(answer)
+    if _is_thin(answer):
+        answer.standing = MENTION * _INDIRECT if answer.standing else 0
     if answer.standing and answer.qualifiers and not answer.need.speakers:
         answer.standing *= _NARROWER
     if answer.standing and _is_indirect(answer):
@@ -108,25 +111,37 @@ def _stands(answer: Answer) -> bool:
 # Does it hold the words?
 
 
+def _may_be_whole(need: Need, sentence: Sentence, held: frozenset[str]) -> bool:
+    """Return whether a sentence has enough of the words, if it turns out to need no verb."""
+    return _has_most_phrases(need, sentence, held) or need.required - held == {need.verb}
+
+
 def _holds_enough(answer: Answer) -> bool:
-    """Return whether it holds the topic, and most of the question's other phrases."""
     need, held = answer.need, answer.held
+    lacks_only_verb = need.required - held == {need.verb}
+    return _has_most_phrases(need, answer.sentence, held) or (
+        lacks_only_verb and _needs_no_verb(answer)
+    )
+
+
+def _has_most_phrases(need: Need, sentence: Sentence, held: frozenset[str]) -> bool:
+    """Return whether it holds the topic, and most of the question's other phrases."""
     missing = need.required - held
-    if not missing or (missing == {need.verb} and _needs_no_verb(answer)):
+    if not missing:
         return True
-    is_lenient = need.speakers or need.is_for_assistant
-    if not need.is_for_assistant and not held.issuperset(need.topic):
-        return False
-    if is_lenient or len(need.phrases) > _MANY_PHRASES:
-        held |= need.held_in(answer.sentence.around)
+    is_long = need.is_lookup and len(need.phrases) >= _MANY_PHRASES
+    if need.speakers and (is_long or not need.topic):
+        return missing != need.required  # Who speaks is evidence too.
+    if need.speakers or need.is_for_assistant or len(need.phrases) > _MANY_PHRASES:
+        held |= need.held_in(sentence.around) if need.is_lookup else set()
     elif need.verb in missing:
         return False
-    # Who speaks is evidence too, and counts as a phrase.
-    phrases = len(need.phrases) + bool(need.speakers)
-    share = sum(len(each & held) / len(each) for each in need.phrases) + bool(need.speakers)
-    if is_lenient:
-        return 2 * share >= phrases
-    return 2 * share > phrases if phrases > 1 else 3 * share >= 2
+    share = sum(len(each & held) / len(each) for each in need.phrases) / len(need.phrases)
+    if need.is_for_assistant:
+        return share >= 1 / 2
+    return held.issuperset(need.topic) and (
+        share > 1 / 2 if len(need.phrases) > 1 else share >= 2 / 3
+    )
 
 
 def _needs_no_verb(answer: Answer) -> bool:
@@ -157,6 +172,20 @@ def _only_seems_to_hold(answer: Answer) -> bool:
 
 
 # Is it about the same person, and the same thing?
+
+
+def _changes_the_subject(answer: Answer) -> bool:
+    """Return whether it only follows a question with the words, and does not reply to it."""
+    sentence, need = answer.sentence, answer.need
+    if (
+        sentence.is_reply
+        or sentence.question not in answer.context
+        or answer.places
+        or need.speakers
+    ):
+        return False
+    is_reply = not answer.clause.has_verb or (answer.clause.is_elliptical and need.is_personal)
+    return not (is_reply and need.is_lookup)
 
 
 def _is_about_another(answer: Answer) -> bool:
@@ -192,6 +221,13 @@ def _is_anothers(answer: Answer, phrase: NounPhrase) -> bool:
 # How far can it be relied on?
 
 
+def _is_thin(answer: Answer) -> bool:
+    """Return whether little but its speaker ties it to the question."""
+    need = answer.need
+    nearby = need.required & (answer.held | need.held_in(answer.sentence.around))
+    return bool(need.speakers) and 2 * len(nearby) < len(need.required)
+
+
 def _for_mood(answer: Answer) -> float:
     """Return 1 for a statement, less for a mention, and 0 for one that tells nothing."""
     need, clause = answer.need, answer.clause
@@ -201,7 +237,7 @@ def _for_mood(answer: Answer) -> float:
         is_telling = clause.mood in _TELLING_MOODS or (need.speakers and clause.mood != "asked")
         return MENTION if is_telling or need.is_keywords else 0
     is_denial = clause.is_negated and need.wants and not clause.tells_of_end
-    if is_denial or _is_anothers_view(answer):
+    if is_denial or _is_anothers_view(answer) or _is_how_it_was(answer):
         return MENTION
     in_passing = (
         need.is_lookup
@@ -210,6 +246,13 @@ def _for_mood(answer: Answer) -> float:
         and not answer.defines
     )
     return _NARROWER if in_passing or clause.mood == "imagined" else 1
+
+
+def _is_how_it_was(answer: Answer) -> bool:
+    """Return whether it is like "My dog weighed 3 kg", for "How much does my dog weigh?"."""
+    clause, need = answer.clause, answer.need
+    is_past = clause.is_event and "past" not in need.moods and not answer.tells_of_change
+    return is_past and need.verb in need.required and need.verb in clause.terms[clause.verb]
 
 
 def _is_anothers_view(answer: Answer) -> bool:
@@ -247,13 +290,13 @@ def _fills_category(answer: Answer) -> bool:
 def _is_indirect(answer: Answer) -> bool:
     """Return whether a plainer statement of the same would be a better answer."""
     need, clause = answer.need, answer.clause
-    if answer.tells_of_change or need.is_for_assistant or _ACQUIRES(clause.words):
+    if answer.tells_of_change or need.is_for_assistant or ACQUIRES(clause.words):
         return False
     if answer.context and not answer.places and not answer.sentence.question:
         return True  # "It jams constantly" is a remark on what was just said.
     if answer.kinds == {"description"} or (clause.is_event and "past" not in need.moods):
         return True
-    if answer.defines:
+    if answer.defines or (answer.is_about_subject and clause.at(clause.verb) in ("has", "have")):
         return False
     is_impersonal = need.is_personal and FIRST_PERSON.isdisjoint(clause.tokens)
     return is_impersonal or (bool(need.topic) and not need.verb)

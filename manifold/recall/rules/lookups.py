@@ -55,6 +55,8 @@ def phrase_end(clause: Clause, start: int, *, leaves_verb: bool) -> int:
     ]
     if leaves_verb and clause.at(end) not in ("do", "have", "be"):
         return next((place for place in reversed(verbs) if clause.at(place)[-1] != "s"), end)
+    if end - 1 > start and clause.at(end - 1) == "due":
+        return end - 1
     is_participle = verbs[-1:] == [end - 1] and (
         is_past(clause.at(end - 1)) or clause.at(end - 1) in ("going", "turning", "staying", "set")
     )
@@ -94,7 +96,7 @@ def need_of(question: Clause, sentence_terms: list[str]) -> Need:
     parse = _parse(question, sentence_terms)
     words, topic, wants = frozenset().union(*parse.phrases), parse.topic, parse.wants
     optional = _optional_words(question, parse, words)
-    if attribute := _attribute(parse, words - optional):
+    if attribute := _attribute(question, parse, words - optional):
         wants, optional = (ATTRIBUTES[attribute],), optional | {attribute}
     # "How many hives" and "Which sport" name something that the answer must have.
     is_needed = parse.opening == "how" or vocabulary.MEMBERS.keys() & parse.category
@@ -223,10 +225,11 @@ def _dates(question: Clause) -> frozenset[str]:
     return frozenset().union(*map(vocabulary.terms_of, words))
 
 
-def _attribute(parse: _Parse, words: Set[str]) -> str | None:
+def _attribute(question: Clause, parse: _Parse, words: Set[str]) -> str | None:
     """Return the word that only says which kind of value is wanted, if there is one."""
     verb, topic = parse.verb or "", parse.topic
     candidates = [*parse.category[-1:], *([verb] if ATTRIBUTES.get(verb) == "naming" else [])]
+    candidates += parse.category[:1] if question.at(2) == "of" else []  # "Which version of ...?"
     # In "my work day" and "our start time", it is part of the topic's name.
     candidates += [word for word in topic[-1:] if ATTRIBUTES.get(word) not in ("day", "hour")]
     return next((word for word in candidates if word in ATTRIBUTES and words - {word}), None)

@@ -47,6 +47,9 @@ _IMAGINED = Patterns(
     "(?:(?:thinking|thought|talking|talked) (?:of|about)|consider(?:ed|ing)|tempted|toying|eyeing"
     "|debating|looking (?:at|into)|wonder(?:ing)?|not sure|"
     "suggest(?:s|ed)|recommend(?:s|ed)|propos(?:es|ed))",
+    "(?:wanted|evaluat(?:ed|ing)|offered|quoted|floating|floated|(?:asking|asked|aiming|hoping)"
+    " for an?|talk of|refus(?:es|ed)|fancy|daydream\\w*|meant to"
+    "|supposed to be|applied (?:for|to))",
     "^(?:please )?(?:give me|suggest|recommend|make up|come up|invent|convert|translate)",
 )
 _REPORTING = any_of(
@@ -54,7 +57,7 @@ _REPORTING = any_of(
     reckons insists insisted assumes assumed assuming dreamt swears joked jokes
     reads lists listed shows states according_to heard rumou?rs?"""
 )
-_REPORTED = Patterns(f"(?<!needless to )(?<!have to ){_REPORTING}", '"(?: [^ "]+){3,}')
+_REPORTED = Patterns(f"(?<!is )(?<!needless to )(?<!have to ){_REPORTING}", '"(?: [^ "]+){3,}')
 _OPENS_A_REPORT = Patterns(f"{_REPORTING}(?: me| us)?(?: ,)?$", "^according to")
 _DOUBT = Patterns(
     '(?:"|wrong|wrongly|mistaken|mistakenly|false|nonsense|rumou?rs?|joke|joked|not true|outdated)'
@@ -63,7 +66,8 @@ _DISOWNS = Patterns(
     f"(?:that|which|it|this|he|she|they) (?:is|are|was) {ADVERBS}(?:an? )?"
     "(?:wrong|typo|lie|false|nonsense|not true|mistaken|joke|out of date|outdated)$",
     "(?:just kidding|only joking|(?:i|we) (?:said no|declined|refused|decided against))",
-    "^but (?:i|we) (?:did not|never did|do not)$",
+    "^but (?:i|we) (?:did not$|do not$|never|passed|ignore\\w*|turned (?:it|them) down)",
+    "(?:nothing came of|never happened|fell through|no thanks)",
 )
 _FORMER = Patterns(
     "(?:(?<!is )(?<!are )(?<!am )(?<!get )(?<!got )used to|formerly|previously|originally)",

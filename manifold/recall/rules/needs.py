@@ -80,7 +80,14 @@ class Need:
             return []
         described = (self.topic[:length] for length in range(len(self.topic), 0, -1))
         return [
-            Need((frozenset(words),), words, wants=("naming",), is_lookup=True, is_personal=True)
+            Need(
+                (frozenset(words),),
+                words,
+                vocabulary.related("name"),
+                wants=("naming",),
+                is_lookup=True,
+                is_personal=True,
+            )
             for words in described
             if self.required.difference(words) or (self.wants != ("naming",) and self.optional)
         ]

@@ -25,6 +25,7 @@ from manifold.recall.rules.needs import Need
 from manifold.recall.rules.vocabulary import AUXILIARIES, BE, OWN
 
 _MOST_NEEDS = 6
+_MOST_ASIDES = 3
 _READ_SENTENCES = 6
 """A long message is read at each of its ends, and for its last questions between them."""
 _SENTENCE = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b[DM]r\.)\s+|\s*\n\s*")
@@ -65,8 +66,12 @@ def read(
         for sentence in reversed(sentences)
         for need in _needs_of_sentence(sentence[-1_000:], is_held)
     ]
-    needs.sort(key=lambda need: (not need.is_lookup, need.is_aside))
-    return [need for need in dict.fromkeys(needs) if need.required][:_MOST_NEEDS]
+    distinct = [need for need in dict.fromkeys(needs) if need.required]
+    lookups = [need for need in distinct if need.is_lookup]
+    # Of the sentences that look nothing up, the last is the one that a reply takes up.
+    keywords = [need for need in distinct if need.is_keywords][: 0 if lookups else 1]
+    asides = [need for need in distinct if need.is_aside][:_MOST_ASIDES]
+    return (lookups + keywords + asides)[:_MOST_NEEDS]
 
 
 def _needs_of_sentence(sentence: str, is_held: Callable[[str], bool]) -> Iterator[Need]:
@@ -81,7 +86,8 @@ def _needs_of_sentence(sentence: str, is_held: Callable[[str], bool]) -> Iterato
         for each in _conjuncts(question):
             yield need_of(each, wanted.words)
     if not lookups:
-        words = [word for word in wanted.words if word not in vocabulary.FRAMING] or wanted.words
+        idle = vocabulary.FRAMING | vocabulary.LIGHT_VERBS
+        words = [word for word in wanted.words if word not in idle] or wanted.words
         yield Need(
             phrases=tuple(frozenset({word}) for word in words[:MOST_WORDS]),
             optional=frozenset(wanted.words[:MOST_WORDS]).difference(words),

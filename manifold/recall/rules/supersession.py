@@ -27,8 +27,12 @@ _DISPLACES = Patterns(
     "(?:from|instead of|not|replac\\w+|dropped|ditched|dumped|scrapped|left|quit|sold|cancell?ed"
     f"|swapped|renamed|changed|closed|traded(?: in)?|off|rid of|up on|no longer{gap(2)}\\S+)"
     f"(?: {DETERMINER})?(?: old)? OLD",
-    "OLD (?:has |have |is |was )?(?:left|quit|retired|died|broke|closed|gone|out|replaced)",
+    "OLD (?:has |have |is |was )?(?:\\w+ly )?"
+    "(?:left|quit|retired|resigned|emigrated|died|broke|closed|shut|gone|out|replaced|stolen|sold"
+    "|fired|gave (?:out|up)|moved (?:away|out|on)"
+    "|fell through|went (?:bust|on (?:leave|sabbatical)))",
 )
+_HAS = Patterns("(?:i|we) (?:\\w+ )?(?:have|own|am|are|use|drive) an?")
 _IS_A = Patterns("(?:is|are|am) (?:\\w+ly )?an?")
 _IS_LOCATED = Patterns("(?:is|are|am|be) (?:now )?(?:in|on|at|from|with)")
 
@@ -52,7 +56,8 @@ def relation(new: Answer, old: Answer) -> Relation | None:
     if not new.is_whole:
         if not _is_shorthand(new, old):
             return None
-        return "replaces" if new.tells_of_change else "rivals"
+        is_sure = new.tells_of_change and 2 * len(new.held) >= len(new.need.required)
+        return "replaces" if is_sure else "rivals"
     if _tells_of_a_change_to(new, old) or (_states_anew(new, old) and not before <= after):
         return "replaces"
     return "rivals" if _may_update(new) else None
@@ -67,9 +72,10 @@ def follow_up(sentence: Sentence, old: Answer, *, comes_next: bool) -> Answer | 
     stated = [each for each in sentence.clauses if each.mood == "stated" or _CORRECTS(each.words)]
     changes = any(clause.tells_of_change for clause in stated)
     corrects = any(_CORRECTS(clause.words) for clause in stated)
-    if not (changes or corrects) or "former" in old.need.moods:
+    displaces = _displaces(sentence, _values(old))
+    if not (changes or corrects or (displaces and len(stated) > 1)) or "former" in old.need.moods:
         return None
-    refers = _displaces(sentence, _values(old)) or _restates(stated[-1], old)
+    refers = displaces or _restates(stated[-1], old)
     if not (refers or (comes_next and (corrects or sentence.points_back))):
         return None
     for clause in reversed(stated):
@@ -83,9 +89,13 @@ def follow_up(sentence: Sentence, old: Answer, *, comes_next: bool) -> Answer | 
 
 def anchors(answer: Answer) -> frozenset[str]:
     """Return the terms by which a change may refer to an answer: its names, its verb and units."""
+    return names_in(answer) | _telling_verb(answer) | _units(answer)
+
+
+def _units(answer: Answer) -> frozenset[str]:
+    """Return the terms of what its numbers count, such as "kg"."""
     pairs = zip(answer.tags, answer.tags[1:], answer.clause.terms[1:], strict=False)
-    units = [terms for before, tag, terms in pairs if (before, tag) == ("NUM", "NOUN")]
-    return names_in(answer).union(_telling_verb(answer), *units)
+    return frozenset().union(*(terms for one, two, terms in pairs if (one, two) == ("NUM", "NOUN")))
 
 
 def names_in(answer: Answer) -> frozenset[str]:
@@ -103,21 +113,39 @@ def _is_a_statement_on(new: Answer, old: Answer) -> bool:
     is_of_self = not {"i", "my", "me"}.isdisjoint(old.clause.tokens)
     if is_of_self and new.sentence.speaker != old.sentence.speaker:
         return False
+    if new.is_indefinite and not (new.tells_of_change or _is_had(new)):
+        return False
     return not (_ADDS(new.clause.words) or new.qualifiers - old.sentence.terms)
+
+
+def _is_had(answer: Answer) -> bool:
+    """Return whether the speaker has, or has got, the thing."""
+    words = answer.clause.words
+    return bool(_HAS(words) or judging.ACQUIRES(words))
 
 
 def _is_shorthand(new: Answer, old: Answer) -> bool:
     """Return whether "My sessions are on Monday" may stand for "my therapy sessions"."""
     need, clause = new.need, new.clause
-    if not need.wants or 2 * len(need.required & new.held) < len(need.required):
+    is_set = values.sets(new.tagged) or bool(_units(old) & _units(new))
+    has_few_words = (
+        2 * len(need.required & new.held) < len(need.required) and not need.category & new.held
+    )
+    if not need.wants or (has_few_words and not (is_set or new.defines)):
         return False
-    if clause.has_change_verb or "instead" in clause.tokens:
+    if (
+        clause.has_change_verb
+        or "instead" in clause.tokens
+        or values.sets(new.tagged)
+        or judging.ACQUIRES(clause.words)
+    ):
         # "My sister moved to Leeds" does not say where she works.
         is_of_person = new.is_about_subject and any(map(vocabulary.is_person, need.topic))
         return not (is_of_person and need.verb in need.required - new.held)
-    own = _terms_tagged(
-        new, frozenset({"VERB"} if new.tells_of_change else {"VERB", "NOUN", "UNIT"})
-    )
+    telling = {"VERB"} if new.tells_of_change else {"VERB", "NOUN"}
+    if " NUM UNIT " in new.tagged and not new.tells_of_change:
+        telling.add("UNIT")  # "My shoes are 3 years old" gives no shoe size.
+    own = _terms_tagged(new, frozenset(telling))
     foreign = {term.removeprefix("re") for term in own - old.sentence.terms} - old.sentence.terms
     return not foreign - vocabulary.LIGHT_VERBS and new.clause.has_verb
 
@@ -158,7 +186,12 @@ def _tells_of_a_change_to(new: Answer, old: Answer) -> bool:
 def _states_anew(new: Answer, old: Answer) -> bool:
     """Return whether, with no word of change, it gives a second value where only one fits."""
     is_remark = new.context and not new.sentence.question
-    if is_remark or new.clause.is_event or old.qualifiers - new.qualifiers:
+    if (
+        is_remark
+        or new.clause.is_event
+        or not new.clause.has_verb
+        or old.qualifiers - new.qualifiers
+    ):
         return False
     # "My car is a hatchback" adds to "My car is a Kia".
     if old.has_exact_value and not new.has_exact_value and _IS_A(new.clause.words):
@@ -173,9 +206,21 @@ def _states_anew(new: Answer, old: Answer) -> bool:
 def _may_update(new: Answer) -> bool:
     """Return whether it is about the very thing that was asked, and more than in passing."""
     is_remark = new.context and not new.places
-    is_indefinite = new.need.topic and all(each.determiner in ("a", "an") for each in new.phrases)
-    in_passing = judging.PASSES_BY(new.clause.words) or new.kinds == {"description"}
-    return bool(new.need.wants) and not (is_remark or is_indefinite or in_passing)
+    if not new.need.wants or is_remark or new.kinds == {"description"}:
+        return False
+    clause = new.clause
+    if judging.PASSES_BY(clause.words):
+        return False
+    if (
+        new.defines
+        or values.sets(new.tagged)
+        or _is_had(new)
+        or not (clause.has_verb and clause.subject)
+    ):
+        return True
+    if clause.is_event:
+        return "place" in new.kinds and bool(new.need.topic)  # "I put the key in the shed."
+    return not new.subject_is_unasked or " as " in clause.words or not new.need.is_of_own_doing
 
 
 def _predicate(answer: Answer) -> str:

@@ -16,12 +16,13 @@ VALUE_TAGS = frozenset({"NAME", "NUM", "DAY", "HOUR", "COLOUR", "JOB", "PERSON",
 EXACT_TAGS = VALUE_TAGS - {"PERSON", "NOUN"}
 TAGS_BY_PRECISION = (EXACT_TAGS, VALUE_TAGS, frozenset({"ADJ"}))
 
+_DIGIT = re.compile(r"\d")
 _HOUR = re.compile(r"\d\d?(?:\.\d\d)?[ap]\.?m")
 _DAY = re.compile(r"\d\d?(?:st|nd|rd|th)|(?:19|20)\d\d(?:-\d\d-\d\d)?|\d\d?/\d\d?(?:/\d+)?")
 _CUES = frozenset("called named name call calls renamed work works worked working 's".split())
 """Words that the patterns look for, which get no tag."""
 _KEPT = frozenset(
-    """goes old aged turned turning turns ago last next today
+    """go goes gone old aged turned turning turns ago last next today
     recently lately daily weekly monthly yearly nightly hourly near behind beside inside opposite
     outside going times instead""".split()
 )
@@ -34,8 +35,14 @@ _X_IS = f"(?:X|it){gap(5)}{_IS}"
 _IS_X = f"{_IS}(?:my|our|the|X 's){gap(2)}X"
 _AT = "(?:in|at|on|to|from|near|under|behind|beside|inside|into|by|opposite|outside|above|for)"
 
-_DEFINES = Patterns(f"X{gap(5)}{_IS}\\S+", _IS_X)
-_NAMING_VERB = f"(?:(?:is|are|was|X|NOUN) {ADVERBS}(?:called|named)|goes by|renamed{gap(4)}to)"
+_DEFINES = Patterns(f"(?:X|name){gap(5)}{_IS}\\S+", _IS_X)
+_SETS = Patterns(
+    "(?:X|gone|went|down|up) (?:up |down |back )?(?:to|until) (?:the )?(?:NUM|DAY|HOUR)",
+    "VERB (?:my|our|the) (?:X )+(?:NUM|COLOUR|NAME)",
+)
+_NAMING_VERB = (
+    f"(?:(?:is|are|was|X|NOUN) {ADVERBS}(?:called|named)|(?:goes|go) by|renamed{gap(4)}to)"
+)
 _NAMED = Patterns(
     f'{_NAMING_VERB} (?:the )?(?:{_VALUE}|ADJ|")',
     f"(?:calls?|called|named|VERB) (?:(?:my|our|the){gap(1)}X) NAME",
@@ -48,6 +55,8 @@ _KINDS = {
         f"X {_IS}(?:NOUN$|(?:my|our) PERSON)",
         f"(?:NAME|PERSON|^NOUN) {ADVERBS}(?:will |has )?{_IS_X}",
         "X(?: ,| \\(| -)? NAME",
+        f"NAME{gap(4)}as (?:my|our|the){gap(2)}X",
+        "NAME (?:is )?X (?:me|us|for)",
         f"NAME (?:, |as |\\( )(?:my|our|the){gap(2)}X",
     ),
     "identity": Patterns(
@@ -86,7 +95,7 @@ _KINDS = {
         "(?:DAY|ago|today|recently|lately)",
         "(?:last|next|this|every|in NUM|of the) (?:UNIT|HOUR)",
     ),
-    "hour": Patterns("HOUR", f"(?:(?:at|by|to|from|until|around) |X {_IS})NUM"),
+    "hour": Patterns("HOUR", "NUM(?! (?:NOUN|UNIT|X|PERSON|ADJ))"),
     "place": Patterns(
         f"{_AT} {_A}(?:NAME|NOUN|PERSON|NUM(?! UNIT)|COLOUR|DAY X)",
         "(?<!called )(?<!named )(?<!NAME )NAME",
@@ -120,8 +129,13 @@ def defines(tagged: str) -> bool:
     return bool(_DEFINES(tagged))
 
 
+def sets(tagged: str) -> bool:
+    """Return whether tagged text gives the subject a value, as "tapered the dose to 5 mg" does."""
+    return bool(_SETS(tagged))
+
+
 def _tag(clause: Clause, place: int, asked: Set[str]) -> str:
-    token, terms, before = clause.tokens[place], clause.terms[place], clause.at(place - 1)
+    token, terms = clause.tokens[place], clause.terms[place]
     if token in _CUES:
         return token
     # "cart_v3" is a value, although "cart" is a word of the question.
@@ -131,7 +145,7 @@ def _tag(clause: Clause, place: int, asked: Set[str]) -> str:
         return "HOUR"
     if terms & vocabulary.DAYS or (token == "may" and clause.is_name(place)):
         return "DAY"
-    if _DAY.fullmatch(token) and (before in vocabulary.PREPOSITIONS or not token.isdigit()):
+    if _DAY.fullmatch(token) and _is_date(clause, place):
         return "DAY"
     if _is_number(token, clause.at(place + 1)):
         return "NUM"
@@ -146,11 +160,17 @@ def _tag(clause: Clause, place: int, asked: Set[str]) -> str:
     return _tag_by_dictionary(clause, place)
 
 
+def _is_date(clause: Clause, place: int) -> bool:
+    """Return whether a token is like "in 1998" or "the 4th", and not "PIN 1998" or "4th floor"."""
+    if clause.at(place).isdigit():
+        return clause.at(place - 1) in vocabulary.PREPOSITIONS
+    return not clause.is_content(place + 1) or bool(clause.terms[place + 1] & vocabulary.DAYS)
+
+
 def _is_number(token: str, after: str) -> bool:
     if token == "one":  # It is a pronoun in "the blue one".
         return bool(vocabulary.terms_of(after))
-    first = token.partition("-")[0]
-    return first in vocabulary.NUMBERS | vocabulary.ORDINALS or any(map(str.isdigit, token))
+    return token.partition("-")[0] in vocabulary.NUMBERS or bool(_DIGIT.search(token))
 
 
 def _tag_by_dictionary(clause: Clause, place: int) -> str:
@@ -166,7 +186,7 @@ def _tag_by_dictionary(clause: Clause, place: int) -> str:
         return "PERSON"
     if not parts or (not place and clause.verb == 1 < len(clause.tokens) and token[-1] != "s"):
         return "NAME"
-    in_phrase = clause.at(place - 1) in vocabulary.DETERMINERS | vocabulary.PREPOSITIONS
+    in_phrase = clause.at(place - 1) in vocabulary.BEFORE_A_NOUN
     if "verb" in parts and (token.endswith("ing") or is_past(token)) and not in_phrase:
         return "VERB"
     if "verb" in parts and clause.at(place - 1) in ("will", "would", "can", "not", "do"):

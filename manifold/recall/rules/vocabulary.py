@@ -35,6 +35,7 @@ PREPOSITIONS = _words(
     for from in inside into near of off on onto opposite outside over since through to under until
     via with without"""
 )
+BEFORE_A_NOUN = DETERMINERS | PREPOSITIONS | _words("'s most many some other all both")
 ADVERBS = _words(
     """actually already also always apparently basically currently definitely even ever finally
     generally just longer mainly mostly never no normally not now officially often only originally
@@ -45,13 +46,13 @@ ADVERBS = _words(
 # What a question may say, and its answer leave out.
 
 LIGHT_VERBS = _terms(
-    "use own go get take keep put come make turn need plan decide agree choose cause"
+    "use own go get take keep put come make turn need plan decide agree choose cause due"
 )
 FRAMING = _terms(
     """actual actually anyway approximately current currently daily exact exactly full latest main
     monthly new normal normally nowadays present regular roughly today usual usually weekly yearly
     annual kind sort type thing right recent recently remember remind know tell say mention like
-    old previous former original originally"""
+    old previous former original originally total balance amount"""
 )
 ONESELF = _terms("team company family house home household firm")
 """What a speaker owns things through: "our company's deadline" is our deadline."""
@@ -66,9 +67,9 @@ SAYING = _terms(
 NUMBERS = _words(
     """zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen
     sixteen seventeen eighteen nineteen twenty thirty forty fifty sixty seventy eighty ninety
-    hundred thousand million dozen half once twice twins"""
+    hundred thousand million dozen half once twice twins first second third fourth fifth sixth
+    seventh eighth ninth tenth"""
 )
-ORDINALS = _words("first second third fourth fifth sixth seventh eighth ninth tenth")
 DAYS = _terms(
     """monday tuesday wednesday thursday friday saturday sunday mon tue tues wed thu thurs fri
     january february march april june july august september october november december jan feb apr
@@ -76,7 +77,9 @@ DAYS = _terms(
     tomorrow yesterday weekend weekday"""
 )
 HOURS = _terms("morning afternoon evening night tonight noon midday midnight lunchtime dawn dusk")
-TIME_UNITS = _terms("sec minute min hour hr day week fortnight month quarter year decade")
+TIME_UNITS = _terms(
+    "sec minute min hour hr day week fortnight month quarter year decade term semester"
+)
 COLOURS = _words(
     """amber aqua auburn azure beige black blond blonde blue bronze brown burgundy charcoal coral
     cream crimson cyan emerald ginger gold golden gray green grey hazel indigo ivory khaki lavender
@@ -124,7 +127,7 @@ ATTRIBUTES = {
 # Other words for the same thing. A line's words before a colon stand for each other, and those
 # after it only suggest them.
 _RELATED = """
-    live reside: moved relocated based
+    live reside: moved relocated based address
     job occupation profession career: work living promoted employed hired
     work employer: job employed hired joined
     old age: turned aged
@@ -175,6 +178,7 @@ _RELATED = """
     dog puppy
     cat kitten
 """
+_DOER = re.compile(r"([a-z]{6,}?)(?:[eo]r|(?<=t)t)")
 _GROUPS = [
     (_terms(alike), _terms(suggesting))
     for alike, _, suggesting in (line.partition(":") for line in _RELATED.strip().splitlines())
@@ -206,9 +210,11 @@ MANY_VALUED = _terms(
 def related(term: str) -> frozenset[str]:
     """Return a term, with the others that an answer may have in its place."""
     groups = (alike | suggesting for alike, suggesting in _GROUPS if term in alike)
-    return frozenset({term}).union(MEMBERS.get(term, ()), *groups)
+    doing = _DOER.fullmatch(term)  # A supervisor is whoever supervises.
+    return frozenset({term, doing[1] if doing else term}).union(MEMBERS.get(term, ()), *groups)
 
 
+@functools.lru_cache(maxsize=2**16)
 def is_person(word: str) -> bool:
     return bool(_PERSON.fullmatch(word) or terms_of(word) & OCCUPATIONS)
 
