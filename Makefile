@@ -7,7 +7,7 @@ INSTALL := $(INSTALLER) --quiet --constraint constraints.txt
 # many processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint format bench soak fuzz faults
+.PHONY: demo quick test lint format bench soak fuzz faults vllm test-vllm quick-vllm bench-vllm
 
 demo: .venv/base
 	$(BIN)/manifold demo $(ARGS)
@@ -48,6 +48,28 @@ fuzz: .venv/dev
 
 faults: .venv/dev
 	$(BIN)/python -m tests.faults $(ARGS)
+
+# A real vLLM with the plugin, on the CPU and in an environment of its own.
+vllm: .venv-vllm/base
+	plugins/vllm/cpu/serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --max-model-len 2048 $(ARGS)
+
+test-vllm: .venv/dev .venv-vllm/latest/base
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/vllm_plugin/live $(ARGS)
+
+# One tiny model on one server, with the model runner that a GPU uses.
+quick-vllm: .venv/dev .venv-vllm/base
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q tests/vllm_plugin/live/test_protocol.py -k v2 $(ARGS)
+
+bench-vllm: .venv/dev .venv-vllm/base
+	$(BIN)/python -m benchmarks.vllm
+
+.venv-vllm/base: plugins/vllm/cpu/install plugins/vllm/cpu/requirements.txt plugins/vllm/pyproject.toml
+	PYTHON=$(PYTHON) plugins/vllm/cpu/install
+	@touch $@
+
+.venv-vllm/latest/base: plugins/vllm/cpu/install-latest .venv-vllm/base
+	plugins/vllm/cpu/install-latest
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Manifold needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
