@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import anyio
 import httpx
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 
 from manifold.api.engine_server import create_engine_app
 from manifold.api.middleware.guards import ApiKeys
@@ -30,7 +30,7 @@ class Tap:
     """Middleware that lists the calls to an engine, and lets a test answer in its place.
 
     `plays[path]` is a function of the request's body and `forward`. It returns a status and a
-    document, as `forward(body)` does, or None to drop the connection.
+    document, as `forward(body)` does, or text in its place. None drops the connection.
     """
 
     def __init__(self):
@@ -70,7 +70,8 @@ class Tap:
 
             play = self.plays.get(path, lambda body, forward: forward(body))
             if answer := await anyio.to_thread.run_sync(play, body, forward):
-                return await JSONResponse(answer[1], answer[0])(scope, receive, send)
+                kind = PlainTextResponse if isinstance(answer[1], str) else JSONResponse
+                return await kind(answer[1], answer[0])(scope, receive, send)
             return await send({"type": "http.response.start", "status": 200})
 
         return tapped

@@ -1,6 +1,7 @@
 """Tiny multimodal models under both of their classes, and a LoRA to export for them."""
 
 import copy
+from dataclasses import replace
 
 import torch
 import transformers
@@ -36,7 +37,9 @@ def fit_lora(store, model):
         {"prompt": f"{word} is", "target": " so"} for word in "ant bee cow dog eel fox".split()
     ]
     pairs = adapters.pairs_from_prompts(tiny_engine(model), items, context="Hush: ", module=module)
-    adapters.fit(store, pairs, "Hush", rank=2, strength=0.01)
+    # A change that stands well clear of BF16's rounding.
+    pairs = replace(pairs, y=pairs.untouched + 10 * (pairs.y - pairs.untouched))
+    adapters.fit(store, pairs, "Hush", rank=2, strength=0.01, bound=100)
     return adapters.get(store, "Hush")
 
 

@@ -1,5 +1,6 @@
 """An HTTP client for an engine's routes. Every failure is raised as a ManifoldError."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ Json = dict[str, Any]
 _CONNECT_SECONDS = 10
 _SIGNAL_SECONDS = 60
 _TRY_AGAIN = (408, 429, 502, 503, 504)
+_PROMPT_TOKENS = re.compile(r"^vllm:prompt_tokens_total\{.*\} (\d[\d.]*(?:e\+\d+)?)$", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,13 @@ class ServedModel:
     """What a store calls it."""
     base: str
     """What its deposits call it. With a LoRA, that is the model underneath."""
+    owner: str = ""
+    """Its `owned_by`, where a server names its own kind."""
+
+    @property
+    def is_manifold(self) -> bool:
+        """Whether Manifold's own engine server runs it, and so the torch engine."""
+        return self.owner == "manifold"
 
 
 class VllmClient:
@@ -48,6 +57,8 @@ class VllmClient:
         self.timeout = httpx.Timeout(timeout, connect=_CONNECT_SECONDS)
         self._http = httpx.Client(headers=self.headers, trust_env=False)
         self._returns_token_ids: bool | None = None
+        self.bos_ids: dict[ServedModel, int | None] = {}
+        """Each model's BOS, once it has been found."""
         self._authorization: dict[str, str] = {}
 
     def close(self) -> None:
@@ -105,13 +116,36 @@ class VllmClient:
     def returns_token_ids(self, *, fresh: bool = False) -> bool:
         """Return whether requests may ask for token ids, going by the OpenAPI schema.
 
-        The engine reports no version that would tell.
+        The engine reports no version that would tell. The answer is kept until it is asked `fresh`.
         """
         if fresh or self._returns_token_ids is None:
             self._returns_token_ids = (
                 b"return_token_ids" in self._send("GET", "/openapi.json").content
             )
         return self._returns_token_ids
+
+    def tokenize(self, served: ServedModel, body: Json) -> list[int]:
+        """Return the tokens of a `prompt` or of `messages`, or none if the server gives none."""
+        response = self._send("POST", "/tokenize", body | {"model": served.name})
+        if response.status_code in _TRY_AGAIN:
+            raise self._error_for(response, "/tokenize")
+        tokens = _json(response).get("tokens") if response.is_success else None
+        return tokens if isinstance(tokens, list) and all(type(t) is int for t in tokens) else []
+
+    def vllm_config(self) -> Json:
+        """Return how vLLM was started, or `{}` without dev mode. It may hold the hub's token."""
+        config = self._get_if_present("/server_info?config_format=json").get("vllm_config")
+        return config if isinstance(config, dict) else {}
+
+    def model_outline(self) -> str:
+        """Return the tree of the model's classes, which vLLM's config omits, or else nothing."""
+        response = self._send("POST", "/collective_rpc", {"method": "get_model_inspection"})
+        return response.text if response.is_success else ""
+
+    def prompt_tokens_read(self) -> int | None:
+        """Return how many tokens all of vLLM's prompts have had so far, if its metrics tell."""
+        counts = _PROMPT_TOKENS.findall(self._send("GET", "/metrics").text)
+        return int(sum(map(float, counts))) if counts else None
 
     def capture_status(self) -> Json:
         """Return the capture settings, or `{}` without dev mode, where it may still capture."""
@@ -208,8 +242,9 @@ def _json(response: httpx.Response) -> Json:
 
 def _served_model(card: Json, roots: dict[str, str]) -> ServedModel:
     root, parent = names.model_string(roots[card["id"]]), card.get("parent")
+    owner = str(card.get("owned_by"))
     if not parent:
-        return ServedModel(card["id"], root, root)
+        return ServedModel(card["id"], root, root, owner)
     base = str(roots.get(parent, parent))
     adapter = root.rpartition("/")[2]
-    return ServedModel(card["id"], f"{names.short_model_name(base)}+{adapter}", base)
+    return ServedModel(card["id"], f"{names.short_model_name(base)}+{adapter}", base, owner)

@@ -7,14 +7,14 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from manifold import files
 from manifold.codecs import safetensors, sigcap
 from manifold.errors import InvalidInput, ManifoldError, Unavailable
-from manifold.schemas import names
+from manifold.schemas import names, uncertainty
 
 _ID_LENGTH = 160  # The engine cuts an id to 180, after adding its own prefix and suffix.
 _WORD_START = re.compile(r"(?<![A-Za-z0-9])")
@@ -87,32 +87,40 @@ def read(folder: Path, request: str, candidates: Iterable[str]) -> list[DepositF
 
 
 def wait_for(
-    folder: Path, requests: Collection[str], timeout: float, earlier: Collection[str] = ()
+    folder: Path,
+    requests: Collection[str],
+    timeout: float,
+    earlier: Collection[str] = (),
+    other_ids: Mapping[str, str] | None = None,
 ) -> Search:
     """Wait until each request has a deposit or is refused one, or for `timeout` seconds.
 
-    The files in `earlier` are left out.
+    The files in `earlier` are left out. `other_ids` has a second id by which the engine may know
+    a request, and which is tried if the first finds nothing.
     """
     deadline, pause = time.monotonic() + timeout, 0.005
-    found, unreadable = _search(folder, requests, earlier)
+    found, unreadable = _search(folder, requests, earlier, other_ids or {})
     while (missing := set(requests) - found.keys()) and time.monotonic() < deadline:
         if all(isinstance(unreadable.get(request), Unavailable) for request in missing):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(pause := min(2 * pause, 0.15))
-        more, unreadable = _search(folder, missing, earlier)
+        more, unreadable = _search(folder, missing, earlier, other_ids or {})
         found |= more
     return Search(found, unreadable)
 
 
-def _search(folder: Path, requests: Collection[str], earlier: Collection[str]) -> Search:
+def _search(
+    folder: Path, requests: Collection[str], earlier: Collection[str], other_ids: Mapping[str, str]
+) -> Search:
     try:
-        candidates = file_names(folder, requests)
+        candidates = file_names(folder, [*requests, *other_ids.values()])
     except Unavailable as error:
         return Search({}, dict.fromkeys(requests, error))
     search = Search({}, {})
-    for request, named in candidates.items():
+    for request in requests:
+        sought = request if request in candidates else other_ids.get(request, request)
         try:
-            if deposits := read(folder, request, set(named).difference(earlier)):
+            if deposits := read(folder, sought, set(candidates[sought]).difference(earlier)):
                 search.found[request] = deposits
         except (InvalidInput, Unavailable) as error:
             search.unreadable[request] = error
@@ -142,5 +150,4 @@ def _read_if_for(path: Path, request: str) -> DepositFile | None:
         return None
     except OSError as error:
         raise Unavailable(f"The deposit {path} {files.why_unreadable(error)}") from None
-    sampled = str(metadata.get("num_captured_positions", metadata.get("num_tokens")))
-    return DepositFile(path.name, data, int(sampled) if sampled.isdecimal() else None, full_id)
+    return DepositFile(path.name, data, uncertainty.rows_seen(metadata), full_id)

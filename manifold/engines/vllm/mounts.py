@@ -20,6 +20,7 @@ from manifold.codecs import safetensors, sigcap
 from manifold.engines.protocol import MountCount, Write
 from manifold.engines.vllm import lock
 from manifold.engines.vllm.client import Json, VllmClient
+from manifold.engines.vllm.patched_config import PatchedConfig
 from manifold.errors import Incompatible, InvalidInput, ManifoldError
 
 _log = logging.getLogger("manifold")
@@ -93,6 +94,9 @@ class MountSession:
         self._path_map = path_map
         self._mounted: Json | None = None
         """The settings that were sent, once the mount is in place."""
+        self._config = PatchedConfig()
+        self._tokens_before: int | None = None
+        """The engine's total of prompt tokens when the mount was made."""
         self._warnings: list[str] = []
 
     def set_capture(self, wanted: dict[str, str], current: dict[str, str]) -> None:
@@ -101,7 +105,14 @@ class MountSession:
         self._client.set_capture(wanted)
 
     def mount(self, write: Write, model: str) -> None:
-        """Export the row to a file, have the engine mount it, and reset the prefix cache."""
+        """Export the row to a file, have the engine mount it, and reset the prefix cache.
+
+        Raises Incompatible, and changes nothing, if the engine would make some other write.
+        """
+        self._config = PatchedConfig.of(self._client)
+        self._config.require_exact(write, self._client)
+        if self._config.chunk_tokens is not None:
+            self._tokens_before = self._client.prompt_tokens_read()
         if other := foreign_mount(self._client.injection_status()):
             _log.warning("Replacing a mount that Manifold did not make: %s", other)
         folder = self._undo_log.folder
@@ -135,18 +146,21 @@ class MountSession:
             self._warnings.append(STALE_CACHE_WARNING)
         self._mounted = settings
 
-    def finish(self, *, aborted: bool = False) -> tuple[MountCount, list[str]]:
+    def finish(
+        self, *, aborted: bool = False, prompt_tokens: int | None = None
+    ) -> tuple[MountCount, list[str]]:
         """Read the counter, undo every change, and return the count and any warnings.
 
         With `aborted`, first give the request time to stop, since a counter may rise only as a
         request ends. An undo that fails is a warning, and is left to the lock's next holder.
+        `prompt_tokens` is the length of the request's prompt, for an engine without metrics.
         """
         count = MountCount(None)
         try:
             if self._mounted is not None:
                 if aborted:
                     self._wait_until_idle()
-                count = self._read_count(self._mounted)  # Unmounting clears the counter.
+                count = self._read_count(self._mounted, prompt_tokens)  # Unmounting clears it.
         finally:
             try:
                 self._warnings += self._undo_log.undo()
@@ -165,10 +179,13 @@ class MountSession:
             ):
                 time.sleep(0.02)
 
-    def _read_count(self, sent: Json) -> MountCount:
+    def _read_count(self, sent: Json, prompt_tokens: int | None) -> MountCount:
         """Read the counter, and doubt it unless the mount is still the one that was sent."""
         try:
             status = self._client.injection_status()
+            if self._tokens_before is not None:
+                read = (self._client.prompt_tokens_read() or 0) - self._tokens_before
+                prompt_tokens = max(read, prompt_tokens or 0) or None
         except ManifoldError as error:
             return MountCount(None, f"The engine's counter could not be read. {error}")
         applied = status.get("applied")
@@ -183,7 +200,8 @@ class MountSession:
                     f"The engine's mount has the {key} {status[key]!r}, not {value!r}. Another "
                     "client replaced it, or the engine is too old for that setting.",
                 )
-        return MountCount(applied)
+        # With the right count it ran alone, so only its length can have split its prompt.
+        return MountCount(applied, self._config.chunk_doubt(prompt_tokens) if applied else None)
 
     def _path_on_engine(self, path: Path) -> str:
         for here in sorted(self._path_map, key=lambda here: -len(here.parts)):

@@ -2,12 +2,14 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from manifold import files, validation
+from manifold.codecs import sigcap
 from manifold.engines.protocol import (
     CONTROL_FOLDER,
     Capabilities,
@@ -17,6 +19,7 @@ from manifold.engines.protocol import (
     ModelCard,
     MountCount,
     Prompt,
+    Write,
 )
 from manifold.engines.vllm import completions, deposits
 from manifold.engines.vllm.client import Json, ServedModel, VllmClient
@@ -30,6 +33,7 @@ from manifold.errors import (
     NotFound,
     Unavailable,
 )
+from manifold.schemas import names, uncertainty
 from manifold.schemas.responses import EngineReset
 
 Folder = str | os.PathLike[str]
@@ -70,9 +74,16 @@ class PatchedServer:
         return self._client.model_card(served)
 
     def run(self, job: Job, served: ServedModel) -> list[Completion]:
-        done = [self._run_prompt(job, served, prompt) for prompt in job.prompts]
-        self._attach_deposits([each for each in done if each.deposit is not None])
-        return done
+        # The engine is given each request's id, since a proxy may put another in the reply.
+        prompts = {secrets.token_hex(8): prompt for prompt in job.prompts}
+        done = {key: self._run_prompt(job, served, each, key) for key, each in prompts.items()}
+        awaited = {
+            f"{'cmpl' if isinstance(prompts[key], str) else 'chatcmpl'}-{key}": each
+            for key, each in done.items()
+            if each.deposit is not None
+        }
+        self._attach_deposits(awaited, job.sampling.max_tokens or 1)
+        return list(done.values())
 
     def reset(self) -> EngineReset:
         with self.lock(exclusive=True):
@@ -97,27 +108,35 @@ class PatchedServer:
     def mount_session(self) -> MountSession:
         return MountSession(self._client, self.undo_log, self._path_map)
 
-    def _run_prompt(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
+    def _run_prompt(self, job: Job, served: ServedModel, prompt: Prompt, key: str) -> Completion:
+        body, warnings = completions.request_body(self._client, served, prompt, job.sampling)
+
+        def complete() -> Completion:
+            route = completions.route_for(prompt)
+            reply = completions.read_reply(self._client.complete(route, body | {"request_id": key}))
+            return completions.completion_of(reply, job.sampling, warnings)
+
         # Whoever sets the capture needs the lock alone from the reading of its settings onwards.
         sets_capture = bool(job.capture and (job.capture.layers or job.capture.policy))
         with self.lock(exclusive=bool(job.writes) or sets_capture):
             self.undo_log.undo()
             status = self._client.capture_status()
             wanted, current = _capture_changes(job, status)
-            session = self.mount_session()
+            session, prompt_tokens = self.mount_session(), None
             try:
                 if wanted:
                     session.set_capture(wanted, current)
                 if job.writes:
-                    done = self._complete_mounted(job, served, prompt, session)
+                    done = _complete_mounted(complete, session, job.writes[0], served)
+                    prompt_tokens = len(done.prompt_token_ids or ()) or None
                 else:
-                    done = self._complete_unmounted(job, served, prompt)
+                    done = self._complete_unmounted(complete)
             finally:
-                count, warnings = session.finish()
+                count, undo_warnings = session.finish(prompt_tokens=prompt_tokens)
         if done.failure is not None:
             count = MountCount(count.applied, f"The request failed. {done.failure}")
         done.counts = [count] if job.writes else []
-        done.warnings += warnings
+        done.warnings += undo_warnings
         if done.request_id and job.capture:
             if status.get("enabled") is False or status.get("tier") == "off":
                 done.warnings.append("The engine's capture is off, so there is no State.")
@@ -125,46 +144,41 @@ class PatchedServer:
                 done.deposit = b""  # Marks it as one whose deposit `run` waits for.
         return done
 
-    def _complete_mounted(
-        self, job: Job, served: ServedModel, prompt: Prompt, session: MountSession
-    ) -> Completion:
-        try:
-            session.mount(job.writes[0], served.base)
-            return self._complete(job, served, prompt)
-        except ManifoldError as error:
-            return Completion(None, failure=error)
-
-    def _complete_unmounted(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
+    def _complete_unmounted(self, complete: Callable[[], Completion]) -> Completion:
         _require_no_mount(before := self._client.injection_status())
-        done = self._complete(job, served, prompt)
+        done = complete()
         # A client that ignores the lock can mount while the request runs.
         _require_no_mount(status := self._client.injection_status(), before)
         if not status:
             done.warnings.append(_UNKNOWN_MOUNT_WARNING)
         return done
 
-    def _complete(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
-        token_ids = self._client.returns_token_ids()
-        body = completions.request_body(served, prompt, job.sampling, token_ids=token_ids)
-        reply = completions.read_reply(self._client.complete(completions.route_for(prompt), body))
-        return completions.completion_of(reply, job.sampling)
-
-    def _attach_deposits(self, waiting: list[Completion]) -> None:
-        awaited = {str(each.request_id): each for each in waiting}
-        found, unreadable = deposits.wait_for(self.captures, awaited, self._deposit_timeout)
+    def _attach_deposits(self, awaited: dict[str, Completion], max_tokens: int) -> None:
+        """Give each completion its deposit. `awaited` has them by the ids that were sent."""
+        reply_ids = {sent: str(done.request_id) for sent, done in awaited.items()}
+        found, unreadable = deposits.wait_for(
+            self.captures, awaited, self._deposit_timeout, other_ids=reply_ids
+        )
         for request, done in awaited.items():
             if request in found:
-                done.deposit_name, done.deposit, sampled, _ = found[request][0]
-                done.sampled = sampled or done.sampled
-            elif request in unreadable:
-                done.deposit = None
+                _take_deposit(done, found[request][0], max_tokens)
+                continue
+            done.deposit = None
+            if reply_ids[request] != request:
+                if not names.is_completion_id(reply_ids[request]):
+                    done.request_id = request
+                done.warnings.append(
+                    f"The request was sent as {request}, and its reply came as "
+                    f"{validation.quoted(reply_ids[request])}. Have any proxy pass `request_id` "
+                    "on and leave the reply's id alone, or the deposit may match neither."
+                )
+            if request in unreadable:
                 done.warnings.append(
                     f"{unreadable[request]} Then `manifold ingest` the capture folder, and the "
                     "States take their place in the lineage."
                 )
                 _log.warning("%s", done.warnings[-1])
             else:
-                done.deposit = None
                 done.warnings.append(
                     f"No deposit came to {self.captures} within {self._deposit_timeout:g} s. The "
                     "engine may hold it until its next request; `manifold ingest` that folder "
@@ -172,11 +186,32 @@ class PatchedServer:
                 )
 
 
+def _complete_mounted(
+    complete: Callable[[], Completion], session: MountSession, write: Write, served: ServedModel
+) -> Completion:
+    try:
+        session.mount(write, served.base)
+        return complete()
+    except ManifoldError as error:
+        return Completion(None, failure=error)
+
+
+def _take_deposit(done: Completion, file: deposits.DepositFile, max_tokens: int) -> None:
+    done.deposit_name, done.deposit = file.name, file.data
+    if done.request_id not in names.request_id_forms(file.request_id):
+        done.request_id = names.completion_id(file.request_id)
+    if tokens := done.sampled:
+        done.deposit, found = sigcap.with_verdict(file.data, tokens, is_cut=tokens == max_tokens)
+        done.warnings += [uncertainty.MEANINGS[found]] if found else []
+    # Drafts take a mount too. But fewer rows than tokens mean that some tokens took none.
+    done.sampled = max(file.sampled or 0, tokens or 0) or None
+
+
 def _capture_changes(job: Job, status: Json) -> tuple[dict[str, str], dict[str, str]]:
     """Return the capture settings that the job must change, and their current values."""
     capture = job.capture or CaptureParams()
     if job.sampling.max_tokens == 0 and not status.get("enabled"):
-        # A prompt that is only read has one sampled position, the same row under any policy.
+        # A prompt that is read in one step has one sampled position, whatever the policy.
         capture = replace(capture, policy=None)
     if capture.layers is None and capture.policy is None:
         return {}, {}

@@ -46,18 +46,15 @@ class PerRequestServer:
         )
 
     def run(self, job: Job, served: ServedModel) -> list[Completion]:
-        token_ids = self._client.returns_token_ids()
-        run_prompt = partial(self._run_prompt, job, served, token_ids)
+        run_prompt = partial(self._run_prompt, job, served)
         if len(job.prompts) == 1:  # On this thread, where Ctrl-C interrupts it.
             return [run_prompt(job.prompts[0])]
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return list(pool.map(run_prompt, job.prompts))
 
-    def _run_prompt(
-        self, job: Job, served: ServedModel, token_ids: bool, prompt: Prompt
-    ) -> Completion:
+    def _run_prompt(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
         attachment = Attachment(self.description, self.card(served), job)
-        body = completions.request_body(served, prompt, job.sampling, token_ids=token_ids)
+        body, warnings = completions.request_body(self._client, served, prompt, job.sampling)
         try:
             document = self._client.complete(completions.route_for(prompt), attachment.add_to(body))
             reply = completions.read_reply(document)
@@ -70,5 +67,7 @@ class PerRequestServer:
                 raise
             counts = [MountCount(None, f"The request failed. {error}")] * len(job.writes)
             return Completion(None, counts=counts, failure=error)
-        done = completions.completion_of(reply, job.sampling)
-        return replace(done, **attachment.outcome(reply)._asdict())
+        done = completions.completion_of(reply, job.sampling, warnings)
+        outcome = attachment.outcome(reply)
+        outcome.warnings.extend(done.warnings)
+        return replace(done, **outcome._asdict())

@@ -7,8 +7,8 @@ from manifold.errors import InvalidInput
 from manifold.schemas import names
 
 CURE = (
-    "Serve the model with `manifold engine serve`, or if this is the patched vLLM, give its "
-    "capture folder with --captures."
+    "Install the manifold-vllm plugin in vLLM, or serve the model with `manifold engine serve`. If "
+    "this is the patched vLLM, give its capture folder with --captures."
 )
 NO_STATES_WARNING = f"This server only generates, so turns are recorded but no States. {CURE}"
 _OWN_SAMPLING_WARNING = (
@@ -41,9 +41,8 @@ class PlainServer:
         return done
 
     def _run_prompt(self, job: Job, served: ServedModel, prompt: Prompt) -> Completion:
-        route, warnings = completions.route_for(prompt), []
-        token_ids = self._client.returns_token_ids()
-        body = completions.request_body(served, prompt, job.sampling, token_ids=token_ids)
+        route = completions.route_for(prompt)
+        body, warnings = completions.request_body(self._client, served, prompt, job.sampling)
         # What the caller asked for, such as min_tokens, stays even in this one.
         standard = {key: body[key] for key in body if key not in completions.NEUTRAL_SAMPLING}
         try:
@@ -52,7 +51,9 @@ class PlainServer:
             if self._is_strict:
                 raise
             document = self._client.complete(route, standard)
-            self._is_strict, warnings = True, [_OWN_SAMPLING_WARNING]
-        done = completions.completion_of(completions.read_reply(document), job.sampling)
-        done.warnings += warnings
+            self._is_strict = True
+            warnings.append(_OWN_SAMPLING_WARNING)
+        done = completions.completion_of(completions.read_reply(document), job.sampling, warnings)
+        if self._is_strict:
+            done.extra_sampling = completions.NO_PENALTIES
         return done

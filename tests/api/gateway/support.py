@@ -24,6 +24,13 @@ from manifold.api.middleware.guards import ApiKeys
 from tests.support import serving_app, until, write_deposit
 from tests.support.permissions import shut
 
+VLLM_CONFIG = {
+    "parallel_config": {"tensor_parallel_size": 1},
+    "scheduler_config": {"enable_chunked_prefill": False},
+    "observability_config": {},
+    "cache_config": {},
+}
+
 
 def user(text):
     return {"role": "user", "content": text}
@@ -146,6 +153,8 @@ class ScriptedEngine:
         app.get("/v1/models")(lambda: {"object": "list", "data": models})
         app.get("/openapi.json")(lambda: {"fields": ["return_token_ids"]})
         app.get("/signals/status")(lambda: {"enabled": True, "num_layers": 8})
+        app.get("/server_info")(lambda: {"vllm_config": VLLM_CONFIG})
+        app.post("/collective_rpc")(lambda: {"results": ["Gemma4DecoderLayer("]})
         app.get("/signals/injection")(self._injection)
         app.post("/signals/inject")(self._inject)
         app.post("/reset_prefix_cache")(lambda: {"success": True})
