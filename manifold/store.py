@@ -862,6 +862,7 @@ class BaseStore:
         layers: Layers = None,
         policy: CapturePolicy = "last",
         *,
+        chat: bool = False,
         text_column: str | None = None,
         names: str | Iterable[str | None] | None = None,
         progress: Progress | None = None,
@@ -875,6 +876,7 @@ class BaseStore:
             layers: A layer, a list of layers, or `"all"`. The default is the engine's, usually the
                 last.
             policy: Keep the `last` position, the `first`, their `mean`, or `all` as a trace.
+            chat: Read each text as a user's message, through the model's chat template.
             text_column: The table's column of prompts. The default is its only column, or the one
                 called `prompt`, `text`, `messages` or `conversations`. Others are not stored.
             names: A name for each prompt. It goes to the prompt's deepest State.
@@ -883,7 +885,9 @@ class BaseStore:
         Returns:
             A run for each prompt, in order.
         """
-        return runner.capture(self, engine, prompts, text_column, layers, policy, names, progress)
+        return runner.capture(
+            self, engine, prompts, text_column, layers, policy, names, progress, as_chats=chat
+        )
 
     def generate(
         self,

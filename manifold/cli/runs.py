@@ -35,6 +35,7 @@ def capture(
         Path | None, typer.Option(help="Or a file: a prompt a line, CSV, TSV, Parquet or JSON.")
     ] = None,
     text_column: Annotated[str | None, typer.Option(help="The file's column of prompts.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Read each as a user's message.")] = False,
     layers: Layers = None,
     policy: Annotated[CapturePolicy, typer.Option(help="Which of its tokens.")] = "last",
     name: Annotated[list[str] | None, typer.Option(help="One for each prompt.")] = None,
@@ -70,7 +71,13 @@ def capture(
     )
     with session.open(create=True) as store, terminal.progress("Capturing") as progress:
         runs = store.capture(
-            runner, prompts, capture_layers, policy, names=name or None, progress=progress
+            runner,
+            prompts,
+            capture_layers,
+            policy,
+            chat=chat,
+            names=name or None,
+            progress=progress,
         )
     lines = [f"{_captured(run)}  {_excerpt(text)}" for run, text in zip(runs, prompts, strict=True)]
     total = counted(sum(len(run.states) for run in runs), "State")

@@ -19,7 +19,7 @@ from manifold.engines.protocol import (
 from manifold.errors import Incompatible, InvalidInput, NotFound
 from manifold.ingest.sources import SourceFile
 from manifold.runs import receipts
-from manifold.schemas import names
+from manifold.schemas import names, uncertainty
 from manifold.schemas.adapters import Adapter, AdapterCard, AdapterWeights
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.mounts import (
@@ -102,6 +102,8 @@ class PreparedMount:
     def _warnings(self) -> Iterator[str]:
         if self.settings.layer + 1 == self.card.blocks:
             yield last_block_warning(self.settings.layer)
+        if self.source.uncertainty:
+            yield f"The source is uncertain. {uncertainty.MEANINGS[self.source.uncertainty]}"
         if self.defaulted_to_last_row:
             yield (
                 f"Only the last of the source's {self.source.rows:,} rows is mounted. Choose the "
@@ -125,6 +127,7 @@ def prepare(
             "wide. Check `manifold model ls` for a wrong alias."
         )
     settings = mount.resolve(source)
+    settings.require_consecutive(source)
     if card.blocks is not None and settings.layer >= card.blocks:
         raise InvalidInput(
             f"{card.model} has {card.blocks} blocks, so it has no layer {settings.layer}. Layers "

@@ -152,7 +152,8 @@ def generate(
     if options.recall and isinstance(prompt, str) and place.conversation is None:
         prompt = [{"role": "user", "content": prompt}]
     prompt, given = _with_history(prompt, place, read)
-    details |= given | {"sampling": options.settings()}
+    details |= given
+    settings = options.settings()
     prompt = _with_prefill(prompt)
     details["prefilled"] = is_prefilled(prompt)
 
@@ -202,6 +203,7 @@ def generate(
     prefill = details["messages"][-1] if details["prefilled"] else None
     reply, reasoning = chat.split_reply(chat.escape_surrogates(done.text), done.reasoning, prefill)
     details |= {"reply": reply, "reasoning": reasoning, "finish_reason": done.finish_reason}
+    details["sampling"] = settings.model_copy(update=done.extra_sampling)
     exchange = _exchange(card, done, recalled=memory.spans(), **details)
     (run,) = _record(store, card, [exchange], [done], reports, memory.warnings)
     require_verified(run.receipts)
@@ -217,11 +219,16 @@ def capture(
     policy: CapturePolicy,
     given_names: str | Iterable[str | None] | None,
     progress: Callable[[int, int], None] | None,
+    *,
+    as_chats: bool,
 ) -> list[Run]:
     """Capture and record each prompt. `Store.capture` documents the arguments."""
     options = validated(RunOptions, layers=layers, policy=policy, span="prompt")
     table = prompts_of(prompts, text_column)
-    listed = table.prompts
+    listed = [
+        [{"role": "user", "content": prompt}] if as_chats and isinstance(prompt, str) else prompt
+        for prompt in table.prompts
+    ]
     details = [
         {"messages": _messages(prompt), "name": name}
         for prompt, name in zip(listed, _free_names(store, given_names, len(listed)), strict=True)

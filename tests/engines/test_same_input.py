@@ -92,6 +92,21 @@ def test_a_chat_has_one_bos(model, case):
     assert (tokens[0], tokens.count(bos)) == (bos, 1)
 
 
+def test_capture_can_use_the_chat_template(cli, local, tap):
+    cli("capture", "Hi", "--chat", "--policy", "all", "--name", "Chat", "--engine", tap.url)
+    expected = tiny_tokenizer().encode("[user]Hi\n[assistant]")
+    assert local.get("Chat").token_ids.tolist() == expected
+
+
+def test_a_turn_records_every_setting_that_a_checkpoint_could_have_set(local, tap):
+    with manifold.VllmEngine(tap.url) as engine:
+        run = local.generate(engine, "Hi", max_tokens=2)
+    neutral = {"temperature": 0, "top_p": 1, "top_k": -1, "min_p": 0, "repetition_penalty": 1}
+    neutral |= {"presence_penalty": 0, "frequency_penalty": 0, "max_tokens": 2}
+    assert neutral.items() <= tap.posts(COMPLETE)[0].items()
+    assert neutral.items() <= dict(local.turns(run.conversation)[-1].sampling).items()
+
+
 def test_a_vllm_whose_tokens_cannot_be_checked_warns(local, tap):
     tap.answer(200, {"data": [{"id": MODEL, "owned_by": "vllm"}]}, "/v1/models")
     with manifold.VllmEngine(tap.url) as engine:

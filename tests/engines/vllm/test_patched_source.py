@@ -200,6 +200,25 @@ def test_the_mark_is_shown_and_exported(cli, local, thinned, tmp_path):
         assert [state.uncertainty for state in other.states()] == ["thinned"] * 2
 
 
+@pytest.mark.parametrize("positions", ["prefix", "ordered"])
+def test_of_a_trace_with_gaps_only_one_row_is_mounted(local, in_process, thinned, positions):
+    local.ingest(thinned)
+    for trace in (local.get("cmpl-thin"), local.derive.slice("cmpl-thin", [0, 1])):
+        with pytest.raises(manifold.Incompatible, match="skips or repeats"):
+            local.generate(in_process, PROMPT, Mount(trace, positions=positions))
+    run = local.generate(in_process, PROMPT, Mount("cmpl-thin", rows=1), max_tokens=1)
+    assert "skipped tokens" in run.receipts[0].warnings[0]
+
+
+def test_recall_plans_no_prefix_of_a_trace_with_gaps(local, thinned):
+    local.ingest(thinned)
+    query = {"vector": local.get("cmpl-thin").tensor[0], "model": MODEL, "allow_incomplete": True}
+    (offer,) = local.recall(**query, layer=1, engine_kind="torch")
+    assert offer.mount is None and "skipped tokens" in offer.reason
+    (offer,) = local.recall(**query, layer=1, mode="replace")
+    assert all(said in " ".join(offer.mount.warnings) for said in ("skipped tokens", "only half"))
+
+
 def test_a_trace_with_gaps_is_not_drawn_as_a_curve(local, in_process, thinned):
     local.ingest(thinned)
     with pytest.raises(manifold.InvalidInput, match="skipped tokens"):
