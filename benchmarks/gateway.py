@@ -128,15 +128,15 @@ def _serving(kind: str, root: Path) -> Iterator[tuple[httpx.Client, list[str]]]:
     (captures := root.with_name("captures")).mkdir(exist_ok=True)
     options = ["--store", root, "--port", "0", *["--captures", captures] * (kind == "patched")]
     with (
-        _started("benchmarks.gateway", kind, captures) as engine,
-        _started("manifold", "gateway", "--engine", engine, *options) as proxy,
+        started("benchmarks.gateway", kind, captures) as engine,
+        started("manifold", "gateway", "--engine", engine, *options) as proxy,
         httpx.Client(trust_env=False, timeout=120) as client,
     ):
         yield client, [engine, proxy]
 
 
 @contextmanager
-def _started(module: str, *arguments: Any) -> Iterator[str]:
+def started(module: str, *arguments: Any) -> Iterator[str]:
     """Yields the last address on the process's first line."""
     command = [sys.executable, "-m", module, *arguments]
     with subprocess.Popen(

@@ -69,6 +69,9 @@ class Salvage:
             sql = "SELECT name, sql FROM sqlite_master WHERE type = 'table' AND rootpage"
             schema: dict[str, str] = dict(reference.execute(sql))
         mend_header(sound, copy)
+        with copy.open("r+b") as file:  # Without a count of pages, SQLite goes by the file's size.
+            file.seek(_PAGE_COUNT_AND_FREE_LIST.start)
+            file.write(bytes(4))
         with closing(self._connect()) as self._connection:
             ((self.format,),) = self._connection.execute("PRAGMA user_version").fetchall()
             roots = self._find_roots(schema)
