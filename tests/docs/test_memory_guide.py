@@ -1,4 +1,4 @@
-"""The memory guide runs as it is written, on its real model."""
+"""The memory guide and its short form in the README run as they are written, on a real model."""
 
 import contextlib
 import io
@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.docs.manual import blocks
 from tests.support import ROOT, python
 
 GUIDE = (ROOT / "docs/memory.md").read_text()
@@ -33,6 +34,10 @@ def test_the_guide_prints_what_it_shows(tmp_path, cli):
                         cli(*shlex.split(line, comments=True)[1:], status=int("exits 1" in line))
                 else:
                     assert printed.getvalue() == code
+            names["client"].close()
+            (short_form,) = blocks((ROOT / "README.md").read_text(), "py")
+            exec(short_form.replace("http://127.0.0.1:8751", url), names)
+            assert "Pepper" in names["reply"].choices[0].message.content
             names["client"].close()
             require_a_locked_engine(gateway.pid, url)
         finally:
