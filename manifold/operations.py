@@ -13,7 +13,7 @@ from pydantic import Field, GetPydanticSchema
 from manifold import limits, validation
 from manifold.backend import LocalBackend, LocalOnly, Method, Operation, P, R, Request, Upload
 from manifold.backup.status import status
-from manifold.errors import TooLarge, error_class
+from manifold.errors import InvalidInput, TooLarge, error_class
 from manifold.ingest import manual_edits, pipeline, uploads
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
@@ -90,6 +90,9 @@ Cursor = Annotated[str | None, Field(description="The `next` of the page before.
 EdgeKinds = Annotated[list[EdgeKind] | None, Field(description="Follow only these kinds of edge.")]
 SeenFrom = Annotated[
     str | None, Field(description="See only what this scope may; if empty, what has no scope.")
+]
+Whose = Annotated[
+    str | None, Field(description="Whose conversation the name means; if empty, an unscoped one.")
 ]
 SearchMetric = Annotated[
     Metric, Field(description="`standardized` keeps a few huge dimensions from deciding.")
@@ -197,9 +200,12 @@ def list_states(
 
 
 @operation("POST", "/v1/select", "states", json=True, read_only=True)
-def select(local: LocalBackend, selection: Selection) -> responses.StateList:
+def select(local: LocalBackend, selection: Selection, scope: Whose = None) -> responses.StateList:
     """List the States that refs and patterns such as `conversation/happy*@12` mean."""
-    return responses.StateList(states=refs.select(local.storage, selection))
+    if (viewer := Viewer.parse(scope)) is None:
+        return responses.StateList(states=refs.select(local.storage, selection))
+    found = stored_conversations.select_to_remove(local.storage, selection, viewer)
+    return responses.StateList(states=found)
 
 
 @operation("POST", "/v1/places", "states", json=True, read_only=True)
@@ -224,9 +230,12 @@ def remove_state(local: LocalBackend, ref: str) -> State:
 
 
 @operation("POST", "/v1/remove", "states", json=True)
-def remove_many(local: LocalBackend, selection: Selection) -> responses.StateList:
+def remove_many(
+    local: LocalBackend, selection: Selection, scope: Whose = None
+) -> responses.StateList:
     """Remove every State of a selection, all or none."""
-    return responses.StateList(states=manual_edits.remove_many(local.storage, selection))
+    removed = manual_edits.remove_many(local.storage, selection, Viewer.parse(scope))
+    return responses.StateList(states=removed)
 
 
 # Search by vector
@@ -360,9 +369,10 @@ def recalled(local: LocalBackend, ref: str, scope: SeenFrom = None) -> Recalled:
 
 
 @operation("GET", "/v1/turns", "recall")
-def turns(local: LocalBackend, conversation: str) -> responses.TurnList:
+def turns(local: LocalBackend, conversation: str, scope: Whose = None) -> responses.TurnList:
     """List a conversation's turns, in order."""
-    return responses.TurnList(turns=browse.conversation_turns(local.storage, conversation))
+    name = stored_conversations.stored_name(local.storage, conversation, Viewer.parse(scope))
+    return responses.TurnList(turns=browse.conversation_turns(local.storage, name))
 
 
 @operation("GET", "/v1/turns/history", "recall")
@@ -401,15 +411,16 @@ def set_scope(
 
 
 @operation("GET", "/v1/turns/tokens", "recall")
-def tokens(local: LocalBackend, conversation: str, position: int) -> Tokens:
+def tokens(local: LocalBackend, conversation: str, position: int, scope: Whose = None) -> Tokens:
     """Get a turn's token ids, and their text if the server has the tokenizer."""
-    return browse.turn_tokens(local.storage, conversation, position)
+    name = stored_conversations.stored_name(local.storage, conversation, Viewer.parse(scope))
+    return browse.turn_tokens(local.storage, name, position)
 
 
 @operation("DELETE", "/v1/conversations", "recall")
-def forget(local: LocalBackend, conversation: str) -> responses.Count:
+def forget(local: LocalBackend, conversation: str, scope: Whose = None) -> responses.Forgotten:
     """Drop a conversation's turns and turn edges. Its States stay."""
-    return responses.Count(count=manual_edits.forget_conversation(local.storage, conversation))
+    return manual_edits.forget_conversation(local.storage, conversation, Viewer.parse(scope))
 
 
 @operation("GET", "/v1/propositions", "recall")
@@ -609,11 +620,17 @@ def erase_state(local: LocalBackend, ref: str) -> Erasure:
 
 
 @operation("POST", "/v1/conversations/erase", "integrity")
-def erase_conversation(local: LocalBackend, conversation: str) -> Erasure:
-    """Take a conversation's words and its States off the disk for good."""
+def erase_conversation(
+    local: LocalBackend, conversation: str | None = None, scope: Whose = None, all: bool = False
+) -> Erasure:
+    """Take the words and States of a conversation, or of `all` of a scope's, off the disk."""
     from manifold.health import erasure
 
-    return erasure.erase_conversation(local.storage, conversation)
+    if conversation is not None and not all:
+        return erasure.erase_conversation(local.storage, conversation, Viewer.parse(scope))
+    if conversation is None and scope and all:
+        return erasure.erase_scope(local.storage, scope)
+    raise InvalidInput("Name a conversation, or else give a scope that is not empty with `all`.")
 
 
 @operation("GET", "/v1/status", "integrity")

@@ -313,17 +313,18 @@ class BaseStore:
             operations.list_states, model, layer, site, named_only, after, limit
         )
 
-    def select(self, selection: Refs) -> list[State]:
+    def select(self, selection: Refs, *, scope: str | None = None) -> list[State]:
         """List the States that a selection means, each once.
 
         Args:
             selection: Refs, and patterns that start with `name/`, `conversation/`, `source/`,
                 `metadata/`, `session/` or `model/`. `*` is any text, and `@12` keeps to a layer.
+            scope: For `conversation/` patterns alone: whose they mean, with `""` for no scope.
 
         Raises:
             NotFound: A ref or a pattern fits nothing.
         """
-        return self.backend.call(operations.select, ref_list(selection)).states
+        return self.backend.call(operations.select, ref_list(selection), scope).states
 
     def name(self, ref: Ref, name: str | None) -> State:
         """Name or rename a State, and return it.
@@ -348,13 +349,17 @@ class BaseStore:
         """
         return self.backend.call(operations.remove_state, ref_text(ref))
 
-    def remove_many(self, selection: Refs) -> list[State]:
+    def remove_many(self, selection: Refs, *, scope: str | None = None) -> list[State]:
         """Remove many States, all or none, and return them as they were.
 
         Args:
             selection: Refs and patterns, as for `select`.
+            scope: Whose conversations the patterns mean, as for `select`.
+
+        Raises:
+            Conflict: `conversation/NAME` fits several scopes, and no `scope` chooses.
         """
-        return self.backend.call(operations.remove_many, ref_list(selection)).states
+        return self.backend.call(operations.remove_many, ref_list(selection), scope).states
 
     def erase(self, ref: Ref) -> Erasure:
         """Remove a State, and take its tensor and its turns' text off the disk for good.
@@ -373,20 +378,25 @@ class BaseStore:
         """
         return self.backend.call(operations.erase_state, ref_text(ref))
 
-    def erase_conversation(self, conversation: str) -> Erasure:
+    def erase_conversation(
+        self, conversation: str | None = None, *, scope: str | None = None, all: bool = False
+    ) -> Erasure:
         """Erase every turn of a conversation and every State that was captured on it, as `erase`.
 
         Args:
             conversation: The conversation's name. It need have no States, and it may have been
                 forgotten already.
+            scope: Whose it is, with `""` for no scope. Then its client's name for it will do.
+            all: Erase every conversation of `scope`, in place of one by its name.
 
         Returns:
             What was erased. `remains` lists whatever still holds the same bytes.
 
         Raises:
             NotFound: The store has never held such a conversation.
+            Conflict: Several scopes have a conversation of that name, and no `scope` chooses.
         """
-        return self.backend.call(operations.erase_conversation, conversation)
+        return self.backend.call(operations.erase_conversation, conversation, scope, all)
 
     # Search by vector
 
@@ -794,33 +804,39 @@ class BaseStore:
         """
         return self.backend.call(operations.get_history, ref_text(ref), scope).messages
 
-    def turns(self, conversation: str) -> list[Turn]:
+    def turns(self, conversation: str, *, scope: str | None = None) -> list[Turn]:
         """List a conversation's turns, in order.
 
         Args:
             conversation: The conversation's name.
+            scope: Whose it is, with `""` for no scope. Then its client's name for it will do.
         """
-        return self.backend.call(operations.turns, conversation).turns
+        return self.backend.call(operations.turns, conversation, scope).turns
 
-    def tokens(self, conversation: str, position: int) -> Tokens:
+    def tokens(self, conversation: str, position: int, *, scope: str | None = None) -> Tokens:
         """Get a turn's token ids, and their text if the tokenizer is in the Hugging Face cache.
 
         Args:
             conversation: The conversation's name.
             position: The turn's `position` in it.
+            scope: Whose it is, with `""` for no scope. Then its client's name for it will do.
         """
-        return self.backend.call(operations.tokens, conversation, position)
+        return self.backend.call(operations.tokens, conversation, position, scope)
 
-    def forget(self, conversation: str) -> int:
+    def forget(self, conversation: str, *, scope: str | None = None) -> int:
         """Drop a conversation's turns and turn edges, so that a corrected transcript can be read.
 
         Args:
             conversation: The conversation's name. Its States stay.
+            scope: Whose it is, with `""` for no scope. Then its client's name for it will do.
 
         Returns:
             How many turns were dropped.
+
+        Raises:
+            Conflict: Several scopes have a conversation of that name, and no `scope` chooses.
         """
-        return self.backend.call(operations.forget, conversation).count
+        return self.backend.call(operations.forget, conversation, scope).count
 
     def propositions(self, conversation: str | None = None) -> list[StoredProposition]:
         """List the stored propositions.

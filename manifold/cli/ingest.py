@@ -12,6 +12,7 @@ import typer
 
 import manifold
 from manifold.cli import backup, terminal
+from manifold.cli.options import Whose
 from manifold.cli.session import Session, command
 from manifold.schemas.literals import LayerNumbering, Policy, Site
 from manifold.validation import counted, format_ranges
@@ -113,13 +114,16 @@ def ingest(
 
 @command(app)
 def forget(
-    session: Session, conversation: Annotated[str, typer.Argument(help="Its name.")]
+    session: Session,
+    conversation: Annotated[str, typer.Argument(help="Its name.")],
+    scope: Whose = None,
 ) -> None:
     """Drop a conversation's turns, to ingest it afresh. Its States stay."""
-    from manifold.schemas.responses import Count
+    from manifold import operations
 
-    turns = session.open().forget(conversation)
-    session.show(Count(count=turns), [f"Forgot {counted(turns, 'turn')}."])
+    done = session.open().backend.call(operations.forget, conversation, scope)
+    whose = f" in the scope {done.scope}" if done.scope else ""
+    session.show(done, [f"Forgot {counted(done.count, 'turn')} of {done.conversation}{whose}."])
 
 
 def _exists(path: str) -> bool:

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 _NUMBERS = re.compile(r"\s*-?\d{1,10}\s*(,\s*-?\d{1,10}\s*)*")
 
+# Conversations
+Whose = Annotated[
+    str | None, typer.Option(help="Whose conversation the name means; '' for an unscoped one.")
+]
+
 # Output files
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]
 HtmlFile = Annotated[

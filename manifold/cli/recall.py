@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
+from manifold.cli.options import Whose
 from manifold.cli.session import Session, command
 from manifold.schemas.literals import EngineKind, MountMode, PlanPositions
 from manifold.validation import counted
@@ -138,15 +139,16 @@ def turns(
     tokens: Annotated[
         int | None, typer.Option(metavar="POSITION", help="Show one turn's tokens instead.")
     ] = None,
+    scope: Whose = None,
 ) -> None:
     """Show a conversation."""
     from manifold.schemas.responses import TurnList
 
     if tokens is None:
-        listed = session.open().turns(conversation)
+        listed = session.open().turns(conversation, scope=scope)
         lines = (f"{turn.position}. {turn.speaker}: {turn.text}" for turn in listed)
         return session.show(TurnList(turns=listed), lines)
-    packed = session.open().tokens(conversation, tokens)
+    packed = session.open().tokens(conversation, tokens, scope=scope)
     title = (
         f"{counted(len(packed.token_ids), 'token')} of {packed.tokenizer or 'no named tokenizer'}"
     )

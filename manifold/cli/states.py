@@ -8,7 +8,7 @@ import typer
 
 import manifold
 from manifold.cli import terminal
-from manifold.cli.options import Overwrite
+from manifold.cli.options import Overwrite, Whose
 from manifold.cli.runs import run_facts
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.literals import Dtype, ExportFormat, SelectBy, Site
@@ -76,30 +76,38 @@ def rm(
         str | None,
         typer.Option(metavar="NAME", help="With --erase: this conversation and all its States."),
     ] = None,
+    scope: Whose = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="With --erase: every conversation of --scope.")
+    ] = False,
 ) -> None:
     """Remove States, all or none. Their children become `broken`."""
     from manifold.schemas.responses import StateList
 
-    if conversation is not None:
+    if conversation is not None or everything:
         if refs or not erase:
             raise typer.BadParameter(
-                "--conversation takes --erase, and no REF. To drop only its turns, use `forget`."
+                "--conversation and --all take --erase, and no REF. To drop only a conversation's "
+                "turns, use `forget`."
             )
-        _report_erasure(session, session.open().erase_conversation(conversation))
+        done = session.open().erase_conversation(conversation, scope=scope, all=everything)
+        _report_erasure(session, done)
     if not refs:
-        raise typer.BadParameter("Give a REF, or --conversation NAME --erase.")
+        raise typer.BadParameter("Give a REF, or --erase with --conversation NAME or --all.")
     store = session.open()
     if erase:
         if len(refs) > 1 or refs[0].startswith(tuple(f"{by}/" for by in get_args(SelectBy))):
             raise typer.BadParameter("--erase takes one ref, and no pattern.")
+        if scope is not None:
+            raise typer.BadParameter("--scope goes with a conversation. Give a State by its id.")
         _report_erasure(session, store.erase(refs[0]))
     if yes:
-        states = store.remove_many(refs)
+        states = store.remove_many(refs, scope=scope)
         session.show(StateList(states=states), [f"Removed {_summarize(states)}."])
         return
-    if len(states := store.select(refs)) > 1:
+    if len(states := store.select(refs, scope=scope)) > 1:
         raise manifold.InvalidInput(f"That would remove {_summarize(states)}. Add --yes to do it.")
-    state = store.remove(states[0])
+    state, *_ = store.remove_many(refs, scope=scope)
     session.show(state, [f"Removed {state} from {state.space}."])
 
 
@@ -149,8 +157,12 @@ def captions(
 
 def _report_erasure(session: Session, result: "Erasure") -> NoReturn:
     """Print an erasure, and exit with 1 if anything remains."""
+    from manifold.health.remains import short_list
+
     states = result.state[:8] if result.state else counted(len(result.states), "State")
-    line = f"Erased {states} and the text of {counted(result.turns, 'turn')}."
+    which = f" of {short_list(result.conversations)}" if result.conversations else ""
+    whose = f" in the scope {result.scope}" if result.scope else ""
+    line = f"Erased {states} and the text of {counted(result.turns, 'turn')}{which}{whose}."
     session.show(result, [line, *(f"REMAINS: {each}" for each in result.remains), *result.notes])
     raise typer.Exit(1 if result.remains else 0)
 
@@ -232,6 +244,7 @@ def _summarize(states: "list[State]") -> str:
         "layers": format_ranges(state.layer for state in states),
         "site": some(state.site for state in states),
         "policy": some(state.policy for state in states),
+        "conversation": some(state.conversation for state in states),
         "from": some(state.source for state in states),
         "named": some(state.name for state in states),
     }

@@ -5,6 +5,7 @@ for what remains. Each stage is safe to repeat, so an interrupted erasure is sim
 """
 
 import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,8 +15,8 @@ from typing import get_args
 from pydantic import ValidationError
 
 from manifold import validation
-from manifold.errors import Conflict, Damaged, ManifoldError, Unavailable
-from manifold.health import remains
+from manifold.errors import Conflict, Damaged, ManifoldError, NotFound, Unavailable
+from manifold.health import remains, small_talk
 from manifold.health.remains import short_list
 from manifold.ingest import erased, erased_turns
 from manifold.ingest.sources import SourceFile
@@ -23,8 +24,9 @@ from manifold.runs import erased_history, recording
 from manifold.schemas import names
 from manifold.schemas.erasure import Erasure
 from manifold.schemas.exchanges import SpoolEntry
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
-from manifold.storage import Storage, browse, layout, refs, scrubbing, spool
+from manifold.storage import Storage, conversations, layout, refs, scrubbing, spool
 from manifold.storage.byte_search import Needles
 from manifold.storage.catalog.artifacts import ArtifactKind
 from manifold.storage.catalog.erasures import Outline, Reach
@@ -53,44 +55,44 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
     return eraser.finish(state.id)
 
 
-def erase_conversation(storage: Storage, conversation: str) -> Erasure:
+def erase_conversation(storage: Storage, label: str, viewer: Viewer | None) -> Erasure:
     """Erase every turn of a conversation, even a forgotten one, and its States.
 
     The branches that an export gave it are part of it, as its user saw them in one place.
     """
-    validation.label(conversation, "A conversation")
     _prepare(storage)
     eraser = _Eraser(storage)
     with storage.write():
+        conversation, scope = conversations.find_to_remove(storage, label, viewer)
         family = storage.conversations.with_exported_branches(conversation)
-        turns = [turn.key for name in family for turn in storage.turns.of_conversation(name)]
-        forgotten = [each for name in family for each in storage.erasures.forgotten(name)]
-        if not turns and not forgotten:
-            raise browse.conversation_not_found(conversation)
-        # What was forgotten under this name may since have been ingested under its right one.
-        moved = {
-            each.turn
-            for each in forgotten
-            if {turn for turn, _ in storage.turns.replies_for_requests(each.requests)} - {*turns}
-        }
-        states = storage.turns.bound_states(turns)
-        eraser.erase(
-            states=states,
-            turns=[*turns, *storage.turns.bound_to(states)],
-            forgotten=[each for each in forgotten if each.reply not in moved],
-            requests=[],
-            reach=Reach.EVERYTHING,
-        )
+        eraser.erase_conversations(family, scope)
         if exported := family[1:]:
             eraser.notes.append(f"Its export's branches went too: {short_list(exported)}.")
-        if branches := _branches_with_words(storage, conversation):
+        if branches := _branches_with_words(storage, conversation, scope):
             eraser.notes.append(
                 f"Its branches keep their own words: {', '.join(branches)}. Erase each by its name."
             )
     return eraser.finish(None)
 
 
-def _branches_with_words(storage: Storage, conversation: str) -> list[str]:
+def erase_scope(storage: Storage, scope: str) -> Erasure:
+    """Erase every conversation of a scope, even the forgotten ones, and their States."""
+    validation.label(scope, "A scope")
+    _prepare(storage)
+    eraser = _Eraser(storage)
+    with storage.write():
+        own = {row.name for row in storage.conversations.in_scope(scope)}
+        own.update(name for name, whose in storage.erasures.forgotten_names() if whose == scope)
+        if not own:
+            raise NotFound(
+                f"The scope {validation.quoted(scope)} has no conversation. "
+                "`manifold conversations` lists them."
+            )
+        eraser.erase_conversations(sorted(own), scope)
+    return eraser.finish(None)
+
+
+def _branches_with_words(storage: Storage, conversation: str, scope: str | None) -> list[str]:
     """List the conversations that hold text, and split off from this one or under its name."""
     own = storage.conversations.get(conversation)
     branches = {
@@ -102,6 +104,7 @@ def _branches_with_words(storage: Storage, conversation: str) -> list[str]:
         name
         for name in storage.turns.conversations()
         if (name in branches or re.fullmatch(rf"{re.escape(conversation)}~\d+", name))
+        and storage.conversations.scope_of(name) == scope
         and any(turn.text for turn in storage.turns.of_conversation(name))
     ]
 
@@ -171,6 +174,7 @@ class _Eraser:
     """One erasure: `erase` inside a write, and `finish` after it."""
 
     storage: Storage
+    conversations: list[str] = field(default_factory=list)
     turns: int = 0
     states: list[str] = field(default_factory=list)
     spaces: set[int] = field(default_factory=set)
@@ -179,12 +183,36 @@ class _Eraser:
     """The replies that were given erased words as a memory, and still have their own."""
     equal_turns: list[TurnRow] = field(default_factory=list)
     """The turns that stay, though their text is that of an erased turn."""
+    resent_turns: set[int] = field(default_factory=set)
+    """The turns that a client sent as history, among those that may be copies."""
     scopes: set[str | None] = field(default_factory=set)
     """Those of the erased turns."""
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.samples = remains.Samples(self.storage)
+
+    def erase_conversations(self, conversations: list[str], scope: str | None) -> None:
+        """Take all that a scope has, or has forgotten, under these names out of the catalog."""
+        storage = self.storage
+        stored = [name for name in conversations if storage.conversations.scope_of(name) == scope]
+        turns = {key for name in stored for key in storage.conversations.turn_keys(name)}
+        forgotten = storage.erasures.forgotten_of(conversations, scope)
+        # What was forgotten under this name may since have been ingested under its right one.
+        moved = {
+            each.turn
+            for each in forgotten
+            if {turn for turn, _ in storage.turns.replies_for_requests(each.requests)} - turns
+        }
+        states = storage.turns.bound_states(sorted(turns))
+        self.erase(
+            states=states,
+            turns=[*turns, *storage.turns.bound_to(states)],
+            forgotten=[each for each in forgotten if each.reply not in moved],
+            requests=[],
+            reach=Reach.EVERYTHING,
+        )
+        self.conversations = conversations
 
     def erase(
         self,
@@ -236,13 +264,16 @@ class _Eraser:
             for turn in self.equal_turns
             if remains.is_searchable(turn.text) and not erased.is_system_prompt(turn)
         ]
-        found = self.samples.find(self.later_replies, equal)
-        notes = [_backup_note(storage), *self.notes]
+        others = remains.OtherScopes(storage, self.scopes, self.resent_turns)
+        found, repeats = self.samples.find(self.later_replies, equal, others)
+        notes = [_backup_note(storage), *repeats, *self.notes]
         fitted = [kind for kind in get_args(ArtifactKind) if kind != "study"]
         if kinds := [kind for kind in fitted if storage.artifacts.all(kind)]:
             notes.append(f"Any {' or '.join(kinds)} that was made from it is unchanged.")
         return Erasure(
             state=state,
+            conversations=self.conversations,
+            scope=next(iter(self.scopes)) if len(self.scopes) == 1 else None,
             states=self.states,
             turns=self.turns,
             recalled_by=list(map(storage.turns.label, self.recalled_by)),
@@ -281,7 +312,7 @@ class _Eraser:
         bound = self._bound(turn.key for turn in equal)
         near = [turn for turn in equal if turn.key in bound]
         histories = list(erased.resent_histories(storage, near))
-        resent = {turn.key for history in histories for turn in history}
+        self.resent_turns = resent = {turn.key for history in histories for turn in history}
         # A copy is of the erased turn only if that is an original, and no other original stays.
         originals = {each.text_digest for each in outlines if not each.is_resent}
         originals -= {erased.text_digest(turn.text) for turn in near if turn.key not in resent}
@@ -328,9 +359,12 @@ class _Eraser:
         common = {turn.text.strip() for turn in self.equal_turns if erased.is_system_prompt(turn)}
         if common:
             self.notes.append("Other conversations have the same system prompt, and keep it.")
+        greeted = small_talk.replies_to_greetings(turns)
         for turn in turns:
             if not (erased.is_system_prompt(turn) and turn.text.strip() in common):
-                self.samples.add_turn(turn, is_recorded_prompt=turn.key in prompts)
+                self.samples.add_turn(
+                    turn, is_recorded_prompt=turn.key in prompts, is_greeting=turn.key in greeted
+                )
         keys = {each.turn for each in outlines}
         if storage.erasures.among(keys) or len(keys) > len(turns):
             self.notes.append(
@@ -347,7 +381,7 @@ class _Eraser:
             for digest in (each.text_digest, each.opening, *each.other_digests)
             if digest
         ]
-        storage.erasures.add_digests(digests)
+        storage.erasures.add_digests(digests, erased_at=time.time())
         # What others say too, such as a suggested question, must not be kept from them.
         shared = storage.erasures.openings_in_use(each.opening for each in outlines if each.opening)
         shared += (

@@ -1,7 +1,6 @@
 """Search a store for what remains of an erasure, by samples that were taken before it."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -12,8 +11,9 @@ import numpy as np
 
 from manifold.codecs import u24
 from manifold.errors import Damaged
+from manifold.health import small_talk
 from manifold.schemas.states import State
-from manifold.storage import Storage, layout, scrubbing
+from manifold.storage import Storage, layout, scopes, scrubbing
 from manifold.storage.byte_search import Needles
 from manifold.storage.catalog.turns import TurnRow
 
@@ -22,7 +22,6 @@ Item = TypeVar("Item")
 _NEEDLE_BYTES = 32
 _MIN_DISTINCT_BYTES = 10
 """A needle with fewer distinct bytes, such as a run of zeros, would be found anywhere."""
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\s*\n\s*")
 _MIN_SENTENCE_BYTES = 24
 _RUN_TOKENS = 8
 _MIN_DISTINCT_TOKENS = 5
@@ -34,6 +33,27 @@ class _Runs(NamedTuple):
 
     in_turns: set[bytes]
     in_traces: set[bytes]
+    text: bytes
+
+
+class OtherScopes(NamedTuple):
+    """Tells what other users said themselves. Unscoped words may be the erased user's."""
+
+    storage: Storage
+    erased: set[str | None]
+    """The scopes of the erased turns."""
+    resent: Collection[int]
+    """Turns that may be copies of those, whatever their scope."""
+
+    def turns(self, keys: Iterable[int]) -> set[int]:
+        scope_of = self.storage.conversations.scopes_of(keys)
+        return {k for k in scope_of if self._are_others({scope_of[k]}) and k not in self.resent}
+
+    def own(self, state: State) -> bool:
+        return self._are_others(scopes.owners(self.storage, state))
+
+    def _are_others(self, whose: set[str | None]) -> bool:
+        return bool(self.erased and whose) and whose.isdisjoint({None, *self.erased})
 
 
 class Samples:
@@ -45,6 +65,8 @@ class Samples:
         self._equal_states: list[str] = []
         self._texts: set[str] = set()
         self._sentences: set[str] = set()
+        self._statements: set[bytes] = set()
+        """Those of the texts and sentences that are more than a question or a greeting."""
         self._runs: list[_Runs] = []
 
     def add_state(self, state: State) -> None:
@@ -63,15 +85,20 @@ class Samples:
             for data in (vector.tobytes(), high_halves.tobytes(), last_row):
                 self._tensors.update(_pieces(data))
 
-    def add_turn(self, turn: TurnRow, *, is_recorded_prompt: bool) -> None:
+    def add_turn(self, turn: TurnRow, *, is_recorded_prompt: bool, is_greeting: bool) -> None:
         """Sample a turn's text, its sentences and its tokens."""
-        if is_searchable(turn.text):
-            self._texts.add(turn.text.strip())
-            self._sentences.update(
+        text = turn.text.strip()
+        if is_searchable(text):
+            sentences = {
                 sentence
-                for sentence in _SENTENCE_END.split(turn.text.strip())
+                for sentence in small_talk.SENTENCE_END.split(text)
                 if len(sentence.encode()) >= _MIN_SENTENCE_BYTES and is_searchable(sentence)
-            )
+            }
+            self._texts.add(text)
+            self._sentences |= sentences
+            if not is_greeting:
+                said = (each for each in (text, *sentences) if not small_talk.is_small_talk(each))
+                self._statements.update(map(str.encode, said))
         if turn.token_root is None or not turn.token_count:
             return
         chunks = self._storage.turns.chunks
@@ -87,14 +114,20 @@ class Samples:
         ]
         if runs:
             packed = {np.array(run, "<i4").tobytes() for run in runs}
-            self._runs.append(_Runs(set(map(u24.encode, runs)), packed))
+            self._runs.append(_Runs(set(map(u24.encode, runs)), packed, text.encode()))
 
-    def find(self, later_replies: Collection[int], equal_turns: Iterable[int]) -> list[str]:
+    def find(
+        self, later_replies: Collection[int], equal_turns: Iterable[int], others: OtherScopes
+    ) -> tuple[list[str], list[str]]:
         """Say what still holds the samples. Call it after the scrub.
 
         Args:
             later_replies: The replies that had the erased turns in their history.
             equal_turns: Turns that are already known to have an erased turn's text.
+            others: Whose words are no remainder.
+
+        Returns:
+            The remains, and a note on any turns that only repeat a question or a greeting.
         """
         storage = self._storage
         with storage.read():
@@ -112,18 +145,47 @@ class Samples:
 
             same = {*equal_turns, *(int(key) for key, own in in_turns.items() if own & texts)}
             quoting = self._quoting_turns(in_turns, later_replies) - same
+            theirs = others.turns([*same, *map(int, in_turns)])
+            repeats = self._repeats((same | quoting) - theirs, in_turns)
+            # Turns that may keep a text explain its tokens too, and its bytes in the files.
+            explained = set[bytes]().union(*(in_turns.get(key, ()) for key in theirs | repeats))
+            asked_again = explained - self._statements
+            runs = [each for each in self._runs if each.text not in asked_again]
+            with_tokens = self._turns_with_tokens(in_chunks, runs) - same - quoting
+            same, quoting = same - theirs - repeats, quoting - theirs - repeats
+            repeating = self._states_of(repeats) - self._states_of(same | quoting)
             found = [
-                *self._lines_on_states(Needles(spellings)),
+                *self._lines_on_states(Needles(spellings), runs, others, repeating),
                 *self._turn_lines("Other turns hold the same text", same),
                 *self._turn_lines("Later turns quote it", quoting),
                 *self._turn_lines(
-                    "Other turns hold its tokens",
-                    self._turns_with_tokens(in_chunks) - same - quoting,
+                    "Other turns hold its tokens", with_tokens - others.turns(with_tokens)
                 ),
                 *self._lines_on_lab(Needles(spellings)),
             ]
-        runs = {run for each in self._runs for run in each.in_turns - held}
-        return found + list(self._lines_on_files(self._tensors | spellings | runs, bool(found)))
+            labels = short_list(sorted(repeats), storage.turns.label)
+        in_files = self._tensors.union(
+            *(_spellings(text) for text in telling if text.encode() not in explained),
+            *(each.in_turns - held for each in self._runs),
+        )
+        found += self._lines_on_files(in_files, bool(found))
+        return found, [f"The same question or greeting stays in: {labels}."] if repeats else []
+
+    def _repeats(self, keys: set[int], in_turns: dict[int | str, set[bytes]]) -> set[int]:
+        """Keep the turns that share only a question or a greeting with the erased ones."""
+        return {
+            turn.key
+            for turn in self._storage.turns.by_keys(list(keys))
+            if (
+                self._statements.isdisjoint(in_turns[turn.key])
+                if turn.key in in_turns
+                else small_talk.is_small_talk(turn.text)
+            )
+        }
+
+    def _states_of(self, turns: Iterable[int]) -> set[str]:
+        found = self._storage.turns.states_of(turns)
+        return {state for states in found.values() for _, state in states}
 
     def _quoting_turns(
         self, in_turns: dict[int | str, set[bytes]], later_replies: Collection[int]
@@ -134,10 +196,12 @@ class Samples:
         common = set[bytes]().union(*(own for key, own in in_turns.items() if key not in later))
         return {key for key in later if in_turns[key] - common}
 
-    def _turns_with_tokens(self, in_chunks: dict[int | str, set[bytes]]) -> set[int]:
+    def _turns_with_tokens(
+        self, in_chunks: dict[int | str, set[bytes]], sampled: list[_Runs]
+    ) -> set[int]:
         """Return the turns that hold half or more of the runs of some erased turn's tokens."""
         held = set[bytes]().union(*in_chunks.values())
-        samples = [runs.in_turns for runs in self._runs if _holds_half(held, runs.in_turns)]
+        samples = [runs.in_turns for runs in sampled if _holds_half(held, runs.in_turns)]
         if not samples:
             return set()
         wanted = set[bytes]().union(*samples)
@@ -152,20 +216,24 @@ class Samples:
             labels = short_list(sorted(turns), self._storage.turns.label)
             yield f"{finding}: {labels}. Erase their States or their conversations too."
 
-    def _lines_on_states(self, words: Needles) -> Iterator[str]:
+    def _lines_on_states(
+        self, words: Needles, sampled: list[_Runs], others: OtherScopes, repeating: set[str]
+    ) -> Iterator[str]:
         storage = self._storage
-        if equal := storage.states.by_ids(list(dict.fromkeys(self._equal_states))):
+        twins = storage.states.by_ids(list(dict.fromkeys(self._equal_states)))
+        if equal := [each for each in twins if each.id not in repeating and not others.own(each)]:
             yield f"Other States have the same values: {short_list(equal)}. Erase those too."
-        in_traces = Needles(run for runs in self._runs for run in runs.in_traces).in_rows(
+        in_traces = Needles(run for runs in sampled for run in runs.in_traces).in_rows(
             storage.erasures.contents("trace")
         )
         seqs = {
             seq
             for seq, own in in_traces.items()
-            if any(_holds_half(own, runs.in_traces) for runs in self._runs)
+            if any(_holds_half(own, runs.in_traces) for runs in sampled)
         }
         seqs.update(words.in_rows(storage.erasures.contents("metadata")))
-        if states := storage.states.by_seqs(sorted(map(int, seqs))):
+        holders = storage.states.by_seqs(sorted(map(int, seqs)))
+        if states := [each for each in holders if not others.own(each)]:
             yield (
                 f"Other States hold it in their token ids or metadata: {short_list(states)}. "
                 "Erase those too."

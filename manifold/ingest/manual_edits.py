@@ -13,10 +13,12 @@ from manifold.lineage import edge_sync, links
 from manifold.schemas import names, tensors
 from manifold.schemas.exchanges import AWAITED
 from manifold.schemas.literals import Policy, Site
+from manifold.schemas.responses import Forgotten
+from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Model, Payload, Ref, Refs, State, StateDraft, ref_list
 from manifold.schemas.tensors import Array
 from manifold.schemas.turns import Turn, TurnDraft
-from manifold.storage import Storage, browse, refs
+from manifold.storage import Storage, browse, conversations, refs
 from manifold.storage.catalog.turns import TurnRow
 
 _APPEND_BYTES = 64 * 2**20
@@ -140,10 +142,10 @@ def remove(storage: Storage, ref: Ref) -> State:
     return state
 
 
-def remove_many(storage: Storage, selection: Refs) -> list[State]:
+def remove_many(storage: Storage, selection: Refs, viewer: Viewer | None) -> list[State]:
     """Remove the selected States in one commit, and return them as they were."""
     with storage.write():
-        states = refs.select(storage, ref_list(selection))
+        states = conversations.select_to_remove(storage, ref_list(selection), viewer)
         for model in {state.model for state in states}:
             storage.remove([state for state in states if state.model == model])
         edge_sync.on_states_removed(storage, [state.id for state in states])
@@ -159,17 +161,21 @@ def remove_model(storage: Storage, model: str) -> Model:
     return removed
 
 
-def forget_conversation(storage: Storage, conversation: str) -> int:
-    """Drop a conversation's turns and the edges that they record. Returns how many turns.
+def forget_conversation(storage: Storage, label: str, viewer: Viewer | None) -> Forgotten:
+    """Drop a conversation's turns and the edges that they record.
 
     The branches that its export gave it go too. Their outlines stay, by which a later erasure still
     finds what continued from them, and their States stay in their scope.
     """
     with storage.write():
+        conversation, scope = conversations.find_to_remove(storage, label, viewer)
+        if storage.conversations.scope_of(conversation) != scope:  # Another has its name now.
+            raise browse.conversation_not_found(label)
         browse.conversation_rows(storage, conversation)
         family = storage.conversations.with_exported_branches(conversation)
         stored = (storage.turns.of_conversation(name) for name in reversed(family))
-        return sum(_forget(storage, turns) for turns in stored if turns)
+        count = sum(_forget(storage, turns) for turns in stored if turns)
+    return Forgotten(count=count, conversation=conversation, scope=scope)
 
 
 def _forget(storage: Storage, turns: list[TurnRow]) -> int:

@@ -1,6 +1,11 @@
-"""Find the erased words in an exchange, which a client's own copy of the history still holds."""
+"""Find the erased words in an exchange, which a client's own copy of the history still holds.
+
+The messages after a request's last reply are taken as said anew, and are stored, unless something
+shows that the request is an erased one again: its id, its time, its history or its name.
+"""
 
 from collections.abc import Iterator
+from datetime import datetime
 from itertools import chain
 
 from manifold.ingest import erased
@@ -74,7 +79,7 @@ class _Finder:
         found = erased.passages(messages, self._equal, self._certain, pairs_count=True)
         found |= erased.barred_indexes(storage, self._thoughts, self._viewer)
         # A system prompt is stored with the exchange that first had it, wherever it stands.
-        if instructions and (found or any(map(self._is_touched, self._parents()))):
+        if instructions and (found or self._follows_an_erasure()):
             found |= instructions
 
         if is_own_erased:
@@ -110,18 +115,42 @@ class _Finder:
         is_known &= is_erased_label or sum(erased.own_bytes(messages)) >= _OPENING_BYTES
         if not is_known and self._equal.isdisjoint(part):
             return
-        if part.start:
-            # Two clients with the same history so far differ only by their conversations' names.
-            parents = self._parents() if label is not None or not is_known else []
-            is_said_anew = bool(parents) and not any(map(self._is_in_erased_conversation, parents))
-        else:  # Only its name can tell a newcomer's opening from one that is sent again.
-            is_said_anew = label is not None and not is_erased_label
-        if is_said_anew:
+        if not self._is_sent_again(part, is_known, is_erased_label):
             self._equal.difference_update(part)
         elif is_known:
             self._certain.update(
                 i for i in part if i in self._equal or not erased.is_system_prompt(messages[i])
             )
+
+    def _is_sent_again(self, part: range, is_known: bool, is_erased_label: bool) -> bool:
+        """Return whether the last messages retry an erased request, and are not said anew.
+
+        `is_known` says that an erased request had all the same messages.
+        """
+        storage, exchange = self._storage, self._exchange
+        is_named = exchange.conversation is not None
+        # A name tells two chats with the same words apart. Without one, only time does.
+        erased_at = 0 if is_named else storage.erasures.last_erased_at(self._barred, exchange.scope)
+        if parents := self._parents():
+            if not is_known:
+                return all(map(self._is_next_reply_erased, parents))
+            return all(
+                self._is_in_erased_conversation(row) or self._time_of(row) < erased_at
+                for row in parents
+            )
+        if is_erased_label or exchange.time < erased_at:
+            return True
+        if is_known:
+            return bool(part.start or exchange.previous_request)
+        history = exchange.messages[: part.start]
+        return bool(erased.passages(history, self._equal, self._certain, pairs_count=True))
+
+    def _follows_an_erasure(self) -> bool:
+        """Return whether the history may be an erased chat's, and no whole chat has it too."""
+        if not any(map(self._is_touched, self._parents())):
+            return False
+        verbatim, *_ = self._lookups[self._parts[-1].start]
+        return all(map(self._is_touched, self._exchanges(verbatim)))
 
     def _parents(self) -> list[ExchangeRow]:
         """Return the exchanges that the whole history may repeat."""
@@ -138,6 +167,13 @@ class _Finder:
     def _is_whole(self, row: ExchangeRow) -> bool:
         turns = self._storage.turns.with_prompts(row.turn)
         return not self._storage.erasures.among(turn.key for turn in turns)
+
+    def _is_next_reply_erased(self, row: ExchangeRow) -> bool:
+        return bool(self._storage.erasures.among(self._storage.turns.following([row.turn])))
+
+    def _time_of(self, row: ExchangeRow) -> float:
+        (turn,) = self._storage.turns.by_keys([row.own_turn])
+        return datetime.fromisoformat(turn.time).timestamp() if turn.time else 0
 
     def _is_in_erased_conversation(self, row: ExchangeRow) -> bool:
         (turn,) = self._storage.turns.by_keys([row.turn])

@@ -17,6 +17,8 @@ from manifold.storage import Storage, pending_scrubs
 from manifold.storage.catalog.erasures import Reach
 from manifold.storage.catalog.recalls import RecallRow
 
+_REMOVED = "A capture is not stored, since it was removed or holds erased words."
+
 
 def record(
     storage: Storage,
@@ -61,7 +63,7 @@ def record(
             states=[storage.states.by_request(each.request_id) for each in recording.exchanges],
             receipts=stored,
             warnings=[
-                *(notice.reason for notice in report.skipped),
+                *(_REMOVED if each.code == "removed" else each.reason for each in report.skipped),
                 *(_erased_warning(request) for request in affected),
                 *(f"{state} held erased words, and is erased too." for state in too_early),
             ],

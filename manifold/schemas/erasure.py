@@ -9,6 +9,10 @@ class Erasure(Record):
     """What an erasure removed, and what it could not."""
 
     state: str | None = Field(description="The id of the State that was asked for, if one was.")
+    conversations: list[str] = Field(
+        default=[], description="The names of the conversations that were erased whole."
+    )
+    scope: str | None = Field(default=None, description="Whose words they were.")
     states: list[str] = Field(
         description="The id of every State that was erased, with the traces that held its words."
     )

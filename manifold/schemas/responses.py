@@ -65,6 +65,13 @@ class Count(Record):
     count: int
 
 
+class Forgotten(Count):
+    """How many turns were dropped, and whose."""
+
+    conversation: str
+    scope: str | None
+
+
 class TurnList(Record):
     turns: list[Turn]
 

@@ -1,22 +1,31 @@
-"""List conversations, name new ones, and assign them to scopes."""
+"""List and find conversations, name new ones, and assign them to scopes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from manifold import limits, validation
-from manifold.errors import Conflict
+from manifold.errors import Conflict, InvalidInput, NotFound
 from manifold.schemas.scopes import Viewer
+from manifold.schemas.states import State
 from manifold.schemas.turns import Conversation, ConversationPage
-from manifold.storage import browse, scopes
+from manifold.storage import browse, refs, scopes
 from manifold.storage.storage import Storage
 
 _SUFFIX_LENGTH = 16
+_SCOPES_SHOWN = 8
 
 
 class NewName(NamedTuple):
     name: str
     label: str | None
     """The name that was asked for, if its scope is to know the conversation by that."""
+
+
+class Owned(NamedTuple):
+    """A conversation's name in the store, and whose it is."""
+
+    name: str
+    scope: str | None
 
 
 def page(
@@ -34,6 +43,64 @@ def page(
         )
 
 
+def stored_name(storage: Storage, label: str, viewer: Viewer | None) -> str:
+    """Return the name of the conversation that a scope calls `label`. An operator gives that."""
+    validation.label(label, "A conversation")
+    if name := storage.conversations.known_as(label, viewer) if viewer else label:
+        return name
+    raise browse.conversation_not_found(label)
+
+
+def find_to_remove(storage: Storage, label: str, viewer: Viewer | None) -> Owned:
+    """Find the one conversation, even a forgotten one, that the store or its client calls `label`.
+
+    Raises:
+        NotFound: There is none, or none in the viewer's scope.
+        Conflict: There is no viewer, and the name fits several scopes.
+    """
+    validation.label(label, "A conversation")
+    by_scope = {
+        scope: name
+        for name, scope in storage.erasures.forgotten_names()
+        if name in (label, _with_scope(label, scope))
+    }
+    if storage.turns.at(label, 0):
+        by_scope[storage.conversations.scope_of(label)] = label
+    by_scope |= {row.scope: row.name for row in storage.conversations.with_label(label)}
+    fits = [Owned(n, scope) for scope, n in by_scope.items() if viewer in (None, Viewer(scope))]
+    if not fits:
+        raise browse.conversation_not_found(label)
+    if len(fits) > 1:
+        whose = sorted(each.scope or "" for each in fits)
+        shown = ", ".join(map(validation.quoted, whose[:_SCOPES_SHOWN]))
+        raise Conflict(
+            f"{len(fits):,} scopes have a conversation {validation.quoted(label)}, so nothing was "
+            f"changed. Choose one with --scope or `scope=`, such as {shown}.",
+            whose,
+        )
+    return fits[0]
+
+
+def select_to_remove(storage: Storage, terms: Sequence[str], viewer: Viewer | None) -> list[State]:
+    """Like `refs.select`, but `conversation/NAME` means what it does to `find_to_remove`.
+
+    With a viewer, every term must be such a pattern, and only that scope's States are returned.
+    """
+    stored_names = {}
+    with storage.read():
+        for term in terms:
+            pattern = refs.pattern_of(storage, term)
+            if pattern is None or pattern.field != "conversation":
+                if viewer:
+                    raise InvalidInput("A scope goes only with patterns such as conversation/chat.")
+            elif "*" not in pattern.text:
+                stored_names[pattern.text] = find_to_remove(storage, pattern.text, viewer).name
+        found = refs.select(storage, terms, stored_names=stored_names)
+        if (own := scopes.visible(storage, found, viewer)) or not found:
+            return own
+    raise NotFound("No State of that scope fits. `manifold conversations --scope` lists its own.")
+
+
 def new_name(storage: Storage, label: str, scope: str | None) -> NewName:
     """Choose an unused name for a conversation that its caller calls `label`.
 
@@ -43,7 +110,7 @@ def new_name(storage: Storage, label: str, scope: str | None) -> NewName:
     stem = own or label
     is_taken = storage.turns.at(label, 0) is not None
     if not own and (is_taken or storage.erasures.forgotten_scope(label) not in (None, scope)):
-        stem = f"{label}@{scope or 'unscoped'}"[: limits.LABEL_LENGTH - _SUFFIX_LENGTH]
+        stem = _with_scope(label, scope)
     name, number = stem, 1
     while storage.turns.at(name, 0):
         number += 1
@@ -71,6 +138,10 @@ def set_scope(
         turns = {row.name: storage.conversations.turn_keys(row.name) for row in rows}
         _require_distinct_names(storage, [key for row in moved for key in turns[row.name]], scope)
         return storage.conversations.describe(sorted(map(max, turns.values()), reverse=True))
+
+
+def _with_scope(label: str, scope: str | None) -> str:
+    return f"{label}@{scope or 'unscoped'}"[: limits.LABEL_LENGTH - _SUFFIX_LENGTH]
 
 
 def _tree_of(storage: Storage, name: str) -> int:

@@ -9,7 +9,7 @@ Given a `viewer`, a ref is resolved as if the store held only what that caller m
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import cast, get_args
 
@@ -53,18 +53,36 @@ def lookup(storage: Storage, text: str, viewer: Viewer | None = None) -> State |
     return require_one(found, text) if found else None
 
 
-def select(storage: Storage, terms: Sequence[str], *, derived: bool = True) -> list[State]:
+def select(
+    storage: Storage,
+    terms: Sequence[str],
+    *,
+    derived: bool = True,
+    stored_names: Mapping[str, str] | None = None,
+) -> list[State]:
     """Return the States that these refs and patterns match, each once.
 
     Without `derived`, a State that has a recipe is found only by a ref or by a `name/` pattern.
+    `stored_names` gives the conversation that a name in a `conversation/` pattern stands for.
     """
     found: dict[str, State] = {}
     with storage.read():
         for term in terms:
-            found |= {state.id: state for state in _select_term(storage, term, derived)}
+            found |= {
+                state.id: state
+                for state in _select_term(storage, term, derived, stored_names or {})
+            }
             if len(found) > limits.SELECTED:
                 raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer at a time.")
     return list(found.values())
+
+
+def pattern_of(storage: Storage, term: str) -> Pattern | None:
+    """Parse a term of a selection. Returns None if it is a ref."""
+    match = _PATTERN.fullmatch(term)
+    if match is None or storage.states.by_request(term):
+        return None
+    return _parse_pattern(cast(SelectBy, match[1]), match[2])
 
 
 def set_name(storage: Storage, state: State, name: str | None) -> None:
@@ -228,11 +246,13 @@ def _depth(state: State) -> tuple[bool, int, bool]:
     return state.tier != MEMORY_TIER, state.layer, state.site == "residual"
 
 
-def _select_term(storage: Storage, term: str, derived: bool) -> list[State]:
-    match = _PATTERN.fullmatch(term)
-    if match is None or storage.states.by_request(term):
+def _select_term(
+    storage: Storage, term: str, derived: bool, stored_names: Mapping[str, str]
+) -> list[State]:
+    if (pattern := pattern_of(storage, term)) is None:
         return [resolve(storage, term)]
-    pattern = _parse_pattern(cast(SelectBy, match[1]), match[2])
+    if pattern.field == "conversation":
+        pattern = pattern._replace(text=stored_names.get(pattern.text, pattern.text))
     if pattern.field == "model" and (model := storage.models.find(pattern.text)):
         pattern = pattern._replace(text=model.name)
     derived = derived or pattern.field == "name"

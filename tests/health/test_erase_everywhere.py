@@ -234,7 +234,8 @@ def test_a_conversation_without_states_is_erased_across_its_branches(store, loca
     assert texts_of(store, "chat~2") == ["Is it windy?", "Not very."]
 
     late = deposit(exchange("chat2", *TALK[:4]))
-    assert "--restore" in local.backend.record_exchanges(Recording(), [late]).warnings[0]
+    (warning,) = local.backend.record_exchanges(Recording(), [late]).warnings
+    assert "erased" in warning and "--" not in warning
     assert store.states() == []
     require_gone(local, done)
     with pytest.raises(manifold.NotFound):

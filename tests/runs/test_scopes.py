@@ -129,7 +129,7 @@ def test_an_erasure_binds_its_own_scope(local):
     sent = [f"u:{SECRET}", f"a:{ANSWER}", "u:Thanks."]
     send(local, sent[:1], ANSWER, scope="ana", conversation="chat")
     copy = send(local, sent, "Oh.", scope="bo", conversation="chat")
-    local.erase_conversation("chat")
+    local.erase_conversation("chat", scope="ana")
     assert texts(local, copy)[:2] == [SECRET, ANSWER]
     assert texts(local, send(local, sent, "Oh.", scope="cy"))[:2] == [SECRET, ANSWER]
     assert texts(local, send(local, ["u:Well.", *sent], "Oh.", scope="ana"))[1:3] == ["", ""]

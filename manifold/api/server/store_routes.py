@@ -122,11 +122,11 @@ def _add_downloads(routes: APIRouter, store: Store) -> None:
         return Response(safetensors.encode(dict(found)), media_type=_BINARY)
 
     @routes.get("/v1/turns/tokens.u24", response_class=Response, tags=["recall"])
-    def packed_tokens(conversation: str, position: int) -> Response:
+    def packed_tokens(conversation: str, position: int, scope: str | None = None) -> Response:
         """Get a turn's token ids as little-endian U24.
 
         The header `X-Tokenizer` names the tokenizer, percent-encoded.
         """
-        found = store.tokens(conversation, position)
+        found = store.tokens(conversation, position, scope=scope)
         headers = {"X-Tokenizer": quote(found.tokenizer or "")}
         return Response(u24.encode(found.token_ids), 200, headers, _BINARY)

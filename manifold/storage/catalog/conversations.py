@@ -56,6 +56,16 @@ class Conversations:
         found = found or self._select("name = ? AND +scope IS ?", label, viewer.scope)
         return found[0].name if found else None
 
+    def with_label(self, label: str) -> list[ConversationRow]:
+        """Return the conversations that are stored under another name than this, their own."""
+        return self._select("label = ?", label)
+
+    def in_scope(self, scope: str) -> list[ConversationRow]:
+        return self._select("scope = ?", scope)
+
+    def scope_of(self, name: str) -> str | None:
+        return row.scope if (row := self.get(name)) else None
+
     def in_trees(self, trees: Iterable[int]) -> list[ConversationRow]:
         return self._select(f"tree IN {EACH}", each(trees))
 

@@ -96,11 +96,11 @@ class Erasures:
         )
 
     def has_touched(self, conversation: str, scope: str | None) -> bool:
-        """Return whether a conversation, even if forgotten, has an erasure that binds a scope."""
+        """Return whether a conversation, even if forgotten, has an erased turn of a scope."""
         turns = "SELECT key FROM turns WHERE conversation = ?1"
         forgotten = "SELECT turn FROM forgotten_turns WHERE conversation = ?1"
         keys = [*self._db.column(turns, conversation), *self._db.column(forgotten, conversation)]
-        return not {None, scope}.isdisjoint(self.scopes_of(self.among(keys)))
+        return scope in self.scopes_of(self.among(keys))
 
     def scopes_of(self, turns: Iterable[int]) -> set[str | None]:
         """Return the scopes of these turns, which may have been forgotten."""
@@ -120,10 +120,13 @@ class Erasures:
 
     # Digests
 
-    def add_digests(self, digests: Iterable[tuple[str, int]]) -> None:
+    def add_digests(self, digests: Iterable[tuple[str, int]], erased_at: float = 0) -> None:
         """Store each (digest, turn), so that the words are kept out."""
-        sql = "INSERT OR IGNORE INTO erased_digests (digest, turn, is_shared) VALUES (?, ?, 0)"
-        self._db.run_many(sql, digests)
+        self._db.run_many(
+            "INSERT OR IGNORE INTO erased_digests (digest, turn, is_shared, erased_at) "
+            "VALUES (?, ?, 0, ?)",
+            [(digest, turn, erased_at) for digest, turn in digests],
+        )
 
     def set_shared(self, turns: Iterable[int], shared: Iterable[str]) -> None:
         """Say which of these turns' digests a turn that stays has too. Those keep nothing out."""
@@ -143,6 +146,12 @@ class Erasures:
         sql = f"SELECT digest, {_SCOPE_OF.format('d.turn')} FROM erased_digests d"
         rows = self._db.all(f"{sql} WHERE digest IN {EACH} AND NOT is_shared", each(digests))
         return {digest for digest, scope in rows if not viewer or scope in (None, viewer.scope)}
+
+    def last_erased_at(self, digests: Iterable[str], scope: str | None) -> float:
+        """Return when words with one of these digests were last erased in a scope, or 0."""
+        sql = f"SELECT max(erased_at) FROM erased_digests d WHERE digest IN {EACH}"
+        in_scope = f"{_SCOPE_OF.format('d.turn')} IS ?"
+        return float(self._db.value(f"{sql} AND {in_scope}", each(digests), scope) or 0)
 
     def turns_with_digests(self, digests: Iterable[str]) -> list[int]:
         """Return the erased turns that had any of these digests."""
@@ -200,14 +209,17 @@ class Erasures:
             [(each.turn, conversation, scope, json.dumps(each[1:])) for each in outlines],
         )
 
-    def forgotten(self, conversation: str | None = None) -> list[Outline]:
-        """Return the outlines of the forgotten turns of one conversation, or of all."""
-        rows = self._db.all(
-            "SELECT turn, outline FROM forgotten_turns "
-            "WHERE conversation = coalesce(?, conversation) ORDER BY turn",
-            conversation,
-        )
-        return [Outline(turn, *json.loads(outline)) for turn, outline in rows]
+    def forgotten(self) -> list[Outline]:
+        """Return the outlines of all forgotten turns."""
+        return self._outlines("1")
+
+    def forgotten_of(self, conversations: Iterable[str], scope: str | None) -> list[Outline]:
+        """Return the outlines of the turns that a scope has forgotten under these names."""
+        return self._outlines(f"conversation IN {EACH} AND scope IS ?", each(conversations), scope)
+
+    def forgotten_names(self) -> list[tuple[str, str | None]]:
+        """Return (name, scope) for each forgotten conversation."""
+        return self._db.all("SELECT DISTINCT conversation, scope FROM forgotten_turns")
 
     def forgotten_scope(self, conversation: str) -> str | None:
         """Return the scope of the last conversation of this name to be forgotten, if it had one."""
@@ -313,6 +325,10 @@ class Erasures:
 
     def turns_with_token_roots(self, roots: Iterable[int]) -> list[int]:
         return self._db.column(f"SELECT key FROM turns WHERE token_root IN {EACH}", each(roots))
+
+    def _outlines(self, where: str, *parameters: object) -> list[Outline]:
+        sql = f"SELECT turn, outline FROM forgotten_turns WHERE {where} ORDER BY turn"
+        return [Outline(turn, *json.loads(text)) for turn, text in self._db.all(sql, *parameters)]
 
     def _bars(self, request: str) -> dict[str, int]:
         sql = "SELECT request, reach FROM erased_requests WHERE completion_id = ?"

@@ -23,9 +23,10 @@ CREATE TABLE erased_digests (
     digest    TEXT NOT NULL,
     turn      INTEGER NOT NULL,
     is_shared INTEGER NOT NULL,  -- a turn that stays had the same, so it is not kept out
+    erased_at REAL NOT NULL,     -- Unix seconds; 0 if unknown, or if it was only left out
     PRIMARY KEY (digest, turn)
 ) WITHOUT ROWID;
-INSERT INTO erased_digests SELECT digest, turn, 0 FROM histories WHERE turn IN erased_turns;
+INSERT INTO erased_digests SELECT digest, turn, 0, 0 FROM histories WHERE turn IN erased_turns;
 
 -- What a later erasure needs of a turn that was forgotten. It holds none of its words.
 CREATE TABLE forgotten_turns (
