@@ -20,7 +20,8 @@ PREFIX = "x-manifold-"
 _RECALL_OPTIONS = {"within", "allow_incomplete"}
 _MOUNT_OPTIONS = {"layer", "row", "mode", "positions", "alpha"}
 _USER_FIELDS = ("user", "safety_identifier")
-_AUTOMATIC = ("auto", "true", "1")
+_AUTOMATIC = ("auto", "on", "true", "yes", "1")
+_OFF = ("off", "false", "no", "none", "0")
 
 
 def _split_numbers(text: Any) -> Any:
@@ -110,6 +111,15 @@ def parse_options(headers: list[tuple[bytes, bytes]]) -> GatewayOptions:
                     f"takes one each of: {known}."
                 )
             given[field] = _decode(value, header)
+    if given.get("recall", "").lower() in _OFF:
+        # A client that sends its settings with every request can switch recall off for one.
+        idle = {
+            "recall",
+            "deliver",
+            *_RECALL_OPTIONS,
+            *(() if "mount" in given else _MOUNT_OPTIONS),
+        }
+        given = {field: text for field, text in given.items() if field not in idle}
     options = validated(GatewayOptions, **given)
     if options.mount and options.recall:
         raise InvalidInput("Send X-Manifold-Mount or X-Manifold-Recall, not both.")

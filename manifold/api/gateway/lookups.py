@@ -4,6 +4,7 @@ These calls block, so the relay runs them in a thread.
 """
 
 import uuid
+from contextlib import suppress
 
 from manifold import limits
 from manifold.api.gateway import memory, resume
@@ -11,12 +12,13 @@ from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.request_context import RequestContext
 from manifold.errors import Conflict, Incompatible, ManifoldError, NotFound
 from manifold.propositions import terms
-from manifold.runs import history_matching, mounting
+from manifold.runs import erased_history, history_matching, mounting, resuming
 from manifold.runs.runner import require_free_name
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
 from manifold.storage import Storage, refs, scopes
 from manifold.store import Store
+from manifold.validation import counted
 
 
 def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> None:
@@ -41,10 +43,30 @@ def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> No
         resume.resume(store.storage, outbox, context, options.resume)
     elif context.has_history():
         resume.resume_again(store.storage, outbox, context)
+    _warn_of_erased_words(store.storage, outbox, context)
     if options.wants_memory:
         memory.recall(store, outbox, context)
     elif options.wants_mount:
         _prepare_mount(store, outbox, context)
+
+
+def _warn_of_erased_words(storage: Storage, outbox: Outbox, context: RequestContext) -> None:
+    """Tell the client if the recorder will leave some of its messages out."""
+
+    def count() -> int:
+        with storage.read():
+            exchange, _ = resuming.expand(storage, context.unanswered_exchange())
+            return len(erased_history.find(storage, exchange) & {*range(len(exchange.messages))})
+
+    with suppress(ManifoldError):  # A request that cannot be recorded is told so later.
+        if not (storage.erasures.exist() and context.prompts and count()):
+            return
+        outbox.wait_for_words(context.options.scope)  # They may just have been said anew.
+        if left_out := count():
+            context.warnings.append(
+                f"Erased words are not stored again, so the record lacks the text of "
+                f"{counted(left_out, 'message')}. To store them, say them in another conversation."
+            )
 
 
 def _prepare_mount(store: Store, outbox: Outbox, context: RequestContext) -> None:

@@ -126,7 +126,8 @@ class Relay:
         context.warnings += warnings
         if status.returns_token_ids:
             context.ask_for_token_ids()
-        if options.name or options.parent or options.reads_memory or context.has_history():
+        may_go_on = options.conversation or context.previous_request() or context.has_history()
+        if options.name or options.parent or options.reads_memory or may_go_on:
             await run_sync(resolve_options, self._store, self._outbox, context)
         call = self._call_for(status, context, self._request)
         if context.changes:

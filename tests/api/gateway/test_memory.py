@@ -46,6 +46,30 @@ def test_the_very_next_request_gets_the_fact_as_text(plain, stream):
         assert plain.engine.received[-1]["body"]["messages"] == [user(QUESTION)]
 
 
+@pytest.mark.parametrize("word", ["off", "False", "no", "none", "0"])
+def test_recall_can_be_switched_off(plain, word):
+    response = plain.send(
+        QUESTION, scope=told(plain)["X-Manifold-Scope"], recall=word, deliver="text"
+    )
+    assert "x-manifold-recalled" not in response.headers
+    assert plain.engine.received[-1]["body"]["messages"] == [user(QUESTION)]
+
+
+def test_after_an_erasure_the_client_is_told_what_is_left_out_and_can_say_it_anew(plain):
+    scope, history = fresh(), [user(FACT), assistant("Yes."), user("Thanks.")]
+
+    def is_warned(messages, **headers):
+        response = plain.send(messages, scope=scope, **headers)
+        return "Erased words" in response.headers.get("x-manifold-warning", "")
+
+    assert not is_warned(FACT, conversation="pets")
+    plain.store.erase_conversation("pets", scope=scope)
+    assert is_warned(history) and is_warned(FACT, conversation="pets")
+    assert recalled(plain.send(QUESTION, scope=scope, recall="auto")) == []
+    assert not is_warned(FACT, recall="auto") and not is_warned(history)
+    assert recalled(plain.send(QUESTION, scope=scope, recall="auto")) == [FACT]
+
+
 def test_the_first_fact_is_recalled_while_the_recorder_starts(per_request, tmp_path):
     url = str(per_request.direct.base_url)
     with gateway_to(url, None, tmp_path / "store", model=per_request.model) as gateway:
