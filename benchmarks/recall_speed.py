@@ -34,7 +34,7 @@ def large_store(samples: list[dict], folder: Path) -> manifold.Store:
 def messages(samples: list[dict]) -> dict[str, list[str]]:
     """Return short questions, LoCoMo's questions about common words, and long chatty messages."""
     return {
-        "short questions": [case["question"] for case in recall_cases.load("dev")][::2],
+        "short questions": [case["question"] for case in recall_cases.load("dev")][:120:2],
         "LoCoMo's questions": [q for sample in samples for q, _ in text.questions(sample)][::13],
         "LoCoMo's turns": [turn["text"] for turn in text.turns_of(samples[0])][::7],
     }

@@ -9,20 +9,15 @@ nothing else.
 """
 
 import functools
-import gzip
-import importlib.util
-import json
 import string
 import threading
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
 
 import regex
 import Stemmer
 
-from manifold.propositions import words
+from manifold.propositions import introductions, tables, words
 from manifold.propositions.function_words import FUNCTION_WORDS
 from manifold.propositions.words import Word
 from manifold.schemas import folding
@@ -81,17 +76,9 @@ def lemma(word: str) -> str:
     return word if found in FUNCTION_WORDS else found
 
 
-def lookup_table(name: str) -> dict[str, Any]:
-    """Read one of spaCy's English tables without importing spaCy, so that no query waits for it."""
-    package = importlib.util.find_spec("spacy_lookups_data")
-    assert package is not None and package.origin is not None
-    path = Path(package.origin).parent / "data" / f"en_{name}.json.gz"
-    return dict(json.loads(gzip.decompress(path.read_bytes())))
-
-
 @functools.cache
 def _lemma_table() -> dict[str, str]:
-    table: dict[str, str] = lookup_table("lemma_lookup")
+    table: dict[str, str] = tables.lookup_table("lemma_lookup")
     # Names are listed with their capital. Where both are listed, the common word wins.
     named = {form.casefold(): lemma for form, lemma in table.items() if not form.islower()}
     return {form: lemma.casefold() for form, lemma in (named | table).items()}
@@ -122,10 +109,12 @@ def of_word(word: str) -> frozenset[str]:
 
 
 def terms_of(proposition: Proposition) -> set[str]:
-    """Return the terms of a proposition's keys."""
+    """Return the terms of a proposition's keys, and of any word that it leaves unsaid."""
     # An imported pair may come without its two words, and an imported word with its apostrophe.
     joined = " ".join(proposition.keys)
     inner = keys_of(joined.replace(" ", "\n")) if "'" in joined else []
+    if (spelt_out := introductions.spell_out(proposition.text)) != proposition.text:
+        inner += {"name", "old"}.intersection(keys_of(spelt_out))
     return {*map(term, {*proposition.keys, *joined.split(), *inner})}
 
 

@@ -16,6 +16,7 @@ from manifold.schemas import folding
 from manifold.schemas.exchanges import REASONING
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.tensors import Array
+from manifold.schemas.turns import NOTE_NAME
 from manifold.storage import Storage
 from manifold.storage.catalog.text_index import IndexState
 
@@ -28,6 +29,7 @@ _COLUMNS = {
     "speaker": np.int32,
     "role": np.int8,
     "words": np.int32,
+    "is_note": np.bool_,
 }
 
 
@@ -92,6 +94,7 @@ class TurnLayout:
         speaker: The code of its speaker in `speaker_codes`.
         role: Its speaker's `Role`.
         words: How many distinct words it has.
+        is_note: Whether `remember` stored it.
     """
 
     def __init__(self, storage: Storage, tables: _Tables, state: IndexState) -> None:
@@ -101,6 +104,7 @@ class TurnLayout:
         self.conversation, self.words = columns["conversation"], columns["words"]
         self._scope, self._scope_codes = columns["scope"], tables.scope_codes
         self.speaker, self.role = columns["speaker"], columns["role"]
+        self.is_note = columns["is_note"]
         self.conversation_codes = tables.conversation_codes
         self.speaker_codes = tables.speaker_codes
         self.speakers_by_term = tables.speakers_by_term
@@ -182,6 +186,8 @@ class LayoutCache:
             columns["conversation"][turn] = code
             columns["speaker"][turn] = tables.speaker_codes[speaker]
             columns["role"][turn] = _ROLES.get(speaker, Role.PERSON)
+            if NOTE_NAME.fullmatch(conversation):
+                columns["is_note"][turn] = True
             if last := tables.last_turns.get(code):
                 columns["before"][turn], columns["after"][last] = last, turn
             tables.last_turns[code] = turn

@@ -42,7 +42,10 @@ class Memories:
         Where the message asks several things, the best answer to each comes before any second best.
         """
         reader = Reader(self._storage, view)
-        needs = questions.read(message, view.holds, view.names_speaker)
+        if questions.asks_about_oneself(message):
+            needs = questions.about_oneself(reader.latest_about_oneself())
+        else:
+            needs = questions.read(message, view.holds, view.names_speaker)
         rankings = [
             NeedSearch(reader, view, need, number, options).memories()
             for number, need in enumerate(needs)

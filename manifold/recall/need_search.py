@@ -26,6 +26,8 @@ _GOOD_STANDING = 0.7
 _FOLLOWED_UP = 2
 """So many of the best answers are checked for a successor that lacks the question's words."""
 _REFERRING = 3
+_INTERJECTION = 3
+"""A correction may follow a sentence of so few words, such as "Sorry, typo"."""
 _TURNS_PER_BATCH = 500
 _SIMILAR = 0.5
 """From this cosine up, one word stands for another."""
@@ -36,6 +38,8 @@ _BORROWED = 0.9
 """What a word counts for if a sentence does not have it itself."""
 _ELSEWHERE = 0.6
 """And what it counts for if it is only somewhere else in the turn."""
+_ONLY_ADDS = 0.8
+"""Below the statement that it adds to, and near enough to be put before a model with it."""
 _SUPERSEDED = 0.1
 _FROM_A_MODEL = 0.02
 """Below even a person's mention, so that no reply outranks what a person said."""
@@ -120,6 +124,7 @@ class NeedSearch:
         self._reader, self._view, self._options = reader, view, options
         self._need, self._number = need, number
         self._may_deepen = need.is_lookup and not need.is_for_assistant
+        self._reads_replies = True
         self._candidates: Candidates = candidates.for_need(view, need)
 
     def memories(self) -> list[Memory]:
@@ -146,7 +151,8 @@ class NeedSearch:
             found += self._answers_in(read, as_update=True)
         # A reply ranks below any good answer of a person's, unless it was asked for.
         may_be_best = self._need.is_lookup and not _has_good_answer(found)
-        if may_be_best or self._need.is_for_assistant or self._options.count:
+        is_wanted = may_be_best or self._need.is_for_assistant or self._options.count
+        if is_wanted and self._reads_replies:
             found += self._answers_in(self._replies())
         found = _in_order_said(found)
         _link_successors(found)
@@ -258,9 +264,10 @@ class NeedSearch:
         prompt = self._reader.before(key)
         reply: replies.Reply = "contribution" if role == Role.TOOL else "remark"
         if role == Role.MODEL:
-            follows_tool = self._view.layout.role_of(prompt) == Role.TOOL
-            asked = self._reader.sentences(prompt)
-            reply = "contribution" if follows_tool else replies.classify(found.answer, asked)
+            if (results := self._reader.results_before(key)) is None:
+                reply = replies.classify(found.answer, self._reader.sentences(prompt))
+            else:
+                reply = "contribution" if replies.rests_on(found.answer, results) else "guess"
         if reply == "guess" and need.is_for_assistant:  # It was asked for, but is still no memory.
             found.standing, found.is_usable = found.standing * _FROM_A_MODEL, False
             return found.answer.is_whole
@@ -302,7 +309,8 @@ class NeedSearch:
         next_turn, latest = by_the_speaker(following)[:1], by_the_speaker(referring)
         reader.load(next_turn + latest)
         later = [each for each in own if reader.sources[each].passage.span > old.passage.span]
-        yield from ((each, True) for each in later[:1])
+        is_interjection = later and len(later[0].text.split()) <= _INTERJECTION
+        yield from ((each, True) for each in later[: 2 if is_interjection else 1])
         yield from ((each, True) for turn in next_turn for each in reader.sentences(turn)[:2])
         for turn in latest:
             yield from ((each, False) for each in reader.sentences(turn) if anchors & each.terms)
@@ -321,13 +329,16 @@ class NeedSearch:
         return []
 
     def _for(self, need: Need, options: Options) -> list[_Found]:
-        """Return the answers to a need that this one leads to, from its best few turns."""
+        """Return the answers to a need that this one leads to, from people's best few turns."""
         search = NeedSearch(self._reader, self._view, need, self._number, options)
-        search._may_deepen = False
+        search._may_deepen = search._reads_replies = False
         return search._answers()
 
     def _context(self, found: _Found) -> tuple[Passage, ...]:
-        return tuple(self._reader.sources[each].passage for each in found.answer.context)
+        context = [self._reader.sources[each].passage for each in found.answer.context]
+        if (frame := found.answer.sentence.frame) and frame.introduction:
+            context.append(Passage(found.passage.turn, frame.introduction))
+        return tuple(context)
 
     def _memory(self, found: _Found, successor: Memory | None) -> Memory:
         answer = found.answer
@@ -359,7 +370,12 @@ def _link_successors(found: list[_Found]) -> None:
     updates = set()
     for place, old in enumerate(statements):
         for new in statements[place + 1 :] if old.answer.is_whole or old in updates else ():
-            if relation := supersession.relation(new.answer, old.answer):
+            relation = supersession.relation(new.answer, old.answer)
+            if relation == "adds":
+                if old.standing >= _GOOD_STANDING:
+                    new.relevance = min(new.relevance, old.relevance)
+                    new.standing = min(new.standing, _ONLY_ADDS * old.standing)
+            elif relation:
                 updates.add(new)
             if relation == "replaces":
                 old.successor = new

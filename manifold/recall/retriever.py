@@ -22,6 +22,7 @@ from manifold.schemas.recall import (
 )
 from manifold.schemas.search import Hit, SearchFilters, SearchQuery
 from manifold.schemas.states import Space, State
+from manifold.schemas.turns import NOTE_NAME
 from manifold.search.searcher import Searcher
 from manifold.storage import Storage, refs, scopes
 
@@ -58,7 +59,7 @@ class Retriever:
 
     def _offers(self, query: RecallQuery) -> list[Offer]:
         caller = resolve_caller(self._storage, query)
-        if caller is None and not query.wants_stateless():
+        if caller is None and query.stateless is False:
             return []
         lineage = None
         if query.within is not None:
@@ -127,9 +128,12 @@ class Retriever:
         )
 
         def with_states(turns: list[int]) -> list[int]:
-            if caller is None or query.wants_stateless():
+            if query.wants_stateless():
                 return turns
-            return self._storage.turns.with_states_in(turns, caller.model.key, caller.layer)
+            kept = [turn for turn in turns if view.layout.is_note[turn]]
+            if caller is not None:
+                kept += self._storage.turns.with_states_in(turns, caller.model.key, caller.layer)
+            return kept
 
         meaning = self._text_search.embeddings.meaning(query.text, view) if query.semantic else None
         options = Options(count, query.kind, with_states, query.speaker is not None, meaning)
@@ -152,7 +156,9 @@ class Retriever:
             for state in refs.deepest(mount_plans.preferred_states(fitting, query)):
                 if state.id not in found and not is_control(self._storage, state):
                     found[state.id] = _Match(state, _evidence(_like_the_first(memories)))
-            if not fitting and query.wants_stateless():
+            # What `remember` stored can have no State, and was stored only to be recalled.
+            is_note = query.stateless is None and NOTE_NAME.fullmatch(memories[0].turn.conversation)
+            if not fitting and (is_note or query.wants_stateless()):
                 found[f"turn {key}"] = _Match(None, _evidence(_like_the_first(memories)))
             if len(found) >= count:
                 break

@@ -22,11 +22,13 @@ class View:
         layout: All the turns of the catalog read.
         visible: The mask of those that it sees.
         allowed: The mask of those that also pass its filters.
+        abandoned: The keys of those that its branch has left behind.
     """
 
     layout: TurnLayout
     visible: Array
     allowed: Array
+    abandoned: frozenset[int] = frozenset()
 
     @cached_property
     def count(self) -> int:
@@ -101,7 +103,7 @@ class Views:
             allowed = allowed & its_turns
         if speaker is not None:
             allowed = allowed & _spoken_by(layout, speaker, in_scope)
-        return View(layout, visible, allowed)
+        return View(layout, visible, allowed, frozenset(abandoned))
 
 
 def _spoken_by(layout: TurnLayout, speaker: str, in_scope: Array) -> Array:

@@ -106,7 +106,8 @@ class RecallQuery(_TextOptions):
     )
     stateless: bool | None = Field(
         default=None,
-        description="Also offer turns that have no State. By default, only if `scope` is given.",
+        description="Also offer turns that have no State. By default, only those that "
+        "`remember` stored, or all if `scope` is given.",
     )
 
     def wants_stateless(self) -> bool:

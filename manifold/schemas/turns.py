@@ -1,5 +1,6 @@
 """The turns of a conversation, with their tokens and their propositions."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -35,6 +36,9 @@ class TurnDraft:
     format1_text: str | None = None
     format1_conversation: str | None = None
     """Its text and its conversation's name in a store of format 1, where those differ."""
+
+NOTE_NAME = re.compile("note-[0-9a-f]{16}")
+"""The name of a conversation that `remember` made."""
 
 
 class SamplingSettings(Record):

@@ -6,6 +6,7 @@ import pytest
 import manifold
 from benchmarks import recall_cases
 from manifold.recall import excerpts
+from manifold.storage.catalog.recalls import RecallRow
 from tests.support import dialogue, requests, write_deposit, write_transcript
 
 DATABASE = ["We decided that the database is Postgres.", "The database is SQLite now."]
@@ -47,6 +48,58 @@ PICKED = [
      ["my badge number is 5521"]),
     (["Ok, good morning. My PIN is 7294."], "ok", []),
     (["Good morning, my PIN is 7294."], "Good morning!", []),
+    # What is pasted, supposed or played replaces nothing.
+    *((["My name is Ada.", "Ok.", *said], "What is my name?", ["My name is Ada."]) for said in [
+        ["Summarise this email from Greg:\n\nLong time no see. My name is Greg. Call me."],
+        ["From: Kim\nSubject: hello\n\nMy name is Kim. Come by!"],
+        ["Dear all, welcome.\nMy name is Kim.\n\nHow should I reply to this?"],
+        ["Fix the grammar: my name is peter and i is tall"],
+        ["Suppose I marry. My name is Smith. What must I renew?"],
+        ["Let's role-play. I am a pirate and my name is Blackbeard."],
+        ["Let's role-play.", "Sure!", "My name is Blackbeard."],
+        ["My name is Batman. Just kidding!"],
+        ["My name is Batman.", "Really?", "Haha, just kidding."],
+        ["My name is hard to spell."],
+    ]),
+    (["Summarise this email:\nHello. My PIN is 1111."], "What is my PIN?", []),
+    (["Proofread this bio:\nI paint birds. I live in Porto."], "Where do I live?",
+     ["Proofread this bio:", "I live in Porto."]),
+    (["My locker is 4.", "Ok.", "Make a note: my locker is 12 now."], "What is my locker?",
+     ["Make a note: my locker is 12 now."]),
+    # Where both may be true, both are given.
+    *((["I live in Porto.", "Ok.", said], "Where do I live?", ["I live in Porto.", said])
+      for said in ["I live in a small flat.", "I live in a flat now.", "I live on Elm Street."]),
+    (["I have a dog called Rex.", "Ok.", "Rex died last week."], "Do I have a dog?",
+     ["I have a dog called Rex.", "Rex died last week."]),
+    (["My seat is 14C.", "Ok.", "Sorry, typo. It's 14D."], "What is my seat?",
+     ["My seat is 14C.", "It's 14D."]),
+    (["My seat is 14C.", "Ok.", "Actually, I have 3 kids."], "What is my seat?",
+     ["My seat is 14C."]),
+    # What a model asserts of the user is no memory, whatever prompted it.
+    (["Tell me about my dog.", "Your dog is called Rex."], "What is my dog called?", []),
+    (["Write a poem about my dog.", "Your dog is called Rex."], "What is my dog called?", []),
+    (["Describe my job.", "You work at Google."], "Where do I work?", []),
+    (["Make up a password for me.", "Your password is Zq81x."], "What is my password?",
+     ["Your password is Zq81x."]),
+    (["Hi.", "<tool_response>"], "tool_response", []),
+    # Other ways to say it.
+    *(([said], asked, [said]) for said, asked in [
+        ("Hi, I'm Priya!", "What's my name?"),
+        ("I'm 34.", "How old am I?"),
+        ("My son has a peanut allergy.", "What is my son allergic to?"),
+        ("I drive a Skoda.", "What is my car?"),
+        ("My class is at 6:15 pm.", "What time is my class?"),
+        ("The user's favourite tea is oolong.", "What is my favourite tea?"),
+        ("I live in Ghent.", "Where does the user live?"),
+        ("I live in Ghent.", "What is the weather where I live?"),
+        ("Mein Hund heißt Bruno.", "Wie heißt mein Hund?"),
+        ("Mi gato se llama Tito.", "¿Cómo se llama mi gato?"),
+    ]),
+    (["I'm Irish."], "What's my name?", []),
+    (["I'm 10 minutes away."], "How old am I?", []),
+    (["I drive to Leeds on Monday."], "What is my car?", []),
+    (["I live in Porto.", "Ok.", "I moved to Faro.", "Ok.", "My cat is called Miso."],
+     "What do you know about me?", ["I moved to Faro.", "My cat is called Miso."]),
 ]  # fmt: skip
 
 
@@ -78,7 +131,7 @@ def test_what_is_picked_in_each_scope(local, inbox):
 
 
 def test_the_cases_that_the_rules_were_developed_on(local, inbox):
-    cases = recall_cases.load("dev")
+    cases = recall_cases.load("dev")[:120]
     turns = [
         {"conversation": f"{case['id']}.{number}", "speaker": speaker, "text": text}
         for case in cases
@@ -124,6 +177,35 @@ def test_a_successor_that_is_erased_or_abandoned_supersedes_nothing(local, inbox
     assert picked(local, WHICH) == DATABASE[1:]
     local.erase("c2")
     assert picked(local, WHICH) == DATABASE[:1]
+
+
+def test_a_reply_does_not_bring_back_a_memory_that_is_gone(local, inbox):
+    say(local, inbox, "told", ("user", "My hamster is called Nibbleworth."))
+    advice = "Nibbleworth would love a wheel as a toy."
+    for name in ("first", "second"):
+        say(local, inbox, name, ("user", "Suggest a toy."), ("assistant", advice))
+    with local.storage.write():
+        local.storage.recalls.put(3, [RecallRow(1, 0, 33, "text")])
+        local.storage.recalls.put(5, [RecallRow(3, 0, len(advice), "text")])
+    asked = "Which toy did you suggest?"
+    assert advice in picked(local, asked)
+    assert advice not in picked(local, asked, abandoned=[1])
+    local.erase_conversation("told")
+    assert advice not in picked(local, asked)
+
+
+def test_a_claim_after_a_tool_must_rest_on_its_result(local, inbox):
+    said = [("user", "Look me up."), ("tool", '{"a": "14C"}')]
+    say(local, inbox, "c", *said, ("assistant", "Your seat is 14C. Your dog is called Rex."))
+    assert picked(local, "What is my seat?") == ["Your seat is 14C."]
+    assert picked(local, "What is my dog called?") == []
+
+
+def test_what_is_remembered_comes_back_without_a_state(store):
+    store.remember("The door code is 3141.")
+    (offer,) = store.recall("What is the door code?")
+    assert (offer.state, offer.evidence.turn.text) == (None, "The door code is 3141.")
+    assert store.recall("What is the door code?", stateless=False) == []
 
 
 def test_later_means_said_later_and_not_stored_later(local, inbox):

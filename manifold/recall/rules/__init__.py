@@ -2,7 +2,8 @@
 
 `questions` reads a message into `needs`. `judging` decides whether a sentence answers one, by what
 `answers`, `clauses`, `moods` and `values` find in it. `supersession` compares two answers, and
-`replies` tells a model's contributions from its guesses. Their word lists are in `vocabulary`.
+`replies` tells a model's contributions from its guesses. `framing` finds what a speaker only pasted
+or imagined, and `rewording` puts a sentence in a known form. The word lists are in `vocabulary`.
 
 The patterns are written in the notation of `propositions.patterns`.
 """

@@ -1,12 +1,13 @@
 """A sentence, read against a need: which of its words it holds, of what, and with what value."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from manifold.recall.rules import clauses, values, vocabulary
 from manifold.recall.rules.clauses import Clause, NounPhrase
-from manifold.recall.rules.moods import is_past
+from manifold.recall.rules.framing import Frame
+from manifold.recall.rules.moods import Mood, is_past
 from manifold.recall.rules.needs import Need
 from manifold.recall.rules.vocabulary import OWN, POINTING, THEIRS
 
@@ -26,6 +27,9 @@ class Sentence:
         question: The question or request that it replies to.
         around: The terms of its whole turn.
         is_reply: Whether a model said it, whose "I would" and "How about" are recommendations.
+        preface: The last few words of its turn before it, filler included.
+        own_question: What its speaker asked just before, and may now be answering.
+        find_frame: Finds its `frame`, which few sentences are asked for.
     """
 
     text: str
@@ -35,10 +39,21 @@ class Sentence:
     question: "Sentence | None" = None
     around: Set[str] = frozenset()
     is_reply: bool = False
+    preface: str = ""
+    own_question: "Sentence | None" = None
+    find_frame: "Callable[[Sentence], Frame | None] | None" = None
+
+    @cached_property
+    def frame(self) -> Frame | None:
+        """The stretch of pasted or imagined words that it is in, if any."""
+        return self.find_frame(self) if self.find_frame else None
 
     @cached_property
     def clauses(self) -> list[Clause]:
-        return clauses.split(self.text) or [Clause([], frozenset())]
+        framed: Mood | None = None
+        if self.frame:
+            framed = "imagined" if self.frame.kind == "fiction" else "reported"
+        return clauses.split(self.text, framed) or [Clause([], frozenset())]
 
     @cached_property
     def points_back(self) -> bool:
@@ -114,9 +129,11 @@ class Answer:
     def tells_of_change(self) -> bool:
         """Whether its clause does, or the one before, as in "I was promoted, so I earn 55k"."""
         own = self.sentence.clauses
-        before = own[: own.index(self.clause)][-1:]
-        return self.clause.tells_of_change or any(
-            each.tells_of_change and each.mood == "stated" for each in before
+        place, verb = own.index(self.clause), self.clause.at(self.clause.verb)
+        reasons = own[:place][-1:] + [each for each in own[place:][1:2] if each.at(0) == "since"]
+        does_again = verb.startswith("re") and vocabulary.terms_of(verb[2:]) & self.need.terms
+        return bool(self.clause.tells_of_change or does_again) or any(
+            each.tells_of_change and each.mood == "stated" for each in reasons
         )
 
     # What it is about

@@ -13,14 +13,17 @@ from manifold.propositions.patterns import (
     Patterns,
 )
 from manifold.propositions.words import visible
-from manifold.recall.rules import moods, vocabulary
+from manifold.recall.rules import moods, rewording, vocabulary
 from manifold.recall.rules.moods import Mood, is_past
 from manifold.recall.rules.vocabulary import AUXILIARIES, DETERMINERS, PREPOSITIONS, SUBJECTS
 
 _READ_CHARACTERS = 1_000
+_LONGEST_PREAMBLE = 8
 _CLAUSE_END = re.compile(
     r"(?<=[,;])\s+|\s+[-\u2013]\s+|\s*[(\u2014]\s*|\s+(?=(?i:but|because|although|if|unless|whereas"
     r"|which (?:is|was|i|we)|(?:can|could|would) you"
+    r"|since (?:i|we|the|my|our)"
+    r"|and (?:\w+ly |just |also )?(?:wants?|hopes?|wish|might|would|keeps?)"
     r"|(?:and|so) (?:i|we|he|she|they|it|my|our|the|now))\b|so [A-Z])"
 )
 _INSIDE_A_VALUE = re.compile(r"(?<=\d)[,:](?=\d)|(?<=\w)@(?=\w)")
@@ -33,6 +36,7 @@ _NO_APOSTROPHE = re.compile(
 _POINTS_BACK = re.compile(
     r"(?:^|[,;:] )(?:\S+ ){0,3}(?:it|he|she|they|him|them|his|her|its|their)\b", re.IGNORECASE
 )
+_QUESTION_MARKS = frozenset("?\uff1f\u061f")
 _ACTION = re.compile(ACTION)
 _NEVER_OWNED = re.compile(f"{DETERMINER}|called|named|now|not|been|got|going|in|on|at|from|with")
 
@@ -43,7 +47,9 @@ _TELLING = re.compile(
     r"|i (?:want|need|would like) you to (?:know|remember)|you should know"
     r"|i should (?:mention|say|add))"
 )
+_NO_CONTENT = vocabulary.ADVERBS | {"'s"}
 _BEFORE_A_VERB = AUXILIARIES | SUBJECTS | {"to", "and"}
+_GOES_ON = frozenset("want wants hope hopes wish keep keeps".split())
 _IDIOM = re.compile(
     "moment|minute|end|fact|general|future|case|reality|truth|short|reflection|last"
 )
@@ -88,7 +94,19 @@ class Clause:
     @cached_property
     def verb(self) -> int:
         """The place of the first verb, or the clause's length if it has none."""
-        return next(filter(self._is_verb, range(len(self.tokens))), len(self.tokens))
+        return next(filter(self._is_verb, range(self.start, len(self.tokens))), len(self.tokens))
+
+    @cached_property
+    def start(self) -> int:
+        """The place after any preamble, such as "After the storm" or "The letter says"."""
+        if self.at(0) in PREPOSITIONS:
+            for place, token in enumerate(self.tokens[:_LONGEST_PREAMBLE]):
+                if token in ("i", "we", "they") and place > 2:
+                    return place
+                if token in AUXILIARIES or token in SUBJECTS:
+                    break
+        place = moods.end_of_report(self.words)
+        return place if place and self.tells_of_change and self.mood == "stated" else 0
 
     @property
     def has_verb(self) -> bool:
@@ -110,7 +128,7 @@ class Clause:
             or self.at(place - 1) in (",", ":")
             or (token in DETERMINERS and self.at(place - 1) not in PREPOSITIONS)
         ]
-        return range(max(starts, default=0), self.verb)
+        return range(max([self.start, *starts]), self.verb)
 
     @cached_property
     def setting(self) -> list[str]:
@@ -161,10 +179,12 @@ class Clause:
         return self.is_content(place) and not vocabulary.parts_of_speech(token)
 
     def is_content(self, place: int) -> bool:
-        token = self.at(place)
-        return (
-            bool(token and self.terms[place]) and token not in vocabulary.ADVERBS and token != "'s"
-        )
+        return place in self._content
+
+    @cached_property
+    def _content(self) -> set[int]:
+        pairs = enumerate(zip(self.tokens, self.terms, strict=True))
+        return {place for place, (token, terms) in pairs if terms and token not in _NO_CONTENT}
 
     def noun_phrase(self, place: int) -> NounPhrase:
         """Return the phrase around the noun at a place."""
@@ -196,7 +216,8 @@ class Clause:
         token = self.tokens[place]
         parts = vocabulary.parts_of_speech(token)
         is_time = self.terms[place] & (vocabulary.DAYS | vocabulary.HOURS | vocabulary.TIME_UNITS)
-        is_other = is_time or token.endswith(("ed", "ing")) or token in self.capitalised
+        is_value = is_time or token in self.capitalised or token in vocabulary.COLOURS
+        is_other = is_value or token.endswith(("ed", "ing"))
         return "noun" in parts and not parts & {"adj", "adv"} and token.isalpha() and not is_other
 
     def _is_verb(self, place: int) -> bool:
@@ -207,6 +228,10 @@ class Clause:
             return before == "that" and is_past(token)
         if before in SUBJECTS or (before in vocabulary.ADVERBS and self.at(place - 2) in SUBJECTS):
             return True
+        if token in ("got", "get", "gets") or (
+            place == 1 and before == "and" and token in _GOES_ON
+        ):
+            return True
         if after in AUXILIARIES or is_past(after) or token in self.capitalised:
             return False
         if token.endswith("ing") and before:
@@ -215,7 +240,8 @@ class Clause:
             return is_past(token)
         if before in ("", "please"):
             is_action = _ACTION.fullmatch(token) and AUXILIARIES.isdisjoint(self.tokens[:5])
-            has_object = after in (*DETERMINERS, "me", "it", "to", "up") or after[:1].isdigit()
+            counts = after[:1].isdigit() and token not in ("number", "version", "room", "size")
+            has_object = counts or after in (*DETERMINERS, "me", "it", "to", "up")
             return bool(is_past(token) or is_action or (has_object and " is " not in self.words))
         # A verb agrees with its subject: "the dog eats", but "the dogs eat".
         return is_past(token) or _is_plural(token) != _is_plural(before) or after in DETERMINERS
@@ -230,9 +256,16 @@ def points_back(sentence: str) -> bool:
     return bool(_POINTS_BACK.search(sentence[:_READ_CHARACTERS]))
 
 
-def split(sentence: str) -> list[Clause]:
-    """Return a sentence's clauses. A piece without a verb stays with its neighbour."""
-    text = visible(extractor.plain_sentence(sentence[:_READ_CHARACTERS]))
+def is_question(sentence: str) -> bool:
+    return not _QUESTION_MARKS.isdisjoint(sentence[-4:])
+
+
+def split(sentence: str, framed: Mood | None = None) -> list[Clause]:
+    """Return a sentence's clauses. A piece without a verb stays with its neighbour.
+
+    `framed` is the mood that the rest of its turn gives to whatever it states.
+    """
+    text = rewording.plainly(visible(extractor.plain_sentence(sentence[:_READ_CHARACTERS])))
     text = _PLURAL_OWNER.sub("'s", _QUOTE.sub('"', _NO_APOSTROPHE.sub(r"\1'", text)))
     text = _INSIDE_A_VALUE.sub(".", text)
     found = [] if text.isupper() else _CAPITALISED.findall(text, 1)
@@ -244,8 +277,11 @@ def split(sentence: str) -> list[Clause]:
         if is_piece and not moods.QUESTION(clause.words):
             clause = Clause(clauses.pop().tokens + piece, capitalised)
         clauses.append(clause)
-    is_question = "?" in sentence[-4:] and not _TELLING.match(patterns.normalize(text))
-    imposed = moods.imposed([clause.words for clause in clauses], is_question=is_question)
+    asks = is_question(sentence) and not _TELLING.match(patterns.normalize(text))
+    imposed = [*moods.imposed([clause.words for clause in clauses], is_question=asks)]
+    if framed:
+        pairs = zip(clauses, imposed, strict=True)
+        imposed = [mood or (None if each.mood == "imagined" else framed) for each, mood in pairs]
     return [
         Clause(clause.tokens, capitalised, mood) if mood else clause
         for clause, mood in zip(clauses, imposed, strict=True)
@@ -260,5 +296,5 @@ def _tokens(piece: str, capitalised: frozenset[str]) -> list[str]:
         is_value = after in capitalised or after[0].isdigit() or after.endswith("ed")
         is_only_verb = is_value and AUXILIARIES.isdisjoint(tokens)
         if token == "'s" and (is_only_verb or _NEVER_OWNED.fullmatch(after)):
-            tokens[place] = "is"
+            tokens[place] = "has" if after in ("been", "got") else "is"
     return tokens

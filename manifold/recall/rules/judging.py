@@ -27,6 +27,9 @@ _TELLING_MOODS = ("past", "reported", "planned")
 _SOMEBODY = frozenset({"PERSON", "JOB", "NAME", "he", "she", "they", "someone", "somebody"})
 
 _EMBEDS = Patterns("(?:my|our|the)(?: \\S+)? X (?:is|are)", "(?:i|we) (?:am|are|X)")
+_CHOSEN_FOR = Patterns("(?:DAY|HOUR|NUM) for (?:the|my|our) X")
+_STAND_INS = {"drive": Patterns("X an?"), "turn": Patterns("X NUM")}
+"""Verbs that stand for "car" and for "birthday", and the only form in which they do."""
 _SETTLES = Patterns("(?:confirmed|decided|agreed|announced|found|settled|verified|and|so)")
 _ACQUIRING = (
     "(?:got|bought|picked|chose|chosen|booked|joined|started|signed|hired|enrolled|settled|decided"
@@ -57,6 +60,8 @@ def judge(
             still update one that does. Otherwise, judge only one with enough.
     """
     own = need.held_in(sentence.terms).union(similar)
+    if not (own or sentence.question or sentence.previous or sentence.own_question):
+        return None
     context = _context(need, sentence, own)
     held = own.union(*(need.held_in(each.terms) for each in context))
     if not held & (need.required | need.category):
@@ -77,17 +82,27 @@ def _context(need: Need, sentence: Sentence, own: Set[str]) -> list[Sentence]:
         meant = Answer(need, previous, _focus(need, previous)[0])
         if meant.clause.mood not in ("imagined", "former") and not _is_about_another(meant):
             context.append(previous)
+    asked = sentence.own_question if need.is_lookup and missing and not context else None
+    if asked and need.required <= need.held_in(asked.terms):
+        context.append(asked)
     return context
 
 
 def _focus(need: Need, sentence: Sentence) -> list[Clause]:
     """Return the clauses with the most of the question's words, and its changes, last first."""
+    if len(sentence.clauses) == 1:
+        return sentence.clauses
     counts = [sum(bool(t & need.key_terms) for t in each.terms) for each in sentence.clauses]
-    return [
-        clause
-        for clause, count in zip(sentence.clauses, counts, strict=True)
-        if count == max(counts) or (clause.tells_of_change and (count or clause.is_elliptical))
-    ][::-1]
+    found: list[Clause] = []
+    before = None
+    for clause, count in zip(sentence.clauses, counts, strict=True):
+        changes = clause.tells_of_change and (count or clause.is_elliptical)
+        # "I renamed the talk, it's Small Steps."
+        goes_on = before and before in found and before.has_change_verb and clause.at(0) == "it"
+        if count == max(counts) or changes or goes_on:
+            found.append(clause)
+        before = clause
+    return found[::-1]
 
 
 def _stands(answer: Answer) -> bool:
@@ -137,7 +152,7 @@ def _has_most_phrases(need: Need, sentence: Sentence, held: frozenset[str]) -> b
     elif need.verb in missing:
         return False
     share = sum(len(each & held) / len(each) for each in need.phrases) / len(need.phrases)
-    if need.is_for_assistant:
+    if need.is_for_assistant or need.is_foreign:
         return share >= 1 / 2
     return held.issuperset(need.topic) and (
         share > 1 / 2 if len(need.phrases) > 1 else share >= 2 / 3
@@ -149,7 +164,9 @@ def _needs_no_verb(answer: Answer) -> bool:
     clause, need = answer.clause, answer.need
     if clause.has_verb and clause.terms[clause.verb] & vocabulary.LIGHT_VERBS:
         return len(answer.held & need.required) > 1
-    is_plain = answer.defines and "VERB" not in answer.tags and need.wants != ("person",)
+    if ACQUIRES(clause.words) and _CHOSEN_FOR(answer.tagged):
+        return True
+    is_plain = answer.defines and "VERB" not in answer.tags and "person" not in need.wants
     if need.topic and values.gives(answer.tagged, "naming") and not need.category & answer.held:
         return False  # "My tailor is Esteban" says only who that is.
     names_one = need.category & answer.held and values.gives(answer.tagged, "sort")
@@ -164,6 +181,10 @@ def _only_seems_to_hold(answer: Answer) -> bool:
         stand_ins = [p for p in answer.places if clause.terms[p] & vocabulary.related(need.verb)]
         if any(clause.at(place + 1) in vocabulary.DETERMINERS for place in stand_ins):
             return True
+    for verb, form in _STAND_INS.items():
+        is_all_it_has = answer.sentence.terms & need.key_terms == {verb} and verb not in need.words
+        if is_all_it_has and need.wants != ("age",) and not form(answer.tagged):
+            return True
     # "My address book" is no address, though "my dentist appointment" says when the dentist is.
     heads = [terms_of(phrase.heads) - need.terms for phrase in answer.phrases]
     is_modifier = bool(heads) and all(each.difference(vocabulary.ATTRIBUTES) for each in heads)
@@ -177,13 +198,13 @@ def _only_seems_to_hold(answer: Answer) -> bool:
 def _changes_the_subject(answer: Answer) -> bool:
     """Return whether it only follows a question with the words, and does not reply to it."""
     sentence, need = answer.sentence, answer.need
-    if (
-        sentence.is_reply
-        or sentence.question not in answer.context
-        or answer.places
-        or need.speakers
-    ):
+    if sentence.own_question in answer.context:
+        is_reply = answer.defines and bool(answer.has_exact_value or answer.places)
+        return not is_reply or bool(answer.qualifiers)
+    if sentence.question not in answer.context or answer.places or need.speakers:
         return False
+    if sentence.is_reply:
+        return values.VALUE_TAGS.isdisjoint(answer.tagged.split()) and answer.clause.verb > 0
     is_reply = not answer.clause.has_verb or (answer.clause.is_elliptical and need.is_personal)
     return not (is_reply and need.is_lookup)
 
@@ -192,12 +213,17 @@ def _is_about_another(answer: Answer) -> bool:
     need, sentence = answer.need, answer.sentence
     if need.is_for_assistant or not need.is_personal:
         return False
+    is_borrowed = sentence.frame and sentence.frame.kind == "borrowed"
+    if is_borrowed and not {"i", "my", "me"}.isdisjoint(answer.clause.tokens):
+        return True
     if need.speakers and not need.speakers & sentence.speaker:
         speaks_of_self = not FIRST_PERSON.isdisjoint(answer.clause.tokens)
         if speaks_of_self or not need.speakers & sentence.terms:
             return True
     if answer.phrases and all(_is_anothers(answer, phrase) for phrase in answer.phrases):
         return True
+    if not answer.subject_is_unasked:
+        return False
     is_somebody = not _SOMEBODY.isdisjoint(answer.tags[p] for p in answer.clause.subject)
     may_be_the_same = any(phrase.determiner == "the" for phrase in answer.phrases)
     return is_somebody and answer.has_another_subject and not may_be_the_same
@@ -280,11 +306,13 @@ def _fills_category(answer: Answer) -> bool:
     need, tagged = answer.need, answer.tagged
     if not need.category or need.category & answer.held or need.is_for_assistant:
         return True
-    if need.verb in need.required and values.gives(tagged, "object"):
+    if (need.verb in need.required or need.verb in answer.held) and values.gives(tagged, "object"):
         return True
     if answer.defines and not need.verb and values.gives(tagged, "sort"):
         return True
-    return values.gives(tagged, "name") or (need.verb in answer.held and "NUM" in answer.tags)
+    is_set = values.sets(tagged) and answer.tells_of_change
+    is_counted = need.verb in answer.held and "NUM" in answer.tags
+    return values.gives(tagged, "name") or is_set or is_counted
 
 
 def _is_indirect(answer: Answer) -> bool:

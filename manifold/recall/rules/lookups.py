@@ -25,7 +25,9 @@ _FORMERLY = Patterns(
     "(?:(?:my|our|the) (?:old|previous|former|original|first)|before$|used? to(?<!use to)"
     "|originally|previously)"
 )
-_WISH = Patterns("(?:(?:want|wish|hop|dream|plann?|consider|think)(?:e|s|es|ed|ing)?|would|might)")
+_WISH = Patterns(
+    "(?:(?:want|wish|hop|dream|plann?|consider|think|quot|offer)(?:e|s|es|ed|ing)?|would|might)"
+)
 _WANTED_BY_WORD = {
     "when": ("day", "hour"),
     "where": ("place",),
@@ -152,8 +154,10 @@ def _optional_words(question: Clause, parse: _Parse, words: frozenset[str]) -> f
 def _wants(question: Clause, parse: _Parse, wants: tuple[str, ...]) -> tuple[str, ...]:
     """Return the kinds of value that would answer, given those that its words have named."""
     asks_what_it_is = not parse.verb and parse.auxiliary in BE
-    if wants == ("person",) and asks_what_it_is and question.tokens[-1] not in PREPOSITIONS:
-        return ("naming",)
+    if wants == ("person",):
+        if asks_what_it_is and PREPOSITIONS.isdisjoint([question.tokens[-1], parse.subject]):
+            return ("naming",)
+        return wants if parse.subject in ("i", "we") else ("person", "self")
     if wants or not parse.opening:
         return wants
     if parse.topic[-1:] == ["job"]:
@@ -228,6 +232,8 @@ def _dates(question: Clause) -> frozenset[str]:
 def _attribute(question: Clause, parse: _Parse, words: Set[str]) -> str | None:
     """Return the word that only says which kind of value is wanted, if there is one."""
     verb, topic = parse.verb or "", parse.topic
+    if parse.opening == "how" and parse.category:  # "How many days ...?" wants no day.
+        return None
     candidates = [*parse.category[-1:], *([verb] if ATTRIBUTES.get(verb) == "naming" else [])]
     candidates += parse.category[:1] if question.at(2) == "of" else []  # "Which version of ...?"
     # In "my work day" and "our start time", it is part of the topic's name.

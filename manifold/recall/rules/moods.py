@@ -3,6 +3,7 @@
 Throughout, `words` is a clause as `patterns.normalize` returns it.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Literal
@@ -46,10 +47,11 @@ _IMAGINED = Patterns(
     f"(?:want(?:s|ed|ing)?|nagging|pushing|urging|begging|pestering|trying to get){gap(2)}to",
     "(?:(?:thinking|thought|talking|talked) (?:of|about)|consider(?:ed|ing)|tempted|toying|eyeing"
     "|debating|looking (?:at|into)|wonder(?:ing)?|not sure|"
-    "suggest(?:s|ed)|recommend(?:s|ed)|propos(?:es|ed))",
+    "suggest(?:s|ed)|recommend(?:s|ed)|propos(?:es|ed)(?! to))",
     "(?:wanted|evaluat(?:ed|ing)|offered|quoted|floating|floated|(?:asking|asked|aiming|hoping)"
     " for an?|talk of|refus(?:es|ed)|fancy|daydream\\w*|meant to"
     "|supposed to be|applied (?:for|to))",
+    "(?:jk|just kidding)(?: lol| haha)?$",
     "^(?:please )?(?:give me|suggest|recommend|make up|come up|invent|convert|translate)",
 )
 _REPORTING = any_of(
@@ -59,6 +61,7 @@ _REPORTING = any_of(
 )
 _REPORTED = Patterns(f"(?<!is )(?<!needless to )(?<!have to ){_REPORTING}", '"(?: [^ "]+){3,}')
 _OPENS_A_REPORT = Patterns(f"{_REPORTING}(?: me| us)?(?: ,)?$", "^according to")
+_PASSES_ON = Patterns("(?:says?|said|(?:tells|told) (?:me|us))(?: that)?")
 _DOUBT = Patterns(
     '(?:"|wrong|wrongly|mistaken|mistakenly|false|nonsense|rumou?rs?|joke|joked|not true|outdated)'
 )
@@ -76,7 +79,8 @@ _FORMER = Patterns(
 )
 _LONG_AGO = Patterns(
     f"^(?:last \\w+|in (?:19|20)\\d\\d|before|once|at (?:first|the time)){gap(8)}{_PAST}",
-    f"^(?:in|at|during|for){gap(3)}(?:, )?(?:i|we) {_PAST}",
+    f"^(?:in|at|during){gap(3)}(?:, )?(?:i|we) {_PAST}",
+    f"^for{gap(2)}(?:years?|months?|while|time|ages) (?:, )?(?:i|we) {_PAST}",
     "(?:years ago|back (?:then|when|in (?:\\d+|the day|college|school))|growing up|grew up"
     "|last time|as a (?:kid|child|teenager|student)|when (?:i|we) (?:was|were|lived))",
 )
@@ -93,7 +97,9 @@ _CHANGE_VERB = any_of(
     shortened shifted pushed brought_forward reset promoted became ported converted corrected
     revised (?:gone|went)_(?:up|down|back) (?:took|taken|taking)_over cut_(?:back|down) renewed dyed
     repainted rebranded dumped announced slipped delayed jumped rose risen fell
-    climbed shrunk rewrote"""
+    climbed shrunk rewrote downsized upsized resized adjusted amended altered modified refinanced
+    renegotiated rearranged retitled relabell?ed redid reverted rolled_back grown_to grew_to
+    (?:moves|switches|changes)_to cut_to"""
 )
 _CHANGED = Patterns(
     _CHANGE_VERB,
@@ -106,6 +112,8 @@ _NEWS = Patterns(
     "(?:(?:my|our|the|a|,) new|(?:has|have) been \\w+ed to|ended up|in the end|after all)",
     "(?:a different|(?:is|are|am) (?:up|down) to|officially|turns out|change of"
     "|since (?:the|we|i))",
+    "(?:actually|final (?:decision|answer)|changed? (?:my|our) minds?|on second thoughts?)",
+    ", not (?:at |on |in |the )?\\S+$",
 )
 _ENDED = Patterns(
     f"(?:no longer|not{gap(6)}any ?more|stopped|quit|g[ai]ven? up|got rid of|sold|cancell?ed"
@@ -151,6 +159,13 @@ def imposed(clauses: list[str], *, is_question: bool) -> Iterator[Mood | None]:
             )
 
 
+def end_of_report(words: str) -> int:
+    """Return how many tokens lead up to what is reported, as "The letter says that" does."""
+    found = _PASSES_ON(words)
+    return words.count(" ", 0, found.end()) if found else 0
+
+
+@functools.lru_cache(maxsize=2**14)
 def is_past(word: str) -> bool:
     return bool(_IS_PAST.fullmatch(word))
 

@@ -25,6 +25,7 @@ class Need:
         is_personal: It is about whoever asks, or about the `speakers`.
         is_of_own_doing: The subject of its verb is "I" or "we".
         is_for_assistant: It asks what the assistant said.
+        is_foreign: It is not in English, so that only its words can be matched.
     """
 
     phrases: tuple[frozenset[str], ...]
@@ -40,6 +41,7 @@ class Need:
     is_personal: bool = False
     is_of_own_doing: bool = False
     is_for_assistant: bool = False
+    is_foreign: bool = False
 
     @property
     def is_keywords(self) -> bool:
@@ -68,7 +70,8 @@ class Need:
     @cached_property
     def subject_terms(self) -> frozenset[str]:
         """Its `terms`, less those that would be an answer, as "cello" is for "instrument"."""
-        return self.terms.difference(*(vocabulary.MEMBERS.get(word, ()) for word in self.words))
+        members = (vocabulary.MEMBERS.get(word, ()) for word in self.words)
+        return self.terms.difference(vocabulary.MAKES.difference(self.words), *members)
 
     def held_in(self, terms: Set[str]) -> frozenset[str]:
         """Return the words for which some of these terms stand."""

@@ -5,13 +5,13 @@ request or a few keywords, needs only sentences that bear on it.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from manifold.propositions import filler, patterns
-from manifold.propositions.function_words import ALSO_NOUNS
+from manifold.propositions.function_words import ALSO_NOUNS, FUNCTION_WORDS, QUESTION_WORDS
 from manifold.propositions.patterns import AUXILIARY, WH_WORD, Patterns
 from manifold.recall import query_terms
-from manifold.recall.rules import clauses, vocabulary
+from manifold.recall.rules import clauses, rewording, vocabulary
 from manifold.recall.rules.clauses import Clause
 from manifold.recall.rules.lookups import (
     MOST_WORDS,
@@ -42,6 +42,15 @@ ADVICE = Patterns(
     "(?:the best|is it (?:ok|okay|safe|normal|worth|better)|help)",
 )
 """What asks for something new, and not for something known."""
+_ABOUT_ONESELF = Patterns(
+    "(?:know|remember|recall|learn\\w+|tell me|told you)(?: \\w+)? "
+    "about (?:me|myself)(?: so far)?$",
+    "(?:who am i|describe me|what do you remember|what have i told you(?: so far)?)$",
+)
+_PROFILE = """What is my name? How old am I? Where do I live? What is my job? Where do I work?
+    What am I allergic to? What is my diet? What pets do I have?"""
+_ONLY_ENGLISH = QUESTION_WORDS | OWN | {"the", "you", "your"}
+_WHERE_ONE_IS = re.compile(r"\w where (?:i|we) (live|work) ")
 _FOR_A_LIVING = re.compile(
     r" what (?:do|does|did) (.+?) (?:do(?: for (?:a living|work))?|work as) $"
 )
@@ -64,7 +73,7 @@ def read(
     needs = [
         need.with_speakers(frozenset(filter(is_speaker, need.required)))
         for sentence in reversed(sentences)
-        for need in _needs_of_sentence(sentence[-1_000:], is_held)
+        for need in _needs_of_sentence(rewording.in_first_person(sentence[-1_000:]), is_held)
     ]
     distinct = [need for need in dict.fromkeys(needs) if need.required]
     lookups = [need for need in distinct if need.is_lookup]
@@ -74,10 +83,32 @@ def read(
     return (lookups + keywords + asides)[:_MOST_NEEDS]
 
 
+def asks_about_oneself(message: str) -> bool:
+    """Return whether a message is like "What do you know about me?", which names no topic."""
+    return bool(_ABOUT_ONESELF(patterns.normalize(rewording.in_first_person(message[-200:]))))
+
+
+def about_oneself(said: Iterable[Clause]) -> list[Need]:
+    """Return needs for the main facts about a person, and for the things that they call theirs."""
+    main = [
+        need
+        for question in _SENTENCE.split(_PROFILE)
+        for need in _needs_of_sentence(question, lambda _: True)
+    ]
+    things = (need for clause in said if clause.mood == "stated" for need in _asides(clause))
+    return main + [*dict.fromkeys(need for need in things if need.is_personal)][:_MOST_NEEDS]
+
+
 def _needs_of_sentence(sentence: str, is_held: Callable[[str], bool]) -> Iterator[Need]:
     wanted = query_terms.parse(sentence, is_held)
-    is_small_talk = not filler.strip_filler(patterns.normalize(sentence))
+    normalized = patterns.normalize(sentence)
+    is_small_talk = not filler.strip_filler(normalized)
     if wanted.phrase or (is_small_talk and not ALSO_NOUNS.intersection(wanted.words)):
+        return
+    if clauses.is_question(sentence) and _is_foreign(normalized.split()):
+        idle = frozenset().union(*map(vocabulary.terms_of, vocabulary.FOREIGN))
+        words = [word for word in wanted.words if word not in idle][:MOST_WORDS]
+        yield Need(tuple(frozenset({word}) for word in words), is_foreign=True)
         return
     parts = clauses.split(sentence)
     asked = [question for question in map(_as_question, parts) if question]
@@ -95,9 +126,20 @@ def _needs_of_sentence(sentence: str, is_held: Callable[[str], bool]) -> Iterato
             is_for_assistant=any(TO_ASSISTANT(part.words) for part in parts),
             moods=frozenset({"stated", "past"}),
         )
+    if place := _WHERE_ONE_IS.search(normalized):
+        yield from _needs_of_sentence(f"Where do I {place[1]}?", is_held)
     for part in parts:
         if not (lookups and _as_question(part)):
             yield from _asides(part)
+
+
+def _is_foreign(tokens: list[str]) -> bool:
+    """Return whether at most half of a sentence's words are English."""
+    if not _ONLY_ENGLISH.isdisjoint(tokens):
+        return False
+    words = [token for token in tokens if token.isalpha()]
+    english = [word for word in words if word in FUNCTION_WORDS or vocabulary.parts_of_speech(word)]
+    return 2 * sum(word not in vocabulary.FOREIGN for word in english) <= len(words)
 
 
 def _as_question(clause: Clause) -> Clause | None:

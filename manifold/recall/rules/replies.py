@@ -15,10 +15,17 @@ Reply = Literal["contribution", "remark", "guess", "echo"]
 _CLAIM = Patterns(
     f"^(?:\\S+ ){{0,4}}?you {ADVERBS}"
     "(?!can |could |should |might |may |must |will |would |need )\\w+",
-    f"your{gap(4)}(?:is|are|was|were|has|have)",
+    f"your(?! \\w+ (?:bet|option|choice|move|step) ){gap(4)}(?:is|are|was|were|has|have)",
     f"^(?:\\S+ ){{0,3}}?your{gap(2)}\\S+ \\w+s \\S+",
 )
 _ADDRESSES = Patterns("(?:you|your|recommend|suggest)")
+_PROPOSES = Patterns(
+    "(?:you can|could|should|might|would|will|must|need|try|recommend|suggest|bet|option|choice)"
+)
+_ASKS_TO_DESCRIBE = Patterns(
+    "(?:(?:tell|remind) me|describe|summari[sz]e|sum up|recap|list|state|show me|talk about"
+    "|give me (?:my|our|the)|what you know)"
+)
 _HOW_TO = Patterns("how (?:do|does) (?:i|we|you|one)", "(?:do|will) (?:i|we) need")
 _OF_SELF = Patterns("(?:i|we|my|our|mine|ours|remind me|remember)")
 _ASKS_TO_RECALL = Patterns(
@@ -33,15 +40,38 @@ def classify(answer: Answer, prompt: list[Sentence]) -> Reply:
     said = [clause for each in prompt for clause in each.clauses]
     asked = [clause for clause in said if _asks(clause)]
     claims = any(_CLAIM(clause.words) for clause in sentence.clauses)
-    if _repeats(sentence, prompt):
+    if _repeats(sentence, said):
         return "echo"
-    if need.is_personal and not need.is_for_assistant and not _is_for_the_user(answer):
-        return "guess"
     is_sum = any(_FIGURE.search(each.text) for each in prompt) and _FIGURE.search(sentence.text)
+    if not need.is_for_assistant:
+        if need.is_personal and not _is_for_the_user(answer):
+            return "guess"
+        asserts = claims or (need.is_personal and not _PROPOSES(answer.clause.words))
+        if asserts and not (is_sum or _was_asked_to_make(need, asked)):
+            return "guess"
     if not asked:
         return "guess" if claims and not is_sum else "remark"
     kinds = {_reply_to(clause, need, claims=claims, is_sum=bool(is_sum)) for clause in asked}
     return "guess" if "guess" in kinds else "contribution" if "contribution" in kinds else "remark"
+
+
+def rests_on(answer: Answer, results: str) -> bool:
+    """Return whether an answer claims nothing of the user but what the tools' results have."""
+    if not _CLAIM(answer.clause.words):
+        return True
+    pairs = zip(answer.clause.tokens, answer.tags, strict=True)
+    given = [token for token, tag in pairs if tag in values.VALUE_TAGS or tag in ("ADJ", "VERB")]
+    folded = results.lower()
+    return any(part in folded for token in given for part in token.split("."))
+
+
+def _was_asked_to_make(need: Need, asked: list[Clause]) -> bool:
+    """Return whether the topic is the new thing of a request such as "Make up a password"."""
+    return any(
+        terms & need.key_terms and clause.noun_phrase(place).determiner in ("a", "an")
+        for clause in asked
+        for place, terms in enumerate(clause.terms)
+    )
 
 
 def _is_for_the_user(answer: Answer) -> bool:
@@ -64,7 +94,11 @@ def _reply_to(asked: Clause, need: Need, *, claims: bool, is_sum: bool) -> Reply
     words = asked.words
     if _ASKS_TO_RECALL(words) and _OF_SELF(words):
         return "guess"
-    if asked.mood != "asked" or questions.ADVICE(words) or is_sum or " why " in words:
+    describes = _ASKS_TO_DESCRIBE(words)
+    if describes and claims and _OF_SELF(words) and not questions.ADVICE(words):
+        return "guess"
+    is_question = asked.mood == "asked" or (describes and not need.is_for_assistant)
+    if not is_question or questions.ADVICE(words) or is_sum or " why " in words:
         return "contribution"
     if _HOW_TO(words):
         return "guess" if claims else "contribution"
@@ -77,14 +111,18 @@ def _reply_to(asked: Clause, need: Need, *, claims: bool, is_sum: bool) -> Reply
     )
 
 
-def _repeats(sentence: Sentence, prompt: list[Sentence]) -> bool:
+def _repeats(sentence: Sentence, said: list[Clause]) -> bool:
     """Return whether a sentence gives back a value that the user stated, and none of its own."""
-    told = frozenset().union(*(each.terms for each in prompt))
+    told = frozenset().union(*(terms for each in said for terms in each.terms))
+    # The words of a request come back in any reply to it.
+    requested = frozenset().union(*(terms for each in said if _asks(each) for terms in each.terms))
     tags = [
-        (tag, bool(terms & told))
+        (tag, terms)
         for clause in sentence.clauses
         for tag, terms in zip(values.tags(clause, frozenset()), clause.terms, strict=True)
         if tag in values.VALUE_TAGS and not terms & vocabulary.FRAMING
     ]
-    own = [tag for tag, is_told in tags if not is_told]
-    return bool(tags) and 2 * len(own) < len(tags) and not values.EXACT_TAGS.intersection(own)
+    own = [tag for tag, terms in tags if not terms & told]
+    repeated = sum(bool(terms & (told - requested)) for _, terms in tags)
+    is_mostly_theirs = repeated > len(own) or not own
+    return bool(tags) and is_mostly_theirs and not values.EXACT_TAGS.intersection(own)

@@ -1,17 +1,19 @@
 """Decide whether a later statement replaces an earlier answer to the same question.
 
 A wrong yes hides a true fact, so it takes a word of change, or a second value where only one fits.
-Where in doubt, the later statement is only a rival: it ranks first, and both stand.
+Where in doubt, the later statement is only a rival: it ranks first, and both stand. One that
+gives no value of the same sort, as "I live in a small flat" after "I live in Porto", only adds.
 """
 
+import re
 from typing import Literal
 
-from manifold.propositions.patterns import DETERMINER, Patterns, gap
-from manifold.recall.rules import judging, values, vocabulary
+from manifold.propositions.patterns import DETERMINER, Patterns, gap, normalize
+from manifold.recall.rules import judging, rewording, values, vocabulary
 from manifold.recall.rules.answers import Answer, Sentence
 from manifold.recall.rules.clauses import Clause
 
-Relation = Literal["replaces", "rivals"]
+Relation = Literal["replaces", "rivals", "adds"]
 
 _OPEN_KINDS = frozenset({"identity", "description", "anything", "sort", "name"})
 """The kinds of value that say too little for two values to be alike by them."""
@@ -19,7 +21,8 @@ _OPEN_KINDS = frozenset({"identity", "description", "anything", "sort", "name"})
 _ADDS = Patterns("(?:also|too(?: ,)?$|as well|another|other|in addition|(?:a|my|our) second)")
 _CORRECTS = Patterns(
     "^(?:(?:oh|no|ah|sorry)(?: ,)? )*(?:actually|sorry|wait|oops|correction|typo|no ,"
-    "|scratch that)",
+    "|scratch that|hang on|hold on|whoops)",
+    "(?:typo|mis(?:read|spoke|typed|remembered|heard)|(?:i|that) (?:\\w+ ){1,2}wrong)",
     "(?:i meant?|make (?:that|it)|my (?:mistake|bad)|change of plans?"
     "|(?:that|it) should (?:be|say))",
 )
@@ -32,18 +35,36 @@ _DISPLACES = Patterns(
     "|fired|gave (?:out|up)|moved (?:away|out|on)"
     "|fell through|went (?:bust|on (?:leave|sabbatical)))",
 )
+_IS_GONE = Patterns(
+    "^OLD (?:has |was |got )?(?:\\w+ly )?(?:died|passed away|resigned|retired|fired|sold|stolen)"
+)
 _HAS = Patterns("(?:i|we) (?:\\w+ )?(?:have|own|am|are|use|drive) an?")
 _IS_A = Patterns("(?:is|are|am) (?:\\w+ly )?an?")
+_PLAIN_NOUN = Patterns("(?<!of )(?<!ADJ )NOUN(?! of )")
 _IS_LOCATED = Patterns("(?:is|are|am|be) (?:now )?(?:in|on|at|from|with)")
 
 
 def relation(new: Answer, old: Answer) -> Relation | None:
     """Say what `new`, which was said later, does to `old`. None means that both stand alike."""
-    if not _is_a_statement_on(new, old):
+    if frame := new.sentence.frame:
+        # A pasted "The meeting has moved to Friday" is news, though not from the speaker.
+        is_news = frame.kind == "borrowed" and new.is_whole and new.clause.tells_of_change
+        return "rivals" if is_news else None
+    if new.need.is_foreign or not _is_a_statement_on(new, old):
         return None
+    found = _between_statements(new, old)
+    # "The user" may be the speaker, or the user of the speaker's program.
+    is_sure = _says_the_user(new) == _says_the_user(old)
+    return "rivals" if found == "replaces" and not is_sure else found
+
+
+def _between_statements(new: Answer, old: Answer) -> Relation | None:
     before, after = _values(old), _values(new)
     if new.clause.tells_of_end and not old.clause.tells_of_end and (not after or after & before):
         return "replaces" if new.is_whole or after else None
+    is_vaguer = new.is_whole and _is_vaguer(new, old)
+    if is_vaguer and not new.tells_of_change and not _displaces(new.sentence, before):
+        return "adds"
     if after <= before and new.clause.is_negated == old.clause.is_negated:
         return None
     if _displaces(new.sentence, before):
@@ -59,7 +80,7 @@ def relation(new: Answer, old: Answer) -> Relation | None:
         is_sure = new.tells_of_change and 2 * len(new.held) >= len(new.need.required)
         return "replaces" if is_sure else "rivals"
     if _tells_of_a_change_to(new, old) or (_states_anew(new, old) and not before <= after):
-        return "replaces"
+        return "rivals" if is_vaguer else "replaces"
     return "rivals" if _may_update(new) else None
 
 
@@ -71,7 +92,14 @@ def follow_up(sentence: Sentence, old: Answer, *, comes_next: bool) -> Answer | 
     """
     stated = [each for each in sentence.clauses if each.mood == "stated" or _CORRECTS(each.words)]
     changes = any(clause.tells_of_change for clause in stated)
+    if not stated or sentence.frame or old.need.is_foreign:
+        return None
     corrects = any(_CORRECTS(clause.words) for clause in stated)
+    if sentence.points_back or not stated[0].has_verb:  # "Sorry, typo. It's 14D."
+        before = re.split("[.!?] ", sentence.preface.strip())[-2:]
+        corrects |= comes_next and any(_CORRECTS(normalize(each)) for each in before)
+    if names_in(old) & sentence.terms and _IS_GONE(_marked(stated[0], names_in(old))):
+        return Answer(old.need, sentence, stated[0], old.held, [old.sentence], False)
     displaces = _displaces(sentence, _values(old))
     if not (changes or corrects or (displaces and len(stated) > 1)) or "former" in old.need.moods:
         return None
@@ -81,8 +109,13 @@ def follow_up(sentence: Sentence, old: Answer, *, comes_next: bool) -> Answer | 
     for clause in reversed(stated):
         new = Answer(old.need, sentence, clause, old.held, [] if refers else [old.sentence], False)
         subject = {new.tags[place] for place in clause.subject if clause.has_verb}
-        is_on_topic = refers or not subject & {"NOUN", "PERSON", "JOB"}
-        if is_on_topic and _values(new) - _values(old) and _have_like_tags(new, old):
+        # "Actually, I have 3 kids" corrects no seat number.
+        counts_another = "i" in subject and _units(new) - old.sentence.terms and not _units(old)
+        is_on_topic = refers or not (subject & {"NOUN", "PERSON", "JOB"} or counts_another)
+        is_a_value = (displaces or corrects or not _is_vaguer(new, old)) and _have_like_tags(
+            new, old
+        )
+        if is_on_topic and is_a_value and _values(new) - _values(old):
             return new
     return None
 
@@ -94,8 +127,9 @@ def anchors(answer: Answer) -> frozenset[str]:
 
 def _units(answer: Answer) -> frozenset[str]:
     """Return the terms of what its numbers count, such as "kg"."""
+    counted = {("NUM", "NOUN"), ("NUM", "PERSON")}
     pairs = zip(answer.tags, answer.tags[1:], answer.clause.terms[1:], strict=False)
-    return frozenset().union(*(terms for one, two, terms in pairs if (one, two) == ("NUM", "NOUN")))
+    return frozenset().union(*(terms for one, two, terms in pairs if (one, two) in counted))
 
 
 def names_in(answer: Answer) -> frozenset[str]:
@@ -116,6 +150,10 @@ def _is_a_statement_on(new: Answer, old: Answer) -> bool:
     if new.is_indefinite and not (new.tells_of_change or _is_had(new)):
         return False
     return not (_ADDS(new.clause.words) or new.qualifiers - old.sentence.terms)
+
+
+def _says_the_user(answer: Answer) -> bool:
+    return rewording.in_first_person(answer.sentence.text) != answer.sentence.text
 
 
 def _is_had(answer: Answer) -> bool:
@@ -145,7 +183,7 @@ def _is_shorthand(new: Answer, old: Answer) -> bool:
     telling = {"VERB"} if new.tells_of_change else {"VERB", "NOUN"}
     if " NUM UNIT " in new.tagged and not new.tells_of_change:
         telling.add("UNIT")  # "My shoes are 3 years old" gives no shoe size.
-    own = _terms_tagged(new, frozenset(telling))
+    own = _terms_tagged(new, frozenset(telling), clause.subject.start)
     foreign = {term.removeprefix("re") for term in own - old.sentence.terms} - old.sentence.terms
     return not foreign - vocabulary.LIGHT_VERBS and new.clause.has_verb
 
@@ -163,12 +201,15 @@ def _restates(clause: Clause, old: Answer) -> bool:
 
 def _displaces(sentence: Sentence, old_values: frozenset[str]) -> bool:
     """Return whether a sentence names the old value as given up."""
-    for clause in sentence.clauses if old_values & sentence.terms else ():
-        pairs = zip(clause.tokens, clause.terms, strict=True)
-        marked = " ".join("OLD" if terms & old_values else token for token, terms in pairs)
-        if clause.mood == "stated" and _DISPLACES(f" {marked} "):
-            return True
-    return False
+    return bool(old_values & sentence.terms) and any(
+        clause.mood == "stated" and _DISPLACES(_marked(clause, old_values))
+        for clause in sentence.clauses
+    )
+
+
+def _marked(clause: Clause, old_values: frozenset[str]) -> str:
+    pairs = zip(clause.tokens, clause.terms, strict=True)
+    return f" {' '.join('OLD' if terms & old_values else token for token, terms in pairs)} "
 
 
 # Can only one of them be true?
@@ -193,14 +234,48 @@ def _states_anew(new: Answer, old: Answer) -> bool:
         or old.qualifiers - new.qualifiers
     ):
         return False
-    # "My car is a hatchback" adds to "My car is a Kia".
-    if old.has_exact_value and not new.has_exact_value and _IS_A(new.clause.words):
+    if not _is_of_the_same_sort(new, old):
         return False
     if _predicate(new) == "have":
         return "NUM" in new.tags and "NUM" in old.tags
     if _predicate(new) == _predicate(old):
         return new.has_exact_value or bool(new.need.wants)
     return new.defines and new.has_exact_value and bool(new.need.wants)
+
+
+def _is_of_the_same_sort(new: Answer, old: Answer) -> bool:
+    """Return whether two values could stand in each other's place."""
+    if not (new.has_exact_value or old.has_exact_value):
+        return "NOUN" in new.tags and _lead(new) == _lead(old)
+    # One can live "on Elm Street" and "in Porto" at once.
+    is_elsewhere = "place" in new.need.wants and _lead(new)[:1] != _lead(old)[:1]
+    return not is_elsewhere and bool(values.EXACT_TAGS.intersection(new.tags, old.tags))
+
+
+def _is_vaguer(new: Answer, old: Answer) -> bool:
+    """Return whether it only describes, where the old answer gave a name or a number."""
+    if new.has_exact_value or {"NAME", "NUM"}.isdisjoint(old.tags) or not new.need.wants:
+        return False
+    # "My drink is tea" does rival "My drink is Coke", unlike "My car is a hatchback".
+    lead = _lead(new)
+    if lead == ["in", "a"] or _IS_A(new.clause.words):
+        return True
+    is_in_its_place = lead[:1] == _lead(old)[:1] and _PLAIN_NOUN(f" {' '.join(new.tags)} ")
+    return not ("the" in lead or is_in_its_place)
+
+
+def _lead(answer: Answer) -> list[str]:
+    """Return the preposition and the article that stand before an answer's value."""
+    wanted = values.EXACT_TAGS if answer.has_exact_value else values.VALUE_TAGS
+    lead: list[str] = []
+    for tag in answer.tags[answer.clause.verb :]:
+        if tag in wanted:
+            break
+        if tag in vocabulary.PREPOSITIONS:
+            lead = [tag]
+        elif tag in ("a", "an", "the"):
+            lead.append(tag.removesuffix("n"))
+    return lead
 
 
 def _may_update(new: Answer) -> bool:
@@ -253,8 +328,8 @@ def _values(answer: Answer) -> frozenset[str]:
     return next(filter(None, found), frozenset())
 
 
-def _terms_tagged(answer: Answer, tags: frozenset[str]) -> frozenset[str]:
-    pairs = zip(answer.tags, answer.clause.terms, strict=True)
+def _terms_tagged(answer: Answer, tags: frozenset[str], start: int = 0) -> frozenset[str]:
+    pairs = zip(answer.tags[start:], answer.clause.terms[start:], strict=True)
     return frozenset().union(*(terms for tag, terms in pairs if tag in tags))
 
 

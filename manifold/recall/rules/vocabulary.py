@@ -3,7 +3,7 @@
 import functools
 import re
 
-from manifold.propositions import patterns, terms
+from manifold.propositions import patterns, tables, terms
 
 
 def _words(listed: str) -> frozenset[str]:
@@ -43,6 +43,15 @@ ADVERBS = _words(
     imo lol tbh"""
 )
 
+FOREIGN = _words(
+    """al como cómo cual cuál cuando cuándo cuánto de del donde dónde el en es está la las los mi
+    mis que qué quien quién se un una y das dem den der die ein eine habe ich ist mein meine meinem
+    meinen meiner sind und wann welche welcher welches wer wie wo ce combien comment des du est et
+    je le les ma mes mon où quand quel quelle qui quoi che chi di dove il mia mio qual quale si è da
+    e meu minha o onde é het hoe ik mijn waar wanneer wat"""
+)
+"""The commonest function words of some other languages."""
+
 # What a question may say, and its answer leave out.
 
 LIGHT_VERBS = _terms(
@@ -58,9 +67,13 @@ ONESELF = _terms("team company family house home household firm")
 """What a speaker owns things through: "our company's deadline" is our deadline."""
 SAYING = _terms(
     """say tell recommend suggest advise propose mention give come make pick choose write draft
-    calculate work figure estimate reckon think recommendation suggestion advice earlier idea"""
+    calculate work figure estimate reckon think recommendation suggestion advice earlier idea
+    find spot diagnose wrong"""
 )
 """How a question refers to what the assistant did."""
+
+ACTIVITIES = _terms("hobby job goal plan task project role passion pastime chore priority")
+"""What a thing that one does can be, as in "My hobby is knitting"."""
 
 # Values.
 
@@ -82,6 +95,7 @@ TIME_UNITS = _terms(
 )
 COLOURS = _words(
     """amber aqua auburn azure beige black blond blonde blue bronze brown burgundy charcoal coral
+    copper chestnut brunette platinum cobalt fuchsia
     cream crimson cyan emerald ginger gold golden gray green grey hazel indigo ivory khaki lavender
     lilac lime magenta maroon mauve mint mustard navy ochre olive orange peach pink plum purple red
     rust sage scarlet silver tan taupe teal terracotta turquoise violet white yellow"""
@@ -93,6 +107,7 @@ VERDICTS = _words(
 """Nouns that say how a thing is, and not what it is."""
 _OCCUPATIONS = """
     accountant actor analyst architect artist baker barista builder carpenter cashier chef chemist
+    barber hairdresser optician florist
     consultant dentist designer developer doctor electrician engineer farmer firefighter journalist
     lawyer lecturer librarian mechanic midwife musician nurse paramedic pharmacist photographer
     physiotherapist pilot plumber professor programmer researcher scientist solicitor surgeon
@@ -110,12 +125,14 @@ _PERSON = re.compile(
 ATTRIBUTES = {
     term: kind
     for kind, listed in {
-        "naming": "name named called",
+        "naming": "name named called title",
+        "supplier": "provider supplier carrier vendor service",
         "colour": "colour color shade",
         "identifier": "number address version",
         "sort": "brand breed flavor flavour make model species variety",
         "job": "job occupation profession career",
         "age": "age",
+        "count": "dose dosage",
         "day": "date day month year",
         "hour": "time",
         "place": "city country town village place location",
@@ -132,7 +149,10 @@ _RELATED = """
     work employer: job employed hired joined
     old age: turned aged
     name called: renamed
-    born birthday birth
+    born birthday birth bday dob
+    birthday: turns
+    car: drive
+    meat: vegan vegetarian
     allergy allergic
     start begin
     end finish expire
@@ -146,7 +166,7 @@ _RELATED = """
     address: moved
     rent: lease
     feed fed
-    eat: feed fed
+    eat: feed fed vegan vegetarian
     tall height
     study: degree major
     marry wedding
@@ -168,7 +188,13 @@ _RELATED = """
     film movie
     database db
     repo repository
-    password passphrase passcode
+    password passphrase passcode pw pwd
+    reference ref
+    appointment appt
+    address addr
+    medication medicine meds
+    postcode zip
+    television tv
     deadline due
     dose dosage
     colour color
@@ -199,6 +225,9 @@ MEMBERS = {
 }
 """The usual members of a few classes. "I play the cello" needs no word for "instrument"."""
 
+MAKES = _terms("iphone macbook")
+"""Words that stand for a thing, and also say which one it is."""
+
 MANY_VALUED = _terms(
     """like love enjoy hate dislike own know speak play allergic visit want need read watch collect
     learn meet see buy try avoid friend hobby"""
@@ -223,9 +252,4 @@ def is_person(word: str) -> bool:
 def parts_of_speech(word: str) -> frozenset[str]:
     """Return which of "noun", "verb", "adj" and "adv" a word can be. A name is mostly none."""
     forms = {word, terms.lemma(word), word.removesuffix("s"), word.rpartition("-")[2]}
-    return frozenset(part for part, known in _dictionary().items() if forms & known)
-
-
-@functools.cache
-def _dictionary() -> dict[str, frozenset[str]]:
-    return {part: frozenset(words) for part, words in terms.lookup_table("lemma_index").items()}
+    return frozenset(part for part, known in tables.dictionary().items() if forms & known)
