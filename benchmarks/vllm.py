@@ -49,7 +49,9 @@ def _round(server: httpx.Client, is_mounted: bool, seed: tuple[int, int]) -> tup
     bodies = [_body(prompt, is_mounted) for prompt in prompts]
 
     def ask(body: dict[str, Any]) -> Any:
-        return server.post("/v1/completions", json=body).raise_for_status().json()
+        # A server that wakes up may close an idle connection just as it is used again.
+        response = server.post("/v1/completions", json=body, headers={"Connection": "close"})
+        return response.raise_for_status().json()
 
     with _running(server.pid), ThreadPoolExecutor(_AT_ONCE) as pool:
         before = _cpu_seconds(server.pid)
