@@ -7,8 +7,8 @@ erasing a statement, or leaving its branch, brings the older one back.
 from collections.abc import Collection
 
 from manifold.propositions import stored
-from manifold.recall.candidates import Reader
 from manifold.recall.need_search import Memory, NeedSearch, Options
+from manifold.recall.reader import Reader
 from manifold.recall.rules import questions
 from manifold.recall.visibility import View, Views
 from manifold.schemas.scopes import Viewer

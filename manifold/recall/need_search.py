@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 import numpy as np
 
 from manifold.recall import candidates
-from manifold.recall.candidates import Candidates, Passage, Reader
+from manifold.recall.candidates import Candidates, Passage
 from manifold.recall.layout import Role
+from manifold.recall.reader import Reader
 from manifold.recall.rules import judging, replies, supersession
 from manifold.recall.rules.answers import Answer, Sentence
 from manifold.recall.rules.needs import Need

@@ -51,7 +51,7 @@ _NO_CONTENT = vocabulary.ADVERBS | {"'s"}
 _BEFORE_A_VERB = AUXILIARIES | SUBJECTS | {"to", "and"}
 _GOES_ON = frozenset("want wants hope hopes wish keep keeps".split())
 _IDIOM = re.compile(
-    "moment|minute|end|fact|general|future|case|reality|truth|short|reflection|last"
+    "moment|minute|end|fact|general|future|case|reality|truth|short|reflection|last|now|record"
 )
 _NEGATED = Patterns("(?:not|never)")
 
@@ -133,7 +133,7 @@ class Clause:
     @cached_property
     def setting(self) -> list[str]:
         """The words that say where it holds, as in "In the play my name is Hamlet"."""
-        is_set = self.at(0) in ("in", "at", "on") or self.tokens[:2] == ["as", "a"]
+        is_set = self.at(0) in ("in", "at", "on", "for") or self.tokens[:2] == ["as", "a"]
         places = range(self.subject.start if is_set and self.has_verb else 0)
         return [
             self.tokens[p]

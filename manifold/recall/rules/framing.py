@@ -28,8 +28,10 @@ class Frame(NamedTuple):
     introduction: Span | None = None
 
 
-CUES = frozenset().union(*map(vocabulary.terms_of, "role roleplay kidding joking jk lied".split()))
-"""A turn that has none of these terms starts no frame in another."""
+PLAY_CUES = vocabulary.terms_in("role roleplay")
+"""A turn that begins a role-play has one of these terms."""
+JOKE_CUES = vocabulary.terms_in("kidding joking jk lied")
+"""And one that takes back the turn before has one of these."""
 
 
 def _pattern(source: str) -> re.Pattern[str]:
@@ -86,6 +88,9 @@ _INTRODUCES = _pattern(
     r"|(?:^|(?<=\n))(?:from: .*\n(?=(?:to|sent|date|subject): )|dear .{1,40}\n)|forwarded message)"
     r"(?=\s*\S+\s+\S+\s+\S)"
 )
+_MAY_HOLD_A_TEXT = _pattern(
+    r"[:\n]|forwarded|(?:this|these|following|below|above)\b[^.?!]{0,100}[.?!] "
+)
 _FOLLOWS = _pattern(rf"\n{_OPENS}{_POINTS}{_TASK}{_REST}[.?!]?\s*\Z")
 _CORRESPONDENCE = _pattern(r"mail|message|letter|sms|\bfrom:|'s|(?<!i )(?:wrote|sent)|reply|post")
 _REVISES = _pattern(r"proofread|re(?:write|phrase|word)|polish|improve|shorten|fix|correct|edit")
@@ -113,12 +118,12 @@ def frames(text: str, earlier: Sequence[str] = (), following: str = "") -> Itera
 
 
 def _texts(text: str) -> Iterator[Frame]:
-    if found := _INTRODUCES.search(text):
+    if _MAY_HOLD_A_TEXT.search(text) and (found := _INTRODUCES.search(text)):
         start = _sentence_start(text, found.end() - len(found[0].lstrip()))
         quoted = _QUOTATION.match(text, len(text) - len(text[found.end() :].lstrip()))
         end = quoted.end() if quoted and quoted[0][0] != ">" else len(text)
         yield Frame(_whose(text[start : found.end()]), (start, end), (start, found.end()))
-    elif found := _FOLLOWS.search(text):
+    elif "\n" in text and (found := _FOLLOWS.search(text)):
         yield Frame(_whose(found[0]), (0, found.start()), (found.start() + 1, found.end()))
     for found in _QUOTATION.finditer(text):
         yield Frame("borrowed", (found.start() + 1, found.end()))

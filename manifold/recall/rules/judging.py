@@ -59,9 +59,10 @@ def judge(
         as_update: Judge only a sentence with too few of the words to answer by itself, which may
             still update one that does. Otherwise, judge only one with enough.
     """
-    own = need.held_in(sentence.terms).union(similar)
-    if not (own or sentence.question or sentence.previous or sentence.own_question):
+    may_borrow = sentence.question or sentence.previous or sentence.own_question
+    if not (similar or may_borrow) and need.terms.isdisjoint(sentence.terms):
         return None
+    own = need.held_in(sentence.terms).union(similar)
     context = _context(need, sentence, own)
     held = own.union(*(need.held_in(each.terms) for each in context))
     if not held & (need.required | need.category):

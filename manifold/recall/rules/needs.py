@@ -55,7 +55,9 @@ class Need:
     @cached_property
     def words(self) -> dict[str, frozenset[str]]:
         """Each word that counts, with the terms that stand for it."""
-        return {word: vocabulary.related(word) for word in sorted(self.required | self.optional)}
+        own = self.required | self.optional
+        # In "What car do I drive?", "drive" cannot stand for "car" as well.
+        return {word: vocabulary.related(word) - (own - {word}) for word in sorted(own)}
 
     @cached_property
     def terms(self) -> frozenset[str]:

@@ -106,7 +106,7 @@ def _needs_of_sentence(sentence: str, is_held: Callable[[str], bool]) -> Iterato
     if wanted.phrase or (is_small_talk and not ALSO_NOUNS.intersection(wanted.words)):
         return
     if clauses.is_question(sentence) and _is_foreign(normalized.split()):
-        idle = frozenset().union(*map(vocabulary.terms_of, vocabulary.FOREIGN))
+        idle = vocabulary.terms_in(" ".join(vocabulary.FOREIGN))
         words = [word for word in wanted.words if word not in idle][:MOST_WORDS]
         yield Need(tuple(frozenset({word}) for word in words), is_foreign=True)
         return

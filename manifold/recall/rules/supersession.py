@@ -22,7 +22,7 @@ _ADDS = Patterns("(?:also|too(?: ,)?$|as well|another|other|in addition|(?:a|my|
 _CORRECTS = Patterns(
     "^(?:(?:oh|no|ah|sorry)(?: ,)? )*(?:actually|sorry|wait|oops|correction|typo|no ,"
     "|scratch that|hang on|hold on|whoops)",
-    "(?:typo|mis(?:read|spoke|typed|remembered|heard)|(?:i|that) (?:\\w+ ){1,2}wrong)",
+    "(?:(?<!is a )typo|mis(?:read|spoke|typed|remembered|heard)|(?:i|that) (?:\\w+ ){1,2}wrong)",
     "(?:i meant?|make (?:that|it)|my (?:mistake|bad)|change of plans?"
     "|(?:that|it) should (?:be|say))",
 )
@@ -245,8 +245,11 @@ def _states_anew(new: Answer, old: Answer) -> bool:
 
 def _is_of_the_same_sort(new: Answer, old: Answer) -> bool:
     """Return whether two values could stand in each other's place."""
-    if not (new.has_exact_value or old.has_exact_value):
-        return "NOUN" in new.tags and _lead(new) == _lead(old)
+    if not new.has_exact_value:
+        is_loose_place = old.has_exact_value and "place" in new.need.wants
+        return "NOUN" in new.tags and _lead(new) == _lead(old) and not is_loose_place
+    if not old.has_exact_value:
+        return _lead(new) == _lead(old)
     # One can live "on Elm Street" and "in Porto" at once.
     is_elsewhere = "place" in new.need.wants and _lead(new)[:1] != _lead(old)[:1]
     return not is_elsewhere and bool(values.EXACT_TAGS.intersection(new.tags, old.tags))
@@ -270,12 +273,12 @@ def _lead(answer: Answer) -> list[str]:
     lead: list[str] = []
     for tag in answer.tags[answer.clause.verb :]:
         if tag in wanted:
-            break
+            return lead
         if tag in vocabulary.PREPOSITIONS:
             lead = [tag]
         elif tag in ("a", "an", "the"):
             lead.append(tag.removesuffix("n"))
-    return lead
+    return []
 
 
 def _may_update(new: Answer) -> bool:

@@ -13,7 +13,7 @@ def _words(listed: str) -> frozenset[str]:
 terms_of = terms.of_word
 
 
-def _terms(listed: str) -> frozenset[str]:
+def terms_in(listed: str) -> frozenset[str]:
     return frozenset().union(*map(terms_of, listed.split()))
 
 
@@ -54,25 +54,25 @@ FOREIGN = _words(
 
 # What a question may say, and its answer leave out.
 
-LIGHT_VERBS = _terms(
+LIGHT_VERBS = terms_in(
     "use own go get take keep put come make turn need plan decide agree choose cause due"
 )
-FRAMING = _terms(
+FRAMING = terms_in(
     """actual actually anyway approximately current currently daily exact exactly full latest main
     monthly new normal normally nowadays present regular roughly today usual usually weekly yearly
     annual kind sort type thing right recent recently remember remind know tell say mention like
     old previous former original originally total balance amount"""
 )
-ONESELF = _terms("team company family house home household firm")
+ONESELF = terms_in("team company family house home household firm")
 """What a speaker owns things through: "our company's deadline" is our deadline."""
-SAYING = _terms(
+SAYING = terms_in(
     """say tell recommend suggest advise propose mention give come make pick choose write draft
     calculate work figure estimate reckon think recommendation suggestion advice earlier idea
     find spot diagnose wrong"""
 )
 """How a question refers to what the assistant did."""
 
-ACTIVITIES = _terms("hobby job goal plan task project role passion pastime chore priority")
+ACTIVITIES = terms_in("hobby job goal plan task project role passion pastime chore priority")
 """What a thing that one does can be, as in "My hobby is knitting"."""
 
 # Values.
@@ -83,14 +83,14 @@ NUMBERS = _words(
     hundred thousand million dozen half once twice twins first second third fourth fifth sixth
     seventh eighth ninth tenth"""
 )
-DAYS = _terms(
+DAYS = terms_in(
     """monday tuesday wednesday thursday friday saturday sunday mon tue tues wed thu thurs fri
     january february march april june july august september october november december jan feb apr
     jun jul aug sep sept oct nov dec spring summer autumn winter christmas easter halloween
     tomorrow yesterday weekend weekday"""
 )
-HOURS = _terms("morning afternoon evening night tonight noon midday midnight lunchtime dawn dusk")
-TIME_UNITS = _terms(
+HOURS = terms_in("morning afternoon evening night tonight noon midday midnight lunchtime dawn dusk")
+TIME_UNITS = terms_in(
     "sec minute min hour hr day week fortnight month quarter year decade term semester"
 )
 COLOURS = _words(
@@ -113,7 +113,7 @@ _OCCUPATIONS = """
     physiotherapist pilot plumber professor programmer researcher scientist solicitor surgeon
     teacher technician therapist translator vet waiter waitress writer
 """
-OCCUPATIONS = _terms(_OCCUPATIONS)
+OCCUPATIONS = terms_in(_OCCUPATIONS)
 _PERSON = re.compile(
     f"{patterns.PERSON}|"
     + patterns.any_of(
@@ -137,7 +137,7 @@ ATTRIBUTES = {
         "hour": "time",
         "place": "city country town village place location",
     }.items()
-    for term in _terms(listed)
+    for term in terms_in(listed)
 }
 """Nouns that an answer need not repeat, since its value shows them: "My tent is olive"."""
 
@@ -206,11 +206,11 @@ _RELATED = """
 """
 _DOER = re.compile(r"([a-z]{6,}?)(?:[eo]r|(?<=t)t)")
 _GROUPS = [
-    (_terms(alike), _terms(suggesting))
+    (terms_in(alike), terms_in(suggesting))
     for alike, _, suggesting in (line.partition(":") for line in _RELATED.strip().splitlines())
 ]
 MEMBERS = {
-    term: _terms(members)
+    term: terms_in(members)
     for names, members in {
         "job occupation profession career": _OCCUPATIONS,
         "pet": "dog puppy cat kitten rabbit hamster parrot tortoise ferret goldfish lizard snake",
@@ -221,14 +221,14 @@ MEMBERS = {
             baseball netball volleyball padel""",
         "diet": "vegan vegetarian pescatarian keto",
     }.items()
-    for term in _terms(names)
+    for term in terms_in(names)
 }
 """The usual members of a few classes. "I play the cello" needs no word for "instrument"."""
 
-MAKES = _terms("iphone macbook")
+MAKES = terms_in("iphone macbook")
 """Words that stand for a thing, and also say which one it is."""
 
-MANY_VALUED = _terms(
+MANY_VALUED = terms_in(
     """like love enjoy hate dislike own know speak play allergic visit want need read watch collect
     learn meet see buy try avoid friend hobby"""
 )
