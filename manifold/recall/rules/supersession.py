@@ -274,7 +274,9 @@ def _lead(answer: Answer) -> list[str]:
     for tag in answer.tags[answer.clause.verb :]:
         if tag in wanted:
             return lead
-        if tag in vocabulary.PREPOSITIONS:
+        if tag in vocabulary.BE:
+            lead = []
+        elif tag in vocabulary.PREPOSITIONS:
             lead = [tag]
         elif tag in ("a", "an", "the"):
             lead.append(tag.removesuffix("n"))
