@@ -684,8 +684,8 @@ class BaseStore:
             within: Keep to this State and its recorded ancestors.
             k: How many offers to return.
             scope: The caller's scope. Without one, only what has no scope is seen.
-            stateless: Also offer turns that have no State, with `state` None. By default, it is on
-                only if `scope` is given.
+            stateless: Also offer turns that have no State, with `state` None. By default, those
+                that `remember` stored are offered, and with a `scope` all are.
             ref: Ask for States near this one, by cosine. It is not offered itself.
             vector: Ask for States near this vector, by cosine.
             layer: The layer that the caller mounts at. By default, text gets each turn's deepest
