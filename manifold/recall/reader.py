@@ -163,17 +163,17 @@ class Reader:
 
     def _earlier_texts(self, key: int) -> list[str]:
         """Return a speaker's last few turns before this one, if any may begin a role-play."""
-        if not self._playful:
-            return []
         before = [key]
         for _ in range(_ROLE_PLAY_TURNS):
             before.append(int(self._view.layout.before[before[-1]]))
+        if not self._playful[before].any():
+            return []
         own = [each for each in before[:0:-1] if self._is_by(key, each)]
-        return [] if self._playful.isdisjoint(own) else self._texts(own)
+        return self._texts(own) if self._playful[own].any() else []
 
     def _following_text(self, key: int) -> str:
         """Return a speaker's next turn after this one, if it may take a joke back."""
-        if key not in self._before_joking:
+        if not self._before_joking[key]:
             return ""
         reply = next_spoken(self._view, np.array([key]))
         following = [int(reply[0]), int(next_spoken(self._view, reply)[0])]
@@ -181,17 +181,20 @@ class Reader:
         return self._texts([later])[0] if later else ""
 
     @cached_property
-    def _playful(self) -> set[int]:
+    def _playful(self) -> Array:
+        """The mask of the turns that may begin a role-play."""
         cues = [*framing.PLAY_CUES, *map(terms.asked, framing.PLAY_CUES)]
-        return set(self._view.turns_with(cues).tolist())
+        found = np.zeros_like(self._view.visible)
+        found[self._view.turns_with(cues)] = True
+        return found
 
     @cached_property
-    def _before_joking(self) -> set[int]:
-        """The turns that stand up to three before one that may take a joke back."""
-        turns, found = self._view.turns_with(framing.JOKE_CUES), set()
+    def _before_joking(self) -> Array:
+        """The mask of the turns that stand up to three before one that may take a joke back."""
+        turns, found = self._view.turns_with(framing.JOKE_CUES), np.zeros_like(self._view.visible)
         for _ in range(3):
             turns = self._view.layout.before[turns]
-            found.update(turns.tolist())
+            found[turns] = True
         return found
 
     def _is_by(self, one: int, other: int) -> bool:
