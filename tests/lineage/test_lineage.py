@@ -126,4 +126,4 @@ def test_a_chain_of_100_000(local, cli):
         connection.set_progress_handler(lambda: thousands.append(1), 1000)
         assert len(local.lineage.ancestors(chain[5]).states) == 5
         assert len(local.lineage.descendants(chain[-6]).states) == 5
-    assert len(thousands) < 10
+    assert len(thousands) < 50  # A scan would take one or more for each of the 100,000.

@@ -130,7 +130,7 @@ def test_gaps_sinks_and_unknown_ancestry_are_shown(site, tab):
     assert left < middle < right
     expect(tab.section("Lineage")).to_contain_text("Its parent ffffffff has not arrived")
     expect(tab.section("Norms by position")).to_contain_text(
-        "over ten times the median: this trace has 1."
+        "that search leaves out: this trace has 1."
     )
     expect(tab.section("Neighbours")).to_contain_text("A trace is scored by the mean of its rows")
     tab.open(f"state/{fresh_state(site, 1).id}")

@@ -55,7 +55,7 @@ async function answer(state, { metric, k }) {
     note(
       `The nearest of ${counted(pool, "State")}. `,
       [state, ...neighbors.map((hit) => hit.state)].some(({ rows }) => rows > 1) &&
-        "A trace is scored by the mean of its rows. ",
+        "A trace is scored by the mean of its rows, without its attention sinks. ",
       hasPercentiles
         ? [
             `Percentiles are among the scores of ${count(background.pairs)} pairs in this space`,
