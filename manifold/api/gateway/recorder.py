@@ -298,7 +298,6 @@ def main(root: Path, captures: Path | None = None) -> None:
     # These signals are meant for the gateway, which closes our input once it has spooled all.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)
-    os.nice(10)
     logging.basicConfig(format="%(message)s")
     _load_extractor()
     recorder, heard, last_error = Recorder(Storage(root, create=False), captures), WAKE, ""
