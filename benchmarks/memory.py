@@ -124,21 +124,22 @@ def _summarise(asked: Sequence[Fact], replies: dict[str, list[str]], report: Rep
         arm: np.array([fact.is_answered_by(text) for fact, text in zip(asked, own, strict=True)])
         for arm, own in replies.items()
     }
-    # One resampling of the facts serves every arm, so that the ratios' intervals are paired.
-    draws = np.random.default_rng(0).integers(len(asked), size=(_RESAMPLES, len(asked)))
-    resampled = {arm: own[draws].mean(axis=1) for arm, own in right.items()}
     for arm, own in right.items():
         parts = [f"{own[kinds == k].sum()} of {(kinds == k).sum()} {k}" for k in _ASKING_TOKENS]
-        report.note(arm, f"{own.sum()} right, {_interval(resampled[arm])}: {', '.join(parts)}")
+        low, high = _wilson_interval(own.sum(), len(own))
+        report.note(arm, f"{own.sum()} right ({low:.0%} to {high:.0%}): {', '.join(parts)}")
     report.at_least("pasted text is right", 100 * right["pasted"].mean(), 40, "%")
+    draws = np.random.default_rng(0).integers(len(asked), size=(_RESAMPLES, len(asked)))
     for baseline in ("pasted", "text"):
-        what = f"state against {baseline}, {_interval(resampled['state'] / resampled[baseline])}"
+        ratios = right["state"][draws].sum(axis=1) / right[baseline][draws].sum(axis=1)
+        low, high = np.percentile(ratios, [2.5, 97.5])
+        what = f"state against {baseline} ({low:.0%} to {high:.0%})"
         report.at_least(what, 100 * right["state"].sum() / right[baseline].sum(), 90, "%")
 
 
-def _interval(shares: np.ndarray) -> str:
-    low, high = np.percentile(100 * shares, [2.5, 97.5])
-    return f"95% interval {low:.0f} to {high:.0f}%"
+def _wilson_interval(right: int, total: int, z: float = 1.96) -> tuple[float, float]:
+    centre, spread = right + z**2 / 2, z * np.sqrt(right * (total - right) / total + z**2 / 4)
+    return max(centre - spread, 0) / (total + z**2), (centre + spread) / (total + z**2)
 
 
 if __name__ == "__main__":
