@@ -35,6 +35,7 @@ def record(
     """
     report = IngestReport()
     with storage.write():
+        last_turn = storage.text_index.state().last_turn
         expanded = [resuming.expand(storage, each) for each in recording.exchanges]
         left_out = {each.id: _bar_erased_words(storage, each) for each, _ in expanded}
         pipeline.ingest(storage, deposits, IngestOptions(as_model=recording.as_model), report)
@@ -55,7 +56,9 @@ def record(
         ]
         for exchange in recording.exchanges:
             _store_recalled(storage, exchange)
-        edge_sync.resolve_branches(storage)
+        # An older branch can come to mean a State here only if these exchanges have States.
+        has_states = any(storage.turns.captured_states(e.request_id) for e in recording.exchanges)
+        edge_sync.resolve_branches(storage, 0 if has_states else last_turn)
         edge_sync.relink_replies(storage, turns)
         aliases.apply_waiting(storage, report)
         recorded = Recorded(
