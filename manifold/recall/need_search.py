@@ -3,14 +3,15 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import islice
 
 import numpy as np
 
-from manifold.recall import candidates
+from manifold.recall import candidates, entailment
 from manifold.recall.candidates import Candidates, Passage
 from manifold.recall.layout import Role
 from manifold.recall.reader import Reader
-from manifold.recall.rules import judging, replies, supersession
+from manifold.recall.rules import judging, replies, substitution, supersession
 from manifold.recall.rules.answers import Answer, Sentence
 from manifold.recall.rules.needs import Need
 from manifold.recall.semantic import Meaning
@@ -35,6 +36,11 @@ _SIMILAR = 0.5
 _LOOSELY_SIMILAR = 0.4
 _SAME_TOPIC = 0.85
 """A topic needs more, since "cat" is near "dog", and "sister" near "brother"."""
+_CLAIMS = 3
+"""The entailment model judges at most so many claims for each need."""
+_ON_TOPIC = 0.3
+"""Below this cosine with the question, that model would take "I work at Tesco" for a home."""
+_ENTAILED = 0.5
 _BORROWED = 0.9
 """What a word counts for if a sentence does not have it itself."""
 _ELSEWHERE = 0.6
@@ -91,7 +97,7 @@ class Options:
         kinds: Return only sentences of these kinds.
         keep: Given turns' keys, returns those that the caller can use.
         backstage: Also return instructions and reasoning.
-        meaning: Also match words by their meaning.
+        meaning: Also match words by their meaning, and let a model look for updates.
     """
 
     count: int = 0
@@ -165,7 +171,9 @@ class NeedSearch:
                 new.relevance = max(new.relevance, old.relevance)
                 new.standing = max(new.standing, old.standing)
                 updates.add(new)
-        return [each for each in found if each.answer.is_whole or each in updates]
+        found = [each for each in found if each.answer.is_whole or each in updates]
+        meaning = self._options.meaning
+        return self._with_entailed_update(found, read, meaning) if meaning else found
 
     def _peoples_turns(self) -> Iterator[list[int]]:
         """Yield the keys of the turns to read: the best few, and then more that have every word."""
@@ -316,6 +324,41 @@ class NeedSearch:
         for turn in latest:
             yield from ((each, False) for each in reader.sentences(turn) if anchors & each.terms)
 
+    def _with_entailed_update(
+        self, found: list[_Found], read: list[int], meaning: Meaning
+    ) -> list[_Found]:
+        """Give the lead to the latest sentence that entails the best answer with another value.
+
+        It supersedes nothing, since a small model's wrong yes must not hide a true fact.
+        """
+        need, current = self._need, [each for each in found if not each.successor]
+        old = max(reversed(current), key=lambda f: round(f.relevance * f.standing, 6), default=None)
+        asks_how_it_is = need.is_lookup and not need.is_for_assistant and "former" not in need.moods
+        if not (old and old.is_statement and old.standing >= _GOOD_STANDING and asks_how_it_is):
+            return found
+        superseded = {each.answer.sentence for each in found if each.successor}
+        later = (each for each in self._latest_since(old, read) if each not in superseded)
+        claims = (claim for each in later for claim in substitution.claims(each, old.answer))
+        near = (each for each in claims if meaning.cosine(each[0].sentence.text) >= _ON_TOPIC)
+        for answer, claim in islice(near, _CLAIMS):
+            if entailment.probability(answer.sentence.text, claim) >= _ENTAILED:
+                passage = self._reader.sources[answer.sentence].passage
+                if not (new := next((f for f in found if f.passage == passage), None)):
+                    new = _Found(answer, passage, 0, 0)
+                    found = _in_order_said([*found, new])
+                new.relevance, new.standing = old.relevance, old.standing  # Ties go to the later.
+                break
+        return found
+
+    def _latest_since(self, old: _Found, read: list[int]) -> list[Sentence]:
+        """Return the sentences of these turns that an answer's speaker said later, last first."""
+        speakers, reader = self._view.layout.speaker, self._reader
+        own = (key for key in read if speakers[key] == speakers[old.passage.turn.key])
+        by_passage = {reader.sources[s].passage: s for key in own for s in reader.sentences(key)}
+        order = _order_said({*by_passage, old.passage})
+        later = (passage for passage in by_passage if order[passage] > order[old.passage])
+        return [by_passage[each] for each in sorted(later, key=order.__getitem__, reverse=True)]
+
     def _through_a_name(self) -> list[_Found]:
         """Answer "Where does my tailor live?" by "My tailor is Ana" and "Ana lives in Oslo"."""
         for naming in self._need.namings():
@@ -386,12 +429,15 @@ def _link_successors(found: list[_Found]) -> None:
 
 
 def _in_order_said(found: list[_Found]) -> list[_Found]:
-    """Sort by time where every turn has one, since an import may bring older turns later."""
-    times = {each: _moment(each.passage.turn.time) for each in found}
+    order = _order_said([each.passage for each in found])
+    return sorted(found, key=lambda each: order[each.passage])
+
+
+def _order_said(passages: Collection[Passage]) -> dict[Passage, tuple[float, int, int]]:
+    """Return sort keys: by time if every turn has one, as an import may bring older turns later."""
+    times = {each: _moment(each.turn.time) for each in passages}
     is_timed = None not in times.values()
-    return sorted(
-        found, key=lambda f: (times[f] if is_timed else 0, f.passage.turn.key, f.passage.span)
-    )
+    return {p: ((time or 0) * is_timed, p.turn.key, p.span[0]) for p, time in times.items()}
 
 
 def _moment(time: str | None) -> float | None:

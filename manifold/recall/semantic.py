@@ -42,30 +42,37 @@ _SHAPES = {
 """A row for each turn, and in the last two columns for each token."""
 
 
-@functools.cache
-def _encoder() -> tuple[Any, Any]:
-    """Load the tokenizer and the ONNX session, downloading them only if they are not cached."""
+def fetch_model(model: str, file: str, *, megabytes: int) -> tuple[Any, str]:
+    """Return a model's tokenizer and the path of its weights, downloading what is not cached."""
     extras.require("embed", "Semantic search", "huggingface_hub", "onnxruntime", "tokenizers")
     import huggingface_hub
-    import onnxruntime
     import tokenizers
 
-    def fetch(file: str) -> str:
+    def fetch(name: str) -> str:
         try:
-            return huggingface_hub.hf_hub_download(MODEL, file, local_files_only=True)
+            return huggingface_hub.hf_hub_download(model, name, local_files_only=True)
         except OSError:
-            return huggingface_hub.hf_hub_download(MODEL, file)
+            return huggingface_hub.hf_hub_download(model, name)
 
     try:
-        vocabulary, weights = fetch("tokenizer.json"), fetch("onnx/model.onnx")
+        vocabulary, weights = fetch("tokenizer.json"), fetch(file)
     except OSError as error:
         raise Unavailable(
-            f"{MODEL} (90 MB) could not be downloaded: {error}. Check the connection to "
+            f"{model} ({megabytes} MB) could not be downloaded: {error}. Check the connection to "
             "huggingface.co, or search without `semantic`."
         ) from error
     tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
-    tokenizer.enable_truncation(_TOKENS)
     tokenizer.no_padding()
+    return tokenizer, weights
+
+
+@functools.cache
+def _encoder() -> tuple[Any, Any]:
+    """Load the tokenizer and the ONNX session."""
+    tokenizer, weights = fetch_model(MODEL, "onnx/model.onnx", megabytes=90)
+    import onnxruntime
+
+    tokenizer.enable_truncation(_TOKENS)
     return tokenizer, onnxruntime.InferenceSession(weights, providers=["CPUExecutionProvider"])
 
 
@@ -138,12 +145,16 @@ class Meaning:
     def __init__(self, text: str, view: View, columns: dict[str, Array]) -> None:
         (query,) = embed([text])
         self._tokens, self._columns = query.tokens / _INT8_SCALE, columns
-        self.token_terms = query.terms
+        self._vector, self.token_terms = query.vector, query.terms
         count = np.searchsorted(columns["turn"], view.layout.state.last_turn, "right")
         self.cosines = np.zeros(len(view.layout))
         self.cosines[columns["turn"][:count]] = columns["vector"][:count] @ query.vector
         self.cosines *= view.visible
         self.matches = self.cosines >= _MATCHING_COSINE
+
+    def cosine(self, text: str) -> float:
+        """Return the query's cosine with a text that is read by itself."""
+        return float(embed([text])[0].vector @ self._vector)
 
     def nearest_tokens(self, turns: Array) -> Array:
         """Return each query token's best cosine in each turn, as (tokens, turns). Key 0 gives 0."""

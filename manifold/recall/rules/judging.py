@@ -73,6 +73,12 @@ def judge(
     return max(filter(_stands, found), key=lambda a: (a.is_whole, a.standing), default=None)
 
 
+def is_first_hand(answer: Answer) -> bool:
+    """Return whether its clause states how things are, and not of somebody else."""
+    is_stated = answer.clause.mood == "stated" and not answer.clause.is_negated
+    return is_stated and _for_mood(answer) == 1 and not _is_about_another(answer)
+
+
 def _context(need: Need, sentence: Sentence, own: Set[str]) -> list[Sentence]:
     """Return the sentences that supply words of the question which this one lacks."""
     missing, previous, context = need.required - own, sentence.previous, []

@@ -120,6 +120,11 @@ def follow_up(sentence: Sentence, old: Answer, *, comes_next: bool) -> Answer | 
     return None
 
 
+def adds_another(answer: Answer) -> bool:
+    """Return whether it tells of one more, as "I also have a Kia" does."""
+    return bool(_ADDS(answer.clause.words))
+
+
 def anchors(answer: Answer) -> frozenset[str]:
     """Return the terms by which a change may refer to an answer: its names, its verb and units."""
     return names_in(answer) | _telling_verb(answer) | _units(answer)
@@ -149,7 +154,7 @@ def _is_a_statement_on(new: Answer, old: Answer) -> bool:
         return False
     if new.is_indefinite and not (new.tells_of_change or _is_had(new)):
         return False
-    return not (_ADDS(new.clause.words) or new.qualifiers - old.sentence.terms)
+    return not (adds_another(new) or new.qualifiers - old.sentence.terms)
 
 
 def _says_the_user(answer: Answer) -> bool:
