@@ -165,6 +165,18 @@ def test_an_older_statement_stays_with_its_successor(store, inbox, attend):
     assert before.evidence.superseded_by is None
 
 
+def test_another_property_of_the_same_thing_supersedes_nothing(local):
+    for fact, other, question in [
+        ("My dog weighs 12 kg.", "My dog is 3 years old.", "How much does my dog weigh?"),
+        ("My sister lives in Bath.", "My sister works at Tesco now.", "Where does my sister live?"),
+        ("My camera is a Nikon.", "My camera is in Leeds.", "What is my camera?"),
+    ]:
+        for text in (fact, other):
+            local.remember(text)
+        best = local.recall(question)[0].evidence
+        assert (best.turn.text, best.superseded_by) == (fact, None)
+
+
 def test_a_successor_that_is_erased_or_abandoned_supersedes_nothing(local, inbox, cli):
     for request in ("c1", "c2"):
         write_deposit(inbox, request)

@@ -41,6 +41,8 @@ _IS_GONE = Patterns(
 _HAS = Patterns("(?:i|we) (?:\\w+ )?(?:have|own|am|are|use|drive) an?")
 _IS_A = Patterns("(?:is|are|am) (?:\\w+ly )?an?")
 _PLAIN_NOUN = Patterns("(?<!of )(?<!ADJ )NOUN(?! of )")
+_IS_AGED = Patterns("(?:years?|months?|weeks?) old")
+_WORKS = Patterns("(?:works?|working) (?:at|for)")
 _IS_LOCATED = Patterns("(?:is|are|am|be) (?:now )?(?:in|on|at|from|with)")
 
 
@@ -62,6 +64,8 @@ def _between_statements(new: Answer, old: Answer) -> Relation | None:
     before, after = _values(old), _values(new)
     if new.clause.tells_of_end and not old.clause.tells_of_end and (not after or after & before):
         return "replaces" if new.is_whole or after else None
+    if _tells_another_property(new, old) and not _displaces(new.sentence, before):
+        return "adds"
     is_vaguer = new.is_whole and _is_vaguer(new, old)
     if is_vaguer and not new.tells_of_change and not _displaces(new.sentence, before):
         return "adds"
@@ -155,6 +159,19 @@ def _is_a_statement_on(new: Answer, old: Answer) -> bool:
     if new.is_indefinite and not (new.tells_of_change or _is_had(new)):
         return False
     return not (adds_another(new) or new.qualifiers - old.sentence.terms)
+
+
+def _tells_another_property(new: Answer, old: Answer) -> bool:
+    """Return whether it tells an age, a workplace or a location, which was not asked for."""
+    wants = new.need.wants
+    if not wants:
+        return False
+    if _IS_AGED(new.clause.words):
+        return "age" not in wants and not _IS_AGED(old.clause.words)
+    if _WORKS(new.clause.words):
+        return "place" in wants and "work" not in new.need.terms | old.sentence.terms
+    is_placed = _predicate(new) == "is at" and _lead(new)[:1] in (["in"], ["at"])
+    return is_placed and "NAME" in new.tags and "place" not in wants and _predicate(old) == "is"
 
 
 def _says_the_user(answer: Answer) -> bool:
