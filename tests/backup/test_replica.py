@@ -146,7 +146,7 @@ def test_a_replica_follows_refuses_writes_and_outlasts_an_outage(
         assert remote.search(rows(1)[0], "m", 0)[0].state.id == first
 
         reading = {"/v1/search", "/v1/search/rows", "/v1/search/text", "/v1/recall", "/v1/select"}
-        reading.add("/v1/places")
+        reading |= {"/v1/places", "/v1/recall/passages"}
         paths = httpx.get(f"{url}/openapi.json", timeout=120).json()["paths"]
         writes = [(m, p) for p in paths.keys() - reading for m in paths[p] if m != "get"]
         with httpx.Client(base_url=url, timeout=120) as client:
