@@ -57,6 +57,12 @@ def derive(store):
     store.name("sad0", "Hamburger")
 
 
+def scopes(store):
+    for scope in ("ana", "bo"):
+        said = [{"conversation": "chat", "speaker": "user", "text": f"I am {scope.title()}."}]
+        store.ingest(write_transcript(Path(f"{scope}.jsonl"), said), scope=scope)
+
+
 def experiments(store):
     save_tiny_model(SMOL)
     Path("examples/experiments").mkdir(parents=True)
@@ -129,7 +135,7 @@ STAGES = {
     stage.__name__: stage
     for stage in (
         *(adapters, derive, experiments, export, formats, ingest),
-        *(maps, persona, propositions, runs, search),
+        *(maps, persona, propositions, runs, scopes, search),
     )
 }
 # The README and the guide have their own tests, a study takes minutes, and backup needs a bucket.
@@ -142,7 +148,8 @@ PAGES = {
 
 
 def fill_in(sheet):
-    rows = list(csv.DictReader(sheet.read_text("utf-8-sig").splitlines(keepends=True)))
+    with sheet.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
     with sheet.open("w", newline="") as file:
         csv.writer(file).writerows([("code", "rating"), *((row["code"], 1) for row in rows)])
 

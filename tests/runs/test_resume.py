@@ -93,11 +93,12 @@ def test_a_chatgpt_branch_is_resumed_by_its_message_id(local, tmp_path):
         json.dumps([{"id": "c", "title": "T", "mapping": mapping}])
     )
     local.ingest(path, scope="ana")
-    run = local.generate(engine := Parrot(), "More.", resume="new", scope="ana")
-    assert engine.prompts == [chat("u:q", "a:new", "u:More.")]
-    assert local.history(run.request_id) == chat("u:q", "a:new", "u:More.", "a:Reply 1.")
-    assert [each.branched_from for each in local.conversations("ana")] == ["c~new#1", "c#2", None]
-    assert "c~new, c~2" in local.erase_conversation("c").notes[-1]
+    run = local.generate(engine := Parrot(), "More.", resume="old", scope="ana")
+    assert engine.prompts == [chat("u:q", "a:old", "u:More.")]
+    assert local.history(run.request_id) == chat("u:q", "a:old", "u:More.", "a:Reply 1.")
+    assert [each.branched_from for each in local.conversations("ana")] == ["c~old#1", "c#2", None]
+    assert "keep their own words: c~2." in local.erase_conversation("c").notes[-1]
+    assert not local.search_text("old")
 
 
 def test_a_branch_of_format_1_has_its_history(tmp_path):
