@@ -37,6 +37,7 @@ class TurnDraft:
     format1_conversation: str | None = None
     """Its text and its conversation's name in a store of format 1, where those differ."""
 
+
 NOTE_NAME = re.compile("note-[0-9a-f]{16}")
 """The name of a conversation that `remember` made."""
 
