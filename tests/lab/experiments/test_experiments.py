@@ -91,7 +91,7 @@ def test_measures_equal_a_plain_forward_pass(local, engine, model, file):
     edits = [
         (1, 1 + row, lambda _, row=row: torch.tensor(source[row])) for row in range(len(source))
     ]
-    padded = [1, *engine.tokenize("\n") * len(source), *prompt[1:]]
+    padded = [1, *engine.tokenize(" the")[-1:] * len(source), *prompt[1:]]
     explicit = [1, *engine.tokenize("The key is red. The key is")]
 
     def chances(tokens, edits=()):
