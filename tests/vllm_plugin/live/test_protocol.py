@@ -254,7 +254,8 @@ def test_preemption_repeats_no_row_and_no_count(server, model):
 def test_each_choice_of_each_prompt_has_its_own_rows(server, model):
     prompts, rows = [tokens(BLOCK + 9, 6), tokens(7, 7)], noise(2)
     mounts = [mount(rows, mode="replace", positions=[-5, 1])]
-    choices = complete(server, prompts, 3, [EVERYTHING], mounts, n=3, temperature=2, seed=1)
+    # No seed: on a CPU, runner V1 itself dies of a seeded request whose prompt comes in chunks.
+    choices = complete(server, prompts, 3, [EVERYTHING], mounts, n=3, temperature=2)
     assert len({tuple(choice["token_ids"]) for choice in choices}) == 6
     for choice in choices:
         prompt = prompts[choice["index"] // 3]
