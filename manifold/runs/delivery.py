@@ -18,10 +18,10 @@ from manifold.engines.protocol import (
     Write,
 )
 from manifold.errors import Damaged, NotFound
-from manifold.runs import mounting
+from manifold.runs import history_lookup, mounting
 from manifold.runs.mounting import PreparedMount, RunStore
 from manifold.schemas import names
-from manifold.schemas.exchanges import ASSISTANT, Message, RecalledSpans
+from manifold.schemas.exchanges import Message, RecalledSpans
 from manifold.schemas.literals import DeliveryMode
 from manifold.schemas.memories import FoundPassage, Recalled, RecalledPassage
 from manifold.schemas.mounts import Mount, MountReport
@@ -73,8 +73,7 @@ class Delivery:
 
     def memory(self, messages: Sequence[Message], *, prefilled: bool) -> MemoryParams:
         """Ask for the trace of a chat's new messages, without the frame or any system prompt."""
-        history = messages[:-1] if prefilled else messages
-        start = max((n for n, m in enumerate(history, 1) if m.speaker == ASSISTANT), default=0)
+        start = history_lookup.history_end(messages[:-1] if prefilled else messages)
         while start < len(messages) and is_instruction(messages[start].speaker):
             start += 1
         framed = _last_user_index(messages)
