@@ -335,7 +335,8 @@ def test_an_edge_is_declared_by_a_suggested_name_and_removed_once_confirmed(site
     page = tab.open(f"state/{child.id}")
     tab.press("Add lineage edge")
     page.keyboard.type("foreb")
-    expect(page.locator("datalist option")).to_have_attribute("value", "Forebear")
+    # Other names are offered for the first letters, until the answer to the last one comes.
+    expect(page.locator("datalist option:only-child")).to_have_attribute("value", "Forebear")
     page.keyboard.type("ear\n")
     expect(page.locator(".edge-label")).to_have_text("declared")
 
