@@ -80,6 +80,23 @@ def decode(data: bytes, max_rows: int | None = None) -> tuple[dict[str, Array], 
     return tensors, header.get("__metadata__") or {}
 
 
+def view(data: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
+    """Parse a file of Manifold's own like `decode`, but into views that copy nothing.
+
+    A malformed entry raises ValueError, LookupError or TypeError.
+    """
+    start = header_end(bytes(data[:9])) or 0
+    header = read_header(bytes(data[:start]))
+    metadata = header.pop("__metadata__", None) or {}
+    dtypes = {key: dtype_named(_DTYPES[key]) for key in {each["dtype"] for each in header.values()}}
+    return {
+        name: np.ndarray(
+            each["shape"], dtypes[each["dtype"]], data, start + each["data_offsets"][0]
+        )
+        for name, each in header.items()
+    }, metadata
+
+
 def _tensor_named(name: str) -> str:
     return f"Its tensor {validation.quoted(name)}"
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from manifold import validation
-from manifold.codecs import wire
+from manifold.codecs import segments, wire
 from manifold.errors import InvalidInput
 from manifold.schemas import names
 from manifold.schemas.adapters import AdapterWeights
@@ -174,6 +174,36 @@ class Job:
     raw_captures: Sequence[wire.Capture] = ()
     """Further captures, which come back as rows and not as deposits."""
     chat: ChatOptions | None = None
+    resume: Sequence[segments.Content] = ()
+    """A checkpoint's segments, the oldest first. Each prompt is still given whole.
+
+    The engine skips as much of a prompt as it can without changing any result. A compact
+    checkpoint is used whole, or the job is refused.
+    """
+    checkpoint: bool = False
+    """Return a `draft` with each completion, so that saving need not read the prompt again."""
+
+
+@dataclass(frozen=True, slots=True)
+class CacheUse:
+    """How much of a prompt came from a checkpoint, and how much the model read."""
+
+    kind: Literal["replay", "checkpoint", "compact"]
+    reused: int
+    read: int
+    reason: str | None = None
+    """Why the checkpoint was used only in part or not at all, as a clause."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedSegment:
+    """The last segment of a new checkpoint."""
+
+    content: bytes
+    """Empty if the first `follows` segments already hold the history, and no more."""
+    follows: int
+    """How many of the job's segments come before it. With 0 it stands alone."""
+    use: CacheUse
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,6 +248,10 @@ class Completion:
     """In OpenAI's shape. `text` is without them."""
     extra_sampling: Mapping[str, float] = field(default_factory=dict)
     """Sampling settings that were sent beside the job's, which the reply's turn records too."""
+    cache_use: CacheUse | None = None
+    """None from an engine that has no checkpoints."""
+    draft: segments.Segment | None = None
+    """For `Checkpoints.save`, if the job asks. It may hold what recall put in: never store it."""
 
     def deposits(self) -> list[tuple[str, bytes]]:
         """Return the name and the content of each deposit, the usual one first."""
@@ -334,6 +368,26 @@ class ModelInternals(Protocol):
         """Return the float32 logits that the model gives if these rows leave its last block."""
 
 
+class Checkpoints(Protocol):
+    """Makes checkpoints. A job here has one prompt: a history, with its last reply.
+
+    Its `resume`, `chat`, `writes` and `adapters` count, and nothing is generated or captured.
+    Both calls raise Incompatible for a model with a kind of cache that cannot be saved.
+    """
+
+    def identity(self) -> segments.Identity:
+        """Return what a checkpoint without mounts must match. The first call reads every weight."""
+
+    def save(self, job: Job, draft: segments.Segment | None = None) -> SavedSegment:
+        """Save what the history's next request will begin with, beyond what `resume` holds.
+
+        `draft` is from a completion of a job with the same `resume`. It only saves time.
+        """
+
+    def compact(self, job: Job, ratio: float) -> SavedSegment:
+        """Shrink the history's cache to 1/`ratio` of its bytes, in a segment that stands alone."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capabilities:
     """What an engine can do. The defaults are the least that an engine with States does."""
@@ -366,6 +420,8 @@ class Capabilities:
     """It can take a job's `chat`, and returns tool calls."""
     tokenizer: Tokenizer | None = None
     internals: ModelInternals | None = None
+    checkpoints: Checkpoints | None = None
+    """Without this, a job's `resume` and `checkpoint` are refused, so the caller must replay."""
     versions: Callable[[], dict[str, str]] | None = None
     """Returns what the engine's numbers depend on, beyond the model's name."""
 
@@ -389,6 +445,8 @@ class Capabilities:
             yield "force a reply's tokens"
         if job.chat and not self.chat_options:
             yield "take tools or a template's options from a job"
+        if (job.resume or job.checkpoint) and not self.checkpoints:
+            yield "save or load a checkpoint, since its cache is out of Manifold's reach"
 
     def _missing_mounts(self, writes: Sequence[Write]) -> Iterator[str]:
         if writes and not self.placements:
