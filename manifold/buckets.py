@@ -1,4 +1,4 @@
-"""A small client for S3 and R2, for backups and ingest: list, read and write.
+"""A small client for S3 and R2, for backups and ingest: list, read, write and delete.
 
 It retries passing faults, and raises every other failure as one of Manifold's errors.
 """
@@ -9,6 +9,7 @@ import random
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import boto3
@@ -113,6 +114,11 @@ class Bucket:
         """Write an object whether or not it exists, and return its ETag."""
         return self._put(key, data)
 
+    def delete(self, key: str) -> None:
+        """Delete an object, if it exists."""
+        with suppress(NotFound):
+            self._send("delete_object", key, Key=self._full_key(key))
+
     def _put(self, key: str, data: bytes, **condition: str) -> str:
         digest = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
         put = {"Key": self._full_key(key), "Body": data, "ContentMD5": digest, **condition}
@@ -190,5 +196,7 @@ def _error_for(reply: dict[str, Any], what: str) -> ManifoldError | _ObjectExist
     if status == 401 or code in ("InvalidAccessKeyId", "SignatureDoesNotMatch"):
         return Unauthorized(f"{answer} Check {_KEYS}, and --endpoint-url.")
     if status == 403:
-        return Forbidden(f"{answer} Use keys that may list, read and write its objects.")
+        return Forbidden(
+            f"{answer} Use keys that may list, read and write its objects, and to prune, delete."
+        )
     return InvalidInput(f"{answer} Check the URL and --endpoint-url.")

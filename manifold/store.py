@@ -1235,7 +1235,7 @@ class Store(BaseStore):
 
     def push(
         self,
-        url: str | None = None,
+        url: str | os.PathLike[str] | None = None,
         *,
         endpoint_url: str | None = None,
         progress: Progress | None = None,
@@ -1245,7 +1245,7 @@ class Store(BaseStore):
         Even with nothing new, it checks the backup, and sends again what is missing or changed.
 
         Args:
-            url: The backup, as `s3://bucket/prefix`. The default is the last one used.
+            url: The backup: a folder, or `s3://bucket/prefix`. The default is the last one used.
             endpoint_url: The S3 endpoint, for R2 and its like.
             progress: Called with the number of States done, and their total.
 
@@ -1260,7 +1260,7 @@ class Store(BaseStore):
 
     def pull(
         self,
-        url: str | None = None,
+        url: str | os.PathLike[str] | None = None,
         *,
         snapshot: int | None = None,
         partial: bool = False,
@@ -1270,7 +1270,7 @@ class Store(BaseStore):
         """Restore a snapshot of a backup into this store.
 
         Args:
-            url: The backup, as `s3://bucket/prefix`. The default is the last one used.
+            url: The backup: a folder, or `s3://bucket/prefix`. The default is the last one used.
             snapshot: The snapshot's number. The default is the newest.
             partial: If the backup is damaged, restore all that is sound, and name the other
                 States in the result's `lost`. A store that lacks any cannot push to that backup.

@@ -9,7 +9,7 @@ from pathlib import Path
 from manifold.backup import catalog_chunks
 from manifold.backup.manifest import Manifest
 from manifold.backup.push import Progress
-from manifold.backup.repository import Repository, save_remote
+from manifold.backup.repository import Location, Repository, save_remote
 from manifold.backup.tensor_download import TensorDownloader
 from manifold.errors import Conflict
 from manifold.lineage import edge_sync
@@ -23,7 +23,7 @@ from manifold.storage.snapshot_import import SnapshotImport
 
 def pull(
     storage: Storage,
-    url: str | None,
+    url: Location | None,
     number: int | None,
     endpoint_url: str | None,
     progress: Progress | None = None,

@@ -8,7 +8,7 @@ from pathlib import Path
 from manifold.backup import catalog_chunks, tensor_packs
 from manifold.backup.audit import Baseline, SeqRange, audit
 from manifold.backup.manifest import Manifest, TensorPack
-from manifold.backup.repository import Repository, manifest_key, save_remote
+from manifold.backup.repository import Location, Repository, manifest_key, save_remote
 from manifold.errors import Conflict, Damaged
 from manifold.schemas.backup import DamagedBackup, Transfer
 from manifold.storage import Storage, snapshot_export, transfer_status
@@ -25,7 +25,7 @@ _SHORT_ROUND_BYTES = 32 * 2**20
 
 def push(
     storage: Storage,
-    url: str | None,
+    url: Location | None,
     endpoint_url: str | None,
     progress: Progress | None = None,
     *,

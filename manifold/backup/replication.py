@@ -60,6 +60,7 @@ def open_replica(
     is migrated like any store.
     """
     repository = Repository(url, endpoint_url, [])
+    url = repository.url
     with layout.replica_folder(home, f"{repository.endpoint_url} {repository.url}") as folder:
         try:
             with closing(Storage(folder)) as kept:

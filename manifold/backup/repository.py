@@ -1,5 +1,6 @@
-"""A backup's objects in its bucket: numbered manifests, and packs named by their SHA-256."""
+"""A backup's objects in a bucket or a folder: numbered manifests, and packs named by SHA-256."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
-from manifold import validation
+from manifold import files, validation
 from manifold.backup import bit_flips
+from manifold.backup.folder import Folder
 from manifold.backup.manifest import Manifest, TensorPack, is_encoded_manifest, sha256
 from manifold.buckets import Bucket, ObjectInfo
 from manifold.errors import Damaged, Forbidden, Incompatible, InvalidInput, NotFound
@@ -22,10 +24,13 @@ from manifold.storage.pack_etags import PackEtags
 T = TypeVar("T")
 R = TypeVar("R")
 Direction = Literal["read", "written"]
+Location = str | os.PathLike[str]
+"""Where a backup is: `s3://bucket/prefix`, or a folder."""
 
 _PACKS = "packs/"
 _SNAPSHOTS = "snapshots/"
 _MANIFEST_KEY = re.compile(rf"{_SNAPSHOTS}([0-9]{{12}})\.json")
+_PACK_KEY = re.compile(rf"{_PACKS}([0-9a-f]{{64}})")
 _MAX_MANIFEST_BYTES = 64 * 2**20
 _BYTES_WORTH_A_LOOKUP = 2**18
 """It is quicker to send a smaller pack again than to ask whether the bucket has it."""
@@ -44,7 +49,7 @@ class Repository:
     """One backup. It counts its traffic and its damage, so make a new one for each job.
 
     Args:
-        url: `s3://bucket/prefix`.
+        url: `s3://bucket/prefix`, or a folder.
         endpoint_url: The default is the one that `remotes` has for this URL.
         remotes: The backups that the store has used.
         root: The store's folder, which keeps the ETags of sound packs.
@@ -57,20 +62,22 @@ class Repository:
 
     def __init__(
         self,
-        url: str,
+        url: Location,
         endpoint_url: str | None,
         remotes: list[Remote],
         *,
         root: Path | None = None,
         tolerant: bool = False,
     ) -> None:
-        self._bucket = Bucket(url, endpoint_url)
+        self._bucket = _open(url, endpoint_url)
         self.url = self._bucket.url
         self.remote = next((r for r in remotes if r.url == self.url), Remote(self.url, None))
         if endpoint_url is not None:
             self.remote = self.remote._replace(endpoint_url=endpoint_url)
         elif self.remote.endpoint_url is not None:
-            self._bucket = Bucket(url, self.remote.endpoint_url)
+            self._bucket = _open(url, self.remote.endpoint_url)
+        if isinstance(self._bucket, Folder):
+            self._bucket.must_exist = self.remote.snapshot is not None
         self.endpoint_url = self._bucket.endpoint_url
         self.tolerant = tolerant
         self.damage: dict[str, str] = {}
@@ -79,13 +86,19 @@ class Repository:
 
     @classmethod
     def for_store(
-        cls, storage: Storage, url: str | None, endpoint_url: str | None, *, tolerant: bool = False
+        cls,
+        storage: Storage,
+        url: Location | None,
+        endpoint_url: str | None,
+        *,
+        tolerant: bool = False,
     ) -> "Repository":
         """Open the backup at `url`, or else the one that the store last used."""
         remotes = storage.revisions.remotes()
         if url is None and not remotes:
             raise InvalidInput(
-                f"The store at {storage.root} has no backup yet. Name one, as s3://bucket/prefix."
+                f"The store at {storage.root} has no backup yet. Name a folder for one, or "
+                "s3://bucket/prefix."
             )
         url = remotes[0].url if url is None else url
         return cls(url, endpoint_url, remotes, root=storage.root, tolerant=tolerant)
@@ -208,7 +221,8 @@ class Repository:
 
     def list_packs(self, prefix: str = "") -> dict[str, ObjectInfo]:
         """List the packs whose names begin with `prefix`, by name."""
-        return {each.key.removeprefix(_PACKS): each for each in self._bucket.list(pack_key(prefix))}
+        listed = self._bucket.list(pack_key(prefix))
+        return {match[1]: each for each in listed if (match := _PACK_KEY.fullmatch(each.key))}
 
     def sound_packs(self, listed: dict[str, ObjectInfo]) -> set[str]:
         """Return those of these packs that are sound. Those with a recorded ETag are not read."""
@@ -318,6 +332,19 @@ class Repository:
             raise self.damaged(key, "is cut short") from None
         self._traffic.append(("read", key, len(data)))
         return data, etag
+
+
+def _open(url: Location, endpoint_url: str | None) -> Bucket | Folder:
+    if isinstance(url, os.PathLike):
+        url = os.fspath(url)
+    if not isinstance(url, str) or files.is_url(url):
+        return Bucket(url, endpoint_url)
+    if endpoint_url is not None:
+        raise InvalidInput(
+            f"{validation.quoted(url)} is a folder, which has no endpoint. For a bucket, write "
+            "s3://bucket/prefix."
+        )
+    return Folder(url)
 
 
 def parallel_map(fetch: Callable[[T], R], items: Iterable[T]) -> list[R]:

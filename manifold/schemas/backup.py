@@ -25,7 +25,7 @@ class Snapshot(Record):
 class SnapshotList(Record):
     """The snapshots of one backup."""
 
-    url: str = Field(description="The backup, as s3://bucket/prefix.")
+    url: str = Field(description="The backup: s3://bucket/prefix, or a folder.")
     snapshots: list[Snapshot] = Field(description="Oldest first.")
     damaged: list[str] = Field(default=[], description="The URLs of damaged manifests.")
 
@@ -33,7 +33,7 @@ class SnapshotList(Record):
 class Transfer(Record):
     """The result of a push or a pull."""
 
-    url: str = Field(description="The backup, as s3://bucket/prefix.")
+    url: str = Field(description="The backup: s3://bucket/prefix, or a folder.")
     snapshot: Snapshot = Field(description="What the bucket and the store now both hold.")
     changed: bool = Field(description="False if there was nothing new.")
     objects: int = Field(description="How many objects were written, or read from.")

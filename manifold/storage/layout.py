@@ -20,6 +20,7 @@ DAMAGED = "damaged"
 MIGRATION = "migration"
 WRITE_LOCK = "write.lock"
 TRANSFER_LOCK = "transfer.lock"
+BACKUP_FOLDERS = ("packs", "snapshots")
 
 _LOCK_TIMEOUT = 600
 
@@ -27,6 +28,11 @@ _LOCK_TIMEOUT = 600
 def is_store(path: Path) -> bool:
     """Return whether the folder holds a store, going by its files' names alone."""
     return (path / CATALOG).exists() and (path / WRITE_LOCK).exists()
+
+
+def is_backup(path: Path) -> bool:
+    """Return whether the folder holds a backup, going by its subfolders' names alone."""
+    return all((path / name).is_dir() for name in BACKUP_FOLDERS)
 
 
 def remote_file(root: Path, url: str, suffix: str) -> Path:

@@ -254,7 +254,7 @@ def test_the_commands(cli, local, bucket, tmp_path):
     local.add_many(rows(2), "m", 0)
     assert "No backup of 2 States" in cli("status")
     assert "no backup yet" in cli("push", status=1)
-    assert "not a bucket's URL" in cli("push", "backups/", status=1)
+    assert "not a bucket's URL" in cli("push", "gs://bucket/lab", status=1)
     assert "no snapshots" in cli("snapshots", bucket)
     assert f"Pushed snapshot 1 (2 States, 0 turns) to {bucket}" in cli("push", f"{bucket}/")
     assert "Nothing new" in cli("push") and "holds the whole store" in cli("status")

@@ -58,6 +58,11 @@ def _create(root: Path, *, allowed: bool) -> None:
         return  # Another process has just made it.
     if has_data:
         raise _lost_catalog(root, "is missing")
+    if layout.is_backup(root):
+        raise InvalidInput(
+            f"{root} is a backup, and not a store. Make a store from it with `manifold pull {root} "
+            f"--store FOLDER`, or read it through `manifold serve --store {root}`."
+        )
     if not allowed:
         raise NotFound(
             f"There is no store at {root}. `manifold ingest`, `capture` and `pull` make one; or "
