@@ -7,7 +7,7 @@ function. `api.client.RemoteBackend` sends its arguments to a server, which runs
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import (
@@ -84,6 +84,7 @@ class Operation(Generic[P, R]):
     tag: str
     json: bool
     read_only: bool
+    queue: str | None
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -161,6 +162,11 @@ class Backend(Protocol):
     ) -> IngestReport:
         """Ingest files that the caller's machine can read."""
 
+    def ingest_files(
+        self, files: Iterable[SourceFile], options: IngestOptions, report: IngestReport
+    ) -> IngestReport:
+        """Ingest files that have been read, and add what happened to `report`."""
+
     def record_exchanges(self, what: Recording, deposits: Sequence[SourceFile]) -> Recorded:
         """Store what an engine did: its turns, its receipts and its deposits."""
 
@@ -221,6 +227,11 @@ class LocalBackend:
     ) -> IngestReport:
         finder = FileFinder(endpoint_url)
         return pipeline.ingest_paths(self.storage, finder, paths, options, ray, progress)
+
+    def ingest_files(
+        self, files: Iterable[SourceFile], options: IngestOptions, report: IngestReport
+    ) -> IngestReport:
+        return pipeline.ingest(self.storage, files, options, report)
 
     def record_exchanges(self, what: Recording, deposits: Sequence[SourceFile]) -> Recorded:
         return recording.record(self.storage, what, deposits)

@@ -52,7 +52,13 @@ OPERATIONS: list[Operation[..., Any]] = []
 
 
 def operation(
-    method: Method, path: str, tag: str, *, json: bool = False, read_only: bool = False
+    method: Method,
+    path: str,
+    tag: str,
+    *,
+    json: bool = False,
+    read_only: bool = False,
+    queue: str | None = None,
 ) -> Callable[[Callable[Concatenate[LocalBackend, P], R]], Operation[P, R]]:
     """Declare a function as an operation.
 
@@ -62,10 +68,12 @@ def operation(
         tag: The route's group in the OpenAPI document.
         json: Send the arguments as a JSON body, not in the query.
         read_only: Let a read key and a replica call it. A GET is always read-only.
+        queue: A server runs the operations of one queue one at a time, as each takes much memory.
     """
 
     def declare(function: Callable[Concatenate[LocalBackend, P], R]) -> Operation[P, R]:
-        declared = Operation(function, method, path, tag, json, read_only or method == "GET")
+        only_reads = read_only or method == "GET"
+        declared = Operation(function, method, path, tag, json, only_reads, queue)
         OPERATIONS.append(declared)
         return declared
 
@@ -559,6 +567,13 @@ def list_models(local: LocalBackend) -> responses.ModelList:
         return responses.ModelList(models=[models.describe(row) for row in models.all()])
 
 
+@operation("GET", "/v1/models/find", "models")
+def get_model(local: LocalBackend, model: str) -> Model:
+    """Get the model that a name, an alias or a path means."""
+    with local.storage.read():
+        return local.storage.models.describe(local.storage.models.get(model))
+
+
 @operation("POST", "/v1/models", "models", json=True)
 def declare_model(
     local: LocalBackend,
@@ -662,6 +677,16 @@ def bound_turns(local: LocalBackend, ref: str) -> responses.BoundTurns:
     from manifold.propositions import stored
 
     return stored.turns_of_state(local.storage, ref)
+
+
+@operation("GET", "/v1/runs", "views")
+def state_run(local: LocalBackend, state: str) -> responses.StateRun:
+    """Get the reply of the run that a State was captured in, and the mounts that it ran under."""
+    storage = local.storage
+    with storage.read():
+        found = refs.resolve(storage, state)
+        mounts = storage.receipts.for_request(found.request_id)
+        return responses.StateRun(reply=recording.reply_of(storage, found), receipts=mounts)
 
 
 @operation("GET", "/v1/states/{ref}/norms", "views")

@@ -1506,7 +1506,7 @@ def _search_options(k: int, metric: Metric, named_only: bool, **filters: object)
     return options | parse_filters(filters)
 
 
-def local_storage(store: Store) -> Storage:
+def local_storage(store: BaseStore) -> Storage:
     """Return a store's storage, for the lab. Raises InvalidInput for a remote store."""
     if not isinstance(store, Store):
         raise InvalidInput("That needs a local store. Get one with manifold.open.")

@@ -69,6 +69,11 @@ class RemoteBackend:
     """A `Backend` that sends each operation to its route, and raises the error that comes back."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+        if isinstance(url, str) and any(mark in url for mark in "@?"):  # Messages show the URL.
+            raise InvalidInput(
+                "The server's URL takes no password and no query. Give a key as `api_key`, or to "
+                "the `manifold` command in MANIFOLD_API_KEY."
+            )
         self.url = validation.url(url, _DEFAULT_URL)
         self._headers = validation.bearer_header(api_key)
         self._timeout = timeout
@@ -106,18 +111,22 @@ class RemoteBackend:
     ) -> IngestReport:
         if ray is not None:
             raise InvalidInput(
-                "Ray's workers write to the store's folder, which a server does not offer. Use "
-                "manifold.open on a machine that has the folder, or leave `ray` out."
+                "Ray's workers write to the store's folder, which a server does not offer. Open "
+                "the folder itself, on a machine that has it, or leave `ray` out."
             )
         report = IngestReport()
-        self._upload(
-            FileFinder(endpoint_url).find_and_read(paths, report, progress), options, report
-        )
+        files = FileFinder(endpoint_url).find_and_read(paths, report, progress)
+        return self.ingest_files(files, options, report)
+
+    def ingest_files(
+        self, files: Iterable[SourceFile], options: IngestOptions, report: IngestReport
+    ) -> IngestReport:
+        for archive in uploads.pack(files, report):
+            report.extend(self.call(operations.upload_files, archive, options))
         return report
 
     def record_exchanges(self, what: Recording, deposits: Sequence[SourceFile]) -> Recorded:
-        report = IngestReport()
-        self._upload(deposits, IngestOptions(as_model=what.as_model), report)
+        report = self.ingest_files(deposits, IngestOptions(as_model=what.as_model), IngestReport())
         recorded = self._record(what)
         recording.raise_for_failures(report)
         return recorded
@@ -146,12 +155,6 @@ class RemoteBackend:
                 self.url, maxsize=_POOL_SIZE, retries=False, timeout=timeout
             )
         return pool
-
-    def _upload(
-        self, files: Iterable[SourceFile], options: IngestOptions, report: IngestReport
-    ) -> None:
-        for archive in uploads.pack(files, report):
-            report.extend(self.call(operations.upload_files, archive, options))
 
     def _record(self, what: Recording) -> Recorded:
         """Send a recording, in halves if it is too large and no mount ties it together."""

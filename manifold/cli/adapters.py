@@ -59,10 +59,12 @@ def pairs(
     options.require_writable(file=output, overwrite=overwrite)
     runs_a_model = prompts or teacher_context or chat or module or device or dtype
     if x and y and not (runs_a_model or edges or model or layer is not None):
-        collected = manifold.adapters.pairs_from_selections(session.open(), x, y)
+        session.require_folder("Pairing stored States")
+        collected = manifold.adapters.pairs_from_selections(session.open_folder(), x, y)
     elif model and layer is not None and not (runs_a_model or x or y):
+        session.require_folder("Pairing stored States")
         collected = manifold.adapters.pairs_from_lineage(
-            session.open(), model, layer, edges or "mount"
+            session.open_folder(), model, layer, edges or "mount"
         )
     elif model and prompts and (layer is None) != (module is None) and not (edges or x or y):
         prompt_items.read_items(prompts)  # A bad file should not wait for a model to load.
@@ -95,7 +97,7 @@ def pairs(
     )
 
 
-@command(app, slow="Fitting the adapter and its controls.")
+@command(app, slow="Fitting the adapter and its controls.", needs_folder=True)
 def fit(
     session: Session,
     file: Annotated[Path, typer.Argument(help="From `adapter pairs`, or your own X and Y.")],
@@ -123,7 +125,7 @@ def fit(
     """Fit an adapter in closed form. Test it on held-out pairs, and keep it."""
     source = manifold.TorchEngine(model, device=device, dtype=dtype) if model and module else model
     data = manifold.adapters.read_pairs(file, source, layer=layer, module=module)
-    with session.open(create=True) as store:
+    with session.open_folder(create=True) as store:
         card = manifold.adapters.fit(
             store,
             data,

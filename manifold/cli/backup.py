@@ -13,6 +13,7 @@ from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.backup import Snapshot, Status, Transfer
+    from manifold.store import BaseStore
 
 app = typer.Typer()
 
@@ -29,16 +30,16 @@ Push = Annotated[
 ]
 
 
-@command(app)
+@command(app, needs_folder=True)
 def push(session: Session, url: BackupUrl = None, endpoint_url: EndpointUrl = None) -> None:
     """Back the store up to R2 or S3, as a new snapshot."""
-    with session.open() as store, terminal.progress("Pushing") as progress:
+    with session.open_folder() as store, terminal.progress("Pushing") as progress:
         transfer = store.push(url, endpoint_url=endpoint_url, progress=progress)
     mended = ["Part of the backup was lost or damaged, and was sent again."] * transfer.mended
     session.show(transfer, [*mended, _transfer_line(transfer, "Pushed", "to")])
 
 
-@command(app)
+@command(app, needs_folder=True)
 def pull(
     session: Session,
     url: BackupUrl = None,
@@ -54,14 +55,14 @@ def pull(
     from manifold.backup.repository import Repository
 
     try:
-        store = session.open()
+        store = session.open_folder()
     except manifold.NotFound:
         if url is None:
             raise
         repository = Repository(url, endpoint_url, [], tolerant=partial)
         with suggest_cures(repository, snapshot):
             repository.choose(snapshot)  # A mistyped URL makes no store.
-        store = session.open(create=True)
+        store = session.open_folder(create=True)
     with store, terminal.progress("Pulling") as progress:
         transfer = store.pull(
             url, snapshot=snapshot, partial=partial, endpoint_url=endpoint_url, progress=progress
@@ -76,13 +77,16 @@ def snapshots(session: Session, url: BackupUrl = None, endpoint_url: EndpointUrl
     from manifold.backup.repository import Repository
     from manifold.schemas.backup import SnapshotList
 
-    try:
-        with session.open() as store:
-            repository = Repository.for_store(store.storage, url, endpoint_url, tolerant=True)
-    except (manifold.NotFound, manifold.Damaged):  # A URL is enough without a usable store.
-        if url is None:
-            raise
-        repository = Repository(url, endpoint_url, [], tolerant=True)
+    repository = None
+    if url is None or not session.is_remote:
+        session.require_folder("Finding the last backup", "Or give the backup's URL.")
+        try:
+            with session.open_folder() as store:
+                repository = Repository.for_store(store.storage, url, endpoint_url, tolerant=True)
+        except (manifold.NotFound, manifold.Damaged):  # A URL is enough without a usable store.
+            if url is None:
+                raise
+    repository = repository or Repository(str(url), endpoint_url, [], tolerant=True)
     listed = repository.snapshots()
     rows = [
         (each.number, _pushed_at(each), f"{each.states:,}", f"{each.turns:,}") for each in listed
@@ -106,14 +110,15 @@ def status(session: Session) -> None:
 
 
 def background_push(
-    store: "manifold.Store", url: str | None, endpoint_url: str | None
+    store: "BaseStore", url: str | None, endpoint_url: str | None
 ) -> AbstractContextManager[None]:
     """Keep the backup at `url` up to date while the block runs, if `--push` gave one."""
     if url is None:
         return nullcontext()
     from manifold.backup import replication
+    from manifold.store import local_storage
 
-    return replication.push_in_background(store.storage, url, endpoint_url)
+    return replication.push_in_background(local_storage(store), url, endpoint_url)
 
 
 def _transfer_line(transfer: "Transfer", verb: str, preposition: str) -> str:

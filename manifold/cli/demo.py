@@ -34,7 +34,8 @@ def demo(
     # MANIFOLD_STORE is passed over on purpose: the samples must not land among real States.
     session = Session(session.store or data_folder() / "demo", session.as_json)
     folders = [SAMPLES / "captures", SAMPLES / "traces"]
-    with session.open(create=True) as store:
+    session.require_folder("`manifold demo`")
+    with session.open_folder(create=True) as store:
         report = store.ingest(folders, restore=True)
         hits, ancestors = store.neighbors(_NAME, k=5), store.lineage.ancestors(_NAME)
         store.declare_model(_MODEL, width=576, blocks=30, architecture="llama")

@@ -34,15 +34,12 @@ def serve(
     served_name: Annotated[
         str | None, typer.Option(help="What requests call the model. Default: MODEL.")
     ] = None,
-    layers: Annotated[
-        str, typer.Option(help="Layers to capture: last, all, or a list such as 0,15,29.")
-    ] = "last",
-    policy: Annotated[
-        str, typer.Option(help="Positions to keep: last, first, mean or all.")
-    ] = "last",
+    layers: options.CaptureLayers = None,
+    policy: options.ServedPolicy = None,
 ) -> None:
     """Serve MODEL behind OpenAI's API, with captures and mounts."""
-    if captures is None and (sources or (layers, policy) != ("last", "last")):
+    capture = options.parse_capture(layers, policy)
+    if captures is None and (sources or capture != options.parse_capture(None, None)):
         raise typer.BadParameter(
             "--sources, --layers and --policy need --captures. Without it, each request says what "
             "it captures and mounts."
@@ -59,8 +56,8 @@ def serve(
             captures,
             listener.keys,
             served_name=served_name,
-            layers=layers,
-            tokens=policy,
+            layers=layers or "last",
+            tokens=policy or "last",
             sources=sources or (),
         )
         deposits = f"deposits go to {captures}" if captures else "captures come back with replies"

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-@command(app)
+@command(app, needs_folder=True)
 def gateway(
     session: Session,
     model: Annotated[
@@ -34,12 +34,8 @@ def gateway(
     served_name: Annotated[
         str | None, typer.Option(help="What requests call that model. Default: --model.")
     ] = None,
-    layers: Annotated[
-        str | None, typer.Option(help="Layers to capture: last (default), all, or such as 0,15,29.")
-    ] = None,
-    policy: Annotated[
-        str | None, typer.Option(help="Positions to keep: last (default), first, mean or all.")
-    ] = None,
+    layers: options.CaptureLayers = None,
+    policy: options.ServedPolicy = None,
     exports: options.Exports = None,
     path_map: options.PathMap = None,
     timeout: options.Timeout = 600,
@@ -60,7 +56,7 @@ def gateway(
         raise typer.BadParameter("--adapter, --device, --dtype and --served-name need --model.")
     if captures and (layers or policy):
         raise typer.BadParameter("With --captures, set the layers and the policy on the engine.")
-    capture = _parse_capture(layers, policy)
+    capture = options.parse_capture(layers, policy)
     loading = {"adapter": adapter, "device": device, "dtype": dtype}
 
     from manifold.api.gateway.app import create_gateway
@@ -70,7 +66,7 @@ def gateway(
         options.connect_engine(engine, captures, exports, path_map, timeout=timeout)
         if engine is not None
         else _built_in_engine(str(model), loading, served_name, capture, timeout) as upstream,
-        session.open(create=True) as store,
+        session.open_folder(create=True) as store,
     ):
         if model:  # So that a model which the store would refuse is refused before any request.
             card = upstream.describe()
@@ -108,16 +104,3 @@ def _built_in_engine(
         manifold.VllmEngine(url, api_key=key, timeout=timeout) as client,
     ):
         yield client
-
-
-def _parse_capture(layers: str | None, policy: str | None) -> "CaptureParams":
-    from manifold import validation
-    from manifold.engines.protocol import CaptureParams
-    from manifold.schemas.literals import CapturePolicy
-
-    kept = validation.one_of(policy or "last", CapturePolicy, "capture policy")
-    if layers == "all":
-        return CaptureParams("all", kept)
-    usage = "--layers takes last, all, or numbers such as 0,15,29."
-    listed = options.parse_layers(None if layers == "last" else layers, usage)
-    return CaptureParams(tuple(listed) if listed else None, kept)

@@ -50,10 +50,12 @@ def divergence(
 
     That is their mean pairwise cosine distance, and its ratio between two models.
     """
+    from manifold.lab.geometry import operations
+
     only = options.parse_layers(layers, "--layers takes numbers such as 0,8,16.")
     options.require_writable(figure=output, overwrite=overwrite)
-    result = manifold.geometry.divergence(
-        session.open(), model, against, stems=stem, layers=only, site=site, policy=policy, seed=seed
+    result = session.open().backend.call(
+        operations.divergence, model, against, stem, only, site, policy, seed
     )
     _show(session, result, _divergence_lines(result), output, overwrite)
 
@@ -75,18 +77,11 @@ def trajectories(
     overwrite: Overwrite = False,
 ) -> None:
     """Draw a space's traces as curves, and test for basins."""
-    from manifold.lab.geometry.records import parse_groups
+    from manifold.lab.geometry import operations
 
     options.require_writable(figure=output, overwrite=overwrite)
-    result = manifold.geometry.trajectories(
-        session.open(),
-        selection,
-        model=model,
-        layer=layer,
-        site=site,
-        groups=parse_groups(group or []),
-        method=method,
-        seed=seed,
+    result = session.open().backend.call(
+        operations.trajectories, selection, model, layer, site, group, method, seed
     )
     _show(session, result, _trajectories_lines(result), output, overwrite)
 
@@ -105,16 +100,11 @@ def dimension(
     overwrite: Overwrite = False,
 ) -> None:
     """Estimate each point's local intrinsic dimension."""
+    from manifold.lab.geometry import operations
+
     options.require_writable(figure=output, overwrite=overwrite)
-    result = manifold.geometry.dimension(
-        session.open(),
-        selection,
-        model=model,
-        layer=layer,
-        site=site,
-        policy=policy,
-        k=k,
-        seed=seed,
+    result = session.open().backend.call(
+        operations.dimension, selection, model, layer, site, policy, k, seed
     )
     _show(session, result, _dimension_lines(result), output, overwrite)
 
@@ -131,10 +121,10 @@ def health(
     overwrite: Overwrite = False,
 ) -> None:
     """Check a space's norms, outliers, cosines and duplicates."""
+    from manifold.lab.geometry import operations
+
     options.require_writable(figure=output, overwrite=overwrite)
-    result = manifold.geometry.health(
-        session.open(), selection, model=model, layer=layer, site=site, policy=policy
-    )
+    result = session.open().backend.call(operations.health, selection, model, layer, site, policy)
     _show(session, result, _health_lines(result), output, overwrite)
 
 

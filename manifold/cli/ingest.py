@@ -19,6 +19,7 @@ from manifold.validation import counted, format_ranges
 
 if TYPE_CHECKING:
     from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
+    from manifold.store import BaseStore
 
 app = typer.Typer()
 
@@ -101,6 +102,8 @@ def ingest(
         raise typer.BadParameter("--watch cannot go with --dry-run, --restore or --ray.")
     if push is not None and not watch:
         raise typer.BadParameter("--push goes with --watch. Run `manifold push` after the ingest.")
+    if push is not None:
+        session.require_folder("--push", "Or give --push to that server.")
     if watch:
         return _watch(session, paths, options, endpoint_url, push)
     writes = not dry_run and any(is_url(path) or _exists(path) for path in paths)
@@ -132,7 +135,7 @@ def _exists(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _open_target(session: Session, *, create: bool) -> Iterator["manifold.Store"]:
+def _open_target(session: Session, *, create: bool) -> Iterator["BaseStore"]:
     """Open the store. If there is none and nothing will be written, use a temporary one."""
     with contextlib.ExitStack() as stack:
         try:
@@ -158,13 +161,13 @@ def _watch(
     with session.open(create=True) as store, backup.background_push(store, push, endpoint_url):
         with terminal.stop_on_signal():
             terminal.warn(f"Watching {', '.join(paths)}. Ctrl-C stops.")
-            for report in watch(store.storage, paths, options, seconds, endpoint_url, settled):
+            for report in watch(store, paths, options, seconds, endpoint_url, settled):
                 needs_options = any(notice.code == "unexplained" for notice in report.skipped)
                 if report.added or report.turns or report.named or report.failed or needs_options:
                     session.show(report, report_lines(report))
         if push is None:
             return
-        last = final_scan(store.storage, paths, options, endpoint_url, settled)
+        last = final_scan(store, paths, options, endpoint_url, settled)
         session.show(last, report_lines(last))
     unfinished = unfinished_files(last)
     if last.failed or unfinished:

@@ -16,6 +16,7 @@ from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.lab.maps.records import Map
+    from manifold.store import BaseStore
 
 app = typer.Typer(help="Carry States from one space to another.", no_args_is_help=True)
 
@@ -126,7 +127,7 @@ def rm(session: Session, ref: MapRef) -> None:
 
 
 def _show(
-    session: Session, store: "manifold.Store", fitted: "Map", output: Path | None, overwrite: bool
+    session: Session, store: "BaseStore", fitted: "Map", output: Path | None, overwrite: bool
 ) -> None:
     from manifold.lab import figures
 

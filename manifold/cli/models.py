@@ -71,9 +71,10 @@ def rm(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
 ) -> None:
     """Remove a model and every State of it."""
+    from manifold import operations
+
     store = session.open()
-    models = store.storage.models
-    target = models.describe(models.get(model))
+    target = store.backend.call(operations.get_model, model)
     if target.states and not yes:
         loss = f"This removes {target.name} and its {counted(target.states, 'State')}."
         if not sys.stdin.isatty():

@@ -2,14 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 import manifold
 
 if TYPE_CHECKING:
-    from manifold.engines.protocol import Engine
+    from manifold.engines.protocol import CaptureParams, Engine
 
 
 _NUMBERS = re.compile(r"\s*-?\d{1,10}\s*(,\s*-?\d{1,10}\s*)*")
@@ -69,6 +69,12 @@ ModelName = Annotated[
     str | None,
     typer.Option("--model", help="A hub id or folder to run here; with --engine, the served name."),
 ]
+CaptureLayers = Annotated[
+    str | None, typer.Option(help="Layers to capture: last (default), all, or such as 0,15,29.")
+]
+ServedPolicy = Annotated[
+    str | None, typer.Option(help="Positions to keep: last (default), first, mean or all.")
+]
 Adapter = Annotated[str | None, typer.Option(help="A PEFT adapter for that model.")]
 Device = Annotated[str | None, typer.Option(help="Default: CUDA if there is one.")]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.")]
@@ -95,6 +101,25 @@ def parse_layers(text: str | None, usage: str) -> list[int] | None:
     if (layers := parse_numbers(text)) is None:
         raise typer.BadParameter(usage)
     return layers
+
+
+def parse_capture_layers(text: str | None) -> tuple[int, ...] | Literal["all"] | None:
+    """Parse `--layers` for a capture. None means the last."""
+    if text == "all":
+        return "all"
+    usage = "--layers takes last, all, or numbers such as 0,15,29."
+    listed = parse_layers(None if text == "last" else text, usage)
+    return tuple(listed) if listed else None
+
+
+def parse_capture(layers: str | None, policy: str | None) -> "CaptureParams":
+    """Parse a server's `--layers` and `--policy`."""
+    from manifold import validation
+    from manifold.engines.protocol import CaptureParams
+    from manifold.schemas.literals import CapturePolicy
+
+    kept = validation.one_of(policy or "last", CapturePolicy, "capture policy")
+    return CaptureParams(parse_capture_layers(layers), kept)
 
 
 def require_writable(

@@ -19,12 +19,9 @@ if TYPE_CHECKING:
     from manifold.schemas.runs import Run
     from manifold.schemas.states import State
     from manifold.schemas.turns import SamplingSettings
+    from manifold.store import BaseStore
 
 app = typer.Typer()
-
-Layers = Annotated[
-    str | None, typer.Option(help="To capture, such as 2, or 0,15,29, or all. Default: the last.")
-]
 
 
 @command(app)
@@ -36,7 +33,7 @@ def capture(
     ] = None,
     text_column: Annotated[str | None, typer.Option(help="The file's column of prompts.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Read each as a user's message.")] = False,
-    layers: Layers = None,
+    layers: options.CaptureLayers = None,
     policy: Annotated[CapturePolicy, typer.Option(help="Which of its tokens.")] = "last",
     name: Annotated[list[str] | None, typer.Option(help="One for each prompt.")] = None,
     model: options.ModelName = None,
@@ -57,7 +54,7 @@ def capture(
     if bool(texts) == bool(file):
         raise typer.BadParameter("Give either some TEXTS or --file.")
     table = sources.read_prompt_table(file, text_column) if file else from_value(texts, text_column)
-    prompts, capture_layers = table.prompts, _parse_capture_layers(layers)
+    prompts, capture_layers = table.prompts, options.parse_capture_layers(layers)
     runner = options.choose_engine(
         model=model,
         adapter=adapter,
@@ -129,7 +126,7 @@ def generate(
         str | None, typer.Option(metavar="REF", help="Record it as a parent.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="For the deepest new State.")] = None,
-    layers: Layers = None,
+    layers: options.CaptureLayers = None,
     policy: Annotated[CapturePolicy | None, typer.Option(help="Default: last.")] = None,
     span: Annotated[CaptureSpan, typer.Option(help="What to capture over.")] = "reply",
     max_tokens: int = 64,
@@ -161,7 +158,7 @@ def generate(
         "alpha": alpha,
         "rows": None if rows is None else options.parse_rows(rows),
     }
-    capture_layers = _parse_capture_layers(layers)
+    capture_layers = options.parse_capture_layers(layers)
     # A mistyped ref should not wait for a model to load.
     sources = [session.open().get(ref, scope=scope or "") for ref in mount or []]
     if resume is not None:
@@ -240,23 +237,16 @@ def receipts(
     session.show(ReceiptList(receipts=listed), _receipt_lines(listed))
 
 
-def run_facts(store: "manifold.Store", state: "State") -> Iterator[tuple[str, str]]:
+def run_facts(store: "BaseStore", state: "State") -> Iterator[tuple[str, str]]:
     """Yield what `show` says of a State's run: how it was sampled, and what was mounted."""
-    from manifold.runs import recording
+    from manifold import operations
 
-    reply = recording.reply_of(store.storage, state)
+    run = store.backend.call(operations.state_run, state.id)
+    reply = run.reply
     if reply and reply.sampling:
         yield "sampling", _describe_sampling(reply.sampling)
         yield "finish", reply.finish_reason or "none: the reply was cut short"
-    with store.storage.read():
-        ran_under = store.storage.receipts.for_request(state.request_id)
-    yield from (("ran under", _describe_receipt(receipt)) for receipt in ran_under)
-
-
-def _parse_capture_layers(text: str | None) -> Any:
-    if text in (None, "last", "all"):
-        return None if text == "last" else text
-    return options.parse_layers(text, "--layers takes numbers such as 0,15,29, or all, or last.")
+    yield from (("ran under", _describe_receipt(receipt)) for receipt in run.receipts)
 
 
 def _captured(run: "Run") -> str:

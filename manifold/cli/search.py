@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import manifold
 from manifold.cli import states, terminal
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.filters import FILTERS
@@ -15,6 +14,7 @@ from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.schemas.search import Comparison, Hits, Pair, PositionHit, PositionHits
+    from manifold.store import BaseStore
 
 app = typer.Typer()
 
@@ -110,7 +110,7 @@ def compare(session: Session, a: RefArgument, b: RefArgument) -> None:
     session.show(comparison, _comparison_lines(comparison))
 
 
-def hit_lines(store: "manifold.Store", hits: "Hits") -> Iterator[str]:
+def hit_lines(store: "BaseStore", hits: "Hits") -> Iterator[str]:
     """Yield the lines of a table of hits."""
     header = ("", hits.metric, "percentile", "State", "conversation", "captured on")
     caption = states.captions(store, (hit.state for hit in hits))

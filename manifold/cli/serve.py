@@ -11,7 +11,7 @@ import typer
 
 import manifold
 from manifold.cli import backup, terminal
-from manifold.cli.session import Session, command
+from manifold.cli.session import Session, command, env_key
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -26,7 +26,7 @@ Host = Annotated[str, typer.Option(help="Anything but loopback needs $MANIFOLD_A
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")]
 
 
-@command(app)
+@command(app, needs_folder=True)
 def serve(
     session: Session,
     host: Host = "127.0.0.1",
@@ -70,7 +70,7 @@ def mcp(
     extras.require("mcp", "A server for agents", "mcp")
     from manifold.api.mcp.server import create_server, serve
 
-    key = _env_key("MANIFOLD_API_KEY") or ""
+    key = env_key("MANIFOLD_API_KEY")
     with session.open() if url is None else manifold.connect(url, key) as store:
         serve(create_server(store, allow_writes=allow_writes, scope=scope))
 
@@ -90,7 +90,7 @@ def serve_store(
 
     with (
         listening(host, port) as listener,
-        session.open(create=True) as store,
+        session.open_folder(create=True) as store,
         backup.background_push(store, push, endpoint_url),
     ):
         url = listener.url
@@ -137,7 +137,7 @@ class Listener:
         from manifold.api.middleware.listener import uvicorn_server
 
         server = uvicorn_server(service)
-        secrets = [self.keys.write, self.keys.read, *map(_env_key, _OTHER_SECRETS)]
+        secrets = [self.keys.write, self.keys.read, *map(env_key, _OTHER_SECRETS)]
         every_request = os.environ.get("MANIFOLD_LOG") != "errors"
         # uvicorn takes the signals over while it runs, and raises them again once it is done.
         with (
@@ -154,11 +154,6 @@ def listening(host: str, port: int) -> Iterator[Listener]:
     from manifold.api.middleware.guards import ApiKeys
     from manifold.api.middleware.listener import listen, url_of
 
-    keys = ApiKeys(_env_key("MANIFOLD_API_KEY"), _env_key("MANIFOLD_READ_KEY"))
+    keys = ApiKeys(env_key("MANIFOLD_API_KEY"), env_key("MANIFOLD_READ_KEY"))
     with listen(host, port, keys) as sock:
         yield Listener(sock, url_of(sock), keys)
-
-
-def _env_key(variable: str) -> str | None:
-    """Read a key from the environment, less the line break that a file may have left on it."""
-    return os.environ.get(variable, "").strip() or None

@@ -17,12 +17,14 @@ from manifold.cli import terminal
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
+    from manifold.store import BaseStore
+
 StoreOption = Annotated[
     str | None,  # A Path would take a slash out of s3://.
     typer.Option(
         "--store",
-        metavar="FOLDER",
-        help="The store. Default: $MANIFOLD_STORE, else your data folder.",
+        metavar="FOLDER|URL",
+        help="A store, or its server. Default: $MANIFOLD_STORE, else your data folder.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
@@ -33,12 +35,19 @@ RefArgument = Annotated[
 
 Command = Callable[..., None]
 
+_REPLY_SECONDS = 24 * 3600  # Verifying a large store takes long, and Ctrl-C is at hand.
+
 
 def data_folder() -> Path:
     """Return the user's data folder for Manifold, which holds the default store."""
     import platformdirs
 
     return platformdirs.user_data_path("manifold", appauthor=False)
+
+
+def env_key(variable: str) -> str | None:
+    """Read a key from the environment, less the line break that a file may have left on it."""
+    return os.environ.get(variable, "").strip() or None
 
 
 @dataclass(frozen=True)
@@ -53,8 +62,28 @@ class Session:
         """The store that `--store` names, else MANIFOLD_STORE, else the default one."""
         return str(self.store or os.environ.get("MANIFOLD_STORE") or data_folder() / "store")
 
-    def open(self, *, create: bool = False) -> "manifold.Store":
-        """Open the store. Raises NotFound if there is none, unless `create` is true."""
+    @property
+    def is_remote(self) -> bool:
+        return self.store_path.strip().lower().startswith(("http://", "https://"))
+
+    def open(self, *, create: bool = False) -> "BaseStore":
+        """Connect to the store's server, or else `open_folder`."""
+        if self.is_remote:
+            key = env_key("MANIFOLD_API_KEY")
+            return manifold.connect(self.store_path, key, timeout=_REPLY_SECONDS)
+        return self.open_folder(create=create)
+
+    def require_folder(self, what: str = "That", other_cure: str = "") -> None:
+        """Raise InvalidInput if the store is a server, which `what` cannot work with."""
+        if self.is_remote:
+            raise manifold.InvalidInput(
+                f"{what} needs the store's own disk, and the store is given as a server's URL. "
+                f"Run it on that server's machine, with --store FOLDER. {other_cure}".rstrip()
+            )
+
+    def open_folder(self, *, create: bool = False) -> "manifold.Store":
+        """Open the store's folder. Raises NotFound if there is none, unless `create` is true."""
+        self.require_folder()
         return manifold.open(self.store_path, create=create)
 
     def show(self, document: "BaseModel", lines: Iterable[str]) -> None:
@@ -74,7 +103,11 @@ class Session:
 
 
 def command(
-    app: typer.Typer, name: str | None = None, *, slow: str | None = None
+    app: typer.Typer,
+    name: str | None = None,
+    *,
+    slow: str | None = None,
+    needs_folder: bool = False,
 ) -> Callable[[Command], Command]:
     """Register a function as a command. Its first parameter takes the Session.
 
@@ -85,6 +118,7 @@ def command(
         app: The group that it joins.
         name: Its name, if that is not the function's.
         slow: What to tell the user if it takes long.
+        needs_folder: It calls `open_folder`, so refuse a server before any slow work.
     """
 
     def register(function: Command) -> Command:
@@ -97,6 +131,8 @@ def command(
         ) -> None:
             session = Session(store or context.obj.store, as_json or context.obj.as_json)
             try:
+                if needs_folder:
+                    session.require_folder(f"`{context.command_path}`")
                 with terminal.explaining_delay(slow):
                     function(session, **arguments)
             except manifold.ManifoldError as error:

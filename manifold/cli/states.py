@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from manifold.schemas.erasure import Erasure
     from manifold.schemas.responses import StatePage
     from manifold.schemas.states import State
+    from manifold.store import BaseStore
 
 
 app = typer.Typer()
@@ -138,7 +139,7 @@ def export(
 
 
 def captions(
-    store: "manifold.Store", states: "Iterable[State]", max_length: int = 48
+    store: "BaseStore", states: "Iterable[State]", max_length: int = 48
 ) -> dict[str, str | None]:
     """Return each State's "captured on" cell, by id.
 
@@ -148,11 +149,21 @@ def captions(
     from manifold.storage import browse
 
     listed = list(states)
-    prompts = browse.excerpts(store.storage, [state.id for state in listed])
+    prompts = _excerpts(store, listed)
     quoted = {
         state_id: f'"{browse.one_line(text, max_length)}"' for state_id, text in prompts.items()
     }
     return {state.id: quoted.get(state.id) or state.request_id or state.source for state in listed}
+
+
+def _excerpts(store: "BaseStore", states: "list[State]") -> dict[str, str]:
+    from manifold import limits, operations
+
+    found: dict[str, str] = {}
+    for start in range(0, len(states), limits.FETCHED):  # The ids travel in the URL.
+        ids = [state.id for state in states[start : start + limits.FETCHED]]
+        found |= store.backend.call(operations.excerpts, ids).excerpts
+    return found
 
 
 def _report_erasure(session: Session, result: "Erasure") -> NoReturn:
@@ -167,7 +178,7 @@ def _report_erasure(session: Session, result: "Erasure") -> NoReturn:
     raise typer.Exit(1 if result.remains else 0)
 
 
-def _page_lines(store: "manifold.Store", page: "StatePage") -> Iterator[str]:
+def _page_lines(store: "BaseStore", page: "StatePage") -> Iterator[str]:
     header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)")
     caption = captions(store, page.states, 32)
     rows = [
@@ -180,9 +191,8 @@ def _page_lines(store: "manifold.Store", page: "StatePage") -> Iterator[str]:
     yield f"{counted(page.total, 'State')}.{more}"
 
 
-def _state_lines(store: "manifold.Store", state: "State") -> Iterator[str]:
+def _state_lines(store: "BaseStore", state: "State") -> Iterator[str]:
     from manifold.schemas.uncertainty import MEANINGS
-    from manifold.storage import browse
 
     yield str(state)
     truncated = ", truncated by the engine" if state.truncated else ""
@@ -196,7 +206,7 @@ def _state_lines(store: "manifold.Store", state: "State") -> Iterator[str]:
         "not searched": state.flag and f"its float32 vector is flagged: {state.flag}",
         "ancestry": state.ancestry,
         "conversation": state.conversation,
-        "captured on": browse.excerpts(store.storage, [state.id]).get(state.id),
+        "captured on": _excerpts(store, [state]).get(state.id),
         "request": state.request_id,
         "session": state.session,
         "time": f"{_time(state)} UTC",

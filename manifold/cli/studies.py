@@ -22,7 +22,7 @@ Model = Annotated[str, typer.Option(help="A hub id or folder to run here.")]
 StudyRef = Annotated[str, typer.Argument(help="A study's name, or the start of its id.")]
 
 
-@command(app)
+@command(app, needs_folder=True)
 def lens(
     session: Session,
     model: Model,
@@ -47,7 +47,7 @@ def lens(
     from manifold.lab import figures
 
     options.require_writable(figure=output, page=page, overwrite=overwrite)
-    store = session.open()
+    store = session.open_folder()
     engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
     result = manifold.geometry.lens(store, engine, selection, policy=policy, row=row, k=k)
     if page:
@@ -57,7 +57,7 @@ def lens(
     session.show(result, _lens_lines(result))
 
 
-@command(app)
+@command(app, needs_folder=True)
 def run(
     session: Session,
     prompts: Annotated[
@@ -92,7 +92,10 @@ def run(
     layers = options.parse_layers(trace_layers, "--trace-layers takes numbers such as 9,19,29.")
     bands = list(map(_parse_band, off or []))
     options.require_writable(page=page, overwrite=overwrite)
-    with session.open(create=True) as store, terminal.progress("Running the models") as progress:
+    with (
+        session.open_folder(create=True) as store,
+        terminal.progress("Running the models") as progress,
+    ):
         study = manifold.geometry.run(
             store,
             prompts,

@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from manifold.errors import Forbidden, Unauthorized, Unavailable
-from manifold.ingest import pipeline
 from manifold.ingest.find import FileFinder
-from manifold.ingest.sources import FoundFile, S3Object, is_unreadable
+from manifold.ingest.sources import FoundFile, S3Object, SourceFile, is_unreadable
 from manifold.schemas.ingest import IngestOptions, IngestReport, Notice
-from manifold.storage import Storage
+from manifold.schemas.states import Model
 
 FileStamp = tuple[int, int, int] | S3Object
 """What changes when a file does: its inode, size and change time, or an object's listing."""
@@ -18,8 +18,23 @@ _TRANSIENT_CODES = {Forbidden.code, Unauthorized.code, Unavailable.code}
 _UNFINISHED_CODES = {"locked", "unexplained", "unfinished", "vanished"}
 
 
+class _Backend(Protocol):
+    def ingest_files(
+        self, files: Iterable[SourceFile], options: IngestOptions, report: IngestReport
+    ) -> IngestReport: ...
+
+
+class Target(Protocol):
+    """What a watch needs of a local or a remote store."""
+
+    @property
+    def backend(self) -> _Backend: ...
+
+    def models(self) -> list[Model]: ...
+
+
 def watch(
-    storage: Storage,
+    store: Target,
     paths: list[str],
     options: IngestOptions,
     interval: float,
@@ -39,7 +54,7 @@ def watch(
     unconfirmed: set[Notice] = set()
     settings = None
     while True:
-        if (current := _model_settings(storage)) != settings:
+        if (current := _model_settings(store)) != settings:
             # `manifold model alias` or `declare` may have settled a refusal.
             read = {path: stamp for path, stamp in read.items() if path not in refused}
             settings, refused = current, set()
@@ -48,7 +63,7 @@ def watch(
         saw_everything = not report.failed
         stamps = {file.path: _stamp(file) for file in found}
         due = [file for file in found if read.get(file.path, ()) != stamps[file.path]]
-        pipeline.ingest(storage, finder.read(due, report), options, report)
+        store.backend.ingest_files(finder.read(due, report), options, report)
         if settled is not None:
             _mark_settled(settled, {file.path: stamps[file.path] for file in due}, report)
         read = stamps if saw_everything else read | stamps
@@ -76,7 +91,7 @@ def watch(
 
 
 def final_scan(
-    storage: Storage,
+    store: Target,
     paths: list[str],
     options: IngestOptions,
     endpoint_url: str | None,
@@ -87,7 +102,7 @@ def final_scan(
     due = [
         file for file in finder.find(paths, report) if settled.get(file.path, ()) != _stamp(file)
     ]
-    return pipeline.ingest(storage, finder.read(due, report), options, report)
+    return store.backend.ingest_files(finder.read(due, report), options, report)
 
 
 def unfinished_files(report: IngestReport) -> list[Notice]:
@@ -115,7 +130,5 @@ def _stamp(file: FoundFile) -> FileStamp | None:
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _model_settings(storage: Storage) -> list[object]:
-    with storage.read():
-        models = map(storage.models.describe, storage.models.all())
-        return [(model.name, model.width, model.blocks, model.aliases) for model in models]
+def _model_settings(store: Target) -> list[object]:
+    return [(model.name, model.width, model.blocks, model.aliases) for model in store.models()]

@@ -94,6 +94,6 @@ def require_folder(store: str) -> None:
     if files.is_url(store):
         raise InvalidInput(
             f"{validation.quoted(store)} is a URL, and a store is a folder on this machine. Reach "
-            "a server from Python with `manifold.connect(url)`, or copy a backup into a folder "
-            "with `manifold pull s3://BUCKET/PREFIX --store FOLDER`."
+            "a server with `manifold.connect(url)` or `--store http://HOST:PORT`, or copy a backup "
+            "into a folder with `manifold pull s3://BUCKET/PREFIX --store FOLDER`."
         )

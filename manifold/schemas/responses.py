@@ -199,3 +199,10 @@ class Family(Record):
     edges: list[Edge]
     gaps: list[Gap]
     truncated: bool = Field(description="There are more relatives, edges or gaps than these.")
+
+
+class StateRun(Record):
+    """The run in which a State was captured."""
+
+    reply: Turn | None = Field(description="Its own exchange's, with how it was sampled.")
+    receipts: list[Receipt] = Field(description="Of the mounts that it ran under.")

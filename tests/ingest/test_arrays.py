@@ -212,7 +212,7 @@ def test_stock_vllm(store, file, layers_first):
 def test_a_held_lock_means_not_finished_yet(local, file, inbox):
     whole = vllm(values(3, 1, 8), [5, 6, 7])
     options = IngestOptions(model="m", layer=4, numbering="vllm")
-    looks = watch(local.storage, [str(inbox)], options, interval=0)
+    looks = watch(local, [str(inbox)], options, interval=0)
     with file(b"", "r.safetensors.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for data in (b"", whole[:20], whole):

@@ -172,7 +172,7 @@ def test_an_alias_takes_no_name_from_another_state(store, inbox):
 
 
 def test_watch_follows_a_live_folder(local, inbox):
-    looks = watch(local.storage, [str(inbox)], IngestOptions(), interval=0)
+    looks = watch(local, [str(inbox)], IngestOptions(), interval=0)
     write_deposit(inbox, "m", model="/a/org/m")
     partial = write_deposit(inbox, "a", file_name="0.safetensors.partial")
     (inbox / "names.json").write_text('{"aliases": {"Gho')

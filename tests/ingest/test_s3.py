@@ -210,7 +210,7 @@ def test_deposits_are_not_taken_unchecked_while_their_catalog_is_out(local, uplo
 
 
 def test_watch_reads_each_object_once_and_outlasts_an_outage(local, uploader, faulty):
-    looks = watch(local.storage, [uploader.url], IngestOptions(), interval=0)
+    looks = watch(local, [uploader.url], IngestOptions(), interval=0)
     assert next(looks).failed == []  # Nothing is there yet.
     uploader.deposit("m")
     assert len(next(looks).added) == 1

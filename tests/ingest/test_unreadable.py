@@ -43,7 +43,7 @@ import json, os, sys, manifold
 from manifold.ingest.watch import watch
 from manifold.schemas.ingest import IngestOptions
 root, inbox, file, folder = sys.argv[1:]
-scans = watch(manifold.open(root).storage, [inbox], IngestOptions(), 0)
+scans = watch(manifold.open(root), [inbox], IngestOptions(), 0)
 for modes in ((0, 0), (0, 0), (0o644, 0o755), (0o644, 0), (0o644, 0o755)):
     for path, mode in zip((file, folder), modes):
         os.chmod(path, mode)

@@ -95,7 +95,7 @@ class GuardMiddleware:
         if not (may_write or may_read):
             raise Unauthorized(
                 "This server wants a key. Send `Authorization: Bearer <key>`. `manifold.connect` "
-                "takes it as `api_key`, and `manifold mcp` from MANIFOLD_API_KEY."
+                "takes it as `api_key`, and the `manifold` command from MANIFOLD_API_KEY."
             )
         if not (may_write or scope["method"] == "GET" or scope["path"] in self._reading_posts):
             raise Forbidden("That key may only read. Use the server's write key.")

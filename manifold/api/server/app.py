@@ -40,8 +40,9 @@ def create_app(store: Store, keys: ApiKeys) -> FastAPI:
         len(store)
         return {"status": "ok", "version": manifold.__version__}
 
-    app.include_router(store_routes.router(store))
-    app.include_router(lab_routes.router(store))
+    queues = store_routes.Queues()
+    app.include_router(lab_routes.router(store, queues))  # First, or a ref would take in `/page`.
+    app.include_router(store_routes.router(store, queues))
     explorer.PAGE.add_routes(app)
     swagger.add_docs(app, keys)
     add_error_handlers(app)

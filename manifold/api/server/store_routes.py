@@ -1,8 +1,10 @@
 """The store's routes: one for each of `manifold.operations`, and the downloads of files."""
 
+import asyncio
 import inspect
 import io
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -28,7 +30,23 @@ _BINARY_BODY = {
 }
 
 
-def router(store: Store) -> APIRouter:
+class Queues:
+    """Makes the routes of a queue run one at a time. Waiting there takes no thread from search."""
+
+    def __init__(self) -> None:
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def of(self, name: str | None) -> list[Any]:
+        """Return the dependencies that put a route in this queue, if it has one."""
+
+        async def hold_lock() -> AsyncIterator[None]:
+            async with self._locks[str(name)]:
+                yield
+
+        return [Depends(hold_lock)] if name else []
+
+
+def router(store: Store, queues: Queues) -> APIRouter:
     routes = APIRouter()
     _add_downloads(routes, store)
     # A ref may hold slashes, so `/states/{ref}` would take another route's suffix for a part of it.
@@ -40,6 +58,7 @@ def router(store: Store) -> APIRouter:
             name=operation.function.__name__,
             description=inspect.getdoc(operation.function),
             tags=[operation.tag],
+            dependencies=queues.of(operation.queue),
             response_model=operation.signature.return_annotation,
             openapi_extra=_BINARY_BODY if operation.upload else None,
         )

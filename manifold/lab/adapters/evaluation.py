@@ -26,7 +26,7 @@ from manifold.schemas.adapters import (
     Interval,
 )
 from manifold.schemas.tensors import Array
-from manifold.store import Store
+from manifold.store import BaseStore
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -66,7 +66,7 @@ class _Sample(NamedTuple):
 
 
 def evaluate(
-    store: Store,
+    store: BaseStore,
     adapter: AdapterRef,
     engine: Engine | None = None,
     *,
@@ -81,7 +81,7 @@ def evaluate(
     Pairs and prompts that the adapter was fitted on are left out. Nothing is stored.
 
     Args:
-        store: The local store that has the adapter.
+        store: The store that has the adapter.
         adapter: An adapter, its name, or 8 or more digits of its id.
         engine: An engine that gives access to the adapter's model, such as a `TorchEngine`. Only
             `behavior` and `unrelated` need it.
@@ -240,7 +240,7 @@ def _is_significant(gains: Array, groups: Array) -> bool:
 
 
 def _score_new_pairs(
-    store: Store, card: AdapterCard, arrays: AdapterArrays, pairs: Pairs
+    store: BaseStore, card: AdapterCard, arrays: AdapterArrays, pairs: Pairs
 ) -> HeldOutScores:
     datasets.require_pairs(pairs)
     site, weights = pairs.provenance.site, arrays.arms["adapter"]

@@ -11,7 +11,7 @@ from manifold.codecs import safetensors
 from manifold.errors import Conflict, Incompatible
 from manifold.lab.adapters.storage import AdapterRef, get
 from manifold.schemas.adapters import Adapter
-from manifold.store import Store
+from manifold.store import BaseStore
 
 _ADAPTED_MODEL_NAME = re.compile(r".+\+.+-[0-9a-f]{8}")
 _IN_A_BLOCK = re.compile(r"model\.(?:language_model\.)?(layers\..+)")
@@ -20,12 +20,12 @@ _MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*")
 
 
 def export(
-    store: Store, adapter: AdapterRef, path: str | os.PathLike[str], *, overwrite: bool = False
+    store: BaseStore, adapter: AdapterRef, path: str | os.PathLike[str], *, overwrite: bool = False
 ) -> list[Path]:
     """Write an adapter as a PEFT LoRA, or as its bare matrices.
 
     Args:
-        store: The local store that has the adapter.
+        store: The store that has the adapter.
         adapter: An adapter, its name, or 8 or more digits of its id.
         path: A folder for the LoRA. A name that ends in .safetensors gets the matrices `down`,
             `up` and `offset` instead.

@@ -128,3 +128,8 @@ class AdapterEvaluation(Record):
 
 class AdapterList(Record):
     adapters: list[AdapterCard]
+
+
+class StoredAdapter(Record):
+    card: AdapterCard
+    arrays: str = Field(description="A safetensors file in base64: its weights, and its controls'.")

@@ -1,14 +1,17 @@
 """Keep adapters in the catalog, each with its controls and the keys of its training data."""
 
+import base64
 from typing import NamedTuple
 
+from manifold import validation
+from manifold.backend import LocalBackend
 from manifold.codecs import safetensors
+from manifold.lab.adapters.records import AdapterList, StoredAdapter
+from manifold.operations import operation
 from manifold.schemas import hashing
 from manifold.schemas.adapters import Adapter, AdapterArm, AdapterCard, AdapterSite, AdapterWeights
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage
-from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import Store, local_storage
+from manifold.store import BaseStore, Store, local_storage
 
 AdapterRef = str | AdapterCard
 """An adapter, its name, or 8 or more digits of its id."""
@@ -29,27 +32,23 @@ class AdapterArrays(NamedTuple):
     prompts: Array
 
 
-def ls(store: Store) -> list[AdapterCard]:
+def ls(store: BaseStore) -> list[AdapterCard]:
     """List a store's adapters.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
 
     Returns:
         Each adapter's card, without its weights, oldest first.
-
-    Raises:
-        InvalidInput: The store is not local.
     """
-    found = local_storage(store).artifacts.all("adapter")
-    return [AdapterCard.model_validate_json(each.record) for each in found]
+    return store.backend.call(list_adapters).adapters
 
 
-def get(store: Store, ref: AdapterRef) -> Adapter:
+def get(store: BaseStore, ref: AdapterRef) -> Adapter:
     """Load an adapter.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
         ref: The adapter's name, 8 or more digits of its id, or its card.
 
     Returns:
@@ -64,11 +63,11 @@ def get(store: Store, ref: AdapterRef) -> Adapter:
     return Adapter(**dict(card), weights=arrays.arms["adapter"])
 
 
-def remove(store: Store, ref: AdapterRef) -> AdapterCard:
+def remove(store: BaseStore, ref: AdapterRef) -> AdapterCard:
     """Remove an adapter. Its receipts stay, and so do the States that were captured under it.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
         ref: An adapter, its name, or 8 or more digits of its id.
 
     Returns:
@@ -78,9 +77,30 @@ def remove(store: Store, ref: AdapterRef) -> AdapterCard:
         NotFound: The store has no such adapter.
         Conflict: Several ids begin with those digits.
     """
-    storage = local_storage(store)
-    with storage.write():
-        storage.artifacts.remove(artifact := _find(storage, ref))
+    return store.backend.call(remove_adapter, _ref_text(ref))
+
+
+@operation("GET", "/v1/adapters", "lab")
+def list_adapters(local: LocalBackend) -> AdapterList:
+    """List the adapters, oldest first."""
+    found = local.storage.artifacts.all("adapter")
+    return AdapterList(adapters=[AdapterCard.model_validate_json(each.record) for each in found])
+
+
+@operation("GET", "/v1/adapters/{ref}", "lab")
+def get_adapter(local: LocalBackend, ref: str) -> StoredAdapter:
+    """Get an adapter with its weights. `ref` is a name, or the start of an id."""
+    artifact = local.storage.artifacts.find("adapter", ref)
+    content = base64.b64encode(local.storage.artifacts.content(artifact)).decode()
+    return StoredAdapter(card=AdapterCard.model_validate_json(artifact.record), arrays=content)
+
+
+@operation("DELETE", "/v1/adapters/{ref}", "lab")
+def remove_adapter(local: LocalBackend, ref: str) -> AdapterCard:
+    """Remove an adapter. Its receipts stay, and so do the States that were captured under it."""
+    artifacts = local.storage.artifacts
+    with local.storage.write():
+        artifacts.remove(artifact := artifacts.find("adapter", ref))
     return AdapterCard.model_validate_json(artifact.record)
 
 
@@ -102,11 +122,10 @@ def save_adapter(store: Store, card: AdapterCard, arrays: AdapterArrays) -> Adap
     return get(store, card)
 
 
-def load_adapter(store: Store, ref: AdapterRef) -> tuple[AdapterCard, AdapterArrays]:
+def load_adapter(store: BaseStore, ref: AdapterRef) -> tuple[AdapterCard, AdapterArrays]:
     """Load an adapter together with its controls and its training keys."""
-    storage = local_storage(store)
-    artifact = _find(storage, ref)
-    stored, fitted_on = safetensors.decode(storage.artifacts.content(artifact))
+    found = store.backend.call(get_adapter, _ref_text(ref))
+    stored, fitted_on = safetensors.decode(base64.b64decode(found.arrays))
     arms = {}
     for arm in _STORED_ARMS:
         parts = [stored[f"{arm}.{part}"] for part in ("down", "up", "offset")]
@@ -114,9 +133,8 @@ def load_adapter(store: Store, ref: AdapterRef) -> tuple[AdapterCard, AdapterArr
             part.flags.writeable = False
         down, up, offset = parts
         arms[arm] = AdapterWeights(down, up, offset, fitted_on)
-    card = AdapterCard.model_validate_json(artifact.record)
-    return card, AdapterArrays(arms, stored["keys"], stored["groups"], stored["prompts"])
+    return found.card, AdapterArrays(arms, stored["keys"], stored["groups"], stored["prompts"])
 
 
-def _find(storage: Storage, ref: AdapterRef) -> Artifact:
-    return storage.artifacts.find("adapter", ref.id if isinstance(ref, AdapterCard) else ref)
+def _ref_text(ref: AdapterRef) -> str:
+    return ref.id if isinstance(ref, AdapterCard) else validation.label(ref, "An adapter")

@@ -1,7 +1,7 @@
 """`manifold.experiments`: test whether a mounted State carries its meaning, against controls.
 
 `run` freezes a file's experiment and runs it. `ls`, `report` and `html` show the results, and
-`blind` and `rate` let people rate the replies. The store must be a local one.
+`blind` and `rate` let people rate the replies. Only `run` needs a local store.
 """
 
 from manifold.lab.experiments.api import blind, html, ls, rate, report, run

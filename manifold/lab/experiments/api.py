@@ -1,4 +1,4 @@
-"""The public calls of `manifold.experiments`."""
+"""The public calls of `manifold.experiments`, and the operations behind them."""
 
 import os
 from collections.abc import Callable
@@ -7,15 +7,26 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from manifold import validation
+from manifold.backend import LocalBackend
 from manifold.engines.protocol import Engine
 from manifold.errors import Conflict, NotFound
 from manifold.ingest import sources
 from manifold.lab.experiments import analysis, design_file, planning, ratings, rendering
-from manifold.lab.experiments.records import Experiment, ExperimentReport, FrozenPlan, Rater, Trial
+from manifold.lab.experiments.records import (
+    Experiment,
+    ExperimentList,
+    ExperimentReport,
+    FrozenPlan,
+    Rater,
+    RatingSheet,
+    Trial,
+)
 from manifold.lab.experiments.trials import run_item
+from manifold.operations import File, operation
 from manifold.schemas import names
+from manifold.schemas.responses import Count
 from manifold.storage import Storage
-from manifold.store import Store, local_storage
+from manifold.store import BaseStore, Store, local_storage
 
 
 def run(
@@ -61,23 +72,23 @@ def run(
     return report(store, experiment.hash)
 
 
-def ls(store: Store) -> list[Experiment]:
+def ls(store: BaseStore) -> list[Experiment]:
     """List the store's experiments, finished or not.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store.
 
     Returns:
         Each experiment's title, hashes and progress, oldest first.
     """
-    return [Experiment(**row._asdict()) for row in local_storage(store).experiments.all()]
+    return store.backend.call(list_experiments).experiments
 
 
-def report(store: Store, ref: str) -> ExperimentReport:
+def report(store: BaseStore, ref: str) -> ExperimentReport:
     """Analyse an experiment's stored trials, with any ratings that it has by now.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store.
         ref: The experiment's title, or 8 or more digits of its hash.
 
     Returns:
@@ -87,16 +98,7 @@ def report(store: Store, ref: str) -> ExperimentReport:
         Conflict: Several experiments fit `ref`.
         NotFound: None does.
     """
-    storage = local_storage(store)
-    with storage.read():
-        experiment = _find(store, ref)
-        return analysis.analyse(
-            experiment,
-            _read_plan(storage, experiment),
-            _read_trials(storage, experiment),
-            storage.experiments.mean_ratings(experiment.hash),
-            [Rater(**row._asdict()) for row in storage.experiments.raters(experiment.hash)],
-        )
+    return store.backend.call(experiment_report, validation.label(ref, "An experiment"))
 
 
 def html(report: ExperimentReport) -> str:
@@ -114,11 +116,11 @@ def html(report: ExperimentReport) -> str:
     return rendering.report_page(report)
 
 
-def blind(store: Store, ref: str) -> str:
+def blind(store: BaseStore, ref: str) -> str:
     """Make a sheet on which an experiment's replies can be rated without knowing their arms.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store.
         ref: The experiment's title, or 8 or more digits of its hash.
 
     Returns:
@@ -129,18 +131,16 @@ def blind(store: Store, ref: str) -> str:
         Conflict: Several experiments fit `ref`.
         NotFound: None does.
     """
-    storage, experiment = local_storage(store), _find(store, ref)
-    plan, trials = _read_plan(storage, experiment), _read_trials(storage, experiment)
-    return ratings.blinded_sheet(experiment.hash, plan, trials)
+    return store.backend.call(rating_sheet, ref).csv
 
 
 def rate(
-    store: Store, ref: str, sheet: str | os.PathLike[str] | bytes, rater: str = "rater"
+    store: BaseStore, ref: str, sheet: str | os.PathLike[str] | bytes, rater: str = "rater"
 ) -> int:
     """Store the ratings of a filled-in sheet. They replace that rater's earlier ones.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store.
         ref: The experiment's title, or 8 or more digits of its hash.
         sheet: The path or the bytes of a sheet from `blind`. A row with no rating is skipped.
         rater: Who gave the ratings. Several raters are averaged.
@@ -154,18 +154,56 @@ def rate(
             code from another experiment.
         NotFound: There is no such experiment or file.
     """
-    storage, experiment = local_storage(store), _find(store, ref)
-    trials = _read_trials(storage, experiment)
-    codes = {ratings.reply_code(experiment.hash, trial) for trial in trials}
-    given = ratings.read(sources.read_bytes(sheet, any_size=True), codes)
-    rater = validation.label(rater, "The rater")
+    data = sources.read_bytes(sheet, any_size=True)
+    return store.backend.call(put_ratings, data, ref, rater).count
+
+
+@operation("GET", "/v1/experiments", "lab")
+def list_experiments(local: LocalBackend) -> ExperimentList:
+    """List the experiments, finished or not, oldest first."""
+    return ExperimentList(experiments=_all(local.storage))
+
+
+@operation("GET", "/v1/experiments/{ref}", "lab", queue="reports")
+def experiment_report(local: LocalBackend, ref: str) -> ExperimentReport:
+    """Get an experiment's report. `ref` is a title, or the start of a hash."""
+    storage = local.storage
+    with storage.read():
+        experiment = _find(storage, ref)
+        return analysis.analyse(
+            experiment,
+            _read_plan(storage, experiment),
+            _read_trials(storage, experiment),
+            storage.experiments.mean_ratings(experiment.hash),
+            [Rater(**row._asdict()) for row in storage.experiments.raters(experiment.hash)],
+        )
+
+
+@operation("GET", "/v1/ratings/sheet", "lab", queue="reports")
+def rating_sheet(local: LocalBackend, experiment: str) -> RatingSheet:
+    """Get the sheet on which an experiment's replies are rated without their arms."""
+    found = _find(local.storage, experiment)
+    plan, trials = _read_plan(local.storage, found), _read_trials(local.storage, found)
+    return RatingSheet(csv=ratings.blinded_sheet(found.hash, plan, trials))
+
+
+@operation("POST", "/v1/ratings", "lab", queue="reports")
+def put_ratings(local: LocalBackend, sheet: File, experiment: str, rater: str = "rater") -> Count:
+    """Store the ratings of a filled-in sheet, in place of that rater's earlier ones."""
+    storage, found = local.storage, _find(local.storage, experiment)
+    codes = {ratings.reply_code(found.hash, trial) for trial in _read_trials(storage, found)}
+    given, rater = ratings.read(sheet, codes), validation.label(rater, "The rater")
     with storage.write():
-        storage.experiments.put_ratings(experiment.hash, rater, given)
-    return len(given)
+        storage.experiments.put_ratings(found.hash, rater, given)
+    return Count(count=len(given))
 
 
-def _find(store: Store, ref: str) -> Experiment:
-    key, experiments = names.name_key(validation.label(ref, "An experiment")), ls(store)
+def _all(storage: Storage) -> list[Experiment]:
+    return [Experiment(**row._asdict()) for row in storage.experiments.all()]
+
+
+def _find(storage: Storage, ref: str) -> Experiment:
+    key, experiments = names.name_key(validation.label(ref, "An experiment")), _all(storage)
     matches = [
         each
         for each in experiments

@@ -239,3 +239,7 @@ class ExperimentReport(Record):
         description="Of every run's text and logits; equal for a true repeat."
     )
     runs: list[Trial] = Field(description="Every trial, item by item.")
+
+
+class RatingSheet(Record):
+    csv: str = Field(description="Each distinct reply once, with an empty `rating` column.")

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from manifold import limits, validation
+from manifold.backend import LocalBackend
 from manifold.engines.protocol import Prompt
 from manifold.engines.torch import TorchEngine
 from manifold.errors import InvalidInput, TooLarge
@@ -21,16 +22,18 @@ from manifold.lab.geometry.records import (
     ProjectionMethod,
     Study,
     StudyArm,
+    StudyList,
     StudyProtocol,
     StudySummary,
     Trajectories,
 )
 from manifold.lab.geometry.trajectory import trajectories
+from manifold.operations import operation
 from manifold.schemas.base import validated
 from manifold.schemas.runs import Run
 from manifold.schemas.states import State
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import Store, local_storage
+from manifold.store import BaseStore, Store, local_storage
 
 _File = str | os.PathLike[str]
 
@@ -140,23 +143,23 @@ def run(
     return study
 
 
-def ls(store: Store) -> list[StudySummary]:
+def ls(store: BaseStore) -> list[StudySummary]:
     """List the store's studies.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store.
 
     Returns:
         A summary of each, oldest first.
     """
-    return list(map(_summary, local_storage(store).artifacts.all("study")))
+    return store.backend.call(list_studies).studies
 
 
-def get(store: Store, ref: str) -> Study:
+def get(store: BaseStore, ref: str) -> Study:
     """Read a stored study.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store.
         ref: The study's name, or 8 or more digits of its id.
 
     Returns:
@@ -166,15 +169,14 @@ def get(store: Store, ref: str) -> Study:
         Conflict: Several ids begin with `ref`.
         NotFound: There is no such study.
     """
-    artifacts = local_storage(store).artifacts
-    return Study.model_validate_json(artifacts.content(artifacts.find("study", ref)))
+    return store.backend.call(get_study, validation.label(ref, "A study"))
 
 
-def remove(store: Store, ref: str) -> StudySummary:
+def remove(store: BaseStore, ref: str) -> StudySummary:
     """Remove a study. Its States and turns stay in the store.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store.
         ref: The study's name, or 8 or more digits of its id.
 
     Returns:
@@ -184,9 +186,28 @@ def remove(store: Store, ref: str) -> StudySummary:
         Conflict: Several ids begin with `ref`.
         NotFound: There is no such study.
     """
-    storage = local_storage(store)
-    with storage.write():
-        storage.artifacts.remove(artifact := storage.artifacts.find("study", ref))
+    return store.backend.call(remove_study, validation.label(ref, "A study"))
+
+
+@operation("GET", "/v1/studies", "lab")
+def list_studies(local: LocalBackend) -> StudyList:
+    """List the geometry studies, oldest first."""
+    return StudyList(studies=list(map(_summary, local.storage.artifacts.all("study"))))
+
+
+@operation("GET", "/v1/studies/{ref}", "lab")
+def get_study(local: LocalBackend, ref: str) -> Study:
+    """Get a study. `ref` is a name, or the start of an id."""
+    artifacts = local.storage.artifacts
+    return Study.model_validate_json(artifacts.content(artifacts.find("study", ref)))
+
+
+@operation("DELETE", "/v1/studies/{ref}", "lab")
+def remove_study(local: LocalBackend, ref: str) -> StudySummary:
+    """Remove a study. Its States stay."""
+    artifacts = local.storage.artifacts
+    with local.storage.write():
+        artifacts.remove(artifact := artifacts.find("study", ref))
     return _summary(artifact)
 
 

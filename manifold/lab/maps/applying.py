@@ -8,25 +8,27 @@ from typing import overload
 import numpy as np
 
 from manifold import limits
+from manifold.backend import LocalBackend
 from manifold.derive import writer
 from manifold.errors import Conflict, Incompatible, InvalidInput, TooLarge
-from manifold.lab.maps.records import Map, MappedState
+from manifold.lab.maps.records import Map, MappedState, MappedStateList
 from manifold.lab.maps.storage import (
     MapArrays,
-    find_map,
+    map_ref,
     original_target_model,
     pack_hashes,
     read_arrays,
     read_record,
 )
 from manifold.lab.pairs import original_capture
+from manifold.operations import Selection, operation
 from manifold.schemas import names, uncertainty
 from manifold.schemas.literals import Policy
-from manifold.schemas.states import Payload, Ref, Refs, State, StateDraft
+from manifold.schemas.states import Payload, Ref, Refs, State, StateDraft, ref_list
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage
+from manifold.storage import Storage, refs
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import Store, local_storage
+from manifold.store import BaseStore
 from manifold.validation import counted
 
 _EXTRAPOLATION_FACTOR = 2
@@ -34,20 +36,22 @@ _EXTRAPOLATION_FACTOR = 2
 
 
 @overload
-def apply(store: Store, ref: str | Map, states: Ref, *, name: str | None = None) -> MappedState: ...  # type: ignore[overload-overlap]
+def apply(  # type: ignore[overload-overlap]
+    store: BaseStore, ref: str | Map, states: Ref, *, name: str | None = None
+) -> MappedState: ...
 @overload
 def apply(
-    store: Store, ref: str | Map, states: Iterable[Ref], *, name: str | None = None
+    store: BaseStore, ref: str | Map, states: Iterable[Ref], *, name: str | None = None
 ) -> list[MappedState]: ...
 def apply(
-    store: Store, ref: str | Map, states: Refs, *, name: str | None = None
+    store: BaseStore, ref: str | Map, states: Refs, *, name: str | None = None
 ) -> MappedState | list[MappedState]:
     """Map States into the target space, and store each result as a child of its input.
 
     Either all are stored or none is. Mapping a State again gives the same State.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
         ref: An accepted map, its name, or 8 or more digits of its id.
         states: One ref, or a list of refs and patterns. A trace is mapped row by row.
         name: A name for the result, if there is only one.
@@ -63,11 +67,20 @@ def apply(
         InvalidInput: A name was given for several States, or a result overflows float32.
         TooLarge: The States have too many rows for one call.
     """
-    storage = local_storage(store)
-    artifact = find_map(storage, ref)
-    if isinstance(states, str | State):
-        return _apply(storage, artifact, [store.get(states)], name)[0]
-    return _apply(storage, artifact, store.select(states), name)
+    is_one = isinstance(states, str | State)
+    selection = ref_list(store.get(states) if isinstance(states, str) else states)
+    mapped = store.backend.call(apply_map, map_ref(ref), selection, name).states
+    return mapped[0] if is_one else mapped
+
+
+@operation("POST", "/v1/maps/apply", "lab", json=True, queue="analyses")
+def apply_map(
+    local: LocalBackend, map: str, selection: Selection, name: str | None = None
+) -> MappedStateList:
+    """Store each State's image in the map's target space: all of them, or none."""
+    storage = local.storage
+    artifact = storage.artifacts.find("map", map)
+    return MappedStateList(states=_apply(storage, artifact, refs.select(storage, selection), name))
 
 
 def _apply(

@@ -3,10 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from typing import Annotated
 
 import numpy as np
+from pydantic import GetPydanticSchema
 
 from manifold import files, limits
+from manifold.backend import LocalBackend
 from manifold.codecs import pair_lists
 from manifold.errors import Incompatible, InvalidInput, TooLarge
 from manifold.ingest.sources import read_bytes
@@ -24,22 +27,37 @@ from manifold.lab.pairs import (
     in_order,
     original_capture,
 )
+from manifold.operations import Selection, operation
 from manifold.schemas import names, tensors
-from manifold.schemas.base import validated
+from manifold.schemas.base import FailFastList, validated
 from manifold.schemas.literals import MapMethod, MapReduction
+from manifold.schemas.recall import RefText
 from manifold.schemas.states import Refs, State, ref_list
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, refs
-from manifold.store import Store, local_storage
+from manifold.store import BaseStore
 from manifold.validation import counted
 
 PairList = str | os.PathLike[str] | Iterable[ListedPair]
+
+_Pair = tuple[RefText, RefText] | tuple[RefText, RefText, str | int | None]
+# In process these may be any iterable, and in JSON they are lists.
+_Pairs = Annotated[
+    Iterable[ListedPair],
+    GetPydanticSchema(lambda _, handler: handler.generate_schema(FailFastList[_Pair])),
+]
+_HeldOut = Annotated[
+    splits.HeldOut,
+    GetPydanticSchema(
+        lambda _, handler: handler.generate_schema(int | float | FailFastList[str | int])
+    ),
+]
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def fit(
-    store: Store,
+    store: BaseStore,
     source: Refs | None = None,
     target: Refs | None = None,
     *,
@@ -57,7 +75,7 @@ def fit(
     Give either `source` and `target`, or `pairs`. Each side must have one space and one policy.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
         source: The States to map from, as refs or patterns.
         target: The States to map to. Each pairs with the source that has the same stored turns.
         pairs: Tuples of (source, target) or (source, target, group), or a CSV or JSON Lines file
@@ -85,7 +103,31 @@ def fit(
         Conflict: Another map has that name, or this map already has another.
         TooLarge: The spaces are too wide, or there are too many pairs.
     """
-    storage = local_storage(store)
+    if isinstance(pairs, str | os.PathLike):
+        pairs = pair_lists.decode(read_bytes(files.local_path(pairs)))
+    sources, targets = (None if each is None else ref_list(each) for each in (source, target))
+    held_out = [held_out] if isinstance(held_out, str) else held_out
+    return store.backend.call(
+        fit_map, sources, targets, pairs, in_order, method, strength, reduce, held_out, seed, name
+    )
+
+
+@operation("POST", "/v1/maps", "lab", json=True, queue="analyses")
+def fit_map(
+    local: LocalBackend,
+    source: Selection | None = None,
+    target: Selection | None = None,
+    pairs: _Pairs | None = None,
+    in_order: bool = False,
+    method: MapMethod = "ridge",
+    strength: float | None = None,
+    reduce: MapReduction = "mean",
+    held_out: _HeldOut = 0.2,
+    seed: int = 0,
+    name: str | None = None,
+) -> FittedMap:
+    """Fit a linear map between two selections, or on listed pairs. Test it, and store it."""
+    storage = local.storage
     settings = validated(FitSettings, method=method, strength=strength, reduce=reduce, seed=seed)
     if settings.method == "procrustes" and settings.strength is not None:
         raise InvalidInput("Only ridge has a strength. Leave it out, or use ridge.")
@@ -100,13 +142,11 @@ def _pair_states(
     storage: Storage,
     source: Refs | None,
     target: Refs | None,
-    listed: PairList | None,
+    listed: Iterable[ListedPair] | None,
     *,
     ordered: bool,
 ) -> tuple[Pairing, PairedStates]:
     if listed is not None and source is None and target is None and not ordered:
-        if isinstance(listed, str | os.PathLike):
-            listed = pair_lists.decode(read_bytes(files.local_path(listed)))
         return "list", from_list(storage, listed)
     if listed is not None or source is None or target is None:
         raise InvalidInput("Give a source and a target selection, or else only a list of pairs.")

@@ -95,6 +95,14 @@ class MapList(Record):
     maps: list[Map]
 
 
+class MapCurves(Record):
+    """What a map's figure shows. Each list has the map's row, and then its two baselines'."""
+
+    map: Map
+    retrieval: list[list[float]] = Field(description="Own targets among the k nearest, by k.")
+    errors: list[list[float]] = Field(description="Each held-out pair's squared error.")
+
+
 class MappedState(State):
     """A State in a map's target space. It is a prediction, and no model computed it."""
 

@@ -8,13 +8,16 @@ from datetime import UTC, datetime
 import numpy as np
 import safetensors.numpy
 
-from manifold.lab.maps.records import Map
+from manifold import validation
+from manifold.backend import LocalBackend
+from manifold.lab.maps.records import Map, MapList
 from manifold.lab.maps.regression import MapWeights
+from manifold.operations import operation
 from manifold.schemas import hashing
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import Store, local_storage
+from manifold.store import BaseStore
 
 
 @dataclass(frozen=True)
@@ -31,28 +34,23 @@ class MapArrays:
     """This and `retrieval` are the curves of `ScoredFit`, for the figure."""
 
 
-def ls(store: Store) -> list[Map]:
+def ls(store: BaseStore) -> list[Map]:
     """List a store's maps.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
 
     Returns:
         Every map, accepted or not, oldest first.
-
-    Raises:
-        InvalidInput: The store is not local.
     """
-    storage = local_storage(store)
-    with storage.read():
-        return [read_record(storage, each) for each in storage.artifacts.all("map")]
+    return store.backend.call(list_maps).maps
 
 
-def get(store: Store, ref: str) -> Map:
+def get(store: BaseStore, ref: str) -> Map:
     """Look up a map.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
         ref: The map's name, or 8 or more digits of its id.
 
     Returns:
@@ -62,15 +60,14 @@ def get(store: Store, ref: str) -> Map:
         NotFound: The store has no such map.
         Conflict: Several ids begin with those digits.
     """
-    storage = local_storage(store)
-    return read_record(storage, find_map(storage, ref))
+    return store.backend.call(get_map, map_ref(ref))
 
 
-def remove(store: Store, ref: str | Map) -> Map:
+def remove(store: BaseStore, ref: str | Map) -> Map:
     """Remove a map. The States that it made stay.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
         ref: A map, its name, or 8 or more digits of its id.
 
     Returns:
@@ -80,14 +77,34 @@ def remove(store: Store, ref: str | Map) -> Map:
         NotFound: The store has no such map.
         Conflict: Several ids begin with those digits.
     """
-    storage = local_storage(store)
+    return store.backend.call(remove_map, map_ref(ref))
+
+
+@operation("GET", "/v1/maps", "lab")
+def list_maps(local: LocalBackend) -> MapList:
+    """List the maps, accepted or not, oldest first."""
+    storage = local.storage
+    with storage.read():
+        return MapList(maps=[read_record(storage, each) for each in storage.artifacts.all("map")])
+
+
+@operation("GET", "/v1/maps/{ref}", "lab")
+def get_map(local: LocalBackend, ref: str) -> Map:
+    """Get a map's record. `ref` is a name, or the start of an id."""
+    return read_record(local.storage, local.storage.artifacts.find("map", ref))
+
+
+@operation("DELETE", "/v1/maps/{ref}", "lab")
+def remove_map(local: LocalBackend, ref: str) -> Map:
+    """Remove a map. The States that it made stay."""
+    storage = local.storage
     with storage.write():
-        storage.artifacts.remove(artifact := find_map(storage, ref))
+        storage.artifacts.remove(artifact := storage.artifacts.find("map", ref))
         return read_record(storage, artifact)
 
 
-def find_map(storage: Storage, ref: str | Map) -> Artifact:
-    return storage.artifacts.find("map", ref.id if isinstance(ref, Map) else ref)
+def map_ref(ref: str | Map) -> str:
+    return ref.id if isinstance(ref, Map) else validation.label(ref, "A map")
 
 
 def save_map(storage: Storage, fitted: Map, arrays: MapArrays) -> Map:
