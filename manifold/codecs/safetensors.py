@@ -80,7 +80,7 @@ def decode(data: bytes, max_rows: int | None = None) -> tuple[dict[str, Array], 
     return tensors, header.get("__metadata__") or {}
 
 
-def view(data: bytes | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
+def view(data: bytes | bytearray | memoryview) -> tuple[dict[str, Array], dict[str, str]]:
     """Parse a file of Manifold's own like `decode`, but into views that copy nothing.
 
     A malformed entry raises ValueError, LookupError or TypeError.

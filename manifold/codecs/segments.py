@@ -22,8 +22,8 @@ from manifold.codecs import safetensors
 from manifold.errors import InvalidInput
 from manifold.schemas.tensors import Array
 
-Content = bytes | memoryview
-"""A segment's bytes. They are never copied whole or written to, so they may be a mapped file."""
+Content = bytes | bytearray | memoryview
+"""A segment's bytes. They are never written to, but torch copies any that are read-only."""
 
 _KEY = "manifold.checkpoint"
 
@@ -38,6 +38,8 @@ class Identity(BaseModel):
     dtype: str
     mounts: str = ""
     """A hash of the prefixes and adapters that acted on the history, if any did."""
+    long_rope: bool = False
+    """Whether the keys were rotated as LongRoPE does in a prompt beyond its original length."""
 
 
 class Compaction(BaseModel):

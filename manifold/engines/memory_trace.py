@@ -54,6 +54,12 @@ def capture_for(memory: MemoryParams, prompts: Sequence[Prompt], blocks: int) ->
     )
 
 
+def first_token(memory: MemoryParams, pieces: Sequence[str], separators: Sequence[str]) -> int:
+    """Return the index of the first token that a trace holds, among a prompt's last ones."""
+    found = _find_messages(memory.texts, pieces, separators)
+    return min((each.first for each in found), default=len(pieces))
+
+
 def encode(
     captured: wire.CapturedRows | None,
     capture: wire.Capture,

@@ -178,7 +178,8 @@ class Job:
     """A checkpoint's segments, the oldest first. Each prompt is still given whole.
 
     The engine skips as much of a prompt as it can without changing any result. A compact
-    checkpoint is used whole, or the job is refused.
+    checkpoint is used whole, or the job is refused. A raw capture's `tail`, which is meant for new
+    messages, reaches no further back than the end of a checkpoint that the prompt goes on from.
     """
     checkpoint: bool = False
     """Return a `draft` with each completion, so that saving need not read the prompt again."""

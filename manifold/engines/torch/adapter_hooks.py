@@ -113,6 +113,7 @@ class DeviceAdapter:
     down: Tensor
     up: Tensor
     offset: Tensor
+    module: str | None
 
     @classmethod
     def of(cls, adapter: AdapterWrite, decoder: Decoder) -> Self:
@@ -131,7 +132,8 @@ class DeviceAdapter:
             )
         exact = torch.promote_types(decoder.dtype, torch.float32)
         parts = (weights.down, weights.up, weights.offset)
-        return cls(point, *(torch.tensor(p, dtype=exact, device=decoder.device) for p in parts))
+        down, up, offset = (torch.tensor(p, dtype=exact, device=decoder.device) for p in parts)
+        return cls(point, down, up, offset, adapter.module)
 
     def columns(self, step: Step, request: int) -> list[int]:
         """List a request's columns that the adapter changes.

@@ -5,14 +5,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from manifold import limits, validation
 from manifold.codecs import chat, json_text, message_shapes, tool_markup
 from manifold.engines import bos
-from manifold.engines.protocol import ChatOptions, is_prefilled
+from manifold.engines.protocol import Chat, ChatOptions, Prompt, is_prefilled
 from manifold.errors import InvalidInput
+from manifold.schemas.tensors import Array
 
 _PLAIN_CHAT_STOP = "\nUser:"
 _MARK = "\ue000"
+_OPENING_TOKENS = 8
+"""The most that a template is taken to put before a message's text."""
 
 
 def encode_prompt(
@@ -31,6 +36,47 @@ def encode_prompt(
         return bos.begin_with(bos_id, tokens), (_PLAIN_CHAT_STOP,)
     # The template has written the special tokens, BOS included.
     return _tokenize(text, tokenizer, add_special_tokens=False), ()
+
+
+def lasting_tokens(
+    history: Prompt, tokenizer: Any, bos_id: int | None, options: ChatOptions | None
+) -> list[int]:
+    """Return the tokens with which the next request of a conversation will begin.
+
+    A template may write a turn differently once it is past, as Qwen's drops its reasoning. So the
+    history is rendered with two made-up sequels, and what they share is what lasts.
+    """
+    if isinstance(history, str):
+        return encode_prompt(history, tokenizer, bos_id, options)[0][:-1]
+    first, second = (
+        encode_prompt(_with_sequel(history, text), tokenizer, bos_id, options)[0] for text in "x7"
+    )
+    shared = shared_length(first, second)
+    # The next message may have another role, and its text may merge with the token before it.
+    added = tokenizer.added_tokens_decoder
+    opening = range(shared - 1, max(shared - 1 - _OPENING_TOKENS, 0), -1)
+    return first[: next((at for at in opening if first[at] in added), max(shared - 1, 0))]
+
+
+def shared_length(first: Sequence[int] | Array, second: Sequence[int] | Array) -> int:
+    """Count the tokens with which both begin."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
+    return int(differences[0]) if len(differences) else length
+
+
+def _with_sequel(history: Chat, text: str) -> list[Mapping[str, Any]]:
+    """Go on with a conversation up to its next request."""
+    _template_messages(history, has_tools=True)
+    messages = list(message_shapes.as_chat(history))
+    if is_prefilled(messages):
+        messages.pop()
+    elif calls := messages[-1].get("tool_calls"):
+        answer = {"role": "tool", "content": text}
+        return [*messages, *(answer | {"tool_call_id": call.get("id", "")} for call in calls)]
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": text})
+    return [*messages, {"role": "user", "content": text}]
 
 
 def find_bos(tokenizer: Any) -> int | None:

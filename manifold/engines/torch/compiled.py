@@ -19,7 +19,7 @@ from transformers import Cache
 from manifold import validation
 from manifold.engines.protocol import MountCount
 from manifold.engines.torch import decoder
-from manifold.engines.torch.decoder import Decoder, Step
+from manifold.engines.torch.decoder import PLAIN_CACHE_LAYERS, Decoder, Step
 from manifold.engines.torch.mount_hooks import DeviceMount, MountWriter, rows_to_write
 from manifold.errors import Incompatible, InvalidInput, TooLarge
 
@@ -28,8 +28,6 @@ _ROWS = 2048
 _NO_ROW = -1
 # Dynamo's default of 8 is for one model, and every engine in the process draws on this one.
 _MOST_GRAPHS = 1024
-# By name, since not every release of transformers has each.
-_PLAIN_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 
 
 def resolve_backend(asked: object) -> str:
@@ -63,7 +61,7 @@ class CompiledBlocks:
                 f"{decoder.card.model} lies on several devices, and a compiled engine's buffers "
                 "on one. Load it onto one, or make the engine without compile."
             )
-        if not decoder.cache_kinds <= _PLAIN_CACHE_LAYERS:
+        if not decoder.cache_kinds <= PLAIN_CACHE_LAYERS:
             raise Incompatible(
                 f"{decoder.card.model} caches more than keys and values, which a compiled engine "
                 "cannot follow. Make the engine without compile."

@@ -25,6 +25,8 @@ from manifold.schemas.tensors import Array
 Hook = Callable[[Tensor], Tensor]
 """Takes a layer's [batch, columns, width] residuals, and returns those to go on with."""
 
+PLAIN_CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
+"""Those that hold keys and values at most. By name, as not every transformers has each."""
 
 _ENGINE_NAME = "transformers"
 
@@ -52,6 +54,7 @@ class Decoder:
         self.depth: int = config.num_hidden_layers
         self.vocabulary: int = config.vocab_size
         self.context: int = getattr(config, "max_position_embeddings", None) or sys.maxsize
+        self.rope_switch = _rope_switch(config)
         self.bos = chat_template.find_bos(tokenizer)
         self.end_ids = _end_ids(model, tokenizer, self.vocabulary)
         self.card = ModelCard(
@@ -66,7 +69,7 @@ class Decoder:
         )
         self.lock = _LOCKS.setdefault(model, threading.Lock())
         with self.lock:
-            cache = self._probe()
+            self.probed_cache = cache = self._probe()
         self.cache_kinds = {type(part).__name__ for part in getattr(cache, "layers", [cache])}
 
     @property
@@ -95,7 +98,7 @@ class Decoder:
         """
         sample = xxhash.xxh3_64()
         for weight in self._network.parameters():
-            sample.update(_sample_of(weight).double().cpu().numpy().tobytes())
+            sample.update(sample_of(weight).double().cpu().numpy().tobytes())
         is_cuda = self.device.type == "cuda"
         return {
             "weights": sample.hexdigest(),
@@ -112,7 +115,7 @@ class Decoder:
         A model that was loaded in one of the two has lost the bits that the other keeps.
         """
         weights = (weight for block in self.blocks for weight in block.parameters())
-        sample = torch.cat([_sample_of(weight).float().cpu() for weight in weights])
+        sample = torch.cat([sample_of(weight).float().cpu() for weight in weights])
         halves = (torch.bfloat16, torch.float16)
         return {
             # They are sorted, since the order of a block's parts is the library's choice.
@@ -132,16 +135,19 @@ class Decoder:
         *,
         cache: object,
         use_cache: bool,
-    ) -> tuple[Tensor, object]:
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, Any]:
         """Run one pass, and return each row's float32 logits at its last column, and the cache.
 
-        `mask` covers the cached columns and the new ones. No hook outlives the call.
+        `mask` covers the cached columns and the new ones, and by default gives the positions. No
+        hook outlives the call.
         """
         if self._network.training:
             self._network.eval()
         inputs = {"use_cache": use_cache, self._cache_argument: cache}
         if "position_ids" in self._arguments:
-            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+            counted = (mask.cumsum(1) - 1).clamp(min=0)[:, -input_ids.shape[1] :]
+            inputs["position_ids"] = counted if positions is None else positions
         if "logits_to_keep" in self._arguments:
             # A tensor, since for a number Gemma 4 drops the other columns from its last blocks.
             kept = sorted(set(last_columns))
@@ -181,7 +187,7 @@ class Decoder:
         return logits.cpu().numpy()
 
     @torch.inference_mode()
-    def _probe(self) -> object:
+    def _probe(self) -> Any:
         """Check in one small pass that the blocks carry the residual stream. Return its cache."""
         shapes: list[tuple[int, ...]] = []
 
@@ -305,9 +311,21 @@ def _unsupported(model: object, reason: str) -> Incompatible:
     )
 
 
-def _sample_of(weight: Tensor) -> Tensor:
+def sample_of(weight: Tensor) -> Tensor:
+    """Return a few hundred evenly spaced values."""
     values = weight.detach().flatten()
     return values[:: max(1, len(values) // 256)]
+
+
+def _rope_switch(config: Any) -> int | None:
+    """Return the length beyond which LongRoPE rotates all of a pass's keys differently.
+
+    Dynamic RoPE changes only beyond the model's context, where the engine does not go.
+    """
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    long = (each for each in kinds if each.get("rope_type") == "longrope")
+    return next((each["original_max_position_embeddings"] for each in long), None)
 
 
 def _end_ids(model: Any, tokenizer: Any, vocabulary: int) -> frozenset[int]:

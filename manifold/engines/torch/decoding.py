@@ -3,22 +3,27 @@
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from manifold.codecs import wire
+from manifold.codecs.segments import Segment
 from manifold.engines import memory_trace
 from manifold.engines.deposit_encoding import DepositOrigin, encode_deposit
-from manifold.engines.protocol import Completion, MountCount, SamplingParams
+from manifold.engines.protocol import CacheUse, Completion, MountCount, SamplingParams
 from manifold.engines.torch import capture_hooks, chat_template, token_text
 from manifold.engines.torch.adapter_hooks import AdapterHooks
 from manifold.engines.torch.capture_hooks import CaptureHooks, HookedRows
-from manifold.engines.torch.decoder import Decoder, Step
+from manifold.engines.torch.decoder import Decoder, Hook, Step
 from manifold.engines.torch.mount_hooks import MountWriter
 from manifold.engines.torch.requests import JobPlan, TokenizedRequest
+from manifold.engines.torch.resuming import Resumption
 from manifold.errors import Incompatible, InvalidInput, ManifoldError, TooLarge
 from manifold.schemas import tensors
 
@@ -29,7 +34,8 @@ _INCOMPLETE_CHARACTER = "\ufffd"
 class Batch:
     """Requests that are decoded together.
 
-    One that finishes keeps its row, masked, and is no longer written to or captured.
+    One that finishes keeps its row, masked, and is no longer written to or captured. A request
+    with a `resumption` is alone in its batch.
     """
 
     def __init__(
@@ -38,7 +44,10 @@ class Batch:
         plan: JobPlan,
         requests: Sequence[TokenizedRequest],
         writer: MountWriter,
+        resumption: Resumption | None = None,
     ) -> None:
+        self._resumption = resumption
+        self._draft: Segment | None = None
         self._decoder = decoder
         self._plan = plan
         self._requests = requests
@@ -64,6 +73,8 @@ class Batch:
         self._generates = plan.sampling.max_tokens > 0
         self._position = 0
         self._cache: object = None
+        self._cached = 0
+        """How many of the prompt's tokens `read_history` has put in the cache."""
         self._summaries: list[Tensor] = []
         self._logits: list[Tensor] = []
 
@@ -89,9 +100,11 @@ class Batch:
     @torch.inference_mode()
     def advance(self) -> None:
         """Run one forward pass, and add a token to each running reply."""
-        logits = self._forward(
-            *(self._decode_inputs() if self._position else self._prefill_inputs())
-        )
+        if self._position:
+            logits = self._forward(*self._decode_inputs())
+        else:
+            self.read_history()
+            logits = self._forward(*self._prefill_inputs(slice(self._cached, None)))
         running = self.running
         if not logits.amax(1)[running].isfinite().all():
             raise InvalidInput(
@@ -108,6 +121,29 @@ class Batch:
         self._position += 1
         if not self.running:
             self._cache = None
+
+    @torch.inference_mode()
+    def read_history(self) -> Segment | None:
+        """Load any checkpoint, and read the tokens of any draft in a pass of their own.
+
+        Returns the draft, unless a mount that belongs in it was not written as often as it must.
+        """
+        resumption = self._resumption
+        if resumption is None or (layout := resumption.layout) is None:
+            return None
+        self._cached = resumption.use.reused
+        with self._naming_out_of_memory():
+            self._cache = layout.restore(resumption.chain, self._cached, self._plan.adapters)
+        if header := resumption.draft:
+            own = slice(header.start, header.end)
+            saved = {"tokens": np.array(self._requests[0].input_ids[own], np.int32)}
+            self._forward(*self._prefill_inputs(own), layout.residual_hooks(saved))
+            self._cached = header.end
+            applied = [count.applied for counts in self._counts(0) for count in counts]
+            if applied == self._plan.history_counts(header.end):
+                saved |= layout.saved_from(self._cache, header.end - header.start)
+                self._draft = Segment(header, saved)
+        return self._draft
 
     def abort(self) -> None:
         for row in self.running:
@@ -164,25 +200,30 @@ class Batch:
                 done.raw_captures.pop(), captures.pop(), origin, plan.memory, done.text, separators
             )
 
-    def _prefill_inputs(self) -> tuple[Tensor, Step, list[int]]:
-        """Return the padded prompts, their step, and each row's last column."""
+    def _prefill_inputs(self, part: slice) -> tuple[Tensor, Step, list[int]]:
+        """Return a part of the padded prompts, its step, and each row's last column."""
         # Replies must all start in one column, so only a job without any may pad on the right.
         pad_left = self._generates or self._decoder.tokenizer.padding_side == "left"
         length = max(len(request.input_ids) for request in self._requests)
         input_ids = torch.zeros((len(self._requests), length), dtype=torch.long)
         mask = torch.zeros_like(input_ids)
-        step = Step({}, device=self._decoder.device)
+        step, read = Step({}, device=self._decoder.device), range(length)[part]
         for row, request in enumerate(self._requests):
             start = length - len(request.input_ids) if pad_left else 0
             own = slice(start, start + len(request.input_ids))
             input_ids[row, own], mask[row, own] = torch.tensor(request.input_ids), 1
-            step.columns[row] = request.columns(start)
+            shift = start - read.start
+            columns = request.columns(shift).items()
+            step.columns[row] = {at: column for at, column in columns if 0 <= column < len(read)}
             step.placeholders[row], *step.runs[row] = (
-                range(start + run.start, start + run.stop)
+                range(shift + run.start, shift + run.stop)
+                if start + run.start in read
+                else range(0)
                 for run in (request.placeholders, *request.runs)
             )
-        self._mask = mask.to(step.device)
-        return input_ids.to(step.device), step, [columns[0] for columns in step.columns.values()]
+        self._mask = mask[:, : read.stop].to(step.device)
+        last_columns = [columns.get(0, 0) for columns in step.columns.values()]
+        return input_ids[:, part].to(step.device), step, last_columns
 
     def _decode_inputs(self) -> tuple[Tensor, Step, list[int]]:
         """Return the newest tokens, their step, and each row's last column."""
@@ -192,39 +233,65 @@ class Batch:
         step = Step({row: {self._position: 0} for row in self.running}, device=input_ids.device)
         return input_ids, step, [0] * len(self._replies)
 
-    def _forward(self, input_ids: Tensor, step: Step, last_columns: list[int]) -> Tensor:
+    def _forward(
+        self,
+        input_ids: Tensor,
+        step: Step,
+        last_columns: list[int],
+        draft_hooks: Iterable[tuple[int, Hook]] = (),
+    ) -> Tensor:
         hooks = (hook for each in self._capture_hooks for hook in each.hooks(step))
-        try:
-            # Writes come first, so that a capture holds what the next block reads.
-            with self._adapter_hooks.installed(step), self._writer.installed(step, input_ids.shape):
-                logits, self._cache = self._decoder.forward(
-                    input_ids,
-                    self._mask,
-                    last_columns,
-                    hooks,
-                    cache=self._cache,
-                    use_cache=self._generates,
-                )
-        except torch.OutOfMemoryError as error:
-            raise TooLarge(
-                f"{step.device} ran out of memory on a batch of {len(input_ids)} by "
-                f"{self._mask.shape[1]:,} tokens. Lower batch_size, or shorten the prompts."
-            ) from error
+        # Writes come first, so that a capture holds what the next block reads.
+        with (
+            self._naming_out_of_memory(),
+            self._adapter_hooks.installed(step),
+            self._writer.installed(step, input_ids.shape),
+        ):
+            logits, self._cache = self._decoder.forward(
+                input_ids,
+                self._mask,
+                last_columns,
+                chain(hooks, draft_hooks),
+                cache=self._cache,
+                use_cache=self._generates or self._cache is not None,
+            )
         for each in self._capture_hooks:
             each.require_fired()
         return logits
 
+    @contextmanager
+    def _naming_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            length = max(len(request.input_ids) for request in self._requests) + self._position
+            raise TooLarge(
+                f"{self._decoder.device} ran out of memory on a batch of {len(self._requests)} by "
+                f"{length:,} tokens. Lower batch_size, or shorten the prompts."
+            ) from error
+
+    def _counts(self, row: int) -> tuple[list[MountCount], list[MountCount]]:
+        """Return the mounts' counts and the adapters', with those made for the reused tokens."""
+        mounts = self._writer.counts(row)
+        counts = mounts + self._adapter_hooks.counts(row)
+        if self._resumption:
+            earlier = self._plan.history_counts(self._resumption.use.reused)
+            pairs = zip(counts, earlier, strict=True)
+            counts = [MountCount((count.applied or 0) + before) for count, before in pairs]
+        return counts[: len(mounts)], counts[len(mounts) :]
+
     def _failed(self, row: int, error: ManifoldError) -> Completion:
         doubt = f"The request failed. {error}"
-        counts = [MountCount(count.applied, doubt) for count in self._writer.counts(row)]
-        adapter_counts = [
-            MountCount(count.applied, doubt) for count in self._adapter_hooks.counts(row)
-        ]
+        counts, adapter_counts = (
+            [MountCount(count.applied, doubt) for count in each] for each in self._counts(row)
+        )
         return Completion(None, counts=counts, adapter_counts=adapter_counts, failure=error)
 
     def _completion(self, row: int) -> Completion:
         request, reply = self._requests[row], self._replies[row]
         sampled = max(len(reply.token_ids), 1)
+        counts, adapter_counts = self._counts(row)
+        replay = CacheUse("replay", 0, len(request.input_ids))
         completion = Completion(
             request.id,
             reply.text,
@@ -232,9 +299,11 @@ class Batch:
             request.prompt_ids,
             reply.token_ids,
             sampled,
-            counts=self._writer.counts(row),
-            adapter_counts=self._adapter_hooks.counts(row),
+            counts=counts,
+            adapter_counts=adapter_counts,
             warnings=list(self._plan.warnings),
+            cache_use=self._resumption.use if self._resumption else replay,
+            draft=self._draft,
         )
         if self._plan.tools:
             self._plan.tools.take_calls(completion)

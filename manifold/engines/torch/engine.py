@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from manifold.engines.torch.decoding import Batch
     from manifold.engines.torch.requests import JobPlan, TokenizedRequest
+    from manifold.engines.torch.resuming import Resumption
     from manifold.schemas.tensors import Array
 
 _LARGEST_BATCH = 65_536
@@ -68,7 +69,7 @@ class TorchEngine:
     ) -> None:
         self._batch_size = validation.whole_number(batch_size, "batch_size", 1, _LARGEST_BATCH)
         extras.require("torch", "Running a model", "torch", "transformers")
-        from manifold.engines.torch import loading
+        from manifold.engines.torch import loading, resuming
 
         backend = None
         if compile is not False:
@@ -87,6 +88,7 @@ class TorchEngine:
         self._compiled = (
             compiled.CompiledBlocks(self._decoder, backend, self._batch_size) if backend else None
         )
+        self._resumer = resuming.Resumer(self._decoder)
 
     def __repr__(self) -> str:
         decoder = self._decoder
@@ -95,6 +97,7 @@ class TorchEngine:
     @property
     def capabilities(self) -> Capabilities:
         """What this engine can do: everything, except fitted adapters if it is compiled."""
+        from manifold.engines.torch.checkpoints import TorchCheckpoints
         from manifold.engines.torch.internals import TorchInternals
 
         return Capabilities(
@@ -112,6 +115,7 @@ class TorchEngine:
             chat_options=True,
             tokenizer=self,
             internals=TorchInternals(self._decoder),
+            checkpoints=TorchCheckpoints(self._decoder, self._resumer),
             versions=self.versions,
         )
 
@@ -190,7 +194,7 @@ class TorchEngine:
         """Run a job's prompts in batches. Nothing is stored. Jobs from several threads take turns.
 
         Args:
-            job: The prompts, with their sampling, capture and mounts.
+            job: The prompts, with their sampling, capture, mounts and any checkpoint.
 
         Returns:
             A completion for each prompt, in order. If a mounted request fails, the error is its
@@ -198,17 +202,19 @@ class TorchEngine:
 
         Raises:
             InvalidInput: A prompt or a setting is malformed, or the logits overflow.
-            Incompatible: A mount or an adapter does not fit the model.
+            Incompatible: A mount, an adapter or a compact checkpoint does not fit.
             TooLarge: A prompt exceeds the context, or a batch the device's memory.
         """
         plan = self._plan(job)
         # Prompts of like length share a batch, which then holds little padding.
         queue = sorted(plan.requests, key=lambda request: -len(request.input_ids))
         finished: dict[str, Completion] = {}
+        resumptions = self._resumptions(job, plan)
+        size = 1 if resumptions else self._batch_size
         with self._decoder.lock:
-            for start in range(0, len(queue), self._batch_size):
-                requests = queue[start : start + self._batch_size]
-                completions = self._batch(plan, requests).run()
+            for start in range(0, len(queue), size):
+                requests = queue[start : start + size]
+                completions = self._batch(plan, requests, resumptions).run()
                 finished.update(zip((each.id for each in requests), completions, strict=True))
         return [finished[request.id] for request in plan.requests]
 
@@ -233,7 +239,8 @@ class TorchEngine:
             raise InvalidInput(
                 f"A stream takes one prompt, and this job has {len(plan.requests)}. Use run."
             )
-        events = self._stream_batch(self._batch(plan, plan.requests), cancelled)
+        batch = self._batch(plan, plan.requests, self._resumptions(job, plan))
+        events = self._stream_batch(batch, cancelled)
         return plan.tools.without_calls(events) if plan.tools else events
 
     def _stream_batch(
@@ -262,11 +269,22 @@ class TorchEngine:
                 )
         return plan
 
-    def _batch(self, plan: JobPlan, requests: Sequence[TokenizedRequest]) -> Batch:
+    def _resumptions(self, job: Job, plan: JobPlan) -> dict[str, Resumption]:
+        """Fit the job's checkpoint to each request, by id, if it has one or asks for a draft."""
+        requests = plan.requests if job.resume or job.checkpoint else []
+        return {each.id: self._resumer.of_request(plan, each, job.resume) for each in requests}
+
+    def _batch(
+        self,
+        plan: JobPlan,
+        requests: Sequence[TokenizedRequest],
+        resumptions: dict[str, Resumption],
+    ) -> Batch:
         from manifold.engines.torch.decoding import Batch
         from manifold.engines.torch.mount_hooks import MountHooks
 
         if self._compiled:
             writer = self._compiled.writer(plan.mounts, len(requests))
-            return Batch(self._decoder, plan, requests, writer)
-        return Batch(self._decoder, plan, requests, MountHooks(self._decoder, plan.mounts))
+        else:
+            writer = MountHooks(self._decoder, plan.mounts)
+        return Batch(self._decoder, plan, requests, writer, resumptions.get(requests[0].id))

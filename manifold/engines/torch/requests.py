@@ -49,6 +49,8 @@ class TokenizedRequest:
     max_tokens: int
     """As many as were asked for, or as fit in the model's context."""
     stop: tuple[str, ...]
+    lasting: int = 0
+    """How many of `input_ids` the next request will begin with, if the job wants a draft."""
 
     def columns(self, padding: int) -> dict[int, int]:
         """Map each prompt position to its column, after `padding`. Placeholders have none."""
@@ -116,6 +118,8 @@ class JobPlan:
                     request_id or _new_id(prompt), tokens, pieces, own, mounts, decoder
                 )
                 _require_storable_traces(request, captures, decoder)
+                if job.checkpoint:
+                    request = replace(request, lasting=_lasting(request, prompt, job, decoder))
             except InvalidInput as error:
                 if len(job.prompts) == 1:
                     raise
@@ -140,6 +144,33 @@ class JobPlan:
             adapters=adapters,
             card=card,
         )
+
+    @classmethod
+    def of_history(cls, job: Job, decoder: Decoder) -> Self:
+        """Plan to read what lasts of a job's one history, under the mounts that act on it."""
+        if isinstance(job.prompts, str) or len(job.prompts) != 1:
+            raise InvalidInput("A checkpoint is of one history. Give a list of one prompt.")
+        prefixes = [write for write in job.writes if write.added_tokens]
+        adapters = [adapter for adapter in job.adapters if adapter.module is not None]
+        reading = Job([], SamplingParams(0), None, prefixes, adapters=adapters)
+        plan = cls.of(reading, decoder, None)
+        ids = chat_template.lasting_tokens(job.prompts[0], decoder.tokenizer, decoder.bos, job.chat)
+        if len(ids) < 2:
+            raise InvalidInput("The history is too short for a checkpoint. Resume without one.")
+        return replace(plan, requests=[_lay_out("", ids, [], plan.sampling, plan.mounts, decoder)])
+
+    def history_counts(self, tokens: int) -> list[int]:
+        """Return how often each mount, and then each adapter, acts in so many saved tokens."""
+        counts = [mount.added_tokens if tokens else 0 for mount in self.mounts]
+        return counts + [0 if adapter.module is None else tokens for adapter in self.adapters]
+
+
+def _lasting(request: TokenizedRequest, prompt: Prompt, job: Job, decoder: Decoder) -> int:
+    try:
+        tokens = chat_template.lasting_tokens(prompt, decoder.tokenizer, decoder.bos, job.chat)
+    except InvalidInput:  # The template takes no sequel, and a draft only saves time.
+        return 0
+    return chat_template.shared_length(tokens, request.prompt_ids) + len(request.placeholders)
 
 
 def _captures(job: Job, depth: int) -> list[wire.Capture]:

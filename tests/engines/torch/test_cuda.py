@@ -138,6 +138,34 @@ def test_a_compiled_engine_changes_mounts_without_compiling(backend):
     assert logits[0] == logits[-1]
 
 
+@pytest.mark.parametrize("key_heads", [2, 4], ids=["keys and values", "residuals"])
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3.5"])
+def test_a_checkpoint_of_either_device_resumes_on_cuda(family, key_heads):
+    engine, on_cpu = (
+        tiny_engine(tiny_model(family, num_key_value_heads=key_heads), device=device)
+        for device in (DEVICE, "cpu")
+    )
+    first = on_cpu.capabilities.checkpoints.save(Job(["Longer than"])).content
+    second = engine.capabilities.checkpoints.save(Job(["Longer than the sliding"], resume=[first]))
+    job = Job(PROMPTS[1:], SIX_TOKENS, resume=[first, second.content], keep_logits=True)
+    [completion] = engine.run(job)
+    logits, _ = plain_pass(
+        tiny_model(family, num_key_value_heads=key_heads), fed_tokens(completion)
+    )
+    assert (second.follows, completion.cache_use.read) == (1, len("g window"))
+    assert_close(completion.logits, logits[-6:], 1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3.5"])
+def test_a_checkpoint_keeps_the_bits_of_a_bfloat16_cache(family):
+    engine = tiny_engine(tiny_model(family, dtype=torch.bfloat16), device=DEVICE)
+    [live] = engine.run(Job(PROMPTS[1:], SIX_TOKENS, keep_logits=True, checkpoint=True))
+    job = Job(PROMPTS[1:], SIX_TOKENS, keep_logits=True, resume=[live.draft.encode()])
+    [resumed] = engine.run(job)
+    assert resumed.cache_use.read == 1
+    assert resumed.logits.tobytes() == live.logits.tobytes()
+
+
 def test_running_out_of_memory_names_the_cure():
     model = tiny_model()
     engine = tiny_engine(model, device=DEVICE)
