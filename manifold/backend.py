@@ -52,6 +52,9 @@ Method = Literal["GET", "POST", "PUT", "DELETE"]
 LocalOnly = Annotated[T, "local only"]
 """Marks a parameter that cannot travel, such as a callback. A server uses its default."""
 
+InHeader = Annotated[T, "in the header"]
+"""Marks the parameter `labels`, which travels in the header of the uploaded tensor's file."""
+
 
 @dataclass(frozen=True)
 class Upload:
@@ -139,7 +142,8 @@ class Operation(Generic[P, R]):
     def _is_field(self, parameter: inspect.Parameter) -> bool:
         if parameter.name == "ref" and self.has_ref_in_path:
             return False
-        return not any(isinstance(m, Upload) or m == "local only" for m in _markers(parameter))
+        elsewhere = ("local only", "in the header")
+        return not any(isinstance(m, Upload) or m in elsewhere for m in _markers(parameter))
 
 
 def _markers(parameter: inspect.Parameter) -> tuple[object, ...]:

@@ -8,6 +8,10 @@ LABEL_LENGTH = 1024
 """Characters in a ref, request id, model string, session, conversation or speaker."""
 TEXT_LENGTH = 1_000_000
 """Characters in a turn or a prompt."""
+METADATA_LENGTH = 250_000
+"""Characters in the keys and values of one State's labels."""
+METADATA_KEYS = 1_000
+"""Labels of one State."""
 QUERY_LENGTH = 20_000
 """Characters in a text query."""
 

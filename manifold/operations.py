@@ -11,10 +11,20 @@ from typing import Annotated, Any, Concatenate
 from pydantic import Field, GetPydanticSchema
 
 from manifold import limits, validation
-from manifold.backend import LocalBackend, LocalOnly, Method, Operation, P, R, Request, Upload
+from manifold.backend import (
+    InHeader,
+    LocalBackend,
+    LocalOnly,
+    Method,
+    Operation,
+    P,
+    R,
+    Request,
+    Upload,
+)
 from manifold.backup.status import status
 from manifold.errors import InvalidInput, TooLarge, error_class
-from manifold.ingest import manual_edits, pipeline, uploads
+from manifold.ingest import annotations, manual_edits, pipeline, uploads
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import links
@@ -30,6 +40,7 @@ from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.lineage import Edge, Walk
 from manifold.schemas.literals import ConversationFilter, EdgeKind, Metric, Policy, RowMetric, Site
 from manifold.schemas.memories import FoundPassages, Recalled
+from manifold.schemas.metadata import Changes, LabelList, Labels
 from manifold.schemas.mounts import MountReport, Receipt, require_verified
 from manifold.schemas.recall import RecallQuery, TextQuery
 from manifold.schemas.recipes import Derivation, Derived
@@ -154,10 +165,14 @@ def add_tensor(
     session: str | None = None,
     name: str | None = None,
     parents: list[str] = [],  # noqa: B006 - never changed, and the route's documented default
+    labels: InHeader[list[Labels] | None] = None,
 ) -> State:
-    """Store the one tensor in a safetensors file as a State."""
+    """Store the one tensor in a safetensors file as a State.
+
+    The header's `manifold.labels` may hold `[{"text": "...", "metadata": {...}}]`, as JSON text.
+    """
     options = manual_edits.AddOptions(model, layer, policy, origin, site, session)
-    return manual_edits.add(local.storage, tensor, options, name, parents)
+    return manual_edits.add(local.storage, tensor, options, name, parents, labels)
 
 
 @operation("POST", "/v1/tensors/rows", "ingest")
@@ -170,10 +185,14 @@ def add_rows(
     origin: str | None = None,
     site: Site = "residual",
     session: str | None = None,
+    labels: InHeader[list[Labels] | None] = None,
 ) -> responses.IdList:
-    """Store a State for each row of the one tensor in a safetensors file."""
+    """Store a State for each row of the one tensor in a safetensors file.
+
+    The header's `manifold.labels` may list a `text` and `metadata` for each row, as JSON text.
+    """
     options = manual_edits.AddOptions(model, layer, policy, origin, site, session)
-    return responses.IdList(ids=manual_edits.add_many(local.storage, matrix, options))
+    return responses.IdList(ids=manual_edits.add_many(local.storage, matrix, options, labels))
 
 
 @operation("POST", "/v1/derive", "derive", json=True)
@@ -223,6 +242,18 @@ def places(local: LocalBackend, selection: Selection) -> Places:
     if len(states) > limits.FETCHED:
         raise TooLarge(f"That is over {limits.FETCHED} States. Ask for fewer.")
     return Places(places=local.read_places(states))
+
+
+@operation("POST", "/v1/labels", "states", json=True, read_only=True)
+def get_labels(local: LocalBackend, ids: Selection) -> LabelList:
+    """Get the text and the metadata of the States with these full ids, in order."""
+    return LabelList(labels=local.storage.read_labels(ids))
+
+
+@operation("POST", "/v1/annotate", "states", json=True)
+def annotate(local: LocalBackend, selection: Selection, metadata: Changes) -> responses.Count:
+    """Set labels of a selection; null removes one. The reply counts the States that changed."""
+    return responses.Count(count=annotations.annotate(local.storage, selection, metadata))
 
 
 @operation("PUT", "/v1/states/{ref}/name", "states", json=True)

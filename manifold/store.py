@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from manifold import limits, operations, validation
 from manifold.backend import Backend, LocalBackend
+from manifold.codecs import label_tables
 from manifold.engines.protocol import Engine, Prompt
 from manifold.errors import InvalidInput
 from manifold.ingest import sources
@@ -47,6 +48,7 @@ from manifold.schemas.literals import (
     Site,
 )
 from manifold.schemas.memories import Recalled
+from manifold.schemas.metadata import checked, labels_of
 from manifold.schemas.mounts import MountReport, Mounts, Receipt
 from manifold.schemas.recall import Kinds, Offer, RecallQuery, TextHit, TextQuery
 from manifold.schemas.recipes import Derivation, Derived, Recipe
@@ -191,6 +193,8 @@ class BaseStore:
         *,
         site: Site = "residual",
         session: str | None = None,
+        text: str | None = None,
+        metadata: Mapping[str, object] | None = None,
     ) -> State:
         """Store one tensor as a State, bit for bit.
 
@@ -206,10 +210,13 @@ class BaseStore:
                 call's tensor and origin.
             site: `final_norm`, if it was taken after the final norm.
             session: A label that searches can filter on.
+            text: The text that it stands for, which `search_text` finds.
+            metadata: Its labels, each of them text, a number or a boolean.
 
         Raises:
             Incompatible: The width is not the model's.
-            Conflict: The name belongs to another State.
+            Conflict: The name belongs to another State, or the call repeats an earlier one's
+                tensor and origin with another text or another value of a label.
         """
         space = model, validation.layer_number(layer)
         return self.backend.call(
@@ -222,6 +229,7 @@ class BaseStore:
             session=session,
             name=name,
             parents=ref_list(parents),
+            labels=[labels_of(text, metadata)],
         )
 
     def add_many(
@@ -234,6 +242,8 @@ class BaseStore:
         origin: str | None = None,
         site: Site = "residual",
         session: str | None = None,
+        texts: Iterable[str | None] | None = None,
+        metadata: Table | None = None,
     ) -> list[str]:
         """Store a State for each row of a matrix: all of them, or none.
 
@@ -245,13 +255,21 @@ class BaseStore:
             origin: Where they came from. Repeating a matrix with the same origin adds nothing.
             site: `final_norm`, if they were taken after the final norm.
             session: A label that searches can filter on.
+            texts: The text of each row, which `search_text` finds.
+            metadata: The labels of each row: a list of dicts, a dict of columns, a data frame or
+                Arrow data.
 
         Returns:
             The States' ids, in the order of the rows.
+
+        Raises:
+            Conflict: The call repeats an earlier one's rows and origin with another text or
+                another value of a label.
         """
         layer = validation.layer_number(layer)
+        labels = label_tables.for_rows(texts, metadata)
         return self.backend.call(
-            operations.add_rows, matrix, model, layer, policy, origin, site, session
+            operations.add_rows, matrix, model, layer, policy, origin, site, session, labels=labels
         ).ids
 
     # Looking up, naming and removing States
@@ -337,6 +355,21 @@ class BaseStore:
             Conflict: The name belongs to another State.
         """
         return self.backend.call(operations.name_state, ref_text(ref), name)
+
+    def annotate(self, selection: Refs, metadata: Mapping[str, object]) -> int:
+        """Set or remove labels of many States, all or none. No id changes.
+
+        Args:
+            selection: Refs and patterns, as for `select`.
+            metadata: The labels to set. None removes one, and the others stay as they are.
+
+        Returns:
+            How many States changed.
+
+        Raises:
+            InvalidInput: A key is one that Manifold writes itself, such as `recipe`.
+        """
+        return self.backend.call(operations.annotate, ref_list(selection), checked(metadata)).count
 
     def remove(self, ref: Ref) -> State:
         """Remove a State, and return it as it was.
@@ -630,6 +663,8 @@ class BaseStore:
     ) -> list[TextHit]:
         """Find the turns that best match some words, each with its propositions and States.
 
+        The texts that States were added with are found too, by their words.
+
         Args:
             text: Plain words. Nothing in them is syntax.
             k: How many turns to return.
@@ -894,9 +929,10 @@ class BaseStore:
             policy: Keep the `last` position, the `first`, their `mean`, or `all` as a trace.
             chat: Read each text as a user's message, through the model's chat template.
             text_column: The table's column of prompts. The default is its only column, or the one
-                called `prompt`, `text`, `messages` or `conversations`. Others are not stored.
+                called `prompt`, `text`, `messages` or `conversations`. The others become metadata.
             names: A name for each prompt. It goes to the prompt's deepest State.
-            progress: Called with the number of prompts done, and their total.
+            progress: Called with the number of prompts done, and their total. Without it, a
+                terminal or a notebook shows a bar.
 
         Returns:
             A run for each prompt, in order.

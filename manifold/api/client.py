@@ -8,6 +8,7 @@ from urllib.parse import quote, urlencode, urlsplit
 import numpy as np
 import urllib3
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 
 from manifold import limits, operations, validation
 from manifold.backend import Operation, P, R, Upload
@@ -17,13 +18,14 @@ from manifold.ingest import uploads
 from manifold.ingest.find import FileFinder, Progress
 from manifold.ingest.sources import Paths, SourceFile
 from manifold.runs import recording
-from manifold.schemas import hashing, tensors
+from manifold.schemas import hashing, metadata, tensors
 from manifold.schemas.base import validated
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.exports import Place
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.metadata import Labels
 from manifold.schemas.responses import ErrorResponse
-from manifold.schemas.states import Payload, State, ref_list
+from manifold.schemas.states import Loader, Payload, State, ref_list
 from manifold.schemas.tensors import Array
 from manifold.store import BaseStore
 
@@ -93,11 +95,13 @@ class RemoteBackend:
             content = self._send(operation.method, path, body=request)
         else:
             name, upload = operation.upload or (None, None)
-            file = _encode(upload, arguments[name]) if name and upload else None
+            labels = arguments.get("labels")
+            file = _encode(upload, arguments[name], labels) if name and upload else None
             content = self._send(operation.method, path, dict(request), file)
         response: type[R] = operation.signature.return_annotation
+        loader = Loader(self._load_payload, self._load_labels)
         try:
-            return response.model_validate_json(content, context=self._load_payload)
+            return response.model_validate_json(content, context=loader)
         except ValidationError:
             raise Unavailable(f"{self.url} does not answer as Manifold. Check the URL.") from None
 
@@ -171,6 +175,9 @@ class RemoteBackend:
         """Fetch a State's tensor. Each State that arrives calls this when it is first read."""
         return self._download(state)[1]
 
+    def _load_labels(self, ids: list[str]) -> list[Labels]:
+        return self.call(operations.get_labels, ids).labels
+
     def _download(self, state: State) -> tuple[bytes, Payload]:
         data = self._send("GET", f"/v1/states/{state.id}/tensor")
         draft = sigcap.drafts(sigcap.decode(data), model=state.model, layer=None, source=None)[0]
@@ -227,11 +234,12 @@ def _quote_ref(ref: Any) -> str:
     return quote(ref, safe="").replace(".", "%2E")
 
 
-def _encode(upload: Upload, value: Any) -> bytes:
+def _encode(upload: Upload, value: Any, labels: object) -> bytes:
     if upload.max_rows is None:
         return bytes(value)
     matrix = np.empty((0, 1)) if tensors.has_no_rows(value) else tensors.as_matrix(value)
-    return safetensors.encode({"tensor": matrix})
+    header = None if labels is None else {metadata.IN_FILE: to_json(labels).decode()}
+    return safetensors.encode({"tensor": matrix}, header)
 
 
 def _require_unaltered(state: State, tensor: Array | None) -> Array:

@@ -26,6 +26,7 @@ from manifold.cli import (
     gateway,
     geometry,
     ingest,
+    labels,
     lineage,
     maps,
     models,
@@ -43,7 +44,7 @@ from manifold.cli.session import JsonOption, Session, StoreOption
 # `manifold --help` lists only the commands that are named here.
 SECTIONS = {
     "Start here": ("demo", "serve"),
-    "Store States": ("ingest", "ls", "show", "name", "rm", "model", "derive", "export"),
+    "Store States": ("ingest", "ls", "show", "name", "annotate", "rm", "model", "derive", "export"),
     "Find them by their tensors": ("neighbors", "mutual", "positions", "compare"),
     "Find them by what was said": ("recall", "find", "turns", "forget", "propositions", "eval"),
     "Conversations": ("conversations", "history", "scope", "remember"),
@@ -81,6 +82,7 @@ for module in (backup, demo, ingest, lineage, recall, runs, search, serve, state
     app.add_typer(module.app)
 app.add_typer(conversations.app)
 app.add_typer(gateway.app)
+app.add_typer(labels.app)
 app.add_typer(propositions.eval_app)
 app.add_typer(adapters.app, name="adapter")
 app.add_typer(derive.app, name="derive")

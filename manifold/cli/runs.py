@@ -69,7 +69,7 @@ def capture(
     with session.open(create=True) as store, terminal.progress("Capturing") as progress:
         runs = store.capture(
             runner,
-            prompts,
+            table,
             capture_layers,
             policy,
             chat=chat,
@@ -81,8 +81,6 @@ def capture(
     session.show(
         RunList(runs=runs), [*lines, f"Captured {total} from {counted(len(runs), 'prompt')}."]
     )
-    for warning in table.warnings():
-        terminal.warn(warning)
     _print_warnings(runs)
 
 

@@ -228,7 +228,7 @@ def _tensor_facts(state: "State") -> dict[str, object]:
     except manifold.Damaged as error:
         return {"DAMAGED": error}
     rows = ", ".join(map(str, sinks[:12])) + (", ..." if len(sinks) > 12 else "")
-    recipe = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", metadata.get("recipe", ""))
+    recipe = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", str(metadata.get("recipe", "")))
     return {
         "attention sinks": sinks and f"row {rows}: left out of search",
         "recipe": recipe if len(recipe) <= 200 else f"{recipe[:197]}...",

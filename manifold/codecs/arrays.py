@@ -19,6 +19,7 @@ from manifold import limits, validation
 from manifold.errors import InvalidInput, ManifoldError, TooLarge
 from manifold.schemas import tensors
 from manifold.schemas.literals import LayerNumbering, Policy, Site
+from manifold.schemas.metadata import Value
 from manifold.schemas.tensors import Array
 
 Shape = tuple[int, ...]
@@ -57,8 +58,9 @@ class LazyArray:
     row: int | None = None
     """Its row number, if it is one row of a table."""
     token_ids: Array | None = None
-    notes: Mapping[str, str] | None = None
+    notes: Mapping[str, Value] | None = None
     """Metadata for the States of this array alone."""
+    text: str | None = None
 
     @property
     def is_float(self) -> bool:

@@ -1,5 +1,6 @@
 """Parquet and Arrow tables with a column of vectors, among them those that Manifold exports."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from manifold import limits, validation
 from manifold.codecs import arrays, arrow_sizes
 from manifold.codecs.arrays import ArrayFile, LazyArray
 from manifold.errors import InvalidInput, TooLarge
-from manifold.schemas import tensors
+from manifold.schemas import metadata, tensors
 from manifold.schemas.exports import Place
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import State
@@ -36,6 +37,8 @@ _LABEL_COLUMNS = [
     "key",
     "place",
     "token_id",
+    "added_text",
+    "labels",
 ]
 _INTEGER_COLUMNS = ("layer", "row", "token_id")
 _METADATA_COLUMNS = ("id", "name", "conversation", "session", "source", "key", "place")
@@ -152,10 +155,10 @@ def _column(field: Any, count: int, batches: Batches) -> LazyArray:
 
 
 def _scalars(name: str, batches: Batches) -> Array:
-    """Read a column as text. An overlong value is cut, but stays too long to be kept as a label."""
-    values = (value for batch in batches([name]) for value in batch.column(0).to_pylist())
+    """Read a column's values. An overlong text is cut, but stays too long to be kept as a label."""
+    cells = (cell for batch in batches([name]) for cell in metadata.column_values(batch.column(0)))
     longest = limits.LABEL_LENGTH + 1
-    return np.array([None if value is None else str(value)[:longest] for value in values], object)
+    return np.array([cell[:longest] if isinstance(cell, str) else cell for cell in cells], object)
 
 
 class _ColumnReader:
@@ -259,6 +262,11 @@ def _exported_states(column: LazyArray, runs: Iterator[_Run]) -> Iterator[LazyAr
             )
         if len(column.shape) != 2 or not column.is_float or record["dtype"] not in tensors.DTYPES:
             raise InvalidInput("Its `vector` or `dtype` column was changed. Export it again.")
+        stated = metadata.from_json(str(record.get("labels") or "{}"), "Its `labels` column")
+        own = metadata.labels_of(record.get("added_text"), stated)
+        notes = {
+            f"exported_{key}": str(record[key]) for key in _METADATA_COLUMNS if record.get(key)
+        }
         yield replace(
             _row_array(column, first, record),
             shape=(len(rows), column.shape[1]),
@@ -269,9 +277,8 @@ def _exported_states(column: LazyArray, runs: Iterator[_Run]) -> Iterator[LazyAr
             numbering="block",
             policy=policy,
             token_ids=None if any(each is None for each in tokens) else np.concatenate(tokens),
-            notes={
-                f"exported_{key}": str(record[key]) for key in _METADATA_COLUMNS if record.get(key)
-            },
+            notes=own.metadata | notes,
+            text=own.text,
         )
         first += len(rows)
 
@@ -343,6 +350,8 @@ def _record_batches(
             "key": [place.key for place in at],
             "place": [place.place for place in at],
             "token_id": [p.token_ids and p.token_ids[n] for p, n in zip(at, numbers, strict=True)],
+            "added_text": [place.text for place in at],
+            "labels": [json.dumps(p.labels, ensure_ascii=False) if p.labels else None for p in at],
             "dtype": [s.dtype if tensors.widens(s.dtype, dtype) else dtype for s in owners],
             "vector": pa.FixedSizeListArray.from_arrays(np.concatenate(vectors), width),
         }

@@ -1,4 +1,4 @@
-"""Prompts from a list, from a table in memory, or from a file of either."""
+"""Prompts and their labels, from a list, from a table in memory, or from a file of either."""
 
 import csv
 import io
@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from manifold import validation
-from manifold.codecs import chat, message_shapes, prompts, text
+from manifold.codecs import chat, label_tables, message_shapes, prompts, text
+from manifold.codecs.label_tables import Classes, Column
 from manifold.errors import InvalidInput
+from manifold.schemas.metadata import Metadata, column_values, parse_column
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -25,39 +27,31 @@ _NO_HEADER = (
 
 
 class PromptList(NamedTuple):
-    """Prompts, and the other columns of the table that they came from."""
+    """Prompts, each with the labels that the other columns of its table give it."""
 
     prompts: list[Prompt]
-    other_columns: Sequence[object] = ()
-
-    def warnings(self) -> list[str]:
-        if not self.other_columns:
-            return []
-        return [f"Only the prompts are stored, and not {_listed(self.other_columns)}."]
+    labels: list[Metadata]
 
 
 def from_value(given: Any, column: str | None = None) -> PromptList:
-    """Read one text, a list of prompts or of rows, a dict of columns, a data frame or Arrow data.
+    """Read one text, a list of prompts or of rows, a dict of columns, or any other table.
 
     `column` names the column of prompts, where there are columns.
     """
     if isinstance(given, str):
         given = [given]
     elif isinstance(given, Mapping):
+        if any(hasattr(each, "column_names") for each in given.values()):
+            raise InvalidInput(f"That holds several datasets. Give one of {_listed([*given])}.")
         if given and all(map(_is_column, given.values())):
-            return _from_columns(given, list(given), column)
+            return _from_columns(list(given.items()), column)
         given = [given]
-    # Converting a pandas frame would fail on a mixed column, even one that is not wanted.
-    elif hasattr(given, "__arrow_c_stream__") and not hasattr(given, "iloc"):
-        rows = pa.chunked_array(given)
-        if pa.types.is_struct(rows.type):
-            given = pa.Table.from_struct_array(rows)
-    for attribute in ("column_names", "columns"):
-        if hasattr(type(given), attribute):  # A pandas Series answers to its rows' names too.
-            return _from_columns(given, list(getattr(given, attribute)), column)
+    classes = label_tables.class_names(given)
+    if (columns := label_tables.columns_of(given)) is not None:
+        return _from_columns(columns, column, classes)
     if not isinstance(given, Iterable) or isinstance(given, bytes):
         raise InvalidInput(f"Give some text, a list or a table, not {validation.quoted(given)}.")
-    return _from_records(list(enumerate(_values(given), 1)), "Row", column)
+    return _from_records(list(enumerate(column_values(given), 1)), "Row", column, classes)
 
 
 def from_file(data: bytes, name: str, column: str | None = None) -> PromptList:
@@ -70,25 +64,23 @@ def from_file(data: bytes, name: str, column: str | None = None) -> PromptList:
     else:
         records = prompts.records(data, name)
         if len(records) == 1 and isinstance(records[0][1], dict):
-            found = from_value(records[0][1], column or _prompt_key(records))
+            found = from_value(records[0][1], column)
         else:
-            found = _from_records(records, "Line", column or _prompt_key(records))
+            found = _from_records(records, "Line", column)
     if not found.prompts:
         raise InvalidInput("It is empty. Write a prompt on each line.")
     return found
 
 
-def _prompt_key(records: list[tuple[int, object]]) -> str | None:
-    """Prefer a JSON record's `prompt` to any other field."""
-    return "prompt" if any(isinstance(r, dict) and "prompt" in r for _, r in records) else None
-
-
-def _from_records(records: list[tuple[int, Any]], unit: str, column: str | None) -> PromptList:
+def _from_records(
+    records: list[tuple[int, Any]], unit: str, column: str | None, classes: Classes | None = None
+) -> PromptList:
     """Read numbered records: prompts, rows, or the messages of one chat."""
     values = [record for _, record in records]
     if column is None and _is_chat(values) and not any("conversation" in each for each in values):
-        return PromptList([_prompt(values, "It")])
-    names = list(dict.fromkeys(key for row in values if isinstance(row, Mapping) for key in row))
+        return PromptList([_prompt(values, "It")], [{}])
+    rows = [row if isinstance(row, Mapping) else {} for row in values]
+    names = list(dict.fromkeys(key for row in rows for key in row))
     if column is not None and values and not names:
         raise InvalidInput("These prompts are not in a table, so they have no text column to name.")
     chosen = _choose(names, column) if names else None
@@ -96,13 +88,18 @@ def _from_records(records: list[tuple[int, Any]], unit: str, column: str | None)
         _prompt(record.get(chosen) if isinstance(record, Mapping) else record, f"{unit} {number}")
         for number, record in records
     ]
-    return PromptList(found, [name for name in names if name != chosen])
+    others = [(name, [row.get(name) for row in rows]) for name in names if name != chosen]
+    return PromptList(found, label_tables.from_columns(others, len(found), classes))
 
 
-def _from_columns(table: Any, names: list[Any], column: str | None) -> PromptList:
-    chosen = _choose(names, column)
-    found = [_prompt(cell, f"Row {n}") for n, cell in enumerate(_values(table[chosen]), 1)]
-    return PromptList(found, [name for name in names if name != chosen])
+def _from_columns(
+    columns: list[Column], column: str | None, classes: Classes | None = None
+) -> PromptList:
+    chosen = _choose([name for name, _ in columns], column)
+    cells = column_values(dict(columns)[chosen])
+    found = [_prompt(cell, f"Row {number}") for number, cell in enumerate(cells, 1)]
+    others = [each for each in columns if each[0] != chosen]
+    return PromptList(found, label_tables.from_columns(others, len(found), classes))
 
 
 def _from_arrow_file(data: bytes, column: str | None) -> PromptList:
@@ -111,9 +108,7 @@ def _from_arrow_file(data: bytes, column: str | None) -> PromptList:
     try:
         if data.startswith(b"ARROW1"):
             return from_value(pa.ipc.open_file(data).read_all(), column)
-        file = pq.ParquetFile(pa.BufferReader(data))
-        names = file.schema_arrow.names
-        return _from_columns(file.read([_choose(names, column)]), names, column)
+        return from_value(pq.ParquetFile(pa.BufferReader(data)).read(), column)
     except (pa.ArrowException, OSError) as error:
         raise InvalidInput(f"It is damaged ({error}). Write it again.") from None
 
@@ -145,12 +140,19 @@ def _sheet_delimiter(data: bytes, name: str, column: str | None) -> str | None:
 def _from_sheet(content: str, delimiters: str, column: str | None) -> PromptList:
     names = _sheet_columns(content, delimiters, column)
     if not names:
-        return PromptList([])
+        return PromptList([], [])
     # A lone column must be named too, or a sheet without a header would lose its first prompt.
     chosen = _choose(names, column, any_name=False)
-    rows = text.csv_records(content, [chosen.lower()], delimiters)
-    found = [_prompt(row.get(chosen.lower()), f"Row {n}") for n, row in rows if any(row.values())]
-    return PromptList(found, [name for name in names if name and name != chosen])
+    header, rows = text.csv_table(content, [chosen.lower()], delimiters)
+    rows = [(n, cells + [""] * (len(header) - len(cells))) for n, cells in rows if any(cells)]
+    at = [name.lower() for name in header].index(chosen.lower())
+    found = [_prompt(cells[at], f"Row {number}") for number, cells in rows]
+    others = [
+        (name, parse_column(cells[index] for _, cells in rows))
+        for index, name in enumerate(header)
+        if index != at
+    ]
+    return PromptList(found, label_tables.from_columns(others, len(found)))
 
 
 def _sheet_columns(content: str, delimiters: str, column: str | None) -> list[str]:
@@ -175,8 +177,8 @@ def _matching(names: Sequence[Any], column: str | None) -> list[Any]:
 
 
 def _choose(names: Sequence[Any], column: str | None, *, any_name: bool = True) -> Any:
-    """Return the column that was asked for, or else the one with a usual name, or the only one."""
-    found = _matching(names, column)
+    """Return the column that was asked for, or else `prompt`, a usual name, or the only one."""
+    found = _matching(names, column or "prompt") or _matching(names, column)
     if len(found) == 1:
         return found[0]
     if column is None and any_name and len(names) == 1:
@@ -192,7 +194,7 @@ def _choose(names: Sequence[Any], column: str | None, *, any_name: bool = True) 
 
 
 def _prompt(cell: Any, place: str) -> Prompt:
-    cell = _values(cell) if _is_list(cell) else cell
+    cell = column_values(cell) if _is_list(cell) else cell
     if isinstance(cell, str) and cell:
         return cell
     if not _is_chat(cell):
@@ -215,10 +217,6 @@ def _is_list(value: object) -> bool:
 
 def _is_column(value: Any) -> bool:
     return _is_list(value) and not _is_chat(value)
-
-
-def _values(column: Any) -> list[Any]:
-    return list(column.to_pylist() if hasattr(column, "to_pylist") else column)
 
 
 def _listed(names: Sequence[object]) -> str:

@@ -3,7 +3,7 @@
 `residual` holds the rows and `residual.index` their (token, layer). Layers are numbered as
 Manifold numbers them, except that -1 means unknown here. Files that Manifold writes carry the
 rest of the id's inputs in `manifold.*` metadata, so that they ingest as the same State, and
-its name, source file, root status and parents.
+its name, text, typed metadata, source file, root status and parents.
 """
 
 import json
@@ -12,10 +12,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
 from pydantic_core import from_json
 
 from manifold import limits, validation
@@ -24,6 +23,8 @@ from manifold.errors import InvalidInput, TooLarge
 from manifold.schemas import hashing, tensors, uncertainty
 from manifold.schemas.exports import ExportedLineage
 from manifold.schemas.literals import Policy, Site, Uncertainty
+from manifold.schemas.metadata import Metadata, as_text
+from manifold.schemas.metadata import from_json as parse_metadata
 from manifold.schemas.states import Payload, State, StateDraft
 from manifold.schemas.tensors import Array
 
@@ -118,6 +119,8 @@ def drafts(
 
     stated_source = metadata.get("manifold.source", "")
     validation.text(stated_source, "Its source", limits.TEXT_LENGTH)
+    if (text := metadata.get("manifold.text")) is not None:
+        validation.text(text, "Its text", limits.TEXT_LENGTH)
 
     result = []
     for recorded, rows in rows_by_layer.items():
@@ -133,11 +136,12 @@ def drafts(
             tensor,
             origin=deposit.origin,
             source_model=deposit.model or model,
-            metadata=_engine_metadata(metadata),
+            metadata=_own_metadata(metadata),
             positions=positions if whole or positions is None else positions[rows],
             logits=deposit.tensors.get("logit"),
             logit_positions=deposit.tensors.get("logit.index"),
             token_ids=None if token_ids is None else token_ids[rows],
+            text=text,
         )
         result.append(
             StateDraft(
@@ -165,7 +169,7 @@ def split_by_layer(deposit: Deposit) -> Iterator[bytes]:
     _token_ids(deposit, count)
     metadata = deposit.metadata | {
         "manifold.origin": deposit.origin,
-        "manifold.metadata": json.dumps(_engine_metadata(deposit.metadata)),
+        "manifold.metadata": json.dumps(_own_metadata(deposit.metadata)),
     }
     found = deposit.tensors | {"residual": tensors.as_matrix(deposit.tensors["residual"])}
     shared = {name: np.empty(0, np.float32) for name in deposit.other_signals}  # To be reported.
@@ -210,14 +214,11 @@ def _optional_label(metadata: dict[str, str], key: str) -> str | None:
     return validation.label(value, f"Its {key}") if value.strip() else None
 
 
-def _engine_metadata(metadata: dict[str, str]) -> dict[str, str]:
-    """Return the metadata as the engine wrote it, which an export keeps in `manifold.metadata`."""
+def _own_metadata(metadata: dict[str, str]) -> Metadata:
+    """Return the State's own metadata, which an export keeps in `manifold.metadata`."""
     if "manifold.metadata" not in metadata:
-        return metadata
-    try:
-        return TypeAdapter(dict[str, str]).validate_json(metadata["manifold.metadata"])
-    except ValidationError:
-        raise InvalidInput("Its manifold.metadata is broken. Download the State again.") from None
+        return cast(Metadata, metadata)
+    return parse_metadata(metadata["manifold.metadata"], "Its manifold.metadata")
 
 
 def _policy(metadata: dict[str, str]) -> Policy:
@@ -311,7 +312,7 @@ def encode(state: State, payload: Payload, lineage: ExportedLineage | None = Non
         "tier": "residual_raw",
         "token_reduce": state.policy if state.policy in _POLICIES else "built",
         "created_at": f"{state.created_at.timestamp():.6f}",
-        **{key: text for key, text in payload.metadata.items() if not key.startswith("manifold.")},
+        **{k: as_text(v) for k, v in payload.metadata.items() if not k.startswith("manifold.")},
         "format": FORMAT,
         "request_id": state.request_id or "",
         "session": state.session or "",
@@ -326,6 +327,8 @@ def encode(state: State, payload: Payload, lineage: ExportedLineage | None = Non
         "manifold.layer": str(state.layer),
         "manifold.source": state.source or "",
     }
+    if payload.text is not None:
+        metadata["manifold.text"] = payload.text
     for name, value in lineage or ():
         if value:
             metadata[f"manifold.{name}"] = json.dumps(value) if name in _JSON_FIELDS else value

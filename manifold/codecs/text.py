@@ -109,12 +109,25 @@ def csv_records(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Yield each row below the header with its number, as cells by lower-case column name.
 
+    `csv_table` says how the header is found.
+    """
+    header, rows = csv_table(text, required, delimiters)
+    columns = [name.lower() for name in header]
+    return ((number, dict(zip(columns, cells, strict=False))) for number, cells in rows)
+
+
+def csv_table(
+    text: str, required: Sequence[str], delimiters: str = DELIMITERS
+) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """Return a sheet's header, and the cells of each row below it, with the row's number.
+
     The header is the first line that names the `required` columns, so a title may stand above it.
     Its delimiter, a comma, semicolon or tab, is that of the file.
     """
     lines = io.StringIO(text.replace("\ufeff", "").rstrip(INVISIBLE)).readlines()
     # The limit is the whole process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    found = []
     try:
         start, delimiter, columns = _csv_header(lines, required, delimiters)
         rows = csv.reader(
@@ -126,9 +139,10 @@ def csv_records(
                     f"Row {number} has {validation.quoted(extra)} beyond its last column. Put "
                     f"quotes around a value that contains {delimiter!r}, or name that column."
                 )
-            yield number, dict(zip(columns, map(str.strip, cells), strict=False))
+            found.append((number, [cell.strip() for cell in cells[: len(columns)]]))
     except csv.Error as error:
         raise InvalidInput(f"The sheet is not valid CSV ({error}). Check its quotes.") from None
+    return columns, found
 
 
 def _csv_header(
@@ -142,6 +156,6 @@ def _csv_header(
             if set(required) <= set(columns):
                 if twice := [name for name in required if columns.count(name) > 1]:
                     raise InvalidInput(f"The sheet has two `{twice[0]}` columns. Rename one.")
-                return index, delimiter, columns
+                return index, delimiter, [cell.strip() for cell in cells]
     lacking = " or ".join(f"a `{name}`" for name in required)
     raise InvalidInput(f"The sheet lacks {lacking} column. Name them in its first row.")

@@ -44,7 +44,7 @@ def encode(texts: Iterable[TextRows]) -> dict[str, str]:
     return {KEY: _INDEX.dump_json(list(texts)).decode()}
 
 
-def rows_of(metadata: Mapping[str, str], text: str, start: int, end: int) -> list[int] | None:
+def rows_of(metadata: Mapping[str, object], text: str, start: int, end: int) -> list[int] | None:
     """Return the rows of a memory trace that spell `text[start:end]`, in order.
 
     Args:
@@ -69,20 +69,20 @@ def rows_of(metadata: Mapping[str, str], text: str, start: int, end: int) -> lis
     return None
 
 
-def is_within(metadata: Mapping[str, str], texts: Iterable[str]) -> bool:
+def is_within(metadata: Mapping[str, object], texts: Iterable[str]) -> bool:
     """Return whether a memory trace has rows of nothing but these turns' texts."""
     held = {entry.digest for text in texts for _, _, entry in _entries_in(metadata, text)}
-    return bool(held) and all(entry.digest in held for entry in _INDEX.validate_json(metadata[KEY]))
+    return bool(held) and all(e.digest in held for e in _INDEX.validate_json(str(metadata[KEY])))
 
 
-def _entries_in(metadata: Mapping[str, str], text: str) -> Iterator[tuple[int, int, TextRows]]:
+def _entries_in(metadata: Mapping[str, object], text: str) -> Iterator[tuple[int, int, TextRows]]:
     """Yield the offset, the first row and the entry of each traced text that a turn holds.
 
     One may open or close the turn without being all of it: a tool's result has a heading, a reply
     may have tool calls after it, and a prefill and its reply are one turn.
     """
     try:
-        entries = _INDEX.validate_json(metadata.get(KEY, ""))
+        entries = _INDEX.validate_json(str(metadata.get(KEY)))
     except ValidationError:
         return
     numbered, first_row = [], 0

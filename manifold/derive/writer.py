@@ -13,6 +13,7 @@ from manifold.ingest import manual_edits, write
 from manifold.lineage import ancestry, links
 from manifold.schemas import hashing, names, uncertainty
 from manifold.schemas.literals import EdgeKind
+from manifold.schemas.metadata import Metadata
 from manifold.schemas.recipes import Derivation, Derived
 from manifold.schemas.states import Payload, State, StateDraft
 from manifold.schemas.tensors import Array
@@ -42,7 +43,7 @@ def derive(storage: Storage, derivation: Derivation) -> Derived:
         "separation": result.separation,
         "warnings": result.warnings,
     }
-    return Derived.model_validate(dict(state) | found, context=storage.payload)
+    return Derived.model_validate(dict(state) | found, context=storage.loader)
 
 
 def require_present(storage: Storage, ids: Sequence[str]) -> None:
@@ -90,7 +91,7 @@ def name_child(storage: Storage, state: State, name: str, kind: EdgeKind) -> Sta
 def _make_draft(result: RecipeResult) -> StateDraft:
     first = result.inputs[0]
     source, tensor = first.read_payload(), _cast_for_storage(result)
-    metadata = {"recipe": result.recipe.model_dump_json()}
+    metadata: Metadata = {"recipe": result.recipe.model_dump_json()}
     metadata |= uncertainty.inherited(state.uncertainty for state in result.inputs)
     if result.rows_left_out:
         metadata["rows_left_out"] = str(result.rows_left_out)

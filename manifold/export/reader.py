@@ -14,6 +14,7 @@ from manifold.errors import Incompatible, InvalidInput
 from manifold.schemas import tensors
 from manifold.schemas.exports import ExportedLineage, Place
 from manifold.schemas.literals import Dtype, EdgeKind
+from manifold.schemas.metadata import is_reserved
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, refs, scopes
@@ -145,14 +146,21 @@ def read_tensors(storage: Storage, states: Sequence[State]) -> list[Array]:
 
 
 def read_places(storage: Storage, states: Sequence[State]) -> list[Place]:
-    """Look up where each State's rows came from."""
+    """Look up where each State's rows came from, and its labels."""
     details, found = storage.states.details(state.id for state in states), []
+    texts = storage.labels.texts(details, added_only=True)
     for state in states:
         if state.id not in details:
             raise removed_error(str(state))
         _, metadata, tokens = details[state.id]
-        ids = None if tokens is None else tokens.tolist()
-        found.append(Place(key=metadata.get("key"), place=metadata.get("place"), token_ids=ids))
+        fields = {
+            "key": metadata.get("key"),
+            "place": metadata.get("place"),
+            "token_ids": None if tokens is None else tokens.tolist(),
+            "text": texts.get(state.id),
+            "labels": {key: value for key, value in metadata.items() if not is_reserved(key)},
+        }
+        found.append(Place.model_validate(fields))
     return found
 
 

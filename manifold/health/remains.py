@@ -70,8 +70,10 @@ class Samples:
         self._runs: list[_Runs] = []
 
     def add_state(self, state: State) -> None:
-        """Sample a State's vector and tensor, or note the other States that have its values."""
+        """Sample a State's text, and its values unless other States have them, which it notes."""
         storage = self._storage
+        added = storage.labels.texts([state.id], added_only=True).values()
+        self._texts.update(text.strip() for text in added if is_searchable(text))
         (location,) = storage.tensor_locations.by_seqs([storage.vector_ref(state).seq])
         if duplicates := storage.tensor_locations.duplicates(location):
             self._equal_states += [duplicate.id for duplicate in duplicates]
@@ -235,7 +237,7 @@ class Samples:
         holders = storage.states.by_seqs(sorted(map(int, seqs)))
         if states := [each for each in holders if not others.own(each)]:
             yield (
-                f"Other States hold it in their token ids or metadata: {short_list(states)}. "
+                f"Other States hold it in their token ids, text or metadata: {short_list(states)}. "
                 "Erase those too."
             )
 

@@ -15,6 +15,7 @@ from manifold.codecs.arrays import ArrayFile, LazyArray
 from manifold.errors import InvalidInput
 from manifold.ingest.array_layout import ArrayLayout, has_shape
 from manifold.schemas import names, tensors
+from manifold.schemas.metadata import Metadata, Value, column_key, value_of
 from manifold.schemas.states import Payload, StateDraft
 from manifold.schemas.tensors import Array
 
@@ -25,17 +26,6 @@ SINKS_IN_MEAN = "sinks_in_mean"
 """The metadata key for how many attention sinks a mean includes, if it includes any."""
 
 _MAX_LABELS = 32
-# Manifold and sigcap give these keys a meaning, so such a label is kept as `file.<key>`.
-_RESERVED_KEYS = {"key", "place", "sample", "mask", "folder", "reading", "file_format", "recipe"}
-_RESERVED_KEYS |= {
-    SINKS_IN_MEAN,
-    "separation",
-    "rows_left_out",
-    "tier",
-    "token_reduce",
-    "created_at",
-    "exported_id",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +36,7 @@ class FileInfo:
     model: str
     source: str
     notes: Mapping[str, str]
-    labels: "Labels"
+    labels: "FileLabels"
     created_at: float = field(default_factory=time.time)
 
 
@@ -108,7 +98,7 @@ def _draft(
         tensor = tensor[positions - first]
     is_averaged = layout.policy == "mean" and "position" in along
     samples = [i for axis, i in zip(layout.axes, index, strict=True) if axis == "sample"]
-    metadata = {**file.notes, **file.labels.for_sample(layout, samples), **(array.notes or {})}
+    metadata = {**file.notes, **(array.notes or {}), **file.labels.for_sample(layout, samples)}
     metadata |= {"key": array.key, "place": _index_text(index)}
     metadata |= {"sample": array.sample} if array.sample else {}
     metadata |= {"mask": layout.mask.key} if layout.mask else {}
@@ -123,6 +113,7 @@ def _draft(
         metadata=metadata,
         positions=positions.astype(np.int32) if "position" in along and not is_averaged else None,
         token_ids=None if ids is None or is_averaged else _token_ids(ids[positions]),
+        text=array.text,
     )
     step = along.get("layer")
     layer, site = layout.layers[step if isinstance(step, int) else 0]
@@ -158,7 +149,7 @@ def _token_ids(ids: Array) -> Array:
     return ids.astype(np.int32)
 
 
-class Labels:
+class FileLabels:
     """A file's other arrays that have one value for each sample, such as its class or prompt.
 
     `left_out` describes the arrays and values that are not kept, for a warning.
@@ -183,22 +174,22 @@ class Labels:
         fitting = [
             a for a in rest if _can_be_label(a) and any(self._fits(a, layout) for layout in shapes)
         ]
-        self._kept = [(array, _texts(array)) for array in fitting[:_MAX_LABELS]]
+        self._kept = [(array, _values(array)) for array in fitting[:_MAX_LABELS]]
         kept = {array.key for array, _ in self._kept}
         self.left_out = list(
             {a.family: _why_left_out(a) for a in rest if a.key not in kept}.values()
         )
-        for array, texts in self._kept:
-            if long := sum(len(text or "") > limits.LABEL_LENGTH for text in texts):
+        for array, values in self._kept:
+            if long := sum(map(_is_long, values)):
                 self.left_out.append(
                     f"{validation.counted(long, 'value')} of {validation.quoted(array.key)} (over "
                     f"{limits.LABEL_LENGTH:,} characters)"
                 )
 
-    def for_sample(self, layout: ArrayLayout, samples: Sequence[int]) -> dict[str, str]:
+    def for_sample(self, layout: ArrayLayout, samples: Sequence[int]) -> Metadata:
         """Return a sample's labels, given its index along each sample axis."""
         found = {}
-        for array, texts in self._kept:
+        for array, values in self._kept:
             folder, _, name = array.key.rpartition("/")
             if folder and not layout.array.key.startswith(f"{folder}/"):
                 if any(a.key.endswith(f"/{name}") for a, _ in self._kept if a is not array):
@@ -208,9 +199,8 @@ class Labels:
                 at = layout.row or 0
                 for step, length in zip(samples, layout.samples, strict=True):
                     at = at * length + step if layout.row is None else at
-                if (text := texts[at]) is not None and len(text) <= limits.LABEL_LENGTH:
-                    is_reserved = name in _RESERVED_KEYS or name.startswith("manifold.")
-                    found[f"file.{name}" if is_reserved else name] = text
+                if (value := values[at]) is not None and not _is_long(value):
+                    found[column_key(name)] = value
         return found
 
     def _shape(self, layout: ArrayLayout) -> tuple[int, ...]:
@@ -230,12 +220,20 @@ def _can_be_label(array: LazyArray) -> bool:
     return is_small and (is_text or array.is_integer or array.is_float)
 
 
-def _texts(array: LazyArray) -> list[str | None]:
-    def text(value: object) -> str:
-        shown = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-        return chat.escape_surrogates(shown[: limits.LABEL_LENGTH + 1])
+def _values(array: LazyArray) -> list[Value | None]:
+    """Read an array's values. An overlong text is cut, but stays too long to be kept."""
 
-    return [None if value is None else text(value) for value in array.read_all().ravel()]
+    def plain(cell: object) -> Value | None:
+        text = cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell
+        if isinstance(text, str):
+            return chat.escape_surrogates(text[: limits.LABEL_LENGTH + 1])
+        return value_of(cell, array.key)
+
+    return [plain(cell) for cell in array.read_all().ravel()]
+
+
+def _is_long(value: Value | None) -> bool:
+    return isinstance(value, str) and len(value) > limits.LABEL_LENGTH
 
 
 def _why_left_out(array: LazyArray) -> str:

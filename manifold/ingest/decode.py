@@ -17,7 +17,7 @@ from manifold import limits, validation
 from manifold.codecs import activation_names, array_formats, arrays, chat, sigcap
 from manifold.codecs.arrays import ArrayFile
 from manifold.errors import InvalidInput, ManifoldError, TooLarge
-from manifold.ingest.array_drafts import FileInfo, Labels, make_drafts
+from manifold.ingest.array_drafts import FileInfo, FileLabels, make_drafts
 from manifold.ingest.array_layout import ArrayLayout, resolve_layouts, stated_model
 from manifold.ingest.layer_numbering import ENDS_AFTER_THE_NORM
 from manifold.ingest.sources import Skip, SourceFile, add_notice, vanished
@@ -186,7 +186,7 @@ class ArrayDecoder:
         notes["reading"] = f"{content_hash[:READING_HASH_DIGITS]}-{options_hash}"
         notes |= {"folder": folder} if (folder := _folder(self.source)) else {}
         with arrays.parse_errors(self.contents.format):
-            labels = Labels(self.contents, self.layouts)
+            labels = FileLabels(self.contents, self.layouts)
         return FileInfo(content_hash, self.model, self.source.file_name, notes, labels)
 
     def _reading(self) -> ArrayReading:

@@ -274,7 +274,9 @@ def _takes_stored(storage: Storage, state: State, reach: Reach) -> bool:
     return _takes(reach, state.rows, details.metadata, details.positions)
 
 
-def _takes(reach: Reach, rows: int, metadata: Mapping[str, str], positions: Array | None) -> bool:
+def _takes(
+    reach: Reach, rows: int, metadata: Mapping[str, object], positions: Array | None
+) -> bool:
     """Return whether a State of a request goes. One row spells no words, and a trace does."""
     if reach == Reach.EVERYTHING or rows == 1:
         return reach == Reach.EVERYTHING

@@ -2,17 +2,18 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from manifold import limits, validation
 from manifold.errors import InvalidInput
-from manifold.ingest import erased, write
+from manifold.ingest import annotations, erased, write
 from manifold.lineage import edge_sync, links
 from manifold.schemas import names, tensors
 from manifold.schemas.exchanges import AWAITED
 from manifold.schemas.literals import Policy, Site
+from manifold.schemas.metadata import Labels
 from manifold.schemas.responses import Forgotten
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Model, Payload, Ref, Refs, State, StateDraft, ref_list
@@ -48,15 +49,16 @@ class AddOptions:
         validation.label(self.origin, "The origin")
         self._time = time.time()
 
-    def draft(self, tensor: Array, origin_suffix: str = "") -> StateDraft:
+    def draft(self, tensor: Array, labels: Labels | None, origin_suffix: str = "") -> StateDraft:
         """Make a draft of one tensor under these options."""
         if len(tensor) > 1 and self.policy not in (None, "all"):
             raise InvalidInput(
                 f"The policy {self.policy!r} means one row, and this tensor has {len(tensor)}. "
                 "Leave the policy out to store a trace, or use add_many for a State per row."
             )
+        text, metadata = (labels.text, labels.metadata) if labels else (None, {})
         return StateDraft(
-            Payload(tensor, origin=f"{self.origin}{origin_suffix}", source_model=self.model),
+            Payload(tensor, f"{self.origin}{origin_suffix}", self.model, metadata, text=text),
             layer=self.layer,
             policy=self.policy or ("all" if len(tensor) > 1 else "unspecified"),
             site=self.site,
@@ -71,9 +73,10 @@ def add(
     options: AddOptions,
     name: str | None,
     parents: Ref | Iterable[Ref],
+    labels: Sequence[Labels] | None = None,
 ) -> State:
     """Store a tensor as one State, with its name and parents, in one commit."""
-    draft = options.draft(tensors.as_matrix(tensor))
+    draft = options.draft(tensors.as_matrix(tensor), _for_each(1, labels)[0])
     with storage.write():
         _insert_new(storage, [draft])
         if name is not None:
@@ -83,11 +86,15 @@ def add(
         return refs.resolve(storage, draft.id)
 
 
-def add_many(storage: Storage, matrix: object, options: AddOptions) -> list[str]:
+def add_many(
+    storage: Storage, matrix: object, options: AddOptions, labels: Sequence[Labels] | None = None
+) -> list[str]:
     """Store each row of a matrix as a State, in one commit. Returns the ids in order."""
     if tensors.has_no_rows(matrix):
+        _for_each(0, labels)
         return []
     rows = tensors.as_matrix(matrix)
+    own = _for_each(len(rows), labels)
     step = max(1, _APPEND_BYTES // (4 * rows.shape[1]))
     starts = range(0, len(rows), step)
     for start in starts:
@@ -96,10 +103,19 @@ def add_many(storage: Storage, matrix: object, options: AddOptions) -> list[str]
     with storage.write():
         for start in starts:
             numbers = range(start, min(start + step, len(rows)))
-            drafts = [options.draft(rows[row : row + 1], f"#{row}") for row in numbers]
+            drafts = [options.draft(rows[row : row + 1], own[row], f"#{row}") for row in numbers]
             _insert_new(storage, drafts)
             ids += [draft.id for draft in drafts]
     return ids
+
+
+def _for_each(count: int, labels: Sequence[Labels] | None) -> Sequence[Labels | None]:
+    if labels is not None and len(labels) != count:
+        raise InvalidInput(
+            f"That is text or metadata for {len(labels):,} and tensors for "
+            f"{validation.counted(count, 'State')}. Give one of each, with None for a gap."
+        )
+    return labels or [None] * count
 
 
 def _insert_new(storage: Storage, drafts: list[StateDraft]) -> None:
@@ -107,6 +123,7 @@ def _insert_new(storage: Storage, drafts: list[StateDraft]) -> None:
     model = storage.models.get_or_create(first.source_model, first.tensor.shape[1], drafts[0].layer)
     present = storage.states.present(draft.id for draft in drafts)
     write.insert_states(storage, ((model, draft) for draft in drafts if draft.id not in present))
+    annotations.fill_in(storage, [draft for draft in drafts if draft.id in present])
 
 
 def remember(storage: Storage, text: str, scope: str | None) -> Turn:

@@ -199,6 +199,8 @@ def read_prompt_table(
 
 def prompts_of(given: object, column: str | None = None) -> prompt_tables.PromptList:
     """Read the prompts in a value, or in the file at a `Path`. A string is always a prompt."""
+    if isinstance(given, prompt_tables.PromptList):
+        return given
     if isinstance(given, os.PathLike):
         return read_prompt_table(given, column)
     if isinstance(given, str) and given.lower().endswith(_PROMPT_FILES) and os.path.isfile(given):  # noqa: PTH113

@@ -120,7 +120,7 @@ def _reading_warnings(
         )
         yield "another_reading", reason
     if shares_its_name:
-        folder = first.payload.metadata.get("folder", "").rpartition("/")[2]
+        folder = str(first.payload.metadata.get("folder", "")).rpartition("/")[2]
         in_folder = f"source/{folder}/{first.source} those in such a folder, " if folder else ""
         reason = (
             f"Another file has the same name, so source/{first.source} selects the States of both, "

@@ -7,6 +7,7 @@ import numpy as np
 
 from manifold.propositions import stored
 from manifold.recall import bm25, caller, query_terms
+from manifold.recall.added_texts import AddedTexts
 from manifold.recall.semantic import Meaning, TurnEmbeddings
 from manifold.recall.visibility import View, Views
 from manifold.schemas.recall import TextHit, TextQuery
@@ -52,20 +53,22 @@ class TextSearch:
         self._storage = storage
         self.views = Views(storage)
         self.embeddings = TurnEmbeddings(storage)
+        self._added = AddedTexts(storage)
 
     def search(self, query: TextQuery) -> list[TextHit]:
-        """Return the best turns for a query, after indexing any that are waiting."""
+        """Return the best turns and added texts for a query, after indexing any that wait."""
         viewer = Viewer.parse(query.scope)
         stored.index_pending(self._storage)
         with self._storage.read():
+            lineage = caller.lineage_ids(self._storage, query.within, viewer)
             view = self.views.of(
-                viewer,
-                lineage=caller.lineage_ids(self._storage, query.within, viewer),
-                conversation=query.conversation,
-                speaker=query.speaker,
+                viewer, lineage=lineage, conversation=query.conversation, speaker=query.speaker
             )
             ranking = self._rank(query, view)
-            return list(self._hits(query, ranking, ranking.top(query.k)))
+            hits = list(self._hits(query, ranking, ranking.top(query.k)))
+            if query.scope or query.kind or query.speaker or query.conversation:
+                return hits  # An added text has none of these.
+            return _merge(hits, self._added.search(query, viewer, lineage))[: query.k]
 
     def _rank(self, query: TextQuery, view: View) -> Ranking:
         wanted = query_terms.parse(query.text, lambda term: view.holds(term, query.kind))
@@ -106,6 +109,16 @@ class TextSearch:
                 coverage=matches.held[turn.key] / len(matches.query.words),
                 direct=ranking.direct[index],
             )
+
+
+def _merge(turns: list[TextHit], added: list[TextHit]) -> list[TextHit]:
+    """Rank added texts among turns. The best of each compare by how much of the query they hold."""
+    if not (turns and added):
+        return turns or added
+    coverage = max(hit.coverage for hit in turns) or added[0].coverage
+    scale = turns[0].score / coverage * added[0].coverage / added[0].score
+    scaled = [hit.model_copy(update={"score": hit.score * scale}) for hit in added]
+    return sorted([*turns, *scaled], key=lambda hit: -hit.score)
 
 
 def _blend(view: View, by_words: Array, cosines: Array) -> Array:

@@ -11,6 +11,7 @@ from manifold.runs import delivery, history, history_matching, resuming
 from manifold.schemas.exchanges import MemoryQuery
 from manifold.schemas.literals import MEMORY_TIER
 from manifold.schemas.memories import FoundPassage, FoundPassages, Recalled, RecalledPassage
+from manifold.schemas.metadata import Metadata
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.storage import Storage, refs
@@ -73,7 +74,7 @@ def _with_rows(storage: Storage, passage: Passage, model: str) -> FoundPassage:
     return found.model_copy(update={"reason": reason})
 
 
-def _traces(storage: Storage, turn: int, model: str) -> Iterator[tuple[State, dict[str, str]]]:
+def _traces(storage: Storage, turn: int, model: str) -> Iterator[tuple[State, Metadata]]:
     """Yield this model's memory traces of the requests that read or wrote a turn."""
     known = storage.models.find(model)
     for state in storage.states.by_seqs([seq for seq, _ in storage.turns.states_of([turn])[turn]]):

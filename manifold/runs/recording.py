@@ -39,6 +39,7 @@ def record(
         expanded = [resuming.expand(storage, each) for each in recording.exchanges]
         left_out = {each.id: _bar_erased_words(storage, each) for each, _ in expanded}
         pipeline.ingest(storage, deposits, IngestOptions(as_model=recording.as_model), report)
+        _label_states(storage, recording.exchanges)
         turns = [
             exchange_writer.store(storage, each, resumed, left_out[each.id], reported=reported)
             for each, resumed in expanded
@@ -88,6 +89,18 @@ def raise_for_failures(report: IngestReport) -> None:
     """Raise the error of the first deposit that ingest refused, if any."""
     for refusal in report.failed:
         raise error_class(refusal.code)(f"A capture could not be stored. {refusal.reason}")
+
+
+def _label_states(storage: Storage, exchanges: Iterable[Exchange]) -> None:
+    """Give the States of exchanges that are not yet stored their labels."""
+    labels = {
+        state.id: exchange.metadata
+        for exchange in exchanges
+        if exchange.metadata and not storage.exchanges.by_id(exchange.id)
+        for state in storage.turns.captured_states(exchange.request_id)
+    }
+    if labels:
+        storage.labels.update(labels)
 
 
 def _store_recalled(storage: Storage, exchange: Exchange) -> None:

@@ -4,6 +4,7 @@ A mount is judged only after the run is recorded, so an unverified one still lea
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, fields, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -24,6 +25,7 @@ from manifold.engines.protocol import (
 )
 from manifold.errors import Incompatible, InvalidInput, NotFound
 from manifold.ingest.sources import SourceFile, prompts_of
+from manifold.progress import bar
 from manifold.runs import delivery, mounting, resuming
 from manifold.runs.delivery import Delivery
 from manifold.runs.mounting import RunStore
@@ -229,23 +231,26 @@ def capture(
         [{"role": "user", "content": prompt}] if as_chats and isinstance(prompt, str) else prompt
         for prompt in table.prompts
     ]
+    given = _free_names(store, given_names, len(listed))
     details = [
-        {"messages": _messages(prompt), "name": name}
-        for prompt, name in zip(listed, _free_names(store, given_names, len(listed)), strict=True)
+        {"messages": _messages(prompt), "name": name, "metadata": labels}
+        for prompt, name, labels in zip(listed, given, table.labels, strict=True)
     ]
     card = _describe(engine)
     _declare_model(store, card)
     job = Job([], SamplingParams(max_tokens=0), options.capture())
     runs: list[Run] = []
-    for start in range(0, len(listed), _PROMPTS_PER_COMMIT):
-        done = engine.run(replace(job, prompts=listed[start : start + _PROMPTS_PER_COMMIT]))
-        exchanges = [
-            _exchange(card, each, reply=None, **details[number])
-            for number, each in enumerate(done, start)
-        ]
-        runs += _record(store, card, exchanges, done, [], table.warnings())
-        if progress:
-            progress(len(runs), len(listed))
+    needs_bar = progress is None and len(listed) > _PROMPTS_PER_COMMIT
+    with bar("Capturing") if needs_bar else nullcontext(progress) as report:
+        for start in range(0, len(listed), _PROMPTS_PER_COMMIT):
+            done = engine.run(replace(job, prompts=listed[start : start + _PROMPTS_PER_COMMIT]))
+            exchanges = [
+                _exchange(card, each, reply=None, **details[number])
+                for number, each in enumerate(done, start)
+            ]
+            runs += _record(store, card, exchanges, done, [])
+            if report:
+                report(len(runs), len(listed))
     return runs
 
 

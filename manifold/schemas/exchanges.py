@@ -10,6 +10,7 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_va
 from manifold import limits, validation
 from manifold.schemas import names
 from manifold.schemas.base import FailFastList, Label, ModelString, Record
+from manifold.schemas.metadata import Metadata, checked, present
 from manifold.schemas.mounts import MountReport, Receipt
 from manifold.schemas.scopes import Scope
 from manifold.schemas.states import State
@@ -117,6 +118,9 @@ class Exchange(ChatRequest):
     sampling: SamplingSettings | None = None
     finish_reason: Label | None = None
     name: Annotated[str, AfterValidator(names.valid_name)] | None = None
+    metadata: Annotated[Metadata, AfterValidator(lambda given: present(checked(given)))] = Field(
+        default={}, description="Labels for the States of its request."
+    )
     tainted: bool = Field(default=False, description="The engine held someone else's mount.")
     deliberate: bool = Field(
         default=False, description="Store its prompt even if the same words were erased."

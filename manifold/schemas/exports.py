@@ -7,6 +7,7 @@ from pydantic import Field, StringConstraints
 from manifold import limits
 from manifold.schemas.base import FailFastList, Record
 from manifold.schemas.literals import EdgeKind, ExportFormat
+from manifold.schemas.metadata import Metadata
 
 _Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
 _Scope = Annotated[str, StringConstraints(max_length=limits.LABEL_LENGTH)]
@@ -24,11 +25,13 @@ class Exported(Record):
 
 
 class Place(Record):
-    """Where a State's rows came from, for the columns of an exported table."""
+    """Where a State's rows came from, and its labels, for the columns of an exported table."""
 
     key: str | None = Field(description="The name of the array that it was cut from.")
     place: str | None = Field(description="Its index in that array, such as `[3, :]`.")
     token_ids: list[int] | None = Field(description="The token of each row, if known.")
+    text: str | None = Field(None, description="The text that it was added with.")
+    labels: Metadata = Field({}, description="Its metadata, without the reserved keys.")
 
 
 class Places(Record):

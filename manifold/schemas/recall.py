@@ -122,7 +122,8 @@ class TextHit(Record):
     """A turn that matches a text query.
 
     Attributes:
-        turn: The turn.
+        turn: The turn. For a text that States were added with, its speaker is `text`, its
+            conversation is empty, and its id is that of the deepest State.
         propositions: Those of its propositions that match, best first.
         states: The States that the turn is bound to, deepest first.
         score: Its relevance. Higher is better, and scores compare only within one query.

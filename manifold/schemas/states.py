@@ -10,6 +10,7 @@ from manifold import validation
 from manifold.schemas import hashing, tensors
 from manifold.schemas.base import Record
 from manifold.schemas.literals import Ancestry, Policy, Site, Uncertainty
+from manifold.schemas.metadata import Labels, Metadata
 from manifold.schemas.tensors import Array, Flag
 
 
@@ -46,18 +47,21 @@ class Payload:
     """What tells equal tensors apart in the id: a request id, a file's hash, or the user's."""
     source_model: str = ""
     """The model string in the id: the source's own, else the one that the user gave."""
-    metadata: dict[str, str] = field(default_factory=dict)
+    metadata: Metadata = field(default_factory=dict)
     positions: Array | None = None
     logits: Array | None = None
     logit_positions: Array | None = None
     token_ids: Array | None = None
+    text: str | None = None
+    """The text that it was added with. That of a captured State is in its turns."""
 
 
 class State(Record):
     """One immutable tensor from one layer of one model, with its provenance.
 
     The tensor and what came with it are properties, read from the store on first use. `name`,
-    `ancestry` and `conversation` are as they stood when the State was fetched.
+    `ancestry` and `conversation` are as they stood when the State was fetched, while `text` and
+    `metadata` are read afresh.
 
     Attributes:
         id: 32 hex digits, hashed from the tensor and where it came from. It never changes.
@@ -115,8 +119,8 @@ class State(Record):
     ancestry: Ancestry
     uncertainty: Uncertainty | None = None
 
-    def model_post_init(self, loader: "PayloadLoader | None", /) -> None:
-        """Keep the payload's loader, which arrives as pydantic's validation context."""
+    def model_post_init(self, loader: "Loader | None", /) -> None:
+        """Keep the loader, which arrives as pydantic's validation context."""
         object.__setattr__(self, "_load", loader)
 
     def read_payload(self) -> Payload:
@@ -128,12 +132,15 @@ class State(Record):
             TypeError: This is a copy of a State, which has no store to read from.
         """
         if not hasattr(self, "_payload"):
-            load: PayloadLoader | None = getattr(self, "_load", None)
-            if load is None:
-                raise TypeError("A copy of a State has no store. Use store.get(state.id).")
-            object.__setattr__(self, "_payload", load(self))
+            object.__setattr__(self, "_payload", self._loader().payload(self))
         payload: Payload = self._payload  # type: ignore[attr-defined]
         return payload
+
+    def _loader(self) -> "Loader":
+        loader: Loader | None = getattr(self, "_load", None)
+        if loader is None:
+            raise TypeError("A copy of a State has no store. Use store.get(state.id).")
+        return loader
 
     @property
     def tensor(self) -> Array:
@@ -141,9 +148,14 @@ class State(Record):
         return self.read_payload().tensor.copy()
 
     @property
-    def metadata(self) -> dict[str, str]:
-        """The deposit's metadata, as the engine wrote it."""
-        return dict(self.read_payload().metadata)
+    def text(self) -> str | None:
+        """The text that it was added with, or the prompt or reply that it was captured on."""
+        return self._loader().labels([self.id])[0].text
+
+    @property
+    def metadata(self) -> Metadata:
+        """A copy of its labels, with what its engine and Manifold wrote about it."""
+        return self._loader().labels([self.id])[0].metadata
 
     @property
     def positions(self) -> Array | None:
@@ -185,7 +197,12 @@ class State(Record):
         return f"<State {self}: {self.space}, {self.policy} [{self.rows}, {self.width}]>"
 
 
-PayloadLoader = Callable[[State], Payload]
+class Loader(NamedTuple):
+    """The reads by which a State gets the rest of itself from its store."""
+
+    payload: Callable[[State], Payload]
+    labels: Callable[[list[str]], list[Labels]]
+
 
 Ref = str | State
 """A State, or what a user types for one: a name, an id or its prefix, or a request id."""

@@ -37,7 +37,7 @@ CURE = "Capture again on the torch engine, or on stock vLLM with the manifold-vl
 
 
 def of_state(
-    policy: str, metadata: Mapping[str, str], positions: Array | None
+    policy: str, metadata: Mapping[str, object], positions: Array | None
 ) -> Uncertainty | None:
     """Return what is uncertain about a State, or None if nothing is known to be."""
     if (stated := metadata.get(KEY)) in (*MEANINGS, "none"):
@@ -60,7 +60,12 @@ def of_state(
 
 
 def beside_reply(
-    policy: str, metadata: Mapping[str, str], positions: Array | None, tokens: int, *, is_cut: bool
+    policy: str,
+    metadata: Mapping[str, object],
+    positions: Array | None,
+    tokens: int,
+    *,
+    is_cut: bool,
 ) -> Uncertainty | None:
     """Like `of_state`, for a deposit whose reply has so many `tokens`.
 
@@ -80,7 +85,7 @@ def inherited(sources: Iterable[Uncertainty | None]) -> dict[str, str]:
     return next(({KEY: each} for each in MEANINGS if each in found), {})
 
 
-def rows_seen(metadata: Mapping[str, str]) -> int | None:
+def rows_seen(metadata: Mapping[str, object]) -> int | None:
     """Return how many rows the engine saw at each layer, of which it may have kept only one."""
     return _number(metadata.get("num_captured_positions", metadata.get("num_tokens")))
 

@@ -124,14 +124,14 @@ def _hit(storage: Storage, state: State, row: int, score: float) -> PositionHit:
 
 def _first_position(storage: Storage, state: State) -> int | None:
     """Return the position of the first token of a trace's text, or None if that is not known."""
-    metadata, positions = state.metadata, state.positions
+    metadata, positions = state.read_payload().metadata, state.positions
     if positions is None:
         return None if "recipe" in metadata else 0
     if "recipe" in metadata:  # A slice keeps the positions of its source.
         parents = [edge.parent for edge in storage.edges.into(state.id) if edge.kind == "derived"]
         source = storage.states.by_id(parents[0]) if len(parents) == 1 else None
         return None if source is None else _first_position(storage, source)
-    if re.fullmatch(r"\d{1,9}", prompt_tokens := metadata.get("num_prompt_tokens", "")):
+    if re.fullmatch(r"\d{1,9}", prompt_tokens := str(metadata.get("num_prompt_tokens"))):
         return 1 - int(prompt_tokens)
     is_array_file, has_prompt = "reading" in metadata, metadata.get("span") in ("prompt", "both")
     return int(positions[0].item()) if is_array_file or has_prompt else None

@@ -49,6 +49,8 @@ INSERT INTO text_index SELECT '', 0 WHERE NOT EXISTS (SELECT 1 FROM text_index)
 _DROP_ORPHANS = """
 DELETE FROM states WHERE seq NOT IN (SELECT seq FROM details);
 DELETE FROM details WHERE seq NOT IN (SELECT seq FROM states);
+DELETE FROM texts WHERE seq NOT IN (SELECT seq FROM states);
+DELETE FROM annotations WHERE seq NOT IN (SELECT seq FROM states);
 DELETE FROM turn_terms WHERE rowid NOT IN (SELECT key FROM turns);
 DELETE FROM pending_turns WHERE turn NOT IN (SELECT key FROM turns);
 INSERT OR IGNORE INTO pending_turns SELECT key FROM turns WHERE key IN temp.accepted_turns;

@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from manifold.errors import Damaged, ManifoldError, NotFound
 from manifold.schemas import hashing, tensors
-from manifold.schemas.states import Payload, Space, State, StateDraft
+from manifold.schemas.metadata import Labels
+from manifold.schemas.states import Loader, Payload, Space, State, StateDraft
 from manifold.schemas.tensors import Array
 from manifold.storage import layout, threads, transfer_status, watermarks
 from manifold.storage.catalog.aliases import Aliases
@@ -27,6 +28,7 @@ from manifold.storage.catalog.conversations import Conversations
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.experiments import Experiments
+from manifold.storage.catalog.labels import StateLabels
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.recalls import Recalls
 from manifold.storage.catalog.receipts import Receipts
@@ -77,7 +79,9 @@ class Storage:
         self._write = _WriteState()
         self._keep_tensors = keep_tensors
         self.models = Models(self.db)
-        self.states = States(self.db, self.payload)
+        self.loader = Loader(self.payload, self.read_labels)
+        self.states = States(self.db, self.loader)
+        self.labels = StateLabels(self.db)
         self.tensor_locations = TensorLocations(self.db)
         self.search_pool = SearchPool(self.db)
         self.edges = Edges(self.db)
@@ -254,6 +258,13 @@ class Storage:
     def payload(self, state: State) -> Payload:
         """Read a State's tensor, checked against its hash, with the rest of its payload."""
         return self.read_tensors(lambda: self._read_payload(state))
+
+    def read_labels(self, ids: Sequence[str]) -> list[Labels]:
+        """Return these States' text and metadata, in order. Raises NotFound if one is gone."""
+        found = self.labels.of(ids)
+        for missing in set(ids) - found.keys():
+            raise removed_error(missing[:8])
+        return [found[state_id] for state_id in ids]
 
     def tensors(self, ids: Sequence[str]) -> Iterator[Array]:
         """Yield these States' tensors in order, checked and read-only, using bounded memory."""

@@ -63,6 +63,7 @@ def full_store(folder, url):
         store.forget("gone")
         store.erase_conversation("erased")
         store.erase(store.add(np.arange(8.0), "org/m", 2))
+        store.annotate(store.add(np.arange(8.0), "org/m", 2, text="A dose."), {"label": 1})
         store.search_text("dose")
         store.neighbors("Ghost")
         with store.storage.write():  # Rows that only a kill or a damaged backup leaves.
@@ -121,7 +122,7 @@ def _states(ids, store):
 def _state(ref, store):
     state = store.get(ref)
     walks = [_answer(walk, state) for walk in (store.lineage.ancestors, store.lineage.descendants)]
-    return state.tensor.tobytes(), state.metadata, dumped(store.receipts(state)), walks
+    return state.tensor.tobytes(), state.text, state.metadata, dumped(store.receipts(state)), walks
 
 
 def _answer(read, argument):

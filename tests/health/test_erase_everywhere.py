@@ -455,7 +455,7 @@ def test_remains_names_quotes_tokens_and_files(local, inbox):
 
     found = local.erase("chat1").remains
     assert [line.split(". ")[0] for line in found] == [
-        f"Other States hold it in their token ids or metadata: {local.get('loose')}",
+        f"Other States hold it in their token ids, text or metadata: {local.get('loose')}",
         "Later turns quote it: chat#4",
         "Other turns hold its tokens: ids#1",
         f"{local.path / 'note.json'} still holds some of its bytes",

@@ -13,6 +13,7 @@ from tests.support.tiny_models import CHAT_TEMPLATE, save_tiny_model, tiny_engin
 
 TEXTS = ["One, two.", "Café\nthree."]
 TABLE = pa.table({"label": [0, 1], "Text": TEXTS})
+LABELS = [{"label": 0}, {"label": 1}]
 CHATS = [[{"role": "user", "content": text}] for text in TEXTS]
 TOOL_TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}{{ m.tool_call_id }}]{{ m.content }}"
@@ -43,7 +44,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_files_text_column_is_read(name):
-    assert from_file(FILES[name], name) == (TEXTS, ["label"])
+    assert from_file(FILES[name], name) == (TEXTS, LABELS)
 
 
 def test_a_text_file_is_a_sheet_only_if_it_is_shaped_like_one():
@@ -56,9 +57,9 @@ def test_a_text_file_is_a_sheet_only_if_it_is_shaped_like_one():
 
 def test_a_tables_text_column_is_read():
     for table in (TABLE, TABLE.to_reader(), TABLE.to_pydict(), iter(TABLE.to_pylist())):
-        assert from_value(table) == (TEXTS, ["label"])
+        assert from_value(table) == (TEXTS, LABELS)
     assert from_value(TABLE["Text"]).prompts == from_value({"only": TEXTS}).prompts == TEXTS
-    assert from_value({"q": "One.", "a": "Two."}, "a") == (["Two."], ["q"])
+    assert from_value({"q": "One.", "a": "Two."}, "a") == (["Two."], [{"q": "One."}])
 
 
 def test_chats_are_read_in_every_form():
@@ -73,7 +74,7 @@ def test_chats_are_read_in_every_form():
     ("content", "column", "cause"),
     [
         ("q,a\nx,y", None, "Which column .* 'q', 'a' with --text-column"),
-        ("prompt,text\nx,y", None, "Which column"),
+        ("messages,text\nx,y", None, "Which column"),
         ("id,kind,body\n1,text,Hello", None, "Which column"),
         ("First prompt\ntext\nThird", None, "has no header"),
         ("q,a\nx,y", "b", "no column 'b'"),
@@ -93,15 +94,15 @@ def test_capture_reads_a_path_and_takes_no_files_name_for_a_prompt(local, tmp_pa
         local.capture(engine, str(file))
 
 
-def test_capture_stores_the_column_and_names_the_rest(local, cli, tmp_path):
+def test_capture_stores_the_column_and_labels_from_the_rest(local, cli, tmp_path):
     runs = local.capture(tiny_engine(), TABLE.rename_columns(["label", "q"]), text_column="q")
     assert [local.turns(run.conversation)[0].text for run in runs] == TEXTS
-    assert "'label'" in runs[0].warnings[0]
+    assert [run.states[0].metadata["label"] for run in runs] == [0, 1]
     (file := tmp_path / "rows.jsonl").write_bytes(lines({"q": chat, "n": 1} for chat in CHATS))
     model = save_tiny_model(tmp_path / "org" / "tiny")
     output = cli("capture", "--file", file, "--text-column", "q", "--model", model)
     assert "from 2 prompts" in output
-    assert "not 'n'" in output
+    assert len(local.select("metadata/n=1")) == 2
 
 
 @pytest.mark.parametrize(

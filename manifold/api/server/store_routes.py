@@ -17,6 +17,7 @@ from manifold.codecs import safetensors, u24
 from manifold.errors import InvalidInput, TooLarge
 from manifold.export import reader, writer
 from manifold.operations import OPERATIONS
+from manifold.schemas import metadata
 from manifold.schemas.literals import Dtype, ExportFormat
 from manifold.schemas.tensors import Array
 from manifold.store import Store
@@ -75,6 +76,8 @@ def _endpoint(store: Store, operation: Operation[..., Any]) -> Callable[..., Res
             name, upload = operation.upload
             max_rows = upload.max_rows
             arguments[name] = decode_tensor(body, max_rows(arguments)) if max_rows else body
+            if "labels" in operation.signature.parameters:
+                arguments["labels"] = metadata.from_header(safetensors.decode(body)[1])
         return json_response(store.backend.call(operation, **arguments))
 
     parsed: dict[str, Any] = {}

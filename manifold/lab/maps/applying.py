@@ -115,7 +115,7 @@ def _apply(
     return [
         MappedState.model_validate(
             dict(child) | {"map": record.id, "parent": parent, "warnings": own_warnings},
-            context=storage.payload,
+            context=storage.loader,
         )
         for child, parent, own_warnings in zip(children, ids, warnings, strict=True)
     ]
@@ -149,7 +149,7 @@ def _make_draft(record: Map, source_model: str, state: State, predicted: Array) 
     metadata = {"map": record.id, "recipe": json.dumps(recipe, separators=(",", ":"))}
     metadata |= uncertainty.inherited([state.uncertainty])
     # Positions and token ids are not copied, since they are the other tokenizer's.
-    payload = Payload(tensor, f"map:{record.id}:{state.id}", source_model, metadata)
+    payload = Payload(tensor, f"map:{record.id}:{state.id}", source_model, {**metadata})
     policy: Policy = "all" if len(tensor) > 1 else "derived"
     layer, site = record.target.layer, record.target.site
     return StateDraft(payload, layer, policy, time.time(), site, truncated=state.truncated)

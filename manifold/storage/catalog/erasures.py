@@ -16,7 +16,8 @@ Holder = Literal["turn", "tokens", "metadata", "trace", "experiment", "artifact"
 _CONTENTS: dict[Holder, str] = {
     "turn": "SELECT key, CAST(text AS BLOB) FROM turns WHERE text != ''",
     "tokens": "SELECT key, content FROM token_chunks",
-    "metadata": "SELECT seq, CAST(metadata AS BLOB) FROM details WHERE metadata != '{}'",
+    "metadata": "SELECT seq, CAST(metadata AS BLOB) FROM details WHERE metadata != '{}' "
+    "UNION ALL SELECT seq, CAST(text AS BLOB) FROM texts",
     "trace": "SELECT seq, token_ids FROM details WHERE token_ids NOT NULL",
     "experiment": "SELECT hash, CAST(plan AS BLOB) FROM experiments UNION ALL "
     "SELECT hash, CAST(runs AS BLOB) FROM trials CROSS JOIN experiments ON key = experiment",

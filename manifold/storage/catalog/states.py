@@ -14,11 +14,13 @@ import pydantic_core
 from manifold.errors import InvalidInput
 from manifold.schemas import folding, hashing, names, tensors, uncertainty
 from manifold.schemas.literals import MEMORY_TIER, SelectBy, Uncertainty
+from manifold.schemas.metadata import Metadata, as_text, parse_value
 from manifold.schemas.scopes import Viewer
-from manifold.schemas.states import Payload, PayloadLoader, State, StateDraft, short_label
+from manifold.schemas.states import Loader, Payload, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
 from manifold.storage.catalog.database import EACH, Database, Row, each
 from manifold.storage.catalog.inspection import damaged_error
+from manifold.storage.catalog.labels import TEXT_OF_VALUE
 
 _FIELDS = {
     "id": "s.id",
@@ -64,7 +66,8 @@ _PATTERN_SQL = {
     "conversation": "s.id IN (SELECT state FROM turns t CROSS JOIN bindings b ON b.turn = t.key "
     "WHERE t.conversation GLOB ?)",
     "metadata": "EXISTS (SELECT 1 FROM details d, json_each(d.metadata) j "
-    "WHERE d.seq = s.seq AND j.key = ? AND j.value GLOB ?)",
+    f"WHERE d.seq = s.seq AND j.key = ? AND ({TEXT_OF_VALUE} GLOB ? "
+    f"OR (j.type != 'text' AND {TEXT_OF_VALUE} = json_extract(?, '$'))))",
 }
 _IN_NO_OTHER_SCOPE = (
     "NOT EXISTS (SELECT 1 FROM main.bindings b CROSS JOIN main.turns t ON t.key = b.turn "
@@ -135,7 +138,7 @@ class Tombstone(NamedTuple):
 class States:
     """The store's States. A State's `seq` is its order of arrival, and finds its Lance row."""
 
-    def __init__(self, db: Database, load: PayloadLoader) -> None:
+    def __init__(self, db: Database, load: Loader) -> None:
         self._db = db
         self._load = load
 
@@ -236,7 +239,9 @@ class States:
             values.append(_escape_glob(names.name_key(text) if field == "name" else text))
         for key, _, value in (pair.partition("=") for pair in metadata):
             where.append(_PATTERN_SQL["metadata"])
-            values += [key, _escape_glob(value)]
+            typed = parse_value(value)  # So that 0.50 finds 0.5, and True finds true.
+            exact = json.dumps(as_text(typed) if isinstance(typed, bool) else typed)
+            values += [key, _escape_glob(value), exact]
         if field != "name" and pattern.layer is None and not (pattern.policy or metadata):
             where.append("s.tier IS NOT ?")
             values.append(MEMORY_TIER)
@@ -244,7 +249,7 @@ class States:
             where.append(f"{_METADATA_VALUE.format('recipe')} IS NULL")
         return self._select(f"{' AND '.join(where)} ORDER BY s.seq LIMIT ?", *values, limit)
 
-    def details(self, ids: Iterable[str]) -> dict[str, tuple[str, dict[str, str], Array | None]]:
+    def details(self, ids: Iterable[str]) -> dict[str, tuple[str, Metadata, Array | None]]:
         """Return (origin, metadata, token ids) by id, for those that exist. No tensor is read."""
         rows = self._db.all(
             "SELECT id, origin, metadata, token_ids FROM states CROSS JOIN details USING (seq) "
@@ -327,8 +332,11 @@ class States:
         """Build a State's payload from its tensor and its row of details."""
         (row,) = self._db.all("SELECT * FROM details WHERE seq = ?", seq)
         _, origin, source_model, metadata, *arrays = row
+        positions, logits, logit_positions, token_ids = map(_unpack_array, arrays)
         return Payload(
-            tensor, origin, source_model, json.loads(metadata), *map(_unpack_array, arrays)
+            *(tensor, origin, source_model, json.loads(metadata)),
+            *(positions, logits, logit_positions, token_ids),
+            text=self._db.value("SELECT text FROM texts WHERE seq = ?", seq),
         )
 
     def next_seq(self) -> int:
@@ -342,6 +350,8 @@ class States:
             map(_state_row, entries),
         )
         self._db.insert("details", map(_details_row, entries))
+        texts = ((entry.seq, entry.draft.payload.text) for entry in entries)
+        self._db.insert("texts", (row for row in texts if row[1] is not None))
         self._db.run_many(
             "UPDATE spaces SET size = size + ?, last_seq = ? WHERE key = ?",
             [
@@ -371,7 +381,8 @@ class States:
             f"SELECT id, space, name, name_key, request_id, completion_id {these}",
             values,
         )
-        self._db.run(f"DELETE FROM details WHERE seq IN (SELECT seq {these})", values)
+        for table in ("details", "texts", "annotations"):
+            self._db.run(f"DELETE FROM {table} WHERE seq IN (SELECT seq {these})", values)
         self._db.run(f"DELETE {these}", values)
 
     def tombstones(self, ids: Iterable[str]) -> list[Tombstone]:

@@ -18,12 +18,12 @@ from manifold.storage.catalog.database import EACH, Database, each
 from manifold.storage.catalog.prompts import Piece, Prompts, decode_pieces, encode_pieces
 from manifold.storage.catalog.tokens import TokenChunks
 
-_IS_BOUND = (
+IS_BOUND = (
     "b.turn = t.reply AND (b.seen IS NULL OR EXISTS (SELECT 1 FROM json_each(b.seen) span "
     "WHERE t.key BETWEEN json_extract(span.value, '$[0]') AND json_extract(span.value, '$[1]')))"
 )
 _TURN_STATES_JOIN = (
-    f"turns t CROSS JOIN bindings b ON {_IS_BOUND} CROSS JOIN states s ON s.id = b.state "
+    f"turns t CROSS JOIN bindings b ON {IS_BOUND} CROSS JOIN states s ON s.id = b.state "
     "CROSS JOIN spaces p ON p.key = s.space"
 )
 OWN_TURN = "coalesce(json_extract(b.seen, '$[#-1][1]'), b.turn)"
@@ -191,7 +191,7 @@ class Turns:
         """Return, by State, the start of the last turn before its reply, or else of the reply."""
         sql = (
             "SELECT b.state, substr(t.text, 1, ?) FROM bindings b "
-            f"CROSS JOIN turns t ON {_IS_BOUND} WHERE b.state IN {EACH} AND t.text != '' "
+            f"CROSS JOIN turns t ON {IS_BOUND} WHERE b.state IN {EACH} AND t.text != '' "
             f"ORDER BY t.key != {OWN_TURN} AND t.speaker != ?, t.position"
         )
         return dict(self._db.all(sql, length, each(states), REASONING))
@@ -217,7 +217,7 @@ class Turns:
 
     def bound_to(self, states: Iterable[str]) -> list[int]:
         """Return the replies that these States were captured on, and their prompts."""
-        sql = f"SELECT t.key FROM bindings b CROSS JOIN turns t ON {_IS_BOUND}"
+        sql = f"SELECT t.key FROM bindings b CROSS JOIN turns t ON {IS_BOUND}"
         return self._db.column(f"{sql} WHERE b.state IN {EACH}", each(states))
 
     def put(self, conversation: str, position: int, turn: TurnDraft) -> int:

@@ -3,6 +3,7 @@
 from manifold.storage.migrations.format_002 import (
     checksums,
     erasures,
+    labels,
     partial_pulls,
     prompts,
     recalls,
@@ -22,4 +23,5 @@ def migrate(migration: Migration) -> None:
     prompts.migrate(migration)
     scopes.migrate(migration)
     recalls.migrate(migration)
+    labels.migrate(migration)
     checksums.migrate(migration)

@@ -1,0 +1,53 @@
+"""Changing the labels of stored States: by hand, and when a State is added again."""
+
+from collections.abc import Mapping, Sequence
+
+from manifold import validation
+from manifold.errors import Conflict, InvalidInput
+from manifold.schemas import metadata
+from manifold.schemas.states import StateDraft
+from manifold.storage import Storage, refs
+
+
+def annotate(storage: Storage, selection: Sequence[str], labels: Mapping[str, object]) -> int:
+    """Set or remove labels of the selected States in one commit, and count those that changed."""
+    if not (changes := metadata.checked(labels)):
+        raise InvalidInput("There is nothing to change. Give a key and its value.")
+    with storage.write():
+        ids = [state.id for state in refs.select(storage, selection)]
+        storage.labels.mark_annotated(ids, changes)
+        return storage.labels.update(dict.fromkeys(ids, changes))
+
+
+def fill_in(storage: Storage, drafts: Sequence[StateDraft]) -> None:
+    """Give stored States the text and labels that they lack, from drafts of the same States.
+
+    A key that the user has annotated stays as it is. Any other difference raises Conflict.
+    """
+    given = {d.id: d.payload for d in drafts if d.payload.metadata or d.payload.text is not None}
+    if not given:
+        return
+    stored, annotated = storage.labels.of(given), storage.labels.annotated(given)
+    changes, texts = {}, {}
+    for state_id, payload in given.items():
+        text, own = stored[state_id].text, stored[state_id].metadata
+        if payload.text is not None and text is None:
+            texts[state_id] = payload.text
+        elif payload.text not in (None, text):
+            raise _conflict(state_id, "the text", text, payload.text, "`remove` it first")
+        new = {k: v for k, v in payload.metadata.items() if k not in annotated[state_id]}
+        for key, value in new.items():
+            if not metadata.same(own.get(key, value), value):
+                raise _conflict(state_id, repr(key), own[key], value, "use `annotate`")
+        changes[state_id] = new
+    storage.labels.update(changes)
+    storage.labels.add_texts(texts)
+
+
+def _conflict(state_id: str, what: str, stored: object, given: object, cure: str) -> Conflict:
+    return Conflict(
+        f"This tensor and origin are stored as {state_id[:8]}, where {what} is "
+        f"{validation.quoted(stored)} and not {validation.quoted(given)}. To change that, {cure}; "
+        "to keep both, give another origin.",
+        [state_id],
+    )
