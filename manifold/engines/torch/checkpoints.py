@@ -56,9 +56,10 @@ class TorchCheckpoints:
         found = match(chain, end)
         if found.tokens == end:
             return found.chain, None, found.use(end)
-        if draft:
-            drafted = match([*match(chain, draft.header.start).chain, draft], end - 1)
-            found, draft = (drafted, draft) if drafted.tokens > found.tokens else (found, None)
+        kept = found.chain
+        # A draft that starts earlier, as when a capture forced a replay, would repeat its parent.
+        if draft and draft.header.start == found.tokens:
+            found = max(found, match([*kept, draft], end - 1), key=lambda each: each.tokens)
         header = resumer.header(found, request.input_ids, end, identity)
         resumption = Resumption(layout, found.chain, found.use(end), header)
         writer = MountHooks(self._decoder, plan.mounts)
@@ -69,6 +70,6 @@ class TorchCheckpoints:
                 "A mount was not written at each of its tokens, so no checkpoint was made. Give "
                 "the engine an uncompiled model."
             )
-        if draft:
-            return found.chain[:-1], segments.join(draft, new), resumption.use
-        return found.chain, new, resumption.use
+        if len(found.chain) > len(kept):
+            new = segments.join(found.chain[-1], new)
+        return kept, new, resumption.use

@@ -201,6 +201,14 @@ def test_a_draft_spares_the_prompt_and_keeps_no_mount_or_recalled_text(name):
     assert rig.resumed(saved).cache_use.reason is None
 
 
+def test_a_draft_of_a_replay_does_not_repeat_the_parent():
+    rig, chain = rig_of("llama"), chain_of("llama")
+    capture = CaptureParams(policy="all", span="both")
+    draft = rig.run(chain[:2], CHAT[:5], capture=capture, checkpoint=True).draft
+    assert draft.header.start == 0
+    assert rig.save(CHAT[:6], chain[:2], draft) == chain
+
+
 def test_a_history_that_ends_in_tool_calls_is_saved_for_their_results():
     rig = rig_of("qwen3.5")
     call = {"id": "1", "type": "function", "function": {"name": "pin", "arguments": "{}"}}
