@@ -212,6 +212,7 @@ def _weight_line(proposition: "Proposition", weight: "AttentionWeight") -> str:
 
 def _quote_lines(turn: "Turn", propositions: "list[Proposition]") -> Iterator[str]:
     who = f"   {turn.conversation} turn {turn.position}, {turn.speaker}"
+    who = who if turn.conversation else "   added text"
     for each in propositions:
         yield f"{who}: {_excerpt(each.text)} ({_kind(each)})"
     if not propositions:

@@ -214,6 +214,7 @@ def _state_lines(store: "BaseStore", state: "State") -> Iterator[str]:
         "source": state.source,
         "hash": state.hash,
         **_tensor_facts(state),
+        **_label_facts(state),
     }
     listed = [*facts.items(), *run_facts(store, state)]
     yield from terminal.table((f"  {key}", fact) for key, fact in listed if fact)
@@ -234,8 +235,20 @@ def _tensor_facts(state: "State") -> dict[str, object]:
         "recipe": recipe if len(recipe) <= 200 else f"{recipe[:197]}...",
         "sink rows left out": metadata.get("rows_left_out"),
         "separation": metadata.get("separation"),
-        **{f"metadata/{key}": text for key, text in metadata.items() if "reading" in metadata},
     }
+
+
+def _label_facts(state: "State") -> dict[str, object]:
+    """Return its text and its labels, and for a file of arrays its place there too."""
+    from manifold.schemas.metadata import as_text, is_reserved
+
+    try:
+        text, metadata = state.text, state.metadata
+    except manifold.Damaged as error:
+        return {"DAMAGED": error}
+    shown = [key for key in metadata if "reading" in metadata or not is_reserved(key)]
+    excerpt = f"{text[:197]}..." if text and len(text) > 200 else text
+    return {"text": excerpt, **{f"metadata/{key}": as_text(metadata[key]) for key in shown}}
 
 
 def _time(state: "State") -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from manifold import validation
@@ -20,17 +21,24 @@ Classes = Mapping[str, Sequence[str]]
 
 def columns_of(given: Any) -> list[Column] | None:
     """Return the columns of a data frame, a dataset or Arrow data, or None for anything else."""
-    if hasattr(given, "iloc") and hasattr(type(given), "columns"):
-        # Arrow would refuse a mixed column of pandas. An index with a name is data too.
+    if hasattr(given, "iloc"):  # Arrow would refuse a column of pandas that mixes types.
+        if given.ndim == 1:
+            return None
         levels = [name for name in given.index.names if name is not None and name not in given]
         return [*((name, given.index.get_level_values(name)) for name in levels), *given.items()]
-    if hasattr(given, "__arrow_c_stream__") and not hasattr(given, "iloc"):
+    if hasattr(given, "__arrow_c_stream__"):
         rows = pa.chunked_array(given)
         if pa.types.is_struct(rows.type):
             return list(zip((field.name for field in rows.type), rows.flatten(), strict=True))
-    elif hasattr(type(given), "column_names") and hasattr(given, "__len__"):
-        return [(name, given[name]) for name in given.column_names]
+    elif hasattr(given, "features") and hasattr(given, "__len__"):
+        return [(name, _dataset_column(given, name)) for name in given.column_names]
     return None
+
+
+def _dataset_column(dataset: Any, name: str) -> Any:
+    """Read a dataset's column, and undo its widening of float32, which adds false digits."""
+    is_narrow = getattr(dataset.features[name], "dtype", None) == "float32"
+    return np.array(list(dataset[name]), np.float32) if is_narrow else dataset[name]
 
 
 def class_names(given: Any) -> Classes:

@@ -180,6 +180,8 @@ def _plain(given: Any) -> Any:
             return number if math.isfinite(number) else None if math.isnan(number) else str(number)
         case _ if type(given).__name__ in ("NAType", "NaTType"):  # pandas.
             return None
+        case _ if type(given).__name__ in ("Interval", "Period"):
+            return str(given)
         case np.datetime64() | np.timedelta64():
             return None if np.isnat(given) else str(given)
         case date() | time():
@@ -195,21 +197,31 @@ def _plain(given: Any) -> Any:
         case list() | tuple() | set() | frozenset():
             is_ordered = isinstance(given, Sequence)
             return [_plain(each) for each in (given if is_ordered else sorted(given, key=str))]
-    for method in ("as_py", "tolist", "to_list"):  # Arrow; NumPy and torch; Polars.
+    return _plain(_unwrapped(given))
+
+
+def _unwrapped(given: Any) -> Any:
+    """Take a value or a list out of Arrow, NumPy, torch, pandas or Polars. A float32 stays one."""
+    for method in ("as_py", "to_pylist", "tolist", "to_list"):
         if hasattr(given, method):
-            return _plain(getattr(given, method)())
+            found = getattr(given, method)()
+            kind = str(getattr(given, "dtype", getattr(given, "type", ""))).lower()
+            if kind not in ("float", "float32", "torch.float32"):
+                return found
+            narrow = np.array(found, np.float32)
+            return list(narrow) if narrow.ndim else narrow[()]
     raise TypeError
 
 
 def column_values(column: Any) -> list[Any]:
-    """List a column's cells. Arrow's narrow floats stay narrow, so that they keep their digits."""
-    if not hasattr(column, "to_pylist"):
-        return list(column.to_numpy() if str(getattr(column, "dtype", "")) == "float32" else column)
-    if str(column.type) in ("float", "halffloat"):
-        return list(column.to_numpy(zero_copy_only=False))
+    """List the cells of a column of any library."""
+    if isinstance(column, np.ndarray):
+        return list(column)
     try:
-        return list(column.to_pylist())
-    except ValueError:  # Python's times have no nanoseconds.
+        return list(_unwrapped(column))
+    except TypeError:
+        return list(column)
+    except ValueError:  # Python's times have no nanoseconds, which Arrow's may have.
         return list(column.cast("string").to_pylist())
 
 

@@ -29,6 +29,8 @@ ON_BOTH = """
     show trace
     ! show nobody
     name a Alpha
+    annotate Alpha label=1 --remove draft
+    ! annotate Alpha recipe=1
     neighbors Alpha -k 3
     mutual --model org/a
     compare Alpha b

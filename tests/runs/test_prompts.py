@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -120,3 +121,73 @@ def test_a_history_with_tool_use_reads_as_it_first_did(local, template, shown):
     first, second = (tokenizer.decode(local.tokens("c", at).token_ids) for at in (2, 4))
     assert shown in first
     assert second.startswith(first)
+
+
+def test_a_sheets_columns_are_typed_only_where_nothing_is_lost():
+    columns = {
+        "Zip": (["007", "123", ""], ["007", "123", None]),
+        "n": (["1", "NA", "-3"], [1, None, -3]),
+        "id": (["9007199254740993", "1", "2"], [2**53 + 1, 1, 2]),
+        "long": (["1" * 30, "1", "2"], ["1" * 30, "1", "2"]),
+        "score": (["0.50", "1e-3", "1.000000000000000056e-01"], [0.5, 0.001, 0.1]),
+        "digits": (
+            ["0.12345678901234567890123", "1", ""],
+            ["0.12345678901234567890123", "1", None],
+        ),
+        "version": (["1.1", "1.10", "2"], ["1.1", "1.10", "2"]),
+        "ok": (["TRUE", "false", ""], [True, False, None]),
+        "country": (["NA", "DE", "0,5"], ["NA", "DE", "0,5"]),
+    }
+    rows = zip("abc", *(cells for cells, _ in columns.values()), strict=True)
+    sheet = "\r\n".join(map(";".join, [["Prompt", *columns], *rows])).encode("utf-8-sig")
+    found = from_file(sheet, "a.csv").labels
+    for key, (_, expected) in columns.items():
+        assert repr([row.get(key) for row in found]) == repr(expected)
+    assert from_file(b",model,text,prompt\n0,gpt,b,a", "a.csv") == (
+        ["a"],
+        [{"column_1": 0, "file.model": "gpt", "text": "b"}],
+    )
+    with pytest.raises(InvalidInput, match="Two columns"):
+        from_file(b"text,a,a\nx,1,2", "a.csv")
+
+
+def test_a_class_column_keeps_its_number_and_gains_its_name():
+    features = {"label": {"names": ["neg", "pos"], "_type": "ClassLabel"}}
+    table = pa.table({"text": ["a", "b"], "label": [1, -1]})
+    table = table.replace_schema_metadata(
+        {"huggingface": json.dumps({"info": {"features": features}})}
+    )
+    assert from_file(parquet(table), "a").labels == [
+        {"label": 1, "label_name": "pos"},
+        {"label": -1},
+    ]
+
+
+def test_identical_rows_stay_separate_states_with_their_own_labels(store):
+    rows = [{"prompt": "Same.", "n": 0}, {"prompt": "Same.", "n": 1}, {"prompt": CHATS[0], "n": 2}]
+    engine = tiny_engine()
+    runs = [run for _ in range(2) for run in store.capture(engine, rows, layers=[0, 1])]
+    assert len(store) == 12
+    assert [{(s.text, s.metadata["n"]) for s in run.states} for run in runs] == 2 * [
+        {("Same.", 0)},
+        {("Same.", 1)},
+        {(TEXTS[0], 2)},
+    ]
+
+
+def test_a_generated_states_text_is_what_its_rows_stand_for(local):
+    engine = tiny_engine()
+    reply, prompt = (
+        local.generate(engine, "Say it.", span=span, max_tokens=3, min_tokens=3)
+        for span in ("reply", "prompt")
+    )
+    assert (reply.states[0].text, prompt.states[0].text) == (reply.text, "Say it.")
+
+
+def test_a_long_capture_draws_a_bar_only_where_someone_watches(local, monkeypatch, capsys):
+    monkeypatch.setattr("manifold.runs.runner._PROMPTS_PER_COMMIT", 1)
+    local.capture(engine := tiny_engine(), TEXTS)
+    assert "Capturing" not in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    local.capture(engine, TEXTS)
+    assert capsys.readouterr().err.endswith("2/2\n")

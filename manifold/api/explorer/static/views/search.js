@@ -67,8 +67,8 @@ function hit({ turn, propositions, states, direct }) {
       h(
         "span",
         {},
-        !isUnnamed(turn) && [h("bdi", {}, turn.conversation), ", "],
-        `turn ${turn.position}`,
+        turn.conversation !== "" && !isUnnamed(turn) && [h("bdi", {}, turn.conversation), ", "],
+        turn.conversation ? `turn ${turn.position}` : "added text",
       ),
       links.length ? links : h("span", {}, "no State"),
       states.length > LAYERS_SHOWN && h("span", {}, `and ${states.length - LAYERS_SHOWN} more`),
