@@ -83,9 +83,10 @@ def column_key(name: str) -> str:
 def from_json(text: str, what: str) -> Metadata:
     """Parse the metadata that an exported file carries."""
     try:
-        return _STORED.validate_json(text)
+        found = _STORED.validate_json(text)
     except ValidationError:
         raise InvalidInput(f"{what} is broken. Export the State again.") from None
+    return found | {key: as_text(found[key]) for key in found.keys() & RESERVED}
 
 
 def from_header(header: Mapping[str, str]) -> list[Labels] | None:
