@@ -12,6 +12,7 @@ from benchmarks.measure import HEADER, Report
 PARTS = {
     "real": "search",
     "isotropic": "search",
+    "filters": "filters",
     "deposits": "ingest",
     "singles": "growth",
     "startup": "serving",
@@ -28,7 +29,7 @@ PARTS = {
     "explorer": "explorer",
     "million": "growth",
 }
-WITH_ACTIVATIONS = {"real", "isotropic", "deposits", "singles", "million"}
+WITH_ACTIVATIONS = {"real", "isotropic", "filters", "deposits", "singles", "million"}
 
 
 def run(part: str) -> None:

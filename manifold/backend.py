@@ -35,6 +35,7 @@ from manifold.schemas.filters import FILTERS
 from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where, WithExperiments
 from manifold.search.searcher import Searcher
 from manifold.storage import Storage
 from manifold.storage.catalog.database import SYMPTOMS
@@ -129,6 +130,7 @@ class Operation(Generic[P, R]):
                     key: (each.value_type | None, Field(None, description=each.help))
                     for key, each in FILTERS.items()
                 }
+                fields |= {"where": (Where, None), "experiments": (WithExperiments, False)}
             elif self._is_field(parameter):
                 default = ... if parameter.default is parameter.empty else parameter.default
                 fields[name] = (parameter.annotation, default)

@@ -48,6 +48,10 @@ TEXT_HITS = 1_000
 """k in text search, in recall and in a search of positions."""
 MUTUAL = 100_000
 """The pool's size times k, in a search for mutual neighbours."""
+CONDITIONS = 64
+"""Keys in a `where`."""
+CHOICES = 100_000
+"""Values for one key of a `where`."""
 QUERIES = 10_000
 """Query vectors in one call."""
 REPLY_HITS = 1_000_000

@@ -45,7 +45,13 @@ from manifold.schemas.mounts import MountReport, Receipt, require_verified
 from manifold.schemas.recall import RecallQuery, TextQuery
 from manifold.schemas.recipes import Derivation, Derived
 from manifold.schemas.scopes import Viewer
-from manifold.schemas.search import Comparison, PositionHits, SearchQuery
+from manifold.schemas.search import (
+    CaptureSettings,
+    Comparison,
+    PositionHits,
+    SearchFilters,
+    SearchQuery,
+)
 from manifold.schemas.states import Model, Space, State
 from manifold.schemas.turns import (
     ChatHistory,
@@ -55,6 +61,7 @@ from manifold.schemas.turns import (
     Tokens,
     Turn,
 )
+from manifold.schemas.where import Where, WithExperiments, parse
 from manifold.search import positions
 from manifold.storage import browse, refs
 from manifold.storage import conversations as stored_conversations
@@ -221,17 +228,23 @@ def list_states(
     named_only: bool = False,
     after: Cursor = None,
     limit: int = 1000,
+    where: Where = None,
 ) -> responses.StatePage:
     """Get a page of States, in order of arrival."""
-    return browse.list_states(local.storage, model, layer, site, named_only, after, limit)
+    return browse.list_states(local.storage, model, layer, site, named_only, where, after, limit)
 
 
 @operation("POST", "/v1/select", "states", json=True, read_only=True)
-def select(local: LocalBackend, selection: Selection, scope: Whose = None) -> responses.StateList:
+def select(
+    local: LocalBackend,
+    selection: Selection | None = None,
+    scope: Whose = None,
+    where: Where = None,
+) -> responses.StateList:
     """List the States that refs and patterns such as `conversation/happy*@12` mean."""
     if (viewer := Viewer.parse(scope)) is None:
-        return responses.StateList(states=refs.select(local.storage, selection))
-    found = stored_conversations.select_to_remove(local.storage, selection, viewer)
+        return responses.StateList(states=refs.select(local.storage, selection, where=where))
+    found = stored_conversations.select_to_remove(local.storage, selection, where, viewer)
     return responses.StateList(states=found)
 
 
@@ -251,9 +264,11 @@ def get_labels(local: LocalBackend, ids: Selection) -> LabelList:
 
 
 @operation("POST", "/v1/annotate", "states", json=True)
-def annotate(local: LocalBackend, selection: Selection, metadata: Changes) -> responses.Count:
+def annotate(
+    local: LocalBackend, metadata: Changes, selection: Selection | None = None, where: Where = None
+) -> responses.Count:
     """Set labels of a selection; null removes one. The reply counts the States that changed."""
-    return responses.Count(count=annotations.annotate(local.storage, selection, metadata))
+    return responses.Count(count=annotations.annotate(local.storage, selection, where, metadata))
 
 
 @operation("PUT", "/v1/states/{ref}/name", "states", json=True)
@@ -270,10 +285,13 @@ def remove_state(local: LocalBackend, ref: str) -> State:
 
 @operation("POST", "/v1/remove", "states", json=True)
 def remove_many(
-    local: LocalBackend, selection: Selection, scope: Whose = None
+    local: LocalBackend,
+    selection: Selection | None = None,
+    scope: Whose = None,
+    where: Where = None,
 ) -> responses.StateList:
     """Remove every State of a selection, all or none."""
-    removed = manual_edits.remove_many(local.storage, selection, Viewer.parse(scope))
+    removed = manual_edits.remove_many(local.storage, selection, where, Viewer.parse(scope))
     return responses.StateList(states=removed)
 
 
@@ -339,6 +357,20 @@ def search_many(
     return responses.NeighborsList(results=[responses.Neighbors.of(hits) for hits in found])
 
 
+@operation("POST", "/v1/search/settings", "search", json=True, read_only=True)
+def capture_settings(
+    local: LocalBackend,
+    /,
+    model: str,
+    layer: int | None = None,
+    named_only: bool = False,
+    **filters: object,
+) -> CaptureSettings:
+    """Say how the States that a search would choose from were captured, to make a query alike."""
+    space = local.searcher.resolve_space(model, layer, "residual")
+    return local.searcher.capture_settings(space, SearchQuery.of(1, "cosine", named_only, filters))
+
+
 @operation("GET", "/v1/mutual-neighbors", "search")
 def mutual_neighbors(
     local: LocalBackend,
@@ -365,9 +397,12 @@ def search_positions(
     k: int = 10,
     metric: RowMetric = "cosine",
     include_sinks: bool = False,
+    where: Where = None,
+    experiments: WithExperiments = False,
 ) -> PositionHits:
     """Find the rows, in all the traces of its space, that are nearest to one row of a State."""
-    return positions.search(local.storage, ref, row, k, metric, include_sinks=include_sinks)
+    among = SearchFilters(where=parse(where), experiments=experiments)
+    return positions.search(local.storage, ref, row, k, metric, among, include_sinks=include_sinks)
 
 
 @operation("GET", "/v1/compare", "search")

@@ -18,7 +18,7 @@ from manifold.errors import InvalidInput
 from manifold.ingest import sources
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import Paths
-from manifold.runs import runner
+from manifold.runs import prompt_search, runner
 from manifold.runs.runner import Layers, Table
 from manifold.schemas import recipes, tensors
 from manifold.schemas.backup import Status, Transfer, require_folder
@@ -57,6 +57,7 @@ from manifold.schemas.runs import Run
 from manifold.schemas.search import Comparison, Hits, Pair, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text, row_numbers
 from manifold.schemas.turns import Conversation, StoredProposition, Tokens, Turn
+from manifold.schemas.where import Where
 from manifold.storage import Storage
 from manifold.validation import TimeLike
 
@@ -295,6 +296,7 @@ class BaseStore:
         *,
         layer: int | None = None,
         site: Site | None = None,
+        where: Where = None,
     ) -> list[State]:
         """List every State that fits, in order of arrival.
 
@@ -303,9 +305,10 @@ class BaseStore:
             named_only: Only States that have a name.
             layer: Only this layer.
             site: Only this site.
+            where: Only States whose metadata fits, as for `search`.
         """
-        page = partial(self.page, model, named_only, layer=layer, site=site, limit=limits.PAGE)
-        return all_pages(lambda after: page(after=after))
+        page = partial(self.page, model, named_only, layer=layer, site=site, where=where)
+        return all_pages(lambda after: page(after=after, limit=limits.PAGE))
 
     def page(
         self,
@@ -314,6 +317,7 @@ class BaseStore:
         *,
         layer: int | None = None,
         site: Site | None = None,
+        where: Where = None,
         after: str | None = None,
         limit: int = 1000,
     ) -> StatePage:
@@ -324,25 +328,30 @@ class BaseStore:
             named_only: Only States that have a name.
             layer: Only this layer.
             site: Only this site.
+            where: Only States whose metadata fits, as for `search`.
             after: The `next` of the page before.
             limit: The most States on a page.
         """
         return self.backend.call(
-            operations.list_states, model, layer, site, named_only, after, limit
+            operations.list_states, model, layer, site, named_only, after, limit, where
         )
 
-    def select(self, selection: Refs, *, scope: str | None = None) -> list[State]:
+    def select(
+        self, selection: Refs | None = None, *, where: Where = None, scope: str | None = None
+    ) -> list[State]:
         """List the States that a selection means, each once.
 
         Args:
             selection: Refs, and patterns that start with `name/`, `conversation/`, `source/`,
-                `metadata/`, `session/` or `model/`. `*` is any text, and `@12` keeps to a layer.
+                `metadata/`, `session/`, `model/` or `experiment/`. `*` is any text, and `@12` keeps
+                to a layer.
+            where: Only those whose metadata fits, as for `search`. It needs no selection.
             scope: For `conversation/` patterns alone: whose they mean, with `""` for no scope.
 
         Raises:
-            NotFound: A ref or a pattern fits nothing.
+            NotFound: A ref or a pattern fits nothing, or `where` leaves nothing.
         """
-        return self.backend.call(operations.select, ref_list(selection), scope).states
+        return self.backend.call(operations.select, _terms(selection), scope, where).states
 
     def name(self, ref: Ref, name: str | None) -> State:
         """Name or rename a State, and return it.
@@ -356,12 +365,15 @@ class BaseStore:
         """
         return self.backend.call(operations.name_state, ref_text(ref), name)
 
-    def annotate(self, selection: Refs, metadata: Mapping[str, object]) -> int:
+    def annotate(
+        self, selection: Refs | None, metadata: Mapping[str, object], *, where: Where = None
+    ) -> int:
         """Set or remove labels of many States, all or none. No id changes.
 
         Args:
             selection: Refs and patterns, as for `select`.
             metadata: The labels to set. None removes one, and the others stay as they are.
+            where: Only those whose metadata fits, as for `search`. The selection may then be None.
 
         Returns:
             How many States changed.
@@ -369,7 +381,8 @@ class BaseStore:
         Raises:
             InvalidInput: A key is one that Manifold writes itself, such as `recipe`.
         """
-        return self.backend.call(operations.annotate, ref_list(selection), checked(metadata)).count
+        changes = checked(metadata)
+        return self.backend.call(operations.annotate, changes, _terms(selection), where).count
 
     def remove(self, ref: Ref) -> State:
         """Remove a State, and return it as it was.
@@ -382,17 +395,20 @@ class BaseStore:
         """
         return self.backend.call(operations.remove_state, ref_text(ref))
 
-    def remove_many(self, selection: Refs, *, scope: str | None = None) -> list[State]:
+    def remove_many(
+        self, selection: Refs | None = None, *, where: Where = None, scope: str | None = None
+    ) -> list[State]:
         """Remove many States, all or none, and return them as they were.
 
         Args:
             selection: Refs and patterns, as for `select`.
+            where: Only those whose metadata fits, as for `search`. It needs no selection.
             scope: Whose conversations the patterns mean, as for `select`.
 
         Raises:
             Conflict: `conversation/NAME` fits several scopes, and no `scope` chooses.
         """
-        return self.backend.call(operations.remove_many, ref_list(selection), scope).states
+        return self.backend.call(operations.remove_many, _terms(selection), scope, where).states
 
     def erase(self, ref: Ref) -> Erasure:
         """Remove a State, and take its tensor and its turns' text off the disk for good.
@@ -442,10 +458,12 @@ class BaseStore:
         *,
         conversation: ConversationFilter | None = None,
         approximate: bool = False,
+        where: Where = None,
         policy: Policy | None = None,
         session: str | None = None,
         since: TimeLike | None = None,
         until: TimeLike | None = None,
+        experiments: bool = False,
     ) -> Hits:
         """Find the States nearest to a stored one, in its own space, exactly.
 
@@ -459,17 +477,27 @@ class BaseStore:
             named_only: Only States that have a name.
             conversation: Only the State's own conversation (`same`), or all the rest (`other`).
             approximate: Use LanceDB's index, which needs no cache and may miss a nearer State.
+            where: Only States whose metadata fits, as for `search`.
             policy: Only this token policy.
             session: Only this session label.
             since: Only States captured at or after this time: a datetime, ISO 8601 text or Unix
                 seconds, in UTC unless it has a zone.
             until: Only States captured before this time.
+            experiments: Also search the States that experiments made.
 
         Returns:
             A list of hits, best first. Its `pool` counts the States that the filters left.
         """
         options = _search_options(
-            k, metric, named_only, policy=policy, session=session, since=since, until=until
+            k,
+            metric,
+            named_only,
+            where,
+            experiments,
+            policy=policy,
+            session=session,
+            since=since,
+            until=until,
         )
         return self.backend.call(
             operations.neighbors,
@@ -490,10 +518,12 @@ class BaseStore:
         *,
         site: Site = "residual",
         approximate: bool = False,
+        where: Where = None,
         policy: Policy | None = None,
         session: str | None = None,
         since: TimeLike | None = None,
         until: TimeLike | None = None,
+        experiments: bool = False,
     ) -> Hits:
         """Find the States nearest to a vector, exactly. Filters apply before the cut at `k`.
 
@@ -506,20 +536,33 @@ class BaseStore:
             named_only: Only States that have a name.
             site: `final_norm` to search what was taken after the final norm.
             approximate: Use LanceDB's index, which needs no cache and may miss a nearer State.
+            where: Only States whose metadata fits. Each key takes a value, a list of values, or a
+                range of `gt`, `gte`, `lt` and `lte`: `{"label": "pos", "score": {"gte": 0.5}}`.
             policy: Only this token policy.
             session: Only this session label.
             since: Only States captured at or after this time: a datetime, ISO 8601 text or Unix
                 seconds, in UTC unless it has a zone.
             until: Only States captured before this time.
+            experiments: Also search the States that experiments made.
 
         Returns:
             A list of hits, best first. Its `pool` counts the States that the filters left.
 
         Raises:
-            NotFound: The model's States are all at other layers, which the message lists.
+            NotFound: The model's States are all at other layers, which the message lists. Or none
+                has a key of `where`, and the `candidates` are what you may have meant.
+            InvalidInput: A value in `where` is of a type that its key never has.
         """
         options = _search_options(
-            k, metric, named_only, policy=policy, session=session, since=since, until=until
+            k,
+            metric,
+            named_only,
+            where,
+            experiments,
+            policy=policy,
+            session=session,
+            since=since,
+            until=until,
         )
         query = tensors.as_query(vector)
         return self.backend.call(
@@ -537,10 +580,12 @@ class BaseStore:
         *,
         site: Site = "residual",
         approximate: bool = False,
+        where: Where = None,
         policy: Policy | None = None,
         session: str | None = None,
         since: TimeLike | None = None,
         until: TimeLike | None = None,
+        experiments: bool = False,
     ) -> list[Hits]:
         """Run `search` for each of many vectors, all on the same moment of the store.
 
@@ -553,10 +598,12 @@ class BaseStore:
             named_only: Only States that have a name.
             site: `final_norm` to search what was taken after the final norm.
             approximate: Use LanceDB's index, which needs no cache and may miss a nearer State.
+            where: Only States whose metadata fits, as for `search`.
             policy: Only this token policy.
             session: Only this session label.
             since: Only States captured at or after this time.
             until: Only States captured before this time.
+            experiments: Also search the States that experiments made.
 
         Returns:
             Each query's hits, in the order of the rows.
@@ -565,12 +612,86 @@ class BaseStore:
             NotFound: The model's States are all at other layers, which the message lists.
         """
         options = _search_options(
-            k, metric, named_only, policy=policy, session=session, since=since, until=until
+            k,
+            metric,
+            named_only,
+            where,
+            experiments,
+            policy=policy,
+            session=session,
+            since=since,
+            until=until,
         )
         found = self.backend.call(
             operations.search_many, vectors, model, layer, site, approximate=approximate, **options
         )
         return [each.hits() for each in found.results]
+
+    def search_prompt(
+        self,
+        engine: Engine,
+        prompt: Prompt,
+        layer: int | None = None,
+        k: int = 10,
+        metric: Metric = "cosine",
+        named_only: bool = False,
+        *,
+        chat: bool | None = None,
+        approximate: bool = False,
+        where: Where = None,
+        policy: Policy | None = None,
+        session: str | None = None,
+        since: TimeLike | None = None,
+        until: TimeLike | None = None,
+        experiments: bool = False,
+    ) -> Hits:
+        """Have an engine read a prompt, and find the States nearest to it. Nothing is stored.
+
+        The prompt is captured as the States to be searched were: with their policy, and through
+        the chat template if they went through it. Where they show neither, as with States from
+        `add`, it is raw text and its last token is taken.
+
+        Args:
+            engine: A `TorchEngine` or a `VllmEngine`. Its model's States are searched.
+            prompt: Text, or a list of chat messages.
+            layer: The layer to search. It may be left out if the model has only one.
+            k: How many hits to return.
+            metric: `cosine`, `dot`, or `standardized`: the cosine after z-scoring each dimension.
+            named_only: Only States that have a name.
+            chat: Whether to read text as a user's message. The default is as they were read.
+            approximate: Use LanceDB's index, which needs no cache and may miss a nearer State.
+            where: Only States whose metadata fits, as for `search`.
+            policy: Only this token policy, which the prompt then gets too.
+            session: Only this session label.
+            since: Only States captured at or after this time.
+            until: Only States captured before this time.
+            experiments: Also search the States that experiments made.
+
+        Returns:
+            A list of hits, best first. Its `pool` counts the States that the filters left.
+
+        Raises:
+            InvalidInput: Those States were captured in several ways, and no option chooses.
+            NotFound: The store has no States of the engine's model at that layer.
+        """
+        options = _search_options(
+            k,
+            metric,
+            named_only,
+            where,
+            experiments,
+            policy=policy,
+            session=session,
+            since=since,
+            until=until,
+        )
+        pool = {name: value for name, value in options.items() if name not in ("k", "metric")}
+        model = runner._describe(engine).model
+        stored = self.backend.call(operations.capture_settings, model, layer, **pool)
+        query = tensors.as_query(prompt_search.query_vector(engine, prompt, stored, chat))
+        return self.backend.call(
+            operations.search, query, stored.model, stored.layer, approximate=approximate, **options
+        ).hits()
 
     def search_positions(
         self,
@@ -580,6 +701,8 @@ class BaseStore:
         metric: RowMetric = "cosine",
         *,
         include_sinks: bool = False,
+        where: Where = None,
+        experiments: bool = False,
     ) -> PositionHits:
         """Find the rows, in all the traces of a space, that are nearest to one row of a State.
 
@@ -591,6 +714,8 @@ class BaseStore:
             k: How many hits to return.
             metric: `cosine` or `dot`.
             include_sinks: Also rank the attention sinks, which are much the same in every trace.
+            where: Only traces whose metadata fits, as for `search`.
+            experiments: Also search the States that experiments made.
 
         Returns:
             The `hits`, best first. A hit's `token_index` counts from the prompt's first token.
@@ -599,7 +724,14 @@ class BaseStore:
             NotFound: The model's traces are all at other layers, which the message lists.
         """
         return self.backend.call(
-            operations.search_positions, ref_text(ref), row, k, metric, bool(include_sinks)
+            operations.search_positions,
+            ref_text(ref),
+            row,
+            k,
+            metric,
+            bool(include_sinks),
+            where,
+            bool(experiments),
         )
 
     def mutual_neighbors(
@@ -611,10 +743,12 @@ class BaseStore:
         named_only: bool = False,
         *,
         site: Site = "residual",
+        where: Where = None,
         policy: Policy | None = None,
         session: str | None = None,
         since: TimeLike | None = None,
         until: TimeLike | None = None,
+        experiments: bool = False,
     ) -> list[Pair]:
         """Find the pairs in which each State is among the other's `k` nearest, best first.
 
@@ -625,13 +759,23 @@ class BaseStore:
             metric: `cosine`, `dot`, or `standardized`: the cosine after z-scoring each dimension.
             named_only: Only States that have a name.
             site: `final_norm` to search what was taken after the final norm.
+            where: Only States whose metadata fits, as for `search`.
             policy: Only this token policy.
             session: Only this session label.
             since: Only States captured at or after this time.
             until: Only States captured before this time.
+            experiments: Also search the States that experiments made.
         """
         options = _search_options(
-            k, metric, named_only, policy=policy, session=session, since=since, until=until
+            k,
+            metric,
+            named_only,
+            where,
+            experiments,
+            policy=policy,
+            session=session,
+            since=since,
+            until=until,
         )
         return self.backend.call(operations.mutual_neighbors, model, layer, site, **options).pairs
 
@@ -660,6 +804,8 @@ class BaseStore:
         within: Ref | None = None,
         scope: str | None = None,
         semantic: bool = False,
+        where: Where = None,
+        experiments: bool = False,
     ) -> list[TextHit]:
         """Find the turns that best match some words, each with its propositions and States.
 
@@ -674,12 +820,23 @@ class BaseStore:
             within: Only the turns of this State and its recorded ancestors.
             scope: Only this scope's turns, or for "" the unscoped ones. By default, every scope's.
             semantic: Also match by meaning. Needs the `embed` extra.
+            where: Only the text of States whose metadata fits, as for `search`.
+            experiments: Also search the turns that experiments made.
 
         Raises:
             NoAncestry: The ancestry of `within` is unknown or broken.
         """
         filters = {"kind": kind, "speaker": speaker, "conversation": conversation, "within": within}
-        query = validated(TextQuery, text=text, k=k, scope=scope, semantic=semantic, **filters)
+        query = validated(
+            TextQuery,
+            text=text,
+            k=k,
+            scope=scope,
+            semantic=semantic,
+            where=where,
+            experiments=experiments,
+            **filters,
+        )
         return self.backend.call(operations.search_text, query).hits
 
     def recall(
@@ -698,6 +855,7 @@ class BaseStore:
         kind: Kinds = None,
         speaker: str | None = None,
         conversation: str | None = None,
+        where: Where = None,
         semantic: bool = False,
         attend: bool = False,
         engine_kind: EngineKind = "vllm",
@@ -729,6 +887,7 @@ class BaseStore:
             kind: Match only inside propositions of this kind, or of these kinds.
             speaker: Match only this speaker's turns.
             conversation: Match only this conversation's turns.
+            where: Only States whose metadata fits, as for `search`.
             semantic: Also match by meaning. Needs the `embed` extra.
             attend: Rank by concept attention, which favours near ancestors. Needs `text` and
                 `within`.
@@ -762,6 +921,7 @@ class BaseStore:
             kind=kind,
             speaker=speaker,
             conversation=conversation,
+            where=where,
             semantic=semantic,
             attend=attend,
             engine_kind=engine_kind,
@@ -1465,27 +1625,44 @@ class Derive:
         return self._store(validated(recipes.Slice, source=source.id, rows=chosen), name)
 
     def mean(
-        self, states: Refs, *, skip_sinks: bool | None = None, name: str | None = None
+        self,
+        states: Refs | None = None,
+        *,
+        where: Where = None,
+        skip_sinks: bool | None = None,
+        name: str | None = None,
     ) -> Derived:
         """Average some States. Each counts once, and a trace by the mean of its rows.
 
         Args:
             states: Refs and patterns, as for `store.select`.
+            where: Use only those whose metadata fits, as for `store.search`. It needs no
+                `states`.
             skip_sinks: By default each trace's attention sinks are left out. True also leaves out
                 rows of over ten times the median norm of all the inputs, and False keeps every row.
             name: A name for the new State.
         """
-        recipe = validated(recipes.Mean, sources=ref_list(states), skip_sinks=skip_sinks)
-        return self._store(recipe, name)
+        if states is None and not where:
+            raise InvalidInput("Give the States to average, a `where` filter, or both.")
+        sources = ref_list("model/*" if states is None else states)
+        recipe = validated(recipes.Mean, sources=sources, skip_sinks=skip_sinks)
+        return self._store(recipe, name, where)
 
     def difference(
-        self, plus: Refs, minus: Refs, *, skip_sinks: bool | None = None, name: str | None = None
+        self,
+        plus: Refs,
+        minus: Refs,
+        *,
+        where: Where = None,
+        skip_sinks: bool | None = None,
+        name: str | None = None,
     ) -> Derived:
         """Subtract the mean of some States from the mean of others, as for a steering vector.
 
         Args:
             plus: The States on the positive side, as refs and patterns.
             minus: The States on the negative side.
+            where: On both sides, use only States whose metadata fits, as for `store.search`.
             skip_sinks: By default each trace's attention sinks are left out. True also leaves out
                 rows of over ten times the median norm of all the inputs, and False keeps every row.
             name: A name for the new State.
@@ -1494,7 +1671,9 @@ class Derive:
             The direction. Its `separation` says whether it tells held-out States apart.
         """
         sides = {"plus": ref_list(plus), "minus": ref_list(minus)}
-        return self._store(validated(recipes.Difference, skip_sinks=skip_sinks, **sides), name)
+        return self._store(
+            validated(recipes.Difference, skip_sinks=skip_sinks, **sides), name, where
+        )
 
     def sum(
         self, weights: Mapping[Ref, float] | Iterable[tuple[Ref, float]], *, name: str | None = None
@@ -1519,27 +1698,36 @@ class Derive:
         """
         return self._store(validated(recipes.Normalize, source=ref_text(state), norm=norm), name)
 
-    def project_out(self, state: Ref, directions: Refs, *, name: str | None = None) -> Derived:
+    def project_out(
+        self, state: Ref, directions: Refs, *, where: Where = None, name: str | None = None
+    ) -> Derived:
         """Remove from each row of a State its part along some directions.
 
         Args:
             state: The State.
             directions: The States whose rows span what is removed, as refs and patterns.
+            where: Use only directions whose metadata fits, as for `store.search`.
             name: A name for the new State.
         """
         inputs = {"source": ref_text(state), "directions": ref_list(directions)}
-        return self._store(validated(recipes.ProjectOut, **inputs), name)
+        return self._store(validated(recipes.ProjectOut, **inputs), name, where)
 
-    def _store(self, recipe: Recipe, name: str | None) -> Derived:
-        derivation = validated(Derivation, recipe=recipe, name=name)
+    def _store(self, recipe: Recipe, name: str | None, where: Where = None) -> Derived:
+        derivation = validated(Derivation, recipe=recipe, name=name, where=where)
         return self._backend.call(operations.derive, derivation)
 
 
-def _search_options(k: int, metric: Metric, named_only: bool, **filters: object) -> dict[str, Any]:
+def _terms(selection: Refs | None) -> list[str] | None:
+    return None if selection is None else ref_list(selection)
+
+
+def _search_options(
+    k: int, metric: Metric, named_only: bool, where: Where, experiments: bool, **filters: object
+) -> dict[str, Any]:
     """Check what every search takes, and return it as keyword arguments that JSON can carry."""
     query = SearchQuery.of(k, metric, named_only, {})
     options = {"k": query.k, "metric": query.metric, "named_only": bool(named_only)}
-    return options | parse_filters(filters)
+    return options | {"where": where, "experiments": bool(experiments)} | parse_filters(filters)
 
 
 def local_storage(store: BaseStore) -> Storage:

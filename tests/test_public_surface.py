@@ -94,7 +94,9 @@ def test_a_call_shows_and_documents_each_option(call):
     assert re.findall(r"^    (\w+):", arguments, re.MULTILINE) == [p.name for p in parameters]
 
 
-@pytest.mark.parametrize("call", ["neighbors", "search", "search_many", "mutual_neighbors"])
+@pytest.mark.parametrize(
+    "call", ["neighbors", "search", "search_many", "search_prompt", "mutual_neighbors"]
+)
 def test_each_search_takes_every_filter(call):
     assert FILTERS.keys() <= inspect.signature(getattr(manifold.Store, call)).parameters.keys()
 

@@ -1,5 +1,6 @@
 """`manifold.connect`: a store's calls, sent to a server over HTTP."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -194,7 +195,11 @@ class RemoteBackend:
         content = body.model_dump_json().encode() if isinstance(body, BaseModel) else body
         if content and len(content) > limits.BODY_BYTES:
             raise TooLarge(f"One request may carry {limits.BODY_BYTES:,} bytes. Send it in parts.")
-        given = {name: value for name, value in (query or {}).items() if value is not None}
+        given = {
+            name: json.dumps(value) if isinstance(value, dict) else value
+            for name, value in (query or {}).items()
+            if value is not None
+        }
         target = f"{self._prefix}{path}?{urlencode(given, doseq=True, errors='replace')}"
         kind = {"Content-Type": "application/json"} if isinstance(body, BaseModel) else {}
         try:

@@ -38,6 +38,7 @@ def pairs(
         list[str] | None, typer.Option("--x", help="Or States, as refs or patterns.")
     ] = None,
     y: Annotated[list[str] | None, typer.Option("--y", help="What each should become.")] = None,
+    where: options.Where = None,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Or JSON Lines, or a prompt a line.")
     ] = None,
@@ -60,13 +61,17 @@ def pairs(
     runs_a_model = prompts or teacher_context or chat or module or device or dtype
     if x and y and not (runs_a_model or edges or model or layer is not None):
         session.require_folder("Pairing stored States")
-        collected = manifold.adapters.pairs_from_selections(session.open_folder(), x, y)
-    elif model and layer is not None and not (runs_a_model or x or y):
+        collected = manifold.adapters.pairs_from_selections(
+            session.open_folder(), x, y, where=where
+        )
+    elif model and layer is not None and not (runs_a_model or x or y or where):
         session.require_folder("Pairing stored States")
         collected = manifold.adapters.pairs_from_lineage(
             session.open_folder(), model, layer, edges or "mount"
         )
-    elif model and prompts and (layer is None) != (module is None) and not (edges or x or y):
+    elif (
+        model and prompts and (layer is None) != (module is None) and not (edges or x or y or where)
+    ):
         prompt_items.read_items(prompts)  # A bad file should not wait for a model to load.
         engine = manifold.TorchEngine(model, device=device, dtype=dtype)
         with terminal.progress("Reading") as progress:
@@ -81,8 +86,9 @@ def pairs(
             )
     else:
         raise typer.BadParameter(
-            "Give --model and --layer (with --kind) for lineage; or --x and --y; or --prompts, "
-            "--model, and --layer or --module (with --context, --chat, --device, --dtype)."
+            "Give --model and --layer (with --kind) for lineage; or --x and --y (with --where); "
+            "or --prompts, --model, and --layer or --module (with --context, --chat, --device, "
+            "--dtype)."
         )
     manifold.adapters.write_pairs(collected, output, overwrite=overwrite)
     provenance, groups = collected.provenance, len(set(collected.group))

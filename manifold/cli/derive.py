@@ -54,12 +54,16 @@ def slice_(
 @command(app)
 def mean(
     session: Session,
-    states: Annotated[list[str], typer.Argument(help=_SELECTION_HELP)],
+    states: Annotated[list[str] | None, typer.Argument(help=_SELECTION_HELP)] = None,
+    where: options.Where = None,
     skip_sinks: SkipSinks = None,
     name: Name = None,
 ) -> None:
     """The mean of many States."""
-    _show(session, session.open().derive.mean(states, skip_sinks=skip_sinks, name=name))
+    _show(
+        session,
+        session.open().derive.mean(states or None, where=where, skip_sinks=skip_sinks, name=name),
+    )
 
 
 @command(app)
@@ -67,12 +71,13 @@ def difference(
     session: Session,
     plus: Annotated[list[str], typer.Option(help=f"{_SELECTION_HELP} Repeatable.")],
     minus: Annotated[list[str], typer.Option(help="Likewise.")],
+    where: options.Where = None,
     skip_sinks: SkipSinks = None,
     name: Name = None,
 ) -> None:
     """One mean less another, tested on inputs that are held out."""
     derive = session.open().derive
-    _show(session, derive.difference(plus, minus, skip_sinks=skip_sinks, name=name))
+    _show(session, derive.difference(plus, minus, where=where, skip_sinks=skip_sinks, name=name))
 
 
 @command(app, "sum")
@@ -105,10 +110,11 @@ def project_out(
     session: Session,
     ref: RefArgument,
     directions: Annotated[list[str], typer.Argument(help=_SELECTION_HELP)],
+    where: options.Where = None,
     name: Name = None,
 ) -> None:
     """A State without its part along some directions."""
-    _show(session, session.open().derive.project_out(ref, directions, name=name))
+    _show(session, session.open().derive.project_out(ref, directions, where=where, name=name))
 
 
 def _show(session: Session, derived: "Derived") -> None:

@@ -82,6 +82,16 @@ def ls(session: Session) -> None:
 
 
 @command(app)
+def rm(session: Session, ref: ExperimentRef) -> None:
+    """Remove the States that an experiment made. Its plan and report stay."""
+    from manifold.schemas.responses import Count
+
+    count = manifold.experiments.remove(session.open(), ref)
+    line = f"Removed {counted(count, 'State')}. The plan and the report stay on record."
+    session.show(Count(count=count), [line])
+
+
+@command(app)
 def blind(
     session: Session,
     ref: ExperimentRef,

@@ -42,6 +42,7 @@ def divergence(
     layers: Annotated[str | None, typer.Option(help="Such as 0,8,16. Default: all.")] = None,
     site: SiteFilter = None,
     policy: PolicyFilter = None,
+    where: options.Where = None,
     seed: Seed = 0,
     output: FigureFile = None,
     overwrite: Overwrite = False,
@@ -55,7 +56,7 @@ def divergence(
     only = options.parse_layers(layers, "--layers takes numbers such as 0,8,16.")
     options.require_writable(figure=output, overwrite=overwrite)
     result = session.open().backend.call(
-        operations.divergence, model, against, stem, only, site, policy, seed
+        operations.divergence, model, against, stem, only, site, policy, seed, where
     )
     _show(session, result, _divergence_lines(result), output, overwrite)
 
@@ -67,6 +68,7 @@ def trajectories(
     model: Model = None,
     layer: Layer = None,
     site: SiteFilter = None,
+    where: options.Where = None,
     group: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=SELECTION", help="A group that you expect. Give two or more."),
@@ -81,7 +83,7 @@ def trajectories(
 
     options.require_writable(figure=output, overwrite=overwrite)
     result = session.open().backend.call(
-        operations.trajectories, selection, model, layer, site, group, method, seed
+        operations.trajectories, selection, model, layer, site, group, method, seed, where
     )
     _show(session, result, _trajectories_lines(result), output, overwrite)
 
@@ -94,6 +96,7 @@ def dimension(
     layer: Layer = None,
     site: SiteFilter = None,
     policy: PolicyFilter = None,
+    where: options.Where = None,
     k: Annotated[int, typer.Option("-k", help="The neighbours behind each estimate.")] = 20,
     seed: Seed = 0,
     output: FigureFile = None,
@@ -104,7 +107,7 @@ def dimension(
 
     options.require_writable(figure=output, overwrite=overwrite)
     result = session.open().backend.call(
-        operations.dimension, selection, model, layer, site, policy, k, seed
+        operations.dimension, selection, model, layer, site, policy, k, seed, where
     )
     _show(session, result, _dimension_lines(result), output, overwrite)
 
@@ -117,6 +120,7 @@ def health(
     layer: Layer = None,
     site: SiteFilter = None,
     policy: PolicyFilter = None,
+    where: options.Where = None,
     output: FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -124,7 +128,9 @@ def health(
     from manifold.lab.geometry import operations
 
     options.require_writable(figure=output, overwrite=overwrite)
-    result = session.open().backend.call(operations.health, selection, model, layer, site, policy)
+    result = session.open().backend.call(
+        operations.health, selection, model, layer, site, policy, where
+    )
     _show(session, result, _health_lines(result), output, overwrite)
 
 

@@ -36,6 +36,7 @@ def fit(
             metavar="FILE", help="In their place: CSV or JSON Lines of source,target,group."
         ),
     ] = None,
+    where: options.Where = None,
     in_order: Annotated[
         bool, typer.Option("--in-order", help="Pair the patterns by place, and not by their text.")
     ] = False,
@@ -65,6 +66,7 @@ def fit(
         store := session.open(),
         source,
         target,
+        where=where,
         pairs=pairs,
         in_order=in_order,
         method=method,
@@ -83,12 +85,13 @@ def apply(
     session: Session,
     ref: MapRef,
     states: Annotated[list[str], typer.Argument(help="Refs or patterns, of its source space.")],
+    where: options.Where = None,
     name: Annotated[str | None, typer.Option(help="For the new State, if it is one.")] = None,
 ) -> None:
     """Store each State's image in the map's target space."""
     from manifold.lab.maps.records import MappedStateList
 
-    mapped = manifold.maps.apply(session.open(), ref, states, name=name)
+    mapped = manifold.maps.apply(session.open(), ref, states, where=where, name=name)
     lines = [f"{each.parent[:8]} -> {each}: {each.space}" for each in mapped]
     for warning, count in Counter(w for each in mapped for w in each.warnings).items():
         lines.append(warning if len(mapped) == 1 else f"For {counted(count, 'State')}: {warning}")

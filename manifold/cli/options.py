@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 import manifold
+from manifold.schemas.filters import EXPERIMENTS_HELP
 
 if TYPE_CHECKING:
     from manifold.engines.protocol import CaptureParams, Engine
@@ -18,6 +19,16 @@ _NUMBERS = re.compile(r"\s*-?\d{1,10}\s*(,\s*-?\d{1,10}\s*)*")
 Whose = Annotated[
     str | None, typer.Option(help="Whose conversation the name means; '' for an unscoped one.")
 ]
+
+# Filters
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="Only States with this metadata; also 'KEY>=N', >, < and <=. Repeat a key for either.",
+    ),
+]
+Experiments = Annotated[bool, typer.Option("--experiments", help=EXPERIMENTS_HELP)]
 
 # Output files
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a file that exists.")]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli.options import Whose
+from manifold.cli.options import Experiments, Where, Whose
 from manifold.cli.session import Session, command
 from manifold.schemas.literals import EngineKind, MountMode, PlanPositions
 from manifold.validation import counted
@@ -50,6 +50,7 @@ def recall(
     kind: Kinds = None,
     speaker: Speaker = None,
     conversation: InConversation = None,
+    where: Where = None,
     semantic: Semantic = False,
     attend: Annotated[
         bool, typer.Option("--attend", help="Weigh the ancestors' propositions; needs --within.")
@@ -87,6 +88,7 @@ def recall(
         kind=kind or None,
         speaker=speaker,
         conversation=conversation,
+        where=where,
         semantic=semantic,
         attend=attend,
         engine_kind=engine_kind,
@@ -114,6 +116,8 @@ def find(
     kind: Kinds = None,
     speaker: Speaker = None,
     conversation: InConversation = None,
+    where: Where = None,
+    experiments: Experiments = False,
     semantic: Semantic = False,
 ) -> None:
     """Search the text of turns and their propositions."""
@@ -127,6 +131,8 @@ def find(
         conversation=conversation,
         within=within,
         scope=scope,
+        where=where,
+        experiments=experiments,
         semantic=semantic,
     )
     session.show(TextHits(hits=hits), _hit_lines(hits))

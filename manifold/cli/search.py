@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from manifold.cli import states, terminal
+from manifold.cli import options, states, terminal
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.filters import FILTERS
 from manifold.schemas.literals import ConversationFilter, Metric, RowMetric, Site
@@ -30,11 +31,13 @@ def with_filters(function: Callable[..., None]) -> Callable[..., None]:
     One filter is called `session`, so the command takes its Session by position only.
     """
     *own, _ = inspect.signature(function).parameters.values()
+    add = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    own.append(add("where", default=None, annotation=options.Where))
     for name, each in FILTERS.items():
         kind = (str if each.metavar else each.value_type) | None
         option = Annotated[kind, typer.Option(help=each.help, metavar=each.metavar)]  # type: ignore[valid-type]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        own.append(inspect.Parameter(name, keyword, default=None, annotation=option))
+        own.append(add(name, default=None, annotation=option))
+    own.append(add("experiments", default=False, annotation=options.Experiments))
     function.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
     return function
 
@@ -44,7 +47,10 @@ def with_filters(function: Callable[..., None]) -> Callable[..., None]:
 def neighbors(
     cli: Session,
     /,
-    ref: RefArgument,
+    ref: Annotated[str | None, typer.Argument(help="A name, an id or a request id.")] = None,
+    text: Annotated[
+        str | None, typer.Option(help="In place of REF: have a model read this. Nothing is stored.")
+    ] = None,
     k: Annotated[int, typer.Option("-k", help="How many.")] = 10,
     metric: MetricOption = "cosine",
     named_only: NamedOnly = False,
@@ -54,15 +60,43 @@ def neighbors(
     approximate: Annotated[
         bool, typer.Option("--approximate", help="Use LanceDB's index, and no cache.")
     ] = False,
+    layer: Annotated[
+        int | None, typer.Option(help="With --text, if the model has several.")
+    ] = None,
+    chat: Annotated[
+        bool | None, typer.Option(help="Read --text as a user's message. Default: as was stored.")
+    ] = None,
+    model: options.ModelName = None,
+    adapter: options.Adapter = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    engine: options.OptionalEngineUrl = None,
+    captures: options.OptionalCaptures = None,
     **filters: Any,
 ) -> None:
-    """Find a State's nearest neighbours, exactly."""
+    """Find the nearest neighbours of a State or a new text, exactly."""
     from manifold.schemas.responses import Neighbors
 
-    store = cli.open()
-    hits = store.neighbors(
-        ref, k, metric, named_only, conversation=conversation, approximate=approximate, **filters
-    )
+    store, filters = cli.open(), filters | {"approximate": approximate}
+    for_text = (text, layer, chat, model, adapter, device, dtype, engine, captures)
+    if ref is not None and all(each is None for each in for_text):
+        hits = store.neighbors(ref, k, metric, named_only, conversation=conversation, **filters)
+    elif text is not None and ref is None and conversation is None:
+        runner = options.choose_engine(
+            model=model,
+            adapter=adapter,
+            device=device,
+            dtype=dtype,
+            url=engine,
+            captures=captures,
+            exports=None,
+        )
+        hits = store.search_prompt(runner, text, layer, k, metric, named_only, chat=chat, **filters)
+    else:
+        raise typer.BadParameter(
+            "Give a REF (REF@31 for a layer), or else --text with --model or --engine. Only a REF "
+            "takes --conversation, and only --text takes --layer, --chat and an engine's options."
+        )
     cli.show(Neighbors.of(hits), hit_lines(store, hits))
 
 
@@ -76,9 +110,13 @@ def positions(
     include_sinks: Annotated[
         bool, typer.Option("--include-sinks", help="Also rank the rows that are attention sinks.")
     ] = False,
+    where: options.Where = None,
+    experiments: options.Experiments = False,
 ) -> None:
     """Find the tokens of traces that look like one row of a State."""
-    result = session.open().search_positions(ref, row, k, metric, include_sinks=include_sinks)
+    result = session.open().search_positions(
+        ref, row, k, metric, include_sinks=include_sinks, where=where, experiments=experiments
+    )
     session.show(result, _position_lines(result, metric))
 
 

@@ -8,7 +8,7 @@ import typer
 
 import manifold
 from manifold.cli import terminal
-from manifold.cli.options import Overwrite, Whose
+from manifold.cli.options import Overwrite, Where, Whose
 from manifold.cli.runs import run_facts
 from manifold.cli.session import RefArgument, Session, command
 from manifold.schemas.literals import Dtype, ExportFormat, SelectBy, Site
@@ -31,12 +31,15 @@ def ls(
     layer: Annotated[int | None, typer.Option(help="Only this layer's.")] = None,
     site: Annotated[Site | None, typer.Option(help="Only this site's.")] = None,
     named_only: Annotated[bool, typer.Option("--named-only", help="Only named States.")] = False,
+    where: Where = None,
     limit: Annotated[int, typer.Option(help="States on a page.")] = 1000,
     after: Annotated[str | None, typer.Option(help="Go on from the page before.")] = None,
 ) -> None:
     """List States, in order of arrival."""
     store = session.open()
-    page = store.page(model, named_only, layer=layer, site=site, after=after, limit=limit)
+    page = store.page(
+        model, named_only, layer=layer, site=site, where=where, after=after, limit=limit
+    )
     session.show(page, _page_lines(store, page))
 
 
@@ -69,6 +72,7 @@ def rm(
         list[str] | None,
         typer.Argument(metavar="REF...", help="Refs, or patterns such as source/a.npz."),
     ] = None,
+    where: Where = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Remove more than one State.")] = False,
     erase: Annotated[
         bool, typer.Option("--erase", help="Take its tensor and text off the disk for good.")
@@ -85,6 +89,8 @@ def rm(
     """Remove States, all or none. Their children become `broken`."""
     from manifold.schemas.responses import StateList
 
+    if where and erase:
+        raise typer.BadParameter("--erase takes one State or a conversation, and no --where.")
     if conversation is not None or everything:
         if refs or not erase:
             raise typer.BadParameter(
@@ -93,22 +99,24 @@ def rm(
             )
         done = session.open().erase_conversation(conversation, scope=scope, all=everything)
         _report_erasure(session, done)
-    if not refs:
-        raise typer.BadParameter("Give a REF, or --erase with --conversation NAME or --all.")
+    if not (refs or where):
+        raise typer.BadParameter(
+            "Give a REF or --where, or --erase with --conversation NAME or --all."
+        )
     store = session.open()
-    if erase:
+    if erase and refs:
         if len(refs) > 1 or refs[0].startswith(tuple(f"{by}/" for by in get_args(SelectBy))):
             raise typer.BadParameter("--erase takes one ref, and no pattern.")
         if scope is not None:
             raise typer.BadParameter("--scope goes with a conversation. Give a State by its id.")
         _report_erasure(session, store.erase(refs[0]))
     if yes:
-        states = store.remove_many(refs, scope=scope)
+        states = store.remove_many(refs or None, where=where, scope=scope)
         session.show(StateList(states=states), [f"Removed {_summarize(states)}."])
         return
-    if len(states := store.select(refs, scope=scope)) > 1:
+    if len(states := store.select(refs or None, where=where, scope=scope)) > 1:
         raise manifold.InvalidInput(f"That would remove {_summarize(states)}. Add --yes to do it.")
-    state, *_ = store.remove_many(refs, scope=scope)
+    state, *_ = store.remove_many(states)
     session.show(state, [f"Removed {state} from {state.space}."])
 
 

@@ -33,6 +33,7 @@ def lens(
     policy: Annotated[
         Policy | None, typer.Option(help="Default: one position rather than a mean.")
     ] = None,
+    where: options.Where = None,
     row: Annotated[
         int, typer.Option(help="Of traces. Default: the last.", show_default=False)
     ] = -1,
@@ -49,7 +50,9 @@ def lens(
     options.require_writable(figure=output, page=page, overwrite=overwrite)
     store = session.open_folder()
     engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
-    result = manifold.geometry.lens(store, engine, selection, policy=policy, row=row, k=k)
+    result = manifold.geometry.lens(
+        store, engine, selection, policy=policy, where=where, row=row, k=k
+    )
     if page:
         options.write_text(page, manifold.geometry.html(result), overwrite=overwrite)
     if output:

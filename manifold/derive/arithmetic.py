@@ -18,6 +18,7 @@ from manifold.schemas.literals import Policy
 from manifold.schemas.recipes import Recipe, Separation
 from manifold.schemas.states import State, row_numbers
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.storage import Storage, refs
 from manifold.validation import counted
 
@@ -43,23 +44,27 @@ class RecipeResult:
     warnings: list[str] = field(default_factory=list)
 
 
-def compute(storage: Storage, recipe: Recipe) -> RecipeResult:
+def compute(storage: Storage, recipe: Recipe, where: Where) -> RecipeResult:
     """Resolve a recipe's inputs and compute its tensor. The caller must hold a read."""
+    if where and not isinstance(recipe, recipes.Mean | recipes.Difference | recipes.ProjectOut):
+        raise InvalidInput(
+            f"`where` narrows a selection, and {recipe.operation} has none. Drop it."
+        )
     match recipe:
         case recipes.Reduce():
             return _reduce(storage, recipe)
         case recipes.Slice():
             return _slice(storage, recipe)
         case recipes.Mean():
-            return _mean(storage, recipe)
+            return _mean(storage, recipe, where)
         case recipes.Difference():
-            return _difference(storage, recipe)
+            return _difference(storage, recipe, where)
         case recipes.Sum():
             return _sum(storage, recipe)
         case recipes.Normalize():
             return _normalize(storage, recipe)
         case recipes.ProjectOut():
-            return _project_out(storage, recipe)
+            return _project_out(storage, recipe, where)
 
 
 def _reduce(storage: Storage, recipe: recipes.Reduce) -> RecipeResult:
@@ -91,16 +96,16 @@ def _slice(storage: Storage, recipe: recipes.Slice) -> RecipeResult:
     return RecipeResult(resolved, [trace], trace.tensor[rows], rows, is_copy=True)
 
 
-def _mean(storage: Storage, recipe: recipes.Mean) -> RecipeResult:
-    states = _select(storage, recipe.sources)
+def _mean(storage: Storage, recipe: recipes.Mean, where: Where) -> RecipeResult:
+    states = _select(storage, recipe.sources, where)
     _require_one_space(states)
     averager = _Averager(storage, states, skip_sinks=recipe.skip_sinks)
     (mean,) = averager.means([averager.remaining(states)])
     return averager.result(recipe.model_copy(update={"sources": _ids(states)}), mean)
 
 
-def _difference(storage: Storage, recipe: recipes.Difference) -> RecipeResult:
-    plus, minus = _select(storage, recipe.plus), _select(storage, recipe.minus)
+def _difference(storage: Storage, recipe: recipes.Difference, where: Where) -> RecipeResult:
+    plus, minus = _select(storage, recipe.plus, where), _select(storage, recipe.minus, where)
     if both := sorted(set(_ids(plus)) & set(_ids(minus))):
         raise InvalidInput(f"{both[0][:8]} is on both sides. Take it out of one.", both[:100])
     _require_one_space(states := plus + minus)
@@ -151,8 +156,9 @@ def _normalize(storage: Storage, recipe: recipes.Normalize) -> RecipeResult:
     return result
 
 
-def _project_out(storage: Storage, recipe: recipes.ProjectOut) -> RecipeResult:
-    state, directions = refs.resolve(storage, recipe.source), _select(storage, recipe.directions)
+def _project_out(storage: Storage, recipe: recipes.ProjectOut, where: Where) -> RecipeResult:
+    state = refs.resolve(storage, recipe.source)
+    directions = _select(storage, recipe.directions, where)
     _require_one_space(inputs := [state, *directions])
     if sum(each.rows for each in directions) > _MAX_DIRECTIONS:
         raise TooLarge(f"That is over {_MAX_DIRECTIONS:,} directions. Reduce or slice them first.")
@@ -267,8 +273,10 @@ def _read_float64(storage: Storage, states: Sequence[State]) -> Iterator[Array]:
     return (tensor.astype(np.float64) for tensor in storage.tensors(_ids(states)))
 
 
-def _select(storage: Storage, terms: list[str]) -> list[State]:
-    return sorted(refs.select(storage, terms, derived=False), key=lambda state: state.id)
+def _select(storage: Storage, terms: list[str], where: Where) -> list[State]:
+    return sorted(
+        refs.select(storage, terms, where=where, derived=False), key=lambda state: state.id
+    )
 
 
 def _require_one_space(states: Sequence[State]) -> None:

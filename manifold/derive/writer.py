@@ -27,13 +27,16 @@ def derive(storage: Storage, derivation: Derivation) -> Derived:
     """Compute a recipe and store the result. The same recipe again gives the same State."""
     name = None if derivation.name is None else names.valid_name(derivation.name)
     with np.errstate(over="ignore", invalid="ignore"):  # The result is checked for both.
-        result = storage.read_tensors(lambda: arithmetic.compute(storage, derivation.recipe))
+        result = storage.read_tensors(
+            lambda: arithmetic.compute(storage, derivation.recipe, derivation.where)
+        )
         draft = _make_draft(result)
     parents = list(dict.fromkeys(state.id for state in result.inputs))
     with storage.write():
         require_present(storage, parents)
         model = storage.models.get(result.inputs[0].model)
         insert_children(storage, model, [(draft, parents)], "derived")
+        storage.experiments.release([draft.id])  # One may have derived the same before.
         state = refs.resolve(storage, draft.id)
         if name is not None:
             state = name_child(storage, state, name, "derived")

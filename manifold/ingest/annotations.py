@@ -6,15 +6,18 @@ from manifold import validation
 from manifold.errors import Conflict, InvalidInput
 from manifold.schemas import metadata
 from manifold.schemas.states import StateDraft
+from manifold.schemas.where import Where
 from manifold.storage import Storage, refs
 
 
-def annotate(storage: Storage, selection: Sequence[str], labels: Mapping[str, object]) -> int:
+def annotate(
+    storage: Storage, selection: Sequence[str] | None, where: Where, labels: Mapping[str, object]
+) -> int:
     """Set or remove labels of the selected States in one commit, and count those that changed."""
     if not (changes := metadata.checked(labels)):
         raise InvalidInput("There is nothing to change. Give a key and its value.")
     with storage.write():
-        ids = [state.id for state in refs.select(storage, selection)]
+        ids = [state.id for state in refs.select(storage, selection, where=where)]
         storage.labels.mark_annotated(ids, changes)
         return storage.labels.update(dict.fromkeys(ids, changes))
 

@@ -16,9 +16,10 @@ from manifold.schemas.literals import Policy, Site
 from manifold.schemas.metadata import Labels
 from manifold.schemas.responses import Forgotten
 from manifold.schemas.scopes import Viewer
-from manifold.schemas.states import Model, Payload, Ref, Refs, State, StateDraft, ref_list
+from manifold.schemas.states import Model, Payload, Ref, State, StateDraft, ref_list
 from manifold.schemas.tensors import Array
 from manifold.schemas.turns import Turn, TurnDraft
+from manifold.schemas.where import Where
 from manifold.storage import Storage, browse, conversations, refs
 from manifold.storage.catalog.turns import TurnRow
 
@@ -159,14 +160,21 @@ def remove(storage: Storage, ref: Ref) -> State:
     return state
 
 
-def remove_many(storage: Storage, selection: Refs, viewer: Viewer | None) -> list[State]:
+def remove_many(
+    storage: Storage, selection: Sequence[str] | None, where: Where, viewer: Viewer | None
+) -> list[State]:
     """Remove the selected States in one commit, and return them as they were."""
     with storage.write():
-        states = conversations.select_to_remove(storage, ref_list(selection), viewer)
-        for model in {state.model for state in states}:
-            storage.remove([state for state in states if state.model == model])
-        edge_sync.on_states_removed(storage, [state.id for state in states])
+        states = conversations.select_to_remove(storage, selection, where, viewer)
+        remove_states(storage, states)
     return states
+
+
+def remove_states(storage: Storage, states: Sequence[State]) -> None:
+    """Remove States of any models, inside a write."""
+    for model in {state.model for state in states}:
+        storage.remove([state for state in states if state.model == model])
+    edge_sync.on_states_removed(storage, [state.id for state in states])
 
 
 def remove_model(storage: Storage, model: str) -> Model:

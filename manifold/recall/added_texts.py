@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
 from manifold.propositions import terms
@@ -33,15 +33,15 @@ class AddedTexts:
         self._clear()
 
     def search(
-        self, query: TextQuery, viewer: Viewer | None, lineage: Collection[str] | None
+        self, query: TextQuery, viewer: Viewer | None, within: set[int] | None
     ) -> list[TextHit]:
-        """Return the best texts whose States are in view. Call it inside a catalog read."""
+        """Return the best texts of the States with the seqs `within`. Call it inside a read."""
         with self._lock:
             self._refresh()
             if not self._seqs:
                 return []
             wanted = query_terms.parse(query.text, self._postings.__contains__)
-            return list(islice(self._hits(wanted, viewer, lineage), query.k))
+            return list(islice(self._hits(wanted, viewer, within), query.k))
 
     def _refresh(self) -> None:
         """Index the texts that are new, or all of them again if any has gone."""
@@ -57,7 +57,7 @@ class AddedTexts:
                 self._last_seq, self._seq_sum = seq, self._seq_sum + seq
 
     def _hits(
-        self, query: QueryTerms, viewer: Viewer | None, lineage: Collection[str] | None
+        self, query: QueryTerms, viewer: Viewer | None, within: set[int] | None
     ) -> Iterator[TextHit]:
         """Yield hits by the rarity of the words that they hold. Ties go to the shorter text."""
         scores: defaultdict[str, float] = defaultdict(float)
@@ -68,7 +68,6 @@ class AddedTexts:
             for text in found:
                 scores[text] += rarity
                 held[text] += 1
-        within = None if lineage is None else set(self._storage.states.seqs_of(lineage))
         for text in sorted(scores, key=lambda text: (-scores[text], len(text))):
             seqs = [seq for seq in self._seqs[text] if within is None or seq in within]
             states = self._storage.states.by_seqs(seqs) if seqs else []

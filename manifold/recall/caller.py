@@ -104,7 +104,7 @@ def resolve_caller(storage: Storage, query: RecallQuery) -> Caller | None:
 
 
 def _only_model(storage: Storage, query: RecallQuery) -> str | None:
-    models = sorted({space.model for space in storage.models.occupied_spaces()})
+    models = storage.models.default_models()
     if len(models) > 1 and query.wants_stateless() and query.vector is None:
         return None
     if len(models) > 1:

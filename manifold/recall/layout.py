@@ -30,6 +30,7 @@ _COLUMNS = {
     "role": np.int8,
     "words": np.int32,
     "is_note": np.bool_,
+    "in_experiment": np.bool_,
 }
 
 
@@ -95,6 +96,7 @@ class TurnLayout:
         role: Its speaker's `Role`.
         words: How many distinct words it has.
         is_note: Whether `remember` stored it.
+        in_experiment: Whether an experiment made it.
     """
 
     def __init__(self, storage: Storage, tables: _Tables, state: IndexState) -> None:
@@ -104,7 +106,7 @@ class TurnLayout:
         self.conversation, self.words = columns["conversation"], columns["words"]
         self._scope, self._scope_codes = columns["scope"], tables.scope_codes
         self.speaker, self.role = columns["speaker"], columns["role"]
-        self.is_note = columns["is_note"]
+        self.is_note, self.in_experiment = columns["is_note"], columns["in_experiment"]
         self.conversation_codes = tables.conversation_codes
         self.speaker_codes = tables.speaker_codes
         self.speakers_by_term = tables.speakers_by_term
@@ -191,6 +193,8 @@ class LayoutCache:
             if last := tables.last_turns.get(code):
                 columns["before"][turn], columns["after"][last] = last, turn
             tables.last_turns[code] = turn
+        marked = self._storage.experiments.marked_turns(turn for turn, _, _ in new_turns)
+        columns["in_experiment"][marked] = True
         scopes = tables.scope_codes
         for turn, scope in self._storage.conversations.scopes_after(tables.state.last_turn):
             columns["scope"][turn] = scopes.setdefault(scope, len(scopes) + 1)

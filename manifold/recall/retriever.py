@@ -22,9 +22,11 @@ from manifold.schemas.recall import (
 )
 from manifold.schemas.search import Hit, SearchFilters, SearchQuery
 from manifold.schemas.states import Space, State
+from manifold.schemas.tensors import Array
 from manifold.schemas.turns import NOTE_NAME
+from manifold.schemas.where import parse
 from manifold.search.searcher import Searcher
-from manifold.storage import Storage, refs, scopes
+from manifold.storage import Storage, filtering, refs, scopes
 
 _FUSION_DEPTH = 50
 _FUSION_OFFSET = 60  # The usual constant of reciprocal-rank fusion.
@@ -124,7 +126,11 @@ class Retriever:
         """Return the sentences that answer the query's text, in turns that it may be offered."""
         assert query.text is not None
         view = self._text_search.views.of(
-            query.viewer(), lineage=lineage, conversation=query.conversation, speaker=query.speaker
+            query.viewer(),
+            lineage=lineage,
+            conversation=query.conversation,
+            speaker=query.speaker,
+            states=self._kept(query),
         )
 
         def with_states(turns: list[int]) -> list[int]:
@@ -148,8 +154,10 @@ class Retriever:
             by_turn.setdefault(memory.turn.key, []).append(memory)
         bound = self._storage.turns.states_of(by_turn)
         found: dict[str, _Match] = {}
+        kept = self._kept(query)
         for key, memories in by_turn.items():
             seqs = [seq for seq, each in bound[key] if lineage is None or each in lineage]
+            seqs = [seq for seq in seqs if kept is None or seq in kept]
             states = self._storage.states.by_seqs(seqs) if seqs and caller else []
             fitting = [state for state in states if caller and caller.can_mount(state)]
             fitting = scopes.visible(self._storage, fitting, query.viewer())
@@ -167,6 +175,9 @@ class Retriever:
     def _attended(self, query: RecallQuery, caller: Caller, lineage: Lineage) -> list[_Match]:
         """Rank the lineage's States by their heaviest sentence."""
         fitting = {key: pair for key, pair in lineage.items() if caller.can_mount(pair[0])}
+        if (seqs := self._kept(query)) is not None:
+            seq_of = self._storage.vector_ref
+            fitting = {key: pair for key, pair in fitting.items() if seq_of(pair[0]).seq in seqs}
         memories = self._memories(query, caller, fitting, _FUSION_DEPTH)
         by_state: dict[str, list[attention.Attended]] = {}
         for each in attention.attend(self._storage, memories, fitting):
@@ -185,9 +196,12 @@ class Retriever:
         assert caller.layer is not None
         space, viewer = Space(caller.model.name, caller.layer), query.viewer()
         seqs, depth = self._searchable(query, caller, only), count
+        if (kept := self._kept(query)) is not None:
+            seqs = (kept if seqs is None else kept[np.isin(kept, seqs)]).tolist()
         ref = query.ref and refs.resolve(self._storage, query.ref, viewer)
+        among = SearchFilters(experiments=only is not None or query.conversation is not None)
         while True:
-            search_query = SearchQuery(depth, "cosine", SearchFilters(), False, only=seqs)
+            search_query = SearchQuery(depth, "cosine", among, False, only=seqs)
             if ref:
                 hits = self._searcher.neighbors(ref, search_query, None)
             else:
@@ -197,6 +211,10 @@ class Retriever:
             if len(own) >= count or len(hits) < depth:
                 return {hit.state.id: hit for hit in own[:count]}
             depth *= 4
+
+    def _kept(self, query: RecallQuery) -> Array | None:
+        """Return the seqs of the States that the query's `where` keeps, or None for all."""
+        return filtering.seqs(self._storage, parse(query.where), viewer=query.viewer())
 
     def _searchable(
         self, query: RecallQuery, caller: Caller, only: list[str] | None
@@ -209,7 +227,9 @@ class Retriever:
             return storage.states.seqs_of(ids if only is None else {*ids} & {*only})
         if only is not None:
             return storage.states.seqs_of(only)
-        others = np.flatnonzero(view.layout.seen_by(None) & ~view.visible).tolist()
+        others = np.flatnonzero(
+            view.layout.seen_by(None) & ~view.layout.seen_by(query.viewer())
+        ).tolist()
         assert caller.layer is not None
         space = storage.models.space(caller.model, caller.layer, "residual") if others else None
         if space is None:

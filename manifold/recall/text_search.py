@@ -13,7 +13,8 @@ from manifold.recall.visibility import View, Views
 from manifold.schemas.recall import TextHit, TextQuery
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage
+from manifold.schemas.where import parse
+from manifold.storage import Storage, filtering
 
 _COSINE_FLOOR = 0.15
 _NEIGHBOUR_SHARE = 0.5
@@ -61,14 +62,24 @@ class TextSearch:
         stored.index_pending(self._storage)
         with self._storage.read():
             lineage = caller.lineage_ids(self._storage, query.within, viewer)
+            kept = filtering.seqs(self._storage, parse(query.where), viewer=viewer)
             view = self.views.of(
-                viewer, lineage=lineage, conversation=query.conversation, speaker=query.speaker
+                viewer,
+                lineage=lineage,
+                conversation=query.conversation,
+                speaker=query.speaker,
+                states=kept,
+                experiments=query.experiments,
             )
+            within = None if kept is None else set(kept.tolist())
             ranking = self._rank(query, view)
-            hits = list(self._hits(query, ranking, ranking.top(query.k)))
+            hits = list(self._hits(query, ranking, ranking.top(query.k), within))
             if query.scope or query.kind or query.speaker or query.conversation:
                 return hits  # An added text has none of these.
-            return _merge(hits, self._added.search(query, viewer, lineage))[: query.k]
+            if lineage is not None:
+                ancestors = set(self._storage.states.seqs_of(lineage))
+                within = ancestors if within is None else ancestors & within
+            return _merge(hits, self._added.search(query, viewer, within))[: query.k]
 
     def _rank(self, query: TextQuery, view: View) -> Ranking:
         wanted = query_terms.parse(query.text, lambda term: view.holds(term, query.kind))
@@ -91,7 +102,9 @@ class TextSearch:
             ranking.scores[best] += _TOKEN_WEIGHT * by_tokens * boosts[best]
         return ranking
 
-    def _hits(self, query: TextQuery, ranking: Ranking, indices: Array) -> Iterator[TextHit]:
+    def _hits(
+        self, query: TextQuery, ranking: Ranking, indices: Array, within: set[int] | None
+    ) -> Iterator[TextHit]:
         """Load the turns at these indices of a ranking, with their propositions and States."""
         storage, keys, matches = self._storage, ranking.turns[indices].tolist(), ranking.matches
         turns, bound = storage.turns.by_keys(keys), storage.turns.states_of(keys)
@@ -100,7 +113,7 @@ class TextSearch:
             own = [p for p in propositions[turn.key] if p.kind in (query.kind or [p.kind])]
             # A turn that matches only by meaning does so as a whole.
             by_meaning = ranking.direct[index] and not matches.held[turn.key]
-            seqs = [seq for seq, _ in bound[turn.key]]
+            seqs = [seq for seq, _ in bound[turn.key] if within is None or seq in within]
             yield TextHit(
                 turn=turn.record(),
                 propositions=own if by_meaning else matches.query.matching(own, matches.weights),

@@ -71,6 +71,8 @@ class Views:
         lineage: Collection[str] | None = None,
         conversation: str | None = None,
         speaker: str | None = None,
+        states: Array | None = None,
+        experiments: bool = False,
     ) -> View:
         """Return what a query sees. Call it inside a catalog read.
 
@@ -80,6 +82,9 @@ class Views:
             lineage: If given, it sees only the turns of the States with these ids.
             conversation: Allow only this conversation's turns.
             speaker: Allow only this speaker's turns.
+            states: If given, allow only the turns of the States with these seqs.
+            experiments: Also see the turns that experiments made. A `lineage` or a `conversation`
+                is seen whole in any case.
 
         Raises:
             NotFound: The scope has no such `conversation`.
@@ -92,6 +97,7 @@ class Views:
             in_lineage = np.zeros(len(layout), bool)
             in_lineage[self._storage.turns.bound_to(lineage)] = True
             visible &= in_lineage
+        hidden = layout.in_experiment & (lineage is None and not experiments)
         allowed = visible
         if conversation is not None:
             name = viewer and self._storage.conversations.known_as(conversation, viewer)
@@ -100,10 +106,14 @@ class Views:
             )
             if not (its_turns & in_scope).any():
                 raise browse.conversation_not_found(conversation)
-            allowed = allowed & its_turns
+            allowed, hidden = allowed & its_turns, hidden & ~its_turns
         if speaker is not None:
             allowed = allowed & _spoken_by(layout, speaker, in_scope)
-        return View(layout, visible, allowed, frozenset(abandoned))
+        if states is not None:
+            of_states = np.zeros(len(layout), bool)
+            of_states[self._storage.turns.bound_to_seqs(states.tolist())] = True
+            allowed = allowed & of_states
+        return View(layout, visible & ~hidden, allowed & ~hidden, frozenset(abandoned))
 
 
 def _spoken_by(layout: TurnLayout, speaker: str, in_scope: Array) -> Array:

@@ -1,5 +1,7 @@
 """The one table of search filters. SQL, the search cache, HTTP and the shell all read it.
 
+`where`, the filter on metadata, has its own module.
+
 The command line imports this module at start-up, so it must stay light.
 """
 
@@ -25,6 +27,7 @@ class Filter(NamedTuple):
 
 
 _TIME = "ISO 8601 (UTC if it has no zone) or Unix seconds."
+EXPERIMENTS_HELP = "Also take what experiments made."
 
 FILTERS: Mapping[str, Filter] = {
     "policy": Filter(

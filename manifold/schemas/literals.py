@@ -41,7 +41,7 @@ DeliveryMode = Literal["state", "text"]
 CapturePolicy = Literal["last", "first", "mean", "all"]
 CaptureSpan = Literal["prompt", "reply", "both"]
 """The part of an exchange that a capture covers."""
-SelectBy = Literal["name", "conversation", "session", "source", "model", "metadata"]
+SelectBy = Literal["name", "conversation", "session", "source", "model", "metadata", "experiment"]
 """What a selection can match States by."""
 Reduction = Literal["mean", "last", "first"]
 """How a trace's rows are reduced to one."""
@@ -53,6 +53,6 @@ LayerNumbering = Literal["block", "block-input", "hf", "repeng", "vllm", "cvecto
 """The conventions by which other tools number layers."""
 
 CONTROL_SESSION = "experiment control"
-"""The session of the States that an experiment makes up, so that recall can skip them."""
+"""The session of the States that an experiment makes up."""
 MEMORY_TIER = "memory"
 """The tier of a memory trace, which is a request's second capture and never stands for it."""

@@ -18,6 +18,7 @@ from manifold.schemas.literals import (
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State, ref_text
 from manifold.schemas.turns import Proposition, Turn
+from manifold.schemas.where import Where, WithExperiments
 
 Kinds = str | Iterable[str] | None
 
@@ -57,6 +58,7 @@ class _TextOptions(Record):
         "recall only what has none.",
     )
     semantic: bool = Field(default=False, description="Also match by meaning; needs `embed`.")
+    where: Where = None
 
 
 class TextQuery(_TextOptions):
@@ -64,6 +66,7 @@ class TextQuery(_TextOptions):
 
     text: _QueryText
     k: _Count = 10
+    experiments: WithExperiments = False
 
 
 class RecallQuery(_TextOptions):

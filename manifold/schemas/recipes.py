@@ -8,6 +8,7 @@ from manifold import limits
 from manifold.schemas.base import FailFastList, Label, Record
 from manifold.schemas.literals import Reduction
 from manifold.schemas.states import State
+from manifold.schemas.where import Where
 
 Terms = Annotated[FailFastList[Label], Field(min_length=1, max_length=limits.SELECTED)]
 """Refs and patterns, which together are a selection."""
@@ -99,6 +100,8 @@ class Derivation(Record):
 
     recipe: Recipe
     name: str | None = Field(default=None, description="A name for the result.")
+    where: Where = None
+    """Narrows the selections of a mean, a difference or a projection."""
 
 
 class Separation(Record):

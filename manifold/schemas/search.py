@@ -8,8 +8,9 @@ from pydantic import Field
 from manifold import limits, validation
 from manifold.schemas.base import Record
 from manifold.schemas.filters import FILTERS, Filter, parse_filters
-from manifold.schemas.literals import Metric
+from manifold.schemas.literals import CONTROL_SESSION, CapturePolicy, Metric
 from manifold.schemas.states import State
+from manifold.schemas.where import Condition, parse
 
 
 class SearchFilters(NamedTuple):
@@ -18,6 +19,20 @@ class SearchFilters(NamedTuple):
     named_only: bool = False
     conditions: tuple[tuple[Filter, str | float], ...] = ()
     """Each filter that was given, with its value."""
+    where: tuple[Condition, ...] = ()
+    experiments: bool = False
+    """Also search the States that experiments made."""
+
+    @classmethod
+    def of(cls, named_only: bool, filters: Mapping[str, object]) -> "SearchFilters":
+        """Check a caller's filters: `where`, `experiments`, and those in `FILTERS`."""
+        given = parse_filters({name: filters.get(name) for name in FILTERS})
+        return cls(
+            named_only,
+            tuple((FILTERS[name], value) for name, value in given.items()),
+            parse(filters.get("where")),
+            bool(filters.get("experiments")) or given.get("session") == CONTROL_SESSION,
+        )
 
 
 class SearchQuery(NamedTuple):
@@ -40,11 +55,10 @@ class SearchQuery(NamedTuple):
         approximate: bool = False,
     ) -> "SearchQuery":
         """Check a caller's arguments."""
-        conditions = tuple((FILTERS[name], value) for name, value in parse_filters(filters).items())
         return cls(
             validation.whole_number(k, "k", 1, limits.NEIGHBORS),
             validation.one_of(metric, Metric, "metric"),
-            SearchFilters(named_only, conditions),
+            SearchFilters.of(named_only, filters),
             bool(approximate),
         )
 
@@ -82,6 +96,24 @@ class Hits(list[Hit]):
     ) -> "Hits":
         columns = zip(states, scores, percentiles, strict=True)
         return cls((Hit(state=a, score=b, percentile=c) for a, b, c in columns), pool, metric)
+
+
+class CapturedPrompt(Record):
+    """What a model read for one State."""
+
+    text: str = Field(description="The last message.")
+    system: str | None = Field(description="The system message before it.")
+    is_one_message: bool
+    tokens: int | None = Field(description="How many the whole prompt had, if that is recorded.")
+
+
+class CaptureSettings(Record):
+    """How the States of a search's pool were captured."""
+
+    model: str
+    layer: int
+    policies: list[CapturePolicy] = Field(description="As a capture of a prompt would name them.")
+    prompts: list[CapturedPrompt] = Field(description="Those of a few of the States.")
 
 
 class Score(Record):

@@ -12,11 +12,13 @@ import numpy as np
 
 from manifold.schemas.literals import Metric
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Condition
 from manifold.search import distribution, metrics
 from manifold.search.distribution import PairScores
 from manifold.search.metrics import Moments, Scorer
 from manifold.search.rows import RowCache, RowSnapshot
 from manifold.storage import Storage, layout
+from manifold.storage.catalog.label_columns import Column
 from manifold.storage.catalog.models import ModelRow, SpaceRow
 
 if TYPE_CHECKING:
@@ -34,8 +36,20 @@ class SpaceView:
     """A snapshot of a space's rows, with the statistics computed from it so far."""
 
     rows: RowSnapshot
+    edits: int
+    """The space's count of changes to names, metadata and experiments' marks."""
+    ordinary: Array
+    """The mask of the live rows that no experiment made. The statistics are of these alone."""
     moments: Moments | None = None
     pairs: dict[Metric, Array] = field(default_factory=dict)
+    _ranks: dict[str, tuple[Column, Array]] = field(default_factory=dict)
+
+    def meets(self, condition: Condition, column: Column) -> Array:
+        """Return the mask of the rows whose States meet a condition on this column's key."""
+        held = self._ranks.get(condition.key)
+        if held is None or held[0] is not column:
+            held = self._ranks[condition.key] = column, column.ranks_of(self.rows.seq)
+        return column.meets(condition, held[1])
 
     @cached_property
     def all_rows(self) -> Array:
@@ -65,8 +79,13 @@ class SpaceIndex:
         """Return the space as the catalog has it now. Call it inside a catalog read."""
         with self._lock:
             rows, view = self._rows(space), self._view
-            if view is None or view.rows is not rows:
-                view = self._view = SpaceView(rows)
+            if view is None or view.rows is not rows or view.edits != space.renames:
+                ordinary = np.array(rows.live)
+                ordinary[rows.row_numbers(self._storage.search_pool.of_experiments(space.key))] = 0
+                if view and view.rows is rows and np.array_equal(ordinary, view.ordinary):
+                    view.edits = space.renames  # Its statistics still hold.
+                else:
+                    view = self._view = SpaceView(rows, space.renames, ordinary)
             return view
 
     def scorer(self, view: SpaceView, vector: Array, metric: Metric) -> Scorer:
@@ -138,7 +157,7 @@ class SpaceIndex:
 
     def _moments(self, view: SpaceView) -> Moments:
         with self._lock:
-            view.moments = view.moments or Moments.of(view.rows)
+            view.moments = view.moments or Moments.of(view.rows, np.flatnonzero(view.ordinary))
             return view.moments
 
     def _compute_pair_scores(self, view: SpaceView, metric: Metric) -> Array:

@@ -39,7 +39,7 @@ class LinearScore:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """The mean and standard deviation of each dimension over a whole space."""
+    """The mean and standard deviation of each dimension over a space."""
 
     rows: RowSnapshot
     mean: Array
@@ -47,21 +47,21 @@ class Moments:
     """1 / deviation, and 0 for a dimension that is constant."""
 
     @classmethod
-    def of(cls, rows: RowSnapshot) -> "Moments":
-        """Compute the moments of the live rows. Raises `InvalidInput` if there are too few."""
-        if rows.size < MIN_STATES_FOR_STATISTICS:
+    def of(cls, rows: RowSnapshot, members: Array) -> "Moments":
+        """Compute the moments of the rows with these numbers. Raises `InvalidInput` if too few."""
+        if len(members) < MIN_STATES_FOR_STATISTICS:
             raise InvalidInput(
                 f"`standardized` needs {MIN_STATES_FOR_STATISTICS} States in the space to estimate "
-                f"deviations, and it has {rows.size}. Use `cosine`, or ingest more."
+                f"deviations, and it has {len(members)}. Use `cosine`, or ingest more."
             )
-        live, mean, squares = np.flatnonzero(rows.live), np.zeros(rows.width), np.zeros(rows.width)
-        for part in rows.float64_chunks(live):
+        mean, squares = np.zeros(rows.width), np.zeros(rows.width)
+        for part in rows.float64_chunks(members):
             mean += part.sum(axis=0)
-        mean /= rows.size
-        for part in rows.float64_chunks(live):
+        mean /= len(members)
+        for part in rows.float64_chunks(members):
             part -= mean
             squares += np.einsum("ij,ij->j", part, part)
-        deviation = np.sqrt(squares / rows.size)
+        deviation = np.sqrt(squares / len(members))
         return cls(rows, mean, _inverse(deviation))
 
     def standardize(self, vectors: Array) -> Array:

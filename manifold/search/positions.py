@@ -11,36 +11,49 @@ from manifold.codecs import tokenizers
 from manifold.errors import InvalidInput, NotFound
 from manifold.schemas import tensors
 from manifold.schemas.literals import RowMetric
-from manifold.schemas.search import PositionHit, PositionHits
+from manifold.schemas.search import PositionHit, PositionHits, SearchFilters
 from manifold.schemas.states import Ref, Space, State, describe_spaces, row_numbers
 from manifold.schemas.tensors import Array
 from manifold.search.rows import chunks
-from manifold.storage import Storage, refs
+from manifold.storage import Storage, filtering, refs
 
 _CONTEXT_TOKENS = 8
 
 
 def search(
-    storage: Storage, ref: Ref, row: int, k: int, metric: RowMetric, *, include_sinks: bool
+    storage: Storage,
+    ref: Ref,
+    row: int,
+    k: int,
+    metric: RowMetric,
+    among: SearchFilters,
+    *,
+    include_sinks: bool,
 ) -> PositionHits:
     """Return the k trace rows nearest to one row of a State, leaving out that row itself."""
     k = validation.whole_number(k, "k", 1, limits.TEXT_HITS)
     validation.one_of(metric, RowMetric, "metric for rows")
     return storage.read_tensors(
-        lambda: _search(storage, refs.resolve(storage, ref), row, k, metric, include_sinks)
+        lambda: _search(storage, refs.resolve(storage, ref), row, k, metric, among, include_sinks)
     )
 
 
 def _search(
-    storage: Storage, state: State, row: int, k: int, metric: RowMetric, include_sinks: bool
+    storage: Storage,
+    state: State,
+    row: int,
+    k: int,
+    metric: RowMetric,
+    among: SearchFilters,
+    include_sinks: bool,
 ) -> PositionHits:
     (row,) = row_numbers(state, [row])
     query = state.tensor[row].astype(np.float64)
     if not 0 < (length := tensors.row_norms(query[None])[0]) < np.inf:
         raise InvalidInput(f"Row {row} of {state} is zero or overflows. Pick another.")
     query /= length if metric == "cosine" else 1
-    if not (traces := _traces_in(storage, state.space)):
-        _require_no_other_traces(storage, state.space)
+    if not (traces := _traces_in(storage, state.space, among)) and not among.where:
+        _require_no_other_traces(storage, state.space, among)
     pool = sinks = 0
 
     def best_of_each_trace() -> Iterator[tuple[float, str, int]]:
@@ -63,15 +76,18 @@ def _search(
     return PositionHits(hits=hits, pool=pool, sinks=sinks)
 
 
-def _traces_in(storage: Storage, space: Space) -> list[str]:
+def _traces_in(storage: Storage, space: Space, among: SearchFilters) -> list[str]:
     row = storage.models.space(storage.models.get(space.model), space.layer, space.site)
-    return storage.states.traces_in(row.key) if row else []
+    if row is None:
+        return []
+    kept = filtering.seqs(storage, among.where, [row.key])
+    return storage.states.pool_of(row.key, kept, traces_only=True, experiments=among.experiments)
 
 
-def _require_no_other_traces(storage: Storage, empty: Space) -> None:
+def _require_no_other_traces(storage: Storage, empty: Space, among: SearchFilters) -> None:
     """Raise NotFound if the model's traces are at other layers than the one that was searched."""
     own = (space for space in storage.models.occupied_spaces() if space.model == empty.model)
-    if others := [space for space in own if _traces_in(storage, space)]:
+    if others := [space for space in own if _traces_in(storage, space, among)]:
         raise NotFound(
             f"No traces are in {empty}. There are some in {describe_spaces(others)}; REF@LAYER "
             "picks another layer."

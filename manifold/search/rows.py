@@ -85,9 +85,9 @@ class RowSnapshot:
         found = np.searchsorted(self.seq, wanted).clip(max=len(self.seq) - 1)
         return np.asarray(found[self.seq[found] == wanted])
 
-    def mask(self, pool_filter: PoolFilter) -> Array:
-        """Return a new boolean mask of the live rows that pass a search's filters."""
-        pool = np.array(self.live)
+    def mask(self, start: Array, pool_filter: PoolFilter) -> Array:
+        """Return a new boolean mask of the rows in the mask `start` that pass a pool's filters."""
+        pool = np.array(start)
         if pool_filter.only is not None:
             listed = np.zeros_like(pool)
             listed[self.row_numbers(pool_filter.only)] = True

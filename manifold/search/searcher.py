@@ -11,15 +11,15 @@ from manifold import limits, validation
 from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.schemas.literals import ConversationFilter, Metric, Site
 from manifold.schemas.responses import Histogram
-from manifold.schemas.search import Comparison, Hits, Pair, Score, SearchQuery
+from manifold.schemas.search import CaptureSettings, Comparison, Hits, Pair, Score, SearchQuery
 from manifold.schemas.states import Ref, Space, State, describe_spaces
 from manifold.schemas.tensors import Array
-from manifold.search import metrics
+from manifold.search import captured, metrics
 from manifold.search.approximate import ApproximateSearch
 from manifold.search.distribution import histogram
 from manifold.search.index import SpaceIndex, SpaceView
 from manifold.search.rows import chunks
-from manifold.storage import Storage, refs
+from manifold.storage import Storage, filtering, refs
 from manifold.storage.catalog.models import ModelRow, SpaceRow
 from manifold.storage.catalog.search_pool import PoolFilter
 
@@ -98,13 +98,13 @@ class Searcher:
         same = None if conversation is None else self._conversation_seqs(state, row, conversation)
         only = np.array(same, np.int64) if conversation == "same" else None
         but = [stored.seq, *(same if same and conversation == "other" else [])]
-        pool_filter = self._pool_filter(row, query, only, but)
         if query.approximate:
+            pool_filter = self._listed_pool(row, query, only, but)
             vectors = self._storage.vectors(model, [stored]).astype(np.float64)
             return self._approximate.search(vectors, state.space, query.k, pool_filter)[0]
         index, view = self._view(model, row)
         vectors = view.rows.float64_vectors(view.rows.row_numbers([stored.seq]))
-        return self._hits(index, view, vectors, query, pool_filter)[0]
+        return self._hits(index, view, vectors, query, self._mask(view, row, query, only, but))[0]
 
     @_in_one_read
     def _search(self, vectors: Array, space: Space, query: SearchQuery) -> list[Hits]:
@@ -115,10 +115,16 @@ class Searcher:
             if self._spaces_of(model):
                 raise self._empty_space_error(model, space)
             return [Hits(metric=query.metric) for _ in vectors]
-        pool_filter = self._pool_filter(row, query)
         if query.approximate:
-            return self._approximate.search(vectors, space, query.k, pool_filter)
-        return self._hits(*self._view(model, row), vectors, query, pool_filter)
+            return self._approximate.search(vectors, space, query.k, self._listed_pool(row, query))
+        index, view = self._view(model, row)
+        return self._hits(index, view, vectors, query, self._mask(view, row, query))
+
+    @_in_one_read
+    def capture_settings(self, space: Space, query: SearchQuery) -> CaptureSettings:
+        """Say how the States that a search would choose from were captured."""
+        pool_filter = self._listed_pool(self._locate(space)[1], query)
+        return captured.settings(self._storage, space, pool_filter)
 
     @_in_one_read
     def mutual_neighbors(self, space: Space, query: SearchQuery) -> list[Pair]:
@@ -126,7 +132,7 @@ class Searcher:
         k, metric = query.k, query.metric
         model, located = self._locate(space)
         index, view = self._view(model, located)
-        pool = view.rows.mask(self._pool_filter(located, query))
+        pool = self._mask(view, located, query)
         members = np.flatnonzero(pool)
         if len(members) * k > limits.MUTUAL:
             raise TooLarge(
@@ -191,7 +197,7 @@ class Searcher:
     def background(self, ref: Ref, metric: Metric) -> Histogram:
         """Return the histogram of pair scores in a State's space, empty if the space is small."""
         index, view = self._view(*self._locate(refs.resolve(self._storage, ref).space))
-        if view.rows.size < metrics.MIN_STATES_FOR_STATISTICS:
+        if view.ordinary.sum() < metrics.MIN_STATES_FOR_STATISTICS:
             return Histogram(metric=metric, pairs=0, edges=[], counts=[])
         return histogram(index.pair_scores(view, metric), metric)
 
@@ -261,15 +267,40 @@ class Searcher:
             )
         return self._storage.search_pool.in_conversation_with(state.id, space.key)
 
-    def _pool_filter(
+    def _mask(
+        self,
+        view: SpaceView,
+        space: SpaceRow,
+        query: SearchQuery,
+        only: Array | None = None,
+        but: Sequence[int] = (),
+    ) -> Array:
+        """Return the pool of an exact search, as a mask of the view's rows."""
+        start = view.rows.live if query.among.experiments else view.ordinary
+        pool = view.rows.mask(start, self._pool_filter(space, query, [only], but))
+        for condition in query.among.where:
+            (column,) = filtering.columns(self._storage, condition, [space])
+            pool &= view.meets(condition, column)
+        return pool
+
+    def _listed_pool(
         self,
         space: SpaceRow,
         query: SearchQuery,
         only: Array | None = None,
         but: Sequence[int] = (),
     ) -> PoolFilter:
+        """Return the same pool as `_mask`, in a form that needs no search cache."""
+        if not query.among.experiments:
+            but = [*but, *self._storage.search_pool.of_experiments(space.key)]
+        kept = filtering.seqs(self._storage, query.among.where, [space.key])
+        return self._pool_filter(space, query, [only, kept], but)
+
+    def _pool_filter(
+        self, space: SpaceRow, query: SearchQuery, only: list[Array | None], but: Sequence[int]
+    ) -> PoolFilter:
         """Combine a query's filters with the seqs to keep (`only`) and to leave out (`but`)."""
-        lists = [] if only is None else [only]
+        lists = [seqs for seqs in only if seqs is not None]
         if query.only is not None:
             lists.append(np.array(query.only, np.int64))
         if query.among.named_only:
@@ -283,10 +314,9 @@ class Searcher:
         view: SpaceView,
         vectors: Array,
         query: SearchQuery,
-        pool_filter: PoolFilter,
+        pool: Array,
     ) -> list[Hits]:
         scorers = [index.scorer(view, vector, query.metric) for vector in vectors]
-        pool = view.rows.mask(pool_filter)
         size, results = int(np.count_nonzero(pool)), []
         for rows, scores in index.top_k(view, scorers, pool, query.k):
             states = self._storage.states.by_seqs(view.rows.seq[rows].tolist())

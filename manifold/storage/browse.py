@@ -13,7 +13,8 @@ from manifold.schemas.literals import Site
 from manifold.schemas.responses import Norms, StatePage
 from manifold.schemas.states import Ref, State
 from manifold.schemas.turns import Tokens, Turn
-from manifold.storage import refs
+from manifold.schemas.where import Where, parse
+from manifold.storage import filtering, refs
 from manifold.storage.catalog.turns import TurnRow
 from manifold.storage.storage import Storage
 
@@ -26,6 +27,7 @@ def list_states(
     layer: int | None,
     site: Site | None,
     named_only: bool,
+    where: Where,
     after: str | None,
     limit: int,
 ) -> StatePage:
@@ -37,7 +39,8 @@ def list_states(
     with storage.read():
         wanted = None if model is None else storage.models.get(model).key, layer, site
         spaces = None if wanted == (None, None, None) else storage.models.space_keys_at(*wanted)
-        states, last, total = storage.states.page(spaces, named_only, start, limit)
+        among = filtering.seqs(storage, parse(where), spaces)
+        states, last, total = storage.states.page(spaces, named_only, among, start, limit)
     return StatePage(states=states, total=total, next=None if last is None else str(last))
 
 

@@ -8,6 +8,7 @@ from manifold.errors import Conflict, InvalidInput, NotFound
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
 from manifold.schemas.turns import Conversation, ConversationPage
+from manifold.schemas.where import Where
 from manifold.storage import browse, refs, scopes
 from manifold.storage.storage import Storage
 
@@ -81,21 +82,23 @@ def find_to_remove(storage: Storage, label: str, viewer: Viewer | None) -> Owned
     return fits[0]
 
 
-def select_to_remove(storage: Storage, terms: Sequence[str], viewer: Viewer | None) -> list[State]:
+def select_to_remove(
+    storage: Storage, terms: Sequence[str] | None, where: Where, viewer: Viewer | None
+) -> list[State]:
     """Like `refs.select`, but `conversation/NAME` means what it does to `find_to_remove`.
 
     With a viewer, every term must be such a pattern, and only that scope's States are returned.
     """
     stored_names = {}
     with storage.read():
-        for term in terms:
+        for term in terms or ():
             pattern = refs.pattern_of(storage, term)
             if pattern is None or pattern.field != "conversation":
                 if viewer:
                     raise InvalidInput("A scope goes only with patterns such as conversation/chat.")
             elif "*" not in pattern.text:
                 stored_names[pattern.text] = find_to_remove(storage, pattern.text, viewer).name
-        found = refs.select(storage, terms, stored_names=stored_names)
+        found = refs.select(storage, terms, where=where, stored_names=stored_names, viewer=viewer)
         if (own := scopes.visible(storage, found, viewer)) or not found:
             return own
     raise NotFound("No State of that scope fits. `manifold conversations --scope` lists its own.")

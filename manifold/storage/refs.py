@@ -19,7 +19,9 @@ from manifold.schemas import names
 from manifold.schemas.literals import MEMORY_TIER, Policy, SelectBy, Site
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
-from manifold.storage import scopes
+from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where, parse
+from manifold.storage import filtering, scopes
 from manifold.storage.catalog.states import Pattern
 from manifold.storage.storage import Storage, removed_error
 
@@ -55,25 +57,45 @@ def lookup(storage: Storage, text: str, viewer: Viewer | None = None) -> State |
 
 def select(
     storage: Storage,
-    terms: Sequence[str],
+    terms: Sequence[str] | None,
     *,
+    where: Where = None,
     derived: bool = True,
     stored_names: Mapping[str, str] | None = None,
+    viewer: Viewer | None = None,
 ) -> list[State]:
-    """Return the States that these refs and patterns match, each once.
+    """Return the States that these refs and patterns match and that `where` keeps, each once.
 
+    With `terms` None, `where` alone chooses. `viewer` only limits what its errors tell.
     Without `derived`, a State that has a recipe is found only by a ref or by a `name/` pattern.
     `stored_names` gives the conversation that a name in a `conversation/` pattern stands for.
     """
+    conditions = parse(where)
+    if terms is None and not conditions:
+        raise InvalidInput("Give a selection, a `where` filter, or both. model/* is every State.")
     found: dict[str, State] = {}
     with storage.read():
-        for term in terms:
-            found |= {
-                state.id: state
-                for state in _select_term(storage, term, derived, stored_names or {})
-            }
+        wanted = [
+            (term, _parse_term(storage, term, stored_names or {}))
+            for term in (["model/*"] if terms is None else terms)
+        ]
+        among = None
+        if conditions and wanted:
+            spaces = _spaces_of(storage, [each for _, each in wanted])
+            among = filtering.seqs(storage, conditions, spaces, viewer)
+        kept = set() if among is None else set(among.tolist())
+        for term, each in wanted:
+            if isinstance(each, Pattern):
+                found |= {s.id: s for s in _matching(storage, term, each, among, derived)}
+            elif among is None or storage.vector_ref(each).seq in kept:
+                found[each.id] = each
             if len(found) > limits.SELECTED:
                 raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer at a time.")
+    if wanted and not found:
+        raise NotFound(
+            f"No {'State' if terms is None else 'State of that selection'} fits the filter "
+            f"{validation.quoted(where)}. `manifold show` gives a State's metadata."
+        )
     return list(found.values())
 
 
@@ -94,6 +116,7 @@ def set_name(storage: Storage, state: State, name: str | None) -> None:
         for holder in scopes.name_holders(storage, name, scopes.name_scope(storage, state)):
             if holder.id != state.id:
                 raise name_taken(name, holder)
+        storage.experiments.release([state.id])
     storage.states.set_name(state.id, name)
 
 
@@ -246,27 +269,52 @@ def _depth(state: State) -> tuple[bool, int, bool]:
     return state.tier != MEMORY_TIER, state.layer, state.site == "residual"
 
 
-def _select_term(
-    storage: Storage, term: str, derived: bool, stored_names: Mapping[str, str]
-) -> list[State]:
+def _parse_term(storage: Storage, term: str, stored_names: Mapping[str, str]) -> State | Pattern:
+    """Return the State that a ref means, or a pattern with the store's own names in it."""
     if (pattern := pattern_of(storage, term)) is None:
-        return [resolve(storage, term)]
+        return resolve(storage, term)
     if pattern.field == "conversation":
         pattern = pattern._replace(text=stored_names.get(pattern.text, pattern.text))
     if pattern.field == "model" and (model := storage.models.find(pattern.text)):
         pattern = pattern._replace(text=model.name)
+    return pattern
+
+
+def _spaces_of(storage: Storage, wanted: Sequence[State | Pattern]) -> list[int]:
+    """Return the keys of the spaces that a selection's States may be in."""
+    places = {
+        each.space if isinstance(each, State) else (None, each.layer, each.site) for each in wanted
+    }
+    return [
+        key
+        for model, layer, site in places
+        for key in storage.models.space_keys_at(
+            None if model is None else storage.models.get(model).key, layer, site
+        )
+    ]
+
+
+def _matching(
+    storage: Storage, term: str, pattern: Pattern, among: Array | None, derived: bool
+) -> list[State]:
+    """Return a pattern's States. It may give none only if the filter alone is to blame."""
     derived = derived or pattern.field == "name"
-    if found := storage.states.matching(pattern, limits.SELECTED + 1, derived=derived):
+    found = storage.states.matching(pattern, limits.SELECTED + 1, among, derived=derived)
+    if found or (among is not None and storage.states.matching(pattern, 1, derived=derived)):
         return found
     if not derived and storage.states.matching(pattern, 1):
         raise NotFound(
             f"Only derived States fit {validation.quoted(term)}, and such a pattern leaves them "
             "out of a derivation. Give their ids or names, or a name/ pattern."
         )
+    hint = f"`manifold show` gives a State's {pattern.field}"
+    if pattern.field == "experiment":
+        hint = "`manifold experiment ls` gives the titles"
+    elif not pattern.asks_for_experiments and storage.experiments.all():
+        hint = f"What experiments made needs the pattern experiment/TITLE. {hint}"
     raise NotFound(
-        f"No State fits {validation.quoted(term)}. `manifold show` gives a State's "
-        f"{pattern.field}, and * stands for any text. After @ may come a layer, site, policy and "
-        "key=value, as in @12,last."
+        f"No State fits {validation.quoted(term)}. {hint}, and * stands for any text. After @ may "
+        "come a layer, site, policy and key=value, as in @12,last."
     )
 
 

@@ -28,6 +28,7 @@ from manifold.storage.catalog.conversations import Conversations
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.experiments import Experiments
+from manifold.storage.catalog.label_columns import LabelColumns
 from manifold.storage.catalog.labels import StateLabels
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.recalls import Recalls
@@ -82,6 +83,7 @@ class Storage:
         self.loader = Loader(self.payload, self.read_labels)
         self.states = States(self.db, self.loader)
         self.labels = StateLabels(self.db)
+        self.label_columns = LabelColumns(self.labels)
         self.tensor_locations = TensorLocations(self.db)
         self.search_pool = SearchPool(self.db)
         self.edges = Edges(self.db)
@@ -138,7 +140,7 @@ class Storage:
             self.drop_marked_tables()
             callbacks = self._write.after_commit = []
             try:
-                with self.db.transaction(write=True):
+                with self.db.transaction(write=True), self.experiments.marking():
                     yield
             finally:
                 self._write.after_commit = None

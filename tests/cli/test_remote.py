@@ -81,6 +81,7 @@ ON_BOTH = """
     experiment ls
     experiment blind Trial/1 -o sheet.csv
     experiment rate Trial/1 ../rated.csv
+    experiment rm Trial/1
     experiment report Trial/1
     model declare wide --width 9
     model alias /models/b org/b

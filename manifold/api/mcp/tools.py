@@ -172,7 +172,7 @@ def _require_text_or_ref(arguments: Mapping[str, Any]) -> None:
         raise InvalidInput("There is nothing to recall by. Give `text`, `ref` or both.")
 
 
-_TEXT_FILTERS = ("speaker", "conversation", "within", "scope")
+_TEXT_FILTERS = ("speaker", "conversation", "within", "scope", "where")
 _TEXT_OVERRIDES = {
     "kind": (
         FailFastList[PropositionKind] | None,
@@ -187,7 +187,7 @@ TOOLS = (
         "states",
         operations.list_states,
         "List States in order of arrival, a page at a time.",
-        ("model", "layer", "site", "named_only", "after"),
+        ("model", "layer", "site", "named_only", "where", "after"),
         {"limit": (Count, 20)},
     ),
     from_operation(
@@ -206,7 +206,7 @@ TOOLS = (
         probability. `coverage` is the share of your words that the turn holds. A proposition is a
         sentence that somebody said, which may be false; mind `negated`.
         """,
-        ("text", *_TEXT_FILTERS),
+        ("text", *_TEXT_FILTERS, "experiments"),
         _TEXT_OVERRIDES,
     ),
     from_operation(
@@ -236,7 +236,7 @@ TOOLS = (
         below 20 States. It is no probability or significance, and the nearest of many States is
         high by chance alone. Nearness shows neither descent nor that two texts agree.
         """,
-        ("metric", "named_only", "conversation"),
+        ("metric", "named_only", "conversation", "where", "experiments"),
         {"k": (Count, 10)},
     ),
     from_operation(

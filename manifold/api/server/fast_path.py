@@ -51,6 +51,8 @@ class NeighborsFastPath:
 
 def _parse_query(query: bytes) -> BaseModel | None:
     try:
-        return operations.neighbors.request.model_validate(dict(parse_qsl(query.decode(), True)))
-    except (ValidationError, UnicodeDecodeError):
+        pairs = parse_qsl(query.decode(), True)
+        where = [value for name, value in pairs if name == "where"]
+        return operations.neighbors.request.model_validate(dict(pairs) | {"where": where or None})
+    except (ValidationError, UnicodeDecodeError, ManifoldError):
         return None

@@ -20,6 +20,7 @@ from manifold.schemas.exchanges import ASSISTANT, REASONING
 from manifold.schemas.lineage import edge_kinds
 from manifold.schemas.states import Refs, Space, State
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.storage import Storage
 from manifold.store import Store, local_storage
 
@@ -142,7 +143,7 @@ def pairs_from_lineage(
         model_row = storage.models.get(validation.label(model, "The model"))
         space = Space(model_row.name, layer)
         space_row = storage.models.space(model_row, layer, space.site)
-        ids = storage.states.ids_in([space_row.key] if space_row else [])
+        ids = storage.states.pool_of(space_row.key) if space_row else []
         states = {state.id: state for state in storage.states.by_ids(ids)}
         edges = sorted((e.child, e.parent, e.kind) for e in storage.edges.out_of(ids) if not e.gap)
         for child, parent, kind in edges:
@@ -163,7 +164,7 @@ def pairs_from_lineage(
     return _from_states(storage, pairs, provenance)
 
 
-def pairs_from_selections(store: Store, x: Refs, y: Refs) -> Pairs:
+def pairs_from_selections(store: Store, x: Refs, y: Refs, *, where: Where = None) -> Pairs:
     """Pair the first State of `x` with the first of `y`, and so on.
 
     Two traces pair on the tokens that both end with. Any other trace stands for its last row.
@@ -172,6 +173,7 @@ def pairs_from_selections(store: Store, x: Refs, y: Refs) -> Pairs:
         store: A local store.
         x: What the model has, as refs or patterns. All must be residuals of one space.
         y: What each should become: as many States of the same space.
+        where: On both sides, use only States whose metadata fits, as for `store.search`.
 
     Returns:
         The pairs, for `fit`. `provenance.left_out` counts those that were dropped, by reason.
@@ -184,7 +186,7 @@ def pairs_from_selections(store: Store, x: Refs, y: Refs) -> Pairs:
         TooLarge: The pairs would not fit in a file.
     """
     storage = local_storage(store)
-    if not (pairs := in_order(store.select(x), store.select(y)).pairs):
+    if not (pairs := in_order(store.select(x, where=where), store.select(y, where=where)).pairs):
         raise InvalidInput("The selections are empty. Name some States.")
     first = pairs[0].source
     for state in (state for pair in pairs for state in pair.states):

@@ -11,7 +11,7 @@ from manifold.backend import LocalBackend
 from manifold.engines.protocol import Engine
 from manifold.errors import Conflict, NotFound
 from manifold.ingest import sources
-from manifold.lab.experiments import analysis, design_file, planning, ratings, rendering
+from manifold.lab.experiments import analysis, design_file, planning, ratings, removal, rendering
 from manifold.lab.experiments.records import (
     Experiment,
     ExperimentList,
@@ -40,7 +40,7 @@ def run(
     """Freeze a file's experiment and run it. One that was interrupted goes on where it stopped.
 
     Args:
-        store: A local store, from `manifold.open`. The sources, controls and runs all stay in it.
+        store: A local store, from `manifold.open`. Searches leave out what the run stores there.
         file: The experiment's TOML file, as docs/experiments.md describes it.
         engine: The engine to run on. By default the file's `model` is loaded in this process.
         notify: Called before anything runs, with a sentence for each thing that the engine or the
@@ -52,6 +52,7 @@ def run(
         verified raises nothing: it is listed in `unverified`, and left out of the figures.
 
     Raises:
+        Conflict: The experiment is unfinished, and States that it mounts have been removed.
         Incompatible: The engine runs another model than the file names, cannot give its
             `measure`, or can run none of its settings.
         InvalidInput: The file is not a valid experiment, or names no model when there is no engine.
@@ -62,9 +63,16 @@ def run(
     engine = engine or planning.load_engine(design)
     experiment = planning.freeze(store, engine, design, notify)
     plan = _read_plan(storage, experiment)
+    mounted = plan.mounted()
+    if experiment.items_done < experiment.items and storage.states.present(mounted) != mounted:
+        raise Conflict(
+            f"The experiment {experiment.hash[:8]} cannot go on, as States that it mounts were "
+            "removed. Its report has the finished items. To start anew, change the file's `title`."
+        )
     for index in range(experiment.items):
         if not storage.experiments.is_done(experiment.hash, index):
-            trials = TypeAdapter(list[Trial]).dump_json(run_item(store, engine, plan, index))
+            with storage.experiments.running(experiment.design_hash):
+                trials = TypeAdapter(list[Trial]).dump_json(run_item(store, engine, plan, index))
             with storage.write():
                 storage.experiments.put_trials(experiment.hash, index, trials.decode())
         if progress:
@@ -158,6 +166,26 @@ def rate(
     return store.backend.call(put_ratings, data, ref, rater).count
 
 
+def remove(store: BaseStore, ref: str) -> int:
+    """Remove the States that an experiment made. Its plan, its report and its ratings stay.
+
+    So do the stored States that its file names, those of its own that you have named, and those
+    that another experiment mounts.
+
+    Args:
+        store: A local or a remote store.
+        ref: The experiment's title, or 8 or more digits of its hash.
+
+    Returns:
+        How many States were removed.
+
+    Raises:
+        Conflict: Several experiments fit `ref`.
+        NotFound: None does.
+    """
+    return store.backend.call(remove_experiment, validation.label(ref, "An experiment")).count
+
+
 @operation("GET", "/v1/experiments", "lab")
 def list_experiments(local: LocalBackend) -> ExperimentList:
     """List the experiments, finished or not, oldest first."""
@@ -177,6 +205,12 @@ def experiment_report(local: LocalBackend, ref: str) -> ExperimentReport:
             storage.experiments.mean_ratings(experiment.hash),
             [Rater(**row._asdict()) for row in storage.experiments.raters(experiment.hash)],
         )
+
+
+@operation("DELETE", "/v1/experiments/{ref}/states", "lab")
+def remove_experiment(local: LocalBackend, ref: str) -> Count:
+    """Remove the States that an experiment made, and count them. Its plan and its report stay."""
+    return Count(count=removal.remove_states(local.storage, _find(local.storage, ref).design_hash))
 
 
 @operation("GET", "/v1/ratings/sheet", "lab", queue="reports")

@@ -10,8 +10,8 @@ import numpy as np
 
 from manifold.engines.protocol import Capabilities, Engine, capabilities_of
 from manifold.engines.torch import TorchEngine
-from manifold.errors import Incompatible, InvalidInput
-from manifold.lab.experiments import analysis
+from manifold.errors import Incompatible, InvalidInput, NotFound
+from manifold.lab.experiments import analysis, removal
 from manifold.lab.experiments.arms import ArmBuilder
 from manifold.lab.experiments.records import Design, Experiment, FrozenPlan, Setting
 from manifold.lab.experiments.trials import can_score_targets, target_tokens
@@ -46,7 +46,12 @@ def freeze(
     inputs = [design.model_dump(mode="json"), model, versions, builder.stored_ids()]
     design_hash = _sha256(json.dumps(inputs, sort_keys=True))
     if not (frozen := _find_by_design(storage, design_hash)):
-        sources = builder.build()
+        try:
+            with storage.experiments.running(design_hash):
+                sources = builder.build()
+        except (InvalidInput, Incompatible, NotFound):
+            removal.remove_states(storage, design_hash)  # No plan will ever lead to them.
+            raise
         plan = FrozenPlan(
             design=design,
             model=model,

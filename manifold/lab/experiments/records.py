@@ -125,6 +125,11 @@ class FrozenPlan(Record):
     units: list[str] = Field(description="For each item, the first one that has the same source.")
     sources: list[list[ArmSources]] = Field(description="By item, then by setting.")
 
+    def mounted(self) -> set[str]:
+        """Return the ids of all the States that it mounts."""
+        arms = (ids for item in self.sources for each in item for ids in each.states.values())
+        return {state for ids in arms for state in ids}
+
 
 class Trial(Record):
     """One run of one arm on one item."""

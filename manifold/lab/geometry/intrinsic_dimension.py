@@ -20,6 +20,7 @@ from manifold.schemas import hashing
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.storage import Storage
 from manifold.store import Store, local_storage
 from manifold.validation import counted
@@ -35,6 +36,7 @@ def dimension(
     layer: int | None = None,
     site: Site | None = None,
     policy: Policy | None = None,
+    where: Where = None,
     k: int = 20,
     seed: int = 0,
 ) -> Dimension:
@@ -50,6 +52,7 @@ def dimension(
         layer: The space's layer, likewise.
         site: The space's site. The default is the residual, if there is one.
         policy: Use only States of this policy. The default is the commonest one-row policy.
+        where: Use only States whose metadata fits, as for `store.search`.
         k: How many neighbours each estimate uses, from 3 to 200.
         seed: Seeds the sampling of rows, where there are too many to use them all.
 
@@ -64,7 +67,7 @@ def dimension(
     storage, seed, warnings = local_storage(store), check_seed(seed), list[str]()
     k = validation.whole_number(k, "k", _MIN_NEIGHBORS, limits.LOCAL_NEIGHBORS)
     with storage.read():
-        space_filter = SpaceFilter.parse(storage, model, layer, site, policy)
+        space_filter = SpaceFilter.parse(storage, model, layer, site, policy, where)
         states = select_one_space(storage, selection, space_filter, warnings)
     states = keep_one_site_and_policy(states, warnings)
     first = states[0]

@@ -28,6 +28,7 @@ from manifold.lab.geometry.selection import (
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.storage import Storage
 from manifold.storage.catalog.states import Pattern
 from manifold.store import Store, local_storage
@@ -44,6 +45,7 @@ def divergence(
     layers: Iterable[int] | None = None,
     site: Site | None = None,
     policy: Policy | None = None,
+    where: Where = None,
     seed: int = 0,
 ) -> Divergence:
     """Measure the mean pairwise cosine distance between a model's States at each layer.
@@ -58,6 +60,7 @@ def divergence(
         site: Use only States of this site. The default is the residual.
         policy: Use only States of this policy. The default is the commonest one-row policy. With
             `all`, a trace counts as the mean of its rows, without attention sinks.
+        where: Use only States whose metadata fits, as for `store.search`.
         seed: Seeds the bootstrap.
 
     Returns:
@@ -72,7 +75,7 @@ def divergence(
     storage, seed, warnings = local_storage(store), check_seed(seed), list[str]()
     with storage.read():
         models = _resolve_models(storage, model, against)
-        filters = [SpaceFilter.parse(storage, name, None, site, policy) for name in models]
+        filters = [SpaceFilter.parse(storage, name, None, site, policy, where) for name in models]
         selected = _select_stems(storage, filters, stems, layers, warnings)
         keys, paired = _prompt_keys(storage, selected, len(models), warnings)
         conversations = conversation_keys(storage, list(chain(*selected)), keys)
@@ -107,7 +110,7 @@ def _resolve_models(storage: Storage, model: str | None, against: str | None) ->
     """Return the model's name, and then that of `against` if there is one."""
     others = [] if against is None else [resolve_model(storage, against)]
     if model is None:
-        held = sorted({space.model for space in storage.models.occupied_spaces()} - set(others))
+        held = [name for name in storage.models.default_models() if name not in others]
         if len(held) != 1:
             raise InvalidInput(f"Give the model. Those that fit: {', '.join(held[:12]) or 'none'}.")
         model = held[0]
@@ -131,7 +134,7 @@ def _select_stems(
         given = (
             _all_states(storage, filters, asked)
             if stem is None
-            else resolve_selection(storage, stem)
+            else resolve_selection(storage, stem, filters[0].where)
         )
         before = len(states)
         for state in given:
@@ -172,9 +175,10 @@ def _all_states(
     storage: Storage, filters: Sequence[SpaceFilter], layers: set[int] | None
 ) -> Iterator[State]:
     for each in filters:
+        kept = each.kept(storage)
         for layer in [None] if layers is None else sorted(layers):
             pattern = Pattern("model", str(each.model), layer, each.site, each.policy)
-            found = storage.states.matching(pattern, limits.SELECTED + 1)
+            found = storage.states.matching(pattern, limits.SELECTED + 1, kept)
             # A * in one model's name would let in another's States.
             yield from (state for state in found if state.model == each.model)
 

@@ -19,6 +19,7 @@ from manifold.lab.geometry.selection import (
 )
 from manifold.schemas.literals import Policy
 from manifold.schemas.states import Refs, State, row_numbers
+from manifold.schemas.where import Where
 from manifold.storage import Storage
 from manifold.store import Store, local_storage
 
@@ -32,6 +33,7 @@ def lens(
     selection: Refs | None = None,
     *,
     policy: Policy | None = None,
+    where: Where = None,
     row: int = -1,
     k: int = 10,
 ) -> Lens:
@@ -44,6 +46,7 @@ def lens(
         engine: An engine that has the weights of the States' model, such as a `TorchEngine`.
         selection: Refs and patterns. The default is all the States of the engine's model.
         policy: Use only States of this policy. The default prefers single positions to means.
+        where: Use only States whose metadata fits, as for `store.search`.
         row: Which row of a trace to read.
         k: How many tokens to keep at each layer, from 1 to 100.
 
@@ -66,7 +69,7 @@ def lens(
     with storage.read():
         model = storage.models.get(engine.describe().model).name
         columns = _group_by_prompt(
-            storage, _select_states(storage, model, selection, policy, warnings)
+            storage, _select_states(storage, model, selection, policy, where, warnings)
         )
         labels = [display_label(storage, column[-1]) for column in columns]
     variants = [
@@ -79,9 +82,14 @@ def lens(
 
 
 def _select_states(
-    storage: Storage, model: str, selection: Refs | None, policy: Policy | None, warnings: list[str]
+    storage: Storage,
+    model: str,
+    selection: Refs | None,
+    policy: Policy | None,
+    where: Where,
+    warnings: list[str],
 ) -> list[State]:
-    states = resolve_selection(storage, f"model/{model}" if selection is None else selection)
+    states = resolve_selection(storage, f"model/{model}" if selection is None else selection, where)
     for state in states:
         if state.model != model:
             raise Incompatible(

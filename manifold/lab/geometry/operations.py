@@ -10,6 +10,7 @@ from manifold.lab import geometry
 from manifold.lab.geometry import records
 from manifold.operations import operation
 from manifold.schemas.literals import Policy, Site
+from manifold.schemas.where import Where, WithExperiments
 from manifold.store import Store
 
 
@@ -37,11 +38,20 @@ def divergence(
     site: Site | None = None,
     policy: Policy | None = None,
     seed: int = 0,
+    where: Where = None,
 ) -> records.Divergence:
     """Measure the mean pairwise cosine distance by layer, and its ratio between two models."""
     store = Store(local.storage)
     return geometry.divergence(
-        store, model, against, stems=stem, layers=layers, site=site, policy=policy, seed=seed
+        store,
+        model,
+        against,
+        stems=stem,
+        layers=layers,
+        site=site,
+        policy=policy,
+        where=where,
+        seed=seed,
     )
 
 
@@ -55,6 +65,7 @@ def trajectories(
     group: Groups = None,
     method: records.ProjectionMethod = "pca",
     seed: int = 0,
+    where: Where = None,
 ) -> records.Trajectories:
     """Project a space's traces as curves, and test for basins."""
     return geometry.trajectories(
@@ -63,6 +74,7 @@ def trajectories(
         model=model,
         layer=layer,
         site=site,
+        where=where,
         groups=records.parse_groups(group or []),
         method=method,
         seed=seed,
@@ -79,11 +91,20 @@ def dimension(
     policy: Policy | None = None,
     k: int = 20,
     seed: int = 0,
+    where: Where = None,
 ) -> records.Dimension:
     """Estimate each point's local intrinsic dimension."""
     store = Store(local.storage)
     return geometry.dimension(
-        store, selection, model=model, layer=layer, site=site, policy=policy, k=k, seed=seed
+        store,
+        selection,
+        model=model,
+        layer=layer,
+        site=site,
+        policy=policy,
+        where=where,
+        k=k,
+        seed=seed,
     )
 
 
@@ -95,10 +116,13 @@ def health(
     layer: int | None = None,
     site: Site | None = None,
     policy: Policy | None = None,
+    where: Where = None,
 ) -> records.SpaceHealth:
     """Report a space's norms, outlier dimensions, background cosine, duplicates and flags."""
     store = Store(local.storage)
-    return geometry.health(store, selection, model=model, layer=layer, site=site, policy=policy)
+    return geometry.health(
+        store, selection, model=model, layer=layer, site=site, policy=policy, where=where
+    )
 
 
 @operation("GET", "/v1/geometry/projection", "geometry", queue="projections")
@@ -108,6 +132,16 @@ def projection(
     layer: int | None = None,
     site: Site | None = None,
     include: str | None = None,
+    where: Where = None,
+    experiments: WithExperiments = False,
 ) -> records.SpaceProjection:
     """Project a space on its first two principal components. A sample always has `include`."""
-    return geometry.projection(Store(local.storage), model, layer, site=site, include=include)
+    return geometry.projection(
+        Store(local.storage),
+        model,
+        layer,
+        site=site,
+        include=include,
+        where=where,
+        experiments=experiments,
+    )

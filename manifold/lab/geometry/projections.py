@@ -12,7 +12,8 @@ from manifold.lab.geometry.selection import SpaceFilter, pick_space
 from manifold.schemas.literals import Site
 from manifold.schemas.states import Ref, Space, State
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage, refs
+from manifold.schemas.where import Where, parse
+from manifold.storage import Storage, filtering, refs
 from manifold.storage.catalog.search_pool import PoolFilter
 from manifold.store import Store, local_storage
 from manifold.validation import counted
@@ -32,6 +33,8 @@ def projection(
     *,
     site: Site | None = None,
     include: Ref | None = None,
+    where: Where = None,
+    experiments: bool = False,
 ) -> SpaceProjection:
     """Project a space's States onto their first two principal components.
 
@@ -44,6 +47,8 @@ def projection(
         layer: The space's layer, likewise.
         site: The space's site. The default is the residual, if there is one.
         include: A State that the sample must have. It also says which space is meant.
+        where: Use only States whose metadata fits, as for `store.search`.
+        experiments: Also project the States that experiments made.
 
     Returns:
         A point for each State, and the recorded edges between them.
@@ -56,45 +61,52 @@ def projection(
     storage = local_storage(store)
 
     def read() -> SpaceProjection:
-        space_filter = SpaceFilter.parse(storage, model, layer, site, None)
+        space_filter = SpaceFilter.parse(storage, model, layer, site, None, where)
         if include is None:
             occupied = storage.models.occupied_spaces()
             fitting = list(filter(space_filter.matches_space, occupied))
             space = pick_space(storage.models.default_spaces(fitting), occupied, space_filter)
-            return _project_space(storage, space, None)
+            return _project_space(storage, space, None, where, experiments)
         state = refs.resolve(storage, include)
         if not space_filter.matches_space(state.space):
             raise Incompatible(
                 f"{state} is in {state.space}, which is not the space asked for. Leave out the "
                 "model, the layer and the site, or pick another layer with REF@LAYER."
             )
-        return _project_space(storage, state.space, state)
+        return _project_space(storage, state.space, state, where, experiments)
 
     return storage.read_tensors(read)
 
 
-def _project_space(storage: Storage, space: Space, include: State | None) -> SpaceProjection:
+def _project_space(
+    storage: Storage, space: Space, include: State | None, where: Where, experiments: bool
+) -> SpaceProjection:
     model = storage.models.get(space.model)
     row = storage.models.space(model, space.layer, space.site)
     assert row is not None
-    pool, warnings = PoolFilter(row.key), []
+    included = [] if include is None else [storage.vector_ref(include).seq]
+    kept = filtering.seqs(storage, parse(where), [row.key])
+    hidden = [] if experiments else storage.search_pool.of_experiments(row.key)
+    only = None if kept is None else np.append(kept, included).astype(np.int64)
+    pool, warnings = PoolFilter(row.key, only=only, but=list({*hidden} - {*included})), []
     usable = storage.search_pool.count(pool)
-    if usable < row.size:
-        warnings.append(f"Left out {counted(row.size - usable, 'State')}: zero or overflowing.")
+    if flagged := storage.search_pool.count_flagged(pool):
+        warnings.append(f"Left out {counted(flagged, 'State')}: zero or overflowing.")
     limit = min(limits.PLANE_POINTS, linalg.VALUES_HELD // model.width)
-    if usable > limit:
-        seqs = _sample_space(storage, row.key, limit)
+    is_fair = usable <= limit or kept is not None or experiments
+    if is_fair:
+        seqs = set(storage.search_pool.sample(pool, limit))
     else:
-        seqs = set(storage.search_pool.with_lowest_ids(row.key, limit))
+        seqs = _sample_space(storage, row.key, limit)
     if include is not None and include.flag:
         warnings.append(f"{include} is among them, so it has no point.")
     elif include is not None:
-        seqs |= _with_nearby_turns(storage, storage.vector_ref(include).seq, limit)
+        seqs |= _with_nearby_turns(storage, included[0], limit)
     members = storage.search_pool.among(pool, sorted(seqs))
     if len(members) < usable:
+        bias = " It favours named States and keeps conversations together, so it is not a fair one."
         warnings.append(
-            f"This is a sample: {len(members):,} of the {usable:,} States. It favours named "
-            "States and keeps conversations together, so it is not a fair one."
+            f"This is a sample: {len(members):,} of the {usable:,} States.{'' if is_fair else bias}"
         )
     states = storage.states.by_seqs([member.seq for member in members])
     edges = storage.edges.among([state.id for state in states], limits.EDGES_SHOWN + 1)
@@ -106,7 +118,7 @@ def _project_space(storage: Storage, space: Space, include: State | None) -> Spa
         coordinates, shares = plane.tolist(), explained.tolist()
     return SpaceProjection(
         **space._asdict(),
-        states=row.size,
+        states=usable + flagged,
         explained=(shares[0], shares[1]),
         points=[
             ProjectedState(

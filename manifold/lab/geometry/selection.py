@@ -14,7 +14,9 @@ from manifold.errors import InvalidInput, NotFound
 from manifold.schemas.exchanges import ASSISTANT, REASONING
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Refs, Space, State, describe_spaces, ref_list
-from manifold.storage import Storage, refs
+from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where, parse
+from manifold.storage import Storage, filtering, refs
 from manifold.validation import counted
 
 _LABEL_LENGTH = 1000
@@ -25,12 +27,13 @@ _PromptTurns = tuple[tuple[str, str, str | None], ...]
 
 
 class SpaceFilter(NamedTuple):
-    """The model, layer, site and policy that a caller asked for. None matches any."""
+    """The model, layer, site, policy and metadata that a caller asked for. None matches any."""
 
     model: str | None
     layer: int | None
     site: Site | None
     policy: Policy | None
+    where: Where
 
     @classmethod
     def parse(
@@ -40,6 +43,7 @@ class SpaceFilter(NamedTuple):
         layer: int | None,
         site: Site | None,
         policy: Policy | None,
+        where: Where,
     ) -> "SpaceFilter":
         """Validate a caller's arguments, and resolve the model's name."""
         return cls(
@@ -47,10 +51,17 @@ class SpaceFilter(NamedTuple):
             None if layer is None else validation.layer_number(layer),
             None if site is None else validation.one_of(site, Site, "site"),
             None if policy is None else validation.one_of(policy, Policy, "policy"),
+            where,
         )
 
     def matches_space(self, space: Space) -> bool:
         return all(asked in (None, actual) for asked, actual in zip(self, space, strict=False))
+
+    def kept(self, storage: Storage) -> Array | None:
+        """Return the seqs that `where` keeps in the spaces that match, or None without a filter."""
+        model = None if self.model is None else storage.models.get(self.model).key
+        spaces = storage.models.space_keys_at(model, self.layer, self.site)
+        return filtering.seqs(storage, parse(self.where), spaces)
 
     def matches(self, state: State) -> bool:
         return self.matches_space(state.space) and self.policy in (None, state.policy)
@@ -65,13 +76,13 @@ def check_seed(seed: object) -> int:
     return validation.whole_number(seed, "The seed", 0, 2**32 - 1)
 
 
-def resolve_selection(storage: Storage, selection: Refs) -> list[State]:
+def resolve_selection(storage: Storage, selection: Refs, where: Where) -> list[State]:
     """Return the States that refs and patterns select, and refuse an empty selection."""
     if not isinstance(selection, State | Iterable):
         raise InvalidInput(
             f"{validation.quoted(selection)} is no selection. Give refs or patterns."
         )
-    if states := refs.select(storage, ref_list(selection)):
+    if states := refs.select(storage, ref_list(selection), where=where):
         return states
     raise InvalidInput("The selection is empty. Give a ref, or a pattern such as model/*@12.")
 
@@ -81,7 +92,7 @@ def select_one_space(
 ) -> list[State]:
     """Return the States of the only space that matches, in order of arrival or of selection."""
     if selection is not None:
-        given = resolve_selection(storage, selection)
+        given = resolve_selection(storage, selection, space_filter.where)
         fitting = [state for state in given if space_filter.matches(state)]
         space = pick_space({s.space for s in fitting}, {s.space for s in given}, space_filter)
         return [state for state in fitting if state.space == space]
@@ -89,18 +100,16 @@ def select_one_space(
     def ids_in(space: Space) -> list[str]:
         row = storage.models.space(storage.models.get(space.model), space.layer, space.site)
         assert row is not None
-        states = storage.states
-        return (
-            states.traces_in(row.key) if space_filter.policy == "all" else states.ids_in([row.key])
-        )
+        return storage.states.pool_of(row.key, kept, traces_only=space_filter.policy == "all")
 
-    occupied = storage.models.occupied_spaces()
+    occupied, kept = storage.models.occupied_spaces(), space_filter.kept(storage)
+    is_narrowed = space_filter.policy == "all" or kept is not None
     spaces = {
-        s
-        for s in occupied
-        if space_filter.matches_space(s) and (space_filter.policy != "all" or ids_in(s))
+        s for s in occupied if space_filter.matches_space(s) and (not is_narrowed or ids_in(s))
     }
     ids = ids_in(space := pick_space(storage.models.default_spaces(spaces), occupied, space_filter))
+    if not ids:
+        raise NotFound(f"Only experiments have States in {space}. Select experiment/TITLE.")
     if len(ids) > limits.SELECTED:
         warnings.append(f"This is a sample: {limits.SELECTED:,} of the {len(ids):,} States.")
         ids = sorted(ids)[: limits.SELECTED]
@@ -174,6 +183,8 @@ def pick_space(
         listed = "; ".join(map(str, sorted(fitting)[:12]))
         raise InvalidInput(f"Several spaces fit: {listed}. Give the model and the layer.")
     listed = describe_spaces(sorted(set(known))) or "none"
+    if space_filter.where:
+        raise NotFound(f"No States fit that filter there. The spaces to choose from: {listed}.")
     if space_filter.policy == "all":
         raise NotFound(f"No traces fit that. Capture with the policy all. The spaces: {listed}.")
     raise NotFound(f"No States fit that. The spaces to choose from: {listed}.")

@@ -13,6 +13,7 @@ from manifold.schemas import hashing, tensors
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.search import distribution
 from manifold.storage import Storage, refs
 from manifold.store import Store, local_storage
@@ -30,6 +31,7 @@ def health(
     layer: int | None = None,
     site: Site | None = None,
     policy: Policy | None = None,
+    where: Where = None,
 ) -> SpaceHealth:
     """Check a space's norms, outlier dimensions, background cosine, duplicates and flags.
 
@@ -42,6 +44,7 @@ def health(
         layer: The space's layer, likewise.
         site: The space's site. The default is the residual, if there is one.
         policy: Use only States of this policy. The default is every policy.
+        where: Use only States whose metadata fits, as for `store.search`.
 
     Returns:
         The statistics, with up to 100 examples of each oddity.
@@ -52,7 +55,7 @@ def health(
     """
     storage, warnings = local_storage(store), list[str]()
     with storage.read():
-        space_filter = SpaceFilter.parse(storage, model, layer, site, policy)
+        space_filter = SpaceFilter.parse(storage, model, layer, site, policy, where)
         states = select_one_space(storage, selection, space_filter, warnings)
     states = sample_states(states, limits.SELECTED, warnings)
     first, usable = states[0], [state for state in states if not state.flag]

@@ -33,6 +33,7 @@ from manifold.schemas import uncertainty
 from manifold.schemas.literals import Site
 from manifold.schemas.states import Refs, State
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.storage import Storage
 from manifold.store import Store, local_storage
 from manifold.validation import counted
@@ -78,6 +79,7 @@ def trajectories(
     model: str | None = None,
     layer: int | None = None,
     site: Site | None = None,
+    where: Where = None,
     groups: Mapping[str, Refs] | None = None,
     method: ProjectionMethod = "pca",
     seed: int = 0,
@@ -91,6 +93,7 @@ def trajectories(
         model: The space's model. It is needed only if several spaces fit.
         layer: The space's layer, likewise.
         site: The space's site. The default is the residual, if there is one.
+        where: Use only States whose metadata fits, as for `store.search`.
         groups: Named selections that you expect to differ, which are tested as they are. Give two
             or more, each of two or more traces.
         method: `pca` or `umap`. It changes only the curves, and not the tests.
@@ -112,7 +115,7 @@ def trajectories(
         members = _resolve_groups(storage, groups)
         if selection is None and members:
             selection = list(dict.fromkeys(each for ids in members.values() for each in ids))
-        space_filter = SpaceFilter.parse(storage, model, layer, site, "all")
+        space_filter = SpaceFilter.parse(storage, model, layer, site, "all", where)
         states = select_one_space(storage, selection, space_filter, warnings)
         states = sample_states(_consecutive_traces(states, warnings), limits.CURVES, warnings)
         group_of = _assign_groups(states, members)
@@ -186,7 +189,7 @@ def _resolve_groups(storage: Storage, groups: Mapping[str, Refs] | None) -> dict
     members: dict[str, list[str]] = {}
     for name, selection in given:
         ids = members.setdefault(validation.label(name, "A group's name"), [])
-        ids += [state.id for state in resolve_selection(storage, selection)]
+        ids += [state.id for state in resolve_selection(storage, selection, None)]
         if sum(map(len, members.values())) > limits.SELECTED:
             raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer at a time.")
     return members

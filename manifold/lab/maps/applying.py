@@ -26,6 +26,7 @@ from manifold.schemas import names, uncertainty
 from manifold.schemas.literals import Policy
 from manifold.schemas.states import Payload, Ref, Refs, State, StateDraft, ref_list
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.artifacts import Artifact
 from manifold.store import BaseStore
@@ -37,14 +38,19 @@ _EXTRAPOLATION_FACTOR = 2
 
 @overload
 def apply(  # type: ignore[overload-overlap]
-    store: BaseStore, ref: str | Map, states: Ref, *, name: str | None = None
+    store: BaseStore, ref: str | Map, states: Ref, *, where: Where = None, name: str | None = None
 ) -> MappedState: ...
 @overload
 def apply(
-    store: BaseStore, ref: str | Map, states: Iterable[Ref], *, name: str | None = None
+    store: BaseStore,
+    ref: str | Map,
+    states: Iterable[Ref],
+    *,
+    where: Where = None,
+    name: str | None = None,
 ) -> list[MappedState]: ...
 def apply(
-    store: BaseStore, ref: str | Map, states: Refs, *, name: str | None = None
+    store: BaseStore, ref: str | Map, states: Refs, *, where: Where = None, name: str | None = None
 ) -> MappedState | list[MappedState]:
     """Map States into the target space, and store each result as a child of its input.
 
@@ -54,6 +60,7 @@ def apply(
         store: A local or a remote store.
         ref: An accepted map, its name, or 8 or more digits of its id.
         states: One ref, or a list of refs and patterns. A trace is mapped row by row.
+        where: Map only those whose metadata fits, as for `store.search`.
         name: A name for the result, if there is only one.
 
     Returns:
@@ -69,18 +76,23 @@ def apply(
     """
     is_one = isinstance(states, str | State)
     selection = ref_list(store.get(states) if isinstance(states, str) else states)
-    mapped = store.backend.call(apply_map, map_ref(ref), selection, name).states
+    mapped = store.backend.call(apply_map, map_ref(ref), selection, name, where).states
     return mapped[0] if is_one else mapped
 
 
 @operation("POST", "/v1/maps/apply", "lab", json=True, queue="analyses")
 def apply_map(
-    local: LocalBackend, map: str, selection: Selection, name: str | None = None
+    local: LocalBackend,
+    map: str,
+    selection: Selection,
+    name: str | None = None,
+    where: Where = None,
 ) -> MappedStateList:
     """Store each State's image in the map's target space: all of them, or none."""
     storage = local.storage
     artifact = storage.artifacts.find("map", map)
-    return MappedStateList(states=_apply(storage, artifact, refs.select(storage, selection), name))
+    states = refs.select(storage, selection, where=where)
+    return MappedStateList(states=_apply(storage, artifact, states, name))
 
 
 def _apply(

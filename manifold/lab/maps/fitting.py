@@ -34,6 +34,7 @@ from manifold.schemas.literals import MapMethod, MapReduction
 from manifold.schemas.recall import RefText
 from manifold.schemas.states import Refs, State, ref_list
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.storage import Storage, refs
 from manifold.store import BaseStore
 from manifold.validation import counted
@@ -61,6 +62,7 @@ def fit(
     source: Refs | None = None,
     target: Refs | None = None,
     *,
+    where: Where = None,
     pairs: PairList | None = None,
     in_order: bool = False,
     method: MapMethod = "ridge",
@@ -78,6 +80,7 @@ def fit(
         store: A local or a remote store.
         source: The States to map from, as refs or patterns.
         target: The States to map to. Each pairs with the source that has the same stored turns.
+        where: On both sides, use only States whose metadata fits, as for `store.search`.
         pairs: Tuples of (source, target) or (source, target, group), or a CSV or JSON Lines file
             with those columns. The pairs of one group are held out together.
         in_order: Pair the first source with the first target and so on, and not by their text.
@@ -108,7 +111,18 @@ def fit(
     sources, targets = (None if each is None else ref_list(each) for each in (source, target))
     held_out = [held_out] if isinstance(held_out, str) else held_out
     return store.backend.call(
-        fit_map, sources, targets, pairs, in_order, method, strength, reduce, held_out, seed, name
+        fit_map,
+        sources,
+        targets,
+        pairs,
+        in_order,
+        method,
+        strength,
+        reduce,
+        held_out,
+        seed,
+        name,
+        where,
     )
 
 
@@ -125,6 +139,7 @@ def fit_map(
     held_out: _HeldOut = 0.2,
     seed: int = 0,
     name: str | None = None,
+    where: Where = None,
 ) -> FittedMap:
     """Fit a linear map between two selections, or on listed pairs. Test it, and store it."""
     storage = local.storage
@@ -134,7 +149,7 @@ def fit_map(
     # Whether the name is taken shows only after the fit, which may be that very map again.
     name = None if name is None else names.valid_name(name)
     with storage.read():
-        pairing, paired = _pair_states(storage, source, target, pairs, ordered=in_order)
+        pairing, paired = _pair_states(storage, source, target, pairs, where, ordered=in_order)
     return _fit_pairs(storage, pairing, paired, held_out, settings, name)
 
 
@@ -143,31 +158,37 @@ def _pair_states(
     source: Refs | None,
     target: Refs | None,
     listed: Iterable[ListedPair] | None,
+    where: Where,
     *,
     ordered: bool,
 ) -> tuple[Pairing, PairedStates]:
-    if listed is not None and source is None and target is None and not ordered:
+    if listed is not None and source is None and target is None and not (ordered or where):
         return "list", from_list(storage, listed)
     if listed is not None or source is None or target is None:
         raise InvalidInput("Give a source and a target selection, or else only a list of pairs.")
     if ordered:
-        sources, targets = (_select_with_repeats(storage, each) for each in (source, target))
+        sources, targets = (_select_with_repeats(storage, each, where) for each in (source, target))
         return "order", in_order(sources, targets)
-    sources, targets = (refs.select(storage, ref_list(s), derived=False) for s in (source, target))
+    sources, targets = (
+        refs.select(storage, ref_list(s), where=where, derived=False) for s in (source, target)
+    )
     for states, label in ((sources, "sources"), (targets, "targets")):
         if states:  # Pairing would pick one layer of several, and say nothing.
             _require_uniform(states, label)
     return "text", by_text(storage, sources, targets)
 
 
-def _select_with_repeats(storage: Storage, selection: Refs) -> list[State]:
+def _select_with_repeats(storage: Storage, selection: Refs, where: Where) -> list[State]:
     """Select term by term, since dropping a repeated State would shift all that follow it."""
     states: list[State] = []
     for term in ref_list(selection):
         states += refs.select(storage, [term], derived=False)
         if len(states) > limits.SELECTED:
             raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer.")
-    return states
+    if not where:
+        return states
+    kept = {state.id for state in refs.select(storage, ref_list(states), where=where)}
+    return [state for state in states if state.id in kept]
 
 
 def _fit_pairs(

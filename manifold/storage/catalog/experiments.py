@@ -2,14 +2,23 @@
 
 An experiment is addressed by its plan's hash. Plans and trials go in and come out as JSON, which
 `manifold.lab.experiments` writes and parses.
+
+The States and turns that an experiment makes are marked with its design's hash, in the commit that
+stores them, and pools leave them out. A State stops being marked when the user names it.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
-from manifold.storage.catalog.database import Database
+from manifold.storage.catalog.database import EACH, Database, each
 
+MARKED = "(SELECT state FROM main.experiment_states)"
+"""SQL for the ids of the States that experiments made."""
+
+_RUNNING: ContextVar[str | None] = ContextVar("experiment", default=None)
 _KEY = "(SELECT key FROM experiments WHERE hash = ?)"
 
 
@@ -29,7 +38,7 @@ class RaterRow(NamedTuple):
 
 
 class Experiments:
-    """Queries on the `experiments`, `trials` and `ratings` tables."""
+    """Queries on experiments, their trials and ratings, and the marks on what they made."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -86,3 +95,65 @@ class Experiments:
         """Map each code to its mean rating over the raters."""
         sql = f"SELECT code, avg(rating) FROM ratings WHERE experiment = {_KEY} GROUP BY code"
         return dict(self._db.all(sql, plan_hash))
+
+    # What experiments made
+
+    @contextmanager
+    def running(self, design_hash: str) -> Iterator[None]:
+        """Count whatever this thread stores inside the block as that experiment's."""
+        token = _RUNNING.set(design_hash)
+        try:
+            yield
+        finally:
+            _RUNNING.reset(token)
+
+    @contextmanager
+    def marking(self) -> Iterator[None]:
+        """Around a write's work, mark what it adds if an experiment is `running`."""
+        if (design_hash := _RUNNING.get()) is None:
+            yield
+            return
+        last: dict[str, int] = dict(self._db.all("SELECT name, seq FROM sqlite_sequence"))
+        yield
+        # A watcher may have stored a run's deposit before the run was recorded.
+        states = self._db.column(
+            "SELECT id FROM states WHERE seq > ? UNION SELECT state FROM bindings WHERE turn > ?",
+            *(last.get("states", 0), last.get("turns", 0)),
+        )
+        turns = self._db.column("SELECT key FROM turns WHERE key > ?", last.get("turns", 0))
+        self.mark(dict.fromkeys(states, design_hash), turns)
+
+    def mark(self, states: Mapping[str, str], turns: Iterable[int] = ()) -> None:
+        """Mark States, each with the hash of its experiment's design, and new turns."""
+        self._db.run_many("INSERT OR REPLACE INTO experiment_states VALUES (?, ?)", states.items())
+        self._db.run(f"INSERT OR IGNORE INTO experiment_turns SELECT * FROM {EACH}", each(turns))
+        self._count_change(states)
+
+    def release(self, ids: Iterable[str]) -> None:
+        """Make these States the user's own, unless it is an experiment that asks for them."""
+        if _RUNNING.get() is None and (marked := list(self.marks(ids))):
+            self._db.run(f"DELETE FROM experiment_states WHERE state IN {EACH}", each(marked))
+            self._count_change(marked)
+
+    def marks(self, ids: Iterable[str]) -> dict[str, str]:
+        """Return the design's hash for each of these States that an experiment made."""
+        sql = f"SELECT state, design FROM experiment_states WHERE state IN {EACH}"
+        return dict(self._db.all(sql, each(ids)))
+
+    def made_by(self, design_hash: str) -> list[str]:
+        """Return the ids of the States that an experiment made, even if they were removed."""
+        return self._db.column("SELECT state FROM experiment_states WHERE design = ?", design_hash)
+
+    def marked_turns(self, turns: Iterable[int]) -> list[int]:
+        """Keep the turns that an experiment made."""
+        return self._db.column(
+            f"SELECT turn FROM experiment_turns WHERE turn IN {EACH}", each(turns)
+        )
+
+    def _count_change(self, ids: Iterable[str]) -> None:
+        """Tell the search caches of these States' spaces."""
+        self._db.run(
+            "UPDATE spaces SET renames = renames + 1 "
+            f"WHERE key IN (SELECT space FROM main.states WHERE id IN {EACH})",
+            each(ids),
+        )

@@ -50,13 +50,12 @@ class StateLabels:
         )
         return {state_id: text for state_id, text in rows if text is not None}
 
-    def column(self, key: str, space: int | None = None, after: int = 0) -> dict[int, Value]:
-        """Return one key's values by seq, for the States past the seq `after` that have it."""
-        in_space = "(SELECT space FROM main.states WHERE seq = details.seq) = ?3"
+    def column(self, key: str, space: int, after: int) -> dict[int, Value]:
+        """Return one key's values by seq, for a space's States past `after` that have it."""
         rows = self._db.all(
-            "SELECT seq, metadata FROM details WHERE seq > ?1 AND instr(metadata, ?2) "
-            f"AND (?3 IS NULL OR {in_space})",
-            *(after, f"{to_json(key).decode()}:", space),
+            "SELECT s.seq, metadata FROM main.states s INDEXED BY states_by_space CROSS JOIN "
+            "details d ON d.seq = s.seq WHERE space = ? AND s.seq > ? AND instr(metadata, ?)",
+            *(space, after, f"{to_json(key).decode()}:"),
         )
         # SQLite may read a float one bit off, so Python parses.
         values = ((seq, from_json(stored).get(key)) for seq, stored in rows)

@@ -11,7 +11,8 @@ from manifold.errors import Conflict, Incompatible, NotFound
 from manifold.schemas import hashing, names
 from manifold.schemas.literals import MEMORY_TIER
 from manifold.schemas.states import LayerCount, Model, Space
-from manifold.storage.catalog.database import Database
+from manifold.storage.catalog.database import EACH, Database, each
+from manifold.storage.catalog.experiments import MARKED
 
 
 class ModelRow(NamedTuple):
@@ -192,6 +193,16 @@ class Models:
         )
         return SpaceRow(*rows[0]) if rows else None
 
+    def space_rows(self, keys: Collection[int] | None) -> list[SpaceRow]:
+        """Return the spaces with these keys, or for None all of them."""
+        sql = f"SELECT {', '.join(SpaceRow._fields)} FROM spaces"
+        rows = (
+            self._db.all(sql)
+            if keys is None
+            else self._db.all(f"{sql} WHERE key IN {EACH}", each(keys))
+        )
+        return [SpaceRow(*row) for row in rows]
+
     def space_keys(self, model: ModelRow) -> list[int]:
         return self._db.column("SELECT key FROM spaces WHERE model = ?", model.key)
 
@@ -208,19 +219,31 @@ class Models:
         return [Space(*row) for row in rows]
 
     def default_spaces(self, spaces: Collection[Space]) -> list[Space]:
-        """Drop the spaces that hold only memory traces, unless that is all of them.
+        """Drop the spaces that hold only memory traces and experiments' States, unless all do.
 
         A caller who leaves the layer out means the States that were asked for.
         """
         sql = (
             "SELECT 1 FROM models m CROSS JOIN spaces p ON p.model = m.key "
             "CROSS JOIN main.states s ON s.space = p.key "
-            "WHERE m.name = ? AND p.layer = ? AND p.site = ? AND s.tier IS NOT ? LIMIT 1"
+            "WHERE m.name = ? AND p.layer = ? AND p.site = ? AND s.tier IS NOT ? "
+            f"AND s.id NOT IN {MARKED} LIMIT 1"
         )
         kept = [
-            each for each in spaces if len(spaces) > 1 and self._db.value(sql, *each, MEMORY_TIER)
+            space
+            for space in spaces
+            if len(spaces) > 1 and self._db.value(sql, *space, MEMORY_TIER)
         ]
         return kept or list(spaces)
+
+    def default_models(self) -> list[str]:
+        """Return the models that have States, without those that only experiments ran."""
+        names = sorted({space.model for space in self.occupied_spaces()})
+        sql = (
+            "SELECT 1 FROM models m CROSS JOIN spaces p ON p.model = m.key CROSS JOIN "
+            f"main.states s ON s.space = p.key WHERE m.name = ? AND s.id NOT IN {MARKED} LIMIT 1"
+        )
+        return [name for name in names if len(names) > 1 and self._db.value(sql, name)] or names
 
     def ensure_space(self, model: ModelRow, layer: int, site: str) -> int:
         """Return a space's key, creating the space if it is new."""

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from manifold.schemas.literals import MEMORY_TIER
 from manifold.schemas.search import SearchFilters
 from manifold.schemas.tensors import Array
 from manifold.storage.catalog.database import EACH, Database, each
+from manifold.storage.catalog.experiments import MARKED
 
 
 class PoolMember(NamedTuple):
@@ -26,7 +28,7 @@ class PoolFilter(NamedTuple):
 
     space: int
     among: SearchFilters = SearchFilters()
-    """The caller's filters. Their `named_only` is already worked into `only`."""
+    """The caller's filters. All but their `conditions` are already worked into `only` and `but`."""
     only: Array | None = None
     """If given, the seqs of the only States in the pool."""
     but: Sequence[int] = ()
@@ -34,7 +36,7 @@ class PoolFilter(NamedTuple):
 
     @property
     def is_unfiltered(self) -> bool:
-        return self.only is None and self.among == SearchFilters()
+        return self.only is None and not self.among.conditions
 
 
 class SearchPool:
@@ -72,6 +74,17 @@ class SearchPool:
         where, values = _where(scope)
         return int(self._db.value(f"SELECT count(*) FROM states WHERE {where}", *values))
 
+    def count_flagged(self, scope: PoolFilter) -> int:
+        """Count the States that would be in a pool, if their vectors could be searched."""
+        where, values = _where(scope, "flag IS NOT NULL")
+        return int(self._db.value(f"SELECT count(*) FROM states WHERE {where}", *values))
+
+    def sample(self, scope: PoolFilter, limit: int) -> list[int]:
+        """Return the seqs of a pool's lowest ids, which are a fair sample."""
+        where, values = _where(scope)
+        sql = f"SELECT seq FROM main.states WHERE {where} ORDER BY id LIMIT ?"
+        return self._db.column(sql, *values, limit)
+
     def among(self, scope: PoolFilter, seqs: Sequence[int]) -> list[PoolMember]:
         """Return those of these States that pass the filter, in order of arrival."""
         where, values = _where(scope)
@@ -79,14 +92,28 @@ class SearchPool:
         rows = self._db.all(f"{sql} AND {where} ORDER BY seq", each(seqs), *values)
         return [PoolMember(*row) for row in rows]
 
+    def ends_by_policy(self, scope: PoolFilter) -> list[tuple[str, int, int]]:
+        """Return each policy of a pool, memory traces aside, with its first and its last seq."""
+        where, values = _where(scope)
+        sql = f"SELECT policy, min(seq), max(seq) FROM main.states WHERE {where} AND tier IS NOT ?"
+        return self._db.all(f"{sql} GROUP BY policy", *values, MEMORY_TIER)
+
     def seqs(self, space: int) -> Array:
         # One string crosses into Python many times faster than a row for each State.
         sql = "SELECT group_concat(seq) FROM main.states WHERE space = ? AND flag IS NULL"
         return np.fromstring(self._db.value(sql, space) or "", np.int64, sep=",")
 
     def with_lowest_ids(self, space: int, limit: int) -> list[int]:
-        sql = "SELECT seq FROM main.states WHERE space = ? AND flag IS NULL ORDER BY id LIMIT ?"
-        return self._db.column(sql, space, limit)
+        """Return a fair sample of the States that no experiment made."""
+        sql = f"SELECT seq FROM main.states WHERE space = ? AND flag IS NULL AND id NOT IN {MARKED}"
+        return self._db.column(f"{sql} ORDER BY id LIMIT ?", space, limit)
+
+    def of_experiments(self, space: int) -> list[int]:
+        return self._db.column(
+            "SELECT seq FROM main.experiment_states CROSS JOIN main.states ON id = state "
+            "WHERE space = ?",
+            space,
+        )
 
     def named(self, space: int) -> list[int]:
         return self._db.column(
@@ -136,7 +163,7 @@ class SearchPool:
         )
 
 
-def _where(scope: PoolFilter) -> tuple[str, list[object]]:
+def _where(scope: PoolFilter, flag: str = "flag IS NULL") -> tuple[str, list[object]]:
     """Return the SQL condition for a pool, and its parameters."""
     tests: list[tuple[str, object]] = [
         ("space = ?", scope.space),
@@ -145,4 +172,4 @@ def _where(scope: PoolFilter) -> tuple[str, list[object]]:
     ]
     if scope.only is not None:
         tests.append((f"seq IN {EACH}", each(scope.only.tolist())))
-    return " AND ".join(["flag IS NULL", *(sql for sql, _ in tests)]), [v for _, v in tests]
+    return " AND ".join([flag, *(sql for sql, _ in tests)]), [v for _, v in tests]

@@ -19,6 +19,7 @@ from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Loader, Payload, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
 from manifold.storage.catalog.database import EACH, Database, Row, each
+from manifold.storage.catalog.experiments import MARKED
 from manifold.storage.catalog.inspection import damaged_error
 from manifold.storage.catalog.labels import TEXT_OF_VALUE
 
@@ -65,6 +66,9 @@ _PATTERN_SQL = {
     "source": "s.source GLOB ?",
     "conversation": "s.id IN (SELECT state FROM turns t CROSS JOIN bindings b ON b.turn = t.key "
     "WHERE t.conversation GLOB ?)",
+    "experiment": "s.id IN (SELECT state FROM experiment_states WHERE ? = '*' OR design IN "
+    "(SELECT design_hash FROM experiments WHERE (length(?) >= 8 AND hash GLOB ? || '*') "
+    "OR fold(json_extract(plan, '$.design.title')) GLOB fold(?)))",
     "metadata": "EXISTS (SELECT 1 FROM details d, json_each(d.metadata) j "
     f"WHERE d.seq = s.seq AND j.key = ? AND ({TEXT_OF_VALUE} GLOB ? "
     f"OR (j.type != 'text' AND {TEXT_OF_VALUE} = json_extract(?, '$'))))",
@@ -88,6 +92,12 @@ class Pattern(NamedTuple):
     policy: str | None = None
     metadata: tuple[str, ...] = ()
     """Each as `key=value`."""
+
+    @property
+    def asks_for_experiments(self) -> bool:
+        """Whether it also matches what experiments made, as it names that and sweeps no pool."""
+        is_exact = self.field in ("session", "conversation") and "*" not in self.text
+        return is_exact or self.field == "experiment"
 
 
 class Entry(NamedTuple):
@@ -196,15 +206,26 @@ class States:
         )
 
     def page(
-        self, spaces: list[int] | None, named_only: bool, after: int, limit: int
+        self,
+        spaces: list[int] | None,
+        named_only: bool,
+        among: Array | None,
+        after: int,
+        limit: int,
     ) -> tuple[list[State], int | None, int]:
-        """Return States in order of arrival, the cursor for the next page, and the total."""
+        """Return States in order of arrival, the cursor for the next page, and the total.
+
+        `among`, here and below, has the seqs of the only States to return, or is None for all.
+        """
         where = "name_key IS NOT NULL" if named_only else "1"
         parameters = []
         if spaces is not None:
             # The plus keeps SQLite from sorting a whole model for each page.
             where += f" AND +space IN {EACH}"
             parameters.append(each(spaces))
+        if among is not None:
+            where += f" AND seq IN {EACH}"
+            parameters.append(each(among.tolist()))
         source = "main.states INDEXED BY states_by_name" if named_only else "main.states"
         seqs = self._db.column(
             f"SELECT seq FROM {source} WHERE {where} AND seq > ? ORDER BY seq LIMIT ?",
@@ -212,7 +233,7 @@ class States:
             after,
             limit + 1,
         )
-        if named_only:
+        if named_only or among is not None:
             total = self._db.value(f"SELECT count(*) FROM {source} WHERE {where}", *parameters)
         else:
             sizes: dict[int, int] = dict(self._db.all("SELECT key, size FROM spaces"))
@@ -220,7 +241,9 @@ class States:
         states = self._select(f"s.seq IN {EACH} ORDER BY s.seq", each(seqs[:limit]))
         return states, seqs[limit - 1] if len(seqs) > limit else None, total
 
-    def matching(self, pattern: Pattern, limit: int, *, derived: bool = True) -> list[State]:
+    def matching(
+        self, pattern: Pattern, limit: int, among: Array | None = None, *, derived: bool = True
+    ) -> list[State]:
         """Return up to `limit` States that match a pattern, in order of arrival.
 
         A memory trace matches only a pattern with a name, a layer, a policy or metadata.
@@ -233,16 +256,21 @@ class States:
         if field == "metadata":
             metadata = (text, *metadata)
         else:
-            where.append(
-                _SOURCE_PATH_SQL if field == "source" and "/" in text else _PATTERN_SQL[field]
-            )
-            values.append(_escape_glob(names.name_key(text) if field == "name" else text))
+            sql = _SOURCE_PATH_SQL if field == "source" and "/" in text else _PATTERN_SQL[field]
+            where.append(sql)
+            glob = _escape_glob(names.name_key(text) if field == "name" else text)
+            values += [glob] * sql.count("?")
         for key, _, value in (pair.partition("=") for pair in metadata):
             where.append(_PATTERN_SQL["metadata"])
             typed = parse_value(value)  # So that 0.50 finds 0.5, and True finds true.
             exact = json.dumps(as_text(typed) if isinstance(typed, bool) else typed)
             values += [key, _escape_glob(value), exact]
-        if field != "name" and pattern.layer is None and not (pattern.policy or metadata):
+        if not pattern.asks_for_experiments:
+            where.append(f"s.id NOT IN {MARKED}")
+        if among is not None:
+            where.append(f"s.seq IN {EACH}")
+            values.append(each(among.tolist()))
+        elif field != "name" and pattern.layer is None and not (pattern.policy or metadata):
             where.append("s.tier IS NOT ?")
             values.append(MEMORY_TIER)
         if not derived:
@@ -274,8 +302,30 @@ class States:
             each(hashes),
         )
 
-    def traces_in(self, space: int) -> list[str]:
-        return self._db.column("SELECT id FROM states WHERE space = ? AND policy = 'all'", space)
+    def pool_of(
+        self,
+        space: int,
+        among: Array | None = None,
+        *,
+        traces_only: bool = False,
+        experiments: bool = False,
+    ) -> list[str]:
+        """Return the ids of a space's States, without those that experiments made unless asked."""
+        sql = (
+            "SELECT id FROM states WHERE space = ? AND (NOT ? OR policy = 'all') "
+            f"AND (? OR id NOT IN {MARKED}) AND (? OR seq IN {EACH})"
+        )
+        listed = each([] if among is None else among.tolist())
+        return self._db.column(sql, space, traces_only, experiments, among is None, listed)
+
+    def perhaps_visible(self, seqs: Sequence[int], viewer: Viewer) -> list[int]:
+        """Drop those of these States that a caller plainly may not use. `scopes` has the rule."""
+        return self._db.column(
+            f"SELECT seq FROM main.states n WHERE seq IN {EACH} AND {_IN_NO_OTHER_SCOPE} AND "
+            "(? IS NULL OR coalesce(name, request_id) NOT NULL OR ancestry != 'unknown' "
+            "OR id IN (SELECT subject FROM main.scope_marks))",
+            *(each(seqs), viewer.scope, viewer.scope),
+        )
 
     def all(self) -> list[State]:
         return self._select("1 ORDER BY s.seq")

@@ -220,6 +220,14 @@ class Turns:
         sql = f"SELECT t.key FROM bindings b CROSS JOIN turns t ON {IS_BOUND}"
         return self._db.column(f"{sql} WHERE b.state IN {EACH}", each(states))
 
+    def bound_to_seqs(self, seqs: Iterable[int]) -> list[int]:
+        """Like `bound_to`, but by seq. The rows go unchecked, as they only pick turns to read."""
+        return self._db.column(
+            "SELECT t.key FROM main.states s CROSS JOIN main.bindings b ON b.state = s.id "
+            f"CROSS JOIN main.turns t ON {IS_BOUND} WHERE s.seq IN {EACH}",
+            each(seqs),
+        )
+
     def put(self, conversation: str, position: int, turn: TurnDraft) -> int:
         """Store a turn, or fill in what the stored one lacks. Returns its key."""
         fillable = ("id", "time", "parent", "tokenizer", "token_root", "token_count")

@@ -3,6 +3,7 @@
 from manifold.storage.migrations.format_002 import (
     checksums,
     erasures,
+    experiments,
     labels,
     partial_pulls,
     prompts,
@@ -24,4 +25,5 @@ def migrate(migration: Migration) -> None:
     scopes.migrate(migration)
     recalls.migrate(migration)
     labels.migrate(migration)
+    experiments.migrate(migration)
     checksums.migrate(migration)
