@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from manifold.engines.vllm.engine import VllmEngine
     from manifold.lab import adapters, experiments, geometry, maps
     from manifold.propositions.extractor import extract_propositions
+    from manifold.schemas.checkpoints import Checkpoint
     from manifold.schemas.exports import Exported
     from manifold.schemas.ingest import IngestReport
     from manifold.schemas.lineage import Edge, Walk
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkpoint",
     "Comparison",
     "Conflict",
     "Conversation",
@@ -107,6 +109,7 @@ _HOMES = {
     "engines.torch": ("TorchEngine",),
     "engines.vllm.engine": ("VllmEngine",),
     "propositions.extractor": ("extract_propositions",),
+    "schemas.checkpoints": ("Checkpoint",),
     "schemas.exports": ("Exported",),
     "schemas.ingest": ("IngestReport",),
     "schemas.lineage": ("Edge", "Walk"),

@@ -24,11 +24,13 @@ from typing import (
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
+from manifold.codecs.segments import Content
 from manifold.export import reader as export
 from manifold.ingest import pipeline
 from manifold.ingest.find import FileFinder, Progress
 from manifold.ingest.sources import Paths, SourceFile
 from manifold.runs import recording
+from manifold.schemas.checkpoints import StoredFile
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.exports import Place
 from manifold.schemas.filters import FILTERS
@@ -37,7 +39,7 @@ from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 from manifold.schemas.where import Where, WithExperiments
 from manifold.search.searcher import Searcher
-from manifold.storage import Storage
+from manifold.storage import Storage, checkpoints
 from manifold.storage.catalog.database import SYMPTOMS
 
 if TYPE_CHECKING:
@@ -185,6 +187,12 @@ class Backend(Protocol):
     def read_deposit(self, state: State) -> bytes:
         """Return a State as a sigcap file."""
 
+    def read_segment(self, file: StoredFile) -> Content:
+        """Return a segment of a checkpoint. Raises Damaged unless it matches its hash."""
+
+    def upload_segment(self, content: Content) -> list[StoredFile]:
+        """Put a new segment in the store, and return the parts that a draft is to name."""
+
     def close(self) -> None:
         """Release files, memory and connections. A later call opens what it needs again."""
 
@@ -250,6 +258,12 @@ class LocalBackend:
 
     def read_deposit(self, state: State) -> bytes:
         return export.read_deposit(self.storage, state)
+
+    def read_segment(self, file: StoredFile) -> Content:
+        return checkpoints.read(self.storage, file.hash)
+
+    def upload_segment(self, content: Content) -> list[StoredFile]:
+        return [checkpoints.write(self.storage, content)]
 
     def close(self) -> None:
         self.searcher.close()

@@ -76,6 +76,8 @@ ARCHIVE_HEADER_BYTES = 2**14
 
 BODY_BYTES = 256 * 2**20
 """Bytes of an upload."""
+PART_BYTES = 32 * 2**20
+"""Bytes of a checkpoint in one upload, or in one object of a backup."""
 JSON_BODY_BYTES = 16 * 2**20
 """Bytes of any other request body."""
 BODIES_BYTES = 2 * BODY_BYTES

@@ -28,12 +28,20 @@ from manifold.ingest import annotations, manual_edits, pipeline, uploads
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import links
-from manifold.runs import history, prompts, receipts, recording
+from manifold.runs import checkpoint_records, history, prompts, receipts, recording
 from manifold.schemas import responses, tensors
 from manifold.schemas.backup import Status
 from manifold.schemas.base import FailFastList, Label
+from manifold.schemas.checkpoints import (
+    Chain,
+    Checkpoint,
+    CheckpointDraft,
+    CheckpointList,
+    ResumeReceipt,
+    StoredFile,
+)
 from manifold.schemas.erasure import Erasure
-from manifold.schemas.exchanges import MemoryQuery, Recorded, Recording
+from manifold.schemas.exchanges import CheckpointQuery, MemoryQuery, Recorded, Recording
 from manifold.schemas.exports import Places
 from manifold.schemas.health import Verification
 from manifold.schemas.ingest import IngestOptions, IngestReport
@@ -63,7 +71,7 @@ from manifold.schemas.turns import (
 )
 from manifold.schemas.where import Where, WithExperiments, parse
 from manifold.search import positions
-from manifold.storage import browse, refs
+from manifold.storage import browse, checkpoints, refs
 from manifold.storage import conversations as stored_conversations
 
 OPERATIONS: list[Operation[..., Any]] = []
@@ -461,6 +469,12 @@ def get_history(local: LocalBackend, ref: str, scope: SeenFrom = None) -> Histor
     return history.read(local.storage, ref, Viewer.parse(scope))
 
 
+@operation("GET", "/v1/history/by-key", "recall")
+def history_by_key(local: LocalBackend, key: Annotated[int, Field(ge=1, lt=2**63)]) -> History:
+    """Get the messages that end with a turn, by the key that its recording gave."""
+    return history.of_key(local.storage, key)
+
+
 @operation("POST", "/v1/turns", "recall", json=True)
 def remember(local: LocalBackend, text: str, scope: str | None = None) -> Turn:
     """Store a user's statement as a turn, in a conversation of its own."""
@@ -546,6 +560,48 @@ def report_mount(local: LocalBackend, report: MountReport) -> Receipt:
 def record_exchanges(local: LocalBackend, what: Recording) -> Recorded:
     """Record requests and replies as turns, with their mounts, which are marked as reported."""
     return recording.record(local.storage, what, reported=True)
+
+
+# Checkpoints. The engine that makes or reads one runs on the caller's side.
+
+
+@operation("GET", "/v1/checkpoints", "checkpoints")
+def list_checkpoints(
+    local: LocalBackend, ref: str | None = None, name: str | None = None, scope: SeenFrom = None
+) -> CheckpointList:
+    """List checkpoints with their sizes, oldest first."""
+    found = checkpoint_records.select(local.storage, ref, name, Viewer.parse(scope))
+    return CheckpointList(checkpoints=found)
+
+
+@operation("DELETE", "/v1/checkpoints", "checkpoints")
+def remove_checkpoint(local: LocalBackend, ref: str, scope: SeenFrom = None) -> Checkpoint:
+    """Remove a checkpoint. Those that extend it stay usable."""
+    return checkpoint_records.remove(local.storage, ref, Viewer.parse(scope))
+
+
+@operation("POST", "/v1/checkpoints/find", "checkpoints", json=True, read_only=True)
+def find_checkpoint(local: LocalBackend, query: CheckpointQuery) -> Chain:
+    """Find the checkpoint to start from, with the hashes of the files that it needs."""
+    return checkpoint_records.find(local.storage, query)
+
+
+@operation("POST", "/v1/checkpoints/parts", "checkpoints")
+def upload_checkpoint_part(local: LocalBackend, file: File) -> StoredFile:
+    """Upload a part of a new checkpoint's segment. It is kept for an hour."""
+    return checkpoints.write(local.storage, file)
+
+
+@operation("POST", "/v1/checkpoints", "checkpoints", json=True)
+def store_checkpoint(local: LocalBackend, draft: CheckpointDraft) -> Checkpoint:
+    """Store a checkpoint, whose parts have been uploaded."""
+    return checkpoint_records.store(local.storage, draft)
+
+
+@operation("GET", "/v1/resumed", "checkpoints")
+def resumed(local: LocalBackend, ref: str, scope: SeenFrom = None) -> ResumeReceipt:
+    """Get how a reply was given its history, and how many tokens the engine read."""
+    return checkpoint_records.receipt(local.storage, ref, Viewer.parse(scope))
 
 
 # Lineage
@@ -752,7 +808,10 @@ def state_run(local: LocalBackend, state: str) -> responses.StateRun:
     with storage.read():
         found = refs.resolve(storage, state)
         mounts = storage.receipts.for_request(found.request_id)
-        return responses.StateRun(reply=recording.reply_of(storage, found), receipts=mounts)
+        turn = storage.turns.reply_of(found.id)
+        how = storage.checkpoints.receipt(turn.key) if turn else None
+        reply = recording.reply_of(storage, found)
+        return responses.StateRun(reply=reply, receipts=mounts, resumed=how)
 
 
 @operation("GET", "/v1/states/{ref}/norms", "views")

@@ -19,10 +19,12 @@ from manifold.ingest import sources
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import Paths
 from manifold.runs import prompt_search, runner
+from manifold.runs.checkpointing import CheckpointCalls
 from manifold.runs.runner import Layers, Table
 from manifold.schemas import recipes, tensors
 from manifold.schemas.backup import Status, Transfer, require_folder
 from manifold.schemas.base import validated
+from manifold.schemas.checkpoints import Checkpoint, ResumeReceipt, checkpoint_ref
 from manifold.schemas.erasure import Erasure
 from manifold.schemas.exports import Exported
 from manifold.schemas.filters import parse_filters
@@ -414,7 +416,7 @@ class BaseStore:
         """Remove a State, and take its tensor and its turns' text off the disk for good.
 
         Whatever else spells out those turns goes too: the prompt tokens of later exchanges, and
-        the traces that read them. Backups keep their copy.
+        the traces and checkpoints that read them. Backups keep their copy.
 
         Args:
             ref: The State. It may have been removed already.
@@ -982,11 +984,12 @@ class BaseStore:
         names = [conversations] if isinstance(conversations, str) else list(conversations)
         return self.backend.call(operations.set_scope, names, scope, replace).conversations
 
-    def history(self, ref: Ref, *, scope: str | None = None) -> list[dict[str, Any]]:
+    def history(self, ref: Ref | Checkpoint, *, scope: str | None = None) -> list[dict[str, Any]]:
         """Get the chat messages that led to a State, and its reply, across branches.
 
         Args:
-            ref: A State, a reply's id, a transcript's id for a turn, or a turn such as `chat#4`.
+            ref: A State, a reply's id, a transcript's id for a turn, a turn such as `chat#4`, or a
+                checkpoint.
             scope: Find only this scope's, or with `""` only what has no scope.
 
         Returns:
@@ -997,7 +1000,7 @@ class BaseStore:
             NoAncestry: The State has no conversation, an edge on the way was cut, or something
                 earlier is missing or erased.
         """
-        return self.backend.call(operations.get_history, ref_text(ref), scope).messages
+        return self.backend.call(operations.get_history, checkpoint_ref(ref), scope).messages
 
     def turns(self, conversation: str, *, scope: str | None = None) -> list[Turn]:
         """List a conversation's turns, in order.
@@ -1022,7 +1025,7 @@ class BaseStore:
         """Drop a conversation's turns and turn edges, so that a corrected transcript can be read.
 
         Args:
-            conversation: The conversation's name. Its States stay.
+            conversation: The conversation's name. Its States stay, and checkpoints that read it go.
             scope: Whose it is, with `""` for no scope. Then its client's name for it will do.
 
         Returns:
@@ -1105,12 +1108,13 @@ class BaseStore:
         self,
         engine: Engine,
         prompt: Prompt,
-        mount: Mounts = (),
+        mount: Mounts | None = (),
         *,
         conversation: str | None = None,
         recall: bool = False,
         deliver: DeliveryMode | None = None,
-        resume: Ref | None = None,
+        resume: Ref | Checkpoint | None = None,
+        checkpoint: bool = False,
         scope: str | None = None,
         parent: Ref | None = None,
         name: str | None = None,
@@ -1133,14 +1137,16 @@ class BaseStore:
             prompt: Raw text, or a list of chat messages. A last one of the assistant's is the start
                 of the reply, unless it has `"prefix": False`.
             mount: A ref, a `Mount`, an offer or a plan from `recall`, a fitted adapter, or a list
-                of them, which stack in order.
+                of them, which stack in order. With None, nothing is mounted.
             conversation: A conversation to go on with. Text is then the user's next turn in it.
             recall: Give the model what was said earlier in `scope` that answers the user's last
                 message. Text is then a user's message.
             deliver: Give that as a `state` or as `text`. The default is a State only on the models
                 where that is known to work. If `state` is not possible, a warning says why.
             resume: Go on from this State, reply or turn, as a new branch. The prompt follows its
-                `history`, and `conversation` only names the branch.
+                `history`, and `conversation` only names the branch. The nearest exact checkpoint is
+                used, if there is one. A compact one is used only if this is its name or id.
+            checkpoint: Also save a checkpoint of the reply. After a compact one, it is compact too.
             scope: Whose conversation it is. Refs and names are looked up in that scope, and
                 without one among what has none.
             parent: A State to record as the new States' parent. It does not change the prompt.
@@ -1164,6 +1170,8 @@ class BaseStore:
 
         Raises:
             NoAncestry: The history of `resume` has a gap.
+            Damaged: The compact checkpoint is damaged.
+            Incompatible: The engine cannot use the compact checkpoint, or cannot save one.
             Unverified: The engine's count does not prove every mount. The run is recorded first.
         """
         options = validated(
@@ -1181,21 +1189,24 @@ class BaseStore:
             logits=logits,
             recall=recall,
             deliver=deliver,
+            checkpoint=checkpoint,
         )
         place = validated(
             runner.Place,
             scope=scope,
             conversation=conversation,
-            resume=None if resume is None else ref_text(resume),
+            resume=None if resume is None else checkpoint_ref(resume),
             parent=None if parent is None else ref_text(parent),
             name=name,
         )
-        readers = runner.Readers(
+        calls = runner.StoreCalls(
             lambda label, seen: self.backend.call(operations.chat_history, label, seen),
             lambda ref, seen: self.backend.call(operations.get_history, ref, seen),
             lambda query: self.backend.call(operations.find_passages, query),
+            checkpoint_calls(self.backend),
         )
-        return runner.generate(self, engine, prompt, mount, place, options, readers)
+        mounts = () if mount is None else mount
+        return runner.generate(self, engine, prompt, mounts, place, options, calls)
 
     def recalled(self, ref: Ref, *, scope: str | None = None) -> Recalled:
         """Get the passages that were recalled for a reply, and how they were delivered.
@@ -1279,6 +1290,96 @@ class BaseStore:
             adapter=adapter,
         )
         return self.backend.call(operations.report_mount, report)
+
+    # Checkpoints
+
+    def checkpoint(self, engine: Engine, ref: Ref, *, scope: str | None = None) -> Checkpoint:
+        """Save what a model needs to go on from a reply, so that `resume` need not read it again.
+
+        It holds only what the nearest earlier checkpoint lacks.
+
+        Args:
+            engine: A `TorchEngine`.
+            ref: A State, a reply's id, or a turn such as `chat#4`.
+            scope: Find only this scope's, or with `""` only what has no scope.
+
+        Returns:
+            The new checkpoint, or the one that the turn already has.
+
+        Raises:
+            NoAncestry: The history has a gap.
+            Incompatible: The engine, or the model's kind of cache, has no checkpoints.
+        """
+        history = self.backend.call(operations.get_history, checkpoint_ref(ref), scope)
+        return runner.checkpoint(self, engine, history, checkpoint_calls(self.backend))
+
+    def compact(
+        self,
+        engine: Engine,
+        ref: Ref | Checkpoint,
+        ratio: float = 8,
+        name: str | None = None,
+        *,
+        scope: str | None = None,
+    ) -> Checkpoint:
+        """Save a smaller checkpoint. It is lossy, so `resume` uses it only by its name or id.
+
+        Args:
+            engine: A `TorchEngine`.
+            ref: A State, a reply's id or a turn, or a compact checkpoint to shrink again.
+            ratio: How many times smaller than the whole cache it is to be.
+            name: What to resume it by. No State or checkpoint of its scope may have that name.
+            scope: Find only this scope's, or with `""` only what has no scope.
+
+        Returns:
+            The checkpoint, with its `source` and its `method`.
+
+        Raises:
+            Conflict: The name is taken.
+            Damaged: `ref` is a compact checkpoint that is damaged.
+            Incompatible: The engine, or the model's kind of cache, has no checkpoints.
+        """
+        ratio = validated(runner.Shrinking, ratio=ratio).ratio
+        history = self.backend.call(operations.get_history, checkpoint_ref(ref), scope)
+        return runner.checkpoint(self, engine, history, checkpoint_calls(self.backend), ratio, name)
+
+    def checkpoints(
+        self, ref: Ref | None = None, *, name: str | None = None, scope: str | None = None
+    ) -> list[Checkpoint]:
+        """List checkpoints with their sizes, oldest first.
+
+        Args:
+            ref: Only those of this State, reply or turn, or the one with this name or id.
+            name: Only those of this name, of which each scope may have one.
+            scope: Only this scope's, or with `""` only those that have none.
+        """
+        text = None if ref is None else checkpoint_ref(ref)
+        return self.backend.call(operations.list_checkpoints, text, name, scope).checkpoints
+
+    def remove_checkpoint(self, ref: Ref | Checkpoint, *, scope: str | None = None) -> Checkpoint:
+        """Remove a checkpoint, and return it as it was. Those that extend it stay usable.
+
+        Args:
+            ref: The checkpoint, its name or id, or a State, reply or turn that has just one.
+            scope: Find only this scope's, or with `""` only what has no scope.
+
+        Raises:
+            NotFound: No checkpoint fits.
+            Conflict: Several do.
+        """
+        return self.backend.call(operations.remove_checkpoint, checkpoint_ref(ref), scope)
+
+    def resumed(self, ref: Ref, *, scope: str | None = None) -> ResumeReceipt:
+        """Get how a reply was given its history, and how many tokens the engine read.
+
+        Args:
+            ref: A State of the reply, the reply's id, or its turn, such as `chat#4`.
+            scope: Find only this scope's, or with `""` only what has no scope.
+
+        Raises:
+            NotFound: Nothing fits the ref, or that reply was not resumed.
+        """
+        return self.backend.call(operations.resumed, ref_text(ref), scope)
 
     # Handing States on
 
@@ -1728,6 +1829,17 @@ def _search_options(
     query = SearchQuery.of(k, metric, named_only, {})
     options = {"k": query.k, "metric": query.metric, "named_only": bool(named_only)}
     return options | {"where": where, "experiments": bool(experiments)} | parse_filters(filters)
+
+
+def checkpoint_calls(backend: Backend) -> CheckpointCalls:
+    """Return the calls by which a run loads and saves checkpoints."""
+    return CheckpointCalls(
+        lambda key: backend.call(operations.history_by_key, key),
+        lambda query: backend.call(operations.find_checkpoint, query),
+        backend.read_segment,
+        backend.upload_segment,
+        lambda draft: backend.call(operations.store_checkpoint, draft),
+    )
 
 
 def local_storage(store: BaseStore) -> Storage:

@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from manifold import limits, operations, validation
 from manifold.backend import Operation, P, R, Upload
 from manifold.codecs import safetensors, sigcap
+from manifold.codecs.segments import Content
 from manifold.errors import Damaged, InvalidInput, TooLarge, Unavailable, error_class
 from manifold.ingest import uploads
 from manifold.ingest.find import FileFinder, Progress
@@ -21,6 +22,7 @@ from manifold.ingest.sources import Paths, SourceFile
 from manifold.runs import recording
 from manifold.schemas import hashing, metadata, tensors
 from manifold.schemas.base import validated
+from manifold.schemas.checkpoints import StoredFile
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.exports import Place
 from manifold.schemas.ingest import IngestOptions, IngestReport
@@ -28,6 +30,7 @@ from manifold.schemas.metadata import Labels
 from manifold.schemas.responses import ErrorResponse
 from manifold.schemas.states import Loader, Payload, State, ref_list
 from manifold.schemas.tensors import Array
+from manifold.storage.checkpoint_files import in_parts
 from manifold.store import BaseStore
 
 _DEFAULT_URL = "http://127.0.0.1:8750"
@@ -147,6 +150,15 @@ class RemoteBackend:
 
     def read_deposit(self, state: State) -> bytes:
         return self._download(state)[0]
+
+    def read_segment(self, file: StoredFile) -> Content:
+        content = self._send("GET", f"/v1/checkpoints/files/{file.hash}")
+        if hashing.content_hash(content) != file.hash:
+            raise Damaged(f"The checkpoint file {file.hash} was altered on the way.")
+        return content
+
+    def upload_segment(self, content: Content) -> list[StoredFile]:
+        return [self.call(operations.upload_checkpoint_part, part) for part in in_parts(content)]
 
     def close(self) -> None:
         if (pool := self._pools.pop(os.getpid(), None)) is not None:

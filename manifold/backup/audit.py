@@ -30,10 +30,12 @@ class Baseline:
     """Earlier tensors that must be sent again."""
     surviving_packs: list[TensorPack] | None = None
     """Set after a loss of tensors or of a manifest. The next manifest then lists these itself."""
+    lost_files: set[str] = field(default_factory=set)
+    """The hashes of the checkpoints' files that must be sent again."""
 
     @property
     def has_losses(self) -> bool:
-        return self.surviving_packs is not None or None in self.segments
+        return self.surviving_packs is not None or None in self.segments or bool(self.lost_files)
 
 
 def audit(storage: Storage, repository: Repository, parent: Manifest) -> Baseline:
@@ -46,19 +48,20 @@ def audit(storage: Storage, repository: Repository, parent: Manifest) -> Baselin
     catalog_packs = parallel_map(lambda s: catalog_chunks.packs_of(repository, s), parent.catalog)
     packs = repository.tensor_packs(parent, 0, storage.revisions.descends_from)
     needed = {pack.sha256: pack for pack in packs if storage.revisions.has_states(*_seqs(pack))}
-    names = set(needed).union(*catalog_packs)
+    names = set(needed).union(*catalog_packs, (pack.sha256 for pack in parent.checkpoints))
     sound = repository.sound_packs({name: listed[name] for name in names if name in listed})
 
     segments = [
         segment if its_packs <= sound else None
         for segment, its_packs in zip(parent.catalog, catalog_packs, strict=True)
     ]
+    files = {pack.hash for pack in parent.checkpoints if pack.sha256 not in sound}
     lost = [_seqs(pack) for name, pack in needed.items() if name not in sound]
     if repository.has_damaged_manifest:
         lost += _unlisted(storage, packs, parent.last_seq)
     elif not lost:
-        return Baseline(segments, parent.last_seq)
-    return Baseline(segments, parent.last_seq, lost, [p for p in packs if p.sha256 in sound])
+        return Baseline(segments, parent.last_seq, lost_files=files)
+    return Baseline(segments, parent.last_seq, lost, [p for p in packs if p.sha256 in sound], files)
 
 
 def _seqs(pack: TensorPack) -> SeqRange:

@@ -53,6 +53,15 @@ class TensorPack(Record):
     last_seq: Count
 
 
+class FilePack(Record):
+    """A pack whose first `length` bytes are a part of the checkpoint file with this `hash`."""
+
+    sha256: Digest
+    size: int = Field(gt=0, le=_MAX_OBJECT_BYTES)
+    hash: str
+    length: Count
+
+
 class Manifest(Record):
     """One snapshot: its place in the history, its catalog, and the tensors that it added."""
 
@@ -70,6 +79,8 @@ class Manifest(Record):
     after_seq: Count
     tensors: list[TensorPack]
     """Those past `after_seq`. Earlier snapshots list the rest."""
+    checkpoints: list[FilePack] = Field(default=[])
+    """All that its checkpoints need, with each file's parts in order."""
 
     @property
     def snapshot(self) -> Snapshot:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
-from manifold.backup import catalog_chunks
+from manifold.backup import catalog_chunks, checkpoint_packs
 from manifold.backup.manifest import Manifest
 from manifold.backup.push import Progress
 from manifold.backup.repository import Location, Repository, save_remote
@@ -35,7 +35,7 @@ def pull(
     One of an older format is migrated on the way. With `partial`, damage in the bucket costs only
     the States that it has hit. Raises Conflict if the store has changes that the snapshot lacks.
     """
-    lost: list[str] = []
+    lost: dict[str, list[str]] = {}
     with snapshot_export.transfer_lock(storage) as folder:
         repository = Repository.for_store(storage, url, endpoint_url, tolerant=partial)
         with suggest_cures(repository, number):
@@ -49,7 +49,7 @@ def pull(
     pending_scrubs.scrub(storage, marks)
     transfer_status.record_success(storage.root)
     result = repository.report(manifest, changed=changed, counting="read")
-    return result.model_copy(update={"damaged": repository.damaged_urls, "lost": lost})
+    return result.model_copy(update={"damaged": repository.damaged_urls, **lost})
 
 
 def fetch_catalog(storage: Storage, folder: Path) -> Path | None:
@@ -100,8 +100,8 @@ def _restore(
     manifest: Manifest,
     folder: Path,
     progress: Progress | None,
-) -> list[str]:
-    """Make the store that snapshot, and return the ids of the States that had to be left out."""
+) -> dict[str, list[str]]:
+    """Make the store that snapshot, and return the fields of `Transfer` that say what it lacks."""
     with closing(SnapshotCatalog(folder, _name(repository, manifest))) as catalog:
         snapshot = SnapshotImport(storage, catalog)
         if snapshot.is_first_pull:
@@ -117,12 +117,17 @@ def _restore(
         )
         downloader = TensorDownloader(repository, packs)
         _add_tensors(snapshot, downloader, progress)
-        if lost := list(downloader.lost):
-            if not repository.tolerant:
-                raise catalog.lacks_tensor(lost[0])
-            snapshot.leave_out(lost, repository.url, edge_sync.on_states_removed)
+        if (lost := list(downloader.lost)) and not repository.tolerant:
+            raise catalog.lacks_tensor(lost[0])
+        unusable = snapshot.add_checkpoints(
+            partial(checkpoint_packs.download, repository, manifest)
+        )
+        if unusable and not repository.tolerant:
+            raise catalog.damaged(f"a file of the checkpoint {unusable[0].id[:8]} is missing")
+        if lost or unusable:
+            snapshot.leave_out(lost, unusable, repository.url, edge_sync.on_states_removed)
         snapshot.commit(repository.remote_at(manifest))
-    return lost
+    return {"lost": lost, "lost_checkpoints": [row.id for row in unusable if not row.is_removed]}
 
 
 def _patch_catalog(repository: Repository, manifest: Manifest, catalog: SnapshotCatalog) -> None:

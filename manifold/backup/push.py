@@ -7,6 +7,7 @@ from pathlib import Path
 
 from manifold.backup import catalog_chunks, tensor_packs
 from manifold.backup.audit import Baseline, SeqRange, audit
+from manifold.backup.checkpoint_packs import CheckpointUploader
 from manifold.backup.manifest import Manifest, TensorPack
 from manifold.backup.repository import Location, Repository, manifest_key, save_remote
 from manifold.errors import Conflict, Damaged
@@ -103,6 +104,9 @@ def _upload(
     progress: Progress | None,
 ) -> Manifest:
     """Send all that the next snapshot needs, and return its manifest."""
+    earlier = [p for p in parent.checkpoints if p.hash not in baseline.lost_files] if parent else []
+    checkpoints = CheckpointUploader(storage, repository, earlier)
+    checkpoints.send_new()
     after = baseline.last_seq
     packer = _TensorPacker(storage, after)
     stored = [repository.put_pack(data) for data in packer.repack(baseline.lost)]
@@ -116,7 +120,12 @@ def _upload(
                 progress(packer.count, max(total, packer.count))
         if sent < _SHORT_ROUND_BYTES:
             break
-    export = snapshot_export.export(storage, folder, packer.pack_new)
+
+    def unsent_packs() -> Iterator[bytes]:
+        checkpoints.hold_rest()
+        return packer.pack_new()
+
+    export = snapshot_export.export(storage, folder, unsent_packs)
     stored += map(repository.put_pack, export.read_packs())
     packs = [p.model_copy(update=s._asdict()) for p, s in zip(packer.packs, stored, strict=True)]
     if baseline.surviving_packs is not None:
@@ -133,6 +142,7 @@ def _upload(
         catalog=catalog_chunks.upload(repository, segments, baseline.segments),
         after_seq=after,
         tensors=packs,
+        checkpoints=checkpoints.finish(),
     )
 
 
@@ -183,10 +193,10 @@ class _TensorPacker:
 
 def _diverged(storage: Storage, repository: Repository, number: int) -> Conflict:
     if (pulled := storage.revisions.partial_pull()) and pulled.url == repository.url:
+        lacking = counted(len(pulled.lost), "State") if pulled.lost else "checkpoints"
         return Conflict(
-            f"This store is a partial copy of {repository.url}, so a push would hide the "
-            f"{counted(len(pulled.lost), 'State')} that it lacks. Pull again once that backup is "
-            "mended, or push to a new prefix."
+            f"This store is a partial copy of {repository.url}, so a push would hide the {lacking} "
+            "that it lacks. Pull again once that backup is mended, or push to a new prefix."
         )
     return Conflict(
         f"This store does not descend from snapshot {number}, the newest at {repository.url}, so a "

@@ -73,7 +73,7 @@ class _BackupCheck:
         """Return a fault for each damaged object, and for each State that the damage costs."""
         repository = self._repository
         if manifest := self._find_manifest():
-            self._read_catalog_packs(manifest)
+            self._read_whole_packs(manifest)
             self._read_tensors(manifest, progress)
             is_current = manifest.revision == self._storage.revisions.current()
             holds = "holds the whole store" if is_current else "differs from the store"
@@ -95,7 +95,8 @@ class _BackupCheck:
             raise NotFound(f"No push to {self.url} has finished. Run `manifold push`.")
         return repository.newest_readable()
 
-    def _read_catalog_packs(self, manifest: Manifest) -> None:
+    def _read_whole_packs(self, manifest: Manifest) -> None:
+        """Read the packs of the catalog and of the checkpoints."""
         repository = self._repository
         by_segment = parallel_map(
             lambda s: catalog_chunks.packs_of(repository, s), manifest.catalog
@@ -103,6 +104,7 @@ class _BackupCheck:
         sizes = {name: listed.size for name, listed in repository.list_packs().items()}
         names = set[str]().union(*by_segment)
         repository.check_packs(StoredPack(name, sizes.get(name, 0)) for name in names)
+        repository.check_packs(StoredPack(each.sha256, each.size) for each in manifest.checkpoints)
 
     def _read_tensors(self, manifest: Manifest, progress: Progress | None) -> None:
         repository = self._repository

@@ -18,6 +18,7 @@ import manifold
 from manifold.cli import (
     adapters,
     backup,
+    checkpoints,
     conversations,
     demo,
     derive,
@@ -50,6 +51,7 @@ SECTIONS = {
     "Conversations": ("conversations", "history", "scope", "remember"),
     "Lineage": ("ancestors", "descendants", "path", "common", "link", "unlink", "root"),
     "Run a model": ("capture", "generate", "recalled", "receipts", "engine", "gateway"),
+    "Checkpoints": ("checkpoint", "compact", "checkpoints"),
     "Study it": ("experiment", "geometry", "map", "adapter"),
     "Keep them safe": ("push", "pull", "status", "snapshots", "verify"),
     "For agents": ("mcp",),
@@ -80,6 +82,7 @@ app = typer.Typer(
 )
 for module in (backup, demo, ingest, lineage, recall, runs, search, serve, states, verify):
     app.add_typer(module.app)
+app.add_typer(checkpoints.app)
 app.add_typer(conversations.app)
 app.add_typer(gateway.app)
 app.add_typer(labels.app)

@@ -68,7 +68,7 @@ def pull(
             url, snapshot=snapshot, partial=partial, endpoint_url=endpoint_url, progress=progress
         )
     session.show(transfer, _pull_lines(transfer))
-    raise typer.Exit(1 if transfer.lost else 0)
+    raise typer.Exit(1 if transfer.lost or transfer.lost_checkpoints else 0)
 
 
 @command(app)
@@ -137,10 +137,11 @@ def _transfer_line(transfer: "Transfer", verb: str, preposition: str) -> str:
 def _pull_lines(transfer: "Transfer") -> Iterator[str]:
     yield from (f"DAMAGED {url}" for url in transfer.damaged)
     yield from (f"LOST {state}" for state in transfer.lost)
+    yield from (f"LOST checkpoint {each}" for each in transfer.lost_checkpoints)
     yield _transfer_line(transfer, "Pulled", "from")
     if transfer.lost:
         yield _partial_copy_line(transfer.lost)
-    elif transfer.damaged:
+    elif transfer.damaged and not transfer.lost_checkpoints:
         yield "Nothing was lost. Mend the backup with `manifold push`."
 
 

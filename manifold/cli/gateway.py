@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,6 +13,7 @@ from manifold.cli.serve import Host, Port, listening
 from manifold.cli.session import Session, command
 
 if TYPE_CHECKING:
+    from manifold.engines.handoff import SharedEngine
     from manifold.engines.protocol import CaptureParams
 
 app = typer.Typer()
@@ -61,17 +62,18 @@ def gateway(
 
     from manifold.api.gateway.app import create_gateway
 
-    with (
-        listening(host, port) as listener,
-        options.connect_engine(engine, captures, exports, path_map, timeout=timeout)
-        if engine is not None
-        else _built_in_engine(str(model), loading, served_name, capture, timeout) as upstream,
-        session.open_folder(create=True) as store,
-    ):
+    with listening(host, port) as listener, ExitStack() as stack:
+        if engine is None:
+            built_in = _built_in_engine(str(model), loading, served_name, capture, timeout)
+            upstream, shared = stack.enter_context(built_in)
+        else:
+            client = options.connect_engine(engine, captures, exports, path_map, timeout=timeout)
+            upstream, shared = stack.enter_context(client), None
+        store = stack.enter_context(session.open_folder(create=True))
         if model:  # So that a model which the store would refuse is refused before any request.
             card = upstream.describe()
             store.declare_model(card.model, card.width or 0, card.blocks, card.architecture)
-        service = create_gateway(store, upstream, listener.keys, capture)
+        service = create_gateway(store, upstream, listener.keys, capture, shared)
         greeting = f"Recording {model or upstream.url} into {store.path}."
         try:
             with backup.background_push(store, push, endpoint_url):
@@ -87,7 +89,7 @@ def _built_in_engine(
     served_name: str | None,
     capture: "CaptureParams",
     timeout: float,
-) -> Iterator["manifold.VllmEngine"]:
+) -> Iterator[tuple["manifold.VllmEngine", "SharedEngine"]]:
     """Load a model and serve it under a key that never leaves this process. Yields its client."""
     with terminal.explaining_delay(f"Loading {model}."):
         loaded = manifold.TorchEngine(model, **loading)
@@ -96,11 +98,15 @@ def _built_in_engine(
     from manifold.api.engine_server import create_engine_app
     from manifold.api.middleware.guards import ApiKeys
     from manifold.api.middleware.listener import serving_in_background
+    from manifold.engines.handoff import SharedEngine
 
+    shared = SharedEngine(loaded.capabilities.checkpoints)
     key = secrets.token_urlsafe()
-    service = create_engine_app(loaded, None, ApiKeys(key), served_name=served_name or model)
+    service = create_engine_app(
+        loaded, None, ApiKeys(key), served_name=served_name or model, shared=shared
+    )
     with (
         serving_in_background(service) as url,
         manifold.VllmEngine(url, api_key=key, timeout=timeout) as client,
     ):
-        yield client
+        yield client, shared

@@ -126,7 +126,10 @@ def forget(
 
     done = session.open().backend.call(operations.forget, conversation, scope)
     whose = f" in the scope {done.scope}" if done.scope else ""
-    session.show(done, [f"Forgot {counted(done.count, 'turn')} of {done.conversation}{whose}."])
+    saved = f" and {counted(done.checkpoints, 'checkpoint')}" if done.checkpoints else ""
+    session.show(
+        done, [f"Forgot {counted(done.count, 'turn')}{saved} of {done.conversation}{whose}."]
+    )
 
 
 def _exists(path: str) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import manifold
-from manifold.cli import options, terminal
+from manifold.cli import checkpoints, options, terminal
 from manifold.cli.session import Session, command
 from manifold.schemas.literals import CapturePolicy, CaptureSpan, DeliveryMode, MountMode
 from manifold.validation import counted
@@ -119,6 +119,9 @@ def generate(
     resume: Annotated[
         str | None, typer.Option(metavar="REF", help="Go on from there, as a new branch.")
     ] = None,
+    checkpoint: Annotated[
+        bool, typer.Option("--checkpoint", help="Save a checkpoint of the reply.")
+    ] = False,
     scope: Annotated[str | None, typer.Option(help="Whose conversation it is.")] = None,
     parent: Annotated[
         str | None, typer.Option(metavar="REF", help="Record it as a parent.")
@@ -186,6 +189,7 @@ def generate(
             recall=recall,
             deliver=deliver,
             resume=resume,
+            checkpoint=checkpoint,
             scope=scope,
             parent=parent,
             name=name,
@@ -205,8 +209,11 @@ def generate(
             terminal.warn(line)
         for receipt in run.receipts:
             terminal.warn(f"Mounted {_describe_receipt(receipt)}.")
-        if run.resumed:
-            terminal.warn(f"Resumed by {run.resumed}, in the conversation {run.conversation}.")
+        if run.resume_receipt:
+            how = checkpoints.describe_receipt(run.resume_receipt)
+            terminal.warn(f"Resumed {how}, in the conversation {run.conversation}.")
+        if run.checkpoint:
+            terminal.warn(f"Saved {checkpoints.describe(run.checkpoint)}.")
         terminal.warn(f"Captured {_captured(run)}.")
     _print_warnings([run])
 
@@ -244,6 +251,8 @@ def run_facts(store: "BaseStore", state: "State") -> Iterator[tuple[str, str]]:
     if reply and reply.sampling:
         yield "sampling", _describe_sampling(reply.sampling)
         yield "finish", reply.finish_reason or "none: the reply was cut short"
+    if run.resumed:
+        yield "resumed", checkpoints.describe_receipt(run.resumed)
     yield from (("ran under", _describe_receipt(receipt)) for receipt in run.receipts)
 
 

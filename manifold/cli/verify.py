@@ -10,7 +10,7 @@ from manifold.cli.session import Session, command
 from manifold.validation import counted
 
 if TYPE_CHECKING:
-    from manifold.schemas.health import Verification
+    from manifold.schemas.health import Fault, Verification
 
 app = typer.Typer()
 
@@ -42,10 +42,16 @@ def verify(
 def _report_lines(report: "Verification", *, repair: bool) -> Iterator[str]:
     for fault in report.mended:
         source = f" from the {fault.mended_from}" if fault.mended_from else ""
-        yield f"Mended {f'row {fault.row}' if fault.row else fault.state or fault.file}{source}."
+        what = f"row {fault.row}" if fault.row else _subject(fault) or fault.file
+        yield f"Mended {what}{source}."
     for fault in report.damaged:
-        yield f"DAMAGED {' in '.join(filter(None, (fault.state, fault.file)))}: {fault.problem}"
+        yield f"DAMAGED {' in '.join(filter(None, (_subject(fault), fault.file)))}: {fault.problem}"
     yield from report.notes
     verdict = "all is sound" if report.is_sound else counted(len(report.damaged), "fault")
     advice = " Try --repair." if report.damaged and not repair else ""
-    yield f"Read {counted(report.states, 'State')}: {verdict}.{advice}"
+    others = f" and {counted(report.checkpoints, 'checkpoint')}" if report.checkpoints else ""
+    yield f"Read {counted(report.states, 'State')}{others}: {verdict}.{advice}"
+
+
+def _subject(fault: "Fault") -> str | None:
+    return f"checkpoint {fault.checkpoint}" if fault.checkpoint else fault.state

@@ -26,9 +26,10 @@ from manifold.schemas.erasure import Erasure
 from manifold.schemas.exchanges import SpoolEntry
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
-from manifold.storage import Storage, conversations, layout, refs, scrubbing, spool
+from manifold.storage import Storage, checkpoints, conversations, layout, refs, scrubbing, spool
 from manifold.storage.byte_search import Needles
 from manifold.storage.catalog.artifacts import ArtifactKind
+from manifold.storage.catalog.checkpoints import CheckpointRow
 from manifold.storage.catalog.erasures import Outline, Reach
 from manifold.storage.catalog.states import Tombstone
 from manifold.storage.catalog.turns import TurnRow
@@ -177,6 +178,7 @@ class _Eraser:
     conversations: list[str] = field(default_factory=list)
     turns: int = 0
     states: list[str] = field(default_factory=list)
+    checkpoints: list[CheckpointRow] = field(default_factory=list)
     spaces: set[int] = field(default_factory=set)
     later_replies: set[int] = field(default_factory=set)
     recalled_by: list[int] = field(default_factory=list)
@@ -243,6 +245,7 @@ class _Eraser:
         erased.bar(storage, own_requests, reach)
         erased.bar(storage, later_requests, Reach.PROMPT)
 
+        saved = storage.checkpoints.all()
         self._drop_later_tokens([*rows, *copies])
         self._erase_words([*rows, *copies], outlines_with_copies)
         storage.turns.chunks.delete_unused()
@@ -250,6 +253,7 @@ class _Eraser:
         self._erase_lab_copies([*rows, *copies], own_requests)
         self.turns = len(outlines_with_copies)
         self._find_recalling_replies(outlines_with_copies)
+        self._erase_checkpoints(saved, outlines_with_copies, {*own_requests, *later_requests})
         if copies:
             labels = short_list([turn.key for turn in copies], storage.turns.label)
             self.notes.append(f"Copies that a client had sent as history went too: {labels}.")
@@ -276,6 +280,7 @@ class _Eraser:
             scope=next(iter(self.scopes)) if len(self.scopes) == 1 else None,
             states=self.states,
             turns=self.turns,
+            checkpoints=[row.id for row in self.checkpoints],
             recalled_by=list(map(storage.turns.label, self.recalled_by)),
             remains=found,
             notes=notes,
@@ -292,6 +297,25 @@ class _Eraser:
             self.later_replies |= erased.later_replies(storage, replies)[0]
             labels = short_list(self.recalled_by, storage.turns.label)
             self.notes.append(f"It was recalled for replies that keep their own words: {labels}.")
+
+    def _erase_checkpoints(
+        self, before: list[CheckpointRow], outlines: list[Outline], requests: set[str]
+    ) -> None:
+        """Remove the checkpoints that read these turns, a reply that recalled them, or a trace."""
+        storage = self.storage
+        if not before:
+            return
+        # A trace may have been removed since a checkpoint read it, so the tombstones count too.
+        traces = {each.id for own in requests for each in storage.turns.captured_states(own)}
+        traces.update(self.states)
+        while made := set(storage.erasures.made_from(traces)) - traces:
+            traces |= made
+        turns = [*(each.turn for each in outlines), *self.recalled_by]
+        checkpoints.remove_readers(storage, turns, mounted=traces)
+        kept = {row.key for row in storage.checkpoints.all()}
+        self.checkpoints = [row for row in before if row.key not in kept]
+        if gone := [row.name or row.id[:8] for row in self.checkpoints]:
+            self.notes.append(f"The checkpoints that had read it went too: {short_list(gone)}.")
 
     def _find_copies(self, outlines: list[Outline]) -> list[TurnRow]:
         """Return the turns that repeat these in a history that a client sent again.

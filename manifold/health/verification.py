@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from manifold.errors import Damaged, ManifoldError
 from manifold.health.catalog_repair import CatalogRepair
+from manifold.health.checkpoint_repair import verify_checkpoints
 from manifold.health.repair import ModelRepair
 from manifold.schemas import hashing
 from manifold.schemas.health import Fault, Verification
@@ -67,6 +68,7 @@ def verify(
         report.notes.append(_UNCHECKED_TENSORS_NOTE)
         return report
     _verify_tensors(storage, report, repair=repair, progress=progress)
+    verify_checkpoints(storage, report, repair=repair)
     if backup:
         from manifold.backup.verification import verify_backup  # boto3 takes long to import.
 

@@ -19,7 +19,7 @@ from manifold.schemas.literals import MEMORY_TIER
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State, StateDraft
 from manifold.schemas.tensors import Array
-from manifold.storage import Storage
+from manifold.storage import Storage, checkpoints
 from manifold.storage.catalog.erasures import Outline, Reach
 from manifold.storage.catalog.turns import TurnRow
 from manifold.storage.history_digests import is_instruction, normalized
@@ -261,6 +261,7 @@ def remove(storage: Storage, states: Sequence[State]) -> set[int]:
         storage.remove([state for state in states if state.model == model])
     edge_sync.on_states_removed(storage, ids)
     storage.erasures.mark_states(ids)
+    checkpoints.remove_readers(storage, mounted=ids)
     return {tombstone.space for tombstone in storage.states.tombstones(ids)}
 
 

@@ -20,7 +20,7 @@ from manifold.schemas.states import Model, Payload, Ref, State, StateDraft, ref_
 from manifold.schemas.tensors import Array
 from manifold.schemas.turns import Turn, TurnDraft
 from manifold.schemas.where import Where
-from manifold.storage import Storage, browse, conversations, refs
+from manifold.storage import Storage, browse, checkpoints, conversations, refs
 from manifold.storage.catalog.turns import TurnRow
 
 _APPEND_BYTES = 64 * 2**20
@@ -199,8 +199,10 @@ def forget_conversation(storage: Storage, label: str, viewer: Viewer | None) -> 
         browse.conversation_rows(storage, conversation)
         family = storage.conversations.with_exported_branches(conversation)
         stored = (storage.turns.of_conversation(name) for name in reversed(family))
+        saved = len(storage.checkpoints.all())
         count = sum(_forget(storage, turns) for turns in stored if turns)
-    return Forgotten(count=count, conversation=conversation, scope=scope)
+        saved -= len(storage.checkpoints.all())
+    return Forgotten(count=count, conversation=conversation, scope=scope, checkpoints=saved)
 
 
 def _forget(storage: Storage, turns: list[TurnRow]) -> int:
@@ -212,6 +214,7 @@ def _forget(storage: Storage, turns: list[TurnRow]) -> int:
     sent = [request.removesuffix(AWAITED) for request in requests]
     storage.conversations.mark([*sent, *storage.turns.bound_states(keys)], [scope])
     storage.conversations.delete(conversation)
+    checkpoints.remove_readers(storage, keys)
     storage.turns.delete(keys)
     storage.text_index.delete(keys)
     edge_sync.relink_requests(storage, requests)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from manifold import validation
 from manifold.codecs import chat
-from manifold.errors import Conflict, NoAncestry
+from manifold.errors import Conflict, NoAncestry, NotFound
 from manifold.lineage import ancestry
 from manifold.runs import prompts
 from manifold.runs.prompts import Continuation
@@ -13,11 +13,11 @@ from manifold.schemas.exchanges import ASSISTANT
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.schemas.turns import History
-from manifold.storage import Storage, refs, scopes
+from manifold.storage import Storage, checkpoints, refs, scopes
 from manifold.storage.catalog.edges import EdgeRow
 from manifold.storage.catalog.turns import TurnRow
 
-_TURN_LABEL = re.compile(r"(.+)#([0-9]{1,18})", re.DOTALL)
+TURN_LABEL = re.compile(r"(.+)#([0-9]{1,18})", re.DOTALL)
 _CANDIDATES_SHOWN = 8
 
 
@@ -25,11 +25,26 @@ def read(storage: Storage, ref: Ref, viewer: Viewer | None) -> History:
     """Return the messages up to what a ref means. `Store.history` documents the errors."""
     text = ref_text(ref)
     with storage.read():
-        if state := refs.lookup(storage, text, viewer):
-            turn = _reply_of(storage, state)
-        else:
-            turn = find_turn(storage, text, viewer)
-        return of_turn(storage, turn)
+        state = refs.lookup(storage, text, viewer)
+        if (saved := checkpoints.lookup(storage, text, viewer)) is None:
+            turn = _reply_of(storage, state) if state else find_turn(storage, text, viewer)
+            return of_turn(storage, turn)
+        if (state and storage.turns.reply_of(state.id)) or _matching_turns(storage, text, viewer):
+            raise Conflict(
+                f"{validation.quoted(text)} fits both a turn and the checkpoint {saved.id[:8]}. "
+                "Give the id of the one that you mean.",
+                [saved.id],
+            )
+        compact = None if saved.is_exact else saved.id
+        return of_key(storage, saved.turn).model_copy(update={"compact": compact})
+
+
+def of_key(storage: Storage, key: int) -> History:
+    """Return the messages up to the turn with this key."""
+    with storage.read():
+        for turn in storage.turns.by_keys([key]):
+            return of_turn(storage, turn)
+    raise NotFound(f"No turn has the key {key}, so it was forgotten. Go on from another.")
 
 
 def of_turn(storage: Storage, turn: TurnRow) -> History:
@@ -45,7 +60,8 @@ def of_turn(storage: Storage, turn: TurnRow) -> History:
         raise NoAncestry(f"The history of {label} has an erased turn. Go on from before that.")
     _require_uncut(storage, turn, label)
     messages = chat.to_messages((role(each.turn), each.turn.text) for each in found.messages)
-    return History(messages=messages, turn=turn.record(), key=turn.key)
+    scope = storage.conversations.scope_of(turn.conversation)
+    return History(messages=messages, turn=turn.record(), key=turn.key, scope=scope)
 
 
 def is_erased(storage: Storage, history: Continuation) -> bool:
@@ -83,21 +99,18 @@ def _reply_of(storage: Storage, state: State) -> TurnRow:
 def _lacks_only_a_capture(storage: Storage, edge: EdgeRow) -> bool:
     """Return whether a gap is a reply that left no State, before a request that Manifold saw."""
     child = storage.turns.reply_of(edge.child)
-    is_recorded = child is not None and storage.exchanges.of_turn(child.key) is not None
-    return is_recorded and edge.gap in ("late", "unrecorded")
+    if (exchange := storage.exchanges.of_turn(child.key) if child else None) is None:
+        return False
+    # A branch names the request that it resumed, which resolves only once that has a State.
+    is_resumed = edge.gap == "unresolved" and exchange.resumes is not None
+    return is_resumed or edge.gap in ("late", "unrecorded")
 
 
 def find_turn(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow:
     """Find the turn that a reply's id, a turn's id or a label such as `chat#4` means."""
     if scopes.visible(storage, storage.states.tombstones_by_ref(text), viewer):
         raise refs.not_found(storage, text, viewer)
-    keys = [row.own_turn for row in storage.exchanges.of_requests([text])]
-    keys = keys or [turn for turn, _ in storage.turns.replies_for_requests([text])]
-    found = [*storage.turns.by_keys(keys), *storage.turns.with_id(text)]
-    if match := _TURN_LABEL.fullmatch(text):
-        name = storage.conversations.known_as(match[1], viewer) if viewer else match[1]
-        found += filter(None, [storage.turns.at(name, int(match[2]) - 1) if name else None])
-    turns = visible(storage, found, viewer)
+    turns = _matching_turns(storage, text, viewer)
     if not turns:
         raise refs.not_found(storage, text, viewer)
     if len(turns) > 1:
@@ -107,6 +120,22 @@ def find_turn(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow:
             labels,
         )
     return turns[0]
+
+
+def turn_of(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow | None:
+    """Return the turn that a ref means, whatever came before it. A State may have none."""
+    state = refs.lookup(storage, text, viewer)
+    return storage.turns.reply_of(state.id) if state else find_turn(storage, text, viewer)
+
+
+def _matching_turns(storage: Storage, text: str, viewer: Viewer | None) -> list[TurnRow]:
+    keys = [row.own_turn for row in storage.exchanges.of_requests([text])]
+    keys = keys or [turn for turn, _ in storage.turns.replies_for_requests([text])]
+    found = [*storage.turns.by_keys(keys), *storage.turns.with_id(text)]
+    if match := TURN_LABEL.fullmatch(text):
+        name = storage.conversations.known_as(match[1], viewer) if viewer else match[1]
+        found += filter(None, [storage.turns.at(name, int(match[2]) - 1) if name else None])
+    return visible(storage, found, viewer)
 
 
 def visible(storage: Storage, turns: Iterable[TurnRow], viewer: Viewer | None) -> list[TurnRow]:

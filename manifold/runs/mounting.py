@@ -21,6 +21,7 @@ from manifold.ingest.sources import SourceFile
 from manifold.runs import receipts
 from manifold.schemas import names, uncertainty
 from manifold.schemas.adapters import Adapter, AdapterCard, AdapterWeights
+from manifold.schemas.checkpoints import Checkpoint
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.mounts import (
     Mount,
@@ -47,6 +48,10 @@ class RunStore(Protocol):
     def page(self, model: str | None = None, *, limit: int = ...) -> StatePage: ...
 
     def models(self) -> list[Model]: ...
+
+    def checkpoints(
+        self, *, name: str | None = ..., scope: str | None = ...
+    ) -> list[Checkpoint]: ...
 
     def declare_model(
         self, name: str, width: int, blocks: int | None = None, architecture: str | None = None

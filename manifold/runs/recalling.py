@@ -14,7 +14,7 @@ from manifold.schemas.memories import FoundPassage, FoundPassages, Recalled, Rec
 from manifold.schemas.metadata import Metadata
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
-from manifold.storage import Storage, refs
+from manifold.storage import Storage
 
 
 def find(storage: Storage, memories: Memories, query: MemoryQuery) -> FoundPassages:
@@ -34,12 +34,8 @@ def find(storage: Storage, memories: Memories, query: MemoryQuery) -> FoundPassa
 
 def read(storage: Storage, ref: Ref, viewer: Viewer | None) -> Recalled:
     """Return what was recalled for the reply that a ref means."""
-    text = ref_text(ref)
     with storage.read():
-        state = refs.lookup(storage, text, viewer)
-        reply = (
-            storage.turns.reply_of(state.id) if state else history.find_turn(storage, text, viewer)
-        )
+        reply = history.turn_of(storage, ref_text(ref), viewer)
         rows = storage.recalls.of_reply(reply.key) if reply else []
         sources = storage.turns.by_keys([row.source for row in rows])
         turns = {turn.key: turn for turn in history.visible(storage, sources, viewer)}

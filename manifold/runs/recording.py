@@ -57,6 +57,8 @@ def record(
         ]
         for exchange in recording.exchanges:
             _store_recalled(storage, exchange)
+            if exchange.resumed and (row := storage.exchanges.by_id(exchange.id)):
+                storage.checkpoints.put_receipt(row.own_turn, exchange.resumed)
         # An older branch can come to mean a State here only if these exchanges have States.
         has_states = any(storage.turns.captured_states(e.request_id) for e in recording.exchanges)
         edge_sync.resolve_branches(storage, 0 if has_states else last_turn)
@@ -64,6 +66,7 @@ def record(
         aliases.apply_waiting(storage, report)
         recorded = Recorded(
             conversations=[turn.conversation for turn in storage.turns.by_keys(turns)],
+            turns=turns,
             states=[storage.states.by_request(each.request_id) for each in recording.exchanges],
             receipts=stored,
             warnings=[

@@ -1,10 +1,11 @@
-"""`store.capture` and `store.generate`: check the arguments, run the engine, and record.
+"""`capture`, `generate` and `checkpoint`: check the arguments, run the engine, and record.
 
 A mount is judged only after the run is recorded, so an unverified one still leaves its receipt.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, fields, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -26,17 +27,19 @@ from manifold.engines.protocol import (
 from manifold.errors import Incompatible, InvalidInput, NotFound
 from manifold.ingest.sources import SourceFile, prompts_of
 from manifold.progress import bar
-from manifold.runs import delivery, mounting, resuming
+from manifold.runs import checkpointing, delivery, mounting, resuming
 from manifold.runs.delivery import Delivery
 from manifold.runs.mounting import RunStore
 from manifold.schemas import names
 from manifold.schemas.base import Record, validated
+from manifold.schemas.checkpoints import Checkpoint
 from manifold.schemas.exchanges import (
     ASSISTANT,
     ChatRequest,
     Exchange,
     MemoryQuery,
     Message,
+    Recorded,
     Recording,
 )
 from manifold.schemas.literals import MEMORY_TIER, CapturePolicy, CaptureSpan, DeliveryMode
@@ -45,12 +48,13 @@ from manifold.schemas.mounts import MountReport, Mounts, require_verified, split
 from manifold.schemas.runs import Run
 from manifold.schemas.scopes import Scope
 from manifold.schemas.turns import ChatHistory, History, SamplingSettings
-from manifold.storage import refs
+from manifold.storage import checkpoints, refs
 
 Layers = int | Iterable[int] | Literal["all"] | None
 Table = Any
 """A data frame, Arrow data, a dict of columns, dicts that are rows, or a file's `Path`."""
 
+_log = logging.getLogger("manifold")
 _PROMPTS_PER_COMMIT = 64
 
 
@@ -88,6 +92,7 @@ class RunOptions(Record):
     logits: bool = False
     recall: bool = False
     deliver: DeliveryMode | None = None
+    checkpoint: bool = False
 
     def require_consistent(self) -> None:
         """Raise InvalidInput if the settings for recall do not go with the others."""
@@ -119,6 +124,12 @@ class RunOptions(Record):
         )
 
 
+class Shrinking(Record):
+    """The ratio of `Store.compact`, validated."""
+
+    ratio: float = Field(gt=1, allow_inf_nan=False)
+
+
 class Place(Record):
     """Where a reply belongs, validated. `Store.generate` documents each field."""
 
@@ -129,12 +140,13 @@ class Place(Record):
     name: str | None
 
 
-class Readers(NamedTuple):
-    """The store's reads. Those of a conversation's history and a ref's also take the scope."""
+class StoreCalls(NamedTuple):
+    """The store's calls. Those for a conversation's history and a ref's also take the scope."""
 
     conversation: Callable[[str, str], ChatHistory]
-    ref: Callable[[str, str], History]
+    ref: Callable[[str, str | None], History]
     passages: Callable[[MemoryQuery], FoundPassages]
+    checkpoints: checkpointing.CheckpointCalls
 
 
 def generate(
@@ -144,7 +156,7 @@ def generate(
     mounts: Mounts,
     place: Place,
     options: RunOptions,
-    read: Readers,
+    calls: StoreCalls,
 ) -> Run:
     """Generate and record one reply. `Store.generate` documents the arguments."""
     options.require_consistent()
@@ -153,7 +165,8 @@ def generate(
     details["name"] = None if name is None else require_free_name(store, name, scope)
     if options.recall and isinstance(prompt, str) and place.conversation is None:
         prompt = [{"role": "user", "content": prompt}]
-    prompt, given = _with_history(prompt, place, read)
+    resumed = None if place.resume is None else calls.ref(place.resume, scope or "")
+    prompt, given = _with_history(prompt, place, resumed, calls)
     details |= given
     settings = options.settings()
     prompt = _with_prefill(prompt)
@@ -174,10 +187,18 @@ def generate(
     if not adapter_writes:
         _declare_model(store, card)
 
+    request = {key: details[key] for key in details.keys() & ChatRequest.model_fields}
+    start = checkpointing.Start(calls.checkpoints, capabilities, card.model, prepared)
+    if options.checkpoint:
+        start.require_engine()
+    if resumed and resumed.compact:
+        start.load_compact(resumed.compact)
+    elif resumed or any(message.speaker == ASSISTANT for message in details["messages"]):
+        start.load_exact(request=validated(ChatRequest, model=card.model, **request))
+
     memory = Delivery()
     if options.recall:
-        request = {key: details[key] for key in details.keys() & ChatRequest.model_fields}
-        found = read.passages(validated(MemoryQuery, model=card.model, **request)).passages
+        found = calls.passages(validated(MemoryQuery, model=card.model, **request)).passages
         memory = delivery.plan(
             store, card, capabilities, _messages(prompt), found, options.deliver, scope
         )
@@ -189,6 +210,7 @@ def generate(
         job = _with_memory(
             job, memory, details, capabilities.memory and options.wants_memory_trace()
         )
+    job = replace(job, resume=start.segments, checkpoint=options.checkpoint)
     (done,) = engine.run(job)
     if adapter_writes:  # Only now, as an engine may refuse them, and then that model never ran.
         _declare_model(store, card)
@@ -206,10 +228,37 @@ def generate(
     reply, reasoning = chat.split_reply(chat.escape_surrogates(done.text), done.reasoning, prefill)
     details |= {"reply": reply, "reasoning": reasoning, "finish_reason": done.finish_reason}
     details["sampling"] = settings.model_copy(update=done.extra_sampling)
+    details["resumed"] = start.receipt(done.cache_use, is_resumed=resumed is not None)
     exchange = _exchange(card, done, recalled=memory.spans(), **details)
-    (run,) = _record(store, card, [exchange], [done], reports, memory.warnings)
-    require_verified(run.receipts)
-    return run.model_copy(update={"recalled": memory.result()}) if options.recall else run
+    recorded = _record(store, card, [exchange], [done], reports)
+    require_verified(recorded.receipts)
+    saved = start.save_after(recorded.turns[0], job, done) if options.checkpoint else None
+    (run,) = _runs([exchange], [done], recorded, [*memory.warnings, *start.warnings])
+    recalled = memory.result() if options.recall else None
+    return run.model_copy(update={"recalled": recalled, "checkpoint": saved})
+
+
+def checkpoint(
+    store: RunStore,
+    engine: Engine,
+    history: History,
+    calls: checkpointing.CheckpointCalls,
+    ratio: float | None = None,
+    name: str | None = None,
+) -> Checkpoint:
+    """Save the checkpoint of a history: an exact one, or with a `ratio` a compact one."""
+    card = _describe(engine)
+    start = checkpointing.Start(calls, capabilities_of(engine), card.model)
+    start.require_engine()
+    name = None if name is None else require_free_name(store, name, history.scope)
+    _declare_model(store, card)
+    if ratio and history.compact:
+        start.load_compact(history.compact)
+    else:
+        start.load_exact(turn=history.key)
+    for warning in start.warnings:
+        _log.warning("%s", warning)
+    return start.compact(history, ratio, name) if ratio else start.save(history, Job([]))
 
 
 def capture(
@@ -248,20 +297,20 @@ def capture(
                 _exchange(card, each, reply=None, **details[number])
                 for number, each in enumerate(done, start)
             ]
-            runs += _record(store, card, exchanges, done, [])
+            runs += _runs(exchanges, done, _record(store, card, exchanges, done, []), [])
             if report:
                 report(len(runs), len(listed))
     return runs
 
 
 def require_free_name(store: RunStore, name: str, scope: str | None = None) -> str:
-    """Validate a name for a new State and return it. Raises Conflict if this scope knows it."""
+    """Validate a new name and return it. Raises Conflict if this scope knows it."""
     name = names.valid_name(name)
-    try:
-        holder = store.get(name, scope=scope or "")
-    except NotFound:
-        return name
-    raise refs.name_taken(name, holder)
+    with suppress(NotFound):
+        raise refs.name_taken(name, store.get(name, scope=scope or ""))
+    for holder in store.checkpoints(name=name, scope=scope or ""):
+        raise checkpoints.name_taken(name, holder.id)
+    return name
 
 
 def _describe(engine: Engine) -> ModelCard:
@@ -274,17 +323,18 @@ def _describe(engine: Engine) -> ModelCard:
     return engine.describe()
 
 
-def _with_history(prompt: Prompt, place: Place, read: Readers) -> tuple[Prompt, dict[str, Any]]:
+def _with_history(
+    prompt: Prompt, place: Place, resumed: History | None, calls: StoreCalls
+) -> tuple[Prompt, dict[str, Any]]:
     """Return all that the model is to read, and the exchange's fields that record it."""
     own = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if place.resume is not None:
-        found = read.ref(place.resume, place.scope or "")
-        earlier, messages = resuming.without_repeat(found.messages, _messages(own))
+    if resumed:
+        earlier, messages = resuming.without_repeat(resumed.messages, _messages(own))
         whole = resuming.splice(earlier, own, resuming.role_of)
-        return whole, {"messages": messages, "resumes": found.key}
+        return whole, {"messages": messages, "resumes": resumed.key}
     if place.conversation is None or not isinstance(prompt, str):
         return prompt, {"messages": _messages(prompt)}
-    history = read.conversation(place.conversation, place.scope or "")
+    history = calls.conversation(place.conversation, place.scope or "")
     whole = [*chat.to_messages((turn.speaker, turn.text) for turn in history.messages), *own]
     return whole, {"messages": _messages(whole), "continues": history.turns}
 
@@ -364,15 +414,20 @@ def _record(
     exchanges: list[Exchange],
     done: Sequence[Completion],
     reports: list[MountReport],
-    warnings: Sequence[str] = (),
-) -> list[Run]:
+) -> Recorded:
     deposits = [
         SourceFile(name, "deposit", content) for each in done for name, content in each.deposits()
     ]
     as_model = card.model if card.is_unnamed_adapter else None
     recording = Recording(exchanges=exchanges, mounts=reports, as_model=as_model)
-    recorded = store.backend.record_exchanges(recording, deposits)
-    shared = [*warnings, *(w for report in reports for w in report.warnings), *recorded.warnings]
+    return store.backend.record_exchanges(recording, deposits)
+
+
+def _runs(
+    exchanges: list[Exchange], done: Sequence[Completion], recorded: Recorded, warnings: list[str]
+) -> list[Run]:
+    of_mounts = [warning for receipt in recorded.receipts for warning in receipt.warnings]
+    shared = [*warnings, *of_mounts, *recorded.warnings]
     return [
         Run(
             request_id=exchange.request_id,
@@ -383,7 +438,8 @@ def _record(
             states=[state for state in states if state.tier != MEMORY_TIER],
             receipts=recorded.receipts,
             warnings=list(dict.fromkeys([*each.warnings, *_omitted_warnings(exchange), *shared])),
-            resumed=None if exchange.resumes is None else "replay",
+            resumed=exchange.resumed.method if exchange.resumed else None,
+            resume_receipt=exchange.resumed,
             logits=each.logits,
         )
         for exchange, each, conversation, states in zip(

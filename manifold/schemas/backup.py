@@ -47,6 +47,7 @@ class Transfer(Record):
     lost: list[str] = Field(
         default=[], description="The ids of the States that a partial pull had to leave out."
     )
+    lost_checkpoints: list[str] = Field(default=[], description="Those of such checkpoints.")
 
 
 class Contact(Record):

@@ -17,6 +17,7 @@ class Erasure(Record):
         description="The id of every State that was erased, with the traces that held its words."
     )
     turns: int = Field(description="How many turns lost their text.")
+    checkpoints: list[str] = Field(default=[], description="The ids of those that had read it.")
     recalled_by: list[str] = Field(
         default=[], description="The replies, such as `chat#4`, for which its words were recalled."
     )

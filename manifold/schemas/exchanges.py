@@ -10,6 +10,7 @@ from pydantic import AfterValidator, ConfigDict, Field, ValidationInfo, field_va
 from manifold import limits, validation
 from manifold.schemas import names
 from manifold.schemas.base import FailFastList, Label, ModelString, Record
+from manifold.schemas.checkpoints import ResumeReceipt
 from manifold.schemas.metadata import Metadata, checked, present
 from manifold.schemas.mounts import MountReport, Receipt
 from manifold.schemas.scopes import Scope
@@ -74,6 +75,11 @@ class ChatRequest(Record):
     parent: Label | None = Field(default=None, description="A ref that the caller declares.")
     reply_key: Label | None = Field(default=None, description="Shared by one reply's passes.")
 
+    def as_exchange(self) -> "Exchange":
+        """Return an exchange that would be placed where this request will be."""
+        shared = {name: getattr(self, name) for name in ChatRequest.model_fields}
+        return Exchange(**shared, request_id="unsent", reply="")
+
 
 class MemoryQuery(ChatRequest):
     """A request that is yet to run, for which to recall."""
@@ -82,10 +88,17 @@ class MemoryQuery(ChatRequest):
         default=None, description="What to recall for. The default is the user's last message."
     )
 
-    def as_exchange(self) -> "Exchange":
-        """Return an exchange that would be placed where this request will be."""
-        shared = {name: getattr(self, name) for name in ChatRequest.model_fields}
-        return Exchange(**shared, request_id="unsent", reply="")
+
+class CheckpointQuery(Record):
+    """Asks for a compact checkpoint, or else for the exact one nearest to where a history ends."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=False)
+
+    model: ModelString
+    compact: Label | None = Field(default=None, description="The compact checkpoint's id.")
+    turn: _Index | None = Field(default=None, description="The history's `key`.")
+    request: ChatRequest | None = Field(default=None, description="Or a request that goes on.")
+    variant: Label | None = Field(default=None, description="Find only an exact one like this.")
 
 
 class RecalledSpans(Record):
@@ -110,6 +123,7 @@ class Exchange(ChatRequest):
     reply: Text | None = Field(description="Null where the prompt was only read.")
     reasoning: Text | None = None
     recalled: RecalledSpans | None = None
+    resumed: ResumeReceipt | None = None
     tokenizer: Label | None = None
     prompt_token_ids: FailFastList[int] | None = Field(
         default=None, description="Left out if anything was recalled, as they would spell it."
@@ -215,6 +229,7 @@ class Recorded(Record):
     """What the store made of a recording."""
 
     conversations: list[str] = Field(description="Where each exchange went.")
+    turns: list[int] = Field(description="The `key` of the history that each one's reply ends.")
     states: list[list[State]] = Field(description="Each exchange's States so far, by layer.")
     receipts: list[Receipt]
     warnings: list[str]

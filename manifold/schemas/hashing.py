@@ -33,12 +33,12 @@ def state_id(tensor: Array, *, layer: int, site: str, policy: str, model: str, o
     return content_hash(b"".join(prefixed))
 
 
-def content_hash(data: bytes) -> str:
+def content_hash(data: bytes | memoryview) -> str:
     """Return the xxh3-128 of some bytes, as 32 hex digits."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def stream_hash(parts: Iterable[bytes]) -> str:
+def stream_hash(parts: Iterable[bytes | memoryview]) -> str:
     """Return the `content_hash` of the parts joined, without joining them."""
     running = xxhash.xxh3_128()
     for part in parts:

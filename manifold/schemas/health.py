@@ -11,9 +11,10 @@ Remedy = Literal["table", "file", "cache", "backup", "checksum", "catalog", "sto
 
 
 class Fault(Record):
-    """One damaged State, file or row of the catalog."""
+    """One damaged State, checkpoint, file or row of the catalog."""
 
     state: str | None = Field(default=None, description="The damaged State's id.")
+    checkpoint: str | None = Field(default=None, description="The damaged checkpoint's id.")
     file: str | None = Field(
         default=None, description="The damaged file within the store, or an object's URL."
     )
@@ -32,6 +33,7 @@ class Verification(Record):
     model_config = ConfigDict(frozen=False)
 
     states: int = Field(description="How many States were checked.")
+    checkpoints: int = Field(default=0, description="How many checkpoints were checked.")
     damaged: list[Fault] = Field(description="The faults that remain.")
     mended: list[Fault] = Field(description="The faults that were repaired.")
     notes: list[str] = Field(description="Advice, and leftovers on disk that are not damage.")

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from manifold.errors import ManifoldError
 from manifold.schemas.base import Record
+from manifold.schemas.checkpoints import ResumeReceipt
 from manifold.schemas.lineage import Edge, Gap
 from manifold.schemas.literals import Metric
 from manifold.schemas.mounts import Receipt
@@ -70,6 +71,7 @@ class Forgotten(Count):
 
     conversation: str
     scope: str | None
+    checkpoints: int = Field(default=0, description="How many had read them, and went too.")
 
 
 class TurnList(Record):
@@ -206,3 +208,4 @@ class StateRun(Record):
 
     reply: Turn | None = Field(description="Its own exchange's, with how it was sampled.")
     receipts: list[Receipt] = Field(description="Of the mounts that it ran under.")
+    resumed: ResumeReceipt | None = Field(description="How it was given its history, if resumed.")

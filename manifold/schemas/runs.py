@@ -1,10 +1,9 @@
 """What `capture` and `generate` return."""
 
-from typing import Literal
-
 from pydantic import ConfigDict, Field, SkipValidation
 
 from manifold.schemas.base import Record
+from manifold.schemas.checkpoints import Checkpoint, ResumeMethod, ResumeReceipt
 from manifold.schemas.memories import Recalled
 from manifold.schemas.mounts import Receipt
 from manifold.schemas.states import State
@@ -24,9 +23,13 @@ class Run(Record):
     states: list[State] = Field(description="What was captured, lowest layer first.")
     receipts: list[Receipt] = Field(description="One for each mount.")
     warnings: list[str] = Field(description="From the engine, the mounts and the store.")
-    resumed: Literal["replay"] | None = Field(
-        default=None, description="How the model got the history of `resume`: it read it again."
+    resumed: ResumeMethod | None = Field(
+        default=None, description="How the model got its history: `replay` is by reading it again."
     )
+    resume_receipt: ResumeReceipt | None = Field(
+        default=None, description="Which checkpoint that was, and how many tokens the engine read."
+    )
+    checkpoint: Checkpoint | None = Field(default=None, description="The one that was saved.")
     recalled: Recalled | None = Field(
         default=None, description="With `recall`: the passages, and how they were delivered."
     )

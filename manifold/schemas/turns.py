@@ -111,6 +111,8 @@ class History(Record):
     messages: list[dict[str, Any]] = Field(description="OpenAI chat messages, the turn's last.")
     turn: Turn = Field(description="The turn that they end with.")
     key: int = Field(description="What an exchange that goes on from here gives as `resumes`.")
+    scope: str | None = Field(default=None, description="Whose they are.")
+    compact: str | None = Field(default=None, description="The compact checkpoint that was named.")
 
 
 class Conversation(Record):

@@ -9,7 +9,7 @@ from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
 from manifold.schemas.turns import Conversation, ConversationPage
 from manifold.schemas.where import Where
-from manifold.storage import browse, refs, scopes
+from manifold.storage import browse, checkpoints, refs, scopes
 from manifold.storage.storage import Storage
 
 _SUFFIX_LENGTH = 16
@@ -164,3 +164,11 @@ def _require_distinct_names(storage: Storage, turns: list[int], scope: str) -> N
                 f"{' and '.join(map(str, holders))}, so nothing was changed. Rename one first.",
                 [holder.id for holder in holders],
             )
+    for row in storage.checkpoints.all():
+        if row.name and storage.conversations.scopes_of([row.turn]).get(row.turn) == scope:
+            namesakes = checkpoints.named(storage, row.name, Viewer(scope))
+            if len(namesakes) > 1 or scopes.name_holders(storage, row.name, scope):
+                raise Conflict(
+                    f"The scope {validation.quoted(scope)} would have two things called "
+                    f"{row.name!r}, so nothing was changed. Remove the checkpoint {row.id[:8]}."
+                )

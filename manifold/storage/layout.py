@@ -13,6 +13,7 @@ from manifold.schemas import hashing
 CATALOG = "catalog.sqlite"
 TABLES = "tables"
 TENSORS = "tensors"
+CHECKPOINTS = "checkpoints"
 CACHE = "cache"
 SPOOL = "spool"
 REMOTES = "remotes"

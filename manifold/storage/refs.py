@@ -21,7 +21,7 @@ from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.schemas.tensors import Array
 from manifold.schemas.where import Where, parse
-from manifold.storage import filtering, scopes
+from manifold.storage import checkpoints, filtering, scopes
 from manifold.storage.catalog.states import Pattern
 from manifold.storage.storage import Storage, removed_error
 
@@ -113,7 +113,9 @@ def set_name(storage: Storage, state: State, name: str | None) -> None:
         name = names.valid_name(name)
         if storage.states.by_request(name) or storage.turns.replies_for_requests([name]):
             raise InvalidInput(f"{name!r} cannot be a name: it is a request id. Choose another.")
-        for holder in scopes.name_holders(storage, name, scopes.name_scope(storage, state)):
+        scope = scopes.name_scope(storage, state)
+        checkpoints.require_unused_name(storage, name, scope)
+        for holder in scopes.name_holders(storage, name, scope):
             if holder.id != state.id:
                 raise name_taken(name, holder)
         storage.experiments.release([state.id])

@@ -24,6 +24,7 @@ def scrub(storage: Storage, spaces: Collection[int]) -> None:
                 table.purge()
                 storage.models.set_table_version(model.key, table.version())
         storage.tensor_files.keep_only(storage.states.file_hashes())
+        storage.checkpoint_files.keep_only(set(storage.checkpoints.files()))
         for leftover in ("*.dropped", "*.mended"):
             for folder in (storage.root / layout.TABLES).glob(leftover):
                 shutil.rmtree(folder)

@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from manifold.errors import Conflict, Damaged, ManifoldError, Unavailable
-from manifold.schemas import hashing
+from manifold.schemas import hashing, names
 from manifold.storage import layout, pending_scrubs
+from manifold.storage.catalog.checkpoints import CheckpointRow, Checkpoints
 from manifold.storage.catalog.models import ModelRow, Models
 from manifold.storage.catalog.revisions import Remote
 from manifold.storage.catalog.tensor_locations import TensorLocation, TensorLocations
+from manifold.storage.checkpoint_files import CheckpointFiles
 from manifold.storage.column_cache import ColumnCache
 from manifold.storage.snapshot_catalog import FetchedTensors, SnapshotCatalog
 from manifold.storage.storage import Storage
@@ -43,6 +45,7 @@ class SnapshotImport:
         self._catalog = catalog
         self._db = catalog.db
         self._locations = TensorLocations(self._db)
+        self._checkpoints = Checkpoints(self._db)
         self.models = Models(self._db)
         with storage.read():
             self.base_revision = storage.revisions.current()
@@ -52,7 +55,8 @@ class SnapshotImport:
             storage.db.copy_to(self._db.path)
         # A first pull that was killed may have left tensors that have been erased since.
         self._had_data = not self.is_first_pull or any(
-            (storage.root / folder).exists() for folder in (layout.TABLES, layout.TENSORS)
+            (storage.root / folder).exists()
+            for folder in (layout.TABLES, layout.TENSORS, layout.CHECKPOINTS)
         )
         # Once it has been edited, a partial copy is a store like any other.
         self._partial = partial if partial and partial.revision == self.base_revision else None
@@ -97,15 +101,39 @@ class SnapshotImport:
             table.append(entries)
             table.optimize_if_due()
 
+    def add_checkpoints(
+        self, download: Callable[[str, CheckpointFiles], bool]
+    ) -> list[CheckpointRow]:
+        """Fetch the checkpoints' files that the store lacks. Returns those left without one."""
+        own, known = self._storage.checkpoint_files, self._storage.checkpoints.files()
+        fetched, lost = CheckpointFiles(self._db.path.with_name("fetched")), set()
+        for digest in self._checkpoints.files():
+            if not (isinstance(digest, str) and names.FULL_ID.fullmatch(digest)):
+                raise self._catalog.damaged("its catalog lists an impossible checkpoint")
+            if own.path(digest).exists() and (digest in known or own.view(digest)):
+                continue
+            if download(digest, fetched):
+                with self._writing():
+                    own.take(digest, fetched)
+            else:
+                lost.add(digest)
+        rows = self._checkpoints.all(with_removed=True)
+        return self._checkpoints.with_descendants(row.key for row in rows if row.hash in lost)
+
     def leave_out(
-        self, lost: list[str], url: str, on_removed: Callable[[Storage, Sequence[str]], None]
+        self,
+        lost: list[str],
+        unusable: list[CheckpointRow],
+        url: str,
+        on_removed: Callable[[Storage, Sequence[str]], None],
     ) -> None:
-        """Remove these States from the snapshot, which thereby becomes a history of its own."""
+        """Remove States and checkpoints from the snapshot, which becomes a history of its own."""
         revision = self._catalog.revisions.current()
         assert revision is not None
         with closing(Storage(self._db.path.parent, create=False)) as pulled, pulled.write():
             pulled.revisions.drop_triggers()  # Their code has not been checked.
             pulled.states.tombstone(lost)
+            pulled.checkpoints.remove(row.key for row in unusable)
             on_removed(pulled, lost)
             pulled.revisions.begin_partial_history(url, revision, lost)
             # Searches go by these counters, which must not recur when the States come back.
@@ -117,6 +145,9 @@ class SnapshotImport:
         with self._writing():
             for model in self.models.all():
                 self._require_all_rows(model)
+            files, old_files = self._checkpoints.files(), storage.checkpoints.files()
+            if not all(storage.checkpoint_files.path(digest).exists() for digest in files):
+                raise self._swept()
             spaces = {model: storage.models.space_keys(model) for model in storage.models.all()}
             hashes = storage.states.file_hashes()
             if self._had_data:
@@ -130,6 +161,7 @@ class SnapshotImport:
             with suppress(OSError, ManifoldError):  # The pull is safe, and the rest is upkeep.
                 if self._partial:  # The caches expect no State to arrive before their last.
                     ColumnCache.discard(storage.root.glob(f"{layout.CACHE}/space-*/*/"))
+                storage.checkpoint_files.sweep(files, old_files)
                 self._delete_removed_data(spaces, hashes)
 
     def _left_out(self) -> list[TensorLocation]:
@@ -165,9 +197,12 @@ class SnapshotImport:
 
     def _require_all_rows(self, model: ModelRow) -> None:
         if len(self._new_rows(model)) != sum(1 for _ in self._new_locations(model)):
-            raise Unavailable(
-                f"Upkeep of {self._storage.root} swept away what the pull had fetched. Pull again."
-            )
+            raise self._swept()
+
+    def _swept(self) -> Unavailable:
+        return Unavailable(
+            f"Upkeep of {self._storage.root} swept away what the pull had fetched. Pull again."
+        )
 
     def _reset_local_state(self, remote: Remote) -> None:
         """Replace whatever in the snapshot's catalog describes the store that pushed it."""

@@ -9,7 +9,7 @@ import logging
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
@@ -24,6 +24,7 @@ from manifold.schemas.tensors import Array
 from manifold.storage import layout, threads, transfer_status, watermarks
 from manifold.storage.catalog.aliases import Aliases
 from manifold.storage.catalog.artifacts import Artifacts
+from manifold.storage.catalog.checkpoints import Checkpoints
 from manifold.storage.catalog.conversations import Conversations
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
@@ -39,6 +40,7 @@ from manifold.storage.catalog.states import Entry, States, VectorRef
 from manifold.storage.catalog.tensor_locations import TensorLocation, TensorLocations
 from manifold.storage.catalog.text_index import TextIndex
 from manifold.storage.catalog.turns import Exchanges, Turns
+from manifold.storage.checkpoint_files import CheckpointFiles
 from manifold.storage.migrations import runner
 from manifold.storage.remote_drafts import Destination, FragmentWriter, RemoteDraft
 from manifold.storage.tensor_files import TensorFiles
@@ -76,6 +78,7 @@ class Storage:
         self.db = runner.open_catalog(root, create=create)
         self._catalog_inode = self.db.path.stat().st_ino
         self.tensor_files = TensorFiles(root / layout.TENSORS)
+        self.checkpoint_files = CheckpointFiles(root / layout.CHECKPOINTS)
         self._tables: dict[int, LanceTable] = {}
         self._write = _WriteState()
         self._keep_tensors = keep_tensors
@@ -95,6 +98,7 @@ class Storage:
         self.exchanges = Exchanges(self.db)
         self.experiments = Experiments(self.db)
         self.artifacts = Artifacts(self.db)
+        self.checkpoints = Checkpoints(self.db)
         self.recalls = Recalls(self.db)
         self.receipts = Receipts(self.db)
         self.revisions = Revisions(self.db)
@@ -244,6 +248,7 @@ class Storage:
         spaces = self.models.space_keys(model)
         ids, hashes = self.states.ids_in(spaces), self.states.file_hashes()
         self.states.tombstone(ids)
+        self.remove_checkpoints(row.key for row in self.checkpoints.all() if row.model == model.key)
         self.models.delete(model)
         mark = self.mark_table_for_drop(model)
 
@@ -256,6 +261,14 @@ class Storage:
 
         self._after_commit(delete_data)
         return ids
+
+    def remove_checkpoints(self, keys: Iterable[int], replaced: Iterable[str] = ()) -> None:
+        """Remove checkpoints. Call it inside a write.
+
+        After the commit, the files that nothing needs go: theirs, and those `replaced`.
+        """
+        released = {*replaced, *(row.hash for row in self.checkpoints.remove(keys))}
+        self._after_commit(lambda: self.checkpoint_files.sweep(self.checkpoints.files(), released))
 
     def payload(self, state: State) -> Payload:
         """Read a State's tensor, checked against its hash, with the rest of its payload."""

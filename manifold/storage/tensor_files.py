@@ -7,7 +7,7 @@ from pathlib import Path
 from manifold import files
 from manifold.storage import layout
 
-_DRAFT = "incoming"
+DRAFT = "incoming"
 
 
 class TensorFiles:
@@ -35,7 +35,7 @@ class TensorFiles:
             files.sync(path.parent)  # Its writer may have been killed before this step.
             return
         layout.make_folder(path.parent)
-        with files.atomic_write(path, draft=self._folder / _DRAFT) as file:
+        with files.atomic_write(path, draft=self._folder / DRAFT) as file:
             file.write(data)
 
     def write_from_worker(self, digest: str, data: bytes) -> None:
@@ -43,7 +43,7 @@ class TensorFiles:
         path = self.path(digest)
         layout.make_folder(path.parent)
         files.sync(self._folder)  # The worker that made the subfolder may not have synced it yet.
-        draft = path.with_name(f"{_DRAFT}-{uuid.uuid4().hex}")
+        draft = path.with_name(f"{DRAFT}-{uuid.uuid4().hex}")
         with files.atomic_write(path, draft=draft) as file:
             file.write(data)
 
@@ -52,12 +52,12 @@ class TensorFiles:
 
     def delete_unfinished(self) -> None:
         """Delete the drafts that killed workers left."""
-        for draft in self._folder.glob(f"*/{_DRAFT}-*"):
+        for draft in self._folder.glob(f"*/{DRAFT}-*"):
             draft.unlink(missing_ok=True)
 
     def keep_only(self, digests: set[str]) -> None:
         """Durably delete every other file, including the drafts of killed writers."""
-        for path in [*self._folder.glob("??/*"), self._folder / _DRAFT]:
+        for path in [*self._folder.glob("??/*"), self._folder / DRAFT]:
             if path.name not in digests and path.exists():
                 path.unlink()
                 files.sync(path.parent)

@@ -95,6 +95,9 @@ ON_BOTH = """
     rm b --erase
     capture Hi --model ../org/tiny --name Greeting
     generate Hi --model ../org/tiny --mount Greeting --max-tokens 2
+    checkpoints
+    ! checkpoint nobody --model ../org/tiny
+    ! compact nobody --model ../org/tiny
     remember 'My PIN is 1234.'
     verify
     status

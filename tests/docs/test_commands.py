@@ -138,11 +138,11 @@ STAGES = {
         *(maps, persona, propositions, runs, scopes, search),
     )
 }
-# The README and the guide have their own tests, a study takes minutes, and backup needs a bucket.
+# The README and the guides have their own tests, a study takes minutes, and backup needs a bucket.
 PAGES = {
     page.stem: runnable
     for page in manual.PAGES
-    if page.parent.name == "docs" and page.stem not in ("backup", "memory")
+    if page.parent.name == "docs" and page.stem not in ("backup", "checkpoints", "memory")
     if (runnable := list(filter(can_run, manual.commands(page))))
 }
 

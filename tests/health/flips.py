@@ -23,8 +23,11 @@ import boto3
 import numpy as np
 
 import manifold
+from manifold.codecs.segments import Header, Identity, Segment
+from manifold.schemas.checkpoints import CheckpointDraft
 from manifold.schemas.exchanges import Exchange, Recording
 from manifold.storage.catalog import database
+from manifold.store import checkpoint_calls
 from tests.formats import dumped
 from tests.support import dialogue, write_transcript
 from tests.support.s3 import SETTINGS, s3_server
@@ -58,8 +61,15 @@ def full_store(folder, url):
             messages=[{"speaker": "user", "text": "How much?"}],
             reply="That much.",
             recalled={"spans": [(store.storage.turns.at("dose", 0).key, 0, 9)]},
+            resumed={"method": "replay"},
         )
         store.backend.record_exchanges(Recording(exchanges=[recalling]), [])
+        identity = Identity(weights="w", dtype="float32")
+        header = Header(model="org/m", identity=identity, start=0, end=1, past="")
+        calls = checkpoint_calls(store.backend)
+        parts = calls.upload(Segment(header, {"tokens": np.int32([7])}).encode())
+        turn = store.storage.turns.at("dose", 1).key
+        calls.store(CheckpointDraft(turn=turn, model="org/m", parts=parts, name="Saved"))
         store.forget("gone")
         store.erase_conversation("erased")
         store.erase(store.add(np.arange(8.0), "org/m", 2))
@@ -83,6 +93,8 @@ def public_reads(store):
         "graph": lambda s: sorted(s.lineage.graph().edges(data="kind")),
         "receipts": lambda s: dumped(s.receipts()),
         "recalled": lambda s: s.recalled("recalling").model_dump(),
+        "checkpoints": lambda s: dumped(s.checkpoints()),
+        "resumed": lambda s: s.resumed("recalling").model_dump(),
         "status": lambda s: s.status().model_dump(exclude={"last_contact"}),
         "propositions": lambda s: dumped(s.propositions()),
         "experiments": lambda s: dumped(manifold.experiments.ls(s)),

@@ -23,6 +23,7 @@ from manifold.api.engine_server.worker import ModelWorker, Signals
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import json_response
+from manifold.engines.handoff import SharedEngine
 from manifold.errors import InvalidInput
 
 if TYPE_CHECKING:
@@ -38,18 +39,20 @@ def create_engine_app(
     layers: str = "last",
     tokens: str = "last",
     sources: Sequence[Path] = (),
+    shared: SharedEngine | None = None,
 ) -> FastAPI:
     """Create the app that serves an engine.
 
     Args:
         engine: The loaded model.
         captures: The folder that deposits are written to. It is made if it is missing. Without
-            one the server has no `/signals` routes, and the last three arguments are not used.
+            one the server has no `/signals` routes, and ignores `layers`, `tokens` and `sources`.
         keys: The keys that callers need, if any.
         served_name: What requests call the model. By default, the engine's name for it.
         layers: The layers to capture at first: `last`, `all`, or a list such as `0,15,29`.
         tokens: The positions to keep at first: `last`, `first`, `mean` or `all`.
         sources: Folders that a mount may read, besides `captures`.
+        shared: Where a gateway in this process leaves its requests' checkpoints.
     """
     card = engine.describe_for_clients()
     name = served_name or card.model
@@ -104,7 +107,7 @@ def create_engine_app(
         app.include_router(_signals_router(signals.deposits, signals.injector), prefix="/signals")
     results = per_request.HeldResults()
     app.include_router(per_request.router(card, results))
-    worker = ModelWorker(engine, signals)
+    worker = ModelWorker(engine, signals, shared.handoffs if shared else {})
     app.include_router(completions.router(worker, results, name, card.model), prefix="/v1")
     swagger.add_docs(app, keys)
     add_vllm_error_handlers(app)

@@ -111,7 +111,7 @@ def _choices(
         yield ChoiceJob(
             f"{number}_{request_id}" if body.n > 1 else request_id,
             per_request.with_request(job, body.attached) if body.attached else job,
-            is_per_request=body.attached is not None,
+            token=body.attached.token if body.attached else None,
         )
 
 

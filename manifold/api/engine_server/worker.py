@@ -2,13 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from manifold.api.engine_server.deposit_writer import DepositWriter
 from manifold.api.engine_server.injector import Injector
+from manifold.engines.handoff import Handoff
 from manifold.engines.protocol import Completion, Job
 
 if TYPE_CHECKING:
@@ -24,8 +26,8 @@ class ChoiceJob:
 
     request_id: str
     job: Job
-    is_per_request: bool
-    """It carries its own captures and mounts, so it leaves no file and takes no other mount."""
+    token: str | None
+    """Set if it carries its own captures and mounts, so it leaves no file and takes no other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +41,12 @@ class Signals:
 class ModelWorker:
     """Runs one choice at a time, in order of arrival."""
 
-    def __init__(self, engine: "TorchEngine", signals: Signals | None) -> None:
+    def __init__(
+        self, engine: "TorchEngine", signals: Signals | None, handoffs: Mapping[str, Handoff]
+    ) -> None:
         self._engine = engine
         self._signals = signals
+        self._handoffs = handoffs
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="engine")
 
     async def generate(
@@ -73,15 +78,17 @@ class ModelWorker:
         The completion comes after the mount's writes are counted and the deposit is written, so
         that a client that has the reply can read both.
         """
-        if choice.is_per_request or self._signals is None:
-            yield from self._engine.stream(choice.job, choice.request_id, cancelled=cancelled)
+        stream = partial(self._engine.stream, request_id=choice.request_id, cancelled=cancelled)
+        if choice.token or self._signals is None:
+            handoff = self._handoffs.get(choice.token or "")
+            yield from handoff.stream(choice.job, stream) if handoff else stream(choice.job)
             return
         with (
             self._signals.deposits.for_request(choice.request_id) as (capture, write_deposit),
             self._signals.injector.for_request() as (writes, add_counts),
         ):
             job = replace(choice.job, capture=capture, writes=writes)
-            for piece in self._engine.stream(job, choice.request_id, cancelled=cancelled):
+            for piece in stream(job):
                 if isinstance(piece, Completion):
                     completion = piece
                 else:

@@ -17,6 +17,7 @@ from manifold.api.gateway.upstream import EngineStatus, Upstream
 from manifold.api.middleware.guards import ApiKeys, GuardMiddleware
 from manifold.api.middleware.monitoring import add_monitoring
 from manifold.api.middleware.responses import add_error_handlers
+from manifold.engines.handoff import SharedEngine
 from manifold.engines.protocol import CaptureParams
 from manifold.engines.vllm.engine import VllmEngine
 from manifold.engines.vllm.patched import PatchedServer
@@ -25,12 +26,17 @@ from manifold.store import Store
 
 
 def create_gateway(
-    store: Store, engine: VllmEngine, keys: ApiKeys, capture: CaptureParams | None = None
+    store: Store,
+    engine: VllmEngine,
+    keys: ApiKeys,
+    capture: CaptureParams | None = None,
+    shared: SharedEngine | None = None,
 ) -> FastAPI:
     """Make the app that proxies `engine`, records into `store`, and is guarded by `keys`.
 
-    `capture` is what each request asks an engine of the per-request protocol to keep. Once the app
-    has stopped, `app.state.outbox` knows whether any exchange was lost.
+    `capture` is what each request asks an engine of the per-request protocol to keep. Checkpoints
+    need `shared`, which an engine's server in this process was given too. Once the app has stopped,
+    `app.state.outbox` knows whether any exchange was lost.
     """
     upstream = Upstream(engine, has_own_keys=bool(keys))
     outbox = Outbox(store.path, upstream.captures)
@@ -40,14 +46,14 @@ def create_gateway(
         match status.server:
             case PerRequestServer(description=description):
                 wanted = capture or CaptureParams()
-                return PerRequestCall(upstream, context, request, description, wanted)
+                return PerRequestCall(upstream, context, request, description, wanted, shared)
             case PatchedServer():
                 return PatchedCall(upstream, context, request, status, ids)
             case _:
                 return EngineCall(upstream, context, request)
 
     async def relay(scope: Scope, receive: Receive, send: Send) -> None:
-        await Relay(store, upstream, outbox, call_for, Request(scope, receive), send).run()
+        await Relay(store, upstream, outbox, call_for, shared, Request(scope, receive), send).run()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

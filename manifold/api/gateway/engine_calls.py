@@ -12,6 +12,7 @@ from starlette.requests import Request
 from manifold.api.gateway.request_context import RequestContext
 from manifold.api.gateway.upstream import Upstream
 from manifold.codecs import wire
+from manifold.engines.handoff import Handoff, SharedEngine
 from manifold.engines.protocol import CaptureParams, MountCount
 from manifold.engines.vllm.attachment import Attachment, ChoiceOutcome
 
@@ -61,16 +62,25 @@ class PerRequestCall(EngineCall):
         request: Request,
         description: wire.Description,
         capture: CaptureParams,
+        shared: SharedEngine | None,
     ) -> None:
         super().__init__(upstream, context, request)
         self._attachment = Attachment(description, context.card, context.job(capture))
         own = {wire.REQUEST_FIELD: context.request.get(wire.REQUEST_FIELD)}
         context.changes |= self._attachment.add_to(own)
+        self._handoffs = shared.handoffs if shared else {}
+        if shared and context.start:
+            context.handoff = Handoff(context.start.segments, context.options.checkpoint)
+
+    async def before(self) -> None:
+        if self.context.handoff:
+            self._handoffs[self._attachment.token] = self.context.handoff
 
     def take_result(self, document: dict[str, Any]) -> bool:
         return self._attachment.take_from(document)
 
     async def finish(self, failure: str) -> None:
+        self._handoffs.pop(self._attachment.token, None)
         await super().finish(failure)
         attachment, context = self._attachment, self.context
         if attachment.result is None and context.is_complete():

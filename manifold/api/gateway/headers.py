@@ -37,6 +37,7 @@ class GatewayOptions(Record):
     scope: Scope | None = None
     conversation: Label | None = None
     resume: Label | None = None
+    checkpoint: bool = False
     parent: Label | None = None
     name: Label | None = None
     reply: Label | None = None

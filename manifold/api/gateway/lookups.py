@@ -1,4 +1,4 @@
-"""Resolve a request's options against the store: its name, parent, history, mount or memory.
+"""Resolve a request's options against the store: its name, parent, history, mounts and checkpoint.
 
 These calls block, so the relay runs them in a thread.
 """
@@ -7,12 +7,12 @@ import uuid
 from contextlib import suppress
 
 from manifold import limits
-from manifold.api.gateway import memory, resume
+from manifold.api.gateway import checkpoints, memory, resume
 from manifold.api.gateway.outbox import Outbox
 from manifold.api.gateway.request_context import RequestContext
 from manifold.errors import Conflict, Incompatible, ManifoldError, NotFound
 from manifold.propositions import terms
-from manifold.runs import erased_history, history_matching, mounting, resuming
+from manifold.runs import delivery, erased_history, history_matching, mounting, resuming
 from manifold.runs.runner import require_free_name
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
@@ -38,9 +38,10 @@ def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> No
         context.warnings.append(f"The new State gets no name. {error}")
     if options.parent:
         _check_parent(store, outbox, context, options.parent)
+    compact = None
     if options.resume:
         _await_owner(store, outbox, options.resume, scope)
-        resume.resume(store.storage, outbox, context, options.resume)
+        compact = resume.resume(store.storage, outbox, context, options.resume).compact
     elif context.has_history():
         resume.resume_again(store.storage, outbox, context)
     _warn_of_erased_words(store.storage, outbox, context)
@@ -48,6 +49,7 @@ def resolve_options(store: Store, outbox: Outbox, context: RequestContext) -> No
         memory.recall(store, outbox, context)
     elif options.wants_mount:
         _prepare_mount(store, outbox, context)
+    checkpoints.load(store, outbox, context, compact)
 
 
 def _warn_of_erased_words(storage: Storage, outbox: Outbox, context: RequestContext) -> None:
@@ -138,7 +140,7 @@ def _await_owner(store: Store, outbox: Outbox, ref: str, scope: str | None) -> N
 def _recall(store: Store, context: RequestContext) -> State | None:
     """Return recall's best State, if it has a plan. A weaker match never takes its place."""
     options, model = context.options, context.card.model
-    query = options.query or context.last_user_message()[: limits.QUERY_LENGTH]
+    query = options.query or (delivery.question(context.messages()) or "")[: limits.QUERY_LENGTH]
     offers = []
     # A message such as "ok" asks for nothing, and would only find an earlier "ok".
     has_query = options.query or terms.keys_of(query)

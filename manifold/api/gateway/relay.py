@@ -9,6 +9,7 @@ import json
 import re
 import uuid
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -19,7 +20,7 @@ from anyio.to_thread import run_sync
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Send
 
-from manifold.api.gateway import response_headers, resume
+from manifold.api.gateway import checkpoints, response_headers, resume
 from manifold.api.gateway.engine_calls import EngineCall
 from manifold.api.gateway.headers import parse_options, with_user_scope
 from manifold.api.gateway.lookups import resolve_options
@@ -30,6 +31,7 @@ from manifold.api.gateway.response_headers import Header
 from manifold.api.gateway.upstream import EngineStatus, Upstream, relayed_headers
 from manifold.codecs import chat, wire
 from manifold.codecs.event_stream import Event, EventReader, json_object
+from manifold.engines.handoff import SharedEngine
 from manifold.errors import InvalidInput, ManifoldError, NotFound, Unverified
 from manifold.schemas.responses import ErrorResponse
 from manifold.store import Store
@@ -48,6 +50,7 @@ class Relay:
         upstream: Upstream,
         outbox: Outbox,
         call_for: Callable[[EngineStatus, RequestContext, Request], EngineCall],
+        shared: SharedEngine | None,
         request: Request,
         send: Send,
     ) -> None:
@@ -55,6 +58,7 @@ class Relay:
         self._upstream = upstream
         self._outbox = outbox
         self._call_for = call_for
+        self._shared = shared
         self._request = request
         self._send = send
         self._context: RequestContext | None = None
@@ -107,8 +111,8 @@ class Relay:
             body = json.dumps(sent).encode()
         if document and is_response and document.get("background"):
             document = None  # The engine answers before the model has run.
-        if document is None and options.reads_memory and is_post:
-            raise InvalidInput(f"Only {_RECORDED}, can be mounted, recalled for or resumed.")
+        if document is None and (options.reads_memory or options.checkpoint) and is_post:
+            raise InvalidInput(f"Only {_RECORDED}, can be mounted, recalled for, resumed or saved.")
         if document is None:
             self._skips_recording = is_post
             async with (
@@ -120,14 +124,23 @@ class Relay:
         model = document.get("model")
         status = await self._upstream.status(self._request, model, fresh=options.wants_mount)
         options.require_possible(status.server)
+        capabilities = status.server.capabilities
+        if self._shared:
+            capabilities = replace(capabilities, checkpoints=self._shared.checkpoints)
         context = self._context = RequestContext(
-            document, path, options, status.card(model), status.server.capabilities
+            document, path, options, status.card(model), capabilities
         )
         context.warnings += warnings
         if status.returns_token_ids:
             context.ask_for_token_ids()
         may_go_on = options.conversation or context.previous_request() or context.has_history()
-        if options.name or options.parent or options.reads_memory or may_go_on:
+        if (
+            options.name
+            or options.parent
+            or options.reads_memory
+            or options.checkpoint
+            or may_go_on
+        ):
             await run_sync(resolve_options, self._store, self._outbox, context)
         call = self._call_for(status, context, self._request)
         if context.changes:
@@ -198,6 +211,8 @@ class Relay:
                     await self._outbox.put(context)
         if reader:
             context.require_verified()
+            if context.options.checkpoint:
+                await run_sync(checkpoints.save, self._store, self._outbox, context)
         return last_bytes
 
     async def _pass_on(self, response: httpx.Response, reader: ReplyReader | None) -> bytes:

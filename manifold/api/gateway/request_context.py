@@ -15,12 +15,15 @@ from manifold.api.gateway.headers import GatewayOptions
 from manifold.api.gateway.upstream import foreign_mount_warning
 from manifold.codecs import chat, responses_api
 from manifold.codecs.replies import ReplyAccumulator
+from manifold.engines.handoff import Handoff
 from manifold.engines.protocol import Capabilities, CaptureParams, Job, ModelCard, MountCount
 from manifold.errors import ManifoldError
 from manifold.runs import resuming
+from manifold.runs.checkpointing import Start
 from manifold.runs.delivery import Delivery
 from manifold.runs.mounting import PreparedMount
 from manifold.schemas.base import validated
+from manifold.schemas.checkpoints import Checkpoint, ResumeReceipt
 from manifold.schemas.exchanges import ASSISTANT, Exchange, Message
 from manifold.schemas.mounts import MountReport, unverified
 from manifold.schemas.turns import History, SamplingSettings
@@ -57,6 +60,9 @@ class RequestContext:
     """The fields that the engine gets in place of the request's own."""
     resumed: History | None = None
     """The history that goes before the request's messages."""
+    start: Start | None = None
+    """Any checkpoint that holds a part of the history."""
+    handoff: Handoff | None = None
     delivery: Delivery = field(default_factory=Delivery)
     mounts: dict[str, PreparedMount] = field(default_factory=dict)
     """By the id of each one's receipt."""
@@ -89,6 +95,7 @@ class RequestContext:
     """The request went to the engine, and no reply has begun."""
     reply: ReplyAccumulator = field(init=False)
     reports: list[MountReport] = field(default_factory=list)
+    saved: Checkpoint | None = None
     tainted: bool = False
     """The engine holds a mount that Manifold did not make."""
     is_held: bool = False
@@ -144,9 +151,6 @@ class RequestContext:
 
     def messages_field(self) -> str:
         return "input" if self.route == RESPONSES_ROUTE else "messages"
-
-    def last_user_message(self) -> str:
-        return next((m.text for m in reversed(self.messages()) if m.speaker == "user"), "")
 
     def shape(self) -> dict[str, int]:
         """Return how many `prompts` there are, and `n`, the number of choices for each."""
@@ -285,6 +289,14 @@ class RequestContext:
         ended = sum(bool(choice.finish_reason) for choice in self.reply.choices.values())
         shape = self.shape()
         return ended >= shape["prompts"] * shape["n"]
+
+    def resume_receipt(self) -> ResumeReceipt | None:
+        """Say how the model got its history, as far as that is known yet."""
+        first = self.handoff and self.handoff.first
+        if self.start is None or (self.handoff and not first):
+            return None
+        use = first[1].cache_use if first else None
+        return self.start.receipt(use, is_resumed=self.resumed is not None)
 
     def report_mounts(
         self, counts: Sequence[MountCount], sampled: int | None, warnings: Sequence[str] = ()

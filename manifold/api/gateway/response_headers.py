@@ -25,7 +25,16 @@ def of(context: RequestContext, status: int, *, is_held: bool) -> list[Header]:
         headers.append((f"{PREFIX}recalled".encode(), _recalled(context.delivery.passages)))
         headers += [_header("delivered", mode)] if (mode := context.delivery.mode) else []
     headers += [_header("request-id", context.own_id)] if context.own_id else []
-    headers += map(warning, dict.fromkeys(context.warnings))
+    if status < 300 and (receipt := context.resume_receipt()):
+        values = {
+            "resumed": receipt.method,
+            "resumed-from": receipt.checkpoint,
+            "tokens-read": receipt.read_tokens,
+        }
+        headers += [_header(name, str(each)) for name, each in values.items() if each is not None]
+    headers += [_header("checkpoint", context.saved.id)] if context.saved else []
+    of_start = context.start.warnings if context.start else []
+    headers += map(warning, dict.fromkeys([*context.warnings, *of_start]))
     return headers + [_header("held", "true")] * is_held
 
 

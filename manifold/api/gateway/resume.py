@@ -16,8 +16,8 @@ from manifold.storage import Storage
 _SENT_AS_IT_IS = "This request may continue a resumed chat, but went without the earlier messages."
 
 
-def resume(storage: Storage, outbox: Outbox, context: RequestContext, ref: str) -> None:
-    """Put the history of `X-Manifold-Resume` before the request's messages, or raise."""
+def resume(storage: Storage, outbox: Outbox, context: RequestContext, ref: str) -> History:
+    """Put the history of `X-Manifold-Resume` before the request's messages, and return it."""
     if context.route == TEXT_ROUTE:
         raise InvalidInput("X-Manifold-Resume needs chat messages. Use /v1/chat/completions.")
     viewer = Viewer(context.options.scope)
@@ -35,6 +35,7 @@ def resume(storage: Storage, outbox: Outbox, context: RequestContext, ref: str) 
         raise InvalidInput(
             "The previous response does not come after X-Manifold-Resume. Send only one of them."
         )
+    return found
 
 
 def resume_again(storage: Storage, outbox: Outbox, context: RequestContext) -> None:

@@ -61,6 +61,7 @@ def _exchanges(context: RequestContext) -> list[Exchange]:
             reply=reply,
             reasoning=reasoning,
             recalled=context.delivery.spans(),
+            resumed=context.resume_receipt(),
             tokenizer=context.card.tokenizer,
             prompt_token_ids=context.reply.prompt_token_ids or choice.prompt_token_ids,
             token_ids=choice.token_ids,

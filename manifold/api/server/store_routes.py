@@ -8,7 +8,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
 
 from manifold import limits
 from manifold.api.middleware.responses import json_response
@@ -20,6 +21,8 @@ from manifold.operations import OPERATIONS
 from manifold.schemas import metadata
 from manifold.schemas.literals import Dtype, ExportFormat
 from manifold.schemas.tensors import Array
+from manifold.storage import checkpoints
+from manifold.storage.checkpoint_files import in_parts
 from manifold.store import Store
 
 _BINARY = "application/octet-stream"
@@ -142,6 +145,13 @@ def _add_downloads(routes: APIRouter, store: Store) -> None:
             raise TooLarge(f"Those hold over {limits.FETCHED_BYTES:,} bytes. Ask for fewer.")
         found = zip((state.id for state in states), store.backend.read_tensors(states), strict=True)
         return Response(safetensors.encode(dict(found)), media_type=_BINARY)
+
+    @routes.get("/v1/checkpoints/files/{hash}", response_class=Response, tags=["checkpoints"])
+    def get_checkpoint_file(hash: Annotated[str, Path(pattern=r"^[0-9a-f]{32}$")]) -> Response:
+        """Get a segment of a checkpoint, which is a safetensors file."""
+        content = checkpoints.read(store.storage, hash)
+        headers = {"Content-Length": str(len(content))}
+        return StreamingResponse(in_parts(content), 200, headers, _BINARY)
 
     @routes.get("/v1/turns/tokens.u24", response_class=Response, tags=["recall"])
     def packed_tokens(conversation: str, position: int, scope: str | None = None) -> Response:

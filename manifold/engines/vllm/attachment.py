@@ -52,9 +52,10 @@ class Attachment:
         captures = [] if job.capture is None else [job.capture.resolve(description.blocks)]
         if job.memory:
             captures.append(memory_trace.capture_for(job.memory, job.prompts, description.blocks))
+        self.token = secrets.token_hex(16)
         self._request = wire.Request(
             protocol=1,
-            token=secrets.token_hex(16),
+            token=self.token,
             captures=captures,
             mounts=list(map(_mount, job.writes)),
         )

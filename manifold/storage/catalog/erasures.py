@@ -188,6 +188,10 @@ class Erasures:
             each(ids),
         )
 
+    def erased_states(self, ids: Iterable[str]) -> list[str]:
+        """Return those of these States that have been erased."""
+        return self._db.column(f"SELECT id FROM erased_states WHERE id IN {EACH}", each(ids))
+
     def made_from(self, ids: Iterable[str]) -> list[str]:
         """Return the States derived or mapped from these, even if removed or cut loose since."""
         requestless = "NOT EXISTS (SELECT 1 FROM {} WHERE id = child AND request_id NOT NULL)"

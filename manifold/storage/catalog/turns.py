@@ -40,6 +40,7 @@ _TABLES_BY_TURN = (
     "histories",
     "prompts",
     "recalls",
+    "resumes",
 )
 _HISTORIES_PER_READ = 64
 

@@ -1,6 +1,7 @@
 """Format 2, with a module for each topic."""
 
 from manifold.storage.migrations.format_002 import (
+    checkpoints,
     checksums,
     erasures,
     experiments,
@@ -26,4 +27,5 @@ def migrate(migration: Migration) -> None:
     recalls.migrate(migration)
     labels.migrate(migration)
     experiments.migrate(migration)
+    checkpoints.migrate(migration)
     checksums.migrate(migration)
