@@ -46,6 +46,7 @@ IN_FILE = "manifold.labels"
 """The entry of an uploaded safetensors header that holds a JSON list of `Labels`."""
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,40})(\.[0-9]{1,60})?([eE][-+]?[0-9]{1,3})?")
+_CODE = re.compile(r"[0-9]+[eE][0-9]+")  # Such as 2310009E13. A program writes 1e+13.
 _BOOLEANS = {"true": True, "false": False}
 _MISSING = {"na", "n/a", "#n/a", "nan", "null"}
 _INTEGERS = range(-(2**63), 2**63)
@@ -135,7 +136,7 @@ def present(changes: Mapping[str, Value | None]) -> Metadata:
 
 
 def require_small(metadata: Mapping[str, Value | None]) -> None:
-    """Refuse metadata that the header of an exported file could not hold."""
+    """Refuse labels that pass the limits for one State."""
     length = sum(len(key) + len(str(value)) for key, value in metadata.items())
     if length > limits.METADATA_LENGTH or len(metadata) > limits.METADATA_KEYS:
         longest = max(metadata, key=lambda key: len(str(metadata[key])))
@@ -177,7 +178,8 @@ def _plain(given: Any) -> Any:
         case int():
             return int(given) if int(given) in _INTEGERS else str(given)
         case float() | np.floating():
-            number = float(str(given))  # So that a float32's 0.1 is not 0.10000000149.
+            # By way of its digits, so that a float32's 0.1 is not 0.10000000149.
+            number = float(given if isinstance(given, float) else str(given))
             return number if math.isfinite(number) else None if math.isnan(number) else str(number)
         case _ if type(given).__name__ in ("NAType", "NaTType"):  # pandas.
             return None
@@ -264,7 +266,7 @@ def parse_column(cells: Iterable[str]) -> list[Value | None]:
     """
     listed = list(cells)
     known = {cell.strip() for cell in listed if cell.strip().lower() not in ("", *_MISSING)}
-    typed = {cell: parse_value(cell) for cell in known}
+    typed = {cell: cell if _CODE.fullmatch(cell) else parse_value(cell) for cell in known}
     kinds = set(map(type, typed.values()))
     are_numbers = kinds <= {int, float} and len(set(map(repr, typed.values()))) == len(typed)
     if typed and (are_numbers or kinds == {bool}):
