@@ -15,6 +15,7 @@ PARTS = {
     "filters": "filters",
     "deposits": "ingest",
     "singles": "growth",
+    "loader": "training",
     "startup": "serving",
     "locomo": "text",
     "behaviours": "recall_cases",

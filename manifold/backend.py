@@ -14,6 +14,7 @@ from typing import (
     TYPE_CHECKING,
     Annotated,
     Any,
+    BinaryIO,
     Concatenate,
     Generic,
     Literal,
@@ -35,11 +36,12 @@ from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.exports import Place
 from manifold.schemas.filters import FILTERS
 from manifold.schemas.ingest import IngestOptions, IngestReport
-from manifold.schemas.states import State
+from manifold.schemas.metadata import Labels
+from manifold.schemas.states import Space, State
 from manifold.schemas.tensors import Array
 from manifold.schemas.where import Where, WithExperiments
 from manifold.search.searcher import Searcher
-from manifold.storage import Storage, checkpoints
+from manifold.storage import Storage, checkpoints, row_copies
 from manifold.storage.catalog.database import SYMPTOMS
 
 if TYPE_CHECKING:
@@ -157,6 +159,11 @@ def _markers(parameter: inspect.Parameter) -> tuple[object, ...]:
 class Backend(Protocol):
     """What `BaseStore` needs. All but `call` move files or tensors, which JSON cannot carry."""
 
+    recheck_seconds: float
+    """How long a dataset goes between two calls of `count_edits`, unless `writes` rises."""
+    writes: int
+    """How many operations that may change the store have been called here."""
+
     def call(self, operation: Operation[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run an operation, and return its result."""
 
@@ -193,12 +200,24 @@ class Backend(Protocol):
     def upload_segment(self, content: Content) -> list[StoredFile]:
         """Put a new segment in the store, and return the parts that a draft is to name."""
 
+    def read_labels(self, ids: list[str]) -> list[Labels]:
+        """Return the text and the metadata of each State."""
+
+    def count_edits(self, space: Space) -> int:
+        """Return a number that rises when a State of the space is edited or removed."""
+
+    def create_copy(self, space: Space) -> BinaryIO:
+        """Make an empty file for a dataset's rows, which is deleted once the returned object is."""
+
     def close(self) -> None:
         """Release files, memory and connections. A later call opens what it needs again."""
 
 
 class LocalBackend:
     """An open store folder, with the indexes that this process keeps on it. A `Backend`."""
+
+    recheck_seconds = 0.01
+    writes = 0
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
@@ -230,6 +249,8 @@ class LocalBackend:
         except SYMPTOMS as error:
             self.storage.db.diagnose(error)
             raise
+        finally:
+            self.writes += not operation.read_only
 
     def ingest(
         self,
@@ -264,6 +285,16 @@ class LocalBackend:
 
     def upload_segment(self, content: Content) -> list[StoredFile]:
         return [checkpoints.write(self.storage, content)]
+
+    def read_labels(self, ids: list[str]) -> list[Labels]:
+        return self.storage.read_labels(ids)
+
+    def count_edits(self, space: Space) -> int:
+        row = self.storage.space_row(space)
+        return row.removals + row.renames
+
+    def create_copy(self, space: Space) -> BinaryIO:
+        return row_copies.create(self.storage.cache_folder(self.storage.space_row(space).key))
 
     def close(self) -> None:
         self.searcher.close()

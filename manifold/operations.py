@@ -266,9 +266,22 @@ def places(local: LocalBackend, selection: Selection) -> Places:
 
 
 @operation("POST", "/v1/labels", "states", json=True, read_only=True)
-def get_labels(local: LocalBackend, ids: Selection) -> LabelList:
+def get_labels(
+    local: LocalBackend,
+    ids: Selection,
+    unscoped_only: Annotated[bool, Field(description="Give none for a State in a scope.")] = False,
+) -> LabelList:
     """Get the text and the metadata of the States with these full ids, in order."""
-    return LabelList(labels=local.storage.read_labels(ids))
+    read = local.storage.read_unscoped_labels if unscoped_only else local.storage.read_labels
+    return LabelList(labels=read(ids))
+
+
+@operation("GET", "/v1/edits", "states")
+def count_edits(
+    local: LocalBackend, model: str, layer: int, site: Site = "residual"
+) -> responses.Count:
+    """Get a number that rises when a State of the space is renamed, annotated or removed."""
+    return responses.Count(count=local.count_edits(Space(model, layer, site)))
 
 
 @operation("POST", "/v1/annotate", "states", json=True)

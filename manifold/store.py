@@ -6,6 +6,7 @@ runs it in this process or on a server.
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +15,7 @@ from manifold import limits, operations, validation
 from manifold.backend import Backend, LocalBackend
 from manifold.codecs import label_tables
 from manifold.engines.protocol import Engine, Prompt
-from manifold.errors import InvalidInput
+from manifold.errors import InvalidInput, ManifoldError
 from manifold.ingest import sources
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import Paths
@@ -25,6 +26,7 @@ from manifold.schemas import recipes, tensors
 from manifold.schemas.backup import Status, Transfer, require_folder
 from manifold.schemas.base import validated
 from manifold.schemas.checkpoints import Checkpoint, ResumeReceipt, checkpoint_ref
+from manifold.schemas.display import Listing, html_table
 from manifold.schemas.erasure import Erasure
 from manifold.schemas.exports import Exported
 from manifold.schemas.filters import parse_filters
@@ -65,7 +67,9 @@ from manifold.validation import TimeLike
 
 if TYPE_CHECKING:
     import networkx as nx
+    import pyarrow as pa
 
+    from manifold.export.dataset import Dataset
     from manifold.export.reader import TrainingBatch
 
 
@@ -105,6 +109,22 @@ class BaseStore:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _repr_html_(self) -> str | None:
+        try:
+            models = self.models()
+        except ManifoldError:
+            return None
+        rows = [
+            {
+                "model": model.name,
+                "width": model.width,
+                "layers": validation.format_ranges(each.layer for each in model.layers),
+                "States": f"{model.states:,}",
+            }
+            for model in models
+        ]
+        return html_table(rows, repr(self)[1:-1]) if rows else None
 
     def close(self) -> None:
         """Release files, memory and connections. There is nothing to flush."""
@@ -310,7 +330,7 @@ class BaseStore:
             where: Only States whose metadata fits, as for `search`.
         """
         page = partial(self.page, model, named_only, layer=layer, site=site, where=where)
-        return all_pages(lambda after: page(after=after, limit=limits.PAGE))
+        return Listing(all_pages(lambda after: page(after=after, limit=limits.PAGE)))
 
     def page(
         self,
@@ -353,7 +373,7 @@ class BaseStore:
         Raises:
             NotFound: A ref or a pattern fits nothing, or `where` leaves nothing.
         """
-        return self.backend.call(operations.select, _terms(selection), scope, where).states
+        return Listing(self.backend.call(operations.select, _terms(selection), scope, where).states)
 
     def name(self, ref: Ref, name: str | None) -> State:
         """Name or rename a State, and return it.
@@ -1100,9 +1120,10 @@ class BaseStore:
         Returns:
             A run for each prompt, in order.
         """
-        return runner.capture(
+        runs = runner.capture(
             self, engine, prompts, text_column, layers, policy, names, progress, as_chats=chat
         )
+        return Listing(runs)
 
     def generate(
         self,
@@ -1385,10 +1406,11 @@ class BaseStore:
 
     def export(
         self,
-        selection: Refs,
+        selection: Refs | None,
         path: str | os.PathLike[str],
         format: ExportFormat | None = None,
         *,
+        where: Where = None,
         dtype: Dtype | None = None,
         overwrite: bool = False,
     ) -> Exported:
@@ -1398,21 +1420,82 @@ class BaseStore:
             selection: Refs and patterns, as for `select`.
             path: The file. A folder, or a path without a suffix, gets a sigcap file for each State.
             format: The format. The default is the one that the path's suffix means.
+            where: Only those whose metadata fits, as for `search`. The selection may then be None.
             dtype: The dtype. The default loses no bit. One that a value would overflow is refused.
             overwrite: Replace a file that exists.
         """
         from manifold.export import writer
 
-        return writer.export(self, selection, path, format, dtype, overwrite)
+        return writer.export(self, selection, where, path, format, dtype, overwrite)
+
+    def to_arrow(
+        self, selection: Refs | None = None, *, where: Where = None, dtype: Dtype | None = None
+    ) -> "pa.Table":
+        """Read States of one space as a table, for pandas, Polars or scikit-learn.
+
+        Args:
+            selection: Refs and patterns, as for `select`. Its order is kept.
+            where: Only those whose metadata fits, as for `search`. The selection may then be None.
+            dtype: The vectors' dtype. The default is float32, or float64 if a State is.
+
+        Returns:
+            A row for each row of each State, with its `id`, `name`, `text` and provenance, a column
+            for each label, and `vector`. A label that has such a name, like `source`, is in
+            `metadata.source`.
+
+        Raises:
+            Incompatible: The States are of several spaces.
+        """
+        from manifold.export import reader
+
+        return reader.to_arrow(self, selection, where, dtype)
+
+    def dataset(
+        self,
+        selection: Refs | None = None,
+        columns: str | Iterable[str] | None = None,
+        *,
+        where: Where = None,
+        dtype: Dtype | None = None,
+    ) -> "Dataset":
+        """Offer the rows of States of one space to a torch DataLoader, which may have workers.
+
+        The rows are copied to the disk once, for as long as the dataset lives. It follows
+        `annotate`, and raises NotFound once any of its States is removed.
+
+        Args:
+            selection: Refs and patterns, as for `select`. Its order is kept.
+            columns: What an item has beside `vector`, among `id`, `row`, `text` and the labels. The
+                default is all that these States have.
+            where: Only those whose metadata fits, as for `search`. The selection may then be None.
+            dtype: The vectors' dtype. The default is float32, or float64 if a State is.
+
+        Returns:
+            A sequence of dicts. A missing number is NaN there, and missing text is empty.
+
+        Raises:
+            Incompatible: The States are of several spaces.
+            NotFound: None of them has one of the `columns`.
+        """
+        from manifold.export import dataset, reader
+
+        states, chosen = reader.select_matrix(self, selection, where, dtype)
+        return dataset.Dataset(self, states, columns, chosen)
 
     def batches(
-        self, selection: Refs, size: int = 1024, *, dtype: Dtype | None = None
+        self,
+        selection: Refs | None = None,
+        size: int = 1024,
+        *,
+        where: Where = None,
+        dtype: Dtype | None = None,
     ) -> "Iterator[TrainingBatch]":
-        """Read States of one space as matrices, for training.
+        """Read States of one space as matrices, in one pass that keeps no copy.
 
         Args:
             selection: Refs and patterns, as for `select`. Its order is kept.
             size: How many rows a batch has.
+            where: Only those whose metadata fits, as for `search`. The selection may then be None.
             dtype: The matrices' dtype. The default is float32, or float64 if a State is.
 
         Returns:
@@ -1421,7 +1504,7 @@ class BaseStore:
         """
         from manifold.export import reader
 
-        return reader.batches(self, selection, size, dtype)
+        return reader.batches(self, selection, where, size, dtype)
 
     # Models
 
@@ -1525,7 +1608,10 @@ class Store(BaseStore):
         return Store, (self.storage,)
 
     def __repr__(self) -> str:
-        return f"<Store {self.path}>"
+        size = ""
+        with suppress(ManifoldError):
+            size = f": {validation.counted(len(self), 'State')}"
+        return validation.escape(f"<Store {self.path}{size}>")
 
     def __len__(self) -> int:
         return self.storage.states.count()

@@ -19,6 +19,8 @@ from manifold.errors import InvalidInput, TooLarge
 TimeLike = datetime | float | str
 """A moment: a datetime, Unix seconds, or ISO 8601 text. Without a zone it is UTC."""
 
+# Control characters, line separators, and the marks that reorder right-to-left text.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _FIRST_MOMENT = datetime(1, 1, 1, tzinfo=UTC).timestamp()
 _LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
@@ -30,6 +32,11 @@ def quoted(value: object) -> str:
     except (RecursionError, ValueError):  # Too deep, or a number with too many digits.
         shown = f"a huge {type(value).__name__}"
     return shown if len(shown) <= 240 else f"{shown[:240]}..."
+
+
+def escape(text: str) -> str:
+    """Replace control characters with their escape sequences, such as `\\x1b`."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def counted(number: int, noun: str) -> str:

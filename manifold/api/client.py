@@ -2,8 +2,9 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote, urlencode, urlsplit
 
 import numpy as np
@@ -26,9 +27,10 @@ from manifold.schemas.checkpoints import StoredFile
 from manifold.schemas.exchanges import Recorded, Recording
 from manifold.schemas.exports import Place
 from manifold.schemas.ingest import IngestOptions, IngestReport
+from manifold.schemas.literals import Site
 from manifold.schemas.metadata import Labels
 from manifold.schemas.responses import ErrorResponse
-from manifold.schemas.states import Loader, Payload, State, ref_list
+from manifold.schemas.states import Loader, Payload, Space, State, ref_list
 from manifold.schemas.tensors import Array
 from manifold.storage.checkpoint_files import in_parts
 from manifold.store import BaseStore
@@ -74,6 +76,9 @@ class RemoteStore(BaseStore):
 class RemoteBackend:
     """A `Backend` that sends each operation to its route, and raises the error that comes back."""
 
+    recheck_seconds = 1.0
+    writes = 0
+
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         if isinstance(url, str) and any(mark in url for mark in "@?"):  # Messages show the URL.
             raise InvalidInput(
@@ -102,8 +107,9 @@ class RemoteBackend:
             labels = arguments.get("labels")
             file = _encode(upload, arguments[name], labels) if name and upload else None
             content = self._send(operation.method, path, dict(request), file)
+        self.writes += not operation.read_only
         response: type[R] = operation.signature.return_annotation
-        loader = Loader(self._load_payload, self._load_labels)
+        loader = Loader(self._load_payload, self.read_labels, self._read_unscoped_labels)
         try:
             return response.model_validate_json(content, context=loader)
         except ValidationError:
@@ -160,6 +166,16 @@ class RemoteBackend:
     def upload_segment(self, content: Content) -> list[StoredFile]:
         return [self.call(operations.upload_checkpoint_part, part) for part in in_parts(content)]
 
+    def read_labels(self, ids: list[str]) -> list[Labels]:
+        return self.call(operations.get_labels, ids).labels
+
+    def count_edits(self, space: Space) -> int:
+        site = validation.one_of(space.site, Site, "site")
+        return self.call(operations.count_edits, space.model, space.layer, site).count
+
+    def create_copy(self, space: Space) -> BinaryIO:
+        return tempfile.TemporaryFile()
+
     def close(self) -> None:
         if (pool := self._pools.pop(os.getpid(), None)) is not None:
             pool.close()
@@ -188,8 +204,8 @@ class RemoteBackend:
         """Fetch a State's tensor. Each State that arrives calls this when it is first read."""
         return self._download(state)[1]
 
-    def _load_labels(self, ids: list[str]) -> list[Labels]:
-        return self.call(operations.get_labels, ids).labels
+    def _read_unscoped_labels(self, ids: list[str]) -> list[Labels]:
+        return self.call(operations.get_labels, ids, unscoped_only=True).labels
 
     def _download(self, state: State) -> tuple[bytes, Payload]:
         data = self._send("GET", f"/v1/states/{state.id}/tensor")

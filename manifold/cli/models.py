@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import manifold
-from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.validation import counted, format_ranges
+from manifold.validation import counted, escape, format_ranges
 
 if TYPE_CHECKING:
     from manifold.schemas.states import Model
@@ -79,7 +78,7 @@ def rm(
         loss = f"This removes {target.name} and its {counted(target.states, 'State')}."
         if not sys.stdin.isatty():
             raise manifold.Conflict(f"{loss} Add --yes to go ahead.")
-        typer.confirm(terminal.escape(f"{loss} Go ahead?"), abort=True, err=True)
+        typer.confirm(escape(f"{loss} Go ahead?"), abort=True, err=True)
     removed = store.remove_model(model)
     session.show(removed, [f"Removed {removed.name} and {counted(removed.states, 'State')}."])
 

@@ -123,13 +123,15 @@ def rm(
 @command(app)
 def export(
     session: Session,
-    refs: Annotated[
-        list[str], typer.Argument(metavar="REF...", help="Refs, or patterns such as model/*@12.")
-    ],
     output: Annotated[
         str,
         typer.Option("--output", "-o", metavar="FILE", help="Or a folder, for sigcap files."),
     ],
+    refs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="REF...", help="Refs, or patterns such as model/*@12."),
+    ] = None,
+    where: Where = None,
     format: Annotated[
         ExportFormat | None, typer.Option(help="Default: what the suffix means.")
     ] = None,
@@ -137,7 +139,9 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write States for an engine, another tool or another store."""
-    result = session.open().export(refs, output, format, dtype=dtype, overwrite=overwrite)
+    result = session.open().export(
+        refs or None, output, format, where=where, dtype=dtype, overwrite=overwrite
+    )
     kind = f"{result.format}, {result.dtype}" if result.dtype else result.format
     session.show(
         result, [f"Wrote {counted(len(result.states), 'State')} to {result.path} ({kind})."]

@@ -3,7 +3,6 @@
 All that is printed passes through `escape`, so that no stored text can control the terminal.
 """
 
-import re
 import signal
 import sys
 import threading
@@ -11,17 +10,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from manifold.progress import bar
+from manifold.validation import escape
 
-# Control characters, line separators, and the marks that reorder right-to-left text.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _EXPLAIN_AFTER_SECONDS = 2.0
 
 progress = bar
-
-
-def escape(text: str) -> str:
-    """Replace control characters with their escape sequences, such as `\\x1b`."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(lines: Iterable[str]) -> None:

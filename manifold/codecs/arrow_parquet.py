@@ -1,8 +1,7 @@
 """Parquet and Arrow tables with a column of vectors, among them those that Manifold exports."""
 
-import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice, pairwise
@@ -11,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from manifold import limits, validation
-from manifold.codecs import arrays, arrow_sizes
+from manifold.codecs import arrays, arrow_sizes, label_columns
 from manifold.codecs.arrays import ArrayFile, LazyArray
 from manifold.errors import InvalidInput, TooLarge
 from manifold.schemas import metadata, tensors
@@ -29,17 +28,8 @@ _BATCH_ROWS = 256
 _LEAST_ROW_BYTES = 2
 _GROUP_BYTES = 16 * 2**20
 _GROUP_ROWS = 65_536
-_LABEL_COLUMNS = [
-    *_REQUIRED_COLUMNS,
-    "conversation",
-    "session",
-    "source",
-    "key",
-    "place",
-    "token_id",
-    "added_text",
-    "labels",
-]
+_MIXED = {b"manifold.cells": b"mixed"}
+"""The field metadata of a label whose values are of several types."""
 _INTEGER_COLUMNS = ("layer", "row", "token_id")
 _METADATA_COLUMNS = ("id", "name", "conversation", "session", "source", "key", "place")
 
@@ -102,18 +92,19 @@ def _read_table(format: str, schema: Any, count: int, size: int, batches: Batche
     if count > limits.ROWS and not is_export:
         raise TooLarge(f"It has {count:,} rows; the limit is {limits.ROWS:,}. Split it.")
     found = [_column(field, count, batches) for field in schema]
-    used = [
-        name
-        for name in (_LABEL_COLUMNS if is_export else ("model", "layer"))
-        if name in schema.names
+    labels = [
+        c.key for c in found if c.dtype == arrays.PLAIN and c.key not in label_columns.BUILT_IN
     ]
+    wanted = (*label_columns.BUILT_IN, *labels) if is_export else ("model", "layer")
+    used = [name for name in wanted if name in schema.names]
     if not used:
         return ArrayFile(format, found)
     rest = [c for c in found if c.key not in used and not c.is_float]
     if is_export:
         arrays.require_no_bomb(count * _LEAST_ROW_BYTES, size)
         vectors = next(column for column in found if column.key == "vector")
-        states = list(_exported_states(vectors, _runs(batches(used))))
+        mixed = {field.name for field in schema if field.metadata == _MIXED}
+        states = list(_exported_states(vectors, _runs(batches(used)), mixed))
         return ArrayFile(format, states, columns=rest, is_export=True)
     records = (record for batch in batches(used) for record in batch.to_pylist())
     rows = [
@@ -239,14 +230,18 @@ def _runs(batches: Iterator[Any]) -> Iterator[_Run]:
     for batch in filter(len, batches):
         ids, rows = (batch[name].to_numpy(zero_copy_only=False) for name in ("id", "row"))
         starts = [0, *(np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()]
-        firsts = batch.take(starts).to_pylist()
+        cells = zip(*map(metadata.column_values, batch.take(starts).columns), strict=True)
+        names = batch.schema.names
+        firsts = (dict(zip(names, each, strict=True)) for each in cells)
         for labels, (start, end) in zip(firsts, pairwise([*starts, len(batch)]), strict=True):
             tokens = None if labels.get("token_id") is None else batch["token_id"][start:end]
             is_known = tokens is not None and not tokens.null_count
             yield _Run(labels, rows[start:end], np.array(tokens, np.int64) if is_known else None)
 
 
-def _exported_states(column: LazyArray, runs: Iterator[_Run]) -> Iterator[LazyArray]:
+def _exported_states(
+    column: LazyArray, runs: Iterator[_Run], mixed: Collection[str]
+) -> Iterator[LazyArray]:
     """Yield an array for each exported State, whose rows must be together and in order."""
     first = 0
     for count, (state_id, group) in enumerate(groupby(runs, lambda run: run.labels["id"]), 1):
@@ -262,8 +257,12 @@ def _exported_states(column: LazyArray, runs: Iterator[_Run]) -> Iterator[LazyAr
             )
         if len(column.shape) != 2 or not column.is_float or record["dtype"] not in tensors.DTYPES:
             raise InvalidInput("Its `vector` or `dtype` column was changed. Export it again.")
-        stated = metadata.from_json(str(record.get("labels") or "{}"), "Its `labels` column")
-        own = metadata.labels_of(record.get("added_text"), stated)
+        stated = {
+            label_columns.key_of(name): label_columns.decode(str(cell)) if name in mixed else cell
+            for name, cell in record.items()
+            if name not in label_columns.BUILT_IN and cell is not None
+        }
+        own = metadata.labels_of(record.get("text"), stated)
         notes = {
             f"exported_{key}": str(record[key]) for key in _METADATA_COLUMNS if record.get(key)
         }
@@ -293,10 +292,11 @@ def write_parquet(
     """Write a Parquet table with a row for each row of each State."""
     import pyarrow.parquet
 
-    schema = _schema(states[0].width, dtype)
+    table = table_stream(states, values, dtype, places)
     # Activations do not repeat, so a dictionary of them would only cost time.
-    with pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=_LABEL_COLUMNS) as writer:
-        for group in _record_batches(schema, states, values, dtype, places):
+    repeating = table.schema.names[:-1]
+    with pyarrow.parquet.ParquetWriter(file, table.schema, use_dictionary=repeating) as writer:
+        for group in table.batches:
             writer.write_batch(group)
 
 
@@ -310,50 +310,67 @@ def write_arrow(
     """Write an Arrow IPC file with a row for each row of each State."""
     import pyarrow as pa
 
-    schema = _schema(states[0].width, dtype)
-    with pa.ipc.new_file(file, schema) as writer:
-        for group in _record_batches(schema, states, values, dtype, places):
+    table = table_stream(states, values, dtype, places)
+    with pa.ipc.new_file(file, table.schema) as writer:
+        for group in table.batches:
             writer.write_batch(group)
 
 
-def _schema(width: int, dtype: str) -> Any:
+class TableStream(NamedTuple):
+    schema: Any
+    batches: Iterator[Any]
+
+
+def table_stream(
+    states: Sequence[State], values: Iterable[Array], dtype: str, places: Iterable[Place]
+) -> TableStream:
+    """Make the table of some States, whose tensors are read only as its batches are."""
     import pyarrow as pa
 
-    labels = [
-        (name, pa.int32() if name in _INTEGER_COLUMNS else pa.string()) for name in _LABEL_COLUMNS
-    ]
-    vector = ("vector", pa.list_(pa.from_numpy_dtype(dtype), width))
-    return pa.schema([*labels, vector])
-
-
-def _record_batches(
-    schema: Any,
-    states: Sequence[State],
-    values: Iterable[Array],
-    dtype: str,
-    places: Iterable[Place],
-) -> Iterator[Any]:
-    """Yield the table in batches. The `dtype` column says how to get a State's bits back."""
-    import pyarrow as pa
-
-    width = states[0].width
-    size = min(_GROUP_ROWS, _GROUP_BYTES // (width * np.dtype(dtype).itemsize))
-    rows = (
-        (state, place, number, row)
-        for state, tensor, place in zip(states, values, places, strict=True)
-        for number, row in enumerate(tensor)
+    listed, width = list(places), states[0].width
+    described = _describe(states, listed, dtype)
+    schema = described.schema.append(
+        pa.field("vector", pa.list_(pa.from_numpy_dtype(dtype), width))
     )
-    while group := list(islice(rows, size)):
-        owners, at, numbers, vectors = zip(*group, strict=True)
-        columns = {
-            "row": numbers,
-            "key": [place.key for place in at],
-            "place": [place.place for place in at],
-            "token_id": [p.token_ids and p.token_ids[n] for p, n in zip(at, numbers, strict=True)],
-            "added_text": [place.text for place in at],
-            "labels": [json.dumps(p.labels, ensure_ascii=False) if p.labels else None for p in at],
-            "dtype": [s.dtype if tensors.widens(s.dtype, dtype) else dtype for s in owners],
-            "vector": pa.FixedSizeListArray.from_arrays(np.concatenate(vectors), width),
-        }
-        columns |= {n: [getattr(s, n) for s in owners] for n in _LABEL_COLUMNS if n not in columns}
-        yield pa.RecordBatch.from_pydict(columns, schema)
+    # Each row of a trace repeats its text and labels.
+    longest = max(len(f"{place.text}{place.labels}") for place in listed)
+    size = min(_GROUP_ROWS, 1 + _GROUP_BYTES // (width * np.dtype(dtype).itemsize + longest))
+
+    def batches() -> Iterator[Any]:
+        rows = (
+            (owner, number, place.token_ids and place.token_ids[number], row)
+            for owner, (tensor, place) in enumerate(zip(values, listed, strict=True))
+            for number, row in enumerate(tensor)
+        )
+        while group := list(islice(rows, size)):
+            owners, numbers, tokens, vectors = zip(*group, strict=True)
+            repeated = described.take(pa.array(owners))
+            columns = dict(zip(repeated.schema.names, repeated.columns, strict=True))
+            vector = pa.FixedSizeListArray.from_arrays(np.concatenate(vectors), width)
+            own = {"row": numbers, "token_id": tokens, "vector": vector}
+            yield pa.RecordBatch.from_pydict(columns | own, schema)
+
+    return TableStream(schema, batches())
+
+
+def _describe(states: Sequence[State], places: Sequence[Place], dtype: str) -> Any:
+    """Make a batch with a row for each State, in which `row` and `token_id` are still null."""
+    import pyarrow as pa
+
+    columns: dict[str, Sequence[Any]] = {
+        # This says how to get a State's bits back.
+        "dtype": [s.dtype if tensors.widens(s.dtype, dtype) else dtype for s in states]
+    }
+    fields = []
+    for name in label_columns.BUILT_IN:
+        holders = places if name in Place.model_fields else states
+        columns.setdefault(name, [getattr(each, name, None) for each in holders])
+        fields.append(pa.field(name, pa.int32() if name in _INTEGER_COLUMNS else pa.string()))
+    for name, cells in label_columns.gather([place.labels for place in places]).items():
+        if (kind := label_columns.kind_of(cells)) == "mixed":
+            columns[name] = [None if cell is None else label_columns.encode(cell) for cell in cells]
+            fields.append(pa.field(name, pa.string(), metadata=_MIXED))
+        else:
+            columns[name] = cells
+            fields.append(pa.field(name, kind))
+    return pa.RecordBatch.from_pydict(columns, pa.schema(fields))

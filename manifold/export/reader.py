@@ -1,22 +1,23 @@
-"""Read States for a file or a training loop: a few tensors at a time, and in one dtype.
+"""Read States for a file, a table or a training loop: a few tensors at a time, and in one dtype.
 
 The `read_*` functions at the end serve a local store. A remote one fetches the same over HTTP.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, BinaryIO, Protocol, get_args
 
 import numpy as np
 
 from manifold import limits, validation
-from manifold.codecs import sigcap
+from manifold.codecs import arrow_parquet, sigcap
 from manifold.errors import Incompatible, InvalidInput
 from manifold.schemas import tensors
 from manifold.schemas.exports import ExportedLineage, Place
 from manifold.schemas.literals import Dtype, EdgeKind
-from manifold.schemas.metadata import is_reserved
-from manifold.schemas.states import Refs, State
+from manifold.schemas.metadata import Labels, is_reserved
+from manifold.schemas.states import Refs, Space, State
 from manifold.schemas.tensors import Array
+from manifold.schemas.where import Where
 from manifold.storage import Storage, refs, scopes
 from manifold.storage.storage import removed_error
 
@@ -27,11 +28,20 @@ TrainingBatch = tuple[list[State], Array]
 class TensorReader(Protocol):
     """The reads that an export needs from a store's backend."""
 
+    recheck_seconds: float
+    writes: int
+
     def read_tensors(self, states: Sequence[State]) -> list[Array]: ...
 
     def read_places(self, states: Sequence[State]) -> list[Place]: ...
 
     def read_deposit(self, state: State) -> bytes: ...
+
+    def read_labels(self, ids: list[str]) -> list[Labels]: ...
+
+    def count_edits(self, space: Space) -> int: ...
+
+    def create_copy(self, space: Space) -> BinaryIO: ...
 
 
 class ExportSource(Protocol):
@@ -40,26 +50,49 @@ class ExportSource(Protocol):
     @property
     def backend(self) -> TensorReader: ...
 
-    def select(self, selection: Refs) -> list[State]: ...
+    def select(self, selection: Refs | None, *, where: Where = None) -> list[State]: ...
 
 
 def batches(
-    store: ExportSource, selection: Refs, size: int, dtype: str | None
+    store: ExportSource, selection: Refs | None, where: Where, size: int, dtype: str | None
 ) -> Iterator[TrainingBatch]:
     """Check a selection, and return an iterator over its rows, `size` at a time.
 
     It is no generator itself, so that a wrong call is refused where it is made.
     """
     size = validation.whole_number(size, "The size", 1, limits.ROWS)
-    states = select_some(store, selection)
+    states, dtype = select_matrix(store, selection, where, dtype, get_args(Dtype))
+    return _iter_batches(store, states, size, dtype)
+
+
+def to_arrow(store: ExportSource, selection: Refs | None, where: Where, dtype: str | None) -> Any:
+    """Return the table that an export of one space would write."""
+    import pyarrow as pa
+
+    states, dtype = select_matrix(store, selection, where, dtype)
+    values, places = iter_tensors(store, states, dtype), iter_places(store, states)
+    table = arrow_parquet.table_stream(states, values, dtype, places)
+    return pa.Table.from_batches(table.batches, table.schema)
+
+
+def select_matrix(
+    store: ExportSource,
+    selection: Refs | None,
+    where: Where,
+    dtype: str | None,
+    offered: Sequence[str] = ("float16", "float32", "float64"),
+) -> tuple[list[State], str]:
+    """Resolve a selection of one space, and choose the dtype of its rows among those offered."""
+    if dtype and validation.one_of(dtype, Dtype, "dtype") not in offered:
+        raise InvalidInput(f"NumPy and Arrow have no {dtype}. Use float32, which holds it exactly.")
+    states = select_some(store, selection, where)
     first = states[0]
     if other := next((state for state in states if state.space != first.space), None):
         raise Incompatible(
             f"{first} is from {first.space} and {other} from {other.space}, and States compare "
             f"only within a space. {refs.one_space_hint(first, other)}"
         )
-    dtype = dtype or lossless_dtype(states, ("float32", "float64"))
-    return _iter_batches(store, states, size, validation.one_of(dtype, Dtype, "dtype"))
+    return states, dtype or lossless_dtype(states, ["float32"]) or "float64"
 
 
 def _iter_batches(
@@ -80,9 +113,9 @@ def _iter_batches(
         yield owners, matrix
 
 
-def select_some(store: ExportSource, selection: Refs) -> list[State]:
+def select_some(store: ExportSource, selection: Refs | None, where: Where) -> list[State]:
     """Resolve a selection. Raises InvalidInput if it is empty."""
-    if states := store.select(selection):
+    if states := store.select(selection, where=where):
         return states
     raise InvalidInput("The selection is empty. Give a ref, or a pattern such as model/*@12.")
 
@@ -148,7 +181,7 @@ def read_tensors(storage: Storage, states: Sequence[State]) -> list[Array]:
 def read_places(storage: Storage, states: Sequence[State]) -> list[Place]:
     """Look up where each State's rows came from, and its labels."""
     details, found = storage.states.details(state.id for state in states), []
-    texts = storage.labels.texts(details, added_only=True)
+    texts = storage.labels.texts(details)
     for state in states:
         if state.id not in details:
             raise removed_error(str(state))

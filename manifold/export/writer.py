@@ -19,6 +19,7 @@ from manifold.schemas import tensors
 from manifold.schemas.exports import Exported
 from manifold.schemas.literals import Dtype, ExportFormat
 from manifold.schemas.states import Refs, State
+from manifold.schemas.where import Where
 from manifold.storage import refs
 
 _SIGCAP_SUFFIX = ".safetensors"
@@ -28,7 +29,8 @@ _WRITERS = {each.name.lower(): each.writer for each in array_formats.FORMATS if 
 
 def export(
     store: ExportSource,
-    selection: Refs,
+    selection: Refs | None,
+    where: Where,
     destination: str | os.PathLike[str],
     format: str | None,
     dtype: str | None,
@@ -41,7 +43,7 @@ def export(
         is_folder = has_slash or path.is_dir() or not path.suffix
         format = format or ("sigcap" if is_folder else _format_for_suffix(path.suffix))
         name: ExportFormat = validation.one_of(format, ExportFormat, "format")
-        states = reader.select_some(store, selection)
+        states = reader.select_some(store, selection, where)
         dtype = _check_and_choose_dtype(name, states, dtype)
         if name == "sigcap" and is_folder:
             _write_folder(path, store, states, overwrite)

@@ -80,7 +80,8 @@ class AddedTexts:
     def _clear(self) -> None:
         self._seqs: defaultdict[str, list[int]] = defaultdict(list)
         self._postings: defaultdict[str, list[str]] = defaultdict(list)
-        self._last_seq = self._seq_sum = 0
+        self._last_seq: int = 0
+        self._seq_sum: int = 0
 
 
 def _hit(text: str, states: list[State], score: float, coverage: float) -> TextHit:

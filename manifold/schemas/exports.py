@@ -30,7 +30,7 @@ class Place(Record):
     key: str | None = Field(description="The name of the array that it was cut from.")
     place: str | None = Field(description="Its index in that array, such as `[3, :]`.")
     token_ids: list[int] | None = Field(description="The token of each row, if known.")
-    text: str | None = Field(None, description="The text that it was added with.")
+    text: str | None = Field(None, description="The text that it was added or captured with.")
     labels: Metadata = Field({}, description="Its metadata, without the reserved keys.")
 
 

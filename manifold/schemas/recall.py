@@ -141,6 +141,10 @@ class TextHit(Record):
     coverage: float
     direct: bool
 
+    def __repr__(self) -> str:
+        states = validation.counted(len(self.states), "State")
+        return validation.escape(f"<TextHit {self.score:.3g} {self.turn.id}: {states}>")
+
 
 class RecallScores(Record):
     """How well a State matched a recall query. A score that does not apply is None.

@@ -1,13 +1,17 @@
 """What `capture` and `generate` return."""
 
+from collections.abc import Sequence
+
 from pydantic import ConfigDict, Field, SkipValidation
 
+from manifold.schemas import display
 from manifold.schemas.base import Record
 from manifold.schemas.checkpoints import Checkpoint, ResumeMethod, ResumeReceipt
 from manifold.schemas.memories import Recalled
 from manifold.schemas.mounts import Receipt
-from manifold.schemas.states import State
+from manifold.schemas.states import State, describe_spaces
 from manifold.schemas.tensors import Array
+from manifold.validation import counted, escape
 
 
 class Run(Record):
@@ -40,3 +44,28 @@ class Run(Record):
     def by_layer(self) -> dict[int, State]:
         """The captured States by their layer's number, as in `run.by_layer[9]`."""
         return {state.layer: state for state in self.states}
+
+    def __repr__(self) -> str:
+        """Describe the run without its words, which a log should not get by accident."""
+        facts = [
+            self.token_ids and counted(len(self.token_ids), "token"),
+            counted(len(self.states), "State"),
+            describe_spaces(state.space for state in self.states),
+            self.receipts and counted(len(self.receipts), "mount"),
+            self.recalled and f"{counted(len(self.recalled.passages), 'passage')} recalled",
+            self.warnings and counted(len(self.warnings), "warning"),
+        ]
+        return escape(f"<Run {self.request_id}: {', '.join(str(fact) for fact in facts if fact)}>")
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str | None:
+        shown = self.states[-display.SHOWN :]
+        return display.html_table(State._table(shown), repr(self)[1:-1]) if shown else None
+
+    @staticmethod
+    def _table(runs: Sequence["Run"]) -> list[dict[str, object]]:
+        """Return a row for each run, which shows its deepest State."""
+        deepest = [run.states[-1] for run in runs if run.states]
+        rows = iter(State._table(deepest) if deepest else [])
+        return [next(rows) if run.states else {"State": "none"} for run in runs]

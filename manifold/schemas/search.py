@@ -1,12 +1,13 @@
 """The options and the results of a search by vector."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pydantic import Field
 
 from manifold import limits, validation
 from manifold.schemas.base import Record
+from manifold.schemas.display import Listing
 from manifold.schemas.filters import FILTERS, Filter, parse_filters
 from manifold.schemas.literals import CONTROL_SESSION, CapturePolicy, Metric
 from manifold.schemas.states import State
@@ -72,8 +73,21 @@ class Hit(Record):
         description="The score's place, 0 to 100, among pairs in the space. Null below 20 States."
     )
 
+    def __repr__(self) -> str:
+        return validation.escape(f"<Hit {self.score:.4f} {self.state}>")
 
-class Hits(list[Hit]):
+    __str__ = __repr__
+
+    @staticmethod
+    def _table(hits: Sequence["Hit"]) -> list[dict[str, object]]:
+        return [
+            {"score": f"{hit.score:.4f}", "percentile": hit.percentile and round(hit.percentile, 1)}
+            | row
+            for hit, row in zip(hits, State._table([hit.state for hit in hits]), strict=True)
+        ]
+
+
+class Hits(Listing[Hit]):
     """Hits, best first. `pool` counts the States that they were chosen from."""
 
     approximate = False
@@ -83,6 +97,10 @@ class Hits(list[Hit]):
         super().__init__(hits)
         self.pool = pool
         self.metric = metric
+
+    def _summary(self) -> str:
+        how = f"{self.metric}, approximately" if self.approximate else self.metric
+        return f"The nearest {len(self):,} of {validation.counted(self.pool, 'State')} by {how}"
 
     @classmethod
     def of(

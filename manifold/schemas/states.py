@@ -1,16 +1,18 @@
 """The State, before and after it is stored, refs to it, and the model that it belongs to."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
 from manifold import validation
-from manifold.schemas import hashing, tensors
+from manifold.errors import ManifoldError
+from manifold.schemas import display, hashing, tensors
 from manifold.schemas.base import Record
 from manifold.schemas.literals import Ancestry, Policy, Site, Uncertainty
-from manifold.schemas.metadata import Labels, Metadata
+from manifold.schemas.metadata import Labels, Metadata, is_reserved
 from manifold.schemas.tensors import Array, Flag
 
 
@@ -194,7 +196,35 @@ class State(Record):
         return short_label(self.id, self.name)
 
     def __repr__(self) -> str:
-        return f"<State {self}: {self.space}, {self.policy} [{self.rows}, {self.width}]>"
+        shape = f"[{self.rows}, {self.width}]"
+        return validation.escape(f"<State {self}: {self.space}, {self.policy} {shape}>")
+
+    def _repr_html_(self) -> str:
+        return display.html_table(self._table([self]), "State")
+
+    @staticmethod
+    def _table(states: Sequence["State"]) -> list[dict[str, object]]:
+        """Return a row of cells for each State.
+
+        A notebook is saved and shared with its output, so it gets no words that have a scope.
+        """
+        labels = [Labels()] * len(states)
+        if loader := getattr(states[0], "_load", None):
+            with suppress(ManifoldError):  # The rest is worth showing without the store.
+                labels = loader.unscoped_labels([state.id for state in states])
+        rows = []
+        for state, own in zip(states, labels, strict=True):
+            row: dict[str, object] = {
+                "State": state,
+                "space": state.space,
+                "policy": state.policy,
+                "tensor": f"[{state.rows}, {state.width}] {state.dtype}",
+                "text": own.text,
+            }
+            keys = [key for key in own.metadata if not is_reserved(key)][: display.SHOWN]
+            taken = (*row, "score", "percentile")
+            rows.append(row | {f"metadata.{k}" if k in taken else k: own.metadata[k] for k in keys})
+        return rows
 
 
 class Loader(NamedTuple):
@@ -202,6 +232,7 @@ class Loader(NamedTuple):
 
     payload: Callable[[State], Payload]
     labels: Callable[[list[str]], list[Labels]]
+    unscoped_labels: Callable[[list[str]], list[Labels]]
 
 
 Ref = str | State

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection
 
 from manifold.errors import Unavailable
-from manifold.storage import byte_search, layout, snapshot_export
+from manifold.storage import byte_search, layout, row_copies, snapshot_export
 from manifold.storage.column_cache import ColumnCache
 from manifold.storage.storage import Storage
 
@@ -37,6 +37,8 @@ def scrub(storage: Storage, spaces: Collection[int]) -> None:
         caches = [cache for space in spaces for cache in storage.cache_folder(space).glob("*/")]
         caches.append(storage.root / layout.CACHE / "turns")
         ColumnCache.discard([cache for cache in caches if cache.is_dir()])
+        for space in spaces:
+            row_copies.wipe(storage.cache_folder(space))
     if not is_done:
         raise Unavailable(
             "It is removed, but a long read kept the catalog's log from being emptied. Erase it "

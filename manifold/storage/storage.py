@@ -31,7 +31,7 @@ from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.experiments import Experiments
 from manifold.storage.catalog.label_columns import LabelColumns
 from manifold.storage.catalog.labels import StateLabels
-from manifold.storage.catalog.models import ModelRow, Models
+from manifold.storage.catalog.models import ModelRow, Models, SpaceRow
 from manifold.storage.catalog.recalls import Recalls
 from manifold.storage.catalog.receipts import Receipts
 from manifold.storage.catalog.revisions import Revisions
@@ -83,7 +83,7 @@ class Storage:
         self._write = _WriteState()
         self._keep_tensors = keep_tensors
         self.models = Models(self.db)
-        self.loader = Loader(self.payload, self.read_labels)
+        self.loader = Loader(self.payload, self.read_labels, self.read_unscoped_labels)
         self.states = States(self.db, self.loader)
         self.labels = StateLabels(self.db)
         self.label_columns = LabelColumns(self.labels)
@@ -280,6 +280,22 @@ class Storage:
         for missing in set(ids) - found.keys():
             raise removed_error(missing[:8])
         return [found[state_id] for state_id in ids]
+
+    def read_unscoped_labels(self, ids: Sequence[str]) -> list[Labels]:
+        """Like `read_labels`, but a State that has a scope, or is gone, gets empty ones."""
+        from manifold.storage.scopes import owners
+
+        with self.read():
+            states = self.states.by_ids(ids)
+            found = self.labels.of([each.id for each in states if not any(owners(self, each))])
+        return [found.get(state_id, Labels()) for state_id in ids]
+
+    def space_row(self, space: Space) -> SpaceRow:
+        """Return a space's key and counters. Raises NotFound if the store has no such space."""
+        with self.read():
+            if row := self.models.space(self.models.get(space.model), space.layer, space.site):
+                return row
+        raise NotFound(f"The store has no States of {space}. `manifold model ls` lists its spaces.")
 
     def tensors(self, ids: Sequence[str]) -> Iterator[Array]:
         """Yield these States' tensors in order, checked and read-only, using bounded memory."""

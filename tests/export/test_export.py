@@ -169,7 +169,7 @@ def test_a_table_has_a_row_for_each_row(store, out, inbox, suffix, monkeypatch):
         *{"site": "residual", "policy": "last", "dtype": "bfloat16", "row": 0}.items(),
         *{"conversation": "talk", "session": "s", "source": deposit.name}.items(),
         *{"key": None, "place": None, "token_id": None}.items(),
-        *{"added_text": None, "labels": None}.items(),
+        ("text", "Reply 1."),
     ]
     places = [(state, number) for state in states for number in range(state.rows)]
     for row, (state, number) in zip(rows, places, strict=True):
