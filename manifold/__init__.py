@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from manifold.schemas.exports import Exported
     from manifold.schemas.ingest import IngestReport
     from manifold.schemas.lineage import Edge, Walk
+    from manifold.schemas.merge import MergeReport
     from manifold.schemas.mounts import Mount, Receipt
     from manifold.schemas.recall import MountPlan, Offer, TextHit
     from manifold.schemas.recipes import Derived
@@ -64,6 +65,7 @@ __all__ = [
     "IngestReport",
     "InvalidInput",
     "ManifoldError",
+    "MergeReport",
     "Model",
     "Mount",
     "MountPlan",
@@ -113,6 +115,7 @@ _HOMES = {
     "schemas.exports": ("Exported",),
     "schemas.ingest": ("IngestReport",),
     "schemas.lineage": ("Edge", "Walk"),
+    "schemas.merge": ("MergeReport",),
     "schemas.mounts": ("Mount", "Receipt"),
     "schemas.recall": ("MountPlan", "Offer", "TextHit"),
     "schemas.recipes": ("Derived",),

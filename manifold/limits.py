@@ -33,6 +33,8 @@ FETCHED = 200
 """States whose tensors one request fetches."""
 FETCHED_BYTES = 32 * 2**20
 """Bytes of tensors in one reply, unless they are one State's."""
+MERGED = 2_000
+"""States, conversations, turns or receipts in one bundle of a merge."""
 PROMPTS = 1_024
 """Requests under one receipt, and exchanges in one recording."""
 CAPTURES = 64

@@ -28,6 +28,7 @@ from manifold.ingest import annotations, manual_edits, pipeline, uploads
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
 from manifold.lineage import links
+from manifold.merge.records import Applied, Batch, Bundle, BundleQuery, MergePlan
 from manifold.runs import checkpoint_records, history, prompts, receipts, recording
 from manifold.schemas import responses, tensors
 from manifold.schemas.backup import Status
@@ -740,6 +741,46 @@ def rename_model(local: LocalBackend, model: str, name: str) -> Model:
 def remove_model(local: LocalBackend, model: str) -> Model:
     """Remove a model and every State of it."""
     return manual_edits.remove_model(local.storage, model)
+
+
+# The steps of a merge, which `manifold.merging` takes in turn. No route takes a source's address.
+
+
+@operation("POST", "/v1/merge/plan", "merge", json=True, read_only=True)
+def plan_merge(
+    local: LocalBackend,
+    selection: Selection | None = None,
+    where: Where = None,
+    ancestor_text: bool = False,
+) -> MergePlan:
+    """As a merge's source, list what a selection and its lineage consist of."""
+    from manifold.merge import planning
+
+    return planning.plan(local.storage, selection, where, ancestor_text=ancestor_text)
+
+
+@operation("POST", "/v1/merge/read", "merge", json=True, read_only=True)
+def read_bundle(local: LocalBackend, query: BundleQuery) -> Bundle:
+    """As a merge's source, read a part of a plan."""
+    from manifold.merge import reading
+
+    return reading.read(local.storage, query)
+
+
+@operation("POST", "/v1/merge/lacking", "merge", json=True, read_only=True)
+def lacking_states(local: LocalBackend, ids: Batch) -> responses.IdList:
+    """As a merge's destination, pick the States that were never here."""
+    from manifold.merge import states
+
+    return responses.IdList(ids=states.lacking(local.storage, ids))
+
+
+@operation("POST", "/v1/merge/apply", "merge")
+def apply_bundle(local: LocalBackend, bundle: File) -> Applied:
+    """As a merge's destination, store what a bundle adds, in one commit."""
+    from manifold.merge import applying
+
+    return applying.apply(local.storage, bundle)
 
 
 # Integrity. No operation pushes or pulls, since no route may take a bucket's URL.

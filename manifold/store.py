@@ -52,6 +52,7 @@ from manifold.schemas.literals import (
     Site,
 )
 from manifold.schemas.memories import Recalled
+from manifold.schemas.merge import MergeReport
 from manifold.schemas.metadata import checked, labels_of
 from manifold.schemas.mounts import MountReport, Mounts, Receipt
 from manifold.schemas.recall import Kinds, Offer, RecallQuery, TextHit, TextQuery
@@ -1550,6 +1551,53 @@ class BaseStore:
             model: The model.
         """
         return self.backend.call(operations.remove_model, model)
+
+    # Other stores
+
+    def merge(
+        self,
+        source: "BaseStore | str | os.PathLike[str]",
+        selection: Refs | None = None,
+        *,
+        where: Where = None,
+        ancestor_text: bool = False,
+        as_model: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+        api_key: str | None = None,
+        endpoint_url: str | None = None,
+        progress: Progress | None = None,
+    ) -> MergeReport:
+        """Bring in another store's States, with their text, names, lineage and conversations.
+
+        It only adds, and never changes the source. Run it again after a kill, or for what is new.
+
+        Args:
+            source: A store, its folder, a server's URL, or a backup in a bucket or a folder.
+            selection: Refs and patterns in the source, which come with their lineage. The default
+                is everything.
+            where: Only States whose metadata in the source fits, as for `search`.
+            ancestor_text: Also bring the text of the ancestors that the selection has only by
+                mount, derived, mapped or recalled edges.
+            as_model: The name here of a model of the source, as `{"theirs": "ours"}`.
+            dry_run: Report what would happen, and store nothing.
+            api_key: The key or the read key of a source that is a server's URL.
+            endpoint_url: The S3 endpoint of a backup, for R2 and its like.
+            progress: Called with the number of States done, and their total.
+
+        Returns:
+            What came. A clash or a damaged State is listed there, and does not stop the rest.
+
+        Raises:
+            NotFound: There is no such source, or nothing in it fits the selection or `as_model`.
+        """
+        from manifold import merging
+
+        terms = None if selection is None else ref_list(selection)
+        given = source.backend if isinstance(source, BaseStore) else os.fspath(source)
+        with merging.open_source(given, api_key, endpoint_url) as opened:
+            plan = opened.backend.call(operations.plan_merge, terms, where, bool(ancestor_text))
+            transfer = merging.Transfer(opened, plan, as_model or {})
+            return transfer.run(self.backend, progress, dry_run=dry_run)
 
     # Integrity
 

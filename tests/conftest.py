@@ -54,6 +54,7 @@ def pytest_runtest_makereport(item):
 def own_home(tmp_path_factory, monkeypatch):
     """No test may find, or make, the store of whoever runs it."""
     monkeypatch.setattr("platformdirs.user_data_path", lambda *_, **__: home / "manifold")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda *_, **__: home / "cache")
     home = tmp_path_factory.mktemp("home")
     for name in ("MANIFOLD_STORE", "MANIFOLD_API_KEY", "MANIFOLD_READ_KEY", "MANIFOLD_ENGINE_KEY"):
         monkeypatch.delenv(name, raising=False)

@@ -30,6 +30,7 @@ from manifold.cli import (
     labels,
     lineage,
     maps,
+    merge,
     models,
     propositions,
     recall,
@@ -53,7 +54,7 @@ SECTIONS = {
     "Run a model": ("capture", "generate", "recalled", "receipts", "engine", "gateway"),
     "Checkpoints": ("checkpoint", "compact", "checkpoints"),
     "Study it": ("experiment", "geometry", "map", "adapter"),
-    "Keep them safe": ("push", "pull", "status", "snapshots", "verify"),
+    "Keep them safe": ("push", "pull", "merge", "status", "snapshots", "verify"),
     "For agents": ("mcp",),
 }
 
@@ -85,6 +86,7 @@ for module in (backup, demo, ingest, lineage, recall, runs, search, serve, state
 app.add_typer(checkpoints.app)
 app.add_typer(conversations.app)
 app.add_typer(gateway.app)
+app.add_typer(merge.app)
 app.add_typer(labels.app)
 app.add_typer(propositions.eval_app)
 app.add_typer(adapters.app, name="adapter")

@@ -107,7 +107,7 @@ def ingest(
     if watch:
         return _watch(session, paths, options, endpoint_url, push)
     writes = not dry_run and any(is_url(path) or _exists(path) for path in paths)
-    with _open_target(session, create=writes) as store, terminal.progress("Ingesting") as progress:
+    with open_target(session, create=writes) as store, terminal.progress("Ingesting") as progress:
         report = store.ingest(
             paths, **dict(options), endpoint_url=endpoint_url, ray=ray, progress=progress
         )
@@ -138,7 +138,7 @@ def _exists(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _open_target(session: Session, *, create: bool) -> Iterator["BaseStore"]:
+def open_target(session: Session, *, create: bool) -> Iterator["BaseStore"]:
     """Open the store. If there is none and nothing will be written, use a temporary one."""
     with contextlib.ExitStack() as stack:
         try:

@@ -63,7 +63,7 @@ def find_to_remove(storage: Storage, label: str, viewer: Viewer | None) -> Owned
     by_scope = {
         scope: name
         for name, scope in storage.erasures.forgotten_names()
-        if name in (label, _with_scope(label, scope))
+        if name in (label, with_scope(label, scope))
     }
     if storage.turns.at(label, 0):
         by_scope[storage.conversations.scope_of(label)] = label
@@ -113,7 +113,7 @@ def new_name(storage: Storage, label: str, scope: str | None) -> NewName:
     stem = own or label
     is_taken = storage.turns.at(label, 0) is not None
     if not own and (is_taken or storage.erasures.forgotten_scope(label) not in (None, scope)):
-        stem = _with_scope(label, scope)
+        stem = with_scope(label, scope)
     name, number = stem, 1
     while storage.turns.at(name, 0):
         number += 1
@@ -143,7 +143,8 @@ def set_scope(
         return storage.conversations.describe(sorted(map(max, turns.values()), reverse=True))
 
 
-def _with_scope(label: str, scope: str | None) -> str:
+def with_scope(label: str, scope: str | None) -> str:
+    """Return the name that a scope's conversation gets if another scope has its label."""
     return f"{label}@{scope or 'unscoped'}"[: limits.LABEL_LENGTH - _SUFFIX_LENGTH]
 
 

@@ -99,6 +99,7 @@ ON_BOTH = """
     ! checkpoint nobody --model ../org/tiny
     ! compact nobody --model ../org/tiny
     remember 'My PIN is 1234.'
+    merge ../other
     verify
     status
 """
@@ -178,6 +179,7 @@ def test_a_server_gives_the_output_of_its_folder(local, inbox, tmp_path, monkeyp
         write_deposit(inbox, request)
     write_transcript(inbox / "chat.jsonl", chat("chat", "a", "b"))
     fill(local, tmp_path)
+    manifold.open(tmp_path / "other").add(np.ones(6, "f4"), "org/a", 3, "Merged")
     local.close()
     copy = manifold.open(shutil.copytree(local.path, tmp_path / "copy"))
     here, there = tmp_path / "here", tmp_path / "there"

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+import manifold
 from manifold.cli.demo import SAMPLES
 from tests.docs import manual
 from tests.support import ROOT, chat, write_deposit, write_transcript
@@ -106,6 +107,10 @@ def maps(store):
     store.name("a0", "Hamburger")
 
 
+def merge(_):
+    samples(manifold.open("their-lab"))
+
+
 def persona(store):
     save_tiny_model(SMOL, **DEEP)
     save_tiny_lora("beacon", **DEEP)
@@ -135,7 +140,7 @@ STAGES = {
     stage.__name__: stage
     for stage in (
         *(adapters, derive, experiments, export, formats, ingest),
-        *(maps, persona, propositions, runs, scopes, search),
+        *(maps, merge, persona, propositions, runs, scopes, search),
     )
 }
 # The README and the guides have their own tests, a study takes minutes, and backup needs a bucket.

@@ -258,13 +258,13 @@ class States:
         else:
             sql = _SOURCE_PATH_SQL if field == "source" and "/" in text else _PATTERN_SQL[field]
             where.append(sql)
-            glob = _escape_glob(names.name_key(text) if field == "name" else text)
+            glob = escape_glob(names.name_key(text) if field == "name" else text)
             values += [glob] * sql.count("?")
         for key, _, value in (pair.partition("=") for pair in metadata):
             where.append(_PATTERN_SQL["metadata"])
             typed = parse_value(value)  # So that 0.50 finds 0.5, and True finds true.
             exact = json.dumps(as_text(typed) if isinstance(typed, bool) else typed)
-            values += [key, _escape_glob(value), exact]
+            values += [key, escape_glob(value), exact]
         if not pattern.asks_for_experiments:
             where.append(f"s.id NOT IN {MARKED}")
         if among is not None:
@@ -284,7 +284,7 @@ class States:
             f"WHERE id IN {EACH}",
             each(ids),
         )
-        return {row[0]: (row[1], json.loads(row[2]), _unpack_array(row[3])) for row in rows}
+        return {row[0]: (row[1], json.loads(row[2]), unpack_array(row[3])) for row in rows}
 
     def array_readings(self, file_names: Iterable[str], hashes: Iterable[str]) -> list[Row]:
         """Return how earlier ingests read the array files with these names or content hashes.
@@ -382,7 +382,7 @@ class States:
         """Build a State's payload from its tensor and its row of details."""
         (row,) = self._db.all("SELECT * FROM details WHERE seq = ?", seq)
         _, origin, source_model, metadata, *arrays = row
-        positions, logits, logit_positions, token_ids = map(_unpack_array, arrays)
+        positions, logits, logit_positions, token_ids = map(unpack_array, arrays)
         return Payload(
             *(tensor, origin, source_model, json.loads(metadata)),
             *(positions, logits, logit_positions, token_ids),
@@ -484,11 +484,11 @@ class States:
 def _uncertainty(policy: str, metadata: bytes, positions: bytes | None) -> Uncertainty | None:
     with suppress(ValueError, TypeError, LookupError, AttributeError, InvalidInput):
         details = pydantic_core.from_json(metadata)
-        return uncertainty.of_state(policy, details, _unpack_array(positions))
+        return uncertainty.of_state(policy, details, unpack_array(positions))
     return None  # The row is damaged, which any read of the tensor reports.
 
 
-def _escape_glob(text: str) -> str:
+def escape_glob(text: str) -> str:
     """Escape every GLOB wildcard but `*`."""
     return re.sub(r"[\[?]", r"[\g<0>]", text)
 
@@ -522,14 +522,14 @@ def _details_row(entry: Entry) -> Row:
         payload.origin,
         payload.source_model,
         pydantic_core.to_json(payload.metadata).decode(),
-        _pack_array(payload.positions),
-        _pack_array(payload.logits),
-        _pack_array(payload.logit_positions),
-        _pack_array(payload.token_ids),
+        pack_array(payload.positions),
+        pack_array(payload.logits),
+        pack_array(payload.logit_positions),
+        pack_array(payload.token_ids),
     )
 
 
-def _pack_array(array: Array | None) -> bytes | None:
+def pack_array(array: Array | None) -> bytes | None:
     """Encode an array as a line such as "float32 1 3", followed by its bytes."""
     if array is None:
         return None
@@ -537,7 +537,7 @@ def _pack_array(array: Array | None) -> bytes | None:
     return f"{layout}\n".encode() + array.tobytes()
 
 
-def _unpack_array(packed: bytes | None) -> Array | None:
+def unpack_array(packed: bytes | None) -> Array | None:
     if packed is None:
         return None
     layout, _, data = packed.partition(b"\n")

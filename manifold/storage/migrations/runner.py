@@ -49,6 +49,36 @@ def open_catalog(root: Path, *, create: bool) -> Database:
     return db
 
 
+def would_change(root: Path) -> bool:
+    """Return whether opening the store would migrate it, or fail because it is read-only."""
+    if (root / layout.MIGRATION).exists() or not _is_writable(root):
+        return True
+    current = steps.current_format()
+    with closing(Database(root / layout.CATALOG, max_format=current)) as db:
+        return _is_older(root, db, current)
+
+
+def copy_to_migrate(root: Path, copy: Path) -> None:
+    """Replace the folder `copy` with a writable store that reads as the one at `root`.
+
+    Its tensor files are a link to the original's, since no migration changes them.
+    """
+    with layout.disk_errors(copy):
+        shutil.rmtree(copy, ignore_errors=True)
+        copy.mkdir()
+        (copy / layout.TENSORS).symlink_to(root / layout.TENSORS)
+        paths: list[Path] = []
+        if _is_writable(root):  # An older Manifold may be writing to it.
+            with closing(Database(root / layout.CATALOG)) as db:
+                db.copy_to(copy / layout.CATALOG)
+        else:
+            paths += root.glob(f"{layout.CATALOG}*")
+        paths += [p for part in (layout.TABLES, layout.MIGRATION) for p in (root / part).rglob("*")]
+        for path in filter(Path.is_file, paths):
+            (target := copy / path.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+
+
 def _create(root: Path, *, allowed: bool) -> None:
     if root.exists() and not root.is_dir():
         raise InvalidInput(f"{root} is a file, and a store is a folder. Give another path.")
@@ -181,8 +211,12 @@ def _reclaim_space(db: Database) -> None:
             db.vacuum()
 
 
+def _is_writable(root: Path) -> bool:
+    return os.access(root, os.W_OK) and os.access(root / layout.CATALOG, os.W_OK)
+
+
 def _require_writable(root: Path, reason: str) -> None:
-    if not (os.access(root, os.W_OK) and os.access(root / layout.CATALOG, os.W_OK)):
+    if not _is_writable(root):
         raise Unavailable(
             f"The store at {root} is read-only, and {reason}. Make it writable, or copy it to a "
             "writable folder and open the copy; the store has not been touched."
