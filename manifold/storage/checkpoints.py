@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 
 from manifold import validation
 from manifold.codecs import segments
@@ -14,7 +16,7 @@ from manifold.storage.catalog.checkpoints import CheckpointRow
 from manifold.storage.storage import Storage
 
 _WORTH_FOLDING = 1 / 8
-"""The share of their bytes that must be freed for a removed parent and its child to be joined."""
+"""The share of their bytes that must be freed for removed parents to be joined to their child."""
 
 
 def lookup(storage: Storage, text: str, viewer: Viewer | None) -> CheckpointRow | None:
@@ -107,12 +109,14 @@ def write(storage: Storage, content: Content) -> StoredFile:
 
 def remove(storage: Storage, row: CheckpointRow) -> None:
     """Remove a checkpoint, and keep of its bytes what its children need. Call it inside a write."""
+    line = [each.key for each in storage.checkpoints.with_parents([row.key])]
     storage.remove_checkpoints([row.key])
-    for parent in storage.checkpoints.with_parents(filter(None, [row.key, row.parent])):
-        if parent.is_removed and len(children := storage.checkpoints.children(parent.key)) == 1:
-            # A fold only saves room, so neither a full disk nor damage may stop the removal.
-            with suppress(OSError, Damaged, InvalidInput):
-                _fold(storage, parent.id, children[0])
+    for heir in storage.checkpoints.with_parents(line)[-1:]:
+        while child := _only_child(storage, heir):
+            heir = child
+        # A fold only saves room, so neither a full disk nor damage may stop the removal.
+        with suppress(OSError, Damaged, InvalidInput):
+            _fold(storage, heir)
 
 
 def remove_readers(
@@ -132,13 +136,28 @@ def remove_readers(
         storage.remove_checkpoints(row.key for row in storage.checkpoints.with_descendants(readers))
 
 
-def _fold(storage: Storage, parent_id: str, child: CheckpointRow) -> None:
-    """Join a removed parent into its only child, if much of it is state that has been passed."""
-    parent = storage.checkpoints.by_id(parent_id)  # It may just have taken in its own parent.
-    assert parent is not None
-    if parent.details["passing_size"] < _WORTH_FOLDING * (parent.size + child.size):
-        return
-    content = segments.fold(read(storage, parent.hash), read(storage, child.hash))
-    if len(content) <= (1 - _WORTH_FOLDING) * (parent.size + child.size):
-        storage.checkpoints.absorb(child, parent, write(storage, content))
-        storage.remove_checkpoints([], replaced=[child.hash])
+def _only_child(storage: Storage, row: CheckpointRow) -> CheckpointRow | None:
+    """Return the one child for whose sake a removed checkpoint stays, if there is just one."""
+    children = storage.checkpoints.children(row.key) if row.is_removed else []
+    return children[0] if len(children) == 1 else None
+
+
+def _fold(storage: Storage, heir: CheckpointRow) -> None:
+    """Join into a checkpoint the removed parents that only it needs, if that frees much.
+
+    What it frees is their recurrent state, and the rows that have left a sliding window.
+    """
+    *parents, _ = storage.checkpoints.with_parents([heir.key])
+    taken, joined, best = [heir], None, None
+    for parent in takewhile(partial(_only_child, storage), reversed(parents)):
+        taken.append(parent)
+        size = sum(each.size for each in taken)
+        if sum(each.details["passing_size"] for each in taken[1:]) < _WORTH_FOLDING * size:
+            break
+        joined = joined or segments.decode(read(storage, heir.hash))
+        joined = segments.join(segments.decode(read(storage, parent.hash)), joined)
+        if sum(each.nbytes for each in joined.tensors.values()) <= (1 - _WORTH_FOLDING) * size:
+            best = [*taken], joined
+    if best:
+        storage.checkpoints.absorb(best[0], write(storage, best[1].encode()))
+        storage.remove_checkpoints([], replaced=[heir.hash])

@@ -89,11 +89,12 @@ class Checkpoints:
         )
         return key
 
-    def absorb(self, child: CheckpointRow, parent: CheckpointRow, file: StoredFile) -> None:
-        """Give a checkpoint a file that holds its parent's segment too, and that one's parent."""
+    def absorb(self, line: list[CheckpointRow], file: StoredFile) -> None:
+        """Give the first checkpoint a file that holds the others too, which are its parents."""
+        turns = sorted(key for row in line for key in row.turns)
         self._db.run(
             "UPDATE checkpoints SET parent = ?, hash = ?, size = ?, turns = ? WHERE key = ?",
-            *(parent.parent, file.hash, file.size, each(parent.turns + child.turns), child.key),
+            *(line[-1].parent, file.hash, file.size, each(turns), line[0].key),
         )
 
     def remove(self, keys: Iterable[int]) -> list[CheckpointRow]:
