@@ -31,7 +31,7 @@ from manifold.lineage import links
 from manifold.merge.records import Applied, Batch, Bundle, BundleQuery, MergePlan
 from manifold.runs import checkpoint_records, history, prompts, receipts, recording
 from manifold.schemas import responses, tensors
-from manifold.schemas.backup import Status
+from manifold.schemas.backup import Pruning, Status
 from manifold.schemas.base import FailFastList, Label
 from manifold.schemas.checkpoints import (
     Chain,
@@ -53,6 +53,7 @@ from manifold.schemas.metadata import Changes, LabelList, Labels
 from manifold.schemas.mounts import MountReport, Receipt, require_verified
 from manifold.schemas.recall import RecallQuery, TextQuery
 from manifold.schemas.recipes import Derivation, Derived
+from manifold.schemas.retention import Removal
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.search import (
     CaptureSettings,
@@ -802,6 +803,20 @@ def verify(
     )
 
 
+@operation("POST", "/v1/remove/until", "states", json=True)
+def remove_until(
+    local: LocalBackend,
+    until: float | str,
+    selection: Selection | None = None,
+    where: Where = None,
+    dry_run: bool = False,
+) -> Removal:
+    """Remove the unnamed States that were captured before a time, and give their disk back."""
+    from manifold.health import retention
+
+    return retention.remove_until(local.storage, until, selection, where, dry_run=dry_run)
+
+
 @operation("POST", "/v1/states/{ref}/erase", "integrity")
 def erase_state(local: LocalBackend, ref: str) -> Erasure:
     """Remove a State, and take its tensor and text off the disk for good."""
@@ -822,6 +837,21 @@ def erase_conversation(
     if conversation is None and scope and all:
         return erasure.erase_scope(local.storage, scope)
     raise InvalidInput("Name a conversation, or else give a scope that is not empty with `all`.")
+
+
+@operation("POST", "/v1/prune", "integrity", json=True)
+def prune(
+    local: LocalBackend,
+    keep: int,
+    dry_run: bool = False,
+    url: LocalOnly[str | None] = None,
+    endpoint_url: LocalOnly[str | None] = None,
+    progress: LocalOnly[Progress | None] = None,
+) -> Pruning:
+    """Push to the last backup, and shed all but its `keep` newest snapshots."""
+    from manifold.backup.prune import prune
+
+    return prune(local.storage, url, endpoint_url, keep, progress, dry_run=dry_run)
 
 
 @operation("GET", "/v1/status", "integrity")

@@ -23,7 +23,7 @@ from manifold.runs import prompt_search, runner
 from manifold.runs.checkpointing import CheckpointCalls
 from manifold.runs.runner import Layers, Table
 from manifold.schemas import recipes, tensors
-from manifold.schemas.backup import Status, Transfer, require_folder
+from manifold.schemas.backup import Pruning, Status, Transfer, require_folder
 from manifold.schemas.base import validated
 from manifold.schemas.checkpoints import Checkpoint, ResumeReceipt, checkpoint_ref
 from manifold.schemas.display import Listing, html_table
@@ -58,6 +58,7 @@ from manifold.schemas.mounts import MountReport, Mounts, Receipt
 from manifold.schemas.recall import Kinds, Offer, RecallQuery, TextHit, TextQuery
 from manifold.schemas.recipes import Derivation, Derived, Recipe
 from manifold.schemas.responses import StatePage, all_pages
+from manifold.schemas.retention import Removal
 from manifold.schemas.runs import Run
 from manifold.schemas.search import Comparison, Hits, Pair, PositionHits, SearchQuery
 from manifold.schemas.states import Model, Ref, Refs, State, ref_list, ref_text, row_numbers
@@ -433,11 +434,35 @@ class BaseStore:
         """
         return self.backend.call(operations.remove_many, _terms(selection), scope, where).states
 
+    def remove_until(
+        self,
+        until: TimeLike,
+        selection: Refs | None = None,
+        *,
+        where: Where = None,
+        dry_run: bool = False,
+    ) -> Removal:
+        """Remove the States that were captured before a time, and give their disk back.
+
+        Named States and those of experiments are spared, and conversations keep their text. What
+        descends from a removed State becomes `broken`.
+
+        Args:
+            until: A datetime, ISO 8601 text (UTC if it has no zone) or Unix seconds.
+            selection: Only among these refs and patterns.
+            where: Only those whose metadata fits, as for `search`.
+            dry_run: Only say what would go.
+        """
+        seconds = validation.unix_seconds(until, "until")
+        return self.backend.call(
+            operations.remove_until, seconds, _terms(selection), where, dry_run
+        )
+
     def erase(self, ref: Ref) -> Erasure:
         """Remove a State, and take its tensor and its turns' text off the disk for good.
 
         Whatever else spells out those turns goes too: the prompt tokens of later exchanges, and
-        the traces and checkpoints that read them. Backups keep their copy.
+        the traces and checkpoints that read them. A backup keeps its copy until you `prune` it.
 
         Args:
             ref: The State. It may have been removed already.
@@ -1628,6 +1653,36 @@ class BaseStore:
             Unavailable: The backup could not be reached, or a repair has no room on the disk.
         """
         return self.backend.call(operations.verify, repair, accept, backup, progress)
+
+    def prune(
+        self,
+        url: str | os.PathLike[str] | None = None,
+        *,
+        keep: int,
+        dry_run: bool = False,
+        endpoint_url: str | None = None,
+        progress: Progress | None = None,
+    ) -> Pruning:
+        """Push a self-contained snapshot, and delete old ones with all that only they need.
+
+        Afterwards the backup holds nothing that the store has erased, so no snapshot from before
+        the last erasure is kept.
+
+        Args:
+            url: The backup, as for `push`. A remote store prunes only the last one that it used.
+            keep: How many snapshots stay, counting the new one.
+            dry_run: Only say which snapshots would go.
+            endpoint_url: The S3 endpoint, for R2 and its like.
+            progress: Called with the number of new States pushed, and their total.
+
+        Raises:
+            Conflict: The store does not descend from the newest snapshot. Pull first.
+            Damaged: A snapshot that is to stay is damaged. Nothing was deleted.
+        """
+        if not isinstance(self.backend, LocalBackend) and (url, endpoint_url) != (None, None):
+            raise InvalidInput("A server prunes only the backup that it last used. Give no URL.")
+        url = os.fspath(url) if isinstance(url, os.PathLike) else url
+        return self.backend.call(operations.prune, keep, dry_run, url, endpoint_url, progress)
 
     def status(self) -> Status:
         """Count what the last backup lacks. It does not contact the bucket."""

@@ -38,11 +38,13 @@ class Baseline:
         return self.surviving_packs is not None or None in self.segments or bool(self.lost_files)
 
 
-def audit(storage: Storage, repository: Repository, parent: Manifest) -> Baseline:
+def audit(
+    storage: Storage, repository: Repository, parent: Manifest, *, list_all: bool = False
+) -> Baseline:
     """Hold all that a snapshot needs to a listing of the bucket. `repository` must be tolerant.
 
     The manifests and the catalog's indexes are always read. A pack is read only if its ETag is
-    not the one that this store recorded for it.
+    not the one that this store recorded for it. `list_all` always sets `surviving_packs`.
     """
     listed = repository.list_packs()
     catalog_packs = parallel_map(lambda s: catalog_chunks.packs_of(repository, s), parent.catalog)
@@ -59,7 +61,7 @@ def audit(storage: Storage, repository: Repository, parent: Manifest) -> Baselin
     lost = [_seqs(pack) for name, pack in needed.items() if name not in sound]
     if repository.has_damaged_manifest:
         lost += _unlisted(storage, packs, parent.last_seq)
-    elif not lost:
+    elif not (lost or list_all):
         return Baseline(segments, parent.last_seq, lost_files=files)
     return Baseline(segments, parent.last_seq, lost, [p for p in packs if p.sha256 in sound], files)
 

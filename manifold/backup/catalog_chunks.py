@@ -8,7 +8,6 @@ is unchanged.
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import chain, zip_longest
 from typing import NamedTuple
@@ -73,10 +72,12 @@ def download(repository: Repository, segment: Segment, old: bytes) -> bytes:
 
 
 def packs_of(repository: Repository, segment: Segment) -> set[str]:
-    """Return the names of the packs that a segment needs, as far as its index can be read."""
+    """Name the packs that a segment needs. A tolerant repository may know only the index's."""
     names = {segment.index.pack}
-    with suppress(DamagedBackup):  # The repository has noted that the index's pack is damaged.
+    try:
         names.update(blob.pack for blob in _read_index(repository, segment))
+    except DamagedBackup as error:
+        repository.tolerate(error)
     return names
 
 

@@ -62,6 +62,14 @@ class FilePack(Record):
     length: Count
 
 
+class KeptManifest(Record):
+    """The manifest of a snapshot that a prune kept, which is the first `size` bytes of a pack."""
+
+    number: int = Field(gt=0, lt=10**12)
+    pack: Digest
+    size: int = Field(gt=0, le=_MAX_OBJECT_BYTES)
+
+
 class Manifest(Record):
     """One snapshot: its place in the history, its catalog, and the tensors that it added."""
 
@@ -81,6 +89,12 @@ class Manifest(Record):
     """Those past `after_seq`. Earlier snapshots list the rest."""
     checkpoints: list[FilePack] = Field(default=[])
     """All that its checkpoints need, with each file's parts in order."""
+    erasures: str | None = None
+    """A digest of what the store had erased. A snapshot of store format 1 has none."""
+    pruned_at: Count = 0
+    """The snapshot that the last prune wrote. Manifests before that one no longer count."""
+    kept: list[KeptManifest] = Field(default=[])
+    """In a prune's own snapshot, the earlier ones that it kept, oldest first."""
 
     @property
     def snapshot(self) -> Snapshot:

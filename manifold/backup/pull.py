@@ -9,7 +9,7 @@ from pathlib import Path
 from manifold.backup import catalog_chunks, checkpoint_packs
 from manifold.backup.manifest import Manifest
 from manifold.backup.push import Progress
-from manifold.backup.repository import Location, Repository, save_remote
+from manifold.backup.repository import Location, Repository, retrying, save_remote
 from manifold.backup.tensor_download import TensorDownloader
 from manifold.errors import Conflict
 from manifold.lineage import edge_sync
@@ -21,6 +21,7 @@ from manifold.storage.snapshot_catalog import FetchedTensors, SnapshotCatalog
 from manifold.storage.snapshot_import import SnapshotImport
 
 
+@retrying
 def pull(
     storage: Storage,
     url: Location | None,
@@ -70,10 +71,10 @@ def fetch_catalog(storage: Storage, folder: Path) -> Path | None:
 def open_catalog(
     storage: Storage, repository: Repository, manifest: Manifest, folder: Path
 ) -> Iterator[Database]:
-    """Download all of a snapshot's catalog into an empty folder, check it, and migrate it."""
+    """Download what `folder` lacks of a snapshot's catalog, check it, and migrate it."""
     repository.require_known_format(manifest)
     with closing(SnapshotCatalog(folder, _name(repository, manifest))) as catalog:
-        _patch_catalog(repository, manifest, catalog)
+        _load_catalog(repository, manifest, catalog)
         _migrate_catalog(storage, repository, manifest, catalog)
         yield catalog.db
 
@@ -108,7 +109,7 @@ def _restore(
             transfer_status.begin_first_pull(storage.root, repository.url)
         elif not snapshot.base_revision:
             raise _would_overwrite(storage, repository, manifest)
-        _patch_catalog(repository, manifest, catalog)
+        _load_catalog(repository, manifest, catalog)
         if not snapshot.loses_no_work():
             raise _would_overwrite(storage, repository, manifest)
         _migrate_catalog(storage, repository, manifest, catalog)
@@ -130,7 +131,8 @@ def _restore(
     return {"lost": lost, "lost_checkpoints": [row.id for row in unusable if not row.is_removed]}
 
 
-def _patch_catalog(repository: Repository, manifest: Manifest, catalog: SnapshotCatalog) -> None:
+def patch_catalog(repository: Repository, manifest: Manifest, catalog: SnapshotCatalog) -> None:
+    """Turn whatever a catalog's file holds into this snapshot's, by the chunks that differ."""
     if len(manifest.catalog) != -(-manifest.catalog_size // catalog_chunks.SEGMENT):
         raise catalog.damaged("its catalog is not of the size that it states")
     catalog.patch(
@@ -138,6 +140,10 @@ def _patch_catalog(repository: Repository, manifest: Manifest, catalog: Snapshot
         catalog_chunks.SEGMENT,
         lambda number, old: catalog_chunks.download(repository, manifest.catalog[number], old),
     )
+
+
+def _load_catalog(repository: Repository, manifest: Manifest, catalog: SnapshotCatalog) -> None:
+    patch_catalog(repository, manifest, catalog)
     catalog.check(manifest.store_format)
     found = catalog.revisions.current(), catalog.revisions.extent().last_seq
     if found != (manifest.revision, manifest.last_seq):

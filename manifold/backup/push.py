@@ -9,7 +9,7 @@ from manifold.backup import catalog_chunks, tensor_packs
 from manifold.backup.audit import Baseline, SeqRange, audit
 from manifold.backup.checkpoint_packs import CheckpointUploader
 from manifold.backup.manifest import Manifest, TensorPack
-from manifold.backup.repository import Location, Repository, manifest_key, save_remote
+from manifold.backup.repository import Location, Repository, manifest_key, retrying, save_remote
 from manifold.errors import Conflict, Damaged
 from manifold.schemas.backup import DamagedBackup, Transfer
 from manifold.storage import Storage, snapshot_export, transfer_status
@@ -24,6 +24,7 @@ _MAX_ROUNDS = 4
 _SHORT_ROUND_BYTES = 32 * 2**20
 
 
+@retrying
 def push(
     storage: Storage,
     url: Location | None,
@@ -38,7 +39,9 @@ def push(
     """
     with snapshot_export.transfer_lock(storage) as folder:
         repository = Repository.for_store(storage, url, endpoint_url, tolerant=True)
-        parent, number = _find_parent(storage, repository)
+        parent, number = find_parent(storage, repository)
+        if parent and parent.pruned_at:
+            repository.salt(f"after {parent.pruned_at}")
         is_suspect = repository.damage or transfer_status.is_damaged(storage.root, repository.url)
         if parent is None:
             baseline = Baseline()
@@ -60,18 +63,22 @@ def push(
         if parent and not is_mending and parent.revision == storage.revisions.current():
             result = repository.report(parent, changed=False, counting="written")
         else:
-            manifest = _upload(storage, repository, number, parent, baseline, folder, progress)
-            if not repository.publish(manifest):
-                raise _diverged(storage, repository, number)
-            save_remote(storage, repository.remote_at(manifest))
-            transfer_status.record_damage(storage.root, repository.url, is_damaged=False)
+            manifest = upload(storage, repository, number, parent, baseline, folder, progress)
+            commit(storage, repository, manifest)
             result = repository.report(manifest, changed=True, counting="written")
         transfer_status.record_success(storage.root)
         mended = result.changed and (is_mending or has_lost_newest)
         return result.model_copy(update={"mended": mended})
 
 
-def _find_parent(storage: Storage, repository: Repository) -> tuple[Manifest | None, int]:
+def commit(storage: Storage, repository: Repository, manifest: Manifest) -> None:
+    """Make a snapshot exist, and record it as the store's last."""
+    repository.publish(manifest)
+    save_remote(storage, repository.remote_at(manifest))
+    transfer_status.record_damage(storage.root, repository.url, is_damaged=False)
+
+
+def find_parent(storage: Storage, repository: Repository) -> tuple[Manifest | None, int]:
     """Return the snapshot to build on and the next one's number, unless that would hide work."""
     try:
         parent = repository.newest()
@@ -94,7 +101,7 @@ def _find_parent(storage: Storage, repository: Repository) -> tuple[Manifest | N
     return parent, number + 1
 
 
-def _upload(
+def upload(
     storage: Storage,
     repository: Repository,
     number: int,
@@ -125,12 +132,13 @@ def _upload(
         checkpoints.hold_rest()
         return packer.pack_new()
 
-    export = snapshot_export.export(storage, folder, unsent_packs)
+    erasures = parent.erasures if parent else None
+    export = snapshot_export.export(storage, folder, unsent_packs, erasures)
     stored += map(repository.put_pack, export.read_packs())
     packs = [p.model_copy(update=s._asdict()) for p, s in zip(packer.packs, stored, strict=True)]
     if baseline.surviving_packs is not None:
         after, packs = 0, sorted(baseline.surviving_packs + packs, key=lambda pack: pack.first_seq)
-    segments = export.read_catalog(catalog_chunks.SEGMENT)
+    segments = snapshot_export.read_segments(export.catalog_file, catalog_chunks.SEGMENT)
     return Manifest(
         number=number,
         revision=export.revision,
@@ -143,6 +151,8 @@ def _upload(
         after_seq=after,
         tensors=packs,
         checkpoints=checkpoints.finish(),
+        erasures=export.erasures,
+        pruned_at=parent.pruned_at if parent else 0,
     )
 
 

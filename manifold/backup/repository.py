@@ -5,16 +5,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, ParamSpec, TypeVar
 
 from manifold import files, validation
 from manifold.backup import bit_flips
 from manifold.backup.folder import Folder
-from manifold.backup.manifest import Manifest, TensorPack, is_encoded_manifest, sha256
+from manifold.backup.manifest import KeptManifest, Manifest, TensorPack, is_encoded_manifest, sha256
 from manifold.buckets import Bucket, ObjectInfo
-from manifold.errors import Damaged, Forbidden, Incompatible, InvalidInput, NotFound
+from manifold.errors import Damaged, Forbidden, Incompatible, InvalidInput, NotFound, Unavailable
 from manifold.schemas.backup import DamagedBackup, Snapshot, Transfer
 from manifold.storage import Storage
 from manifold.storage.catalog.revisions import Remote
@@ -23,6 +23,7 @@ from manifold.storage.pack_etags import PackEtags
 
 T = TypeVar("T")
 R = TypeVar("R")
+P = ParamSpec("P")
 Direction = Literal["read", "written"]
 Location = str | os.PathLike[str]
 """Where a backup is: `s3://bucket/prefix`, or a folder."""
@@ -31,11 +32,31 @@ _PACKS = "packs/"
 _SNAPSHOTS = "snapshots/"
 _MANIFEST_KEY = re.compile(rf"{_SNAPSHOTS}([0-9]{{12}})\.json")
 _PACK_KEY = re.compile(rf"{_PACKS}([0-9a-f]{{64}})")
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.partial$")
+"""How the name ends of what a killed writer has left in a folder."""
 _MAX_MANIFEST_BYTES = 64 * 2**20
 _BYTES_WORTH_A_LOOKUP = 2**18
 """It is quicker to send a smaller pack again than to ask whether the bucket has it."""
 _THREADS = 8
 _BYTES_AT_ONCE = 64 * 2**20
+_ATTEMPTS = 4
+
+
+class Superseded(Unavailable):
+    """A push or a prune has changed the backup under a job, which must start over."""
+
+
+def retrying(job: Callable[P, R]) -> Callable[P, R]:
+    """Have a job that opens its own Repository start over when it is superseded."""
+
+    @wraps(job)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(Superseded):
+                return job(*args, **kwargs)
+        return job(*args, **kwargs)
+
+    return run
 
 
 class StoredPack(NamedTuple):
@@ -83,6 +104,9 @@ class Repository:
         self.damage: dict[str, str] = {}
         self._etag_file = PackEtags(root, self.url) if root else None
         self._traffic: list[tuple[Direction, str, int]] = []
+        self._kept: dict[int, KeptManifest] = {}
+        self._first_seen = 0  # The newest snapshot when the job began.
+        self._tail = b""
 
     @classmethod
     def for_store(
@@ -104,14 +128,24 @@ class Repository:
         return cls(url, endpoint_url, remotes, root=storage.root, tolerant=tolerant)
 
     def numbers(self, after: int = 0) -> list[int]:
-        """List the numbers of the snapshots, oldest first."""
+        """List the numbers in `snapshots/`, oldest first. The last is the newest snapshot's."""
         listed = self._bucket.list(_SNAPSHOTS, after=manifest_key(after))
         matches = (_MANIFEST_KEY.fullmatch(each.key) for each in listed)
-        return sorted(int(match[1]) for match in matches if match)
+        numbers = sorted(int(match[1]) for match in matches if match)
+        self._first_seen = self._first_seen or max(numbers, default=0)
+        return numbers
+
+    def history(self) -> list[int]:
+        """List the numbers of all snapshots, with those that a prune kept, oldest first."""
+        numbers = self.numbers()
+        if pruned_at := self._last_prune(numbers):
+            with suppress(DamagedBackup):
+                self._kept = {each.number: each for each in self.manifest(pruned_at).kept}
+        return [*self._kept, *(number for number in numbers if number >= pruned_at)]
 
     def snapshots(self) -> list[Snapshot]:
         """List the snapshots whose manifests can be read, oldest first."""
-        return [each.snapshot for each in parallel_map(self._readable, self.numbers()) if each]
+        return [each.snapshot for each in parallel_map(self._readable, self.history()) if each]
 
     def newest(self) -> Manifest | None:
         """Fetch the newest manifest, whatever its store format. None if there is no backup."""
@@ -135,10 +169,13 @@ class Repository:
             manifest = self.newest()
         else:
             validation.whole_number(number, "The snapshot", 1, 10**12 - 1)
-            if number in (numbers := self.numbers()):
+            if number in (numbers := self.history()):
                 manifest = self.manifest(number)
             elif numbers:
-                raise NotFound(f"{self.url} has no snapshot {number}. Its newest is {numbers[-1]}.")
+                raise NotFound(
+                    f"{self.url} has no snapshot {number}. Its oldest is {numbers[0]}, and its "
+                    f"newest is {numbers[-1]}."
+                )
         if manifest is None:
             raise NotFound(f"There is no backup at {self.url}. Check the URL, or push to it first.")
         self.require_known_format(manifest)
@@ -155,13 +192,14 @@ class Repository:
 
     def has_earlier(self, number: int | None) -> bool:
         """Return whether there is a snapshot before this one, or before the newest."""
-        numbers = self.numbers()
+        numbers = self.history()
         return bool(numbers) and numbers[0] < (number or numbers[-1])
 
     def manifest(self, number: int) -> Manifest:
         """Fetch and check the manifest of a snapshot that should exist."""
-        key = manifest_key(number)
-        data, _ = self._get(key, range(_MAX_MANIFEST_BYTES))
+        kept = self._kept.get(number)
+        key = pack_key(kept.pack) if kept else manifest_key(number)
+        data, _ = self._get(key, range(kept.size if kept else _MAX_MANIFEST_BYTES))
         if (manifest := Manifest.decode(data, self.url_of(key))) is None:
             data = self.undo_flip(key, data, is_encoded_manifest)
             manifest = Manifest.decode(data, self.url_of(key))
@@ -177,8 +215,9 @@ class Repository:
         A tolerant repository leaves out those of damaged manifests. That breaks the chain of
         parents, so `is_ancestor` must vouch for the revision of the manifest before the break.
         """
-        packs, ancestors = manifest.tensors[::-1], self._manifests_before(manifest.number)
-        for number in range(manifest.number - 1, 0, -1):
+        numbers = range(max(1, manifest.pruned_at), manifest.number)[::-1]
+        packs, ancestors = manifest.tensors[::-1], self._manifests(numbers)
+        for number in numbers:
             if manifest.after_seq <= after:
                 break
             if (earlier := next(ancestors)) is None:
@@ -188,21 +227,36 @@ class Repository:
                 packs += earlier.tensors[::-1]
                 manifest = earlier
             else:
-                self._tolerate(self.damaged(manifest_key(number), "belongs to another history"))
+                self.tolerate(self.damaged(manifest_key(number), "belongs to another history"))
         return [pack for pack in reversed(packs) if pack.last_seq > after]
 
     @property
     def has_damaged_manifest(self) -> bool:
         return any(key.startswith(_SNAPSHOTS) for key in self.damage)
 
-    def publish(self, manifest: Manifest) -> bool:
-        """Commit a snapshot by writing its manifest. False if another push has taken the number."""
+    def publish(self, manifest: Manifest) -> None:
+        """Commit a snapshot by writing its manifest. Raises Superseded if its number was taken."""
         key, data = manifest_key(manifest.number), manifest.encode()
         self._traffic.append(("written", key, len(data)))
-        return self._bucket.create(key, data) is not None
+        if self._bucket.create(key, data) is None:
+            raise self._superseded()
+        if self._is_pruned_since(manifest.number):  # The number may be free only because of that.
+            with suppress(Forbidden):
+                self._bucket.delete(key)
+            raise self._superseded()
+
+    def salt(self, text: str) -> None:
+        """End each new pack with this text, so that none has the name of one that is being pruned.
+
+        Readers ignore a pack's tail, which must stay under 32 bytes.
+        """
+        self._tail = text.encode()
 
     def put_pack(self, data: bytes) -> StoredPack:
         """Upload a pack, unless it is a large one that an unfinished push has already sent."""
+        return self._put_pack(data + self._tail)
+
+    def _put_pack(self, data: bytes) -> StoredPack:
         pack = StoredPack(name := sha256(data), len(data))
         key = pack_key(name)
         is_worth_a_lookup = pack.size >= _BYTES_WORTH_A_LOOKUP and key not in self.damage
@@ -212,8 +266,8 @@ class Repository:
         if (etag := self._bucket.create(key, data)) is None:
             try:  # The name is this data's hash, so other data under it can only be damage.
                 etag = self._bucket.overwrite(key, data)
-            except Forbidden:  # The bucket locks its objects. Readers ignore a pack's tail.
-                return self.put_pack(data + b"\0")
+            except Forbidden:  # The bucket locks its objects.
+                return self._put_pack(data + b"\0")
         self._traffic.append(("written", key, pack.size))
         if self._etag_file:
             self._etag_file.trust(name, etag)
@@ -223,6 +277,24 @@ class Repository:
         """List the packs whose names begin with `prefix`, by name."""
         listed = self._bucket.list(pack_key(prefix))
         return {match[1]: each for each in listed if (match := _PACK_KEY.fullmatch(each.key))}
+
+    def list_unneeded(self, packs: set[str], *, before: int) -> list[ObjectInfo]:
+        """List the manifests before a number, all packs but these, and killed writers' drafts."""
+        needed = set(map(pack_key, packs))
+        manifests = (
+            each for each in self._bucket.list(_SNAPSHOTS) if each.key < manifest_key(before)
+        )
+        return [
+            each
+            for each in (*manifests, *self._bucket.list(_PACKS))
+            if each.key not in needed
+            and any(form.fullmatch(_DRAFT.sub("", each.key)) for form in (_MANIFEST_KEY, _PACK_KEY))
+        ]
+
+    def delete(self, objects: list[ObjectInfo]) -> None:
+        """Delete these objects."""
+        for group in grouped(objects, lambda _: 1, 4 * _THREADS):  # So that Ctrl-C is heard.
+            parallel_map(self._bucket.delete, [each.key for each in group])
 
     def sound_packs(self, listed: dict[str, ObjectInfo]) -> set[str]:
         """Return those of these packs that are sound. Those with a recorded ETag are not read."""
@@ -250,7 +322,7 @@ class Repository:
                     key, "is cut short" if len(data) < size else "fails its checksum"
                 )
         except DamagedBackup as error:
-            self._tolerate(error)
+            self.tolerate(error)
         else:
             if self._etag_file and self._etags.get(name) != etag:
                 self._etag_file.trust(name, etag)
@@ -262,7 +334,7 @@ class Repository:
 
     def undo_flip(self, key: str, data: bytes, is_right: Callable[[bytearray], bool]) -> bytes:
         """Correct a part of an object that has failed its checksum by one bit, or else raise."""
-        self._tolerate(error := self.damaged(key, "fails its checksum"))
+        self.tolerate(error := self.damaged(key, "fails its checksum"))
         if (corrected := bit_flips.undo(data, is_right)) is None:
             raise error
         return corrected
@@ -300,33 +372,51 @@ class Repository:
             "verify --backup --repair` on the store that it came from."
         )
 
+    def tolerate(self, error: DamagedBackup) -> None:
+        """Raise the error, unless this repository reads on past damage."""
+        if not self.tolerant:
+            raise error
+
     @cached_property
     def _etags(self) -> dict[str, str]:
         return self._etag_file.load() if self._etag_file else {}
-
-    def _tolerate(self, error: DamagedBackup) -> None:
-        if not self.tolerant:
-            raise error
 
     def _readable(self, number: int) -> Manifest | None:
         """Fetch a manifest. A tolerant repository returns None if it cannot be corrected."""
         try:
             return self.manifest(number)
         except DamagedBackup as error:
-            self._tolerate(error)
+            self.tolerate(error)
             return None
 
-    def _manifests_before(self, number: int) -> Iterator[Manifest | None]:
-        """Yield earlier manifests, newest first, fetching more at a time the further it goes."""
+    def _manifests(self, numbers: range) -> Iterator[Manifest | None]:
+        """Yield these manifests, fetching more at a time the further it goes."""
         count = 1
-        while numbers := range(number - 1, 0, -1)[:count]:
-            yield from parallel_map(self._readable, numbers)
-            number, count = numbers[-1], min(2 * count, 4 * _THREADS)
+        while numbers:
+            yield from parallel_map(self._readable, numbers[:count])
+            numbers, count = numbers[count:], min(2 * count, 4 * _THREADS)
+
+    def _last_prune(self, numbers: list[int]) -> int:
+        """Return `pruned_at` of the newest of these manifests that can be read. Notes no damage."""
+        for key in map(manifest_key, reversed(numbers)):
+            with suppress(NotFound, Damaged, Incompatible):
+                data, _ = self._bucket.get_with_etag(key, range(_MAX_MANIFEST_BYTES))
+                if manifest := Manifest.decode(data, key):
+                    return manifest.pruned_at
+        return 0
+
+    def _is_pruned_since(self, number: int) -> bool:
+        return self._last_prune(self.numbers(after=number)) > number
+
+    def _superseded(self) -> Superseded:
+        return Superseded(f"A push or a prune changed {self.url} meanwhile. Try again.")
 
     def _get(self, key: str, part: range) -> tuple[bytes, str]:
         try:
             data, etag = self._bucket.get_with_etag(key, part)
         except NotFound:
+            if self._is_pruned_since(self._first_seen):
+                raise self._superseded() from None
             raise self.damaged(key, "is missing") from None
         except Damaged:
             raise self.damaged(key, "is cut short") from None

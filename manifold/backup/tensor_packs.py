@@ -31,11 +31,16 @@ def pack(
     locations: Sequence[TensorLocation], contents: Sequence[bytes]
 ) -> tuple[TensorPack, bytes]:
     """Build a pack. The same States always make the same one, which is how a push resumes."""
-    listing = [[each.id, each.dtype, each.rows, each.width, each.size] for each in locations]
-    data = b"".join([json.dumps(listing, separators=(",", ":")).encode(), b"\n", *contents])
+    data = b"".join([_listing(locations), *contents])
     first, last = locations[0], locations[-1]
     where = {"model": first.model, "first_seq": first.seq, "last_seq": last.seq}
     return TensorPack(sha256=sha256(data), size=len(data), **where), data
+
+
+def holds_only(pack: TensorPack, locations: Sequence[TensorLocation]) -> bool:
+    """Tell by its size whether a pack that holds these tensors holds no other."""
+    needed = len(_listing(locations)) + sum(each.size for each in locations)
+    return pack.size - needed < 32  # A pack's tail is shorter than an id.
 
 
 def listed_ids(data: bytes) -> list[str]:
@@ -106,6 +111,11 @@ def salvage_tensors(
             yield from fetched
     for fetched in downloader.search_unlisted_packs():
         yield from fetched
+
+
+def _listing(locations: Sequence[TensorLocation]) -> bytes:
+    entries = [[each.id, each.dtype, each.rows, each.width, each.size] for each in locations]
+    return json.dumps(entries, separators=(",", ":")).encode() + b"\n"
 
 
 def _read_listing(data: bytes) -> tuple[dict[str, int], int]:

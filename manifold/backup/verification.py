@@ -7,7 +7,14 @@ from manifold.backup import catalog_chunks, tensor_packs
 from manifold.backup.manifest import Manifest
 from manifold.backup.pull import open_catalog
 from manifold.backup.push import Progress, push
-from manifold.backup.repository import Repository, StoredPack, manifest_key, pack_key, parallel_map
+from manifold.backup.repository import (
+    Repository,
+    StoredPack,
+    manifest_key,
+    pack_key,
+    parallel_map,
+    retrying,
+)
 from manifold.backup.tensor_download import TensorDownloader
 from manifold.backup.tensor_packs import PackRequest
 from manifold.errors import Conflict, Damaged, Forbidden, NotFound
@@ -27,6 +34,7 @@ class BackupReport(NamedTuple):
     notes: list[str]
 
 
+@retrying
 def verify_backup(storage: Storage, *, repair: bool, progress: Progress | None) -> BackupReport:
     """Check the newest snapshot of the backup that the store last used. Call it outside any lock.
 

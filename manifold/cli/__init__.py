@@ -54,7 +54,7 @@ SECTIONS = {
     "Run a model": ("capture", "generate", "recalled", "receipts", "engine", "gateway"),
     "Checkpoints": ("checkpoint", "compact", "checkpoints"),
     "Study it": ("experiment", "geometry", "map", "adapter"),
-    "Keep them safe": ("push", "pull", "merge", "status", "snapshots", "verify"),
+    "Keep them safe": ("push", "pull", "merge", "status", "snapshots", "prune", "verify"),
     "For agents": ("mcp",),
 }
 

@@ -1,4 +1,4 @@
-"""`manifold push`, `pull`, `snapshots` and `status`."""
+"""`manifold push`, `pull`, `snapshots`, `prune` and `status`."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -9,16 +9,16 @@ import typer
 import manifold
 from manifold.cli import terminal
 from manifold.cli.session import Session, command
-from manifold.validation import counted
+from manifold.validation import counted, format_ranges
 
 if TYPE_CHECKING:
-    from manifold.schemas.backup import Snapshot, Status, Transfer
+    from manifold.schemas.backup import Pruning, Snapshot, Status, Transfer
     from manifold.store import BaseStore
 
 app = typer.Typer()
 
 BackupUrl = Annotated[
-    str | None, typer.Argument(help="s3://bucket/prefix. Default: the one that was last used.")
+    str | None, typer.Argument(help="A folder, or s3://bucket/prefix. Default: the last one.")
 ]
 EndpointUrl = Annotated[
     str | None,
@@ -26,13 +26,13 @@ EndpointUrl = Annotated[
 ]
 Push = Annotated[
     str | None,
-    typer.Option(metavar="URL", help="Keep s3://bucket/prefix up to date, in the background."),
+    typer.Option(metavar="URL", help="Keep this backup up to date, in the background."),
 ]
 
 
 @command(app, needs_folder=True)
 def push(session: Session, url: BackupUrl = None, endpoint_url: EndpointUrl = None) -> None:
-    """Back the store up to R2 or S3, as a new snapshot."""
+    """Back the store up to a folder, R2 or S3, as a new snapshot."""
     with session.open_folder() as store, terminal.progress("Pushing") as progress:
         transfer = store.push(url, endpoint_url=endpoint_url, progress=progress)
     mended = ["Part of the backup was lost or damaged, and was sent again."] * transfer.mended
@@ -102,6 +102,31 @@ def snapshots(session: Session, url: BackupUrl = None, endpoint_url: EndpointUrl
 
 
 @command(app)
+def prune(
+    session: Session,
+    keep: Annotated[int, typer.Option(metavar="N", help="How many of the newest snapshots stay.")],
+    url: BackupUrl = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do it, and do not only say.")] = False,
+    endpoint_url: EndpointUrl = None,
+) -> None:
+    """Shed a backup's old snapshots, and all that was erased."""
+    from rich.filesize import decimal
+
+    with session.open() as store, terminal.progress("Pruning") as progress:
+        done = store.prune(
+            url, keep=keep, dry_run=not yes, endpoint_url=endpoint_url, progress=progress
+        )
+    if not yes:
+        raise manifold.InvalidInput(
+            f"That would write the store as snapshot {done.snapshot} at {done.url}, and "
+            f"{_describe_pruning(done, 'keep')} Add --yes to do it."
+        )
+    sizes = f"Sent {decimal(done.bytes_written)}, and deleted {decimal(done.bytes_deleted)}."
+    wrote = f"Wrote snapshot {done.snapshot} at {done.url}, and {_describe_pruning(done, 'kept')}"
+    session.show(done, [wrote, sizes])
+
+
+@command(app)
 def status(session: Session) -> None:
     """Show what is not yet backed up. Needs no network."""
     with session.open() as store:
@@ -134,6 +159,21 @@ def _transfer_line(transfer: "Transfer", verb: str, preposition: str) -> str:
     )
 
 
+def _describe_pruning(done: "Pruning", keep: str) -> str:
+    def listed(numbers: list[int]) -> str:
+        return f"snapshot{'s' * (len(numbers) > 1)} {format_ranges(numbers)}"
+
+    text = f"shed {listed(done.shed)}" if done.shed else "shed none"
+    if done.kept:
+        kept = listed([each.number for each in done.kept])
+        text += f", but {keep} {kept} (from {_pushed_at(done.kept[0])} on)"
+    if done.before_erasure:
+        text += (
+            f". What was erased may be in {listed(done.before_erasure)}, so --keep does not apply"
+        )
+    return f"{text}."
+
+
 def _pull_lines(transfer: "Transfer") -> Iterator[str]:
     yield from (f"DAMAGED {url}" for url in transfer.damaged)
     yield from (f"LOST {state}" for state in transfer.lost)
@@ -155,7 +195,7 @@ def _partial_copy_line(lost: list[str]) -> str:
 def _status_lines(status: "Status") -> Iterator[str]:
     new = f"{counted(status.new_states, 'State')} and {counted(status.new_turns, 'turn')}"
     if status.url is None:
-        yield f"No backup of {new}. Make one with `manifold push s3://bucket/prefix`."
+        yield f"No backup of {new}. Make one with `manifold push FOLDER`, or s3://bucket/prefix."
     elif status.snapshot is None:
         yield f"No whole backup of {new}: a push to {status.url} has not finished."
     else:

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -36,11 +37,14 @@ def serve(
 ) -> None:
     """Serve the explorer and the HTTP API.
 
-    With --store s3://..., serve a read-only replica of a backup.
+    If --store is a backup, in a bucket or a folder, serve a read-only replica of it.
     """
+    _tune_malloc()
     from manifold.schemas.backup import is_bucket_url
+    from manifold.storage.layout import is_backup
 
-    if not is_bucket_url(session.store_path):
+    path = session.store_path
+    if not (is_bucket_url(path) or is_backup(Path(path).expanduser())):
         return serve_store(session, host, port, push=push, endpoint_url=endpoint_url)
     if push is not None:
         raise typer.BadParameter("--push cannot go with a replica, which has nothing of its own.")
@@ -99,7 +103,6 @@ def serve_store(
 
 
 def _serve_replica(url: str, host: str, port: int, endpoint_url: str | None) -> None:
-    _tune_malloc()
     import platformdirs
 
     from manifold.api.server.app import create_app, refuse_writes

@@ -85,12 +85,21 @@ def rm(
     everything: Annotated[
         bool, typer.Option("--all", help="With --erase: every conversation of --scope.")
     ] = False,
+    until: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Unnamed States from before this time; frees the disk."),
+    ] = None,
 ) -> None:
     """Remove States, all or none. Their children become `broken`."""
     from manifold.schemas.responses import StateList
 
     if where and erase:
         raise typer.BadParameter("--erase takes one State or a conversation, and no --where.")
+    if until is not None:
+        if erase or everything or conversation is not None or scope is not None:
+            raise typer.BadParameter("--until takes no --erase, --conversation, --scope or --all.")
+        _remove_until(session, until, refs or None, where, yes=yes)
+        return
     if conversation is not None or everything:
         if refs or not erase:
             raise typer.BadParameter(
@@ -101,7 +110,7 @@ def rm(
         _report_erasure(session, done)
     if not (refs or where):
         raise typer.BadParameter(
-            "Give a REF or --where, or --erase with --conversation NAME or --all."
+            "Give a REF, --where or --until, or --erase with --conversation NAME or --all."
         )
     store = session.open()
     if erase and refs:
@@ -176,6 +185,25 @@ def _excerpts(store: "BaseStore", states: "list[State]") -> dict[str, str]:
         ids = [state.id for state in states[start : start + limits.FETCHED]]
         found |= store.backend.call(operations.excerpts, ids).excerpts
     return found
+
+
+def _remove_until(
+    session: Session, until: str, refs: list[str] | None, where: list[str] | None, *, yes: bool
+) -> None:
+    from rich.filesize import decimal
+
+    done = session.open().remove_until(until, refs, where=where, dry_run=not yes)
+    models = ", ".join(f"{count:,} of {model}" for model, count in done.models.items())
+    what = f"{counted(done.states, 'State')} ({models}; {decimal(done.tensor_bytes)} of tensors)."
+    notes = []
+    if done.spared:
+        notes.append(f"Spared, as named or an experiment's: {counted(done.spared, 'State')}.")
+    if done.broken:
+        named = f", such as {', '.join(done.broken_names)}" if done.broken_names else ""
+        notes.append(f"Left with `broken` ancestry: {counted(done.broken, 'State')}{named}.")
+    if done.states and not yes:
+        raise manifold.InvalidInput(" ".join(["That would remove", what, *notes, "Add --yes."]))
+    session.show(done, [f"Removed {what}" if done.states else "No State is to be removed.", *notes])
 
 
 def _report_erasure(session: Session, result: "Erasure") -> NoReturn:

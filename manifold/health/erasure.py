@@ -5,6 +5,7 @@ for what remains. Each stage is safe to repeat, so an interrupted erasure is sim
 """
 
 import re
+import shlex
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -486,5 +487,6 @@ def _notes_on_states(others: list[State], kept: list[State], made: list[State]) 
 
 def _backup_note(storage: Storage) -> str:
     urls = [remote.url for remote in storage.revisions.remotes()]
-    known = f", such as the snapshots at {short_list(urls)}," if urls else ""
-    return f"Backups{known} and the files that it was ingested from still hold a copy."
+    note = "Backups and the files that it was ingested from still hold a copy."
+    cures = [f"`manifold prune {shlex.quote(url)} --keep N`" for url in urls]
+    return f"{note} To take it out of a backup, run {short_list(cures)}." if urls else note

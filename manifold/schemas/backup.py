@@ -50,6 +50,20 @@ class Transfer(Record):
     lost_checkpoints: list[str] = Field(default=[], description="Those of such checkpoints.")
 
 
+class Pruning(Record):
+    """What a prune did, or in a dry run would do."""
+
+    url: str = Field(description="The backup: s3://bucket/prefix, or a folder.")
+    snapshot: int = Field(description="The number of the new snapshot, which is the whole store.")
+    kept: list[Snapshot] = Field(description="The earlier snapshots that stay, oldest first.")
+    shed: list[int] = Field(description="The numbers of those that go.")
+    before_erasure: list[int] = Field(
+        description="Those of them that go only because they may hold something erased."
+    )
+    bytes_written: int = Field(default=0, description="What was sent; 0 in a dry run.")
+    bytes_deleted: int = Field(default=0, description="What was deleted; 0 in a dry run.")
+
+
 class Contact(Record):
     """The outcome of a store's latest pushes and pulls."""
 

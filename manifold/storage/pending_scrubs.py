@@ -1,8 +1,8 @@
 """Remember, across a kill, that erased bytes are still on the disk.
 
-A pull, an ingest or a recording can learn of an erasure. Before its commit, it leaves an empty file
-in `remotes/` for each space that it must scrub. If it is killed before the scrub has ended, the
-next one finds them.
+A pull, an ingest or a recording can learn of an erasure, and `rm --until` gives disk back. Before
+its commit, each leaves an empty file in `remotes/` for each space that it must scrub. If it is
+killed before the scrub has ended, the next one finds them.
 """
 
 import secrets
@@ -62,8 +62,8 @@ def scrub(storage: Storage, marks: list[Path]) -> None:
         scrubbing.scrub(storage, spaces)
     except Unavailable as error:
         raise Unavailable(
-            f"The change is stored, but what it erases is still on the disk of {storage.root}, "
-            "because of a long read or a full disk. Repeat the pull, ingest or run."
+            f"The change is stored, but what it removes is still on the disk of {storage.root}, "
+            "because of a long read or a full disk. Repeat the command."
         ) from error
     for path in marks:
         path.unlink(missing_ok=True)

@@ -33,6 +33,7 @@ class SnapshotExport(NamedTuple):
     revision: str
     store_format: int
     extent: Extent
+    erasures: str
     catalog_file: Path
     pack_files: list[Path]
 
@@ -40,26 +41,34 @@ class SnapshotExport(NamedTuple):
     def catalog_size(self) -> int:
         return self.catalog_file.stat().st_size
 
-    def read_catalog(self, segment_size: int) -> Iterator[bytes]:
-        with self.catalog_file.open("rb") as file:
-            yield from iter(lambda: file.read(segment_size), b"")
-
     def read_packs(self) -> Iterator[bytes]:
         return (path.read_bytes() for path in self.pack_files)
 
 
+def read_segments(path: Path, size: int) -> Iterator[bytes]:
+    """Yield a catalog's file in pieces of this size."""
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(size), b"")
+
+
 def export(
-    storage: Storage, folder: Path, unsent_packs: Callable[[], Iterable[bytes]]
+    storage: Storage,
+    folder: Path,
+    unsent_packs: Callable[[], Iterable[bytes]],
+    last_erasures: str | None,
 ) -> SnapshotExport:
     """Give the store's present content a revision, and copy its catalog into `folder`.
 
     `unsent_packs` runs under the write lock, and what it yields is copied too, because a removal
-    could take those tensors away as soon as the lock is released.
+    could take those tensors away as soon as the lock is released. `last_erasures` is the digest of
+    erasures in the snapshot before this one.
     """
     db, copy, pack_files = storage.db, folder / layout.CATALOG, list[Path]()
     storage.require_catalog_file()
     with ExitStack() as reading:
         with layout.file_lock(storage.root / layout.WRITE_LOCK):
+            if (erasures := storage.erasures.digest()) not in ("", last_erasures):
+                db.vacuum()  # The erasure may not have got so far, and free pages are copied too.
             with db.transaction(write=True):
                 revision = storage.revisions.ensure_revision()
             reading.enter_context(storage.read())
@@ -75,7 +84,7 @@ def export(
         except Damaged as error:
             fault = str(error).replace(str(copy), str(db.path))
             raise Damaged(f"Damage is not backed up. {fault}", error.candidates) from error
-    return SnapshotExport(revision, store_format, extent, copy, pack_files)
+    return SnapshotExport(revision, store_format, extent, erasures, copy, pack_files)
 
 
 def count_spooled(storage: Storage, suffix: str = "json") -> int:

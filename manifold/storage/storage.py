@@ -243,6 +243,12 @@ class Storage:
 
         self._after_commit(delete_data)
 
+    def remove_unswept(self, ids: Sequence[str], models: Sequence[ModelRow]) -> None:
+        """Like `remove`, for States of these models whose data the caller will scrub."""
+        self.states.tombstone(ids)
+        for model in models:
+            self.models.set_table_version(model.key, _NEEDS_SWEEP)
+
     def remove_model(self, model: ModelRow) -> list[str]:
         """Remove a model and all its States, and return their ids. Call it inside a write."""
         spaces = self.models.space_keys(model)

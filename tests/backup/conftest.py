@@ -10,6 +10,12 @@ def objects(s3, bucket):
 
 
 @pytest.fixture
+def folder(tmp_path):
+    """Where a backup in a folder may go, which costs less than one in a bucket."""
+    return tmp_path / "backup"
+
+
+@pytest.fixture
 def other(tmp_path):
     """A second store, as on another machine."""
     with manifold.open(tmp_path / "other") as store:

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import re
 import zlib
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,6 +13,17 @@ from tests.support import BF16
 
 def rows(count, width=8, seed=0):
     return np.random.default_rng(seed).normal(size=(count, width)).astype(BF16)
+
+
+def content(path):
+    """The bytes of every object in a folder, with whatever decompresses from any offset."""
+    found = []
+    for data in (file.read_bytes() for file in path.glob("*/*")):
+        found.append(data)
+        for header in re.finditer(rb"\x78(?=[\x01\x5e\x9c\xda])", data):
+            with suppress(zlib.error):
+                found.append(zlib.decompressobj().decompress(data[header.start() :]))
+    return b"".join(found)
 
 
 def seen(store):

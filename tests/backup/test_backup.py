@@ -67,12 +67,12 @@ def test_pushes_are_packed_and_incremental_and_rewrite_no_key(local, faulty, buc
     assert len(written) == len(set(written)) == len(objects.sizes())
 
 
-def test_a_pull_fetches_only_what_is_new_and_readers_see_it(local, other, bucket, url):
+def test_a_pull_fetches_only_what_is_new_and_readers_see_it(local, other, folder, url):
     matrix = rows(3000, 256)
     known = local.add_many(matrix, "m", 0)
     local.add(np.ones((3, 4)), "doomed", 0)
-    local.push(bucket)
-    whole = other.pull(bucket)
+    local.push(folder)
+    whole = other.pull(folder)
     query = rows(1, 256, seed=1)[0]
     with manifold.open(other.path) as reader:
         nearest = reader.search(query, "m", 0)[0].state.id
@@ -97,7 +97,7 @@ def test_a_pull_fetches_only_what_is_new_and_readers_see_it(local, other, bucket
 
 
 def test_a_catalog_of_many_segments_and_packs_can_grow_and_shrink(
-    local, other, bucket, monkeypatch
+    local, other, folder, monkeypatch
 ):
     monkeypatch.setattr("manifold.backup.catalog_chunks.SEGMENT", 2**16)
     monkeypatch.setattr("manifold.backup.catalog_chunks._PACK_BYTES", 2**14)
@@ -106,24 +106,24 @@ def test_a_catalog_of_many_segments_and_packs_can_grow_and_shrink(
         change()
         with closing(sqlite3.connect(local.path / "catalog.sqlite")) as catalog:
             catalog.execute("VACUUM")
-        local.push(bucket)
-        other.pull(bucket)
+        local.push(folder)
+        other.pull(folder)
         assert ids(other.states()) == ids(local.states())
     assert seen(other) == seen(local)
 
 
-def test_a_long_history_is_pulled_whole(local, other, bucket):
+def test_a_long_history_is_pulled_whole(local, other, folder):
     for seed in range(12):
         local.add(rows(1, seed=seed), "mn"[seed % 2], 0)
-        local.push(bucket)
-    other.pull(bucket)
+        local.push(folder)
+    other.pull(folder)
     assert seen(other) == seen(local) and len(list(other.path.glob("tables/*/data/*"))) == 2
 
 
-def test_text_search_follows_a_pull_though_each_store_indexes_alone(local, other, inbox, bucket):
+def test_text_search_follows_a_pull_though_each_store_indexes_alone(local, other, inbox, folder):
     local.ingest(write_transcript(inbox / "a.jsonl", dialogue("a", "Walrus ivory.", "Noted.")))
-    local.push(bucket)
-    other.pull(bucket)
+    local.push(folder)
+    other.pull(folder)
     for _ in range(3):
         other.extract_again()
     assert len(other.search_text("walrus")) == 2
@@ -172,23 +172,23 @@ def test_of_two_copies_of_a_folder_only_the_first_may_push(local, bucket, object
         assert objects.sizes() == before and copy.states()[-1] == mine
 
 
-def test_strangers_neither_push_nor_pull(local, other, bucket):
+def test_strangers_neither_push_nor_pull(local, other, folder):
     local.add(rows(1), "m", 0)
-    local.push(bucket)
+    local.push(folder)
     other.declare_model("n", 4)
     for call in (other.push, other.pull):
         with pytest.raises(manifold.Conflict):
-            call(bucket)
+            call(folder)
     assert [model.name for model in other.models()] == ["n"] and other.status().url is None
 
 
-def test_every_kind_of_work_counts_and_upkeep_does_not(local, other, inbox, bucket):
+def test_every_kind_of_work_counts_and_upkeep_does_not(local, other, inbox, folder):
     write_deposit(inbox, "a")
     write_aliases(inbox / "names.json", {"B": write_deposit(inbox, "b")})
     write_transcript(inbox / "talk.jsonl", chat("talk", "a", "b", text="The key is blue."))
     local.ingest(inbox)
     local.add_many(rows(300), "m", 0, origin="fixed")
-    local.push(bucket)
+    local.push(folder)
 
     local.ingest(inbox)
     local.add_many(rows(300), "m", 0, origin="fixed")
@@ -217,7 +217,7 @@ def test_every_kind_of_work_counts_and_upkeep_does_not(local, other, inbox, buck
         work()
         assert not local.status().backed_up
         assert local.push().changed and local.status().backed_up
-    other.pull(bucket)
+    other.pull(folder)
     other.name("B", None)  # A store that was pulled watches itself too.
     assert not other.status().backed_up
 
@@ -283,8 +283,8 @@ def test_a_bucket_is_not_taken_for_a_folder(cli, inbox, monkeypatch):
     assert list(inbox.iterdir()) == []
 
 
-def test_reading_a_waiting_alias_again_is_no_work(local, bucket, inbox):
+def test_reading_a_waiting_alias_again_is_no_work(local, folder, inbox):
     local.ingest(write_aliases(inbox / "names.json", {"Late": "late-0123abcd.safetensors"}))
-    local.push(bucket)
+    local.push(folder)
     local.ingest(inbox)
     assert local.push().objects == 0

@@ -22,10 +22,10 @@ def add_secret(store):
 
 
 @pytest.mark.parametrize("is_removed_first", [False, True])
-def test_a_pulled_erasure_takes_the_tensor_off_the_disk(local, other, bucket, is_removed_first):
+def test_a_pulled_erasure_takes_the_tensor_off_the_disk(local, other, folder, is_removed_first):
     state, needles = add_secret(local)
-    local.push(bucket)
-    other.pull(bucket)
+    local.push(folder)
+    other.pull(folder)
     other.neighbors(state)
     if is_removed_first:
         local.remove(state)
@@ -38,13 +38,13 @@ def test_a_pulled_erasure_takes_the_tensor_off_the_disk(local, other, bucket, is
     assert seen(other) == seen(local) and other.status().backed_up
 
 
-def test_the_next_pull_finishes_a_scrub_that_was_cut_off(local, other, inbox, bucket, monkeypatch):
+def test_the_next_pull_finishes_a_scrub_that_was_cut_off(local, other, inbox, folder, monkeypatch):
     def die(*_):
         raise KeyboardInterrupt
 
     local.ingest(write_transcript(inbox / "a.jsonl", dialogue("a", SECRET, "Noted.")))
-    local.push(bucket)
-    other.pull(bucket)
+    local.push(folder)
+    other.pull(folder)
     local.erase_conversation("a")
     local.push()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -188,7 +188,7 @@ def test_writers_go_on_at_every_request_of_a_push(local, other, faulty, bucket, 
     assert seen(other) == moments[-1]
 
 
-def test_each_snapshot_under_a_busy_writer_is_whole(local, other, bucket):
+def test_each_snapshot_under_a_busy_writer_is_whole(local, other, folder):
     stop = threading.Event()
 
     def churn():
@@ -201,8 +201,8 @@ def test_each_snapshot_under_a_busy_writer_is_whole(local, other, bucket):
         writer = pool.submit(churn)
         try:
             for _ in range(4):
-                local.push(bucket)
-                other.pull(bucket)
+                local.push(folder)
+                other.pull(folder)
                 links = [state for state in other.states() if state.name]
                 assert other.lineage.graph().number_of_edges() == len(links)
                 for seed, state in enumerate(links, 1):
@@ -269,9 +269,9 @@ def test_a_push_sends_again_what_the_bucket_has_lost(local, other, cli, bucket, 
     assert other.pull(bucket).snapshot.number == 3 and seen(other) == seen(local)
 
 
-def test_an_older_catalog_is_not_taken_for_backed_up(local, bucket):
+def test_an_older_catalog_is_not_taken_for_backed_up(local, folder):
     local.add(rows(1), "m", 0)
-    local.push(bucket)
+    local.push(folder)
     local.close()
     older = (catalog := local.path / "catalog.sqlite").read_bytes()
     local.add(rows(1, seed=1), "m", 0)
@@ -359,17 +359,17 @@ def test_a_manifest_that_is_newer_or_wrong_is_refused(
         "DROP TABLE cuts",
     ],
 )
-def test_a_catalog_from_a_bucket_is_not_trusted(local, other, bucket, sql, tmp_path):
+def test_a_catalog_from_a_bucket_is_not_trusted(local, other, folder, sql, tmp_path):
     local.add(np.ones((2, 8)), "m", 0)
-    local.push(bucket)
+    local.push(folder)
     local.declare_model("m", 8, blocks=2)
     with local.storage.db.transaction(write=True):
         local.storage.db.run(sql)
     local.push()
     with pytest.raises(manifold.Damaged, match=r"Snapshot 2.*--snapshot"):
-        other.pull(bucket)
+        other.pull(folder)
     assert len(other) == 0 and not list(tmp_path.rglob("escaped*"))
-    assert other.pull(bucket, snapshot=1).snapshot.states == 1
+    assert other.pull(folder, snapshot=1).snapshot.states == 1
 
 
 def test_salvage_gives_what_the_backup_has_whole(local, bucket, objects):

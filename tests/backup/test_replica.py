@@ -80,14 +80,29 @@ def test_serve_pushes_as_it_stops(local, other, bucket):
     assert [each.id for each in other.states()] == [state.id]
 
 
-def test_the_gateway_pushes_what_it_recorded(local, other, bucket, tmp_path):
+def test_a_folder_is_served_as_a_replica(local, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    local.add(rows(1), "m", 0)
+    local.push(folder)
+    with running("serve", "--store", folder, "--port", "0") as process:
+        remote = manifold.connect(address(process))
+        local.add(rows(1), "m", 0)
+        local.prune(keep=1)
+        until(lambda: remote.status().snapshot.number == 2)
+        assert seen(remote) == seen(local)
+        with pytest.raises(manifold.Forbidden, match="read-only replica"):
+            remote.prune(keep=1)
+
+
+def test_the_gateway_pushes_what_it_recorded(local, other, folder, tmp_path):
     with scripted(tmp_path) as engine:
         options = ["--engine", engine.url, "--captures", engine.captures, "--port", "0"]
-        with running("gateway", "--store", local.path, *options, "--push", bucket) as process:
+        with running("gateway", "--store", local.path, *options, "--push", folder) as process:
             with client_of(url := address(process)) as client:
                 reply = Gateway(url, local, client, "m").send(fresh()).parse().id
             assert stop(process)[1] == 0
-    assert other.pull(bucket).snapshot.turns > 0 and requests(other.states()) == [reply]
+    assert other.pull(folder).snapshot.turns > 0 and requests(other.states()) == [reply]
 
 
 def test_a_watch_whose_last_push_fails_says_so(cli, local, inbox, faulty, bucket):
@@ -105,7 +120,7 @@ def test_a_watch_whose_last_push_fails_says_so(cli, local, inbox, faulty, bucket
 
 
 def test_a_watch_takes_a_last_look_and_owns_up_to_what_is_left(
-    cli, local, other, inbox, bucket, monkeypatch
+    cli, local, other, inbox, folder, monkeypatch
 ):
     def stop_after_an_arrival(_):
         write_deposit(inbox, f"late{len(local)}")
@@ -113,21 +128,21 @@ def test_a_watch_takes_a_last_look_and_owns_up_to_what_is_left(
 
     monkeypatch.setattr("manifold.ingest.watch.time", SimpleNamespace(sleep=stop_after_an_arrival))
     write_deposit(inbox, "early")
-    assert "already" not in cli("ingest", inbox, "--watch", "--push", bucket)  # Each is read once.
-    assert other.pull(bucket).snapshot.states == 2
+    assert "already" not in cli("ingest", inbox, "--watch", "--push", folder)  # Each is read once.
+    assert other.pull(folder).snapshot.states == 2
     write_deposit(inbox, "wide", rows=rows(1, 9))
     write_deposit(inbox, "slow", file_name="slow.safetensors.partial")
-    assert "1 refused, 1 unfinished" in cli("ingest", inbox, "--watch", "--push", bucket, status=1)
+    assert "1 refused, 1 unfinished" in cli("ingest", inbox, "--watch", "--push", folder, status=1)
     assert other.pull().snapshot.states == 3
 
 
-def test_exchanges_left_in_the_spool_fail_the_last_push(local, bucket):
+def test_exchanges_left_in_the_spool_fail_the_last_push(local, folder):
     spool = Spool(local.path, "engine")
     spool.put(b"{}")
     spool.set_aside(spool.put(b"{}"))
     with (
         pytest.raises(manifold.Unavailable, match="1 not yet recorded, 1 refused"),
-        replication.push_in_background(local.storage, bucket, None),
+        replication.push_in_background(local.storage, folder, None),
     ):
         local.add(rows(1), "m", 0)
     assert local.status().backed_up
@@ -146,7 +161,8 @@ def test_a_replica_follows_refuses_writes_and_outlasts_an_outage(
         assert remote.search(rows(1)[0], "m", 0)[0].state.id == first
 
         reading = {"/v1/search", "/v1/search/rows", "/v1/search/text", "/v1/recall", "/v1/select"}
-        reading |= {"/v1/places", "/v1/recall/passages"}
+        reading |= {"/v1/places", "/v1/recall/passages", "/v1/labels", "/v1/search/settings"}
+        reading |= {"/v1/checkpoints/find"}
         paths = httpx.get(f"{url}/openapi.json", timeout=120).json()["paths"]
         writes = [(m, p) for p in paths.keys() - reading for m in paths[p] if m != "get"]
         with httpx.Client(base_url=url, timeout=120) as client:

@@ -93,6 +93,8 @@ ON_BOTH = """
     forget chat
     rm c
     rm b --erase
+    ! rm --until 2100
+    ! prune --keep 0
     capture Hi --model ../org/tiny --name Greeting
     generate Hi --model ../org/tiny --mount Greeting --max-tokens 2
     checkpoints

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 import manifold
-from tests.formats import contents, full_contents, record_spool, upload
+from manifold.storage.catalog.erasures import Erasures
+from tests.backup.support import content
+from tests.formats import contents, full_contents, record_spool
 from tests.storage.migrations.support import LATER, NOW, assert_verifies, format_of, later_manifold
 from tests.support import write_deposit
 
@@ -43,10 +45,9 @@ def expected(request, tmp_path):
 
 
 @pytest.fixture
-def backup(expected, tmp_path, s3, bucket):
-    """Put the archive's backup in a bucket, and return its URL."""
-    upload(tmp_path, s3, bucket)
-    return bucket
+def backup(expected, tmp_path):
+    """The archive's backup: a bucket's objects, as files."""
+    return tmp_path / "bucket"
 
 
 def assert_remembers_edits(store, folder):
@@ -133,3 +134,20 @@ def test_both_stores_go_on_along_the_backups_history(expected, backup, tmp_path,
         behind.pull()
         assert_holds(full_contents(behind), expected["recorded"])
         assert_verifies(behind)
+
+
+def test_a_prune_takes_an_old_erasure_out_of_the_backup(expected, backup, tmp_path):
+    assert b"My PIN is 7391" in content(backup)
+    with manifold.open(tmp_path / "store") as store, manifold.open(tmp_path / "behind") as behind:
+        assert store.prune(backup, keep=5).kept == []
+        assert b"My PIN is 7391" not in content(backup)
+        behind.pull(backup)
+        assert_holds(full_contents(behind), expected["snapshots"][-1])
+
+
+def test_old_snapshots_are_kept_if_nothing_was_removed(expected, backup, tmp_path, monkeypatch):
+    monkeypatch.setattr(Erasures, "may_have_occurred", lambda _: False)
+    with manifold.open(tmp_path / "store") as store, manifold.open(tmp_path / "new") as new:
+        (kept,) = store.prune(backup, keep=2).kept
+        new.pull(backup, snapshot=kept.number)
+        assert_holds(full_contents(new), expected["snapshots"][kept.number - 1])

@@ -44,6 +44,16 @@ class Edges:
     def out_of(self, parents: Iterable[str]) -> list[EdgeRow]:
         return self._select(f"parent IN {EACH}", each(parents))
 
+    def unbroken_descendants(self, ids: Iterable[str]) -> list[str | None]:
+        """Return the name, or None, of each other State that removing these would make `broken`."""
+        return self._db.column(
+            "WITH RECURSIVE below(id) AS (SELECT value FROM json_each(?1) UNION SELECT child "
+            "FROM below CROSS JOIN edges ON parent = below.id WHERE gap IS NULL) "
+            "SELECT name FROM below CROSS JOIN states USING (id) "
+            "WHERE ancestry != 'broken' AND id NOT IN (SELECT value FROM json_each(?1))",
+            each(ids),
+        )
+
     def cycle_gaps(self) -> list[EdgeRow]:
         """Return the edges that are stored as gaps because they would close a cycle."""
         return self._select("gap = 'cycle'")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from manifold.schemas import names
+from manifold.schemas import hashing, names
 from manifold.schemas.scopes import Viewer
 from manifold.storage.catalog.database import EACH, Database, each
 from manifold.storage.catalog.text_index import TextIndex
@@ -72,6 +72,21 @@ class Erasures:
         """Return whether anything is to be kept out of the store."""
         sql = "SELECT EXISTS (SELECT 1 FROM erased_turns) OR EXISTS (SELECT 1 FROM erased_requests)"
         return bool(self._db.value(sql))
+
+    def digest(self) -> str:
+        """Return a hash that changes with each erasure of something stored, or "" before any.
+
+        Leaving erased words out of a later request does not change it.
+        """
+        rows = self._db.all(
+            "SELECT id FROM erased_states UNION SELECT erased_at FROM erased_digests "
+            "WHERE erased_at ORDER BY 1"
+        )
+        return hashing.content_hash(json.dumps(rows).encode()) if rows else ""
+
+    def may_have_occurred(self) -> bool:
+        """Return whether anything was erased, or removed: format 1 did not record which."""
+        return self.exist() or bool(self._db.value("SELECT 1 FROM tombstones LIMIT 1"))
 
     # Turns
 

@@ -327,6 +327,14 @@ class States:
             *(each(seqs), viewer.scope, viewer.scope),
         )
 
+    def captured_before(self, seconds: float, among: list[str] | None) -> list[tuple[str, bool]]:
+        """Return the ids from before a time, by space, and whether each is named or marked."""
+        return self._db.all(
+            f"SELECT id, name NOT NULL OR id IN {MARKED} FROM states "
+            f"WHERE created_at < ? AND (? OR id IN {EACH}) ORDER BY space, seq",
+            *(seconds, among is None, each(among or ())),
+        )
+
     def all(self) -> list[State]:
         return self._select("1 ORDER BY s.seq")
 
