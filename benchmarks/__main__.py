@@ -21,6 +21,7 @@ PARTS = {
     "behaviours": "recall_cases",
     "memories": "recall_speed",
     "capture": "capture",
+    "checkpoints": "checkpoints",
     "sinks": "sinks",
     "gateway": "gateway",
     "recalling": "gateway",

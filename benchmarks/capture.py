@@ -1,14 +1,12 @@
 """What capture adds to generation, and the engine against transformers' own loop."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 
-from benchmarks.measure import Report, timed
+from benchmarks.measure import Report, medians
 from manifold.engines.protocol import CaptureParams, Job, SamplingParams
 from manifold.engines.torch import TorchEngine
 
@@ -40,20 +38,9 @@ def capture(report: Report, folder: Path) -> None:
         tokenizer.decode(model.generate(**inputs, **lengths, do_sample=False)[0])
 
     capturing = {name: partial(run, kept) for name, kept in _CAPTURES.items()}
-    seconds = _medians({"plain": partial(run, None), "generate": generate, **capturing})
+    seconds = medians({"plain": partial(run, None), "generate": generate, **capturing}, _ROUNDS)
     plain = seconds["plain"]
     report.note(f"SmolLM2-135M on {device}, no capture", f"{_TOKENS / plain:.1f} tokens/s")
     for name in _CAPTURES:
         report.at_most(f"time added by capture: {name}", 100 * (seconds[name] / plain - 1), 5, "%")
     report.note("speed against transformers' `generate`", f"{seconds['generate'] / plain:.2f}x")
-
-
-def _medians(contenders: dict[str, Callable[[], None]]) -> dict[str, float]:
-    """They take turns, in an order that rotates, after one round to warm up."""
-    names = list(contenders)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(1 + _ROUNDS):
-        for name in names:
-            seconds[name].append(timed(contenders[name])[0])
-        names.append(names.pop(0))
-    return {name: float(np.median(own[1:])) for name, own in seconds.items()}

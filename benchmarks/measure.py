@@ -1,7 +1,7 @@
 """Timing, the float64 truth, and the table of targets."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,6 +19,17 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
+
+
+def medians(contenders: Mapping[str, Callable[[], None]], rounds: int) -> dict[str, float]:
+    """Median seconds. They take turns, in an order that rotates, after one round to warm up."""
+    names = list(contenders)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(1 + rounds):
+        for name in names:
+            seconds[name].append(timed(contenders[name])[0])
+        names.append(names.pop(0))
+    return {name: float(np.median(own[1:])) for name, own in seconds.items()}
 
 
 @dataclass

@@ -46,6 +46,8 @@ def engine():
             replace(PLAIN, writes=[Write(ROW, 1, positions="prefix", follows="Hi")]),
             {"placements": ("prefix",), "placeholder": "~"},
         ),
+        (replace(PLAIN, resume=[b""]), {"checkpoints": object()}),
+        (replace(PLAIN, checkpoint=True), {"checkpoints": object()}),
         (replace(PLAIN, keep_logits=True), {"logits": True}),
         (replace(PLAIN, sampling=SamplingParams(forced=(1,))), {"forced_tokens": True}),
     ],

@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -17,7 +17,7 @@ from manifold.codecs.segments import Segment
 from manifold.engines import memory_trace
 from manifold.engines.deposit_encoding import DepositOrigin, encode_deposit
 from manifold.engines.protocol import CacheUse, Completion, MountCount, SamplingParams
-from manifold.engines.torch import capture_hooks, chat_template, token_text
+from manifold.engines.torch import capture_hooks, chat_template, grouped_attention, token_text
 from manifold.engines.torch.adapter_hooks import AdapterHooks
 from manifold.engines.torch.capture_hooks import CaptureHooks, HookedRows
 from manifold.engines.torch.decoder import Decoder, Hook, Step
@@ -28,6 +28,7 @@ from manifold.errors import Incompatible, InvalidInput, ManifoldError, TooLarge
 from manifold.schemas import tensors
 
 _GREEDY_BELOW = 1e-5  # Dividing by less can overflow, and would pick the same token.
+_CONTEXT_TOKENS = 64
 _INCOMPLETE_CHARACTER = "\ufffd"
 
 
@@ -241,8 +242,10 @@ class Batch:
         draft_hooks: Iterable[tuple[int, Hook]] = (),
     ) -> Tensor:
         hooks = (hook for each in self._capture_hooks for hook in each.hooks(step))
+        follows_cache = self._cached and not self._position
         # Writes come first, so that a capture holds what the next block reads.
         with (
+            grouped_attention.installed(self._decoder.model) if follows_cache else nullcontext(),
             self._naming_out_of_memory(),
             self._adapter_hooks.installed(step),
             self._writer.installed(step, input_ids.shape),
@@ -370,7 +373,7 @@ class Detokenizer:
         self._min_tokens = min_tokens
         self._max_tokens = max_tokens
         # How a token is decoded can depend on those before it, as with a leading space.
-        self._context = prompt_ids
+        self._context = prompt_ids[-_CONTEXT_TOKENS:]
         self._undecoded: list[int] = []
         self._taken = 0
 

@@ -140,6 +140,16 @@ def test_a_resumed_reply_is_the_replays_and_only_new_tokens_are_read(name, monke
     assert kinds == MODELS[name][2] | {"tokens"}
 
 
+@pytest.mark.parametrize("family", THREE_KINDS)
+def test_a_few_new_tokens_attend_without_a_copy_of_the_cache_for_each_head(family, monkeypatch):
+    rig, chain = rig_of(family), chain_of(family)
+    monkeypatch.delattr("transformers.integrations.sdpa_attention.repeat_kv")
+    done = rig.run(chain, [*CHAT[:6], {"role": "user", "content": "?"}], sampling=SamplingParams(1))
+    monkeypatch.undo()
+    assert_close(done.logits, plain_pass(rig.model, fed_tokens(done))[0][-1:])
+    assert rig.model.config._attn_implementation == "sdpa"
+
+
 def test_a_segment_holds_only_its_own_tokens_and_a_window_only_its_last():
     parts = [segments.decode(each) for each in chain_of("gemma4")]
     assert [each.header.start for each in parts] == [0, *ends(chain_of("gemma4"))[:-1]]
@@ -368,7 +378,7 @@ def test_bfloat16_keeps_its_bits(name):
 
 
 def test_a_compiled_engine_shares_checkpoints_with_an_eager_one():
-    model = tiny_model(num_hidden_layers=2, **MANY_HEADS)
+    model = tiny_model(num_hidden_layers=2, num_attention_heads=8, **MANY_HEADS)
     eager, compiled = Rig(model), Rig(model, compile="eager")
     done = compiled.run(eager.save(CHAT[:2]), CHAT[:5], sampling=SamplingParams(1), checkpoint=True)
     assert done.cache_use.kind == "checkpoint"
