@@ -18,9 +18,11 @@ from transformers import DynamicCache
 
 from manifold.codecs import segments
 from manifold.codecs.segments import Segment
-from manifold.engines.torch import reprojection
+from manifold.engines.torch import quantization, reprojection
 from manifold.engines.torch.adapter_hooks import DeviceAdapter
 from manifold.engines.torch.decoder import PLAIN_CACHE_LAYERS, Decoder, Hook
+from manifold.engines.torch.masked_attention import MaskedAttention
+from manifold.engines.torch.quantization import QuantizedLayer
 from manifold.errors import Incompatible
 from manifold.schemas import tensors
 from manifold.schemas.tensors import Array
@@ -87,7 +89,7 @@ class CacheLayout:
         kinds = {(layer.kept_rows, layer.as_residuals): layer for layer in self.attention}
         return all(
             sum(part.shape[-2] for part in _parts(chain, layer, layer.names[0], end))
-            == layer.rows_in(end - _compacted(chain, layer))
+            == layer.rows_in(end - _compacted(chain))
             for layer in kinds.values()
         )
 
@@ -98,7 +100,10 @@ class CacheLayout:
         cache: Any = DynamicCache(config=self._decoder.model.config)
         if not chain:
             return cache
-        for layer, (keys, values) in self._keys_and_values(chain, end, adapters):
+        rows = dict(self._keys_and_values(chain, end, adapters))
+        for layer in self.attention:
+            later = rows.pop(layer, ())
+            keys, values = self._expanded(chain, layer, later, end) if _compacted(chain) else later
             # Not `update`, which would copy them once more.
             part = cache.layers[layer.index]
             part.lazy_initialization(keys, values)
@@ -111,6 +116,17 @@ class CacheLayout:
             part.update_recurrent_state(self._tensor([saved[f"state.{index}.recurrent"]], index))
             part.cumulative_length_linear.fill_(end)
         return cache
+
+    def masked_attention(self, chain: Sequence[Segment]) -> MaskedAttention:
+        """Return the attention for a chain's restored cache. Only a compact chain needs it."""
+        tokens = _compacted(chain)
+        dropped = {
+            layer.index: self._quantized(chain, layer).entry_levels(layer.rows_in(tokens)) == 0
+            if tokens
+            else torch.zeros((1, 0), dtype=torch.bool)
+            for layer in self.attention
+        }
+        return MaskedAttention(self._decoder, tokens, dropped)
 
     def residual_hooks(self, into: dict[str, Array]) -> Iterator[tuple[int, Hook]]:
         """Yield the hooks that put a pass's residuals `into` a segment's tensors."""
@@ -153,10 +169,27 @@ class CacheLayout:
             by_index = {layer.index: rows for layer, rows in group.items()}
             yield from zip(group, self._reprojector.run(by_index, end, adapters), strict=True)
 
+    def _expanded(
+        self, chain: Sequence[Segment], layer: AttentionLayer, later: Sequence[Tensor], end: int
+    ) -> list[Tensor]:
+        """Return a layer's compacted keys and values, followed by any `later` ones."""
+        past = quantization.dequantize(
+            self._quantized(chain, layer), layer.rows_in(_compacted(chain))
+        )
+        both = [each[None].to(self._decoder.dtype) for each in past]
+        if later:
+            both = [torch.cat(pair, -2) for pair in zip(both, later, strict=True)]
+        return [each[..., -layer.rows_in(end) :, :] for each in both]
+
+    def _quantized(self, chain: Sequence[Segment], layer: AttentionLayer) -> QuantizedLayer:
+        names = (f"compact.{layer.index}.{name}" for name in QuantizedLayer._fields)
+        return QuantizedLayer(
+            *(self._tensor([chain[0].tensors[name]], layer.index)[0] for name in names)
+        )
+
     def _tensor(self, parts: list[Array], layer: int) -> Tensor:
         """Join rows into a batch of one, on a layer's device."""
-        is_usable = len(parts) == 1 and parts[0].flags.writeable and parts[0].flags.aligned
-        rows = parts[0] if is_usable else np.concatenate(parts, -2)
+        rows = np.require(parts[0], None, "AW") if len(parts) == 1 else np.concatenate(parts, -2)
         device = next(self._decoder.blocks[layer].parameters()).device
         return to_torch(rows)[None].to(device)
 
@@ -172,10 +205,10 @@ def _parts(chain: Sequence[Segment], layer: AttentionLayer, name: str, end: int)
     return segments.rows_before(chain, name, end, layer.rows_in(end))
 
 
-def _compacted(chain: Sequence[Segment], layer: AttentionLayer) -> int:
-    """Count the first tokens for which a layer has `compact.*` tensors in place of rows."""
+def _compacted(chain: Sequence[Segment]) -> int:
+    """Count the first tokens for which a chain has `compact.*` tensors in place of rows."""
     compaction = chain[0].header.compaction
-    return compaction.tokens if compaction and not layer.kept_rows else 0
+    return compaction.tokens if compaction else 0
 
 
 def _require_known_cache(decoder: Decoder) -> None:

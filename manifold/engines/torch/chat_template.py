@@ -49,7 +49,7 @@ def lasting_tokens(
     if isinstance(history, str):
         return encode_prompt(history, tokenizer, bos_id, options)[0][:-1]
     first, second = (
-        encode_prompt(_with_sequel(history, text), tokenizer, bos_id, options)[0] for text in "x7"
+        encode_prompt(with_sequel(history, text), tokenizer, bos_id, options)[0] for text in "x7"
     )
     shared = shared_length(first, second)
     # The next message may have another role, and its text may merge with the token before it.
@@ -65,7 +65,7 @@ def shared_length(first: Sequence[int] | Array, second: Sequence[int] | Array) -
     return int(differences[0]) if len(differences) else length
 
 
-def _with_sequel(history: Chat, text: str) -> list[Mapping[str, Any]]:
+def with_sequel(history: Chat, text: str) -> list[Mapping[str, Any]]:
     """Go on with a conversation up to its next request."""
     _template_messages(history, has_tools=True)
     messages = list(message_shapes.as_chat(history))

@@ -6,16 +6,22 @@ split into again. The history is read as the next request will have it, from whe
 draft stops matching.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
 from manifold.codecs import segments
 from manifold.codecs.segments import Identity, Segment
 from manifold.engines.protocol import CacheUse, Job, SavedSegment
-from manifold.engines.torch import resuming
+from manifold.engines.torch import compaction, resuming
+from manifold.engines.torch.compaction import Compactor
 from manifold.engines.torch.decoder import Decoder
 from manifold.engines.torch.decoding import Batch
 from manifold.engines.torch.mount_hooks import MountHooks
 from manifold.engines.torch.requests import JobPlan
 from manifold.engines.torch.resuming import Limit, Resumer, Resumption
-from manifold.errors import Incompatible, Unverified
+from manifold.errors import TooLarge, Unverified
 
 
 class TorchCheckpoints:
@@ -33,7 +39,28 @@ class TorchCheckpoints:
         return SavedSegment(new.encode() if new else b"", len(kept), use)
 
     def compact(self, job: Job, ratio: float) -> SavedSegment:
-        raise Incompatible("This engine cannot compact a checkpoint. Save an exact one.")
+        ratio = compaction.validate_ratio(ratio)
+        with self.compactor(job) as (compactor, use):
+            budget = compactor.budget(ratio)
+            scores = compactor.scores()
+            content = compactor.encode(scores, compactor.levels(scores, budget), ratio)
+        return SavedSegment(content, 0, use)
+
+    @contextmanager
+    def compactor(self, job: Job) -> Iterator[tuple[Compactor, CacheUse]]:
+        """Restore the cache of a job's history, and hold the model while it is compacted."""
+        decoder = self._decoder
+        plan = JobPlan.of_history(job, decoder)
+        kept, new, use = self._read(job, plan)
+        chain = [*kept, new] if new else kept
+        try:
+            with decoder.lock, torch.inference_mode():
+                yield Compactor(decoder, self._resumer.layout, job, plan, chain), use
+        except torch.OutOfMemoryError as error:
+            raise TooLarge(
+                f"{decoder.device} ran out of memory while compacting {chain[-1].header.end:,} "
+                "tokens. Free some, or compact an earlier turn."
+            ) from error
 
     def _read(
         self, job: Job, plan: JobPlan, draft: Segment | None = None

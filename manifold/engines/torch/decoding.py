@@ -21,6 +21,7 @@ from manifold.engines.torch import capture_hooks, chat_template, grouped_attenti
 from manifold.engines.torch.adapter_hooks import AdapterHooks
 from manifold.engines.torch.capture_hooks import CaptureHooks, HookedRows
 from manifold.engines.torch.decoder import Decoder, Hook, Step
+from manifold.engines.torch.masked_attention import MaskedAttention
 from manifold.engines.torch.mount_hooks import MountWriter
 from manifold.engines.torch.requests import JobPlan, TokenizedRequest
 from manifold.engines.torch.resuming import Resumption
@@ -74,6 +75,7 @@ class Batch:
         self._generates = plan.sampling.max_tokens > 0
         self._position = 0
         self._cache: object = None
+        self._attention: MaskedAttention | None = None
         self._cached = 0
         """How many of the prompt's tokens `read_history` has put in the cache."""
         self._summaries: list[Tensor] = []
@@ -135,6 +137,8 @@ class Batch:
         self._cached = resumption.use.reused
         with self._naming_out_of_memory():
             self._cache = layout.restore(resumption.chain, self._cached, self._plan.adapters)
+        if resumption.use.kind == "compact":
+            self._attention = layout.masked_attention(resumption.chain)
         if header := resumption.draft:
             own = slice(header.start, header.end)
             saved = {"tokens": np.array(self._requests[0].input_ids[own], np.int32)}
@@ -249,6 +253,7 @@ class Batch:
             self._naming_out_of_memory(),
             self._adapter_hooks.installed(step),
             self._writer.installed(step, input_ids.shape),
+            self._attention.installed(self._mask.shape[1]) if self._attention else nullcontext(),
         ):
             logits, self._cache = self._decoder.forward(
                 input_ids,

@@ -283,8 +283,10 @@ class TorchEngine:
         from manifold.engines.torch.decoding import Batch
         from manifold.engines.torch.mount_hooks import MountHooks
 
-        if self._compiled:
+        resumption = resumptions.get(requests[0].id)
+        # The attention that reads a compact cache is not for a graph.
+        if self._compiled and not (resumption and resumption.use.kind == "compact"):
             writer = self._compiled.writer(plan.mounts, len(requests))
         else:
             writer = MountHooks(self._decoder, plan.mounts)
-        return Batch(self._decoder, plan, requests, writer, resumptions.get(requests[0].id))
+        return Batch(self._decoder, plan, requests, writer, resumption)
