@@ -283,7 +283,8 @@ def count_edits(
     local: LocalBackend, model: str, layer: int, site: Site = "residual"
 ) -> responses.Count:
     """Get a number that rises when a State of the space is renamed, annotated or removed."""
-    return responses.Count(count=local.count_edits(Space(model, layer, site)))
+    space = Space(model, validation.layer_number(layer), site)
+    return responses.Count(count=local.count_edits(space))
 
 
 @operation("POST", "/v1/annotate", "states", json=True)

@@ -59,7 +59,7 @@ ON_BOTH = """
     derive sum Alpha=1 b=2
     derive normalize Alpha
     derive project-out Alpha b
-    export Alpha b -o two.safetensors --format safetensors
+    export Alpha b -o two.parquet
     geometry divergence --model org/a --layers 3 -o divergence.svg
     geometry trajectories trace
     geometry dimension --model org/a -k 5
@@ -197,10 +197,10 @@ def test_a_server_gives_the_output_of_its_folder(local, inbox, tmp_path, monkeyp
     with copy, serving(copy, ApiKeys("s3cret")) as url:
         for line in lines(ON_BOTH):
             assert output(line, url, there) == output(line, local.path, here), line
-    for name in ("two.safetensors", "shift.safetensors"):
-        mine, theirs = (safetensors.numpy.load_file(each / name) for each in (here, there))
-        np.testing.assert_equal(theirs, mine)
-    assert (there / "sheet.csv").read_bytes() == (here / "sheet.csv").read_bytes()
+    for name in ("two.parquet", "sheet.csv"):
+        assert (there / name).read_bytes() == (here / name).read_bytes()
+    shifts = (safetensors.numpy.load_file(each / "shift.safetensors") for each in (here, there))
+    np.testing.assert_equal(*shifts)
 
 
 def test_a_command_that_needs_the_folder_says_so_and_makes_nothing(url, inbox, monkeypatch):
