@@ -62,9 +62,10 @@ class StateLabels:
         return {seq: value for seq, value in values if value is not None}
 
     def keys(self, spaces: Iterable[int] | None = None) -> list[str]:
-        """List every key in use, by reading all the metadata."""
+        """List every key in use, by reading all the metadata. It is for hints, and unchecked."""
         return self._db.column(
-            f"SELECT DISTINCT j.key FROM {_DETAILS}, json_each(metadata) j "
+            "SELECT DISTINCT j.key FROM main.states CROSS JOIN main.details USING (seq), "
+            "json_each(metadata) j "
             f"WHERE {'1' if spaces is None else f'space IN {EACH}'} ORDER BY 1",
             *([] if spaces is None else [each(spaces)]),
         )
