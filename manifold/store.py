@@ -734,7 +734,7 @@ class BaseStore:
             until=until,
         )
         pool = {name: value for name, value in options.items() if name not in ("k", "metric")}
-        model = runner._describe(engine).model
+        model = runner.describe(engine).model
         stored = self.backend.call(operations.capture_settings, model, layer, **pool)
         query = tensors.as_query(prompt_search.query_vector(engine, prompt, stored, chat))
         return self.backend.call(

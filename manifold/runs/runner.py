@@ -173,7 +173,7 @@ def generate(
     details["prefilled"] = is_prefilled(prompt)
 
     states, adapters = split_mounts(mounts)
-    card, adapter_writes = mounting.prepare_adapters(store, _describe(engine), adapters)
+    card, adapter_writes = mounting.prepare_adapters(store, describe(engine), adapters)
     if place.parent is not None:
         state = store.get(place.parent, scope=scope or "")
         mounting.require_same_model(store, card, state)
@@ -247,7 +247,7 @@ def checkpoint(
     name: str | None = None,
 ) -> Checkpoint:
     """Save the checkpoint of a history: an exact one, or with a `ratio` a compact one."""
-    card = _describe(engine)
+    card = describe(engine)
     start = checkpointing.Start(calls, capabilities_of(engine), card.model)
     start.require_engine()
     name = None if name is None else require_free_name(store, name, history.scope)
@@ -285,7 +285,7 @@ def capture(
         {"messages": _messages(prompt), "name": name, "metadata": labels}
         for prompt, name, labels in zip(listed, given, table.labels, strict=True)
     ]
-    card = _describe(engine)
+    card = describe(engine)
     _declare_model(store, card)
     job = Job([], SamplingParams(max_tokens=0), options.capture())
     runs: list[Run] = []
@@ -313,7 +313,8 @@ def require_free_name(store: RunStore, name: str, scope: str | None = None) -> s
     return name
 
 
-def _describe(engine: Engine) -> ModelCard:
+def describe(engine: Engine) -> ModelCard:
+    """Return an engine's model. Raises InvalidInput if that is no engine."""
     is_engine = hasattr(engine, "describe") and hasattr(engine, "run")
     if not is_engine or isinstance(engine, type):
         raise InvalidInput(
