@@ -84,6 +84,8 @@ JSON_BODY_BYTES = 16 * 2**20
 """Bytes of any other request body."""
 BODIES_BYTES = 2 * BODY_BYTES
 """Bytes of all the large bodies that one server holds at once."""
+URL_BYTES = 2**16 - 1
+"""Bytes of a request's path and query, which is all that the server's parser takes."""
 HEAD_BYTES = 2**20
 """Bytes of a request's headers."""
 STALL_SECONDS = 60

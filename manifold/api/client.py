@@ -229,6 +229,11 @@ class RemoteBackend:
             if value is not None
         }
         target = f"{self._prefix}{path}?{urlencode(given, doseq=True, errors='replace')}"
+        if len(target) > limits.URL_BYTES:
+            raise TooLarge(
+                f"This call's arguments travel in a URL, which may have {limits.URL_BYTES:,} "
+                "bytes. If `where` lists many values, use `select` or `search`, or a range."
+            )
         kind = {"Content-Type": "application/json"} if isinstance(body, BaseModel) else {}
         try:
             headers = self._headers | kind

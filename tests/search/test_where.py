@@ -224,3 +224,7 @@ def test_a_query_string_takes_terms_or_json(space, url):
         assert urllib3.request("GET", f"{url}/v1/states", fields=fields).json()["total"] == 4
         path = f"/v1/states/{space[1][0]}/neighbors"
         assert urllib3.request("GET", url + path, fields=fields).json()["pool"] == 4
+    with manifold.connect(url) as remote:
+        assert len(remote.select(where={"fold": range(20_000)})) == 120
+        with pytest.raises(manifold.TooLarge, match="travel in a URL"):
+            remote.states(where={"fold": range(20_000)})
