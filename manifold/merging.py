@@ -16,9 +16,10 @@ from manifold.errors import Conflict, Damaged, NotFound, TooLarge
 from manifold.ingest.find import Progress
 from manifold.merge.matching import spellings
 from manifold.merge.records import Bundle, BundleQuery, MergePlan, Outcome
-from manifold.schemas.backup import is_bucket_url
+from manifold.schemas.backup import Transfer, is_bucket_url
 from manifold.schemas.merge import MergeReport
 from manifold.schemas.names import model_string
+from manifold.schemas.where import Where
 from manifold.storage import Storage, layout
 from manifold.storage.migrations import runner
 from manifold.storage.token_trees import TOKEN_BYTES
@@ -30,10 +31,18 @@ _CONVERSATION_BYTES = 8 * 2**20
 
 
 class Source(NamedTuple):
-    """An open source, with the ids of the States that it has lost if it is a backup."""
+    """An open source. A backup may have lost States, given by their ids, or whole objects."""
 
     backend: Backend
     lost: Sequence[str] = ()
+    damaged: Sequence[str] = ()
+
+    def plan(self, terms: list[str] | None, where: Where, *, ancestor_text: bool) -> MergePlan:
+        """Have the source plan a merge. An error says that it is the source's."""
+        try:
+            return self.backend.call(operations.plan_merge, terms, where, ancestor_text)
+        except (NotFound, Conflict, Damaged) as error:
+            raise type(error)(f"In the source: {error}", error.candidates) from None
 
 
 @contextmanager
@@ -49,20 +58,23 @@ def open_source(
         with importlib.import_module("manifold").connect(place, api_key) as remote:
             yield Source(remote.backend)
         return
-    path, lost = Path(place).expanduser().resolve(), list[str]()
+    path = Path(place).expanduser().resolve()
+    damage: list[list[str]] = []
     with ExitStack() as stack:
         if is_bucket_url(place) or layout.is_backup(path):
-            path = stack.enter_context(_scratch_folder(place))
-            lost = _pull(path, place, endpoint_url)
+            url = place if is_bucket_url(place) else str(path)
+            pulled = _pull(path := stack.enter_context(_scratch_folder(url)), url, endpoint_url)
+            damage = [pulled.lost, pulled.damaged]
         elif not (path / layout.CATALOG).exists():
             raise NotFound(
                 f"There is no store or backup at {path}. Give the folder of one, a server's URL, "
                 "or s3://bucket/prefix."
             )
         elif runner.would_change(path):
-            original, path = path, stack.enter_context(_scratch_folder(place))
+            original, path = path, stack.enter_context(_scratch_folder(str(path)))
             runner.copy_to_migrate(original, path)
-        yield Source(stack.enter_context(closing(LocalBackend(Storage(path, create=False)))), lost)
+        with closing(LocalBackend(Storage(path, create=False))) as backend:
+            yield Source(backend, *damage)
 
 
 @contextmanager
@@ -79,12 +91,12 @@ def _scratch_folder(source: str) -> Iterator[Path]:
                 layout.delete_replica(folder)
 
 
-def _pull(folder: Path, url: str, endpoint_url: str | None) -> list[str]:
+def _pull(folder: Path, url: str, endpoint_url: str | None) -> Transfer:
     from manifold.backup.pull import pull
 
-    def attempt() -> list[str]:
+    def attempt() -> Transfer:
         with closing(Storage(folder)) as storage:
-            return pull(storage, url, None, endpoint_url, partial=True).lost
+            return pull(storage, url, None, endpoint_url, partial=True)
 
     try:
         return attempt()
@@ -93,7 +105,7 @@ def _pull(folder: Path, url: str, endpoint_url: str | None) -> list[str]:
         return attempt()
 
 
-class Transfer:
+class Merge:
     """Carries out a plan, once. Turns go first, so each State finds its scope and any erasure."""
 
     _destination: Backend
@@ -108,6 +120,8 @@ class Transfer:
         self._outcome = Outcome()
         for state_id in source.lost:
             self._outcome.damage(state_id[:8], "The backup has lost its tensor.")
+        for url in source.damaged:
+            self._outcome.damage(url, "This part of the backup is lost or damaged. Push it again.")
 
     def run(self, destination: Backend, progress: Progress | None, *, dry_run: bool) -> MergeReport:
         """Merge into a destination, or for a dry run into a copy of its catalog."""
@@ -173,8 +187,8 @@ class Transfer:
             try:
                 self._apply(bundle)
                 return
-            except TooLarge:
-                problem = "It is too large to send to a server. Merge where the store's folder is."
+            except TooLarge as error:
+                problem = f"It is too large to come. {error}"
         if half := len(items) // 2:
             self._carry(items[:half], query, subject)
             self._carry(items[half:], query, subject)
@@ -193,6 +207,9 @@ class Transfer:
         }
         data = bundle.model_copy(update=update).model_dump_json().encode()
         applied = self._destination.call(operations.apply_bundle, data)
+        for state_id in bundle.damaged:
+            reason = "Its tensor is damaged in the source. Run `manifold verify --repair` there."
+            outcome.damage(state_id[:8], reason)
         outcome.counts.update(applied.counts)
         outcome.clashes += applied.clashes
         outcome.damaged += applied.damaged

@@ -1620,9 +1620,9 @@ class BaseStore:
         terms = None if selection is None else ref_list(selection)
         given = source.backend if isinstance(source, BaseStore) else os.fspath(source)
         with merging.open_source(given, api_key, endpoint_url) as opened:
-            plan = opened.backend.call(operations.plan_merge, terms, where, bool(ancestor_text))
-            transfer = merging.Transfer(opened, plan, as_model or {})
-            return transfer.run(self.backend, progress, dry_run=dry_run)
+            plan = opened.plan(terms, where, ancestor_text=bool(ancestor_text))
+            merge = merging.Merge(opened, plan, as_model or {})
+            return merge.run(self.backend, progress, dry_run=dry_run)
 
     # Integrity
 

@@ -6,6 +6,7 @@ from manifold.errors import InvalidInput
 from manifold.lineage import edge_sync
 from manifold.merge import conversations, states
 from manifold.merge.records import Applied, Bundle, Outcome
+from manifold.propositions import stored
 from manifold.storage import Storage, pending_scrubs
 from manifold.storage.catalog.edges import EdgeRow
 
@@ -30,6 +31,8 @@ def apply(storage: Storage, data: bytes) -> Applied:
         if bundle.states:
             states.store(storage, bundle, outcome)
     pending_scrubs.scrub_marked(storage)
+    if outcome.counts["turns"] and not storage.is_dry_run:
+        stored.try_index_pending(storage)
     return Applied(**vars(outcome))
 
 

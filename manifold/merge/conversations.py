@@ -6,7 +6,7 @@ from itertools import groupby, zip_longest
 from manifold.errors import Conflict
 from manifold.ingest import erased, erased_turns
 from manifold.lineage import edge_sync
-from manifold.merge.matching import Matcher, spellings
+from manifold.merge.matching import Matcher, spellings, unknown
 from manifold.merge.records import (
     Bundle,
     Outcome,
@@ -41,13 +41,10 @@ def store_details(storage: Storage, turns: list[TurnDetails], keys: dict[int, in
     rows, replies = Portable(storage.db), []
     for theirs in turns:
         for ours in storage.turns.by_keys([keys.get(theirs.key, 0)]):
-            if (
-                theirs.tokens
-                and ours.token_root is None
-                and _may_have(storage, ours, theirs.tokens)
-            ):
-                root = storage.turns.chunks.put(theirs.tokens)
-                rows.set_tokens(ours.key, root, len(theirs.tokens) // TOKEN_BYTES)
+            tokens = theirs.tokens
+            if tokens and ours.token_root is None and _may_have(storage, ours, tokens):
+                root = storage.turns.chunks.put(tokens)
+                rows.set_tokens(ours.key, root, len(tokens) // TOKEN_BYTES)
             if theirs.recalls:
                 recalls = (row._replace(source=keys.get(row.source, 0)) for row in theirs.recalls)
                 rows.fill_recalls(ours.key, recalls)
@@ -86,21 +83,16 @@ class _Writer:
 
     def merge(self, theirs: PortableConversation) -> None:
         """Store what is new in a conversation, or say why not."""
-        storage, origin = self._storage, theirs.origin and self._keys.get(theirs.origin)
+        origin = theirs.origin and self._keys.get(theirs.origin)
         theirs = self._with_own_parent(theirs, origin)
         ours = self._matcher.stored(theirs, origin)
-        if not ours and (forgotten := self._matcher.forgotten(theirs)):
-            self._skip_forgotten(theirs, forgotten)
-            return
         old, new = theirs.turns[: len(ours)], theirs.turns[len(ours) :]
         self._map((turn.key, row.key) for turn, row in zip(old, ours, strict=True))
-        known = set[str]().union(*self._rows.requests(row.key for row in ours).values())
-        shorter = spellings(known)
-        requests = {
-            request
-            for request in _requests(theirs.turns)
-            if request not in shorter and known.isdisjoint(spellings([request]))
-        }
+        if new and (forgotten := self._matcher.forgotten(theirs, len(ours))):
+            self._skip_forgotten(theirs.name, new, forgotten)
+            return
+        known = self._rows.requests({row.reply or row.key for row in ours})
+        requests = unknown(_requests(theirs.turns), set[str]().union(*known.values()))
         try:
             scope = self._scope_for(theirs, ours, origin)
             self._require_free_requests(theirs, requests, scope)
@@ -109,18 +101,15 @@ class _Writer:
             self._outcome.held += requests
             return
         self._new_requests |= requests
-        is_at_end = bool(ours) and not storage.turns.at(
-            ours[-1].conversation, ours[-1].position + 1
-        )
+        end = ours[-1] if ours and self._matcher.is_last(ours[-1]) else None
         if new:
-            self._add_turns(theirs, ours, scope, origin, appending=is_at_end)
+            self._add_turns(theirs, ours, scope, origin, appending=end is not None)
         passes = {t.exchange.row.request for t in old if t.exchange and t.reply != t.key}
         for turn in new:
             self._link(turn, passes)
         for turn, row in zip(old, ours, strict=True):
-            self._complete(
-                turn, row, is_open=is_at_end and row.conversation == ours[-1].conversation
-            )
+            is_open = end is not None and row.conversation == end.conversation
+            self._complete(turn, row, is_open=is_open)
         self._add_exchanges(theirs.turns)
         self._add_propositions(theirs.turns)
         self._merged.append(theirs)
@@ -157,17 +146,14 @@ class _Writer:
         self, theirs: PortableConversation, origin: int | None
     ) -> PortableConversation:
         """Respell a `parent` such as `chat#4`, since `chat` may have another name here."""
-        first, turns = theirs.turns[0], self._storage.turns
-        is_label = (
-            first.branch and first.branch.request == first.parent and "#" in str(first.parent)
-        )
-        if not (is_label and first.branch and origin and turns.by_keys([origin])):
+        (first, *rest), turns = theirs.turns, self._storage.turns
+        if not (origin and first.branch and first.parent and "#" in first.parent):
+            return theirs
+        if first.branch.request != first.parent or not turns.by_keys([origin]):
             return theirs
         label = turns.label(origin)
         update = {"parent": label, "branch": first.branch._replace(request=label)}
-        return theirs.model_copy(
-            update={"turns": [first.model_copy(update=update), *theirs.turns[1:]]}
-        )
+        return theirs.model_copy(update={"turns": [first.model_copy(update=update), *rest]})
 
     # Whether it may come
 
@@ -207,20 +193,21 @@ class _Writer:
             holder = storage.turns.label(others[0]) if others else "a State of another scope"
             raise Conflict(
                 f"It has a request id that here belongs to {holder}, so its new turns and their "
-                "States did not come. Erase or forget the one that is wrong, or keep them in "
-                "separate stores."
+                "States did not come. Keep the two in separate stores."
             )
 
-    def _skip_forgotten(self, theirs: PortableConversation, forgotten: dict[int, int]) -> None:
-        """Leave a conversation out, but let its branches and its States know what they read."""
+    def _skip_forgotten(
+        self, name: str, turns: list[PortableTurn], forgotten: dict[int, int]
+    ) -> None:
+        """Leave turns out, but let their branches and their States know what they read."""
         key, is_erased = 0, False
-        for turn in theirs.turns:
+        for turn in turns:
             key = forgotten.get(turn.key, key)
             self._map([(turn.key, key)])
             is_erased = is_erased or bool(self._storage.erasures.among([key]))
             if is_erased:
                 erased.bar(self._storage, turn.requests, Reach.PROMPT)
-        self._outcome.note(theirs.name, "forgotten", "It was forgotten here, and stays out.")
+        self._outcome.note(name, "forgotten", "It was forgotten here, and stays out.")
 
     # Turns
 

@@ -6,7 +6,7 @@ one of them is the start of the other. Nothing else joins them.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from manifold.ingest import erased
@@ -28,8 +28,12 @@ def spellings(requests: Iterable[str]) -> set[str]:
     return forms | {form + AWAITED for form in forms}
 
 
-def is_same_request(a: str, b: str) -> bool:
-    return a in spellings([b]) or b in spellings([a])
+def unknown(requests: Iterable[str], known: Collection[str]) -> set[str]:
+    """Keep the requests that are not among the known ones, under a fuller or a shorter id."""
+    shorter = spellings(known)
+    return {
+        each for each in requests if each not in shorter and spellings([each]).isdisjoint(known)
+    }
 
 
 class Matcher:
@@ -43,24 +47,27 @@ class Matcher:
         """Return the stored turns that a conversation begins with. They may run across a fork."""
         return self._by_request(theirs) or self._by_name(theirs, origin)
 
-    def forgotten(self, theirs: PortableConversation) -> dict[int, int]:
-        """Return the forgotten turns that are this conversation's, by their keys in the source."""
+    def forgotten(self, theirs: PortableConversation, start: int) -> dict[int, int]:
+        """Return, by their keys in the source, those from `start` on that were forgotten here."""
         by_request, by_name = self._forgotten
         found = {
             turn.key: outline.turn
-            for turn in theirs.turns
+            for turn in theirs.turns[start:]
             for request in (spellings(turn.requests) if by_request else ())
             for outline, scope in by_request.get(request, ())
             if theirs.scope in (None, scope)
             and (not turn.text or outline.text_digest in (None, erased.text_digest(turn.text)))
         }
-        if found or not by_name or any(turn.exchange for turn in theirs.turns):
+        if found or start or not by_name or any(turn.exchange for turn in theirs.turns):
             return found
         for stem in _stems(theirs):
             for (name, scope), outlines in by_name.get(_NUMBER.sub("", stem), {}).items():
                 if theirs.scope in (None, scope):
                     found = found or self._by_place(theirs.turns, name, outlines)
         return found
+
+    def is_last(self, turn: TurnRow) -> bool:
+        return self._storage.turns.at(turn.conversation, turn.position + 1) is None
 
     def _by_request(self, theirs: PortableConversation) -> list[TurnRow]:
         """Go by the first turn that has an exchange or a request id."""
@@ -105,7 +112,7 @@ class Matcher:
             is_start = (
                 name in grown
                 and any(turn.text for turn in theirs.turns[: len(match)])
-                and not storage.turns.at(match[-1].conversation, match[-1].position + 1)
+                and self.is_last(match[-1])
             )
             if len(match) > len(best) and (is_start or len(match) == len(theirs.turns)):
                 best = match
@@ -139,8 +146,8 @@ class Matcher:
         for a, b in (ours.speaker, theirs.speaker), (ours.id, theirs.id), (ours.time, theirs.time):
             if a is not None and b is not None and a != b:
                 return False
-        requests = storage.turns.requests(ours.key) if theirs.requests else []
-        if requests and not is_same_request(requests[0], theirs.requests[0]):
+        known = set(storage.turns.requests(ours.key)) if theirs.requests else None
+        if known and unknown(theirs.requests, known) == set(theirs.requests):
             return False
         row = theirs.exchange and storage.exchanges.of_turn(ours.key)
         if row and theirs.exchange and row.id != theirs.exchange.row.id:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from manifold import limits
-from manifold.errors import TooLarge
+from manifold.errors import Damaged, TooLarge
 from manifold.merge.records import (
     Bundle,
     BundleQuery,
@@ -17,9 +17,11 @@ from manifold.merge.records import (
 )
 from manifold.schemas.metadata import is_reserved
 from manifold.schemas.states import State
+from manifold.schemas.tensors import Array
 from manifold.storage import Storage, scopes
 from manifold.storage.catalog.portable import Portable
 from manifold.storage.catalog.states import Tombstone, pack_array
+from manifold.storage.catalog.tensor_locations import TensorLocation
 from manifold.storage.token_trees import TOKEN_BYTES
 
 
@@ -27,12 +29,15 @@ def read(storage: Storage, query: BundleQuery) -> Bundle:
     """Read a bundle from one snapshot, leaving out what has been removed since the plan.
 
     Raises:
-        Damaged: Something in it is damaged.
+        Damaged: One of its catalog rows is damaged.
         TooLarge: Several tensors, or turns' tokens, are asked for that exceed one reply.
     """
 
     def reader() -> Bundle:
         states = storage.states.by_ids(query.states)
+        tensors = dict(_tensors(storage, states, query.with_tensor))
+        damaged = [state_id for state_id, tensor in tensors.items() if tensor is None]
+        states = [state for state in states if tensors.get(state.id, True) is not None]
         models = map(storage.models.get, {state.model for state in states})
         conversations = (_conversation(storage, *each) for each in query.conversations.items())
         return Bundle(
@@ -40,7 +45,8 @@ def read(storage: Storage, query: BundleQuery) -> Bundle:
             conversations=list(filter(None, conversations)),
             turns=list(_turn_details(storage, query.turns)),
             receipts=list(filter(None, map(storage.receipts.by_id, query.receipts))),
-            states=list(_states(storage, states, query)),
+            states=list(_states(storage, states, tensors, set(query.without_text))),
+            damaged=damaged,
         )
 
     return storage.read_tensors(reader)
@@ -97,15 +103,45 @@ def _turn_details(storage: Storage, keys: Sequence[int]) -> Iterator[TurnDetails
         yield TurnDetails(key=turn.key, tokens=storage.turns.tokens(turn), recalls=recalls)
 
 
-def _states(storage: Storage, states: list[State], query: BundleQuery) -> Iterator[PortableState]:
-    rows, ids = Portable(storage.db), [state.id for state in states]
-    sizes = rows.state_sizes(set(query.with_tensor).intersection(ids))
+def _tensors(
+    storage: Storage, states: list[State], wanted: list[str]
+) -> Iterator[tuple[str, Array | None]]:
+    """Yield the id and the tensor of each wanted State, or None for a tensor that is damaged."""
+    sizes = Portable(storage.db).state_sizes(wanted)
     _require_one_reply(list(sizes.values()))
-    by_model = [s.id for s in sorted(states, key=lambda state: state.model) if s.id in sizes]
-    tensors = dict(zip(by_model, storage.tensors(by_model), strict=True))
+    ids = [state.id for state in sorted(states, key=lambda state: state.model) if state.id in sizes]
+    for batch in storage.tensor_locations.batches_of(ids):
+        found: Sequence[bytes | None]
+        try:
+            found = storage.tensor_bytes(batch)
+        except Damaged:
+            found = _sound_bytes(storage, batch)
+        for location, data in zip(batch, found, strict=True):
+            yield location.id, None if data is None else location.tensor_from(data)
+
+
+def _sound_bytes(storage: Storage, batch: list[TensorLocation]) -> list[bytes | None]:
+    """Read what is intact of one model's tensors, in one scan, since each failed read is slow."""
+    from manifold.storage import recovery  # It imports Lance.
+
+    found = {each.seq: storage.tensor_files.read(each.hash) for each in batch if each.is_file}
+    in_table = {each.seq: each for each in batch if not each.is_file}
+    table = storage.table(storage.models.by_key(batch[0].model))
+    for rows in recovery.scan(table) if in_table else ():
+        if isinstance(rows, recovery.RowBatch):
+            for seq, state_id, vector in zip(*rows, strict=True):
+                if seq in in_table and in_table[seq].id == state_id:
+                    found[seq] = in_table[seq].bytes_from_vector(vector)
+    return [found[each.seq] if each.matches(found.get(each.seq, b"")) else None for each in batch]
+
+
+def _states(
+    storage: Storage, states: list[State], tensors: dict[str, Array | None], without_text: set[str]
+) -> Iterator[PortableState]:
+    rows, ids = Portable(storage.db), [state.id for state in states]
     edges, roots = rows.edges(ids), rows.roots(ids)
     marked_or_cut = rows.marked(ids).union(rows.cuts(ids))
-    designs, without_text = storage.experiments.marks(ids), set(query.without_text)
+    designs = storage.experiments.marks(ids)
     for state in states:
         payload = storage.states.payload(storage.vector_ref(state).seq, np.empty(0))
         text, metadata = payload.text, payload.metadata

@@ -155,6 +155,7 @@ class Bundle(_Portable):
     turns: list[TurnDetails] = Field(default=[])
     receipts: list[Receipt] = Field(default=[])
     states: list[PortableState] = Field(default=[])
+    damaged: list[str] = Field(default=[], description="The States whose tensors are damaged.")
     keys: dict[int, Annotated[int, Field(ge=0, lt=2**62)]] = Field(
         default={}, description="The destination's keys for the turns of earlier bundles."
     )

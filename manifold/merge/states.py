@@ -224,7 +224,7 @@ class _Writer:
         self._changed.update(changed)
 
     def _add_labels(self, states: list[PortableState]) -> None:
-        """Give stored States the text, token ids and metadata keys that they lack."""
+        """Give stored States the text, token ids and labels that they lack."""
         labels, ids = self._storage.labels, [each.id for each in states]
         stored, annotated = labels.metadata(ids), labels.annotated(ids)
         updates: dict[str, metadata.Metadata] = {}
@@ -237,7 +237,7 @@ class _Writer:
                 self._outcome.note(_label(theirs), "kept", reason)
             ours = stored[theirs.id]
             for key, value in theirs.metadata.items():
-                if key in ours and (metadata.is_reserved(key) or metadata.same(ours[key], value)):
+                if metadata.is_reserved(key) or metadata.same(ours.get(key), value):
                     continue
                 if key in annotated.get(theirs.id, ()):
                     reason = (

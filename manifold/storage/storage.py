@@ -113,6 +113,11 @@ class Storage:
         """Pickle as the folder's path, so that another process opens the store anew."""
         return partial(Storage, self.root, create=False), ()
 
+    @property
+    def is_dry_run(self) -> bool:
+        """Whether this is the throwaway copy that `dry_run` yields."""
+        return not self._keep_tensors
+
     def close(self) -> None:
         self.db.close()
         self._tables.clear()

@@ -38,6 +38,7 @@ def test_a_chat_grows_across_merges_and_goes_on_here(local, source):
     say(source, "r2", "One.", "A.", "Two.", "B.", conversation="chat", scope="ana")
     say(source, "r3", "One.", "A.", "Other.", "C.", conversation="chat", scope="ana")
     say(source, "p2", "Plan.", "Step 1.", "Result.", "Done.", reply_key="k")
+    assert source.merge(local, "p1").ok  # It has only the first pass.
     assert brought(local.merge(source)) == (3, 6, 0, 0)
     assert brought(local.merge(source)) == (0, 0, 0, 0)
     assert brought(source.merge(local)) == (1, 2, 0, 0)
@@ -64,6 +65,8 @@ def test_a_chat_that_went_on_in_both_stores_branches_once(local, source):
     for state in (mine, last):
         assert history(local, state.id) == history(source, state.id) != None  # noqa: E711
     assert brought(local.merge(source)) == brought(source.merge(local)) == (0, 0, 0, 0)
+    local.forget("chat~2")
+    assert local.merge(source).turns == 0
 
 
 @pytest.mark.parametrize("is_recorded", [True, False])

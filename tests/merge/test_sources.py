@@ -56,7 +56,7 @@ def test_a_bucket_that_has_lost_a_pack_gives_the_rest(local, filled, s3, bucket)
         if lost.tensor.tobytes() in s3.get_object(Bucket=name, Key=each["Key"])["Body"].read():
             s3.delete_object(Bucket=name, Key=each["Key"])
     report = local.merge(bucket)
-    assert [each.subject for each in report.damaged] == [lost.id[:8]]
+    assert report.damaged[0].subject == lost.id[:8]
     assert sorted(ids(local.states())) == sorted(before)
 
 

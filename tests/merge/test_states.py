@@ -1,5 +1,8 @@
 """Merging States: their bits, labels, names, models and edges, and what the user did here."""
 
+import sqlite3
+from contextlib import closing
+
 import numpy as np
 import pytest
 
@@ -48,10 +51,10 @@ def test_states_come_whole_and_only_once(store, source, monkeypatch):
 def test_a_second_merge_reads_no_tensor_that_is_here(local, source, monkeypatch):
     add(source, 0)
     local.merge(source)
-    new, read, original = add(source, 1), [], source.storage.tensors
-    monkeypatch.setattr(source.storage, "tensors", lambda ids: original(read.extend(ids) or ids))
+    new, read, original = add(source, 1), [], source.storage.tensor_bytes
+    monkeypatch.setattr(source.storage, "tensor_bytes", lambda at: original(read.extend(at) or at))
     local.merge(source)
-    assert read == [new.id]
+    assert ids(read) == [new.id]
 
 
 def test_what_the_user_did_here_stays(local, source):
@@ -184,13 +187,21 @@ def test_a_damaged_state_is_refused_and_the_rest_come(local, source):
     sound = [add(source, seed) for seed in range(2)]
     trace = source.add(np.ones((2, 8), "f4"), "m", 1)
     sound.append(add(source, 2))
+    altered = add(source, 3, metadata={"label": "pos"})
+    lost = add(source, 4)
+    source.close()
+    for path in source.path.glob("tables/*/data/*"):
+        if lost.id.encode() in path.read_bytes():
+            path.unlink()
     source.storage.tensor_files.path(trace.hash).write_bytes(bytes(64))
+    with closing(sqlite3.connect(source.path / "catalog.sqlite")) as db, db:
+        db.execute("UPDATE details SET metadata = replace(metadata, 'pos', 'neg')")
     report = local.merge(source)
-    assert [each.subject for each in report.damaged] == [trace.id[:8]] and not report.ok
+    assert {each.subject for each in report.damaged} == {s.id[:8] for s in (trace, altered, lost)}
     assert ids(local.states()) == ids(sound)
 
 
 def test_a_tensor_that_changes_on_the_way_is_refused(local, source, monkeypatch):
     add(source, 0)
-    monkeypatch.setattr(source.storage, "tensors", lambda _: [vector(1)[None]])
+    monkeypatch.setattr(source.storage, "tensor_bytes", lambda _: [vector(1).tobytes()])
     assert codes(local.merge(source).damaged) == ["damaged"] and len(local) == 0
