@@ -27,6 +27,9 @@ class AddedTexts:
     Equal texts share an entry, as a sentence is often added at many layers.
     """
 
+    _last_seq: int
+    _seq_sum: int
+
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._lock = threading.Lock()
@@ -80,8 +83,7 @@ class AddedTexts:
     def _clear(self) -> None:
         self._seqs: defaultdict[str, list[int]] = defaultdict(list)
         self._postings: defaultdict[str, list[str]] = defaultdict(list)
-        self._last_seq: int = 0
-        self._seq_sum: int = 0
+        self._last_seq = self._seq_sum = 0
 
 
 def _hit(text: str, states: list[State], score: float, coverage: float) -> TextHit:
