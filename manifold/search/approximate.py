@@ -10,7 +10,7 @@ import numpy as np
 
 from manifold.errors import InvalidInput
 from manifold.schemas.literals import Metric
-from manifold.schemas.search import Hits
+from manifold.schemas.search import Hits, SearchQuery
 from manifold.schemas.states import Space
 from manifold.schemas.tensors import Array
 from manifold.search import distribution, metrics, rows
@@ -37,7 +37,9 @@ class ApproximateSearch:
             )
         self._storage.ensure_vector_index(self._storage.models.get(model))
 
-    def search(self, vectors: Array, space: Space, k: int, pool_filter: PoolFilter) -> list[Hits]:
+    def search(
+        self, vectors: Array, space: Space, query: SearchQuery, pool_filter: PoolFilter
+    ) -> list[Hits]:
         """Return the best k States for each vector. Call it inside a catalog read."""
         model, members = self._storage.models.get(space.model), self._storage.search_pool
         pool, pairs = members.count(pool_filter), self._pair_scores(model, pool_filter.space)
@@ -46,10 +48,10 @@ class ApproximateSearch:
             scorer = metrics.Cosine(vector)
             # Twice k leaves room for rows that the catalog does not know, or that rank lower.
             candidates = self._storage.approximate_neighbors(
-                model, space, scorer.direction, 2 * k + 1, pool_filter
+                model, space, scorer.direction, 2 * query.k + 1, pool_filter
             )
-            found = self._rows(model, members.among(pool_filter, candidates))
-            best, scores = metrics.top_k(scorer, found, np.arange(found.size), k)
+            found = read_rows(self._storage, model, members.among(pool_filter, candidates))
+            best, scores = metrics.top_k(scorer, found, np.arange(found.size), query.k)
             percentiles = distribution.percentiles(pairs, scores)
             states = self._storage.states.by_seqs(found.seq[best].tolist())
             hits = Hits.of(states, scores.tolist(), percentiles, pool=pool, metric="cosine")
@@ -57,18 +59,18 @@ class ApproximateSearch:
             results.append(hits)
         return results
 
-    def _rows(self, model: ModelRow, members: list[PoolMember]) -> RowSnapshot:
-        """Read these States' vectors from Lance into a snapshot that lives only in memory."""
-        vectors = (
-            self._storage.vectors(model, members) if members else np.empty((0, model.width), "f4")
-        )
-        return RowSnapshot("", np.ones(len(members), bool), **rows.encode_rows(members, vectors))
-
     def _pair_scores(self, model: ModelRow, space: int) -> Array:
         seqs = self._storage.search_pool.with_lowest_ids(space, distribution.SAMPLE_SIZE)
         with self._lock:
             if space not in self._pairs_by_space or self._pairs_by_space[space][0] != seqs:
-                sample = self._rows(model, self._storage.search_pool.among(PoolFilter(space), seqs))
+                members = self._storage.search_pool.among(PoolFilter(space), seqs)
+                sample = read_rows(self._storage, model, members)
                 pairs = PairScores(sample).scores(sample, np.arange(len(seqs)), "cosine")
                 self._pairs_by_space[space] = seqs, pairs
             return self._pairs_by_space[space][1]
+
+
+def read_rows(storage: Storage, model: ModelRow, members: list[PoolMember]) -> RowSnapshot:
+    """Read these States' vectors into a snapshot that lives only in memory."""
+    vectors = storage.vectors(model, members) if members else np.empty((0, model.width), "f4")
+    return RowSnapshot("", np.ones(len(members), bool), **rows.encode_rows(members, vectors))

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,15 @@ def _in_one_read(
         return self._storage.read_tensors(lambda: method(self, *args, **kwargs))
 
     return wrapper
+
+
+class UncachedSearch(Protocol):
+    """A way to search that needs none of this store's search caches."""
+
+    def search(
+        self, vectors: Array, space: Space, query: SearchQuery, pool_filter: PoolFilter
+    ) -> list[Hits]:
+        """Return the best States of a pool for each vector. Call it inside a catalog read."""
 
 
 class Searcher:
@@ -98,10 +107,10 @@ class Searcher:
         same = None if conversation is None else self._conversation_seqs(state, row, conversation)
         only = np.array(same, np.int64) if conversation == "same" else None
         but = [stored.seq, *(same if same and conversation == "other" else [])]
-        if query.approximate:
+        if uncached := self._uncached(query):
             pool_filter = self._listed_pool(row, query, only, but)
             vectors = self._storage.vectors(model, [stored]).astype(np.float64)
-            return self._approximate.search(vectors, state.space, query.k, pool_filter)[0]
+            return uncached.search(vectors, state.space, query, pool_filter)[0]
         index, view = self._view(model, row)
         vectors = view.rows.float64_vectors(view.rows.row_numbers([stored.seq]))
         return self._hits(index, view, vectors, query, self._mask(view, row, query, only, but))[0]
@@ -115,8 +124,8 @@ class Searcher:
             if self._spaces_of(model):
                 raise self._empty_space_error(model, space)
             return [Hits(metric=query.metric) for _ in vectors]
-        if query.approximate:
-            return self._approximate.search(vectors, space, query.k, self._listed_pool(row, query))
+        if uncached := self._uncached(query):
+            return uncached.search(vectors, space, query, self._listed_pool(row, query))
         index, view = self._view(model, row)
         return self._hits(index, view, vectors, query, self._mask(view, row, query))
 
@@ -223,6 +232,10 @@ class Searcher:
             raise InvalidInput(f"Several spaces fit: {listed}. Give the model and the layer.")
         listed = describe_spaces(occupied) or "none"
         raise NotFound(f"No States are in that space. The store's spaces are: {listed}.")
+
+    def _uncached(self, query: SearchQuery) -> UncachedSearch | None:
+        """Return what answers this query, unless the store's own indexes do."""
+        return self._approximate if query.approximate else None
 
     def _locate(self, space: Space) -> tuple[ModelRow, SpaceRow]:
         model = self._storage.models.get(space.model)
