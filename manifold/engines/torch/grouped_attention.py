@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 _NAME = "manifold_grouped_sdpa"
-_SDPA = AttentionInterface()["sdpa"]
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def _attend(
     # With more tokens than this, the mask's copies would be larger than the cache's.
     is_cheaper = heads > key_heads and tokens <= 2 * key_heads * width
     if mask is None or mask.shape[1] > 1 or not (is_plain and is_cheaper):
-        return _SDPA(module, query, key, value, mask, **options)
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
     output = torch.nn.functional.scaled_dot_product_attention(
         query.reshape(batch, key_heads, -1, width),
         key,
@@ -51,4 +52,4 @@ def _attend(
 
 
 AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+AttentionMaskInterface.register(_NAME, sdpa_mask)
