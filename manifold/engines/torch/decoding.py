@@ -246,7 +246,7 @@ class Batch:
         draft_hooks: Iterable[tuple[int, Hook]] = (),
     ) -> Tensor:
         hooks = (hook for each in self._capture_hooks for hook in each.hooks(step))
-        follows_cache = self._cached and not self._position
+        follows_cache = self._cached and not (self._position or self._attention)
         # Writes come first, so that a capture holds what the next block reads.
         with (
             grouped_attention.installed(self._decoder.model) if follows_cache else nullcontext(),
