@@ -121,7 +121,7 @@ class ReplyAccumulator:
         """Add a whole reply or one chunk. Raises ValueError if it has some other shape."""
         try:
             self._feed(document)
-        except (AttributeError, TypeError) as error:
+        except (AttributeError, TypeError, RecursionError) as error:
             raise ValueError(f"it is not an OpenAI-style reply: {error}") from None
 
     def sampled(self) -> int | None:

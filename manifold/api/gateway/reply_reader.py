@@ -71,7 +71,7 @@ class ReplyReader:
         try:
             context.reply.feed(document)
             context.awaits_reply = False
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             self._problem = self._problem or str(error)
         if error_given := document.get("error"):
             self._problem = self._problem or f"the engine sent {validation.quoted(error_given)}"
