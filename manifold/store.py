@@ -1374,7 +1374,7 @@ class BaseStore:
         Args:
             engine: A `TorchEngine`.
             ref: A State, a reply's id or a turn, or a compact checkpoint to shrink again.
-            ratio: How many times smaller than the whole cache it is to be.
+            ratio: How many times smaller it is to be than the history's whole cache at 16 bits.
             name: What to resume it by. No State or checkpoint of its scope may have that name.
             scope: Find only this scope's, or with `""` only what has no scope.
 
@@ -1382,6 +1382,7 @@ class BaseStore:
             The checkpoint, with its `source` and its `method`.
 
         Raises:
+            InvalidInput: The ratio is out of reach. The message names the highest that works.
             Conflict: The name is taken.
             Damaged: `ref` is a compact checkpoint that is damaged.
             Incompatible: The engine, or the model's kind of cache, has no checkpoints.

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from manifold import validation
 from manifold.codecs import segments
-from manifold.errors import Conflict, InvalidInput, NotFound, Unavailable
+from manifold.errors import Conflict, InvalidInput, NotFound
 from manifold.runs import history, history_matching, prompts
 from manifold.schemas import hashing
 from manifold.schemas.checkpoints import (
@@ -130,7 +130,7 @@ def _store(storage: Storage, draft: CheckpointDraft, hashes: set[str]) -> Checkp
         _require_free_name(storage, draft.name, scope)
     parent = draft.parent and storage.checkpoints.by_id(draft.parent)
     if draft.parent and not parent:
-        raise Unavailable("The checkpoint that it extends was removed meanwhile. Make it again.")
+        raise Conflict("The checkpoint that it extends was removed meanwhile. Make it again.")
     above = storage.checkpoints.with_parents([parent.key] if parent else [])
     source = storage.checkpoints.with_parents(
         [_live(storage, draft.source).key] if draft.source else []
@@ -139,7 +139,7 @@ def _store(storage: Storage, draft: CheckpointDraft, hashes: set[str]) -> Checkp
 
     parts = [storage.checkpoint_files.view(part.hash) for part in draft.parts]
     if not (present := [part for part in parts if part is not None]) or None in parts:
-        raise Unavailable("A part of the checkpoint is not in the store. Make it again.")
+        raise Conflict("A part of the checkpoint is not in the store. Make it again.")
     digest = hashing.stream_hash(present) if len(parts) > 1 else draft.parts[0].hash
     if len(parts) > 1:
         hashes.add(digest)

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from weakref import WeakSet
 
 import xxhash
 
@@ -16,8 +17,10 @@ from manifold.schemas import hashing
 from manifold.storage import layout
 from manifold.storage.tensor_files import DRAFT, TensorFiles
 
-_MAPPED_BYTES = 8 * 2**20
-"""A smaller file is read, since each mapping holds a descriptor and a chain may be long."""
+_MAPPED_BYTES = 2**18
+_MOST_MAPPINGS = 128
+"""Past this many, files are read, since each mapping holds a descriptor and a chain may be long."""
+_MAPPINGS: WeakSet[mmap.mmap] = WeakSet()
 _MADV_POPULATE_READ = 22
 _UPLOAD_SECONDS = 3600
 """So long, a file that no checkpoint has may belong to one that is about to be stored."""
@@ -37,7 +40,8 @@ class CheckpointFiles(TensorFiles):
         """
         try:
             with self.path(digest).open("rb") as file:
-                if (size := os.fstat(file.fileno()).st_size) >= _MAPPED_BYTES:
+                size = os.fstat(file.fileno()).st_size
+                if size >= _MAPPED_BYTES and len(_MAPPINGS) < _MOST_MAPPINGS:
                     content = _mapped(file.fileno())
                 else:
                     file.readinto(content := memoryview(bytearray(size)))
@@ -91,6 +95,7 @@ def in_parts(content: Content) -> Iterator[bytes]:
 
 def _mapped(descriptor: int) -> memoryview:
     mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    _MAPPINGS.add(mapping)
     if sys.platform == "linux":
         # This reports a bad sector as an error, where touching its page would kill the process.
         try:
