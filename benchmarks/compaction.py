@@ -73,7 +73,7 @@ class Study:
         yield "nothing", self.ask_after(_messages("Hello.", "Hello!"), questions), 0
 
     def shrunk(self, job: Job) -> tuple[dict[str, bytes], dict[int, dict[int, Tensor]]]:
-        """Return compact segments by arm, and by ratio what is dropped if the rest keeps 16 bits."""
+        """Return compact segments by arm, and by ratio what must go if the rest has 16 bits."""
         contents, masks = {}, {}
         with self.checkpoints.compactor(job) as (compactor, _):
             scores = compactor.scores()

@@ -189,7 +189,7 @@ class CacheLayout:
 
     def _tensor(self, parts: list[Array], layer: int) -> Tensor:
         """Join rows into a batch of one, on a layer's device."""
-        rows = np.require(parts[0], None, "AW") if len(parts) == 1 else np.concatenate(parts, -2)
+        rows = np.concatenate(parts, -2) if parts[1:] else np.require(parts[0], None, ["A", "W"])
         device = next(self._decoder.blocks[layer].parameters()).device
         return to_torch(rows)[None].to(device)
 

@@ -37,7 +37,7 @@ _OVERLAP_TOKENS = 8
 _SCORE_PER_LEVEL = 14
 """How many times higher a score must be to earn another bit."""
 _LEAST_SHARE = 1 / 64
-"""Of the bytes of the keys and values. With less, too little is left to call a memory."""
+"""The least that entries may get, of the bytes of the keys and values."""
 _SPARE_BYTES = 256
 """For each layer: its tensors' padding, and the digits of their shapes and offsets."""
 
@@ -46,7 +46,7 @@ class Scores(NamedTuple):
     """What the queries of the repetition asked of one layer."""
 
     entries: Tensor
-    """[heads, tokens]: the sum of each entry's squared attention weights. With 0 it is dropped."""
+    """[heads, tokens]: the sum of each entry's squared attention weights, or 0 if it is gone."""
     query_rms: Tensor
     """[heads, key width]."""
 
@@ -115,6 +115,11 @@ class Compactor:
             length = self._tokens + len(ids)
             with self._attention.installed(length, observe):
                 self._forward(ids, copy.deepcopy(self._cache, dict(shared)))
+        if not all(each.entries.isfinite().all() for each in sums.values()):
+            raise InvalidInput(
+                f"The model overflowed {self._decoder.dtype} on this history. Lower any mount's "
+                "alpha, or use a wider dtype."
+            )
         return {
             index: Scores(self._adjusted(index, entries), (squares / queries_seen[index]).sqrt())
             for index, (entries, squares) in sums.items()
@@ -177,7 +182,9 @@ class Compactor:
             opening = decoder.tokenize(f"\n\n{_INSTRUCTION}\n\n")
         else:
             request = chat_template.with_sequel(history, _INSTRUCTION)
-            ids, _ = chat_template.encode_prompt(request, decoder.tokenizer, None, self._job.chat)
+            ids, _ = chat_template.encode_prompt(
+                request, decoder.tokenizer, decoder.bos, self._job.chat
+            )
             opening = ids[len(own) :]
         limits = (decoder.context, decoder.rope_switch or decoder.context)
         limit = min(each for each in limits if each >= self._tokens)
@@ -187,7 +194,8 @@ class Compactor:
                 f"Compacting needs room for {len(opening) + 2 * _OVERLAP_TOKENS} tokens after the "
                 f"history's {self._tokens:,}, within the model's {limit:,}. Compact another turn."
             )
-        # From the end, so that no chunk straddles a window's edge needlessly. A BOS is left out.
+        # Counted from the end, which is all that a sliding window holds. The first token is left
+        # out, since a second BOS would begin a new document.
         for end in range(len(own), 1, -step):
             yield opening + own[max(1, end - step - _OVERLAP_TOKENS) : end]
 

@@ -100,7 +100,8 @@ def _attend(
         else sys.modules[type(module).__module__].eager_attention_forward
     )
     outputs, step = [], max(1, _MOST_WEIGHTS // (heads * columns))
-    for queries, causal in zip(query.split(step, 2), attention_mask.split(step, 2), strict=True):
+    for start in range(0, query.shape[2], step):
+        queries, causal = (each[:, :, start : start + step] for each in (query, attention_mask))
         mask = torch.where(dropped[:, None], torch.finfo(causal.dtype).min, causal)
         outputs.append(attend(module, queries, key, value, mask, **options)[0])
         if current.observer:
@@ -110,7 +111,8 @@ def _attend(
 
 
 def _weights(queries: Tensor, keys: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
-    logits = (queries * (options.get("scaling") or keys.shape[-1] ** -0.5)) @ keys.float().mT
+    scaling: float = options.get("scaling") or keys.shape[-1] ** -0.5
+    logits = (queries * scaling) @ keys.float().mT
     if cap := options.get("softcap"):
         logits = (logits / cap).tanh() * cap
     return logits.add_(mask.reshape(logits.shape)).softmax(-1)

@@ -118,10 +118,10 @@ def _pack(numbers: Tensor, bits: int) -> Tensor:
     eights = pad(numbers.flatten().long(), (0, -numbers.numel() % 8)).view(-1, 8)
     places = torch.arange(8, device=numbers.device)
     words = (eights << places * bits).sum(1, keepdim=True)
-    return (words >> places[:bits] * 8 & 255).byte().flatten()
+    return ((words >> places[:bits] * 8) & 255).byte().flatten()
 
 
 def _unpack(packed: Tensor, bits: int, count: int) -> Tensor:
     places = torch.arange(8, device=packed.device)
     words = (packed.view(-1, bits).long() << places[:bits] * 8).sum(1, keepdim=True)
-    return (words >> places * bits & 2**bits - 1).flatten()[:count]
+    return ((words >> places * bits) & ((1 << bits) - 1)).flatten()[:count]

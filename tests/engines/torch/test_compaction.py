@@ -241,6 +241,10 @@ def test_what_cannot_be_compacted_is_refused_by_its_cause():
         rig.compact("x" * 500, 4)
     with pytest.raises(Incompatible, match="the prompt differs"):
         rig.ask(CHAT[2:], [rig.compact(CHAT[:2], 4)])
+    overflowing = Rig(tiny_model(**WIDE, dtype=torch.float16))
+    overflowing.model.model.layers[0].mlp.down_proj.weight.data.fill_(6e4)
+    with pytest.raises(InvalidInput, match="overflowed"):
+        overflowing.compact(CHAT[:2], 4)
     config = transformers.BloomConfig(vocab_size=VOCABULARY, hidden_size=64, n_layer=2, n_head=2)
     old = Rig(transformers.BloomForCausalLM(config))
     with pytest.raises(Incompatible, match="BloomForCausalLM does not use"):

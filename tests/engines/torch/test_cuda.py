@@ -166,6 +166,21 @@ def test_a_checkpoint_keeps_the_bits_of_a_bfloat16_cache(family):
     assert resumed.logits.tobytes() == live.logits.tobytes()
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3.5"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+def test_a_checkpoint_compacted_on_cuda_resumes_alike_on_either_device(family, dtype, tolerance):
+    engine, on_cpu = (
+        tiny_engine(tiny_model(family, dtype=dtype, head_dim=32), device=device)
+        for device in (DEVICE, "cpu")
+    )
+    history = PROMPTS[1] * 10
+    root = engine.capabilities.checkpoints.compact(Job([history]), 3).content
+    job = Job([history + "?"], SIX_TOKENS, resume=[root], keep_logits=True)
+    [actual], [expected] = engine.run(job), on_cpu.run(job)
+    assert actual.cache_use.kind == "compact"
+    assert_close(actual.logits[0], expected.logits[0], tolerance)
+
+
 def test_running_out_of_memory_names_the_cure():
     model = tiny_model()
     engine = tiny_engine(model, device=DEVICE)
