@@ -1155,7 +1155,7 @@ class BaseStore:
         self,
         engine: Engine,
         prompt: Prompt,
-        mount: Mounts | None = (),
+        mount: Mounts = (),
         *,
         conversation: str | None = None,
         recall: bool = False,
@@ -1252,8 +1252,7 @@ class BaseStore:
             lambda query: self.backend.call(operations.find_passages, query),
             checkpoint_calls(self.backend),
         )
-        mounts = () if mount is None else mount
-        return runner.generate(self, engine, prompt, mounts, place, options, calls)
+        return runner.generate(self, engine, prompt, mount, place, options, calls)
 
     def recalled(self, ref: Ref, *, scope: str | None = None) -> Recalled:
         """Get the passages that were recalled for a reply, and how they were delivered.

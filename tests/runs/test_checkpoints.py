@@ -86,7 +86,7 @@ def test_the_nearest_exact_one_is_used_unasked_and_holds_only_what_is_new(
     monkeypatch.setattr(limits, "PART_BYTES", 5000)
     monkeypatch.setattr("manifold.storage.checkpoint_files._MAPPED_BYTES", 20_000)
     chat = Chat(store)
-    first = chat("A long first message. " * 3, conversation="chat", mount=None)
+    first = chat("A long first message. " * 3, conversation="chat")
     chat.require_exact(chat("And?", resume=first.request_id), "replay")
     root = store.checkpoint(chat.engine, first.states[-1])
     assert store.checkpoint(chat.engine, "chat#2") == root

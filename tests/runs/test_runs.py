@@ -176,7 +176,7 @@ def test_what_is_refused_never_reaches_the_engine(store, engine, monkeypatch):
         (TypeError, "max_token", {"max_token": 3}),
         (InvalidInput, "at least 51", {"mount": Mount(own, positions=[50]), "max_tokens": 50}),
         (InvalidInput, "at least 4", {"mount": Mount(own, positions="ordered"), "max_tokens": 3}),
-        (InvalidInput, "offer without a plan", {"mount": [None]}),
+        (InvalidInput, "offer without a plan", {"mount": None}),
         (Incompatible, "parent .* other/model", {"parent": foreign}),
         (manifold.NotFound, "Taken", {"mount": "Takn"}),
         (Conflict, "belongs to", {"name": "taken"}),
