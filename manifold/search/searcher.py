@@ -2,17 +2,19 @@
 
 import functools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
 from manifold import limits, validation
-from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
+from manifold.errors import Conflict, Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.schemas.literals import ConversationFilter, Metric, Site
 from manifold.schemas.responses import Histogram
 from manifold.schemas.search import CaptureSettings, Comparison, Hits, Pair, Score, SearchQuery
-from manifold.schemas.states import Ref, Space, State, describe_spaces
+from manifold.schemas.states import Ref, Space, State, describe_spaces, ref_text
 from manifold.schemas.tensors import Array
 from manifold.search import captured, metrics
 from manifold.search.approximate import ApproximateSearch
@@ -26,6 +28,7 @@ from manifold.storage.catalog.search_pool import PoolFilter
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_REFUSALS = (Conflict, InvalidInput, NotFound, TooLarge)
 _MAX_OPEN_SPACES = 16
 
 
@@ -106,14 +109,34 @@ class Searcher:
         stored = self._storage.vector_ref(state)
         same = None if conversation is None else self._conversation_seqs(state, row, conversation)
         only = np.array(same, np.int64) if conversation == "same" else None
-        but = [stored.seq, *(same if same and conversation == "other" else [])]
+        but = same if same and conversation == "other" else []
         if uncached := self._uncached(query):
-            pool_filter = self._listed_pool(row, query, only, but)
+            pool_filter = self._listed_pool(row, query, only, [stored.seq, *but])
             vectors = self._storage.vectors(model, [stored]).astype(np.float64)
             return uncached.search(vectors, state.space, query, pool_filter)[0]
-        index, view = self._view(model, row)
-        vectors = view.rows.float64_vectors(view.rows.row_numbers([stored.seq]))
-        return self._hits(index, view, vectors, query, self._mask(view, row, query, only, but))[0]
+        return self._near_stored(state.space, model, row, [stored.seq], query, only, but)[0]
+
+    @_in_one_read
+    def neighbors_together(self, texts: Sequence[str], query: SearchQuery) -> list[Hits | None]:
+        """Answer `neighbors` for several refs, with one pass over each of their spaces.
+
+        A ref that this cannot serve gets None. `neighbors` then answers it, or says what is wrong.
+        """
+        found: list[Hits | None] = [None] * len(texts)
+        if self._uncached(query):
+            return found
+        asked: defaultdict[Space, dict[int, int]] = defaultdict(dict)
+        for number, text in enumerate(texts):
+            with suppress(*_REFUSALS):
+                state = refs.lookup(self._storage, ref_text(text))
+                if state and not state.flag:
+                    asked[state.space][number] = self._storage.vector_ref(state).seq
+        for space, seqs in asked.items():
+            with suppress(*_REFUSALS):
+                own = self._near_stored(space, *self._locate(space), list(seqs.values()), query)
+                for number, hits in zip(seqs, own, strict=True):
+                    found[number] = hits
+        return found
 
     @_in_one_read
     def _search(self, vectors: Array, space: Space, query: SearchQuery) -> list[Hits]:
@@ -127,7 +150,13 @@ class Searcher:
         if uncached := self._uncached(query):
             return uncached.search(vectors, space, query, self._listed_pool(row, query))
         index, view = self._view(model, row)
-        return self._hits(index, view, vectors, query, self._mask(view, row, query))
+        pool = self._mask(view, row, query)
+        scorers = [index.scorer(view, vector, query.metric) for vector in vectors]
+        size = int(np.count_nonzero(pool))
+        return [
+            self._hits(space, model, index, view, best, query, size)
+            for best in index.top_k(view, scorers, pool, query.k)
+        ]
 
     @_in_one_read
     def capture_settings(self, space: Space, query: SearchQuery) -> CaptureSettings:
@@ -288,12 +317,14 @@ class Searcher:
         only: Array | None = None,
         but: Sequence[int] = (),
     ) -> Array:
-        """Return the pool of an exact search, as a mask of the view's rows."""
-        start = view.rows.live if query.among.experiments else view.ordinary
-        pool = view.rows.mask(start, self._pool_filter(space, query, [only], but))
+        """Return the pool of an exact search, as a mask of the view's rows. Do not change it."""
+        pool = view.rows.live if query.among.experiments else view.ordinary
+        pool_filter = self._pool_filter(space, query, [only], but)
+        if but or not pool_filter.is_unfiltered:
+            pool = view.rows.mask(pool, pool_filter)
         for condition in query.among.where:
             (column,) = filtering.columns(self._storage, condition, [space])
-            pool &= view.meets(condition, column)
+            pool = pool & view.meets(condition, column)
         return pool
 
     def _listed_pool(
@@ -321,20 +352,41 @@ class Searcher:
         shared = functools.reduce(np.intersect1d, lists) if lists else None
         return PoolFilter(space.key, query.among, shared, but)
 
-    def _hits(
+    def _near_stored(
         self,
-        index: SpaceIndex,
-        view: SpaceView,
-        vectors: Array,
+        space: Space,
+        model: ModelRow,
+        row: SpaceRow,
+        seqs: list[int],
         query: SearchQuery,
-        pool: Array,
+        only: Array | None = None,
+        but: Sequence[int] = (),
     ) -> list[Hits]:
-        scorers = [index.scorer(view, vector, query.metric) for vector in vectors]
+        """Return the neighbours of these States, which share a pool by asking for one hit more."""
+        index, view = self._view(model, row)
+        own, pool = view.rows.row_numbers(seqs), self._mask(view, row, query, only, but)
+        scorers = [index.scorer(view, v, query.metric) for v in view.rows.float64_vectors(own)]
         size, results = int(np.count_nonzero(pool)), []
-        for rows, scores in index.top_k(view, scorers, pool, query.k):
-            states = self._storage.states.by_seqs(view.rows.seq[rows].tolist())
-            percentiles = index.percentiles(view, scores, query.metric)
+        found = index.top_k(view, scorers, pool, query.k + int(pool[own].any()))
+        for itself, (rows, scores) in zip(own.tolist(), found, strict=True):
+            others = np.flatnonzero(rows != itself)[: query.k]
+            best = rows[others], scores[others]
             results.append(
-                Hits.of(states, scores.tolist(), percentiles, pool=size, metric=query.metric)
+                self._hits(space, model, index, view, best, query, size - int(pool[itself]))
             )
         return results
+
+    def _hits(
+        self,
+        space: Space,
+        model: ModelRow,
+        index: SpaceIndex,
+        view: SpaceView,
+        best: tuple[Array, Array],
+        query: SearchQuery,
+        pool: int,
+    ) -> Hits:
+        rows, scores = best
+        states = self._storage.states.in_space(model, space, view.rows.seq[rows].tolist())
+        percentiles = index.percentiles(view, scores, query.metric)
+        return Hits.of(states, scores.tolist(), percentiles, pool=pool, metric=query.metric)

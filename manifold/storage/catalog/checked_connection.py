@@ -77,7 +77,7 @@ class CheckedConnection(sqlite3.Connection):
 
     def checked(self, sql: str, flaws: Sequence[Flaw] | None) -> str:
         """Add the checks to a statement. Raises Damaged if a known flaw could falsify it."""
-        if not self._has_triggers and _IS_CHANGE.search(sql):
+        if not self._has_triggers and _may_change(sql):
             self.prepare_to_write()
         if not flaws:
             return self._checked(sql)
@@ -113,6 +113,12 @@ class CheckedConnection(sqlite3.Connection):
         for flaw in inspection.schema_flaws(self):
             raise damaged_error(f"{flaw.problem} The store's tables have been left alone.")
         self._schema_version = self.schema_version()
+
+
+@lru_cache(CACHED_STATEMENTS)
+def _may_change(sql: str) -> bool:
+    """Remember the answer, since the search of a long statement costs more than running it."""
+    return bool(_IS_CHANGE.search(sql))
 
 
 def _with_checks(tables: dict[str, Table], sql: str, flaws: Sequence[Flaw] = ()) -> str:

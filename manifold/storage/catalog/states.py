@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -16,12 +16,13 @@ from manifold.schemas import folding, hashing, names, tensors, uncertainty
 from manifold.schemas.literals import MEMORY_TIER, SelectBy, Uncertainty
 from manifold.schemas.metadata import Metadata, as_text, parse_value
 from manifold.schemas.scopes import Viewer
-from manifold.schemas.states import Loader, Payload, State, StateDraft, short_label
+from manifold.schemas.states import Loader, Payload, Space, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
 from manifold.storage.catalog.database import EACH, Database, Row, each
 from manifold.storage.catalog.experiments import MARKED
 from manifold.storage.catalog.inspection import damaged_error
 from manifold.storage.catalog.labels import TEXT_OF_VALUE
+from manifold.storage.catalog.models import ModelRow
 
 _FIELDS = {
     "id": "s.id",
@@ -53,12 +54,21 @@ STATES_JOIN = (
 # SQLite uses the partial index `states_by_odd_source` only if a query repeats its condition.
 _UNRELATED_FILE_NAME = "source IS NOT NULL AND instr(source, coalesce(request_id, '/')) = 0"
 # Unchecked, so that a State whose details are damaged can still be listed, repaired or removed.
+_MAY_BE_UNCERTAIN = (
+    f"(instr(metadata, '\"token_step\"') OR instr(metadata, '\"{uncertainty.KEY}\"'))"
+)
+_UNCERTAINTY_COLUMNS = ("CAST(metadata AS BLOB)", "positions")
 _UNCERTAINTY_INPUTS = [
-    f"(SELECT {column} FROM main.details WHERE seq = s.seq "
-    f"AND (instr(metadata, '\"token_step\"') OR instr(metadata, '\"{uncertainty.KEY}\"')))"
-    for column in ("CAST(metadata AS BLOB)", "positions")
+    f"(SELECT {column} FROM main.details WHERE seq = s.seq AND {_MAY_BE_UNCERTAIN})"
+    for column in _UNCERTAINTY_COLUMNS
 ]
 _SELECT = f"SELECT {', '.join([*_FIELDS.values(), *_UNCERTAINTY_INPUTS])}"
+_OWN_FIELDS = {name: sql for name, sql in _FIELDS.items() if not sql.startswith(("m.", "p."))}
+_SELECT_IN_SPACE = (
+    f"SELECT {', '.join([*_OWN_FIELDS.values(), *_UNCERTAINTY_COLUMNS])} FROM json_each(?) "
+    "CROSS JOIN states s ON s.seq = value "
+    f"LEFT JOIN main.details d ON d.seq = s.seq AND {_MAY_BE_UNCERTAIN}"
+)
 _PATTERN_SQL = {
     "name": "s.name_key GLOB ?",
     "model": "m.name GLOB ?",
@@ -164,9 +174,16 @@ class States:
         return [found[state_id] for state_id in ids if state_id in found]
 
     def by_seqs(self, seqs: list[int]) -> list[State]:
-        """Like `by_ids`, but by seq, which spares a search's hits the look-up by id."""
+        """Like `by_ids`, but by seq."""
         sql = f"{_SELECT} FROM json_each(?) CROSS JOIN {STATES_JOIN} WHERE s.seq = value"
         return [self._state(row) for row in self._db.all(sql, each(seqs))]
+
+    def in_space(self, model: ModelRow, space: Space, seqs: list[int]) -> list[State]:
+        """Like `by_seqs`, for a search's hits. Their model and space are not checked again."""
+        shared = space._asdict()
+        shared |= {"model": model.name, "architecture": model.architecture, "width": model.width}
+        rows = self._db.all(_SELECT_IN_SPACE, each(seqs))
+        return [self._state(row, _OWN_FIELDS, shared) for row in rows]
 
     def by_prefix(self, prefix: str) -> list[State]:
         return self._select("s.id >= ? AND s.id < ? ORDER BY s.id LIMIT 100", prefix, f"{prefix}g")
@@ -480,9 +497,11 @@ class States:
         rows = self._db.all(f"{_SELECT} FROM {STATES_JOIN} WHERE {where}", *parameters)
         return [self._state(row) for row in rows]
 
-    def _state(self, row: Row) -> State:
-        *values, metadata, positions = row
-        fields = dict(zip(_FIELDS, values, strict=True))
+    def _state(
+        self, row: Row, names: Iterable[str] = _FIELDS, shared: Mapping[str, object] = {}
+    ) -> State:
+        fields = dict(zip(names, row, strict=False), **shared)
+        metadata, positions = row[-2:]
         if metadata is not None:
             fields["uncertainty"] = _uncertainty(fields["policy"], metadata, positions)
         fields["created_at"] = datetime.fromtimestamp(fields["created_at"], UTC)
