@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from manifold.schemas.search import Comparison, Hit, Hits, Pair
     from manifold.schemas.states import Model, State
     from manifold.schemas.turns import Conversation, Proposition, Turn
+    from manifold.shards.store import open_sharded
     from manifold.store import Store, open
 
 __version__ = "0.1.0"
@@ -95,6 +96,7 @@ __all__ = [
     "geometry",
     "maps",
     "open",
+    "open_sharded",
     "u24",
 ]
 
@@ -123,6 +125,7 @@ _HOMES = {
     "schemas.search": ("Comparison", "Hit", "Hits", "Pair"),
     "schemas.states": ("Model", "State"),
     "schemas.turns": ("Conversation", "Proposition", "Turn"),
+    "shards.store": ("open_sharded",),
     "store": ("Store", "open"),
 }
 

@@ -80,6 +80,27 @@ def open_catalog(
 
 
 @contextmanager
+def pulling_catalog(
+    storage: Storage, repository: Repository, manifest: Manifest
+) -> Iterator[Database]:
+    """Yield a snapshot's catalog, and then make it that of a store whose tensors are elsewhere."""
+    with (
+        snapshot_export.transfer_lock(storage) as folder,
+        closing(SnapshotCatalog(folder, _name(repository, manifest))) as catalog,
+    ):
+        snapshot = SnapshotImport(storage, catalog)
+        _load_catalog(repository, manifest, catalog)
+        if not snapshot.loses_no_work():
+            raise Conflict(
+                f"{repository.url} now holds another history than the one being searched. If "
+                "that is meant, open it anew."
+            )
+        _migrate_catalog(storage, repository, manifest, catalog)
+        yield catalog.db
+        snapshot.commit_catalog(repository.remote_at(manifest))
+
+
+@contextmanager
 def suggest_cures(repository: Repository, number: int | None) -> Iterator[None]:
     """Add to a DamagedBackup what else a pull can try."""
     try:

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from manifold.backup.pull import pull
@@ -96,9 +96,14 @@ def pull_in_background(storage: Storage, url: str, endpoint_url: str | None) -> 
                 "start it again."
             ) from error
 
-    warning = "The replica goes on with the snapshot that it has"
-    with _repeat(storage, pull_newest, _PULL_SECONDS, warning, timeout=5):
+    with follow(storage, pull_newest):
         yield
+
+
+def follow(storage: Storage, pull_newest: Callable[[], object]) -> AbstractContextManager[None]:
+    """Call `pull_newest` every few seconds until the block ends. Failures go in the status."""
+    warning = "The replica goes on with the snapshot that it has"
+    return _repeat(storage, pull_newest, _PULL_SECONDS, warning, timeout=5)
 
 
 def _final_push(storage: Storage, url: str, endpoint_url: str | None) -> None:
@@ -138,7 +143,11 @@ def _pull_at_start(
 
 @contextmanager
 def _repeat(
-    storage: Storage, work: Callable[[], None], seconds: float, warning: str, timeout: float | None
+    storage: Storage,
+    work: Callable[[], object],
+    seconds: float,
+    warning: str,
+    timeout: float | None,
 ) -> Iterator[None]:
     """Run `work` on a thread, with rests of at least `seconds`, until the block ends.
 

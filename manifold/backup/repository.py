@@ -75,6 +75,7 @@ class Repository:
         remotes: The backups that the store has used.
         root: The store's folder, which keeps the ETags of sound packs.
         tolerant: Read on past damage wherever that can be done, and only note it in `damage`.
+        first_seen: The snapshot that the job works from, if another process has looked it up.
 
     Attributes:
         remote: What the store remembers of this backup.
@@ -89,6 +90,7 @@ class Repository:
         *,
         root: Path | None = None,
         tolerant: bool = False,
+        first_seen: int = 0,
     ) -> None:
         self._bucket = _open(url, endpoint_url)
         self.url = self._bucket.url
@@ -105,7 +107,7 @@ class Repository:
         self._etag_file = PackEtags(root, self.url) if root else None
         self._traffic: list[tuple[Direction, str, int]] = []
         self._kept: dict[int, KeptManifest] = {}
-        self._first_seen = 0  # The newest snapshot when the job began.
+        self._first_seen = first_seen  # The newest snapshot when the job began.
         self._tail = b""
 
     @classmethod

@@ -34,6 +34,13 @@ def serve(
     port: Port = 8750,
     push: backup.Push = None,
     endpoint_url: backup.EndpointUrl = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Spread a backup's tensors over a Ray cluster."),
+    ] = None,
+    shards: Annotated[
+        int | None, typer.Option(min=1, help="With --ray. The default is one for each node.")
+    ] = None,
 ) -> None:
     """Serve the explorer and the HTTP API.
 
@@ -44,11 +51,15 @@ def serve(
     from manifold.storage.layout import is_backup
 
     path = session.store_path
+    if shards is not None and ray is None:
+        raise typer.BadParameter("--shards needs --ray.")
     if not (is_bucket_url(path) or is_backup(Path(path).expanduser())):
+        if ray is not None:
+            raise typer.BadParameter("--ray serves a backup. Push the store, and name that backup.")
         return serve_store(session, host, port, push=push, endpoint_url=endpoint_url)
     if push is not None:
         raise typer.BadParameter("--push cannot go with a replica, which has nothing of its own.")
-    return _serve_replica(session.store_path, host, port, endpoint_url)
+    return _serve_replica(session.store_path, host, port, endpoint_url, ray, shards)
 
 
 @command(app)
@@ -102,7 +113,9 @@ def serve_store(
         listener.serve(create_app(store, listener.keys), [greeting, *hints(url)])
 
 
-def _serve_replica(url: str, host: str, port: int, endpoint_url: str | None) -> None:
+def _serve_replica(
+    url: str, host: str, port: int, endpoint_url: str | None, ray: str | None, shards: int | None
+) -> None:
     import platformdirs
 
     from manifold.api.server.app import create_app, refuse_writes
@@ -112,8 +125,13 @@ def _serve_replica(url: str, host: str, port: int, endpoint_url: str | None) -> 
     home = platformdirs.user_cache_path("manifold", appauthor=False) / "replicas"
     with listening(host, port) as listener, contextlib.ExitStack() as stack:
         with terminal.progress("Pulling") as progress:
-            storage = stack.enter_context(open_replica(home, url, endpoint_url, progress))
-        store = stack.enter_context(Store(storage))
+            if ray is None:
+                store = Store(stack.enter_context(open_replica(home, url, endpoint_url, progress)))
+            else:
+                store = manifold.open_sharded(
+                    url, ray, shards=shards, endpoint_url=endpoint_url, progress=progress
+                )
+        stack.enter_context(store)
         refuse_writes(service := create_app(store, listener.keys))
         greeting = f"Serving {url} at {listener.url} (read-only; cached in {store.path})."
         listener.serve(service, [greeting])

@@ -5,22 +5,18 @@ then takes the write lock and checks their drafts as a local ingest does, which 
 Workers write the rows that were accepted, and the driver commits.
 """
 
-import logging
 import os
-import re
-import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib import import_module
 from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
-from manifold import extras, validation
-from manifold.errors import InvalidInput, ManifoldError, Unavailable
+from manifold.cluster import Cluster, connect
+from manifold.errors import ManifoldError, Unavailable
 from manifold.ingest.decode import DecodedFile, decode_files, with_model
 from manifold.ingest.find import FileFinder, Progress
 from manifold.ingest.sources import FoundFile, SourceFile
@@ -33,9 +29,6 @@ from manifold.storage.remote_drafts import Destination, NumberedDrafts, RemoteDr
 _FILES_PER_TASK = 512
 _BYTES_PER_TASK = 64 * 2**20
 _FOLDERS_CHECKED = 1000
-_ADDRESS = re.compile(r"\[?([\w.:-]+?)\]?:(\d{1,5})", re.ASCII)
-_TIMEOUT = 5
-_NOTHING_STORED = "Nothing was stored."
 
 _Tensors = Mapping[str, bytes]
 """Tensors by their hashes. They stay in Ray's object store from decoding to writing."""
@@ -54,53 +47,6 @@ class _Settings:
     """The driver's working folder, if a path is relative to it."""
     marker: Path
     """A file that the driver has put in the store, which no other folder of that name has."""
-
-
-class Cluster:
-    """Ray, as far as ingest needs it. Every failure is raised as one of Manifold's errors."""
-
-    def __init__(self, ray: Any) -> None:
-        self._ray = ray
-        self._remote = cache(ray.remote)  # Ray sends a function out again each time it is wrapped.
-
-    def start(self, task: Callable[..., object], *arguments: object, **options: object) -> Any:
-        """Start a task and return its reference. Ray retries it if its worker or result is lost."""
-        return self._remote(task).options(**options).remote(*arguments)
-
-    def on_each_node(self, task: Callable[..., object], *arguments: object) -> dict[str, Any]:
-        """Run a task on every node, and return the results by a description of the node."""
-        pinned = import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
-        started = {
-            f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})": self.start(
-                task, *arguments, num_cpus=0, scheduling_strategy=pinned(node["NodeID"], soft=True)
-            )
-            for node in self._working_nodes()
-        }
-        return {node: self.result(reference) for node, reference in started.items()}
-
-    def result(self, reference: Any) -> Any:
-        """Wait for a task's result, for as long as the cluster has a node that could run it."""
-        errors = self._ray.exceptions
-        while True:
-            try:
-                return self._ray.get(reference, timeout=_TIMEOUT)
-            except errors.GetTimeoutError:
-                self._working_nodes()  # Ray would wait for ever, and the write lock with it.
-            except errors.RayError as error:
-                cause = getattr(error, "cause", error)
-                if isinstance(cause, ManifoldError):
-                    raise cause from None
-                last_line = (str(cause).strip() or repr(cause)).splitlines()[-1]
-                raise Unavailable(
-                    f"A Ray task failed for good ({last_line}). {_NOTHING_STORED} Check that the "
-                    "workers have this same Manifold and enough memory, then try again."
-                ) from error
-
-    def _working_nodes(self) -> list[dict[str, Any]]:
-        nodes = [n for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU", 0) >= 1]
-        if not nodes:
-            raise Unavailable(f"The Ray cluster has no node with a CPU. {_NOTHING_STORED} Add one.")
-        return nodes
 
 
 class ClusterJob:
@@ -157,48 +103,8 @@ class ClusterJob:
 @contextmanager
 def start_job(address: str, root: Path, options: IngestOptions) -> Iterator[ClusterJob]:
     """Join the cluster at `address` for one ingest into the store at `root`."""
-    with _connect(address) as cluster, _marker_file(root, options) as marker:
+    with connect(address, "Nothing was stored.") as cluster, _marker_file(root, options) as marker:
         yield ClusterJob(cluster, options, marker)
-
-
-@contextmanager
-def _connect(address: str) -> Iterator[Cluster]:
-    """Connect to Ray. A process that is already connected uses that connection, and keeps it."""
-    head = _parse_address(address)
-    ray = _import_ray()
-    is_ours = not ray.is_initialized()
-    if is_ours:
-        try:
-            if head:  # Ray itself takes minutes to give up.
-                socket.create_connection(head, _TIMEOUT).close()
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            raise Unavailable(
-                f"The Ray cluster at {address} cannot be joined ({error}). Check `ray status`, and "
-                "run the ingest on one of the cluster's nodes."
-            ) from error
-    try:
-        yield Cluster(ray)
-    finally:
-        if is_ours:
-            ray.shutdown()
-
-
-def _parse_address(address: str) -> tuple[str, int] | None:
-    """Return the head's host and port, or None for `auto`."""
-    if validation.label(address, "Ray's address") == "auto":
-        return None
-    if not (parts := _ADDRESS.fullmatch(address)) or int(parts[2]) >= 2**16:
-        raise InvalidInput(
-            f"{validation.quoted(address)} is not a Ray address. Give the head's HOST:PORT, as "
-            "`ray start` prints it, or auto."
-        )
-    return parts[1], int(parts[2])
-
-
-def _import_ray() -> Any:
-    extras.require("ray", "Ingesting on a cluster", "ray")
-    return import_module("ray")
 
 
 @contextmanager

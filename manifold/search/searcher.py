@@ -20,7 +20,7 @@ from manifold.search import captured, metrics
 from manifold.search.approximate import ApproximateSearch
 from manifold.search.distribution import histogram
 from manifold.search.index import SpaceIndex, SpaceView
-from manifold.search.rows import chunks
+from manifold.search.rows import RowSnapshot, chunks
 from manifold.storage import Storage, filtering, refs
 from manifold.storage.catalog.models import ModelRow, SpaceRow
 from manifold.storage.catalog.search_pool import PoolFilter
@@ -199,12 +199,7 @@ class Searcher:
     @_in_one_read
     def compare(self, a: Ref, b: Ref) -> Comparison:
         """Score two States under every metric. Raises `Incompatible` if their spaces differ."""
-        first, second = self._resolve_searchable(a), self._resolve_searchable(b)
-        if first.space != second.space:
-            raise Incompatible(
-                f"{first} is in {first.space} and {second} is in {second.space}. States compare "
-                "only within one model, layer and site; REF@LAYER picks another layer."
-            )
+        first, second = self._resolve_pair(a, b)
         index, view = self._view(*self._locate(first.space))
         rows = view.rows.row_numbers(
             [self._storage.vector_ref(state).seq for state in (first, second)]
@@ -216,20 +211,7 @@ class Searcher:
             value = metrics.exact_scores(scorer, view.rows, rows[1:])
             return Score(score=value[0], percentile=index.percentiles(view, value, metric)[0])
 
-        try:
-            standardized = score("standardized")
-        except InvalidInput:
-            standardized = None
-        return Comparison(
-            a=first,
-            b=second,
-            cosine=score("cosine"),
-            standardized=standardized,
-            dot=score("dot"),
-            norms=tuple(view.rows.norm[rows]),
-            distance=float(np.linalg.norm(vectors[0] - vectors[1])),
-            identical=(first.hash, first.dtype) == (second.hash, second.dtype),
-        )
+        return comparison(first, second, view.rows, rows, score)
 
     @_in_one_read
     def background(self, ref: Ref, metric: Metric) -> Histogram:
@@ -297,6 +279,15 @@ class Searcher:
                 "about another State."
             )
         return state
+
+    def _resolve_pair(self, a: Ref, b: Ref) -> tuple[State, State]:
+        first, second = self._resolve_searchable(a), self._resolve_searchable(b)
+        if first.space != second.space:
+            raise Incompatible(
+                f"{first} is in {first.space} and {second} is in {second.space}. States compare "
+                "only within one model, layer and site; REF@LAYER picks another layer."
+            )
+        return first, second
 
     def _conversation_seqs(
         self, state: State, space: SpaceRow, which: ConversationFilter
@@ -390,3 +381,24 @@ class Searcher:
         states = self._storage.states.in_space(model, space, view.rows.seq[rows].tolist())
         percentiles = index.percentiles(view, scores, query.metric)
         return Hits.of(states, scores.tolist(), percentiles, pool=pool, metric=query.metric)
+
+
+def comparison(
+    first: State, second: State, rows: RowSnapshot, numbers: Array, score: Callable[[Metric], Score]
+) -> Comparison:
+    """Compare two States, given their rows' numbers and their score under any metric."""
+    vectors = rows.float64_vectors(numbers)
+    try:
+        standardized = score("standardized")
+    except InvalidInput:
+        standardized = None
+    return Comparison(
+        a=first,
+        b=second,
+        cosine=score("cosine"),
+        standardized=standardized,
+        dot=score("dot"),
+        norms=tuple(rows.norm[numbers]),
+        distance=float(np.linalg.norm(vectors[0] - vectors[1])),
+        identical=(first.hash, first.dtype) == (second.hash, second.dtype),
+    )

@@ -2,8 +2,9 @@
 
 import itertools
 import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from manifold import files
@@ -98,6 +99,32 @@ def replica_folder(home: Path, name: str) -> Iterator[Path]:
         finally:
             lock.release()
         return
+
+
+@contextmanager
+def temporary_folder(home: Path) -> Iterator[Path]:
+    """Reserve a new path under `home`, and delete its folder afterwards.
+
+    The folders of processes that were killed are deleted first, as they may hold erased States.
+    """
+    import filelock
+
+    @contextmanager
+    def own(lock: Path) -> Iterator[Path]:
+        with filelock.FileLock(lock, blocking=False):
+            try:
+                yield lock.with_suffix("")
+            finally:
+                shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+                lock.unlink(missing_ok=True)
+
+    with disk_errors(home):
+        home.mkdir(parents=True, exist_ok=True)
+        for folder in filter(Path.is_dir, list(home.iterdir())):
+            with suppress(filelock.Timeout), own(folder.with_suffix(".lock")):
+                pass
+    with own(home / f"{uuid.uuid4().hex}.lock") as path:
+        yield path
 
 
 def delete_replica(path: Path) -> None:

@@ -12,13 +12,13 @@ from manifold.storage.column_cache import ColumnCache
 from manifold.storage.storage import Storage
 
 
-def scrub(storage: Storage, spaces: Collection[int]) -> None:
+def scrub(storage: Storage, spaces: Collection[int], *, has_tables: bool = True) -> None:
     """Purge these spaces' removed States, and all deleted text, from the store's files.
 
     Call it outside any read or write. It is safe to repeat.
     """
     with storage.write():
-        for model in storage.models.all():
+        for model in storage.models.all() if has_tables else ():
             if not set(spaces).isdisjoint(storage.models.space_keys(model)):
                 table = storage.swept_table(model)
                 table.purge()

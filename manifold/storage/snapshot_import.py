@@ -164,6 +164,12 @@ class SnapshotImport:
                 storage.checkpoint_files.sweep(files, old_files)
                 self._delete_removed_data(spaces, hashes)
 
+    def commit_catalog(self, remote: Remote) -> None:
+        """Like `commit`, for a store that holds no tensors and so skips the other stages."""
+        with self._writing():
+            self._reset_local_state(remote)
+            self._storage.db.replace_with(self._db)
+
     def _left_out(self) -> list[TensorLocation]:
         """Return the snapshot's States that an earlier partial pull had to leave out."""
         batches = self._locations.batches_of(self._partial.lost if self._partial else [])

@@ -195,8 +195,13 @@ class Storage:
             finally:
                 copy.close()
 
-    def append(self, model: ModelRow, drafts: Sequence[StateDraft]) -> None:
-        """Store new States of one model. Call it inside a write."""
+    def append(
+        self, model: ModelRow, drafts: Sequence[StateDraft], seqs: Sequence[int] | None = None
+    ) -> None:
+        """Store new States of one model. Call it inside a write.
+
+        A shard gives the `seqs` that they have in the backup, which must follow the model's last.
+        """
         spaces = {
             (layer, site): self.models.ensure_space(model, layer, site)
             for layer, site in dict.fromkeys((draft.layer, draft.site) for draft in drafts)
@@ -209,9 +214,10 @@ class Storage:
                 remote_drafts.setdefault(model.key, []).extend(numbered)
             self.states.insert([d.entry(seq, spaces[d.layer, d.site]) for seq, d in numbered])
             return
+        seqs = seqs or range(first := self.states.next_seq(), first + len(drafts))
         entries = [
             Entry.of(seq, spaces[draft.layer, draft.site], draft)
-            for seq, draft in enumerate(drafts, self.states.next_seq())
+            for seq, draft in zip(seqs, drafts, strict=True)
         ]
         if not self._keep_tensors:
             self.states.insert(entries)

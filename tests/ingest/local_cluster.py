@@ -22,15 +22,17 @@ SETTINGS = {
 
 
 @contextmanager
-def local_cluster(s3_endpoint):
+def local_cluster(s3_endpoint=None):
     """Yields it. This process and its children have the settings to join it."""
     # A short name, since Ray's sockets go there.
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         # Unless this file names a provider, the head asks three clouds' metadata servers which
         # one it is on, even with usage stats off.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        own = {"HOME": folder, "RAY_TMPDIR": folder, "AWS_ENDPOINT_URL": s3_endpoint}
-        for name, value in (SETTINGS | s3.SETTINGS | own).items():
+        own = {"HOME": folder, "XDG_CACHE_HOME": folder, "RAY_TMPDIR": folder}
+        if s3_endpoint:
+            own |= s3.SETTINGS | {"AWS_ENDPOINT_URL": s3_endpoint}
+        for name, value in (SETTINGS | own).items():
             patch.setenv(name, value)
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
         import ray

@@ -18,7 +18,8 @@ import manifold
 from manifold.ingest import ray_cluster
 from manifold.storage import Storage
 from tests.ingest.local_cluster import NODE, local_cluster
-from tests.support import BF16, chat, python, write_aliases, write_deposit, write_transcript
+from tests.shards.support import assert_searches_alike, fill, use_small_packs, vectors
+from tests.support import BF16, chat, python, until, write_aliases, write_deposit, write_transcript
 
 # Ray forks only to start its own programs.
 pytestmark = pytest.mark.filterwarnings("ignore:lance is not fork-safe")
@@ -265,6 +266,43 @@ def test_a_lost_node_changes_nothing(local, twin, cluster, address, inbox):
     report = local.ingest(inbox, ray=address, progress=lose_the_workers)
     assert (report, contents(local)) == (twin.ingest(inbox), contents(twin))
     cluster.add_node(num_cpus=1, **NODE)
+
+
+def test_sharded_search_outlives_a_worker(local, address, bucket, monkeypatch):
+    import ray
+
+    use_small_packs(monkeypatch)
+    fill(local)
+    local.push(bucket)
+    with manifold.open_sharded(bucket, address, follow=False) as sharded:
+        assert_searches_alike(sharded, local)
+        actors = sharded.storage.shards._actors
+        assert len(actors) == 2
+        os.kill(ray.get(actors[0].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
+        assert_searches_alike(sharded, local)
+        local.erase(local.add_many(vectors(30, 8), "m", 1)[0])
+        local.remove("Trace")
+        local.push()
+        assert sharded.pull().changed
+        assert_searches_alike(sharded, local)
+
+
+@pytest.mark.slow
+def test_the_server_follows_a_backup_on_the_cluster(local, cluster, tmp_path):
+    fill(local)
+    local.push(tmp_path / "backup")
+    script = "import manifold.cli, manifold.backup.replication as r; r._PULL_SECONDS = 0.05; "
+    options = ("--store", tmp_path / "backup", "--ray", cluster.address, "--shards", "1")
+    with python("-c", f"{script}manifold.cli.main()", "serve", *options, "--port", "0") as server:
+        try:
+            with manifold.connect(server.stdout.readline().split(" at ")[1].split()[0]) as remote:
+                local.add_many(vectors(30, 8), "m", 1)
+                pushed = local.push().snapshot
+                until(lambda: remote.status().snapshot == pushed)
+                assert_searches_alike(remote, local)
+        finally:
+            server.terminate()
+        assert server.wait(120) == 0
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")

@@ -1,7 +1,7 @@
 """Where each State's tensor is stored and what it must hash to, for reads, checks and backups."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from manifold.storage.catalog.states import STATES_JOIN, Entry
 
 _PAGE_ROWS = 4096
 _BATCH_BYTES = 32 * 2**20
+
+Provenance = tuple[Any, ...]
+"""A State's origin and model string, followed by the arguments of its `StateDraft`."""
 
 
 class TensorLocation(NamedTuple):
@@ -44,6 +47,11 @@ class TensorLocation(NamedTuple):
 
     def tensor_from(self, data: bytes) -> Array:
         return np.frombuffer(data, tensors.dtype_named(self.dtype)).reshape(self.rows, self.width)
+
+    def draft(self, data: bytes, provenance: Provenance) -> StateDraft:
+        """Rebuild the draft that the State was stored from, with its id computed afresh."""
+        origin, model, *rest = provenance
+        return StateDraft(Payload(self.tensor_from(data), origin, model), *rest)
 
     def bytes_from_vector(self, vector: Array) -> bytes:
         """Recover the bytes of a tensor that is not a file from its float32 vector."""
@@ -83,17 +91,20 @@ class TensorLocations:
 
         Each id and hash is computed afresh, so the caller can check them against the catalog.
         """
+        provenance = self.provenance([location.seq for location, _ in pairs])
+        return [
+            Entry.of(at.seq, at.space, at.draft(data, provenance[at.seq])) for at, data in pairs
+        ]
+
+    def provenance(self, seqs: Sequence[int]) -> dict[int, Provenance]:
+        """Return what `TensorLocation.draft` needs for each of these States, by its seq."""
         rows = self._db.all(
-            "SELECT origin, source_model, layer, policy, created_at, site, request_id, session, "
-            f"tier FROM json_each(?) CROSS JOIN {STATES_JOIN} CROSS JOIN details d "
+            "SELECT s.seq, origin, source_model, layer, policy, created_at, site, request_id, "
+            f"session, tier FROM json_each(?) CROSS JOIN {STATES_JOIN} CROSS JOIN details d "
             "WHERE s.seq = value AND d.seq = s.seq",
-            each(location.seq for location, _ in pairs),
+            each(seqs),
         )
-        entries = []
-        for (location, data), (origin, model, *provenance) in zip(pairs, rows, strict=True):
-            payload = Payload(location.tensor_from(data), origin, model)
-            entries.append(Entry.of(location.seq, location.space, StateDraft(payload, *provenance)))
-        return entries
+        return {row[0]: row[1:] for row in rows}
 
     def _select(self, where: str, *parameters: object) -> list[TensorLocation]:
         columns = "seq, id, vector_checksum, hash, dtype, rows, width, space, model"
