@@ -29,9 +29,10 @@ PARTS = {
     "geometry": "geometry",
     "calibration": "geometry",
     "explorer": "explorer",
+    "ray": "cluster",
     "million": "growth",
 }
-WITH_ACTIVATIONS = {"real", "isotropic", "filters", "deposits", "singles", "million"}
+WITH_ACTIVATIONS = {"real", "isotropic", "filters", "deposits", "singles", "ray", "million"}
 
 
 def run(part: str) -> None:
