@@ -290,8 +290,7 @@ class LocalBackend:
         return self.storage.read_labels(ids)
 
     def count_edits(self, space: Space) -> int:
-        row = self.storage.space_row(space)
-        return row.removals + row.renames
+        return self.storage.space_row(space).edits
 
     def create_copy(self, space: Space) -> BinaryIO:
         return row_copies.create(self.storage.cache_folder(self.storage.space_row(space).key))

@@ -77,7 +77,7 @@ def columns(
 def _kinds(storage: Storage, found: Sequence[Column], viewer: Viewer | None) -> Iterator[str]:
     """Yield the kinds of value that a caller can see in these columns."""
     for kind in dict.fromkeys(KINDS.values()):
-        spans = [(column, span) for column in found if (span := column.span(kind))]
+        spans = [(column, span) for column in found if (span := column.spans[kind])]
         holders = (c.seqs[(c.ranks >= span.start) & (c.ranks < span.stop)] for c, span in spans)
         if spans and (viewer is None or any(_sees_any(storage, own, viewer) for own in holders)):
             yield kind

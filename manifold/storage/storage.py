@@ -29,7 +29,6 @@ from manifold.storage.catalog.conversations import Conversations
 from manifold.storage.catalog.edges import Edges
 from manifold.storage.catalog.erasures import Erasures
 from manifold.storage.catalog.experiments import Experiments
-from manifold.storage.catalog.label_columns import LabelColumns
 from manifold.storage.catalog.labels import StateLabels
 from manifold.storage.catalog.models import ModelRow, Models, SpaceRow
 from manifold.storage.catalog.recalls import Recalls
@@ -41,6 +40,7 @@ from manifold.storage.catalog.tensor_locations import TensorLocation, TensorLoca
 from manifold.storage.catalog.text_index import TextIndex
 from manifold.storage.catalog.turns import Exchanges, Turns
 from manifold.storage.checkpoint_files import CheckpointFiles
+from manifold.storage.label_cache import LabelCache
 from manifold.storage.migrations import runner
 from manifold.storage.remote_drafts import Destination, FragmentWriter, RemoteDraft
 from manifold.storage.tensor_files import TensorFiles
@@ -86,7 +86,7 @@ class Storage:
         self.loader = Loader(self.payload, self.read_labels, self.read_unscoped_labels)
         self.states = States(self.db, self.loader)
         self.labels = StateLabels(self.db)
-        self.label_columns = LabelColumns(self.labels)
+        self.label_columns = LabelCache(self.db, self.labels, self.cache_folder)
         self.tensor_locations = TensorLocations(self.db)
         self.search_pool = SearchPool(self.db)
         self.edges = Edges(self.db)

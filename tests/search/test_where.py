@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import manifold
 from manifold import InvalidInput, NotFound
 from manifold.schemas.where import parse
-from manifold.storage.catalog.label_columns import Column
+from manifold.storage.catalog.label_columns import EMPTY, KINDS
 from tests.support import assert_ranks, brute_force, chat, ids, write_deposit, write_transcript
 
 ROWS = [
@@ -76,15 +76,19 @@ OPERATORS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": op
 
 @settings(max_examples=150)
 @given(
-    st.lists(st.lists(VALUES, max_size=8), max_size=4),
+    st.lists(st.dictionaries(st.integers(0, 11), st.none() | VALUES), max_size=4),
     st.lists(VALUES, max_size=12)
     | st.dictionaries(st.sampled_from([*OPERATORS]), VALUES, min_size=1),
 )
-def test_a_column_that_grew_compares_exactly_and_by_type(batches, wanted):
-    column, values = Column([], np.zeros(0, np.int64), np.zeros(0, np.int32)), []
-    for batch in batches:
-        column = column.extended(dict(enumerate(batch, len(values))))
-        values += batch
+def test_a_column_that_was_edited_compares_exactly_and_by_type(edits, wanted):
+    column, values = EMPTY, {}
+    for edit in edits:
+        fresh = {seq: value for seq, value in edit.items() if value is not None}
+        column = column.updated(np.array([*edit], np.int64), fresh)
+        values = {seq: value for seq, value in values.items() if seq not in edit} | fresh
+    assert column.seqs.tolist() == sorted(values)
+    for kind, held in column.values.items():
+        assert held == sorted({value for value in values.values() if KINDS[type(value)] == kind})
 
     def holds(compare, a, b):
         return all(isinstance(a, k) == isinstance(b, k) for k in (bool, str)) and compare(a, b)
@@ -94,8 +98,8 @@ def test_a_column_that_grew_compares_exactly_and_by_type(batches, wanted):
             return any(holds(operator.eq, value, each) for each in wanted)
         return all(holds(OPERATORS[name], value, bound) for name, bound in wanted.items())
 
-    ranks = column.ranks_of(np.arange(len(values) + 1))
-    assert column.meets(*parse({"k": wanted}), ranks).tolist() == [*map(keeps, values), False]
+    met = column.meets(*parse({"k": wanted}), column.ranks_of(np.arange(12)))
+    assert met.tolist() == [seq in values and keeps(values[seq]) for seq in range(12)]
 
 
 def test_another_writers_changes_show_at_once(local, space):

@@ -1,4 +1,4 @@
-"""One metadata key's values in one space, ranked and kept in memory, so that a filter is quick.
+"""One metadata key's values in one space, ranked, so that a filter is quick.
 
 Python sorts the distinct values, which is exact for text and for any mix of integers and floats.
 A condition then comes down to comparing ranks.
@@ -7,6 +7,8 @@ A condition then comes down to comparing ranks.
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, compress, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,10 @@ import numpy as np
 from manifold.schemas.metadata import Value
 from manifold.schemas.tensors import Array
 from manifold.schemas.where import Condition
-from manifold.storage.catalog.labels import StateLabels
-from manifold.storage.catalog.models import SpaceRow
 
 KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "text"}
 """Values compare only within a kind, so True is not 1."""
 
-_COLUMNS_HELD = 512
 _CHOICES_WORTH_A_TABLE = 8
 
 
@@ -28,37 +27,49 @@ _CHOICES_WORTH_A_TABLE = 8
 class Column:
     """The States of a space that have a key. It is immutable, so threads can share it."""
 
-    order: list[tuple[Any, ...]]
-    """The distinct values as (kind, value), sorted."""
+    values: dict[str, list[Any]]
+    """Each kind's distinct values, sorted."""
     seqs: Array
     """In order of arrival."""
     ranks: Array
-    """Each State's place in `order`."""
+    """Each State's place among the values, counting through the kinds in turn."""
 
-    def extended(self, added: Mapping[int, Value]) -> "Column":
-        """Return the column with these later States' values, by seq."""
-        if not added:
+    @cached_property
+    def spans(self) -> dict[str, range]:
+        """The ranks of each kind's values."""
+        ends = accumulate(map(len, self.values.values()), initial=0)
+        return dict(zip(self.values, starmap(range, pairwise(ends)), strict=True))
+
+    def updated(self, stale: Array, fresh: Mapping[int, Value]) -> "Column":
+        """Return the column with the States `stale` replaced. Those not in `fresh` lose the key."""
+        ranks_now = (self._rank(fresh[seq]) if seq in fresh else -1 for seq in stale.tolist())
+        if all(a == b for a, b in zip(self.ranks_of(stale).tolist(), ranks_now, strict=True)):
             return self
-        seqs = sorted(added)
-        values = [(KINDS[type(added[seq])], added[seq]) for seq in seqs]
-        distinct = sorted(set(values))
-        new = [value for value in distinct if self._rank(value) is None]
-        order = sorted(self.order + new) if new else self.order
-        places = [bisect_left(self.order, value) for value in new]
-        moved = self.ranks + np.searchsorted(places, self.ranks, side="right")
-        ranks = {value: bisect_left(order, value) for value in distinct}
+        kept = ~np.isin(self.seqs, stale)
+        seqs, ranks = self.seqs[kept], self.ranks[kept]
+        is_held = np.bincount(ranks, minlength=self._distinct).astype(bool)
+        moved = np.zeros(self._distinct, np.int32)
+        fresh_ranks: dict[int, int] = {}
+        values, start = {}, 0
+        for kind, span in self.spans.items():
+            own = {seq: value for seq, value in fresh.items() if KINDS[type(value)] == kind}
+            stays = is_held[span.start : span.stop]
+            values[kind], places = _merged(self.values[kind], stays, set(own.values()))
+            moved[span.start : span.stop][stays] = start + places
+            fresh_ranks |= {seq: start + bisect_left(values[kind], v) for seq, v in own.items()}
+            start += len(values[kind])
+        added = sorted(fresh)
+        before = np.searchsorted(seqs, added)
         return Column(
-            order,
-            np.concatenate([self.seqs, seqs]),
-            np.concatenate([moved, [ranks[value] for value in values]]).astype(np.int32),
+            values,
+            np.insert(seqs, before, added),
+            np.insert(moved.take(ranks), before, [fresh_ranks[seq] for seq in added]),
         )
-
-    def span(self, kind: str) -> range:
-        """Return the ranks of the values of one kind."""
-        return range(bisect_left(self.order, (kind,)), bisect_left(self.order, (f"{kind}~",)))
 
     def ranks_of(self, seqs: Array) -> Array:
         """Return the ranks of these States, with -1 for one that lacks the key."""
+        if np.array_equal(self.seqs, seqs):
+            return self.ranks
         if not len(self.seqs):
             return np.full(len(seqs), -1, np.int32)
         found = np.searchsorted(self.seqs, seqs).clip(max=len(self.seqs) - 1)
@@ -66,19 +77,19 @@ class Column:
 
     def meets(self, condition: Condition, ranks: Array) -> Array:
         """Return the mask of those of these ranks whose values meet a condition."""
-        low, high = 0, len(self.order)
+        low, high = 0, self._distinct
         for operator, bound in condition.bounds:
-            span = self.span(kind := KINDS[type(bound)])
+            span = self.spans[kind := KINDS[type(bound)]]
             bisect = bisect_right if operator in ("gt", "lte") else bisect_left
-            cut = bisect(self.order, (kind, bound))
+            cut = span.start + bisect(self.values[kind], bound)
             start, stop = (cut, span.stop) if operator in ("gt", "gte") else (span.start, cut)
             low, high = max(low, start), min(high, stop)
         if condition.choices is None:
             return np.asarray((ranks >= low) & (ranks < high))
-        found = (self._rank((KINDS[type(v)], v)) for choice in condition.choices for v in choice)
+        found = (self._rank(value) for choice in condition.choices for value in choice)
         wanted = [rank for rank in found if rank is not None and low <= rank < high]
         if len(wanted) >= _CHOICES_WORTH_A_TABLE:
-            table = np.zeros(len(self.order) + 1, bool)  # The last entry is for rank -1.
+            table = np.zeros(self._distinct + 1, bool)  # The last entry is for rank -1.
             table[wanted] = True
             return table.take(ranks)
         mask = np.zeros(len(ranks), bool)
@@ -86,31 +97,28 @@ class Column:
             mask |= ranks == rank
         return mask
 
-    def _rank(self, value: tuple[str, Value]) -> int | None:
-        rank = bisect_left(self.order, value)
-        return rank if self.order[rank : rank + 1] == [value] else None
+    @property
+    def _distinct(self) -> int:
+        return sum(map(len, self.values.values()))
+
+    def _rank(self, value: Value) -> int | None:
+        kind = KINDS[type(value)]
+        place = _find(self.values[kind], value)
+        return None if place is None else self.spans[kind].start + place
 
 
-_EMPTY = Column([], np.zeros(0, np.int64), np.zeros(0, np.int32))
+EMPTY = Column({kind: [] for kind in KINDS.values()}, np.zeros(0, np.int64), np.zeros(0, np.int32))
 
 
-class LabelColumns:
-    """Keeps the columns that filters have used in step with the catalog. Thread-safe."""
+def _find(ordered: list[Any], value: Value) -> int | None:
+    place = bisect_left(ordered, value)
+    return place if place < len(ordered) and ordered[place] == value else None
 
-    def __init__(self, labels: StateLabels) -> None:
-        self._labels = labels
-        self._held: dict[tuple[str, int], tuple[SpaceRow, Column]] = {}
 
-    def get(self, key: str, space: SpaceRow) -> Column:
-        """Return a key's column as it is now. Call it in the catalog read that gave `space`."""
-        seen, column = self._held.get((key, space.key), (None, _EMPTY))
-        if seen == space:
-            return column
-        after = 0
-        if seen and (seen.renames, seen.removals) == (space.renames, space.removals):
-            after = seen.last_seq if seen.last_seq <= space.last_seq else 0
-        column = (column if after else _EMPTY).extended(self._labels.column(key, space.key, after))
-        if len(self._held) >= _COLUMNS_HELD:
-            self._held = {}
-        self._held[key, space.key] = space, column
-        return column
+def _merged(ordered: list[Any], stays: Array, added: set[Any]) -> tuple[list[Any], Array]:
+    """Merge new values with those of `ordered` that stay, and say where each of the latter went."""
+    old = ordered if stays.all() else list(compress(ordered, stays.tobytes()))
+    new = sorted(value for value in added if _find(old, value) is None)
+    places = np.arange(len(old))
+    passed = np.searchsorted([bisect_left(old, value) for value in new], places, side="right")
+    return sorted(old + new) if new else old, places + passed

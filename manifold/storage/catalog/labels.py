@@ -3,12 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+import numpy as np
 from pydantic_core import from_json, to_json
 
 from manifold.schemas import metadata
 from manifold.schemas.exchanges import REASONING
 from manifold.schemas.metadata import Labels, Metadata, Value
+from manifold.schemas.tensors import Array
+from manifold.storage.catalog import edit_log
 from manifold.storage.catalog.database import EACH, Database, each
+from manifold.storage.catalog.inspection import damaged_error
 from manifold.storage.catalog.turns import IS_BOUND, OWN_TURN
 
 TEXT_OF_VALUE = "iif(j.type IN ('true', 'false'), j.type, j.value)"
@@ -50,16 +54,33 @@ class StateLabels:
         )
         return {state_id: text for state_id, text in rows if text is not None}
 
-    def column(self, key: str, space: int, after: int) -> dict[int, Value]:
-        """Return one key's values by seq, for a space's States past `after` that have it."""
+    def values(self, key: str, seqs: Array) -> dict[int, Value]:
+        """Return one key's values by seq, for those of these States that exist and have it."""
+        # Every row is checked, since damage to the key's name must not pass for its absence.
         rows = self._db.all(
-            "SELECT s.seq, metadata FROM main.states s INDEXED BY states_by_space CROSS JOIN "
-            "details d ON d.seq = s.seq WHERE space = ? AND s.seq > ? AND instr(metadata, ?)",
-            *(space, after, f"{to_json(key).decode()}:"),
+            "SELECT s.seq, (SELECT iif(instr(metadata, ?), metadata, '') FROM details "
+            "WHERE seq = s.seq) FROM json_each(?) CROSS JOIN main.states s ON s.seq = value",
+            *(f"{to_json(key).decode()}:", each(seqs.tolist())),
         )
+        for seq in (seq for seq, stored in rows if stored is None):
+            raise damaged_error(f"Row {seq} of details is missing.")
         # SQLite may read a float one bit off, so Python parses.
-        values = ((seq, from_json(stored).get(key)) for seq, stored in rows)
+        values = ((seq, from_json(stored).get(key)) for seq, stored in rows if stored)
         return {seq: value for seq, value in values if value is not None}
+
+    def checksums(self, space: int, after: int = 0) -> tuple[Array, Array]:
+        """Return a space's seqs past `after`, in order, and the checksums of their details."""
+        # One value crosses into Python many times faster than a row for each State.
+        ((listed, joined),) = self._db.all(
+            "SELECT group_concat(seq), group_concat(hex(ifnull(checksum, zeroblob(8))), '') "
+            "FROM main.states s INDEXED BY states_by_space LEFT JOIN checksums c "
+            "ON c.source = 'details' AND c.key = +seq WHERE space = ? AND seq > ?",
+            *(space, after),
+        )
+        seqs = np.fromstring(listed or "", np.int64, sep=",")
+        order = np.argsort(seqs, kind="stable")
+        found = np.frombuffer(bytes.fromhex(joined or ""), "<u8").reshape(seqs.shape)
+        return seqs[order], found[order]
 
     def keys(self, spaces: Iterable[int] | None = None) -> list[str]:
         """List every key in use, by reading all the metadata. It is for hints, and unchecked."""
@@ -72,16 +93,16 @@ class StateLabels:
 
     def update(self, changes: Mapping[str, Mapping[str, Value | None]]) -> int:
         """Set keys of these States, or with None remove them. Returns how many States changed."""
-        edited, spaces = [], set()
+        edited, places = [], []
         sql = f"SELECT id, seq, space, metadata FROM {_DETAILS} WHERE id IN {EACH}"
         for state_id, seq, space, stored in self._db.all(sql, each(changes)):
             merged = metadata.present(from_json(stored) | dict(changes[state_id]))
             if (new := to_json(merged).decode()) != stored:
                 metadata.require_small({k: merged[k] for k in merged.keys() - metadata.RESERVED})
                 edited.append((new, seq))
-                spaces.add(space)
+                places.append((space, seq))
         self._db.run_many("UPDATE details SET metadata = ? WHERE seq = ?", edited)
-        self._db.run(f"UPDATE spaces SET renames = renames + 1 WHERE key IN {EACH}", each(spaces))
+        edit_log.record(self._db, "renames", places)
         return len(edited)
 
     def mark_annotated(self, ids: Iterable[str], keys: Iterable[str]) -> None:

@@ -50,6 +50,11 @@ class SpaceRow(NamedTuple):
     removals: int
     renames: int
 
+    @property
+    def edits(self) -> int:
+        """A number that rises when a State of the space is edited or removed."""
+        return self.removals + self.renames
+
 
 class Models:
     """The store's models, and the spaces (model, layer, site) that their States are in."""
@@ -150,6 +155,7 @@ class Models:
 
     def delete(self, row: ModelRow) -> None:
         self._db.run("DELETE FROM model_aliases WHERE model = ?", row.key)
+        self._db.run(f"DELETE FROM derived_edits WHERE space IN {EACH}", each(self.space_keys(row)))
         self._db.run("DELETE FROM spaces WHERE model = ?", row.key)
         self._db.run("DELETE FROM models WHERE key = ?", row.key)
 

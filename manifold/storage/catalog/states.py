@@ -18,6 +18,7 @@ from manifold.schemas.metadata import Metadata, as_text, parse_value
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Loader, Payload, Space, State, StateDraft, short_label
 from manifold.schemas.tensors import Array, Flag
+from manifold.storage.catalog import edit_log
 from manifold.storage.catalog.database import EACH, Database, Row, each
 from manifold.storage.catalog.experiments import MARKED
 from manifold.storage.catalog.inspection import damaged_error
@@ -438,19 +439,16 @@ class States:
     def set_name(self, state_id: str, name: str | None) -> None:
         key = None if name is None else names.name_key(name)
         self._db.run("UPDATE states SET name = ?, name_key = ? WHERE id = ?", name, key, state_id)
-        self._db.run(
-            "UPDATE spaces SET renames = renames + 1 "
-            "WHERE key = (SELECT space FROM states WHERE id = ?)",
-            state_id,
-        )
+        named = self._db.all("SELECT space, seq FROM states WHERE id = ?", state_id)
+        edit_log.record(self._db, "renames", named)
 
     def tombstone(self, ids: Sequence[str]) -> None:
         """Replace States with tombstones."""
         these, values = f"FROM states WHERE id IN {EACH}", each(ids)
-        self._db.run_many(
-            "UPDATE spaces SET size = size - ?, removals = removals + 1 WHERE key = ?",
-            self._db.all(f"SELECT count(*), space {these} GROUP BY space", values),
-        )
+        removed = self._db.all(f"SELECT space, seq {these}", values)
+        sizes = Counter(space for space, _ in removed).items()
+        self._db.run_many("UPDATE spaces SET size = size - ?2 WHERE key = ?1", sizes)
+        edit_log.record(self._db, "removals", removed)
         self._db.run(
             "INSERT INTO tombstones "
             f"SELECT id, space, name, name_key, request_id, completion_id {these}",

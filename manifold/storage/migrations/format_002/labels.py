@@ -15,9 +15,17 @@ CREATE TABLE annotations (
     key TEXT NOT NULL,
     PRIMARY KEY (seq, key)
 ) WITHOUT ROWID;
+
+-- Which States each of a space's latest edits changed or removed, as a JSON list.
+CREATE TABLE derived_edits (
+    space INTEGER NOT NULL,
+    edit  INTEGER NOT NULL,
+    seqs  TEXT NOT NULL,
+    PRIMARY KEY (space, edit)
+) WITHOUT ROWID;
 """
 
 
 def migrate(migration: Migration) -> None:
-    """Add `texts` and `annotations`."""
+    """Add `texts`, `annotations` and `derived_edits`."""
     migration.db.run_script(_SCRIPT)
