@@ -12,6 +12,7 @@ from benchmarks.measure import HEADER, Report
 PARTS = {
     "real": "search",
     "isotropic": "search",
+    "clients": "clients",
     "filters": "filters",
     "deposits": "ingest",
     "singles": "growth",
@@ -32,7 +33,16 @@ PARTS = {
     "ray": "cluster",
     "million": "growth",
 }
-WITH_ACTIVATIONS = {"real", "isotropic", "filters", "deposits", "singles", "ray", "million"}
+WITH_ACTIVATIONS = {
+    "real",
+    "isotropic",
+    "clients",
+    "filters",
+    "deposits",
+    "singles",
+    "ray",
+    "million",
+}
 
 
 def run(part: str) -> None:
