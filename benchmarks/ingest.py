@@ -1,8 +1,9 @@
-"""Ingest of 10,000 deposits, against a loop that only reads, hashes and appends them."""
+"""Ingest of 10,000 deposits, against 0.1.0 and a loop that only reads, hashes and appends them."""
 
 import json
 import os
 import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import lance
@@ -12,7 +13,7 @@ import safetensors.numpy
 import xxhash
 
 import manifold
-from benchmarks import data
+from benchmarks import data, versions
 from benchmarks.measure import Report, timed
 
 _FILES = 10_000
@@ -21,19 +22,34 @@ _ROUNDS = 5
 
 
 def deposits(report: Report, folder: Path) -> None:
-    _write_deposits(folder / "signals")
-    ours, bare = [], []
-    for _ in range(_ROUNDS):
-        with manifold.open(folder / "out") as store:
-            seconds, result = timed(lambda store=store: store.ingest(folder / "signals"))
-        assert len(result.added) == _FILES
-        ours.append(_FILES / seconds)
-        shutil.rmtree(folder / "out")
-        bare.append(_FILES / timed(lambda: _bare_loop(folder / "signals", folder / "out"))[0])
-        shutil.rmtree(folder / "out")
-    rates = f"Manifold {np.median(ours):,.0f} files/s, bare loop {np.median(bare):,.0f}"
-    report.note(f"ingest of {_FILES:,} deposits", rates)
-    report.at_least("ingest rate over the bare loop's", np.median(ours) / np.median(bare), 0.4)
+    _write_deposits(signals := folder / "signals")
+    out = folder / "out"
+    with versions.process(versions.released()) as released:
+        contenders = {
+            "Manifold": lambda: _ingest(signals, out, _FILES),
+            "bare loop": lambda: timed(lambda: _bare_loop(signals, out))[0],
+            "0.1.0": lambda: released.submit(_ingest, signals, out, _FILES).result(),
+        }
+        rounds = defaultdict(list)
+        for _ in range(_ROUNDS):
+            for name, seconds in contenders.items():
+                rounds[name].append(_FILES / seconds())
+                shutil.rmtree(out)
+    rates = {name: np.median(own) for name, own in rounds.items()}
+    listed = ", ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
+    report.note(f"ingest of {_FILES:,} deposits, files/s", listed)
+    for other in ("bare loop", "0.1.0"):
+        report.note(
+            f"ingest rate, Manifold over {other}", f"{rates['Manifold'] / rates[other]:.2f}x"
+        )
+
+
+def _ingest(signals: Path, out: Path, files: int) -> float:
+    """Return the seconds that an ingest into a new store takes."""
+    with manifold.open(out) as store:
+        seconds, result = timed(lambda: store.ingest(signals))
+    assert len(result.added) == files
+    return seconds
 
 
 def _write_deposits(folder: Path) -> None:

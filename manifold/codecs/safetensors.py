@@ -5,18 +5,21 @@ safetensors file lazily, among them those of stock vLLM's `extract_hidden_states
 """
 
 import math
+import re
 from dataclasses import replace
+from functools import lru_cache
 from typing import IO, Any
 
 import numpy as np
 import pydantic_core
 import safetensors
 import safetensors.numpy
+from pydantic_core.core_schema import dict_schema, str_schema
 
 from manifold import limits, validation
 from manifold.codecs import arrays, json_limits
 from manifold.codecs.arrays import ArrayFile, LazyArray
-from manifold.errors import InvalidInput, TooLarge
+from manifold.errors import InvalidInput, ManifoldError, TooLarge
 from manifold.schemas.tensors import Array, dtype_named
 
 _DTYPES = {"BF16": "bfloat16", "BOOL": "bool"}
@@ -26,6 +29,9 @@ _DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 _DEPOSIT_DTYPES = {"BF16", "F16", "F32", "F64", "I32", "I64"}
 _HEADER_BYTES = 100_000_000  # The library's own limit.
 _SPARE = 2**12  # Bytes and keys of a header that are kept for its few tensors.
+_SMALL_FILE_BYTES = 2**17
+_METADATA_FIRST = re.compile(rb'\{"__metadata__":(\{[^}]*\}),')
+_METADATA = pydantic_core.SchemaValidator(dict_schema(str_schema(), str_schema()))
 
 
 def header_end(head: bytes) -> int | None:
@@ -78,6 +84,40 @@ def decode(data: bytes, max_rows: int | None = None) -> tuple[dict[str, Array], 
         except ValueError:
             raise InvalidInput(f"{_tensor_named(name)} has an impossible shape.") from None
     return tensors, header.get("__metadata__") or {}
+
+
+def decode_alike(data: bytes, max_rows: int) -> tuple[dict[str, Array], dict[str, str]]:
+    """Like `decode`, but quick for small files that differ only in their metadata and values.
+
+    Each layout of tensors is checked once. The arrays may be read-only views of `data`.
+    """
+    end = header_end(data) or 0
+    parts = end <= len(data) <= _SMALL_FILE_BYTES and _METADATA_FIRST.match(data, 8, end)
+    if parts:
+        try:
+            layout = _checked_layout(
+                data[parts.end() : end].rstrip(b" "), len(data) - end, max_rows
+            )
+            metadata = _METADATA.validate_json(parts[1], strict=True)
+        except (ManifoldError, ValueError):
+            pass  # `decode` says what is wrong.
+        else:
+            return {
+                name: np.ndarray(shape, dtype, data, end + offset)
+                for name, shape, dtype, offset in layout
+            }, metadata
+    return decode(data, max_rows)
+
+
+@lru_cache(maxsize=256)
+def _checked_layout(
+    entries: bytes, size: int, max_rows: int
+) -> list[tuple[str, tuple[int, ...], np.dtype[Any], int]]:
+    """Decode a file of zeros that has these entries. Return each name, shape, dtype and offset."""
+    header = b'{"__metadata__":{},' + entries
+    blank = len(header).to_bytes(8, "little") + header + bytes(size)
+    tensors, stated = decode(blank, max_rows)[0], read_header(blank)
+    return [(key, t.shape, t.dtype, stated[key]["data_offsets"][0]) for key, t in tensors.items()]
 
 
 def view(data: bytes | bytearray | memoryview) -> tuple[dict[str, Array], dict[str, str]]:

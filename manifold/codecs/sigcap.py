@@ -31,11 +31,14 @@ from manifold.schemas.tensors import Array
 FORMAT = "sigcap-v1"
 
 _UNKNOWN_LAYER = -1
-_LOWEST_INDEX = np.array([1 - 2**31, _UNKNOWN_LAYER])
-_HIGHEST_INDEX = np.array([2**31 - 1, limits.LAYER])
+_HIGHEST_TOKEN = 2**31 - 1
+_LOWEST_INDEX = np.array([-_HIGHEST_TOKEN, _UNKNOWN_LAYER])
+_HIGHEST_INDEX = np.array([_HIGHEST_TOKEN, limits.LAYER])
+_ONLY_ROW = np.arange(1)
 _INDEX_ROW_BYTES = 8
 _EXACT_IN_FLOAT32 = 2**24
 _BY_ROW = ("residual", "residual.index", "manifold.token_ids")
+_KEPT = {*_BY_ROW, "logit", "logit.index"}
 _POLICIES: dict[str, Policy] = {
     "last": "last",
     "first": "first",
@@ -64,6 +67,8 @@ class Deposit:
     @property
     def other_signals(self) -> list[str]:
         """The names of the signals that no State keeps, as the tier `full_raw` has them."""
+        if self.tensors.keys() <= _KEPT:
+            return []
         return sorted({name.removesuffix(".index") for name in self.tensors} - {*_BY_ROW, "logit"})
 
     @property
@@ -87,7 +92,8 @@ def is_export(header: bytes) -> bool:
 def decode(data: bytes) -> Deposit:
     """Parse a deposit. A later version of the format is refused."""
     # Any number of rows is safe if the file is large enough to hold their index.
-    found, metadata = safetensors.decode(data, max(limits.ROWS, len(data) // _INDEX_ROW_BYTES))
+    max_rows = max(limits.ROWS, len(data) // _INDEX_ROW_BYTES)
+    found, metadata = safetensors.decode_alike(data, max_rows)
     stated = metadata.get("format", FORMAT)
     if stated.startswith("sigcap") and stated != FORMAT:
         raise InvalidInput(
@@ -244,6 +250,12 @@ def _read_index(deposit: Deposit, rows: int) -> tuple[Array | None, dict[int, Ar
             f"Its residual.index is {list(index.shape)}, but {rows} rows need [{rows}, 2]. "
             "Check the program that wrote it."
         )
+    counted = deposit.metadata.get("manifold.positions") == "counted"
+    if rows == 1:  # As in most deposits. Python checks two numbers ten times faster than numpy.
+        ((token, layer),) = index.tolist()
+        is_in_range = abs(token) <= _HIGHEST_TOKEN and _UNKNOWN_LAYER <= layer <= limits.LAYER
+        if is_in_range and token % 1 == layer % 1 == 0:
+            return None if counted else np.array([token], np.int32), {int(layer): _ONLY_ROW}
     with np.errstate(invalid="ignore"):
         index = index.astype(np.float64)
         is_valid = (index == np.floor(index)) & (index >= _LOWEST_INDEX) & (index <= _HIGHEST_INDEX)
@@ -254,13 +266,10 @@ def _read_index(deposit: Deposit, rows: int) -> tuple[Array | None, dict[int, Ar
             "token and a layer. Check the program that wrote it."
         )
     tokens, layers = (index[:, column].astype(np.int32) for column in (0, 1))
-    counted = deposit.metadata.get("manifold.positions") == "counted"
     return None if counted else tokens, _rows_by_layer(layers)
 
 
 def _rows_by_layer(layers: Array) -> dict[int, Array]:
-    if len(layers) == 1:  # As in most deposits, so they skip the sort.
-        return {int(layers[0]): np.arange(1)}
     order = np.argsort(layers, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(layers[order])) + 1)
     return {int(layers[rows[0]]): rows for rows in groups}

@@ -1,5 +1,6 @@
 """Step 1 of an ingest: list the files under paths and `s3://` URLs, and read each one."""
 
+import io
 import os
 import stat
 import sys
@@ -130,17 +131,26 @@ def _read_file(file: FoundFile) -> SourceFile:
         status = os.stat(file.path)  # noqa: PTH116 - a Path costs as much as the read
         if not stat.S_ISREG(status.st_mode):
             raise sources.unknown_kind(file)
+        head = _read_head(file.path)
+        # A deposit has no lock to check: it is `.partial` until it is whole.
+        if not (is_deposit := sources.SIGCAP_MARK in head):
+            _require_unlocked(file.path)
+        elif len(head) == status.st_size:
+            return sources.identify(file, io.BytesIO(head), len(head))
         with open(file.path, "rb", HEAD_BYTES) as stream:  # noqa: PTH123
-            # A deposit has no lock to check: it is `.partial` until it is whole.
-            if sources.SIGCAP_MARK in stream.peek():  # type: ignore[attr-defined]
-                return sources.identify(file, stream, status.st_size)
-        _require_unlocked(file.path)
-        with open(file.path, "rb", HEAD_BYTES) as stream:  # noqa: PTH123
-            return sources.identify(
-                file, stream, os.fstat(stream.fileno()).st_size, is_on_disk=True
-            )
+            size = os.fstat(stream.fileno()).st_size
+            return sources.identify(file, stream, size, is_on_disk=not is_deposit)
     except FileNotFoundError:
         raise sources.vanished() from None
+
+
+def _read_head(path: str) -> bytes:
+    """Read a file's start in three system calls, where `open` would make twice as many."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        return os.read(descriptor, HEAD_BYTES)
+    finally:
+        os.close(descriptor)
 
 
 def _require_unlocked(path: str) -> None:

@@ -34,9 +34,10 @@ def on_states_added(
             links.record_edge(storage, edge)  # Only now can its two models be compared.
     ancestry.refresh(storage, [*revived, *(edge.child for edge in edges)])
     requests = {draft.request_id for draft in drafts if draft.request_id}
-    id_forms = {form for request in requests for form in names.request_id_forms(request)}
-    relink_mounts(storage, id_forms)
-    relink_around(storage, id_forms)
+    if requests and storage.edges.may_follow_from_requests():
+        id_forms = {form for request in requests for form in names.request_id_forms(request)}
+        relink_mounts(storage, id_forms)
+        relink_around(storage, id_forms)
     resolve_branches(storage)
 
 

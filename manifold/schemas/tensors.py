@@ -1,6 +1,7 @@
 """Convert and check tensors where they enter the store, and derive each one's search vector."""
 
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal, cast
 
@@ -98,7 +99,7 @@ def require_finite(matrix: Array, first_row: int = 0) -> None:
     if dtype_name(matrix.dtype) == "bfloat16":
         # Reading the exponent bits is many times faster than ml_dtypes' isfinite.
         exponents = matrix.view(np.uint16) & 0x7F80
-        if exponents.max() != 0x7F80:
+        if exponents.item(exponents.argmax()) != 0x7F80:  # `max` is slower to start.
             return
         finite = exponents != 0x7F80
     elif (finite := np.isfinite(matrix)).all():
@@ -131,6 +132,20 @@ def search_vector(tensor: Array) -> tuple[Array, Flag | None]:
         if not np.isfinite(vector).all():
             return np.zeros_like(vector), "overflow"
     return vector, None if vector[0] or vector.any() else "zero"
+
+
+def search_vectors(many: Sequence[Array], width: int) -> tuple[Array, list[Flag | None]]:
+    """Return each tensor's `search_vector` as a row of one matrix, and their flags."""
+    if many and all(len(tensor) == 1 and tensor.itemsize < 8 for tensor in many):
+        matrix = np.concatenate(many, dtype=np.float32)
+        starts = enumerate(matrix[:, 0].tolist())
+        return matrix, [None if first or matrix[row].any() else "zero" for row, first in starts]
+    matrix = np.empty((len(many), width), np.float32)
+    flags = []
+    for row, tensor in enumerate(many):
+        matrix[row], flag = search_vector(tensor)
+        flags.append(flag)
+    return matrix, flags
 
 
 def fits_in_vector(rows: int, dtype: str) -> bool:

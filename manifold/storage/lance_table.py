@@ -8,6 +8,7 @@ import math
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,9 @@ _FRAGMENT_BYTES = 8 * 2**20
 _VERSIONS_KEPT = 2
 # By default a handle caches up to 1 GiB about versions and files that are long gone.
 _METADATA_CACHE_BYTES = 16 * 2**20
+# Otherwise Lance trains a compressor on each column of ids at every append, which takes a third of
+# its time and saves some 60 bytes a row.
+_UNCOMPRESSED = {"lance-encoding:compression": "none"}
 
 _INDEX_NAME = "vector_idx"
 # Lance scans the rows that are not in the index. Up to this many, that is quick enough.
@@ -46,7 +50,7 @@ def state_schema(width: int) -> pa.Schema:
     """
     return pa.schema(
         [
-            pa.field("id", pa.string(), nullable=False),
+            pa.field("id", pa.string(), nullable=False, metadata=_UNCOMPRESSED),
             pa.field("seq", pa.int64(), nullable=False),
             pa.field("model", pa.string(), nullable=False),
             pa.field("layer", pa.int32(), nullable=False),
@@ -54,12 +58,12 @@ def state_schema(width: int) -> pa.Schema:
             pa.field("policy", pa.string(), nullable=False),
             pa.field("dtype", pa.string(), nullable=False),
             pa.field("rows", pa.int32(), nullable=False),
-            pa.field("origin", pa.string(), nullable=False),
-            pa.field("request_id", pa.string()),
+            pa.field("origin", pa.string(), nullable=False, metadata=_UNCOMPRESSED),
+            pa.field("request_id", pa.string(), metadata=_UNCOMPRESSED),
             pa.field("session", pa.string()),
             pa.field("created_at", pa.float64(), nullable=False),
             pa.field("tier", pa.string()),
-            pa.field("hash", pa.string(), nullable=False),
+            pa.field("hash", pa.string(), nullable=False, metadata=_UNCOMPRESSED),
             # float32 holds BF16 and F16 exactly, and unlike them LanceDB can search it safely.
             pa.field("vector", pa.list_(pa.float32(), width), nullable=False),
         ]
@@ -110,9 +114,33 @@ class LanceTable:
         with self.reading():
             return int(self._latest().count_rows(f"seq > {seq:d}")) if self.version() else 0
 
+    def records(self, entries: Sequence[Entry], vectors: Array | None = None) -> pa.Table:
+        """Build the Arrow rows. Given the vectors as one matrix, it does not copy them."""
+        if vectors is None:
+            vectors = np.array([entry.vector for entry in entries], np.float32)
+        drafts = [entry.draft for entry in entries]
+        columns: dict[str, Any] = {
+            name: list(map(attrgetter(name), drafts))
+            for name in ("id", "layer", "site", "policy", "request_id", "session", "tier")
+        }
+        columns.update(
+            seq=[entry.seq for entry in entries],
+            hash=[entry.hash for entry in entries],
+            created_at=[draft.created_at for draft in drafts],
+            model=[draft.payload.source_model for draft in drafts],
+            origin=[draft.payload.origin for draft in drafts],
+            dtype=[tensors.dtype_name(draft.payload.tensor.dtype) for draft in drafts],
+            rows=[len(draft.payload.tensor) for draft in drafts],
+            vector=pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel()), self.width),
+        )
+        return pa.table(columns, schema=state_schema(self.width))
+
     def append(self, entries: Sequence[Entry]) -> int:
         """Append rows, creating the table if need be, and return the new version."""
-        records = self._to_arrow(entries)
+        return self.append_records(self.records(entries))
+
+    def append_records(self, records: pa.Table) -> int:
+        """Like `append`, for what `records` has built."""
         with self._writing():
             if self.version():
                 self._dataset = lance.write_dataset(
@@ -127,7 +155,7 @@ class LanceTable:
 
     def write_fragments(self, entries: Sequence[Entry]) -> list[object]:
         """Write data files for `commit_fragments`. Several may do so at once, without the lock."""
-        records, mode = self._to_arrow(entries), "append" if self.version() else "create"
+        records, mode = self.records(entries), "append" if self.version() else "create"
         with self._writing():
             write = lance.fragment.write_fragments
             return list(write(records, self.path, mode=mode, storage_options=STORAGE_OPTIONS))
@@ -323,25 +351,6 @@ class LanceTable:
         if numbers:
             with self._writing():
                 self.open_uncached().delete(f"{column} IN ({', '.join(f'{n:d}' for n in numbers)})")
-
-    def _to_arrow(self, entries: Sequence[Entry]) -> Any:
-        drafts = [entry.draft for entry in entries]
-        vectors = np.concatenate([np.empty(0, np.float32), *(entry.vector for entry in entries)])
-        columns: dict[str, Any] = {
-            name: [getattr(draft, name) for draft in drafts]
-            for name in ("id", "layer", "site", "policy", "request_id", "session", "tier")
-        }
-        columns.update(
-            seq=[entry.seq for entry in entries],
-            hash=[entry.hash for entry in entries],
-            created_at=[draft.created_at for draft in drafts],
-            model=[draft.payload.source_model for draft in drafts],
-            origin=[draft.payload.origin for draft in drafts],
-            dtype=[tensors.dtype_name(draft.payload.tensor.dtype) for draft in drafts],
-            rows=[len(draft.payload.tensor) for draft in drafts],
-            vector=pa.FixedSizeListArray.from_arrays(pa.array(vectors), self.width),
-        )
-        return pa.table(columns, schema=state_schema(self.width))
 
 
 def probe_index(dataset: Any, vector: Array) -> None:

@@ -215,9 +215,10 @@ class Storage:
             self.states.insert([d.entry(seq, spaces[d.layer, d.site]) for seq, d in numbered])
             return
         seqs = seqs or range(first := self.states.next_seq(), first + len(drafts))
+        vectors, flags = tensors.search_vectors([d.payload.tensor for d in drafts], model.width)
         entries = [
-            Entry.of(seq, spaces[draft.layer, draft.site], draft)
-            for seq, draft in zip(seqs, drafts, strict=True)
+            Entry.with_vector(seq, spaces[draft.layer, draft.site], draft, vector, flag)
+            for seq, draft, vector, flag in zip(seqs, drafts, vectors, flags, strict=True)
         ]
         if not self._keep_tensors:
             self.states.insert(entries)
@@ -225,8 +226,12 @@ class Storage:
         for entry in entries:
             if entry.needs_file:
                 self.tensor_files.write(entry.hash, entry.draft.payload.tensor.tobytes())
-        with ThreadPoolExecutor(1) as disk:  # Insert catalog rows while Lance does its I/O.
-            appending = threads.submit_or_run(disk, self.swept_table(model).append, entries)
+        table = self.swept_table(model)
+        # Insert catalog rows while Lance does its I/O. Its thread gets the records ready-made,
+        # because any Python there would have to take turns with this one.
+        records = table.records(entries, vectors)
+        with ThreadPoolExecutor(1) as disk:
+            appending = threads.submit_or_run(disk, table.append_records, records)
             self.states.insert(entries)
             version = appending.result()
         self.models.set_table_version(model.key, version)

@@ -35,7 +35,9 @@ _PRAGMAS = (
     "synchronous = FULL",
     "fullfsync = ON",  # macOS's plain fsync stops at the drive's cache.
     "cache_size = -65536",
+    "temp_store = MEMORY",  # Or each page that an insert touches is first copied to a file.
 )
+_FEWEST_LOG_PAGES, _MOST_LOG_PAGES = 1000, 2**16
 _SECONDS_BETWEEN_DIAGNOSES = 600
 
 
@@ -239,6 +241,7 @@ class Database:
     def vacuum(self) -> bool:
         """Rewrite the file without its deleted content. False if a reader kept the log alive."""
         with self._own_connection() as connection:
+            connection.execute("PRAGMA temp_store = FILE")  # It makes a whole copy.
             connection.execute("VACUUM")
             return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
@@ -285,6 +288,7 @@ class Database:
                 raise damaged_error(flaw.problem)
         if write:
             connection.prepare_to_write()
+            _size_log(connection)
         connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
 
     def _inspect_if_small(self, connection: CheckedConnection) -> None:
@@ -409,6 +413,17 @@ class Database:
                 "permissions, then try again; nothing acknowledged is lost."
             )
         return None
+
+
+def _size_log(connection: sqlite3.Connection) -> None:
+    """Let the write-ahead log grow to half of the file before SQLite copies it back.
+
+    Ids are random, so each large commit changes much of their index. With a log of fixed size,
+    every such commit would write those pages a second time.
+    """
+    ((pages,),) = connection.execute("PRAGMA page_count").fetchall()
+    limit = min(max(pages // 2, _FEWEST_LOG_PAGES), _MOST_LOG_PAGES)
+    connection.execute(f"PRAGMA wal_autocheckpoint = {limit}").fetchall()
 
 
 def _has_flipped_format(connection: sqlite3.Connection, found: int) -> bool:

@@ -41,6 +41,12 @@ class Edges:
     def into(self, child: str) -> list[EdgeRow]:
         return self._select("child = ?", child)
 
+    def may_follow_from_requests(self) -> bool:
+        """Return whether any turn, branch or receipt names a request."""
+        tables = ("turn_requests", "branches", "receipt_requests")
+        tests = " OR ".join(f"EXISTS (SELECT 1 FROM main.{table})" for table in tables)
+        return bool(self._db.value(f"SELECT {tests}"))
+
     def out_of(self, parents: Iterable[str]) -> list[EdgeRow]:
         return self._select(f"parent IN {EACH}", each(parents))
 

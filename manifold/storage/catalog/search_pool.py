@@ -11,6 +11,9 @@ from manifold.schemas.tensors import Array
 from manifold.storage.catalog.database import EACH, Database, each
 from manifold.storage.catalog.experiments import MARKED
 
+# The same order as by id alone, in the terms of the index `searchable_states`.
+_BY_ID = "ORDER BY substr(id, 1, 2), id"
+
 
 class PoolMember(NamedTuple):
     """A searchable State, with the columns that filters compare."""
@@ -82,7 +85,7 @@ class SearchPool:
     def sample(self, scope: PoolFilter, limit: int) -> list[int]:
         """Return the seqs of a pool's lowest ids, which are a fair sample."""
         where, values = _where(scope)
-        sql = f"SELECT seq FROM main.states WHERE {where} ORDER BY id LIMIT ?"
+        sql = f"SELECT seq FROM main.states WHERE {where} {_BY_ID} LIMIT ?"
         return self._db.column(sql, *values, limit)
 
     def among(self, scope: PoolFilter, seqs: Sequence[int]) -> list[PoolMember]:
@@ -106,7 +109,7 @@ class SearchPool:
     def with_lowest_ids(self, space: int, limit: int) -> list[int]:
         """Return a fair sample of the States that no experiment made."""
         sql = f"SELECT seq FROM main.states WHERE space = ? AND flag IS NULL AND id NOT IN {MARKED}"
-        return self._db.column(f"{sql} ORDER BY id LIMIT ?", space, limit)
+        return self._db.column(f"{sql} {_BY_ID} LIMIT ?", space, limit)
 
     def of_experiments(self, space: int) -> list[int]:
         return self._db.column(

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import pydantic_core
@@ -124,10 +125,14 @@ class Entry(NamedTuple):
 
     @classmethod
     def of(cls, seq: int, space: int, draft: StateDraft) -> "Entry":
-        tensor = draft.payload.tensor
-        vector, flag = tensors.search_vector(tensor)
-        digest = hashing.content_hash(tensor.tobytes())
-        return cls(seq, space, draft, vector, flag, digest, hashing.checksum(vector.tobytes()))
+        return cls.with_vector(seq, space, draft, *tensors.search_vector(draft.payload.tensor))
+
+    @classmethod
+    def with_vector(
+        cls, seq: int, space: int, draft: StateDraft, vector: Array, flag: Flag | None
+    ) -> "Entry":
+        digest = hashing.content_hash(draft.payload.tensor.tobytes())
+        return cls(seq, space, draft, vector, flag, digest, hashing.checksum(vector.data))
 
     @property
     def needs_file(self) -> bool:
@@ -532,7 +537,7 @@ def _state_row(entry: Entry) -> Row:
         draft.session,
         draft.created_at,
         draft.tier,
-        draft.truncated,
+        int(draft.truncated),
         entry.flag,
         entry.hash,
         entry.checksum,
@@ -556,10 +561,12 @@ def _details_row(entry: Entry) -> Row:
 
 def pack_array(array: Array | None) -> bytes | None:
     """Encode an array as a line such as "float32 1 3", followed by its bytes."""
-    if array is None:
-        return None
-    layout = " ".join(map(str, (tensors.dtype_name(array.dtype), *array.shape)))
-    return f"{layout}\n".encode() + array.tobytes()
+    return None if array is None else _layout_line(array.dtype, array.shape) + array.tobytes()
+
+
+@lru_cache(maxsize=256)
+def _layout_line(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return " ".join(map(str, (tensors.dtype_name(dtype), *shape))).encode() + b"\n"
 
 
 def unpack_array(packed: bytes | None) -> Array | None:

@@ -5,6 +5,7 @@ from manifold.storage.migrations.format_002 import (
     checksums,
     erasures,
     experiments,
+    indexes,
     labels,
     partial_pulls,
     prompts,
@@ -28,4 +29,5 @@ def migrate(migration: Migration) -> None:
     labels.migrate(migration)
     experiments.migrate(migration)
     checkpoints.migrate(migration)
+    indexes.migrate(migration)
     checksums.migrate(migration)
