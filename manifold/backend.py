@@ -40,6 +40,7 @@ from manifold.schemas.metadata import Labels
 from manifold.schemas.states import Space, State
 from manifold.schemas.tensors import Array
 from manifold.schemas.where import Where, WithExperiments
+from manifold.search.positions import PositionSearch
 from manifold.search.searcher import Searcher
 from manifold.storage import Storage, checkpoints, row_copies
 from manifold.storage.catalog.database import SYMPTOMS
@@ -222,11 +223,13 @@ class LocalBackend:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.searcher = Searcher(storage)
+        self.position_search = PositionSearch(storage)
         _OPEN_BACKENDS.add(self)
 
     def reset_after_fork(self) -> None:
         """Start with new indexes, since the parent's threads may have held the old ones' locks."""
         self.searcher = Searcher(self.storage)
+        self.position_search = PositionSearch(self.storage)
         for name in ("text_search", "retriever"):
             vars(self).pop(name, None)
 
@@ -297,6 +300,7 @@ class LocalBackend:
 
     def close(self) -> None:
         self.searcher.close()
+        self.position_search.close()
         self.storage.close()
 
 

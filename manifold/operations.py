@@ -72,7 +72,6 @@ from manifold.schemas.turns import (
     Turn,
 )
 from manifold.schemas.where import Where, WithExperiments, parse
-from manifold.search import positions
 from manifold.storage import browse, checkpoints, refs
 from manifold.storage import conversations as stored_conversations
 
@@ -426,7 +425,7 @@ def search_positions(
 ) -> PositionHits:
     """Find the rows, in all the traces of its space, that are nearest to one row of a State."""
     among = SearchFilters(where=parse(where), experiments=experiments)
-    return positions.search(local.storage, ref, row, k, metric, among, include_sinks=include_sinks)
+    return local.position_search.search(ref, row, k, metric, among, include_sinks=include_sinks)
 
 
 @operation("GET", "/v1/compare", "search")

@@ -1,8 +1,13 @@
-"""Search among the token positions of a space's traces, by reading every row of each."""
+"""Search among the token positions of a space's traces.
 
-import heapq
+One pass in the rows' own dtype estimates every score to within a certain error. Only the rows that
+could then be among the best are scored in float64.
+"""
+
+import functools
+import math
 import re
-from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -15,112 +20,198 @@ from manifold.schemas.search import PositionHit, PositionHits, SearchFilters
 from manifold.schemas.states import Ref, Space, State, describe_spaces, row_numbers
 from manifold.schemas.tensors import Array
 from manifold.search.rows import chunks
+from manifold.search.trace_rows import Lengths, TraceCache, TraceRows
 from manifold.storage import Storage, filtering, refs
 
 _CONTEXT_TOKENS = 8
+_MAX_OPEN_CACHES = 16
+_BLOCK_ROWS = 2**12
+_QUERY_EXPONENT = 8
+"""A query is scaled to below 2^8, which keeps its small values within the range of F16."""
 
 
-def search(
-    storage: Storage,
-    ref: Ref,
-    row: int,
-    k: int,
-    metric: RowMetric,
-    among: SearchFilters,
-    *,
-    include_sinks: bool,
-) -> PositionHits:
-    """Return the k trace rows nearest to one row of a State, leaving out that row itself."""
-    k = validation.whole_number(k, "k", 1, limits.TEXT_HITS)
-    validation.one_of(metric, RowMetric, "metric for rows")
-    return storage.read_tensors(
-        lambda: _search(storage, refs.resolve(storage, ref), row, k, metric, among, include_sinks)
-    )
+class _Row(NamedTuple):
+    """A candidate. These sort best first, with ties by id and row."""
+
+    negated_score: float
+    trace: str
+    number: int
 
 
-def _search(
-    storage: Storage,
-    state: State,
-    row: int,
-    k: int,
-    metric: RowMetric,
-    among: SearchFilters,
-    include_sinks: bool,
-) -> PositionHits:
-    (row,) = row_numbers(state, [row])
-    query = state.tensor[row].astype(np.float64)
-    if not 0 < (length := tensors.row_norms(query[None])[0]) < np.inf:
-        raise InvalidInput(f"Row {row} of {state} is zero or overflows. Pick another.")
-    query /= length if metric == "cosine" else 1
-    if not (traces := _traces_in(storage, state.space, among)) and not among.where:
-        _require_no_other_traces(storage, state.space, among)
-    pool = sinks = 0
+class PositionSearch:
+    """Answers a store's searches among trace rows. Thread-safe."""
 
-    def best_of_each_trace() -> Iterator[tuple[float, str, int]]:
-        nonlocal pool, sinks
-        for trace, scores, is_sink in _score_traces(storage, traces, query, metric):
-            is_candidate = np.isfinite(scores)
-            if trace == state.id:
-                is_candidate[row] = False
-            if not include_sinks:
-                sinks += int((is_candidate & is_sink).sum())
-                is_candidate &= ~is_sink
-            scored = np.flatnonzero(is_candidate)
-            pool += len(scored)
-            for number in scored[np.argsort(-scores[scored], kind="stable")[:k]]:
-                yield -float(scores[number]), trace, int(number)
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._cache = functools.lru_cache(_MAX_OPEN_CACHES)(functools.partial(TraceCache, storage))
 
-    best = heapq.nsmallest(k, best_of_each_trace())
-    states = {each.id: each for each in storage.states.by_ids([trace for _, trace, _ in best])}
-    hits = [_hit(storage, states[trace], number, -score) for score, trace, number in best]
-    return PositionHits(hits=hits, pool=pool, sinks=sinks)
+    def close(self) -> None:
+        """Let go of the caches' files."""
+        self._cache.cache_clear()
+
+    def search(
+        self,
+        ref: Ref,
+        row: int,
+        k: int,
+        metric: RowMetric,
+        among: SearchFilters,
+        *,
+        include_sinks: bool,
+    ) -> PositionHits:
+        """Return the k trace rows nearest to one row of a State, leaving out that row itself."""
+        k = validation.whole_number(k, "k", 1, limits.TEXT_HITS)
+        validation.one_of(metric, RowMetric, "metric for rows")
+
+        def read() -> PositionHits:
+            state = refs.resolve(self._storage, ref)
+            return self._search(state, _Ranking(state, row, k, metric, include_sinks), among)
+
+        return self._storage.read_tensors(read)
+
+    def _search(self, state: State, ranking: "_Ranking", among: SearchFilters) -> PositionHits:
+        storage = self._storage
+        space = storage.space_row(state.space).key
+        stored, pool = _traces(storage, space, among)
+        caches = {dtype: self._cache(space, dtype, state.width) for dtype in tensors.DTYPES}
+        for dtype, cache in caches.items():
+            cache.trim(stored.get(dtype, {}))
+        if not pool and not among.where:
+            _require_no_other_traces(storage, state.space, among)
+        # The trace of a one-token text is nothing but a sink, which shows only beside the longer
+        # traces. So those of one row come last.
+        for is_single in (False, True):
+            for dtype, lengths in pool.items():
+                if part := {trace: n for trace, n in lengths.items() if (n == 1) == is_single}:
+                    for rows, kept in caches[dtype].rows_of(part):
+                        ranking.add(rows, kept, dtype)
+        states = {each.id: each for each in storage.states.by_ids([r.trace for r in ranking.best])}
+        hits = [_hit(storage, states[r.trace], r.number, -r.negated_score) for r in ranking.best]
+        return PositionHits(hits=hits, pool=ranking.pool, sinks=ranking.sinks)
 
 
-def _traces_in(storage: Storage, space: Space, among: SearchFilters) -> list[str]:
-    row = storage.models.space(storage.models.get(space.model), space.layer, space.site)
-    if row is None:
-        return []
-    kept = filtering.seqs(storage, among.where, [row.key])
-    return storage.states.pool_of(row.key, kept, traces_only=True, experiments=among.experiments)
+def _traces(
+    storage: Storage, space: int, among: SearchFilters
+) -> tuple[dict[str, Lengths], dict[str, Lengths]]:
+    """Return all the traces of a space, and those that pass the filters, each by dtype."""
+    seqs = filtering.seqs(storage, among.where, [space])
+    only = None if seqs is None else set(seqs.tolist())
+    but = set(() if among.experiments else storage.search_pool.of_experiments(space))
+    stored: dict[str, Lengths] = {}
+    pool: dict[str, Lengths] = {}
+    for seq, trace, dtype, length in storage.tensor_locations.traces_in(space):
+        stored.setdefault(dtype, {})[trace] = length
+        if seq not in but and (only is None or seq in only):
+            pool.setdefault(dtype, {})[trace] = length
+    return stored, pool
 
 
 def _require_no_other_traces(storage: Storage, empty: Space, among: SearchFilters) -> None:
     """Raise NotFound if the model's traces are at other layers than the one that was searched."""
     own = (space for space in storage.models.occupied_spaces() if space.model == empty.model)
-    if others := [space for space in own if _traces_in(storage, space, among)]:
+    if others := [s for s in own if _traces(storage, storage.space_row(s).key, among)[1]]:
         raise NotFound(
             f"No traces are in {empty}. There are some in {describe_spaces(others)}; REF@LAYER "
             "picks another layer."
         )
 
 
-def _score_traces(
-    storage: Storage, traces: list[str], query: Array, metric: RowMetric
-) -> Iterator[tuple[str, Array, Array]]:
-    """Yield each trace's id, the scores of its rows, and a mask of its sinks.
+class _Ranking:
+    """One query's best rows so far, with the counts of those that it ranked and left out."""
 
-    The trace of a one-token text is nothing but a sink, which shows only beside the longer traces.
-    So those of one row come last.
+    def __init__(
+        self, state: State, row: int, k: int, metric: RowMetric, include_sinks: bool
+    ) -> None:
+        (row,) = row_numbers(state, [row])
+        query = state.tensor[row].astype(np.float64)
+        if not 0 < (length := tensors.row_norms(query[None])[0]) < np.inf:
+            raise InvalidInput(f"Row {row} of {state} is zero or overflows. Pick another.")
+        self._is_cosine = metric == "cosine"
+        self._query, self._length = query, length if self._is_cosine else 1
+        self._own_trace, self._own_row = state.id, row
+        self._k, self._include_sinks = k, include_sinks
+        self._medians = [np.zeros(0)]
+        self.best: list[_Row] = []
+        self.pool = self.sinks = 0
+
+    @np.errstate(all="ignore")  # A zero row's cosine is NaN, and an estimate may overflow.
+    def add(self, rows: TraceRows, traces: Array, dtype: str) -> None:
+        """Rank the rows of the traces that a mask marks."""
+        ranked = np.repeat(traces, rows.length)
+        if (own := rows.number_of.get(self._own_trace)) is not None:
+            ranked[rows.start[own] + self._own_row] = False
+        scores, errors = _estimate_dots(rows, dtype, self._query, ranked)
+        if self._is_cosine:
+            ranked &= rows.norm > 0
+            scale = 1 / (rows.norm * self._length)
+            scores *= scale
+            errors *= scale
+        unsure = np.flatnonzero(ranked & ~np.isfinite(np.abs(scores) + errors))
+        scores[unsure], errors[unsure] = self._exact_scores(rows, dtype, unsure), 0
+        ranked[unsure] = np.isfinite(scores[unsure])
+        if not self._include_sinks:
+            sinks = ranked & self._are_sinks(rows, traces)
+            self.sinks += int(np.count_nonzero(sinks))
+            ranked ^= sinks
+        self.pool += int(np.count_nonzero(ranked))
+        if len(floors := (scores - errors)[ranked]) > self._k:
+            floors.partition(-self._k)
+            ranked &= scores + errors >= floors[-self._k]
+        self._keep_best(rows, dtype, np.flatnonzero(ranked))
+
+    def _are_sinks(self, rows: TraceRows, traces: Array) -> Array:
+        self._medians.append(rows.median_norm[traces & (rows.length > 1)])
+        is_sink = np.array(rows.is_sink)
+        if len(singles := rows.start[traces & (rows.length == 1)]):
+            median = tensors.median_norm(np.concatenate(self._medians))
+            is_sink[singles] = rows.norm[singles] > tensors.FIRST_SINK_RATIO * median
+        return is_sink
+
+    def _keep_best(self, rows: TraceRows, dtype: str, numbers: Array) -> None:
+        negated = -self._exact_scores(rows, dtype, numbers)
+        traces = np.searchsorted(rows.start, numbers, side="right") - 1
+        ids, within = rows.id[traces], numbers - rows.start[traces]
+        best = np.lexsort((within, ids, negated))[: self._k]
+        columns = (negated[best], ids[best].astype(str), within[best])
+        found = map(_Row, *(column.tolist() for column in columns))
+        self.best = sorted([*self.best, *found])[: self._k]
+
+    def _exact_scores(self, rows: TraceRows, dtype: str, numbers: Array) -> Array:
+        """Score in float64, and row by row, so that equal rows get equal scores."""
+        values, query = rows.bits.view(tensors.dtype_named(dtype)), self._query / self._length
+        parts = (values[part].astype(np.float64) for part in chunks(numbers, len(query)))
+        dots = np.concatenate([[], *(np.vecdot(part, query) for part in parts)])
+        return np.asarray(dots / rows.norm[numbers] if self._is_cosine else dots)
+
+
+def _estimate_dots(rows: TraceRows, dtype: str, query: Array, wanted: Array) -> tuple[Array, Array]:
+    """Return the wanted rows' dot products with a query, and a bound on the error of each.
+
+    The products are summed in float32 or better. One that overflows there is not finite.
     """
-    medians, single_rows = [], []
-    for trace, tensor in zip(traces, storage.tensors(traces), strict=True):
-        norms = tensors.row_norms(tensor)
-        with np.errstate(all="ignore"):  # A zero row's cosine is NaN.
-            scores = _dots(tensor, query) / (norms if metric == "cosine" else 1)
-        if len(tensor) == 1:
-            single_rows.append((trace, scores, norms))
-        else:
-            medians.append(tensors.median_norm(norms))
-            yield trace, scores, tensors.are_sinks(norms)
-    median = tensors.median_norm(np.array(medians))
-    for trace, scores, norms in single_rows:
-        yield trace, scores, norms > tensors.FIRST_SINK_RATIO * median
+    import numkong
 
-
-def _dots(tensor: Array, query: Array) -> Array:
-    """Multiply row by row, so that equal rows get equal scores."""
-    parts = chunks(tensor, len(query))
-    return np.concatenate([np.vecdot(part.astype(np.float64), query) for part in parts])
+    kind, width = tensors.dtype_named(dtype), len(query)
+    shift = math.frexp(np.abs(query).max())[1] - _QUERY_EXPONENT
+    scaled = np.ldexp(query, -shift)
+    rounded = scaled.astype(kind)[None]
+    dots = np.zeros(len(wanted))
+    starts = np.arange(0, len(wanted), _BLOCK_ROWS)
+    for start in starts[np.logical_or.reduceat(wanted, starts)].tolist():
+        block = slice(start, start + _BLOCK_ROWS)
+        bits = rows.bits[block]
+        dots[block] = numkong.dot(bits, rounded.view(bits.dtype), dtype=cast(Any, dtype))
+    # Rounding the query moves a product by at most |row| * |what was lost|, and a sum in any order
+    # by width * 2^-24 * |row| * |query|, which is taken four times over. A processor may also read
+    # as zero whatever is below the smallest normal number.
+    length = float(np.linalg.norm(scaled))
+    lost = float(np.linalg.norm(scaled - rounded.astype(np.float64)))
+    flushed = width**0.5 * (2.0**-14 if dtype == "float16" else 2.0**-126)
+    errors = rows.norm * (lost + (width + 8) * 2.0**-22 * length + flushed)
+    errors += flushed * length
+    for values in (dots, errors):
+        values *= 2.0**shift
+    return dots, errors
 
 
 def _hit(storage: Storage, state: State, row: int, score: float) -> PositionHit:

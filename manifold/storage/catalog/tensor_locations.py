@@ -81,6 +81,15 @@ class TensorLocations:
     def by_seqs(self, seqs: Sequence[int]) -> list[TensorLocation]:
         return self._select(f"s.seq IN {EACH} ORDER BY s.seq", each(seqs))
 
+    def traces_in(self, space: int) -> list[tuple[int, str, str, int]]:
+        """Return (seq, id, dtype, rows) of a space's traces, unchecked, in order of arrival."""
+        sql = "SELECT seq, id, dtype, rows FROM main.states WHERE space = ? AND policy = 'all'"
+        traces: list[tuple[int, str, str, int]] = self._db.all(f"{sql} ORDER BY seq", space)
+        for seq, _, dtype, rows in traces:
+            if dtype not in tensors.DTYPES or type(rows) is not int:
+                self.by_seqs([seq])  # This read is checked, so it raises Damaged.
+        return traces
+
     def duplicates(self, location: TensorLocation) -> list[TensorLocation]:
         """Return the other States whose tensor or vector is the same, bit for bit."""
         where = "(hash = ? OR vector_checksum = ?) AND id != ?"
