@@ -105,7 +105,8 @@ class SpaceIndex:
             return [metrics.top_k(scorer, rows, allowed, k) for scorer in scorers]
         from manifold.search.sketch import pruning
 
-        found = pruning.candidates(sketch, [scorer.linear(rows) for scorer in scorers], allowed, k)
+        linear = [scorer.linear(rows) for scorer in scorers]
+        found = pruning.candidates(sketch, rows, linear, allowed, k)
         pairs = zip(scorers, found, strict=True)
         return [metrics.top_k(scorer, rows, few, k, pruning.widen) for scorer, few in pairs]
 

@@ -35,6 +35,8 @@ class LinearScore:
     offset: Array | None = None
     shift: float = 0
     shift_error: float = 0
+    tolerance: float = 0
+    """Two rows rank as their forms do only where those differ by this share of the greater."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +165,8 @@ def _unit(vector: Array) -> Array:
 
 def _rescaled(vector: Array) -> Array:
     """Scale by a power of two, which changes no cosine and keeps squares from overflowing."""
-    return np.asarray(np.ldexp(vector, -math.frexp(np.abs(vector).max())[1]))
+    power = -math.frexp(np.abs(vector).max())[1]
+    return np.asarray(vector * 2.0**power if abs(power) < 1000 else np.ldexp(vector, power))
 
 
 def exact_scores(

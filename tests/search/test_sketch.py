@@ -7,7 +7,7 @@ import pytest
 
 import manifold
 from manifold.search import metrics
-from manifold.search.sketch import encoding, kernels
+from manifold.search.sketch import encoding, kernels, pruning, scan
 from manifold.search.sketch.encoding import Basis
 from tests.support import BF16, assert_ranks, brute_force, python
 from tests.support.hard_vectors import COUNT, SHAPES, WIDTH, low_rank
@@ -33,25 +33,36 @@ def scored(monkeypatch):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_interval_holds_its_score(local, sketched, shape, monkeypatch):
-    monkeypatch.setattr(encoding, "_MOST_LEFT_OUT", 2)
+    monkeypatch.setattr(encoding, "_prefix_lengths", lambda width: [24, 64])
     rng = np.random.default_rng(0)
     vectors = SHAPES[shape](rng).astype(np.float32)
     for part in np.split(vectors, [1100]):  # The later rows meet a basis fitted without them.
         local.add_many(part, "m", 0)
         local.search(vectors[0], "m", 0)
-    sketch, nothing = only_index(local)._sketch_cache._files.sketch, np.zeros(0)
+    index, pool = only_index(local), np.arange(COUNT)
+    sketch, rows = index._sketch_cache._files.sketch, index._view.rows
     units = vectors / np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
     noise = rng.normal(size=(20, WIDTH))
-    for query in [*units[::40], *-units[::90], *noise / np.linalg.norm(noise, axis=1)[:, None]]:
-        prefixes, whole = sketch.probes(query)
-        probes = [*prefixes, whole, encoding.int8_probe(whole)]
-        for tier, probe in zip([*sketch.tiers, sketch.tiers[-1]], probes, strict=True):
-            form = (sketch.along, nothing, nothing, 0.0, 0.0)
-            middle, top, unknown = np.empty(COUNT), np.empty(COUNT), np.zeros(0, "i4")
-            kernels.intervals(
-                (*tier, *probe), form, unknown, np.arange(COUNT), 0, COUNT, middle, top
-            )
-            assert (np.abs(units @ query - middle) <= top - middle).all()
+    queries = np.vstack([units[::40], noise / np.linalg.norm(noise, axis=1)[:, None]])
+    queries = np.vstack([queries, -queries])  # The top for one is the bottom for the other.
+    batch = pruning._Batch(sketch, rows, list(map(metrics.LinearScore, queries)), pool, k=1)
+    everyone = np.arange(len(queries))
+    scores = (queries @ units.T - batch.queries.forms[:, 3:]).astype(np.float32)
+    for side in [*map(batch.side, range(3)), batch.int8_side(list(everyone))]:
+        board = scan.board(len(queries), COUNT, WIDTH, k=1)
+        scan.narrow(batch.space, batch.queries, everyone, side, pool, board, side, False)
+        assert (board.ceilings[:, :COUNT] >= scores).all()
+
+
+def test_a_pass_does_not_wait_for_a_stalled_helper(local, sketched, monkeypatch):
+    def claim_two_chunks(kernel, size, space, queries, members, side, rows, board, *rest):
+        board.ceilings[:], board.progress[-1] = -np.inf, 2
+
+    monkeypatch.setattr(kernels, "call_helpers", claim_two_chunks)
+    monkeypatch.setattr(scan, "_CHUNK_BYTES", 1)
+    vectors = low_rank(np.random.default_rng(0)).astype(np.float32)
+    ids = local.add_many(vectors, "m", 0)
+    assert_ranks(local.search(vectors[0], "m", 0), brute_force(vectors, ids, vectors[0]))
 
 
 @pytest.mark.parametrize("shape", ["low rank", "isotropic", "huge offset", "outlier dimensions"])

@@ -5,10 +5,11 @@ exactly, and the rest, kept as int8 codes in tiers: two short PCA prefixes, then
 each code go bounds on what it leaves out, and Cauchy-Schwarz turns those into an interval for any
 score. A basis that fits the data badly gives wide intervals, never wrong ones.
 
-    encoding   fits the basis, and encodes rows and queries with their error bounds
+    encoding   fits the basis, and encodes rows with their error bounds
     pruning    narrows the rows, tier by tier, to a few candidates
     cache      keeps the sketch on disk, and refits it as the space grows
-    kernels    the numba loops
+    kernels    the numba loops that encode
+    scan       the numba pass over one tier
 
 This package imports numba, so `search.index` loads it only when a space is large enough.
 """

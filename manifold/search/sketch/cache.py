@@ -30,7 +30,7 @@ class _SketchFiles:
         self.columns = ColumnCache(
             folder / f"sketch-{level}",
             encoding.column_shapes(rows.width),
-            recipe=f"sketch 1 of {rows.generation}",
+            recipe=f"sketch 2 of {rows.generation}",
             hot=encoding.hot_columns(rows.width),
         )
         self.sketch: Sketch | None = None

@@ -1,15 +1,20 @@
-"""Fit a basis to a space, and encode rows and queries in it, with bounds on the error.
+"""Fit a basis to a space, and encode rows in it, with bounds on the error.
 
-Take a row's part y across the axis, and a query's part w. In each tier, <y, w> is within this of
-the product of their integer codes, scaled by their two steps:
+Take a row's part y across the axis, and a query's part w. In each tier, <y, w> is within a radius
+of the product of their integer codes, scaled by their two steps. For whole rows the radius is
 
-    row's error * query's size  +  row's size * query's error  +  row's rest * query's rest
+    row's error * query's size  +  row's size * query's error
 
-`size` is the norm of what is encoded, `error` that of what quantisation lost, and `rest` that of
-what a prefix leaves out. Each is rounded up by as much as float32 arithmetic could have hidden.
+where `size` is the norm of what is encoded, and `error` that of what quantisation lost. For a
+prefix it is
+
+    row's step * (query's size / 2 + 127 * query's error)  +  row's rest * query's rest
+
+where `rest` is the norm of what the prefix leaves out, and the query's size and error are sums of
+magnitudes. That first term is looser, but it needs fewer bytes, and the second dwarfs it. Each
+bound is rounded up by as much as float32 arithmetic could have hidden.
 """
 
-import math
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
 
@@ -17,20 +22,20 @@ import numpy as np
 
 from manifold.schemas.tensors import Array
 from manifold.search.rows import RowSnapshot
-from manifold.search.sketch import kernels
 from manifold.storage.column_cache import ColumnCache, Shapes
 
-_UNIT = 2.0**-15
+UNIT = 2.0**-15
 """The value of one int16 step in `Basis.directions`."""
+SUM_BLOCK = 384
+"""How many terms of a projection are summed in float32."""
+HALF_STEP = 0.5001
+"""The most that quantisation moves one value, in steps."""
 
 _PREFIXES = (64, 384)
 _SAMPLE_VALUES = 2**24
 _SPARE_DIRECTIONS = 32
 _ITERATIONS = 2
-_BLOCK = 384
 _ROUND_UP = 1 + 1e-6  # for storing a bound in float32
-_MOST_LEFT_OUT = 0.95
-"""A prefix that leaves out more of a query than this rules out nothing, and is not scanned."""
 
 
 def _prefix_lengths(width: int) -> list[int]:
@@ -49,6 +54,8 @@ def _sum_error(terms: int) -> float:
 
 def _split(rows: RowSnapshot, numbers: Array, axis: Array) -> tuple[Array, Array]:
     """Split these rows' unit vectors into their lengths along `axis` and their parts across it."""
+    from manifold.search.sketch import kernels
+
     along, across = np.empty(len(numbers)), np.empty((len(numbers), rows.width), np.float32)
     kernels.split(rows.halves, rows.norm, numbers, axis, along, across)
     return along, across
@@ -82,14 +89,14 @@ class Basis:
         _, across = _split(rows, sample, axis)
         across /= max(float(np.abs(across).max()), 1e-30)
         exact = _principal_directions(across, max(_prefix_lengths(rows.width), default=1), rng)
-        directions = np.rint(exact / _UNIT).clip(-32767, 32767).astype(np.int16)
-        rounded = directions * _UNIT
+        directions = np.rint(exact / UNIT).clip(-32767, 32767).astype(np.int16)
+        rounded = directions * UNIT
         skew = np.array([np.linalg.norm(rounded @ rounded.T - np.eye(len(rounded)), ord=2)])
         return cls(axis, directions, skew, _damping(across), _damping(across @ exact.T))
 
     def drift(self, length: int) -> float:
         """Bound how far a computed prefix is from an exactly orthonormal one, over the norm."""
-        rounding = length**0.5 * _sum_error(_BLOCK + len(self.axis) // _BLOCK + 1)
+        rounding = length**0.5 * _sum_error(SUM_BLOCK + len(self.axis) // SUM_BLOCK + 1)
         return float(rounding + self.skew[0] + 1e-6)
 
     def project(self, across: Array) -> Array:
@@ -98,10 +105,10 @@ class Basis:
         The sum goes block by block, which bounds the rounding ten times tighter than one long sum.
         """
         total = np.zeros((len(across), len(self.directions)), np.float32)
-        for start in range(0, across.shape[1], _BLOCK):
-            block = slice(start, start + _BLOCK)
+        for start in range(0, across.shape[1], SUM_BLOCK):
+            block = slice(start, start + SUM_BLOCK)
             total += across[:, block] @ self.directions[:, block].astype(np.float32).T
-        return np.asarray(total * np.float32(_UNIT))
+        return np.asarray(total * np.float32(UNIT))
 
 
 def _damping(sample: Array) -> Array:
@@ -132,15 +139,7 @@ class Tier(NamedTuple):
 
     codes: Array
     terms: Array
-    """For each row: the quantisation step, and its `error`, `rest` and `size`."""
-
-
-class Probe(NamedTuple):
-    """A query encoded for one tier."""
-
-    weights: Array
-    factors: Array
-    """Its length along the axis, step, size, rest, error, and a slack for float64 rounding."""
+    """For each row: its step and `rest` in a prefix, or else its step, `error` and `size`."""
 
 
 def _tier_lengths(width: int) -> list[int]:
@@ -158,7 +157,8 @@ def column_shapes(width: int) -> Shapes:
         "along": ("<f8", ()),
     }
     for length in _tier_lengths(width):
-        columns |= {f"codes{length}": ("i1", (length,)), f"terms{length}": ("<f4", (4,))}
+        terms = 3 if length == width else 2
+        columns |= {f"codes{length}": ("i1", (length,)), f"terms{length}": ("<f4", (terms,))}
     return columns
 
 
@@ -175,19 +175,20 @@ def encode(rows: RowSnapshot, numbers: Array, basis: Basis) -> dict[str, Array]:
     projected = basis.project(across)
     for length in _tier_lengths(rows.width):
         if length == rows.width:
-            codes, step, error, size = _quantize(across, basis.damping)
-            rest = np.zeros(len(numbers))
+            codes, step, *bounds = _quantize(across, basis.damping)
         else:
-            codes, step, error, size = _quantize(projected, basis.prefix_damping[:length])
+            codes, step, _, _ = _quantize(projected, basis.prefix_damping[:length])
             kept = _norms(projected[:, :length]) * (1 - _sum_error(length))
-            rest = _omitted_norm(norms, kept, basis.drift(length))
-        bounds = np.column_stack([error, rest, size]) * _ROUND_UP
-        columns |= {f"codes{length}": codes, f"terms{length}": np.column_stack([step, bounds])}
+            bounds = [omitted_norm(norms, kept, basis.drift(length))]
+        terms = np.column_stack([step, *(bound * _ROUND_UP for bound in bounds)])
+        columns |= {f"codes{length}": codes, f"terms{length}": terms}
     return columns
 
 
 def _quantize(values: Array, damping: Array) -> tuple[Array, Array, Array, Array]:
     """Return codes for the first len(damping) columns, their step, and bounds on error and size."""
+    from manifold.search.sketch import kernels
+
     codes, measures = np.empty((len(values), len(damping)), np.int8), np.empty((len(values), 3))
     kernels.quantize(values, damping, codes, measures)
     step, error, norm = measures.T
@@ -196,7 +197,7 @@ def _quantize(values: Array, damping: Array) -> tuple[Array, Array, Array, Array
     return codes, step, error, norm * margin + error
 
 
-def _omitted_norm(norm: Any, kept: Any, drift: float) -> Any:
+def omitted_norm(norm: Any, kept: Any, drift: float) -> Any:
     """Bound the norm of what a prefix leaves out.
 
     This is Pythagoras, with the prefix taken to be as short as its rounding allows. Rounding also
@@ -209,16 +210,6 @@ def _omitted_norm(norm: Any, kept: Any, drift: float) -> Any:
 
 def _norms(vectors: Array) -> Array:
     return np.asarray(np.sqrt(np.vecdot(vectors, vectors), dtype=np.float64))
-
-
-def int8_probe(probe: Probe) -> Probe:
-    """Requantise a probe so that its weights fit an int8, adding the error that this causes."""
-    on_axis, step, size, rest, error, slack = probe.factors
-    shrink = max(np.abs(probe.weights).max() / 127, 1)
-    weights = np.rint(probe.weights / shrink)
-    error += step * _norms(probe.weights - weights * shrink) * _ROUND_UP
-    factors = np.array([on_axis, step * shrink, size, rest, error, slack])
-    return Probe(weights.astype(np.int16), factors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,29 +226,3 @@ class Sketch:
         lengths = _tier_lengths(len(basis.axis))
         tiers = [Tier(columns[f"codes{n}"], columns[f"terms{n}"]) for n in lengths]
         return cls(basis, columns["along"], tiers)
-
-    def probes(self, direction: Array) -> tuple[list[Probe | None], Probe]:
-        """Encode a unit query for each prefix, and for whole rows.
-
-        A prefix that sees too little of the query gets None.
-        """
-        basis, width = self.basis, len(direction)
-        on_axis = float(direction @ basis.axis)
-        across = direction - on_axis * basis.axis
-        slack = 1e-13 + 16 * width * 2.0**-53
-        norm = math.sqrt(across @ across)
-        projected = kernels.project(basis.directions, across, _BLOCK) * _UNIT
-
-        def probe(values: Array, damping: Array, rest: float) -> Probe:
-            weights, step, size, error = kernels.to_weights(values, damping)
-            return Probe(weights, np.array([on_axis, step, size, rest, error, slack]))
-
-        probes: list[Probe | None] = []
-        for length in _prefix_lengths(width):
-            kept = math.sqrt(projected[:length] @ projected[:length])
-            rest = _omitted_norm(norm, kept, basis.drift(length))
-            is_blind = rest > _MOST_LEFT_OUT * norm
-            probes.append(
-                None if is_blind else probe(projected, basis.prefix_damping[:length], rest)
-            )
-        return probes, probe(across, basis.damping, 0)

@@ -1,9 +1,10 @@
-"""The sketch's numba kernels, and how they are compiled and spread over the cores.
+"""The numba kernels that encode rows and queries, and how kernels are compiled and run.
 
 They release the GIL. Sums may be reordered and fused, which lets them use vector instructions, and
 the error bounds hold for any order. Nothing else of fast-math is switched on.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from manifold.schemas.tensors import Array
+from manifold.search.sketch.encoding import HALF_STEP, SUM_BLOCK, UNIT, omitted_norm
 from manifold.storage import threads
 
 P = ParamSpec("P")
@@ -24,8 +26,11 @@ T = TypeVar("T")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Waking a thread costs about as much as reading this many bytes.
-_BYTES_WORTH_A_THREAD = 4 * 2**20
+_BYTES_WORTH_A_THREAD = 2**20
+LEAD_BYTES = 6144
+"""How far ahead of its reads a loop prefetches."""
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+_NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
@@ -34,6 +39,16 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
         return cast(Callable[P, T], numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # There is nowhere to keep compiled code, as in a read-only container.
         return cast(Callable[P, T], numba.njit(**_OPTIONS)(function))
+
+
+def helper(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a function that only kernels call, which takes less time."""
+    return cast(Callable[P, T], numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))
+
+
+def without_allocation(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a helper that makes no arrays, without numba's atomic reference counts."""
+    return cast(Callable[P, T], numba.njit(_nrt=False, **_OPTIONS, **_NO_WRAPPERS)(function))
 
 
 def inlined(function: Callable[P, T]) -> Callable[P, T]:
@@ -72,13 +87,20 @@ def in_parallel(work: Callable[[slice], T], count: int, bytes_each: int) -> list
     return [work(first), *(work(part) if job.cancel() else job.result() for job, part in pending)]
 
 
+def call_helpers(kernel: Callable[..., object], size: int, *arguments: object) -> None:
+    """Start a kernel on as many other cores as reading `size` bytes is worth, and do not wait."""
+    for _ in range(min(_CORES - 1, size // _BYTES_WORTH_A_THREAD)):
+        with contextlib.suppress(RuntimeError):  # Pools refuse work once the main thread has ended.
+            _workers(os.getpid()).submit(kernel, *arguments)
+
+
 # Encoding: rows and queries to integers, and rows back to floats.
 
 Halves = tuple[Array, Array, Array]
 
 
 @inlined
-def _unpack(halves: Halves, row: int, bits: Array) -> Array:
+def unpack(halves: Halves, row: int, bits: Array) -> Array:
     """Rebuild one row's float32 vector in `bits`, a buffer that stays in the processor's cache."""
     high, low_row, low = halves
     for j in range(len(bits)):
@@ -95,7 +117,7 @@ def split(
     """Write each unit vector's length along `axis`, and the remainder, subtracting in float64."""
     bits = np.empty(len(axis), np.uint32)
     for i, row in enumerate(rows):
-        vector, rest, shrink, total = _unpack(halves, row, bits), across[i], 1 / norms[row], 0.0
+        vector, rest, shrink, total = unpack(halves, row, bits), across[i], 1 / norms[row], 0.0
         for j in range(len(axis)):
             total += vector[j] * axis[j]
         along[i] = total * shrink
@@ -129,40 +151,91 @@ def quantize(values: Array, damping: Array, codes: Array, measures: Array) -> No
 
 
 @compiled
-def project(directions: Array, vector: Array, block: int) -> Array:
-    """Do `Basis.project` for one query. BLAS would leave threads spinning on a scan's cores."""
-    result, narrow = np.zeros(len(directions)), vector.astype(np.float32)
-    width, address = len(vector), directions.ctypes.data + np.uint64(4096)
-    for i in range(len(directions)):
-        for start in range(0, width, block):
-            length, total = min(block, width - start), np.float32(0)
-            for line in range(0, 2 * length, 64):
-                prefetch(address + np.uint64(2 * (i * width + start) + line))
-            for step in range(length):
-                j = np.uint64(start + step)
-                total += np.float32(directions[i, j]) * narrow[j]
-            result[i] += total
-    return result
+def project(directions: Array, vectors: Array, projected: Array, first: int, last: int) -> None:
+    """Do `Basis.project` for a few queries, onto the directions from `first` up to `last`.
+
+    BLAS would leave threads spinning on a scan's cores.
+    """
+    width, address = directions.shape[1], directions.ctypes.data + np.uint64(LEAD_BYTES)
+    for i in range(first, last):
+        for query in range(len(vectors)):
+            total = 0.0
+            for start in range(0, width, SUM_BLOCK):
+                length = min(SUM_BLOCK, width - start)
+                for line in range(0, 0 if query else 2 * length, 64):
+                    prefetch(address + np.uint64(2 * (i * width + start) + line))
+                if length == SUM_BLOCK:  # A constant length is unrolled.
+                    total += _dot(directions, i, vectors, query, start, SUM_BLOCK)
+                else:
+                    total += _dot(directions, i, vectors, query, start, length)
+            projected[query, i] = total * UNIT
+
+
+@inlined
+def _dot(left: Array, i: int, right: Array, k: int, start: int, length: int) -> float:
+    total = np.float32(0)
+    for step in range(length):
+        j = np.uint64(start + step)
+        total += np.float32(left[np.uint64(i), j]) * right[np.uint64(k), j]
+    return float(total)
 
 
 @compiled
-def to_weights(values: Array, damping: Array) -> tuple[Array, float, float, float]:
-    """Return int16 weights for `values / damping`, their step, and the norms of value and error.
+def split_queries(directions: Array, axis: Array) -> tuple[Array, Array, Array]:
+    """Return each query's length along `axis` and norm across it, and that part in two dtypes."""
+    lengths, across = np.zeros((len(directions), 2)), np.empty(directions.shape)
+    for query in range(len(directions)):
+        along = squares = 0.0
+        for j in range(len(axis)):
+            along += directions[query, j] * axis[j]
+        for j in range(len(axis)):
+            across[query, j] = directions[query, j] - along * axis[j]
+            squares += across[query, j] ** 2
+        lengths[query, 0], lengths[query, 1] = along, squares**0.5
+    return lengths, across, across.astype(np.float32)
 
-    The step keeps any sum of weights times int8 codes inside an int32.
+
+_omitted_norm = inlined(omitted_norm)
+
+
+@compiled
+def probe(
+    values: Array, damping: Array, lengths: Array, drift: float, limit: int
+) -> tuple[Array, Array]:
+    """Encode queries for one tier, as integer weights of at most `limit`, and factors.
+
+    A query's factors are its length along the axis, the step of its weights, what multiplies each
+    of a row's three terms in the radius, and the share of its norm that the tier leaves out. The
+    step keeps any sum of weights times int8 codes inside an int32. `drift` is 0 for whole rows.
     """
-    largest = total = size = error = 0.0
-    for j in range(len(damping)):
-        wanted = values[j] / damping[j]
-        largest, total, size = max(largest, abs(wanted)), total + abs(wanted), size + wanted**2
-    step = max(largest / 32767, total * 127 / 2**30, 1e-100)
-    weights = np.empty(len(damping), np.int16)
-    for j in range(len(damping)):
-        wanted = values[j] / damping[j]
-        rounded = np.rint(wanted / step)
-        weights[j] = rounded
-        error += (wanted - rounded * step) ** 2
-    return weights, step, size**0.5, error**0.5
+    width = len(damping)
+    weights, factors = np.empty((len(values), width), np.int16), np.zeros((len(values), 6))
+    wanted = np.empty(width)
+    bits = wanted.view(np.int64)
+    for query in range(len(values)):
+        kept = total = size = missed = error = 0.0
+        for j in range(width):
+            wanted[j] = values[query, j] / damping[j]
+            kept += values[query, j] ** 2
+            total, size = total + abs(wanted[j]), size + wanted[j] ** 2
+        largest = 0
+        for j in range(width):
+            largest = max(largest, bits[j] & (2**63 - 1))
+        step = max(float(np.int64(largest).view(np.float64)) / limit, total * 127 / 2**30, 1e-100)
+        inverse = 1 / step
+        for j in range(width):
+            rounded = np.rint(wanted[j] * inverse)
+            weights[query, j] = np.int32(rounded)
+            miss = wanted[j] - rounded * step
+            missed, error = missed + abs(miss), error + miss**2
+        own, norm = factors[query], lengths[query, 1]
+        own[0], own[1] = lengths[query, 0], step
+        if drift:
+            own[2], own[3] = HALF_STEP * total + 127 * missed, _omitted_norm(norm, kept**0.5, drift)
+            own[5] = own[3] / max(norm, 1e-300)
+        else:
+            own[3], own[4] = size**0.5, error**0.5
+    return weights, factors
 
 
 @compiled
@@ -171,203 +244,7 @@ def widen(halves: Halves, rows: Array) -> Array:
     bits = np.empty(halves[0].shape[1], np.uint32)
     wide = np.empty((len(rows), len(bits)))
     for i, row in enumerate(rows):
-        vector = _unpack(halves, row, bits)
+        vector = unpack(halves, row, bits)
         for j in range(len(bits)):
             wide[i, j] = vector[j]
     return wide
-
-
-# Scanning: the pass that narrows a set of rows by one tier. It is bound by memory, so it reads each
-# byte once, prefetches it, and writes little.
-
-Index = np.uint64
-Side = tuple[Array, Array, Array, Array]
-"""A tier's codes and terms, and a query's weights and factors for it."""
-Form = tuple[Array, Array, Array, float, float]
-"""The rows' lengths along the axis, then a `LinearScore`'s gain, offset, shift and shift_error."""
-
-_BLOCK = 256
-_PIECE = 384
-_LEAD_BYTES = 3072
-
-
-@compiled
-def narrow(
-    tier: Side, whole: Side, form: Form, known: Array, rows: Array, k: int, seeds: int, floor: float
-) -> tuple[Array, Array, Array]:
-    """Return the rows that may reach the top k, their upper bounds, and the k best lower bounds.
-
-    `rows` ascend, and k rows are already known to reach `floor`. A prefix's own lower bounds are
-    weak, so better ones come from measuring its `seeds` best rows with their whole-row codes.
-    `known` is empty, or holds every row's product with the weights.
-    """
-    seeds = min(seeds, len(rows))
-    middles, tops = np.empty(max(_BLOCK, seeds)), np.empty(max(_BLOCK, seeds))
-    best, places = np.full(seeds, -np.inf), np.zeros(seeds, np.int64)
-    # Kept in float32, as differences from the first, so that they stay both small and precise.
-    ceilings, anchor = np.empty(len(rows), np.float32), 0.0
-    for start in range(0, len(rows), _BLOCK):
-        count = min(_BLOCK, len(rows) - start)
-        intervals(tier, form, known, rows, start, count, middles, tops)
-        anchor = anchor if start else middles[0]
-        for i in range(count):
-            above = tops[i] - anchor if tops[i] - anchor > -1e38 else -1e38
-            ceilings[np.uint64(start + i)] = above + (abs(above) * 2.0**-22 + 1e-37)
-        bar = best[0]
-        for i in range(count):
-            if middles[i] > bar:
-                bar = _replace_least(best, places, middles[i], start + i)
-
-    favourites = np.empty(seeds, np.int64)
-    for i in range(seeds):
-        favourites[i] = rows[places[i]]
-    intervals(whole, form, known[:0], favourites, 0, seeds, middles, tops)
-    floors, unused = np.full(k, -np.inf), np.zeros(k, np.int64)
-    for i in range(seeds):
-        if 2 * middles[i] - tops[i] > floors[0]:
-            _replace_least(floors, unused, 2 * middles[i] - tops[i], 0)
-
-    # A difference is rounded by up to 2^-53 of the anchor, and this allows for that.
-    slack = abs(anchor) * 2.0**-50
-    bar, count = max(floor, floors[0]) - anchor - slack, 0
-    for i in range(len(rows)):
-        count += ceilings[np.uint64(i)] >= bar
-    kept, kept_ceilings, count = np.empty(count + 1, np.int64), np.empty(count + 1), 0
-    for i in range(len(rows)):
-        kept[np.uint64(count)] = i
-        count += ceilings[np.uint64(i)] >= bar
-    first, is_run = rows[0], rows[-1] - rows[0] == len(rows) - 1
-    for i in range(count):
-        place = np.uint64(kept[i])
-        kept_ceilings[i] = ceilings[place] + anchor + slack
-        kept[i] = first + kept[i] if is_run else rows[place]
-    return kept[:count], kept_ceilings[:count], floors
-
-
-@compiled
-def intervals(
-    side: Side,
-    form: Form,
-    known: Array,
-    rows: Array,
-    start: int,
-    count: int,
-    middles: Array,
-    tops: Array,
-) -> None:
-    """Write the middle and the top of each row's score interval. `encoding` derives the bound."""
-    codes, terms, weights, factors = side
-    along, gain, offset, shift, shift_error = form
-    query = (factors[0], factors[1], factors[2], factors[3], factors[4], factors[5])
-    is_run = rows[start + count - 1] - rows[start] == count - 1 and count == _BLOCK
-    if len(known):
-        for i in range(count):
-            middles[i] = known[rows[start + i]]
-    elif is_run and len(weights) == 64:
-        _multiply_run(codes, terms, along, weights, rows[start], middles)
-    else:
-        _multiply(codes, terms, along, weights, rows, start, count, middles)
-    flat, first = terms.reshape(-1), np.uint64(rows[start])
-    if is_run:  # The same loop twice, because this one vectorises.
-        for i in range(_BLOCK):
-            row = first + np.uint64(i)
-            middles[i], tops[i] = _interval(flat, along, row, query, middles[i])
-    else:
-        for i in range(count):
-            row = np.uint64(rows[np.uint64(start + i)])
-            middles[i], tops[i] = _interval(flat, along, row, query, middles[i])
-    for i in range(count if len(gain) else 0):
-        middles[i] *= gain[np.uint64(rows[start + i])]
-        tops[i] *= gain[np.uint64(rows[start + i])]
-    for i in range(count if len(offset) else 0):
-        middles[i] -= shift * offset[np.uint64(rows[start + i])]
-        tops[i] -= (shift - shift_error) * offset[np.uint64(rows[start + i])]
-
-
-# Below, indices are unsigned, which spares numba's test for negative ones, and no array is sliced,
-# which spares an atomic reference count. Either would halve the speed.
-
-
-@inlined
-def _interval(
-    terms: Array, along: Array, row: Index, query: tuple[float, ...], product: float
-) -> tuple[float, float]:
-    on_axis, step, size, rest, error, slack = query
-    at, one = row * np.uint64(4), np.uint64(1)
-    middle = along[row] * on_axis + terms[at] * step * product
-    radius = terms[at + one] * size + terms[at + one + one] * rest
-    return middle, middle + radius + terms[at + np.uint64(3)] * error + slack
-
-
-@inlined
-def _product(codes: Array, row: Index, weights: Array, begin: int, length: int) -> int:
-    """Multiply one row's codes by the weights, exactly.
-
-    Every step is kept narrow, so that it compiles to 16-bit multiply-adds.
-    """
-    total = np.int32(0)
-    for step in range(length):
-        j = np.uint64(begin) + np.uint64(step)
-        total = np.int32(total + np.int32(np.int16(codes[row, j])) * np.int32(weights[j]))
-    return int(total)
-
-
-@inlined
-def _multiply_run(
-    codes: Array, terms: Array, along: Array, weights: Array, first: int, products: Array
-) -> None:
-    """Multiply a block of adjacent first-tier rows, which is most of an unfiltered search."""
-    for line in range(0, 16 * _BLOCK, 64):
-        prefetch(terms.ctypes.data + np.uint64(16 * first + line))
-    for line in range(0, 8 * _BLOCK, 64):
-        prefetch(along.ctypes.data + np.uint64(8 * first + line))
-    address = codes.ctypes.data + np.uint64(_LEAD_BYTES)
-    for i in range(_BLOCK):
-        row = np.uint64(first + i)
-        prefetch(address + row * np.uint64(64))
-        products[i] = _product(codes, row, weights, 0, 64)
-
-
-@inlined
-def _multiply(
-    codes: Array,
-    terms: Array,
-    along: Array,
-    weights: Array,
-    rows: Array,
-    start: int,
-    count: int,
-    products: Array,
-) -> None:
-    """Multiply scattered rows, prefetching each, since the processor cannot guess the next."""
-    width, last = len(weights), len(rows) - 1
-    lead, whole_pieces = max(1, _LEAD_BYTES // width), width - width % _PIECE
-    address, terms_address, along_address = codes.ctypes.data, terms.ctypes.data, along.ctypes.data
-    for i in range(count):
-        row, total = np.uint64(rows[np.uint64(start + i)]), 0
-        coming = address + np.uint64(rows[np.uint64(min(start + i + lead, last))] * width)
-        prefetch(terms_address + row * np.uint64(16))
-        prefetch(along_address + row * np.uint64(8))
-        for piece in range(0, whole_pieces, _PIECE):
-            for line in range(0, _PIECE, 64):
-                prefetch(coming + np.uint64(piece + line))
-            total += _product(codes, row, weights, piece, _PIECE)
-        if whole_pieces < width:
-            prefetch(coming + np.uint64(whole_pieces))
-            total += _product(codes, row, weights, whole_pieces, width - whole_pieces)
-        products[i] = total
-
-
-@compiled
-def _replace_least(heap: Array, places: Array, value: float, place: int) -> float:
-    """Put a value into a min-heap in place of its least, and return the new least."""
-    slot = 0
-    while 2 * slot + 1 < len(heap):
-        child = 2 * slot + 1
-        if child + 1 < len(heap) and heap[child + 1] < heap[child]:
-            child += 1
-        if heap[child] >= value:
-            break
-        heap[slot], places[slot], slot = heap[child], places[child], child
-    heap[slot], places[slot] = value, place
-    return float(heap[0])
