@@ -2,6 +2,7 @@
 
 import json
 import operator
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -79,12 +80,14 @@ OPERATORS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": op
     st.lists(st.dictionaries(st.integers(0, 11), st.none() | VALUES), max_size=4),
     st.lists(VALUES, max_size=12)
     | st.dictionaries(st.sampled_from([*OPERATORS]), VALUES, min_size=1),
+    st.sampled_from([0, 100]),
 )
-def test_a_column_that_was_edited_compares_exactly_and_by_type(edits, wanted):
+def test_a_column_that_was_edited_compares_exactly_and_by_type(edits, wanted, few):
     column, values = EMPTY, {}
     for edit in edits:
         fresh = {seq: value for seq, value in edit.items() if value is not None}
-        column = column.updated(np.array([*edit], np.int64), fresh)
+        with patch("manifold.storage.catalog.label_columns._EDITS_WORTH_A_SORT", few):
+            column = column.updated(np.array([*edit], np.int64), fresh)
         values = {seq: value for seq, value in values.items() if seq not in edit} | fresh
     assert column.seqs.tolist() == sorted(values)
     for kind, held in column.values.items():

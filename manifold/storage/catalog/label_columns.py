@@ -4,7 +4,7 @@ Python sorts the distinct values, which is exact for text and for any mix of int
 A condition then comes down to comparing ranks.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,7 @@ KINDS = {bool: "booleans", int: "numbers", float: "numbers", str: "text"}
 """Values compare only within a kind, so True is not 1."""
 
 _CHOICES_WORTH_A_TABLE = 8
+_EDITS_WORTH_A_SORT = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,8 @@ class Column:
             return self
         kept = ~np.isin(self.seqs, stale)
         seqs, ranks = self.seqs[kept], self.ranks[kept]
-        is_held = np.bincount(ranks, minlength=self._distinct).astype(bool)
+        is_held = np.zeros(self._distinct, bool)
+        is_held[ranks] = True
         moved = np.zeros(self._distinct, np.int32)
         fresh_ranks: dict[int, int] = {}
         values, start = {}, 0
@@ -116,9 +118,19 @@ def _find(ordered: list[Any], value: Value) -> int | None:
 
 
 def _merged(ordered: list[Any], stays: Array, added: set[Any]) -> tuple[list[Any], Array]:
-    """Merge new values with those of `ordered` that stay, and say where each of the latter went."""
-    old = ordered if stays.all() else list(compress(ordered, stays.tobytes()))
-    new = sorted(value for value in added if _find(old, value) is None)
-    places = np.arange(len(old))
-    passed = np.searchsorted([bisect_left(old, value) for value in new], places, side="right")
-    return sorted(old + new) if new else old, places + passed
+    """Merge values into those of `ordered` that stay, and say where each of the latter went."""
+    gone = np.flatnonzero(~stays).tolist()
+    if len(gone) + len(added) > _EDITS_WORTH_A_SORT:
+        merged = list(compress(ordered, stays.tobytes()))
+        new = sorted(added.difference(merged))
+        merged = sorted(merged + new)
+    else:
+        merged = ordered.copy()
+        for place in reversed(gone):
+            del merged[place]
+        new = [value for value in added if _find(merged, value) is None]
+        for value in new:
+            insort(merged, value)
+    is_old = np.ones(len(merged), bool)
+    is_old[[bisect_left(merged, value) for value in new]] = False
+    return merged, np.flatnonzero(is_old)
