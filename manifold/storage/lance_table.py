@@ -29,6 +29,8 @@ STORAGE_OPTIONS = {"local_fsync": "true"}
 _COMMITS_BETWEEN_OPTIMIZES = 32
 # Fragments at least this large are left alone, which bounds the work of each optimize.
 _FRAGMENT_BYTES = 8 * 2**20
+# Lance copies each batch that it writes. At this size it reuses memory, and faults no pages in.
+_BATCH_BYTES = 16 * 2**20
 _VERSIONS_KEPT = 2
 # By default a handle caches up to 1 GiB about versions and files that are long gone.
 _METADATA_CACHE_BYTES = 16 * 2**20
@@ -133,7 +135,9 @@ class LanceTable:
             rows=[len(draft.payload.tensor) for draft in drafts],
             vector=pa.FixedSizeListArray.from_arrays(pa.array(vectors.ravel()), self.width),
         )
-        return pa.table(columns, schema=state_schema(self.width))
+        table = pa.table(columns, schema=state_schema(self.width))
+        batches = table.to_batches(max(1, _BATCH_BYTES // (4 * self.width)))
+        return pa.Table.from_batches(batches, table.schema)
 
     def append(self, entries: Sequence[Entry]) -> int:
         """Append rows, creating the table if need be, and return the new version."""
