@@ -120,9 +120,11 @@ class Shard:
             with storage.write():
                 storage.remove(removed := list(of_model))
                 storage.states.drop_tombstones(state.id for state in removed)
+        if scrub:
+            layout.delete_abandoned_folders(storage.root.parent)
         if scrub and self._unscrubbed:
             scrubbing.scrub(storage, self._unscrubbed)
-            self._unscrubbed = set()
+            self._unscrubbed, self._moments = set(), {}
 
     def vectors(self, model: ModelRow, refs: list[VectorRef]) -> Array:
         return self._storage.vectors(self._storage.models.get(model_name(model)), refs)

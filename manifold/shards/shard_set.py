@@ -7,7 +7,7 @@ the shards searched. If that is not the catalog's count, its answers are thrown 
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
@@ -59,6 +59,8 @@ class _Incomplete(Unavailable):
 
 
 class _Pulling(threading.local):
+    """Whether the current thread is in a pull, and so holds the lock that mending needs."""
+
     is_active = False
 
 
@@ -100,12 +102,13 @@ class ShardSet:
 
     def pull(self, progress: Progress | None = None) -> Transfer:
         """Move to the newest snapshot, and replace any shard that has died."""
-        storage, result = self._storage, self._advance(progress)
+        storage, is_first = self._storage, self._manifest is None
+        result = self._advance(progress)
         # This waits for the catalog's readers, so it must not hold the lock that they may wait for.
-        if (erasures := storage.erasures.digest()) != self._scrubbed_catalog:
+        if (erasures := storage.erasures.digest()) != self._scrubbed_catalog and not is_first:
             spaces = [space.key for space in storage.models.space_rows(None)]
             scrubbing.scrub(storage, spaces, has_tables=False)
-            self._scrubbed_catalog = erasures
+        self._scrubbed_catalog = erasures
         transfer_status.record_success(storage.root)
         return result
 
@@ -164,6 +167,7 @@ class ShardSet:
             raise Superseded("A new snapshot came during the query. Try again.")
 
     def _mend(self, failed: Any) -> None:
+        """Replace the actor that failed, if any, and load what the shards lack of this snapshot."""
         with self._changing:
             assert self._manifest is not None
             self._replace(failed)
@@ -175,6 +179,7 @@ class ShardSet:
 
     @retrying
     def _advance(self, progress: Progress | None) -> Transfer:
+        """Do all of a pull but for scrubbing the catalog."""
         storage, fetched = self._storage, list[int]()
         with self._changing:
             repository = self._open_backup()
@@ -255,12 +260,14 @@ class ShardSet:
     ) -> None:
         """Have the shards download these packs side by side."""
         tensors, done = TensorLocations(db), list[int]()
-        total = sum(len(each.seqs) for each in wanted)
+        total, stopping = sum(len(each.seqs) for each in wanted), threading.Event()
 
         def feed(shard: int, own: list[Download]) -> None:
             for key, of_model in groupby(own, lambda each: each.pack.model):
                 model = Models(db).by_key(key)
                 for group in grouped(of_model, lambda each: each.pack.size, _BYTES_PER_CALL):
+                    if stopping.is_set():
+                        return
                     requests = [PackRequest(pack, tensors.by_seqs(s.tolist())) for pack, s in group]
                     seqs = np.concatenate([each.seqs for each in group])
                     provenance = tensors.provenance(seqs.tolist())
@@ -274,8 +281,12 @@ class ShardSet:
         if (assigned := self._placement.assign(wanted)) is None:
             raise _Incomplete("No shard can take States as old as these.", self._actors[0])
         with ThreadPoolExecutor(len(assigned)) as pool:
-            for each in [pool.submit(feed, shard, own) for shard, own in enumerate(assigned)]:
-                each.result()
+            try:
+                wait(feeds := [pool.submit(feed, shard, own) for shard, own in enumerate(assigned)])
+            finally:
+                stopping.set()  # So that Ctrl-C is heard.
+        for each in feeds:
+            each.result()
 
     def _remove(self, revision: str) -> None:
         """Have the shards remove what the snapshot lacks, and scrub it if anything was erased."""

@@ -103,28 +103,35 @@ def replica_folder(home: Path, name: str) -> Iterator[Path]:
 
 @contextmanager
 def temporary_folder(home: Path) -> Iterator[Path]:
-    """Reserve a new path under `home`, and delete its folder afterwards.
-
-    The folders of processes that were killed are deleted first, as they may hold erased States.
-    """
-    import filelock
-
-    @contextmanager
-    def own(lock: Path) -> Iterator[Path]:
-        with filelock.FileLock(lock, blocking=False):
-            try:
-                yield lock.with_suffix("")
-            finally:
-                shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
-                lock.unlink(missing_ok=True)
-
+    """Reserve a new path under `home`, and delete its folder afterwards."""
     with disk_errors(home):
         home.mkdir(parents=True, exist_ok=True)
-        for folder in filter(Path.is_dir, list(home.iterdir())):
-            with suppress(filelock.Timeout), own(folder.with_suffix(".lock")):
-                pass
-    with own(home / f"{uuid.uuid4().hex}.lock") as path:
+    delete_abandoned_folders(home)
+    with _owning(path := home / uuid.uuid4().hex):
         yield path
+
+
+def delete_abandoned_folders(home: Path) -> None:
+    """Delete the temporary folders of processes that were killed."""
+    import filelock
+
+    with disk_errors(home):
+        for folder in filter(Path.is_dir, list(home.iterdir())):
+            with suppress(filelock.Timeout), _owning(folder):
+                pass
+
+
+@contextmanager
+def _owning(folder: Path) -> Iterator[None]:
+    """Hold a folder's lock, and then delete both. Raises filelock.Timeout if another holds it."""
+    import filelock
+
+    with filelock.FileLock(lock := folder.with_suffix(".lock"), timeout=0):
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            lock.unlink(missing_ok=True)
 
 
 def delete_replica(path: Path) -> None:

@@ -183,6 +183,8 @@ def test_it_follows_each_change_and_reads_only_what_is_new(sharded, local, backu
 
     needles = [secret.tensor.tobytes(), secret.tensor.view("<u2")[0, 1::2].tobytes(), b"Hush-hush"]
     assert all(needle in on_disk(own_home) for needle in needles)
+    (killed := own_home / "cache/shards/killed").mkdir()
+    (killed / "rows").write_bytes(needles[0])
     local.erase("Secret")
     local.push()
     sharded.pull()
