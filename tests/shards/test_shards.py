@@ -14,6 +14,7 @@ import manifold
 from manifold.backup.folder import Folder
 from manifold.cluster import ActorLost
 from manifold.storage import layout
+from manifold.storage.snapshot_import import SnapshotImport
 from tests.backup.support import seen
 from tests.shards.support import (
     METRICS,
@@ -142,19 +143,19 @@ def test_statistics_come_from_a_sample_and_search_from_the_sketch(
     assert_searches_alike(sharded, local)
 
 
-def test_recall_keeps_to_its_scope(sharded, local, inbox):
+def test_recall_keeps_to_its_scope(cluster, local, inbox, tmp_path):
     for scope in ("ana", "bo"):
         turns = dialogue(scope, "Hello.", f"The PIN of {scope} is 12.", "And?", "That is all.")
         for n in (1, 2):
             write_deposit(inbox / scope, f"{scope}{n}")
         write_transcript(inbox / scope / "chat.jsonl", turns)
         local.ingest(inbox / scope, scope=scope)
-    local.push()
-    sharded.pull()
-    for asked in ({"vector": np.ones(8), "layer": 3}, {"text": "What is the PIN?"}):
-        offers = sharded.recall(model="org/m", scope="ana", **asked)
-        assert {offer.state.conversation for offer in offers} == {"ana"}
-        assert offers == local.recall(model="org/m", scope="ana", **asked)
+        local.push(tmp_path / "backup")
+    with manifold.open_sharded(tmp_path / "backup", follow=False) as sharded:
+        for asked in ({"vector": np.ones(8), "layer": 3}, {"text": "What is the PIN?"}):
+            offers = sharded.recall(model="org/m", scope="ana", **asked)
+            assert {offer.state.conversation for offer in offers} == {"ana"}
+            assert offers == local.recall(model="org/m", scope="ana", **asked)
 
 
 def test_it_follows_each_change_and_reads_only_what_is_new(sharded, local, backup, reads, own_home):
@@ -211,41 +212,37 @@ def test_a_state_that_is_removed_and_restored_between_pulls(cluster, local, tmp_
         assert ids(hit.state for hit in sharded.search(np.ones(4), "m", 0)) == [state.id]
 
 
-@pytest.mark.parametrize("step", ["add", "remove"])
-def test_a_query_during_a_pull_sees_one_snapshot(sharded, cluster, local, backup, step):
+def test_a_query_beside_a_pull_sees_one_snapshot(sharded, cluster, local):
     def everything(store):
         return store.search(np.ones(WIDTH), "m", 1, k=1000, metric="standardized")
 
-    old = everything(local)
-    local.remove_many([hit.state for hit in old[:9]])
-    local.add_many(vectors(9, 9), "m", 1)  # As many come as go.
-    local.add_many(vectors(20, 9), "m", 2)
-    local.push()
-    during = []
-
-    def ask(actor):
-        if step == "add":  # Other shards may have the new States by now, and the next time too.
-            cluster.before.setdefault("add", ask)
+    def elsewhere(work, *arguments):
         with ThreadPoolExecutor(1) as other:
-            during.append(other.submit(everything, sharded).result())
+            return other.submit(work, *arguments).result()
 
-    cluster.before[step] = ask
-    sharded.pull()
-    assert during
-    for hits in during:
-        assert_same(hits, old if step == "add" else everything(local))
+    def change(seed):
+        local.remove_many([hit.state for hit in everything(local)[:3]])
+        local.add_many(vectors(3, seed), "m", 1)  # As many come as go.
+        local.push()
 
+    old, answers = everything(local), []
+    change(8)
+    commit = SnapshotImport.commit_catalog
 
-def test_a_query_that_a_pull_overtakes_starts_again(sharded, cluster, local):
-    local.remove(local.neighbors("Ghost", 1)[0].state)
-    local.push()
+    def ask_and_commit(*arguments):  # The shards have the new States, and still the old.
+        answers.append(elsewhere(everything, sharded))
+        commit(*arguments)
 
-    def pull(actor):
-        with ThreadPoolExecutor(1) as other:
-            other.submit(sharded.pull).result()
+    cluster.before["remove"] = lambda _: answers.append(elsewhere(everything, sharded))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SnapshotImport, "commit_catalog", ask_and_commit)
+        sharded.pull()
+    assert_same(answers[0], old)
+    assert_same(answers[1], everything(local))
 
-    cluster.before["top_k"] = pull
-    assert_same(sharded.neighbors("Ghost"), local.neighbors("Ghost"))
+    change(9)
+    cluster.before["top_k"] = lambda _: elsewhere(sharded.pull)  # It overtakes the query.
+    assert_same(everything(sharded), everything(local))
 
 
 def test_a_lost_shard_is_replaced_from_its_own_packs(sharded, cluster, local, backup, reads):
