@@ -13,7 +13,7 @@ import pytest
 import manifold
 from manifold.backup.folder import Folder
 from manifold.cluster import ActorLost
-from manifold.storage import layout
+from manifold.storage import Storage, layout
 from manifold.storage.snapshot_import import SnapshotImport
 from tests.backup.support import seen
 from tests.shards.support import (
@@ -61,7 +61,11 @@ class InProcess:
 
 
 @pytest.fixture
-def cluster(monkeypatch):
+def cluster(monkeypatch, blank_store):
+    def copied(root):  # That is quicker than to make one.
+        return Storage(shutil.copytree(blank_store, root))
+
+    monkeypatch.setattr("manifold.shards.shard.Storage", copied)
     joined = InProcess()
     monkeypatch.setattr("manifold.cluster.connect", lambda *_: nullcontext(joined))
     return joined
@@ -126,12 +130,14 @@ def test_it_answers_as_a_pulled_store_does(sharded, cluster, backup, reads, tmp_
                     assert_same(found, expected)
         assert_same(sharded.neighbors("Trace", approximate=True), one.neighbors("Trace"))
         assert seen(sharded) == seen(one)
+        found, expected = (s.search_positions("Ghost") for s in (sharded, one))
+        assert found == expected and found.pool == 3
         found, expected = (store.compare("Ghost", "Trace") for store in (sharded, one))
         assert found.standardized.score == pytest.approx(expected.standardized.score, abs=1e-12)
         assert found.model_copy(update={"standardized": expected.standardized}) == expected
         found, expected = (s.backend.searcher.background("Ghost", "dot") for s in (sharded, one))
         assert found.counts == expected.counts
-    assert not list(sharded.path.glob("cache/space-*/*")) and not list(
+    assert not list(sharded.path.glob("cache/space-*/rows")) and not list(
         sharded.path.glob("tables/*")
     )
 
