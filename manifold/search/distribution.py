@@ -11,20 +11,40 @@ import numpy as np
 from manifold.schemas.literals import Metric
 from manifold.schemas.responses import Histogram
 from manifold.schemas.tensors import Array
-from manifold.search.metrics import MIN_STATES_FOR_STATISTICS, Moments
-from manifold.search.rows import RowSnapshot
+from manifold.search.metrics import MIN_STATES_FOR_STATISTICS, Lengths, Moments, inverse
+from manifold.search.rows import RowSnapshot, chunks
 
 SAMPLE_SIZE = 1000
 _BINS = 60
+_FLOAT32_ERROR = 1e-6
+
+
+def sample_of(rows: RowSnapshot, members: Array) -> Array:
+    """Return the sample of the rows that a mask marks, in order of id."""
+    numbers = np.flatnonzero(members)
+    if len(numbers) > SAMPLE_SIZE:
+        leading = rows.id[:, 0][members].astype(np.uint64)
+        numbers = numbers[leading <= np.partition(leading, SAMPLE_SIZE)[SAMPLE_SIZE]]
+    ids = rows.id[numbers].astype(np.uint64)
+    return np.asarray(numbers[np.lexsort((ids[:, 1], ids[:, 0]))[:SAMPLE_SIZE]])
 
 
 def percentiles(sorted_pairs: Array, scores: Array) -> list[float] | list[None]:
     """Return each score's percentile among the pair scores, or None if there are too few pairs."""
     if len(sorted_pairs) < math.comb(MIN_STATES_FOR_STATISTICS, 2):
         return [None] * len(scores)
-    below = np.searchsorted(sorted_pairs, scores, side="left")
-    not_above = np.searchsorted(sorted_pairs, scores, side="right")
-    ranks: list[float] = (50 * (below + not_above) / len(sorted_pairs)).round(4).tolist()
+    return _as_percentiles(_twice_ranks(sorted_pairs, scores), len(sorted_pairs))
+
+
+def _twice_ranks(sorted_pairs: Array, scores: Array) -> Array:
+    """Count two for each pair below a score, and one for each that equals it."""
+    return np.asarray(
+        sorted_pairs.searchsorted(scores) + sorted_pairs.searchsorted(scores, "right")
+    )
+
+
+def _as_percentiles(twice_ranks: Array, pairs: int) -> list[float]:
+    ranks: list[float] = (50 * twice_ranks / pairs).round(4).tolist()
     return ranks
 
 
@@ -89,12 +109,59 @@ class PairScores:
         self._sorted = {}
 
 
-def standardized_pair_scores(rows: RowSnapshot, sample: Array, moments: Moments) -> Array:
-    """Return the sorted standardized scores of all pairs of the rows in `sample`."""
-    standard = moments.standardize(rows.vectors(sample))
-    lengths = np.linalg.norm(standard, axis=1, keepdims=True)
-    units = (standard / np.where(lengths > 0, lengths, 1)).astype(np.float32)
-    return _sorted_upper_triangle((units @ units.T).astype(np.float64))
+class StandardizedPairs:
+    """The sample's standardized pair scores, which stay of use as the moments move.
+
+    Not thread-safe.
+    """
+
+    def __init__(self, sample: Array, moments: Moments) -> None:
+        units, lengths = _standard_units(moments, sample)
+        narrow = units.astype(np.float32)
+        self._generation, self._sample = moments.rows.generation, sample
+        self._lengths = Lengths(moments.mean, moments.scale, lengths)
+        self._scores = narrow @ narrow.T
+        self.sorted = _sorted_upper_triangle(self._scores).astype(np.float64)
+        self._scores[np.tri(len(sample), dtype=bool)] = np.nan
+        self._rescored = 0
+
+    def percentiles(self, scores: Array, sample: Array, moments: Moments) -> list[float] | None:
+        """Return percentiles under these moments, or None if it is quicker to start afresh.
+
+        Only the pairs that may have crossed one of the scores are scored again.
+        """
+        is_same = moments.rows.generation == self._generation
+        drift = self._lengths.drift(moments)
+        if not (is_same and np.array_equal(sample, self._sample)) or drift >= 1:
+            return None
+        ranks = _twice_ranks(self.sorted, scores)
+        if drift and len(scores):
+            # Each row has turned by at most asin(drift), and a cosine moves less than its angle.
+            near = self._near(np.sort(scores), 2 * math.asin(drift) + _FLOAT32_ERROR)
+            self._rescored += len(near)
+            if self._rescored > 2 * len(sample):
+                return None
+            ranks -= _twice_ranks(np.sort(self._scores.flat[near]), scores)
+            for part in chunks(near, 2 * moments.rows.width):
+                a, b = (_standard_units(moments, sample[i])[0] for i in divmod(part, len(sample)))
+                ranks += _twice_ranks(np.sort(np.vecdot(a, b)), scores)
+        return _as_percentiles(ranks, len(self.sorted))
+
+    def _near(self, ascending: Array, margin: float) -> Array:
+        """Return the places in the matrix of the pairs that are within a margin of any score."""
+        low, high = float(ascending[0] - 2 * margin), float(ascending[-1] + 2 * margin)
+        places = np.flatnonzero((self._scores >= low) & (self._scores <= high))
+        values = self._scores.flat[places].astype(np.float64)
+        first, last = (ascending.searchsorted(values + edge) for edge in (-margin, margin))
+        return np.asarray(places[first < last])
+
+
+def _standard_units(moments: Moments, numbers: Array) -> tuple[Array, Array]:
+    """Return these rows standardized and scaled to length 1, and their lengths before that."""
+    standard = moments.standardize(moments.rows.vectors(numbers))
+    lengths = np.sqrt(np.vecdot(standard, standard))
+    standard *= inverse(lengths)[:, None]
+    return standard, lengths
 
 
 def _cosines(products: Array) -> Array:

@@ -14,9 +14,10 @@ from manifold.schemas.literals import Metric
 from manifold.schemas.tensors import Array
 from manifold.schemas.where import Condition
 from manifold.search import distribution, metrics
-from manifold.search.distribution import PairScores
+from manifold.search.distribution import PairScores, StandardizedPairs
 from manifold.search.metrics import Moments, Scorer
 from manifold.search.rows import RowCache, RowSnapshot
+from manifold.search.running_moments import RunningMoments
 from manifold.storage import Storage, layout
 from manifold.storage.catalog.label_columns import Column
 from manifold.storage.catalog.models import ModelRow, SpaceRow
@@ -52,6 +53,11 @@ class SpaceView:
         return column.meets(condition, held[1])
 
     @cached_property
+    def sample(self) -> Array:
+        """The rows whose pairs make the background distribution."""
+        return distribution.sample_of(self.rows, self.ordinary)
+
+    @cached_property
     def all_rows(self) -> Array:
         return np.arange(len(self.rows.live))
 
@@ -74,6 +80,8 @@ class SpaceIndex:
         self._temp_folder: tempfile.TemporaryDirectory[str] | None = None
         self._view: SpaceView | None = None
         self._background: PairScores | None = None
+        self._running_moments: RunningMoments | None = None
+        self._standardized_pairs: StandardizedPairs | None = None
 
     def view(self, space: SpaceRow) -> SpaceView:
         """Return the space as the catalog has it now. Call it inside a catalog read."""
@@ -119,6 +127,12 @@ class SpaceIndex:
         self, view: SpaceView, scores: Array, metric: Metric
     ) -> list[float] | list[None]:
         """Place scores in the space's background distribution."""
+        if metric == "standardized" and metric not in view.pairs:
+            with self._lock:
+                if earlier := self._standardized_pairs:
+                    ranks = earlier.percentiles(scores, view.sample, self._moments(view))
+                    if ranks is not None:
+                        return ranks
         return distribution.percentiles(self.pair_scores(view, metric), scores)
 
     def pair_scores(self, view: SpaceView, metric: Metric) -> Array:
@@ -158,15 +172,17 @@ class SpaceIndex:
 
     def _moments(self, view: SpaceView) -> Moments:
         with self._lock:
-            view.moments = view.moments or Moments.of(view.rows, np.flatnonzero(view.ordinary))
+            running = self._running_moments
+            if running is None or running.generation != view.rows.generation:
+                running = self._running_moments = RunningMoments(view.rows)
+            view.moments = view.moments or running.of(view.rows, view.ordinary)
             return view.moments
 
     def _compute_pair_scores(self, view: SpaceView, metric: Metric) -> Array:
-        rows = view.rows
-        seqs = self._storage.search_pool.with_lowest_ids(self._space, distribution.SAMPLE_SIZE)
-        sample = rows.row_numbers(seqs)
+        rows, sample = view.rows, view.sample
         if metric == "standardized":
-            return distribution.standardized_pair_scores(rows, sample, self._moments(view))
+            self._standardized_pairs = StandardizedPairs(sample, self._moments(view))
+            return self._standardized_pairs.sorted
         if self._background is None or self._background.generation != rows.generation:
             self._background = PairScores(rows)
         return self._background.scores(rows, sample, metric)

@@ -6,9 +6,9 @@ on a row's place in the matrix. So equal vectors get equal scores, and ties go b
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,6 +20,7 @@ Widen = Callable[[RowSnapshot, Array], Array]
 """Reads the float64 vectors of some rows. The sketch brings a compiled one."""
 
 MIN_STATES_FOR_STATISTICS = 20
+_MOST_DRIFT = 0.005
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,51 @@ class LinearScore:
     """Two rows rank as their forms do only where those differ by this share of the greater."""
 
 
+def require_statistics(count: int) -> None:
+    """Raise `InvalidInput` if this many States are too few to standardize by."""
+    if count < MIN_STATES_FOR_STATISTICS:
+        raise InvalidInput(
+            f"`standardized` needs {MIN_STATES_FOR_STATISTICS} States in the space to estimate "
+            f"deviations, and it has {count}. Use `cosine`, or ingest more."
+        )
+
+
+class Lengths(NamedTuple):
+    """The lengths of some rows, once standardized by a mean and scale that may since have moved."""
+
+    mean: Array
+    scale: Array
+    values: Array
+
+    def extended(self, rows: RowSnapshot) -> "Lengths":
+        """Add the lengths of the rows that follow these."""
+        standardize = Moments(rows, self.mean, self.scale).standardize
+        parts = map(standardize, rows.float64_chunks(np.arange(len(self.values), len(rows.live))))
+        new = (np.sqrt(np.vecdot(part, part)) for part in parts)
+        return self._replace(values=np.concatenate([self.values, *new]))
+
+    def drift(self, now: "Moments") -> float:
+        """Bound how far each standardized row has moved, as a share of its length.
+
+        A factor that all rows share is left out, since it changes neither ranks nor angles.
+        """
+        if np.array_equal(self.scale, now.scale) and np.array_equal(self.mean, now.mean):
+            return 0.0
+        varies, shortest = self.scale > 0, self.values.min()
+        if not shortest or not np.array_equal(varies, now.scale > 0):
+            return math.inf
+        stretch = now.scale[varies] / self.scale[varies]
+        shift = np.linalg.norm((now.mean - self.mean) * now.scale) / shortest
+        return float((np.ptp(stretch) + 2 * shift) / (stretch.max() + stretch.min()) + 1e-11)
+
+
+@dataclass(eq=False)
+class KnownLengths:
+    """Hands every row's length on from one `Moments` of a generation of rows to the next."""
+
+    latest: Lengths | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Moments:
     """The mean and standard deviation of each dimension over a space."""
@@ -47,24 +93,7 @@ class Moments:
     mean: Array
     scale: Array
     """1 / deviation, and 0 for a dimension that is constant."""
-
-    @classmethod
-    def of(cls, rows: RowSnapshot, members: Array) -> "Moments":
-        """Compute the moments of the rows with these numbers. Raises `InvalidInput` if too few."""
-        if len(members) < MIN_STATES_FOR_STATISTICS:
-            raise InvalidInput(
-                f"`standardized` needs {MIN_STATES_FOR_STATISTICS} States in the space to estimate "
-                f"deviations, and it has {len(members)}. Use `cosine`, or ingest more."
-            )
-        mean, squares = np.zeros(rows.width), np.zeros(rows.width)
-        for part in rows.float64_chunks(members):
-            mean += part.sum(axis=0)
-        mean /= len(members)
-        for part in rows.float64_chunks(members):
-            part -= mean
-            squares += np.einsum("ij,ij->j", part, part)
-        deviation = np.sqrt(squares / len(members))
-        return cls(rows, mean, _inverse(deviation))
+    known: KnownLengths = field(default_factory=KnownLengths)
 
     def standardize(self, vectors: Array) -> Array:
         standard = vectors - self.mean
@@ -72,11 +101,18 @@ class Moments:
         return np.asarray(standard)
 
     @cached_property
-    def gain_and_offset(self) -> tuple[Array, Array]:
-        """The per-row factors of a standardized query's `LinearScore`."""
-        parts = map(self.standardize, self.rows.float64_chunks(np.arange(len(self.rows.live))))
-        offset = _inverse(np.sqrt(np.concatenate([np.vecdot(part, part) for part in parts])))
-        return self.rows.norm * offset, offset
+    def factors(self) -> tuple[Array, Array, float]:
+        """The gain, offset and tolerance of a standardized query's `LinearScore`.
+
+        One new State changes every row's length, but so little that the old ones serve to prune.
+        """
+        lengths = self.known.latest and self.known.latest.extended(self.rows)
+        drift = lengths.drift(self) if lengths else math.inf
+        if lengths is None or drift > _MOST_DRIFT:
+            lengths, drift = Lengths(self.mean, self.scale, np.zeros(0)).extended(self.rows), 0
+        self.known.latest = lengths
+        offset = inverse(lengths.values[: len(self.rows.live)])
+        return self.rows.norm * offset, offset, 2 * drift / (1 - drift)
 
 
 class Scorer(Protocol):
@@ -149,12 +185,12 @@ class Standardized:
         """Use <z(x), z(q)> = <x, w> - <mean, w>, where w is z(q) scaled once more."""
         mean, direction = self._moments.mean, _unit(self._standard * self._moments.scale)
         error = 16 * (len(mean) + 8) * 2.0**-53 * float(np.linalg.norm(mean))
-        return LinearScore(
-            direction, *self._moments.gain_and_offset, float(mean @ direction), error
-        )
+        gain, offset, tolerance = self._moments.factors
+        return LinearScore(direction, gain, offset, float(mean @ direction), error, tolerance)
 
 
-def _inverse(values: Array) -> Array:
+def inverse(values: Array) -> Array:
+    """Return 1 / values, and 0 where a value is 0."""
     return np.asarray(np.divide(1, values, out=np.zeros_like(values), where=values > 0))
 
 

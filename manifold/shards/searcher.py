@@ -42,11 +42,11 @@ class _Statistics:
     def standardization(self) -> Standardization:
         """The moments of the States that no experiment made, in two passes over each shard."""
         pool = PoolFilter(self.row.key, but=self._storage.search_pool.of_experiments(self.row.key))
-        if (count := self._storage.search_pool.count(pool)) < metrics.MIN_STATES_FOR_STATISTICS:
-            Moments.of(self.rows([]), np.arange(count))
+        count = self._storage.search_pool.count(pool)
+        metrics.require_statistics(count)
         mean = np.sum(self._shards.ask(self._space, Shard.sums, pool, None), axis=0) / count
         squares = np.sum(self._shards.ask(self._space, Shard.sums, pool, mean), axis=0)
-        return Standardization(mean, metrics._inverse(np.sqrt(squares / count)))
+        return Standardization(mean, metrics.inverse(np.sqrt(squares / count)))
 
     def pair_scores(self, metric: Metric) -> Array:
         """Return the background distribution, from the sample that one machine would take."""
@@ -55,7 +55,7 @@ class _Statistics:
             rows, sample = self.rows(seqs), np.arange(len(seqs))
             if metric == "standardized":
                 moments = Moments(rows, *self.standardization)
-                self._pairs[metric] = distribution.standardized_pair_scores(rows, sample, moments)
+                self._pairs[metric] = distribution.StandardizedPairs(sample, moments).sorted
             else:
                 self._pairs[metric] = distribution.PairScores(rows).scores(rows, sample, metric)
         return self._pairs[metric]
