@@ -42,7 +42,7 @@ def test_no_request_makes_the_store_fail(local, url, tmp_path):
     known["position"] = [1, 2]
     # Removals go last, or the rest would be tried on an empty store.
     for way in ("exclude", "include"):
-        removals = [f"--{way}-method=DELETE", f"--{way}-path-regex=/(erase|remove)$"]
+        removals = [f"--{way}-method=DELETE", f"--{way}-path-regex=/(erase|remove|until)$"]
         schemathesis(url, tmp_path, known, "--phases=coverage,fuzzing", *removals)
     metrics = httpx.get(f"{url}/metrics").text
     assert re.search(r'method="GET",route="/v1/states/\{ref\}[^"]*",status="200"', metrics)
