@@ -32,6 +32,7 @@ PARTS = {
     "calibration": "geometry",
     "explorer": "explorer",
     "ray": "cluster",
+    "first_query": "growth",
     "million": "growth",
 }
 WITH_ACTIVATIONS = {
@@ -43,6 +44,7 @@ WITH_ACTIVATIONS = {
     "deposits",
     "singles",
     "ray",
+    "first_query",
     "million",
 }
 

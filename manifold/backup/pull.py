@@ -19,6 +19,7 @@ from manifold.storage.catalog.database import Database
 from manifold.storage.catalog.tensor_locations import TensorLocation
 from manifold.storage.snapshot_catalog import FetchedTensors, SnapshotCatalog
 from manifold.storage.snapshot_import import SnapshotImport
+from manifold.storage.storage import Arrival
 
 
 @retrying
@@ -49,6 +50,8 @@ def pull(
         marks = pending_scrubs.find_marks(storage)
     pending_scrubs.scrub(storage, marks)
     transfer_status.record_success(storage.root)
+    if changed:  # Any of the States may be new.
+        storage.announce({row.key: Arrival(row.size) for row in storage.models.space_rows(None)})
     result = repository.report(manifest, changed=changed, counting="read")
     return result.model_copy(update={"damaged": repository.damaged_urls, **lost})
 

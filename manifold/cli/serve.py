@@ -108,6 +108,7 @@ def serve_store(
         session.open_folder(create=True) as store,
         backup.background_push(store, push, endpoint_url),
     ):
+        store.backend.searcher.indexes.start_building()
         url = listener.url
         greeting = f"Serving {store.path} at {url} (the explorer; API docs are at /docs)."
         listener.serve(create_app(store, listener.keys), [greeting, *hints(url)])
@@ -127,6 +128,7 @@ def _serve_replica(
         with terminal.progress("Pulling") as progress:
             if ray is None:
                 store = Store(stack.enter_context(open_replica(home, url, endpoint_url, progress)))
+                store.backend.searcher.indexes.start_building()
             else:
                 store = manifold.open_sharded(
                     url, ray, shards=shards, endpoint_url=endpoint_url, progress=progress

@@ -5,10 +5,11 @@ search should.
 """
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
@@ -20,14 +21,17 @@ from manifold.schemas.tensors import Array
 from manifold.storage import Storage, threads
 from manifold.storage.catalog.models import ModelRow, SpaceRow
 from manifold.storage.catalog.search_pool import PoolFilter, PoolMember
-from manifold.storage.column_cache import ColumnCache, Shapes
+from manifold.storage.column_cache import ColumnCache, RowChecks, Shapes
 
 A = TypeVar("A")
 B = TypeVar("B")
 Encoded = dict[str, Array]
 
+FOLDER = "rows"
 _CHUNK_VALUES = 2**18  # 2 MB in float64, which stays in a core's cache
 _FILL_BYTES = 16 * 2**20
+_KNOWN_BYTES = 256 * 2**20
+_SEQS_AT_ONCE = 2**20
 _REMOVED_ROWS_TOLERATED = 1000
 _COMPARISONS = {"=": operator.eq, ">=": operator.ge, "<": operator.lt}
 
@@ -36,7 +40,8 @@ _COMPARISONS = {"=": operator.eq, ">=": operator.ge, "<": operator.lt}
 class RowSnapshot:
     """A space's cached rows as of one catalog read, in order of arrival.
 
-    It is immutable, so any number of threads can search it.
+    It is immutable, so any number of threads can search it. Its methods check each vector before
+    its first use, and raise `DamagedCache`, so never read `high` or `low` directly.
     """
 
     generation: str
@@ -54,11 +59,12 @@ class RowSnapshot:
     low_row: Array
     """Each row's place in `low`, or -1 if its lower bits are all zero."""
     low: Array
+    checks: Mapping[str, RowChecks] = field(default_factory=dict)
 
     @classmethod
     def of(cls, columns: ColumnCache, live: Array) -> "RowSnapshot":
         per_row = {name: columns[name][: len(live)] for name in _column_shapes(0) if name != "low"}
-        return cls(columns.generation, live, low=columns["low"], **per_row)
+        return cls(columns.generation, live, low=columns["low"], checks=columns.checks, **per_row)
 
     @property
     def width(self) -> int:
@@ -71,8 +77,18 @@ class RowSnapshot:
 
     @property
     def halves(self) -> tuple[Array, Array, Array]:
-        """The three columns that hold the vectors, as the compiled kernels take them."""
+        """The three columns that hold the vectors, as the compiled kernels take them.
+
+        A kernel may read any row, so this checks them all.
+        """
+        for checks in self.checks.values():
+            checks.check_rest()
         return self.high, self.low_row, self.low
+
+    def trusting(self, rows: Array) -> "RowSnapshot":
+        """Check these rows, and return a snapshot that checks nothing, for reading them alone."""
+        self._check(rows)
+        return replace(self, checks={})
 
     def row_numbers(self, seqs: Sequence[int] | Array) -> Array:
         """Return the rows of the States with these seqs, skipping any that are not in the space."""
@@ -104,6 +120,7 @@ class RowSnapshot:
 
     def vectors(self, rows: Array) -> Array:
         """Return the stored float32 vectors of these rows, bit for bit."""
+        self._check(rows)
         bits = np.left_shift(self.high[rows], 16, dtype=np.uint32)
         low_rows = self.low_row[rows]
         if (has_low := low_rows >= 0).all():
@@ -119,6 +136,13 @@ class RowSnapshot:
         """Yield the vectors of these rows in float64, a cache-sized chunk at a time."""
         return map(self.float64_vectors, chunks(rows, self.width))
 
+    def _check(self, rows: Array) -> None:
+        if self.checks:
+            self.checks["high"].check(rows)
+            if self.checks["low"].pending:
+                low_rows = self.low_row[rows]
+                self.checks["low"].check(low_rows[low_rows >= 0])
+
 
 class _StaleCache(Exception):
     """The cache must be rebuilt: it is from another catalog history, or mostly removed rows."""
@@ -130,44 +154,67 @@ class RowCache:
     def __init__(self, storage: Storage, model: ModelRow, folder: Path) -> None:
         self._storage = storage
         self._model = model
-        shapes = _column_shapes(model.width)
-        self._columns = ColumnCache(
-            folder / "rows", shapes, "rows 1", shapes.keys() - {"high", "low"}
-        )
+        self._folder = folder / FOLDER
+        shapes, lazy = _column_shapes(model.width), {"high", "low"}
+        self._columns = ColumnCache(self._folder, shapes, "rows 1", shapes.keys() - lazy, lazy)
         self._seen: tuple[SpaceRow, RowSnapshot] | None = None
+        self._known: dict[int, Array] = {}
 
-    def current(self, space: SpaceRow) -> RowSnapshot:
-        """Bring the cache up to date and return its rows. Call it inside a catalog read."""
+    def backlog(self, space: int, limit: int) -> int:
+        """Estimate how many States the files lack, up to `limit`, without opening the cache."""
+        seqs = _memmap_or_empty(self._folder / "seq", "<i8", 1)[: self._columns.claimed_rows("seq")]
+        return self._storage.search_pool.count_after(space, int(seqs[-1:].sum()), limit)
+
+    def offer(self, vectors: Mapping[int, Array]) -> None:
+        """Keep new States' vectors, by seq, which spares reading them back. Any thread may."""
+        if len(self._known) * 4 * self._model.width < _KNOWN_BYTES:
+            self._known.update(vectors)
+
+    def current(self, space: SpaceRow, limit: int | None = None) -> RowSnapshot:
+        """Bring the cache up to date and return its rows. Call it inside a catalog read.
+
+        With a `limit`, it stops after about so many new rows, and may return only the earlier ones.
+        """
         if self._seen and self._columns.is_unchanged():
             seen, snapshot = self._seen
             if (seen.last_seq, seen.removals) == (space.last_seq, space.removals):
                 return snapshot
         with self._columns.editing():
             try:
-                live = self._catch_up(space)
+                space, live = self._catch_up(space, limit)
             except _StaleCache:
                 self._columns.clear()
-                live = self._catch_up(space)
+                space, live = self._catch_up(space, limit)
             self._seen = space, RowSnapshot.of(self._columns, live)
+        for seq in list(self._known):
+            if seq <= space.last_seq:
+                del self._known[seq]
         return self._seen[1]
 
-    def _catch_up(self, space: SpaceRow) -> Array:
-        """Verify or append the States added since the last call, and return the live mask."""
+    def _catch_up(self, space: SpaceRow, limit: int | None) -> tuple[SpaceRow, Array]:
+        """Verify or append the States added since the last call.
+
+        Returns the space as far as the cache now has it, and the live mask.
+        """
         after, live = self._checked_so_far(space)
         cached = self._columns["seq"]
-        last_cached = cached[-1] if len(cached) else 0
-        found = []
-        for old, new in map_ahead(
-            partial(self._encode_uncached, last_cached), self._member_batches(space, after)
-        ):
-            found += [self._verify_cached(old), self._append(new, space.size)]
+        last_cached = int(cached[-1]) if len(cached) else 0
+        through = min(last_cached, space.last_seq)
+        found = [
+            self._verify_cached(space, start, min(start + _SEQS_AT_ONCE, through))
+            for start in range(after, through, _SEQS_AT_ONCE)
+        ]
+        for new in map_ahead(self._encode, self._member_batches(space, last_cached, limit)):
+            found.append(self._append(new, space.size))
+        if limit and len(self._columns["seq"]) - len(cached) >= limit:
+            space = space._replace(last_seq=int(self._columns["seq"][-1]))
         count = np.searchsorted(self._columns["seq"], space.last_seq, side="right")
         live = np.concatenate([live, np.zeros(count - len(live), bool)])
         for numbers in found:
             live[numbers] = True
         if count - live.sum() > max(_REMOVED_ROWS_TOLERATED, live.sum()):
             raise _StaleCache
-        return live
+        return space, live
 
     def _checked_so_far(self, space: SpaceRow) -> tuple[int, Array]:
         """Return the last seq that this process has verified, and the live mask up to it."""
@@ -182,37 +229,40 @@ class RowCache:
                 )
         return 0, np.zeros(0, bool)
 
-    def _member_batches(self, space: SpaceRow, after: int) -> Iterator[list[PoolMember]]:
-        limit = max(1, _FILL_BYTES // (4 * self._model.width))
-        while members := self._storage.search_pool.after(space.key, after, limit):
+    def _member_batches(
+        self, space: SpaceRow, after: int, limit: int | None
+    ) -> Iterator[list[PoolMember]]:
+        pool, size = self._storage.search_pool, max(1, _FILL_BYTES // (4 * self._model.width))
+        left = limit or sys.maxsize
+        while left > 0 and (members := pool.after(space.key, after, min(size, left))):
+            pool.check(members)
             yield members
-            after = members[-1].seq
+            after, left = members[-1].seq, left - len(members)
 
-    def _encode_uncached(
-        self, last_cached: int, members: list[PoolMember]
-    ) -> tuple[list[PoolMember], Encoded]:
-        """Return the members that some process has already cached, and new rows for the rest."""
-        old = [member for member in members if member.seq <= last_cached]
-        if new := members[len(old) :]:
-            self._storage.search_pool.check(new)
-        return old, encode_rows(new, self._storage.vectors(self._model, new)) if new else {}
+    def _encode(self, members: list[PoolMember]) -> Encoded:
+        if all(member.seq in self._known for member in members):
+            vectors = np.stack([self._known[member.seq] for member in members])
+            # The writer's caller may have changed its array since.
+            sums = [hashing.checksum(vector.tobytes()) for vector in vectors]
+            if sums == [member.vector_checksum for member in members]:
+                return encode_rows(members, vectors)
+        return encode_rows(members, self._storage.vectors(self._model, members))
 
-    def _verify_cached(self, members: list[PoolMember]) -> Array:
-        """Return the rows of these members, or raise if the cache holds other States there."""
-        seqs = [member.seq for member in members]
+    def _verify_cached(self, space: SpaceRow, after: int, through: int) -> Array:
+        """Return the rows of the States in a range of seqs, or raise if others are cached there."""
+        seqs, ids = self._storage.search_pool.seqs_and_ids(space.key, after, through)
         numbers = np.searchsorted(self._columns["seq"], seqs)
-        same_seqs = self._columns["seq"][numbers].tolist() == seqs
-        if not same_seqs or (self._columns["id"][numbers] != _id_words(members)).any():
+        same_seqs = np.array_equal(self._columns["seq"][numbers], seqs)
+        if not same_seqs or (self._columns["id"][numbers] != _id_words(ids)).any():
             raise _StaleCache
         return numbers
 
     def _append(self, new: Encoded, expected: int) -> Array:
         first = len(self._columns["seq"])
-        if new:
-            new["low_row"][new["low_row"] >= 0] += len(self._columns["low"])
-            if len(low := new.pop("low")):
-                self._columns.append({"low": low}, expected if len(low) == len(new["seq"]) else 0)
-            self._columns.append(new, expected)
+        new["low_row"][new["low_row"] >= 0] += len(self._columns["low"])
+        if len(low := new.pop("low")):
+            self._columns.append({"low": low}, expected if len(low) == len(new["seq"]) else 0)
+        self._columns.append(new, expected)
         return np.arange(first, len(self._columns["seq"]))
 
 
@@ -238,8 +288,8 @@ def _label_code(label: str | None) -> int:
     return -1 if label is None else hashing.checksum(label.encode())
 
 
-def _id_words(members: Sequence[PoolMember]) -> Array:
-    return np.frombuffer(bytes.fromhex("".join(m.id for m in members)), ">u8").reshape(-1, 2)
+def _id_words(ids: bytes) -> Array:
+    return np.frombuffer(ids, ">u8").reshape(-1, 2)
 
 
 def encode_rows(members: Sequence[PoolMember], vectors: Array) -> Encoded:
@@ -249,7 +299,7 @@ def encode_rows(members: Sequence[PoolMember], vectors: Array) -> Encoded:
     wide = (part.astype(np.float64) for part in chunks(vectors, vectors.shape[1]))
     return {
         "seq": np.array([member.seq for member in members], np.int64),
-        "id": _id_words(members),
+        "id": _id_words(bytes.fromhex("".join(member.id for member in members))),
         "policy": np.array([_label_code(member.policy) for member in members]),
         "session": np.array([_label_code(member.session) for member in members]),
         "created_at": np.array([member.created_at for member in members]),

@@ -1,7 +1,6 @@
 """The entry point of vector search: neighbours, search by vector, mutual pairs and comparisons."""
 
 import functools
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ from manifold.search import captured, metrics
 from manifold.search.approximate import ApproximateSearch
 from manifold.search.distribution import histogram
 from manifold.search.index import SpaceIndex, SpaceView
+from manifold.search.indexes import MAX_OPEN, Indexes
 from manifold.search.rows import RowSnapshot, chunks
 from manifold.storage import Storage, filtering, refs
 from manifold.storage.catalog.models import ModelRow, SpaceRow
@@ -29,7 +29,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _REFUSALS = (Conflict, InvalidInput, NotFound, TooLarge)
-_MAX_OPEN_SPACES = 16
 
 
 def _in_one_read(
@@ -53,19 +52,15 @@ class UncachedSearch(Protocol):
 
 
 class Searcher:
-    """Answers a store's vector queries. Thread-safe.
-
-    It keeps an index open for each of the most recently searched spaces.
-    """
+    """Answers a store's vector queries. Thread-safe."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._approximate = ApproximateSearch(storage)
-        self._lock = threading.Lock()
-        self._indexes: dict[int, SpaceIndex] = {}  # the most recently used last
+        self.indexes = Indexes(storage)
 
         # `changes` is only part of the cache key, so that a rename or a removal misses.
-        @functools.lru_cache(maxsize=_MAX_OPEN_SPACES)
+        @functools.lru_cache(maxsize=MAX_OPEN)
         def named_seqs(space: int, *changes: int) -> Array:
             return np.sort(np.array(storage.search_pool.named(space), np.int64))
 
@@ -73,10 +68,7 @@ class Searcher:
 
     def close(self) -> None:
         """Close every open index."""
-        with self._lock:
-            indexes, self._indexes = self._indexes, {}
-        for index in indexes.values():
-            index.close()
+        self.indexes.close()
 
     def neighbors(
         self, ref: Ref, query: SearchQuery, conversation: ConversationFilter | None
@@ -263,11 +255,7 @@ class Searcher:
         return NotFound(f"No States are in {space}. Search a layer that has some: {listed}.")
 
     def _view(self, model: ModelRow, space: SpaceRow) -> tuple[SpaceIndex, SpaceView]:
-        with self._lock:
-            held = self._indexes.pop(space.key, None)
-            index = self._indexes[space.key] = held or SpaceIndex(self._storage, model, space.key)
-            if len(self._indexes) > _MAX_OPEN_SPACES:
-                del self._indexes[next(iter(self._indexes))]
+        index = self.indexes.get(model, space.key)
         return index, index.view(space)
 
     def _resolve_searchable(self, ref: Ref) -> State:

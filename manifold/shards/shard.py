@@ -4,7 +4,6 @@ It keeps their seqs, and knows nothing of names, labels or snapshots. Each query
 count, so loading the next snapshot changes no answer about this one.
 """
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from itertools import chain, groupby
@@ -23,6 +22,7 @@ from manifold.schemas.states import Space, StateDraft
 from manifold.schemas.tensors import Array
 from manifold.search import metrics
 from manifold.search.index import SpaceIndex, SpaceView
+from manifold.search.indexes import Indexes
 from manifold.search.metrics import Moments, Scorer
 from manifold.storage import Storage, layout, scrubbing
 from manifold.storage.catalog.models import ModelRow
@@ -82,8 +82,7 @@ class Shard:
         self._exit = ExitStack()
         folder = self._exit.enter_context(temporary_folder())
         self._storage = self._exit.enter_context(closing(Storage(folder)))
-        self._lock = threading.Lock()
-        self._indexes: dict[int, SpaceIndex] = {}
+        self._indexes = self._exit.enter_context(closing(Indexes(self._storage)))
         self._moments: dict[Space, Moments] = {}
         self._unscrubbed: set[int] = set()
 
@@ -180,10 +179,7 @@ class Shard:
             models, (name, layer, site) = self._storage.models, at.space
             if not (model := models.find(name)) or not (space := models.space(model, layer, site)):
                 return 0, None
-            with self._lock:
-                if (index := self._indexes.get(space.key)) is None:
-                    index = self._indexes[space.key] = SpaceIndex(self._storage, model, space.key)
-                    self._exit.callback(index.close)
+            index = self._indexes.get(model, space.key)
             view = index.view(space)
             present = view.rows.live & (view.rows.seq <= at.last_seq)
             present[view.rows.row_numbers(at.removed)] = False

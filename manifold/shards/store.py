@@ -1,7 +1,7 @@
 """Open a backup as a read-only store whose tensors are spread over a Ray cluster."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, ParamSpec, TypeVar
@@ -27,6 +27,7 @@ from manifold.storage.catalog.revisions import Remote
 from manifold.storage.catalog.search_pool import PoolMember
 from manifold.storage.catalog.states import VectorRef
 from manifold.storage.catalog.tensor_locations import TensorLocation
+from manifold.storage.storage import Arrival
 from manifold.store import BaseStore, Store
 
 if TYPE_CHECKING:
@@ -112,6 +113,9 @@ class _ShardedStorage(Storage):
             return []
         model = self.models.by_key(locations[0].model)
         return self.shards.read(Shard.tensor_bytes, model, locations)
+
+    def announce(self, arrivals: Mapping[int, Arrival]) -> None:
+        """Do nothing, since the shards keep the search caches."""
 
     def ensure_vector_index(self, model: ModelRow) -> None:
         """Do nothing, since the shards answer an approximate search exactly."""

@@ -220,6 +220,10 @@ class LanceTable:
             )
         self.close()
 
+    def has_index(self) -> bool:
+        """Return whether the table has an approximate index."""
+        return any(self.path.glob("_indices/*/*"))
+
     def index_is_due(self) -> bool:
         """Return whether enough rows are outside the approximate index to call `build_index`."""
         with self.reading():

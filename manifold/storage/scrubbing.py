@@ -9,7 +9,7 @@ from collections.abc import Collection
 from manifold.errors import Unavailable
 from manifold.storage import byte_search, layout, row_copies, snapshot_export
 from manifold.storage.column_cache import ColumnCache
-from manifold.storage.storage import Storage
+from manifold.storage.storage import Arrival, Storage
 
 
 def scrub(storage: Storage, spaces: Collection[int], *, has_tables: bool = True) -> None:
@@ -34,11 +34,14 @@ def scrub(storage: Storage, spaces: Collection[int], *, has_tables: bool = True)
             is_done = storage.db.vacuum()
         # The caches go last. Emptying the log has waited for every read that began before the
         # erasure, and any of those could have filled a cache with what it still saw.
+        # Rows go before the sketches are listed, since a sketch is built only while its rows exist.
+        ColumnCache.discard(storage.cache_folder(space) / "rows" for space in spaces)
         caches = [cache for space in spaces for cache in storage.cache_folder(space).glob("*/")]
         caches.append(storage.root / layout.CACHE / "turns")
         ColumnCache.discard([cache for cache in caches if cache.is_dir()])
         for space in spaces:
             row_copies.wipe(storage.cache_folder(space))
+    storage.announce({space: Arrival() for space in spaces})  # to start on new caches
     if not is_done:
         raise Unavailable(
             "It is removed, but a long read kept the catalog's log from being emptied. Erase it "

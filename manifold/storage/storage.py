@@ -9,9 +9,10 @@ import logging
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -54,6 +55,16 @@ _log = logging.getLogger("manifold")
 _NEEDS_SWEEP = -1  # A `table_version` that no table has.
 _DROP_MARK = ".doomed"
 _READ_ATTEMPTS = 3
+_ARRIVAL_BYTES = 256 * 2**20
+
+
+@dataclass
+class Arrival:
+    """The States that a space has gained."""
+
+    count: int = 0
+    vectors: dict[int, Array] = field(default_factory=dict)
+    """By seq, those of their vectors that are still in memory."""
 
 
 class _WriteState(threading.local):
@@ -63,6 +74,9 @@ class _WriteState(threading.local):
     """The callbacks to run after the commit, or None outside a write."""
     remote_drafts: dict[int, list[tuple[int, RemoteDraft]]] | None = None
     """Inside `write_remote`, each model's (seq, draft) pairs whose tensors are still to write."""
+    arrivals: dict[int, Arrival]
+    """By space."""
+    held_bytes = 0
 
 
 class Storage:
@@ -82,6 +96,8 @@ class Storage:
         self._tables: dict[int, LanceTable] = {}
         self._write = _WriteState()
         self._keep_tensors = keep_tensors
+        self.on_arrival: Callable[[Mapping[int, Arrival]], None] = lambda arrivals: None
+        """Search sets this, to build its caches. It gets the spaces' keys."""
         self.models = Models(self.db)
         self.loader = Loader(self.payload, self.read_labels, self.read_unscoped_labels)
         self.states = States(self.db, self.loader)
@@ -148,17 +164,26 @@ class Storage:
             self.require_current_catalog()
             self.drop_marked_tables()
             callbacks = self._write.after_commit = []
+            arrivals = self._write.arrivals = {}
             try:
                 with self.db.transaction(write=True), self.experiments.marking():
                     yield
             finally:
-                self._write.after_commit = None
+                self._write.after_commit, self._write.arrivals, self._write.held_bytes = None, {}, 0
             for callback in callbacks:
                 try:
                     callback()
                 except (OSError, ManifoldError) as error:
                     # The write is committed, and a later write finishes the cleanup.
                     _log.warning("Upkeep of %s was put off: %s", self.root, error)
+        self.announce(arrivals)
+
+    def announce(self, arrivals: Mapping[int, Arrival]) -> None:
+        """Tell `on_arrival` of States that are committed. Call it outside the write lock."""
+        # The write stands whatever happens here, and a query meets the same trouble and reports it.
+        with suppress(OSError, ManifoldError):
+            if arrivals:
+                self.on_arrival(arrivals)
 
     @contextmanager
     def write_remote(self, write_fragments: FragmentWriter) -> Iterator[None]:
@@ -213,6 +238,8 @@ class Storage:
                     self.swept_table(model)  # Before a killed write's seqs are reused.
                 remote_drafts.setdefault(model.key, []).extend(numbered)
             self.states.insert([d.entry(seq, spaces[d.layer, d.site]) for seq, d in numbered])
+            for draft in drafts:
+                self._arrival(spaces[draft.layer, draft.site]).count += 1
             return
         seqs = seqs or range(first := self.states.next_seq(), first + len(drafts))
         vectors, flags = tensors.search_vectors([d.payload.tensor for d in drafts], model.width)
@@ -224,6 +251,10 @@ class Storage:
             self.states.insert(entries)
             return
         for entry in entries:
+            (arrival := self._arrival(entry.space)).count += 1
+            if self._write.held_bytes < _ARRIVAL_BYTES:
+                arrival.vectors[entry.seq] = entry.vector
+                self._write.held_bytes += entry.vector.nbytes
             if entry.needs_file:
                 self.tensor_files.write(entry.hash, entry.draft.payload.tensor.tobytes())
         table = self.swept_table(model)
@@ -472,6 +503,9 @@ class Storage:
         (location,) = self.tensor_locations.by_seqs([self.vector_ref(state).seq])
         (data,) = self.tensor_bytes([location])
         return self.states.payload(location.seq, location.tensor_from(data))
+
+    def _arrival(self, space: int) -> Arrival:
+        return self._write.arrivals.get(space) or self._write.arrivals.setdefault(space, Arrival())
 
     def _after_commit(self, callback: Callable[[], None]) -> None:
         """Schedule a callback to run after the commit, while the write lock is still held."""

@@ -1,12 +1,16 @@
 """A missing, stale or damaged cache is rebuilt, never trusted."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 import manifold
+from manifold.search import index
+from manifold.storage import column_cache
 from tests.support import assert_ranks, brute_force
+from tests.support.hard_vectors import low_rank
 
 pytestmark = pytest.mark.usefixtures("sketched")
 
@@ -39,6 +43,54 @@ def test_harm_to_any_cache_file_changes_no_result(local, vectors, harm, reopen):
         if path.exists():
             harm(path)
         check(manifold.open(local.path) if reopen else local, vectors, ids)
+
+
+def harm_rows(path, count, row_bytes, best, worst, rng):
+    """Damage a column in one place after another, in ways that would change the answer."""
+    for target, source in [(best, worst), (worst, best), (rng.integers(count), None)]:
+        rows = np.memmap(path, np.uint8, "r+", shape=(count, row_bytes))
+        if source is None:
+            rows[target, rng.integers(row_bytes)] ^= 0x40
+        else:
+            rows[target % count] = rows[source % count]
+        del rows
+        yield
+
+
+@pytest.mark.parametrize("kernels", [False, True], ids=["in NumPy", "compiled"])
+def test_a_damaged_row_of_any_column_changes_no_result(local, monkeypatch, kernels):
+    rng = np.random.default_rng(0)
+    vectors = low_rank(rng)[:120].astype(np.float32)
+    ids = local.add_many(vectors, "m", 0)
+    query = vectors[7] + 0.01
+    expected = brute_force(vectors, ids, query)
+    best, worst = 7, int(np.argmin(vectors @ query))
+    local.search(query, "m", 0)
+    monkeypatch.setattr(index._kernels_loaded, "is_set", lambda: kernels)
+    headers = list(local.path.glob("cache/space-*/*/header.json"))
+    assert len(headers) == 2
+    for header in headers:
+        written = json.loads(header.read_text())
+        shapes = json.loads(written["recipe"][written["recipe"].index("{") :])
+        for name, (dtype, shape) in shapes.items():
+            count, size = written["columns"][name][0], np.empty(shape, dtype).nbytes
+            for _ in harm_rows(header.with_name(name), count, size, best, worst, rng):
+                local.close()
+                assert_ranks(local.search(query, "m", 0), expected)
+                local.close()
+
+
+def test_a_query_checks_only_the_rows_that_it_reads(local, monkeypatch):
+    vectors = low_rank(np.random.default_rng(0)).astype(np.float32)
+    ids = local.add_many(vectors, "m", 0)
+    check(local, vectors, ids)
+    local.close()
+    counts, row_sums = [], column_cache._row_sums
+    monkeypatch.setattr(column_cache, "_row_sums", lambda r: counts.append(len(r)) or row_sums(r))
+    monkeypatch.setattr(index._kernels_loaded, "is_set", lambda: False)
+    monkeypatch.setattr("manifold.search.distribution.SAMPLE_SIZE", 20)
+    check(local, vectors, ids)
+    assert 0 < sum(counts) < len(vectors) / 4
 
 
 def test_a_cache_from_another_history_is_not_used(local, vectors, tmp_path):

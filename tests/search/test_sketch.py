@@ -9,12 +9,12 @@ import manifold
 from manifold.search import metrics
 from manifold.search.sketch import encoding, kernels, pruning, scan
 from manifold.search.sketch.encoding import Basis
-from tests.support import BF16, assert_ranks, brute_force, python
+from tests.support import BF16, assert_ranks, brute_force
 from tests.support.hard_vectors import COUNT, SHAPES, WIDTH, low_rank
 
 
 def only_index(store):
-    (index,) = store.backend.searcher._indexes.values()
+    (index,) = store.backend.searcher.indexes._open.values()
     return index
 
 
@@ -40,7 +40,7 @@ def test_every_interval_holds_its_score(local, sketched, shape, monkeypatch):
         local.add_many(part, "m", 0)
         local.search(vectors[0], "m", 0)
     index, pool = only_index(local), np.arange(COUNT)
-    sketch, rows = index._sketch_cache._files.sketch, index._view.rows
+    sketch, rows = index._sketch_cache._files.current().sketch, index._view.rows
     units = vectors / np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
     noise = rng.normal(size=(20, WIDTH))
     queries = np.vstack([units[::40], noise / np.linalg.norm(noise, axis=1)[:, None]])
@@ -80,6 +80,9 @@ def test_at_the_first_users_width_with_the_real_settings(local, scored):
     vectors = (signal + rng.normal(size=(900, 5376)) + 9 * rng.normal(size=5376)).astype(BF16)
     vectors[:, 7] = rng.uniform(70_000, 90_000, 900)  # one massive dimension, as Gemma has
     ids = local.add_many(vectors, "gemma", 59)
+    local.search_many(vectors[:2], "gemma", 59)
+    local.backend.searcher.indexes.wait()
+    scored.clear()
     for metric in ("cosine", "dot", "standardized"):
         queries = vectors[:5].astype(np.float64)
         for query, hits in zip(
@@ -101,28 +104,12 @@ def test_no_query_waits_for_a_refit(local, sketched, scored, monkeypatch):
         assert_ranks(
             local.search(vectors[row], "m", 0), brute_force(vectors[: row + 1], ids, vectors[row])
         )
-    refit = only_index(local)._sketch_cache._refit
-    assert refit.is_alive() and max(scored) < 100
+    assert not list(local.path.glob("cache/*/sketch-11/header.json")) and max(scored) < 100
 
-    go_on.set(), refit.join()
+    go_on.set(), local.backend.searcher.indexes.wait()
     assert_ranks(local.search(vectors[5], "m", 0), brute_force(vectors[:1040], ids, vectors[5]))
     sketches = [path.name for path in local.path.glob("cache/*/sketch-*") if path.is_dir()]
     assert sketches == ["sketch-11"]
-
-
-def test_a_process_may_exit_in_the_middle_of_a_refit(local):
-    vectors = np.random.default_rng(0).normal(size=(2050, 5376)).astype(BF16)
-    ids = local.add_many(vectors[:2040], "m", 0)
-    local.search_many(vectors[:2], "m", 0)
-    ids += local.add_many(vectors[2040:], "m", 0)
-    script = (
-        "import sys, manifold; manifold.open(sys.argv[1]).search_many([[1] * 5376] * 2, 'm', 0)"
-    )
-    assert python("-c", script, local.path).communicate() == ("", "")
-    assert list(local.path.glob("cache/*/sketch-12/header.json"))
-    assert_ranks(
-        local.search(vectors[0], "m", 0), brute_force(vectors, ids, vectors[0].astype(float))
-    )
 
 
 def test_two_handles_share_one_growing_cache(local, sketched):

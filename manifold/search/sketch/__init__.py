@@ -7,9 +7,10 @@ score. A basis that fits the data badly gives wide intervals, never wrong ones.
 
     encoding   fits the basis, and encodes rows with their error bounds
     pruning    narrows the rows, tier by tier, to a few candidates
+    cold       does the same in NumPy, until the kernels are loaded
     cache      keeps the sketch on disk, and refits it as the space grows
     kernels    the numba loops that encode
     scan       the numba pass over one tier
 
-This package imports numba, so `search.index` loads it only when a space is large enough.
+Only `kernels` and `pruning` import numba, which is slow to load, so they are imported on use.
 """

@@ -1,136 +1,196 @@
-"""Keep a space's sketch on disk: extend it as rows arrive, and refit it each time they double.
+"""Keep a space's sketch on disk: extend it as rows arrive, and refit it if they drift from it.
 
-A refit runs in a thread while queries go on with the old sketch. It appends as it goes, so a
+Rows are encoded outside every lock and appended in chunks. So no query waits for a build, and a
 process that ends early leaves work that the next one continues.
 """
 
-import logging
 import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from manifold.errors import ManifoldError
-from manifold.search.rows import RowSnapshot, map_ahead
-from manifold.search.sketch import encoding, pruning
+from manifold.schemas.tensors import Array
+from manifold.search import rows as row_cache
+from manifold.search.rows import RowSnapshot
+from manifold.search.sketch import encoding
 from manifold.search.sketch.encoding import Basis, Sketch
-from manifold.storage.column_cache import ColumnCache
+from manifold.storage.column_cache import ColumnCache, RowChecks
 
-_log = logging.getLogger("manifold")
 _CHUNK_VALUES = 2**22
-_CHUNKS_IN_A_STEP = 16
+_VALUES_FOR_A_LASTING_FIT = 2**26
+_DRIFT_TOLERATED = 1.1
+
+
+@dataclass(frozen=True, eq=False)
+class CachedSketch:
+    """What a sketch's files held when they were last read."""
+
+    generation: str
+    count: int = 0
+    """It covers the rows before this one."""
+    sketch: Sketch | None = None
+    checks: Collection[RowChecks] = ()
 
 
 class _SketchFiles:
-    """The files of the sketch fitted when the space had about 2^level rows. Not thread-safe."""
+    """The files of the sketch fitted when the space had about 2^level rows. Thread-safe."""
 
     def __init__(self, folder: Path, level: int, rows: RowSnapshot) -> None:
         self.level = level
         self.generation = rows.generation
-        self.columns = ColumnCache(
-            folder / f"sketch-{level}",
-            encoding.column_shapes(rows.width),
-            recipe=f"sketch 2 of {rows.generation}",
-            hot=encoding.hot_columns(rows.width),
-        )
-        self.sketch: Sketch | None = None
+        self._folder = folder / f"sketch-{level}"
+        self._width = rows.width
+        self._lock = threading.Lock()
+        self._loaded: CachedSketch | None = None
+        self._drift: tuple[int, bool] = level, False
 
-    def missing_rows(self, rows: RowSnapshot) -> int:
-        return len(rows.live) - len(self.columns["along"])
+    def claimed_rows(self) -> int:
+        return self._columns.claimed_rows("along") if self._folder.exists() else 0
 
-    def load(self) -> "_SketchFiles":
-        """Open and verify the files, and forget the sketch that was read from them before."""
-        with self.columns.editing():
-            self.sketch = None
-            return self
+    def current(self) -> CachedSketch:
+        """Return the sketch, after loading whatever others have added."""
+        with self._lock:
+            if self._loaded is not None and self._columns.is_unchanged():
+                return self._loaded
+        with self._editing():
+            return self._read()
 
-    def advance(self, rows: RowSnapshot) -> bool:
-        """Encode a bounded number of the missing rows, and return whether any are left."""
-        with self.columns.editing():
-            if not len(self.columns["axis"]):
-                self.columns.append(vars(Basis.fit(rows)))
-            basis, size = Sketch.of(self.columns).basis, max(1, _CHUNK_VALUES // rows.width)
-            missing = np.arange(len(self.columns["along"]), len(rows.live))
-            pending = missing[: size * _CHUNKS_IN_A_STEP]
-            chunks = (pending[start : start + size] for start in range(0, len(pending), size))
-            for encoded in map_ahead(lambda numbers: encoding.encode(rows, numbers, basis), chunks):
-                self.columns.append(encoded, expected=len(rows.live))
-            self.sketch = Sketch.of(self.columns)
-        return self.missing_rows(rows) > 0
+    def extend(self, rows: RowSnapshot, limit: int) -> int:
+        """Encode about `limit` of the missing rows at most, and return how many."""
+        done, size = 0, min(limit, max(1, _CHUNK_VALUES // rows.width))
+        for _ in range(2 + limit // size):  # One turn may go to the fit.
+            if done >= limit or (held := self.current()).count >= len(rows.live):
+                break
+            numbers = np.arange(held.count, min(held.count + size, len(rows.live)))
+            if held.sketch is None:
+                columns = vars(Basis.fit(rows))
+            else:
+                columns = encoding.encode(rows.trusting(numbers), numbers, held.sketch.basis)
+                done += len(numbers)
+            if not self._append(held, columns, len(rows.live)):
+                break
+        return done
+
+    def is_outdated(self) -> bool:
+        """Return whether its rows have doubled since the fit, and a new fit would do better."""
+        held = self._loaded
+        if held is None or held.sketch is None:
+            return False
+        if self._drift[0] < (level := held.count.bit_length()):
+            fitted, later = slice(2 ** (self.level - 1)), slice(held.count // 2, None)
+            saw_few = 2**self.level * self._width < _VALUES_FOR_A_LASTING_FIT
+            growth = _left_out(held.sketch, later) - _DRIFT_TOLERATED * _left_out(
+                held.sketch, fitted
+            )
+            self._drift = level, saw_few or growth > 0
+        return self._drift[1]
+
+    @cached_property
+    def _columns(self) -> ColumnCache:
+        shapes, hot = encoding.column_shapes(self._width), encoding.hot_columns(self._width)
+        recipe = f"sketch 2 of {self.generation}"
+        return ColumnCache(self._folder, shapes, recipe, hot, lazy=shapes.keys() - hot)
+
+    @contextmanager
+    def _editing(self) -> Iterator[None]:
+        with self._lock:
+            self._loaded = None
+            with self._columns.editing():
+                yield
+
+    def _read(self) -> CachedSketch:
+        columns = self._columns
+        sketch = Sketch.of(columns) if len(columns["axis"]) else None
+        checks = list(columns.checks.values())
+        self._loaded = CachedSketch(columns.generation, len(columns["along"]), sketch, checks)
+        return self._loaded
+
+    def _append(self, held: CachedSketch, columns: dict[str, Array], expected: int) -> bool:
+        """Append what follows `held`, unless another did. Returns false if the rows are gone."""
+        with self._editing():
+            # An erasure deletes the row cache, and then every sketch folder that it finds. So the
+            # folder is made first: either the erasure finds it, or this finds the rows gone.
+            self._folder.mkdir(exist_ok=True)
+            rows_folder = self._folder.with_name(row_cache.FOLDER)
+            if ColumnCache.claimed_generation(rows_folder) != self.generation:
+                self._columns.clear()
+                return False
+            now = self._read()
+            if held.sketch is None:
+                is_next = now.sketch is None
+            else:
+                is_next = (now.generation, now.count) == (held.generation, held.count)
+            if is_next:
+                self._columns.append(columns, expected if held.sketch else 0)
+                self._read()
+        return True
+
+
+def _left_out(sketch: Sketch, rows: slice) -> float:
+    """Return how much of these rows the first tier's codes miss, on average."""
+    return float(sketch.tiers[0].terms[rows, 1].mean(dtype=np.float64))
 
 
 class SketchCache:
-    """One space's sketches. It takes one caller at a time, besides its own refit thread."""
+    """One space's sketch in use, and the one that is being fitted to replace it.
+
+    It is thread-safe, but only one thread may `refit`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._files: _SketchFiles | None = None
-        self._refit: threading.Thread | None = None
-        self._refitted: _SketchFiles | None = None
-        self._closed = False
+        self._refit: _SketchFiles | None = None
 
-    def sketch(self, rows: RowSnapshot, *, wait: bool) -> Sketch | None:
-        """Return a sketch that covers `rows`, or None while one is being built in the background.
+    def current(self, rows: RowSnapshot) -> CachedSketch:
+        """Return the best sketch that there is of these rows. It may cover only some, or none."""
+        return self._best(rows)[1]
 
-        Where there is no sketch to extend, `wait` builds one in the calling thread.
+    def extend(self, rows: RowSnapshot, limit: int) -> int:
+        """Encode about `limit` of the missing rows at most, and return how many."""
+        return self._best(rows)[0].extend(rows, limit)
+
+    def is_outdated(self) -> bool:
+        """Return whether the sketch in use is worth refitting."""
+        return self._files is not None and self._files.is_outdated()
+
+    def refit(self, rows: RowSnapshot, limit: int) -> int:
+        """Encode or check about `limit` rows of a new sketch, and return how many.
+
+        The new sketch takes over once both are complete.
         """
+        files, level = self._refit, len(rows.live).bit_length()
+        if files is None or files.generation != rows.generation or files.level < level:
+            files = self._refit = _SketchFiles(self._folder, level, rows)
+        done = files.extend(rows, limit)
+        held = files.current()
+        for checks in held.checks:
+            done = max(done, min(limit, checks.pending))
+            checks.check_rest(limit)
+        if held.count >= len(rows.live) and not any(checks.pending for checks in held.checks):
+            self._files, self._refit = files, None
+            self._discard_before(files.level)
+        return done
+
+    def _best(self, rows: RowSnapshot) -> tuple[_SketchFiles, CachedSketch]:
+        """Pick the files in use, else the fullest on disk, else new ones."""
+        files, enough = self._files, len(rows.live) // 4
+        if files and files.generation != rows.generation:
+            files = None
+        if files and (held := files.current()).count > enough:
+            return files, held
         level = len(rows.live).bit_length()
-        files = self._files = self._best_files(rows)
-        if files is None or files.missing_rows(rows) > len(rows.live) // 2:
-            if not wait or self._is_refitting():
-                self._start_refit(level, rows)
-                return None
-            files = self._files = _SketchFiles(self._folder, level, rows)
-        if files.sketch is None or files.missing_rows(rows) > 0:
-            while files.advance(rows):
-                pass
-            ColumnCache.discard(self._folder / f"sketch-{older}" for older in range(files.level))
-        if files.level < level:
-            self._start_refit(level, rows)
-        return files.sketch
+        on_disk = {n: _SketchFiles(self._folder, n, rows) for n in range(level + 1, 0, -1)}
+        fullest = max(on_disk.values(), key=_SketchFiles.claimed_rows)
+        best = fullest if fullest.claimed_rows() > enough else on_disk[level]
+        if files is None or files.level != best.level:
+            files = self._files = best
+            self._discard_before(best.level)
+        return files, files.current()
 
-    def close(self) -> None:
-        """Stop the refit thread after its current step, and wait for it."""
-        self._closed = True
-        if self._refit is not None:
-            self._refit.join()
-
-    def _best_files(self, rows: RowSnapshot) -> _SketchFiles | None:
-        """Pick a finished refit, else the files in use, else the fullest on disk."""
-        if self._refitted is not None:
-            self._files, self._refitted = self._refitted, None
-            self._files.sketch = None  # so that it is extended, and the older files go
-        held = self._files
-        if held is not None and held.generation == rows.generation:
-            usable = (
-                held.columns.is_unchanged() or held.load().missing_rows(rows) <= len(rows.live) // 2
-            )
-            if usable:
-                return held
-        levels = range(len(rows.live).bit_length() + 1, 0, -1)
-        on_disk = [_SketchFiles(self._folder, level, rows) for level in levels]
-        fullest = max(on_disk, key=lambda files: files.columns.claimed_rows("along"))
-        # A refit that is under way holds the lock of its files, and no query should wait for that.
-        if self._is_refitting() or not fullest.columns.claimed_rows("along"):
-            return None
-        return fullest.load()
-
-    def _is_refitting(self) -> bool:
-        return self._refit is not None and self._refit.is_alive()
-
-    def _start_refit(self, level: int, rows: RowSnapshot) -> None:
-        def refit() -> None:
-            files = _SketchFiles(self._folder, level, rows)
-            try:
-                while files.advance(rows):
-                    if self._closed or not threading.main_thread().is_alive():
-                        return
-                pruning.warm_up(Sketch.of(files.columns), rows)
-                self._refitted = files
-            except (OSError, ManifoldError) as error:
-                self._closed = True
-                _log.warning("The search sketch in %s was not refitted: %s", self._folder, error)
-
-        if not (self._closed or self._refitted or self._is_refitting()):
-            self._refit = threading.Thread(target=refit, name="manifold-refit")
-            self._refit.start()
+    def _discard_before(self, level: int) -> None:
+        ColumnCache.discard(self._folder / f"sketch-{older}" for older in range(level))

@@ -209,6 +209,15 @@ class Models:
         )
         return [SpaceRow(*row) for row in rows]
 
+    def large_spaces(self, rows: int, values: int) -> list[tuple[ModelRow, int]]:
+        """Return the model and the key of each space with at least so many rows, or values."""
+        found = self._db.all(
+            "SELECT model, p.key FROM main.spaces p JOIN main.models m ON m.key = model "
+            "WHERE size >= ? OR size * width >= ?",
+            *(rows, values),
+        )
+        return [(self.by_key(model), key) for model, key in found]
+
     def space_keys(self, model: ModelRow) -> list[int]:
         return self._db.column("SELECT key FROM spaces WHERE model = ?", model.key)
 

@@ -63,6 +63,20 @@ class SearchPool:
         )
         return [PoolMember(*row) for row in rows]
 
+    def count_after(self, space: int, seq: int, limit: int) -> int:
+        """Count the States that arrived after `seq`, up to `limit`."""
+        later = "SELECT 1 FROM main.states INDEXED BY states_by_space WHERE space = ? AND seq > ?"
+        return int(self._db.value(f"SELECT count(*) FROM ({later} LIMIT ?)", space, seq, limit))
+
+    def seqs_and_ids(self, space: int, after: int, through: int) -> tuple[Array, bytes]:
+        """Return the seqs of the States in a range, and their ids joined."""
+        ((seqs, ids),) = self._db.all(
+            "SELECT group_concat(seq), group_concat(id, '') FROM main.states "
+            "INDEXED BY states_by_space WHERE space = ? AND seq > ? AND seq <= ? AND flag IS NULL",
+            *(space, after, through),
+        )
+        return np.fromstring(seqs or "", np.int64, sep=","), bytes.fromhex(ids or "")
+
     def check(self, members: Sequence[PoolMember]) -> None:
         """Raise Damaged unless these States' rows match their checksums."""
         seqs = each(member.seq for member in members)
