@@ -50,6 +50,7 @@ def filters(report: Report, folder: Path) -> None:
         return lambda number: search(number, nth(next(numbers) % 900)), range(len(queries))
 
     Run.of(*repeated(None))
+    store.backend.searcher.indexes.wait()
     for key, wanted in _ONE_OF_EACH.items():
         seconds, _ = timed(lambda key=key, wanted=wanted: search(0, {key: wanted}))
         report.note(f"the store's first filter on `{key}`, which reads it", f"{seconds:.2f} s")

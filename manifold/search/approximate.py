@@ -73,4 +73,5 @@ class ApproximateSearch:
 def read_rows(storage: Storage, model: ModelRow, members: list[PoolMember]) -> RowSnapshot:
     """Read these States' vectors into a snapshot that lives only in memory."""
     vectors = storage.vectors(model, members) if members else np.empty((0, model.width), "f4")
-    return RowSnapshot("", np.ones(len(members), bool), **rows.encode_rows(members, vectors))
+    columns = rows.encode_rows(members, vectors)
+    return RowSnapshot("", np.ones(len(members), bool), checks={}, **columns)

@@ -99,11 +99,14 @@ class PairScores:
         slots = np.concatenate([np.flatnonzero(~stays), np.arange(len(stays), count)])
         self._members = np.resize(self._members, count)
         self._members[slots] = joining
-        units = rows.vectors(joining) / rows.norm[joining, None]
-        if self._centre is None or not stays.any():
-            self._centre = units.mean(axis=0)
-        self._offsets[slots] = units - self._centre
-        products = self._offsets[slots] @ self._offsets[:count].T
+        self._centre = self._centre if stays.any() else None
+        for part in chunks(slots, rows.width):
+            units = rows.vectors(self._members[part]) / rows.norm[self._members[part], None]
+            self._centre = units.mean(axis=0) if self._centre is None else self._centre
+            self._offsets[part] = units - self._centre
+        held = self._offsets[:count]
+        # NumPy multiplies a matrix by its own transpose in half the time.
+        products = (held[slots] if stays.any() else held) @ held.T
         self._products[slots, :count] = products
         self._products[:count, slots] = products.T
         self._sorted = {}
