@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from manifold import limits, validation
 from manifold.errors import Conflict, Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.schemas.literals import ConversationFilter, Metric, Site
 from manifold.schemas.responses import Histogram
-from manifold.schemas.search import CaptureSettings, Comparison, Hits, Pair, Score, SearchQuery
+from manifold.schemas.search import CaptureSettings, Comparison, Hit, Hits, Pair, Score, SearchQuery
 from manifold.schemas.states import Ref, Space, State, describe_spaces, ref_text
 from manifold.schemas.tensors import Array
 from manifold.search import captured, metrics
@@ -144,11 +145,9 @@ class Searcher:
         index, view = self._view(model, row)
         pool = self._mask(view, row, query)
         scorers = [index.scorer(view, vector, query.metric) for vector in vectors]
-        size = int(np.count_nonzero(pool))
-        return [
-            self._hits(space, model, index, view, best, query, size)
-            for best in index.top_k(view, scorers, pool, query.k)
-        ]
+        found = index.top_k(view, scorers, pool, query.k)
+        sizes = [int(np.count_nonzero(pool))] * len(found)
+        return self._hits(space, model, index, view, found, query.metric, sizes)
 
     @_in_one_read
     def capture_settings(self, space: Space, query: SearchQuery) -> CaptureSettings:
@@ -345,15 +344,12 @@ class Searcher:
         index, view = self._view(model, row)
         own, pool = view.rows.row_numbers(seqs), self._mask(view, row, query, only, but)
         scorers = [index.scorer(view, v, query.metric) for v in view.rows.float64_vectors(own)]
-        size, results = int(np.count_nonzero(pool)), []
         found = index.top_k(view, scorers, pool, query.k + int(pool[own].any()))
-        for itself, (rows, scores) in zip(own.tolist(), found, strict=True):
-            others = np.flatnonzero(rows != itself)[: query.k]
-            best = rows[others], scores[others]
-            results.append(
-                self._hits(space, model, index, view, best, query, size - int(pool[itself]))
-            )
-        return results
+        for number, (rows, scores) in enumerate(found):
+            others = np.flatnonzero(rows != own[number])[: query.k]
+            found[number] = rows[others], scores[others]
+        sizes = (np.count_nonzero(pool) - pool[own].astype(int)).tolist()
+        return self._hits(space, model, index, view, found, query.metric, sizes)
 
     def _hits(
         self,
@@ -361,14 +357,20 @@ class Searcher:
         model: ModelRow,
         index: SpaceIndex,
         view: SpaceView,
-        best: tuple[Array, Array],
-        query: SearchQuery,
-        pool: int,
-    ) -> Hits:
-        rows, scores = best
+        found: list[tuple[Array, Array]],
+        metric: Metric,
+        pool_sizes: list[int],
+    ) -> list[Hits]:
+        """Turn each query's rows and scores into hits, with one read of the catalog for all."""
+        rows, scores = (
+            found[0] if len(found) == 1 else map(np.concatenate, zip(*found, strict=True))
+        )
         states = self._storage.states.in_space(model, space, view.rows.seq[rows].tolist())
-        percentiles = index.percentiles(view, scores, query.metric)
-        return Hits.of(states, scores.tolist(), percentiles, pool=pool, metric=query.metric)
+        percentiles = index.percentiles(view, scores, metric)
+        columns = zip(states, scores.tolist(), percentiles, strict=True)
+        hits = iter([Hit(state=a, score=b, percentile=c) for a, b, c in columns])
+        pairs = zip(found, pool_sizes, strict=True)
+        return [Hits(islice(hits, len(own)), size, metric) for (own, _), size in pairs]
 
 
 def comparison(
