@@ -77,12 +77,13 @@ def _model_pair(text: str) -> tuple[str, str]:
 def _lines(report: "MergeReport") -> Iterator[str]:
     from manifold.schemas.states import short_label
 
-    yield (
-        f"{'Would merge' if report.dry_run else 'Merged'} {counted(report.states, 'State')}, "
-        f"{counted(report.turns, 'turn')} and {counted(report.receipts, 'receipt')}."
-    )
+    what = counted(report.states, "State")
+    if all(note.code != "unchecked" for note in report.notes):  # Else those were not counted.
+        what += f", {counted(report.turns, 'turn')} and {counted(report.receipts, 'receipt')}"
+    yield f"{'Would merge' if report.dry_run else 'Merged'} {what}."
     if report.present:
-        yield f"Here already: {counted(report.present, 'State')}, with news of {report.updated:,}."
+        gained = f", of which {report.updated:,} gained a name, text, labels or an edge"
+        yield f"Here already: {counted(report.present, 'State')}{gained if report.updated else ''}."
     if report.removed:
         yield f"Left out, as removed or erased here: {counted(report.removed, 'State')}."
     if ancestors := report.ancestors:

@@ -201,6 +201,22 @@ def test_a_damaged_state_is_refused_and_the_rest_come(local, source):
     assert ids(local.states()) == ids(sound)
 
 
+@pytest.mark.parametrize("change", ["policy = 'mean'", "rows = 'x'", "space = 99"])
+def test_a_damaged_row_of_states_costs_only_its_state(local, source, change):
+    first, damaged, last = (add(source, seed) for seed in range(3))
+    source.close()
+    with closing(sqlite3.connect(source.path / "catalog.sqlite")) as db, db:
+        db.execute(f"UPDATE states SET {change} WHERE id = ?", [damaged.id])
+    report = local.merge(source.path)
+    assert [each.subject for each in report.damaged] == [damaged.id[:8]]
+    assert ids(local.states()) == [first.id, last.id]
+
+
+def test_a_dry_run_into_a_server_claims_no_count_that_it_lacks(cli, url, source):
+    add(source, 0)
+    assert "Would merge 1 State.\n" in cli("merge", source.path, "--dry-run", "--store", url)
+
+
 def test_a_tensor_that_changes_on_the_way_is_refused(local, source, monkeypatch):
     add(source, 0)
     monkeypatch.setattr(source.storage, "tensor_bytes", lambda _: [vector(1).tobytes()])

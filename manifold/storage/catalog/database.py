@@ -140,6 +140,14 @@ class Database:
         with self.transaction():
             return self.all(sql, *parameters)
 
+    def pick_states(self, sql: str, *parameters: object) -> list[Row]:
+        """Like `all`, but pass changed rows of `main.states`, which a later query must read."""
+        with self.transaction():
+            connection = self._thread.connection
+            assert connection is not None
+            flaws = [f for f in self._flaws or () if f.hides_rows or f.table != "states"]
+            return connection.execute(connection.checked(sql, flaws), parameters).fetchall()
+
     def column(self, sql: str, *parameters: object) -> list[Any]:
         """Return the first column of a query."""
         return [row[0] for row in self.all(sql, *parameters)]

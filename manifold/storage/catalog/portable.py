@@ -82,15 +82,16 @@ class Portable:
 
     def own_states(self) -> list[str]:
         """List the States that no experiment made."""
-        return self._db.column(f"SELECT id FROM main.states WHERE id NOT IN {MARKED}")
+        sql = f"SELECT id FROM main.states WHERE id NOT IN {MARKED}"
+        return [state_id for (state_id,) in self._db.pick_states(sql)]
 
     def state_sizes(self, ids: Iterable[str]) -> dict[str, int]:
         """Return the bytes of these States, in order of arrival."""
         sql = (
-            f"SELECT id, rows * width * {_VALUE_BYTES} FROM main.states "
-            "CROSS JOIN main.spaces p ON p.key = space CROSS JOIN main.models m ON m.key = p.model"
+            f"SELECT id, ifnull(rows * width * {_VALUE_BYTES}, 0) FROM main.states "
+            "LEFT JOIN main.spaces p ON p.key = space LEFT JOIN main.models m ON m.key = p.model"
         )
-        return dict(self._db.all(f"{sql} WHERE id IN {EACH} ORDER BY seq", each(ids)))
+        return dict(self._db.pick_states(f"{sql} WHERE id IN {EACH} ORDER BY seq", each(ids)))
 
     def conversation_ends(self, pattern: str) -> dict[str, int]:
         """Return the last turn of each conversation that fits a pattern, and is no experiment's."""
@@ -118,7 +119,7 @@ class Portable:
 
     def parents(self, ids: Iterable[str]) -> list[tuple[str, EdgeKind]]:
         """Return the stored parents of these States, each with its edge's kind."""
-        return self._db.all(
+        return self._db.pick_states(
             "SELECT parent, kind FROM main.edges CROSS JOIN main.states ON id = parent "
             f"WHERE child IN {EACH} AND gap IS NULL",
             each(ids),
@@ -141,7 +142,7 @@ class Portable:
     def summaries(self, ids: Iterable[str]) -> list[tuple[str, str | None, str | None, str | None]]:
         """Return (id, name, tier, request) for these States, in order of arrival."""
         sql = f"SELECT id, name, tier, request_id FROM main.states WHERE id IN {EACH} ORDER BY seq"
-        return self._db.all(sql, each(ids))
+        return self._db.pick_states(sql, each(ids))
 
     def receipt_ids(self, requests: Iterable[str], *, all_own: bool) -> list[str]:
         """List these requests' receipts, oldest first. `all_own` adds all but the experiments'."""
