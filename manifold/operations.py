@@ -257,6 +257,14 @@ def select(
     return responses.StateList(states=found)
 
 
+@operation("POST", "/v1/select/ids", "states", json=True, read_only=True)
+def select_ids(
+    local: LocalBackend, selection: Selection | None = None, where: Where = None
+) -> responses.IdList:
+    """List only the ids that a selection means, however many there are."""
+    return responses.IdList(ids=refs.select_ids(local.storage, selection, where))
+
+
 @operation("POST", "/v1/places", "states", json=True, read_only=True)
 def places(local: LocalBackend, selection: Selection) -> Places:
     """Get where each of these States was in its file, and its token ids."""
@@ -288,9 +296,12 @@ def count_edits(
 
 @operation("POST", "/v1/annotate", "states", json=True)
 def annotate(
-    local: LocalBackend, metadata: Changes, selection: Selection | None = None, where: Where = None
+    local: LocalBackend,
+    metadata: Changes | FailFastList[Changes],
+    selection: Selection | None = None,
+    where: Where = None,
 ) -> responses.Count:
-    """Set labels of a selection; null removes one. The reply counts the States that changed."""
+    """Set labels of a selection, or from a list those of each State. Null removes one."""
     return responses.Count(count=annotations.annotate(local.storage, selection, where, metadata))
 
 
@@ -823,6 +834,16 @@ def erase_state(local: LocalBackend, ref: str) -> Erasure:
     from manifold.health import erasure
 
     return erasure.erase(local.storage, ref)
+
+
+@operation("POST", "/v1/erase", "integrity", json=True)
+def erase_many(
+    local: LocalBackend, selection: Selection | None = None, where: Where = None
+) -> Erasure:
+    """Erase every State of a selection, all or none."""
+    from manifold.health import erasure
+
+    return erasure.erase_many(local.storage, selection, where)
 
 
 @operation("POST", "/v1/conversations/erase", "integrity")

@@ -15,7 +15,7 @@ from manifold import limits, operations, validation
 from manifold.backend import Backend, LocalBackend
 from manifold.codecs import label_tables
 from manifold.engines.protocol import Engine, Prompt
-from manifold.errors import InvalidInput, ManifoldError
+from manifold.errors import InvalidInput, ManifoldError, TooLarge
 from manifold.ingest import sources
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import Paths
@@ -53,7 +53,7 @@ from manifold.schemas.literals import (
 )
 from manifold.schemas.memories import Recalled
 from manifold.schemas.merge import MergeReport
-from manifold.schemas.metadata import checked, labels_of
+from manifold.schemas.metadata import labels_of
 from manifold.schemas.mounts import MountReport, Mounts, Receipt
 from manifold.schemas.recall import Kinds, Offer, RecallQuery, TextHit, TextQuery
 from manifold.schemas.recipes import Derivation, Derived, Recipe
@@ -375,7 +375,16 @@ class BaseStore:
         Raises:
             NotFound: A ref or a pattern fits nothing, or `where` leaves nothing.
         """
-        return Listing(self.backend.call(operations.select, _terms(selection), scope, where).states)
+        call, terms, size = self.backend.call, _terms(selection), limits.SELECTED
+        if terms is None or len(terms) <= size or where or scope is not None:
+            try:
+                return Listing(call(operations.select, terms, scope, where).states)
+            except TooLarge:
+                if scope is not None:
+                    raise
+            terms = call(operations.select_ids, terms, where).ids
+        parts = (call(operations.select, terms[n : n + size]) for n in range(0, len(terms), size))
+        return Listing({state.id: state for part in parts for state in part.states}.values())
 
     def name(self, ref: Ref, name: str | None) -> State:
         """Name or rename a State, and return it.
@@ -390,23 +399,33 @@ class BaseStore:
         return self.backend.call(operations.name_state, ref_text(ref), name)
 
     def annotate(
-        self, selection: Refs | None, metadata: Mapping[str, object], *, where: Where = None
+        self,
+        selection: Refs | None,
+        metadata: Mapping[str, object] | Iterable[Mapping[str, object]] | Table,
+        *,
+        where: Where = None,
     ) -> int:
         """Set or remove labels of many States, all or none. No id changes.
 
         Args:
             selection: Refs and patterns, as for `select`.
-            metadata: The labels to set. None removes one, and the others stay as they are.
+            metadata: The labels to set. None removes one, and the others stay as they are. An array
+                or a series in it has a value for each State, in the order of the selection. So has
+                a data frame, or a list of dicts, in its place.
             where: Only those whose metadata fits, as for `search`. The selection may then be None.
 
         Returns:
             How many States changed.
 
         Raises:
-            InvalidInput: A key is one that Manifold writes itself, such as `recipe`.
+            InvalidInput: A key is one that Manifold writes itself, such as `recipe`, or an array
+                has another length than the selection.
         """
-        changes = checked(metadata)
-        return self.backend.call(operations.annotate, changes, _terms(selection), where).count
+        call, terms = self.backend.call, _terms(selection)
+        changes = label_tables.to_annotate(
+            metadata, lambda: len(call(operations.select_ids, terms, where).ids)
+        )
+        return call(operations.annotate, changes, terms, where).count
 
     def remove(self, ref: Ref) -> State:
         """Remove a State, and return it as it was.
@@ -474,6 +493,21 @@ class BaseStore:
             NotFound: The store has never held such a State.
         """
         return self.backend.call(operations.erase_state, ref_text(ref))
+
+    def erase_many(self, selection: Refs | None = None, *, where: Where = None) -> Erasure:
+        """Erase many States, all or none, each as `erase` would.
+
+        Args:
+            selection: Refs and patterns, as for `select`.
+            where: Only those whose metadata fits, as for `search`. It needs no selection.
+
+        Returns:
+            What was erased. `remains` lists whatever still holds the same bytes.
+
+        Raises:
+            NotFound: A ref or a pattern fits nothing, or `where` leaves nothing.
+        """
+        return self.backend.call(operations.erase_many, _terms(selection), where)
 
     def erase_conversation(
         self, conversation: str | None = None, *, scope: str | None = None, all: bool = False

@@ -186,6 +186,8 @@ def choose_engine(
         return connect_engine(url, captures, exports, path_map, model=model, **given)
     if model is not None and not (url or captures or exports or path_map or given):
         return manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
+    if model is None and url is None:
+        raise typer.BadParameter("Give --model NAME to run a model here, or --engine URL.")
     raise typer.BadParameter(
         "Give --model (with --adapter, --device, --dtype) to run a model here, or --engine (with "
         "--timeout, and for the patched vLLM --captures, --exports, --path-map, --deposit-timeout)."

@@ -53,6 +53,8 @@ def capture(
 
     if bool(texts) == bool(file):
         raise typer.BadParameter("Give either some TEXTS or --file.")
+    if named := next(filter(sources.is_prompt_file, texts or ()), None):
+        raise typer.BadParameter(f"{named} is a file. To capture the prompts in it, use --file.")
     table = sources.read_prompt_table(file, text_column) if file else from_value(texts, text_column)
     prompts, capture_layers = table.prompts, options.parse_capture_layers(layers)
     runner = options.choose_engine(

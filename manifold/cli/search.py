@@ -77,11 +77,13 @@ def neighbors(
     """Find the nearest neighbours of a State or a new text, exactly."""
     from manifold.schemas.responses import Neighbors
 
-    store, filters = cli.open(), filters | {"approximate": approximate}
+    filters |= {"approximate": approximate}
     for_text = (text, layer, chat, model, adapter, device, dtype, engine, captures)
     if ref is not None and all(each is None for each in for_text):
+        store = cli.open()
         hits = store.neighbors(ref, k, metric, named_only, conversation=conversation, **filters)
     elif text is not None and ref is None and conversation is None:
+        store = cli.open()
         runner = options.choose_engine(
             model=model,
             adapter=adapter,

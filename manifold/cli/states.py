@@ -15,6 +15,8 @@ from manifold.schemas.literals import Dtype, ExportFormat, SelectBy, Site
 from manifold.validation import counted, format_ranges
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from manifold.schemas.erasure import Erasure
     from manifold.schemas.responses import StatePage
     from manifold.schemas.states import State
@@ -48,7 +50,8 @@ def show(session: Session, ref: RefArgument) -> None:
     """Show a State's provenance."""
     store = session.open()
     state = store.get(ref)
-    session.show(state, _state_lines(store, state))
+    document = _with_labels(state) if session.as_json else state
+    session.show(document, _state_lines(store, state))
 
 
 @command(app)
@@ -93,18 +96,16 @@ def rm(
     """Remove States, all or none. Their children become `broken`."""
     from manifold.schemas.responses import StateList
 
-    if where and erase:
-        raise typer.BadParameter("--erase takes one State or a conversation, and no --where.")
     if until is not None:
         if erase or everything or conversation is not None or scope is not None:
             raise typer.BadParameter("--until takes no --erase, --conversation, --scope or --all.")
         _remove_until(session, until, refs or None, where, yes=yes)
         return
     if conversation is not None or everything:
-        if refs or not erase:
+        if refs or where or not erase:
             raise typer.BadParameter(
-                "--conversation and --all take --erase, and no REF. To drop only a conversation's "
-                "turns, use `forget`."
+                "--conversation and --all take --erase, and no REF or --where. To drop only a "
+                "conversation's turns, use `forget`."
             )
         done = session.open().erase_conversation(conversation, scope=scope, all=everything)
         _report_erasure(session, done)
@@ -113,19 +114,25 @@ def rm(
             "Give a REF, --where or --until, or --erase with --conversation NAME or --all."
         )
     store = session.open()
-    if erase and refs:
-        if len(refs) > 1 or refs[0].startswith(tuple(f"{by}/" for by in get_args(SelectBy))):
-            raise typer.BadParameter("--erase takes one ref, and no pattern.")
+    if erase:
         if scope is not None:
             raise typer.BadParameter("--scope goes with a conversation. Give a State by its id.")
-        _report_erasure(session, store.erase(refs[0]))
+        patterns = tuple(f"{by}/" for by in get_args(SelectBy))
+        if refs and len(refs) == 1 and not (where or refs[0].startswith(patterns)):
+            _report_erasure(session, store.erase(refs[0]))
+        if not yes:
+            chosen = _summarize(store.select(refs or None, where=where))
+            raise manifold.InvalidInput(f"That would erase {chosen}. Add --yes to do it.")
+        _report_erasure(session, store.erase_many(refs or None, where=where))
     if yes:
         states = store.remove_many(refs or None, where=where, scope=scope)
         session.show(StateList(states=states), [f"Removed {_summarize(states)}."])
         return
     if len(states := store.select(refs or None, where=where, scope=scope)) > 1:
         raise manifold.InvalidInput(f"That would remove {_summarize(states)}. Add --yes to do it.")
-    state, *_ = store.remove_many(states)
+    # Only a removal asks whose conversation a name means.
+    is_conversation = any(ref.startswith("conversation/") for ref in refs or ())
+    state, *_ = store.remove_many(refs if is_conversation else states, where=where, scope=scope)
     session.show(state, [f"Removed {state} from {state.space}."])
 
 
@@ -201,6 +208,8 @@ def _remove_until(
     if done.broken:
         named = f", such as {', '.join(done.broken_names)}" if done.broken_names else ""
         notes.append(f"Left with `broken` ancestry: {counted(done.broken, 'State')}{named}.")
+    if done.states:
+        notes.append("Captured prompts and replies keep their text until they are erased.")
     if done.states and not yes:
         raise manifold.InvalidInput(" ".join(["That would remove", what, *notes, "Add --yes."]))
     session.show(done, [f"Removed {what}" if done.states else "No State is to be removed.", *notes])
@@ -216,6 +225,16 @@ def _report_erasure(session: Session, result: "Erasure") -> NoReturn:
     line = f"Erased {states} and the text of {counted(result.turns, 'turn')}{which}{whose}."
     session.show(result, [line, *(f"REMAINS: {each}" for each in result.remains), *result.notes])
     raise typer.Exit(1 if result.remains else 0)
+
+
+def _with_labels(state: "State") -> "BaseModel":
+    from pydantic import RootModel
+
+    try:
+        labels = {"text": state.text, "metadata": state.metadata}
+    except manifold.Damaged:
+        return state
+    return RootModel[object](state.model_dump(mode="json") | labels)
 
 
 def _page_lines(store: "BaseStore", page: "StatePage") -> Iterator[str]:

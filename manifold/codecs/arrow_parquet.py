@@ -1,5 +1,6 @@
 """Parquet and Arrow tables with a column of vectors, among them those that Manifold exports."""
 
+import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from manifold.codecs import arrays, arrow_sizes, label_columns
 from manifold.codecs.arrays import ArrayFile, LazyArray
 from manifold.errors import InvalidInput, TooLarge
 from manifold.schemas import metadata, tensors
-from manifold.schemas.exports import Place
+from manifold.schemas.exports import SCOPES_COLUMN, SCOPES_KEY, Place, parse_scopes
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
@@ -260,12 +261,14 @@ def _exported_states(
         stated = {
             label_columns.key_of(name): label_columns.decode(str(cell)) if name in mixed else cell
             for name, cell in record.items()
-            if name not in label_columns.BUILT_IN and cell is not None
+            if name not in (*label_columns.BUILT_IN, SCOPES_COLUMN) and cell is not None
         }
         own = metadata.labels_of(record.get("text"), stated)
         notes = {
             f"exported_{key}": str(record[key]) for key in _METADATA_COLUMNS if record.get(key)
         }
+        if whose := record.get(SCOPES_COLUMN):
+            notes[SCOPES_KEY] = json.dumps(parse_scopes(whose))
         yield replace(
             _row_array(column, first, record),
             shape=(len(rows), column.shape[1]),
@@ -366,6 +369,9 @@ def _describe(states: Sequence[State], places: Sequence[Place], dtype: str) -> A
         holders = places if name in Place.model_fields else states
         columns.setdefault(name, [getattr(each, name, None) for each in holders])
         fields.append(pa.field(name, pa.int32() if name in _INTEGER_COLUMNS else pa.string()))
+    if any(place.scopes for place in places):
+        columns[SCOPES_COLUMN] = [json.dumps(p.scopes) if p.scopes else None for p in places]
+        fields.append(pa.field(SCOPES_COLUMN, pa.string()))
     for name, cells in label_columns.gather([place.labels for place in places]).items():
         if (kind := label_columns.kind_of(cells)) == "mixed":
             columns[name] = [None if cell is None else label_columns.encode(cell) for cell in cells]

@@ -1,7 +1,7 @@
 """Labels from a table: a data frame, Arrow data, a Hugging Face dataset, columns or rows."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 from manifold import validation
 from manifold.errors import InvalidInput
 from manifold.schemas import metadata
-from manifold.schemas.metadata import Labels, Metadata
+from manifold.schemas.metadata import Changes, Labels, Metadata
 
 Column = tuple[Any, Any]
 """A name, and cells that can be listed."""
@@ -96,6 +96,41 @@ def for_rows(texts: Any, table: Any) -> list[Labels] | None:
             "for every row, with None for what is missing."
         )
     return list(map(metadata.labels_of, listed or [None] * len(rows), rows))
+
+
+def to_annotate(given: Any, count_states: Callable[[], int]) -> Changes | list[Changes]:
+    """Read labels for all the States of a selection, or a table with a row for each of them.
+
+    In a dict, an array or a series has a value for each State, and anything else is one for all.
+    """
+    if not isinstance(given, Mapping):
+        if (columns := columns_of(given)) is None:
+            return list(map(metadata.checked, _cells(given, "Metadata that is no dict")))
+        given = dict(columns)
+        arrays = set(given)
+    else:
+        arrays = {key for key, value in given.items() if _is_array(value)}
+    lengths = {k: len(v) for k, v in given.items() if isinstance(v, list | tuple) and len(v) > 1}
+    if lengths and not arrays.issuperset(lengths):
+        count = count_states()
+        if unclear := [key for key in lengths if lengths[key] == count and key not in arrays]:
+            raise InvalidInput(
+                f"The list for {validation.quoted(unclear[0])} is as long as the selection. To "
+                "give each State one of its values, pass it as a NumPy array. To give them all "
+                "the whole list, pass it as JSON text."
+            )
+    shared = metadata.checked({key: given[key] for key in given if key not in arrays})
+    cells = {key: metadata.column_values(given[key]) for key in given if key in arrays}
+    if len({*map(len, cells.values())}) > 1:
+        raise InvalidInput("The arrays differ in length. Give each a value for every State.")
+    rows = (dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True))
+    return [shared | metadata.checked(row) for row in rows] if cells else shared
+
+
+def _is_array(value: object) -> bool:
+    """Return whether it is an array or a column of NumPy, torch, pandas, Polars or Arrow."""
+    is_column = hasattr(value, "to_list") or hasattr(value, "to_pylist")
+    return is_column or getattr(value, "ndim", 0) > 0
 
 
 def _rows(table: Any) -> Sequence[object]:

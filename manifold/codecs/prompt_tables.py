@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -13,13 +14,18 @@ from manifold import validation
 from manifold.codecs import chat, label_tables, message_shapes, prompts, text
 from manifold.codecs.label_tables import Classes, Column
 from manifold.errors import InvalidInput
-from manifold.schemas.metadata import Metadata, column_values, parse_column
+from manifold.schemas.metadata import Metadata, Value, column_values, parse_column, value_of
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
 _USUAL_COLUMNS = ("prompt", "text", "messages", "conversations")
 _DELIMITERS = {"csv": text.DELIMITERS, "tsv": "\t", "tab": "\t"}
 _FIRST_ROWS = 20
+_FENCED = re.compile(rb"\s*+```(?:csv|tsv|jsonl?)?(\r?\n.*\n)```\s*+", re.DOTALL)
+"""A table that was copied from a chat, with its Markdown fence."""
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?", re.IGNORECASE)
+# `1,234` may be a thousand, and `1,2` or `0,2` a list of two classes. These can be neither.
+_DECIMAL_COMMA = re.compile(r"-0,[0-9]+|-?[0-9]+,0[0-9](?:[0-9]{2,})?|0,[0-9]{3,}")
 _NO_HEADER = (
     " If the file has no header and a prompt on each line, end it in .txt, or if those hold tabs, "
     'write each as {"prompt": "..."}.'
@@ -57,6 +63,10 @@ def from_value(given: Any, column: str | None = None) -> PromptList:
 def from_file(data: bytes, name: str, column: str | None = None) -> PromptList:
     """Read Parquet, Arrow, CSV, TSV, JSON or JSON Lines, or else a prompt from each line."""
     suffix = name.lower().rpartition(".")[2]
+    if suffix != "txt" and (fenced := _FENCED.fullmatch(data)):
+        data = fenced[1]
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InvalidInput("It is a workbook or an archive. Save its sheet as CSV UTF-8.")
     if data.startswith((b"PAR1", b"ARROW1")) and b"\0" in data:
         found = _from_arrow_file(data, column)
     elif delimiters := _DELIMITERS.get(suffix) or _sheet_delimiter(data, name, column):
@@ -97,9 +107,16 @@ def _from_columns(
 ) -> PromptList:
     chosen = _choose([name for name, _ in columns], column)
     cells = column_values(dict(columns)[chosen])
-    found = [_prompt(cell, f"Row {number}") for number, cell in enumerate(cells, 1)]
     others = [each for each in columns if each[0] != chosen]
-    return PromptList(found, label_tables.from_columns(others, len(found), classes))
+    labels = label_tables.from_columns(others, len(cells), classes)
+    # A frame keeps the empty rows that end a sheet. Leaving those out moves no other row.
+    while others and len(cells) > 1 and not labels[-1] and _is_missing(cells[-1]):
+        del cells[-1], labels[-1]
+    return PromptList([_prompt(cell, f"Row {n}") for n, cell in enumerate(cells, 1)], labels)
+
+
+def _is_missing(cell: Any) -> bool:
+    return not _is_list(cell) and value_of(cell, "prompt") in (None, "")
 
 
 def _from_arrow_file(data: bytes, column: str | None) -> PromptList:
@@ -146,13 +163,33 @@ def _from_sheet(content: str, delimiters: str, column: str | None) -> PromptList
     header, rows = text.csv_table(content, [chosen.lower()], delimiters)
     rows = [(n, cells + [""] * (len(header) - len(cells))) for n, cells in rows if any(cells)]
     at = [name.lower() for name in header].index(chosen.lower())
+    if len(rows) > 1 and _is_total(rows[-1][1], at):
+        raise InvalidInput(
+            f"Row {rows[-1][0]} looks like the sheet's totals. Remove it, or if it is a prompt, "
+            "move it up."
+        )
     found = [_prompt(cells[at], f"Row {number}") for number, cells in rows]
     others = [
-        (name, parse_column(cells[index] for _, cells in rows))
+        (name, _sheet_column([cells[index] for _, cells in rows]))
         for index, name in enumerate(header)
         if index != at
     ]
     return PromptList(found, label_tables.from_columns(others, len(found)))
+
+
+def _is_total(last: list[str], at: int) -> bool:
+    """Return whether a row has "Total" for its prompt, and only figures beside that."""
+    rest = "".join(cell for index, cell in enumerate(last) if index != at)
+    return bool(_TOTAL.fullmatch(last[at]) and rest) and not any(map(str.isalpha, rest))
+
+
+def _sheet_column(cells: list[str]) -> list[Value | None]:
+    """Type a column, reading `0,5` as a number if some cell shows the comma to be decimal."""
+    if any(map(_DECIMAL_COMMA.fullmatch, cells)) and not any("." in cell for cell in cells):
+        numbers = parse_column(cell.replace(",", ".") for cell in cells)
+        if not any(isinstance(each, str) for each in numbers):
+            return numbers
+    return parse_column(cells)
 
 
 def _sheet_columns(content: str, delimiters: str, column: str | None) -> list[str]:

@@ -181,7 +181,7 @@ def read_tensors(storage: Storage, states: Sequence[State]) -> list[Array]:
 def read_places(storage: Storage, states: Sequence[State]) -> list[Place]:
     """Look up where each State's rows came from, and its labels."""
     details, found = storage.states.details(state.id for state in states), []
-    texts = storage.labels.texts(details)
+    texts, has_scopes = storage.labels.texts(details), storage.conversations.has_scopes()
     for state in states:
         if state.id not in details:
             raise removed_error(str(state))
@@ -192,6 +192,7 @@ def read_places(storage: Storage, states: Sequence[State]) -> list[Place]:
             "token_ids": None if tokens is None else tokens.tolist(),
             "text": texts.get(state.id),
             "labels": {key: value for key, value in metadata.items() if not is_reserved(key)},
+            "scopes": _scopes_of(storage, state) if has_scopes else [],
         }
         found.append(Place.model_validate(fields))
     return found
@@ -216,8 +217,12 @@ def _exported_lineage(storage: Storage, state: State) -> ExportedLineage:
         else:
             gaps.append(edge.parent)
     root = storage.edges.root_kind(state.id) if state.ancestry == "root" else None
-    owners = scopes.owners(storage, state)
-    whose = sorted(scope or "" for scope in owners) if any(owners) else []
+    whose = _scopes_of(storage, state)
     return ExportedLineage(
         id=state.id, name=state.name, root=root, parents=parents, gaps=gaps, scopes=whose
     )
+
+
+def _scopes_of(storage: Storage, state: State) -> list[str]:
+    owners = scopes.owners(storage, state)
+    return sorted(scope or "" for scope in owners) if any(owners) else []

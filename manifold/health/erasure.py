@@ -7,7 +7,7 @@ for what remains. Each stage is safe to repeat, so an interrupted erasure is sim
 import re
 import shlex
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,18 +16,29 @@ from typing import get_args
 from pydantic import ValidationError
 
 from manifold import validation
-from manifold.errors import Conflict, Damaged, ManifoldError, NotFound, Unavailable
+from manifold.errors import Conflict, Damaged, InvalidInput, ManifoldError, NotFound, Unavailable
 from manifold.health import remains, small_talk
 from manifold.health.remains import short_list
 from manifold.ingest import erased, erased_turns
 from manifold.ingest.sources import SourceFile
 from manifold.runs import erased_history, recording
-from manifold.schemas import names
+from manifold.schemas import metadata, names
 from manifold.schemas.erasure import Erasure
 from manifold.schemas.exchanges import SpoolEntry
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
-from manifold.storage import Storage, checkpoints, conversations, layout, refs, scrubbing, spool
+from manifold.schemas.where import Where
+from manifold.storage import (
+    Storage,
+    checkpoints,
+    conversations,
+    layout,
+    pending_scrubs,
+    refs,
+    scopes,
+    scrubbing,
+    spool,
+)
 from manifold.storage.byte_search import Needles
 from manifold.storage.catalog.artifacts import ArtifactKind
 from manifold.storage.catalog.checkpoints import CheckpointRow
@@ -44,17 +55,25 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
     with storage.write():
         text = ref_text(ref)
         state = refs.lookup(storage, text) or _find_tombstone(storage, text)
-        forms = names.request_id_forms(state.request_id) if state.request_id else set()
-        forgotten = storage.erasures.forgotten()
-        replies = {each.turn for each in forgotten if not forms.isdisjoint(each.requests)}
-        eraser.erase(
-            states=[state.id],
-            turns=_turns_of(storage, state),
-            forgotten=[each for each in forgotten if each.reply in replies],
-            requests=[state.request_id] if state.request_id else [],
-            reach=Reach.WORDS,
-        )
+        eraser.erase_states([state])
     return eraser.finish(state.id)
+
+
+def erase_many(storage: Storage, selection: Sequence[str] | None, where: Where) -> Erasure:
+    """Erase the States of a selection in one commit, each as `erase` would."""
+    _prepare(storage)
+    pending_scrubs.scrub_marked(storage)  # After an interruption, the selection fits nothing.
+    eraser = _Eraser(storage)
+    with storage.write():
+        states = conversations.select_to_remove(storage, selection, where, None)
+        if not states:
+            raise InvalidInput("The selection is empty. Give a ref, a pattern or a filter.")
+        eraser.erase_states(states)
+        marks = pending_scrubs.mark(storage, eraser.spaces)
+    erasure = eraser.finish(None)
+    for path in marks:
+        path.unlink(missing_ok=True)
+    return erasure
 
 
 def erase_conversation(storage: Storage, label: str, viewer: Viewer | None) -> Erasure:
@@ -85,12 +104,14 @@ def erase_scope(storage: Storage, scope: str) -> Erasure:
     with storage.write():
         own = {row.name for row in storage.conversations.in_scope(scope)}
         own.update(name for name, whose in storage.erasures.forgotten_names() if whose == scope)
-        if not own:
+        marked = storage.states.by_ids(storage.conversations.marked_as(scope))
+        imported = [state for state in marked if scopes.owners(storage, state) == {scope}]
+        if not (own or imported):
             raise NotFound(
                 f"The scope {validation.quoted(scope)} has no conversation. "
                 "`manifold conversations` lists them."
             )
-        eraser.erase_conversations(sorted(own), scope)
+        eraser.erase_conversations(sorted(own), scope, imported)
     return eraser.finish(None)
 
 
@@ -195,8 +216,27 @@ class _Eraser:
     def __post_init__(self) -> None:
         self.samples = remains.Samples(self.storage)
 
-    def erase_conversations(self, conversations: list[str], scope: str | None) -> None:
-        """Take all that a scope has, or has forgotten, under these names out of the catalog."""
+    def erase_states(self, states: Sequence[State | Tombstone]) -> None:
+        """Take States out of the catalog, with their replies and the prompts that led to those."""
+        requests = list(dict.fromkeys(state.request_id for state in states if state.request_id))
+        forms = {form for request in requests for form in names.request_id_forms(request)}
+        forgotten = self.storage.erasures.forgotten()
+        replies = {each.turn for each in forgotten if not forms.isdisjoint(each.requests)}
+        self.erase(
+            states=[state.id for state in states],
+            turns=[turn for state in states for turn in _turns_of(self.storage, state)],
+            forgotten=[each for each in forgotten if each.reply in replies],
+            requests=requests,
+            reach=Reach.WORDS,
+        )
+
+    def erase_conversations(
+        self, conversations: list[str], scope: str | None, imported: Sequence[State] = ()
+    ) -> None:
+        """Take all that a scope has, or has forgotten, under these names out of the catalog.
+
+        `imported` are States of the scope that came without their conversation, and go too.
+        """
         storage = self.storage
         stored = [name for name in conversations if storage.conversations.scope_of(name) == scope]
         turns = {key for name in stored for key in storage.conversations.turn_keys(name)}
@@ -209,10 +249,10 @@ class _Eraser:
         }
         states = storage.turns.bound_states(sorted(turns))
         self.erase(
-            states=states,
+            states=[*states, *(state.id for state in imported)],
             turns=[*turns, *storage.turns.bound_to(states)],
             forgotten=[each for each in forgotten if each.reply not in moved],
-            requests=[],
+            requests=[state.request_id for state in imported if state.request_id],
             reach=Reach.EVERYTHING,
         )
         self.conversations = conversations
@@ -443,10 +483,23 @@ class _Eraser:
         storage.erasures.mark_states(asked)
         self.spaces.update(each.space for each in storage.states.tombstones([*asked, *removed]))
 
-        others = [state for state in by_id.values() if state.id not in asked]
-        kept = storage.states.by_ids([state.id for state in captured])
+        others = [by_id[state_id] for state_id in self.states[len(asked) :]]
+        kept = storage.states.by_ids(list(dict.fromkeys(state.id for state in captured)))
         made = storage.states.by_ids(storage.erasures.made_from(self.states))
         self.notes += _notes_on_states(others, kept, made)
+        self._drop_text_labels(kept)
+
+    def _drop_text_labels(self, states: list[State]) -> None:
+        """Take text labels off a row's other layers, as any column of it may hold a sentence."""
+        labels = self.storage.labels
+        changes = {
+            state_id: dict.fromkeys(own.keys() - metadata.without_words(own).keys())
+            for state_id, own in labels.metadata(state.id for state in states).items()
+        }
+        if keys := sorted(set[str]().union(*changes.values())):
+            labels.update(changes)
+            listed = short_list(keys, validation.quoted)
+            self.notes.append(f"Its request's other States lost their text labels: {listed}.")
 
     def _erase_lab_copies(self, turns: list[TurnRow], requests: list[str]) -> None:
         """Remove the studies and experiments' runs that keep their own copy of the words."""

@@ -31,7 +31,7 @@ def remove_until(
     with storage.read() if dry_run else storage.write():
         among = None
         if selection is not None or where:
-            among = [state.id for state in refs.select(storage, selection, where=where)]
+            among = refs.select_ids(storage, selection, where)
         old = storage.states.captured_before(seconds, among)
         ids = [state_id for state_id, is_spared in old if not is_spared]
         models = {model.key: model.name for model in storage.models.all()}

@@ -1,25 +1,40 @@
 """Changing the labels of stored States: by hand, and when a State is added again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 
 from manifold import validation
 from manifold.errors import Conflict, InvalidInput
 from manifold.schemas import metadata
+from manifold.schemas.metadata import Changes
 from manifold.schemas.states import StateDraft
 from manifold.schemas.where import Where
 from manifold.storage import Storage, refs
 
 
 def annotate(
-    storage: Storage, selection: Sequence[str] | None, where: Where, labels: Mapping[str, object]
+    storage: Storage, selection: Sequence[str] | None, where: Where, labels: Changes | list[Changes]
 ) -> int:
-    """Set or remove labels of the selected States in one commit, and count those that changed."""
-    if not (changes := metadata.checked(labels)):
+    """Set or remove labels of the selected States in one commit, and count those that changed.
+
+    A list has the labels of each State, in the order of the selection.
+    """
+    is_for_each = isinstance(labels, list)
+    rows = [metadata.checked(row) for row in (labels if isinstance(labels, list) else [labels])]
+    if not any(rows):
         raise InvalidInput("There is nothing to change. Give a key and its value.")
     with storage.write():
-        ids = [state.id for state in refs.select(storage, selection, where=where)]
-        storage.labels.mark_annotated(ids, changes)
-        return storage.labels.update(dict.fromkeys(ids, changes))
+        ids = refs.select_ids(storage, selection, where)
+        if is_for_each and len(rows) != len(ids):
+            raise InvalidInput(
+                f"There are labels for {validation.counted(len(rows), 'State')}, and the selection "
+                f"has {len(ids):,}. Give a value for each, in the order of `select`. To store an "
+                "array as one value, pass it as a list."
+            )
+        changes = dict(zip(ids, rows if is_for_each else rows * len(ids), strict=True))
+        for keys, group in groupby(ids, lambda state_id: changes[state_id].keys()):
+            storage.labels.mark_annotated(group, keys)
+        return storage.labels.update(changes)
 
 
 def fill_in(storage: Storage, drafts: Sequence[StateDraft]) -> None:

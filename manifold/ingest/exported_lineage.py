@@ -4,7 +4,8 @@ A file only adds to what the store records, and what the user did here outlives 
 here runs inside a write, and needs only the catalog.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from manifold import validation
 from manifold.errors import Conflict, InvalidInput
@@ -12,9 +13,9 @@ from manifold.ingest.decode import DecodedFile
 from manifold.ingest.sources import Skip, add_notice
 from manifold.lineage import ancestry, edge_sync, links
 from manifold.schemas import names
-from manifold.schemas.exports import ExportedLineage
+from manifold.schemas.exports import SCOPES_KEY, ExportedLineage, parse_scopes
 from manifold.schemas.ingest import IngestReport
-from manifold.schemas.states import State
+from manifold.schemas.states import State, StateDraft
 from manifold.storage import Storage, refs, scopes
 from manifold.storage.catalog.edges import EdgeRow
 
@@ -52,6 +53,14 @@ def restore(
             )
     if exports:
         edge_sync.resolve_branches(storage)
+
+
+def restore_table_scopes(storage: Storage, drafts: Iterable[StateDraft]) -> None:
+    """Keep the new States of an exported table in the scopes that its rows name."""
+    for draft in drafts:
+        if whose := draft.payload.metadata.get(SCOPES_KEY):
+            with suppress(InvalidInput):  # It is no table, as a table's cells are checked.
+                storage.conversations.mark([draft.id], parse_scopes(whose))
 
 
 def _restore_name(storage: Storage, state: State, name: str, undo_edits: bool) -> bool:

@@ -28,7 +28,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 SIGCAP_MARK = b'"format":"sigcap-v1"'
 """What the engine writes into every deposit's header."""
-_PROMPT_FILES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".arrow")
+_PROMPT_FILES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".arrow", ".xlsx")
 
 
 class Skip(Exception):
@@ -197,13 +197,18 @@ def read_prompt_table(
         raise type(error)(f"{os.fspath(file)}: {error}") from None
 
 
+def is_prompt_file(text: str) -> bool:
+    """Return whether what was given as a prompt is the path of a file of them."""
+    return text.lower().endswith(_PROMPT_FILES) and os.path.isfile(text)  # noqa: PTH113
+
+
 def prompts_of(given: object, column: str | None = None) -> prompt_tables.PromptList:
     """Read the prompts in a value, or in the file at a `Path`. A string is always a prompt."""
     if isinstance(given, prompt_tables.PromptList):
         return given
     if isinstance(given, os.PathLike):
         return read_prompt_table(given, column)
-    if isinstance(given, str) and given.lower().endswith(_PROMPT_FILES) and os.path.isfile(given):  # noqa: PTH113
+    if isinstance(given, str) and is_prompt_file(given):
         raise InvalidInput(
             f"{validation.quoted(given)} names a file. Pass it as a Path to capture the prompts "
             "in it, or in a list to capture the name itself."

@@ -26,6 +26,9 @@ def write_batch(
     """Store a batch's new States, with the names and lineage that exported files carry."""
     insert_states(storage, ((new.model, draft) for new in checked.new for draft in new.drafts))
     _report_readings(storage, checked.new, report)
+    for new in checked.new:
+        if new.file.reading:
+            exported_lineage.restore_table_scopes(storage, new.drafts)
     exported_lineage.restore(storage, checked.accepted, report, undo_edits=options.restore)
     report.added += [draft.id for new in checked.new for draft in new.drafts]
 

@@ -28,7 +28,7 @@ def plan(
         if is_whole:
             lineage.add(rows.own_states(), rows.conversation_ends("*").values())
         elif selection is None or where:
-            lineage.add((state.id for state in refs.select(storage, selection, where=where)), [])
+            lineage.add(refs.select_ids(storage, selection, where), [])
         else:
             lineage.add(*_select(storage, selection))
         outside = _outside(rows, lineage.states)
@@ -67,7 +67,7 @@ def _select(storage: Storage, terms: Sequence[str]) -> tuple[list[str], list[int
             ends = Portable(storage.db).conversation_ends(pattern.text)
         turns += ends.values()
         try:
-            states += [state.id for state in refs.select(storage, [term])]
+            states += refs.select_ids(storage, [term])
         except NotFound:
             if not ends:
                 raise

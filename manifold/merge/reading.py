@@ -15,7 +15,7 @@ from manifold.merge.records import (
     PortableTurn,
     TurnDetails,
 )
-from manifold.schemas.metadata import is_reserved
+from manifold.schemas.metadata import without_words
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, scopes
@@ -147,8 +147,7 @@ def _states(
         text, metadata = payload.text, payload.metadata
         arrays = {"token_ids": payload.token_ids}
         if state.id in without_text:
-            text, arrays = None, {}
-            metadata = {k: v for k, v in metadata.items() if is_reserved(k) or type(v) is not str}
+            text, metadata, arrays = None, without_words(metadata), {}
         if state.id in tensors:
             arrays |= {
                 "tensor": tensors[state.id],

@@ -76,17 +76,26 @@ class _Writer:
         )
 
     def _without_erased_text(self, states: list[PortableState]) -> list[PortableState]:
-        """Take from States the added text that an erased turn had, unless anyone might say it."""
-        if not self._storage.erasures.exist():
+        """Take from States the added text that an erased turn had, unless anyone might say it.
+
+        The States of an erased request lose their text labels too.
+        """
+        erasures = self._storage.erasures
+        if not erasures.exist():
             return states
         digests = {
             at: erased.text_digest(each.text)
             for at, each in enumerate(states)
             if each.text and len(each.text.encode()) >= erased.DISTINCTIVE_BYTES
         }
-        kept = list(states)
+        kept = [
+            each.model_copy(update={"metadata": metadata.without_words(each.metadata)})
+            if each.request_id and (erasures.reach(each.request_id) or 0) >= Reach.WORDS
+            else each
+            for each in states
+        ]
         for at in erased.barred_indexes(self._storage, digests, None):
-            kept[at] = states[at].model_copy(update={"text": None})
+            kept[at] = kept[at].model_copy(update={"text": None})
             self._outcome.note(
                 _label(kept[at]), "erased", "Its text was erased here, and stays out."
             )

@@ -74,8 +74,13 @@ class TextSearch:
             within = None if kept is None else set(kept.tolist())
             ranking = self._rank(query, view)
             hits = list(self._hits(query, ranking, ranking.top(query.k), within))
-            if query.scope or query.kind or query.speaker or query.conversation:
+            if query.kind or query.speaker or query.conversation:
                 return hits  # An added text has none of these.
+            if query.scope:  # It has one only if it came with it, in an exported table.
+                marked = self._storage.conversations.marked_as(query.scope)
+                own = set(self._storage.states.seqs_of(marked))
+                if not (within := own if within is None else own & within):
+                    return hits
             if lineage is not None:
                 ancestors = set(self._storage.states.seqs_of(lineage))
                 within = ancestors if within is None else ancestors & within

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import Field, StringConstraints, TypeAdapter, ValidationError
 
 from manifold import limits
+from manifold.errors import InvalidInput
 from manifold.schemas.base import FailFastList, Record
 from manifold.schemas.literals import EdgeKind, ExportFormat
 from manifold.schemas.metadata import Metadata
@@ -12,6 +13,20 @@ from manifold.schemas.metadata import Metadata
 _Id = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
 _Scope = Annotated[str, StringConstraints(max_length=limits.LABEL_LENGTH)]
 _Gap = Annotated[str, StringConstraints(min_length=1, max_length=4 * limits.LABEL_LENGTH)]
+_SCOPES = TypeAdapter(FailFastList[_Scope])
+
+SCOPES_COLUMN = "manifold.scopes"
+"""The column of a table that says whose each State is, as a JSON list."""
+SCOPES_KEY = "exported_scopes"
+"""The metadata key under which an ingest reads that column."""
+
+
+def parse_scopes(cell: object) -> list[str]:
+    """Read a cell of `SCOPES_COLUMN`."""
+    try:
+        return _SCOPES.validate_json(str(cell))
+    except ValidationError:
+        raise InvalidInput(f"Its `{SCOPES_COLUMN}` column was changed. Export it again.") from None
 
 
 class Exported(Record):
@@ -32,6 +47,7 @@ class Place(Record):
     token_ids: list[int] | None = Field(description="The token of each row, if known.")
     text: str | None = Field(None, description="The text that it was added or captured with.")
     labels: Metadata = Field({}, description="Its metadata, without the reserved keys.")
+    scopes: list[str] = Field([], description='Whose it is; "" stands for no scope.')
 
 
 class Places(Record):

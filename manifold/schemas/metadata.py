@@ -35,7 +35,7 @@ RESERVED = frozenset(
         # A file of arrays.
         *("key", "place", "sample", "mask", "folder", "reading", "file_format", "sinks_in_mean"),
         *("exported_id", "exported_name", "exported_conversation", "exported_session"),
-        *("exported_source", "exported_key", "exported_place"),
+        *("exported_source", "exported_key", "exported_place", "exported_scopes"),
         # A derived or mapped State.
         *("recipe", "separation", "rows_left_out", "map"),
     }
@@ -133,6 +133,11 @@ def labels_of(text: object, given: object) -> Labels:
 
 def present(changes: Mapping[str, Value | None]) -> Metadata:
     return {key: value for key, value in changes.items() if value is not None}
+
+
+def without_words(metadata: Metadata) -> Metadata:
+    """Leave out the labels that are text, since any of them may hold a sentence."""
+    return {k: v for k, v in metadata.items() if is_reserved(k) or not isinstance(v, str)}
 
 
 def require_small(metadata: Mapping[str, Value | None]) -> None:

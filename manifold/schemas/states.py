@@ -1,14 +1,14 @@
 """The State, before and after it is stored, refs to it, and the model that it belongs to."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
 from manifold import validation
-from manifold.errors import ManifoldError
+from manifold.errors import InvalidInput, ManifoldError
 from manifold.schemas import display, hashing, tensors
 from manifold.schemas.base import Record
 from manifold.schemas.literals import Ancestry, Policy, Site, Uncertainty
@@ -247,6 +247,11 @@ def ref_text(ref: Ref) -> str:
 
 def ref_list(refs: Refs) -> list[str]:
     """Return one ref or several as a list of text. A string is one ref, not its letters."""
+    if isinstance(refs, Mapping):
+        raise InvalidInput(
+            f"{validation.quoted(refs)} is a filter, and not a selection. Pass it as `where`, or "
+            "write a pattern such as metadata/label=pos."
+        )
     return [ref_text(ref) for ref in ([refs] if isinstance(refs, str | State) else refs)]
 
 

@@ -24,6 +24,7 @@ from manifold.storage.storage import Storage
 
 _KEYS_SHOWN = 8
 _STATES_PER_CHECK = 256
+_VALUES_SEARCHED_FOR_TYPOS = 1_000
 
 
 def seqs(
@@ -54,7 +55,7 @@ def columns(
     """Return each space's column for a condition's key.
 
     Raises:
-        NotFound: None of these spaces' States has the key.
+        NotFound: None of these spaces' States has the key, or its one value is misspelt.
         InvalidInput: The condition has a value of a type that the key never has there.
     """
     key = condition.key
@@ -71,7 +72,28 @@ def columns(
                 f"{validation.quoted(readings[0])} can never match. Give a value of that type, "
                 f"such as {example}."
             )
+    if viewer is None and condition.choices and len(condition.choices) == 1:
+        _refuse_misspelt(key, condition.choices[0][0], found)
     return found
+
+
+def _refuse_misspelt(key: str, text: metadata.Value, found: Sequence[Column]) -> None:
+    """Refuse a text that no State has, if it is one of the values in another case, or a list."""
+    if not isinstance(text, str) or any(column.has(text) for column in found):
+        return
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) > 1 and all(any(column.has(part) for column in found) for part in parts):
+        suggestions, hint = parts, "For any of several, give a list, or repeat --where."
+    else:
+        values = {v for column in found for v in column.values["text"][:_VALUES_SEARCHED_FOR_TYPOS]}
+        suggestions = sorted(v for v in values if v.strip().casefold() == text.strip().casefold())
+        hint = f"Did you mean {' or '.join(map(validation.quoted, suggestions))}?"
+    if suggestions:
+        raise NotFound(
+            f"None of these States has {validation.quoted(text)} for {validation.quoted(key)}. "
+            f"{hint}",
+            suggestions,
+        )
 
 
 def _kinds(storage: Storage, found: Sequence[Column], viewer: Viewer | None) -> Iterator[str]:
@@ -104,8 +126,12 @@ def _unknown_key(
 
     known = storage.labels.keys(space.key for space in spaces)
     alike = [each for each in known if each.casefold() in (key.casefold(), f"file.{key}")]
+    is_other_case = bool(seen(alike, 1))
     alike += difflib.get_close_matches(key, known, n=len(known) + 1)
-    if suggestions := seen(list(dict.fromkeys(alike)), 3):
+    suggestions: list[str] = []
+    if key in ("layer", "site", "policy") and not is_other_case:
+        hint = f"A State's {key} is no label. Select it with a pattern such as model/*@12,last."
+    elif suggestions := seen(list(dict.fromkeys(alike)), 3):
         hint = f"Did you mean {' or '.join(map(validation.quoted, suggestions))}?"
     elif suggestions := seen([k for k in known if not metadata.is_reserved(k)], _KEYS_SHOWN):
         hint = f"The keys include {', '.join(map(validation.quoted, suggestions))}."

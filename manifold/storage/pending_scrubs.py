@@ -28,13 +28,17 @@ def mark_pulled(storage: Storage, pulled: Database) -> None:
     mark(storage, spaces)
 
 
-def mark(storage: Storage, spaces: set[int]) -> None:
+def mark(storage: Storage, spaces: set[int]) -> list[Path]:
     """Note that these spaces must be scrubbed once the write in progress has committed."""
-    if spaces:
-        layout.make_folder(folder := storage.root / layout.REMOTES)
-        for space in spaces:  # The random part keeps an earlier scrub from deleting the mark.
-            (folder / f"{space:d}.{secrets.token_hex(8)}.{_SUFFIX}").touch()
+    folder = storage.root / layout.REMOTES
+    # The random part keeps an earlier scrub from deleting the mark.
+    marks = [folder / f"{space:d}.{secrets.token_hex(8)}.{_SUFFIX}" for space in spaces]
+    if marks:
+        layout.make_folder(folder)
+        for path in marks:
+            path.touch()
         files.sync(folder)
+    return marks
 
 
 def find_marks(storage: Storage) -> list[Path]:

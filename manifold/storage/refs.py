@@ -9,7 +9,7 @@ Given a `viewer`, a ref is resolved as if the store held only what that caller m
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import cast, get_args
 
@@ -70,33 +70,54 @@ def select(
     Without `derived`, a State that has a recipe is found only by a ref or by a `name/` pattern.
     `stored_names` gives the conversation that a name in a `conversation/` pattern stands for.
     """
+    with storage.read():
+        each = _iter_selected(storage, terms, where, derived, stored_names or {}, viewer)
+        found = list(islice(each, limits.SELECTED + 1))
+    if len(found) > limits.SELECTED:
+        raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer at a time.")
+    return found
+
+
+def select_ids(storage: Storage, terms: Sequence[str] | None, where: Where = None) -> list[str]:
+    """Like `select`, but return only the ids, and so any number of them."""
+    with storage.read():
+        return [state.id for state in _iter_selected(storage, terms, where, True, {}, None)]
+
+
+def _iter_selected(
+    storage: Storage,
+    terms: Sequence[str] | None,
+    where: Where,
+    derived: bool,
+    stored_names: Mapping[str, str],
+    viewer: Viewer | None,
+) -> Iterator[State]:
     conditions = parse(where)
     if terms is None and not conditions:
         raise InvalidInput("Give a selection, a `where` filter, or both. model/* is every State.")
-    found: dict[str, State] = {}
-    with storage.read():
-        wanted = [
-            (term, _parse_term(storage, term, stored_names or {}))
-            for term in (["model/*"] if terms is None else terms)
-        ]
-        among = None
-        if conditions and wanted:
-            spaces = _spaces_of(storage, [each for _, each in wanted])
-            among = filtering.seqs(storage, conditions, spaces, viewer)
-        kept = set() if among is None else set(among.tolist())
-        for term, each in wanted:
-            if isinstance(each, Pattern):
-                found |= {s.id: s for s in _matching(storage, term, each, among, derived)}
-            elif among is None or storage.vector_ref(each).seq in kept:
-                found[each.id] = each
-            if len(found) > limits.SELECTED:
-                raise TooLarge(f"That is over {limits.SELECTED:,} States. Select fewer at a time.")
+    wanted = [
+        (term, _parse_term(storage, term, stored_names))
+        for term in (["model/*"] if terms is None else terms)
+    ]
+    among = None
+    if conditions and wanted:
+        spaces = _spaces_of(storage, [each for _, each in wanted])
+        among = filtering.seqs(storage, conditions, spaces, viewer)
+    kept, found = set() if among is None else set(among.tolist()), set[str]()
+    for term, each in wanted:
+        if isinstance(each, Pattern):
+            states: Iterable[State] = _matching(storage, term, each, among, derived)
+        else:
+            states = [each] if among is None or storage.vector_ref(each).seq in kept else []
+        for state in states:
+            if state.id not in found:
+                found.add(state.id)
+                yield state
     if wanted and not found:
         raise NotFound(
             f"No {'State' if terms is None else 'State of that selection'} fits the filter "
             f"{validation.quoted(where)}. `manifold show` gives a State's metadata."
         )
-    return list(found.values())
 
 
 def pattern_of(storage: Storage, term: str) -> Pattern | None:
@@ -180,6 +201,14 @@ def not_found(storage: Storage, text: str, viewer: Viewer | None = None) -> NotF
         hint = f"Did you mean {' or '.join(map(repr, suggestions))}?"
     elif re.fullmatch("[0-9a-f]{1,7}", key):
         hint = "An id needs at least 8 digits."
+    elif pattern_of_field := _PATTERN.fullmatch(text):
+        hint = f"One State is needed here, and {pattern_of_field[1]}/ begins a pattern. Give an id."
+    elif "=" in base:
+        hint = f"To select by a label, write {validation.quoted(f'metadata/{text}')}."
+    elif text.startswith(("@", "*")):
+        hint = "To select a whole layer, write a pattern such as model/*@12."
+    elif len(base.split()) > 3:
+        hint = "For a sentence, use `manifold find`, or `manifold neighbors --text`."
     else:
         hint = "Give a name, an id or a request id; `manifold ls` lists them."
     if viewer:
@@ -192,7 +221,7 @@ def one_space_hint(kept: State, other: State) -> str:
     if kept.model != other.model:
         return "Select the States of one model."
     site = f",{kept.site}" if {kept.site, other.site} != {"residual"} else ""
-    return f"Narrow the selection, as with @{kept.layer}{site} after a pattern."
+    return f"Narrow the selection, as with @{kept.layer}{site} after a pattern such as model/*."
 
 
 def mixed_policy_warnings(states: Sequence[State]) -> list[str]:
@@ -298,12 +327,17 @@ def _spaces_of(storage: Storage, wanted: Sequence[State | Pattern]) -> list[int]
 
 def _matching(
     storage: Storage, term: str, pattern: Pattern, among: Array | None, derived: bool
-) -> list[State]:
-    """Return a pattern's States. It may give none only if the filter alone is to blame."""
+) -> Iterator[State]:
+    """Yield a pattern's States. It may give none only if the filter alone is to blame."""
     derived = derived or pattern.field == "name"
-    found = storage.states.matching(pattern, limits.SELECTED + 1, among, derived=derived)
-    if found or (among is not None and storage.states.matching(pattern, 1, derived=derived)):
-        return found
+    size, after = limits.SELECTED + 1, 0
+    while page := storage.states.matching(pattern, size, among, derived=derived, after=after):
+        yield from page
+        if len(page) < size:
+            return
+        after = storage.vector_ref(page[-1]).seq
+    if after or (among is not None and storage.states.matching(pattern, 1, derived=derived)):
+        return
     if not derived and storage.states.matching(pattern, 1):
         raise NotFound(
             f"Only derived States fit {validation.quoted(term)}, and such a pattern leaves them "

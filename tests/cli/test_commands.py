@@ -39,7 +39,10 @@ def test_json_is_the_matching_routes_document(cli, url):
         "common hamburger hamburger": "lineage/common-ancestors?a=hamburger&b=hamburger",
         "model ls": "models",
     }.items():
-        assert cli(*command.split(), "--json") == httpx.get(f"{url}/v1/{route}").json()
+        document = cli(*command.split(), "--json")
+        if command.startswith("show"):
+            del document["text"], document["metadata"]
+        assert document == httpx.get(f"{url}/v1/{route}").json()
         assert cli(*command.split()).strip()
     assert cli("show", "nobody", "--json", status=1) == httpx.get(f"{url}/v1/states/nobody").json()
 

@@ -192,3 +192,33 @@ def test_a_long_capture_draws_a_bar_only_where_someone_watches(local, monkeypatc
     monkeypatch.setitem(sys.modules, "ipykernel", None)
     local.capture(engine, TEXTS)
     assert capsys.readouterr().err.endswith("2/2\n")
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["-0,5", "1", "", "1,250"], [-0.5, 1, None, 1.25]),
+        (["0,05", "0,5"], [0.05, 0.5]),
+        (["1,234", "2"], ["1,234", "2"]),
+        (["0,2", "1,2"], ["0,2", "1,2"]),
+        (["0,05", "1.000"], ["0,05", "1.000"]),
+    ],
+)
+def test_a_comma_is_decimal_only_where_a_cell_shows_it(cells, values):
+    sheet = "text;score\n" + "".join(f"Hi;{cell}\n" for cell in cells)
+    labels = from_file(sheet.encode(), "a.csv").labels
+    assert [row.get("score") for row in labels] == values
+
+
+def test_what_surrounds_a_sheet_is_no_prompt():
+    sheet = b"text,score\nTotal,1\nGood.,2\n"
+    assert from_file(b"```csv\n%s```\n" % sheet, "a.csv")[0] == ["Total", "Good."]
+    with pytest.raises(InvalidInput, match="Row 4 looks like the sheet's totals"):
+        from_file(sheet + b"Total,3\n", "a.csv")
+    with pytest.raises(InvalidInput, match="Save its sheet as CSV"):
+        from_file(b"PK\x03\x04\x14\0", "a.xlsx")
+
+
+def test_the_command_takes_no_files_name_for_a_prompt(cli, tmp_path):
+    (tmp_path / "a.csv").write_text("text\nGood.\n")
+    assert "--file" in cli("capture", tmp_path / "a.csv", "--model", "none", status=2)

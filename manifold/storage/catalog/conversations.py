@@ -126,6 +126,15 @@ class Conversations:
         sql = f"SELECT nullif(scope, '') FROM scope_marks WHERE subject IN {EACH}"
         return set(self._db.column(sql, each(subjects)))
 
+    def marked_as(self, scope: str) -> list[str]:
+        """Return the States and requests that are marked as one scope's."""
+        return self._db.column("SELECT subject FROM scope_marks WHERE scope = ?", scope)
+
+    def has_scopes(self) -> bool:
+        """Return whether anything in the store has a scope."""
+        sql = "SELECT EXISTS (SELECT 1 FROM main.{} WHERE scope > '')"
+        return any(self._db.value(sql.format(table)) for table in ("conversations", "scope_marks"))
+
     def mark(self, subjects: Iterable[str], scopes: Iterable[str | None]) -> None:
         """Keep these States and requests in these scopes, though they have no conversation."""
         listed = list(subjects)

@@ -68,6 +68,9 @@ class Column:
             np.insert(moved.take(ranks), before, [fresh_ranks[seq] for seq in added]),
         )
 
+    def has(self, value: Value) -> bool:
+        return self._rank(value) is not None
+
     def ranks_of(self, seqs: Array) -> Array:
         """Return the ranks of these States, with -1 for one that lacks the key."""
         if np.array_equal(self.seqs, seqs):

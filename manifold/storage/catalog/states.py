@@ -265,9 +265,15 @@ class States:
         return states, seqs[limit - 1] if len(seqs) > limit else None, total
 
     def matching(
-        self, pattern: Pattern, limit: int, among: Array | None = None, *, derived: bool = True
+        self,
+        pattern: Pattern,
+        limit: int,
+        among: Array | None = None,
+        *,
+        derived: bool = True,
+        after: int = 0,
     ) -> list[State]:
-        """Return up to `limit` States that match a pattern, in order of arrival.
+        """Return up to `limit` States that match a pattern, in order of arrival, past a seq.
 
         A memory trace matches only a pattern with a name, a layer, a policy or metadata.
         """
@@ -296,6 +302,9 @@ class States:
         elif field != "name" and pattern.layer is None and not (pattern.policy or metadata):
             where.append("s.tier IS NOT ?")
             values.append(MEMORY_TIER)
+        if after:
+            where.append("s.seq > ?")
+            values.append(after)
         if not derived:
             where.append(f"{_METADATA_VALUE.format('recipe')} IS NULL")
         return self._select(f"{' AND '.join(where)} ORDER BY s.seq LIMIT ?", *values, limit)
