@@ -22,7 +22,7 @@ Model = Annotated[str, typer.Option(help="A hub id or folder to run here.")]
 StudyRef = Annotated[str, typer.Argument(help="A study's name, or the start of its id.")]
 
 
-@command(app, needs_folder=True)
+@command(app)
 def lens(
     session: Session,
     model: Model,
@@ -48,7 +48,7 @@ def lens(
     from manifold.lab import figures
 
     options.require_writable(figure=output, page=page, overwrite=overwrite)
-    store = session.open_folder()
+    store = session.open()
     engine = manifold.TorchEngine(model, adapter=adapter, device=device, dtype=dtype)
     result = manifold.geometry.lens(
         store, engine, selection, policy=policy, where=where, row=row, k=k
@@ -60,7 +60,7 @@ def lens(
     session.show(result, _lens_lines(result))
 
 
-@command(app, needs_folder=True)
+@command(app)
 def run(
     session: Session,
     prompts: Annotated[
@@ -96,7 +96,7 @@ def run(
     bands = list(map(_parse_band, off or []))
     options.require_writable(page=page, overwrite=overwrite)
     with (
-        session.open_folder(create=True) as store,
+        session.open(create=True) as store,
         terminal.progress("Running the models") as progress,
     ):
         study = manifold.geometry.run(

@@ -1,5 +1,6 @@
 """`--store URL`: a command prints what it would on the folder, or says that it needs the folder."""
 
+import json
 import re
 import shlex
 import shutil
@@ -64,6 +65,7 @@ ON_BOTH = """
     geometry trajectories trace
     geometry dimension --model org/a -k 5
     geometry health model/org/b@5
+    geometry lens steered --model ../org/tiny -k 2
     geometry ls
     geometry report Study
     geometry rm Study
@@ -114,13 +116,11 @@ NEED_THE_FOLDER = """
     snapshots
     ingest . --watch --push s3://bucket/lab
     experiment run plan.toml
-    geometry run prompts.txt --model m
-    geometry lens --model m
     adapter pairs --x a --y b -o pairs.safetensors
     adapter fit pairs.safetensors --name A
 """
 OPEN_NO_STORE = ["engine serve", "engine reset", "eval"]
-TESTED_ELSEWHERE = ["mcp"]
+TESTED_ELSEWHERE = ["mcp", "geometry run"]
 
 EXPERIMENT = """
 title = "Trial/1"
@@ -201,6 +201,16 @@ def test_a_server_gives_the_output_of_its_folder(local, inbox, tmp_path, monkeyp
         assert (there / name).read_bytes() == (here / name).read_bytes()
     shifts = (safetensors.numpy.load_file(each / "shift.safetensors") for each in (here, there))
     np.testing.assert_equal(*shifts)
+
+
+def test_a_study_on_a_server_has_the_figures_of_one_in_a_folder(url, tmp_path):
+    (tmp_path / "stem.txt").write_text("One.\nTwo.\nThree.\n")
+    model = save_tiny_model(tmp_path / "org" / "tiny")
+    line = f"geometry run {tmp_path}/stem.txt --model {model} --max-tokens 4 --name Study --json"
+    here, there = (json.loads(run(line, at).stdout)["arms"][0] for at in (tmp_path / "lab", url))
+    assert there["replies"] == here["replies"] and len(there["trajectories"]) > 0
+    assert FRESH.sub("", str(there["divergence"])) == FRESH.sub("", str(here["divergence"]))
+    assert "has that name" in run(line, url).output
 
 
 def test_a_command_that_needs_the_folder_says_so_and_makes_nothing(url, inbox, monkeypatch):

@@ -2,7 +2,7 @@
 
 `divergence`, `trajectories`, `dimension`, `health` and `projection` analyse stored States, and
 `lens` reads them through a model's head. `run` makes a study of an adapter, which `ls`, `get` and
-`remove` manage. `figure` and `html` draw a result. All but those three need a local store.
+`remove` manage. `figure` and `html` draw a result. The first five need a local store.
 """
 
 from manifold.lab.geometry.intrinsic_dimension import dimension

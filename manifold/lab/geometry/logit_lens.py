@@ -6,29 +6,32 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from manifold import limits, validation
+from manifold.backend import LocalBackend
 from manifold.engines.protocol import Engine, ModelInternals, Tokenizer, capabilities_of
 from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.lab import statistics
-from manifold.lab.geometry.records import Lens, LensCell, LensColumn, LensToken
+from manifold.lab.geometry.records import Lens, LensCell, LensColumn, LensStates, LensToken
 from manifold.lab.geometry.selection import (
     display_label,
     keep_if,
     keep_one_site_and_policy,
     resolve_selection,
     sample_keys,
+    selection_terms,
 )
+from manifold.operations import Selection, operation
 from manifold.schemas.literals import Policy
 from manifold.schemas.states import Refs, State, row_numbers
 from manifold.schemas.where import Where
 from manifold.storage import Storage
-from manifold.store import Store, local_storage
+from manifold.store import BaseStore
 
 _ROWS_AT_A_TIME = 64  # Each gives a whole vocabulary of logits.
 _MAX_TOKENS = 100
 
 
 def lens(
-    store: Store,
+    store: BaseStore,
     engine: Engine,
     selection: Refs | None = None,
     *,
@@ -42,7 +45,7 @@ def lens(
     Each State is read through the model's own final norm and head.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store.
         engine: An engine that has the weights of the States' model, such as a `TorchEngine`.
         selection: Refs and patterns. The default is all the States of the engine's model.
         policy: Use only States of this policy. The default prefers single positions to means.
@@ -59,26 +62,43 @@ def lens(
         NotFound: No State fits.
         TooLarge: There are over 100 prompts.
     """
-    storage, warnings = local_storage(store), list[str]()
     k = validation.whole_number(k, "k", 1, _MAX_TOKENS)
     policy = None if policy is None else validation.one_of(policy, Policy, "policy")
     capabilities = capabilities_of(engine)
     internals, tokenizer = capabilities.internals, capabilities.tokenizer
     if internals is None or tokenizer is None:
         raise InvalidInput("The lens needs the model's weights. Give a manifold.TorchEngine.")
+    terms = None if selection is None else selection_terms(selection)
+    chosen = store.backend.call(lens_states, engine.describe().model, terms, policy, where)
+    variants = [
+        LensColumn(
+            label=label, layers=list(_read_column(internals, tokenizer, store.select(ids), row, k))
+        )
+        for label, ids in zip(chosen.labels, chosen.columns, strict=True)
+    ]
+    return Lens(model=chosen.model, variants=variants, warnings=chosen.warnings)
+
+
+@operation("POST", "/v1/geometry/lens/states", "geometry", json=True, read_only=True)
+def lens_states(
+    local: LocalBackend,
+    model: str,
+    selection: Selection | None = None,
+    policy: Policy | None = None,
+    where: Where = None,
+) -> LensStates:
+    """Group a model's States by prompt, for a client that reads them through the model's head."""
+    storage, warnings = local.storage, list[str]()
     with storage.read():
-        model = storage.models.get(engine.describe().model).name
+        model = storage.models.get(model).name
         columns = _group_by_prompt(
             storage, _select_states(storage, model, selection, policy, where, warnings)
         )
         labels = [display_label(storage, column[-1]) for column in columns]
-    variants = [
-        LensColumn(label=label, layers=list(_read_column(internals, tokenizer, column, row, k)))
-        for label, column in zip(labels, columns, strict=True)
-    ]
     if columns[0][0].policy in ("mean", "derived"):
         warnings.append("These States are not of one position, so no token ever followed them.")
-    return Lens(model=model, variants=variants, warnings=warnings)
+    ids = [[state.id for state in column] for column in columns]
+    return LensStates(model=model, labels=labels, columns=ids, warnings=warnings)
 
 
 def _select_states(

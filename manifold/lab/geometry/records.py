@@ -260,6 +260,15 @@ class Lens(Record):
     warnings: _Warnings
 
 
+class LensStates(Record):
+    """The States that a lens is to read."""
+
+    model: str
+    labels: list[str] = Field(description="One for each request or sample.")
+    columns: list[list[str]] = Field(description="The ids of each one's States, by layer.")
+    warnings: _Warnings
+
+
 class StudyProtocol(Record):
     """The prompts and settings that each of a study's models is run with."""
 
@@ -276,6 +285,27 @@ class StudyProtocol(Record):
     seed: int = Field(ge=0, lt=2**32, description="For the sampling and for the analyses.")
     trace_layers: FailFastList[int] | None = Field(description="Null for eight, evenly spaced.")
     method: ProjectionMethod
+
+
+class ModelRun(Record):
+    """What one model of a study gave while it was in memory."""
+
+    label: str = Field(description="`base`, `adapter`, or where the adapter is off.")
+    stems: FailFastList[FailFastList[str]] = Field(description="The ids of each stem's States.")
+    replies: FailFastList[str] = Field(description="The text of each variant's reply.")
+    traces: FailFastList[str] = Field(description="The ids of the replies' States.")
+    lens: Lens
+    versions: dict[str, str]
+
+
+class StudyRuns(Record):
+    """A study whose models have run, and which is still to be analysed."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    name: str | None = None
+    protocol: StudyProtocol
+    runs: FailFastList[ModelRun] = Field(description="The base, the adapter, and each band.")
 
 
 class StudyArm(Record):

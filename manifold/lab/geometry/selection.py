@@ -76,13 +76,18 @@ def check_seed(seed: object) -> int:
     return validation.whole_number(seed, "The seed", 0, 2**32 - 1)
 
 
-def resolve_selection(storage: Storage, selection: Refs, where: Where) -> list[State]:
-    """Return the States that refs and patterns select, and refuse an empty selection."""
+def selection_terms(selection: Refs) -> list[str]:
+    """Return a caller's selection as text."""
     if not isinstance(selection, State | Iterable):
         raise InvalidInput(
             f"{validation.quoted(selection)} is no selection. Give refs or patterns."
         )
-    if states := refs.select(storage, ref_list(selection), where=where):
+    return ref_list(selection)
+
+
+def resolve_selection(storage: Storage, selection: Refs, where: Where) -> list[State]:
+    """Return the States that refs and patterns select, and refuse an empty selection."""
+    if states := refs.select(storage, selection_terms(selection), where=where):
         return states
     raise InvalidInput("The selection is empty. Give a ref, or a pattern such as model/*@12.")
 

@@ -5,52 +5,45 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from manifold import limits, validation
 from manifold.backend import LocalBackend
 from manifold.engines.protocol import Prompt
 from manifold.engines.torch import TorchEngine
-from manifold.errors import InvalidInput, TooLarge
+from manifold.errors import Conflict, InvalidInput, TooLarge
 from manifold.ingest import sources
 from manifold.lab.geometry import projections
 from manifold.lab.geometry.layer_divergence import divergence
 from manifold.lab.geometry.logit_lens import lens
 from manifold.lab.geometry.records import (
     Divergence,
-    Lens,
+    ModelRun,
     ProjectionMethod,
     Study,
     StudyArm,
     StudyList,
     StudyProtocol,
+    StudyRuns,
     StudySummary,
     Trajectories,
 )
 from manifold.lab.geometry.trajectory import trajectories
 from manifold.operations import operation
+from manifold.schemas import names
 from manifold.schemas.base import validated
 from manifold.schemas.runs import Run
-from manifold.schemas.states import State
+from manifold.schemas.states import short_label
 from manifold.storage.catalog.artifacts import Artifact
-from manifold.store import BaseStore, Store, local_storage
+from manifold.store import BaseStore, Store
 
 _File = str | os.PathLike[str]
 
 _TRACE_LAYERS = 8
 
 
-class _ModelRun(NamedTuple):
-    """What one model gave while it was in memory."""
-
-    stems: list[list[State]]
-    replies: list[Run]
-    lens: Lens
-    versions: dict[str, str]
-
-
 def run(
-    store: Store,
+    store: BaseStore,
     prompts: _File | Iterable[_File],
     model: _File,
     adapter: _File | None = None,
@@ -75,7 +68,7 @@ def run(
     a time, and their States stay in the store.
 
     Args:
-        store: A local store, from `manifold.open`.
+        store: A local or a remote store. The models run here, and the analyses where it is.
         prompts: A file for each stem, with a variant on each line. There may be 100 in all.
         model: A hub id or a folder.
         adapter: A PEFT adapter of that model.
@@ -104,8 +97,12 @@ def run(
         TooLarge: There are over 100 variants.
         Unavailable: The `torch` or `plot` extra is not installed.
     """
-    storage = local_storage(store)
-    name = storage.artifacts.valid_name("study", name)
+    if name is not None:  # Now, and not after the models have run.
+        key = names.name_key(names.valid_name(name))
+        for other in ls(store):
+            if names.name_key(other.name or "") == key:
+                problem = f"The study {short_label(other.id, other.name)} has that name."
+                raise Conflict(f"{problem} Choose another, or remove it.", [other.id])
     files = [prompts] if isinstance(prompts, str | os.PathLike) else prompts
     protocol = validated(
         StudyProtocol,
@@ -121,14 +118,26 @@ def run(
     )
     _check_protocol(protocol)
     options_by_arm = dict(_engine_options(adapter, off))
-    runs: dict[str, _ModelRun] = {}
+    runs: list[ModelRun] = []
     # The base goes last, so that a bad adapter or band is refused before most of the work.
     for label in reversed(options_by_arm):
         if progress:
             progress(len(runs), len(options_by_arm))
         options: dict[str, Any] = options_by_arm[label] | {"device": device, "dtype": dtype}
-        runs[label] = _run_model(store, TorchEngine(model, **options), protocol)
-    arms = [_analyse_arm(store, protocol, runs, label) for label in options_by_arm]
+        runs.insert(0, _run_model(store, TorchEngine(model, **options), protocol, label))
+    return store.backend.call(add_study, StudyRuns(name=name, protocol=protocol, runs=runs))
+
+
+@operation("POST", "/v1/studies", "lab", json=True, queue="analyses")
+def add_study(local: LocalBackend, given: StudyRuns) -> Study:
+    """Analyse the States that a client's models have stored, and keep the study."""
+    storage, protocol, runs = local.storage, given.protocol, given.runs
+    name, by_label = storage.artifacts.valid_name("study", given.name), {r.label: r for r in runs}
+    _check_protocol(protocol)
+    needed = {"base"} if len(runs) < 2 else {"base", "adapter"}
+    if needed - by_label.keys() or {len(each.stems) for each in runs} != {len(protocol.stems)}:
+        raise InvalidInput("Give a run of `base`, and of any `adapter`, each with every stem.")
+    arms = [_analyse_arm(Store(storage), protocol, by_label, label) for label in by_label]
     study = Study(
         id=uuid.uuid4().hex,
         name=name,
@@ -258,22 +267,33 @@ def _engine_options(
         )
 
 
-def _run_model(store: Store, engine: TorchEngine, protocol: StudyProtocol) -> _ModelRun:
+def _run_model(
+    store: BaseStore, engine: TorchEngine, protocol: StudyProtocol, label: str
+) -> ModelRun:
     """Capture the prompts, generate the replies and apply the lens: all that needs the model."""
     blocks = engine.describe().blocks
     assert blocks is not None
     layers = _trace_layers(protocol, blocks)
     prompts = [_prompt(protocol, variant) for stem in protocol.stems for variant in stem]
     captures = iter(store.capture(engine, prompts, range(-1, blocks)))
-    stems = [[s for r in islice(captures, len(stem)) for s in r.states] for stem in protocol.stems]
+    stems = [
+        [s.id for r in islice(captures, len(stem)) for s in r.states] for stem in protocol.stems
+    ]
     replies = [
         _generate(store, engine, p, protocol, layers) for p in prompts if protocol.max_tokens
     ]
-    return _ModelRun(stems, replies, lens(store, engine, chain(*stems)), engine.versions())
+    return ModelRun(
+        label=label,
+        stems=stems,
+        replies=[reply.text for reply in replies],
+        traces=[state.id for reply in replies for state in reply.states],
+        lens=lens(store, engine, chain(*stems)),
+        versions=engine.versions(),
+    )
 
 
 def _analyse_arm(
-    store: Store, protocol: StudyProtocol, runs: dict[str, _ModelRun], label: str
+    store: Store, protocol: StudyProtocol, runs: dict[str, ModelRun], label: str
 ) -> StudyArm:
     own = runs[label]
 
@@ -286,18 +306,18 @@ def _analyse_arm(
         result = trajectories(
             store, traces, layer=layer, method=protocol.method, seed=protocol.seed
         )
-        if len({reply.text for reply in own.replies}) < len(own.replies):
+        if len(set(own.replies)) < len(own.replies):
             result.warnings.append(
                 "Some variants got the same reply, which alone can make a basin."
             )
         return result
 
-    traces = [state for reply in own.replies for state in reply.states]
+    traces = store.select(own.traces)
     return StudyArm(
         label=label,
         model=own.lens.model,
         versions=own.versions,
-        replies=[reply.text for reply in own.replies],
+        replies=own.replies,
         divergence=against("base"),
         against_adapter=None if label in ("base", "adapter") else against("adapter"),
         lens=own.lens,
@@ -317,7 +337,11 @@ def _prompt(protocol: StudyProtocol, variant: str) -> Prompt:
 
 
 def _generate(
-    store: Store, engine: TorchEngine, prompt: Prompt, protocol: StudyProtocol, layers: list[int]
+    store: BaseStore,
+    engine: TorchEngine,
+    prompt: Prompt,
+    protocol: StudyProtocol,
+    layers: list[int],
 ) -> Run:
     sampling = protocol.model_dump(include={"max_tokens", "temperature", "top_p", "seed"})
     return store.generate(engine, prompt, layers=layers, policy="all", **sampling)
