@@ -11,7 +11,9 @@ from benchmarks.measure import HEADER, Report
 
 PARTS = {
     "real": "search",
+    "metrics": "search",
     "isotropic": "search",
+    "approximate": "search",
     "clients": "clients",
     "filters": "filters",
     "positions": "positions",
@@ -37,7 +39,9 @@ PARTS = {
 }
 WITH_ACTIVATIONS = {
     "real",
+    "metrics",
     "isotropic",
+    "approximate",
     "clients",
     "filters",
     "positions",
