@@ -41,7 +41,8 @@ def widen(rows: RowSnapshot, numbers: Array) -> Array:
 
 def warm_up(sketch: Sketch, rows: RowSnapshot) -> None:
     """Compile or load the kernels now, so that no query waits for that."""
-    candidates(sketch, rows, [LinearScore(sketch.basis.axis)], np.arange(len(rows.live[:64])), k=1)
+    pool = np.arange(min(64, len(sketch.along), len(rows.live)))
+    candidates(sketch, rows, [LinearScore(sketch.basis.axis)], pool, k=1)
     widen(rows, np.arange(1))
 
 
@@ -78,7 +79,7 @@ class _Batch:
                 self._narrow_by_product()
             broad = []
             for query, rows in enumerate(self._left):
-                if len(rows) <= self._k or self.side(tier).factors[query, 5] > _MOST_LEFT_OUT:
+                if len(rows) <= self._k or self.side(tier).factors[query, -1] > _MOST_LEFT_OUT:
                     continue
                 if 2 * len(rows) > len(self._pool):
                     broad.append(query)

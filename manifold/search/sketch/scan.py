@@ -34,6 +34,7 @@ _BLOCK = 256
 _CHUNK_BYTES = 2**19
 _FIRST_TIER = 64
 _PIECE = 384
+_BLOCKS_TIMES_K = 320
 _SPARE_SEEDS = 2
 _SPARE_SUSPECTS = 128
 _ROWS_WORTH_A_SEED = 512
@@ -76,6 +77,7 @@ class Board(NamedTuple):
     """Where the threads of one pass put their results, which come a chunk of rows at a time."""
 
     chunk: int
+    """The number of rows in a chunk."""
     progress: Array
     """Nonzero for each chunk that is done, and lastly the number of chunks that were claimed."""
     ceilings: Array
@@ -83,11 +85,12 @@ class Board(NamedTuple):
     middles: Array
     """For each query and chunk, the best middle at each place in a block. Seeds come from these."""
     places: Array
+    """Where in the pass's rows each of those middles is."""
 
 
 def board(queries: int, rows: int, row_bytes: int, k: int) -> Board:
     """Make a board for a pass. The greater k is, the more of the rows may become seeds."""
-    chunk = _BLOCK * max(1, min(_CHUNK_BYTES // row_bytes // _BLOCK, 320 // k))
+    chunk = _BLOCK * max(1, min(_CHUNK_BYTES // row_bytes // _BLOCK, _BLOCKS_TIMES_K // k))
     chunks = -(-rows // chunk)
     return Board(
         chunk,
@@ -147,9 +150,9 @@ def _measure(
 ) -> None:
     """Fill in one chunk of the board, with final values only, unless another thread has."""
     products, middles, best, places = scratch
+    begin, end = chunk * board.chunk, min((chunk + 1) * board.chunk, len(rows))
     if _is_set(board.progress, chunk):
         return
-    begin, end = chunk * board.chunk, min((chunk + 1) * board.chunk, len(rows))
     base = _start_of_run(rows[begin:end])
     for slot in range(len(members)):
         for i in range(_BLOCK):
@@ -313,7 +316,8 @@ def _seeds(
         seeds[i] = rows[board.places[slot, seeds[i]]]
     if not picks_twice:
         return seeds
-    products, scattered = np.empty(len(seeds), np.int32), np.int64(-1)
+    scattered: Any = np.int64(-1)  # For a literal, numba would compile `_intervals` once more.
+    products = np.empty(len(seeds), np.int32)
     middles, tops = np.empty(len(seeds), np.float32), np.empty(len(seeds), np.float32)
     _intervals(space, queries, query, finer, seeds, scattered, products, middles, tops)
     chosen = _greatest(middles, count)
@@ -374,7 +378,7 @@ def _replace_least(heap: Array, places: Array, value: float, place: int) -> floa
 
 
 @helper
-def _reaching(rows: Array, ceilings: Array, bar: float) -> Array:
+def _reaching(rows: Array, ceilings: Array, bar: np.float32) -> Array:
     """Return the rows whose ceilings reach the bar."""
     count = 0
     for i in range(len(rows)):
