@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Waking a thread costs about as much as reading this many bytes.
-_BYTES_WORTH_A_THREAD = 2**20
+_BYTES_WORTH_A_THREAD = 4 * 2**20
 LEAD_BYTES = 6144
 """How far ahead of its reads a loop prefetches."""
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
