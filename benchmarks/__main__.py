@@ -24,6 +24,7 @@ PARTS = {
     "locomo": "text",
     "behaviours": "recall_cases",
     "memories": "recall_speed",
+    "turns": "turn_growth",
     "capture": "capture",
     "checkpoints": "checkpoints",
     "sinks": "sinks",

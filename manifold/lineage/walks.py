@@ -1,25 +1,111 @@
 """Walk the recorded edges. Each walk loads only the part of the graph that it reaches."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import pairwise
-
-import networkx as nx
 
 from manifold import validation
 from manifold.errors import NoAncestry
 from manifold.lineage.ancestry import COMPLETE, explain_gap, late_reply_gaps
-from manifold.schemas.lineage import Walk, edge_kinds
+from manifold.schemas.lineage import Gap, Walk, edge_kinds
 from manifold.schemas.states import State
 from manifold.storage import Storage
-from manifold.storage.catalog.edges import Direction
+from manifold.storage.catalog.edges import Direction, EdgeRow
 
 Kinds = Iterable[str] | None
 
 _GAPS_SHOWN = 3
 
 
+class _Reach:
+    """The edges that lead from a State in one direction, as far as each gap. It reads no State.
+
+    Attributes:
+        distances: The number of edges to each State, by id. The nearest come first.
+        edges: The edges that were followed, nearest first.
+    """
+
+    def __init__(
+        self, storage: Storage, start: State, direction: Direction, kinds: Kinds = None
+    ) -> None:
+        self._storage, self._start, self._direction = storage, start, direction
+        self._dead_ends: list[EdgeRow] = []
+        onward: defaultdict[str, list[EdgeRow]] = defaultdict(list)
+        for edge, is_followable in storage.edges.reachable(start.id, direction, edge_kinds(kinds)):
+            (onward[edge.ends(direction)[0]] if is_followable else self._dead_ends).append(edge)
+        self.distances, self.edges = {start.id: 0}, list[EdgeRow]()
+        level = [start.id]
+        while level:
+            distance = self.distances[level[0]] + 1
+            edges = [edge for node in level for edge in sorted(onward.pop(node, ()))]
+            fars = {edge.ends(direction)[1] for edge in edges}
+            level = sorted(far for far in fars if far not in self.distances)
+            self.distances.update(dict.fromkeys(level, distance))
+            self.edges += edges
+
+    def gaps(self) -> list[Gap]:
+        gaps = (explain_gap(self._storage, edge, self._direction) for edge in self._dead_ends)
+        return sorted(gaps, key=lambda gap: (self.distances[gap.state], gap.missing))
+
+    def line_to(self, end: str) -> list[str]:
+        """Return the ids on a shortest line from the start to a State that was reached."""
+        reached_from = dict(edge.ends(self._direction)[::-1] for edge in reversed(self.edges))
+        line = [end]
+        while line[-1] != self._start.id:
+            line.append(reached_from[line[-1]])
+        return line[::-1]
+
+
 def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
     """Walk up from a State. Raises NoAncestry if its ancestry is `unknown` or `broken`."""
+    above = _above(storage, state, kinds)
+    ids, is_complete = list(above.distances)[1:], state.ancestry in COMPLETE
+    return _walk(storage, state, ids, above.edges, above.gaps(), is_complete=is_complete)
+
+
+def ancestor_distances(storage: Storage, state: State) -> dict[str, int]:
+    """Return the ids of a State and its `ancestors`, each with its distance in edges."""
+    return _above(storage, state).distances
+
+
+def descendants(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
+    """Walk down from a State. A child that is missing is listed as a gap."""
+    followed = edge_kinds(kinds)
+    below = _Reach(storage, state, "down", followed)
+    gaps = below.gaps() + (late_reply_gaps(storage, below.distances) if "turn" in followed else [])
+    return _walk(storage, state, list(below.distances)[1:], below.edges, gaps, is_complete=not gaps)
+
+
+def common_ancestors(storage: Storage, a: State, b: State) -> Walk:
+    """Return the ancestors that two States share, nearest first.
+
+    As with git's merge base, one of the two counts if the other descends from it.
+    """
+    above_a, above_b = _above(storage, a), _above(storage, b)
+    shared = _nearest_shared(above_a, above_b)
+    edges = [edge for edge in above_a.edges if edge.child in above_b.distances]
+    is_complete = a.ancestry in COMPLETE and b.ancestry in COMPLETE
+    return _walk(storage, a, shared, edges, [], is_complete=is_complete)
+
+
+def path(storage: Storage, a: State, b: State) -> Walk:
+    """Return the direct line from `a` to `b`, or else one over their nearest common ancestor."""
+    above_a, above_b = _Reach(storage, a, "up"), _Reach(storage, b, "up")
+    shared = _nearest_shared(above_a, above_b)
+    if not shared:
+        raise NoAncestry(
+            f"No recorded edges join {a} ({a.ancestry}) and {b} ({b.ancestry}). If they are "
+            "related, link them or ingest the transcript that says so."
+        )
+    turning_point = next((end.id for end in (a, b) if end.id in shared), shared[0])
+    up, down = above_a.line_to(turning_point), above_b.line_to(turning_point)
+    steps = {*pairwise(up), *pairwise(down)}
+    edges = dict.fromkeys(e for e in above_a.edges + above_b.edges if (e.child, e.parent) in steps)
+    return _walk(storage, a, up + down[-2::-1], edges, [], is_complete=True)
+
+
+def _above(storage: Storage, state: State, kinds: Kinds = None) -> _Reach:
+    """Reach a State's ancestors, or raise NoAncestry if its ancestry is `unknown` or `broken`."""
     followed = edge_kinds(kinds)
     if state.ancestry == "unknown":
         raise NoAncestry(
@@ -27,7 +113,7 @@ def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
             "parent, or declare it a root."
         )
     if state.ancestry == "broken":
-        gaps = _walk(storage, state, "up", edge_kinds(None)).gaps
+        gaps = _Reach(storage, state, "up").gaps()
         shown = "; ".join(
             f"above {gap.state[:8]}, {gap.missing} {gap.reason}" for gap in gaps[:_GAPS_SHOWN]
         )
@@ -36,94 +122,23 @@ def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
             "Where the record itself is wrong, unlink the missing parent.",
             [gap.missing for gap in gaps],
         )
-    walk = _walk(storage, state, "up", followed)
-    return walk.model_copy(update={"complete": state.ancestry in COMPLETE})
+    return _Reach(storage, state, "up", followed)
 
 
-def descendants(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
-    """Walk down from a State. A child that is missing is listed as a gap."""
-    followed = edge_kinds(kinds)
-    walk = _walk(storage, state, "down", followed)
-    if "turn" not in followed:
-        return walk
-    reached = [state.id, *(descendant.id for descendant in walk.states)]
-    gaps = walk.gaps + late_reply_gaps(storage, reached)
-    return walk.model_copy(update={"gaps": gaps, "complete": not gaps})
-
-
-def common_ancestors(storage: Storage, a: State, b: State) -> Walk:
-    """Return the ancestors that two States share, nearest first.
-
-    As with git's merge base, one of the two counts if the other descends from it.
-    """
-    first, second = ancestors(storage, a), ancestors(storage, b)
-    states = {state.id: state for state in (a, *first.states)}
-    shared = _nearest_shared(_child_to_parent_graph(first), a, _child_to_parent_graph(second), b)
-    kept = set(shared)
-    return Walk(
-        start=a,
-        states=[states[state_id] for state_id in shared],
-        edges=[edge for edge in first.edges if edge.child in kept],
-        complete=first.complete and second.complete,
-    )
-
-
-def path(storage: Storage, a: State, b: State) -> Walk:
-    """Return the direct line from `a` to `b`, or else one over their nearest common ancestor."""
-    first, second = (_walk(storage, end, "up", edge_kinds(None)) for end in (a, b))
-    above_a, above_b = _child_to_parent_graph(first), _child_to_parent_graph(second)
-    shared = _nearest_shared(above_a, a, above_b, b)
-    if not shared:
-        raise NoAncestry(
-            f"No recorded edges join {a} ({a.ancestry}) and {b} ({b.ancestry}). If they are "
-            "related, link them or ingest the transcript that says so."
-        )
-    turning_point = next((end.id for end in (a, b) if end.id in shared), shared[0])
-    up, down = (
-        nx.shortest_path(above_a, a.id, turning_point),
-        nx.shortest_path(above_b, b.id, turning_point),
-    )
-    steps = {*pairwise(up), *pairwise(down)}
-    states = {state.id: state for state in (a, b, *first.states, *second.states)}
-    edges = dict.fromkeys(e for e in first.edges + second.edges if (e.child, e.parent) in steps)
-    ids = up + down[-2::-1]
-    return Walk(start=a, states=[states[i] for i in ids], edges=list(edges), complete=True)
-
-
-def _walk(storage: Storage, start: State, direction: Direction, kinds: Sequence[str]) -> Walk:
-    """Follow edges in one direction, stopping at each gap and listing it."""
-    graph: nx.DiGraph[str] = nx.DiGraph()
-    graph.add_node(start.id)
-    followed, gaps = [], []
-    for edge, is_followable in storage.edges.reachable(start.id, direction, kinds):
-        near, far = edge.ends(direction)
-        if is_followable:
-            graph.add_edge(near, far)
-            followed.append((near, far, edge))
-        else:
-            gaps.append(explain_gap(storage, edge, direction))
-    distance = nx.single_source_shortest_path_length(graph, start.id)
-    order = sorted(distance, key=lambda node: (distance[node], node))
-    followed.sort(key=lambda step: (distance[step[0]], step[0], step[1], step[2].kind))
-    return Walk(
-        start=start,
-        states=storage.states.by_ids(order[1:]),
-        edges=[edge.record() for _, _, edge in followed],
-        complete=not gaps,
-        gaps=sorted(gaps, key=lambda gap: (distance[gap.state], gap.missing)),
-    )
-
-
-def _child_to_parent_graph(walk: Walk) -> "nx.DiGraph[str]":
-    graph: nx.DiGraph[str] = nx.DiGraph((edge.child, edge.parent) for edge in walk.edges)
-    graph.add_node(walk.start.id)
-    return graph
-
-
-def _nearest_shared(
-    above_a: "nx.DiGraph[str]", a: State, above_b: "nx.DiGraph[str]", b: State
-) -> list[str]:
-    from_a = nx.single_source_shortest_path_length(above_a, a.id)
-    from_b = nx.single_source_shortest_path_length(above_b, b.id)
+def _nearest_shared(above_a: _Reach, above_b: _Reach) -> list[str]:
+    from_a, from_b = above_a.distances, above_b.distances
     shared = from_a.keys() & from_b.keys()
     return sorted(shared, key=lambda node: (from_a[node] + from_b[node], node))
+
+
+def _walk(
+    storage: Storage,
+    start: State,
+    ids: list[str],
+    edges: Iterable[EdgeRow],
+    gaps: list[Gap],
+    *,
+    is_complete: bool,
+) -> Walk:
+    states, records = storage.states.by_ids(ids), [edge.record() for edge in edges]
+    return Walk(start=start, states=states, edges=records, complete=is_complete, gaps=gaps)

@@ -36,10 +36,11 @@ def attend(storage: Storage, memories: Sequence[Memory], lineage: Lineage) -> li
     bound = storage.turns.states_of({memory.turn.key for memory in memories})
     found = []
     for memory in memories:
-        holders = [lineage[each] for _, each in bound[memory.turn.key] if each in lineage]
+        holders = [each for _, each in bound[memory.turn.key] if each in lineage]
         if not (holders and memory.proposition):
             continue
-        state, distance = min(holders, key=lambda holder: holder[1])
+        (state,) = storage.states.by_ids([min(holders, key=lineage.__getitem__)])
+        distance = lineage[state.id]
         kind = _KIND_FACTORS.get(memory.proposition.kind, 1)
         nearness = (1 + distance) ** -_DISTANCE_POWER
         weight = AttentionWeight(

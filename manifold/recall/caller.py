@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from manifold.errors import Incompatible, InvalidInput
+from manifold.lineage import walks
 from manifold.schemas.literals import CONTROL_SESSION
 from manifold.schemas.recall import RecallQuery
 from manifold.schemas.scopes import Viewer
@@ -10,27 +11,18 @@ from manifold.schemas.states import State
 from manifold.storage import Storage, refs
 from manifold.storage.catalog.models import ModelRow
 
-Lineage = dict[str, tuple[State, int]]
-"""A State and its recorded ancestors by id, each with its distance in edges."""
+Lineage = dict[str, int]
+"""The ids of a State and its recorded ancestors, each with its distance in edges."""
 
 
-def lineage_ids(storage: Storage, within: str | None, viewer: Viewer | None) -> list[str] | None:
-    """Return the ids of a State and its recorded ancestors, or None if `within` is None.
+def lineage_of(storage: Storage, within: str | None, viewer: Viewer | None) -> Lineage | None:
+    """Return the lineage of the State that `within` means, or None if `within` is None.
 
     Raises `NoAncestry` if the ancestry is unknown or broken, so that a search never widens.
     """
-    return None if within is None else list(lineage_of(storage, within, viewer))
-
-
-def lineage_of(storage: Storage, within: str, viewer: Viewer | None) -> Lineage:
-    """Return a State and its recorded ancestors, each with its distance in edges."""
-    from manifold.lineage import walks
-
-    walk = walks.ancestors(storage, refs.resolve(storage, within, viewer))
-    distances = {walk.start.id: 0}
-    for edge in walk.edges:  # They come nearest first.
-        distances.setdefault(edge.parent, distances[edge.child] + 1)
-    return {state.id: (state, distances[state.id]) for state in (walk.start, *walk.states)}
+    if within is None:
+        return None
+    return walks.ancestor_distances(storage, refs.resolve(storage, within, viewer))
 
 
 def is_control(storage: Storage, state: State) -> bool:

@@ -63,9 +63,7 @@ class Retriever:
         caller = resolve_caller(self._storage, query)
         if caller is None and query.stateless is False:
             return []
-        lineage = None
-        if query.within is not None:
-            lineage = lineage_of(self._storage, query.within, query.viewer())
+        lineage = lineage_of(self._storage, query.within, query.viewer())
         if query.attend and caller and lineage:
             found = self._attended(query, caller, lineage)
         else:
@@ -174,18 +172,18 @@ class Retriever:
 
     def _attended(self, query: RecallQuery, caller: Caller, lineage: Lineage) -> list[_Match]:
         """Rank the lineage's States by their heaviest sentence."""
-        fitting = {key: pair for key, pair in lineage.items() if caller.can_mount(pair[0])}
-        if (seqs := self._kept(query)) is not None:
-            seq_of = self._storage.vector_ref
-            fitting = {key: pair for key, pair in fitting.items() if seq_of(pair[0]).seq in seqs}
+        seqs = self._storage.states.residual_seqs(lineage, caller.model.key, caller.layer)
+        kept = self._kept(query)
+        allowed = set(seqs.values() if kept is None else kept.tolist())
+        fitting = {key: lineage[key] for key, seq in seqs.items() if seq in allowed}
         memories = self._memories(query, caller, fitting, _FUSION_DEPTH)
         by_state: dict[str, list[attention.Attended]] = {}
         for each in attention.attend(self._storage, memories, fitting):
             by_state.setdefault(each.state.id, []).append(each)
         found = []
         for own in by_state.values():
-            kept = _like_the_first([each.memory for each in own])
-            evidence = _evidence(kept, [each.weight for each in own if each.memory in kept])
+            alike = _like_the_first([each.memory for each in own])
+            evidence = _evidence(alike, [each.weight for each in own if each.memory in alike])
             found.append(_Match(own[0].state, evidence))
         return found
 

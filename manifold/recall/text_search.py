@@ -61,7 +61,7 @@ class TextSearch:
         viewer = Viewer.parse(query.scope)
         stored.index_pending(self._storage)
         with self._storage.read():
-            lineage = caller.lineage_ids(self._storage, query.within, viewer)
+            lineage = caller.lineage_of(self._storage, query.within, viewer)
             kept = filtering.seqs(self._storage, parse(query.where), viewer=viewer)
             view = self.views.of(
                 viewer,

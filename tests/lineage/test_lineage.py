@@ -1,5 +1,6 @@
 from itertools import pairwise
 
+import networkx as nx
 import numpy as np
 import pytest
 
@@ -127,3 +128,22 @@ def test_a_chain_of_100_000(local, cli):
         assert len(local.lineage.ancestors(chain[5]).states) == 5
         assert len(local.lineage.descendants(chain[-6]).states) == 5
     assert len(thousands) < 50  # A scan would take one or more for each of the 100,000.
+
+
+def test_walks_and_paths_of_a_random_graph_agree_with_networkx(local):
+    states = local.add_many(np.ones((40, 1), np.float32), model="m", layer=0)
+    rng = np.random.default_rng(0)
+    edges = {(states[p], states[c]) for c in range(1, 40) for p in rng.integers(c, size=2)}
+    local.lineage.link_many(sorted(edges))
+    local.lineage.declare_root(states[0])
+    down = nx.DiGraph(edges)
+    for graph, walk in (
+        (down, local.lineage.descendants),
+        (down.reverse(), local.lineage.ancestors),
+    ):
+        for start in states[::5]:
+            distance = nx.single_source_shortest_path_length(graph, start)
+            assert ids(walk(start).states) == sorted(distance, key=lambda n: (distance[n], n))[1:]
+    for end in states[1:]:
+        line = ids(local.lineage.path(states[0], end).states)
+        assert line in nx.all_shortest_paths(down, states[0], end)

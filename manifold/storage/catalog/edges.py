@@ -86,14 +86,15 @@ class Edges:
     ) -> list[tuple[EdgeRow, bool]]:
         """Return every edge that a walk meets, and whether it leads to a stored State."""
         near, far = _ENDS[direction]
-        step = f"reached CROSS JOIN edges e ON e.{near} = reached.id AND +e.kind IN {EACH}"
+        step = f"edges e ON e.{near} = reached.id AND +e.kind IN {EACH}"
+        # The recursion only picks rows. The query after it reads them again, checked.
         rows = self._db.all(
             f"""WITH RECURSIVE reached(id) AS (
                     VALUES (?)
-                    UNION SELECT s.id FROM {step} CROSS JOIN states s ON s.id = e.{far}
-                    WHERE e.gap IS NULL)
+                    UNION SELECT s.id FROM reached CROSS JOIN main.{step}
+                    CROSS JOIN main.states s ON s.id = e.{far} WHERE e.gap IS NULL)
                 SELECT e.*, e.gap IS NULL AND s.id NOT NULL
-                FROM {step} LEFT JOIN states s ON s.id = e.{far}""",
+                FROM reached CROSS JOIN {step} LEFT JOIN states s ON s.id = e.{far}""",
             start,
             each(kinds),
             each(kinds),

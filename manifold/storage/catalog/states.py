@@ -191,6 +191,17 @@ class States:
         rows = self._db.all(_SELECT_IN_SPACE, each(seqs))
         return [self._state(row, _OWN_FIELDS, shared) for row in rows]
 
+    def residual_seqs(self, ids: Iterable[str], model: int, layer: int | None) -> dict[str, int]:
+        """Return the seqs, by id, of those that are a model's residuals, at `layer` if given.
+
+        The rows go unchecked, as they only pick States to read.
+        """
+        sql = (
+            "SELECT id, seq FROM main.states CROSS JOIN main.spaces ON key = space WHERE "
+            f"id IN {EACH} AND model = ? AND site = 'residual' AND layer = coalesce(?, layer)"
+        )
+        return dict(self._db.all(sql, each(ids), model, layer))
+
     def by_prefix(self, prefix: str) -> list[State]:
         return self._select("s.id >= ? AND s.id < ? ORDER BY s.id LIMIT 100", prefix, f"{prefix}g")
 
