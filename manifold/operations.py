@@ -27,7 +27,7 @@ from manifold.errors import InvalidInput, TooLarge, error_class
 from manifold.ingest import annotations, manual_edits, pipeline, uploads
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
-from manifold.lineage import links
+from manifold.lineage import edge_sync, links
 from manifold.merge.records import Applied, Batch, Bundle, BundleQuery, MergePlan
 from manifold.runs import checkpoint_records, history, prompts, receipts, recording
 from manifold.schemas import responses, tensors
@@ -520,7 +520,9 @@ def set_scope(
     local: LocalBackend, conversations: Selection, scope: str, replace: bool = False
 ) -> ConversationList:
     """Assign conversations, with their branches, to a scope: all of them, or none."""
-    assigned = stored_conversations.set_scope(local.storage, conversations, scope, replace=replace)
+    with (storage := local.storage).write():
+        assigned = stored_conversations.set_scope(storage, conversations, scope, replace=replace)
+        edge_sync.resolve_branches(storage)  # A `parent` may now be in its turn's scope.
     return ConversationList(conversations=assigned)
 
 

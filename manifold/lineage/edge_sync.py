@@ -38,7 +38,8 @@ def on_states_added(
         id_forms = {form for request in requests for form in names.request_id_forms(request)}
         relink_mounts(storage, id_forms)
         relink_around(storage, id_forms)
-    resolve_branches(storage)
+    # A revived State may have its name back.
+    resolve_branches(storage, None if revived else storage.turns.waiting_for(requests))
 
 
 def on_states_removed(storage: Storage, ids: Sequence[str]) -> None:
@@ -95,12 +96,12 @@ def relink_requests(storage: Storage, requests: Iterable[str]) -> None:
     ancestry.refresh(storage, captures)
 
 
-def resolve_branches(storage: Storage, after: int = 0) -> None:
+def resolve_branches(storage: Storage, among: Iterable[int] | None = None) -> None:
     """Pin each `parent` ref that has come to mean a State, so that no later rename moves it.
 
-    With `after`, only those of turns with a higher key are looked at.
+    With `among`, only those of these turns are looked at.
     """
-    waiting = storage.turns.unresolved_branches(after)
+    waiting = storage.turns.unresolved_branches(among)
     scope_of = storage.conversations.scopes_of(turn for turn, _, _ in waiting)
     replies = {}
     for turn, reply, ref in waiting:

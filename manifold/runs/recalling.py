@@ -19,17 +19,35 @@ from manifold.storage import Storage
 
 def find(storage: Storage, memories: Memories, query: MemoryQuery) -> FoundPassages:
     """Return the passages that answer a request, as far as its scope and its branch see."""
+    picked = _search(storage, memories, query) if query.spans is None else []
+    with storage.read():
+        picked += _still_stored(storage, query.spans or [], Viewer(query.scope))
+        return FoundPassages(passages=[_with_rows(storage, each, query.model) for each in picked])
+
+
+def _search(storage: Storage, memories: Memories, query: MemoryQuery) -> list[Passage]:
     request = query.as_exchange()
     with storage.read():
         messages = resuming.expand(storage, request)[0].messages
         position = history_matching.position(storage, request)
         abandoned = storage.conversations.abandoned(position) if position else []
     if not (text := delivery.question(messages) if query.text is None else query.text):
-        return FoundPassages(passages=[])
+        return []
     held = {each for message in messages for each in message.texts}
-    picked = excerpts.pick(memories.find(text, query.scope, abandoned), held=held)
-    with storage.read():
-        return FoundPassages(passages=[_with_rows(storage, each, query.model) for each in picked])
+    return excerpts.pick(memories.find(text, query.scope, abandoned), held=held)
+
+
+def _still_stored(
+    storage: Storage, spans: list[tuple[int, int, int]], viewer: Viewer
+) -> list[Passage]:
+    """Return those of these passages that the caller sees, and that have not been erased."""
+    rows = storage.turns.by_keys([key for key, _, _ in spans])
+    turns = {turn.key: turn for turn in history.visible(storage, rows, viewer)}
+    return [
+        Passage(turns[key], (start, end))
+        for key, start, end in spans
+        if key in turns and start < end <= len(turns[key].text)
+    ]
 
 
 def read(storage: Storage, ref: Ref, viewer: Viewer | None) -> Recalled:

@@ -59,9 +59,7 @@ def record(
             _store_recalled(storage, exchange)
             if exchange.resumed and (row := storage.exchanges.by_id(exchange.id)):
                 storage.checkpoints.put_receipt(row.own_turn, exchange.resumed)
-        # An older branch can come to mean a State here only if these exchanges have States.
-        has_states = any(storage.turns.captured_states(e.request_id) for e in recording.exchanges)
-        edge_sync.resolve_branches(storage, 0 if has_states else last_turn)
+        edge_sync.resolve_branches(storage, _may_resolve(storage, recording.exchanges, last_turn))
         edge_sync.relink_replies(storage, turns)
         aliases.apply_waiting(storage, report)
         recorded = Recorded(
@@ -92,6 +90,16 @@ def raise_for_failures(report: IngestReport) -> None:
     """Raise the error of the first deposit that ingest refused, if any."""
     for refusal in report.failed:
         raise error_class(refusal.code)(f"A capture could not be stored. {refusal.reason}")
+
+
+def _may_resolve(storage: Storage, exchanges: Iterable[Exchange], last_turn: int) -> list[int]:
+    """Return the turns whose `parent` can come to mean a State through these exchanges.
+
+    They are those after `last_turn`, and those that wait for a State that only now has its scope.
+    """
+    states = [state for e in exchanges for state in storage.turns.captured_states(e.request_id)]
+    older = storage.turns.waiting_for({state.request_id for state in states}) if states else []
+    return [*older, *range(last_turn + 1, storage.text_index.state().last_turn + 1)]
 
 
 def _label_states(storage: Storage, exchanges: Iterable[Exchange]) -> None:

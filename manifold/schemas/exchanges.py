@@ -87,6 +87,11 @@ class MemoryQuery(ChatRequest):
     text: Text | None = Field(
         default=None, description="What to recall for. The default is the user's last message."
     )
+    spans: FailFastList[tuple[_Index, _Index, _Index]] | None = Field(
+        default=None,
+        max_length=limits.PROMPTS,
+        description="Search nothing, and get these passages, each by `key`, `start` and `end`.",
+    )
 
 
 class CheckpointQuery(Record):

@@ -34,12 +34,15 @@ def recall(store: Store, outbox: Outbox, context: RequestContext) -> None:
         return
     if not outbox.wait_for_words(scope):
         context.warnings.append("The latest exchanges are not stored yet, so recall lacks them.")
-    asked, passages = _choose_mode(context), _find(store, context)
+    asked, query = _choose_mode(context), _query(context)
+    passages = store.backend.call(operations.find_passages, query).passages
     lacking = [_said_by(each) for each in passages if each.trace is None]
     # Rows take the recorder longer than words, so they are waited for only if they will be used.
     needs_rows = lacking and delivery.would_mount(context.card, context.capabilities, asked)
     if needs_rows and outbox.wait_for_rows(scope, max(lacking)):
-        passages = _find(store, context)
+        spans = [(each.key, each.start, each.end) for each in passages]
+        again = query.model_copy(update={"messages": query.messages[-1:], "spans": spans})
+        passages = store.backend.call(operations.find_passages, again).passages
     planned = delivery.plan(
         store, context.card, context.capabilities, messages, passages, asked, scope
     )
@@ -50,10 +53,9 @@ def recall(store: Store, outbox: Outbox, context: RequestContext) -> None:
         _put_in(context, planned.frame)
 
 
-def _find(store: Store, context: RequestContext) -> list[FoundPassage]:
+def _query(context: RequestContext) -> MemoryQuery:
     text = context.options.query or context.text_prompt()
-    query = validated(MemoryQuery, **context.given(0), text=text and chat.escape_surrogates(text))
-    return store.backend.call(operations.find_passages, query).passages
+    return validated(MemoryQuery, **context.given(0), text=text and chat.escape_surrogates(text))
 
 
 def _said_by(passage: FoundPassage) -> float:

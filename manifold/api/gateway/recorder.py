@@ -238,8 +238,10 @@ class Recorder:
                     self._storage.exchanges.rename_request(old, new)
                     self._storage.receipts.rename_request(old, new)
                 # Someone may have ingested the deposits first.
-                edge_sync.relink_mounts(self._storage, list(full_ids.values()))
-                edge_sync.relink_around(self._storage, list(full_ids.values()))
+                ids = list(full_ids.values())
+                edge_sync.relink_mounts(self._storage, ids)
+                edge_sync.relink_around(self._storage, ids)
+                edge_sync.resolve_branches(self._storage, self._storage.turns.waiting_for(ids))
         if arrival.files:
             self._record(note, arrival.files)
 

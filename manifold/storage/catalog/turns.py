@@ -32,6 +32,7 @@ _IS_IN_SCOPE = (
     "EXISTS (SELECT 1 FROM main.turns t CROSS JOIN conversations c ON c.name = t.conversation "
     "WHERE t.key = {} AND c.scope IS {})"
 )
+_IS_UNRESOLVED = "b.request IS NULL AND b.state IS NULL"
 _TABLES_BY_TURN = (
     "turn_requests",
     "branches",
@@ -342,12 +343,29 @@ class Turns:
         """Return the turns that have a `parent` ref."""
         return self._db.column("SELECT turn FROM main.branches")
 
-    def unresolved_branches(self, after: int = 0) -> list[tuple[int, int | None, str]]:
-        """Return (turn, its reply, ref) for each `parent` past a key that fits no State yet."""
-        return self._db.all(
-            "SELECT t.key, t.reply, t.parent FROM branches b CROSS JOIN turns t ON t.key = b.turn "
-            "WHERE b.request IS NULL AND b.state IS NULL AND b.turn > ?",
-            after,
+    def unresolved_branches(
+        self, among: Iterable[int] | None = None
+    ) -> list[tuple[int, int | None, str]]:
+        """Return (turn, its reply, ref) for each `parent` that fits no State yet, among turns."""
+        sql = "SELECT t.key, t.reply, t.parent FROM {} CROSS JOIN turns t ON t.key = b.turn WHERE"
+        if among is None:
+            return self._db.all(f"{sql.format('branches b')} {_IS_UNRESOLVED}")
+        listed = sql.format("json_each(?) j CROSS JOIN branches b ON b.turn = j.value")
+        return self._db.all(f"{listed} {_IS_UNRESOLVED}", each(sorted(set(among))))
+
+    def waiting_for(self, requests: Iterable[str]) -> list[int]:
+        """Return the turns whose unresolved `parent` could mean an unnamed State of these requests.
+
+        Such a ref names one of the requests, could begin an id, or has an `@layer`. The rows go
+        unchecked, as they only pick turns to read.
+        """
+        if not self._db.value(f"SELECT 1 FROM main.branches b WHERE {_IS_UNRESOLVED} LIMIT 1"):
+            return []
+        return self._db.column(
+            "SELECT t.key FROM main.branches b CROSS JOIN main.turns t ON t.key = b.turn "
+            f"WHERE {_IS_UNRESOLVED} AND (t.parent IN {EACH} "
+            "OR t.parent NOT GLOB '*[^0-9a-fA-F]*' OR instr(t.parent, '@'))",
+            each(form for request in requests for form in names.request_id_forms(request)),
         )
 
     def resolve_branch(self, turn: int, request: str | None, state: str | None) -> None:
