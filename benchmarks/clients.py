@@ -22,7 +22,7 @@ _NAMES = 200
 _ROUNDS = 5
 _SECONDS = {1: 1, 8: 3}
 """The length of a turn, for each number of clients."""
-_WARM_UP_SECONDS = 6
+_WARM_UP_SECONDS = 8  # A new server checks its cache and loads its kernels while it answers.
 
 
 class _Turn(NamedTuple):
@@ -41,10 +41,10 @@ def clients(report: Report, folder: Path) -> None:
         sides = {}
         for label, version in {"0.1.0": versions.released(), "now": versions.CURRENT}.items():
             process = stack.enter_context(versions.process(version))
-            ids = process.submit(_build, folder / label, len(rows), named).result()
+            ids = process.submit(_build, version, folder / label, len(rows), named).result()
             sides[label] = process, stack.enter_context(_serving(version, folder / label))
-        for process, url in [*sides.values()] * 2:  # The first turn may go to compiling.
-            process.submit(_keep_asking, url, 2, _WARM_UP_SECONDS / 2).result()
+        for process, url in sides.values():
+            process.submit(_keep_asking, url, 2, _WARM_UP_SECONDS).result()
         turns: dict[tuple[int, str], list[_Turn]] = {}
         for _, count, label in itertools.product(range(_ROUNDS), _SECONDS, sides):
             process, url = sides[label]
@@ -79,12 +79,15 @@ def _summary(turns: list[_Turn]) -> str:
     )
 
 
-def _build(folder: Path, count: int, named: list[int]) -> list[str]:
+def _build(version: Path, folder: Path, count: int, named: list[int]) -> list[str]:
     with manifold.open(folder) as store:
         ids = store.add_many(data.activations()[0][:count], "bench", 0, origin="bench")
         for number, row in enumerate(named):
             store.name(ids[row], f"State {number}")
-        store.neighbors("State 0")
+        for _ in range(2):
+            store.neighbors("State 0")
+        if version == versions.CURRENT:  # It builds and compiles in the background.
+            store.backend.searcher.indexes.wait()
     return ids
 
 

@@ -2,8 +2,6 @@
 
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +10,6 @@ import manifold
 from benchmarks.measure import Report, Run, timed
 
 _COMMAND = [sys.executable, "-m", "manifold"]
-_CLIENTS = 8
-_SECONDS = 5
 
 
 def by_name(report: Report, store: manifold.Store, ids: list[str]) -> None:
@@ -25,23 +21,13 @@ def by_name(report: Report, store: manifold.Store, ids: list[str]) -> None:
         try:
             url = server.stdout.readline().split(" at ")[1].split()[0]
             asking = store.neighbors, manifold.connect(url).neighbors
+            for name in names * 3:  # A new server checks its cache while it answers.
+                asking[1](name)
             local, remote = Run.interleaved([(ask, names) for ask in asking])
-            with ThreadPoolExecutor(_CLIENTS) as clients:
-                answered = sum(clients.map(lambda _: _keep_asking(url, names), range(_CLIENTS)))
         finally:
             server.terminate()
     report.note("by name", f"{local.median:.2f} ms in process, {remote.median:.2f} ms by HTTP")
     report.at_most("HTTP adds", remote.median - local.median, 3, " ms")
-    report.note(f"{_CLIENTS} clients, on the same cores", f"{answered / _SECONDS:.0f} queries/s")
-
-
-def _keep_asking(url: str, names: list[str]) -> int:
-    with manifold.connect(url) as remote:
-        answered, end = 0, time.perf_counter() + _SECONDS
-        while time.perf_counter() < end:
-            remote.neighbors(names[answered % len(names)])
-            answered += 1
-    return answered
 
 
 def startup(report: Report, folder: Path) -> None:
