@@ -69,3 +69,14 @@ def test_a_dimension_that_begins_to_vary_counts_at_once(local):
     local.search(vectors[0], "m", 0, metric="standardized")
     ids.append(local.add(vectors[-1], "m", 0).id)
     assert_exact(local, dict(zip(ids, vectors, strict=True)), vectors[-1])
+
+
+def test_a_row_that_an_add_moves_into_first_place_is_found(local, monkeypatch):
+    monkeypatch.setattr(metrics, "_MOST_DRIFT", 0.5)
+    vectors = SHAPES["isotropic"](np.random.default_rng(0))[:1000].astype(np.float32)
+    vectors[:2] = 0
+    vectors[:2, :3] = [30, 30, 0], [0, 30, 25]
+    ids, (outlier, query) = local.add_many(vectors, "m", 0), 40 * np.eye(2, WIDTH)
+    assert local.search(query, "m", 0, 1, "standardized")[0].state.id == ids[1]
+    local.add(outlier, "m", 0)  # The first dimension now counts for less.
+    assert local.search(query, "m", 0, 1, "standardized")[0].state.id == ids[0]
