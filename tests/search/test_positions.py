@@ -1,6 +1,8 @@
 """`search_positions` equals a float64 brute force, whatever happens to its cache."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -156,3 +158,13 @@ def test_a_full_disk_keeps_no_one_from_searching(local, monkeypatch, is_foreseen
         monkeypatch.setattr(ColumnCache, "append", fill_the_disk)
     assert search(local, traces[0]) == brute_force(traces, traces[0])
     assert not cache_files(local)
+
+
+@pytest.mark.parametrize("change", ["dtype = 'bfloat17'", "rows = 'x'"])
+def test_a_traces_damaged_catalog_row_is_reported(local, change):
+    query, other = add_traces(local, 2)
+    search(local, query)
+    with closing(sqlite3.connect(local.storage.db.path, isolation_level=None)) as catalog:
+        catalog.execute(f"UPDATE states SET {change} WHERE id = ?", [other.id])
+    with pytest.raises(manifold.Damaged):
+        search(local, query)
