@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_CACHING = "Checking the search cache, and adding any new States to it..."
+_CACHING = "Adding the States that the search cache lacks..."
 
 MetricOption = Annotated[Metric, typer.Option(help="How to score.")]
 NamedOnly = Annotated[bool, typer.Option("--named-only", help="Only named States.")]

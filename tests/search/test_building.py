@@ -99,6 +99,15 @@ def test_a_nearly_full_disk_is_left_to_the_states(local, vectors, monkeypatch):
     assert cached(local) == (0, 0)
 
 
+def test_a_model_with_an_approximate_index_gets_no_cache_unasked(local, vectors, monkeypatch):
+    monkeypatch.setattr("manifold.storage.lance_table._MAX_UNINDEXED_ROWS", 0)
+    add_uncached(local, vectors[:300])
+    local.search(vectors[0], "m", 0, approximate=True)
+    local.add_many(vectors[300:600], "m", 0)
+    local.close()
+    assert cached(local) == (0, 0)
+
+
 def test_a_vector_that_changed_in_memory_is_read_from_the_table(local, vectors):
     announce = local.storage.on_arrival
 
@@ -183,16 +192,17 @@ def test_a_build_writes_nothing_of_what_was_erased_meanwhile(local, vectors, req
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_child_that_is_forked_during_a_build_can_search(local, vectors):
-    ids = local.add_many(vectors[:400], "m", 0)
-    local.backend.searcher.indexes.wait()
-    ids += local.add_many(vectors[400:600], "m", 0)
+def test_a_child_that_is_forked_during_a_build_can_build_too(local, vectors, request):
+    ids = add_uncached(local, vectors[:600])
+    reached, go_on = request.getfixturevalue("held_up")
     check(local, vectors[:600], ids)
+    assert reached.wait(60)
+    threading.Timer(0.1, go_on.set).start()  # The fork waits for that step.
     if not (child := os.fork()):
         try:
-            shutil.rmtree(next(local.path.glob("cache/*/sketch-*/")), ignore_errors=True)
             check(local, vectors[:600], ids)
-            local.close()
+            local.backend.searcher.indexes.wait()
+            check(local, vectors[:600], ids)
             os._exit(0)
         finally:
             os._exit(1)

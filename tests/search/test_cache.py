@@ -10,7 +10,7 @@ import manifold
 from manifold.search import index
 from manifold.storage import column_cache
 from tests.support import assert_ranks, brute_force
-from tests.support.hard_vectors import low_rank
+from tests.support.hard_vectors import isotropic, low_rank
 
 pytestmark = pytest.mark.usefixtures("sketched")
 
@@ -57,10 +57,11 @@ def harm_rows(path, count, row_bytes, best, worst, rng):
         yield
 
 
-@pytest.mark.parametrize("kernels", [False, True], ids=["in NumPy", "compiled"])
-def test_a_damaged_row_of_any_column_changes_no_result(local, monkeypatch, kernels):
+# Prefixes prune rows of low rank, and only whole-row codes prune isotropic ones.
+@pytest.mark.parametrize(("kernels", "shape"), [(False, low_rank), (True, isotropic)])
+def test_a_damaged_row_of_any_column_changes_no_result(local, monkeypatch, kernels, shape):
     rng = np.random.default_rng(0)
-    vectors = low_rank(rng)[:120].astype(np.float32)
+    vectors = shape(rng)[:120].astype(np.float32)
     ids = local.add_many(vectors, "m", 0)
     query = vectors[7] + 0.01
     expected = brute_force(vectors, ids, query)
@@ -72,8 +73,8 @@ def test_a_damaged_row_of_any_column_changes_no_result(local, monkeypatch, kerne
     for header in headers:
         written = json.loads(header.read_text())
         shapes = json.loads(written["recipe"][written["recipe"].index("{") :])
-        for name, (dtype, shape) in shapes.items():
-            count, size = written["columns"][name][0], np.empty(shape, dtype).nbytes
+        for name, (dtype, row) in shapes.items():
+            count, size = written["columns"][name][0], np.empty(row, dtype).nbytes
             for _ in harm_rows(header.with_name(name), count, size, best, worst, rng):
                 local.close()
                 assert_ranks(local.search(query, "m", 0), expected)
