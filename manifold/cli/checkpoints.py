@@ -99,14 +99,17 @@ def describe_receipt(receipt: "ResumeReceipt") -> str:
 
 
 def _lines(listed: list["Checkpoint"]) -> Iterator[str]:
-    header = ("id", "name", "kind", "turn", "model", "tokens", "own size", "with parents")
+    header = ("id", "name", "kind", "turn", "scope", "model", "tokens", "own size", "with parents")
     rows = [
-        (c.id[:8], c.name, c.kind, c.turn, c.model, c.tokens, _size(c.size), _size(c.total_size))
-        for c in listed
+        (c.id[:8], c.name, c.kind, c.turn, c.scope, c.model, c.tokens, *_sizes(c)) for c in listed
     ]
     if rows:
-        yield from terminal.table([header, *rows], right=(5, 6, 7))
+        yield from terminal.table([header, *rows], right=(6, 7, 8))
     yield f"{counted(len(listed), 'checkpoint')}."
+
+
+def _sizes(saved: "Checkpoint") -> tuple[str, str]:
+    return _size(saved.size), _size(saved.total_size)
 
 
 def _size(count: int) -> str:

@@ -139,8 +139,3 @@ def join(parent: Segment, child: Segment) -> Segment:
         parts = rows_before([parent, child], name, below.end, below.kept_rows.get(name, math.inf))
         tensors[name] = np.concatenate(parts, -2)
     return Segment(below.model_copy(update={"start": above.start, "past": above.past}), tensors)
-
-
-def fold(parent: Content, child: Content) -> bytes:
-    """Return the content that replaces a child's when its parent is removed. It needs no model."""
-    return join(decode(parent), decode(child)).encode()

@@ -21,8 +21,13 @@ from manifold.health import remains, small_talk
 from manifold.health.remains import short_list
 from manifold.ingest import erased, erased_turns
 from manifold.ingest.sources import SourceFile
+<<<<<<< Updated upstream
 from manifold.runs import erased_history, recording
 from manifold.schemas import metadata, names
+=======
+from manifold.runs import erased_history, history, recording
+from manifold.schemas import names
+>>>>>>> Stashed changes
 from manifold.schemas.erasure import Erasure
 from manifold.schemas.exchanges import SpoolEntry
 from manifold.schemas.scopes import Viewer
@@ -49,14 +54,22 @@ from manifold.validation import counted
 
 
 def erase(storage: Storage, ref: Ref) -> Erasure:
-    """Erase a State, even one that was removed earlier, with the words of its reply and prompts."""
+    """Erase a State, even one that was removed earlier, or a turn, with its exchange's words."""
     _prepare(storage)
     eraser = _Eraser(storage)
     with storage.write():
         text = ref_text(ref)
         state = refs.lookup(storage, text) or _find_tombstone(storage, text)
+<<<<<<< Updated upstream
         eraser.erase_states([state])
     return eraser.finish(state.id)
+=======
+        if state:
+            eraser.erase_state(state)
+        else:
+            eraser.erase_exchange(_find_turn(storage, text))
+    return eraser.finish(state.id if state else None)
+>>>>>>> Stashed changes
 
 
 def erase_many(storage: Storage, selection: Sequence[str] | None, where: Where) -> Erasure:
@@ -180,16 +193,34 @@ def _turns_of(storage: Storage, state: State | Tombstone) -> list[int]:
     return turns
 
 
-def _find_tombstone(storage: Storage, ref: str) -> Tombstone:
+def _find_turn(storage: Storage, ref: str) -> TurnRow:
+    """Find the turn that a ref means, unless it may be meant for another scope's conversation."""
+    if storage.conversations.with_label(ref) or storage.turns.at(ref, 0):
+        raise NotFound(
+            f"No State is called {validation.quoted(ref)}. To erase that conversation, use "
+            "`erase_conversation` or `manifold rm --conversation NAME --erase`."
+        )
+    turn = history.find_turn(storage, ref, None)
+    if label := history.TURN_LABEL.fullmatch(ref):
+        try:
+            with suppress(NotFound):  # A transcript's id may look like a label.
+                conversations.find_to_remove(storage, label[1], None)
+        except Conflict as error:
+            raise Conflict(
+                f"Several scopes have a conversation {validation.quoted(label[1])}, so nothing was "
+                "erased. Give the id of the reply or of its State."
+            ) from error
+    return turn
+
+
+def _find_tombstone(storage: Storage, ref: str) -> Tombstone | None:
     found = storage.states.tombstones_by_ref(ref)
-    if not found:
-        raise refs.not_found(storage, ref)
     if len(found) > 1:
         raise Conflict(
             f"That fits {len(found)} removed States: {short_list(found)}. Erase each by its id.",
             [each.id for each in found],
         )
-    return found[0]
+    return found[0] if found else None
 
 
 @dataclass
@@ -216,6 +247,7 @@ class _Eraser:
     def __post_init__(self) -> None:
         self.samples = remains.Samples(self.storage)
 
+<<<<<<< Updated upstream
     def erase_states(self, states: Sequence[State | Tombstone]) -> None:
         """Take States out of the catalog, with their replies and the prompts that led to those."""
         requests = list(dict.fromkeys(state.request_id for state in states if state.request_id))
@@ -237,6 +269,36 @@ class _Eraser:
 
         `imported` are States of the scope that came without their conversation, and go too.
         """
+=======
+    def erase_state(self, state: State | Tombstone) -> None:
+        """Take a State out of the catalog, with its reply and that reply's prompts."""
+        forms = names.request_id_forms(state.request_id) if state.request_id else set()
+        forgotten = self.storage.erasures.forgotten()
+        replies = {each.turn for each in forgotten if not forms.isdisjoint(each.requests)}
+        self.erase(
+            states=[state.id],
+            turns=_turns_of(self.storage, state),
+            forgotten=[each for each in forgotten if each.reply in replies],
+            requests=[state.request_id] if state.request_id else [],
+            reach=Reach.WORDS,
+        )
+
+    def erase_exchange(self, turn: TurnRow) -> None:
+        """Take a turn out of the catalog, with the rest of its exchange and all its States."""
+        turns = self.storage.turns
+        keys = [each.key for each in (turns.with_prompts(turn.reply) if turn.reply else [turn])]
+        states = turns.bound_states(keys)
+        self.erase(
+            states=states,
+            turns=[*keys, *turns.bound_to(states)],
+            forgotten=[],
+            requests=[],
+            reach=Reach.EVERYTHING,
+        )
+
+    def erase_conversations(self, conversations: list[str], scope: str | None) -> None:
+        """Take all that a scope has, or has forgotten, under these names out of the catalog."""
+>>>>>>> Stashed changes
         storage = self.storage
         stored = [name for name in conversations if storage.conversations.scope_of(name) == scope]
         turns = {key for name in stored for key in storage.conversations.turn_keys(name)}
@@ -377,16 +439,17 @@ class _Eraser:
         bound = self._bound(turn.key for turn in equal)
         near = [turn for turn in equal if turn.key in bound]
         histories = list(erased.resent_histories(storage, near))
-        self.resent_turns = resent = {turn.key for history in histories for turn in history}
+        self.resent_turns = resent = {turn.key for given in histories for turn in given}
         # A copy is of the erased turn only if that is an original, and no other original stays.
         originals = {each.text_digest for each in outlines if not each.is_resent}
-        originals -= {erased.text_digest(turn.text) for turn in near if turn.key not in resent}
+        staying = {erased.text_digest(turn.text) for turn in near if turn.key not in resent}
         copies = []
-        for history in histories:
-            suspects = {i for i, t in enumerate(history) if erased.text_digest(t.text) in originals}
-            copies += [
-                history[i] for i in sorted(erased.passages(history, suspects, pairs_count=True))
-            ]
+        for given in histories:
+            said = [erased.text_digest(turn.text) for turn in given]
+            # A common reply, such as "Ok.", stays, but still shows whose neighbour a short turn is.
+            suspects = {i for i, digest in enumerate(said) if digest in originals}
+            found = erased.passages(given, suspects, pairs_count=True)
+            copies += [given[i] for i in sorted(found) if said[i] not in staying]
         taken = {turn.key for turn in copies}
         self.equal_turns = [turn for turn in equal if turn.key not in taken]
         return copies

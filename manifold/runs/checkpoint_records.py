@@ -25,7 +25,11 @@ from manifold.storage.catalog.checkpoints import CheckpointRow
 def find(storage: Storage, query: CheckpointQuery) -> Chain:
     """Return the checkpoint that a query asks for, with the files that it needs."""
     with storage.read():
-        row = _live(storage, query.compact) if query.compact else _nearest_exact(storage, query)
+        row = (
+            _nearest_compact(storage, _live(storage, query.compact), query)
+            if query.compact
+            else _nearest_exact(storage, query)
+        )
         if row is None:
             return Chain()
         chain = storage.checkpoints.with_parents([row.key])
@@ -99,17 +103,32 @@ def _live(storage: Storage, checkpoint_id: str) -> CheckpointRow:
 def _nearest_exact(storage: Storage, query: CheckpointQuery) -> CheckpointRow | None:
     if not storage.checkpoints.exist() or (model := storage.models.find(query.model)) is None:
         return None
+    fitting = (
+        row
+        for row in _nearest_first(storage, query)
+        if row.is_exact and row.model == model.key
+        if query.variant in (None, row.details["variant"])
+    )
+    return next(fitting, None)
+
+
+def _nearest_compact(
+    storage: Storage, named: CheckpointRow, query: CheckpointQuery
+) -> CheckpointRow:
+    """Return the named checkpoint, or its extension that is nearest to the request's end."""
+    line = {row.key for row in storage.checkpoints.with_descendants([named.key])}
+    rows = _nearest_first(storage, query) if len(line) > 1 else []
+    return next((row for row in rows if row.key in line), named)
+
+
+def _nearest_first(storage: Storage, query: CheckpointQuery) -> list[CheckpointRow]:
+    """Return the checkpoints of the turns in a query's history, from its end backwards."""
     last = query.turn
     if query.request:
         last = history_matching.position(storage, query.request.as_exchange())
     order = {key: index for index, key in enumerate(_turns_read(storage, last))}
-    rows = [
-        row
-        for row in storage.checkpoints.of_turns(order)
-        if row.is_exact and row.model == model.key
-        if query.variant in (None, row.details["variant"])
-    ]
-    return max(rows, key=lambda row: (order[row.turn], row.key), default=None)
+    rows = storage.checkpoints.of_turns(order)
+    return sorted(rows, key=lambda row: (order[row.turn], row.key), reverse=True)
 
 
 def _turns_read(storage: Storage, last: int | None) -> list[int]:

@@ -67,24 +67,27 @@ class Start:
             )
         return self.capabilities.checkpoints
 
-    def load_compact(self, checkpoint_id: str) -> None:
-        """Load a compact checkpoint. Nothing else will do, so damage raises."""
+    def load_compact(self, checkpoint_id: str, request: ChatRequest | None = None) -> None:
+        """Load a compact checkpoint, with what was saved on it of a request's later turns.
+
+        Nothing else will do for it, so its own damage raises.
+        """
         self.require_engine()
+        if not self._load(compact=checkpoint_id, request=request):
+            return
+        extension = self.chain.checkpoint
         if self._load(compact=checkpoint_id):
             raise Damaged(
                 f"The compact checkpoint {self.chain.checkpoint} is damaged. Run `manifold verify "
                 "--repair`, or remove it and compact its turn again.",
                 [checkpoint_id],
             )
+        self._note_damage(extension, "The later turns are")
 
     def load_exact(self, *, turn: int | None = None, request: ChatRequest | None = None) -> None:
         """Load the exact checkpoint nearest to a history's end, if the engine can use one."""
         if self.capabilities.checkpoints and self._load(turn=turn, request=request):
-            self.damage = f"the checkpoint {self.chain.checkpoint} is damaged"
-            self.warnings.append(
-                f"The history is read again, as {self.damage}. Run `manifold verify --repair`, or "
-                "make that checkpoint again."
-            )
+            self._note_damage(self.chain.checkpoint, "The history is")
 
     def receipt(self, use: CacheUse | None, *, is_resumed: bool) -> ResumeReceipt | None:
         """Say what the engine did with the history, if it was resumed or had a checkpoint."""
@@ -121,6 +124,13 @@ class Start:
         """Save a compact checkpoint of a history, or of the compact one that it was named by."""
         saved = self.require_engine().compact(Job([history.messages], resume=self.segments), ratio)
         return self._store(history, saved, source=history.compact, name=name)
+
+    def _note_damage(self, checkpoint: Checkpoint | None, what: str) -> None:
+        self.damage = f"the checkpoint {checkpoint} is damaged"
+        self.warnings.append(
+            f"{what} read again, as {self.damage}. Run `manifold verify --repair`, or make that "
+            "checkpoint again."
+        )
 
     def _load(self, **asked: Any) -> bool:
         """Find a chain and read it. Returns whether it is damaged."""

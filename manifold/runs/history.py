@@ -1,5 +1,6 @@
 """`store.history`: the messages that led to a State or a turn, or an error if any is in doubt."""
 
+import difflib
 import re
 from collections.abc import Iterable
 
@@ -112,7 +113,7 @@ def find_turn(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow:
         raise refs.not_found(storage, text, viewer)
     turns = _matching_turns(storage, text, viewer)
     if not turns:
-        raise refs.not_found(storage, text, viewer)
+        raise _not_found(storage, text, viewer)
     if len(turns) > 1:
         labels = [storage.turns.label(turn.key) for turn in turns[:_CANDIDATES_SHOWN]]
         raise Conflict(
@@ -126,6 +127,27 @@ def turn_of(storage: Storage, text: str, viewer: Viewer | None) -> TurnRow | Non
     """Return the turn that a ref means, whatever came before it. A State may have none."""
     state = refs.lookup(storage, text, viewer)
     return storage.turns.reply_of(state.id) if state else find_turn(storage, text, viewer)
+
+
+def _not_found(storage: Storage, text: str, viewer: Viewer | None) -> NotFound:
+    """Build the error for a ref that fits nothing, by the kind of thing that it seems to mean."""
+    quoted, match = validation.quoted(text), TURN_LABEL.fullmatch(text)
+    label = match[1] if match else text
+    name = storage.conversations.known_as(label, viewer) if viewer else label
+    if name and (keys := storage.conversations.turn_keys(name)):
+        last = f"{label}#{len(keys)}"
+        return NotFound(
+            f"{quoted} is no turn. The last of that conversation is {validation.quoted(last)}.",
+            [last],
+        )
+    saved = checkpoints.visible(storage, [c for c in storage.checkpoints.all() if c.name], viewer)
+    if close := difflib.get_close_matches(text, {str(row.name) for row in saved}, n=1):
+        return NotFound(
+            f"No State, turn or checkpoint is called {quoted}. Did you mean the checkpoint "
+            f"{close[0]!r}?",
+            close,
+        )
+    return refs.not_found(storage, text, viewer)
 
 
 def _matching_turns(storage: Storage, text: str, viewer: Viewer | None) -> list[TurnRow]:

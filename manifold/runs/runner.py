@@ -192,7 +192,7 @@ def generate(
     if options.checkpoint:
         start.require_engine()
     if resumed and resumed.compact:
-        start.load_compact(resumed.compact)
+        start.load_compact(resumed.compact, validated(ChatRequest, model=card.model, **request))
     elif resumed or any(message.speaker == ASSISTANT for message in details["messages"]):
         start.load_exact(request=validated(ChatRequest, model=card.model, **request))
 

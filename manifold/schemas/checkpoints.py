@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
+from manifold.errors import InvalidInput
 from manifold.schemas import hashing, names
 from manifold.schemas.base import FailFastList, Label, ModelString, Record
-from manifold.schemas.states import Ref, ref_text
+from manifold.schemas.states import Ref, State, ref_text
 
 ResumeMethod = Literal["replay", "checkpoint", "compact"]
 
@@ -94,6 +95,8 @@ class ResumeReceipt(Record):
 
 def checkpoint_ref(ref: Ref | Checkpoint) -> str:
     """Return a ref as checked text. A checkpoint gives its id, as a State does."""
+    if not isinstance(ref, State) and hasattr(ref, "request_id"):
+        raise InvalidInput("A run is not a ref. Give its `request_id`, or its `checkpoint`.")
     return ref.id if isinstance(ref, Checkpoint) else ref_text(ref)
 
 

@@ -95,7 +95,7 @@ class MemoryQuery(ChatRequest):
 
 
 class CheckpointQuery(Record):
-    """Asks for a compact checkpoint, or else for the exact one nearest to where a history ends."""
+    """Asks for the checkpoint nearest to a history's end: on a compact one, or else exact."""
 
     model_config = ConfigDict(extra="forbid", defer_build=False)
 

@@ -40,12 +40,12 @@ def _field(text: str) -> bytes:
     return len(data).to_bytes(8, "little") + data
 
 
-def content_hash(data: bytes | memoryview) -> str:
+def content_hash(data: bytes | bytearray | memoryview) -> str:
     """Return the xxh3-128 of some bytes, as 32 hex digits."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def stream_hash(parts: Iterable[bytes | memoryview]) -> str:
+def stream_hash(parts: Iterable[bytes | bytearray | memoryview]) -> str:
     """Return the `content_hash` of the parts joined, without joining them."""
     running = xxhash.xxh3_128()
     for part in parts:

@@ -31,9 +31,10 @@ def lookup(storage: Storage, text: str, viewer: Viewer | None) -> CheckpointRow 
 def require_one(rows: Sequence[CheckpointRow], text: str) -> CheckpointRow:
     """Return the only checkpoint that a ref fits. Raises Conflict if there are several."""
     if len(rows) > 1:
+        shown = (f"{row.id[:8]} ({'exact' if row.is_exact else 'compact'})" for row in rows[:4])
         raise Conflict(
-            f"{validation.quoted(text)} fits {len(rows):,} checkpoints. Give one's id, which "
-            "`manifold checkpoints` lists.",
+            f"{validation.quoted(text)} fits {len(rows):,} checkpoints. Give one's id, such as "
+            f"{' or '.join(shown)}. `manifold checkpoints` lists them.",
             [row.id for row in rows],
         )
     return rows[0]

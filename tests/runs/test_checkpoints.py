@@ -350,3 +350,85 @@ def test_a_kill_before_the_commit_leaves_only_a_file_that_is_swept(
         os.utime(orphan, (0, 0))
         killed.verify(repair=True)
         assert files(killed) == {}
+
+
+def test_an_erasure_reaches_those_that_read_a_resent_history_or_a_fork(local, chat, tmp_path):
+    *_, secret, after = chat.line("chat", "Good morning to you.", SECRET, "And so?")
+    said, ask = local.history(after.request_id), {"role": "user", "content": "Once more."}
+    edited = [{"role": "user", "content": "Good evening."}, *said[1:]]
+    histories = [said, [{"role": "system", "content": "Be brief."}, *said], edited, said[2:]]
+    for number, messages in enumerate(histories):
+        for conversation in (None, f"again-{number}"):
+            run = chat([*messages, ask], conversation=conversation, checkpoint=True)
+            local.compact(chat.engine, run.request_id, 2)
+    fork, reply = dialogue("fork", "Go on.", "Very well.")
+    local.ingest(
+        write_transcript(tmp_path / "t.jsonl", [fork | {"parent": after.request_id}, reply])
+    )
+    local.checkpoint(chat.engine, "fork#2")
+    local.checkpoint(chat.engine, "chat#3")
+    spelled = np.int32(chat.engine.tokenize("zanzibarquux")).tobytes()
+
+    assert local.erase(secret.states[-1]).remains == []
+    assert [each.turn for each in local.checkpoints()] == ["chat#2"]
+    assert places_of(local, spelled) == set() and len(files(local)) == 1
+
+
+def test_a_turn_is_erased_by_its_label_unless_it_may_be_another_scopes(local, chat, cli, tmp_path):
+    before, secret, _ = chat.line("chat", "Good morning to you.", SECRET, "And so?")
+    done = local.erase("chat#3")
+    assert done.turns == 2 and secret.states[-1].id in done.states
+    assert ids(local) == {before.checkpoint.id}
+
+    said = dialogue("old", "Hello.", "Hi.", SECRET, "I will keep it.")
+    local.ingest(write_transcript(tmp_path / "t.jsonl", said))
+    local.checkpoint(chat.engine, "old#4")
+    assert "2 turns" in cli("rm", "old#4", "--erase")
+    assert [turn.text for turn in local.turns("old")] == ["Hello.", "Hi.", "", ""]
+    for spelled in (b"zanzibarquux", np.int32(chat.engine.tokenize("zanzibarquux")).tobytes()):
+        assert places_of(local, spelled) == set()
+
+    chat("Hello.", conversation="chat", scope="bo")
+    with pytest.raises(manifold.Conflict, match="Several scopes"):
+        local.erase("chat#1")
+    with pytest.raises(manifold.NotFound, match="erase_conversation"):
+        local.erase("old")
+
+
+def test_naming_a_compact_one_again_goes_on_from_what_was_saved_on_it(store, local):
+    chat = Chat(store)
+    (run,) = chat.line("chat", "A long first message. " * 4)
+    parent, own = store.compact(chat.engine, run.request_id, 2, "Notes"), []
+    for text in ("One.", "Two.", "Six."):
+        own.append({"role": "user", "content": text})
+        run = chat(own, resume="Notes", checkpoint=True)
+        assert (run.resume_receipt.checkpoint, run.checkpoint.parent) == (parent.id, parent.id)
+        assert run.resume_receipt.read_tokens <= len("[user]One.\n[assistant]")
+        parent, own = run.checkpoint, [*own, {"role": "assistant", "content": run.text}]
+
+    own.append({"role": "user", "content": "Ten."})
+    extended = chat(own, resume="Notes")
+    flip(file_of(local, parent))
+    reread = chat(own, resume="Notes")
+    assert reread.resumed == "compact" and "is damaged" in reread.warnings[0]
+    assert reread.resume_receipt.read_tokens > extended.resume_receipt.read_tokens
+    assert_close(reread.logits[0], extended.logits[0])
+
+
+def test_a_wrong_ref_is_told_what_to_give(local, chat, cli):
+    (run,) = chat.line("chat", "A long first message. " * 4, scope="ana")
+    notes = local.compact(chat.engine, run.request_id, 2, "Trip notes")
+    cures = {"chat": "'chat#2'", "chat#9": "'chat#2'", "Trip note": "checkpoint 'Trip notes'"}
+    for ref, cure in cures.items():
+        with pytest.raises(manifold.NotFound, match=cure):
+            chat("And?", resume=ref, scope="ana")
+        with pytest.raises(manifold.NotFound, match="No State is called"):
+            chat("And?", resume=ref, scope="bo")
+    with pytest.raises(manifold.InvalidInput, match="Give its `request_id`"):
+        chat("And?", resume=run, scope="ana")
+    with pytest.raises(manifold.Incompatible, match="system prompt and tools"):
+        brief = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "And?"}]
+        chat(brief, resume=notes, scope="ana")
+    with pytest.raises(manifold.Conflict, match=rf"{notes.id[:8]} \(compact\)"):
+        local.remove_checkpoint("chat#2")
+    assert " ana " in cli("checkpoints")

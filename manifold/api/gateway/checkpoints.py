@@ -21,12 +21,16 @@ def load(store: Store, outbox: Outbox, context: RequestContext, compact: str | N
         if context.route == TEXT_ROUTE:
             raise InvalidInput("X-Manifold-Checkpoint needs a chat. Use /v1/chat/completions.")
     may_go_on = context.resumed or context.has_history()
-    if compact:
-        start.load_compact(compact)
-    elif may_go_on and context.capabilities.checkpoints and store.storage.checkpoints.exist():
+    request = None
+    if may_go_on and context.capabilities.checkpoints and store.storage.checkpoints.exist():
         outbox.wait_for_words(context.options.scope)  # Its history is found by the last reply.
         with suppress(InvalidInput):  # The engine may take messages that the store cannot.
-            start.load_exact(request=validated(ChatRequest, **context.given(0)))
+            request = validated(ChatRequest, **context.given(0))
+    if compact:
+        start.load_compact(compact, request)
+    elif request:
+        with suppress(InvalidInput):
+            start.load_exact(request=request)
     context.start = start
 
 

@@ -114,8 +114,9 @@ class Resumer:
         compaction = next((each.header.compaction for each in chain if each), None)
         if compaction and end < compaction.tokens:
             raise Incompatible(
-                f"The compact checkpoint cannot be used, since {reason}. Resume from its source, "
-                "or compact that again."
+                f"The compact checkpoint cannot be used, since {reason}. It needs the model, "
+                "system prompt and tools that it was made with, and no prefix. Or resume from its "
+                "turn, which is exact."
             )
         return Match(own, end, reason)
 

@@ -61,6 +61,9 @@ def test_the_built_in_engine_saves_and_resumes(per_request, local):
         extended = local.checkpoints()[-1]
         assert (extended.kind, extended.parent) == ("compact", notes.id)
         assert f": x-manifold-checkpoint: {extended.id}" in lossy and "resumed: compact" in lossy
+        opened = post(url, "Why?", Resume="Trip notes", Checkpoint="true")
+        again = post(url, "Why?", said(opened), "And?", Resume="Trip notes")
+        assert again.headers["x-manifold-resumed-from"] == opened.headers["x-manifold-checkpoint"]
         assert post(url, "Then?", Resume="Trip notes", Scope="ana").status_code == 404
     assert shared.handoffs == {}
 

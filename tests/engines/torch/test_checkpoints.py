@@ -122,6 +122,10 @@ def ends(chain):
     return [segments.decode(each).header.end for each in chain]
 
 
+def fold(parent, child):
+    return segments.join(segments.decode(parent), segments.decode(child)).encode()
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_resumed_reply_is_the_replays_and_only_new_tokens_are_read(name, monkeypatch):
     monkeypatch.setattr(reprojection, "_TOKENS_AT_ONCE", 40)
@@ -161,12 +165,12 @@ def test_a_segment_holds_only_its_own_tokens_and_a_window_only_its_last():
 @pytest.mark.parametrize("name", [*THREE_KINDS, "gemma4-many-heads"])
 def test_a_parent_folds_into_its_child(name):
     rig, (first, second, third) = rig_of(name), chain_of(name)
-    whole = segments.fold(first, segments.fold(second, third))
-    for chain in ([segments.fold(first, second), third], [whole]):
+    whole = fold(first, fold(second, third))
+    for chain in ([fold(first, second), third], [whole]):
         assert rig.resumed(chain).cache_use.reused == ends([third])[0]
     assert len(whole) == len(rig.save(CHAT[:6])[0])
     with pytest.raises(InvalidInput, match="its own parent"):
-        segments.fold(first, third)
+        fold(first, third)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +185,7 @@ def test_an_edited_turn_reuses_the_longest_start_to_which_the_cache_can_be_cut(n
     assert "the prompt differs" in use.reason
 
     branch = rig.save(edited[:6], chain)
-    folded = [*branch[:-2], segments.fold(*branch[-2:])]
+    folded = [*branch[:-2], fold(*branch[-2:])]
     assert rig.resumed(folded, edited).cache_use.reused == ends(chain)[-1]
     assert "Oslo" not in rig.engine._decoder.tokenizer.decode(
         segments.decode(folded[-1]).tensors["tokens"]
@@ -191,7 +195,7 @@ def test_an_edited_turn_reuses_the_longest_start_to_which_the_cache_can_be_cut(n
 def test_saving_again_adds_nothing_and_never_rests_on_later_turns():
     rig, chain = rig_of("llama"), chain_of("llama")
     assert rig.save(CHAT[:6], chain) == [*chain, b""]
-    assert ends(rig.save(CHAT[:2], [segments.fold(*chain[:2])])) == ends(chain)[:1]
+    assert ends(rig.save(CHAT[:2], [fold(*chain[:2])])) == ends(chain)[:1]
 
 
 @pytest.mark.parametrize("name", [*THREE_KINDS, "llama-many-heads"])

@@ -138,7 +138,8 @@ def test_a_compact_checkpoint_is_resumed_extended_folded_and_compacted_again(nam
     assert_reads(rig, rig.ask(CHAT[:3], [root]), root)
 
     child = rig.checkpoints.save(Job([CHAT[:4]], resume=[root])).content
-    for chain in ([root], [root, child], [segments.fold(root, child)]):
+    joined = segments.join(segments.decode(root), segments.decode(child)).encode()
+    for chain in ([root], [root, child], [joined]):
         done = rig.ask(CHAT, chain)
         assert done.cache_use.reused == segments.decode(chain[-1]).header.end
         assert_reads(rig, done, root)
