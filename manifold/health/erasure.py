@@ -21,13 +21,8 @@ from manifold.health import remains, small_talk
 from manifold.health.remains import short_list
 from manifold.ingest import erased, erased_turns
 from manifold.ingest.sources import SourceFile
-<<<<<<< Updated upstream
-from manifold.runs import erased_history, recording
-from manifold.schemas import metadata, names
-=======
 from manifold.runs import erased_history, history, recording
-from manifold.schemas import names
->>>>>>> Stashed changes
+from manifold.schemas import metadata, names
 from manifold.schemas.erasure import Erasure
 from manifold.schemas.exchanges import SpoolEntry
 from manifold.schemas.scopes import Viewer
@@ -60,16 +55,11 @@ def erase(storage: Storage, ref: Ref) -> Erasure:
     with storage.write():
         text = ref_text(ref)
         state = refs.lookup(storage, text) or _find_tombstone(storage, text)
-<<<<<<< Updated upstream
-        eraser.erase_states([state])
-    return eraser.finish(state.id)
-=======
         if state:
-            eraser.erase_state(state)
+            eraser.erase_states([state])
         else:
             eraser.erase_exchange(_find_turn(storage, text))
     return eraser.finish(state.id if state else None)
->>>>>>> Stashed changes
 
 
 def erase_many(storage: Storage, selection: Sequence[str] | None, where: Where) -> Erasure:
@@ -247,7 +237,6 @@ class _Eraser:
     def __post_init__(self) -> None:
         self.samples = remains.Samples(self.storage)
 
-<<<<<<< Updated upstream
     def erase_states(self, states: Sequence[State | Tombstone]) -> None:
         """Take States out of the catalog, with their replies and the prompts that led to those."""
         requests = list(dict.fromkeys(state.request_id for state in states if state.request_id))
@@ -259,27 +248,6 @@ class _Eraser:
             turns=[turn for state in states for turn in _turns_of(self.storage, state)],
             forgotten=[each for each in forgotten if each.reply in replies],
             requests=requests,
-            reach=Reach.WORDS,
-        )
-
-    def erase_conversations(
-        self, conversations: list[str], scope: str | None, imported: Sequence[State] = ()
-    ) -> None:
-        """Take all that a scope has, or has forgotten, under these names out of the catalog.
-
-        `imported` are States of the scope that came without their conversation, and go too.
-        """
-=======
-    def erase_state(self, state: State | Tombstone) -> None:
-        """Take a State out of the catalog, with its reply and that reply's prompts."""
-        forms = names.request_id_forms(state.request_id) if state.request_id else set()
-        forgotten = self.storage.erasures.forgotten()
-        replies = {each.turn for each in forgotten if not forms.isdisjoint(each.requests)}
-        self.erase(
-            states=[state.id],
-            turns=_turns_of(self.storage, state),
-            forgotten=[each for each in forgotten if each.reply in replies],
-            requests=[state.request_id] if state.request_id else [],
             reach=Reach.WORDS,
         )
 
@@ -296,9 +264,13 @@ class _Eraser:
             reach=Reach.EVERYTHING,
         )
 
-    def erase_conversations(self, conversations: list[str], scope: str | None) -> None:
-        """Take all that a scope has, or has forgotten, under these names out of the catalog."""
->>>>>>> Stashed changes
+    def erase_conversations(
+        self, conversations: list[str], scope: str | None, imported: Sequence[State] = ()
+    ) -> None:
+        """Take all that a scope has, or has forgotten, under these names out of the catalog.
+
+        `imported` are States of the scope that came without their conversation, and go too.
+        """
         storage = self.storage
         stored = [name for name in conversations if storage.conversations.scope_of(name) == scope]
         turns = {key for name in stored for key in storage.conversations.turn_keys(name)}
