@@ -374,9 +374,11 @@ def test_an_erasure_reaches_those_that_read_a_resent_history_or_a_fork(local, ch
     assert places_of(local, spelled) == set() and len(files(local)) == 1
 
 
-def test_a_turn_is_erased_by_its_label_unless_it_may_be_another_scopes(local, chat, cli, tmp_path):
+def test_a_turn_is_erased_by_its_label_unless_it_may_be_another_scopes(
+    store, local, chat, cli, tmp_path
+):
     before, secret, _ = chat.line("chat", "Good morning to you.", SECRET, "And so?")
-    done = local.erase("chat#3")
+    done = store.erase("chat#3")
     assert done.turns == 2 and secret.states[-1].id in done.states
     assert ids(local) == {before.checkpoint.id}
 
