@@ -484,13 +484,15 @@ class BaseStore:
         the traces and checkpoints that read them. A backup keeps its copy until you `prune` it.
 
         Args:
-            ref: The State. It may have been removed already.
+            ref: The State, which may have been removed already. Or a turn such as `chat#3`, which
+                goes with the rest of its exchange and all of that exchange's States.
 
         Returns:
             What was erased. `remains` lists whatever still holds the same bytes.
 
         Raises:
-            NotFound: The store has never held such a State.
+            NotFound: The store has never held such a State, and has no such turn.
+            Conflict: Several scopes have a conversation of the turn's name.
         """
         return self.backend.call(operations.erase_state, ref_text(ref))
 
