@@ -5,14 +5,14 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
 
 import numpy as np
+import urllib3
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from manifold import limits, operations, validation
-from manifold.api.connections import FAILURES, Connections
 from manifold.backend import Operation, P, R, Upload
 from manifold.codecs import safetensors, sigcap
 from manifold.codecs.segments import Content
@@ -36,6 +36,7 @@ from manifold.storage.checkpoint_files import in_parts
 from manifold.store import BaseStore
 
 _DEFAULT_URL = "http://127.0.0.1:8750"
+_POOL_SIZE = 16
 
 
 def connect(
@@ -88,7 +89,8 @@ class RemoteBackend:
         self._headers = validation.bearer_header(api_key)
         self._timeout = timeout
         # By process, since a forked child that shared its parent's sockets would read its replies.
-        self._pools: dict[int, Connections] = {}
+        self._pools: dict[int, urllib3.HTTPConnectionPool] = {}
+        self._prefix = urlsplit(self.url).path
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pools": {}}
@@ -178,9 +180,13 @@ class RemoteBackend:
         if (pool := self._pools.pop(os.getpid(), None)) is not None:
             pool.close()
 
-    def _pool(self) -> Connections:
+    def _pool(self) -> urllib3.HTTPConnectionPool:
+        # urllib3, because httpx takes as long over one request as the server over a search.
         if (pool := self._pools.get(os.getpid())) is None:
-            pool = self._pools[os.getpid()] = Connections(self.url, self._headers, self._timeout)
+            timeout = urllib3.Timeout(connect=10, read=self._timeout)
+            pool = self._pools[os.getpid()] = urllib3.connection_from_url(
+                self.url, maxsize=_POOL_SIZE, retries=False, timeout=timeout
+            )
         return pool
 
     def _record(self, what: Recording) -> Recorded:
@@ -222,29 +228,30 @@ class RemoteBackend:
             for name, value in (query or {}).items()
             if value is not None
         }
-        target = f"{path}?{urlencode(given, doseq=True, errors='replace')}"
+        target = f"{self._prefix}{path}?{urlencode(given, doseq=True, errors='replace')}"
         if len(target) > limits.URL_BYTES:
             raise TooLarge(
                 f"This call's arguments travel in a URL, which may have {limits.URL_BYTES:,} "
                 "bytes. If `where` lists many values, use `select` or `search`, or a range."
             )
-        is_json = isinstance(body, BaseModel)
+        kind = {"Content-Type": "application/json"} if isinstance(body, BaseModel) else {}
         try:
-            status, reply = self._pool().request(method, target, content, is_json=is_json)
-        except FAILURES as error:
+            headers = self._headers | kind
+            response = self._pool().urlopen(method, target, content, headers, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
             raise Unavailable(
                 f"No answer from {self.url} ({error}). Check that `manifold serve` runs there."
             ) from error
-        if status == 200:
-            return reply
+        if response.status == 200:
+            return response.data
         try:
-            problem = ErrorResponse.model_validate_json(reply).error
+            problem = ErrorResponse.model_validate_json(response.data).error
         except ValidationError:
             raise Unavailable(
-                f"{self.url} answered {status} without a reason. Check the URL and "
+                f"{self.url} answered {response.status} without a reason. Check the URL and "
                 "the server's log."
             ) from None
-        if status == 500:
+        if response.status == 500:
             raise Unavailable(problem.message)
         raise error_class(problem.code)(problem.message, problem.candidates)
 
