@@ -4,7 +4,7 @@ from pydantic import ValidationError
 
 from manifold.errors import InvalidInput
 from manifold.lineage import edge_sync
-from manifold.merge import conversations, states
+from manifold.merge import conversations, histories, states
 from manifold.merge.records import Applied, Bundle, Outcome
 from manifold.propositions import stored
 from manifold.storage import Storage, pending_scrubs
@@ -26,6 +26,7 @@ def apply(storage: Storage, data: bytes) -> Applied:
         _store_cuts(storage, bundle, outcome)
         if bundle.conversations:
             conversations.store(storage, bundle, outcome)
+        histories.bar_readers(storage, bundle.histories, outcome)
         conversations.store_details(storage, bundle.turns, bundle.keys)
         _store_receipts(storage, bundle, outcome)
         if bundle.states:

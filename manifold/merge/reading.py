@@ -7,6 +7,7 @@ import numpy as np
 
 from manifold import limits
 from manifold.errors import Damaged, TooLarge
+from manifold.merge import histories
 from manifold.merge.records import (
     Bundle,
     BundleQuery,
@@ -39,17 +40,31 @@ def read(storage: Storage, query: BundleQuery) -> Bundle:
         damaged = [state_id for state_id, tensor in tensors.items() if tensor is None]
         states = [state for state in states if tensors.get(state.id, True) is not None]
         models = map(storage.models.get, {state.model for state in states})
-        conversations = (_conversation(storage, *each) for each in query.conversations.items())
+        asked = (_conversation(storage, *each) for each in query.conversations.items())
+        conversations = list(filter(None, asked))
+        portable = list(_states(storage, states, tensors, set(query.without_text)))
+        traces = {state.id for state in states if state.rows > 1 and state.id in tensors}
+        readers = _readers(conversations, [each for each in portable if each.id in traces])
         return Bundle(
             models=list(map(storage.models.describe, models)),
-            conversations=list(filter(None, conversations)),
+            conversations=conversations,
             turns=list(_turn_details(storage, query.turns)),
             receipts=list(filter(None, map(storage.receipts.by_id, query.receipts))),
-            states=list(_states(storage, states, tensors, set(query.without_text))),
+            states=portable,
+            histories=histories.outline(storage, readers),
             damaged=damaged,
         )
 
     return storage.read_tensors(reader)
+
+
+def _readers(conversations: list[PortableConversation], traces: list[PortableState]) -> set[str]:
+    """Return the requests whose tokens or rows may spell turns that are not in the bundle."""
+    requests = [request for each in traces for request in (each.request_id, *each.copies.values())]
+    for each in conversations:
+        if each.origin is not None or any(turn.parent for turn in each.turns):
+            requests += (request for turn in each.turns for request in turn.requests)
+    return set(filter(None, requests))
 
 
 def _conversation(storage: Storage, name: str, count: int) -> PortableConversation | None:

@@ -116,6 +116,18 @@ class TurnDetails(_Portable):
     recalls: list[RecallRow]
 
 
+class OutlinedTurn(_Portable):
+    """A turn of a request's history, without its words. The source may have forgotten it."""
+
+    key: int
+    reply: int | None
+    earlier: list[int] = Field(description="The turns that it follows directly.")
+    requests: list[Label]
+    scope: Label | None
+    digest: str | None = Field(description="The hash of its text.")
+    is_common: bool = Field(description="Its text is known to be short, or a system prompt.")
+
+
 class PortableState(_Portable):
     """A State with its name, labels and lineage. Arrays are as `catalog.states` packs them."""
 
@@ -155,6 +167,9 @@ class Bundle(_Portable):
     turns: list[TurnDetails] = Field(default=[])
     receipts: list[Receipt] = Field(default=[])
     states: list[PortableState] = Field(default=[])
+    histories: list[OutlinedTurn] = Field(
+        default=[], description="What its traces and its branches had read."
+    )
     damaged: list[str] = Field(default=[], description="The States whose tensors are damaged.")
     keys: dict[int, Annotated[int, Field(ge=0, lt=2**62)]] = Field(
         default={}, description="The destination's keys for the turns of earlier bundles."

@@ -196,6 +196,51 @@ def test_erased_words_do_not_come_back_in_any_form(local, source, then_forget):
     assert local.verify().is_sound
 
 
+@pytest.mark.parametrize("forgotten", [["chat"], ["chat~2", "resent"], ["chat", "chat~2"]])
+def test_erased_words_stay_out_though_the_source_forgot_what_read_them(local, source, forgotten):
+    said = ["Hello.", "Hi.", SECRET, "Noted."]
+    say(source, "r0", *said[:2], conversation="chat")
+    say(source, "r1", *said, conversation="chat")
+    local.merge(source)
+    local.erase("r1")
+
+    def trace(request, *texts, conversation="chat"):
+        return say(source, request, *texts, conversation=conversation, traced=True)
+
+    readers = [
+        trace("r2", *said, "Two.", "B."),
+        trace("r3", *said, "Fork.", "C."),
+        trace("r4", *said, "Fork.", "C.", "On.", "D."),
+        trace("r5", *said, "Fork.", "C.", "Fork again.", "E."),
+        trace("r6", "Hey.", "Yes?", *said[2:], "Resent.", "F.", conversation="resent"),
+    ]
+    readers.append(source.derive.slice(readers[0], [0, 1]))
+    innocent = [
+        trace("r7", *said[:2], "Before it.", "G."),
+        trace("r8", "Unrelated.", "H.", conversation="other"),
+    ]
+    for name in [*forgotten, "other"]:
+        source.forget(name)
+
+    report = local.merge(source)
+    assert ids(each for each in local.states() if each.rows > 1) == ids(innocent)
+    assert not any(is_on_disk(local, each.tensor[0].tobytes()) for each in readers)
+    assert not any(b"X1234567" in bytes(tokens) for tokens in contents(local)["tokens"])
+    named = {note.subject.split()[-1][:2] for note in report.notes if note.code == "erased"}
+    assert named & {"r2", "r3"} and not named & {"r7", "r8"} and report.removed == 7
+    assert brought(local.merge(source)) == (0, 0, 0, 0) and local.verify().is_sound
+
+
+def test_an_ancestor_that_read_erased_words_stays_out_though_its_turns_do_not_come(local, source):
+    say(local, "mine", SECRET, "Noted.", conversation="chat")
+    local.erase_conversation("chat")
+    reader = say(source, "r1", SECRET, "Noted.", "Two.", "B.", traced=True)
+    innocent = say(source, "r2", "Buy milk.", "Noted.", "Two.", "C.", traced=True)
+    report = local.merge(source, source.derive.mean([reader, innocent]))
+    assert ids(each for each in local.states() if each.rows > 1) == [innocent.id]
+    assert codes(report.notes) == ["erased"]
+
+
 def test_an_erasure_in_the_source_is_reported_and_takes_nothing(local, source):
     state = say(source, "r1", SECRET, "Noted.", conversation="chat", traced=True)
     local.merge(source)
