@@ -7,6 +7,7 @@ for what remains. Each stage is safe to repeat, so an interrupted erasure is sim
 import re
 import shlex
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -502,12 +503,6 @@ class _Eraser:
             asked = list(dict.fromkeys([*asked, *(state.id for state in captured)]))
         going = erased.with_traces_made_from(storage, dict.fromkeys(asked, Reach.EVERYTHING))
         going += erased.barred_states(storage, later_requests)
-        by_id = {state.id: state for state in going}
-        for state in by_id.values():
-            self.samples.add_state(state)
-        self.spaces = erased.remove(storage, list(by_id.values()))
-        self.states = list(dict.fromkeys([*asked, *by_id]))
-
         # A State that was removed earlier may have been such a trace, and its bytes linger.
         removed = [
             state.id
@@ -515,14 +510,31 @@ class _Eraser:
             for state in storage.turns.captured_states(request)
             if not state.present
         ]
+        exported = _ExportedCopies(storage)
+        copies = {each.id for each in exported.of([*asked, *(state.id for state in going)])}
+        copies.update(each.id for each in exported.of(removed) if each.rows > 1)
+        going += erased.with_traces_made_from(
+            storage, dict.fromkeys(sorted(copies), Reach.EVERYTHING)
+        )
+        by_id = {state.id: state for state in going}
+        for state in by_id.values():
+            self.samples.add_state(state)
+        self.spaces = erased.remove(storage, list(by_id.values()))
+        self.states = list(dict.fromkeys([*asked, *by_id]))
         storage.erasures.mark_states(asked)
         self.spaces.update(each.space for each in storage.states.tombstones([*asked, *removed]))
 
         others = [by_id[state_id] for state_id in self.states[len(asked) :]]
         kept = storage.states.by_ids(list(dict.fromkeys(state.id for state in captured)))
         made = storage.states.by_ids(storage.erasures.made_from(self.states))
-        self.notes += _notes_on_states(others, kept, made)
-        self._drop_text_labels(kept)
+        self.notes += _notes_on_states([s for s in others if s.id not in copies], kept, made)
+        if gone := [state for state in others if state.id in copies]:
+            self.notes.append(f"Its copies from an exported table went too: {short_list(gone)}.")
+        if staying := exported.of(state.id for state in captured):
+            storage.labels.remove_texts(state.id for state in staying)
+            listed = short_list(staying)
+            self.notes.append(f"Copies of its request's other States lost their text: {listed}.")
+        self._drop_text_labels([*kept, *staying])
 
     def _drop_text_labels(self, states: list[State]) -> None:
         """Take text labels off a row's other layers, as any column of it may hold a sentence."""
@@ -559,6 +571,26 @@ class _Eraser:
             self.notes.append(
                 f"The experiment {plan[:8]} had its text in its plan, and is removed."
             )
+
+
+class _ExportedCopies:
+    """The States that came from an exported table, each with the text of its original."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._by_original = defaultdict[object, list[str]](list)
+        rows = storage.erasures.contents("metadata")
+        seqs = sorted(map(int, Needles([erased.ORIGINAL_KEY.encode()]).in_rows(rows)))
+        ids = (state.id for state in storage.states.by_seqs(seqs))
+        for state_id, own in storage.labels.metadata(ids).items():
+            self._by_original[own.get(erased.ORIGINAL_KEY)].append(state_id)
+
+    def of(self, originals: Iterable[str]) -> list[State]:
+        """Return the stored copies of these States, and the copies of those."""
+        found, new = set[str](), set(originals)
+        while new := {copy for each in new for copy in self._by_original.get(each, ())} - found:
+            found |= new
+        return self._storage.states.by_ids(sorted(found))
 
 
 def _notes_on_states(others: list[State], kept: list[State], made: list[State]) -> Iterator[str]:

@@ -21,11 +21,14 @@ from manifold.schemas.states import State, StateDraft
 from manifold.schemas.tensors import Array
 from manifold.storage import Storage, checkpoints
 from manifold.storage.catalog.erasures import Outline, Reach
+from manifold.storage.catalog.states import Tombstone
 from manifold.storage.catalog.turns import TurnRow
 from manifold.storage.history_digests import is_instruction, normalized
 
 DISTINCTIVE_BYTES = 32
 """A text of this length is known by itself. Anyone might say a shorter one."""
+ORIGINAL_KEY = "exported_id"
+"""The metadata key by which a State from an exported table names the one that it copies."""
 
 
 class Said(Protocol):
@@ -205,15 +208,16 @@ def bar(storage: Storage, requests: Iterable[str], reach: Reach) -> None:
 
 def refused_drafts(storage: Storage, drafts: Sequence[StateDraft], *, restore: bool) -> set[str]:
     """Return the ids of the drafts that an erasure keeps out. `restore` lets their requests in."""
+    copies = set() if restore else _erased_copies(storage, drafts)
     if not storage.erasures.exist():
-        return set()
+        return copies
     requests = {draft.request_id for draft in drafts if draft.request_id}
     reaches = {request: reach for request in requests if (reach := storage.erasures.reach(request))}
     if restore:
         for request in reaches:
             storage.erasures.admit_request(request)
         return set()
-    return {
+    return copies | {
         draft.id
         for draft in drafts
         if (reach := reaches.get(draft.request_id or ""))
@@ -221,6 +225,21 @@ def refused_drafts(storage: Storage, drafts: Sequence[StateDraft], *, restore: b
             reach, len(draft.payload.tensor), draft.payload.metadata, draft.payload.positions
         )
     }
+
+
+def _erased_copies(storage: Storage, drafts: Sequence[StateDraft]) -> set[str]:
+    """Return the rows of an exported table that copy an erased State, or an erased turn's text."""
+    copies = [(d, str(of)) for d in drafts if (of := d.payload.metadata.get(ORIGINAL_KEY))]
+    if not copies:
+        return set()
+    originals = list({original for _, original in copies})
+    gone = set(storage.erasures.erased_states(originals)) - storage.states.present(originals)
+    known: list[State | Tombstone] = [*storage.states.by_ids(originals)]
+    known += storage.states.tombstones(originals)
+    worded = {
+        each.id for each in known if (storage.erasures.reach(each.request_id) or 0) >= Reach.WORDS
+    }
+    return {d.id for d, of in copies if of in gone or (of in worded and d.payload.text)}
 
 
 def barred_states(storage: Storage, requests: Iterable[str]) -> list[State]:

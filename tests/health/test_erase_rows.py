@@ -98,3 +98,29 @@ def test_erasing_a_scope_reaches_a_table_that_came_back(table, local, tmp_path):
     local.ingest(table)
     done = local.erase_conversation(scope="ana", all=True)
     assert (len(done.states), done.remains) == (2, []) and not holds(local, NOTE)
+
+
+@pytest.mark.parametrize(("ref", "staying"), [("chat-a#2", 0), ("a@4", 2)])
+def test_erasing_a_turn_reaches_its_copies_in_a_table_that_came_back(
+    local, inbox, tmp_path, ref, staying
+):
+    for request, text in [("a", NOTE), ("b", "Anyone may read this")]:
+        write_deposit(inbox, request, layers=(3, 4))
+        *asked, reply = chat(f"chat-{request}", request)
+        write_transcript(inbox / f"{request}.jsonl", [*asked, reply | {"text": text}])
+    local.ingest(inbox)
+    late = local.export(["a@3", "b@3"], tmp_path / "late.parquet").path
+    copies = ["a@3", "a@4", "b@3"]
+    for name in ("once", "twice"):
+        table = local.export(copies, tmp_path / f"{name}.parquet").path
+        copies = local.ingest(table).added
+    assert [local.get(each).text for each in copies].count(NOTE) == 2
+    assert local.search_text("Quillfeather")
+
+    assert local.erase(ref).remains == [] and not holds(local, NOTE)
+    assert not local.search_text("Quillfeather") and local.verify().is_sound
+    texts = [state.text for state in local.states() if "exported_id" in state.metadata]
+    assert (texts.count(None), texts.count("Anyone may read this")) == (staying, 2)
+    assert len(local.ingest(late).added) == 1 and not holds(local, NOTE)
+    local.ingest(late, restore=True)
+    assert holds(local, NOTE)

@@ -126,6 +126,11 @@ class StateLabels:
         sql = "INSERT INTO texts SELECT seq, ?2 FROM states WHERE id = ?1"
         self._db.run_many(sql, texts.items())
 
+    def remove_texts(self, ids: Iterable[str]) -> None:
+        """Take from these States the text that they were added with."""
+        seqs = f"SELECT seq FROM states WHERE id IN {EACH}"
+        self._db.run(f"DELETE FROM texts WHERE seq IN ({seqs})", each(ids))
+
     def texts_after(self, after: int, limit: int) -> list[tuple[int, str]]:
         """Return (seq, text) for up to `limit` added texts past a seq."""
         sql = "SELECT seq, text FROM texts WHERE seq > ? ORDER BY seq LIMIT ?"
