@@ -13,7 +13,7 @@ from manifold.codecs import u24
 from manifold.errors import Damaged
 from manifold.health import small_talk
 from manifold.schemas.states import State
-from manifold.storage import Storage, layout, scopes, scrubbing
+from manifold.storage import Storage, checkpoints, layout, scopes, scrubbing
 from manifold.storage.byte_search import Needles
 from manifold.storage.catalog.turns import TurnRow
 
@@ -154,15 +154,15 @@ class Samples:
             asked_again = explained - self._statements
             runs = [each for each in self._runs if each.text not in asked_again]
             with_tokens = self._turns_with_tokens(in_chunks, runs) - same - quoting
+            with_tokens -= others.turns(with_tokens)
             same, quoting = same - theirs - repeats, quoting - theirs - repeats
             repeating = self._states_of(repeats) - self._states_of(same | quoting)
             found = [
                 *self._lines_on_states(Needles(spellings), runs, others, repeating),
                 *self._turn_lines("Other turns hold the same text", same),
                 *self._turn_lines("Later turns quote it", quoting),
-                *self._turn_lines(
-                    "Other turns hold its tokens", with_tokens - others.turns(with_tokens)
-                ),
+                *self._turn_lines("Other turns hold its tokens", with_tokens),
+                *self._lines_on_checkpoints(same | quoting | with_tokens),
                 *self._lines_on_lab(Needles(spellings)),
             ]
             labels = short_list(sorted(repeats), storage.turns.label)
@@ -217,6 +217,11 @@ class Samples:
         if turns:
             labels = short_list(sorted(turns), self._storage.turns.label)
             yield f"{finding}: {labels}. Erase their States or their conversations too."
+
+    def _lines_on_checkpoints(self, turns: set[int]) -> Iterator[str]:
+        rows = checkpoints.readers(self._storage, turns) if turns else []
+        if named := [row.name or row.id[:8] for row in rows if not row.is_removed]:
+            yield f"Checkpoints have read those turns: {short_list(named)}. They go with the turns."
 
     def _lines_on_states(
         self, words: Needles, sampled: list[_Runs], others: OtherScopes, repeating: set[str]

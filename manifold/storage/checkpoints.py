@@ -120,6 +120,19 @@ def remove(storage: Storage, row: CheckpointRow) -> None:
             _fold(storage, heir)
 
 
+def readers(
+    storage: Storage, turns: Iterable[int], mounted: Collection[str] = ()
+) -> list[CheckpointRow]:
+    """Return the checkpoints, removed ones too, that hold these turns or had these prefixes."""
+    keys = set(turns)
+    first = [
+        row.key
+        for row in storage.checkpoints.all(with_removed=True)
+        if not keys.isdisjoint(row.turns) or any(each in mounted for each in row.details["mounted"])
+    ]
+    return storage.checkpoints.with_descendants(first) if first else []
+
+
 def remove_readers(
     storage: Storage, turns: Iterable[int] = (), mounted: Collection[str] = ()
 ) -> None:
@@ -127,14 +140,8 @@ def remove_readers(
 
     Call it inside a write.
     """
-    keys = set(turns)
-    readers = [
-        row.key
-        for row in storage.checkpoints.all(with_removed=True)
-        if not keys.isdisjoint(row.turns) or any(each in mounted for each in row.details["mounted"])
-    ]
-    if readers:
-        storage.remove_checkpoints(row.key for row in storage.checkpoints.with_descendants(readers))
+    if rows := readers(storage, turns, mounted):
+        storage.remove_checkpoints(row.key for row in rows)
 
 
 def _only_child(storage: Storage, row: CheckpointRow) -> CheckpointRow | None:

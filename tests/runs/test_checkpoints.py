@@ -255,6 +255,19 @@ def test_erasing_a_turn_takes_all_that_read_it_and_no_other(local, chat, tmp_pat
     chat.require_exact(chat("And?", resume=sibling.request_id))
 
 
+def test_what_remains_names_the_checkpoints_that_read_the_same_words(local, chat):
+    chat(SECRET, conversation="chat")
+    chat.line("theirs", SECRET, scope="bo")
+    _, again, after = chat.line("again", "Good morning to you.", SECRET, "And so?")
+    local.compact(chat.engine, after.request_id, 2, "Notes")
+    local.remove_checkpoint(again.checkpoint)
+    local.set_scope(["chat"], "ana")
+
+    (line,) = (each for each in local.erase("chat#1").remains if "heckpoints" in each)
+    assert f"turns: {after.checkpoint.id[:8]}, Notes." in line
+    assert local.erase("again#3").checkpoints[0] == after.checkpoint.id
+
+
 def test_a_turn_that_is_erased_while_the_model_reads_it_leaves_no_checkpoint(
     local, chat, monkeypatch
 ):
