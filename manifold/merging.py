@@ -53,7 +53,8 @@ def open_source(
     if not isinstance(place, str):
         yield Source(place)
         return
-    if files.is_url(place) and not is_bucket_url(place):
+    lacks_scheme = validation.is_host_and_port(place) and not Path(place).exists()
+    if lacks_scheme or (files.is_url(place) and not is_bucket_url(place)):
         # The client is built on the store, so it cannot be imported from here.
         with importlib.import_module("manifold").connect(place, api_key) as remote:
             yield Source(remote.backend)

@@ -138,6 +138,11 @@ def _seconds(value: TimeLike) -> float:
     return float(value)
 
 
+def is_host_and_port(address: str) -> bool:
+    """Return whether a text is an address without its scheme, such as `lab:9000`."""
+    return bool(re.fullmatch(r"([\w.-]{1,253}|\[[0-9a-fA-F:]{2,39}\]):\d{1,5}/?", address))
+
+
 def url(value: object, example: str) -> str:
     """Check for an HTTP or HTTPS address, and return it without a closing slash."""
     address = text(value, "The URL").strip()
@@ -147,6 +152,8 @@ def url(value: object, example: str) -> str:
     except ValueError:
         is_valid = False
     if not is_valid or not address.isprintable():
+        if is_host_and_port(address):
+            example = f"{urlsplit(example).scheme}://{address}"
         raise InvalidInput(f"{quoted(address)} is not a URL. Try {example}.")
     return address.rstrip("/")
 

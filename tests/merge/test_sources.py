@@ -80,6 +80,11 @@ def test_a_source_that_is_not_there_is_not_made(local, tmp_path):
     assert not (tmp_path / "typo").exists()
 
 
+@pytest.mark.parametrize("address", ["localhost:9123", "127.0.0.1:9123", "lab:9123", "[::1]:9123"])
+def test_an_address_without_a_scheme_is_told_its_own_url(cli, local, address):
+    assert f"Try http://{address}." in cli("merge", address, status=1)
+
+
 KILLED = """
 import os, signal, sys
 import manifold
