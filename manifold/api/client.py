@@ -32,6 +32,7 @@ from manifold.schemas.metadata import Labels
 from manifold.schemas.responses import ErrorResponse
 from manifold.schemas.states import Loader, Payload, Space, State, ref_list
 from manifold.schemas.tensors import Array
+from manifold.storage.catalog.experiments import RUNNING, RUNNING_HEADER
 from manifold.storage.checkpoint_files import in_parts
 from manifold.store import BaseStore
 
@@ -234,9 +235,12 @@ class RemoteBackend:
                 f"This call's arguments travel in a URL, which may have {limits.URL_BYTES:,} "
                 "bytes. If `where` lists many values, use `select` or `search`, or a range."
             )
-        kind = {"Content-Type": "application/json"} if isinstance(body, BaseModel) else {}
+        headers = dict(self._headers)
+        if isinstance(body, BaseModel):
+            headers["Content-Type"] = "application/json"
+        if design_hash := RUNNING.get():
+            headers[RUNNING_HEADER] = design_hash
         try:
-            headers = self._headers | kind
             response = self._pool().urlopen(method, target, content, headers, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             raise Unavailable(

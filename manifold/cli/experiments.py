@@ -22,7 +22,7 @@ _UNVERIFIED_SHOWN = 10
 ExperimentRef = Annotated[str, typer.Argument(help="Its title, or the start of its hash.")]
 
 
-@command(app, needs_folder=True)
+@command(app)
 def run(
     session: Session,
     file: Annotated[Path, typer.Argument(help="The experiment, in TOML.")],
@@ -45,7 +45,7 @@ def run(
         )
     else:
         runner = planning.load_engine(design, device)
-    with session.open_folder(create=True) as store, terminal.progress("Running") as progress:
+    with session.open(create=True) as store, terminal.progress("Running") as progress:
         try:
             result = manifold.experiments.run(
                 store, file, runner, notify=terminal.warn, progress=progress

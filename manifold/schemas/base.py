@@ -40,6 +40,18 @@ def validated(kind: type[M], /, **fields: object) -> M:
         raise InvalidInput(f"{problem['loc'][0]} cannot be {shown}. {problem['msg']}.") from None
 
 
+def parsed(kind: type[M], document: bytes | str, what: str) -> M:
+    """Read a record from a caller's JSON, raising `InvalidInput` for the first bad field."""
+    try:
+        return kind.model_validate_json(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = validation.quoted(".".join(map(str, problem["loc"])))
+        raise InvalidInput(
+            f"{what} is malformed{f' at {place}' if problem['loc'] else ''}. {problem['msg']}."
+        ) from None
+
+
 ModelString = Annotated[str, AfterValidator(names.model_string)]
 Label = Annotated[str, AfterValidator(lambda text: validation.label(text, "A label"))]
 Layer = Annotated[int, AfterValidator(validation.layer_number)]

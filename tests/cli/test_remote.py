@@ -80,6 +80,7 @@ ON_BOTH = """
     adapter eval Shift --pairs ../new.safetensors
     adapter export Shift -o shift.safetensors
     adapter rm Shift
+    experiment run ../plan.toml
     experiment ls
     experiment blind Trial/1 -o sheet.csv
     experiment rate Trial/1 ../rated.csv
@@ -115,7 +116,6 @@ NEED_THE_FOLDER = """
     pull
     snapshots
     ingest . --watch --push s3://bucket/lab
-    experiment run plan.toml
     adapter pairs --x a --y b -o pairs.safetensors
     adapter fit pairs.safetensors --name A
 """

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from manifold.storage.catalog.experiments import running
 from tests.support import BF16, assert_ranks, brute_force, ids
 
 METRICS = ("cosine", "dot", "standardized")
@@ -36,7 +37,7 @@ def fill(store, count=120):
     store.add(np.zeros(WIDTH, BF16), "m", 1)
     store.add(vectors(3, 2), "m", 1, name="Trace")
     store.add(np.float64([1 / 3, 1]), "other", 0, name="Wide")
-    with store.storage.experiments.running("design"):
+    with running("design"):
         store.add_many(vectors(4, 3) * 50, "m", 1, origin="experiment")
 
 

@@ -5,10 +5,11 @@ import inspect
 import io
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from manifold import limits
@@ -22,6 +23,7 @@ from manifold.schemas import metadata
 from manifold.schemas.literals import Dtype, ExportFormat
 from manifold.schemas.tensors import Array
 from manifold.storage import checkpoints
+from manifold.storage.catalog.experiments import RUNNING_HEADER, running
 from manifold.storage.checkpoint_files import in_parts
 from manifold.store import Store
 
@@ -32,6 +34,9 @@ _BINARY_BODY = {
         "content": {_BINARY: {"schema": {"type": "string", "format": "binary"}}},
     }
 }
+_RunningDesign = Annotated[
+    str | None, Header(alias=RUNNING_HEADER, pattern=r"^[0-9a-f]{64}$", include_in_schema=False)
+]
 
 
 class Queues:
@@ -81,7 +86,8 @@ def _endpoint(store: Store, operation: Operation[..., Any]) -> Callable[..., Res
             arguments[name] = decode_tensor(body, max_rows(arguments)) if max_rows else body
             if "labels" in operation.signature.parameters:
                 arguments["labels"] = metadata.from_header(safetensors.decode(body)[1])
-        return json_response(store.backend.call(operation, **arguments))
+        with running(arguments.pop("running_design", None)):
+            return json_response(store.backend.call(operation, **arguments))
 
     parsed: dict[str, Any] = {}
     if operation.has_ref_in_path:
@@ -91,9 +97,11 @@ def _endpoint(store: Store, operation: Operation[..., Any]) -> Callable[..., Res
     if operation.request.model_fields:
         model = operation.request
         parsed["request"] = model if operation.json else Annotated[model, Query()]
-    endpoint.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, annotation=parsed[n]) for n in parsed]
-    )
+    keyword = partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    parameters = [keyword(name, annotation=kind) for name, kind in parsed.items()]
+    if not operation.read_only:
+        parameters.append(keyword("running_design", annotation=_RunningDesign, default=None))
+    endpoint.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return endpoint
 
 

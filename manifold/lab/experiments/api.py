@@ -4,19 +4,19 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from manifold import validation
 from manifold.backend import LocalBackend
 from manifold.engines.protocol import Engine
 from manifold.errors import Conflict, NotFound
 from manifold.ingest import sources
 from manifold.lab.experiments import analysis, design_file, planning, ratings, removal, rendering
+from manifold.lab.experiments.operations import count_trials, put_trials
 from manifold.lab.experiments.records import (
     Experiment,
     ExperimentList,
     ExperimentReport,
     FrozenPlan,
+    ItemTrials,
     Rater,
     RatingSheet,
     Trial,
@@ -26,11 +26,12 @@ from manifold.operations import File, operation
 from manifold.schemas import names
 from manifold.schemas.responses import Count
 from manifold.storage import Storage
-from manifold.store import BaseStore, Store, local_storage
+from manifold.storage.catalog.experiments import running
+from manifold.store import BaseStore
 
 
 def run(
-    store: Store,
+    store: BaseStore,
     file: str | os.PathLike[str],
     engine: Engine | None = None,
     *,
@@ -40,7 +41,7 @@ def run(
     """Freeze a file's experiment and run it. One that was interrupted goes on where it stopped.
 
     Args:
-        store: A local store, from `manifold.open`. Searches leave out what the run stores there.
+        store: A local or a remote store. Searches leave out what the run stores there.
         file: The experiment's TOML file, as docs/experiments.md describes it.
         engine: The engine to run on. By default the file's `model` is loaded in this process.
         notify: Called before anything runs, with a sentence for each thing that the engine or the
@@ -59,22 +60,20 @@ def run(
         NotFound: The file, or a State that it names, does not exist.
         TooLarge: The experiment has too many items or runs.
     """
-    storage, design = local_storage(store), design_file.read(Path(file).expanduser())
+    design = design_file.read(Path(file).expanduser())
     engine = engine or planning.load_engine(design)
-    experiment = planning.freeze(store, engine, design, notify)
-    plan = _read_plan(storage, experiment)
-    mounted = plan.mounted()
-    if experiment.items_done < experiment.items and storage.states.present(mounted) != mounted:
+    frozen = planning.freeze(store, engine, design, notify)
+    experiment, call = frozen.experiment, store.backend.call
+    if experiment.items_done < experiment.items and frozen.lacks_states:
         raise Conflict(
             f"The experiment {experiment.hash[:8]} cannot go on, as States that it mounts were "
             "removed. Its report has the finished items. To start anew, change the file's `title`."
         )
     for index in range(experiment.items):
-        if not storage.experiments.is_done(experiment.hash, index):
-            with storage.experiments.running(experiment.design_hash):
-                trials = TypeAdapter(list[Trial]).dump_json(run_item(store, engine, plan, index))
-            with storage.write():
-                storage.experiments.put_trials(experiment.hash, index, trials.decode())
+        if not call(count_trials, experiment.hash, index).count:
+            with running(experiment.design_hash):
+                trials = ItemTrials(run_item(store, engine, frozen.plan, index))
+            call(put_trials, trials.model_dump_json().encode(), experiment.hash, index)
         if progress:
             progress(index + 1, experiment.items)
     return report(store, experiment.hash)
@@ -261,5 +260,5 @@ def _read_plan(storage: Storage, experiment: Experiment) -> FrozenPlan:
 
 
 def _read_trials(storage: Storage, experiment: Experiment) -> list[Trial]:
-    parse = TypeAdapter(list[Trial]).validate_json
-    return [trial for item in storage.experiments.trials(experiment.hash) for trial in parse(item)]
+    items = map(ItemTrials.model_validate_json, storage.experiments.trials(experiment.hash))
+    return [trial for item in items for trial in item.root]

@@ -25,7 +25,7 @@ from manifold.schemas import hashing, tensors
 from manifold.schemas.literals import CONTROL_SESSION, CapturePolicy
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
-from manifold.store import Store
+from manifold.store import BaseStore
 
 _CUE_WINDOW = 6
 """A token of the prompt vouches for its own row and those after it, this many in all."""
@@ -41,7 +41,7 @@ class _Origin(NamedTuple):
 class ArmBuilder:
     """Captures or looks up a design's sources, and makes every arm's States from them."""
 
-    def __init__(self, store: Store, engine: Engine, design: Design) -> None:
+    def __init__(self, store: BaseStore, engine: Engine, design: Design) -> None:
         self._store = store
         self._engine = engine
         self._design = design
@@ -171,14 +171,14 @@ class ArmBuilder:
         return alpha * self._norms[item.prompt, setting.layer] / norm
 
 
-def random_control(store: Store, source: State, seed: int, unit: str, draw: int) -> State:
+def random_control(store: BaseStore, source: State, seed: int, unit: str, draw: int) -> State:
     """Store a State with a Gaussian direction for each of the source's rows, at that row's norm."""
     noise = _rng(seed, unit, draw).normal(size=(source.rows, source.width))
     noise *= (tensors.row_norms(source.tensor) / tensors.row_norms(noise))[:, None]
     return _add_derived(store, source, noise.astype(np.float32), f"random {seed} {draw}")
 
 
-def shuffled_control(store: Store, source: State, seed: int, unit: str) -> State:
+def shuffled_control(store: BaseStore, source: State, seed: int, unit: str) -> State:
     """Store a trace with its rows in another order, or a single row with its dimensions so."""
     rng = _rng(seed, unit, -1)
     count = source.rows if source.rows > 1 else source.width
@@ -191,7 +191,7 @@ def shuffled_control(store: Store, source: State, seed: int, unit: str) -> State
 
 
 def subsample_rows(
-    store: Store, trace: State, keep: float, choose: RowChoice, cue: list[int]
+    store: BaseStore, trace: State, keep: float, choose: RowChoice, cue: list[int]
 ) -> State:
     """Store a trace of at most the share `keep` of a trace's rows, in order, and at least two.
 
@@ -227,7 +227,7 @@ def _row_scores(trace: State, rest: Array, choose: RowChoice, cue: list[int]) ->
     return np.convolve(cues, np.ones(_CUE_WINDOW))[1 : trace.rows]
 
 
-def _add_derived(store: Store, source: State, tensor: Array, how: str) -> State:
+def _add_derived(store: BaseStore, source: State, tensor: Array, how: str) -> State:
     origin = f"{how} of {source.id}"
     return store.add(
         tensor, source.model, source.layer, parents=source, origin=origin, session=CONTROL_SESSION

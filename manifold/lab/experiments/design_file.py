@@ -46,7 +46,7 @@ def parse(data: bytes, path: Path) -> Design:
     settings = {str(each): each for table in _pop_sweeps(document) for each in _expand_sweep(table)}
     document = {"title": path.stem, **document, "items": items, "settings": list(settings.values())}
     design = validated(Design, **document)
-    _check_design(design)
+    check_design(design)
     return design
 
 
@@ -115,7 +115,7 @@ def _reject_unknown_keys(fields: dict[str, Any], known: set[str]) -> None:
         raise InvalidInput(f"{validation.quoted(key)} means nothing here. {advice}")
 
 
-def _check_design(design: Design) -> None:
+def check_design(design: Design) -> None:
     """Refuse a design whose fields are each valid, but do not fit together."""
     if not {"none", "source"} <= set(design.arms):
         raise InvalidInput("`arms` lacks `none` or `source`, which all else is compared with.")

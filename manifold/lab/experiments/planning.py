@@ -1,9 +1,9 @@
 """Freeze an experiment: fix everything that its result depends on, before the first run."""
 
-import hashlib
 import json
 import platform
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
@@ -11,13 +11,14 @@ import numpy as np
 from manifold.engines.protocol import Capabilities, Engine, capabilities_of
 from manifold.engines.torch import TorchEngine
 from manifold.errors import Incompatible, InvalidInput, NotFound
-from manifold.lab.experiments import analysis, removal
+from manifold.lab.experiments import analysis, operations
 from manifold.lab.experiments.arms import ArmBuilder
-from manifold.lab.experiments.records import Design, Experiment, FrozenPlan, Setting
+from manifold.lab.experiments.records import Design, FrozenPlan, Setting, StoredPlan
 from manifold.lab.experiments.trials import can_score_targets, target_tokens
+from manifold.runs.mounting import canonical_model_name
 from manifold.schemas import names
-from manifold.storage import Storage
-from manifold.store import Store
+from manifold.storage.catalog.experiments import running
+from manifold.store import BaseStore
 
 
 def load_engine(design: Design, device: str | None = None) -> Engine:
@@ -28,14 +29,14 @@ def load_engine(design: Design, device: str | None = None) -> Engine:
 
 
 def freeze(
-    store: Store, engine: Engine, design: Design, notify: Callable[[str], None]
-) -> Experiment:
+    store: BaseStore, engine: Engine, design: Design, notify: Callable[[str], None]
+) -> StoredPlan:
     """Make the States that a design mounts, and store its plan under the plan's hash.
 
     The same design on the same engine is the same experiment, and is frozen only once.
     """
-    model, storage, capabilities = engine.describe().model, store.storage, capabilities_of(engine)
-    _require_model(storage, design, model)
+    model, call, capabilities = engine.describe().model, store.backend.call, capabilities_of(engine)
+    _require_model(store, design, model)
     design, limits = _fit_to_engine(design, capabilities)
     builder = ArmBuilder(store, engine, design)
     units = builder.units()
@@ -44,13 +45,13 @@ def freeze(
         notify(limit)
     versions = _versions(engine)
     inputs = [design.model_dump(mode="json"), model, versions, builder.stored_ids()]
-    design_hash = _sha256(json.dumps(inputs, sort_keys=True))
-    if not (frozen := _find_by_design(storage, design_hash)):
+    design_hash = operations.sha256(json.dumps(inputs, sort_keys=True))
+    if not (frozen := call(operations.find_plans, design_hash).plans):
         try:
-            with storage.experiments.running(design_hash):
+            with running(design_hash):
                 sources = builder.build()
         except (InvalidInput, Incompatible, NotFound):
-            removal.remove_states(storage, design_hash)  # No plan will ever lead to them.
+            call(operations.abandon_design, design_hash)  # No plan will ever lead to them.
             raise
         plan = FrozenPlan(
             design=design,
@@ -60,25 +61,24 @@ def freeze(
             units=units,
             sources=sources,
         ).model_dump_json()
-        with storage.write():
-            storage.experiments.put_plan(_sha256(plan), design_hash, plan)
-        frozen = _find_by_design(storage, design_hash)
-    (experiment,) = frozen
+        frozen = call(operations.put_plan, plan.encode(), design_hash).plans
+    experiment = frozen[0].experiment
     done = f", {experiment.items_done:,} of them done" if experiment.items_done else ""
     notify(f"Frozen as {experiment.hash[:8]}: {experiment.items:,} items{done}.")
-    return experiment
+    return frozen[0]
 
 
-def _require_model(storage: Storage, design: Design, running: str) -> None:
+def _require_model(store: BaseStore, design: Design, model: str) -> None:
     """Refuse an engine that runs another model than the design names."""
     if design.model is None:
         return
-    asked, name_of = names.short_model_name(design.model), storage.models.canonical_name
-    base, plus, _ = running.rpartition("+") if design.adapter else (running, "", "")
-    is_same = name_of(asked) == name_of(base) or base.endswith(f"/{design.model.lstrip('./')}")
-    if not is_same or bool(plus) != bool(design.adapter):
+    asked, name_of = names.short_model_name(design.model), partial(canonical_model_name, store)
+    base, plus, _ = model.rpartition("+") if design.adapter else (model, "", "")
+    if bool(plus) != bool(design.adapter) or not (
+        name_of(asked) == name_of(base) or base.endswith(f"/{design.model.lstrip('./')}")
+    ):
         raise Incompatible(
-            f"The file is for {design.model}, and the engine runs {running}. Change the file's "
+            f"The file is for {design.model}, and the engine runs {model}. Change the file's "
             "`model`, or leave it out."
         )
 
@@ -148,12 +148,3 @@ def _versions(engine: Engine) -> dict[str, str]:
     if engine_versions := capabilities_of(engine).versions:
         return ours | engine_versions()
     return ours | {"engine": f"{engine.describe().engine}, of unknown version"}
-
-
-def _find_by_design(storage: Storage, design_hash: str) -> list[Experiment]:
-    rows = storage.experiments.all()
-    return [Experiment(**row._asdict()) for row in rows if row.design_hash == design_hash]
-
-
-def _sha256(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

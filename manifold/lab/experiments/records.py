@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, FiniteFloat, model_validator
+from pydantic import ConfigDict, Field, FiniteFloat, RootModel, model_validator
 
 from manifold import limits
 from manifold.schemas.base import FailFastList, Label, Layer, ModelString, Record
@@ -110,9 +110,9 @@ class Design(_FileRecord):
 class ArmSources(Record):
     """The States that one item mounts under one setting."""
 
-    states: dict[Arm, list[str]] = Field(description="Their ids. `random` has one for each seed.")
-    alphas: dict[Arm, float] = Field(description="Absolute, even if the setting's is relative.")
-    rows: int = Field(description="How many rows the source has.")
+    states: dict[Arm, FailFastList[str]] = Field(description="Their ids, one for each seed.")
+    alphas: dict[Arm, FiniteFloat] = Field(description="Absolute, even for a relative setting.")
+    rows: int = Field(ge=1, lt=2**63, description="How many rows the source has.")
 
 
 class FrozenPlan(Record):
@@ -121,9 +121,9 @@ class FrozenPlan(Record):
     design: Design = Field(description="Without what the engine cannot do.")
     model: str
     versions: dict[str, str] = Field(description="The libraries and settings that it runs with.")
-    limits: list[str] = Field(description="What the engine or the file cannot give.")
-    units: list[str] = Field(description="For each item, the first one that has the same source.")
-    sources: list[list[ArmSources]] = Field(description="By item, then by setting.")
+    limits: FailFastList[str] = Field(description="What the engine or the file cannot give.")
+    units: FailFastList[str] = Field(description="For each item, the first with the same source.")
+    sources: FailFastList[FailFastList[ArmSources]] = Field(description="By item, then by setting.")
 
     def mounted(self) -> set[str]:
         """Return the ids of all the States that it mounts."""
@@ -142,8 +142,8 @@ class Trial(Record):
     draw: int = Field(default=0, description="Which of the random seeds it has.")
     source: str | None = Field(default=None, description="The id of the mounted State.")
     request_id: str | None = None
-    receipts: list[str] = Field(default=[], description="The ids of its mounts' receipts.")
-    children: list[str] = Field(default=[], description="The ids of the States that it captured.")
+    receipts: FailFastList[str] = Field(default=[], description="The ids of its mounts' receipts.")
+    children: FailFastList[str] = Field(default=[], description="The ids of what it captured.")
     unverified: str | None = Field(default=None, description="Why it is left out, if it is.")
     text: str | None = Field(default=None, description="The reply.")
     hit: bool | None = Field(default=None, description="The reply begins with the target.")
@@ -151,7 +151,13 @@ class Trial(Record):
     kl: float | None = Field(default=None, description="From the `none` arm, in nats.")
     kl_from_blank: float | None = Field(default=None, description="From a prefix's `blank` arm.")
     logits_hash: str | None = Field(default=None, description="Equal for bit-identical logits.")
-    warnings: list[str] = Field(default=[])
+    warnings: FailFastList[str] = Field(default=[])
+
+
+class ItemTrials(RootModel[FailFastList[Trial]]):
+    """All the trials of one item. The first is the one in which nothing is mounted."""
+
+    model_config = ConfigDict(defer_build=True)
 
 
 class Experiment(Record):
@@ -169,6 +175,18 @@ class ExperimentList(Record):
     """A store's experiments, oldest first."""
 
     experiments: list[Experiment]
+
+
+class StoredPlan(Record):
+    """What a client needs to run an experiment, or to go on with it."""
+
+    experiment: Experiment
+    plan: FrozenPlan
+    lacks_states: bool = Field(description="States that it mounts have been removed.")
+
+
+class PlanList(Record):
+    plans: list[StoredPlan] = Field(description="The design's plan, or none until it is frozen.")
 
 
 class Rater(Record):

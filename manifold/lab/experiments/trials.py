@@ -14,10 +14,10 @@ from manifold.lab.experiments.records import Arm, Design, ExperimentItem, Frozen
 from manifold.schemas import hashing
 from manifold.schemas.mounts import Mount
 from manifold.schemas.runs import Run
-from manifold.store import Store
+from manifold.store import BaseStore
 
 
-def run_item(store: Store, engine: Engine, plan: FrozenPlan, index: int) -> list[Trial]:
+def run_item(store: BaseStore, engine: Engine, plan: FrozenPlan, index: int) -> list[Trial]:
     """Run the item at `index` in every arm: the baselines, and then each setting's mounts."""
     design, item = plan.design, plan.design.items[index]
     runner = _TrialRunner(store, engine, capabilities_of(engine), design, item)
@@ -79,7 +79,7 @@ def begins_with(reply: str, target: str) -> bool:
 class _TrialRunner:
     """Runs one item's trials, and keeps the runs that later ones are measured against."""
 
-    store: Store
+    store: BaseStore
     engine: Engine
     capabilities: Capabilities
     design: Design

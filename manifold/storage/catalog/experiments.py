@@ -18,8 +18,22 @@ from manifold.storage.catalog.database import EACH, Database, each
 MARKED = "(SELECT state FROM main.experiment_states)"
 """SQL for the ids of the States that experiments made."""
 
-_RUNNING: ContextVar[str | None] = ContextVar("experiment", default=None)
+RUNNING: ContextVar[str | None] = ContextVar("experiment", default=None)
+"""The hash of the design whose experiment this thread is `running`."""
+RUNNING_HEADER = "X-Manifold-Experiment"
+"""Carries `RUNNING` from a client to its server."""
+
 _KEY = "(SELECT key FROM experiments WHERE hash = ?)"
+
+
+@contextmanager
+def running(design_hash: str | None) -> Iterator[None]:
+    """Count whatever this thread stores inside the block as that experiment's."""
+    token = RUNNING.set(design_hash)
+    try:
+        yield
+    finally:
+        RUNNING.reset(token)
 
 
 class ExperimentRow(NamedTuple):
@@ -63,10 +77,20 @@ class Experiments:
         """Return the frozen plan's JSON."""
         return str(self._db.value("SELECT plan FROM experiments WHERE hash = ?", plan_hash))
 
-    def is_done(self, plan_hash: str, item: int) -> bool:
-        """Return whether the item at this index has its trials stored."""
-        sql = f"SELECT 1 FROM trials WHERE experiment = {_KEY} AND item = ?"
-        return bool(self._db.value(sql, plan_hash, item))
+    def outline(self, plan_hash: str, item: int) -> tuple[str | None, int]:
+        """Return the id of a plan's item at this index, if it has one, and count its settings."""
+        sql = (
+            "SELECT json_extract(plan, ?), json_array_length(plan, '$.design.settings') "
+            "FROM experiments WHERE hash = ?"
+        )
+        for item_id, settings in self._db.all(sql, f"$.design.items[{item}].id", plan_hash):
+            return item_id, settings
+        return None, 0
+
+    def count_trials(self, plan_hash: str, item: int) -> int:
+        """Count the stored trials of the item at this index. It has either all or none."""
+        sql = f"SELECT json_array_length(runs) FROM trials WHERE experiment = {_KEY} AND item = ?"
+        return int(self._db.value(sql, plan_hash, item) or 0)
 
     def put_trials(self, plan_hash: str, item: int, trials: str) -> None:
         """Store the JSON array of an item's trials, unless another process already has."""
@@ -99,18 +123,9 @@ class Experiments:
     # What experiments made
 
     @contextmanager
-    def running(self, design_hash: str) -> Iterator[None]:
-        """Count whatever this thread stores inside the block as that experiment's."""
-        token = _RUNNING.set(design_hash)
-        try:
-            yield
-        finally:
-            _RUNNING.reset(token)
-
-    @contextmanager
     def marking(self) -> Iterator[None]:
         """Around a write's work, mark what it adds if an experiment is `running`."""
-        if (design_hash := _RUNNING.get()) is None:
+        if (design_hash := RUNNING.get()) is None:
             yield
             return
         last: dict[str, int] = dict(self._db.all("SELECT name, seq FROM sqlite_sequence"))
@@ -131,7 +146,7 @@ class Experiments:
 
     def release(self, ids: Iterable[str]) -> None:
         """Make these States the user's own, unless it is an experiment that asks for them."""
-        if _RUNNING.get() is None and (marked := list(self.marks(ids))):
+        if RUNNING.get() is None and (marked := list(self.marks(ids))):
             self._db.run(f"DELETE FROM experiment_states WHERE state IN {EACH}", each(marked))
             self._count_change(marked)
 

@@ -1,7 +1,9 @@
 """What an experiment makes stays out of pools, and can be removed."""
 
+import json
 import shutil
 
+import httpx
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ import manifold
 from manifold import Conflict, InvalidInput, NotFound
 from manifold.lab import experiments, geometry
 from manifold.storage.migrations.format_002 import experiments as step
-from tests.support import ids
+from tests.support import ids, serving
 from tests.support.tiny_models import tiny_engine
 
 PLAN = """
@@ -129,24 +131,76 @@ def test_shared_controls_pass_on_and_a_removed_experiment_repeats(
     assert again.results_hash == report.results_hash and local.neighbors("Mine@1").pool == 21
 
 
-def test_one_that_is_removed_midway_or_refused_leaves_nothing(local, finished, engine, tmp_path):
+def test_one_that_is_removed_midway_or_refused_leaves_nothing(store, local, engine, tmp_path):
     def remove(done, total):
-        experiments.remove(local, "Other")
+        experiments.remove(store, "Other")
         raise KeyboardInterrupt
 
     count, plan = len(local), tmp_path / "plan.toml"
     plan.write_text(PLAN.replace("Keys", "Other"))
     with pytest.raises(KeyboardInterrupt):
-        experiments.run(local, plan, engine, progress=remove)
+        experiments.run(store, plan, engine, progress=remove)
     with pytest.raises(Conflict, match="cannot go on"):
-        experiments.run(local, plan, engine)
+        experiments.run(store, plan, engine)
     local.add(np.ones(local.get("Mine").width), "org/tiny", 1, name="Flat")
     plan.write_text(PLAN.replace("Mine", "Flat"))
     with pytest.raises(InvalidInput, match="cannot give mean"):
-        experiments.run(local, plan, engine)
+        experiments.run(store, plan, engine)
     assert len(local) == count + 1
     with pytest.raises(NotFound, match="experiment ls"):
         local.select("experiment/Other")
+
+
+@pytest.mark.slow
+def test_a_run_through_a_server_resumes_and_gives_what_the_folder_did(finished, engine, tmp_path):
+    def stop(done, total):
+        assert pools(local) == before
+        raise KeyboardInterrupt
+
+    plan, expected = finished[0] / "plan.toml", finished[3]
+    with manifold.open(tmp_path / "new") as local, serving(local) as url:
+        local.capture(engine, OWN, [1, 2], "all", names=["Mine"] + [None] * 21)
+        remote, own, before = manifold.connect(url), ids(local.states()), pools(local)
+        with pytest.raises(KeyboardInterrupt):
+            experiments.run(remote, plan, engine, progress=stop)
+        first = experiments.report(remote, "Keys").runs
+        report = experiments.run(remote, plan, engine)
+        assert report.runs[: len(first)] == first != report.runs
+        assert (report.results_hash, report.settings) == (expected.results_hash, expected.settings)
+        assert pools(local) == before
+        experiments.remove(remote, "Keys")
+        assert ids(local.states()) == own
+        remote.capture(engine, "Mine again.", 1)
+        assert local.neighbors("Mine@1").pool == 22
+
+
+@pytest.mark.slow
+def test_a_server_keeps_no_plan_or_trials_that_it_could_not_report_on(url, finished):
+    def post(path, document, **query):
+        return httpx.post(f"{url}/v1/{path}", params=query, content=json.dumps(document))
+
+    query = {"design": finished[3].experiment.design_hash}
+    plan = httpx.get(f"{url}/v1/plans", params=query).json()["plans"][0]["plan"]
+    design = plan["design"] | {"title": 7}
+    for change in (
+        {"units": []},
+        {"sources": [[], []]},
+        {"design": None},
+        {"design": design | {"arms": ["text"]}},
+        {"design": design | {"settings": [{"layer": 1}] * 2}},
+    ):
+        assert post("plans", plan | change, design="a" * 64).status_code == 422, change
+    (frozen,) = post("plans", plan | {"design": design}, design="a" * 64).json()["plans"]
+    trial, query = finished[3].runs[0].model_dump(), {"experiment": frozen["experiment"]["hash"]}
+    for change in ({"item": "2"}, {"arm": "text"}, {"setting": 2}, {"kl": "much"}):
+        assert post("trials", [trial | change], item=0, **query).status_code == 422, change
+    assert post("trials", [], item=0, **query).status_code == 422
+    assert post("trials", [trial], item=2, **query).status_code == 404
+    assert httpx.get(f"{url}/v1/experiments/7").json()["runs"] == []
+    assert post("trials", [trial], item=0, **query).json() == {"count": 1}
+    assert httpx.get(f"{url}/v1/experiments/7").json()["runs"] == [trial]
+    odd = httpx.post(f"{url}/v1/turns", json={"text": "Hi"}, headers={"X-Manifold-Experiment": "7"})
+    assert odd.status_code == 422
 
 
 def test_the_migration_finds_from_plan_and_trials_what_a_run_marks(local):
