@@ -103,7 +103,7 @@ def pairs(
     )
 
 
-@command(app, slow="Fitting the adapter and its controls.", needs_folder=True)
+@command(app, slow="Fitting the adapter and its controls.")
 def fit(
     session: Session,
     file: Annotated[Path, typer.Argument(help="From `adapter pairs`, or your own X and Y.")],
@@ -131,7 +131,7 @@ def fit(
     """Fit an adapter in closed form. Test it on held-out pairs, and keep it."""
     source = manifold.TorchEngine(model, device=device, dtype=dtype) if model and module else model
     data = manifold.adapters.read_pairs(file, source, layer=layer, module=module)
-    with session.open_folder(create=True) as store:
+    with session.open(create=True) as store:
         card = manifold.adapters.fit(
             store,
             data,

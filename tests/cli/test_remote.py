@@ -1,10 +1,12 @@
 """`--store URL`: a command prints what it would on the folder, or says that it needs the folder."""
 
+import base64
 import json
 import re
 import shlex
 import shutil
 
+import httpx
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -13,6 +15,7 @@ from typer.testing import CliRunner
 import manifold
 from manifold.api.middleware.guards import ApiKeys
 from manifold.cli import app
+from manifold.codecs.safetensors import decode
 from manifold.ingest.watch import watch
 from manifold.schemas.ingest import IngestOptions
 from tests.support import chat, serving, write_deposit, write_transcript
@@ -75,6 +78,8 @@ ON_BOTH = """
     map report Bridge -o map.svg
     map ls
     map rm Bridge
+    ! adapter fit ../old.safetensors --name shift
+    adapter fit ../old.safetensors --name Other --rank 2
     adapter ls
     adapter report Shift
     adapter eval Shift --pairs ../new.safetensors
@@ -117,7 +122,6 @@ NEED_THE_FOLDER = """
     snapshots
     ingest . --watch --push s3://bucket/lab
     adapter pairs --x a --y b -o pairs.safetensors
-    adapter fit pairs.safetensors --name A
 """
 OPEN_NO_STORE = ["engine serve", "engine reset", "eval"]
 TESTED_ELSEWHERE = ["mcp", "geometry run"]
@@ -211,6 +215,25 @@ def test_a_study_on_a_server_has_the_figures_of_one_in_a_folder(url, tmp_path):
     assert there["replies"] == here["replies"] and len(there["trajectories"]) > 0
     assert FRESH.sub("", str(there["divergence"])) == FRESH.sub("", str(here["divergence"]))
     assert "has that name" in run(line, url).output
+
+
+def test_a_server_keeps_no_adapter_that_a_fit_could_not_give(local, url):
+    x = np.float32(np.random.default_rng(0).normal(size=(40, 6)))
+    manifold.adapters.fit(local, manifold.adapters.pairs_from_arrays(x, x * 2, "m", layer=1), "A")
+    found = httpx.get(f"{url}/v1/adapters/A").json()
+    card, (arrays, _) = found["card"], decode(base64.b64decode(found["arrays"]))
+    manifold.adapters.remove(local, "A")
+
+    def post(in_card, in_arrays):
+        body = safetensors.numpy.save(arrays | in_arrays, {"card": json.dumps(card | in_card)})
+        return httpx.post(f"{url}/v1/adapters", content=body).status_code
+
+    no_scores = card["held_out"] | {"error": []}
+    for change in ({"name": "B"}, {"rank": 3}, {"norm": np.nan}, {"held_out": no_scores}):
+        assert post(change, {}) == 422, change
+    for change in ({"more": x}, {"keys": x}, {"offset.up": x}, {"shuffled.offset": x[0] * np.inf}):
+        assert post({}, change) == 422, change
+    assert manifold.adapters.ls(local) == [] and post({}, {}) == 200
 
 
 def test_a_command_that_needs_the_folder_says_so_and_makes_nothing(url, inbox, monkeypatch):

@@ -17,12 +17,12 @@ from manifold import validation
 from manifold.errors import InvalidInput
 from manifold.lab.adapters import datasets, evaluation
 from manifold.lab.adapters.records import Pairs
-from manifold.lab.adapters.storage import AdapterArrays, adapter_id, save_adapter
+from manifold.lab.adapters.storage import AdapterArrays, adapter_id, require_free_name, save_adapter
 from manifold.runs import mounting
 from manifold.schemas import hashing, names
 from manifold.schemas.adapters import Adapter, AdapterArm, AdapterCard, AdapterWeights
 from manifold.schemas.tensors import Array
-from manifold.store import Store, local_storage
+from manifold.store import BaseStore
 
 _STRENGTHS = [1e-3, 1e-2, 1e-1, 1.0, 1e1, 1e2, 1e3]
 _MIN_GROUPS = 5
@@ -32,7 +32,7 @@ _MIN_PENALTY = 1e-100  # A penalty that rounds to zero would divide by it.
 
 
 def fit(
-    store: Store,
+    store: BaseStore,
     pairs: Pairs,
     name: str,
     *,
@@ -46,7 +46,7 @@ def fit(
     """Fit a low-rank change that takes the model's outputs towards Y, test it, and store it.
 
     Args:
-        store: A local store, which keeps the adapter.
+        store: A local or a remote store, which keeps the adapter. The fit runs here.
         pairs: What `read_pairs` or one of the `pairs_from` calls returned.
         name: A name for the adapter.
         rank: The rank of the change.
@@ -71,7 +71,7 @@ def fit(
     """
     name = names.valid_name(name)
     datasets.require_pairs(pairs)
-    local_storage(store).artifacts.valid_name("adapter", name)
+    require_free_name(store, name)
     site = pairs.provenance.site
     if offset and site.module:
         raise InvalidInput(
