@@ -60,14 +60,10 @@ def pairs(
     options.require_writable(file=output, overwrite=overwrite)
     runs_a_model = prompts or teacher_context or chat or module or device or dtype
     if x and y and not (runs_a_model or edges or model or layer is not None):
-        session.require_folder("Pairing stored States")
-        collected = manifold.adapters.pairs_from_selections(
-            session.open_folder(), x, y, where=where
-        )
+        collected = manifold.adapters.pairs_from_selections(session.open(), x, y, where=where)
     elif model and layer is not None and not (runs_a_model or x or y or where):
-        session.require_folder("Pairing stored States")
         collected = manifold.adapters.pairs_from_lineage(
-            session.open_folder(), model, layer, edges or "mount"
+            session.open(), model, layer, edges or "mount"
         )
     elif (
         model and prompts and (layer is None) != (module is None) and not (edges or x or y or where)

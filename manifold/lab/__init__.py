@@ -1,1 +1,1 @@
-"""Research tools on top of a local store: experiments, geometry, maps and adapters."""
+"""Research tools on top of a store: experiments, geometry, maps and adapters."""

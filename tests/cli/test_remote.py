@@ -78,6 +78,9 @@ ON_BOTH = """
     map report Bridge -o map.svg
     map ls
     map rm Bridge
+    adapter pairs --model org/traced --layer 1 --kind derived -o lineage.safetensors
+    adapter pairs --x Alpha --x c --y b --y Alpha -o chosen.safetensors
+    ! adapter pairs --x First --y trace -o none.safetensors
     ! adapter fit ../old.safetensors --name shift
     adapter fit ../old.safetensors --name Other --rank 2
     adapter ls
@@ -121,7 +124,6 @@ NEED_THE_FOLDER = """
     pull
     snapshots
     ingest . --watch --push s3://bucket/lab
-    adapter pairs --x a --y b -o pairs.safetensors
 """
 OPEN_NO_STORE = ["engine serve", "engine reset", "eval"]
 TESTED_ELSEWHERE = ["mcp", "geometry run"]
@@ -205,6 +207,8 @@ def test_a_server_gives_the_output_of_its_folder(local, inbox, tmp_path, monkeyp
         assert (there / name).read_bytes() == (here / name).read_bytes()
     shifts = (safetensors.numpy.load_file(each / "shift.safetensors") for each in (here, there))
     np.testing.assert_equal(*shifts)
+    for name in ("lineage.safetensors", "chosen.safetensors"):
+        np.testing.assert_equal(*(decode((each / name).read_bytes()) for each in (here, there)))
 
 
 def test_a_study_on_a_server_has_the_figures_of_one_in_a_folder(url, tmp_path):

@@ -7,22 +7,25 @@ from typing import NamedTuple
 import numpy as np
 
 from manifold import limits, validation
+from manifold.backend import LocalBackend
 from manifold.engines.protocol import Engine, ModelInternals, Prompt
 from manifold.errors import Incompatible, InvalidInput, NotFound, TooLarge
 from manifold.lab import splits
 from manifold.lab.adapters import datasets, prompt_items
-from manifold.lab.adapters.records import Pairs, PairsProvenance
+from manifold.lab.adapters.records import ChosenPairs, Pairs, PairsProvenance
 from manifold.lab.pairs import StatePair, in_order, original_capture
+from manifold.operations import Selection, operation
 from manifold.schemas import tensors
 from manifold.schemas.adapters import AdapterSite
-from manifold.schemas.base import validated
+from manifold.schemas.base import Label, Layer, validated
 from manifold.schemas.exchanges import ASSISTANT, REASONING
 from manifold.schemas.lineage import edge_kinds
-from manifold.schemas.states import Refs, Space, State
+from manifold.schemas.literals import EdgeKind
+from manifold.schemas.states import Refs, Space, State, ref_list
 from manifold.schemas.tensors import Array
 from manifold.schemas.where import Where
-from manifold.storage import Storage
-from manifold.store import Store, local_storage
+from manifold.storage import Storage, refs
+from manifold.store import BaseStore
 
 
 class _SourceRows(NamedTuple):
@@ -116,7 +119,7 @@ def pairs_from_prompts(
 
 
 def pairs_from_lineage(
-    store: Store, model: str, layer: int, kinds: str | Iterable[str] = "mount"
+    store: BaseStore, model: str, layer: int, kinds: str | Iterable[str] = "mount"
 ) -> Pairs:
     """Take X from the parent and Y from the child of each edge within one layer of one model.
 
@@ -124,7 +127,7 @@ def pairs_from_lineage(
     mount that is not verified.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
         model: The model's name or alias.
         layer: The layer of the residual stream that both ends must be in.
         kinds: The kind of edge to follow, or several.
@@ -137,40 +140,18 @@ def pairs_from_lineage(
         InvalidInput: A kind is unknown, or every pair has an end under an unverified mount.
         TooLarge: The pairs would not fit in a file.
     """
-    storage, wanted, layer = local_storage(store), edge_kinds(kinds), validation.layer_number(layer)
-    left_out, pairs = Counter[str](), []
-    with storage.read():
-        model_row = storage.models.get(validation.label(model, "The model"))
-        space = Space(model_row.name, layer)
-        space_row = storage.models.space(model_row, layer, space.site)
-        ids = storage.states.pool_of(space_row.key) if space_row else []
-        states = {state.id: state for state in storage.states.by_ids(ids)}
-        edges = sorted((e.child, e.parent, e.kind) for e in storage.edges.out_of(ids) if not e.gap)
-        for child, parent, kind in edges:
-            if kind not in wanted or child not in states:
-                continue
-            pair = StatePair(states[parent], states[child])
-            if kind == "mount" and not _has_verified_receipt(storage, pair):
-                left_out["with no verified receipt in this store"] += 1
-            else:
-                pairs.append(pair)
-    if not pairs:
-        raise NotFound(
-            f"No {' or '.join(wanted)} edge that counts has both ends in {space}. Capture the "
-            "children at their source's layer, or name other kinds of edge."
-        )
-    site = AdapterSite(model=space.model, layer=layer, module=None)
-    provenance = PairsProvenance(site=site, made_from="lineage", sources=[], left_out=left_out)
-    return _from_states(storage, pairs, provenance)
+    wanted, layer = edge_kinds(kinds), validation.layer_number(layer)
+    model = validation.label(model, "The model")
+    return _read_rows(store.backend.call(pair_by_lineage, model, layer, wanted))
 
 
-def pairs_from_selections(store: Store, x: Refs, y: Refs, *, where: Where = None) -> Pairs:
+def pairs_from_selections(store: BaseStore, x: Refs, y: Refs, *, where: Where = None) -> Pairs:
     """Pair the first State of `x` with the first of `y`, and so on.
 
     Two traces pair on the tokens that both end with. Any other trace stands for its last row.
 
     Args:
-        store: A local store.
+        store: A local or a remote store.
         x: What the model has, as refs or patterns. All must be residuals of one space.
         y: What each should become: as many States of the same space.
         where: On both sides, use only States whose metadata fits, as for `store.search`.
@@ -185,8 +166,52 @@ def pairs_from_selections(store: Store, x: Refs, y: Refs, *, where: Where = None
         NotFound: A ref or pattern matches nothing.
         TooLarge: The pairs would not fit in a file.
     """
-    storage = local_storage(store)
-    if not (pairs := in_order(store.select(x, where=where), store.select(y, where=where)).pairs):
+    return _read_rows(store.backend.call(pair_selections, ref_list(x), ref_list(y), where))
+
+
+@operation("GET", "/v1/pairs/lineage", "lab", queue="analyses")
+def pair_by_lineage(
+    local: LocalBackend, model: Label, layer: Layer, kinds: list[EdgeKind]
+) -> ChosenPairs:
+    """Pair the ends of a layer's edges, for a client that reads their rows to fit an adapter."""
+    storage = local.storage
+    left_out, pairs = Counter[str](), []
+    with storage.read():
+        model_row = storage.models.get(model)
+        space = Space(model_row.name, layer)
+        space_row = storage.models.space(model_row, layer, space.site)
+        ids = storage.states.pool_of(space_row.key) if space_row else []
+        states = {state.id: state for state in storage.states.by_ids(ids)}
+        edges = sorted((e.child, e.parent, e.kind) for e in storage.edges.out_of(ids) if not e.gap)
+        for child, parent, kind in edges:
+            if kind not in kinds or child not in states:
+                continue
+            pair = StatePair(states[parent], states[child])
+            if kind == "mount" and not _has_verified_receipt(storage, pair):
+                left_out["with no verified receipt in this store"] += 1
+            else:
+                pairs.append(pair)
+    if not pairs:
+        raise NotFound(
+            f"No {' or '.join(kinds)} edge that counts has both ends in {space}. Capture the "
+            "children at their source's layer, or name other kinds of edge."
+        )
+    site = AdapterSite(model=space.model, layer=layer, module=None)
+    provenance = PairsProvenance(site=site, made_from="lineage", sources=[], left_out=left_out)
+    return _choose(storage, pairs, provenance)
+
+
+@operation("POST", "/v1/pairs/selections", "lab", json=True, read_only=True, queue="analyses")
+def pair_selections(
+    local: LocalBackend, x: Selection, y: Selection, where: Where = None
+) -> ChosenPairs:
+    """Pair two selections in order, for a client that reads their rows to fit an adapter."""
+    storage = local.storage
+    with storage.read():
+        sources, targets = (
+            storage.states.by_ids(refs.select_ids(storage, terms, where)) for terms in (x, y)
+        )
+    if not (pairs := in_order(sources, targets).pairs):
         raise InvalidInput("The selections are empty. Name some States.")
     first = pairs[0].source
     for state in (state for pair in pairs for state in pair.states):
@@ -201,7 +226,7 @@ def pairs_from_selections(store: Store, x: Refs, y: Refs, *, where: Where = None
         )
     site = AdapterSite(model=first.model, layer=first.layer, module=None)
     provenance = PairsProvenance(site=site, made_from="selections", sources=[])
-    return _from_states(storage, pairs, provenance)
+    return _choose(storage, pairs, provenance)
 
 
 def _tokenize(
@@ -225,8 +250,8 @@ def _tokenize(
     return _TokenizedPrompts(plain_tokens, teacher_tokens, paired)
 
 
-def _from_states(storage: Storage, given: list[StatePair], provenance: PairsProvenance) -> Pairs:
-    """Drop unverified and repeated pairs, group the rest, and read their rows."""
+def _choose(storage: Storage, given: list[StatePair], provenance: PairsProvenance) -> ChosenPairs:
+    """Drop unverified and repeated pairs, and group the rest."""
     with storage.read():
         if not (verified := [pair for pair in given if _has_only_verified_mounts(storage, pair)]):
             raise InvalidInput(
@@ -239,13 +264,6 @@ def _from_states(storage: Storage, given: list[StatePair], provenance: PairsProv
     labels: dict[int, str] = {}  # A group's label is the lowest id among its sources.
     for pair, group in zip(pairs, groups, strict=True):
         labels[group] = min(labels.get(group, pair.source.id), pair.source.id)
-
-    parts, values = [], 0
-    for pair, group in zip(pairs, groups, strict=True):
-        rows = _paired_row_count(pair.source, pair.target)
-        x, y = (datasets.as_float32(state.tensor[-rows:]).copy() for state in pair.states)
-        _require_fits_in_file(values := values + 2 * x.size)
-        parts.append(_SourceRows(x, y, x, labels[group], datasets.row_keys(x)))
     dropped = {
         "under an unverified mount": len(given) - len(verified),
         "that repeat another": len(verified) - len(pairs),
@@ -255,7 +273,20 @@ def _from_states(storage: Storage, given: list[StatePair], provenance: PairsProv
         "left_out": provenance.left_out | {why: count for why, count in dropped.items() if count},
         "warnings": split.leakage_warnings,
     }
-    return _concatenate(parts, provenance.model_copy(update=update))
+    return ChosenPairs(
+        pairs=[(*pair.states, labels[group]) for pair, group in zip(pairs, groups, strict=True)],
+        provenance=provenance.model_copy(update=update),
+    )
+
+
+def _read_rows(chosen: ChosenPairs) -> Pairs:
+    parts, values = [], 0
+    for source, target, group in chosen.pairs:
+        rows = _paired_row_count(source, target)
+        x, y = (datasets.as_float32(state.tensor[-rows:]).copy() for state in (source, target))
+        _require_fits_in_file(values := values + 2 * x.size)
+        parts.append(_SourceRows(x, y, x, group, datasets.row_keys(x)))
+    return _concatenate(parts, chosen.provenance)
 
 
 def _source(storage: Storage, pair: StatePair) -> dict[str, object]:

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 
 from manifold.schemas.adapters import AdapterArm, AdapterCard, AdapterSite, ArmMean, HeldOutScores
 from manifold.schemas.base import FailFastList, Label, ModelString, Record
+from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
 _Prompt = str | FailFastList[dict[str, Any]]
@@ -84,6 +85,13 @@ class Pairs:
 
     def __repr__(self) -> str:
         return f"<{len(self):,} Pairs at {self.provenance.site}>"
+
+
+class ChosenPairs(Record):
+    """Stored States that make pairs, before their rows are read."""
+
+    pairs: list[tuple[State, State, str]] = Field(description="X, Y and their group's label.")
+    provenance: PairsProvenance
 
 
 class PairsWritten(Record):
