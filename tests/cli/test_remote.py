@@ -265,6 +265,14 @@ def test_the_key_comes_from_the_environment_and_is_never_shown(local):
             assert result.exit_code == 1 and said in result.output and "s3cret" not in result.output
 
 
+@pytest.mark.parametrize("path", ["/v1", "/v1/", "/docs"])
+def test_a_url_with_a_path_says_what_to_leave_out(url, path):
+    for line in ("ls", "show First", "remember Hi"):
+        result = run(line, url + path)
+        assert result.exit_code == 1 and "Leave that out" in result.output
+        assert path.rstrip("/") in result.output
+
+
 def test_a_watch_uploads_each_new_file_once(local, url, inbox):
     scans = watch(manifold.connect(url), [str(inbox)], IngestOptions(), interval=0)
     write_deposit(inbox, "a")

@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from manifold import validation
 from manifold.errors import InvalidInput, ManifoldError, NotFound
 from manifold.schemas.responses import ErrorDetail, ErrorResponse
 
@@ -60,7 +61,11 @@ def add_error_handlers(app: FastAPI) -> None:
         if isinstance(error.__cause__, ManifoldError):  # A guard stopped the reading of the body.
             return error_response(error.__cause__)
         code = {404: NotFound.code, 405: "method_not_allowed"}.get(error.status_code)
-        detail = ErrorDetail(
-            code=code or InvalidInput.code, message=f"{error.detail}. /docs lists the routes."
-        )
+        cure = "/docs lists the routes."
+        if error.status_code == 404 and (extra := request.scope["path"].find("/v1/", 1)) > 0:
+            cure = (
+                f"The server's URL has {validation.quoted(request.scope['path'][:extra])} after "
+                "its host and port. Leave that out, since the client adds each route's whole path."
+            )
+        detail = ErrorDetail(code=code or InvalidInput.code, message=f"{error.detail}. {cure}")
         return json_response(ErrorResponse(error=detail), error.status_code, error.headers)
