@@ -1738,8 +1738,8 @@ class Store(BaseStore):
 
     backend: LocalBackend
 
-    def __init__(self, storage: Storage) -> None:
-        super().__init__(LocalBackend(storage))
+    def __init__(self, storage: Storage, backend: LocalBackend | None = None) -> None:
+        super().__init__(backend or LocalBackend(storage))
         self.storage = storage
         self.path = storage.root
 

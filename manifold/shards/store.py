@@ -28,7 +28,7 @@ from manifold.storage.catalog.search_pool import PoolMember
 from manifold.storage.catalog.states import VectorRef
 from manifold.storage.catalog.tensor_locations import TensorLocation
 from manifold.storage.storage import Arrival
-from manifold.store import BaseStore, Store
+from manifold.store import Store
 
 if TYPE_CHECKING:
     from manifold.storage.lance_table import LanceTable
@@ -151,8 +151,8 @@ class _ShardedStore(Store):
     storage: _ShardedStorage
 
     def __init__(self, storage: _ShardedStorage, resources: ExitStack) -> None:
-        BaseStore.__init__(self, _ShardedBackend(storage))
-        self.storage, self.path, self._resources = storage, storage.root, resources
+        super().__init__(storage, _ShardedBackend(storage))
+        self._resources = resources
 
     def close(self) -> None:
         """End the actors, and delete their files and the catalog. It cannot be used again."""

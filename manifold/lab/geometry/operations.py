@@ -41,7 +41,7 @@ def divergence(
     where: Where = None,
 ) -> records.Divergence:
     """Measure the mean pairwise cosine distance by layer, and its ratio between two models."""
-    store = Store(local.storage)
+    store = Store(local.storage, local)
     return geometry.divergence(
         store,
         model,
@@ -69,7 +69,7 @@ def trajectories(
 ) -> records.Trajectories:
     """Project a space's traces as curves, and test for basins."""
     return geometry.trajectories(
-        Store(local.storage),
+        Store(local.storage, local),
         selection,
         model=model,
         layer=layer,
@@ -94,7 +94,7 @@ def dimension(
     where: Where = None,
 ) -> records.Dimension:
     """Estimate each point's local intrinsic dimension."""
-    store = Store(local.storage)
+    store = Store(local.storage, local)
     return geometry.dimension(
         store,
         selection,
@@ -119,7 +119,7 @@ def health(
     where: Where = None,
 ) -> records.SpaceHealth:
     """Report a space's norms, outlier dimensions, background cosine, duplicates and flags."""
-    store = Store(local.storage)
+    store = Store(local.storage, local)
     return geometry.health(
         store, selection, model=model, layer=layer, site=site, policy=policy, where=where
     )
@@ -137,7 +137,7 @@ def projection(
 ) -> records.SpaceProjection:
     """Project a space on its first two principal components. A sample always has `include`."""
     return geometry.projection(
-        Store(local.storage),
+        Store(local.storage, local),
         model,
         layer,
         site=site,

@@ -137,7 +137,7 @@ def add_study(local: LocalBackend, given: StudyRuns) -> Study:
     needed = {"base"} if len(runs) < 2 else {"base", "adapter"}
     if needed - by_label.keys() or {len(each.stems) for each in runs} != {len(protocol.stems)}:
         raise InvalidInput("Give a run of `base`, and of any `adapter`, each with every stem.")
-    arms = [_analyse_arm(Store(storage), protocol, by_label, label) for label in by_label]
+    arms = [_analyse_arm(Store(storage, local), protocol, by_label, label) for label in by_label]
     study = Study(
         id=uuid.uuid4().hex,
         name=name,

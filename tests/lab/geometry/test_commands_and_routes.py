@@ -51,6 +51,8 @@ def test_every_face_gives_the_same(filled, cli, url):
         assert ODD in "".join(ElementTree.fromstring(drawn.text).itertext())
     for query in ("health?layer=7", "health?k=3", "dimension.svg?k=2", "trajectories?group=a"):
         assert httpx.get(f"{url}/v1/geometry/{query}").status_code in (404, 422)
+    # No request has left indexes of its own, which would build the caches a second time.
+    assert filled.storage.on_arrival.__self__ is filled.backend.searcher.indexes
 
 
 def test_a_figure_replaces_no_file_unasked(filled, cli, tmp_path):
