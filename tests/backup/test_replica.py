@@ -163,6 +163,7 @@ def test_a_replica_follows_refuses_writes_and_outlasts_an_outage(
         reading = {"/v1/search", "/v1/search/rows", "/v1/search/text", "/v1/recall", "/v1/select"}
         reading |= {"/v1/places", "/v1/recall/passages", "/v1/labels", "/v1/search/settings"}
         reading |= {"/v1/checkpoints/find", "/v1/merge/plan", "/v1/merge/read", "/v1/merge/lacking"}
+        reading |= {"/v1/select/ids", "/v1/pairs/selections", "/v1/geometry/lens/states"}
         paths = httpx.get(f"{url}/openapi.json", timeout=120).json()["paths"]
         writes = [(m, p) for p in paths.keys() - reading for m in paths[p] if m != "get"]
         with httpx.Client(base_url=url, timeout=120) as client:
