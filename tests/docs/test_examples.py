@@ -78,9 +78,7 @@ def test_the_readmes_tour_runs_in_a_shell(tmp_path, s3, bucket):
     (receipt,) = copy.receipts("Hamburger")
     assert receipt.verified
     assert "hamburger" in copy.turns(copy.get(receipt.children[0]).conversation)[-1].text
-    assert manifold.experiments.report(
-        manifold.open(tmp_path / "trials"), "trial"
-    ).verdicts.specific
+    assert manifold.experiments.report(copy, "trial").verdicts.specific
     assert manifold.open(tmp_path / "another-lab").states()[0].id == copy.get("Key").id
 
 
