@@ -48,7 +48,8 @@ def test_the_guide_prints_what_it_shows(tmp_path, cli):
 
 def require_a_locked_engine(pid, url):
     """Find the one other port that the process listens on, and try it without a key."""
-    sockets = {path.readlink().name for path in Path(f"/proc/{pid}/fd").iterdir()}
+    # Unlike readlink, resolve lets a file close meanwhile.
+    sockets = {path.resolve().name for path in Path(f"/proc/{pid}/fd").iterdir()}
     rows = [line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines()]
     own = [row[1] for row in rows[1:] if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
     (port,) = {int(address[-4:], 16) for address in own} - {httpx.URL(url).port}

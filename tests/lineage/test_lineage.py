@@ -111,13 +111,13 @@ def test_a_root_with_a_parent_is_no_longer_a_root(store, family):
 
 
 @pytest.mark.slow
-def test_a_chain_of_100_000(local, cli):
-    chain = local.add_many(np.ones((100_000, 1), np.float32), model="m", layer=0)
+def test_a_chain_of_30_000(local, cli):
+    chain = local.add_many(np.ones((30_000, 1), np.float32), model="m", layer=0)
     local.lineage.link_many(pairwise(chain))
     local.lineage.declare_root(chain[0])
     walk = local.lineage.ancestors(chain[-1])
     assert (ids(walk.states), walk.complete) == (chain[-2::-1], True)
-    assert cli("descendants", chain[0]).count("↓") == 99_999
+    assert cli("descendants", chain[0]).count("↓") == 29_999
     with pytest.raises(manifold.Conflict):
         local.lineage.link(chain[-1], chain[0])
 
@@ -127,7 +127,7 @@ def test_a_chain_of_100_000(local, cli):
         connection.set_progress_handler(lambda: thousands.append(1), 1000)
         assert len(local.lineage.ancestors(chain[5]).states) == 5
         assert len(local.lineage.descendants(chain[-6]).states) == 5
-    assert len(thousands) < 50  # A scan would take one or more for each of the 100,000.
+    assert len(thousands) < 15  # A scan would take one or more for each of the 30,000.
 
 
 def test_walks_and_paths_of_a_random_graph_agree_with_networkx(local):

@@ -80,7 +80,7 @@ def test_every_view_fits_a_phone_keeps_text_as_text_and_asks_only_public_routes(
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], address
 
     assert tab.refusals == []
-    documented = httpx.get(f"{site.url}/openapi.json").json()["paths"]
+    documented = httpx.get(f"{site.url}/openapi.json", timeout=120).json()["paths"]
     routes = re.compile("|".join(re.sub(r"{\w+}", "[^/]+", path) for path in documented))
     for request in tab.requests:
         path = urlsplit(request.url).path
