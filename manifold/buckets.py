@@ -148,9 +148,8 @@ def send(s3: Any, operation: str, what: str, **fields: Any) -> dict[str, Any]:
 
 def _make_client(endpoint_url: str | None) -> Any:
     if endpoint_url is not None:
-        endpoint_url = validation.url(endpoint_url, "https://ACCOUNT.r2.cloudflarestorage.com")
-        if "@" in endpoint_url:  # A store remembers its endpoint, and must never hold a key.
-            raise InvalidInput(f"The endpoint's URL cannot carry keys. Set {_KEYS}.")
+        example = "https://ACCOUNT.r2.cloudflarestorage.com"
+        endpoint_url = validation.url(endpoint_url, example, _KEYS)
     try:
         session = boto3.Session()
         client = session.client("s3", endpoint_url=endpoint_url, config=_CONFIG)

@@ -143,9 +143,17 @@ def is_host_and_port(address: str) -> bool:
     return bool(re.fullmatch(r"([\w.-]{1,253}|\[[0-9a-fA-F:]{2,39}\]):\d{1,5}/?", address))
 
 
-def url(value: object, example: str) -> str:
-    """Check for an HTTP or HTTPS address, and return it without a closing slash."""
+def url(value: object, example: str, key_setting: str) -> str:
+    """Check for an HTTP or HTTPS address, and return it without a closing slash.
+
+    An address is shown in messages and kept in stores, so it may hold nothing that could be a key.
+    `key_setting` says where a key belongs instead.
+    """
     address = text(value, "The URL").strip()
+    if "@" in address or "?" in address:
+        raise InvalidInput(
+            f"A URL cannot carry keys, a password or a query. For a key, set {key_setting}."
+        )
     try:
         parts = urlsplit(address)
         is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

@@ -81,12 +81,7 @@ class RemoteBackend:
     writes = 0
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        if isinstance(url, str) and any(mark in url for mark in "@?"):  # Messages show the URL.
-            raise InvalidInput(
-                "The server's URL takes no password and no query. Give a key as `api_key`, or to "
-                "the `manifold` command in MANIFOLD_API_KEY."
-            )
-        self.url = validation.url(url, _DEFAULT_URL)
+        self.url = validation.url(url, _DEFAULT_URL, "`api_key`, or MANIFOLD_API_KEY in a shell")
         self._headers = validation.bearer_header(api_key)
         self._timeout = timeout
         # By process, since a forked child that shared its parent's sockets would read its replies.

@@ -50,9 +50,8 @@ class VllmClient:
     """Calls one engine. Every call blocks."""
 
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        self.url = validation.url(url, "http://127.0.0.1:9000").removesuffix("/v1")
-        if "@" in self.url:  # The address goes into receipts and logs.
-            raise InvalidInput("Leave the password out of the URL, and set MANIFOLD_ENGINE_KEY.")
+        address = validation.url(url, "http://127.0.0.1:9000", "MANIFOLD_ENGINE_KEY")
+        self.url = address.removesuffix("/v1")
         self.headers = validation.bearer_header(api_key)
         self.timeout = httpx.Timeout(timeout, connect=_CONNECT_SECONDS)
         self._http = httpx.Client(headers=self.headers, trust_env=False)
