@@ -59,7 +59,7 @@ LocalOnly = Annotated[T, "local only"]
 """Marks a parameter that cannot travel, such as a callback. A server uses its default."""
 
 InHeader = Annotated[T, "in the header"]
-"""Marks the parameter `labels`, which travels in the header of the uploaded tensor's file."""
+"""Marks a list of labels that travels in the header of the uploaded tensor's file."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,12 @@ class Operation(Generic[P, R]):
                 if isinstance(marker, Upload):
                     return name, marker
         return None
+
+    @cached_property
+    def in_header(self) -> str | None:
+        """The name of the parameter that is marked `InHeader`, if there is one."""
+        parameters = self.signature.parameters.values()
+        return next((each.name for each in parameters if "in the header" in _markers(each)), None)
 
     @cached_property
     def record(self) -> inspect.Parameter | None:

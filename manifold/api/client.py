@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from manifold import limits, operations, validation
-from manifold.backend import Operation, P, R, Upload
+from manifold.backend import Operation, P, R
 from manifold.codecs import safetensors, sigcap
 from manifold.codecs.segments import Content
 from manifold.errors import Damaged, InvalidInput, TooLarge, Unavailable, error_class
@@ -99,9 +99,7 @@ class RemoteBackend:
         if operation.json:
             content = self._send(operation.method, path, body=request)
         else:
-            name, upload = operation.upload or (None, None)
-            labels = arguments.get("labels")
-            file = _encode(upload, arguments[name], labels) if name and upload else None
+            file = _encode_upload(operation, arguments)
             content = self._send(operation.method, path, dict(request), file)
         self.writes += not operation.read_only
         response: type[R] = operation.signature.return_annotation
@@ -271,9 +269,14 @@ def _quote_ref(ref: Any) -> str:
     return quote(ref, safe="").replace(".", "%2E")
 
 
-def _encode(upload: Upload, value: Any, labels: object) -> bytes:
+def _encode_upload(operation: Operation[..., Any], arguments: Mapping[str, Any]) -> bytes | None:
+    if operation.upload is None:
+        return None
+    name, upload = operation.upload
+    value = arguments[name]
     if upload.max_rows is None:
         return bytes(value)
+    labels = arguments.get(operation.in_header) if operation.in_header else None
     matrix = np.empty((0, 1)) if tensors.has_no_rows(value) else tensors.as_matrix(value)
     header = None if labels is None else {metadata.IN_FILE: to_json(labels).decode()}
     return safetensors.encode({"tensor": matrix}, header)

@@ -84,8 +84,8 @@ def _endpoint(store: Store, operation: Operation[..., Any]) -> Callable[..., Res
             name, upload = operation.upload
             max_rows = upload.max_rows
             arguments[name] = decode_tensor(body, max_rows(arguments)) if max_rows else body
-            if "labels" in operation.signature.parameters:
-                arguments["labels"] = metadata.from_header(safetensors.decode(body)[1])
+            if operation.in_header:
+                arguments[operation.in_header] = metadata.from_header(safetensors.decode(body)[1])
         with running(arguments.pop("running_design", None)):
             return json_response(store.backend.call(operation, **arguments))
 
