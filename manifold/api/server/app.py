@@ -1,6 +1,9 @@
 """Put the store's HTTP service together: its routes, the explorer and the middleware."""
 
+import warnings
+
 from fastapi import Depends, FastAPI, Request
+from pydantic.warnings import UnsupportedFieldAttributeWarning
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -23,6 +26,8 @@ _UPLOAD_PATHS = {each.path for each in OPERATIONS if each.upload}
 
 def create_app(store: Store, keys: ApiKeys) -> FastAPI:
     """Build the application that `manifold serve` runs."""
+    # FastAPI silences this for the aliases that it adds, but a `Record` is built only on first use.
+    warnings.filterwarnings("ignore", "The 'alias' attribute", UnsupportedFieldAttributeWarning)
     refusal = {"model": ErrorResponse, "description": "A refusal, with its cause and cure."}
     app = FastAPI(
         title="Manifold",
