@@ -182,7 +182,7 @@ def main() -> None:
     (result,) = report.settings
     for row in rendering.arm_rows(report, [*result.arms, *report.baselines], result.effects):
         print(*(f"{cell:>16}" for cell in row))
-    print(f"Mean rows {result.rows:.1f}. {rendering.describe_verdicts(report.verdicts)}")
+    print(f"Mean rows {result.rows:.1f}.", *report.findings, *result.controls, sep="\n")
 
 
 if __name__ == "__main__":

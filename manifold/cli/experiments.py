@@ -137,20 +137,20 @@ def _report_lines(report: "ExperimentReport") -> Iterator[str]:
     experiment = report.experiment
     items = counted(experiment.items_done, "item")
     yield f"{experiment.title} ({experiment.hash[:8]}): {report.model}, {items}"
-    yield from ("", "With nothing mounted")
-    yield from table(rendering.arm_rows(report, report.baselines, []))
+    yield from ("", *map(str, report.findings), *rendering.caveats(report))
     for each in report.settings:
         yield from ("", f"{each.label.capitalize()}; mean rows {each.rows:.3g}")
+        own = each.findings if len(report.settings) > 1 else []
+        yield from (f"  {finding}" for finding in (*own, *each.controls))
+        yield ""
         yield from table(
             rendering.arm_rows(report, [*each.arms, report.baselines[0]], each.effects)
         )
-        verdicts = rendering.describe_verdicts(each.verdicts)
-        yield f"  {verdicts} {each.why_not_specific or ''}".rstrip()
-    yield from ("", rendering.describe_method(report), *report.limits, *report.warnings)
+    yield from ("", "With nothing mounted")
+    yield from table(rendering.arm_rows(report, report.baselines, []))
+    yield from terminal.glossary(rendering.glossary(report))
     for trial in report.unverified[:_UNVERIFIED_SHOWN]:
         setting = report.settings[trial.setting or 0].label
         yield f"UNVERIFIED item {trial.item}, {trial.arm}, {setting}: {trial.unverified}"
     if report.unverified:
         yield f"{counted(len(report.unverified), 'unverified run')} left out; --json lists all."
-    if len(report.settings) > 1:
-        yield f"Over all settings: {rendering.describe_verdicts(report.verdicts)}"

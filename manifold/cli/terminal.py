@@ -6,7 +6,7 @@ All that is printed passes through `escape`, so that no stored text can control 
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from manifold.progress import bar
@@ -44,6 +44,11 @@ def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> Iterat
             pad + cell if column in right else cell + pad
             for column, (cell, pad) in enumerate(zip(row, padding, strict=True))
         ).rstrip()
+
+
+def glossary(meanings: Mapping[str, str]) -> Iterator[str]:
+    """Yield the lines that explain a report's tables."""
+    yield from ("", "How to read the tables", *(f"  {line}" for line in table(meanings.items())))
 
 
 @contextmanager

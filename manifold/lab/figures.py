@@ -69,7 +69,11 @@ def render_page(template: Path, context: Mapping[str, object]) -> str:
     extras.require("plot", "A page", "jinja2")
     import jinja2
 
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),  # For report.html, the shared parts.
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
     return environment.from_string(template.read_text(encoding="utf-8")).render(context)
 
 

@@ -8,14 +8,14 @@ not, on all of them alike. So the source is the unit of replication, wherever th
 
 import hashlib
 import json
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from manifold.lab import statistics
-from manifold.lab.experiments import ratings
+from manifold.lab.experiments import findings, ratings
+from manifold.lab.experiments.findings import Change, Comparison
 from manifold.lab.experiments.records import (
     BASELINES,
     CONTROLS,
@@ -33,6 +33,7 @@ from manifold.lab.experiments.records import (
     Trial,
     Verdicts,
 )
+from manifold.schemas.findings import Finding
 from manifold.schemas.tensors import Array
 from manifold.validation import counted
 
@@ -112,29 +113,29 @@ def analyse(
 ) -> ExperimentReport:
     """Build the report from an experiment's trials, and the mean rating of each reply's code."""
     design, table = plan.design, _TrialTable(experiment.hash, trials, mean_ratings)
-    effects, changed = _paired_effects(plan, table), _changed_by_setting(design, table)
+    comparisons, changes = _comparisons(plan, table), _changes(design, table)
+    source_trials = [trial for trial in trials if trial.arm == "source"]
     setting_results = []
     for index, setting in enumerate(design.settings):
-        source_trials = [
-            trial for trial in trials if (trial.setting, trial.arm) == (index, "source")
-        ]
-        why_not = _why_not_specific(design, effects[index], changed=changed[index])
-        verdicts = Verdicts(
-            applied=bool(source_trials)
-            and all(trial.unverified is None for trial in source_trials),
-            changed=changed[index],
-            specific=why_not is None,
+        applied = findings.applied([trial for trial in source_trials if trial.setting == index])
+        changed = findings.changed(experiment, design, changes[index])
+        specific, controls = findings.specific(
+            experiment, design, plan.units, comparisons[index], changed
         )
         result = SettingResult(
             setting=setting,
             label=str(setting),
             rows=float(np.mean([each[index].rows for each in plan.sources])),
-            verdicts=verdicts,
-            why_not_specific=why_not,
+            verdicts=_verdicts([applied, changed, specific]),
+            findings=[applied, changed, specific],
+            controls=controls,
+            why_not_specific=None if specific.answer == "shown" else specific.reason,
             arms=[table.summary(index, arm) for arm in _mounted_arms(design, setting)],
-            effects=effects[index],
+            effects=[each.effect for each in comparisons[index] if each.effect],
         )
         setting_results.append(result)
+    _, *by_question = zip(*(each.findings for each in setting_results), strict=True)
+    overall = [findings.applied(source_trials), *map(findings.at_any_setting, by_question)]
     baselines = [table.summary(None, arm) for arm in BASELINES if arm in design.arms]
     replies = {(trial.item, trial.text) for trial in trials if trial.unverified is None}
     warnings = [
@@ -142,6 +143,7 @@ def analyse(
         *_rater_warnings(raters, len(replies)),
     ]
     warnings += dict.fromkeys(warning for trial in trials for warning in trial.warnings)
+    warnings += _scope_warnings(plan, _verdicts(overall))
     results = json.dumps(
         [trial.model_dump(include=_HASHED_FIELDS) for trial in trials], sort_keys=True
     )
@@ -151,11 +153,8 @@ def analyse(
         versions=plan.versions,
         measure=design.measure,
         level=design.level,
-        verdicts=Verdicts(
-            applied=all(each.verdicts.applied for each in setting_results),
-            changed=any(each.verdicts.changed for each in setting_results),
-            specific=any(each.verdicts.specific for each in setting_results),
-        ),
+        verdicts=_verdicts(overall),
+        findings=overall,
         baselines=baselines,
         settings=setting_results,
         raters=list(raters),
@@ -167,18 +166,8 @@ def analyse(
     )
 
 
-def power_limits(design: Design, units: Sequence[str]) -> Iterator[str]:
-    """Yield the reasons why nothing could come out specific, whatever the model does."""
-    if design.measure is None:
-        return
-    needed = math.ceil(len(design.settings) / design.level) - 1
-    if 0.5 ** len(units) > design.level:
-        yield f"With {counted(len(units), 'item')}, no effect can reach the level {design.level:g}."
-    elif _has_few_sources(design, units) and design.random_seeds < needed:
-        yield (
-            f"The items share {counted(len(set(units)), 'source')}, which must then outrank random "
-            f"ones. Nothing can be called specific until random_seeds is {needed:,} or more."
-        )
+def _verdicts(answered: Sequence[Finding]) -> Verdicts:
+    return Verdicts(**{finding.topic: finding.answer == "shown" for finding in answered})
 
 
 def _mounted_arms(design: Design, setting: Setting) -> list[Arm]:
@@ -186,75 +175,62 @@ def _mounted_arms(design: Design, setting: Setting) -> list[Arm]:
     return [a for a in arms if a in design.arms and (a != "blank" or setting.positions == "prefix")]
 
 
-def _changed_by_setting(design: Design, table: _TrialTable) -> list[bool]:
-    """Decide for each setting whether the source changed the output.
+def _changes(design: Design, table: _TrialTable) -> list[Change]:
+    """Count the items whose output the source changed, by setting.
 
     Where a repeat changes no bit, one changed item is proof. Otherwise it takes a test.
     """
     moved = [table.values(index, "source", "changed") for index in range(len(design.settings))]
-    if table.repeats_exactly():
-        return [bool(_drop_nan(own).any()) for own in moved]
-    noise = table.values(None, "repeat", "changed") if "repeat" in design.arms else 0
-    p_values = statistics.sign_flip_p_values(np.column_stack([own - noise for own in moved]))
-    return [bool(p_value <= design.level) for p_value in p_values]
+    p_values = [None] * len(moved)
+    if not table.repeats_exactly():
+        noise = table.values(None, "repeat", "changed") if "repeat" in design.arms else 0
+        beyond_noise = np.column_stack([own - noise for own in moved])
+        p_values = statistics.sign_flip_p_values(beyond_noise).tolist()
+    return [
+        Change(int(own.sum()), len(own), p_value)
+        for own, p_value in zip(map(_drop_nan, moved), p_values, strict=True)
+    ]
 
 
-def _why_not_specific(design: Design, effects: list[Effect], *, changed: bool) -> str | None:
-    if design.measure is None:
-        return "There is no measure."
-    by_arm = {effect.against: effect for effect in effects}
-    needed = [arm for arm in ("none", *CONTROLS) if arm in (*design.arms, *_REQUIRED_CONTROLS)]
-    if missing := [arm for arm in needed if arm not in by_arm]:
-        return f"It could not be compared with: {', '.join(missing)}."
-    if unbeaten := [arm for arm in needed if by_arm[arm].p_value > design.level]:
-        return f"It did not beat: {', '.join(unbeaten)}."
-    return None if changed else "Its effect is too small to count as a change."
-
-
-def _paired_effects(plan: FrozenPlan, table: _TrialTable) -> list[list[Effect]]:
+def _comparisons(plan: FrozenPlan, table: _TrialTable) -> list[list[Comparison]]:
     """Compare the source with each other arm, by setting. They are all one family of tests."""
     design = plan.design
-    effects: list[list[Effect]] = [[] for _ in design.settings]
+    comparisons: list[list[Comparison]] = [[] for _ in design.settings]
     if (measure := design.measure) is None:
-        return effects
-    by_item = {
-        (index, arm): table.values(index, "source", measure) - table.values(index, arm, measure)
-        for index in range(len(design.settings))
-        for arm in ("none", *CONTROLS)
-        if arm in design.arms
-    }
-    differences, few_sources = (
-        np.column_stack(list(by_item.values())),
-        _has_few_sources(design, plan.units),
-    )
-    if not few_sources:
+        return comparisons
+    arms = [arm for arm in ("none", *CONTROLS) if arm in (*design.arms, *_REQUIRED_CONTROLS)]
+    places = [(index, arm) for index in range(len(design.settings)) for arm in arms]
+    sources = np.column_stack([table.values(index, "source", measure) for index, _ in places])
+    others = np.column_stack([table.values(index, arm, measure) for index, arm in places])
+    differences = by_item = sources - others
+    room = np.where(np.isnan(by_item), np.nan, 1 - others if measure == "hit" else 1)
+    if not (few_sources := findings.has_few_sources(design, plan.units)):
         unit_of = dict(zip((item.id for item in design.items), plan.units, strict=True))
-        differences = _mean_by_unit(differences, [unit_of[item] for item in table.items])
-    tests = zip(
-        by_item.items(), differences.T, statistics.sign_flip_p_values(differences), strict=True
-    )
-    for ((index, arm), items), column, p_value in tests:
-        if not len(paired := _drop_nan(column)):
+        units = [unit_of[item] for item in table.items]
+        differences, room = _mean_by_unit(by_item, units), _mean_by_unit(room, units)
+    p_values = statistics.sign_flip_p_values(differences)
+    for column, ((index, arm), p_value) in enumerate(zip(places, p_values, strict=True)):
+        items, paired = _drop_nan(by_item[:, column]), _drop_nan(differences[:, column])
+        if not len(paired):
+            comparisons[index].append(Comparison(arm))
             continue
         if few_sources and arm == "random":
             p_value = max(p_value, _rank_p_value(design, table, index, measure))
         low, high = statistics.bootstrap_interval(paired, design.level) or (None, None)
         effect = Effect(
             against=arm,
-            items=len(_drop_nan(items)),
+            items=len(items),
             mean=paired.mean(),
             low=low,
             high=high,
             p_value=p_value,
-            wrong_way=(_drop_nan(items) < 0).mean(),
+            wrong_way=(items < 0).mean(),
+            wins=(items > 0).sum(),
+            ties=(items == 0).sum(),
         )
-        effects[index].append(effect)
-    return effects
-
-
-def _has_few_sources(design: Design, units: Sequence[str]) -> bool:
-    """Return whether a sign-flip test over the distinct sources could never reach the level."""
-    return 0.5 ** len(set(units)) > design.level
+        winnable = int((room[:, column] > 0).sum())
+        comparisons[index].append(Comparison(arm, effect, len(paired), winnable))
+    return comparisons
 
 
 def _mean_by_unit(differences: Array, units: Sequence[str]) -> Array:
@@ -297,6 +273,15 @@ def _warnings(
         yield f"The engine is noisy: a repeat with no State differed on {noise:.0%} of the items."
     if design.measure == "rating" and np.isnan(table.values(None, "none", "rating")).any():
         yield "Some replies are not rated. Use `manifold experiment blind`, and then `rate`."
+
+
+def _scope_warnings(plan: FrozenPlan, verdicts: Verdicts) -> Iterator[str]:
+    """Say how far what is shown reaches."""
+    if verdicts.changed and "repeat" not in plan.design.arms:
+        yield "There is no `repeat` arm, so a change is not set against the engine's own noise."
+    if verdicts.specific and findings.has_few_sources(plan.design, plan.units):
+        sources = counted(len(set(plan.units)), "source")
+        yield f"The items share {sources}, so the result says nothing of other sources."
 
 
 def _rater_warnings(raters: Sequence[Rater], replies: int) -> Iterator[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from manifold.engines.protocol import Capabilities, Engine, capabilities_of
 from manifold.engines.torch import TorchEngine
 from manifold.errors import Incompatible, InvalidInput, NotFound
-from manifold.lab.experiments import analysis, operations
+from manifold.lab.experiments import findings, operations
 from manifold.lab.experiments.arms import ArmBuilder
 from manifold.lab.experiments.records import Design, FrozenPlan, Setting, StoredPlan
 from manifold.lab.experiments.trials import can_score_targets, target_tokens
@@ -40,7 +40,7 @@ def freeze(
     design, limits = _fit_to_engine(design, capabilities)
     builder = ArmBuilder(store, engine, design)
     units = builder.units()
-    limits += [*_check_target_length(design, capabilities), *analysis.power_limits(design, units)]
+    limits += [*_check_target_length(design, capabilities), *findings.power_limits(design, units)]
     for limit in limits:
         notify(limit)
     versions = _versions(engine)

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, FiniteFloat, RootModel, model_validator
 from manifold import limits
 from manifold.schemas.base import FailFastList, Label, Layer, ModelString, Record
 from manifold.schemas.exchanges import Text
+from manifold.schemas.findings import Finding
 from manifold.schemas.literals import CapturePolicy, MountMode, Placement
 
 Arm = Literal["none", "repeat", "text", "source", "unrelated", "random", "shuffled", "blank"]
@@ -198,7 +199,10 @@ class Rater(Record):
 
 
 class Verdicts(Record):
-    """The three questions that an experiment answers, each by itself."""
+    """Which of an experiment's three claims are shown.
+
+    False is no refutation: `findings` says whether the claim was tested at all.
+    """
 
     applied: bool = Field(description="The engine's counter proved every mount of the source.")
     changed: bool = Field(description="The source changed the output, beyond what a repeat does.")
@@ -229,6 +233,8 @@ class Effect(Record):
         description="One-sided, and corrected for every comparison of the sweep."
     )
     wrong_way: float = Field(description="The share of items on which the source did worse.")
+    wins: int = Field(description="On how many items the source did better.")
+    ties: int = Field(description="On how many the two were level.")
 
 
 class SettingResult(Record):
@@ -238,7 +244,11 @@ class SettingResult(Record):
     label: str = Field(description="The setting in words.")
     rows: float = Field(description="How many rows the source has, on average.")
     verdicts: Verdicts
-    why_not_specific: str | None = Field(description="Null if the effect is specific.")
+    findings: list[Finding] = Field(description="On `applied`, `changed` and `specific`.")
+    controls: list[Finding] = Field(
+        description="Whether the source beats each; `topic` is the arm."
+    )
+    why_not_specific: str | None = Field(description="That finding's reason, unless it is shown.")
     arms: list[ArmSummary] = Field(description="The arms that mount something.")
     effects: list[Effect] = Field(description="Against no State, and against each control.")
 
@@ -252,6 +262,7 @@ class ExperimentReport(Record):
     measure: Measure | None = Field(description="What `specific` is judged on.")
     level: float = Field(description="The significance level.")
     verdicts: Verdicts = Field(description="`applied` of all the settings, and the others of any.")
+    findings: list[Finding] = Field(description="The same three in words, with their reasons.")
     baselines: list[ArmSummary] = Field(description="The arms that mount nothing.")
     settings: list[SettingResult] = Field(description="In the sweep's order.")
     raters: list[Rater]

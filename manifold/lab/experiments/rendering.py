@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, cast
 
 from manifold import extras
 from manifold.lab import figures
-from manifold.lab.experiments.records import ArmSummary, Effect, ExperimentReport, Verdicts
+from manifold.lab.experiments.records import ArmSummary, Effect, ExperimentReport
+from manifold.schemas.findings import unsaid
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,6 +18,29 @@ _MEASURES = {
     "rating": "the blinded rating",
 }
 _COLUMNS = {"hit": ".0%", "logprob": ".2f", "rating": ".2f", "kl": ".3f", "changed": ".0%"}
+_GLOSSARY = {
+    "none": "The prompt alone, with nothing mounted.",
+    "repeat": "The same again, which shows the engine's own noise.",
+    "text": "The source's text in front of the prompt, with nothing mounted.",
+    "source": "The item's own State, mounted.",
+    "unrelated": "A State of another text in its place.",
+    "random": "Gaussian rows of the same norms in its place, averaged over the seeds.",
+    "shuffled": "The source with its rows, or a single row's dimensions, in another order.",
+    "blank": "A prefix's placeholders, with nothing written over them.",
+    "items": "How many items have a verified run. Only those count.",
+    "hit": "The share of replies that begin with the target.",
+    "logprob": "The target's mean log-probability, in nats. Nearer to 0 is likelier.",
+    "rating": "The mean blinded rating.",
+    "kl": "How far the token probabilities moved from `none`: the KL divergence, in nats.",
+    "changed": "The share of items whose output differs from `none`, or for a prefix from `blank`.",
+    "effect": "The source less this arm, in {measure}. Above 0, the source did better.",
+    "interval": "The effect's {coverage:g}% bootstrap interval, uncorrected. It needs five values.",
+    "p": (
+        "The chance of so large an effect if the source were no better, corrected for every "
+        "comparison of the sweep. At {level:g} or less, the source is shown to beat the arm."
+    ),
+    "wrong way": "The share of items on which the source did worse.",
+}
 _BLUE, _RED, _GREEN, _PINK, _ORANGE, _SKY, _GREY = figures.COLOURS
 _STYLES = {
     "source": (_BLUE, "o"),
@@ -27,6 +51,11 @@ _STYLES = {
     "shuffled": (_PINK, "D"),
     "blank": (_SKY, "+"),
 }
+_EFFECTS_CAPTION = (
+    "The source less each arm. A line is an interval for one comparison alone, and a point without "
+    "one had too few values. The verdicts rest on the corrected p, and not on these."
+)
+_MEANS_CAPTION = "Each arm's mean, with no test. The dashed lines have nothing mounted."
 _ITEMS_SHOWN = 10
 """The page lists the replies of this many items."""
 
@@ -35,37 +64,39 @@ def report_page(report: ExperimentReport) -> str:
     """Render a report as one HTML page, which needs no network."""
     extras.require("plot", "A page", "jinja2")
     measures = dict.fromkeys((report.measure, "hit", "kl"))
-    plots = [_plot_effects(report), *(_plot_means(report, name) for name in measures if name)]
+    plots = [
+        (_plot_effects(report), _EFFECTS_CAPTION),
+        *((_plot_means(report, name), _MEANS_CAPTION) for name in measures if name),
+    ]
     first_items = list(dict.fromkeys(run.item for run in report.runs))[:_ITEMS_SHOWN]
     context = {
         "report": report,
-        "plots": list(filter(None, plots)),
+        "plots": [(plot, caption) for plot, caption in plots if plot],
         "replies": [run for run in report.runs if run.item in first_items and not run.draw],
         "arm_rows": arm_rows,
-        "describe_method": describe_method,
-        "describe_verdicts": describe_verdicts,
+        "caveats": caveats(report),
+        "glossary": glossary(report),
     }
     return figures.render_page(Path(__file__).with_name("page.html"), context)
 
 
-def describe_verdicts(found: Verdicts) -> str:
-    """Say the three verdicts in one line."""
-    answers = {
-        "Applied": found.applied,
-        "Changed behaviour": found.changed,
-        "Specific to the source": found.specific,
+def caveats(report: ExperimentReport) -> list[str]:
+    """Return the limits and warnings that belong under the findings."""
+    return unsaid([*report.limits, *report.warnings], report.findings)
+
+
+def glossary(report: ExperimentReport) -> dict[str, str]:
+    """Explain each arm and column that the report's tables have."""
+    used: set[str] = set()
+    for result in report.settings:
+        header, *rows = arm_rows(report, [*report.baselines, *result.arms], result.effects)
+        used.update(header, (row[0] for row in rows))
+    values = {
+        "measure": _MEASURES.get(report.measure or ""),
+        "coverage": 100 * (1 - report.level),
+        "level": report.level,
     }
-    return " ".join(f"{question}: {'yes' if yes else 'NO'}." for question, yes in answers.items())
-
-
-def describe_method(report: ExperimentReport) -> str:
-    """Say what the effects measure, and how they were tested."""
-    if report.measure is None:
-        return "There is no measure, and so no effect."
-    return (
-        f"Effects are the source less that arm, in {_MEASURES[report.measure]}, with "
-        f"{1 - report.level:.0%} intervals. Each p is corrected for the whole sweep."
-    )
+    return {name: text.format(**values) for name, text in _GLOSSARY.items() if name in used}
 
 
 def arm_rows(

@@ -143,9 +143,7 @@ def test_fewer_rows_keep_the_first_and_the_share(local, engine, file, choose):
     expected = {"last": whole.tensor[-3:], "pool": whole.tensor[1:].reshape(3, 5, -1).mean(axis=1)}
     if choose in expected:
         np.testing.assert_allclose(few.tensor[1:], expected[choose], atol=1e-5)
-    assert (
-        report.settings[0].why_not_specific == "It could not be compared with: unrelated, random."
-    )
+    assert "Add `unrelated` to the file's `arms`" in report.settings[0].why_not_specific
 
 
 def test_it_resumes_and_repeats_bit_for_bit(local, engine, file, tmp_path):
@@ -287,7 +285,9 @@ def test_the_command_prints_json_and_writes_a_page_where_text_stays_text(cli, fi
     assert tags.count("svg") == 4 and "script" not in tags
     assert "exists" in cli("experiment", "run", path, "--html", page, status=1)
     told = cli("experiment", "report", report["experiment"]["hash"][:8])
-    assert told.count("Applied: yes. Changed behaviour: yes. Specific to the source: NO.") == 1
+    assert told.count("Could not be tested: whether the effect is specific to the source.") == 1
+    assert told.index("whether the source beats an unrelated State") < told.index("wrong way")
+    assert "wrong way  The share of items on which the source did worse." in told
     assert "2 of 2" in cli("experiment", "ls")
 
 
