@@ -10,7 +10,8 @@ score. A basis that fits the data badly gives wide intervals, never wrong ones.
     cold       does the same in NumPy, until the kernels are loaded
     cache      keeps the sketch on disk, and refits it as the space grows
     kernels    the numba loops that encode
+    projection the numba product of rows and directions
     scan       the numba pass over one tier
 
-Only `kernels` and `pruning` import numba, which is slow to load, so they are imported on use.
+numba is slow to load, so the modules that need it are imported on use.
 """

@@ -35,7 +35,6 @@ _PREFIXES = (64, 384)
 _SAMPLE_VALUES = 2**24
 _SPARE_DIRECTIONS = 32
 _ITERATIONS = 2
-_FEW_ROWS = 8
 _ROUND_UP = 1 + 1e-6  # for storing a bound in float32
 
 
@@ -105,17 +104,9 @@ class Basis:
 
         The sum goes block by block, which bounds the rounding ten times tighter than one long sum.
         """
-        from manifold.search.sketch import kernels
+        from manifold.search.sketch import projection
 
-        if len(across) <= _FEW_ROWS:  # Widening the directions for BLAS would take longer.
-            wide = np.empty((len(across), len(self.directions)))
-            kernels.project(self.directions, across, wide, 0, len(self.directions))
-            return wide.astype(np.float32)
-        total = np.zeros((len(across), len(self.directions)), np.float32)
-        for start in range(0, across.shape[1], SUM_BLOCK):
-            block = slice(start, start + SUM_BLOCK)
-            total += across[:, block] @ self.directions[:, block].astype(np.float32).T
-        return np.asarray(total * np.float32(UNIT))
+        return projection.project(self.directions, across) * np.float32(UNIT)
 
 
 def _damping(sample: Array) -> Array:
