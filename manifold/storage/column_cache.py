@@ -7,6 +7,7 @@ Files only grow or are unlinked, so a mapping that another process holds stays v
 """
 
 import json
+import math
 import os
 import shutil
 import uuid
@@ -29,6 +30,7 @@ _HEADER = "header.json"
 _HEADER_BYTES = 4096
 _BAD_CACHE_ERRORS = (OSError, ValueError, LookupError, TypeError, OverflowError)
 _CHECK_BYTES = 2**20
+_CACHE_LINE = 64
 
 
 class DamagedCache(Damaged):
@@ -268,13 +270,19 @@ class _Column:
         if self.hot and count:
             if count > len(self._copy):
                 # Pages that are never touched cost nothing, and doubling makes copies rare.
-                self._copy = np.empty((2 * count, *self.rows.shape[1:]), self.rows.dtype)
+                self._copy = _aligned((2 * count, *self.rows.shape[1:]), self.rows.dtype)
                 self._copy[: new.start] = self.rows
             self._copy[new] = self._mapped[new]
         self.rows = (self._copy if self.hot else self._mapped)[:count]
         self.rows.flags.writeable = False
         if not self._lazy:
             self.digest.update(_as_bytes(self.rows[new]))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Like `np.empty`, but start on a cache line, so that a row of that length spans only one."""
+    room = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % _CACHE_LINE)
 
 
 def _sums_name(name: str) -> str:
