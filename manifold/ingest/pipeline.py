@@ -16,7 +16,7 @@ from manifold.schemas.ingest import IngestOptions, IngestReport
 from manifold.storage import Storage, pending_scrubs
 from manifold.storage.remote_drafts import FragmentWriter
 
-_FILES_PER_COMMIT = 1024
+_FILES_PER_COMMIT = 2048  # A commit's syncs take as long as decoding hundreds of deposits.
 _BYTES_PER_COMMIT = 64 * 2**20
 
 _Files = Iterable[DecodedFile | SourceFile]
