@@ -30,7 +30,7 @@ def ray(report: Report, folder: Path) -> None:
 
 
 def _ingest(report: Report, folder: Path, address: str) -> None:
-    ingest._write_deposits(signals := folder / "signals")
+    ingest.write_deposits(signals := folder / "signals")
     files = len(list(signals.iterdir()))
 
     def run(address: str | None) -> None:

@@ -22,7 +22,7 @@ _ROUNDS = 5
 
 
 def deposits(report: Report, folder: Path) -> None:
-    _write_deposits(signals := folder / "signals")
+    write_deposits(signals := folder / "signals")
     out = folder / "out"
     with versions.process(versions.released()) as released:
         contenders = {
@@ -52,7 +52,7 @@ def _ingest(signals: Path, out: Path, files: int) -> float:
     return seconds
 
 
-def _write_deposits(folder: Path) -> None:
+def write_deposits(folder: Path) -> None:
     folder.mkdir()
     for number, row in enumerate(data.activations()[0][:_FILES]):
         request = f"chatcmpl-{xxhash.xxh3_64_hexdigest(str(number).encode())}-{number:08x}"
