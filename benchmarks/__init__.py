@@ -1,1 +1,1 @@
-"""Speed targets, as ratios against other tools in the same run. docs/performance.md has figures."""
+"""Speed, as ratios against other tools in the same run. docs/performance.md has figures."""

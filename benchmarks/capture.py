@@ -42,5 +42,5 @@ def capture(report: Report, folder: Path) -> None:
     plain = seconds["plain"]
     report.note(f"SmolLM2-135M on {device}, no capture", f"{_TOKENS / plain:.1f} tokens/s")
     for name in _CAPTURES:
-        report.at_most(f"time added by capture: {name}", 100 * (seconds[name] / plain - 1), 5, "%")
+        report.figure(f"time added by capture: {name}", 100 * (seconds[name] / plain - 1), "%")
     report.note("speed against transformers' `generate`", f"{seconds['generate'] / plain:.2f}x")

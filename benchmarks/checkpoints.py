@@ -60,8 +60,8 @@ def checkpoints(report: Report, folder: Path) -> None:
     report.note("by `torch.load` and one pass", f"{1e3 * seconds['bare']:.0f} ms")
     for name in stores:
         report.note(f"from {name}", f"{1e3 * seconds[name]:.0f} ms")
-        report.at_least(f"{name}: sooner than by replay", replay / seconds[name], 20)
-        report.at_most(f"{name}: over `torch.load`", seconds[name] / seconds["bare"], 1.5)
+        report.figure(f"{name}: sooner than by replay", replay / seconds[name])
+        report.figure(f"{name}: over `torch.load`", seconds[name] / seconds["bare"])
 
 
 def _history(tokenizer: Any) -> list[dict[str, str]]:

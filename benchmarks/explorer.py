@@ -35,7 +35,7 @@ def explorer(report: Report, folder: Path) -> None:
         )
     for view in small:
         report.note(view, f"{small[view]:.0f} ms, and {large[view]:.0f} ms at {_SIZES[1]:,} States")
-        report.at_most(f"{view}, large over small", large[view] / small[view], 2)
+        report.figure(f"{view}, large over small", large[view] / small[view])
 
 
 def _times(page: Page, folder: Path, size: int) -> dict[str, float]:

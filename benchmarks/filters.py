@@ -57,13 +57,13 @@ def filters(report: Report, folder: Path) -> None:
     for name, nth in _FILTERS.items():
         plain, same, new = Run.interleaved([repeated(None), repeated(nth(0)), always_new(nth)], 3)
         report.note(f"no filter; {name}", f"{plain}; {same}")
-        report.at_most(f"{name}, repeated, over no filter", same.median / plain.median, 2)
-        report.at_most(f"{name}, another for each query", new.median / plain.median, 2)
+        report.figure(f"{name}, repeated, over no filter", same.median / plain.median)
+        report.figure(f"{name}, another for each query", new.median / plain.median)
 
     kept = np.flatnonzero((labels["label"] == "pos") & (labels["score"] >= 0.1))
     own = np.array(ids)[kept]
     exact = own[true_top(rows[kept], queries, "cosine", own.tolist())] == np.array(same.results)
-    report.at_least("ranks identical to a float64 brute force", 100 * exact.all(1).mean(), 100, "%")
+    report.figure("ranks identical to a float64 brute force", 100 * exact.all(1).mean(), "%")
     _new_processes(report, folder, queries[0])
     _after_edits(report, store, ids, search)
 

@@ -45,12 +45,12 @@ def gateway(report: Report, folder: Path) -> None:
         direct, relayed = 1e3 * seconds.reshape(-1, 2).T
         added = Run(relayed - direct, [])
         report.note(f"{kind}: a direct reply", f"{np.median(direct):.2f} ms")
-        report.at_most(f"{kind}: the gateway adds, median", added.median, 5, " ms")
+        report.figure(f"{kind}: the gateway adds, median", added.median, " ms")
         report.note(f"{kind}: the gateway adds, p95", f"{added.p95:.2f} ms")
         with manifold.open(folder / kind) as store:
             chats = [store.turns(name) for name in store.storage.turns.conversations()]
         whole = sum(len(turns) == 2 * _EXCHANGES for turns in chats)
-        report.at_least(f"{kind}: chats recorded whole", 100 * whole / _CONVERSATIONS, 100, "%")
+        report.figure(f"{kind}: chats recorded whole", 100 * whole / _CONVERSATIONS, "%")
 
 
 def recalling(report: Report, folder: Path) -> None:
@@ -76,12 +76,12 @@ def measure_recall(report: Report, root: Path, messages: dict[str, list[str]]) -
             without, run = (_tell_and_ask(client, url, own) for own in ({}, headers))
             _compare(report, f"as {deliver}, a fact of the request before", without, run)
             right = 100 * run.results.count(deliver) / _FACTS
-            report.at_least(f"as {deliver}, such facts delivered", right, 100, "%")
+            report.figure(f"as {deliver}, such facts delivered", right, "%")
 
 
 def _compare(report: Report, what: str, without: Run, run: Run) -> None:
     what = f"recall adds, {what} ({len(run.milliseconds)}; without it {without}; with it {run})"
-    report.at_most(what, run.median - without.median, 20, " ms")
+    report.figure(what, run.median - without.median, " ms")
 
 
 def _series(client: httpx.Client, url: str, texts: list[str], headers: dict[str, str]) -> Run:

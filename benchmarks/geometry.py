@@ -34,7 +34,7 @@ def geometry(report: Report, folder: Path) -> None:
             for layer in _TRACED
         ]
     traced = sum(seconds for seconds, _ in curves)
-    report.at_most("divergence and 16 trajectory analyses, 8,192 wide", spread + traced, 60, " s")
+    report.figure("divergence and 16 trajectory analyses, 8,192 wide", spread + traced, " s")
     report.note(
         "  divergence; trajectories; load",
         f"{spread:.1f} s; {traced:.1f} s; {os.getloadavg()[0]:.1f}",

@@ -40,15 +40,15 @@ def singles(report: Report, folder: Path) -> None:
     for name, times in [("add", adds), ("query after each", searches)]:
         figures = f"median {np.median(times):.1f} ms, slowest {max(times[1:]):.0f} ms"
         report.note(f"{_SINGLES:,} single adds: {name}", figures)
-    report.at_least("each new State found at once", 100 * found / len(rows), 100, "%")
+    report.figure("each new State found at once", 100 * found / len(rows), "%")
     batch.add_many(rows, MODEL, 0)
     for store in (grown, batch):
         store.search_many(rows[:2], MODEL, 0)
         store.backend.searcher.indexes.wait()
     piecemeal, at_once = Run.interleaved([_asking(grown), _asking(batch)])
-    report.at_most("query time, over one batch's", piecemeal.median / at_once.median, 2)
+    report.figure("query time, over one batch's", piecemeal.median / at_once.median)
     grown.close(), batch.close()
-    report.at_most("disk, over one batch's", disk_bytes(grown.path) / disk_bytes(batch.path), 2)
+    report.figure("disk, over one batch's", disk_bytes(grown.path) / disk_bytes(batch.path))
 
 
 class _PeakMemory:

@@ -35,6 +35,7 @@ def deposits(report: Report, folder: Path) -> None:
             for name, seconds in contenders.items():
                 rounds[name].append(_FILES / seconds())
                 shutil.rmtree(out)
+                os.sync()  # Or the next contender's first sync would pay for the deletion.
     rates = {name: np.median(own) for name, own in rounds.items()}
     listed = ", ".join(f"{name} {rate:,.0f}" for name, rate in rates.items())
     report.note(f"ingest of {_FILES:,} deposits, files/s", listed)

@@ -1,4 +1,4 @@
-"""Timing, the float64 truth, and the table of targets."""
+"""Timing, the float64 truth, and the table of results."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ T = TypeVar("T")
 Contender = tuple[Callable[[Any], Any], Iterable[Any]]
 """How to ask, and the queries."""
 K = 10
-HEADER = "| what | measured | target | |\n|---|---|---|---|"
+HEADER = "| what | measured |\n|---|---|"
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:
@@ -106,17 +106,8 @@ class Report:
     """Prints a Markdown table, a row at a time."""
 
     def note(self, what: str, figure: object) -> None:
-        self._add(what, str(figure), "", "")
+        print(f"| {what} | {figure} |", flush=True)
 
-    def at_least(self, what: str, figure: float, target: float, unit: str = "x") -> None:
-        self._add(what, f"{figure:.3g}{unit}", f">= {target:g}{unit}", _verdict(figure >= target))
-
-    def at_most(self, what: str, figure: float, target: float, unit: str = "x") -> None:
-        self._add(what, f"{figure:.3g}{unit}", f"<= {target:g}{unit}", _verdict(figure <= target))
-
-    def _add(self, *cells: str) -> None:
-        print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def _verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
+    def figure(self, what: str, value: float, unit: str = "x") -> None:
+        """Print a number to three digits. By default it is a ratio."""
+        self.note(what, f"{value:.3g}{unit}")

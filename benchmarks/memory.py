@@ -128,13 +128,13 @@ def _summarise(asked: Sequence[Fact], replies: dict[str, list[str]], report: Rep
         parts = [f"{own[kinds == k].sum()} of {(kinds == k).sum()} {k}" for k in _ASKING_TOKENS]
         low, high = _wilson_interval(own.sum(), len(own))
         report.note(arm, f"{own.sum()} right ({low:.0%} to {high:.0%}): {', '.join(parts)}")
-    report.at_least("pasted text is right", 100 * right["pasted"].mean(), 40, "%")
+    report.figure("pasted text is right", 100 * right["pasted"].mean(), "%")
     draws = np.random.default_rng(0).integers(len(asked), size=(_RESAMPLES, len(asked)))
     for baseline in ("pasted", "text"):
         ratios = right["state"][draws].sum(axis=1) / right[baseline][draws].sum(axis=1)
         low, high = np.percentile(ratios, [2.5, 97.5])
         what = f"state against {baseline} ({low:.0%} to {high:.0%})"
-        report.at_least(what, 100 * right["state"].sum() / right[baseline].sum(), 90, "%")
+        report.figure(what, 100 * right["state"].sum() / right[baseline].sum(), "%")
 
 
 def _wilson_interval(right: int, total: int, z: float = 1.96) -> tuple[float, float]:

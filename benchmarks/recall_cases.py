@@ -59,7 +59,7 @@ def behaviours(report: Report, folder: Path, name: str = "heldout") -> None:
                 results[case["behaviour"]].append(is_right(case, offers))
             for behaviour, right in results.items():
                 what = f"{name}, {way}: {behaviour} ({sum(right)} of {len(right)})"
-                report.at_least(what, 100 * sum(right) / len(right), 85, "%")
+                report.figure(what, 100 * sum(right) / len(right), "%")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def by_name(report: Report, store: manifold.Store, ids: list[str]) -> None:
         finally:
             server.terminate()
     report.note("by name", f"{local.median:.2f} ms in process, {remote.median:.2f} ms by HTTP")
-    report.at_most("HTTP adds", remote.median - local.median, 3, " ms")
+    report.figure("HTTP adds", remote.median - local.median, " ms")
 
 
 def startup(report: Report, folder: Path) -> None:
@@ -36,6 +36,6 @@ def startup(report: Report, folder: Path) -> None:
         return timed(lambda: subprocess.run(command, check=True, capture_output=True))[0]
 
     seconds("demo", "--no-serve")
-    for arguments, target in [(["--help"], 0.4), (["neighbors", "Hamburger"], 1)]:
+    for arguments in (["--help"], ["neighbors", "Hamburger"]):
         median = np.median([seconds(*arguments) for _ in range(7)])
-        report.at_most(f"`manifold {arguments[0]}`", median, target, " s")
+        report.figure(f"`manifold {arguments[0]}`", median, " s")

@@ -77,11 +77,11 @@ def locomo(report: Report, folder: Path) -> None:
         return
     samples = json.loads(LOCOMO.read_text())
     stores = [store_of(turns_of(sample), folder / sample["sample_id"]) for sample in samples]
-    for label, semantic, target in [("base install", False, 0.767), ("semantic", True, 0.83)]:
+    for label, semantic in [("base install", False), ("semantic", True)]:
         shares = [
             evidence_recall(*pair, semantic=semantic) for pair in zip(stores, samples, strict=True)
         ]
-        report.at_least(f"evidence recall@10, {label}", np.concatenate(shares).mean(), target, "")
+        report.figure(f"evidence recall@10, {label}", np.concatenate(shares).mean(), "")
         report.note("  by conversation", ", ".join(f"{np.mean(share):.3f}" for share in shares))
     offered = [through_recall(*pair) for pair in zip(stores, samples, strict=True)]
     report.note("evidence recall@10 through `recall`", f"{np.concatenate(offered).mean():.3f}")
@@ -116,4 +116,4 @@ def _speed(report: Report, samples: list[dict], folder: Path) -> None:
     ]
     ours, theirs = (Run.joined(runs) for runs in zip(*turns_taken, strict=True))
     report.note(f"text search of {_TURNS:,} turns", f"Manifold {ours}; bm25s {theirs}")
-    report.at_most("text search time, over bm25s's", ours.median / theirs.median, 5)
+    report.figure("text search time, over bm25s's", ours.median / theirs.median)

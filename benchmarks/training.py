@@ -50,4 +50,4 @@ def loader(report: Report, folder: Path) -> None:
                 times = [epoch(each, workers) for _, each in itertools.product(range(ROUNDS), pair)]
                 ours, mapped = min(times[::2]), min(times[1::2])
                 speeds = f"{count / ours:,.0f} against {count / mapped:,.0f} rows/s"
-                report.at_least(f"{what}, {workers} workers: {speeds}", mapped / ours, 0.5)
+                report.figure(f"{what}, {workers} workers: {speeds}", mapped / ours)

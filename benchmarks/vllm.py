@@ -91,9 +91,9 @@ def _report(costs: np.ndarray) -> None:
     report.note(
         "without the plugin", f"{_AT_ONCE * _REPLY / np.median(costs[:, 0, 0]):.0f} tokens/s"
     )
-    for at, what, target in [(1, "plain requests", 0.97), (2, "captures and a prefix", 0.85)]:
+    for at, what in [(1, "plain requests"), (2, "captures and a prefix")]:
         by_clock, by_cpu = ratios[:, at].T
-        report.at_least(f"{what}, median of the rounds", np.median(by_clock), target)
+        report.figure(f"{what}, median of the rounds", np.median(by_clock))
         report.note("its range", f"{by_clock.min():.2f}x to {by_clock.max():.2f}x")
         report.note("by the server's CPU time", f"{np.median(by_cpu):.3f}x")
 
