@@ -7,7 +7,7 @@ INSTALL := $(INSTALLER) --quiet --constraint constraints.txt
 # many processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint format bench soak fuzz faults vllm test-vllm quick-vllm bench-vllm
+.PHONY: demo quick test lint format docs bench soak fuzz faults vllm test-vllm quick-vllm bench-vllm
 
 demo: .venv/base
 	$(BIN)/manifold demo $(ARGS)
@@ -34,6 +34,11 @@ lint: .venv/dev
 format: .venv/dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+# The manual, as a site that opens from disk. A broken link or anchor fails the build.
+docs: .venv/docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build $(ARGS)
+	@echo "Open $(CURDIR)/site/index.html"
 
 bench: .venv/dev
 	$(INSTALL) --editable '.[bench]'
@@ -79,6 +84,10 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	@touch $@
 
-.venv/dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[dev,torch,embed,plot,ray,mcp]'
+.venv/docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[docs]'
 	@touch $@ .venv/base
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev,docs,torch,embed,plot,ray,mcp]'
+	@touch $@ .venv/base .venv/docs

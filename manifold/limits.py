@@ -1,4 +1,4 @@
-"""Upper limits on input. Each is far above real use, and is listed in docs/limits.md."""
+"""Upper limits on input. Each is far above real use, and is shown in the reference."""
 
 # Text.
 
@@ -68,7 +68,7 @@ ARRAYS = 200_000
 UNPACKED_BYTES = 64 * 2**20
 """Bytes that any file of arrays may unpack to."""
 UNPACKED_RATIO = 100
-"""Past UNPACKED_BYTES, a file's values may be this many times its own size."""
+"""Past `UNPACKED_BYTES`, a file's values may be this many times its own size."""
 ARCHIVE_ENTRIES = 50_000
 """Entries in an uploaded tar archive, extended headers included."""
 ARCHIVE_HEADER_BYTES = 2**14

@@ -101,13 +101,6 @@ def test_each_search_takes_every_filter(call):
     assert FILTERS.keys() <= inspect.signature(getattr(manifold.Store, call)).parameters.keys()
 
 
-def test_the_manual_mentions_every_call_command_and_route(local):
-    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-    calls = [name for kind in OWNERS.values() for name in methods(kind)]
-    wanted = [f".{name}(" for name in calls] + [name for name, _ in commands()] + routes(local)
-    assert [name for name in wanted if name not in manual] == []
-
-
 def anchors(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     headings = re.findall(r"^#+ (.*)", prose, flags=re.MULTILINE)

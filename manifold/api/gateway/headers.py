@@ -30,7 +30,30 @@ def _split_numbers(text: Any) -> Any:
 
 
 class GatewayOptions(Record):
-    """A request's options. Each field is a header: `within` is `X-Manifold-Within`."""
+    """A request's options. Each field is a header: `within` is `X-Manifold-Within`.
+
+    Attributes:
+        scope: Whose request it is. The default is the request's `user`.
+        conversation: The conversation's name. A second root under it starts `NAME~2`.
+        resume: A ref, or a compact checkpoint's name, to go on from as a new branch.
+        checkpoint: `true` saves a checkpoint of the reply. It needs `gateway --model`.
+        parent: A ref to record as a parent. It also chooses among the histories that fit.
+        name: A name for the new State. One that is invalid or taken gives only a warning.
+        reply: A label that ties together several passes for one reply.
+        mount: A ref to mount for this request.
+        recall: `auto` recalls for the user's last message, and `off` recalls nothing. Other text is
+            a query to recall for.
+        deliver: How recalled sentences reach the model: `state` or `text`.
+        within: Recall only from this State and its recorded ancestors.
+        allow_incomplete: `true` accepts a `Within` whose ancestry is incomplete.
+        layer: The block to write to. The default is the State's own.
+        row: The rows of a trace to mount, such as `0,1,2`. The default is all of them for `ordered`
+            and `prefix`, and otherwise the last.
+        mode: `add` or `replace`. The default is `replace` for a prefix, and otherwise `add`.
+        positions: `first`, which is the default, `all`, `ordered`, `prefix`, or numbers such as
+            `-1,0`.
+        alpha: The factor on the rows. The default is 0.5 to add, and 1 to replace.
+    """
 
     model_config = ConfigDict(defer_build=False)
 
@@ -106,7 +129,7 @@ def parse_options(headers: list[tuple[bytes, bytes]]) -> GatewayOptions:
         if header.startswith(PREFIX) and value.strip():
             field = header.removeprefix(PREFIX).replace("-", "_")
             if field not in GatewayOptions.model_fields or field in given:
-                known = ", ".join(map(_header_name, GatewayOptions.model_fields))
+                known = ", ".join(map(header_name, GatewayOptions.model_fields))
                 raise InvalidInput(
                     f"The header {validation.quoted(header)} is unknown or repeated. The gateway "
                     f"takes one each of: {known}."
@@ -128,9 +151,9 @@ def parse_options(headers: list[tuple[bytes, bytes]]) -> GatewayOptions:
     unused |= given.keys() & (set() if options.mount or options.recall else _MOUNT_OPTIONS)
     if unused:
         needed = "X-Manifold-Mount or -Recall" if unused & _MOUNT_OPTIONS else "X-Manifold-Recall"
-        raise InvalidInput(f"{_header_name(min(unused))} does nothing without {needed}. Add that.")
+        raise InvalidInput(f"{header_name(min(unused))} does nothing without {needed}. Add that.")
     if options.deliver and options.wants_mount:
-        chosen = _header_name(min(given.keys() & (_MOUNT_OPTIONS | _RECALL_OPTIONS)))
+        chosen = header_name(min(given.keys() & (_MOUNT_OPTIONS | _RECALL_OPTIONS)))
         raise InvalidInput(f"{chosen} chooses a mount, so leave out X-Manifold-Deliver, or that.")
     return options
 
@@ -163,7 +186,7 @@ def with_user_scope(
     return options, [problem]
 
 
-def _header_name(field: str) -> str:
+def header_name(field: str) -> str:
     return (PREFIX + field.replace("_", "-")).title()
 
 

@@ -1,0 +1,1 @@
+"""The MkDocs hooks that generate the reference from the code. Start at `pages`."""
