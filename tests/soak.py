@@ -1,7 +1,7 @@
 """Sixteen clients read and write against a real `manifold serve`: `make soak`.
 
 Each client removes its oldest State once it holds `KEPT`, so the store stays one size, and any
-growth of the server's memory is the server's own. docs/server.md states the measure.
+growth of the server's memory is the server's own. docs/evaluation.md has the result.
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""Push snapshots of a store to a bucket, and pull them back. docs/backup.md has the format."""
+"""Push snapshots to a bucket, and pull them back. docs/reference/storage.md has the format."""

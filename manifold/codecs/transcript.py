@@ -1,4 +1,4 @@
-"""Transcript files. docs/ingest.md lists the fields.
+"""Transcript files. docs/reference/formats.md lists the fields.
 
 A JSON record is one turn, or a whole conversation: a list of messages, or ChatGPT's tree of them.
 """

@@ -1,6 +1,6 @@
 """The per-request protocol: captures and mounts go in a request, and rows and counts come back.
 
-docs/engine-protocol.md describes it for the authors of servers.
+docs/reference/engine-protocol.md describes it for the authors of servers.
 """
 
 import base64

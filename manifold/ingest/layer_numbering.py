@@ -1,4 +1,4 @@
-"""Converting other tools' layer numbers to Manifold's. docs/formats.md has the table."""
+"""Converting other tools' layer numbers to Manifold's. See docs/reference/formats.md."""
 
 from collections.abc import Sequence
 

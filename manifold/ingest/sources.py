@@ -150,7 +150,7 @@ def unknown_kind(file: FoundFile) -> Skip | InvalidInput:
     """Make the notice for a file of no known kind: a refusal if it was named, or else a skip."""
     reason = "It is not a sigcap deposit, a file of arrays, an alias file or a transcript."
     if file.by_name:
-        return InvalidInput(f"{reason} docs/formats.md lists them.")
+        return InvalidInput(f"{reason} docs/reference/formats.md lists them.")
     return Skip("unknown_kind", reason)
 
 

@@ -1,4 +1,4 @@
 """Exact vector search, in the order of a float64 brute force with ties by id.
 
-Start at `searcher`. docs/search.md explains the method.
+Start at `searcher`. docs/architecture.md explains the method.
 """

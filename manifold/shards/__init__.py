@@ -1,4 +1,4 @@
 """Exact search over a backup on Ray. The driver holds the catalog, and actors hold the tensors.
 
-Start at `store`. docs/scale.md explains the method.
+Start at `store`.
 """

@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 
 from tests.docs import manual
-from tests.support import ROOT
 from tests.support.tiny_models import CHAT_TEMPLATE, save_tiny_model
 
-GUIDE = ROOT / "docs/checkpoints.md"
+GUIDE = manual.guide("checkpoints")
 
 
 def test_the_guide_prints_what_it_shows(local, cli, tmp_path, monkeypatch, capsys):

@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.docs.manual import blocks
-from tests.support import ROOT
+from tests.docs.manual import blocks, guide
 
 
 @pytest.mark.slow
 def test_the_guide_goes_from_a_table_to_a_merged_store(tmp_path, monkeypatch):
     pytest.importorskip("vaderSentiment")
     monkeypatch.chdir(tmp_path)
-    exec(blocks((ROOT / "docs/labels.md").read_text(), "py")[0], names := {})
+    exec(blocks(guide("labels").read_text(), "py")[0], names := {})
     table, shared = names["table"], names["shared"]
 
     words = shared.select("metadata/test=*")

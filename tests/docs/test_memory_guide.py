@@ -10,14 +10,15 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.docs.manual import blocks
+from tests.docs.manual import blocks, guide
 from tests.support import ROOT, python
 
-GUIDE = (ROOT / "docs/memory.md").read_text()
+GUIDE = guide("memory").read_text()
 
 
 @pytest.mark.slow
-def test_the_guide_prints_what_it_shows(tmp_path, cli):
+def test_the_guide_prints_what_it_shows(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (_, install), (_, start), *steps = re.findall(r"```(\w+)\n(.*?)```", GUIDE, re.DOTALL)
     assert "pip install" in install
     store = {"MANIFOLD_STORE": os.fspath(tmp_path / "store"), "MANIFOLD_LOG": "errors"}
@@ -32,7 +33,7 @@ def test_the_guide_prints_what_it_shows(tmp_path, cli):
                 elif language == "sh":
                     for line in code.splitlines():
                         cli(*shlex.split(line, comments=True)[1:], status=int("exits 1" in line))
-                else:
+                elif language == "text":
                     assert printed.getvalue() == code
             names["client"].close()
             (short_form,) = blocks((ROOT / "README.md").read_text(), "py")

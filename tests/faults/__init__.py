@@ -1,6 +1,6 @@
 """Kill writers, fill their disk, fork them and flip bits, then compare the store with an oracle.
 
-`make faults` runs it, and docs/durability.md gives the method.
+`make faults` runs it, and docs/evaluation.md has the result.
 
 plans.py     a seed becomes steps, and the moment of the fault
 oracle.py    what those steps must leave behind; it shares no code with Manifold

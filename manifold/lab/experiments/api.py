@@ -42,7 +42,7 @@ def run(
 
     Args:
         store: A local or a remote store. Searches leave out what the run stores there.
-        file: The experiment's TOML file, as docs/experiments.md describes it.
+        file: The experiment's TOML file, as docs/guides/experiments.md describes it.
         engine: The engine to run on. By default the file's `model` is loaded in this process.
         notify: Called before anything runs, with a sentence for each thing that the engine or the
             file cannot give, and then with one that names the frozen plan.

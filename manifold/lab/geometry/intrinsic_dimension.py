@@ -43,7 +43,7 @@ def dimension(
     """Estimate the intrinsic dimension around each point, from its `k` nearest neighbours.
 
     A point is a one-row State or, with `policy="all"`, a row of a trace. Distances are Euclidean.
-    The estimate is too low where the true dimension is high: docs/geometry.md says by how much.
+    The estimate is too low where the true dimension is high: docs/evaluation.md says how much.
 
     Args:
         store: A local store, from `manifold.open`.

@@ -1,4 +1,4 @@
--- Format 1: the catalog of an empty store. docs/storage.md says how it fits with the Lance tables.
+-- Format 1: the catalog of an empty store. See docs/reference/storage.md.
 
 CREATE TABLE models (
     key           INTEGER PRIMARY KEY AUTOINCREMENT,

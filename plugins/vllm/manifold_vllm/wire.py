@@ -1,4 +1,4 @@
-"""Version 1 of the engine protocol, as docs/engine-protocol.md in Manifold describes it."""
+"""Version 1 of the engine protocol, which docs/reference/engine-protocol.md describes."""
 
 import base64
 from dataclasses import dataclass

@@ -20,6 +20,7 @@ from manifold.engines.protocol import (
     Write,
 )
 from manifold.engines.torch import TorchEngine
+from tests.docs import manual
 from tests.support import until
 from tests.support.tiny_models import (
     BOS,
@@ -362,3 +363,11 @@ def test_a_store_captures_mounts_and_gets_a_receipt(engine, oracle, local):
     assert (receipt.verified, receipt.counted) == (True, len(LONG) + 1)
     assert receipt.children == [state.id for state in run.states]
     assert run.text == local.generate(oracle, "The light", prefix, max_tokens=4).text
+
+
+def test_the_guides_example_proves_its_mount(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = manual.blocks(manual.guide("vllm").read_text(), "py")
+    exec(example.replace("http://127.0.0.1:8000", str(server.base_url)), names := {})
+    (receipt,) = names["run"].receipts
+    assert receipt.verified and receipt.counted == len(names["store"].get("Code word").tensor)
