@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from manifold.shards.store import open_sharded
     from manifold.store import Store, open
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Checkpoint",
