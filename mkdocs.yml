@@ -43,6 +43,7 @@ nav:
       - An adapter: studies/adapter.md
       - A persona: studies/persona.md
   - Performance: performance.md
+  - Accuracy and reliability: evaluation.md
   - Architecture: architecture.md
   - Changelog: changelog.md
 

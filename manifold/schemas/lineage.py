@@ -38,7 +38,7 @@ class Walk(Record):
     start: State = Field(description="The State that the walk began at.")
     states: list[State] = Field(description="The States that it reached, nearest first.")
     edges: list[Edge] = Field(description="The edges that it followed.")
-    complete: bool = Field(description="False if the walk stops short, at an unknown State or a gap.")
+    complete: bool = Field(description="False if it stopped at an unknown State or a gap.")
     gaps: list[Gap] = Field(default=[], description="The missing relatives that it met.")
 
     def graph(self) -> "nx.DiGraph[str]":
