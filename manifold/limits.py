@@ -100,7 +100,9 @@ JSON_PARTS = 500_000
 NAMES_FOUND = 1_000
 """States in one lookup by name."""
 TURNS_SHOWN = 100
-"""Turns shown of those that are bound to one State."""
+"""Turns shown of those that are bound to one State, or on one page of a conversation."""
+BRANCHES_SHOWN = 20
+"""Branches shown of those that go on from one turn."""
 FAMILY = 500
 """States in one family graph."""
 PLANE_POINTS = 2_000

@@ -457,7 +457,12 @@ def search_text(local: LocalBackend, query: TextQuery) -> responses.TextHits:
 @operation("POST", "/v1/recall", "recall", json=True, read_only=True)
 def recall(local: LocalBackend, query: RecallQuery) -> responses.OfferList:
     """Find States of the caller's space, each with its evidence and a mount plan or a reason."""
-    return responses.OfferList(offers=local.retriever.offers(query))
+    from manifold.recall.explanation import why_no_offer
+
+    if (offers := local.retriever.offers(query)) or not query.explain:
+        return responses.OfferList(offers=offers)
+    reason = why_no_offer(local.storage, local.retriever, local.text_search, query)
+    return responses.OfferList(offers=[], reason=reason)
 
 
 @operation("POST", "/v1/recall/passages", "recall", json=True, read_only=True)
@@ -906,6 +911,22 @@ def bound_turns(local: LocalBackend, ref: str) -> responses.BoundTurns:
     from manifold.propositions import stored
 
     return stored.turns_of_state(local.storage, ref)
+
+
+@operation("GET", "/v1/scopes", "views")
+def list_scopes(local: LocalBackend, limit: int = 100) -> responses.ScopeList:
+    """List the scopes that have the most conversations."""
+    return stored_conversations.largest_scopes(local.storage, limit)
+
+
+@operation("GET", "/v1/conversations/view", "views")
+def view_conversation(
+    local: LocalBackend, conversation: str, scope: Whose = None, start: int = 1, limit: int = 50
+) -> responses.ConversationView:
+    """Get the turns from `start`, each with its States, branches, checkpoints and receipts."""
+    from manifold.runs import conversation_view
+
+    return conversation_view.read(local.storage, conversation, Viewer.parse(scope), start, limit)
 
 
 @operation("GET", "/v1/runs", "views")

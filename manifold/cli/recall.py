@@ -1,7 +1,6 @@
 """`manifold recall`, `find` and `turns`."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -69,15 +68,16 @@ def recall(
     ] = False,
 ) -> None:
     """Find States to mount for a question, with evidence."""
-    from manifold.schemas.responses import OfferList
+    from manifold import operations
+    from manifold.schemas.base import validated
+    from manifold.schemas.recall import RecallQuery
 
     if text is None and ref is None and vector is None:
         raise typer.BadParameter("Give some TEXT, --ref or --vector.")
-    store = session.open()
-    ask = partial(
-        store.recall,
-        text,
-        model,
+    query = validated(
+        RecallQuery,
+        text=text,
+        model=model,
         ref=ref,
         vector=vector and _read_vector(vector),
         layer=layer,
@@ -97,13 +97,11 @@ def recall(
         positions=positions,
         alpha=alpha,
         allow_incomplete=allow_incomplete,
+        stateless=stateless,
+        explain=True,
     )
-    offers = ask(stateless=stateless)
-    lines = list(offer_lines(offers))
-    if text and not offers and (unbound := ask(stateless=True)) and unbound[0].evidence.turn:
-        turn = unbound[0].evidence.turn
-        lines = [f"The turn {turn.id} matches, but has no State in that space. Add --stateless."]
-    session.show(OfferList(offers=offers), lines)
+    found = session.open().backend.call(operations.recall, query)
+    session.show(found, [found.reason] if found.reason else offer_lines(found.offers))
 
 
 @command(app, slow=_INDEXING)
@@ -194,8 +192,6 @@ def offer_lines(offers: "list[Offer]") -> Iterator[str]:
             yield from (f"   warning: {warning}" for warning in plan.warnings)
         else:
             yield f"   no mount plan: {offer.reason}"
-    if not offers:
-        yield "Nothing matches."
 
 
 def _hit_lines(hits: "list[TextHit]") -> Iterator[str]:

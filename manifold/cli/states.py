@@ -174,13 +174,11 @@ def captions(
     That is the start of its prompt, in quotes. Where no text is stored, it is the request id or the
     source file.
     """
-    from manifold.storage import browse
+    from manifold.schemas.display import one_line
 
     listed = list(states)
     prompts = _excerpts(store, listed)
-    quoted = {
-        state_id: f'"{browse.one_line(text, max_length)}"' for state_id, text in prompts.items()
-    }
+    quoted = {state_id: f'"{one_line(text, max_length)}"' for state_id, text in prompts.items()}
     return {state.id: quoted.get(state.id) or state.request_id or state.source for state in listed}
 
 

@@ -120,8 +120,12 @@ def turns_of_state(storage: Storage, ref: Ref) -> BoundTurns:
         keys = sorted(storage.turns.bound_to([refs.resolve(storage, ref).id]))
         rows = storage.turns.by_keys(keys[-limits.TURNS_SHOWN :])
         found = storage.text_index.propositions({row.key: row.text for row in rows})
+        erased = storage.erasures.among(row.key for row in rows)
     return BoundTurns(
-        turns=[BoundTurn(turn=row.record(), propositions=found[row.key]) for row in rows],
+        turns=[
+            BoundTurn(turn=row.record(), propositions=found[row.key], erased=row.key in erased)
+            for row in rows
+        ],
         omitted=len(keys) - len(rows),
     )
 

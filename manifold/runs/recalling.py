@@ -15,6 +15,7 @@ from manifold.schemas.metadata import Metadata
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import Ref, State, ref_text
 from manifold.storage import Storage
+from manifold.storage.catalog.turns import TurnRow
 
 
 def find(storage: Storage, memories: Memories, query: MemoryQuery) -> FoundPassages:
@@ -54,15 +55,21 @@ def read(storage: Storage, ref: Ref, viewer: Viewer | None) -> Recalled:
     """Return what was recalled for the reply that a ref means."""
     with storage.read():
         reply = history.turn_of(storage, ref_text(ref), viewer)
-        rows = storage.recalls.of_reply(reply.key) if reply else []
-        sources = storage.turns.by_keys([row.source for row in rows])
-        turns = {turn.key: turn for turn in history.visible(storage, sources, viewer)}
+        return of_reply(storage, reply, viewer)
+
+
+def of_reply(storage: Storage, reply: TurnRow | None, viewer: Viewer | None) -> Recalled:
+    """Return what was recalled for a turn. Call it inside a read."""
+    if not (rows := storage.recalls.of_reply(reply.key) if reply else []):
+        return Recalled(passages=[], delivered=None)
+    sources = storage.turns.by_keys([row.source for row in rows])
+    turns = {turn.key: turn for turn in history.visible(storage, sources, viewer)}
     passages = [
         _as_record(Passage(turns[row.source], (row.start, row.end)))
         for row in rows
         if row.source in turns
     ]
-    delivered = rows[0].delivered if rows else None
+    delivered = rows[0].delivered
     return Recalled(passages=passages, delivered=delivered, forgotten=len(rows) - len(passages))
 
 

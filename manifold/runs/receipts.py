@@ -1,5 +1,6 @@
 """Turn an engine's report on a mount into a stored receipt, and find receipts again."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from manifold import limits, validation
@@ -75,6 +76,13 @@ def find(storage: Storage, ref: Ref | None, limit: int) -> list[Receipt]:
     with storage.read():
         found = storage.receipts.all(limit) if ref is None else _find_by_ref(storage, ref, limit)
         return [_with_children(storage, receipt) for receipt in found]
+
+
+def of_requests(storage: Storage, requests: Iterable[str]) -> list[Receipt]:
+    """Return the receipts of the mounts that these requests ran under. Call it inside a read."""
+    forms = {form for request in requests for form in names.request_id_forms(request)}
+    found = storage.receipts.by_source_or_requests(None, forms, limits.PAGE) if forms else []
+    return [_with_children(storage, receipt) for receipt in found]
 
 
 def _find_by_ref(storage: Storage, ref: Ref, limit: int) -> list[Receipt]:

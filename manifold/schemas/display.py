@@ -49,7 +49,13 @@ def html_table(rows: Sequence[Mapping[str, object]], caption: str) -> str:
     )
 
 
+def one_line(text: str, length: int) -> str:
+    """Collapse whitespace, and cut the text to `length` characters with an ellipsis."""
+    line = " ".join(text.split())
+    return line if len(line) <= length else f"{line[: length - 1]}…"
+
+
 def _cell(value: object) -> str:
-    text = " ".join(("" if value is None else str(value)).split())
-    cut = text if len(text) <= _CELL_LENGTH else f"{text[: _CELL_LENGTH - 1]}…"
-    return html.escape(validation.escape(cut))
+    return html.escape(
+        validation.escape(one_line("" if value is None else str(value), _CELL_LENGTH))
+    )

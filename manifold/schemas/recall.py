@@ -112,6 +112,9 @@ class RecallQuery(_TextOptions):
         description="Also offer turns that have no State. By default, only those that "
         "`remember` stored, or all if `scope` is given.",
     )
+    explain: bool = Field(
+        default=False, description="If there is no offer, search further to give the `reason`."
+    )
 
     def wants_stateless(self) -> bool:
         return bool(self.scope) if self.stateless is None else self.stateless

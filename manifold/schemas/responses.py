@@ -9,15 +9,16 @@ from pydantic import Field
 
 from manifold.errors import ManifoldError
 from manifold.schemas.base import Record
-from manifold.schemas.checkpoints import ResumeReceipt
+from manifold.schemas.checkpoints import Checkpoint, ResumeReceipt
 from manifold.schemas.lineage import Edge, Gap
 from manifold.schemas.literals import Metric
+from manifold.schemas.memories import Recalled
 from manifold.schemas.mounts import Receipt
 from manifold.schemas.recall import Offer, TextHit
 from manifold.schemas.runs import Run
 from manifold.schemas.search import Hit, Hits, Pair
 from manifold.schemas.states import Model, State
-from manifold.schemas.turns import Proposition, StoredProposition, Turn
+from manifold.schemas.turns import Conversation, Proposition, StoredProposition, Turn
 
 
 class StatePage(Record):
@@ -88,6 +89,7 @@ class TextHits(Record):
 
 class OfferList(Record):
     offers: list[Offer]
+    reason: str | None = Field(default=None, description="With `explain`, why there is none.")
 
 
 class ReceiptList(Record):
@@ -162,6 +164,7 @@ class BoundTurn(Record):
 
     turn: Turn
     propositions: list[Proposition]
+    erased: bool
 
 
 class BoundTurns(Record):
@@ -169,6 +172,37 @@ class BoundTurns(Record):
 
     turns: list[BoundTurn] = Field(description="The prompts and then the reply.")
     omitted: int = Field(default=0, description="Earlier prompts, past the limit.")
+
+
+class TurnView(Record):
+    """A turn, with what was captured on it, what goes on from it, and what it was given."""
+
+    turn: Turn
+    erased: bool
+    states: list[State] = Field(description="Those that were captured on it, deepest first.")
+    branches: list[Conversation] = Field(description="The newest that go on from it.")
+    branch_count: int = Field(description="How many go on from it in all.")
+    checkpoints: list[Checkpoint] = Field(description="Those that end with it.")
+    recalled: Recalled
+    receipts: list[Receipt] = Field(description="Of the mounts that it was written under.")
+    resumed: ResumeReceipt | None = Field(description="How it was given its history, if resumed.")
+
+
+class ConversationView(Record):
+    """A stretch of a conversation."""
+
+    conversation: Conversation
+    origin: TurnView | None = Field(description="The turn that it goes on from, if it is a branch.")
+    turns: list[TurnView]
+
+
+class ScopeList(Record):
+    """The scopes that have the most conversations."""
+
+    scopes: list[tuple[str, int]] = Field(description="Each, with its number of conversations.")
+    total: int = Field(description="How many scopes have a conversation.")
+    unscoped: int = Field(description="How many conversations have no scope.")
+    conversations: int = Field(description="How many there are in all.")
 
 
 class Excerpts(Record):

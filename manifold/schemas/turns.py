@@ -126,6 +126,8 @@ class Conversation(Record):
         started: When its first turn was said, as text, if that was recorded.
         updated: The same for its last turn.
         branched_from: The turn that it goes on from, such as `chat-1#4`, if it is a branch.
+        opening: The start of the first thing said in it, other than an instruction, as one line.
+        erased: How many of its turns have been erased.
     """
 
     name: str
@@ -135,6 +137,8 @@ class Conversation(Record):
     started: str | None
     updated: str | None
     branched_from: str | None
+    opening: str | None
+    erased: int
 
 
 class ConversationList(Record):

@@ -9,6 +9,7 @@ from manifold import limits, validation
 from manifold.codecs import tokenizers, u24
 from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
 from manifold.schemas import names, tensors
+from manifold.schemas.display import one_line
 from manifold.schemas.literals import Site
 from manifold.schemas.responses import Norms, StatePage
 from manifold.schemas.states import Ref, State
@@ -87,12 +88,6 @@ def excerpts(storage: Storage, ids: Sequence[str]) -> dict[str, str]:
         for state, text in prompt_starts.items()
         if (line := one_line(text, _EXCERPT_LENGTH))
     }
-
-
-def one_line(text: str, length: int) -> str:
-    """Collapse whitespace, and cut the text to `length` characters with an ellipsis."""
-    line = " ".join(text.split())
-    return line if len(line) <= length else f"{line[: length - 1]}…"
 
 
 def row_norms(storage: Storage, ref: Ref) -> Norms:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from manifold import limits, validation
 from manifold.errors import Conflict, InvalidInput, NotFound
+from manifold.schemas.responses import ScopeList
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
 from manifold.schemas.turns import Conversation, ConversationPage
@@ -42,6 +43,19 @@ def page(
             total=storage.conversations.count(viewer),
             next=str(ends[limit - 1]) if len(ends) > limit else None,
         )
+
+
+def largest_scopes(storage: Storage, limit: int) -> ScopeList:
+    """Return the scopes that have the most conversations."""
+    limit = validation.whole_number(limit, "The limit", 1, limits.PAGE)
+    counts = storage.conversations.counts_by_scope()
+    named = [(scope, count) for scope, count in counts.items() if scope is not None]
+    return ScopeList(
+        scopes=named[:limit],
+        total=len(named),
+        unscoped=counts.get(None, 0),
+        conversations=sum(counts.values()),
+    )
 
 
 def stored_name(storage: Storage, label: str, viewer: Viewer | None) -> str:

@@ -5,15 +5,17 @@ and all that came before it, across forks.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from manifold.schemas.display import one_line
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.turns import Conversation
 from manifold.storage.catalog.database import EACH, Database, each
 
 _TURNS_JOIN = "turns t CROSS JOIN conversations c ON c.name = t.conversation"
 _LAST_TURN = "(SELECT key FROM main.turns WHERE conversation = name ORDER BY position DESC LIMIT 1)"
+_OPENING_LENGTH = 120
 _FIELDS = {
     "name": "c.name",
     "scope": "c.scope",
@@ -24,6 +26,11 @@ _FIELDS = {
     "updated": "t.time",
     "branched_from": "(SELECT conversation || '#' || (position + 1) FROM turns "
     "WHERE key = c.origin)",
+    "opening": "(SELECT substr(text, 1, 1000) FROM turns WHERE conversation = c.name "
+    "AND position < 8 AND text != '' AND speaker NOT IN ('system', 'developer') "
+    "ORDER BY position LIMIT 1)",
+    "erased": "(SELECT count(*) FROM main.turns r CROSS JOIN main.erased_turns x "
+    "ON x.turn = r.key WHERE r.conversation = c.name)",
 }
 
 
@@ -82,7 +89,10 @@ class Conversations:
         """Build the public records of the conversations that end with these turns, in order."""
         sql = f"SELECT {', '.join(_FIELDS.values())} FROM json_each(?) CROSS JOIN {_TURNS_JOIN}"
         rows = self._db.all(f"{sql} WHERE t.key = value", each(last_turns))
-        return [Conversation(**dict(zip(_FIELDS, row, strict=True))) for row in rows]
+        records = [dict(zip(_FIELDS, row, strict=True)) for row in rows]
+        for record in records:
+            record["opening"] = one_line(record["opening"] or "", _OPENING_LENGTH) or None
+        return [Conversation(**record) for record in records]
 
     def turn_keys(self, name: str) -> list[int]:
         """Return a conversation's turns, in order."""
@@ -110,6 +120,11 @@ class Conversations:
         The answer for a turn holds until the text index's count of deletions changes.
         """
         return self._db.all(f"SELECT t.key, c.scope FROM {_TURNS_JOIN} WHERE t.key > ?", after)
+
+    def counts_by_scope(self) -> dict[str | None, int]:
+        """Return how many conversations each scope has, largest first."""
+        sql = "SELECT scope, count(*) AS n FROM main.conversations GROUP BY 1 ORDER BY n DESC, 1"
+        return dict(self._db.all(sql))
 
     def scopes_of(self, turns: Iterable[int]) -> dict[int, str | None]:
         """Return the scope of each of these turns."""
@@ -156,6 +171,18 @@ class Conversations:
         if own and other and is_free and own.scope == other.scope and own.tree != other.tree:
             self._db.run("UPDATE conversations SET origin = ? WHERE name = ?", origin, name)
             self._db.run("UPDATE conversations SET tree = ? WHERE tree = ?", other.tree, own.tree)
+
+    def branches(self, turns: Sequence[int]) -> defaultdict[int, list[int]]:
+        """Return the last turn of each branch off these turns of one tree, newest first."""
+        own = self.of_turn(turns[0]) if turns else None
+        found: defaultdict[int, list[int]] = defaultdict(list)
+        for origin, last in self._db.all(
+            f"SELECT origin, {_LAST_TURN} AS last FROM main.conversations "
+            f"WHERE tree = ? AND origin IN {EACH} ORDER BY last DESC",
+            *(own and own.tree, each(turns)),
+        ):
+            found[origin].append(last)
+        return found
 
     def loose_forks(self, turns: Iterable[int]) -> list[tuple[str, str, str | None]]:
         """Return (conversation, ref, State) for those of these turns whose `parent` is an origin.

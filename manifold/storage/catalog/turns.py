@@ -206,6 +206,14 @@ class Turns:
             found[turn].append((seq, state_id))
         return found
 
+    def captured_on(self, replies: Iterable[int]) -> defaultdict[int, list[str]]:
+        """Return the ids of these replies' States, by the pass that each was captured on."""
+        found: defaultdict[int, list[str]] = defaultdict(list)
+        sql = f"SELECT {OWN_TURN}, b.state FROM bindings b WHERE b.turn IN {EACH}"
+        for turn, state_id in self._db.all(sql, each(replies)):
+            found[turn].append(state_id)
+        return found
+
     def deepest_state(self, turn: int, model: int) -> str | None:
         """Return the id of a turn's deepest State of a model. A memory trace comes last."""
         sql = f"SELECT s.id FROM {_TURN_STATES_JOIN} WHERE t.key = ? AND model = ?"
