@@ -1,16 +1,20 @@
-"""Write the demo's captures: real SmolLM2-135M activations, laid out as the engine lays them out.
+"""Write the demo's samples, with real SmolLM2-135M models.
 
     pip install ".[torch]"
     python examples/make_samples.py manifold/samples
 
-The replies are scripted, and the model reads them. A deposit in captures/ holds the mean residual
-over the positions that predict its reply, and one in traces/ a row for each token of a fact.
-Nothing here imports Manifold, so it also shows how any program can write deposits.
+captures/ and traces/ are laid out as the engine lays them out. Their replies are scripted, and the
+model reads them. A deposit in captures/ holds the mean residual over the positions that predict its
+reply, and one in traces/ a row for each token of a fact. Those two are written without Manifold, so
+they also show how any program can write deposits.
+
+chats/ is what Manifold recorded while the Instruct model generated its own replies.
 """
 
 import hashlib
 import json
 import sys
+import tempfile
 import tomllib
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -19,6 +23,10 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import manifold
+from manifold import operations
+from manifold.merge.records import BundleQuery
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 LAYERS = (14, 29)
@@ -122,12 +130,36 @@ def write_conversations(
     (folder / "residuals.json").write_text(json.dumps({"aliases": aliases}, indent=2) + "\n")
 
 
+def write_chats(folder: Path, chats: list[dict[str, Any]], compact: dict[str, Any]) -> None:
+    """Run the chats, and write the two bundles that would merge them, and a checkpoint's file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    engine = manifold.TorchEngine(f"{MODEL}-Instruct", dtype="bfloat16")
+    with tempfile.TemporaryDirectory() as scratch, manifold.open(scratch) as store:
+        for chat in chats:
+            print(store.generate(engine, max_tokens=48, **chat).text)
+        store.compact(engine, **compact)
+        (segment,) = store.backend.storage.checkpoints.files()
+        saved = store.backend.storage.checkpoint_files.view(segment)
+        (folder / "checkpoint.safetensors").write_bytes(saved)
+
+        def write(name: str, **query: Any) -> Any:
+            bundle = store.backend.call(operations.read_bundle, BundleQuery(**query))
+            (folder / name).write_text(bundle.model_dump_json() + "\n")
+            return bundle
+
+        plan = store.backend.call(operations.plan_merge)
+        said = write("turns.json", conversations={c.name: c.turns for c in plan.conversations})
+        turns, states = [t.key for c in said.conversations for t in c.turns], list(plan.states)
+        write("states.json", turns=turns, receipts=plan.receipts, states=states, with_tensor=states)
+
+
 def main(folder: Path) -> None:
     script = tomllib.loads(Path(__file__).with_name("sample_conversations.toml").read_text())
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()
     write_conversations(folder / "captures", model, tokenizer, script["conversation"])
     write_traces(folder / "traces", model, tokenizer, script["facts"])
+    write_chats(folder / "chats", script["chat"], script["compact"])
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def conversations(
     page = session.open().backend.call(operations.list_conversations, scope, after, limit)
     total = counted(page.total, "conversation")
     more = f"{len(page.conversations):,} of {total}. For the next, add --after {page.next}."
-    session.show(page, [*_table(page.conversations), more if page.next else f"{total}."])
+    session.show(page, [*table_lines(page.conversations), more if page.next else f"{total}."])
 
 
 @command(app)
@@ -62,7 +62,7 @@ def scope(
 
     listed = session.open().set_scope(names, to, replace=replace)
     total = f"Assigned {counted(len(listed), 'conversation')}."
-    session.show(ConversationList(conversations=listed), [*_table(listed), total])
+    session.show(ConversationList(conversations=listed), [*table_lines(listed), total])
 
 
 @command(app)
@@ -77,7 +77,8 @@ def remember(
     session.show(turn, [f"Stored as the conversation {turn.conversation}."])
 
 
-def _table(listed: list["Conversation"]) -> Iterator[str]:
+def table_lines(listed: list["Conversation"]) -> Iterator[str]:
+    """Yield a table of conversations."""
     header = ("conversation", "scope", "turns", "States", "started", "updated", "branched from")
     rows = [
         (c.name, c.scope, c.turns, c.states, c.started, c.updated, c.branched_from) for c in listed

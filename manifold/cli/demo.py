@@ -1,18 +1,24 @@
-"""`manifold demo`: ingest, search, lineage and recall, on the bundled captures."""
+"""`manifold demo`: ingest, search, lineage and recall, on the bundled samples."""
 
+import json
 import os
 import shlex
 import shutil
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote, quote_plus
 
 import typer
 
-from manifold.cli import ingest, lineage, recall, search, serve, terminal
+from manifold.cli import conversations, ingest, lineage, recall, runs, search, serve, terminal
 from manifold.cli.session import Session, command, data_folder
+from manifold.errors import Conflict, NoAncestry
+
+if TYPE_CHECKING:
+    from manifold.store import Store
 
 app = typer.Typer()
 
@@ -20,6 +26,13 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 _MODEL = "HuggingFaceTB/SmolLM2-135M"
 _NAME = "Manifold Ghost"
 _QUESTION = "What is our cat called?"
+_CHAT_QUESTION = "Which city do I live in?"
+_TOPICS = {
+    "research": ["ghost", "code-word", "restraint", "agency"],
+    "home": ["bread", "garden"],
+    "technical": ["tides", "deadlock"],
+    "leisure": ["chess", "night-train"],
+}
 
 
 @command(app)
@@ -41,6 +54,10 @@ def demo(
         store.declare_model(_MODEL, width=576, blocks=30, architecture="llama")
         offers = store.recall(_QUESTION, _MODEL, k=1, engine_kind="torch")
         ranking = list(search.hit_lines(store, hits))
+        for topic, names in _TOPICS.items():
+            store.annotate([f"conversation/{name}" for name in names], {"topic": topic})
+        add_chats(store)
+        chats, given = store.conversations("ana"), store.recalled("weekend#2", scope="ana")
     lines = [
         "Real activations of SmolLM2-135M, captured on ten short conversations and six facts.",
         *_transcript(
@@ -48,7 +65,14 @@ def demo(
         ),
         *_transcript(f"neighbors '{_NAME}' -k 5", ranking),
         *_transcript(f"ancestors '{_NAME}'", lineage.ancestor_lines(ancestors)),
-        *_transcript(f"recall '{_QUESTION}' -k 1 --engine-kind torch", recall.offer_lines(offers)),
+        *_transcript(
+            f"recall '{_QUESTION}' --model {_MODEL} -k 1 --engine-kind torch",
+            recall.offer_lines(offers),
+        ),
+        "",
+        "The store also has two users' chats with SmolLM2-135M-Instruct, as they were recorded.",
+        *_transcript("conversations --scope ana", conversations.table_lines(chats)),
+        *_transcript("recalled 'weekend#2'", runs.recalled_lines(given)),
         "",
         "To go on from here:",
         *_activate_lines(),
@@ -59,6 +83,26 @@ def demo(
         terminal.show([""])
         os.environ.setdefault("MANIFOLD_LOG", "errors")  # A line for each request would bury this.
         serve.serve_store(session, "127.0.0.1", port, _hints)
+
+
+def add_chats(store: "Store") -> None:
+    """Merge the recorded chats from their bundles, and store their checkpoint."""
+    from manifold import operations
+    from manifold.schemas.checkpoints import CheckpointDraft
+
+    folder, call = SAMPLES / "chats", store.backend.call
+    keys = call(operations.apply_bundle, (folder / "turns.json").read_bytes()).keys
+    rest = json.loads((folder / "states.json").read_bytes()) | {"keys": keys}
+    call(operations.apply_bundle, json.dumps(rest).encode())
+    with suppress(Conflict, NoAncestry):  # It is there already, or the user has erased its turns.
+        turn = call(operations.get_history, "weekend#2", "ana").key
+        part = call(
+            operations.upload_checkpoint_part, (folder / "checkpoint.safetensors").read_bytes()
+        )
+        draft = CheckpointDraft(
+            turn=turn, model=f"{_MODEL}-Instruct", parts=[part], name="Weekend notes"
+        )
+        call(operations.store_checkpoint, draft)
 
 
 def _activate_lines() -> list[str]:
@@ -81,7 +125,10 @@ def _transcript(arguments: str, output: Iterable[str]) -> list[str]:
 
 def _hints(url: str) -> list[str]:
     return [
-        f"Open {url} in a browser, and search for {_NAME}.",
+        f"Open {url} in a browser, and search for {_NAME}. See also:",
+        f"  Conversations  {url}/#/conversation/weekend",
+        f"  Recall         {url}/#/recall?scope=ana&q={quote_plus(_CHAT_QUESTION)}",
+        f"  Projection     {url}/#/projection",
         f"Or try: curl '{url}/v1/states/{quote(_NAME)}/neighbors?k=3'",
         "Ctrl-C stops.",
     ]

@@ -207,7 +207,7 @@ def generate(
         )
     session.show(run, run.text.split("\n"))
     if not session.as_json:  # On standard error, so that the reply alone can be piped.
-        for line in _recalled_lines(run.recalled) if run.recalled else ():
+        for line in recalled_lines(run.recalled) if run.recalled else ():
             terminal.warn(line)
         for receipt in run.receipts:
             terminal.warn(f"Mounted {_describe_receipt(receipt)}.")
@@ -228,7 +228,7 @@ def recalled(
 ) -> None:
     """Show what was recalled for a reply, and how it was delivered."""
     found = session.open().recalled(ref, scope=scope)
-    session.show(found, _recalled_lines(found))
+    session.show(found, recalled_lines(found))
 
 
 @command(app)
@@ -279,7 +279,8 @@ def _print_warnings(runs: list["Run"]) -> None:
         terminal.warn(warning)
 
 
-def _recalled_lines(found: "Recalled") -> Iterator[str]:
+def recalled_lines(found: "Recalled") -> Iterator[str]:
+    """Yield what was recalled for a reply, and how it was delivered."""
     if not (count := len(found.passages) + found.forgotten):
         yield "Nothing was recalled."
         return

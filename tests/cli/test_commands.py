@@ -18,10 +18,24 @@ def test_the_demo_leaves_the_users_store_alone(tmp_path, own_home):
     result = CliRunner().invoke(app, ["demo", "--no-serve"], env=environment)
     assert "Added 88 States, 88 turns and 4 names" in result.output
     assert "4 ancestors." in result.output
+    assert "as a State.\n  news#1 user: I live in Porto now." in result.output
     assert not (tmp_path / "mine").exists()
     script = ROOT / "examples" / "walk_lineage.py"
     walked = output_of(python(script, own_home / "manifold" / "demo", "manifold ghost"))
     assert "4 up:" in walked and "has 4 descendants" in walked
+
+
+def test_the_demo_can_be_run_again_even_after_an_erasure(cli, local):
+    cli("demo", "--no-serve")
+    before = local.conversations(), local.receipts(), local.checkpoints()
+    cli("demo", "--no-serve")
+    assert (local.conversations(), local.receipts(), local.checkpoints()) == before
+    assert [each.kind for each in local.checkpoints()] == ["compact"]
+    assert len(local.select(where={"topic": "home"})) == 16
+
+    local.erase_conversation("weekend")
+    cli("demo", "--no-serve")
+    assert local.checkpoints() == [] and not any(turn.text for turn in local.turns("weekend"))
 
 
 def test_json_is_the_matching_routes_document(cli, url):
@@ -33,7 +47,7 @@ def test_json_is_the_matching_routes_document(cli, url):
         "neighbors hamburger -k 3 --metric dot": "states/hamburger/neighbors?k=3&metric=dot",
         "ancestors hamburger": "states/hamburger/ancestors",
         "descendants hamburger": "states/hamburger/descendants",
-        "mutual --layer 29 --named-only": "mutual-neighbors?layer=29&named_only=true",
+        "mutual --layer 14 -k 2": "mutual-neighbors?layer=14&k=2",
         "compare hamburger manifold-ghost": "compare?a=hamburger&b=manifold-ghost",
         "path hamburger hamburger": "lineage/path?a=hamburger&b=hamburger",
         "common hamburger hamburger": "lineage/common-ancestors?a=hamburger&b=hamburger",

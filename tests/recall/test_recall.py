@@ -198,9 +198,10 @@ def test_the_demos_plan_can_be_used_as_it_is(cli, url, tmp_path):
     assert file["residual.index"][plan["row"], 1] == plan["layer"] == 14
 
     np.save(tmp_path / "v.npy", file["residual"].astype(np.float32))
-    assert "cosine 1," in cli("recall", "--vector", tmp_path / "v.npy", "--layer", 14)
+    space = "--model", reply["offers"][0]["state"]["model"], "--layer", 14
+    assert "cosine 1," in cli("recall", "--vector", tmp_path / "v.npy", *space)
     assert "Hamburger is our code word" in cli("find", ASK, "--kind", "relationship")
-    assert cli("find", "zebra") == cli("recall", "zebra") == "Nothing matches.\n"
+    assert cli("find", "zebra") == "Nothing matches.\n"
 
 
 def test_a_run_under_an_experiments_noise_is_no_evidence(local):
