@@ -2,8 +2,8 @@
 
 import { withoutControls } from "./bidi.js";
 import { h, present } from "./dom.js";
-import { shortId } from "./format.js";
-import { stateHref } from "./router.js";
+import { count, shortId } from "./format.js";
+import { hrefWith, stateHref } from "./router.js";
 
 export const ANCESTRY = {
   root: "It has no parents.",
@@ -80,6 +80,35 @@ export function table(offered, rows, attributes = { "data-list": true }) {
     ),
   );
 }
+
+/** The links beside a list that narrow it. An entry is `{href, title, size, detail, isCurrent}`. */
+export function index(label, entries, ...footer) {
+  const link = ({ href, title, size, detail, isCurrent }) =>
+    h(
+      "a",
+      { href, "data-item": true, "aria-current": isCurrent && "true" },
+      h("span", {}, title),
+      h("span.number", {}, count(size)),
+      detail && h("small", {}, detail),
+    );
+  return h(
+    "nav.index",
+    { "aria-label": label, "data-list": true },
+    present(entries).map(link),
+    footer,
+  );
+}
+
+/** The links below a list that is paged by the cursor `after`. */
+export const pager = (shown, { total, next }, after) =>
+  Boolean(after || next) &&
+  h(
+    "nav.pager",
+    { "aria-label": "Pages" },
+    h("span.quiet", {}, `${count(shown)} of ${count(total)}`),
+    after && h("a", { href: hrefWith({ after: null }) }, "First page"),
+    next && h("a", { href: hrefWith({ after: next }) }, "Next page"),
+  );
 
 /** Each choice is a value, or `[value, text]`. A `chosen` that is none of them is shown too. */
 export function select(label, choices, chosen, onChoose) {

@@ -13,6 +13,17 @@ export const fixed = (value, places) => (value == null ? "–" : d3.format(`,.${
 /** In UTC, so that two people who share an address read the same time. */
 export const time = (iso) => d3.utcFormat("%Y-%m-%d %H:%M")(new Date(iso));
 
+/** A turn's time is any text. Only one that states its zone can be put into UTC. */
+export const statedTime = (text) =>
+  /^\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)$/.test(text) && !isNaN(new Date(text))
+    ? `${time(text)} UTC`
+    : text;
+
+export const bytes = (n) =>
+  `${d3
+    .format(".3~s")(n)
+    .replace(/[a-z]?$/i, " $&")}B`;
+
 export const shortId = (id) => id.slice(0, 8);
 
 export const shortIds = (text) => text.replaceAll(/\b[0-9a-f]{32,}\b/g, shortId);

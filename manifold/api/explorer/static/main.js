@@ -10,15 +10,30 @@ import { fill } from "./loading.js";
 import { current, onChange } from "./router.js";
 import { watchSearchBox } from "./search-box.js";
 import { watchTheme } from "./theme.js";
+import { conversation } from "./views/conversation.js";
+import { conversations } from "./views/conversations.js";
 import { geometry } from "./views/geometry.js";
 import { projection } from "./views/projection.js";
+import { recall } from "./views/recall.js";
 import { experiment, reports, study } from "./views/reports.js";
 import { search } from "./views/search.js";
 import { state } from "./views/state.js";
 import { states } from "./views/states.js";
 
 const VIEWS = new Map(
-  Object.entries({ states, state, search, projection, geometry, reports, experiment, study }),
+  Object.entries({
+    states,
+    state,
+    conversations,
+    conversation,
+    recall,
+    search,
+    projection,
+    geometry,
+    reports,
+    experiment,
+    study,
+  }),
 );
 const main = document.querySelector("main");
 
@@ -38,6 +53,7 @@ async function show() {
   const redrawn = control && document.getElementById(control);
   if (redrawn) return redrawn.focus();
   scrollTo(0, 0);
+  main.querySelector("[aria-current=location]")?.scrollIntoView();
   if (!document.activeElement.closest("#search")) {
     (main.querySelector("[autofocus]") ?? main).focus({ preventScroll: true });
   }
@@ -46,6 +62,8 @@ async function show() {
 function markTab(view) {
   for (const tab of document.querySelectorAll("[data-views]")) {
     tab.ariaCurrent = tab.dataset.views.split(" ").includes(view) ? "page" : null;
+    // On a phone, the tabs scroll sideways.
+    if (tab.ariaCurrent) tab.parentElement.scrollLeft = tab.offsetLeft - innerWidth / 2;
   }
 }
 

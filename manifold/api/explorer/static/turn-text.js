@@ -19,12 +19,10 @@ export function marked(text, propositions) {
   });
 }
 
-export const turnText = (turn, propositions) =>
-  h(
-    "div.turn",
-    {},
-    h("span.speaker", {}, turn.speaker),
-    turn.text
-      ? h("p.said", { dir: "auto" }, marked(turn.text, propositions))
-      : h("p.note", {}, "No text."),
-  );
+export function words({ text }, isErased, propositions = []) {
+  if (!text) return h("p.said", {}, h("i.erased", {}, isErased ? "Erased" : "No text"));
+  return h("p.said", { dir: "auto" }, marked(text, propositions));
+}
+
+export const turnText = ({ turn, erased, propositions }) =>
+  h("div.turn", {}, h("span.speaker", {}, turn.speaker), words(turn, erased, propositions));

@@ -23,7 +23,8 @@ export const receipts = (state) =>
     }),
   );
 
-function receipt(mount, state, open) {
+/** `state` is the one whose page it is on, if any. */
+export function receipt(mount, state, open) {
   const { verified, children, expected } = mount;
   const tally = (n) => (n === null ? "unknown" : count(n));
   const rest = children.length - CHILDREN_SHOWN;
@@ -35,9 +36,10 @@ function receipt(mount, state, open) {
       {},
       h("span", { class: verified ? "good" : "bad" }, verified ? "Verified" : "Not verified"),
       ` ${mount.mode} at layer ${mount.layer}, α ${+mount.alpha.toPrecision(4)}`,
+      mount.reported && ", as reported",
     ),
     facts({
-      Source: mount.source === state.id ? "this State" : stateLink({ id: mount.source }),
+      Source: mount.source === state?.id ? "this State" : stateLink({ id: mount.source }),
       Adapter: mount.adapter,
       Positions: [mount.positions].flat().join(", "),
       Rows: mount.rows && counted(mount.rows.length, "chosen row"),

@@ -2,6 +2,7 @@
 
 import { ask, get } from "../api.js";
 import { empty, note, page, section, stateLink, table } from "../components.js";
+import { turnLink } from "../conversation/links.js";
 import { h } from "../dom.js";
 import { aboutColumn, isUnnamed } from "../excerpts.js";
 import { layerLabel } from "../format.js";
@@ -60,16 +61,13 @@ function hit({ turn, propositions, states, direct }) {
   return h(
     "article.hit",
     {},
-    turnText(turn, propositions),
+    turnText({ turn, propositions }),
     h(
       "p.note.sources",
       {},
-      h(
-        "span",
-        {},
-        turn.conversation !== "" && !isUnnamed(turn) && [h("bdi", {}, turn.conversation), ", "],
-        turn.conversation ? `turn ${turn.position}` : "added text",
-      ),
+      turn.conversation
+        ? turnLink(turn, { "data-item": !links.length }, !isUnnamed(turn))
+        : h("span", {}, "added text"),
       links.length ? links : h("span", {}, "no State"),
       states.length > LAYERS_SHOWN && h("span", {}, `and ${states.length - LAYERS_SHOWN} more`),
       !direct && h("span", {}, "matches through the turns around it"),
