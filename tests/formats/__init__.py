@@ -11,6 +11,12 @@
     captures/      the deposits that the spooled exchanges wait for
     expected.json  what that release read back: at each snapshot, and after recording the spool
 
+`format-2.tar.xz` was written by version 0.2.0. Its store also has scopes, recall, checkpoints and
+labels, and beside the same folders it holds:
+
+    pruned/        that backup after a prune
+    model/         the tiny model that made the checkpoints
+
 `format-1.zip` is a smaller store, made by `fill`, with its inbox and its `contents`.
 
 `sinks-1.tar.xz`, also by that commit, has traces with attention sinks, whose search vectors format
@@ -32,6 +38,8 @@ from tests.support import BF16, chat, write_aliases, write_deposit, write_transc
 
 CAPTURES = "/captures"
 """A spool is named after its engine's folder of captures. An archive's is named after this one."""
+
+CHAT_MODEL = "org/chat"
 
 
 def write_inputs(inbox):
@@ -71,6 +79,7 @@ def contents(store, conversations):
             {
                 **state.model_dump(mode="json"),
                 "bytes": state.tensor.tobytes().hex(),
+                "text": state.text,
                 "metadata": state.metadata,
             }
             for state in store.states()
@@ -82,12 +91,33 @@ def contents(store, conversations):
     }
 
 
+def memories(store):
+    """Scopes and branches, checkpoints, and the history and memories that Ana's replies had."""
+    replies = [
+        turn.id
+        for conversation in store.conversations("ana")
+        for turn in store.turns(conversation.name)
+        if turn.speaker == "assistant"
+    ]
+    bos = store.recall("What colour is my bike?", "org/m", scope="bo")
+    return {
+        "conversations": {
+            each.name: [each.scope, each.branched_from] for each in store.conversations()
+        },
+        "checkpoints": dumped(store.checkpoints()),
+        "histories": [store.history(reply) for reply in replies],
+        "recalled": dumped(map(store.recalled, replies)),
+        "remembered": [offer.evidence.turn.text for offer in bos],
+    }
+
+
 def full_contents(store):
-    """`contents`, and also tokens, imported propositions, the text index and the lab's work."""
+    """`contents` and `memories`, and tokens, propositions, the text index and the lab's work."""
     conversations = sorted({state.conversation for state in store.states()} - {None})
     experiments = manifold.experiments.ls(store)
     adapters = [manifold.adapters.get(store, card) for card in manifold.adapters.ls(store)]
     return contents(store, conversations) | {
+        "memories": memories(store),
         "tokens": [
             store.tokens(name, turn.position).model_dump(include={"tokenizer", "token_ids"})
             for name in conversations

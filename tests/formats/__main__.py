@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from contextlib import chdir, suppress
+from functools import partial
 from pathlib import Path
 
 import boto3
@@ -14,8 +15,9 @@ import numpy as np
 
 import manifold
 from manifold.storage.migrations.steps import current_format
+from manifold.storage.spool import Spool
 from tests.api.gateway.support import assistant, gateway_to, scripted, user
-from tests.formats import CAPTURES, full_contents, record_spool, rename_spool
+from tests.formats import CAPTURES, CHAT_MODEL, full_contents, record_spool, rename_spool
 from tests.support import BF16, chat, dialogue, write_aliases, write_deposit, write_transcript
 from tests.support.s3 import SETTINGS, s3_server
 
@@ -62,15 +64,21 @@ def add_ingested(store, inbox):
         store.report_mount("Ghost", **mount, counted=0)
 
 
+def cache_tiny_model(name, **options):
+    """Put a model in the Hub's cache, from which it goes by its name and not by a path."""
+    from tests.support.tiny_models import save_tiny_model  # Only once HF_HUB_CACHE is set.
+
+    cached = Path(os.environ["HF_HUB_CACHE"], f"models--{name.replace('/', '--')}")
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs" / "main").write_text("0" * 40)
+    return save_tiny_model(cached / "snapshots" / ("0" * 40), **options)
+
+
 def add_lab_work(store):
     """A rated experiment, a geometry study, a map and an adapter."""
-    from tests.support.tiny_models import save_tiny_model, tiny_engine  # Once HF_HUB_CACHE is set.
+    from tests.support.tiny_models import tiny_engine
 
-    # A model that is loaded from the Hub's cache goes by its name, and not by a path.
-    cached = Path(os.environ["HF_HUB_CACHE"], "models--org--tiny")
-    save_tiny_model(cached / "snapshots" / ("0" * 40))
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text("0" * 40)
+    cache_tiny_model("org/tiny")
     Path("hi.txt").write_text("hi\nho\n")
     manifold.geometry.run(store, "hi.txt", "org/tiny", name="Hi", max_tokens=0)
 
@@ -87,6 +95,39 @@ def add_lab_work(store):
     manifold.adapters.fit(store, pairs, "Shift", rank=1)
 
 
+def add_memories(store, folder):
+    """Scoped chats with a branch, recall and checkpoints, by a model that is kept in `folder`."""
+    from tests.support.tiny_models import CHAT_TEMPLATE
+
+    sizes = {"num_hidden_layers": 2, "head_dim": 16}
+    shutil.copytree(cache_tiny_model(CHAT_MODEL, chat_template=CHAT_TEMPLATE, **sizes), folder)
+    engine = manifold.TorchEngine(CHAT_MODEL)
+    say = partial(store.generate, engine, scope="ana", max_tokens=3)
+    first = say("My locker is 42.", conversation="locker", checkpoint=True)
+    second = say("My locker is 99 now.", conversation="locker", checkpoint=True)
+    say("Thank you.", resume=first.request_id, checkpoint=True)
+    store.compact(engine, second.request_id, ratio=2, name="Notes", scope="ana")
+    say("Go on.", resume="Notes", checkpoint=True)
+    for deliver in ("state", "text"):
+        say("What is my locker?", recall=True, deliver=deliver)
+    store.remember("My bike is red.", scope="bo")
+
+    for name in ("assigned", "forgotten", "erased"):
+        say(f"This chat is to be {name}, as the archive needs.", conversation=name, scope=None)
+    store.set_scope(["assigned"], "bo")
+    store.forget("forgotten")
+    store.erase_conversation("erased")
+
+
+def add_labels(store):
+    """Texts and labels of each type, an edit to them, and an erased State."""
+    labels = [{"label": "pos", "score": 0.5, "fold": 1, "test": True}, {"label": "neg"}, {}]
+    texts = ["A fine meal.", "Cold soup.", "Off the record."]
+    fine, _, private = store.add_many(np.eye(3), "reviews", 0, texts=texts, metadata=labels)
+    store.annotate(fine, {"fold": None, "split": "dev"})
+    store.erase(private)
+
+
 def add_exchanges(engine):
     """Exchanges through a gateway. The last is recorded, and stays spooled for its deposit."""
     with gateway_to(engine.url, engine.captures, Path("store")) as gateway:
@@ -99,10 +140,11 @@ def add_exchanges(engine):
 def add_unrecorded_exchange(engine):
     """Spool an exchange of which the catalog knows nothing, as when a gateway is killed."""
     shutil.copytree("store", "copy", ignore=shutil.ignore_patterns("spool"))
-    with gateway_to(engine.url, engine.captures, Path("copy")) as gateway:
+    stalled_recorder = Spool(Path("copy"), str(engine.captures.resolve())).worker_lock()
+    with gateway_to(engine.url, engine.captures, Path("copy")) as gateway, stalled_recorder:
         options = {"conversation": "waiting", "name": "Waited", "mount": "Knock", "alpha": 0.25}
         request = gateway.send("Still there?", {"late": True}, **options).parse().id
-    shutil.copytree("copy/spool", "store/spool", dirs_exist_ok=True)
+        shutil.copytree("copy/spool", "store/spool", dirs_exist_ok=True)
     return request
 
 
@@ -123,6 +165,8 @@ def write_archive(archive):
         behind.pull(URL)
     with manifold.open("store") as store:
         add_lab_work(store)
+        add_memories(store, Path("kept/model"))
+        add_labels(store)
     push(expected)
     with scripted(Path()) as engine:
         with manifold.open("store") as store:
@@ -141,6 +185,11 @@ def write_archive(archive):
         path = kept / "bucket" / listed["Key"].removeprefix("lab/")
         path.parent.mkdir(parents=True, exist_ok=True)
         s3.download_file(BUCKET, listed["Key"], str(path))
+
+    shutil.copytree(kept / "bucket", kept / "pruned")
+    with manifold.open("pruner") as pruner:
+        pruner.pull(kept / "pruned")
+        pruner.prune(keep=1)
 
     with manifold.open("store") as store:
         expected["status"] = store.status().model_dump(mode="json", exclude={"last_contact"})

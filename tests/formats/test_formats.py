@@ -11,7 +11,7 @@ import pytest
 import manifold
 from manifold.storage.catalog.erasures import Erasures
 from tests.backup.support import content
-from tests.formats import contents, full_contents, record_spool
+from tests.formats import CHAT_MODEL, contents, full_contents, record_spool
 from tests.storage.migrations.support import LATER, NOW, assert_verifies, format_of, later_manifold
 from tests.support import write_deposit
 
@@ -37,10 +37,13 @@ def reader_format(request):
         yield request.param
 
 
-@pytest.fixture(params=sorted(HERE.glob("format-*.tar.xz")), ids=lambda path: path.name)
+only_format_1 = pytest.mark.parametrize("expected", ["format-1.tar.xz"], indirect=True)
+
+
+@pytest.fixture(params=sorted(path.name for path in HERE.glob("format-*.tar.xz")))
 def expected(request, tmp_path):
     """Unpack an archive into `tmp_path`, and return what its writer read back."""
-    shutil.unpack_archive(request.param, tmp_path, filter="data")
+    shutil.unpack_archive(HERE / request.param, tmp_path, filter="data")
     return json.loads((tmp_path / "expected.json").read_text())
 
 
@@ -67,6 +70,7 @@ def test_the_small_store_opens_whole(tmp_path, reader_format):
         assert_remembers_edits(store, tmp_path)
 
 
+@only_format_1
 def test_migration_clears_what_an_old_erasure_left_in_the_index(expected, tmp_path):
     root = tmp_path / "store"
     with closing(sqlite3.connect(root / "catalog.sqlite")) as db, db:
@@ -85,7 +89,8 @@ def test_an_archive_has_rows_in_every_table_and_nobodys_paths(expected, tmp_path
     with closing(sqlite3.connect(tmp_path / "store" / "catalog.sqlite")) as catalog:
         tables = catalog.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
         empty = [t for (t,) in tables if not catalog.execute(f"SELECT 1 FROM {t}").fetchall()]
-    assert empty == ["pending_turns"]  # Only a kill leaves any.
+    # Only a kill or a damaged backup leaves rows in these.
+    assert set(empty) <= {"pending_turns", "partial_pull"}
     for path in filter(Path.is_file, tmp_path.rglob("*")):
         assert not any(top in path.read_bytes() for top in (b"/tmp/", b"/home/", b"/Users/")), path
 
@@ -145,9 +150,22 @@ def test_a_prune_takes_an_old_erasure_out_of_the_backup(expected, backup, tmp_pa
         assert_holds(full_contents(behind), expected["snapshots"][-1])
 
 
+@only_format_1
 def test_old_snapshots_are_kept_if_nothing_was_removed(expected, backup, tmp_path, monkeypatch):
     monkeypatch.setattr(Erasures, "may_have_occurred", lambda _: False)
     with manifold.open(tmp_path / "store") as store, manifold.open(tmp_path / "new") as new:
         (kept,) = store.prune(backup, keep=2).kept
         new.pull(backup, snapshot=kept.number)
         assert_holds(full_contents(new), expected["snapshots"][kept.number - 1])
+
+
+def test_a_pruned_backup_restores_and_its_checkpoints_resume(tmp_path, reader_format):
+    shutil.unpack_archive(HERE / "format-2.tar.xz", tmp_path, filter="data")
+    stored = json.loads((tmp_path / "expected.json").read_text())["snapshots"][-1]
+    engine = manifold.TorchEngine(tmp_path / "model", name=CHAT_MODEL)
+    with manifold.open(tmp_path / "restored") as store:
+        store.pull(tmp_path / "pruned")
+        assert_holds(full_contents(store), stored)
+        for ref, method in {"locker#4": "checkpoint", "Notes": "compact"}.items():
+            run = store.generate(engine, "And?", resume=ref, scope="ana", max_tokens=1)
+            assert (run.resumed, run.resume_receipt.reason) == (method, None)
