@@ -2,6 +2,11 @@
 
 `python -m benchmarks.compaction SPLIT MODEL` takes the `dev` or the `heldout` chats. The results
 are saved as they come, so a run that is stopped goes on where it was.
+
+Sizes are shares of the whole cache at 16 bits. A compact checkpoint is counted with its header,
+scales and token ids. Dropping alone is charged no overhead, and a summary may have twice its share
+of the tokens, as if 8 bits lost nothing. The most recent and the random entries have 4 bits for the
+key and 3 for the value. Those arms, and the one with fewer bits alone, keep the attention sink.
 """
 
 import json

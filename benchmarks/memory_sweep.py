@@ -1,7 +1,12 @@
 """Choose how memories are put before a model: the frame, the placeholder and the layer.
 
 `python -m benchmarks.memory_sweep [MODEL...]` reads only the tuning facts. It uses transformers and
-hooks directly, in bfloat16 and in batches, and is given the right sentences.
+hooks directly, in bfloat16 and in batches, and is given the right sentences. With 32 facts, a
+difference of under five is noise.
+
+A common wrong reply says that an assistant has no access to personal data, and a frame's closing
+instruction makes that rarer. A mount is scored by how many of the text's right replies it gives
+token for token, and layer 0 gives the most. The embedding is left out: to mount it is to send text.
 """
 
 import re

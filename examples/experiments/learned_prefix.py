@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import manifold
+from manifold.engines.torch import placeholders
 from manifold.lab.experiments import arms, rendering
 
 KEEP, RANK, BATCH = 0.25, 8, 16
@@ -123,7 +124,8 @@ def cued_rows(store, engine, items, layer: int) -> list[manifold.State]:
 def train(model, engine, items, states, layer: int, steps: int) -> Projection:
     """Fit a projection to each answer's first token, with the prefix written as a mount is."""
     torch.manual_seed(0)
-    projection, (placeholder,) = Projection(states[0].width), engine.tokenize("\n")
+    projection = Projection(states[0].width)
+    placeholder = engine.tokenize(placeholders.BEFORE_PROMPT)[-1]  # As the engine will mount it.
     optimizer = torch.optim.Adam(projection.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, steps)
     prefixes = [torch.tensor(state.tensor) for state in states]

@@ -3,6 +3,10 @@
 The model is made to repeat the history, as in KVzip (arXiv 2505.23416), and each entry of the cache
 is scored by the attention that it gets. All heads and layers then share one budget: the higher an
 entry's score, the more bits it has, and those with the lowest scores are dropped.
+
+Two refinements were tried on SmolLM2 and left out. Fitting a bias and a value for each entry, as in
+Attention Matching, kept at most two more answers of 50, and needs a solve that is cubic in a head's
+entries. Undoing the keys' rotary embedding before rounding made no clear difference.
 """
 
 import copy
