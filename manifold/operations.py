@@ -23,7 +23,7 @@ from manifold.backend import (
     Upload,
 )
 from manifold.backup.status import status
-from manifold.errors import InvalidInput, TooLarge, error_class
+from manifold.errors import InvalidInput, NoAncestry, TooLarge, error_class
 from manifold.ingest import annotations, manual_edits, pipeline, uploads
 from manifold.ingest.find import Progress
 from manifold.ingest.sources import SourceFile
@@ -182,13 +182,17 @@ def add_tensor(
     name: str | None = None,
     parents: list[str] = [],  # noqa: B006 - never changed, and the route's documented default
     labels: InHeader[list[Labels] | None] = None,
-) -> State:
+) -> responses.AddedState:
     """Store the one tensor in a safetensors file as a State.
 
+    A parent given by its full id may arrive later, and `warnings` names each that has not.
     The header's `manifold.labels` may hold `[{"text": "...", "metadata": {...}}]`, as JSON text.
     """
     options = manual_edits.AddOptions(model, layer, policy, origin, site, session)
-    return manual_edits.add(local.storage, tensor, options, name, parents, labels)
+    state = manual_edits.add(local.storage, tensor, options, name, parents, labels)
+    edges = local.storage.edges.into(state.id) if state.ancestry == "broken" else []
+    asked = [(edge.parent, state.id) for edge in edges if edge.parent in parents]
+    return responses.AddedState.of(state, links.missing_parent_warnings(local.storage, asked))
 
 
 @operation("POST", "/v1/tensors/rows", "ingest")
@@ -238,9 +242,12 @@ def list_states(
     after: Cursor = None,
     limit: int = 1000,
     where: Where = None,
+    newest_first: bool = False,
 ) -> responses.StatePage:
-    """Get a page of States, in order of arrival."""
-    return browse.list_states(local.storage, model, layer, site, named_only, where, after, limit)
+    """Get a page of States, in order of arrival or its reverse."""
+    return browse.list_states(
+        local.storage, model, layer, site, named_only, where, after, limit, newest_first
+    )
 
 
 @operation("POST", "/v1/select", "states", json=True, read_only=True)
@@ -279,10 +286,14 @@ def get_labels(
     local: LocalBackend,
     ids: Selection,
     unscoped_only: Annotated[bool, Field(description="Give none for a State in a scope.")] = False,
+    key: Annotated[str | None, Field(description="Give only this key, and no text.")] = None,
 ) -> LabelList:
     """Get the text and the metadata of the States with these full ids, in order."""
     read = local.storage.read_unscoped_labels if unscoped_only else local.storage.read_labels
-    return LabelList(labels=read(ids))
+    if key is None:
+        return LabelList(labels=read(ids))
+    found = ({key: each.metadata[key]} if key in each.metadata else {} for each in read(ids))
+    return LabelList(labels=[Labels(metadata=own) for own in found])
 
 
 @operation("GET", "/v1/edits", "states")
@@ -641,11 +652,20 @@ def resumed(local: LocalBackend, ref: str, scope: SeenFrom = None) -> ResumeRece
 
 
 @operation("POST", "/v1/edges", "lineage", json=True)
-def link(local: LocalBackend, edges: FailFastList[Link]) -> responses.EdgeList:
-    """Declare edges: all of them, or none."""
+def link(
+    local: LocalBackend, edges: FailFastList[Link], allow_missing: bool = True
+) -> responses.EdgeList:
+    """Declare edges: all of them, or none.
+
+    A parent given by its full id may arrive later, and `warnings` names each that has not. Without
+    `allow_missing`, that answers 409 `no_ancestry`. A stored id with a typo always answers 404.
+    """
     with local.storage.write():
         made = [links.link(local.storage, edge.parent, edge.child) for edge in edges]
-    return responses.EdgeList(edges=made)
+        warnings = links.missing_parent_warnings(local.storage, ((e.parent, e.child) for e in made))
+        if warnings and not allow_missing:
+            raise NoAncestry(f"{warnings[0]} Nothing was linked; check the id.")
+    return responses.EdgeList(edges=made, warnings=warnings)
 
 
 @operation("DELETE", "/v1/edges", "lineage")
@@ -901,8 +921,31 @@ def find_names(local: LocalBackend, text: str, limit: int = 20) -> responses.Sta
 def excerpts(
     local: LocalBackend, state: Annotated[list[str], Field(description="A full id.")]
 ) -> responses.Excerpts:
-    """Get a line for each State: the start of the prompt that it was captured on."""
-    return responses.Excerpts(excerpts=browse.excerpts(local.storage, state))
+    """Get each State's first labels, and the start of its text or else of its prompt."""
+    return browse.excerpts(local.storage, state)
+
+
+@operation("GET", "/v1/states/{ref}/labels", "views")
+def shown_labels(local: LocalBackend, ref: str) -> responses.ShownLabels:
+    """Get the text that the State was added with, and each label with the term that finds it."""
+    return browse.shown_labels(local.storage, ref)
+
+
+@operation("GET", "/v1/labels/suggestions", "views")
+def suggest_filters(
+    local: LocalBackend,
+    text: Annotated[str, Field(description="An unfinished term, such as `la` or `label=p`.")] = "",
+    model: str | None = None,
+    layer: int | None = None,
+    site: Site | None = None,
+    where: Where = None,
+) -> responses.FilterSuggestions:
+    """List the keys of labels in use, or a key's commonest values among what `where` keeps."""
+    from manifold.storage import label_suggestions
+
+    with local.storage.read():
+        spaces = browse.space_keys(local.storage, model, layer, site)
+        return label_suggestions.suggest(local.storage, spaces, text, where)
 
 
 @operation("GET", "/v1/states/{ref}/turns", "views")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from warnings import warn
 
 from manifold import limits, operations, validation
 from manifold.backend import Backend, LocalBackend
@@ -229,7 +230,8 @@ class BaseStore:
             model: The model that it came from. A model's first State fixes its width.
             layer: The block whose output it is, counted from 0. The embedding is -1.
             name: A name for the State.
-            parents: The refs of the States that it came from.
+            parents: The refs of the States that it came from. One given by its full id may arrive
+                later, which a warning says.
             policy: How its rows were picked from the positions, such as `last` or `mean`.
             origin: Where it came from. Each call makes a new State, unless it repeats an earlier
                 call's tensor and origin.
@@ -244,7 +246,7 @@ class BaseStore:
                 tensor and origin with another text or another value of a label.
         """
         space = model, validation.layer_number(layer)
-        return self.backend.call(
+        added = self.backend.call(
             operations.add_tensor,
             tensor,
             *space,
@@ -256,6 +258,9 @@ class BaseStore:
             parents=ref_list(parents),
             labels=[labels_of(text, metadata)],
         )
+        for warning in added.warnings:
+            warn(warning, stacklevel=2)
+        return added.state()
 
     def add_many(
         self,
@@ -344,6 +349,7 @@ class BaseStore:
         where: Where = None,
         after: str | None = None,
         limit: int = 1000,
+        newest_first: bool = False,
     ) -> StatePage:
         """List States a page at a time, in order of arrival.
 
@@ -355,9 +361,18 @@ class BaseStore:
             where: Only States whose metadata fits, as for `search`.
             after: The `next` of the page before.
             limit: The most States on a page.
+            newest_first: Start with the last to arrive. Give the same for every page.
         """
         return self.backend.call(
-            operations.list_states, model, layer, site, named_only, after, limit, where
+            operations.list_states,
+            model,
+            layer,
+            site,
+            named_only,
+            after,
+            limit,
+            where,
+            newest_first,
         )
 
     def select(
@@ -1814,23 +1829,39 @@ class Lineage:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def link(self, parent: Ref, child: Ref) -> Edge:
+    def link(self, parent: Ref, child: Ref, *, allow_missing: bool = True) -> Edge:
         """Declare that one State came from another. A cycle is refused.
 
         Args:
-            parent: The earlier State. If you give its full id, it may arrive later.
+            parent: The earlier State. If you give its full id, it may arrive later. Until then the
+                child's ancestry is `broken`, which a warning says.
             child: The State that came from it.
-        """
-        return self.link_many([(parent, child)])[0]
+            allow_missing: If false, refuse a parent that has not arrived.
 
-    def link_many(self, pairs: Iterable[tuple[Ref, Ref]]) -> list[Edge]:
+        Raises:
+            NotFound: A ref fits nothing, or the parent is a stored State's id with a typo.
+            NoAncestry: The parent has not arrived, and `allow_missing` is false.
+        """
+        return self._link([(parent, child)], allow_missing)[0]
+
+    def link_many(
+        self, pairs: Iterable[tuple[Ref, Ref]], *, allow_missing: bool = True
+    ) -> list[Edge]:
         """Declare many edges in one commit: all of them, or none.
 
         Args:
             pairs: Each edge as (parent, child).
+            allow_missing: As for `link`.
         """
+        return self._link(pairs, allow_missing)
+
+    def _link(self, pairs: Iterable[tuple[Ref, Ref]], allow_missing: bool) -> list[Edge]:
         edges = [operations.Link(parent=ref_text(a), child=ref_text(b)) for a, b in pairs]
-        return self._backend.call(operations.link, edges).edges
+        made = self._backend.call(operations.link, edges, allow_missing)
+        if missing := len(made.warnings):
+            others = f" In all, {missing:,} edges lack their parent." if missing > 1 else ""
+            warn(made.warnings[0] + others, stacklevel=3)
+        return made.edges
 
     def unlink(self, parent: Ref, child: Ref) -> State:
         """Cut the edges between two States, and return the child. Ingest does not restore them.

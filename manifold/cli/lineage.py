@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from manifold.cli import terminal
 from manifold.cli.session import RefArgument, Session, command
 from manifold.codecs import graphs
+from manifold.errors import NoAncestry
 from manifold.validation import counted
 
 if TYPE_CHECKING:
@@ -27,15 +29,30 @@ Kinds = Annotated[
 
 
 @command(app)
-def link(session: Session, parent: RefArgument, child: RefArgument) -> None:
-    """Declare that CHILD came from PARENT."""
-    from manifold.schemas.responses import EdgeList
+def link(
+    session: Session,
+    parent: RefArgument,
+    child: RefArgument,
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Do not ask if PARENT is not in the store yet.")
+    ] = False,
+) -> None:
+    """Declare that CHILD came from PARENT, which may arrive later if it is a full id."""
+    from manifold import operations
 
-    store = session.open()
-    edge = store.lineage.link(parent, child)
+    store, edges = session.open(), [operations.Link(parent=parent, child=child)]
+    try:
+        made = store.backend.call(operations.link, edges, yes or not terminal.can_ask())
+        for warning in made.warnings:
+            terminal.warn(warning)
+    except NoAncestry as missing:
+        terminal.warn(str(missing))
+        typer.confirm("Link it anyway?", abort=True, err=True)
+        made = store.backend.call(operations.link, edges)
+    (edge,) = made.edges
     state = store.get(edge.child)
     line = f"Linked {edge.parent[:8]} to {state}, whose ancestry is now {state.ancestry}."
-    session.show(EdgeList(edges=[edge]), [line])
+    session.show(made, [line])
 
 
 @command(app)

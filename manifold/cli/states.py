@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pydantic import BaseModel
 
     from manifold.schemas.erasure import Erasure
-    from manifold.schemas.responses import StatePage
+    from manifold.schemas.responses import Excerpts, StatePage
     from manifold.schemas.states import State
     from manifold.store import BaseStore
 
@@ -34,13 +34,22 @@ def ls(
     site: Annotated[Site | None, typer.Option(help="Only this site's.")] = None,
     named_only: Annotated[bool, typer.Option("--named-only", help="Only named States.")] = False,
     where: Where = None,
+    newest_first: Annotated[
+        bool, typer.Option("--newest-first", help="Start with the last to arrive.")
+    ] = False,
     limit: Annotated[int, typer.Option(help="States on a page.")] = 1000,
     after: Annotated[str | None, typer.Option(help="Go on from the page before.")] = None,
 ) -> None:
-    """List States, in order of arrival."""
+    """List States with their labels, in order of arrival."""
     store = session.open()
     page = store.page(
-        model, named_only, layer=layer, site=site, where=where, after=after, limit=limit
+        *(model, named_only),
+        layer=layer,
+        site=site,
+        where=where,
+        newest_first=newest_first,
+        after=after,
+        limit=limit,
     )
     session.show(page, _page_lines(store, page))
 
@@ -171,24 +180,30 @@ def captions(
 ) -> dict[str, str | None]:
     """Return each State's "captured on" cell, by id.
 
-    That is the start of its prompt, in quotes. Where no text is stored, it is the request id or the
-    source file.
+    That is the start of its text or its prompt, in quotes. Where no text is stored, it is the
+    request id or the source file.
     """
+    listed = list(states)
+    texts = _excerpts(store, listed).excerpts
+    return {state.id: _caption(state, texts.get(state.id), max_length) for state in listed}
+
+
+def _caption(state: "State", text: str | None, max_length: int) -> str | None:
     from manifold.schemas.display import one_line
 
-    listed = list(states)
-    prompts = _excerpts(store, listed)
-    quoted = {state_id: f'"{one_line(text, max_length)}"' for state_id, text in prompts.items()}
-    return {state.id: quoted.get(state.id) or state.request_id or state.source for state in listed}
+    return f'"{one_line(text, max_length)}"' if text else state.request_id or state.source
 
 
-def _excerpts(store: "BaseStore", states: "list[State]") -> dict[str, str]:
+def _excerpts(store: "BaseStore", states: "list[State]") -> "Excerpts":
     from manifold import limits, operations
+    from manifold.schemas.responses import Excerpts
 
-    found: dict[str, str] = {}
+    found = Excerpts(excerpts={}, labels={})
     for start in range(0, len(states), limits.FETCHED):  # The ids travel in the URL.
         ids = [state.id for state in states[start : start + limits.FETCHED]]
-        found |= store.backend.call(operations.excerpts, ids).excerpts
+        part = store.backend.call(operations.excerpts, ids)
+        found.excerpts.update(part.excerpts)
+        found.labels.update(part.labels)
     return found
 
 
@@ -236,14 +251,21 @@ def _with_labels(state: "State") -> "BaseModel":
 
 
 def _page_lines(store: "BaseStore", page: "StatePage") -> Iterator[str]:
-    header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)")
-    caption = captions(store, page.states, 32)
-    rows = [
-        (s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s), caption[s.id])
-        for s in page.states
-    ]
+    from manifold.schemas.display import one_line
+
+    found = _excerpts(store, page.states)
+    header = ["id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)"]
+    header += ["captured on", "labels"]
+    rows = []
+    for s in page.states:
+        labels = " ".join(map("=".join, found.labels.get(s.id, {}).items()))
+        about = _caption(s, found.excerpts.get(s.id), 32), one_line(labels, 60) or None
+        rows.append(
+            [s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s), *about]
+        )
     if rows:
-        yield from terminal.table([(*header, "captured on"), *rows], right=(3, 5))
+        shown = (row if found.labels else row[:-1] for row in (header, *rows))
+        yield from terminal.table(shown, right=(3, 5))
     more = f" Showing {len(rows):,}; go on with --after {page.next}." if page.next else ""
     yield f"{counted(page.total, 'State')}.{more}"
 
@@ -263,7 +285,7 @@ def _state_lines(store: "BaseStore", state: "State") -> Iterator[str]:
         "not searched": state.flag and f"its float32 vector is flagged: {state.flag}",
         "ancestry": state.ancestry,
         "conversation": state.conversation,
-        "captured on": _excerpts(store, [state]).get(state.id),
+        "captured on": state.conversation and _excerpts(store, [state]).excerpts.get(state.id),
         "request": state.request_id,
         "session": state.session,
         "time": f"{_time(state)} UTC",

@@ -29,6 +29,11 @@ def warn(message: str) -> None:
     print(escape(message), file=sys.stderr)
 
 
+def can_ask() -> bool:
+    """Return whether a person is there to see a question and answer it."""
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
 def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> Iterator[str]:
     """Yield rows as aligned lines. `right` numbers the columns that align to the right.
 

@@ -1,5 +1,7 @@
 """Add and cut lineage edges, and declare roots. Call all of these inside a write."""
 
+from collections.abc import Iterable
+
 from manifold import validation
 from manifold.errors import Conflict, Incompatible, NotFound
 from manifold.lineage import ancestry
@@ -14,7 +16,8 @@ from manifold.storage.catalog.edges import Direction, EdgeRow, GapCode
 def link(storage: Storage, parent: Ref, child: Ref, kind: EdgeKind = "declared") -> Edge:
     """Add an edge that the user asked for. A parent given by its full id may arrive later.
 
-    Raises Incompatible if it joins two models, and Conflict if it would close a cycle.
+    Raises NotFound if that id is a stored State's with a typo, Incompatible if the edge joins two
+    models, and Conflict if it would close a cycle.
     """
     child_state = refs.resolve(storage, child)
     parent_text = ref_text(parent)
@@ -36,6 +39,18 @@ def link(storage: Storage, parent: Ref, child: Ref, kind: EdgeKind = "declared")
     storage.edges.put(edge)
     ancestry.refresh(storage, [edge.child])
     return Edge(parent=edge.parent, child=edge.child, kind=kind)
+
+
+def missing_parent_warnings(storage: Storage, edges: Iterable[tuple[str, str]]) -> list[str]:
+    """Return a warning for each of these (parent id, child id) whose parent is not stored."""
+    listed = list(dict.fromkeys(edges))
+    present = storage.states.present(parent for parent, _ in listed)
+    return [
+        f"No State in this store has the id {parent}. With it as a parent, {child[:8]} and its "
+        "descendants have `broken` ancestry until it arrives or is unlinked."
+        for parent, child in listed
+        if parent not in present
+    ]
 
 
 def unlink(storage: Storage, parent: Ref, child: Ref) -> None:
@@ -88,7 +103,8 @@ def record_edge(storage: Storage, edge: EdgeRow) -> GapCode | None:
 
 
 def _may_arrive(storage: Storage, ref: str) -> bool:
-    return bool(names.FULL_ID.fullmatch(ref)) and not storage.states.tombstones([ref])
+    is_unheard_of = names.FULL_ID.fullmatch(ref) and not storage.states.tombstones([ref])
+    return bool(is_unheard_of) and not refs.similar_ids(storage, ref)
 
 
 def _gap_code(storage: Storage, edge: EdgeRow) -> GapCode | None:

@@ -102,6 +102,20 @@ class RunList(Record):
 
 class EdgeList(Record):
     edges: list[Edge]
+    warnings: list[str] = Field(default=[], description="Of each parent that is not in the store.")
+
+
+class AddedState(State):
+    """A State that has just been stored."""
+
+    warnings: list[str] = Field(default=[], description="Of each parent that is not in the store.")
+
+    @classmethod
+    def of(cls, state: State, warnings: list[str]) -> "AddedState":
+        return cls.model_validate(dict(state, warnings=warnings), context=state._loader())
+
+    def state(self) -> State:
+        return State.model_validate(dict(self), context=self._loader())
 
 
 class Graph(Record):
@@ -206,9 +220,41 @@ class ScopeList(Record):
 
 
 class Excerpts(Record):
-    """A line of text for each of some States."""
+    """A line of text and the labels of each of some States, cut short for a list."""
 
     excerpts: dict[str, str] = Field(description="By id; a State with no stored text has none.")
+    labels: dict[str, dict[str, str]] = Field(default={}, description="By id, and then by key.")
+
+
+class ShownLabel(Record):
+    key: str
+    value: str = Field(description="As it is typed in the shell.")
+    term: str | None = Field(description="The `where` term that finds it, if one can be written.")
+
+
+class ShownLabels(Record):
+    """What the user gave a State."""
+
+    text: str | None = Field(description="The text that it was added with; a turn's is not here.")
+    labels: list[ShownLabel]
+
+
+class SuggestedTerm(Record):
+    term: str
+    states: int = Field(description="How many States it would keep.")
+
+
+class FilterSuggestions(Record):
+    """How a filter that is being typed may go on: with a key, or once it has one, as a term."""
+
+    keys: dict[str, str | None] = Field(
+        default={}, description="Each with the start of a term on it, unless it holds a sign."
+    )
+    terms: list[SuggestedTerm] = Field(default=[])
+    omitted: int = Field(description="How many more keys or values fit the text.")
+    range: tuple[str, str] | None = Field(
+        default=None, description="The key's least and greatest number, if the terms have bounds."
+    )
 
 
 class Norms(Record):

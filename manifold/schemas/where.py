@@ -6,6 +6,7 @@ Its text form is a list of terms such as `label=pos` and `score>=0.5`.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
@@ -18,7 +19,8 @@ from manifold.schemas.filters import EXPERIMENTS_HELP
 from manifold.schemas.metadata import Value
 
 _OPERATORS = {">": "gt", ">=": "gte", "<": "lt", "<=": "lte"}
-_TERM = re.compile(r"([^=<>]*)([=<>]+)(.*)", re.DOTALL)
+_TERM = re.compile(r"([^=<>]*)([=<>]*)(.*)", re.DOTALL)
+_LONGEST_TERM_WRITTEN = 200
 
 
 class Condition(NamedTuple):
@@ -38,6 +40,27 @@ def parse(where: object) -> tuple[Condition, ...]:
             return tuple(_typed_condition(key, wanted) for key, wanted in typed.items())
         case terms:
             return _text_conditions(terms or [])
+
+
+def split_term(term: str) -> tuple[str, str, str]:
+    """Split a term, which may be unfinished, into its key, its sign and the text of its value."""
+    _, key, sign, text, *_ = map(str.strip, _TERM.split(term, maxsplit=1))
+    return key, sign, text
+
+
+def write_term(key: str, sign: str, value: Value) -> str | None:
+    """Write the term that `parse` reads as this comparison, if there is one short enough for a URL.
+
+    There is none for a key that holds a sign, which only the typed form can name.
+    """
+    text = metadata.as_text(value)
+    for term in (f"{key}{sign}{text}", f'{key}{sign}"{text}"'):
+        with suppress(InvalidInput):
+            (read,) = parse(term)
+            found = read.choices[0][0] if read.choices else read.bounds[0][1]
+            if read.key == key and metadata.same(found, value):
+                return term if len(term) <= _LONGEST_TERM_WRITTEN else None
+    return None
 
 
 def _plain(where: object) -> dict[str, Any] | list[str] | None:
@@ -106,8 +129,7 @@ def _text_conditions(terms: list[str]) -> tuple[Condition, ...]:
     choices: dict[str, list[tuple[Value, ...]]] = {}
     bounds: dict[str, list[tuple[str, Value]]] = {}
     for term in terms:
-        match = _TERM.fullmatch(term)
-        key, sign, text = (part.strip() for part in match.groups()) if match else ("", "", "")
+        key, sign, text = split_term(term)
         if not key or key.endswith("!") or sign not in ("=", *_OPERATORS):
             raise InvalidInput(
                 f"{validation.quoted(term)} is not a filter. Write KEY=VALUE, or a bound with >, "

@@ -1,25 +1,31 @@
-"""Read-only queries for browsing: pages of States, name search, excerpts, norms and turns."""
+"""Read-only queries for browsing: pages of States, name search, excerpts, labels and turns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from manifold import limits, validation
 from manifold.codecs import tokenizers, u24
-from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
-from manifold.schemas import names, tensors
+from manifold.errors import Conflict, Damaged, InvalidInput, NotFound, TooLarge
+from manifold.schemas import metadata, names, tensors
 from manifold.schemas.display import one_line
 from manifold.schemas.literals import Site
-from manifold.schemas.responses import Norms, StatePage
+from manifold.schemas.responses import Excerpts, Norms, ShownLabel, ShownLabels, StatePage
 from manifold.schemas.states import Ref, State
 from manifold.schemas.turns import Tokens, Turn
-from manifold.schemas.where import Where, parse
+from manifold.schemas.where import Where, parse, write_term
 from manifold.storage import filtering, refs
 from manifold.storage.catalog.turns import TurnRow
 from manifold.storage.storage import Storage
 
+T = TypeVar("T")
+
 _EXCERPT_LENGTH = 120
+_EXCERPT_READ = 8 * _EXCERPT_LENGTH  # More, since each run of whitespace shrinks to one space.
+_LABELS_LISTED = 12
 
 
 def list_states(
@@ -31,18 +37,32 @@ def list_states(
     where: Where,
     after: str | None,
     limit: int,
+    newest_first: bool = False,
 ) -> StatePage:
-    """Return a page of States in order of arrival. `after` is the previous page's `next`."""
+    """Return a page of States in order of arrival, or its reverse.
+
+    `after` is the previous page's `next`. It marks a State and not a count, so States that come or
+    go meanwhile make no other appear twice or be skipped.
+    """
     limit = validation.whole_number(limit, "The page size", 1, limits.PAGE)
+    start = None if after is None else parse_cursor(after)
+    with storage.read():
+        spaces = space_keys(storage, model, layer, site)
+        among = filtering.seqs(storage, parse(where), spaces)
+        states, last, total = storage.states.page(
+            spaces, named_only, among, start, limit, newest_first
+        )
+    return StatePage(states=states, total=total, next=None if last is None else str(last))
+
+
+def space_keys(
+    storage: Storage, model: str | None, layer: int | None, site: Site | None
+) -> list[int] | None:
+    """Return the keys of the spaces that fit, or None if nothing narrows them."""
     layer = None if layer is None else validation.layer_number(layer)
     site = None if site is None else validation.one_of(site, Site, "site")
-    start = 0 if after is None else parse_cursor(after)
-    with storage.read():
-        wanted = None if model is None else storage.models.get(model).key, layer, site
-        spaces = None if wanted == (None, None, None) else storage.models.space_keys_at(*wanted)
-        among = filtering.seqs(storage, parse(where), spaces)
-        states, last, total = storage.states.page(spaces, named_only, among, start, limit)
-    return StatePage(states=states, total=total, next=None if last is None else str(last))
+    wanted = None if model is None else storage.models.get(model).key, layer, site
+    return None if wanted == (None, None, None) else storage.models.space_keys_at(*wanted)
 
 
 def parse_cursor(after: str) -> int:
@@ -73,21 +93,51 @@ def _ref_candidates(storage: Storage, text: str, limit: int) -> list[State]:
     return [state] if state else []
 
 
-def excerpts(storage: Storage, ids: Sequence[str]) -> dict[str, str]:
-    """Return, by id, a line from the start of each State's last prompt, or else of its reply.
+def excerpts(storage: Storage, ids: Sequence[str]) -> Excerpts:
+    """Return each State's first labels, and a line of its text, its last prompt or its reply.
 
-    A State with neither is left out.
+    A State whose labels are damaged is given none, so that it can still be listed.
     """
     if len(ids) > limits.PAGE:
         raise TooLarge(f"That is over {limits.PAGE:,} States. Ask for the rest in another call.")
     with storage.read():
-        # Read more than is shown, since each run of whitespace shrinks to one space.
-        prompt_starts = storage.turns.prompt_starts(ids, 8 * _EXCERPT_LENGTH)
-    return {
-        state: line
-        for state, text in prompt_starts.items()
-        if (line := one_line(text, _EXCERPT_LENGTH))
+        texts = storage.turns.prompt_starts(ids, _EXCERPT_READ)
+        texts |= _undamaged(partial(storage.labels.texts, added_only=True), ids)
+        stored = _undamaged(storage.labels.metadata, ids)
+    labels = {
+        state: {key: _excerpt(metadata.as_text(own[key])) for key in keys[:_LABELS_LISTED]}
+        for state, own in stored.items()
+        if (keys := [key for key in own if not metadata.is_reserved(key)])
     }
+    lines = {state: line for state, text in texts.items() if (line := _excerpt(text))}
+    return Excerpts(excerpts=lines, labels=labels)
+
+
+def _excerpt(text: str) -> str:
+    return one_line(text[:_EXCERPT_READ], _EXCERPT_LENGTH)
+
+
+def _undamaged(read: Callable[[Sequence[str]], dict[str, T]], ids: Sequence[str]) -> dict[str, T]:
+    """Return what `read` gives for these States, without those whose rows are damaged."""
+    try:
+        return read(ids)
+    except Damaged:
+        half = len(ids) // 2
+        return _undamaged(read, ids[:half]) | _undamaged(read, ids[half:]) if half else {}
+
+
+def shown_labels(storage: Storage, ref: Ref) -> ShownLabels:
+    """Return the text that a State was added with, and each label with the term that finds it."""
+    with storage.read():
+        state = refs.resolve(storage, ref).id
+        text = storage.labels.texts([state], added_only=True).get(state)
+        stored = storage.labels.metadata([state]).get(state, {})
+    labels = [
+        ShownLabel(key=key, value=metadata.as_text(value), term=write_term(key, "=", value))
+        for key, value in stored.items()
+        if not metadata.is_reserved(key)
+    ]
+    return ShownLabels(text=text, labels=labels)
 
 
 def row_norms(storage: Storage, ref: Ref) -> Norms:

@@ -39,6 +39,17 @@ class LabelCache:
         self._labels = labels
         self._cache_folder = cache_folder
         self._held: dict[tuple[str, int], tuple[int, SpaceRow, Column]] = {}
+        self._keys: dict[int, tuple[tuple[int, int], int, set[str]]] = {}
+
+    def keys(self, space: SpaceRow) -> set[str]:
+        """Return the keys in use in a space. Unless it was edited, only new States are read."""
+        version = self._db.value("PRAGMA schema_version"), space.edits
+        seen_version, last_seq, keys = self._keys.get(space.key, (None, 0, set()))
+        if seen_version != version or last_seq > space.last_seq:
+            last_seq, keys = 0, set()
+        keys = keys.union(self._labels.keys([space.key], after=last_seq))
+        self._keys[space.key] = version, space.last_seq, keys
+        return keys
 
     def get(self, key: str, space: SpaceRow) -> Column:
         """Return a key's column as it is now. Call it in the catalog read that gave `space`."""

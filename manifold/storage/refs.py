@@ -197,7 +197,7 @@ def not_found(storage: Storage, text: str, viewer: Viewer | None = None) -> NotF
     if removed := scopes.visible(storage, storage.states.tombstones_by_ref(base), viewer):
         return removed_error(str(removed[0]))
     key = names.name_key(base)
-    if suggestions := _similar_names(storage, key, viewer):
+    if suggestions := similar_ids(storage, key, viewer) or _similar_names(storage, key, viewer):
         hint = f"Did you mean {' or '.join(map(repr, suggestions))}?"
     elif re.fullmatch("[0-9a-f]{1,7}", key):
         hint = "An id needs at least 8 digits."
@@ -214,6 +214,19 @@ def not_found(storage: Storage, text: str, viewer: Viewer | None = None) -> NotF
     if viewer:
         hint += " A State that has a scope is found only in that scope."
     return NotFound(f"No State is called {validation.quoted(text)}. {hint}", suggestions)
+
+
+def similar_ids(storage: Storage, text: str, viewer: Viewer | None = None) -> list[str]:
+    """Return the stored ids that differ from a full id by one digit, or by two that are swapped.
+
+    Ids are hashes, so no two are that alike by chance.
+    """
+    if not names.FULL_ID.fullmatch(text):
+        return []
+    typos = {text[:i] + digit + text[i + 1 :] for i in range(32) for digit in "0123456789abcdef"}
+    typos |= {text[:i] + text[i + 1] + text[i] + text[i + 2 :] for i in range(31)}
+    found = storage.states.by_ids(sorted(typos - {text}))
+    return [state.id for state in scopes.visible(storage, found, viewer)]
 
 
 def one_space_hint(kept: State, other: State) -> str:

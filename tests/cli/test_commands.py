@@ -199,3 +199,12 @@ def test_help_and_a_cached_search_load_nothing_slow(cli, local):
         "regex",
     }
     assert loaded("neighbors", "hamburger") & {"numpy", *slow} == {"numpy"}
+
+
+def test_ls_shows_text_and_labels_and_can_start_with_the_newest(local, cli):
+    local.add([1], "m", 0, "Bare")
+    assert "labels" not in cli("ls")
+    local.add([2], "m", 0, text="A fine meal.", metadata={"label": "pos\x1b[2J", "ok": True})
+    header, newest, oldest, _ = cli("ls", "--newest-first").splitlines()
+    assert header.endswith("labels") and "Bare" in oldest and "\x1b" not in newest
+    assert '"A fine meal."  label=pos' in newest and newest.endswith(" ok=true")

@@ -3,8 +3,10 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import manifold
+from manifold.cli import app, terminal
 from tests.support import ids
 
 
@@ -80,13 +82,51 @@ def test_removing_a_parent_breaks_its_descendants(store, family):
 
 def test_a_parent_may_arrive_after_its_child(store, tmp_path):
     late = add(manifold.open(tmp_path / "elsewhere"), "late", origin="x")
-    assert add(store, "child", late.id).ancestry == "broken"
+    with pytest.warns(UserWarning, match=f"No State in this store has the id {late.id}"):
+        child = add(store, "child", late.id)
+    assert child.ancestry == "broken" and child == store.get("child")
     with pytest.raises(manifold.Conflict, match="its own ancestor"):
         add(store, "late", "child", origin="x")
     add(store, "late", origin="x")
     assert names(store.lineage.ancestors("child")) == ["late"]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_parents_id_with_a_typo_is_refused_and_an_unknown_one_is_never_silent(store):
+    parent, child = add(store, "parent").id, add(store, "child")
+    other = "0" if parent[-1] != "0" else "1"
+    at = next(i for i in range(31) if parent[i] != parent[i + 1])
+    for typo in (parent[:-1] + other, parent[:at] + parent[at + 1] + parent[at] + parent[at + 2 :]):
+        for attempt in (store.lineage.link, lambda ref, _: add(store, "new", ref)):
+            with pytest.raises(manifold.NotFound, match="Did you mean") as refusal:
+                attempt(typo, child)
+            assert refusal.value.candidates == [parent]
+    with pytest.raises(manifold.NoAncestry, match="Nothing was linked"):
+        store.lineage.link_many([(parent, child), ("f" * 32, child)], allow_missing=False)
+    assert (len(store), store.get(child).ancestry) == (2, "unknown")
+
+    with pytest.warns(UserWarning, match="`broken` ancestry") as said:
+        store.lineage.link("f" * 32, child)
+    assert [warning.filename for warning in said] == [__file__]
+    store.lineage.link(parent, add(store, "grandchild", child.id))  # These parents are stored.
+
+
+def test_the_shell_asks_before_it_links_a_missing_parent_and_warns_a_script(local, monkeypatch):
+    def link(parent, *options, answer=None):
+        words = ["--store", str(local.path), "link", parent * 32, "child", *options]
+        return CliRunner().invoke(app, words, input=answer)
+
+    add(local, "child")
+    monkeypatch.setattr(terminal, "can_ask", lambda: True)
+    assert link("a", answer="n\n").exit_code == 1 and local.get("child").ancestry == "unknown"
+    assert "Link it anyway?" in link("a", answer="y\n").stderr
+    assert local.get("child").ancestry == "broken" and link("b", "--yes").exit_code == 0
+    monkeypatch.setattr(terminal, "can_ask", lambda: False)
+    script = link("c")
+    assert script.exit_code == 0 and f"has the id {'c' * 32}" in script.stderr
+
+
+@pytest.mark.filterwarnings("ignore:No State in this store")
 def test_edges_do_not_cross_models_even_by_arriving_late(store, tmp_path):
     late = add(manifold.open(tmp_path / "elsewhere"), "late", model="other", origin="x")
     add(store, "child", late.id), add(store, "late", model="other", origin="x")

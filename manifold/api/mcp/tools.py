@@ -164,7 +164,7 @@ def link(store: BaseStore, parent: RefText, child: RefText) -> responses.EdgeLis
     Declare only what you know to have happened, and never because two States are similar. No tool
     here takes an edge back.
     """
-    return responses.EdgeList(edges=[store.lineage.link(parent, child)])
+    return responses.EdgeList(edges=[store.lineage.link(parent, child, allow_missing=False)])
 
 
 def _require_text_or_ref(arguments: Mapping[str, Any]) -> None:
@@ -186,8 +186,8 @@ TOOLS = (
     from_operation(
         "states",
         operations.list_states,
-        "List States in order of arrival, a page at a time.",
-        ("model", "layer", "site", "named_only", "where", "after"),
+        "List States in order of arrival or `newest_first`, a page at a time.",
+        ("model", "layer", "site", "named_only", "where", "newest_first", "after"),
         {"limit": (Count, 20)},
     ),
     from_operation(

@@ -82,12 +82,13 @@ class StateLabels:
         found = np.frombuffer(bytes.fromhex(joined or ""), "<u8").reshape(seqs.shape)
         return seqs[order], found[order]
 
-    def keys(self, spaces: Iterable[int] | None = None) -> list[str]:
-        """List every key in use, by reading all the metadata. It is for hints, and unchecked."""
+    def keys(self, spaces: Iterable[int] | None = None, after: int = 0) -> list[str]:
+        """List every key in use past a seq, by reading the metadata. It is for hints, unchecked."""
         return self._db.column(
             "SELECT DISTINCT j.key FROM main.states CROSS JOIN main.details USING (seq), "
-            "json_each(metadata) j "
-            f"WHERE {'1' if spaces is None else f'space IN {EACH}'} ORDER BY 1",
+            "json_each(iif(json_valid(metadata), metadata, '{}')) j WHERE seq > ? "
+            f"AND {'1' if spaces is None else f'space IN {EACH}'} ORDER BY 1",
+            after,
             *([] if spaces is None else [each(spaces)]),
         )
 

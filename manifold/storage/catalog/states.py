@@ -90,6 +90,7 @@ _IN_NO_OTHER_SCOPE = (
     "CROSS JOIN main.conversations c ON c.name = t.conversation "
     "WHERE b.state = n.id AND c.scope IS NOT ?)"
 )
+_BEYOND_EVERY_SEQ = 2**63 - 1
 _METADATA_VALUE = "(SELECT json_extract(metadata, '$.{}') FROM details WHERE seq = s.seq)"
 _SOURCE_PATH_SQL = f"'/' || {_METADATA_VALUE.format('folder')} || '/' || s.source GLOB '*/' || ?"
 
@@ -244,36 +245,42 @@ class States:
         spaces: list[int] | None,
         named_only: bool,
         among: Array | None,
-        after: int,
+        after: int | None,
         limit: int,
+        newest_first: bool,
     ) -> tuple[list[State], int | None, int]:
-        """Return States in order of arrival, the cursor for the next page, and the total.
+        """Return States in order of arrival or its reverse, the next page's cursor, and the total.
 
         `among`, here and below, has the seqs of the only States to return, or is None for all.
+        Here they must be in order, and in `spaces`.
         """
-        where = "name_key IS NOT NULL" if named_only else "1"
-        parameters = []
-        if spaces is not None:
-            # The plus keeps SQLite from sorting a whole model for each page.
-            where += f" AND +space IN {EACH}"
-            parameters.append(each(spaces))
-        if among is not None:
-            where += f" AND seq IN {EACH}"
-            parameters.append(each(among.tolist()))
-        source = "main.states INDEXED BY states_by_name" if named_only else "main.states"
-        seqs = self._db.column(
-            f"SELECT seq FROM {source} WHERE {where} AND seq > ? ORDER BY seq LIMIT ?",
-            *parameters,
-            after,
-            limit + 1,
-        )
-        if named_only or among is not None:
-            total = self._db.value(f"SELECT count(*) FROM {source} WHERE {where}", *parameters)
-        else:
+        if among is None and not named_only:
             sizes: dict[int, int] = dict(self._db.all("SELECT key, size FROM spaces"))
             total = sum(sizes[key] for key in (sizes if spaces is None else spaces))
-        states = self._select(f"s.seq IN {EACH} ORDER BY s.seq", each(seqs[:limit]))
-        return states, seqs[limit - 1] if len(seqs) > limit else None, total
+            onward = "seq < ? ORDER BY seq DESC" if newest_first else "seq > ? ORDER BY seq"
+            seqs = self._db.column(
+                # The plus keeps SQLite from sorting a whole model for each page.
+                f"SELECT seq FROM main.states WHERE (? OR +space IN {EACH}) AND {onward} LIMIT ?",
+                *(spaces is None, each(spaces or ())),
+                (_BEYOND_EVERY_SEQ if newest_first else 0) if after is None else after,
+                limit + 1,
+            )
+        else:
+            kept = self._named(spaces, among) if named_only or among is None else among
+            total = len(kept)
+            if after is not None:
+                kept = kept[kept < after if newest_first else kept > after]
+            seqs = (kept[::-1] if newest_first else kept)[: limit + 1].tolist()
+        return self.by_seqs(seqs[:limit]), seqs[limit - 1] if len(seqs) > limit else None, total
+
+    def _named(self, spaces: list[int] | None, among: Array | None) -> Array:
+        """Return the seqs of the named States, in order."""
+        sql = (
+            "SELECT seq FROM main.states INDEXED BY states_by_name "
+            f"WHERE name_key IS NOT NULL AND (? OR +space IN {EACH})"
+        )
+        seqs = np.sort(np.array(self._db.column(sql, spaces is None, each(spaces or ())), np.int64))
+        return seqs if among is None else seqs[np.isin(seqs, among)]
 
     def matching(
         self,

@@ -3,6 +3,7 @@
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import combinations, pairwise
 
 import httpx
@@ -76,6 +77,30 @@ def test_a_page_keeps_to_a_layer_and_a_site(store):
     for wrong in ({"layer": 10**30}, {"site": "mlp"}):
         with pytest.raises(manifold.InvalidInput):
             store.page(**wrong)
+
+
+@pytest.mark.parametrize("named_only", [False, True])
+@pytest.mark.parametrize("where", [None, {"odd": True}])
+def test_pages_from_the_newest_skip_and_repeat_nothing_as_states_come_and_go(
+    local, named_only, where
+):
+    def add(n, model=M):
+        name = f"{model[-1]}{99 - n}" if n % 3 else None
+        return local.add(normal(4), model, 0, name, metadata={"odd": n % 2 == 1})
+
+    added = [add(n, model) for n in range(14) for model in (M, "org/other")][::2]
+    fitting = [
+        s.id for n, s in enumerate(added) if (s.name or not named_only) and (n % 2 or not where)
+    ]
+    page = partial(local.page, M, named_only, where=where, limit=2)
+    pages = [page(newest_first=True)]
+    assert pages[0].total == len(fitting) and ids(page().states) == fitting[:2]
+    while pages[-1].next:
+        local.remove(pages[-1].states[-1])
+        fresh = add(11 + 6 * len(pages))
+        pages.append(page(newest_first=True, after=pages[-1].next))
+    assert [state.id for each in pages for state in each.states] == fitting[::-1]
+    assert page(newest_first=True).states[0] == fresh
 
 
 def test_names_are_found_as_refs_and_then_by_a_part(lab, get, inbox):
@@ -197,7 +222,8 @@ def test_a_family_shows_its_gaps(lab, get, inbox):
 
     alone = lab.add(normal(8), M, 3).id
     assert listed(get(f"states/{alone}/family")) == [alone]
-    lab.lineage.link_many((f"{number:032x}", alone) for number in range(40))
+    with pytest.warns(UserWarning, match="40 edges lack their parent"):
+        lab.lineage.link_many((f"{number:032x}", alone) for number in range(40))
     found = get(f"states/{alone}/family", limit=3)
     assert found["truncated"] and len(found["gaps"]) == 3
 
@@ -329,3 +355,62 @@ def test_excerpts_are_the_last_prompts_and_else_the_replies(lab, get, inbox):
         first: ("Why so? " * 15)[:119] + "…",
         second: "Reply 1.",
     }
+
+
+def test_lists_show_text_and_labels_cut_short_and_a_states_page_shows_them_whole(lab, get):
+    labels = {"note": "long\n" * 99, "id": 2**63 - 1, "ok": True, "a=b": 1}
+    state = lab.add(normal(4), M, 0, text="A fine\n meal. " * 20, metadata=labels).id
+    shown = {"id": "9223372036854775807", "ok": "true", "a=b": "1"}
+    assert get("excerpts", state=[state, lab.add(normal(4), M, 0).id]) == {
+        "excerpts": {state: ("A fine meal. " * 20)[:119] + "…"},
+        "labels": {state: {"note": ("long " * 99)[:119] + "…", **shown}},
+    }
+    whole = get(f"states/{state}/labels")
+    assert whole["text"] == "A fine\n meal. " * 20
+    assert [list(label.values()) for label in whole["labels"]] == [
+        ["note", labels["note"], None],
+        ["id", shown["id"], f"id={shown['id']}"],
+        ["ok", "true", "ok=true"],
+        ["a=b", "1", None],
+    ]
+
+
+def test_each_suggested_term_keeps_the_states_that_it_counts(lab, get):
+    def suggested(text, **query):
+        found = get("labels/suggestions", text=text, **query)
+        return {each["term"]: each["states"] for each in found["terms"]}
+
+    awkward = ["1", True, "true", " padded ", "", "=x", '"quoted"', "a,b", "{", "two\nlines", 0.5]
+    rows = [{"odd": awkward[n % 11], "Score": n / 7, "half": n // 22} for n in range(44)]
+    lab.add_many(normal(44, 4), M, 0, metadata=rows)
+    terms = suggested("odd=")
+    assert len(terms) == len(awkward)
+    for term, count in terms.items():
+        assert count == lab.page(where=term).total == (8 if term == "odd=true" else 4), term
+    assert suggested("odd=LIN", where=["half=1", "odd=true"]) == {"odd=two\nlines": 2}
+
+    bounds = {"Score<1.4": 10, "Score<3.0": 21, "Score>=3.0": 23, "Score>=4.6": 11}
+    assert suggested("Score=") == bounds and list(suggested("Score>")) == [
+        f"Score>{bound}" for bound in (1.4, 3.0, 4.6)
+    ]
+    assert get("labels/suggestions", text="Score=")["range"] == ["0.0", str(43 / 7)]
+    some = get("labels/suggestions", text="Score=4")
+    assert len(some["terms"]) + some["omitted"] == sum("4" in str(n / 7) for n in range(44)) > 12
+    assert "Did you mean 'odd'" in get("labels/suggestions", 404, text="od=")["error"]["message"]
+
+
+def test_suggested_keys_follow_the_store_and_leave_out_the_reserved(lab, get, inbox):
+    def keys(**query):
+        return list(get("labels/suggestions", **query)["keys"])
+
+    lab.ingest(write_deposit(inbox, "x1"))
+    assert keys() == []
+    first = lab.add(normal(4), "org/a", 0, metadata={"b": 1, "Cab": 1})
+    assert keys() == ["b", "Cab"] and keys(text="cA") == ["Cab"]
+    lab.add(normal(4), "org/a", 0, metadata={"a": 1})
+    assert keys() == ["a", "b", "Cab"] and keys(model="org/a", layer=1) == []
+    lab.annotate(first, {"b": None, "d": 1})
+    assert keys() == ["a", "Cab", "d"]
+    lab.remove(first)
+    lab.add(normal(4), "org/b", 0, metadata={"p>q": 1})
+    assert get("labels/suggestions")["keys"] == {"a": "a=", "p>q": None}
