@@ -1,6 +1,7 @@
 """The explorer in a real browser."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
@@ -32,11 +33,34 @@ from tests.support import serving
 KEYS = ApiKeys("wríte", "read")
 
 
+REVIEWS = "model=org/reviews"
+LABELS = [
+    {
+        "mood": "glad" if n % 3 else "sad",
+        "score": n / 10,
+        "votes": 2**n if n < 40 else "unknown",
+        "author": f"user {min(n, 45)}",
+        "mixed": [1, "1", True, None][n % 4],
+    }
+    for n in range(60)
+]
+AWKWARD = {MARKUP: MARKUP, "note": REVERSING, "w" * 150: "w" * 5000}
+
+
+def add_reviews(store):
+    rows = np.random.default_rng(8).normal(size=(len(LABELS), 8))
+    texts = [f"Review {n}." for n in range(len(LABELS))]
+    store.name(store.add_many(rows, "org/reviews", 0, texts=texts, metadata=LABELS)[0], "Review")
+    for n in range(2):
+        store.add(rows[n], "org/awkward", 0, f"Awkward {n}", text=ODD_TEXT, metadata=AWKWARD)
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("explorer")
     with chromium() as browser, manifold.open(folder / "store") as store:
         fill(store, folder)
+        add_reviews(store)
         with serving(store) as url, serving(store, KEYS) as locked:
             yield SimpleNamespace(browser=browser, store=store, url=url, locked=locked)
 
@@ -57,7 +81,7 @@ def fresh_state(site, seed):
 def test_every_view_fits_a_phone_keeps_text_as_text_and_asks_only_public_routes(site, tab):
     odd = f"model={quote(ODD_MODEL, safe='')}"
     views = {
-        "states": "Ghost",
+        "states": "newest first",
         f"states?{odd}": ODD_NAME,
         "search?q=kiln": ODD_TEXT,
         f"search?q={quote(MARKUP)}": ODD_NAME,
@@ -70,6 +94,10 @@ def test_every_view_fits_a_phone_keeps_text_as_text_and_asks_only_public_routes(
         f"geometry/dimension?model={DEMO}": "Distinct points",
         "reports": MARKUP,
         f"states?model={CHAT}": LONG_NAME,
+        "states?model=org/awkward&where=note>A": ODD_TEXT,
+        "state/Awkward 0": "w" * 5000,
+        f"projection?model=org/awkward&colour={quote(MARKUP)}": MARKUP,
+        f"projection?model=org/awkward&colour={'w' * 150}": "w" * 5000,
         "nowhere": "No such page",
     }
     tab.page.set_viewport_size(PHONE)
@@ -135,7 +163,7 @@ def test_gaps_sinks_and_unknown_ancestry_are_shown(site, tab):
     expect(tab.section("Neighbours")).to_contain_text("A trace is scored by the mean of its rows")
     tab.open(f"state/{fresh_state(site, 1).id}")
     expect(page.locator(".node.unknown")).to_have_count(1)
-    expect(tab.section("Turn")).to_contain_text("No turn")
+    expect(tab.section("Text")).to_contain_text("No turn")
 
 
 def test_a_traces_positions_are_explained(tab):
@@ -147,9 +175,13 @@ def test_a_traces_positions_are_explained(tab):
 
 def test_the_list_pages_and_filters(site, tab):
     page = tab.open("states?model=org/plain")
+    ids = [state.id[:8] for state in site.store.states("org/plain")][::-1]
+    expect(page.locator("tbody .id")).to_have_text(ids[:100])
+    fresh = site.store.add(np.ones(8), "org/plain", 3)
     page.get_by_role("link", name="Next page").click()
-    ids = [state.id[:8] for state in site.store.states("org/plain")]
     expect(page.locator("tbody .id")).to_have_text(ids[100:200])
+    page.get_by_role("link", name="First page").click()
+    expect(page.locator("tbody .id")).to_have_text([fresh.id[:8], *ids[:99]])
     page.get_by_role("link", name=DEMO).click()
     tab.settled().get_by_label("Layer").select_option("29 residual")
     expect(page.locator("tbody tr")).to_have_count(41)
@@ -162,7 +194,7 @@ def test_the_list_pages_and_filters(site, tab):
 def test_lists_say_what_a_state_is_about_and_a_long_name_squeezes_nothing(tab):
     page = tab.open(f"states?model={CHAT}")
     about = page.locator("td.about")
-    expect(about).to_have_text(["Why is the sky blue?", REVERSING, "teaHot?", "teaMilk?"])
+    expect(about).to_have_text(["teaMilk?", "teaHot?", REVERSING, "Why is the sky blue?"])
     assert about.first.bounding_box()["width"] > 250
 
     tab.open("state/tea1")
@@ -170,8 +202,96 @@ def test_lists_say_what_a_state_is_about_and_a_long_name_squeezes_nothing(tab):
     expect(tab.section("Neighbours")).not_to_contain_text("cmpl-")
 
     tab.open(f"projection?model={CHAT}")
-    expect(page.locator(".conversations > *")).to_have_text(["tea2", "Other States2"])
-    assert page.locator(".point[fill*=series]").count() == 2
+    expect(page.locator(".groups > *")).to_have_text(["tea2", "Other States2"])
+    assert page.locator(".point[style*=series]").count() == 2
+
+
+def reviews(keep):
+    """The texts of the reviews whose labels pass a test, newest first."""
+    return [f"Review {n}." for n, labels in enumerate(LABELS) if keep(labels)][::-1]
+
+
+def test_the_list_is_filtered_by_keyboard_from_suggestions_and_the_address_holds_it(tab):
+    page = tab.open(f"states?{REVIEWS}")
+    field, offers = page.get_by_label("Where"), page.locator(".offer")
+    texts = page.locator("td.about > div:first-child")
+    expect(offers).to_have_text(sorted(LABELS[0]))
+    expect(page.locator(".tags").first).to_contain_text("mood glad score 5.9")
+
+    field.fill("oo")
+    for shown, keys in ((["mood"], 1), (["mood=glad 40", "mood=sad 20"], 2)):
+        expect(offers).to_have_text(shown)
+        for key in [*["ArrowDown"] * keys, "Enter"]:
+            page.keyboard.press(key)
+    expect(texts).to_have_text(reviews(lambda each: each["mood"] == "sad"))
+    expect(field).to_be_focused()
+    page.keyboard.type("score >= 3\n")
+    both = reviews(lambda each: each["mood"] == "sad" and each["score"] >= 3)
+    expect(texts).to_have_text(both)
+    page.reload()
+    expect(texts).to_have_text(both)
+
+    field.fill("moods=sad")
+    field.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("Did you mean 'mood'?")
+    expect(field).to_have_value("moods=sad")
+    tab.press("Remove mood=sad")
+    expect(texts).to_have_text(reviews(lambda each: each["score"] >= 3))
+
+    tab.open(f"states?{REVIEWS}&where=score")
+    expect(page.get_by_role("alert")).to_contain_text("is not a filter")
+    tab.press("Remove score")
+    expect(texts).to_have_count(len(LABELS))
+    assert tab.open("states?model=org/plain").locator(".filter").count() == 0
+
+
+def test_a_states_page_shows_its_labels_and_filters_its_neighbours(site, tab):
+    page = tab.open("state/Review")
+    expect(tab.section("Text")).to_contain_text("Review 0.")
+    page.get_by_label("Where").fill("mixed=true")
+    page.keyboard.press("Enter")
+    hits = site.store.neighbors("Review", where={"mixed": True})
+    for _ in range(2):
+        expect(page.locator(".neighbors .id")).to_have_text([hit.state.id[:8] for hit in hits])
+        page.reload()
+    tab.section("Labels").get_by_role("link", name="sad").click()
+    expect(page.locator(".subtitle")).to_have_text("20 States, newest first")
+
+
+def test_the_projection_is_marked_by_categories_and_by_numbers(site, tab):
+    def marks():
+        styles = "(all) => all.map((e) => [getComputedStyle(e).fill, e.getAttribute('d')])"
+        return Counter(map(tuple, tab.settled().locator(".point").evaluate_all(styles)))
+
+    page = tab.open(f"projection?{REVIEWS}&colour=mixed")
+    legend, choice = page.locator(".groups > *"), page.get_by_label("Colour by")
+    expect(legend).to_have_text(["true15", "115", '"1"15', "No value15"])
+    assert list(marks().values()) == [15] * 4 and len({shape for _, shape in marks()}) == 4
+
+    choice.select_option("author")
+    expect(legend.first).to_have_text("user 4515")
+    expect(legend.last).to_have_text("6 other values6")
+    assert len({shape for _, shape in marks()}) == 11
+
+    choice.select_option("votes")  # Equal steps would put nearly all of these in the lowest.
+    expect(legend.last).to_have_text("unknown20")
+    assert sorted(marks().values())[:-1] == pytest.approx([40 / 6] * 6, abs=2)
+
+    choice.select_option("score")
+    steps = ["5 and over", *(f"{n} to {n + 1}" for n in (4, 3, 2, 1)), "under 1"]
+    expect(legend).to_have_text([f"{step}10" for step in steps])
+    tab.press("2 to 3 10")
+    page.reload()
+    picked = tab.settled().locator(".point:not(.faded)")
+    picked.nth(int(np.argmax(centres(picked.all())))).click(force=True)
+    expect(tab.section("Chosen State")).to_contain_text(re.compile(r"Review (2\d)\..*score 2"))
+    assert picked.count() == 10
+
+    page.get_by_label("Where").fill("mood=sad")
+    page.keyboard.press("Enter")
+    expect(page.locator(".point")).to_have_count(20)
+    page.keyboard.type("score>9\n")
+    expect(page.locator(".empty")).to_have_text("No State fits the filter.")
 
 
 def test_a_phone_keeps_the_percentile(tab):
@@ -181,7 +301,11 @@ def test_a_phone_keeps_the_percentile(tab):
 
 
 def test_a_direction_control_reorders_nothing(tab):
-    for address, place in ((f"states?model={CHAT}", "td.about"), ("state/chatcmpl-b1", ".said")):
+    for address, place in (
+        (f"states?model={CHAT}", "td.about"),
+        ("state/chatcmpl-b1", ".said"),
+        ("state/Awkward 0", ".labels dd"),
+    ):
         text = tab.open(address).locator(place, has_text="evil")
         assert text.text_content() == REVERSING
         lefts = text.evaluate(LEFTS_OF_LETTERS)
@@ -222,8 +346,10 @@ def test_the_projection_draws_only_recorded_edges_and_takes_keys_and_clicks(site
     expect(page.locator("main")).to_contain_text(f"{sum(plane.explained):.1%} of the variance")
     expect(page.locator("main")).to_contain_text("not kinship")
 
-    page.locator(".point").first.click()
-    expect(page).to_have_url(re.compile(f"state={plane.points[0].state}"))
+    dots = page.locator(".point").all()
+    dots[np.argmax(centres(dots))].click(force=True)
+    rightmost = max(plane.points, key=lambda point: point.x)
+    expect(page).to_have_url(re.compile(f"state={rightmost.state}"))
     page.get_by_role("button", name="ghost").click()
     page.reload()
     assert tab.settled().locator(".point:not(.faded)").count() == 5
@@ -260,7 +386,7 @@ def test_arrows_step_to_the_nearest_point_that_way_and_labels_keep_off_the_axes(
 def test_a_space_with_too_little_to_draw_is_no_error(site, tab):
     site.store.add(np.ones(8), "org/lone", 0)
     for view, text in (
-        ("projection", "This space has one State"),
+        ("projection", "There is one State here"),
         ("geometry/trajectories", "This space has no traces"),
         ("geometry/dimension", "a dimension needs"),
     ):
@@ -349,6 +475,27 @@ def test_an_edge_is_declared_by_a_suggested_name_and_removed_once_confirmed(site
     expect(page.locator(".node.unknown")).to_have_count(1)
     expect(page.locator(".edge-label")).to_have_count(0)
     assert site.store.get(child).ancestry == "unknown"
+
+
+def test_a_link_to_an_id_that_is_not_stored_asks_first_and_a_typo_is_refused(site, tab):
+    parent, child = fresh_state(site, 8).id, fresh_state(site, 9)
+    page = tab.open(f"state/{child.id}")
+    tab.press("Add lineage edge")
+    page.keyboard.type(f"{'1' if parent[0] == '0' else '0'}{parent[1:]}\n")
+    expect(page.get_by_role("alert")).to_contain_text(f"Did you mean '{parent}'?")
+
+    page.get_by_label("The other State").fill("e" * 32)
+    page.keyboard.press("Enter")
+    question = page.get_by_role("dialog", name="Link to a State that is not here?")
+    expect(question).to_contain_text("broken")
+    page.keyboard.press("Enter")  # Cancel has the focus.
+    expect(question).to_have_count(0)
+    expect(page.get_by_label("The other State")).to_have_value("e" * 32)
+    assert site.store.get(child).ancestry == "unknown"
+    tab.press("Add edge")
+    tab.press("Link anyway")
+    expect(tab.section("Lineage")).to_contain_text("Its parent eeeeeeee has not arrived")
+    expect(page.locator("dialog")).to_have_count(0)
 
 
 def test_downloads_offer_the_formats_that_fit_under_the_states_name(site, tab):

@@ -6,9 +6,10 @@ import { queryOf } from "./router.js";
 
 /** Its message is a sentence for the user, and the server's own wherever there is one. */
 export class ApiError extends Error {
-  constructor(message, status, candidates = []) {
+  constructor(message, status, { code, candidates = [] } = {}) {
     super(message);
     this.status = status;
+    this.code = code;
     this.candidates = candidates;
   }
 }
@@ -59,5 +60,5 @@ async function request(method, path, { query = {}, body, signal }) {
   if (reply.ok) return reply;
   const failure = await reply.json().catch(() => null); // A proxy's errors have another shape.
   const message = failure?.error?.message ?? `The server answered ${reply.status}.`;
-  throw new ApiError(message, reply.status, failure?.error?.candidates);
+  throw new ApiError(message, reply.status, failure?.error);
 }

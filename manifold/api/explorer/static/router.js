@@ -2,7 +2,9 @@
 
 export function current() {
   const [, view, ref, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/);
-  const options = Object.fromEntries(new URLSearchParams(query));
+  const given = new URLSearchParams(query);
+  const options = Object.fromEntries(given);
+  if (given.has("where")) options.where = given.getAll("where"); // It alone may be repeated.
   return { view: view || "states", ref: decoded(ref), options };
 }
 

@@ -30,8 +30,7 @@ export const isStored = (models, { model, layer, site }) =>
   );
 
 export function modelChoice(models, chosen, ...more) {
-  const choose = (model) =>
-    go(hrefWith({ model, layer: null, site: null, against: null, ...IN_A_SPACE }));
+  const choose = (model) => go(hrefWith({ model, ...IN_A_MODEL, ...IN_A_SPACE }));
   return select("Model", [...more, ...models.map(({ name }) => name)], chosen ?? "", choose);
 }
 
@@ -47,7 +46,8 @@ export function layerChoice(models, { model, layer, site = "residual" }, ...more
   return select("Layer", [...more, ...choices], layer == null ? "" : `${layer} ${site}`, choose);
 }
 
-/** Options that mean nothing in another space. */
-const IN_A_SPACE = { state: null, conversation: null, after: null };
+/** Options that mean nothing in another model, and in another space. */
+const IN_A_MODEL = { layer: null, site: null, against: null, where: null, colour: null };
+const IN_A_SPACE = { state: null, conversation: null, pick: null, after: null };
 
 const layersOf = (models, model) => models.find(({ name }) => name === model)?.layers ?? [];

@@ -1,11 +1,11 @@
 // Draws a projection, at one scale on both axes, and lets the user zoom it and choose a point.
 
-import { OTHER } from "../charts.js";
 import { h, responsive, svg } from "../dom.js";
 import { arrowhead, edgePath } from "../edges.js";
 import { clipped, percent, shortId } from "../format.js";
 import { hasModifier } from "../keyboard.js";
 import { go, stateHref } from "../router.js";
+import { outline } from "./groups.js";
 import { placeLabels } from "./labels.js";
 import { isStep, nextPoint } from "./navigation.js";
 import { between, fit } from "./scales.js";
@@ -15,21 +15,19 @@ const REACH = 24;
 const NAMES_LABELLED = 12;
 const ZOOMS = { "+": 1.5, "=": 1.5, "-": 1 / 1.5 };
 
-/** Gives the `element`, and `set({chosen, conversation, hasEdges})`. */
-export function drawPlane({ points, edges, explained }, colour, onChoose) {
+/** Gives the `element`, and `paint(groups)`, and `set({chosen, picked, hasEdges})`. */
+export function drawPlane({ points, edges, explained }, onChoose) {
   const shown = {};
   const byId = new Map(points.map((point) => [point.state, point]));
-  const radius = points.length > 1000 ? 2.25 : points.length > CROWD ? 3.25 : 4.5;
+  const radius = points.length > 1000 ? 2.75 : points.length > CROWD ? 3.5 : 4.5;
   const named = points.filter((point) => point.name).slice(0, NAMES_LABELLED);
 
-  const dots = points.map((point) =>
-    svg("circle.point", { r: radius, fill: colour(point.conversation) }),
-  );
-  const greyFirst = d3.sort(dots, (dot) => dot.getAttribute("fill") !== OTHER);
+  const dots = new Map(points.map((point) => [point, svg("path.point.mark")]));
+  const dotLayer = svg("g");
   const arrows = edges.map(({ kind }) => edgePath(kind));
   const arrowLayer = svg("g", { class: edges.length > CROWD && "crowded" }, arrows);
   const labels = svg("g");
-  const ring = svg("circle.ring", { r: radius + 4 });
+  const ring = svg("circle.ring", { r: radius + 5 });
   const axes = explained.map((share, n) =>
     svg("text.axis", {}, `PC ${n + 1}`, explained[0] > 0 && `, ${percent(share)}`),
   );
@@ -45,7 +43,7 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
       onpointerleave: () => hover(undefined),
       onkeydown,
     },
-    [arrowhead(), arrowLayer, svg("g", {}, greyFirst), ring, labels, axes],
+    [arrowhead(), arrowLayer, dotLayer, ring, labels, axes],
   );
 
   let [width, height, fitted, hovered] = [0, 0, d3.zoomIdentity];
@@ -70,16 +68,34 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
     return drawing;
   }
 
+  /** Grey marks lie beneath. The rest go by id, so that no one group covers the others. */
+  function paint(groups) {
+    const marks = new Map(groups.flatMap(({ members, mark }) => members.map((p) => [p, mark])));
+    for (const [point, dot] of dots) {
+      const mark = marks.get(point);
+      dot.setAttribute("d", outline(mark, radius));
+      dot.style.setProperty("--colour", mark.colour);
+      dot.classList.toggle("hollow", Boolean(mark.isHollow));
+    }
+    const ordered = d3.sort(
+      points,
+      (point) => !marks.get(point).isMinor,
+      (point) => point.state,
+    );
+    dotLayer.replaceChildren(...ordered.map((point) => dots.get(point)));
+  }
+
   function place() {
-    const isFaded = (point) => shown.conversation && point.conversation !== shown.conversation;
-    points.forEach((point, index) => {
-      centre(dots[index], at(point));
-      dots[index].classList.toggle("faded", Boolean(isFaded(point)));
-    });
+    const picked = new Set(shown.picked?.members ?? points);
+    const isFaded = (point) => !picked.has(point);
+    for (const [point, dot] of dots) {
+      centre(dot, at(point));
+      dot.classList.toggle("faded", isFaded(point));
+    }
     edges.forEach((edge, index) => {
       const [parent, child] = [byId.get(edge.parent), byId.get(edge.child)];
       arrows[index].setAttribute("d", between(at(parent), at(child), radius + 1.5));
-      arrows[index].classList.toggle("faded", Boolean(isFaded(parent) && isFaded(child)));
+      arrows[index].classList.toggle("faded", isFaded(parent) && isFaded(child));
     });
     arrowLayer.style.display = shown.hasEdges ? "" : "none";
     ring.style.display = shown.chosen ? "" : "none";
@@ -140,7 +156,7 @@ export function drawPlane({ points, edges, explained }, colour, onChoose) {
   const button = (text, name, key) =>
     h("button", { "aria-label": name, onclick: () => zoomBy(ZOOMS[key]) }, text);
   const buttons = h("div.zoom", {}, button("+", "Zoom in", "+"), button("−", "Zoom out", "-"));
-  return { element: h("div.projection", {}, responsive(resize), buttons), set };
+  return { element: h("div.projection", {}, responsive(resize), buttons), paint, set };
 }
 
 /** Until the plane is zoomed, one finger scrolls the page. */
@@ -149,7 +165,6 @@ function isForThePlane(event) {
   return !event.button;
 }
 
-function centre(circle, [x, y]) {
-  circle.setAttribute("cx", x);
-  circle.setAttribute("cy", y);
+function centre(mark, [x, y]) {
+  mark.setAttribute("transform", `translate(${x}, ${y})`);
 }

@@ -27,10 +27,25 @@ export function declareEdge(state) {
     note("This records a declared edge. Declare what you know, not what looks alike."),
   ];
   openDialog("Add a lineage edge", fields, "Add edge", async ({ other, is }) => {
-    const [parent, child] = is === "parent" ? [other, state.id] : [state.id, other];
-    await write("POST", "edges", { edges: [{ parent, child }] });
-    refresh();
+    const [parent, child] = is === "parent" ? [other.trim(), state.id] : [state.id, other.trim()];
+    await addEdge({ parent, child }, false).catch((error) => {
+      if (error.code === "no_ancestry") askAboutMissing({ parent, child }, error.message);
+      throw error; // This dialog stays open, with the id to mend.
+    });
   });
+}
+
+async function addEdge(edge, allow_missing) {
+  await write("POST", "edges", { edges: [edge], allow_missing });
+  refresh();
+}
+
+function askAboutMissing(edge, reason) {
+  const fields = [
+    warnings([reason]),
+    note("Link it only if you expect that State to arrive. One wrong digit names another."),
+  ];
+  openDialog("Link to a State that is not here?", fields, "Link anyway", () => addEdge(edge, true));
 }
 
 async function suggest(names, input, state) {

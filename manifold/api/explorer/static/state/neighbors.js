@@ -6,15 +6,17 @@ import { bars, chart } from "../charts.js";
 import { empty, note, section, select, stateLink, table } from "../components.js";
 import { h } from "../dom.js";
 import { aboutColumn } from "../excerpts.js";
+import { labelFilter } from "../filter.js";
 import { count, counted, fixed, number } from "../format.js";
-import { fill } from "../loading.js";
+import { fill, later } from "../loading.js";
 import { amend } from "../router.js";
+import { spaceOf } from "../spaces.js";
 
 const METRICS = ["cosine", "standardized", "dot"];
 const MARGIN = 12;
 
-export function neighbors(state, { metric = "cosine", k = 10 }) {
-  const question = { metric, k };
+export function neighbors(state, { metric = "cosine", k = 10, where = [] }) {
+  const question = { metric, k, where };
   const host = h("div.neighbors");
   const load = () => fill(host, () => answer(state, { ...question }));
   const change = (option) => (value) => {
@@ -25,18 +27,19 @@ export function neighbors(state, { metric = "cosine", k = 10 }) {
   load();
   return section(
     "Neighbours",
-    host,
+    [later(() => labelFilter(spaceOf(state), where, change("where"))), host],
     select("Metric", METRICS, metric, change("metric")),
     select("Show", [5, 10, 25, 100], k, change("k")),
   );
 }
 
-async function answer(state, { metric, k }) {
+async function answer(state, { metric, k, where }) {
   const [{ neighbors, pool }, background] = await Promise.all([
-    get(statePath(state.id, "neighbors"), { metric, k }),
+    get(statePath(state.id, "neighbors"), { metric, k, where }),
     get(statePath(state.id, "background"), { metric }),
   ]);
-  if (!neighbors.length) return empty("Its space has no other State to compare it with.");
+  const fitting = where.length ? " that fits the filter" : "";
+  if (!neighbors.length) return empty(`Its space has no other State${fitting} to compare it with.`);
   const score = (hit) => (metric === "dot" ? number(hit.score) : fixed(hit.score, 4));
   const hasPercentiles = background.pairs > 0;
   const columns = [
@@ -53,7 +56,7 @@ async function answer(state, { metric, k }) {
   return [
     table(columns, neighbors),
     note(
-      `The nearest of ${counted(pool, "State")}. `,
+      `The nearest of ${counted(pool, "State")}${where.length ? " that the filter keeps" : ""}. `,
       [state, ...neighbors.map((hit) => hit.state)].some(({ rows }) => rows > 1) &&
         "A trace is scored by the mean of its rows, without its attention sinks. ",
       hasPercentiles

@@ -8,6 +8,7 @@ import { isBadRef, notFound } from "../not-found.js";
 import { href } from "../router.js";
 import { spaceOf } from "../spaces.js";
 import { actions } from "../state/actions.js";
+import { textAndLabels } from "../state/labels.js";
 import { lineage } from "../state/lineage.js";
 import { neighbors } from "../state/neighbors.js";
 import { norms } from "../state/norms.js";
@@ -40,7 +41,8 @@ function shown(state, options) {
       h(
         "div",
         {},
-        turns(state),
+        state.conversation && turns(state),
+        textAndLabels(state),
         state.rows > 1 && norms(state),
         lineage(state),
         neighbors(state, options),

@@ -1,67 +1,80 @@
-// The models, and a page of States. Its cost does not depend on how many there are.
+// The models, and a page of States, newest first.
 
 import { get } from "../api.js";
-import { ancestry, checkbox, empty, heading, page, stateLink, table } from "../components.js";
+import {
+  ancestry,
+  checkbox,
+  empty,
+  heading,
+  index,
+  page,
+  pager,
+  stateLink,
+  table,
+} from "../components.js";
 import { h } from "../dom.js";
 import { aboutColumn } from "../excerpts.js";
+import { labelFilter } from "../filter.js";
 import { count, counted, layerLabel, shape, time } from "../format.js";
+import { problem } from "../loading.js";
 import { go, href, hrefWith } from "../router.js";
 import { layerChoice, noStates } from "../spaces.js";
 
 const PAGE = 100;
 
-export async function states({ model, layer, site, named_only, after }) {
-  const [{ models }, found] = await Promise.all([
+export async function states({ model, layer, site, named_only, where = [], after }) {
+  const space = { model, layer, site };
+  const query = { ...space, named_only, where, after, newest_first: true, limit: PAGE };
+  const [{ models }, filter, found] = await Promise.all([
     get("models"),
-    get("states", { model, layer, site, named_only, after, limit: PAGE }),
+    labelFilter(space, where, (where) => go(hrefWith({ where, after: null }))),
+    get("states", query).catch((error) => {
+      // The filter stays on the page, so that a term which is refused can be removed.
+      if (!where.length || !(error.status < 500)) throw error;
+      return { error };
+    }),
   ]);
   if (!models.length) return page("States", null, noStates());
 
   const isNamedOnly = /^(true|t|1|on|yes|y)$/i.test(named_only); // As the server reads it.
   const namedOnly = (on) => go(hrefWith({ named_only: on || null, after: null }));
-  const about = await aboutColumn(found.states);
+  const noun = isNamedOnly ? "named State" : "State";
   const list = h(
     "div",
     {},
     heading(
       model ?? "States",
-      `${counted(found.total, isNamedOnly ? "named State" : "State")}, in order of arrival`,
-      model ? layerChoice(models, { model, layer, site }, ["", "all"]) : null,
+      !found.error && `${counted(found.total, noun)}, newest first`,
+      model ? layerChoice(models, space, ["", "all"]) : null,
       checkbox("named-only", "Named only", isNamedOnly, namedOnly),
     ),
-    found.states.length
-      ? table(columns(about, !model && models.length > 1), found.states, { "data-list": "main" })
-      : empty("No State fits these filters."),
-    pager(found, after),
+    filter,
+    found.error ? problem(found.error) : await listed(found, !model && models.length > 1, after),
   );
   return h("div.with-index", {}, modelIndex(models, model), list);
 }
 
+async function listed(found, withModel, after) {
+  const { states } = found;
+  return [
+    states.length
+      ? table(columns(await aboutColumn(states), withModel), states, { "data-list": "main" })
+      : empty("No State fits these filters."),
+    pager(states.length, found, after),
+  ];
+}
+
 function modelIndex(models, chosen) {
-  const entry = (model, title, states, detail) =>
-    h(
-      "a",
-      {
-        href: href("states", { model }),
-        "data-item": true,
-        "aria-current": model === chosen && "true",
-      },
-      h("span", {}, title),
-      h("span.number", {}, count(states)),
-      detail && h("small", {}, detail),
-    );
+  const entry = (model, title, size, detail) => {
+    return { href: href("states", { model }), title, size, detail, isCurrent: model === chosen };
+  };
   const detail = ({ width, layers }) =>
     `width ${count(width)} · ${counted(new Set(layers.map(({ layer }) => layer)).size, "layer")}`;
-  return h(
-    "nav.index",
-    { "aria-label": "Models", "data-list": true },
-    entry(
-      undefined,
-      "All models",
-      d3.sum(models, (model) => model.states),
-    ),
+  const total = d3.sum(models, (model) => model.states);
+  return index("Models", [
+    entry(undefined, "All models", total),
     models.map((model) => entry(model.name, model.name, model.states, detail(model))),
-  );
+  ]);
 }
 
 const columns = (about, withModel) => [
@@ -76,13 +89,3 @@ const columns = (about, withModel) => [
 ];
 
 const modelName = ({ model }) => h("bdi.model", { title: model }, model.split("/").at(-1));
-
-const pager = ({ states, total, next }, after) =>
-  Boolean(after || next) &&
-  h(
-    "nav.pager",
-    { "aria-label": "Pages" },
-    h("span.quiet", {}, `${count(states.length)} of ${count(total)}`),
-    after && h("a", { href: hrefWith({ after: null }) }, "First page"),
-    next && h("a", { href: hrefWith({ after: next }) }, "Next page"),
-  );
