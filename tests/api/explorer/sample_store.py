@@ -40,7 +40,8 @@ def add_odd_states(store, folder):
     odd = store.name(store.states(ODD_MODEL)[0], ODD_NAME)
 
     rows[0] *= 100
-    store.add(rows[:20], ODD_MODEL, 3, name="Trace", parents=[odd, "f" * 32])
+    with pytest.warns(UserWarning, match="No State in this store"):
+        store.add(rows[:20], ODD_MODEL, 3, name="Trace", parents=[odd, "f" * 32])
     store.remove(store.add(rows[1], ODD_MODEL, 3, parents="Trace"))
     for trace in np.split(rows[20:100], 8):
         store.add(trace, ODD_MODEL, 3)
