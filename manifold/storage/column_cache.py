@@ -12,7 +12,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,6 +31,7 @@ _HEADER_BYTES = 4096
 _BAD_CACHE_ERRORS = (OSError, ValueError, LookupError, TypeError, OverflowError)
 _CHECK_BYTES = 2**20
 _CACHE_LINE = 64
+_SCATTERED_BYTES = 2**17
 
 
 class DamagedCache(Damaged):
@@ -57,6 +58,7 @@ class RowChecks:
         if self._sound >= len(rows):
             return
         numbers, step = numbers[~passed[numbers]], max(1, _CHECK_BYTES // rows[0].nbytes)
+        _prefetch(self._path, numbers, rows[0].nbytes)
         for part in (numbers[start : start + step] for start in range(0, len(numbers), step)):
             if not np.array_equal(_row_sums(rows[part]), sums[part]):
                 self.found_damage = True
@@ -277,6 +279,18 @@ class _Column:
         self.rows.flags.writeable = False
         if not self._lazy:
             self.digest.update(_as_bytes(self.rows[new]))
+
+
+def _prefetch(path: Path, numbers: Array, row_bytes: int) -> None:
+    """Have the system read these rows of a file together, if they are far apart.
+
+    Faults would fetch them from the disk one by one, each with dozens of its neighbours.
+    """
+    is_scattered = len(numbers) and np.ptp(numbers) * row_bytes > len(numbers) * _SCATTERED_BYTES
+    if is_scattered and hasattr(os, "posix_fadvise"):
+        with suppress(OSError), path.open("rb", buffering=0) as file:
+            for row in numbers.tolist():
+                os.posix_fadvise(file.fileno(), row * row_bytes, row_bytes, os.POSIX_FADV_WILLNEED)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
