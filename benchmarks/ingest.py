@@ -18,7 +18,7 @@ from benchmarks.measure import Report, timed
 
 _FILES = 10_000
 _BATCH = 2_000
-_ROUNDS = 5
+_ROUNDS = 9
 
 
 def deposits(report: Report, folder: Path) -> None:
