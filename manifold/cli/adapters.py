@@ -14,9 +14,18 @@ from manifold.validation import counted
 
 if TYPE_CHECKING:
     from manifold.lab.adapters.records import AdapterEvaluation
-    from manifold.schemas.adapters import AdapterCard, ArmMean, HeldOutScores, Interval
+    from manifold.schemas.adapters import AdapterCard, ArmMean, Interval
 
 app = typer.Typer(help="Fit, test and export low-rank adapters.", no_args_is_help=True)
+
+_GLOSSARY = {
+    "untouched": "The model as it is.",
+    "offset": "One constant change, whatever the input: the mean of the wanted changes.",
+    "shuffled": "The same fit, to training pairs that were shuffled.",
+    "mean": "That arm's mean. A relative error of 1 is the untouched model's, and 0 is perfect.",
+    "95%": "A bootstrap interval. It needs five groups, and the verdicts do not rest on it.",
+    "adapter minus this": "The adapter's mean less that arm's.",
+}
 
 AdapterRef = Annotated[str, typer.Argument(help="Its name, or 8 or more digits of its id.")]
 Layer = Annotated[int | None, typer.Option(help="The block whose output is to change.")]
@@ -139,7 +148,7 @@ def fit(
             held_out=int(held_out) if held_out.is_integer() else held_out,
             seed=seed,
         )
-    session.show(card, [*_card_lines(card), *_held_out_lines(card.held_out), *card.warnings])
+        session.show(card, _evaluation_lines(manifold.adapters.evaluate(store, card)))
 
 
 @command(app, "eval")
@@ -231,13 +240,17 @@ def export(
 def ls(session: Session) -> None:
     """List the store's adapters."""
     from manifold.lab.adapters.records import AdapterList
+    from manifold.schemas.findings import answer_to_all
 
     cards = manifold.adapters.ls(session.open())
     rows = [
-        (a.id[:8], a.name, a.site, a.rank, f"{a.norm:.3g}", f"{a.held_out.error[1].value:.3f}")
+        (
+            *(a.id[:8], a.name, a.site, a.rank, f"{a.norm:.3g}"),
+            *(f"{a.held_out.error[1].value:.3f}", answer_to_all(a.held_out.findings)),
+        )
         for a in cards
     ]
-    header = ("id", "name", "place", "rank", "norm", "held-out error")
+    header = ("id", "name", "place", "rank", "norm", "held-out error", "beats its controls")
     table = terminal.table([header, *rows], right=(3, 4, 5)) if rows else ()
     session.show(AdapterList(adapters=cards), [*table, f"{counted(len(cards), 'adapter')}."])
 
@@ -250,7 +263,10 @@ def rm(session: Session, ref: AdapterRef) -> None:
 
 
 def _evaluation_lines(result: "AdapterEvaluation") -> Iterator[str]:
-    yield from (*_card_lines(result.adapter), *_held_out_lines(result.held_out))
+    yield from (*_card_lines(result.adapter), "", *map(str, result.findings), *result.caveats)
+    scores = result.held_out
+    size = f"{counted(scores.pairs, 'held-out pair')} in {counted(scores.groups, 'group')}"
+    yield from _arm_table(f"Relative squared error, on {size}", scores.error)
     if tested := result.behavior:
         size = f"{counted(tested.items, 'prompt')} in {counted(tested.groups, 'group')}"
         yield from _arm_table(f"Log-probability of the target, on {size}", tested.logprob)
@@ -261,7 +277,7 @@ def _evaluation_lines(result: "AdapterEvaluation") -> Iterator[str]:
         yield from _arm_table("Loss on that text, in nats a token", other.loss)
         each = ", ".join(f"{arm} {value:.4g}" for arm, value in other.perplexity.items())
         yield f"  Perplexity: {each}."
-    yield from result.warnings
+    yield from terminal.glossary(_GLOSSARY)
 
 
 def _card_lines(card: "AdapterCard") -> Iterator[str]:
@@ -271,12 +287,6 @@ def _card_lines(card: "AdapterCard") -> Iterator[str]:
         f"Fitted on {counted(card.pairs, 'pair')} in {counted(card.groups, 'group')}, with ridge "
         f"{card.strength:g} and bound {card.bound:.4g}. |change| <= {card.norm:.4g} |x|{offset}"
     )
-
-
-def _held_out_lines(scores: "HeldOutScores") -> Iterator[str]:
-    size = f"{counted(scores.pairs, 'held-out pair')} in {counted(scores.groups, 'group')}"
-    yield from _arm_table(f"Relative squared error, on {size}", scores.error)
-    yield f"  It clearly beats: {', '.join(scores.beats) or 'none'}."
 
 
 def _arm_table(title: str, arms: list["ArmMean"]) -> Iterator[str]:

@@ -118,8 +118,10 @@ def project_out(
 
 
 def _show(session: Session, derived: "Derived") -> None:
+    from manifold.schemas.findings import unsaid
+
     session.show(derived, _derived_lines(derived))
-    for warning in derived.warnings:
+    for warning in unsaid(derived.warnings, derived.findings):
         terminal.warn(warning)
 
 
@@ -128,9 +130,4 @@ def _derived_lines(derived: "Derived") -> Iterator[str]:
     yield f"Derived {derived} in {derived.space}: {shape} {derived.dtype}."
     if derived.rows_left_out:
         yield f"Left out {counted(derived.rows_left_out, 'sink row')}."
-    if test := derived.separation:
-        plus, minus = test.held_out
-        yield (
-            f"Held out, {plus:,} against {minus:,} {test.unit}s: accuracy {test.accuracy:.2f}, "
-            f"AUC {test.auc:.2f}, p = {test.p_value:.3f}."
-        )
+    yield from map(str, derived.findings)

@@ -141,16 +141,18 @@ def _show(
     output: Path | None,
     overwrite: bool,
 ) -> None:
+    """Print a result: the first of `lines`, its findings, the rest, and what its terms mean."""
     from manifold.lab import figures
 
     if output:
         figures.save(manifold.geometry.figure(result), output, overwrite=overwrite)
-    session.show(result, [*lines, *([f"Wrote {output}."] if output else [])])
+    title, *tables = lines
+    said = [*map(str, result.findings), *result.caveats]
+    report = [title, *said, "", *tables, *terminal.glossary(result.glossary)]
+    session.show(result, [*report, *([f"Wrote {output}."] if output else [])])
 
 
 def _divergence_lines(result: "records.Divergence") -> Iterator[str]:
-    from manifold.lab.geometry import rendering
-
     against = f" against {result.against}" if result.against else ""
     stems = counted(result.stems, "stem")
     yield f"{result.model}{against}: {result.site}, {result.policy}, {stems}"
@@ -161,15 +163,14 @@ def _divergence_lines(result: "records.Divergence") -> Iterator[str]:
                 _number(each.against_distance),
                 _number(each.ratio),
                 _format_interval(each.ratio_interval),
+                _format_interval(each.simultaneous_interval),
             ),
         ]
         for each in result.layers
     ]
-    rows.insert(0, ["layer", "States", "distance", "interval", "against", "ratio", "interval"])
-    yield from _table([row[: 7 if result.against else 4] for row in rows], 0)
-    yield rendering.describe_intervals(result)
-    yield from [rendering.describe_bands(result)] if result.against else []
-    yield from result.warnings
+    header = ["layer", "States", "distance", "interval"]
+    header += ["against", "ratio", "ratio interval", "joint interval"] if result.against else []
+    yield from _table([row[: len(header)] for row in (header, *rows)], 0)
 
 
 def _trajectories_lines(result: "records.Trajectories") -> Iterator[str]:
@@ -185,21 +186,16 @@ def _trajectories_lines(result: "records.Trajectories") -> Iterator[str]:
     ]
     lines = terminal.table([("id", "points", "basin", "group", "label"), *rows], right=(1, 2))
     yield from (f"  {line}" for line in lines)
-    yield from (f"{line}." for line in rendering.describe_basins(result))
-    yield from _sink_lines(result.sinks)
-    yield from result.warnings
 
 
 def _dimension_lines(result: "records.Dimension") -> Iterator[str]:
     from manifold.lab.geometry import rendering
 
-    points = counted(result.distribution.count, "distinct point")
+    points = counted(len(result.points) - result.duplicates, "distinct point")
     duplicates = counted(result.duplicates, "duplicate")
     yield f"{rendering.describe_space(result)}: {points} and {duplicates}, k = {result.k}"
     yield from _distribution_lines({"dimension": result.distribution})
-    yield "Above about 10, it reads low. --json has each point's."
-    yield from _sink_lines(result.sinks)
-    yield from result.warnings
+    yield "--json has each point's."
 
 
 def _health_lines(result: "records.SpaceHealth") -> Iterator[str]:
@@ -210,8 +206,6 @@ def _health_lines(result: "records.SpaceHealth") -> Iterator[str]:
     yield from _distribution_lines(
         {"norm": result.norms, "cosine": result.background, "centred": result.centered_background}
     )
-    share = f", with {result.outlier_share:.1%} of the squared norm" if result.outliers else ""
-    yield f"{counted(result.outliers, 'outlier dimension')}{share}."
     rows = [
         [o.dimension, *map(_number, (o.mean, o.deviation, o.times_median)), f"{o.share:.1%}"]
         for o in result.outlier_dimensions[:_OUTLIERS_SHOWN]
@@ -220,13 +214,11 @@ def _health_lines(result: "records.SpaceHealth") -> Iterator[str]:
         yield from _table([["dimension", "mean", "deviation", "times median", "share"], *rows], 0)
     duplicates = [" = ".join(each[:8] for each in ids[:3]) for ids in result.duplicate_groups]
     flagged = [f"{each.state[:8]} ({each.flag})" for each in result.flagged_states]
-    yield _count_with_examples("Duplicates", result.duplicates, duplicates)
-    yield _count_with_examples("Flagged", result.flagged, flagged)
-    yield _count_with_examples(
-        "Over ten times the median norm", result.large, [s[:8] for s in result.large_states]
-    )
+    large = [each[:8] for each in result.large_states]
+    for title, examples in {"Large": large, "Duplicates": duplicates, "Flagged": flagged}.items():
+        if examples:
+            yield f"{title}, such as: {'; '.join(examples[:3])}"
     yield f"Attention-sink rows in traces: {result.sinks:,}"
-    yield from result.warnings
 
 
 def _distribution_lines(named: dict[str, "records.Distribution | None"]) -> Iterator[str]:
@@ -239,15 +231,7 @@ def _distribution_lines(named: dict[str, "records.Distribution | None"]) -> Iter
 
 
 def _table(rows: Sequence[Sequence[object]], label_columns: int) -> Iterator[str]:
-    return (f"  {line}" for line in terminal.table(rows, right=range(label_columns, 7)))
-
-
-def _count_with_examples(title: str, count: int, examples: list[str]) -> str:
-    return f"{title}: {count:,}" + (f", such as {'; '.join(examples[:3])}" if examples else "")
-
-
-def _sink_lines(count: int) -> list[str]:
-    return [f"Left out {counted(count, 'attention-sink row')}."] if count else []
+    return (f"  {line}" for line in terminal.table(rows, right=range(label_columns, 8)))
 
 
 def _number(value: float | None) -> str | None:

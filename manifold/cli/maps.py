@@ -21,6 +21,13 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Carry States from one space to another.", no_args_is_help=True)
 
 _PAIRING_WORDS = {"text": "by their text", "order": "in order", "list": "as listed"}
+_GLOSSARY = {
+    "R²": "1 less the squared error over that of the training mean. 1 is perfect.",
+    "top-1": "The share of predictions that lie nearest to their own held-out target.",
+    "p": "The chance of so large a lead over this baseline if the map were no better.",
+    "training mean": "Always predicting the mean of the training targets.",
+    "shuffled pairs": "The same fit, to training pairs that were shuffled.",
+}
 
 MapRef = Annotated[str, typer.Argument(help="The map's name, or 8 or more digits of its id.")]
 
@@ -154,13 +161,11 @@ def _report_lines(fitted: "Map") -> Iterator[str]:
         f"Trained on {fitted.training.pairs:,} pairs in {fitted.training.groups:,} groups, and "
         f"scored on {fitted.held_out.pairs:,} in {fitted.held_out.groups:,}."
     )
+    use = "It can be applied." if fitted.accepted else "It is kept, and cannot be applied."
+    yield from ("", *map(str, fitted.findings), use, *fitted.warnings)
     r2, top1 = _scores(fitted)
     rows = [("", "R²", "p", "top-1", "p"), ("map", r2, "", top1, "")]
     for label, b in (("training mean", fitted.mean), ("shuffled pairs", fitted.shuffled)):
         rows.append((label, f"{b.r2:.3f}", f"{b.r2_p:.4f}", f"{b.top1:.3f}", f"{b.top1_p:.4f}"))
-    yield from ("", *(f"  {line}" for line in terminal.table(rows, right=range(1, 5))), "")
-    yield from fitted.warnings
-    if fitted.accepted:
-        yield "It beats both baselines, and can be applied."
-    else:
-        yield f"{fitted.why_not} It is kept, and cannot be applied."
+    yield from ("", *(f"  {line}" for line in terminal.table(rows, right=range(1, 5))))
+    yield from terminal.glossary(_GLOSSARY)

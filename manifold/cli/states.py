@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, NoReturn, get_args
 
 import typer
@@ -301,6 +302,8 @@ def _state_lines(store: "BaseStore", state: "State") -> Iterator[str]:
 
 def _tensor_facts(state: "State") -> dict[str, object]:
     """Return the facts that can only be had by reading the State's tensor."""
+    from manifold.schemas.recipes import Separation
+
     if state.rows == 1 and state.request_id:  # It has neither sinks nor a recipe.
         return {}
     try:
@@ -309,11 +312,14 @@ def _tensor_facts(state: "State") -> dict[str, object]:
         return {"DAMAGED": error}
     rows = ", ".join(map(str, sinks[:12])) + (", ..." if len(sinks) > 12 else "")
     recipe = re.sub(r"\b([0-9a-f]{8})[0-9a-f]{24}\b", r"\1", str(metadata.get("recipe", "")))
+    separation: object = metadata.get("separation")
+    with suppress(ValueError):  # An imported file's own label may have that name.
+        separation = Separation.model_validate_json(str(separation)).finding
     return {
         "attention sinks": sinks and f"row {rows}: left out of search",
         "recipe": recipe if len(recipe) <= 200 else f"{recipe[:197]}...",
         "sink rows left out": metadata.get("rows_left_out"),
-        "separation": metadata.get("separation"),
+        "separation": separation,
     }
 
 

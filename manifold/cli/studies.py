@@ -179,8 +179,7 @@ def _lens_lines(result: "Lens") -> Iterator[str]:
     yield from terminal.table([["layer", *range(1, len(result.variants) + 1)], *tops], right=[0])
     labels = rendering.strip_common_words([variant.label for variant in result.variants])
     yield from (f"{n}: {rendering.shorten(label, 90)}" for n, label in enumerate(labels, 1))
-    yield rendering.SPACES_NOTE
-    yield from result.warnings
+    yield from (*result.glossary.values(), *result.caveats)
 
 
 def _study_lines(study: "Study") -> Iterator[str]:
@@ -192,14 +191,18 @@ def _study_lines(study: "Study") -> Iterator[str]:
     for arm in study.arms:
         yield from ("", f"{arm.label.capitalize()}: {arm.model}")
         for other, ratio in (("the base", arm.divergence), ("the adapter", arm.against_adapter)):
-            if ratio and ratio.against:
-                summary = f"{rendering.describe_mean(ratio)} {rendering.describe_bands(ratio)}"
-                yield f"  Divergence against {other}. {summary}"
-                yield from (f"    {warning}" for warning in ratio.warnings)
-            elif ratio:
-                yield f"  Divergence. {rendering.describe_mean(ratio)}"
-                yield from (f"    {warning}" for warning in ratio.warnings)
-        for curves in arm.trajectories:
-            remarks = " ".join([*rendering.describe_basins(curves), *curves.warnings])
-            yield f"  Layer {curves.layer}. {remarks}"
+            if ratio:
+                against = f" against {other}" if ratio.against else ""
+                yield f"  Divergence{against}. {rendering.describe_mean(ratio)}"
+                yield from (f"    {line}" for line in (*ratio.findings, *ratio.caveats))
+        yield from ("  Trajectories.", f"    {arm.basins}")
+        caveats = dict.fromkeys(each for curves in arm.trajectories for each in curves.caveats)
+        yield from (f"    {caveat}" for caveat in caveats)
+        rows = [
+            (curves.layer, len(curves.basins) or None, f"{curves.separation.p:.3f}")
+            for curves in arm.trajectories
+            if curves.separation
+        ]
+        table = terminal.table([("layer", "basins, taken alone", "p"), *rows], right=range(3))
+        yield from (f"      {line}" for line in table if rows)
     yield ""

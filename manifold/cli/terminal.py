@@ -53,7 +53,7 @@ def table(rows: Iterable[Sequence[object]], right: Sequence[int] = ()) -> Iterat
 
 def glossary(meanings: Mapping[str, str]) -> Iterator[str]:
     """Yield the lines that explain a report's tables."""
-    yield from ("", "How to read the tables", *(f"  {line}" for line in table(meanings.items())))
+    yield from ("", "How to read this", *(f"  {line}" for line in table(meanings.items())))
 
 
 @contextmanager

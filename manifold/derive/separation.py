@@ -11,15 +11,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from manifold.derive.leakage_groups import LeakageGroups
-from manifold.schemas.recipes import Separation
+from manifold.schemas.recipes import FOLDS, Separation
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
-_FOLDS = 5
 _MIN_UNITS, _MAX_UNITS = 3, 500
 """On each side."""
 _SHUFFLES = 999
-_SIGNIFICANCE = 0.05
 
 
 class HoldOutUnits(NamedTuple):
@@ -80,12 +78,8 @@ def measure(units: HoldOutUnits, means: Array) -> tuple[Separation, list[str]]:
         held_out=(len(units.plus), len(units.minus)),
         unit=units.kind,
     )
-    if p_value <= _SIGNIFICANCE:
-        return separation, []
-    return separation, [
-        f"Held out, the direction does not tell the sides apart (p = {p_value:.2f}). It may be "
-        "noise, or there may be too few inputs to show it."
-    ]
+    finding = separation.finding
+    return separation, [] if finding.answer == "shown" else [finding.sentence]
 
 
 def cross_validate(vectors: Array, is_plus: Array, folds: Array) -> tuple[float, float, float]:
@@ -129,7 +123,7 @@ def _by_group(states: Sequence[State], groups: dict[str, str]) -> dict[str, list
 
 def _assign_folds(plus: list[str], minus: list[str]) -> Array:
     """Deal each side's groups over the folds. A group that is on both sides stays in one fold."""
-    count, shared = min(_FOLDS, len(plus), len(minus)), sorted(set(plus) & set(minus))
+    count, shared = min(FOLDS, len(plus), len(minus)), sorted(set(plus) & set(minus))
     fold_of: dict[str, int] = {}
     for side in (plus, minus):
         dealt = [*shared, *(group for group in side if group not in shared)]

@@ -3,9 +3,10 @@
 import io
 import os
 import re
+import textwrap
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,15 @@ def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure
 
     return Figure((width, height), layout="constrained")
+
+
+def add_caption(figure: "Figure", sentences: Iterable[object]) -> None:
+    """Put sentences under a figure, which grows to hold them, so that they travel with it."""
+    width, height = figure.get_size_inches()
+    texts = (validation.escape(str(each)).replace("`", "") for each in sentences)
+    if lines := [line for text in texts for line in textwrap.wrap(text, int(17 * width))]:
+        figure.set_size_inches(width, height + 0.1 + 0.135 * len(lines))
+        figure.supxlabel("\n".join(lines), x=0.01, ha="left", size=7, parse_math=False)
 
 
 def to_svg(figure: "Figure") -> str:

@@ -5,15 +5,26 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from pydantic import ConfigDict, Field, SkipValidation
+from pydantic import ConfigDict, Field, SkipValidation, computed_field
 
 from manifold.schemas.base import Label, Layer, ModelString, Record
+from manifold.schemas.findings import Finding, not_shown, shown, units_needed, untestable
 from manifold.schemas.tensors import Array
+from manifold.validation import counted
 
 AdapterArm = Literal["untouched", "adapter", "offset", "shuffled"]
 """What an evaluation compares: the model as it is, the adapter, and its two fitted controls."""
 Interval = tuple[float, float] | None
 """A 95% bootstrap interval. None below five groups."""
+
+SIGNIFICANCE = 0.025
+"""One-sided, as each end of a 95% interval is."""
+MIN_GROUPS = units_needed(SIGNIFICANCE)
+_CONTROL_NAMES: dict[AdapterArm, str] = {
+    "untouched": "the untouched model",
+    "offset": "a constant offset",
+    "shuffled": "a fit to shuffled pairs",
+}
 
 
 class AdapterSite(Record):
@@ -63,15 +74,57 @@ class ArmMean(Record):
     difference_interval: Interval = Field(description="Of that difference, likewise.")
 
 
-class HeldOutScores(Record):
-    """How each arm did on pairs that the adapter was not fitted on."""
+class ControlTests(Record):
+    """An adapter's tests against its controls, on some pairs or prompts."""
 
-    pairs: int = Field(description="The number of pairs that were scored.")
     groups: int = Field(description="The number of independent groups that they form.")
-    error: list[ArmMean] = Field(description="Squared, as a share of the untouched model's.")
     beats: list[AdapterArm] = Field(
         description="The arms that the adapter beats at p <= 0.025, by flipping groups' signs."
     )
+    wins: dict[AdapterArm, int] = Field(
+        default={}, description="On how many it did better than each; empty for an older fit."
+    )
+
+    def _findings(self, count: int, noun: str, too_few: str) -> list[Finding]:
+        """Give a verdict for each control, on `count` of `noun`."""
+        findings, among = [], counted(count, noun)
+        for arm, name in _CONTROL_NAMES.items():
+            claim = f"the adapter beats {name}"
+            share = f"on {self.wins[arm]:,} of {among}" if self.wins else f"over {among}"
+            if arm in self.beats:
+                findings.append(shown(arm, f"{claim} {share} (p ≤ {SIGNIFICANCE})"))
+            elif self.groups < MIN_GROUPS:
+                findings.append(untestable(arm, f"{claim} on {noun}s", too_few))
+            else:
+                ahead = f"It is ahead {share}" if self.wins else f"It was tested {share}"
+                reason = f"{ahead} (p > {SIGNIFICANCE}). That is no refutation."
+                findings.append(not_shown(arm, claim, reason))
+        return findings
+
+
+class HeldOutScores(ControlTests):
+    """How each arm did on pairs that the adapter was not fitted on."""
+
+    pairs: int = Field(description="The number of pairs that were scored.")
+    error: list[ArmMean] = Field(description="Squared, as a share of the untouched model's.")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def findings(self) -> list[Finding]:
+        """Whether the adapter has a smaller error than each control."""
+        too_few = (
+            f"It takes {MIN_GROUPS} held-out groups to show that it beats a control, and it "
+            f"has {self.groups}. Collect more, or hold out more."
+        )
+        return self._findings(self.pairs, "held-out pair", too_few)
+
+    @property
+    def warnings(self) -> list[str]:
+        """A warning if there were too few groups for a test, or a control is not beaten."""
+        if self.groups < MIN_GROUPS:
+            return [self.findings[0].reason]
+        rivals = ", ".join(arm for arm in _CONTROL_NAMES if arm not in self.beats)
+        return [f"On held-out pairs it does not clearly beat: {rivals}."] if rivals else []
 
 
 class AdapterCard(Record):

@@ -1,17 +1,25 @@
 """The recipes by which a State is derived from others, and the result of a derivation."""
 
+import math
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, FiniteFloat
+from pydantic import ConfigDict, Field, FiniteFloat, computed_field
 
 from manifold import limits
 from manifold.schemas.base import FailFastList, Label, Record
+from manifold.schemas.findings import Finding, format_p, not_shown, shown, untestable
 from manifold.schemas.literals import Reduction
 from manifold.schemas.states import State
 from manifold.schemas.where import Where
 
 Terms = Annotated[FailFastList[Label], Field(min_length=1, max_length=limits.SELECTED)]
 """Refs and patterns, which together are a selection."""
+
+FOLDS = 5
+"""Of the cross-validation that tests a difference."""
+_LEVEL = 0.05
+_SEPARATES = "the direction tells the sides apart"
+_ENOUGH = "Six on each side are enough."
 _SkipSinks = Annotated[
     bool | None,
     Field(
@@ -115,6 +123,30 @@ class Separation(Record):
     held_out: tuple[int, int] = Field(description="How many units each side had.")
     unit: Literal["conversation", "sample", "State"] = Field(description="What was held out whole.")
 
+    @property
+    def finding(self) -> Finding:
+        """Whether the direction is shown to tell the sides apart."""
+        plus, minus = self.held_out
+        sides = f"{plus:,} against {minus:,} {self.unit}s"
+        if (least := self._least_p()) > _LEVEL:
+            reason = f"With {sides}, even a perfect separation has p = {least:.2g}. {_ENOUGH}"
+            return untestable("separation", _SEPARATES, reason)
+        reason = (
+            f"Held out, {sides}: accuracy {self.accuracy:.2f} and AUC {self.auc:.2f}, where chance "
+            f"gives 0.5 ({format_p(self.p_value, _LEVEL)})."
+        )
+        if self.p_value <= _LEVEL:
+            return shown("separation", _SEPARATES, reason)
+        return not_shown("separation", _SEPARATES, f"{reason} More inputs might show it.")
+
+    def _least_p(self) -> float:
+        """Return the share of the shuffles, which stay within folds, that tie with the truth."""
+        plus, minus = self.held_out
+        count = min(FOLDS, plus, minus)
+        folds = [(len(range(n, plus, count)), len(range(n, minus, count))) for n in range(count)]
+        # With equal sides, swapping them turns the direction round and scores the same.
+        return (1 + (plus == minus)) / math.prod(math.comb(a + b, a) for a, b in folds)
+
 
 class Derived(State):
     """A derived State, with what was found on the way."""
@@ -123,3 +155,13 @@ class Derived(State):
     rows_left_out: int = Field(description="The number of sink rows that were skipped.")
     separation: Separation | None = Field(description="For a difference that could be tested.")
     warnings: list[str] = Field(description="Why the result may not mean what was intended.")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def findings(self) -> list[Finding]:
+        """For a difference, whether it is shown to tell held-out inputs apart. Otherwise empty."""
+        if self.separation:
+            return [self.separation.finding]
+        reason = f"A side has too few independent States to hold any out. {_ENOUGH}"
+        is_difference = isinstance(self.recipe, Difference)
+        return [untestable("separation", _SEPARATES, reason)] if is_difference else []

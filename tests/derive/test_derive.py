@@ -199,7 +199,7 @@ def test_conversations_are_held_out_whole(local, inbox):
     local.ingest(inbox)
     found = local.derive.difference("conversation/a*", "conversation/b*")
     assert (found.separation.unit, found.separation.held_out) == ("conversation", (6, 6))
-    assert found.separation.p_value > 0.05 and "does not tell" in found.warnings[0]
+    assert found.separation.p_value > 0.05 and found.warnings[0].startswith("Not shown")
     two = local.derive.difference("conversation/a0", "conversation/b1")
     assert two.separation.auc == 1 and "these conversations" in two.warnings[0]
 

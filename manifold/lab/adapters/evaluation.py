@@ -5,7 +5,7 @@ a fit to shuffled pairs. Intervals and tests are over the groups that are indepe
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from manifold.lab.adapters.records import AdapterEvaluation, BehaviorScores, Pai
 from manifold.lab.adapters.storage import AdapterArrays, AdapterRef, load_adapter
 from manifold.runs import mounting
 from manifold.schemas.adapters import (
+    SIGNIFICANCE,
     AdapterArm,
     AdapterCard,
     AdapterWeights,
@@ -32,10 +33,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_SIGNIFICANCE = 0.025
-"""One-sided, as each end of a 95% interval is."""
-_MIN_GROUPS = 6
-"""With five, no sign-flip test can reach _SIGNIFICANCE."""
+_ROUNDING = 1e-9
+"""A lead below this share of the untouched model's loss is a tie."""
 _WINDOW_TOKENS = 512
 """How much of a passage is read at a time. The logits of a window are all in memory at once."""
 
@@ -92,7 +91,8 @@ def evaluate(
         progress: Called with (done, total) after each prompt or window of a passage.
 
     Returns:
-        Each arm's means, with 95% bootstrap intervals, for whatever was given.
+        Each arm's means, with 95% bootstrap intervals, for whatever was given. `findings` has a
+        verdict for each control, on the pairs and on the behaviour.
 
     Raises:
         NotFound: The store has no such adapter.
@@ -106,7 +106,7 @@ def evaluate(
         held_out, warnings = card.held_out, list(card.warnings)
     else:
         held_out = _score_new_pairs(store, card, arrays, pairs)
-        warnings = held_out_warnings(held_out)
+        warnings = held_out.warnings
     if behavior is None and unrelated is None:
         return AdapterEvaluation(adapter=card, held_out=held_out, warnings=warnings)
 
@@ -166,6 +166,7 @@ def figure(found: AdapterEvaluation) -> "Figure":
     row[0].set_ylim(len(_ARM_STYLES) - 0.5, -0.5)
     heading = f"{found.adapter.name}: rank {found.adapter.rank} at {found.adapter.site}"
     canvas.suptitle(heading, fontsize=9, parse_math=False, wrap=True)
+    figures.add_caption(canvas, [*found.findings, *found.caveats])
     return canvas
 
 
@@ -186,21 +187,8 @@ def score_held_out(
         pairs=len(x),
         groups=len(labels),
         error=compare_arms({arm: each / scale for arm, each in errors.items()}, groups),
-        beats=[
-            arm for arm, own in errors.items() if _is_significant(own - errors["adapter"], groups)
-        ],
+        **_test_controls(errors, groups),
     )
-
-
-def held_out_warnings(scores: HeldOutScores) -> list[str]:
-    """Warn if there were too few groups for a test, or if a control was not beaten."""
-    if scores.groups < _MIN_GROUPS:
-        return [
-            f"It takes {_MIN_GROUPS} held-out groups to show that it beats a control, and it "
-            f"has {scores.groups}. Collect more, or hold out more."
-        ]
-    rivals = [each.arm for each in scores.error if each.arm not in ("adapter", *scores.beats)]
-    return [f"On held-out pairs it does not clearly beat: {', '.join(rivals)}."] if rivals else []
 
 
 def wanted_changes(pairs: Pairs, rows: Array) -> Array:
@@ -233,10 +221,22 @@ def _group_interval(values: Array, groups: Array) -> Interval:
     return statistics.bootstrap_interval(mean + np.bincount(group, values - mean) / sizes.mean())
 
 
-def _is_significant(gains: Array, groups: Array) -> bool:
-    # By sign flips, since the bootstrap's interval is too narrow over a few groups.
-    (p_value,) = statistics.sign_flip_p_values(np.bincount(groups, gains)[:, None])
-    return bool(p_value <= _SIGNIFICANCE)
+def _test_controls(losses: Mapping[AdapterArm, Array], groups: Array) -> dict[str, Any]:
+    """Return `beats` and `wins`, from each arm's loss on every row."""
+    gains = {arm: own - losses["adapter"] for arm, own in losses.items() if arm != "adapter"}
+    rounding = _ROUNDING * abs(losses["untouched"]).mean()
+    gains = {arm: np.where(abs(own) > rounding, own, 0) for arm, own in gains.items()}
+    _, group = np.unique(groups, return_inverse=True)
+
+    def is_significant(own: Array) -> bool:
+        # By sign flips, since the bootstrap's interval is too narrow over a few groups.
+        (p_value,) = statistics.sign_flip_p_values(np.bincount(group, own)[:, None])
+        return bool(p_value <= SIGNIFICANCE)
+
+    return {
+        "beats": [arm for arm, own in gains.items() if is_significant(own)],
+        "wins": {arm: int((own > 0).sum()) for arm, own in gains.items()},
+    }
 
 
 def _score_new_pairs(
@@ -318,6 +318,7 @@ def _behavior_scores(samples: list[_Sample], scores: list[_ArmScores]) -> Behavi
         groups=len(set(groups)),
         logprob=compare_arms(logprob, groups),
         success=compare_arms(success, groups),
+        **_test_controls({arm: -each for arm, each in logprob.items()}, groups),
     )
 
 

@@ -61,8 +61,8 @@ def fit(
         seed: The seed of the split and of the shuffled control.
 
     Returns:
-        The adapter, ready to mount. Read `held_out.beats` and `warnings`: one that loses to a
-        control is stored too.
+        The adapter, ready to mount. Read `held_out.findings` and `warnings`: one that is not shown
+        to beat a control is stored too.
 
     Raises:
         InvalidInput: An option is out of range, the pairs have fewer than 5 groups, or the
@@ -114,7 +114,7 @@ def fit(
     )
 
     scores = evaluation.score_held_out(pairs, test, arms)
-    warnings = [*pairs.provenance.warnings, *evaluation.held_out_warnings(scores)]
+    warnings = [*pairs.provenance.warnings, *scores.warnings]
     if isinstance(held_out, Integral) and scores.pairs != held_out:
         warnings.append(f"Whole groups came to {scores.pairs:,} pairs, not {held_out:,}.")
     if needed > bound:

@@ -6,10 +6,19 @@ The adapter itself is in `manifold.schemas.adapters`, since engines and runs mou
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, computed_field
 
-from manifold.schemas.adapters import AdapterArm, AdapterCard, AdapterSite, ArmMean, HeldOutScores
+from manifold.schemas.adapters import (
+    MIN_GROUPS,
+    AdapterArm,
+    AdapterCard,
+    AdapterSite,
+    ArmMean,
+    ControlTests,
+    HeldOutScores,
+)
 from manifold.schemas.base import FailFastList, Label, ModelString, Record
+from manifold.schemas.findings import Finding
 from manifold.schemas.states import State
 from manifold.schemas.tensors import Array
 
@@ -105,13 +114,21 @@ class PairsWritten(Record):
     warnings: list[str]
 
 
-class BehaviorScores(Record):
+class BehaviorScores(ControlTests):
     """How likely each arm makes the wanted continuations."""
 
     items: int = Field(description="The number of prompts that were scored.")
-    groups: int = Field(description="The number of independent groups that they form.")
     logprob: list[ArmMean] = Field(description="Of the whole target, in nats.")
     success: list[ArmMean] = Field(description="The share of greedy replies that open with it.")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def findings(self) -> list[Finding]:
+        """Whether the adapter makes the targets likelier than each control does."""
+        too_few = (
+            f"It takes {MIN_GROUPS} groups of prompts, and there are {self.groups}. Give more."
+        )
+        return self._findings(self.items, "prompt", too_few)
 
 
 class UnrelatedScores(Record):
@@ -132,6 +149,22 @@ class AdapterEvaluation(Record):
     behavior: BehaviorScores | None = Field(default=None, description="If prompts were given.")
     unrelated: UnrelatedScores | None = Field(default=None, description="If passages were given.")
     warnings: list[str] = Field(description="What was left out, and why the scores may mislead.")
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The verdicts on the held-out pairs, and then any on the behaviour."""
+        return self.held_out.findings + (self.behavior.findings if self.behavior else [])
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def caveats(self) -> list[str]:
+        """All that a reader of the findings should know: `warnings`, less what those repeat."""
+        caveats = [each for each in self.warnings if each not in self.held_out.warnings]
+        if self.behavior:
+            caveats.append("On prompts, the verdicts are on the target's log-probability.")
+        if self.unrelated:
+            caveats.append("Unrelated text is only measured: no test shows that it is unharmed.")
+        return caveats
 
 
 class AdapterList(Record):

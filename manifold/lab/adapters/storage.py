@@ -111,8 +111,9 @@ def add_adapter(local: LocalBackend, file: File) -> AdapterCard:
     card = parsed(AdapterCard, fitted_on.pop("card", ""), "The file's `card`")
     _require_whole(card, stored)
     content = safetensors.encode(stored, fitted_on or None)
+    record = card.model_dump_json(exclude_computed_fields=True)
     with local.storage.write():
-        local.storage.artifacts.put("adapter", card.id, card.name, card.model_dump_json(), content)
+        local.storage.artifacts.put("adapter", card.id, card.name, record, content)
     return card
 
 

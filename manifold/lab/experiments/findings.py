@@ -118,7 +118,7 @@ def specific(
             for c, f in zip(comparisons, controls, strict=True)
             if f.answer != "shown"
         ]
-        reason = f"The source is not shown to beat {' or '.join(unbeaten)}. That rules nothing out."
+        reason = f"The source is not shown to beat {' or '.join(unbeaten)}. That is no refutation."
     elif change.answer != "shown":
         answer, reason = (
             change.answer,
@@ -140,7 +140,7 @@ def at_any_setting(findings: Sequence[Finding]) -> Finding:
         return shown(first.topic, f"{claim} at {passed:,} of {count:,} settings")
     if not (tested := answers.count("not shown")):
         return untestable(first.topic, claim, first.reason)
-    reason = f"It was tested at {tested:,} of {count:,} settings. That rules nothing out."
+    reason = f"It was tested at {tested:,} of {count:,} settings. That is no refutation."
     return not_shown(first.topic, claim, reason)
 
 

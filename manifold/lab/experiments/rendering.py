@@ -52,8 +52,8 @@ _STYLES = {
     "blank": (_SKY, "+"),
 }
 _EFFECTS_CAPTION = (
-    "The source less each arm. A line is an interval for one comparison alone, and a point without "
-    "one had too few values. The verdicts rest on the corrected p, and not on these."
+    "The source less each arm. A line is the interval for one comparison alone, which needs five "
+    "values. The verdicts rest on the corrected p, and not on these."
 )
 _MEANS_CAPTION = "Each arm's mean, with no test. The dashed lines have nothing mounted."
 _ITEMS_SHOWN = 10

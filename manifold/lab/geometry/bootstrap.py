@@ -15,17 +15,16 @@ from typing import NamedTuple
 import numpy as np
 
 from manifold.derive.leakage_groups import union_find
+from manifold.lab.geometry.findings import LEVEL, MIN_UNITS, MIN_UNITS_PER_STEM, too_few_units
 from manifold.lab.geometry.linalg import VALUES_AT_A_TIME
 from manifold.lab.geometry.records import Interval, LayerDivergence
 from manifold.schemas.tensors import Array
 
 DRAWS = 1999
-LEVEL = 0.05
 ROUNDING = 1e-9
 """A relative difference below this is rounding error, as between two copies of one model."""
 _ZERO_DISTANCE = 1e-14
 """Rounding to float32 moves two parallel vectors about a tenth of this apart."""
-_MIN_UNITS, _MIN_UNITS_PER_STEM = 5, 3
 _MIN_VARIANCE_SHARE = 0.1
 """A resample of few distinct prompts has almost no variance, and would unbound an interval."""
 _MAX_MARGIN = math.log(1e6)
@@ -82,11 +81,7 @@ def layer_divergences(
     pointwise, simultaneous = _margins(influences, has_ratio, seed)
     if any(distances[key] and key not in resampled for key in distances if key[0] in layers):
         by_conversation = any(stem.conversations for stems in measured.values() for stem in stems)
-        warnings.append(
-            f"An interval needs {_MIN_UNITS} {'conversations' if by_conversation else 'prompts'}, "
-            f"and {_MIN_UNITS_PER_STEM} in each stem."
-            f"{' The States of one conversation are not independent.' if by_conversation else ''}"
-        )
+        warnings.append(too_few_units("conversation" if by_conversation else "prompt"))
     results = []
     for index, layer in enumerate(layers):
         own, other = distances[layer, 0], distances.get((layer, 1))
@@ -153,7 +148,7 @@ def _count_states(stems: Sequence[Stem]) -> int:
 
 def _are_enough(stems: Sequence[Stem]) -> bool:
     units = [set(stem.units) for stem in stems]
-    return len(set().union(*units)) >= _MIN_UNITS and min(map(len, units)) >= _MIN_UNITS_PER_STEM
+    return len(set().union(*units)) >= MIN_UNITS and min(map(len, units)) >= MIN_UNITS_PER_STEM
 
 
 def _interval(value: float | None, margin: float, maximum: float = math.inf) -> Interval | None:

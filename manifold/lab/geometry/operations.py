@@ -8,10 +8,10 @@ from manifold import limits
 from manifold.backend import LocalBackend
 from manifold.lab import geometry
 from manifold.lab.geometry import records
+from manifold.lab.geometry.selection import store_on
 from manifold.operations import operation
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.where import Where, WithExperiments
-from manifold.store import Store
 
 
 def _split_at_commas(given: list[object] | None) -> list[str] | None:
@@ -41,9 +41,8 @@ def divergence(
     where: Where = None,
 ) -> records.Divergence:
     """Measure the mean pairwise cosine distance by layer, and its ratio between two models."""
-    store = Store(local.storage, local)
     return geometry.divergence(
-        store,
+        store_on(local),
         model,
         against,
         stems=stem,
@@ -69,7 +68,7 @@ def trajectories(
 ) -> records.Trajectories:
     """Project a space's traces as curves, and test for basins."""
     return geometry.trajectories(
-        Store(local.storage, local),
+        store_on(local),
         selection,
         model=model,
         layer=layer,
@@ -94,9 +93,8 @@ def dimension(
     where: Where = None,
 ) -> records.Dimension:
     """Estimate each point's local intrinsic dimension."""
-    store = Store(local.storage, local)
     return geometry.dimension(
-        store,
+        store_on(local),
         selection,
         model=model,
         layer=layer,
@@ -119,9 +117,8 @@ def health(
     where: Where = None,
 ) -> records.SpaceHealth:
     """Report a space's norms, outlier dimensions, background cosine, duplicates and flags."""
-    store = Store(local.storage, local)
     return geometry.health(
-        store, selection, model=model, layer=layer, site=site, policy=policy, where=where
+        store_on(local), selection, model=model, layer=layer, site=site, policy=policy, where=where
     )
 
 
@@ -137,7 +134,7 @@ def projection(
 ) -> records.SpaceProjection:
     """Project a space on its first two principal components. A sample always has `include`."""
     return geometry.projection(
-        Store(local.storage, local),
+        store_on(local),
         model,
         layer,
         site=site,

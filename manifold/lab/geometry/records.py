@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, computed_field
 
 from manifold import limits, validation
 from manifold.errors import InvalidInput
+from manifold.lab.geometry import findings as wording
 from manifold.schemas.base import FailFastList, Record
+from manifold.schemas.findings import Finding, unsaid
 from manifold.schemas.lineage import Edge
 from manifold.schemas.literals import Policy, Site
 from manifold.schemas.tensors import Flag
@@ -21,6 +23,35 @@ _Seed = Annotated[int, Field(description="The same seed gives the same result.")
 _Warnings = Annotated[
     list[str], Field(description="What was left out, and what may bias the result.")
 ]
+
+
+class Described(Record):
+    """A result that says in words what it shows. Every face prints these sentences."""
+
+    warnings: _Warnings
+
+    def _describe(self) -> wording.Description:
+        raise NotImplementedError
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def findings(self) -> list[Finding]:
+        """Each claim, and whether it is shown, is not shown, or could not be tested."""
+        return self._describe().findings
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def caveats(self) -> list[str]:
+        """All that a reader of the findings should know, with `warnings` among it."""
+        findings, caveats, _ = self._describe()
+        said = " ".join(caveats)
+        return caveats + [each for each in unsaid(self.warnings, findings) if each not in said]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def glossary(self) -> dict[str, str]:
+        """What the columns of its tables, and its other terms, mean."""
+        return self._describe().glossary
 
 
 class LayerDivergence(Record):
@@ -53,7 +84,7 @@ class Band(Record):
     ratio: float = Field(description="The geometric mean over its layers.")
 
 
-class Divergence(Record):
+class Divergence(Described):
     """How far apart a model holds a set of prompts, layer by layer."""
 
     model: str
@@ -70,13 +101,18 @@ class Divergence(Record):
     )
     draws: int = Field(description="The number of bootstrap resamples.")
     seed: _Seed
-    warnings: _Warnings
+
+    def _describe(self) -> wording.Description:
+        return wording.divergence(self)
 
 
 class ClusterSeparation(Record):
     """How well a partition of the traces separates their centres, in the full space."""
 
     parts: int = Field(description="How many parts the partition has.")
+    sizes: list[int] = Field(
+        default=[], description="The different traces in each; empty in an older study."
+    )
     between: float = Field(description="The share of the centres' variance between the parts.")
     null_mean: float = Field(description="The mean of that share under the null.")
     null_high: float = Field(description="The null's 95th percentile, for this many parts.")
@@ -102,7 +138,7 @@ class Basin(Record):
     states: list[str] = Field(description="The traces' ids.")
 
 
-class Trajectories(Record):
+class Trajectories(Described):
     """One space's traces as curves. Only `points` and `explained` depend on the projection."""
 
     model: str
@@ -111,13 +147,17 @@ class Trajectories(Record):
     method: ProjectionMethod
     explained: tuple[float, float] | None = Field(description="PCA's shares of the variance.")
     curves: list[Curve] = Field(description="One for each trace.")
-    basins: list[Basin] = Field(description="Empty unless `separation.p` is 0.05 or less.")
+    basins: list[Basin] = Field(description="Empty unless they are shown: see `findings`.")
     separation: ClusterSeparation | None = Field(description="Of the best clustering found.")
-    group_separation: ClusterSeparation | None = Field(description="Of the groups that you named.")
+    group_separation: ClusterSeparation | None = Field(
+        description="Of the groups that you named; null if one holds only copies of a trace."
+    )
     sinks: int = Field(description="Attention-sink rows, which are left out.")
     draws: int = Field(description="The number of draws from each null.")
     seed: _Seed
-    warnings: _Warnings
+
+    def _describe(self) -> wording.Description:
+        return wording.trajectories(self)
 
 
 class Distribution(Record):
@@ -144,7 +184,7 @@ class PointDimension(Record):
     dimension: float | None = Field(description="Null if its k neighbours are equally far away.")
 
 
-class Dimension(Record):
+class Dimension(Described):
     """Local intrinsic dimension, by maximum likelihood from each point's k nearest."""
 
     model: str
@@ -158,7 +198,9 @@ class Dimension(Record):
     duplicates: int = Field(description="Points that repeat another, and share its estimate.")
     sinks: int = Field(description="Attention-sink rows, which are left out.")
     seed: _Seed
-    warnings: _Warnings
+
+    def _describe(self) -> wording.Description:
+        return wording.dimension(self)
 
 
 class OutlierDimension(Record):
@@ -178,7 +220,7 @@ class FlaggedState(Record):
     flag: Flag
 
 
-class SpaceHealth(Record):
+class SpaceHealth(Described):
     """Statistics of the vectors that search uses. Lists stop at 100 entries; counts are whole."""
 
     model: str
@@ -200,7 +242,9 @@ class SpaceHealth(Record):
     flagged: int = Field(description="States that are zero or overflow.")
     flagged_states: list[FlaggedState]
     sinks: int = Field(description="Attention-sink rows in traces.")
-    warnings: _Warnings
+
+    def _describe(self) -> wording.Description:
+        return wording.health(self)
 
 
 AnalysisResult = Divergence | Trajectories | Dimension | SpaceHealth
@@ -252,12 +296,14 @@ class LensColumn(Record):
     layers: list[LensCell] = Field(description="In ascending order.")
 
 
-class Lens(Record):
+class Lens(Described):
     """What the model would say next if it stopped at each layer."""
 
     model: str
     variants: list[LensColumn] = Field(description="One for each request or sample.")
-    warnings: _Warnings
+
+    def _describe(self) -> wording.Description:
+        return wording.lens(self)
 
 
 class LensStates(Record):
@@ -319,6 +365,12 @@ class StudyArm(Record):
     against_adapter: Divergence | None = Field(description="If part of the adapter is off.")
     lens: Lens
     trajectories: list[Trajectories] = Field(description="One for each traced layer.")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def basins(self) -> Finding:
+        """Whether the replies' traces fall into basins, allowing for the layers that were tried."""
+        return wording.basins_at_any_layer(self.trajectories)
 
 
 class StudySummary(Record):

@@ -1,4 +1,4 @@
-"""Render geometry results as figures and HTML pages, and as the sentences that the CLI prints."""
+"""Render geometry results as figures and HTML pages, and the labels that the CLI shares."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -12,6 +12,7 @@ from manifold import validation
 from manifold.errors import InvalidInput
 from manifold.lab import figures
 from manifold.lab.figures import COLOURS
+from manifold.lab.geometry.findings import OUTLIER_RATIO
 from manifold.lab.geometry.records import (
     AnalysisResult,
     Curve,
@@ -26,7 +27,6 @@ from manifold.lab.geometry.records import (
     StudyProtocol,
     Trajectories,
 )
-from manifold.lab.geometry.space_health import OUTLIER_RATIO
 from manifold.schemas.states import Space
 from manifold.schemas.tensors import Array
 from manifold.validation import counted
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-SPACES_NOTE = "In a token, · is a space."
 _GREY = "#666666"
 _MAX_NAMED_CURVES = 20
 
@@ -47,12 +46,19 @@ def figure(found: AnalysisResult | Lens) -> "Figure":
         found: What `divergence`, `trajectories`, `dimension`, `health` or `lens` returned.
 
     Returns:
-        A matplotlib Figure.
+        A matplotlib Figure, with the findings and their caveats as its caption.
 
     Raises:
         InvalidInput: `found` is none of those.
         Unavailable: The `plot` extra is not installed.
     """
+    drawn = _plot(found)
+    key = _lens_key(found) if isinstance(found, Lens) else []
+    figures.add_caption(drawn, [*key, *found.findings, *found.caveats])
+    return drawn
+
+
+def _plot(found: AnalysisResult | Lens) -> "Figure":
     match found:
         case Divergence():
             return _plot_divergence(found)
@@ -85,13 +91,10 @@ def html(found: Lens | Study) -> str:
     context = {
         "found": found,
         "is_study": isinstance(found, Study),
-        "svg": lambda result: figures.to_svg(figure(result)),
+        "svg": lambda result: figures.to_svg(_plot(result)),
         "lens_rows": lens_rows,
         "token_text": token_text,
-        "spaces_note": SPACES_NOTE,
-        "describe_bands": describe_bands,
-        "describe_basins": describe_basins,
-        "describe_intervals": describe_intervals,
+        "describe_mean": describe_mean,
         "describe_protocol": describe_protocol,
     }
     return figures.render_page(Path(__file__).with_name("page.html"), context)
@@ -108,47 +111,6 @@ def describe_mean(result: Divergence) -> str:
         return f"The ratio's geometric mean over {layers} is {geometric_mean(ratios):.3g}."
     distance = fmean(layer.distance for layer in result.layers)
     return f"The mean distance over {counted(len(result.layers), 'layer')} is {distance:.3g}."
-
-
-def describe_bands(result: Divergence) -> str:
-    """Say at which layers the ratio is shown to differ from 1."""
-    if not any(layer.simultaneous_interval for layer in result.layers):
-        return "The ratio has no intervals, so no band can be found."
-    listed = [
-        f"{band.direction} 1 at "
-        + (
-            f"layers {band.first} to {band.last}"
-            if band.last > band.first
-            else f"layer {band.last}"
-        )
-        + f" ({band.ratio:.3g})"
-        for band in result.bands
-    ]
-    if not listed:
-        return "At 95% over all layers at once, the ratio is nowhere shown to depart from 1."
-    return f"At 95% over all layers at once, the ratio is {'; '.join(listed)}."
-
-
-def describe_intervals(result: Divergence) -> str:
-    """Say how the intervals were made."""
-    pairing = "paired by their text" if result.paired else "unpaired (no stored turns match)"
-    return (
-        f"Intervals are at 95% for each layer, from {result.draws:,} draws of the {result.unit}s"
-        f"{f', {pairing}' if result.against else ''}."
-        f"{'' if result.tied else ' Not every layer is known to have the same prompts.'}"
-    )
-
-
-def describe_basins(result: Trajectories) -> list[str]:
-    """Say how well the basins and the named groups separate, in a line for each."""
-    verdict = counted(len(result.basins), "basin") if result.basins else "No basins shown"
-    tests = {verdict: result.separation, "Named groups": result.group_separation}
-    return [
-        f"{title}: separation {test.between:.2f} in the full space, "
-        f"null {test.null_mean:.2f}, p = {test.p:.3f}"
-        for title, test in tests.items()
-        if test
-    ]
 
 
 def lens_rows(result: Lens) -> list[tuple[int, list[LensCell | None]]]:
@@ -211,7 +173,8 @@ def _plot_divergence(result: Divergence) -> "Figure":
 
     def shade(axes: "Axes", field: str, colour: str, alpha: float) -> Any:
         low, high = column(field, 2)
-        if len(layers) == 1:
+        # A ribbon would also cover the layers that were not measured, or that have no interval.
+        if len(layers) == 1 or np.isnan(low).any() or (np.diff(layers) > 1).any():
             return axes.vlines(layers, low, high, color=colour, alpha=alpha, lw=6)
         return axes.fill_between(layers, low, high, color=colour, alpha=alpha, lw=0)
 
@@ -227,21 +190,28 @@ def _plot_divergence(result: Divergence) -> "Figure":
     if result.against:
         right = panels[1]
         right.axhline(1, color=_GREY, lw=0.8, ls="--")
+        intervals = {
+            "ratio_interval": (0.22, "95%, each layer"),
+            "simultaneous_interval": (0.1, "95%, all layers at once"),
+        }
         keys = [
-            (shade(right, "ratio_interval", "black", 0.22), "95%, each layer"),
-            (shade(right, "simultaneous_interval", "black", 0.1), "95%, all layers at once"),
+            (shade(right, field, "black", alpha), label)
+            for field, (alpha, label) in intervals.items()
+            if any(getattr(each, field) for each in result.layers)
         ]
         line(right, "ratio", "black")
         spans = {
             f"{band.direction} 1": right.axvspan(
-                band.first - 0.5,
-                band.last + 0.5,
+                layer - 0.5,
+                layer + 0.5,
                 color=COLOURS[2 if band.direction == "above" else 3],
                 alpha=0.18,
                 lw=0,
                 zorder=0,
             )
             for band in result.bands
+            for layer in layers
+            if band.first <= layer <= band.last
         }
         keys += [(span, label) for label, span in spans.items()]
         right.set(ylabel="Ratio, first model over second", xlim=panels[0].get_xlim())
@@ -273,10 +243,11 @@ def _ratio_scale(axes: "Axes", ratios: Array) -> None:
 
 def _plot_trajectories(result: Trajectories) -> "Figure":
     fig, (axes,) = _subplots(7.2, 4.4, 1)
-    is_divided = bool(result.basins or result.group_separation)
+    has_groups = any(curve.group for curve in result.curves)
+    is_divided = has_groups or bool(result.basins)
 
     def part(curve: Curve) -> str | None:
-        if result.group_separation:
+        if has_groups:
             return curve.group
         return None if curve.basin is None else f"basin {curve.basin + 1}"
 
@@ -309,7 +280,7 @@ def _plot_trajectories(result: Trajectories) -> "Figure":
     else:
         name = result.method.upper()
         axes.set(xlabel=f"{name} 1", ylabel=f"{name} 2", xticks=[], yticks=[])
-    _title(axes, describe_space(result), *describe_basins(result))
+    _title(axes, describe_space(result))
     return fig
 
 
@@ -321,7 +292,7 @@ def _plot_dimension(result: Dimension) -> "Figure":
     _legend(axes, [(median, f"median {spread.median:.1f}")], loc="upper right")
     what = "Rows of traces" if result.policy == "all" else "States"
     axes.set(xlabel=f"Local intrinsic dimension (k = {result.k})", ylabel=what, xlim=(0, None))
-    _title(axes, describe_space(result), f"{spread.count:,} distinct points, {result.width:,} wide")
+    _title(axes, describe_space(result), f"{spread.count:,} estimates, {result.width:,} wide")
     return fig
 
 
@@ -348,19 +319,19 @@ def _plot_health(result: SpaceHealth) -> "Figure":
         if spread
     ]
     _legend(cosines, keys, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
-    counts = f"{counted(result.states, 'State')}, {counted(result.duplicates, 'duplicate')}"
-    title = f"{shorten(describe_space(result))}: {counts}, {result.flagged:,} flagged"
+    title = f"{shorten(describe_space(result))}: {counted(result.states, 'State')}"
     fig.suptitle(title, size=9, parse_math=False)
     return fig
 
 
+def _lens_key(result: Lens) -> list[str]:
+    labels = strip_common_words([variant.label for variant in result.variants])
+    return [*result.glossary.values(), *(f"{n}  {shorten(s)}" for n, s in enumerate(labels, 1))]
+
+
 def _plot_lens(result: Lens) -> "Figure":
     rows, columns = lens_rows(result), len(result.variants)
-    labels = strip_common_words([variant.label for variant in result.variants])
-    key = [SPACES_NOTE, *(f"{n}  {shorten(text)}" for n, text in enumerate(labels, 1))]
-    height = 1 + 0.15 * max(len(rows), 8) + 0.12 * len(key)
-    fig, (axes,) = _subplots(1.6 + 0.56 * max(columns, 4), height, 1)
-    fig.supxlabel("\n".join(key), x=0.02, ha="left", size=7, parse_math=False)
+    fig, (axes,) = _subplots(1.6 + 0.56 * max(columns, 4), 0.9 + 0.15 * max(len(rows), 8), 1)
     tops = [[cell and cell.tokens[0] for cell in cells] for _, cells in rows]
     probabilities = [[top.probability if top else np.nan for top in row] for row in tops]
     mesh = axes.pcolormesh(

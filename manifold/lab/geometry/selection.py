@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from manifold import limits, validation
+from manifold.backend import LocalBackend
 from manifold.derive.leakage_groups import union_find
 from manifold.errors import InvalidInput, NotFound
 from manifold.schemas.exchanges import ASSISTANT, REASONING
@@ -17,6 +18,7 @@ from manifold.schemas.states import Refs, Space, State, describe_spaces, ref_lis
 from manifold.schemas.tensors import Array
 from manifold.schemas.where import Where, parse
 from manifold.storage import Storage, filtering, refs
+from manifold.store import Store
 from manifold.validation import counted
 
 _LABEL_LENGTH = 1000
@@ -65,6 +67,11 @@ class SpaceFilter(NamedTuple):
 
     def matches(self, state: State) -> bool:
         return self.matches_space(state.space) and self.policy in (None, state.policy)
+
+
+def store_on(local: LocalBackend) -> Store:
+    """Wrap a backend for the analyses. A Store with a new one would build each index again."""
+    return Store(local.storage, local)
 
 
 def resolve_model(storage: Storage, model: str) -> str:
@@ -191,7 +198,10 @@ def pick_space(
     if space_filter.where:
         raise NotFound(f"No States fit that filter there. The spaces to choose from: {listed}.")
     if space_filter.policy == "all":
-        raise NotFound(f"No traces fit that. Capture with the policy all. The spaces: {listed}.")
+        raise NotFound(
+            f"No traces fit that. Choose another layer, or capture with the policy `all`. The "
+            f"spaces: {listed}."
+        )
     raise NotFound(f"No States fit that. The spaces to choose from: {listed}.")
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from manifold import limits
 from manifold.lab.geometry import linalg
+from manifold.lab.geometry.findings import OUTLIER_RATIO
 from manifold.lab.geometry.records import Distribution, FlaggedState, OutlierDimension, SpaceHealth
 from manifold.lab.geometry.selection import SpaceFilter, sample_states, select_one_space
 from manifold.schemas import hashing, tensors
@@ -18,8 +19,6 @@ from manifold.search import distribution
 from manifold.storage import Storage, refs
 from manifold.store import Store, local_storage
 
-OUTLIER_RATIO = 6
-"""A dimension is an outlier above this many times the median dimension's size."""
 _MAX_LISTED = 100
 
 

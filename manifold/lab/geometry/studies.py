@@ -28,6 +28,7 @@ from manifold.lab.geometry.records import (
     StudySummary,
     Trajectories,
 )
+from manifold.lab.geometry.selection import store_on
 from manifold.lab.geometry.trajectory import trajectories
 from manifold.operations import operation
 from manifold.schemas import names
@@ -137,7 +138,7 @@ def add_study(local: LocalBackend, given: StudyRuns) -> Study:
     needed = {"base"} if len(runs) < 2 else {"base", "adapter"}
     if needed - by_label.keys() or {len(each.stems) for each in runs} != {len(protocol.stems)}:
         raise InvalidInput("Give a run of `base`, and of any `adapter`, each with every stem.")
-    arms = [_analyse_arm(Store(storage, local), protocol, by_label, label) for label in by_label]
+    arms = [_analyse_arm(store_on(local), protocol, by_label, label) for label in by_label]
     study = Study(
         id=uuid.uuid4().hex,
         name=name,
@@ -147,8 +148,9 @@ def add_study(local: LocalBackend, given: StudyRuns) -> Study:
         arms=arms,
     )
     summary = study.model_dump_json(include=set(StudySummary.model_fields))
+    content = study.model_dump_json(exclude_computed_fields=True).encode()
     with storage.write():
-        storage.artifacts.put("study", study.id, name, summary, study.model_dump_json().encode())
+        storage.artifacts.put("study", study.id, name, summary, content)
     return study
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from manifold import limits, validation
 from manifold.errors import InvalidInput, TooLarge
 from manifold.lab.geometry import linalg, projections
+from manifold.lab.geometry.findings import LEVEL, MIN_TRACES, TOO_FEW_TRACES
 from manifold.lab.geometry.records import (
     Basin,
     ClusterSeparation,
@@ -39,9 +40,6 @@ from manifold.store import Store, local_storage
 from manifold.validation import counted
 
 NULL_DRAWS = 999
-LEVEL = 0.05
-MIN_TRACES = 4
-"""Enough for two basins of two traces."""
 _MAX_PARTS = 8
 
 
@@ -57,6 +55,11 @@ class _TraceSummary(NamedTuple):
     """The indices of the rows that its curve shows."""
     points: Array
     """Those rows."""
+
+    @property
+    def key(self) -> bytes:
+        """The same for traces that the tests cannot tell apart, whatever their sinks."""
+        return bytes((self.centre + 0.0).tobytes())  # Adding zero turns -0.0 into 0.0.
 
 
 class Partition(NamedTuple):
@@ -230,26 +233,31 @@ def _test_basins(
 
     Copies of one trace would make a perfect basin, so they count once.
     """
-    distinct = {state.hash: trace for state, trace in zip(states, traces, strict=True)}
+    distinct = {trace.key: trace for trace in traces}
     if copies := len(states) - len(distinct):
         warnings.append(f"Left out of the test as copies: {counted(copies, 'trace')}.")
     if len(distinct) < MIN_TRACES:
-        warnings.append(f"A test for basins needs {MIN_TRACES} different traces.")
+        warnings.append(TOO_FEW_TRACES)
         return {}, None
     partition = find_clusters(np.array([trace.centre for trace in distinct.values()]), seed)
     part_of = dict(zip(distinct, partition.labels.tolist(), strict=True))
     parts = [part for part, size in Counter(part_of.values()).items() if size > 1]
     if len(parts) < 2 or partition.p > LEVEL:
         parts = []
-    basin_of = {s.id: parts.index(part_of[s.hash]) for s in states if part_of[s.hash] in parts}
+    own_parts = zip(states, (part_of[trace.key] for trace in traces), strict=True)
+    basin_of = {state.id: parts.index(part) for state, part in own_parts if part in parts}
     return basin_of, _separation(list(distinct.values()), partition)
 
 
 def _test_groups(
     states: Sequence[State], traces: Sequence[_TraceSummary], group_of: dict[str, str], seed: int
-) -> ClusterSeparation:
-    grouped = [trace for s, trace in zip(states, traces, strict=True) if s.id in group_of]
-    names = [group_of[state.id] for state in states if state.id in group_of]
+) -> ClusterSeparation | None:
+    """Test the named groups. Copies within a group are no more evidence, so they count once."""
+    members = [(s.id, trace) for s, trace in zip(states, traces, strict=True) if s.id in group_of]
+    distinct = {(group_of[state_id], trace.key): trace for state_id, trace in members}
+    names, grouped = [name for name, _ in distinct], list(distinct.values())
+    if min(Counter(names).values()) < 2:
+        return None
     labels = np.array([names.index(name) for name in names])
     return _separation(grouped, score_groups(np.array([t.centre for t in grouped]), labels, seed))
 
@@ -263,6 +271,7 @@ def _separation(traces: Sequence[_TraceSummary], partition: Partition) -> Cluste
     total = counts @ linalg.squared_norms(centres) + sum(trace.scatter for trace in traces)
     return ClusterSeparation(
         parts=len(weights),
+        sizes=np.count_nonzero(weights, axis=1).tolist(),
         between=partition.between,
         null_mean=partition.null.mean(),
         null_high=np.quantile(partition.null, 1 - LEVEL),

@@ -15,7 +15,15 @@ from manifold.errors import Incompatible, InvalidInput, TooLarge
 from manifold.ingest.sources import read_bytes
 from manifold.lab import splits
 from manifold.lab.maps import regression
-from manifold.lab.maps.records import FitSettings, FittedMap, Map, MapSide, Pairing, SplitSize
+from manifold.lab.maps.records import (
+    FitSettings,
+    FittedMap,
+    Map,
+    MapSide,
+    Pairing,
+    SplitSize,
+    why_not_accepted,
+)
 from manifold.lab.maps.regression import MIN_GROUPS, MIN_PAIRS, PairedRows, ScoredFit
 from manifold.lab.maps.storage import MapArrays, pack_hashes, save_map
 from manifold.lab.pairs import (
@@ -95,8 +103,8 @@ def fit(
         name: A name for the map.
 
     Returns:
-        The map with its scores. Check `accepted`: a map that does not beat both of its baselines
-        is stored too, but cannot be applied. The same fit again gives the same map.
+        The map with its scores. Read `findings`: a map that is not shown to beat both of its
+        baselines is stored too, but cannot be applied. The same fit again gives the same map.
 
     Raises:
         InvalidInput: The States do not pair, both sides are in one space, or the training or the
@@ -222,6 +230,7 @@ def _fit_pairs(
     scored = regression.fit_and_score(
         training, test, settings.method, settings.strength, settings.seed
     )
+    why_not = why_not_accepted(scored.mean, scored.shuffled, regression.SIGNIFICANCE)
     fitted = Map(
         id="",  # The catalog sets this and the time.
         name=name,
@@ -239,8 +248,8 @@ def _fit_pairs(
         mean=scored.mean,
         shuffled=scored.shuffled,
         level=regression.SIGNIFICANCE,
-        accepted=scored.rejection is None,
-        why_not=scored.rejection,
+        accepted=why_not is None,
+        why_not=why_not,
         warnings=[
             *paired.warnings,
             *split.warnings,

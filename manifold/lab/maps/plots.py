@@ -58,9 +58,9 @@ def figure(store: BaseStore, ref: str | Map) -> "Figure":
         axes.tick_params(labelsize=8)
         axes.xaxis.label.set_size(9)
         axes.yaxis.label.set_size(9)
-    verdict = "" if record.accepted else "\nIt does not beat its baselines"
-    title = f"{record.source.space} → {record.target.space}{verdict}"
+    title = f"{record.source.space} → {record.target.space}"
     canvas.suptitle(title, fontsize=10, parse_math=False)
+    figures.add_caption(canvas, [*record.findings, *record.warnings])
     return canvas
 
 

@@ -3,14 +3,17 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, computed_field
 
 from manifold.lab.splits import SplitUnit
 from manifold.schemas.base import Record
+from manifold.schemas.findings import Finding, format_p, not_shown, shown
 from manifold.schemas.literals import MapMethod, MapReduction, Policy, Site
 from manifold.schemas.states import Space, State, short_label
 
 Pairing = Literal["text", "order", "list"]
+
+_BASELINE_NAMES = {"mean": "the training mean", "shuffled": "a fit to shuffled pairs"}
 
 
 class FitSettings(Record):
@@ -78,11 +81,40 @@ class Map(Record):
     shuffled: Baseline = Field(description="The same fit, on training pairs that were shuffled.")
     level: float = Field(description="The largest p-value that passes.")
     accepted: bool = Field(description="It beat both baselines on both scores, so it can be used.")
-    why_not: str | None = Field(description="The tests that it failed; null if it is accepted.")
+    why_not: str | None = Field(description="The tests that it did not pass; null if accepted.")
     warnings: list[str] = Field(description="What was left out, and why the scores may mislead.")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def findings(self) -> list[Finding]:
+        """Whether it beats each baseline. A fit with too few groups for a test is refused."""
+        return [self._against("mean", self.mean), self._against("shuffled", self.shuffled)]
+
+    def _against(self, topic: str, baseline: Baseline) -> Finding:
+        claim = f"the map beats {_BASELINE_NAMES[topic]}"
+        reason = (
+            f"On {self.held_out.pairs:,} held-out pairs, R² is {self.score.r2:.3f} against "
+            f"{baseline.r2:.3f} ({format_p(baseline.r2_p, self.level)}), and top-1 is "
+            f"{self.score.top1:.3f} against {baseline.top1:.3f} "
+            f"({format_p(baseline.top1_p, self.level)})."
+        )
+        if max(baseline.r2_p, baseline.top1_p) <= self.level:
+            return shown(topic, claim, reason)
+        return not_shown(topic, claim, f"{reason} Both must pass, and more pairs might show it.")
 
     def __str__(self) -> str:
         return short_label(self.id, self.name)
+
+
+def why_not_accepted(mean: Baseline, shuffled: Baseline, level: float) -> str | None:
+    """Name the tests that a map did not pass. All four must pass, so they need no correction."""
+    unmet = [
+        f"{_BASELINE_NAMES[topic]} on {measure} ({format_p(p, level)})"
+        for topic, baseline in (("mean", mean), ("shuffled", shuffled))
+        for measure, p in (("R²", baseline.r2_p), ("top-1", baseline.top1_p))
+        if p > level
+    ]
+    return f"It is not shown to beat {', nor '.join(unmet)}." if unmet else None
 
 
 class FittedMap(Map):

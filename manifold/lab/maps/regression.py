@@ -62,17 +62,6 @@ class ScoredFit:
     errors: Array
     """[3, held-out pairs]: the squared errors, in the same order."""
 
-    @property
-    def rejection(self) -> str | None:
-        """Which tests it failed, or None. All four must pass, so they need no correction."""
-        failed = [
-            f"{name} on {measure} (p = {p:.2g})"
-            for name, baseline in (("the mean", self.mean), ("shuffled pairs", self.shuffled))
-            for measure, p in (("R²", baseline.r2_p), ("top-1", baseline.top1_p))
-            if p > SIGNIFICANCE
-        ]
-        return f"It does not beat {', nor '.join(failed)}." if failed else None
-
 
 def fit_and_score(
     training: PairedRows, held_out: PairedRows, method: MapMethod, strength: float | None, seed: int

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from manifold import validation
 from manifold.backend import LocalBackend
-from manifold.lab.maps.records import Map, MapList
+from manifold.lab.maps.records import Map, MapList, why_not_accepted
 from manifold.lab.maps.regression import MapWeights
 from manifold.operations import operation
 from manifold.schemas import hashing
@@ -119,19 +119,21 @@ def save_map(storage: Storage, fitted: Map, arrays: MapArrays) -> Map:
         "errors": arrays.errors,
     }
     data = safetensors.numpy.save({key: np.ascontiguousarray(each) for key, each in stored.items()})
-    record = fitted.model_dump_json(exclude={"id", "name", "fitted_at"})
+    record = fitted.model_dump_json(exclude={"id", "name", "fitted_at", "findings"})
     map_id = hashing.stream_hash([record.encode(), data])
     with storage.write():
         return read_record(storage, storage.artifacts.put("map", map_id, fitted.name, record, data))
 
 
 def read_record(storage: Storage, artifact: Artifact) -> Map:
-    """Parse a map's record, with the current names of its models."""
+    """Parse a map's record, with the current names of its models and today's wording."""
     fields = json.loads(artifact.record)
     for side in (fields["source"], fields["target"]):
         side["model"] = storage.models.canonical_name(side["model"])
     fitted_at = datetime.fromtimestamp(artifact.made_at, UTC)
-    return Map(id=artifact.id, name=artifact.name, fitted_at=fitted_at, **fields)
+    stored = Map(id=artifact.id, name=artifact.name, fitted_at=fitted_at, **fields)
+    why_not = why_not_accepted(stored.mean, stored.shuffled, stored.level)
+    return stored.model_copy(update={"why_not": why_not})
 
 
 def read_arrays(storage: Storage, artifact: Artifact) -> MapArrays:

@@ -387,7 +387,7 @@ def test_a_space_with_too_little_to_draw_is_no_error(site, tab):
     site.store.add(np.ones(8), "org/lone", 0)
     for view, text in (
         ("projection", "There is one State here"),
-        ("geometry/trajectories", "This space has no traces"),
+        ("geometry/trajectories", "No traces fit"),
         ("geometry/dimension", "a dimension needs"),
     ):
         page = tab.open(f"{view}?model=org/lone")

@@ -85,6 +85,7 @@ def test_a_change_that_is_only_a_constant_does_not_beat_the_offset(local):
     found = adapters.fit(local, pairs_of(*planted(gain=0)[:2]), "Flat", rank=2)
     assert "offset" not in found.held_out.beats and "untouched" in found.held_out.beats
     assert "does not clearly beat: offset" in found.warnings[0]
+    assert [each.answer for each in found.held_out.findings] == ["shown", *["not shown"] * 2]
 
 
 @pytest.mark.parametrize("bound", [1e-3, 0.3, None])
@@ -129,6 +130,8 @@ def test_beats_is_an_exact_test_over_groups(local):
     few, enough = (adapters.fit(local, pairs_of(x, y), f"N{n}", held_out=n) for n in (32, 36))
     assert (few.held_out.groups, few.held_out.beats) == (5, [])  # 1/32 is over 0.025.
     assert "takes 6 held-out groups" in few.warnings[0] and "30 pairs, not 32" in few.warnings[1]
+    assert {each.answer for each in few.held_out.findings} == {"could not be tested"}
+    assert "beats the untouched model on 36 of 36 held-out" in str(enough.held_out.findings[0])
     assert (enough.held_out.pairs, len(enough.held_out.beats), enough.warnings) == (36, 3, [])
 
 
@@ -162,7 +165,7 @@ def test_a_name_is_not_taken_for_a_hub_id(cli, local, tmp_path, monkeypatch):
     (prose := tmp_path / "prose.txt").write_text("Rain fell.")
     assert "--model" in cli("adapter", "eval", "Own", "--unrelated", prose, status=2)
     assert cli("adapter", "report", "Own", "--json")["id"] == made.id
-    assert "beats: untouched, offset, shuffled" in cli("adapter", "report", "Own")
+    assert cli("adapter", "report", "Own").count("Shown: the adapter beats") == 3
 
 
 def test_intervals_are_over_groups_and_not_rows():

@@ -196,6 +196,7 @@ def test_prompts_behind_stored_states_are_not_tested_on(local, engine):
     pairs = adapters.pairs_from_selections(local, x, y)
     adapters.fit(local, pairs, "Stored", rank=1, strength=0.01)
     found = adapters.evaluate(local, "Stored", engine, behavior=ITEMS)
+    assert {each.answer for each in found.behavior.findings} == {"could not be tested"}
     assert found.behavior.items == 2 and "Left out: 4 prompts" in found.warnings[-1]
 
 
@@ -250,6 +251,9 @@ def test_an_evaluation_is_what_plain_transformers_gives(local, lab, model, engin
     wanted = torch.tensor([engine.tokenize(each["target"])[0] for each in asked])
     assert tested.logprob[1].value == pytest.approx(chances[range(5), wanted].mean().item(), 1e-4)
     assert tested.success[1].value == (chances.argmax(1) == wanted).sum().item() / 5 > 0
+    plain = [plain_pass(model, TOKENIZER.encode(each["prompt"]))[0][-1] for each in asked]
+    gains = (chances - torch.stack(plain).log_softmax(1))[range(5), wanted]
+    assert tested.wins["untouched"] == (gains > 0).sum().item()
 
     tokens = [TOKENIZER.encode(passage) for passage in passages]
     labels = torch.tensor([token for each in tokens for token in each[1:]])

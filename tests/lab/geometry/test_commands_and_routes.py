@@ -37,9 +37,9 @@ def test_every_face_gives_the_same(filled, cli, url):
             geometry.divergence(filled, ODD, "base", stems=["model/*"]),
             "above 1 at layer 1",
         ),
-        ("trajectories", {"group": terms}, geometry.trajectories(filled, groups=groups), "Named"),
+        ("trajectories", {"group": terms}, geometry.trajectories(filled, groups=groups), "named"),
         ("dimension", space, geometry.dimension(filled, **space), "8 distinct points"),
-        ("health", space, geometry.health(filled, **space), "Duplicates: 0"),
+        ("health", space, geometry.health(filled, **space), "none of the 8 States"),
     ]:
         words = [f"--{key}={each}" for key, own in options.items() for each in np.atleast_1d(own)]
         route = f"{url}/v1/geometry/{name}"

@@ -139,7 +139,8 @@ def test_sessions_are_kept_whole_or_named(local, sessions, unit):
 def test_a_map_that_fails_is_kept_and_cannot_be_applied(local, planted, cli):
     local.add_many(np.random.default_rng(1).normal(size=(200, 8)), "org/noise", 0)
     said = cli("map", "fit", A, "model/org/noise", "--in-order", "--name", "Noise", status=1)
-    assert "does not beat the mean" in said
+    assert said.index("Not shown: that the map beats the training mean.") < said.index("\n  map ")
+    assert "top-1           The share of predictions" in said and "does not" not in said
     (kept,) = cli("map", "ls", "--json")["maps"]
     assert not kept["accepted"] and kept["score"]["r2"] < 0.02
     assert "cannot be applied" in cli("map", "apply", "noise", planted.a[0], status=1)

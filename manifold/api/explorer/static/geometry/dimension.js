@@ -3,14 +3,15 @@
 import { histogram } from "../charts.js";
 import { facts, note, section } from "../components.js";
 import { h } from "../dom.js";
-import { count, counted, number } from "../format.js";
+import { count, number } from "../format.js";
 
-export function dimension({ distribution, k, width, duplicates, sinks }) {
+export function dimension({ distribution, points, k, width, duplicates }) {
   const summary = facts({
     Median: number(distribution.median),
     "Middle half": `${number(distribution.p25)} to ${number(distribution.p75)}`,
     Width: count(width),
-    "Distinct points": count(distribution.count),
+    "Distinct points": count(points.length - duplicates),
+    k: count(k),
     Duplicates: count(duplicates),
   });
   return [
@@ -20,10 +21,7 @@ export function dimension({ distribution, k, width, duplicates, sinks }) {
       {},
       section("Local intrinsic dimension", [
         histogram(distribution, "dimension", "points"),
-        note(
-          `By maximum likelihood, from each point's ${k} nearest. The line is the median.`,
-          sinks > 0 && ` Left out: ${counted(sinks, "attention sink")}.`,
-        ),
+        note("The line is the median."),
       ]),
     ),
   ];

@@ -40,13 +40,11 @@ const distances = ({ model, against, layers, policy }) =>
         [SERIES[0], model],
         [SERIES[1], against],
       ]),
-    note(
-      `Over all pairs of States with the policy ${policy}. Bars are 95% intervals, each for `,
-      "its layer alone.",
-    ),
+    note(`States with the policy ${policy}. A bar is a layer's interval, where it has one.`),
   ]);
 
-const ratios = ({ layers, bands }) =>
+const ratios = ({ layers }) =>
+  layers.some((each) => each.ratio) &&
   section("Ratio", [
     chart("The ratio of the two models' distances by layer", {
       height: 280,
@@ -54,15 +52,8 @@ const ratios = ({ layers, bands }) =>
       y: { label: "ratio, log scale", type: "log", tickFormat: "~r" },
       marks: [Plot.ruleY([1]), series(layers, "ratio", "simultaneous_interval", "var(--ink)")],
     }),
-    note(
-      "Bars are 95% intervals that hold for all layers at once. ",
-      bands.length ? bands.map(band) : "None is clear of 1.",
-    ),
+    note("A bar is a layer's joint interval, where it has one."),
   ]);
-
-const band = ({ first, last, direction, ratio }) =>
-  `${first === last ? `Layer ${first} lies` : `Layers ${first} to ${last} lie`} ${direction} 1, ` +
-  `at ${number(ratio)}. `;
 
 function figures({ layers, against }) {
   const range = (ends) => ends?.map(number).join(" to ") ?? "–";
@@ -71,12 +62,13 @@ function figures({ layers, against }) {
     { title: "Layer", cell: (each) => each.layer },
     column("States", (each) => count(each.states), "wide"),
     column("Distance", (each) => number(each.distance)),
-    column("95% interval", (each) => range(each.interval), against ? "quiet wide" : "quiet"),
+    column("Interval", (each) => range(each.interval), against ? "quiet wide" : "quiet"),
   ];
   const compared = [
     column("Against", (each) => number(each.against_distance)),
     column("Ratio", (each) => number(each.ratio)),
-    column("95%, all layers at once", (each) => range(each.simultaneous_interval), "quiet wide"),
+    column("Ratio interval", (each) => range(each.ratio_interval), "quiet wide"),
+    column("Joint interval", (each) => range(each.simultaneous_interval), "quiet wide"),
   ];
   return section("By layer", table(against ? [...columns, ...compared] : columns, layers));
 }

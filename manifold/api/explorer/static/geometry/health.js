@@ -1,19 +1,16 @@
 // A space's health: its norms, cosines, outlier dimensions and duplicates.
 
 import { chart, histogram, WHOLE } from "../charts.js";
-import { empty, facts, note, section, stateLink, table } from "../components.js";
+import { facts, note, section, stateLink, table } from "../components.js";
 import { h } from "../dom.js";
-import { count, counted, number, percent } from "../format.js";
+import { count, number, percent } from "../format.js";
 
 const LISTED = 10;
 
 export function health(found) {
   const summary = facts({
     "States examined": count(found.states),
-    "Outlier dimensions": `${count(found.outliers)} of ${count(found.width)}`,
-    "Large norms": count(found.large),
-    Duplicates: count(found.duplicates),
-    Flagged: count(found.flagged),
+    Width: count(found.width),
     "Attention sinks": count(found.sinks),
   });
   return [
@@ -21,28 +18,24 @@ export function health(found) {
     h(
       "div.panels",
       {},
-      spread("Norms", found.norms, "norm", "States"),
-      spread("Background", found.background, "cosine", "pairs"),
-      spread("Background, less the mean", found.centered_background, "cosine", "pairs"),
+      spread("Norm", found.norms, "norm", "States"),
+      spread("Cosine", found.background, "cosine", "pairs"),
+      spread("Centred cosine", found.centered_background, "cosine", "pairs"),
     ),
-    h("div.panels", {}, sizes(found), outliers(found)),
+    found.norms && h("div.panels", {}, sizes(found), outliers(found)),
     oddStates(found),
   ];
 }
 
 const spread = (title, distribution, measure, things) =>
-  section(
-    title,
-    distribution
-      ? [
-          histogram(distribution, measure, things),
-          note(
-            `The line is the median, ${number(distribution.median)}. Nine in ten lie from `,
-            `${number(distribution.p05)} to ${number(distribution.p95)}.`,
-          ),
-        ]
-      : empty("There are too few States to tell."),
-  );
+  distribution &&
+  section(title, [
+    histogram(distribution, measure, things),
+    note(
+      `The line is the median, ${number(distribution.median)}. The 5th and 95th percentiles are `,
+      `${number(distribution.p05)} and ${number(distribution.p95)}.`,
+    ),
+  ]);
 
 function sizes({ dimension_sizes: sizes, outlier_dimensions: outliers }) {
   const at = { x: (n) => n, y: (n) => sizes[n] };
@@ -63,23 +56,18 @@ function sizes({ dimension_sizes: sizes, outlier_dimensions: outliers }) {
   );
 }
 
-function outliers({ outliers, outlier_dimensions: dimensions, outlier_share: share }) {
-  const title = "Outlier dimensions";
-  if (!outliers) return section(title, empty("None is over six times the median one's size."));
+function outliers({ outliers, outlier_dimensions: dimensions }) {
+  if (!outliers) return null;
   const columns = [
     { title: "Dimension", cell: (each) => each.dimension },
     { title: "Mean", kind: "number", cell: (each) => number(each.mean) },
     { title: "Deviation", kind: "number wide", cell: (each) => number(each.deviation) },
-    { title: "× median", kind: "number", cell: (each) => each.times_median.toFixed(1) },
+    { title: "Times median", kind: "number", cell: (each) => each.times_median.toFixed(1) },
     { title: "Share", kind: "number", cell: (each) => percent(each.share) },
   ];
-  return section(title, [
+  return section("Outlier dimensions", [
     table(columns, dimensions.slice(0, LISTED)),
-    note(
-      `Over six times the median one's size: ${counted(outliers, "dimension")}, with `,
-      `${percent(share)} of the squared norms.`,
-      outliers > LISTED && ` These are the first ${LISTED}.`,
-    ),
+    outliers > LISTED && note(`These are the largest ${LISTED}.`),
   ]);
 }
 

@@ -1,11 +1,11 @@
 // Trajectories: a space's traces as curves, and their basins.
 
 import { chart, legend, OTHER, SERIES } from "../charts.js";
-import { facts, note, section } from "../components.js";
+import { note, section } from "../components.js";
 import { h } from "../dom.js";
-import { clipped, count, counted, fixed, percent } from "../format.js";
+import { clipped, counted, percent } from "../format.js";
 
-export function trajectories({ curves, basins, separation, explained, sinks }) {
+export function trajectories({ curves, basins, explained }) {
   const colour = ({ basin }) => SERIES[basin] ?? OTHER;
   const points = curves.flatMap((curve) => curve.points.map(([x, y]) => ({ x, y, curve })));
   const style = { x: "x", y: "y", z: ({ curve }) => curve.state };
@@ -25,24 +25,12 @@ export function trajectories({ curves, basins, separation, explained, sinks }) {
     ],
   });
   const basinLabel = ({ states }, n) => `basin ${n + 1}, ${counted(states.length, "trace")}`;
-  const summary = facts({
-    Traces: count(curves.length),
-    Basins: basins.length || "none found",
-    "Variance between parts": separation && percent(separation.between),
-    "By chance, 95th percentile": separation && percent(separation.null_high),
-    p: separation && +separation.p.toPrecision(2),
-    Silhouette: separation && fixed(separation.silhouette, 2),
-  });
-  return [
-    h("div.summary", {}, summary),
-    section("Traces", [
-      figure,
-      legend(basins.map((basin, n) => [colour({ basin: n }), basinLabel(basin, n)])),
-      note(
-        "Each line is one trace, row by row, and ends in a dot. The plane shows ",
-        `${percent(d3.sum(explained))} of the variance, and its axes differ in scale. Basins are found in the full space.`,
-        sinks > 0 && ` Left out: ${counted(sinks, "attention sink")}.`,
-      ),
-    ]),
-  ];
+  return section("Traces", [
+    figure,
+    legend(basins.map((basin, n) => [colour({ basin: n }), basinLabel(basin, n)])),
+    note(
+      `${counted(curves.length, "trace")}. Each line is one trace, row by row, and ends in a dot. `,
+      "The axes differ in scale.",
+    ),
+  ]);
 }

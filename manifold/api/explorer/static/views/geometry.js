@@ -1,11 +1,12 @@
 // The four geometry analyses. Each is drawn from its JSON, which the base install can give.
 
 import { get } from "../api.js";
-import { empty, heading, page, select, warnings } from "../components.js";
+import { empty, heading, page, select } from "../components.js";
 import { downloads } from "../dialog.js";
 import { h } from "../dom.js";
 import { dimension } from "../geometry/dimension.js";
 import { divergence } from "../geometry/divergence.js";
+import { findings, glossary } from "../geometry/findings.js";
 import { health } from "../geometry/health.js";
 import { trajectories } from "../geometry/trajectories.js";
 import { later } from "../loading.js";
@@ -34,18 +35,18 @@ export async function geometry(options, ref) {
     heading("Geometry", question, modelChoice(models, space.model), narrowing),
     tabs(name, options),
     later(async () => {
-      let finding;
+      let result;
       try {
-        finding = await get(`geometry/${name}`, query);
+        result = await get(`geometry/${name}`, query);
       } catch (error) {
-        if (hasTooLittle(error, models, query)) return nothingToDraw(name, error);
+        if (hasTooLittle(error, models, query)) return empty(error.message);
         throw error;
       }
       const files = {
         "Download SVG": [`geometry/${name}.svg`, query, `${name}.svg`],
         "Download JSON": [`geometry/${name}`, query, `${name}.json`],
       };
-      return [draw(finding), warnings(finding.warnings), downloads(files)];
+      return [findings(result), draw(result), glossary(result), downloads(files)];
     }),
   ];
 }
@@ -53,13 +54,6 @@ export async function geometry(options, ref) {
 /** If all that the query names is in the store, a refusal is about what the space holds. */
 const hasTooLittle = ({ status }, models, query) =>
   [404, 422].includes(status) && !query.against && isStored(models, query);
-
-const nothingToDraw = (name, { status, message }) =>
-  empty(
-    name === "trajectories" && status === 404
-      ? "This space has no traces. Choose another layer, or capture some with the policy `all`."
-      : message,
-  );
 
 function tabs(chosen, options) {
   const tab = ([name, title]) =>
