@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from manifold.recall.caller import Lineage
-from manifold.recall.need_search import Memory
+from manifold.recall.findings import Memory
 from manifold.schemas.recall import AttentionWeight
 from manifold.schemas.states import State
 from manifold.storage import Storage

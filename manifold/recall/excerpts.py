@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from manifold.recall.candidates import Passage
-from manifold.recall.need_search import Memory
+from manifold.recall.findings import Memory
 
 BUDGET = 800
 _PER_NEED = 3

@@ -7,9 +7,11 @@ erasing a statement, or leaving its branch, brings the older one back.
 from collections.abc import Collection
 
 from manifold.propositions import stored
-from manifold.recall.need_search import Memory, NeedSearch, Options
+from manifold.recall.findings import Memory
+from manifold.recall.need_search import NeedSearch
 from manifold.recall.reader import Reader
 from manifold.recall.rules import questions
+from manifold.recall.shortlist import Options
 from manifold.recall.visibility import View, Views
 from manifold.schemas.scopes import Viewer
 from manifold.storage import Storage

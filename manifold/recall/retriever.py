@@ -9,8 +9,9 @@ from manifold.errors import InvalidInput
 from manifold.propositions import stored
 from manifold.recall import attention, mount_plans
 from manifold.recall.caller import Caller, Lineage, is_control, lineage_of, resolve_caller
+from manifold.recall.findings import Memory
 from manifold.recall.memories import Memories
-from manifold.recall.need_search import Memory, Options
+from manifold.recall.shortlist import Options
 from manifold.recall.text_search import TextSearch
 from manifold.schemas.recall import (
     AttentionWeight,
