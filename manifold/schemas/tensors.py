@@ -182,9 +182,14 @@ def row_norms(tensor: Array) -> Array:
     It works in float64, since F16 would overflow, and a few rows at a time, since a trace is large.
     """
     step = max(1, 2**16 // tensor.shape[1])
-    parts = (tensor[row : row + step].astype(np.float64) for row in range(0, len(tensor), step))
+    # One buffer serves every step, since new memory for each costs more than the arithmetic.
+    buffer, sums = np.empty(tensor[:step].shape), np.empty(len(tensor))
     with np.errstate(over="ignore"):
-        return np.concatenate([np.sqrt(np.square(part, out=part).sum(axis=1)) for part in parts])
+        for start in range(0, len(tensor), step):
+            part = buffer[: len(tensor) - start]
+            part[:] = tensor[start : start + step]
+            np.square(part, out=part).sum(axis=1, out=sums[start : start + step])
+    return np.sqrt(sums)
 
 
 def median_norm(norms: Array) -> float:

@@ -6,7 +6,10 @@ could then be among the best are scored in float64.
 
 import functools
 import math
+import os
 import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -21,11 +24,13 @@ from manifold.schemas.states import Ref, Space, State, describe_spaces, row_numb
 from manifold.schemas.tensors import Array
 from manifold.search.rows import chunks
 from manifold.search.trace_rows import Lengths, TraceCache, TraceRows
-from manifold.storage import Storage, filtering, refs
+from manifold.storage import Storage, filtering, refs, threads
+from manifold.storage.catalog.models import SpaceRow
 
 _CONTEXT_TOKENS = 8
 _MAX_OPEN_CACHES = 16
-_BLOCK_ROWS = 2**12
+_BLOCK_ROWS = 2**14
+_THREADS = min(os.cpu_count() or 1, 8)
 _QUERY_EXPONENT = 8
 """A query is scaled to below 2^8, which keeps its small values within the range of F16."""
 
@@ -38,16 +43,39 @@ class _Row(NamedTuple):
     number: int
 
 
+class _Scanned(NamedTuple):
+    """A block's counts of rows, and those that may be among the best, with their scores' bounds."""
+
+    pool: int
+    sinks: int
+    numbers: Array
+    floors: Array
+    ceilings: Array
+
+
+_Trace = tuple[str, str, int]
+"""An id, a dtype and a number of rows."""
+
+
+class _Traces(NamedTuple):
+    """All the traces of a space, by seq and by dtype."""
+
+    by_seq: dict[int, _Trace]
+    lengths: dict[str, Lengths]
+
+
 class PositionSearch:
     """Answers a store's searches among trace rows. Thread-safe."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._cache = functools.lru_cache(_MAX_OPEN_CACHES)(functools.partial(TraceCache, storage))
+        self._traces = functools.lru_cache(_MAX_OPEN_CACHES)(functools.partial(_traces, storage))
 
     def close(self) -> None:
         """Let go of the caches' files."""
         self._cache.cache_clear()
+        self._traces.cache_clear()
 
     def search(
         self,
@@ -71,13 +99,13 @@ class PositionSearch:
 
     def _search(self, state: State, ranking: "_Ranking", among: SearchFilters) -> PositionHits:
         storage = self._storage
-        space = storage.space_row(state.space).key
-        stored, pool = _traces(storage, space, among)
-        caches = {dtype: self._cache(space, dtype, state.width) for dtype in tensors.DTYPES}
+        space = storage.space_row(state.space)
+        stored, pool = self._traces(space), self._pool(space, among)
+        caches = {dtype: self._cache(space.key, dtype, state.width) for dtype in tensors.DTYPES}
         for dtype, cache in caches.items():
-            cache.trim(stored.get(dtype, {}))
+            cache.trim(stored.lengths.get(dtype, {}))
         if not pool and not among.where:
-            _require_no_other_traces(storage, state.space, among)
+            self._require_no_other_traces(state.space, among)
         # The trace of a one-token text is nothing but a sink, which shows only beside the longer
         # traces. So those of one row come last.
         for is_single in (False, True):
@@ -89,31 +117,38 @@ class PositionSearch:
         hits = [_hit(storage, states[r.trace], r.number, -r.negated_score) for r in ranking.best]
         return PositionHits(hits=hits, pool=ranking.pool, sinks=ranking.sinks)
 
+    def _pool(self, space: SpaceRow, among: SearchFilters) -> dict[str, Lengths]:
+        """Return the traces of a space that pass the filters, by dtype."""
+        storage, stored = self._storage, self._traces(space)
+        only = filtering.seqs(storage, among.where, [space.key])
+        but = () if among.experiments else storage.search_pool.of_experiments(space.key)
+        if only is None and not but:
+            return stored.lengths
+        seqs = stored.by_seq.keys() if only is None else stored.by_seq.keys() & only.tolist()
+        return _by_dtype(stored.by_seq[seq] for seq in sorted(seqs - set(but)))
 
-def _traces(
-    storage: Storage, space: int, among: SearchFilters
-) -> tuple[dict[str, Lengths], dict[str, Lengths]]:
-    """Return all the traces of a space, and those that pass the filters, each by dtype."""
-    seqs = filtering.seqs(storage, among.where, [space])
-    only = None if seqs is None else set(seqs.tolist())
-    but = set(() if among.experiments else storage.search_pool.of_experiments(space))
-    stored: dict[str, Lengths] = {}
-    pool: dict[str, Lengths] = {}
-    for seq, trace, dtype, length in storage.tensor_locations.traces_in(space):
-        stored.setdefault(dtype, {})[trace] = length
-        if seq not in but and (only is None or seq in only):
-            pool.setdefault(dtype, {})[trace] = length
-    return stored, pool
+    def _require_no_other_traces(self, empty: Space, among: SearchFilters) -> None:
+        """Raise NotFound if the model's traces are at other layers than the one searched."""
+        storage = self._storage
+        own = (space for space in storage.models.occupied_spaces() if space.model == empty.model)
+        if others := [space for space in own if self._pool(storage.space_row(space), among)]:
+            raise NotFound(
+                f"No traces are in {empty}. There are some in {describe_spaces(others)}; REF@LAYER "
+                "picks another layer."
+            )
 
 
-def _require_no_other_traces(storage: Storage, empty: Space, among: SearchFilters) -> None:
-    """Raise NotFound if the model's traces are at other layers than the one that was searched."""
-    own = (space for space in storage.models.occupied_spaces() if space.model == empty.model)
-    if others := [s for s in own if _traces(storage, storage.space_row(s).key, among)[1]]:
-        raise NotFound(
-            f"No traces are in {empty}. There are some in {describe_spaces(others)}; REF@LAYER "
-            "picks another layer."
-        )
+def _traces(storage: Storage, space: SpaceRow) -> _Traces:
+    """List a space's traces. The list holds for as long as the space's counters are these."""
+    by_seq = {row[0]: row[1:] for row in storage.tensor_locations.traces_in(space.key)}
+    return _Traces(by_seq, _by_dtype(by_seq.values()))
+
+
+def _by_dtype(traces: Iterable[_Trace]) -> dict[str, Lengths]:
+    found: dict[str, Lengths] = {}
+    for trace, dtype, length in traces:
+        found.setdefault(dtype, {})[trace] = length
+    return found
 
 
 class _Ranking:
@@ -134,31 +169,46 @@ class _Ranking:
         self.best: list[_Row] = []
         self.pool = self.sinks = 0
 
-    @np.errstate(all="ignore")  # A zero row's cosine is NaN, and an estimate may overflow.
     def add(self, rows: TraceRows, traces: Array, dtype: str) -> None:
         """Rank the rows of the traces that a mask marks."""
-        ranked = np.repeat(traces, rows.length)
+        wanted = np.repeat(traces, rows.length)
         if (own := rows.number_of.get(self._own_trace)) is not None:
-            ranked[rows.start[own] + self._own_row] = False
-        scores, errors = _estimate_dots(rows, dtype, self._query, ranked)
+            wanted[rows.start[own] + self._own_row] = False
+        is_sink = np.zeros_like(wanted) if self._include_sinks else self._are_sinks(rows, traces)
+        starts = np.arange(0, len(wanted), _BLOCK_ROWS)
+        if not (needed := starts[np.logical_or.reduceat(wanted, starts)].tolist()):
+            return
+        scan = functools.partial(self._scan, rows, _Estimator(self._query, dtype), wanted, is_sink)
+        pools, sinks, *columns = zip(*_map_on_threads(scan, needed), strict=True)
+        self.pool += sum(pools)
+        self.sinks += sum(sinks)
+        numbers, floors, ceilings = map(np.concatenate, columns)
+        self._keep_best(rows, dtype, numbers[_may_be_best(floors, ceilings, self._k)])
+
+    @np.errstate(all="ignore")  # A zero row's cosine is NaN, and an estimate may overflow.
+    def _scan(
+        self, rows: TraceRows, estimator: "_Estimator", wanted: Array, is_sink: Array, start: int
+    ) -> _Scanned:
+        """Narrow down one block of rows, whose scores fit in the processor's cache."""
+        block = slice(start, start + _BLOCK_ROWS)
+        ranked, norms = wanted[block].copy(), rows.norm[block]
+        scores, errors = estimator.dots(rows.bits[block], norms)
         if self._is_cosine:
-            ranked &= rows.norm > 0
-            scale = 1 / (rows.norm * self._length)
+            ranked &= norms > 0
+            scale = 1 / (norms * self._length)
             scores *= scale
             errors *= scale
-        unsure = np.flatnonzero(ranked & ~np.isfinite(np.abs(scores) + errors))
-        scores[unsure], errors[unsure] = self._exact_scores(rows, dtype, unsure), 0
-        ranked[unsure] = np.isfinite(scores[unsure])
-        if not self._include_sinks:
-            sinks = ranked & self._are_sinks(rows, traces)
-            self.sinks += int(np.count_nonzero(sinks))
-            ranked ^= sinks
-        self.pool += int(np.count_nonzero(ranked))
-        if len(floors := (scores - errors)[ranked]) > self._k:
-            floors.partition(-self._k)
-            ranked &= scores + errors >= floors[-self._k]
-        self._keep_best(rows, dtype, np.flatnonzero(ranked))
+        if len(unsure := np.flatnonzero(ranked & ~np.isfinite(np.abs(scores) + errors))):
+            scores[unsure] = self._exact_scores(rows, estimator.dtype, start + unsure)
+            errors[unsure], ranked[unsure] = 0, np.isfinite(scores[unsure])
+        sinks = ranked & is_sink[block]
+        pool = np.flatnonzero(ranked ^ sinks)
+        floors, ceilings = (scores - errors)[pool], (scores + errors)[pool]
+        best = np.flatnonzero(_may_be_best(floors, ceilings, self._k))
+        counts = len(pool), int(np.count_nonzero(sinks))
+        return _Scanned(*counts, start + pool[best], floors[best], ceilings[best])
 
+    @np.errstate(over="ignore")
     def _are_sinks(self, rows: TraceRows, traces: Array) -> Array:
         self._medians.append(rows.median_norm[traces & (rows.length > 1)])
         is_sink = np.array(rows.is_sink)
@@ -176,6 +226,7 @@ class _Ranking:
         found = map(_Row, *(column.tolist() for column in columns))
         self.best = sorted([*self.best, *found])[: self._k]
 
+    @np.errstate(all="ignore")
     def _exact_scores(self, rows: TraceRows, dtype: str, numbers: Array) -> Array:
         """Score in float64, and row by row, so that equal rows get equal scores."""
         values, query = rows.bits.view(tensors.dtype_named(dtype)), self._query / self._length
@@ -184,34 +235,48 @@ class _Ranking:
         return np.asarray(dots / rows.norm[numbers] if self._is_cosine else dots)
 
 
-def _estimate_dots(rows: TraceRows, dtype: str, query: Array, wanted: Array) -> tuple[Array, Array]:
-    """Return the wanted rows' dot products with a query, and a bound on the error of each.
+class _Estimator:
+    """Estimates the dot products of one query with rows of one dtype."""
 
-    The products are summed in float32 or better. One that overflows there is not finite.
-    """
-    import numkong
+    def __init__(self, query: Array, dtype: str) -> None:
+        self.dtype, width = dtype, len(query)
+        shift = math.frexp(np.abs(query).max())[1] - _QUERY_EXPONENT
+        scaled = np.ldexp(query, -shift)
+        self._rounded, self._unit = scaled.astype(tensors.dtype_named(dtype))[None], 2.0**shift
+        # Rounding the query moves a product by at most |row| * |what was lost|, and a sum in any
+        # order by width * 2^-24 * |row| * |query|, which is taken four times over. A processor may
+        # also read as zero whatever is below the smallest normal number.
+        length = float(np.linalg.norm(scaled))
+        lost = float(np.linalg.norm(scaled - self._rounded.astype(np.float64)))
+        flushed = width**0.5 * (2.0**-14 if dtype == "float16" else 2.0**-126)
+        self._error_by_norm = lost + (width + 8) * 2.0**-22 * length + flushed
+        self._least_error = flushed * length
 
-    kind, width = tensors.dtype_named(dtype), len(query)
-    shift = math.frexp(np.abs(query).max())[1] - _QUERY_EXPONENT
-    scaled = np.ldexp(query, -shift)
-    rounded = scaled.astype(kind)[None]
-    dots = np.zeros(len(wanted))
-    starts = np.arange(0, len(wanted), _BLOCK_ROWS)
-    for start in starts[np.logical_or.reduceat(wanted, starts)].tolist():
-        block = slice(start, start + _BLOCK_ROWS)
-        bits = rows.bits[block]
-        dots[block] = numkong.dot(bits, rounded.view(bits.dtype), dtype=cast(Any, dtype))
-    # Rounding the query moves a product by at most |row| * |what was lost|, and a sum in any order
-    # by width * 2^-24 * |row| * |query|, which is taken four times over. A processor may also read
-    # as zero whatever is below the smallest normal number.
-    length = float(np.linalg.norm(scaled))
-    lost = float(np.linalg.norm(scaled - rounded.astype(np.float64)))
-    flushed = width**0.5 * (2.0**-14 if dtype == "float16" else 2.0**-126)
-    errors = rows.norm * (lost + (width + 8) * 2.0**-22 * length + flushed)
-    errors += flushed * length
-    for values in (dots, errors):
-        values *= 2.0**shift
-    return dots, errors
+    def dots(self, bits: Array, norms: Array) -> tuple[Array, Array]:
+        """Return the rows' dot products with the query, and a bound on the error of each.
+
+        The products are summed in float32 or better. One that overflows there is not finite.
+        """
+        import numkong
+
+        dots = numkong.dot(bits, self._rounded.view(bits.dtype), dtype=cast(Any, self.dtype))
+        errors = norms * self._error_by_norm + self._least_error
+        return np.asarray(dots, np.float64).reshape(-1) * self._unit, errors * self._unit
+
+
+def _may_be_best(floors: Array, ceilings: Array, k: int) -> Array:
+    """Return a mask of the scores that could be among the k highest, given bounds on each."""
+    bar = np.partition(floors, -k)[-k] if len(floors) > k else -np.inf
+    return np.asarray(ceilings >= bar)
+
+
+def _map_on_threads(scan: Callable[[int], _Scanned], starts: list[int]) -> list[_Scanned]:
+    """Scan blocks side by side. The sketch's threads are not used, as they come with numba."""
+    if len(starts) == 1:
+        return [scan(starts[0])]
+    with ThreadPoolExecutor(_THREADS, thread_name_prefix="manifold-scan") as pool:
+        jobs = [threads.submit_or_run(pool, scan, start) for start in starts]
+    return [job.result() for job in jobs]
 
 
 def _hit(storage: Storage, state: State, row: int, score: float) -> PositionHit:

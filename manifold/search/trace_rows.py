@@ -7,6 +7,7 @@ little, but nothing out of date, and the catalog alone says which traces there a
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -16,7 +17,7 @@ import numpy as np
 from manifold.schemas import tensors
 from manifold.schemas.tensors import Array
 from manifold.search.rows import map_ahead
-from manifold.storage import Storage
+from manifold.storage import Storage, threads
 from manifold.storage.column_cache import ColumnCache, Shapes
 
 _BATCH_VALUES = 2**22
@@ -117,11 +118,24 @@ class TraceCache:
             count = sum(lengths[trace] for trace in missing)
             room = shutil.disk_usage(self._folder.parent).free // 2  # The store needs the rest.
             if count * self._width * self._value_bytes < room:
-                expected = len(self._columns["norm"]) + count
-                for batch in self._read(missing):
-                    self._columns.append(vars(batch), expected + expected // 16)
+                self._append(missing, len(self._columns["norm"]) + count)
             self._held = TraceRows(*(self._columns[field.name] for field in fields(TraceRows)))
         return self._held
+
+    def _append(self, ids: Sequence[str], total_rows: int) -> None:
+        """Cache these traces. A thread writes each batch, while the next ones are read."""
+
+        def write(batch: TraceRows) -> None:
+            self._columns.append(vars(batch), total_rows + total_rows // 16)
+
+        written = None
+        with ThreadPoolExecutor(1, thread_name_prefix="manifold-build") as writer:
+            for batch in self._read(ids):
+                if written:
+                    written.result()  # A write that failed may have left the columns out of step.
+                written = threads.submit_or_run(writer, write, batch)
+        if written:
+            written.result()
 
     def _read(self, ids: Sequence[str]) -> Iterator[TraceRows]:
         """Read traces from their files, checked. A thread works out each batch's norms."""

@@ -145,10 +145,10 @@ def test_erasure_and_retention_scrub_the_cache(local, how):
 
 @pytest.mark.parametrize("is_foreseen", [True, False])
 def test_a_full_disk_keeps_no_one_from_searching(local, monkeypatch, is_foreseen):
-    traces, append = add_traces(local), ColumnCache.append
+    traces, append, writes = add_traces(local), ColumnCache.append, []
 
     def fill_the_disk(*given):
-        append(*given)
+        writes.append(append(*given))
         raise OSError(28, "No space left on device")
 
     if is_foreseen:
@@ -157,7 +157,7 @@ def test_a_full_disk_keeps_no_one_from_searching(local, monkeypatch, is_foreseen
     else:
         monkeypatch.setattr(ColumnCache, "append", fill_the_disk)
     assert search(local, traces[0]) == brute_force(traces, traces[0])
-    assert not cache_files(local)
+    assert not cache_files(local) and len(writes) <= 1
 
 
 @pytest.mark.parametrize("change", ["dtype = 'bfloat17'", "rows = 'x'"])
