@@ -7,6 +7,7 @@ from itertools import pairwise
 from manifold import validation
 from manifold.errors import NoAncestry
 from manifold.lineage.ancestry import COMPLETE, explain_gap, late_reply_gaps
+from manifold.lineage.gc_pause import gc_paused
 from manifold.schemas.lineage import Gap, Walk, edge_kinds
 from manifold.schemas.states import State
 from manifold.storage import Storage
@@ -56,6 +57,7 @@ class _Reach:
         return line[::-1]
 
 
+@gc_paused()
 def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
     """Walk up from a State. Raises NoAncestry if its ancestry is `unknown` or `broken`."""
     above = _above(storage, state, kinds)
@@ -63,11 +65,13 @@ def ancestors(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
     return _walk(storage, state, ids, above.edges, above.gaps(), is_complete=is_complete)
 
 
+@gc_paused()
 def ancestor_distances(storage: Storage, state: State) -> dict[str, int]:
     """Return the ids of a State and its `ancestors`, each with its distance in edges."""
     return _above(storage, state).distances
 
 
+@gc_paused()
 def descendants(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
     """Walk down from a State. A child that is missing is listed as a gap."""
     followed = edge_kinds(kinds)
@@ -76,6 +80,7 @@ def descendants(storage: Storage, state: State, kinds: Kinds = None) -> Walk:
     return _walk(storage, state, list(below.distances)[1:], below.edges, gaps, is_complete=not gaps)
 
 
+@gc_paused()
 def common_ancestors(storage: Storage, a: State, b: State) -> Walk:
     """Return the ancestors that two States share, nearest first.
 
@@ -88,6 +93,7 @@ def common_ancestors(storage: Storage, a: State, b: State) -> Walk:
     return _walk(storage, a, shared, edges, [], is_complete=is_complete)
 
 
+@gc_paused()
 def path(storage: Storage, a: State, b: State) -> Walk:
     """Return the direct line from `a` to `b`, or else one over their nearest common ancestor."""
     above_a, above_b = _Reach(storage, a, "up"), _Reach(storage, b, "up")

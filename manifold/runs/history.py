@@ -8,6 +8,7 @@ from manifold import validation
 from manifold.codecs import chat
 from manifold.errors import Conflict, NoAncestry, NotFound
 from manifold.lineage import ancestry
+from manifold.lineage.gc_pause import gc_paused
 from manifold.runs import prompts
 from manifold.runs.prompts import Continuation
 from manifold.schemas.exchanges import ASSISTANT
@@ -48,6 +49,7 @@ def of_key(storage: Storage, key: int) -> History:
     raise NotFound(f"No turn has the key {key}, so it was forgotten. Go on from another.")
 
 
+@gc_paused()
 def of_turn(storage: Storage, turn: TurnRow) -> History:
     """Return the messages up to a turn. Call it inside a read."""
     label, found = storage.turns.label(turn.key), prompts.up_to(storage, turn)
@@ -87,6 +89,8 @@ def _reply_of(storage: Storage, state: State) -> TurnRow:
             f"No conversation is recorded for {state}, so it has no history. Ingest a transcript "
             "that names its request."
         )
+    if state.ancestry != "broken":  # Any gap above a State breaks its ancestry.
+        return turn
     for edge, is_followed in storage.edges.reachable(state.id, "up", ["turn"]):
         if not is_followed and not _lacks_only_a_capture(storage, edge):
             gap = ancestry.explain_gap(storage, edge, "up")
@@ -171,6 +175,8 @@ def visible(storage: Storage, turns: Iterable[TurnRow], viewer: Viewer | None) -
 
 def _require_uncut(storage: Storage, turn: TurnRow, label: str) -> None:
     """Raise NoAncestry if the user has cut an edge between two replies of a turn's line."""
+    if not storage.edges.has_cuts():
+        return
     keys = [
         key
         for name, end in storage.conversations.line(turn.key).items()

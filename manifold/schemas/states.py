@@ -124,6 +124,8 @@ class State(Record):
     def model_post_init(self, loader: "Loader | None", /) -> None:
         """Keep the loader, which arrives as pydantic's validation context."""
         object.__setattr__(self, "_load", loader)
+        # A set of its own would be two thirds of a State's memory, and a frozen one never changes.
+        object.__setattr__(self, "__pydantic_fields_set__", _STATE_FIELDS)
 
     def read_payload(self) -> Payload:
         """Load the tensor and what came with it, or return them if they are already loaded.
@@ -225,6 +227,9 @@ class State(Record):
             taken = (*row, "score", "percentile")
             rows.append(row | {f"metadata.{k}" if k in taken else k: own.metadata[k] for k in keys})
         return rows
+
+
+_STATE_FIELDS = set(State.model_fields)
 
 
 class Loader(NamedTuple):

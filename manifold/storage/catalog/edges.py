@@ -87,14 +87,14 @@ class Edges:
         """Return every edge that a walk meets, and whether it leads to a stored State."""
         near, far = _ENDS[direction]
         step = f"edges e ON e.{near} = reached.id AND +e.kind IN {EACH}"
-        # The recursion only picks rows. The query after it reads them again, checked.
+        # The recursion only picks rows. The query after it reads the edges again, checked.
         rows = self._db.all(
             f"""WITH RECURSIVE reached(id) AS (
                     VALUES (?)
                     UNION SELECT s.id FROM reached CROSS JOIN main.{step}
                     CROSS JOIN main.states s ON s.id = e.{far} WHERE e.gap IS NULL)
                 SELECT e.*, e.gap IS NULL AND s.id NOT NULL
-                FROM reached CROSS JOIN {step} LEFT JOIN states s ON s.id = e.{far}""",
+                FROM reached CROSS JOIN {step} LEFT JOIN main.states s ON s.id = e.{far}""",
             start,
             each(kinds),
             each(kinds),
@@ -135,6 +135,9 @@ class Edges:
         """Delete an edge so that ingest does not bring it back."""
         self.delete(edge)
         self._db.run("INSERT OR IGNORE INTO cuts VALUES (?, ?)", edge.child, edge.parent)
+
+    def has_cuts(self) -> bool:
+        return bool(self._db.value("SELECT 1 FROM cuts LIMIT 1"))
 
     def cuts(self, children: Iterable[str]) -> list[tuple[str, str]]:
         """Return (child, parent) for each edge that the user cut above these States."""

@@ -177,8 +177,9 @@ class States:
 
     def by_ids(self, ids: Sequence[str]) -> list[State]:
         """Return those of these States that exist, in the order given."""
-        found = {state.id: state for state in self._select(f"s.id IN {EACH}", each(ids))}
-        return [found[state_id] for state_id in ids if state_id in found]
+        # `IN` would sort the ids, which are random, and so jump about in every table.
+        sql = f"{_SELECT} FROM json_each(?) CROSS JOIN {STATES_JOIN} WHERE s.id = value"
+        return [self._state(row) for row in self._db.all(sql, each(ids))]
 
     def by_seqs(self, seqs: list[int]) -> list[State]:
         """Like `by_ids`, but by seq."""
