@@ -1,9 +1,11 @@
 """A small client for Ray, for ingest and search: join a cluster, and run tasks and actors on it."""
 
 import logging
+import math
 import re
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,7 +16,11 @@ from manifold import extras, validation
 from manifold.errors import InvalidInput, ManifoldError, Unavailable
 
 _ADDRESS = re.compile(r"\[?([\w.:-]+?)\]?:(\d{1,5})", re.ASCII)
-_TIMEOUT = 5
+_CONNECT_SECONDS = 5
+_POLL_SECONDS = 5
+_SILENCE_SECONDS = 60
+_PROBES = "probes"
+"""An actor's concurrency group for signs of life, which then never queue behind its work."""
 
 _lock = threading.Lock()
 _users: set["Cluster"] = set()
@@ -22,7 +28,7 @@ _users: set["Cluster"] = set()
 
 
 class ActorLost(Unavailable):
-    """An actor's process or node has died."""
+    """An actor's process or node has died, or it hangs."""
 
 
 class Cluster:
@@ -37,6 +43,8 @@ class Cluster:
         self._ray = ray
         self._outcome = outcome
         self._remote = cache(ray.remote)  # Ray sends a function out again each time it is wrapped.
+        self._remote_class = cache(ray.remote(concurrency_groups={_PROBES: 1}))
+        self._started: set[Any] = set()  # The actors that have answered a call.
 
     def start(self, task: Callable[..., object], *arguments: object, **options: object) -> Any:
         """Start a task and return its reference. Ray retries it if its worker or result is lost."""
@@ -44,13 +52,15 @@ class Cluster:
 
     def start_actor(self, kind: type, threads: int) -> Any:
         """Start an actor, on another node than the last where that can be. Nothing restarts it."""
-        return self.start(kind, scheduling_strategy="SPREAD", max_concurrency=threads)
+        options = {"scheduling_strategy": "SPREAD", "max_concurrency": threads}
+        return self._remote_class(kind).options(**options).remote()
 
     def call(self, actor: Any, method: Callable[..., object], *arguments: object) -> Any:
         """Start a method of an actor, and return its reference."""
         return getattr(actor, method.__name__).remote(*arguments)
 
     def kill(self, actor: Any) -> None:
+        self._started.discard(actor)
         self._ray.kill(actor)
 
     def on_each_node(self, task: Callable[..., object], *arguments: object) -> dict[str, Any]:
@@ -64,14 +74,25 @@ class Cluster:
         }
         return {node: self.result(reference) for node, reference in started.items()}
 
-    def result(self, reference: Any) -> Any:
-        """Wait for a task's result, for as long as the cluster has a node that could run it."""
-        errors = self._ray.exceptions
+    def result(self, reference: Any, actor: Any = None, timeout: float = math.inf) -> Any:
+        """Wait for a task's result, for as long as the cluster has a node that could run it.
+
+        For a call of an `actor`, raises ActorLost if the call takes over `timeout` seconds, or
+        sooner if the actor has answered before and now gives no sign of life.
+        """
+        errors, deadline = self._ray.exceptions, time.monotonic() + timeout
         while True:
             try:
-                return self._ray.get(reference, timeout=_TIMEOUT)
+                found = self._ray.get(reference, timeout=_POLL_SECONDS)
+                if actor is not None:
+                    self._started.add(actor)
+                return found
             except errors.GetTimeoutError:
                 self.working_nodes()  # Ray would wait for ever, and any lock of ours with it.
+                if actor in self._started and self._is_silent(actor, reference):
+                    raise self._hangs(f"gave no sign of life for {_SILENCE_SECONDS} s") from None
+                if time.monotonic() > deadline:
+                    raise self._hangs(f"did not finish a call in {timeout:,.0f} s") from None
             except errors.RayError as error:
                 cause = getattr(error, "cause", None) or error
                 if isinstance(cause, ManifoldError):
@@ -89,6 +110,18 @@ class Cluster:
         if not nodes:
             raise Unavailable(f"The Ray cluster has no node with a CPU. {self._outcome} Add one.")
         return nodes
+
+    def _is_silent(self, actor: Any, reference: Any) -> bool:
+        """Probe an actor, and return whether neither that nor its call is answered in time."""
+        probe = actor.__ray_ready__.options(concurrency_group=_PROBES).remote()
+        answered, _ = self._ray.wait([reference, probe], timeout=_SILENCE_SECONDS)
+        return not answered
+
+    def _hangs(self, symptom: str) -> ActorLost:
+        return ActorLost(
+            f"A Ray worker {symptom}. {self._outcome} Check that the nodes have a free CPU, enough "
+            "memory and a working disk, then try again."
+        )
 
 
 @contextmanager
@@ -116,7 +149,7 @@ def connect(address: str, outcome: str) -> Iterator[Cluster]:
 def _join(ray: Any, address: str, head: tuple[str, int] | None) -> None:
     try:
         if head:  # Ray itself takes minutes to give up.
-            socket.create_connection(head, _TIMEOUT).close()
+            socket.create_connection(head, _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         raise Unavailable(

@@ -1,8 +1,10 @@
-"""The driver's side of the shards: load each snapshot into them, ask them, and replace the dead.
+"""The driver's side of the shards: load each snapshot into them, ask them, and replace the lost.
 
 A pull has three steps. The shards add the new States, the driver commits the new catalog, and the
 shards remove what that lacks. A query runs in one read of the catalog, and counts the States that
 the shards searched. If that is not the catalog's count, its answers are thrown away.
+
+A shard is lost when it dies, when its files are damaged, and when it hangs.
 """
 
 import threading
@@ -40,6 +42,8 @@ T = TypeVar("T")
 _ATTEMPTS = 3
 _BYTES_PER_CALL = 16 * 2**20
 _THREADS_PER_SHARD = 8
+_SECONDS_PER_CALL, _SLOWEST_BYTES_PER_SECOND = 600, 10e6
+"""A call hangs if it outlasts that time, and a pass over all that its shard holds at that rate."""
 _NO_SEQS = np.zeros(0, np.int64)
 
 
@@ -48,6 +52,7 @@ class _Call(NamedTuple):
 
     actor: Any
     reference: Any
+    timeout: float
 
 
 class _Incomplete(Unavailable):
@@ -80,6 +85,7 @@ class ShardSet:
         self._backup = backup
         self._actors = [cluster.start_actor(Shard, _THREADS_PER_SHARD) for _ in range(count)]
         self._placement = Placement(count)
+        self._loaded_bytes = [0] * count
         self._changing = threading.RLock()
         self._manifest: Manifest | None = None
         self._removed: dict[str | None, Array] = {}
@@ -101,7 +107,7 @@ class ShardSet:
             self._cluster.kill(call.actor)
 
     def pull(self, progress: Progress | None = None) -> Transfer:
-        """Move to the newest snapshot, and replace any shard that has died."""
+        """Move to the newest snapshot, and replace any shard that is lost."""
         storage, is_first = self._storage, self._manifest is None
         result = self._advance(progress)
         # This waits for the catalog's readers, so it must not hold the lock that they may wait for.
@@ -194,7 +200,7 @@ class ShardSet:
                     self._pulling.is_active = False
             else:
                 save_remote(storage, repository.remote_at(manifest))
-                self._replace_dead()
+                self._replace_lost()
                 if not self._is_whole:
                     self._load(storage.db, repository, manifest, fetched, progress)
             self._manifest = manifest
@@ -232,7 +238,7 @@ class ShardSet:
         backup = repository.remote_at(manifest)._replace(endpoint_url=repository.endpoint_url)
         self._placement.reserve(manifest.last_seq)
         for attempts_left in reversed(range(_ATTEMPTS)):
-            self._replace_dead()
+            self._replace_lost()
             lacking = {m: own[self._placement.owners(own) == NOWHERE] for m, own in seqs.items()}
             after = min([manifest.last_seq, *(own[0] - 1 for own in lacking.values() if len(own))])
             wanted = list(placement.downloads(repository.tensor_packs(manifest, after), lacking))
@@ -273,6 +279,7 @@ class ShardSet:
                     provenance = tensors.provenance(seqs.tolist())
                     self._result(self._start(shard, Shard.add, backup, model, requests, provenance))
                     self._placement.add(shard, key, seqs)
+                    self._loaded_bytes[shard] += sum(each.pack.size for each in group)
                     fetched.extend(each.pack.size for each in group)
                     done.append(len(seqs))
                     if progress:
@@ -302,7 +309,7 @@ class ShardSet:
         self._placement.remove(removed)
         self._removed, self._scrubbed_shards = {}, erasures
 
-    def _replace_dead(self) -> None:
+    def _replace_lost(self) -> None:
         for call in [self._start(n, Shard.ping) for n in range(len(self._actors))]:
             try:
                 self._result(call)
@@ -315,6 +322,7 @@ class ShardSet:
             if held is actor and not self._is_closed:
                 self._cluster.kill(actor)
                 self._placement.clear(shard)
+                self._loaded_bytes[shard] = 0
                 self._is_whole = False
                 self._actors[shard] = self._cluster.start_actor(Shard, _THREADS_PER_SHARD)
 
@@ -322,11 +330,12 @@ class ShardSet:
         if self._is_closed and method is not Shard.close:
             raise Unavailable("The store is closed, and its shards are gone. Open it anew.")
         actor = self._actors[shard]
-        return _Call(actor, self._cluster.call(actor, method, *arguments))
+        timeout = _SECONDS_PER_CALL + self._loaded_bytes[shard] / _SLOWEST_BYTES_PER_SECOND
+        return _Call(actor, self._cluster.call(actor, method, *arguments), timeout)
 
     def _result(self, call: _Call) -> Any:
         try:
-            return self._cluster.result(call.reference)
+            return self._cluster.result(call.reference, call.actor, call.timeout)
         except DamagedBackup:
             raise
         except (ActorLost, Damaged) as error:  # A shard is only a copy, so a damaged one is lost.

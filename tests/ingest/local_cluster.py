@@ -18,6 +18,17 @@ SETTINGS = {
     # Else Ray swaps 127.0.0.1 for the address that routes to 8.8.8.8. It reads this on import.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_memory_monitor_refresh_ms": "0",
+    # Ray gives workers a low priority, at which they starve beside any other busy process.
+    "RAY_worker_niceness": "0",
+    # A new worker imports for seconds, so none is started unasked and none is ended for idling.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_idle_worker_killing_time_threshold_ms": "3600000",
+    # A killed node fails its checks at once. A slow one still has Ray's 10 s for each.
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "300",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
 }
 
 
@@ -41,7 +52,8 @@ def local_cluster(s3_endpoint=None):
         patch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # If it was imported.
         cluster = Cluster()
         try:
-            cluster.add_node(num_cpus=0, include_dashboard=False, no_monitor=True, **NODE)
+            unused = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
+            cluster.add_node(num_cpus=0, **unused, **NODE)
             for _ in range(2):
                 cluster.add_node(num_cpus=1, **NODE)
             yield cluster

@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 import manifold
+from manifold.cluster import ActorLost, Cluster, connect
 from manifold.ingest import ray_cluster
 from manifold.storage import Storage
 from tests.ingest.local_cluster import NODE, local_cluster
@@ -167,10 +169,8 @@ def test_no_tensor_passes_through_the_driver(local, address, inbox, monkeypatch)
     rows = np.random.default_rng(0).normal(size=(2, 2**16)).astype(np.float32)
     write_deposit(inbox, "layers", rows, (3, 4))
     write_deposit(inbox, "trace", rows, (3, 3), token_reduce="all")
-    received, result = [], ray_cluster.Cluster.result
-    monkeypatch.setattr(
-        ray_cluster.Cluster, "result", lambda *a: received.append(result(*a)) or received[-1]
-    )
+    received, result = [], Cluster.result
+    monkeypatch.setattr(Cluster, "result", lambda *a: received.append(result(*a)) or received[-1])
     local.ingest(inbox, ray=address)
     assert 0 < len(pickle.dumps(received)) < rows[0].nbytes / 10
     assert np.array_equal(local.get("trace").tensor, rows)
@@ -206,6 +206,91 @@ def test_a_task_that_keeps_failing_stores_nothing(local, address, captures, monk
     assert (len(local), local.models()) == (0, [])
 
 
+def test_what_workers_cannot_see_is_refused_up_front(local, address, captures):
+    # /proc/self is another folder to each process, as a folder that is not shared is to each node.
+    def only_here(folder):
+        descriptor = os.open(folder, os.O_RDONLY)
+        os.dup2(descriptor, 900)
+        os.close(descriptor)
+        return Path("/proc/self/fd/900")
+
+    try:
+        with pytest.raises(manifold.Unavailable, match=r"node .* cannot see /proc/self/fd/900/"):
+            local.ingest(only_here(captures), ray=address)
+        unshared = manifold.Store(Storage(only_here(local.path)))
+        with unshared, pytest.raises(manifold.Unavailable, match="cannot write to the store at"):
+            unshared.ingest(captures, ray=address)
+    finally:
+        os.close(900)
+    assert len(local) == 0
+
+
+def test_sharded_search_outlives_a_dead_worker_and_a_frozen_one(
+    local, address, bucket, monkeypatch
+):
+    import ray
+
+    def send(number, actor):
+        os.kill(ray.get(actor.__ray_call__.remote(lambda _: os.getpid())), number)
+
+    use_small_packs(monkeypatch)
+    fill(local)
+    local.push(bucket)
+    with manifold.open_sharded(bucket, address, follow=False) as sharded:
+        assert_searches_alike(sharded, local)
+        actors = sharded.storage.shards._actors
+        frozen, dead = actors
+        send(signal.SIGSTOP, frozen)
+        send(signal.SIGKILL, dead)
+        with pytest.MonkeyPatch.context() as impatient:
+            impatient.setattr("manifold.cluster._POLL_SECONDS", 0.2)
+            impatient.setattr("manifold.cluster._SILENCE_SECONDS", 0.2)
+            # Their replacements get the usual time.
+            impatient.setattr(Cluster, "kill", lambda _, actor: (impatient.undo(), ray.kill(actor)))
+            assert_searches_alike(sharded, local)
+        assert not {frozen, dead} & set(actors)
+
+        local.erase(local.add_many(vectors(30, 8), "m", 1)[0])
+        local.remove("Trace")
+        local.push()
+        assert sharded.pull().changed
+        assert_searches_alike(sharded, local)
+
+
+def test_a_stuck_call_times_out_and_a_busy_actor_is_not_taken_for_silent(address, monkeypatch):
+    class Stuck:
+        def ping(self):
+            pass
+
+        def wait(self):
+            threading.Event().wait()
+
+    monkeypatch.setattr("manifold.cluster._POLL_SECONDS", 0.05)
+    with connect(address, "Nothing was searched.") as joined:
+        actor = joined.start_actor(Stuck, 2)
+        joined.result(joined.call(actor, Stuck.ping), actor)
+        calls = [joined.call(actor, Stuck.wait) for _ in range(3)]
+        with pytest.raises(ActorLost, match="did not finish a call in 0 s"):
+            joined.result(calls[0], actor, timeout=0)
+        joined.kill(actor)
+
+
+def test_a_lost_node_changes_nothing(local, twin, cluster, address, inbox):
+    """It leaves one node, so each new driver in the tests below waits for only one worker."""
+    for n in range(12):  # Large enough for their tensors to stay on the node that decoded them.
+        write_deposit(inbox, f"r{n:02}", np.full((1, 2**15), n + 1, np.float32))
+
+    def lose_the_workers(done, total):
+        if done == total:
+            lost = list(cluster.worker_nodes)
+            cluster.add_node(num_cpus=1, **NODE)
+            for node in lost:
+                cluster.remove_node(node, allow_graceful=True)
+
+    report = local.ingest(inbox, ray=address, progress=lose_the_workers)
+    assert (report, contents(local)) == (twin.ingest(inbox), contents(twin))
+
+
 def test_a_driver_killed_between_its_commits_leaves_the_store_whole(
     local, twin, address, captures, tmp_path
 ):
@@ -231,60 +316,6 @@ main()
     # It takes a seq that the killed driver's rows have.
     write_deposit(captures, "after", file_name="0.safetensors")
     assert len(assert_alike(local, twin, address, captures).added) == 21
-
-
-def test_what_workers_cannot_see_is_refused_up_front(local, address, captures):
-    # /proc/self is another folder to each process, as a folder that is not shared is to each node.
-    def only_here(folder):
-        descriptor = os.open(folder, os.O_RDONLY)
-        os.dup2(descriptor, 900)
-        os.close(descriptor)
-        return Path("/proc/self/fd/900")
-
-    try:
-        with pytest.raises(manifold.Unavailable, match=r"node .* cannot see /proc/self/fd/900/"):
-            local.ingest(only_here(captures), ray=address)
-        unshared = manifold.Store(Storage(only_here(local.path)))
-        with unshared, pytest.raises(manifold.Unavailable, match="cannot write to the store at"):
-            unshared.ingest(captures, ray=address)
-    finally:
-        os.close(900)
-    assert len(local) == 0
-
-
-def test_a_lost_node_changes_nothing(local, twin, cluster, address, inbox):
-    for n in range(12):  # Large enough for their tensors to stay on the node that decoded them.
-        write_deposit(inbox, f"r{n:02}", np.full((1, 2**15), n + 1, np.float32))
-
-    def lose_the_workers(done, total):
-        if done == total:
-            lost = list(cluster.worker_nodes)
-            cluster.add_node(num_cpus=1, **NODE)
-            for node in lost:
-                cluster.remove_node(node, allow_graceful=True)
-
-    report = local.ingest(inbox, ray=address, progress=lose_the_workers)
-    assert (report, contents(local)) == (twin.ingest(inbox), contents(twin))
-    cluster.add_node(num_cpus=1, **NODE)
-
-
-def test_sharded_search_outlives_a_worker(local, address, bucket, monkeypatch):
-    import ray
-
-    use_small_packs(monkeypatch)
-    fill(local)
-    local.push(bucket)
-    with manifold.open_sharded(bucket, address, follow=False) as sharded:
-        assert_searches_alike(sharded, local)
-        actors = sharded.storage.shards._actors
-        assert len(actors) == 2
-        os.kill(ray.get(actors[0].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL)
-        assert_searches_alike(sharded, local)
-        local.erase(local.add_many(vectors(30, 8), "m", 1)[0])
-        local.remove("Trace")
-        local.push()
-        assert sharded.pull().changed
-        assert_searches_alike(sharded, local)
 
 
 @pytest.mark.slow
@@ -318,8 +349,8 @@ with storage.write_remote(lambda to, placed: write_fragments(to, [(placed[0][0],
     storage.append(storage.models.get_or_create("m", 8), [RemoteDraft.of(draft, 0)])
 """
     log = tmp_path / "strace.log"
-    trace = ["strace", "-fy", "-e", "trace=fsync,fdatasync", "-o", log, sys.executable]
-    subprocess.run([*trace, "-c", script, local.path], check=True)
+    trace = ["strace", "--seccomp-bpf", "-fy", "-e", "trace=fsync,fdatasync", "-o", log]
+    subprocess.run([*trace, sys.executable, "-c", script, local.path], check=True)
     synced = " ".join(re.findall(r"sync\(\d+<(.*?)>", log.read_text()))
     order = r"/tensors/../incoming-.*\.lance/data/.*\.lance/data .*\.manifest.*catalog\.sqlite-wal"
     assert re.search(order, synced)

@@ -52,7 +52,7 @@ class InProcess:
             future.set_exception(error)
         return future
 
-    def result(self, future):
+    def result(self, future, actor, timeout):
         return future.result()
 
     def kill(self, actor):
