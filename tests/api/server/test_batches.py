@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -121,3 +121,42 @@ def test_those_that_wait_go_together_and_a_stalled_batch_holds_up_nobody():
     with ThreadPoolExecutor(4) as threads:
         asyncio.run(ask(Batcher(work, threads)))
     assert sorted(map(len, batches)) == [1, 1, 1, 1, 8, 32]
+
+
+class HeldJobs(Executor):
+    """Starts nothing, so that a test decides when each batch ends, and how."""
+
+    def __init__(self):
+        self.jobs = {}
+
+    def submit(self, work, key, items):
+        self.jobs[tuple(items)] = job = Future()
+        return job
+
+
+def test_a_second_batch_waits_for_its_share_of_many_callers_but_not_of_two(monkeypatch):
+    monkeypatch.setattr("manifold.api.server.batcher._MAX_WAIT_SECONDS", 3600)
+
+    async def started_after(groups):
+        held, answers = HeldJobs(), {}
+        batcher = Batcher(None, held)
+
+        async def send(items):
+            answers.update({n: asyncio.create_task(batcher.submit("a", n)) for n in items})
+            for _ in range(5):
+                await asyncio.sleep(0)
+
+        for group in groups:
+            await send(group)
+        held.jobs[groups[0]].set_exception(OSError("Lost."))
+        for n in groups[0]:
+            with pytest.raises(OSError, match="Lost"):
+                await answers[n]
+        for n in (20, 21, 22):
+            await send([n])
+        held.jobs[groups[1]].set_result([-n for n in groups[1]])
+        assert [await answers[n] for n in groups[1]] == [-n for n in groups[1]]
+        return list(held.jobs)[2]
+
+    assert asyncio.run(started_after([(1, 2, 3, 4), (5, 6, 7, 8)])) == (20, 21, 22)
+    assert asyncio.run(started_after([(1,), (2,)])) == (20,)
