@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import groupby
-from typing import Any, cast, get_args
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from manifold import limits
@@ -71,7 +71,7 @@ def layer_number(value: object) -> int:
 
 def one_of(value: object, choices: Any, what: str) -> Any:
     """Check that `value` is one of the strings of the Literal type `choices`."""
-    allowed = get_args(choices)
+    allowed = choices.__args__
     if not isinstance(value, str) or value not in allowed:
         raise InvalidInput(f"{quoted(value)} is not a {what}. Use one of: {', '.join(allowed)}.")
     return value

@@ -38,6 +38,7 @@ from manifold.store import BaseStore
 
 _DEFAULT_URL = "http://127.0.0.1:8750"
 _POOL_SIZE = 16
+_NO_RETRIES = urllib3.Retry(False, redirect=False)
 
 
 def connect(
@@ -100,7 +101,7 @@ class RemoteBackend:
             content = self._send(operation.method, path, body=request)
         else:
             file = _encode_upload(operation, arguments)
-            content = self._send(operation.method, path, dict(request), file)
+            content = self._send(operation.method, path, _query_of(request), file)
         self.writes += not operation.read_only
         response: type[R] = operation.signature.return_annotation
         loader = Loader(self._load_payload, self.read_labels, self._read_unscoped_labels)
@@ -179,7 +180,7 @@ class RemoteBackend:
         if (pool := self._pools.get(os.getpid())) is None:
             timeout = urllib3.Timeout(connect=10, read=self._timeout)
             pool = self._pools[os.getpid()] = urllib3.connection_from_url(
-                self.url, maxsize=_POOL_SIZE, retries=False, timeout=timeout
+                self.url, maxsize=_POOL_SIZE, retries=_NO_RETRIES, timeout=timeout
             )
         return pool
 
@@ -256,12 +257,19 @@ class RemoteBackend:
 def _build_request(operation: Operation[..., Any], arguments: Mapping[str, Any]) -> BaseModel:
     if operation.record:
         return arguments[operation.record.name]  # type: ignore[no-any-return]
+    known = operation.request.model_fields
     fields = {
         name: value.ravel().tolist() if isinstance(value, np.ndarray) else value
         for name, value in arguments.items()
-        if name in operation.request.model_fields
+        if name in known
     }
     return validated(operation.request, **fields)
+
+
+def _query_of(request: BaseModel) -> dict[str, Any]:
+    """Return the fields that differ from their defaults. Both ends pay for each byte of a URL."""
+    fields = type(request).model_fields
+    return {name: value for name, value in vars(request).items() if value != fields[name].default}
 
 
 def _quote_ref(ref: Any) -> str:

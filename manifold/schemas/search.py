@@ -27,11 +27,11 @@ class SearchFilters(NamedTuple):
     @classmethod
     def of(cls, named_only: bool, filters: Mapping[str, object]) -> "SearchFilters":
         """Check a caller's filters: `where`, `experiments`, and those in `FILTERS`."""
-        given = parse_filters({name: filters.get(name) for name in FILTERS})
+        given = parse_filters({name: filters[name] for name in FILTERS if name in filters})
         return cls(
             named_only,
             tuple((FILTERS[name], value) for name, value in given.items()),
-            parse(filters.get("where")),
+            () if (where := filters.get("where")) is None else parse(where),
             bool(filters.get("experiments")) or given.get("session") == CONTROL_SESSION,
         )
 

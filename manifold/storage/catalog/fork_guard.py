@@ -44,7 +44,7 @@ class ForkGuard:
     @contextmanager
     def using(self, path: Path) -> Iterator[None]:
         """Hold off forks while the block uses a connection to this file."""
-        if path in self._inherited:
+        if self._inherited and path in self._inherited:
             raise Unavailable(
                 f"This process was forked while its parent was busy with {path}, so SQLite cannot "
                 "lock it here, and writes would be lost. Fork between calls to the store, or "
@@ -64,7 +64,8 @@ class ForkGuard:
                 paths.remove(path)
                 if not paths:
                     self._in_use.pop(thread, None)
-                    self._changed.notify_all()
+                    if self._waiting_forks:
+                        self._changed.notify_all()
 
     def before_fork(self) -> None:
         self._changed.acquire()  # Held until the fork is over.
