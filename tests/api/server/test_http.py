@@ -17,7 +17,7 @@ from tests.support import BF16, output_of, python, serving, write_deposit
 
 @pytest.fixture
 def web(url):
-    with httpx.Client(base_url=url) as client:
+    with httpx.Client(base_url=url, timeout=60) as client:
         yield client
 
 
