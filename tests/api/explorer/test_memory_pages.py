@@ -60,15 +60,16 @@ def site(tmp_path_factory):
     with chromium() as browser, manifold.open(folder / "store") as store:
         fill(store, folder)
         with serving(store) as url:
-            tab = Tab(browser)
-            tab.open = lambda address: tab.visit(f"{url}/#/{address}")
-            yield SimpleNamespace(store=store, tab=tab)
+            yield SimpleNamespace(browser=browser, store=store, url=url)
 
 
 @pytest.fixture
 def tab(site):
-    yield site.tab
-    assert site.tab.faults == []
+    tab = Tab(site.browser)
+    tab.open = lambda address: tab.visit(f"{site.url}/#/{address}")
+    yield tab
+    tab.page.close()
+    assert tab.faults == []
 
 
 def turn(page, position):

@@ -26,7 +26,7 @@ export const turns = (state) =>
           {},
           facts({
             Recalled: isRecalled(given) && recalled(given),
-            "Read in": turnLink(turns.at(-1).turn),
+            "Said in": turnLink(turns.at(-1).turn),
           }),
         ),
       ];

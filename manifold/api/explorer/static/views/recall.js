@@ -53,7 +53,7 @@ export async function recall(options) {
   return h(
     "div.results",
     {},
-    heading("Recall", ["It sees only ", scope ? ["the scope ", scopeLink(scope)] : unscoped, "."]),
+    heading("Recall", ["Only from ", scope ? ["the scope ", scopeLink(scope)] : unscoped]),
     h("form.question", { onsubmit }, input, h("button.primary", { id: "ask" }, "Recall")),
     choices,
     q
@@ -89,7 +89,7 @@ async function answers(text, scope, model, engine_kind) {
       passages.length
         ? passages.map((each) => passage(each, { "data-item": true }))
         : empty(
-            "Nothing. A model is given only what is current, answers the question and is short.",
+            "Nothing. A model is given only short sentences that answer, and are still current.",
           ),
     ),
     section("Offers", [
