@@ -128,7 +128,7 @@ def _hints(url: str) -> list[str]:
         f"Open {url} in a browser, and search for {_NAME}. See also:",
         f"  Conversations  {url}/#/conversation/weekend",
         f"  Recall         {url}/#/recall?scope=ana&q={quote_plus(_CHAT_QUESTION)}",
-        f"  Projection     {url}/#/projection",
+        f"  Projection     {url}/#/projection?colour=topic",
         f"Or try: curl '{url}/v1/states/{quote(_NAME)}/neighbors?k=3'",
         "Ctrl-C stops.",
     ]
