@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from manifold.codecs import memory_frame, text_rows
 from manifold.lineage.ancestry import COMPLETE
+from manifold.lineage.gc_pause import gc_paused
 from manifold.recall import excerpts
 from manifold.recall.candidates import Passage
 from manifold.recall.memories import Memories
@@ -28,7 +29,7 @@ def find(storage: Storage, memories: Memories, query: MemoryQuery) -> FoundPassa
 
 def _search(storage: Storage, memories: Memories, query: MemoryQuery) -> list[Passage]:
     request = query.as_exchange()
-    with storage.read():
+    with storage.read(), gc_paused():
         messages = resuming.expand(storage, request)[0].messages
         position = history_matching.position(storage, request)
         abandoned = storage.conversations.abandoned(position) if position else []

@@ -403,11 +403,11 @@ class Turns:
     def replies_without_state_after(self, states: Iterable[str]) -> list[tuple[str, int]]:
         """Return (State, next reply) where no State of that reply is in its space or its child."""
         return self._db.all(
-            "SELECT b.state, t.key FROM bindings b CROSS JOIN turns t ON t.previous = b.turn "
-            f"WHERE b.state IN {EACH} AND NOT EXISTS "
+            "SELECT b.state, t.key FROM json_each(?) CROSS JOIN bindings b ON b.state = value "
+            "CROSS JOIN turns t ON t.previous = b.turn WHERE NOT EXISTS "
             "(SELECT 1 FROM bindings next WHERE next.turn = t.key AND "
             "(next.space = b.space OR EXISTS "
-            "(SELECT 1 FROM edges WHERE child = next.state AND parent = b.state)))",
+            "(SELECT 1 FROM edges WHERE child = next.state AND parent = b.state))) ORDER BY 1, 2",
             each(states),
         )
 
