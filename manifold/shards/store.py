@@ -53,6 +53,11 @@ def open_sharded(
 
     The store is read-only, and a context manager. Closing it ends the actors.
 
+    A shard that dies or hangs is replaced while queries wait, and they raise `Unavailable` if its
+    replacements fail too. It hangs if it gives no sign of life for a minute, or if one call takes
+    more than ten minutes and a second for each 10 MB that it has loaded. Ray may be unable to end
+    a frozen process, whose files then stay on its node, beyond the reach of an erasure.
+
     Args:
         url: The backup: `s3://bucket/prefix`, or a folder that every node has at that path.
         ray: The head's HOST:PORT, or "auto". A process that is connected keeps its connection.
