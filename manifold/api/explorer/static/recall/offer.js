@@ -12,7 +12,7 @@ export function offerView({ state, evidence, mount, reason }, index) {
   const { turn, propositions, scores, superseded_by: later } = evidence;
   const words = (turn, sentences) => quote(excerpt(turn, sentences), turn, { "data-item": true });
   return h(
-    "article.offer",
+    "article.evidence",
     { "aria-label": `Offer ${index + 1}`, class: later && "superseded" },
     h("span.position", {}, `${index + 1}`),
     h(
