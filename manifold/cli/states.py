@@ -255,19 +255,17 @@ def _page_lines(store: "BaseStore", page: "StatePage") -> Iterator[str]:
     from manifold.schemas.display import one_line
 
     found = _excerpts(store, page.states)
-    header = ["id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)"]
-    header += ["captured on", "labels"]
-    rows = []
+    header = ("id", "name", "model", "layer", "policy", "rows", "ancestry", "time (UTC)")
+    rows: list[list[object]] = [[*header, "captured on", "labels"]]
     for s in page.states:
         labels = " ".join(map("=".join, found.labels.get(s.id, {}).items()))
         about = _caption(s, found.excerpts.get(s.id), 32), one_line(labels, 60) or None
         rows.append(
             [s.id[:8], s.name, s.model, s.layer, s.policy, s.rows, s.ancestry, _time(s), *about]
         )
-    if rows:
-        shown = (row if found.labels else row[:-1] for row in (header, *rows))
-        yield from terminal.table(shown, right=(3, 5))
-    more = f" Showing {len(rows):,}; go on with --after {page.next}." if page.next else ""
+    if page.states:
+        yield from terminal.table(rows if found.labels else [r[:-1] for r in rows], right=(3, 5))
+    more = f" Showing {len(page.states):,}; go on with --after {page.next}." if page.next else ""
     yield f"{counted(page.total, 'State')}.{more}"
 
 

@@ -1,15 +1,13 @@
 """Read-only queries for browsing: pages of States, name search, excerpts, labels and turns."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 
 from manifold import limits, validation
 from manifold.codecs import tokenizers, u24
-from manifold.errors import Conflict, Damaged, InvalidInput, NotFound, TooLarge
+from manifold.errors import Conflict, InvalidInput, NotFound, TooLarge
 from manifold.schemas import metadata, names, tensors
 from manifold.schemas.display import one_line
 from manifold.schemas.literals import Site
@@ -20,8 +18,6 @@ from manifold.schemas.where import Where, parse, write_term
 from manifold.storage import filtering, refs
 from manifold.storage.catalog.turns import TurnRow
 from manifold.storage.storage import Storage
-
-T = TypeVar("T")
 
 _EXCERPT_LENGTH = 120
 _EXCERPT_READ = 8 * _EXCERPT_LENGTH  # More, since each run of whitespace shrinks to one space.
@@ -94,16 +90,13 @@ def _ref_candidates(storage: Storage, text: str, limit: int) -> list[State]:
 
 
 def excerpts(storage: Storage, ids: Sequence[str]) -> Excerpts:
-    """Return each State's first labels, and a line of its text, its last prompt or its reply.
-
-    A State whose labels are damaged is given none, so that it can still be listed.
-    """
+    """Return each State's first labels, and a line of its text, its last prompt or its reply."""
     if len(ids) > limits.PAGE:
         raise TooLarge(f"That is over {limits.PAGE:,} States. Ask for the rest in another call.")
     with storage.read():
         texts = storage.turns.prompt_starts(ids, _EXCERPT_READ)
-        texts |= _undamaged(partial(storage.labels.texts, added_only=True), ids)
-        stored = _undamaged(storage.labels.metadata, ids)
+        texts |= storage.labels.texts(ids, added_only=True)
+        stored = storage.labels.metadata(ids)
     labels = {
         state: {key: _excerpt(metadata.as_text(own[key])) for key in keys[:_LABELS_LISTED]}
         for state, own in stored.items()
@@ -115,15 +108,6 @@ def excerpts(storage: Storage, ids: Sequence[str]) -> Excerpts:
 
 def _excerpt(text: str) -> str:
     return one_line(text[:_EXCERPT_READ], _EXCERPT_LENGTH)
-
-
-def _undamaged(read: Callable[[Sequence[str]], dict[str, T]], ids: Sequence[str]) -> dict[str, T]:
-    """Return what `read` gives for these States, without those whose rows are damaged."""
-    try:
-        return read(ids)
-    except Damaged:
-        half = len(ids) // 2
-        return _undamaged(read, ids[:half]) | _undamaged(read, ids[half:]) if half else {}
 
 
 def shown_labels(storage: Storage, ref: Ref) -> ShownLabels:

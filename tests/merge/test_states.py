@@ -29,7 +29,8 @@ def test_states_come_whole_and_only_once(store, source, monkeypatch):
     source.add(vector(1, 4).astype(BF16), "/models/org/other", 2)
     source.declare_model("org/other", 4, 6, "llama")
     source.derive.normalize(a, name="Unit")
-    add(source, 2, parents=["f" * 32])
+    with pytest.warns(UserWarning, match="No State in this store"):
+        add(source, 2, parents=["f" * 32])
 
     assert store.merge(source.path, dry_run=True).states == 5
     assert len(store) == 0

@@ -141,8 +141,8 @@ def test_every_page_draws_without_a_script_error(firefox, store):
         "conversation/weekend?turn=2": "delivered as a State",
         "recall?scope=ana&q=Which+city+do+I+live+in%3F": "Superseded by",
         "reports": MARKUP,
-        f"experiment/{experiment.hash}": "JSON",
-        f"study/{study.id}": "JSON",
+        f"experiment/{experiment.hash}": f"Experiment {experiment.hash[:8]}",
+        f"study/{study.id}": f"Study {study.id[:8]}",
     }
     for address, text in pages.items():
         firefox.open(address, text)

@@ -16,6 +16,7 @@ import manifold
 from manifold import limits
 from manifold.api.middleware.guards import ApiKeys
 from manifold.api.server.app import create_app, refuse_writes
+from manifold.codecs import safetensors
 from manifold.lab import figures, geometry
 from manifold.lab.geometry import projections
 from tests.support import chat, dialogue, ids, serving_app, write_deposit, write_transcript
@@ -382,7 +383,8 @@ def test_each_suggested_term_keeps_the_states_that_it_counts(lab, get):
 
     awkward = ["1", True, "true", " padded ", "", "=x", '"quoted"', "a,b", "{", "two\nlines", 0.5]
     rows = [{"odd": awkward[n % 11], "Score": n / 7, "half": n // 22} for n in range(44)]
-    lab.add_many(normal(44, 4), M, 0, metadata=rows)
+    lab.add_many(normal(22, 4), M, 0, metadata=rows[:22])
+    lab.add_many(normal(22, 4), M, 1, metadata=rows[22:])
     terms = suggested("odd=")
     assert len(terms) == len(awkward)
     for term, count in terms.items():
@@ -414,3 +416,13 @@ def test_suggested_keys_follow_the_store_and_leave_out_the_reserved(lab, get, in
     lab.remove(first)
     lab.add(normal(4), "org/b", 0, metadata={"p>q": 1})
     assert get("labels/suggestions")["keys"] == {"a": "a=", "p>q": None}
+
+
+def test_the_replies_over_http_name_a_parent_that_is_missing(local, url):
+    absent, child = "f" * 32, local.add(normal(4), M, 0).id
+    linked = httpx.post(f"{url}/v1/edges", json={"edges": [{"parent": absent, "child": child}]})
+    query = {"model": M, "layer": 0, "parents": [absent, child]}
+    file = safetensors.encode({"tensor": normal(1, 4)})
+    for reply in (linked, httpx.post(f"{url}/v1/tensors", params=query, content=file)):
+        (warning,) = reply.json()["warnings"]
+        assert absent in warning

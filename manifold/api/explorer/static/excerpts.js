@@ -17,22 +17,19 @@ export const isUnnamed = ({ conversation, request_id }) =>
 export async function aboutColumn(rows, stateOf = (row) => row) {
   const states = rows.map(stateOf);
   const { excerpts, labels } = await excerptsOf(states.map(({ id }) => id));
-  if (!states.some(({ id, conversation }) => excerpts[id] || labels[id] || conversation)) return null;
-  const cell = (row) => [about(stateOf(row), excerpts[stateOf(row).id]), tags(labels[stateOf(row).id])];
-  return { title: "About", kind: "about", cell };
+  const hasAny = ({ id, conversation }) => excerpts[id] || labels[id] || conversation;
+  if (!states.some(hasAny)) return null;
+  const cell = (state) => [about(state, excerpts[state.id]), tags(labels[state.id])];
+  return { title: "About", kind: "about", cell: (row) => cell(stateOf(row)) };
 }
 
 /** A State's labels, in a line. */
-export const tags = (labels) =>
-  labels &&
-  h(
-    "div.tags",
-    {},
-    Object.entries(labels).map(([key, value]) => [
-      h("span", { title: `${isolated(key)}: ${isolated(value)}` }, h("bdi.key", {}, key), " ", h("bdi", {}, value)),
-      " ",
-    ]),
-  );
+export const tags = (labels) => labels && h("div.tags", {}, Object.entries(labels).map(tag));
+
+function tag([key, value]) {
+  const title = `${isolated(key)}: ${isolated(value)}`;
+  return [h("span", { title }, h("bdi.key", {}, key), " ", h("bdi", {}, value)), " "];
+}
 
 function about(state, excerpt) {
   const conversation = excerpt && isUnnamed(state) ? null : state.conversation;

@@ -8,6 +8,7 @@ import { count } from "./format.js";
 import { fill, problem } from "./loading.js";
 
 const KEYS_SHOWN = 24;
+const PAUSE_MS = 100;
 
 /**
  * A field for a term, the `terms` in force, and what could be typed next. `space` holds a model, a
@@ -34,13 +35,16 @@ export async function labelFilter(space, terms, onChange) {
   );
 
   function suggest() {
+    const text = input.value;
     return fill(suggestions, async () => {
+      if (text) await new Promise((resume) => setTimeout(resume, PAUSE_MS));
+      if (text !== input.value) return null; // The user has typed on.
       try {
-        const found = await get("labels/suggestions", { ...space, where: terms, text: input.value });
-        return offers(found, input.value, type, add);
+        const found = await get("labels/suggestions", { ...space, where: terms, text });
+        return offers(found, text, type, add);
       } catch (error) {
         if (!(error instanceof ApiError)) throw error;
-        return input.value ? note(sentence(error.message)) : null; // It is only half typed.
+        return text ? note(sentence(error.message)) : null; // It is only half typed.
       }
     });
   }

@@ -8,6 +8,7 @@ import { counted } from "../format.js";
 
 const LISTED = 40;
 const STEPS = 6;
+const HOW_TO_READ_A_SCALE = "Larger marks have higher values. A step includes its lower end.";
 
 const polygon = (corners, turn = 0) => ({
   draw(path, area) {
@@ -42,8 +43,8 @@ export const outline = ({ shape, size }, radius) =>
 export const ungrouped = (points) => rest(points, []);
 
 /**
- * Both of these give `{groups, remark}`. Every point is in one group, which is `{id, title, members,
- * mark}`. One without an id cannot be picked out.
+ * This and `byLabel` give `{groups, remark}`. Every point is in one group, which is
+ * `{id, title, members, mark}`. One without an id cannot be picked out.
  */
 export async function byConversation(points) {
   // A colour joins points, so a lone point has none.
@@ -71,10 +72,8 @@ export async function byLabel(points, key) {
   const isScale = new Set(numeric.map(valueOf)).size > SERIES.length;
   const steps = isScale ? scale(numeric, valueOf) : [];
   const named = isScale ? having.filter((point) => typeof valueOf(point) !== "number") : having;
-  const kinds = categories(named, valueOf);
-  // Beside a scale, a hue would read as a number.
-  const inked = (group, n) => ({ ...group, mark: n + 1 < SHAPES.length ? inkMark(n + 1) : GREY });
-  const groups = [...steps, ...kinds.slice(0, LISTED).map(isScale ? inked : (group) => group)];
+  const kinds = categories(named, valueOf, isScale ? hueless : series);
+  const groups = [...steps, ...kinds.slice(0, LISTED)];
   const lacking = points.filter((point) => valueOf(point) === undefined);
   return {
     groups: [
@@ -82,14 +81,15 @@ export async function byLabel(points, key) {
       ...rest(having, groups, counted(kinds.length - LISTED, "other value")),
       { id: "none", title: "No value", members: lacking, mark: HOLLOW, isMissing: true },
     ].filter(({ members, isStep }) => members.length || isStep),
-    remark: isScale ? "Larger marks have higher values. A step includes its lower end." : tooMany(kinds),
+    remark: isScale ? HOW_TO_READ_A_SCALE : tooMany(kinds),
   };
 }
 
-const inkMark = (n) => ({ colour: "var(--quiet)", shape: SHAPES[n], size: 1 });
+/** Beside a scale, a hue or a circle would read as a number. */
+const hueless = (rank) => ({ ...series(Math.min(rank + 1, SHAPES.length - 1)), colour: OTHER });
 
 /** A few values are listed in their own order, and many with the commonest first. */
-function categories(points, valueOf) {
+function categories(points, valueOf, markOf) {
   const found = d3.groups(points, valueOf);
   const isMany = found.length > SERIES.length;
   const texts = d3.rollup(
@@ -108,7 +108,7 @@ function categories(points, valueOf) {
     )
     .map(([value, members], rank) => {
       const title = needsQuotes(value) ? `"${value}"` : `${value}`;
-      return { id: JSON.stringify(value), title, members, mark: series(rank) };
+      return { id: JSON.stringify(value), title, members, mark: markOf(rank) };
     });
 }
 
@@ -124,7 +124,8 @@ function scale(points, valueOf) {
   const members = stepsOf(cuts);
   return d3.range(cuts.length, -1, -1).map((n) => {
     const [from, to, share] = [cuts[n - 1], cuts[n], n / cuts.length];
-    const title = n === 0 ? `under ${to}` : n === cuts.length ? `${from} and over` : `${from} to ${to}`;
+    const title =
+      n === 0 ? `under ${to}` : n === cuts.length ? `${from} and over` : `${from} to ${to}`;
     const mark = { colour: ramp(share), shape: d3.symbolCircle, size: 0.65 + 0.7 * share };
     return { id: title, title, members: members.get(n) ?? [], mark, isStep: true };
   });
@@ -135,7 +136,8 @@ function quantileCuts(sorted) {
   const above = sorted.filter((value) => value > sorted[0]);
   const at = (n) => above[Math.floor((n * above.length) / STEPS)];
   const exact = [...new Set(d3.range(1, STEPS).map(at))];
-  const staysNear = (cut, n) => cut > (exact[n - 1] ?? sorted[0]) && cut < (exact[n + 1] ?? Infinity);
+  const staysNear = (cut, n) =>
+    cut > (exact[n - 1] ?? sorted[0]) && cut < (exact[n + 1] ?? Infinity);
   return d3
     .range(2, 18)
     .map((digits) => exact.map((cut) => Number(cut.toPrecision(digits))))

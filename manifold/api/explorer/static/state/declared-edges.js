@@ -43,7 +43,7 @@ async function addEdge(edge, allow_missing) {
 function askAboutMissing(edge, reason) {
   const fields = [
     warnings([reason]),
-    note("Link it only if you expect that State to arrive. One wrong digit names another."),
+    note("Link it only if you expect that State to arrive."),
   ];
   openDialog("Link to a State that is not here?", fields, "Link anyway", () => addEdge(edge, true));
 }

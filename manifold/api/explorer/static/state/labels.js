@@ -11,9 +11,8 @@ export const textAndLabels = (state) =>
   later(async () => {
     const { text, labels } = await get(statePath(state.id, "labels"));
     return [
-      text
-        ? section("Text", h("p.said", { dir: "auto" }, text))
-        : !state.conversation && section("Text", empty("No turn or text is stored for this State.")),
+      text && section("Text", h("p.said", { dir: "auto" }, text)),
+      !text && !state.conversation && section("Text", empty("No turn or text is stored for it.")),
       labels.length > 0 && section("Labels", h("dl.labels", {}, labels.map(entryOf(state)))),
     ];
   });
