@@ -15,7 +15,7 @@ import typer
 
 from manifold.cli import conversations, ingest, lineage, recall, runs, search, serve, terminal
 from manifold.cli.session import Session, command, data_folder
-from manifold.errors import Conflict, NoAncestry
+from manifold.errors import Conflict, NoAncestry, NotFound
 
 if TYPE_CHECKING:
     from manifold.store import Store
@@ -57,7 +57,7 @@ def demo(
         for topic, names in _TOPICS.items():
             store.annotate([f"conversation/{name}" for name in names], {"topic": topic})
         add_chats(store)
-        chats, given = store.conversations("ana"), store.recalled("weekend#2", scope="ana")
+        chats = _chat_tour(store)
     lines = [
         "Real activations of SmolLM2-135M, captured on ten short conversations and six facts.",
         *_transcript(
@@ -69,10 +69,7 @@ def demo(
             f"recall '{_QUESTION}' --model {_MODEL} -k 1 --engine-kind torch",
             recall.offer_lines(offers),
         ),
-        "",
-        "The store also has two users' chats with SmolLM2-135M-Instruct, as they were recorded.",
-        *_transcript("conversations --scope ana", conversations.table_lines(chats)),
-        *_transcript("recalled 'weekend#2'", runs.recalled_lines(given)),
+        *chats,
         "",
         "To go on from here:",
         *_activate_lines(),
@@ -94,7 +91,8 @@ def add_chats(store: "Store") -> None:
     keys = call(operations.apply_bundle, (folder / "turns.json").read_bytes()).keys
     rest = json.loads((folder / "states.json").read_bytes()) | {"keys": keys}
     call(operations.apply_bundle, json.dumps(rest).encode())
-    with suppress(Conflict, NoAncestry):  # It is there already, or the user has erased its turns.
+    # It may be there already, or the user may have erased or forgotten its turns.
+    with suppress(Conflict, NoAncestry, NotFound):
         turn = call(operations.get_history, "weekend#2", "ana").key
         part = call(
             operations.upload_checkpoint_part, (folder / "checkpoint.safetensors").read_bytes()
@@ -103,6 +101,20 @@ def add_chats(store: "Store") -> None:
             turn=turn, model=f"{_MODEL}-Instruct", parts=[part], name="Weekend notes"
         )
         call(operations.store_checkpoint, draft)
+
+
+def _chat_tour(store: "Store") -> list[str]:
+    lines = [
+        "",
+        "The store also has two users' chats with SmolLM2-135M-Instruct, as they were recorded.",
+        *_transcript(
+            "conversations --scope ana", conversations.table_lines(store.conversations("ana"))
+        ),
+    ]
+    with suppress(NotFound):  # The user may have forgotten it.
+        given = store.recalled("weekend#2", scope="ana")
+        lines += _transcript("recalled 'weekend#2'", runs.recalled_lines(given))
+    return lines
 
 
 def _activate_lines() -> list[str]:

@@ -25,7 +25,7 @@ def test_the_demo_leaves_the_users_store_alone(tmp_path, own_home):
     assert "4 up:" in walked and "has 4 descendants" in walked
 
 
-def test_the_demo_can_be_run_again_even_after_an_erasure(cli, local):
+def test_the_demo_can_be_run_again_after_an_erasure_or_a_forget(cli, local):
     cli("demo", "--no-serve")
     before = local.conversations(), local.receipts(), local.checkpoints()
     cli("demo", "--no-serve")
@@ -36,6 +36,8 @@ def test_the_demo_can_be_run_again_even_after_an_erasure(cli, local):
     local.erase_conversation("weekend")
     cli("demo", "--no-serve")
     assert local.checkpoints() == [] and not any(turn.text for turn in local.turns("weekend"))
+    local.forget("weekend")
+    assert "weekend" not in cli("demo", "--no-serve")
 
 
 def test_json_is_the_matching_routes_document(cli, url):
