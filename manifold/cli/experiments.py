@@ -34,7 +34,10 @@ def run(
     exports: options.Exports = None,
     path_map: options.PathMap = None,
 ) -> None:
-    """Freeze an experiment and run it. If it was interrupted, go on."""
+    """Freeze an experiment and run it. If it was interrupted, go on.
+
+    `manifold.experiments.run` lists the keys of the file. Exits 1 if any mount is unverified.
+    """
     from manifold.lab.experiments import design_file, planning
 
     design = design_file.read(file)

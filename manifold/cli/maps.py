@@ -64,7 +64,10 @@ def fit(
     output: FigureFile = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Fit a linear map on paired States. Test it on held-out conversations."""
+    """Fit a linear map on paired States. Test it on held-out conversations.
+
+    A map that does not pass is kept, but cannot be applied, and the command exits 1.
+    """
     if held_out_group and held_out is not None:
         raise typer.BadParameter("Give --held-out or --held-out-group, not both.")
     options.require_writable(figure=output, overwrite=overwrite)

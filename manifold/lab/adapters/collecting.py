@@ -63,8 +63,10 @@ def pairs_from_prompts(
         engine: An engine that gives access to its model, such as a `TorchEngine`.
         prompts: A file of JSON Lines or with a prompt a line, or a list of such. A record has a
             `prompt`, and optionally a `target` that is read after it in both runs, a `context` of
-            its own, and a `group`.
+            its own, and a `group`. The target is tokenized on its own, so give it any leading
+            space.
         context: What only the teacher sees, as text or messages, for prompts without their own.
+            Text goes right before a text prompt, and joins a chat's system message.
         layer: Take the residuals after this block, from the last prompt token on.
         module: Take this projection's input as X and its output as Y, at every shared token.
         chat: Send each text prompt as a user's message.

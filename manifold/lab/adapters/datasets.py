@@ -136,6 +136,9 @@ def read_pairs(
 def write_pairs(pairs: Pairs, file: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write pairs as a safetensors file, with their provenance in its metadata.
 
+    The tensors have the names of the fields of `Pairs`. The provenance of `pairs_from_prompts`
+    holds the prompts' text, and no erasure reaches the file.
+
     Args:
         pairs: What `read_pairs` or one of the `pairs_from` calls returned.
         file: The path to write. The file appears whole or not at all.

@@ -79,6 +79,10 @@ def evaluate(
 
     Pairs and prompts that the adapter was fitted on are left out. Nothing is stored.
 
+    The intervals are not corrected for their number, and are too narrow over a few groups. So the
+    verdicts rest on flipping the signs of whole groups instead. Pairs from your own arrays name no
+    prompts, so keep those out of `behavior` yourself.
+
     Args:
         store: The store that has the adapter.
         adapter: An adapter, its name, or 8 or more digits of its id.

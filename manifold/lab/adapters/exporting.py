@@ -24,6 +24,10 @@ def export(
 ) -> list[Path]:
     """Write an adapter as a PEFT LoRA, or as its bare matrices.
 
+    PEFT, vLLM and `TorchEngine(adapter=...)` load the LoRA. For a multimodal family it has the
+    weights under the names of both the text-only and the multimodal class, so PEFT may warn of
+    unexpected keys.
+
     Args:
         store: The store that has the adapter.
         adapter: An adapter, its name, or 8 or more digits of its id.

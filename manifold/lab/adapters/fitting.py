@@ -45,6 +45,13 @@ def fit(
 ) -> Adapter:
     """Fit a low-rank change that takes the model's outputs towards Y, test it, and store it.
 
+    It minimises ‖D - X(BA)ᵀ - c‖² + λ‖BA‖² over all BA of the rank, where D is Y less the untouched
+    output. It then cuts BA's singular values off at the bound. That gives the nearest matrix within
+    the bound, which need not be the best fit within it. The pairs are held in memory, in float64.
+
+    At a layer, the adapter acts on the prompt's last token and each one after it. At a module, it
+    acts on every token. It takes six held-out groups to show that it beats a control.
+
     Args:
         store: A local or a remote store, which keeps the adapter. The fit runs here.
         pairs: What `read_pairs` or one of the `pairs_from` calls returned.

@@ -40,9 +40,51 @@ def run(
 ) -> ExperimentReport:
     """Freeze a file's experiment and run it. One that was interrupted goes on where it stopped.
 
+    The file needs `items` and a `sweep`. These keys may stand at its top level.
+
+    - `title` names the experiment. The default is the file's name.
+    - `model`, `adapter` and `dtype` say what to load, as for `TorchEngine`.
+    - `items` is a list of tables, or the name of a JSON Lines file beside this one.
+    - `defaults` is a table that fills in the keys that an item omits.
+    - `sweep` is a list of tables, each of which gives every combination of its lists.
+    - `arms` must hold `none` and `source`. By default it also holds `repeat`, `text`, `unrelated`,
+      `random`, `shuffled` and `blank`. Nothing is called specific without `unrelated` and `random`.
+    - `random_seeds` (3) is the number of random controls for each source.
+    - `seed` (0) fixes the controls and the sampling.
+    - `max_tokens` (8), `min_tokens` (0) and `temperature` (0) are as for `store.generate`.
+    - `chat` (false) sends each text as a user's message.
+    - `measure` is what `specific` is judged on: `logprob`, `hit` or `rating`. The default is the
+      first that the engine and the items allow.
+    - `rubric` tells raters what to judge, and `rating` needs it.
+    - `level` (0.05) is the significance level.
+
+    An item needs a `prompt`, and either a `source` or a `state`.
+
+    - `source` is a text to capture, and `state` is the ref of a stored State that has no scope.
+    - `target` is what the reply should begin with. Either every item has one, or none has.
+    - `id` labels the item. The default is its number.
+    - `text` is what the `text` arm puts before the prompt. The default is the `source`.
+    - `unrelated` is a text for the `unrelated` arm, and `unrelated_state` is a ref for it. The
+      default is the source of the next item in the same `group` that does not hold the target.
+
+    A table of the sweep needs a `layer`.
+
+    - `layer` is where the source is captured and written. A stored State that has no twin at that
+      layer is written there as it is.
+    - `positions`, `mode` and `alpha` are as for a `Mount`. A list of numbers is one choice of
+      positions.
+    - `relative` (false) makes alpha a share of the residual's norm at the prompt's last token.
+    - `policy` is the capture's. The default is `all` for `prefix` and `ordered`, and otherwise
+      `last`. By default a stored State is taken as it is.
+    - `skip_sinks` leaves attention sinks out of `mean`, `first` or `last`. It is on for `mean`.
+    - `keep` (1) is the largest share of a trace's rows to mount. The first row always stays.
+    - `choose` picks the other rows: the `last` (the default), `even` ones, the means of equal
+      stretches (`pool`), those of `rare` tokens, `outlying` ones, or those that follow a token
+      which the prompt also has (`cued`).
+
     Args:
         store: A local or a remote store. Searches leave out what the run stores there.
-        file: The experiment's TOML file, as docs/guides/experiments.md describes it.
+        file: The experiment's TOML file.
         engine: The engine to run on. By default the file's `model` is loaded in this process.
         notify: Called before anything runs, with a sentence for each thing that the engine or the
             file cannot give, and then with one that names the frozen plan.
@@ -146,6 +188,9 @@ def rate(
 ) -> int:
     """Store the ratings of a filled-in sheet. They replace that rater's earlier ones.
 
+    Ratings are numbers, and higher is better. They decide `specific` only if the frozen `measure`
+    is `rating`, so that a measure cannot be picked after the results are in.
+
     Args:
         store: A local or a remote store.
         ref: The experiment's title, or 8 or more digits of its hash.
@@ -170,6 +215,9 @@ def remove(store: BaseStore, ref: str) -> int:
 
     So do the stored States that its file names, those of its own that you have named, and those
     that another experiment mounts.
+
+    An unfinished experiment cannot go on afterwards. Running a finished one again only gives its
+    report, so change its `title` to repeat the runs.
 
     Args:
         store: A local or a remote store.

@@ -210,7 +210,12 @@ class Verdicts(Record):
 
 
 class ArmSummary(Record):
-    """One arm's means over the items. `random` is first averaged over its seeds."""
+    """One arm's means over the items. `random` is first averaged over its seeds.
+
+    An output has `changed` if its text differs, if its KL divergence is over 0.01, or if the
+    target's log-probability moved by over 0.1. KL is averaged over the positions up to the first
+    token at which the two replies differ.
+    """
 
     arm: Arm
     items: int = Field(description="How many items have a verified run; only those count.")
@@ -222,7 +227,11 @@ class ArmSummary(Record):
 
 
 class Effect(Record):
-    """The source's measure minus another arm's, item by item."""
+    """The source's measure minus another arm's, item by item.
+
+    The p-value is corrected by Westfall and Young's method. The interval is a percentile bootstrap,
+    and is not corrected.
+    """
 
     against: Arm
     items: int = Field(description="How many items have a value in both arms.")

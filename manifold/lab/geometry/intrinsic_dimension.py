@@ -45,6 +45,9 @@ def dimension(
     A point is a one-row State or, with `policy="all"`, a row of a trace. Distances are Euclidean.
     The estimate is too low where the true dimension is high: docs/evaluation.md says how much.
 
+    One point's estimate is noisy, so read the distribution. Rows read low if their neighbours are
+    their own trace's, or are the same token in other traces.
+
     Args:
         store: A local store, from `manifold.open`.
         selection: Refs and patterns. The default is the whole space, sampled if it is large.

@@ -50,6 +50,10 @@ def divergence(
 ) -> Divergence:
     """Measure the mean pairwise cosine distance between a model's States at each layer.
 
+    The intervals are a studentised bootstrap of the prompts, or of whole conversations where one
+    holds several. They need five of those, and three in each stem. They treat the prompts as
+    independent, so for variants that only toggle a few switches they are no more than a guide.
+
     Args:
         store: A local store, from `manifold.open`.
         model: The model to measure. It may be left out if the store has only one besides `against`.

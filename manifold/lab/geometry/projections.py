@@ -41,6 +41,9 @@ def projection(
     It uses the vectors that search does, and needs no extra. A space of over 2,000 States is
     sampled in favour of named States and whole conversations, and `warnings` says so.
 
+    The vectors are centred but not scaled, so one State of huge norm can take an axis. Where
+    `explained` is low, points that look near may be far apart.
+
     Args:
         store: A local store, from `manifold.open`.
         model: The space's model. It is needed only if several spaces fit.

@@ -68,6 +68,9 @@ def run(
     Each model gets a layer divergence, a logit lens and trajectories. The models are loaded one at
     a time, and their States stay in the store.
 
+    Each run adds new States, so after a second run give `divergence` the `stems` that you mean. A
+    study keeps its own copy of the prompts and replies, so erasing one of its States removes it.
+
     Args:
         store: A local or a remote store. The models run here, and the analyses where it is.
         prompts: A file for each stem, with a variant on each line. There may be 100 in all.

@@ -89,6 +89,12 @@ def trajectories(
 ) -> Trajectories:
     """Project one space's traces into a plane, and test whether they fall into basins.
 
+    Each trace counts once, as the mean of its rows without attention sinks, and the test needs four
+    different traces. Ward's method cuts those means into two to eight parts in the full space. They
+    are basins only if they are clumpier than both a Gaussian and a uniform cloud of the same shape,
+    which does not show an attractor. One far-off trace can hide basins among the rest. The p-value
+    is for one space, so correct it if you try many layers.
+
     Args:
         store: A local store, from `manifold.open`.
         selection: Refs and patterns. The default is the groups' traces, or else all that the
@@ -98,7 +104,8 @@ def trajectories(
         site: The space's site. The default is the residual, if there is one.
         where: Use only States whose metadata fits, as for `store.search`.
         groups: Named selections that you expect to differ, which are tested as they are. Give two
-            or more, each of two or more traces.
+            or more, each of two or more traces. Two groups need four traces each for p to fall
+            below 0.05.
         method: `pca` or `umap`. It changes only the curves, and not the tests.
         seed: Seeds the tests and the projection.
 

@@ -56,6 +56,9 @@ def apply(
 
     Either all are stored or none is. Mapping a State again gives the same State.
 
+    A result is float32, and has no token ids or turns, so recall finds it only by vector. Erasing a
+    State also erases its images that are traces, but only names those of one row.
+
     Args:
         store: A local or a remote store.
         ref: An accepted map, its name, or 8 or more digits of its id.

@@ -84,6 +84,15 @@ def fit(
 
     Give either `source` and `target`, or `pairs`. Each side must have one space and one policy.
 
+    A State may depend on its reply, so pairing by text needs equal replies too, unless the policy
+    is `first`. `store.capture` makes no reply. A State that ran under a mount is not paired by
+    text.
+
+    Pairs stay on one side of the split if they share a group, a conversation or a branch of one, a
+    text, a request or a tensor. Each prompt of `store.capture` is a conversation of its own, so
+    list the groups if your prompts are related. The map must beat both baselines on R² and on top-1
+    retrieval, each at p ≤ 0.05 by flipping the signs of whole groups.
+
     Args:
         store: A local or a remote store.
         source: The States to map from, as refs or patterns.
@@ -95,8 +104,9 @@ def fit(
         method: "ridge", or "procrustes" for a rotation with one scale.
         strength: Ridge's penalty, as a multiple of a source column's mean sum of squares. By
             default it is cross-validated on the training pairs.
-        reduce: The row that stands for a trace: "mean" (without attention sinks), "rest" (the
-            mean without the first row, or any of over ten times the median norm) or "last".
+        reduce: The row that stands for a trace: "mean" (without attention sinks), "rest" (the mean
+            without the first row, or any of over ten times the median norm) or "last". A State that
+            was captured as a mean already includes any sink, so capture traces.
         held_out: A share of the pairs, a number of them, or the names of the groups,
             conversations or sessions to test on.
         seed: The seed of the split and of the shuffled baseline.

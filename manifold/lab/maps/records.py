@@ -48,7 +48,11 @@ class SplitSize(Record):
 
 
 class MapScore(Record):
-    """How well the held-out targets were predicted."""
+    """How well the held-out targets were predicted.
+
+    Dimensions of large variance count most in `r2`. `top1` goes by cosine, after the training
+    targets' mean is subtracted. Ties share the credit, so any constant scores 1/n.
+    """
 
     r2: float = Field(description="1 - squared error / that of the training targets' mean.")
     top1: float = Field(description="The share of predictions nearest to their own target.")
