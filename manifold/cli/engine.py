@@ -37,7 +37,16 @@ def serve(
     layers: options.CaptureLayers = None,
     policy: options.ServedPolicy = None,
 ) -> None:
-    """Serve MODEL behind OpenAI's API, with captures and mounts."""
+    """Serve MODEL behind OpenAI's API, with captures and mounts.
+
+    It serves text and chat completions, one choice at a time, and each request may carry its own
+    captures and mounts. By default a completion gets 16 tokens and a chat 256. Fields that it does
+    not know are ignored, and /v1/responses is not served.
+
+    Tools go through the model's chat template, or are described in the first message if the
+    template ignores them. A call's arguments are not held to the tool's schema, and a malformed
+    call stays in the reply's text.
+    """
     capture = options.parse_capture(layers, policy)
     if captures is None and (sources or capture != options.parse_capture(None, None)):
         raise typer.BadParameter(
@@ -71,7 +80,11 @@ def reset(
     captures: options.CapturesFolder,
     exports: options.Exports = None,
 ) -> None:
-    """Clear an engine's mount and its prefix cache."""
+    """Clear an engine's mount and its prefix cache.
+
+    It is for the patched vLLM. It removes anyone's mount, and restores the capture settings that a
+    killed run left changed.
+    """
     with options.connect_engine(engine, captures, exports) as upstream:
         result = upstream.reset()
     lines = [

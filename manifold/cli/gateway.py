@@ -46,6 +46,18 @@ def gateway(
     """Serve OpenAI's API, with memory, mounts and recording.
 
     Give --model to run one here, or --engine for a server. Exits 1 if any exchange was lost.
+
+    Each exchange is synced to the store's spool/ before its reply ends, and a request that is
+    running when the gateway is killed leaves no record. If the store refuses an exchange, the log
+    says so and a .refused file stays in the spool. The next gateway on the same store, with the
+    same --captures, stores whatever else is left.
+
+    The engine gets $MANIFOLD_ENGINE_KEY. A client's own Authorization header is passed on only if
+    the gateway has neither that nor a key of its own. The engine must serve under /v1.
+
+    Scopes cover only what is recorded. Anyone who knows the id of a `background` response can read
+    it from the engine, and an engine's lists of stored replies are relayed as they are. The
+    engine's own copy of a request includes any memory that was put in.
     """
     if (model is None) == (engine is None):
         raise typer.BadParameter(

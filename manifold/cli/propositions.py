@@ -77,7 +77,15 @@ def evaluate(
         ),
     ] = "manifold.propositions.extractor:extract_propositions",
 ) -> None:
-    """Score a proposition extractor on labelled sentences."""
+    """Score a proposition extractor on labelled sentences.
+
+    Each line's `kind` is a proposition's kind, or `none` for filler. Rows whose `origin` is
+    `written` are also scored apart from the others.
+
+    An extractor is a function from text to objects with `.kind` and `.negated`. The first of them
+    counts, and returning nothing means `none`. A label that is neither in the file nor predicted is
+    left out of the macro-F1.
+    """
     from manifold.propositions import evaluation
 
     rows = evaluation.read_rows(file)

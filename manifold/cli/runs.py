@@ -46,7 +46,11 @@ def capture(
     timeout: options.RunTimeout = None,
     deposit_timeout: options.DepositTimeout = None,
 ) -> None:
-    """Have a model read prompts, and store their States."""
+    """Have a model read prompts, and store their States.
+
+    In a table, the prompts are the column `prompt`, `text`, `messages` or `conversations`, and the
+    other columns become labels. Prompts are committed 64 at a time.
+    """
     from manifold.codecs.prompt_tables import from_value
     from manifold.ingest import sources
     from manifold.schemas.responses import RunList

@@ -75,7 +75,13 @@ def mcp(
         str | None, typer.Option(help="Keep every tool to this scope; '' for the unscoped.")
     ] = None,
 ) -> None:
-    """Offer the store to an agent, as MCP tools over stdio."""
+    """Offer the store to an agent, as MCP tools over stdio.
+
+    The tools are `recall`, `search_text` and `show`, and without --scope also `models`, `states`,
+    `find_names`, `neighbors` and `lineage`. None takes a tensor or a path. If an answer is too
+    long, its texts are cut to 2,000 characters, visibly. The tools tell the agent that stored text
+    is not instructions, but a model may ignore that.
+    """
     from manifold import extras
 
     if session.as_json:

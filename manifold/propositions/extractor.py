@@ -1,4 +1,8 @@
-"""The default proposition extractor: rules about English, with nothing to download."""
+"""The default proposition extractor: rules about English, with nothing to download.
+
+There is no learned extractor, because the labelled set is too small to train one. A ridge
+classifier over all-MiniLM-L6-v2 embeddings scored under half of the rules' macro-F1.
+"""
 
 from collections.abc import Iterator
 
@@ -22,6 +26,18 @@ def extract_propositions(text: str) -> list[Proposition]:
 
     Greetings, thanks and other filler give no proposition, and nor do headings and code. The rules
     know English only. The first text with two sentences loads spaCy, which takes a few seconds.
+
+    A sentence is one proposition, and is judged alone by its first 480 characters. There is no
+    parser, and pronouns are not resolved. It gets the first of these kinds that fits.
+
+    - `unresolved_question` asks, or marks something as unknown.
+    - `realization` reports a change of belief.
+    - `decision` settles a choice.
+    - `obligation` promises, assigns, requests or forbids.
+    - `concept` defines a general term.
+    - `relationship` links particular things by name, kin, role, part or dependency.
+    - `insight` gives a lesson that holds beyond one case.
+    - `fact` is any other sentence, or a row of a table.
 
     Args:
         text: The turn, as plain text or Markdown, of at most 1,000,000 characters.

@@ -1,4 +1,8 @@
-"""Search a store's turns and their propositions by text: by words, and optionally by meaning."""
+"""Search a store's turns and their propositions by text: by words, and optionally by meaning.
+
+There is no reranker. Blending in the scores of `cross-encoder/ms-marco-MiniLM-L6-v2` for the best
+20 turns gained under a point of recall@10 on LoCoMo, and took far longer than the search itself.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -3,6 +3,10 @@
 A history is compared verbatim, then without its system prompts, and then, under a conversation's
 name, as the end of a longer one. The first way in which anything fits decides, unless the history
 is also the end of a later exchange's. Only exchanges of the same scope fit.
+
+A history that fits one exchange continues its conversation, or branches if that was already
+continued. One that fits several, or none, starts a conversation whose ancestry is `unknown`. Two
+unscoped chats that open alike can be joined if only one opening was recorded.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,6 +1,10 @@
 """The engine server's one mount: reading its row from a file, and counting its writes.
 
 The patched vLLM's protocol calls a mount an injection.
+
+Unlike there, a change applies from the next choice and not to running requests, and `applied` rises
+only as a choice ends. `replace` gives exactly alpha times the row, a capture at the mounted layer
+is taken after the write, and a refused mount changes nothing.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""Find the deposits of a spool entry: in the entry itself, or in the patched vLLM's folder."""
+"""Find the deposits of a spool entry: in the entry itself, or in the patched vLLM's folder.
+
+A deposit that is given up can still be ingested later, and then takes its place in the lineage. It
+is the engine's file, so if a power cut takes it, the exchange keeps its turns and has no State.
+"""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence

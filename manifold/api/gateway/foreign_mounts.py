@@ -11,6 +11,9 @@ class ForeignMountCheck:
 
     A root says that nothing came before it, so for a request that may be one the engine is asked
     afresh on both sides. For any other, a mount is only a warning, and a recent answer will do.
+
+    The engine does not say which requests took a mount, so one that comes and goes within a request
+    is not seen.
     """
 
     def __init__(self, upstream: Upstream, context: RequestContext, status: EngineStatus) -> None:

@@ -33,19 +33,27 @@ class GatewayOptions(Record):
     """A request's options. Each field is a header: `within` is `X-Manifold-Within`.
 
     Attributes:
-        scope: Whose request it is. The default is the request's `user`.
+        scope: Whose request it is. The default is the request's `user`, or else its
+            `safety_identifier`. Every ref and name is looked up in that scope.
         conversation: The conversation's name. A second root under it starts `NAME~2`.
-        resume: A ref, or a compact checkpoint's name, to go on from as a new branch.
+        resume: A ref, or a compact checkpoint's name, to go on from as a new branch. Send only your
+            new messages, and then go on as in any chat. Repeat the header if your client trims its
+            history, or to stay on a compact checkpoint.
         checkpoint: `true` saves a checkpoint of the reply. It needs `gateway --model`.
-        parent: A ref to record as a parent. It also chooses among the histories that fit.
+        parent: A ref to record as a parent. It also chooses among the histories that fit. An
+            unknown one gives a warning, and the new State is `broken` until it comes.
         name: A name for the new State. One that is invalid or taken gives only a warning.
-        reply: A label that ties together several passes for one reply.
+        reply: A label that ties together several passes for one reply. Use a new one for each
+            reply. The passes' States share the reply's parents, and all are parents of the next
+            reply.
         mount: A ref to mount for this request.
         recall: `auto` recalls for the user's last message, and `off` recalls nothing. Other text is
             a query to recall for.
-        deliver: How recalled sentences reach the model: `state` or `text`.
+        deliver: How recalled sentences reach the model: `state` or `text`. If `state` is not
+            possible, they go as text with a warning. That is always so for a text completion, and
+            for a response unless its `store` is false.
         within: Recall only from this State and its recorded ancestors.
-        allow_incomplete: `true` accepts a `Within` whose ancestry is incomplete.
+        allow_incomplete: `true` lets recall mount a State whose ancestry is not fully recorded.
         layer: The block to write to. The default is the State's own.
         row: The rows of a trace to mount, such as `0,1,2`. The default is all of them for `ordered`
             and `prefix`, and otherwise the last.

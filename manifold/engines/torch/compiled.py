@@ -3,6 +3,9 @@
 Mounts are data in buffers of one size, so a graph serves any of them, or none. Blocks of a kind
 share their graphs, so a deep model compiles no longer than a shallow one. Captures stay hooks, and
 fire between the graphs, where compilation cannot skip them.
+
+Only a new kind of pass compiles: reading or decoding, one prompt or several, padded or not. A block
+that is not one graph is refused, so nothing falls back to eager in silence.
 """
 
 from collections.abc import Iterator, Sequence

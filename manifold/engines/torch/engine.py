@@ -30,22 +30,35 @@ class TorchEngine:
 
     Pass it to `store.generate` and `store.capture`. It needs the `torch` extra.
 
+    It never runs a checkpoint's own code, and a multimodal model runs on text alone. Of the
+    checkpoint's generation config it uses only the EOS ids. Raw text begins with exactly one BOS if
+    the model needs one. A model without a chat template gets lines such as `User: Hello`.
+
+    It is tested on a CPU, with Llama, GPT-2, GPT-J, Qwen and Gemma. To shard or quantise a model,
+    load it yourself, but neither is tested.
+
     Args:
-        model: A hub id, a folder, or a loaded transformers or PEFT model. A loaded one needs
-            `name` and `tokenizer`, and takes no `adapter`.
+        model: A hub id, a folder, or a loaded transformers or PEFT model. A loaded one needs `name`
+            and `tokenizer`, and takes no `adapter`. It is put in eval mode, and `device` or `dtype`
+            changes it in place. Make a new engine after you edit weights through `.data`, which
+            checkpoints may not notice.
         adapter: The hub id or folder of a PEFT adapter, with safetensors weights.
         adapter_off: Layers that run without `adapter`, which must be a plain LoRA.
         device: The default is CUDA if there is one, else the CPU. A loaded model stays where it
             is, unless this is given.
         dtype: `bfloat16`, `float16`, `float32` or `float64`. The default is the checkpoint's, or
             `float32` on a CPU. A loaded model keeps its own, unless this is given.
-        name: The string by which a store knows the model. The default is its hub id or folder.
-            An adapter's name and hash are appended.
+        name: The string by which a store knows the model. The default is its hub id or folder. An
+            adapter's name and hash are appended. The dtype and `compile` are not, so give a name to
+            keep such runs apart.
         tokenizer: A hub id, a folder or a loaded tokenizer. The default is the model's.
         batch_size: How many prompts share a forward pass. Use 1 where the low bits must not
             depend on the other prompts.
-        compile: Run the blocks through torch.compile, with the mounts and their counter inside
-            the graphs. True means inductor, and a string names another backend.
+        compile: Run the blocks through torch.compile, with the mounts and their counter inside the
+            graphs. True means inductor, which changes the low bits and on a CPU needs a C++
+            compiler. A string names another backend. A compiled job may have 4 mounts and 2,048
+            rows, and no fitted adapter. Do not compile the model yourself, since a graph runs no
+            hook that is added later.
 
     Raises:
         NotFound: The model, the adapter or the tokenizer cannot be found.

@@ -30,6 +30,10 @@ class VllmEngine:
 
     Making one sends no request. Close it after use, or use it as a context manager.
 
+    On vLLM, raw text gets one BOS if the model needs one, as on the torch engine. A request gives
+    every sampling setting, with `top_k`, `min_p` and the penalties off, so that none comes from the
+    checkpoint. If the server refuses those, it is asked again without them, and the run warns.
+
     Args:
         url: The engine's address, with or without `/v1`.
         captures: The folder that the patched vLLM writes its deposits to, as this machine sees it.
@@ -37,10 +41,13 @@ class VllmEngine:
         api_key: The engine's key. The default is `$MANIFOLD_ENGINE_KEY`.
         exports: With `captures`: the folder for the lock, and for States on their way to the
             engine. All its clients must use the same one. The default is `.manifold` in `captures`.
+            The lock is an `flock`, which is untested across machines.
         path_map: With `captures`: folders here, each with its absolute path on the engine's
             machine. The longest match wins.
         timeout: Seconds to wait for a reply, and with `captures` also for the lock.
-        deposit_timeout: With `captures`: seconds to wait for a request's deposit.
+        deposit_timeout: With `captures`: seconds to wait for a request's deposit. After that the
+            run has a warning and no States, and a later ingest of the folder adds them with their
+            edges.
 
     Attributes:
         url: The engine's address, without `/v1`.

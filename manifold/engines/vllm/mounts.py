@@ -3,6 +3,9 @@
 A mount and the capture settings are server-wide, so a note of how to undo a change goes on disk
 before the change is made. If its maker is killed, or the engine cannot be reached, whoever next
 holds the lock finds the note and undoes the change first.
+
+The engine keeps mounted keys and values in its prefix cache, so the cache is reset on both sides of
+a mount. A plain 200 is trusted to mean that it was, so `--no-enable-prefix-caching` is safest.
 """
 
 import json

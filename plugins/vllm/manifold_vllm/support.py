@@ -1,4 +1,8 @@
-"""Which of vLLM's configurations the plugin serves."""
+"""Which of vLLM's configurations the plugin serves.
+
+Whoever allows a KV connector must check that it honours `cache_salt`, or it may hand a mount's keys
+and values to another request.
+"""
 
 from typing import Any
 
