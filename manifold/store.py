@@ -910,6 +910,14 @@ class BaseStore:
 
         The texts that States were added with are found too, by their words.
 
+        Case, width and accents do not matter, and stems and function words are English. A term such
+        as `C++`, `.NET` or `!=` keeps its symbols, while `weights` also finds `load_weights`.
+        Scripts without spaces match by pairs of characters. A function word selects nothing unless
+        it is used as a name, or the query has no other words.
+
+        The ranking is BM25F, in which the turns around a turn count as weaker fields. So a hit may
+        hold none of the words, and its `direct` is then false.
+
         Args:
             text: Plain words. Nothing in them is syntax.
             k: How many turns to return.
@@ -918,7 +926,8 @@ class BaseStore:
             conversation: Only this conversation's turns.
             within: Only the turns of this State and its recorded ancestors.
             scope: Only this scope's turns, or for "" the unscoped ones. By default, every scope's.
-            semantic: Also match by meaning. Needs the `embed` extra.
+            semantic: Also match by meaning. Needs the `embed` extra. The first such query downloads
+                all-MiniLM-L6-v2 (90 MB), and embeds every turn into the cache.
             where: Only the text of States whose metadata fits, as for `search`.
             experiments: Also search the turns that experiments made.
 
@@ -970,6 +979,11 @@ class BaseStore:
         sentences that answer it, or nothing. A statement that a later one replaced ranks below
         it, and its evidence has `superseded_by`.
 
+        Quoted, pasted and past things rank below any statement, and a model's guess about the user
+        is not offered. In a language other than English, half of a question's words must match, and
+        nothing is superseded. For open questions, `search_text` finds more. Text together with a
+        vector is ranked by reciprocal rank fusion, so a State may be offered for its vector alone.
+
         Args:
             text: A question, a request or some keywords.
             model: The caller's model. It may be left out where only one can be meant.
@@ -984,14 +998,21 @@ class BaseStore:
                 State, or for the `torch` engine its shallowest trace.
             width: The caller's width, to be checked against the model's.
             kind: Match only inside propositions of this kind, or of these kinds.
-            speaker: Match only this speaker's turns.
+            speaker: Match only this speaker's turns. System prompts and reasoning are offered only
+                if this names them.
             conversation: Match only this conversation's turns.
             where: Only States whose metadata fits, as for `search`.
-            semantic: Also match by meaning. Needs the `embed` extra.
+            semantic: Also match by meaning. Needs the `embed` extra. An entailment model (330 MB,
+                downloaded when first needed) then looks for updates in other words. It can be
+                wrong, so the older fact stays second and is not marked as superseded.
             attend: Rank by concept attention, which favours near ancestors. Needs `text` and
-                `within`.
+                `within`. It takes no `ref`, `vector` or `semantic`. A weight is a rank, and not a
+                probability.
             engine_kind: What will mount the plans. Only `torch` can mount a prefix.
-            max_rows: Plan one prefix of the matching sentences, of at most so many rows.
+            max_rows: Plan one prefix of the matching sentences, of at most so many rows. Mount the
+                offers together and in order, and keep the budget tight, since a rival fact that
+                fits is mounted too. A trace counts whole unless its tokenizer is in the Hugging
+                Face cache where the store runs.
             mode: The plans' mode. The default is `add`, and for a prefix `replace`.
             positions: The plans' positions. The default is `first`, and for a trace on the `torch`
                 engine `prefix`.
@@ -1066,6 +1087,11 @@ class BaseStore:
     ) -> list[Conversation]:
         """Assign conversations to a scope: all of them, or none.
 
+        A State belongs to its conversation's scope, and so does one that is derived only from that
+        scope's States. One that mixes a user's words with others' is open to no caller. A State of
+        no conversation and no scope, such as a steering vector from `add`, is open to callers
+        without a scope, and to every caller once it has a name.
+
         Args:
             conversations: Their names. Each takes along its branches, and what it branched from.
             scope: Whose they are.
@@ -1101,6 +1127,9 @@ class BaseStore:
 
     def turns(self, conversation: str, *, scope: str | None = None) -> list[Turn]:
         """List a conversation's turns, in order.
+
+        Each scope has its own names. If two scopes both call a conversation `chat`, the second is
+        stored as `chat@SCOPE`.
 
         Args:
             conversation: The conversation's name.
@@ -1144,6 +1173,10 @@ class BaseStore:
     def import_propositions(self, file: str | os.PathLike[str] | bytes) -> int:
         """Replace the propositions of some turns with your own.
 
+        Each line needs `conversation`, `position`, `kind` and the verbatim `text`, and may have the
+        other fields of a `Proposition`. Each turn that the file names loses its own propositions,
+        and later extraction leaves it alone. A bad line refuses the whole file.
+
         Args:
             file: A JSON Lines file, or its bytes, as `manifold propositions export` writes it.
 
@@ -1179,6 +1212,9 @@ class BaseStore:
         progress: Progress | None = None,
     ) -> list[Run]:
         """Have an engine read each prompt, and store its States, text and tokens.
+
+        Prompts are committed 64 at a time. A prompt's `mean` includes its attention sink at most
+        layers, so capture `all` if you want to compare whole prompts.
 
         Args:
             engine: A `TorchEngine` or a `VllmEngine`.
@@ -1230,12 +1266,21 @@ class BaseStore:
     ) -> Run:
         """Generate a reply with any number of States mounted, and record it all.
 
+        Position 0 is the prompt's last token, which yields the reply's first. The span `prompt` is
+        the positions up to 0, and `reply` is those from 0. A reply's last token is never read, so
+        it has no row.
+
+        A memory trace holds the new messages and the reply at layer 0, so that recall can deliver
+        them as a State. It is `REF@0`, and is not in the run's `states`. Recalled words are never
+        stored again.
+
         Args:
             engine: A `TorchEngine` or a `VllmEngine`.
             prompt: Raw text, or a list of chat messages. A last one of the assistant's is the start
                 of the reply, unless it has `"prefix": False`.
             mount: A ref, a `Mount`, an offer or a plan from `recall`, a fitted adapter, or a list
-                of them, which stack in order. With None, nothing is mounted.
+                of them, which stack in order. With None, nothing is mounted. A fitted adapter makes
+                another model, so the new States are filed under `base+name-hash`.
             conversation: A conversation to go on with. Text is then the user's next turn in it.
             recall: Give the model what was said earlier in `scope` that answers the user's last
                 message. Text is then a user's message.
@@ -1254,7 +1299,8 @@ class BaseStore:
                 default is the engine's.
             span: Capture the positions of the `prompt`, the `reply`, or `both`.
             max_tokens: The most tokens to generate.
-            min_tokens: The fewest tokens to generate.
+            min_tokens: The fewest tokens to generate. A reply that ends before a mount's last
+                position leaves the mount unverified.
             temperature: The sampling temperature; 0 is greedy.
             top_p: Sample from the likeliest tokens that together have this probability.
             seed: Makes sampling repeatable.
@@ -1320,6 +1366,10 @@ class BaseStore:
     def receipts(self, ref: Ref | None = None, *, limit: int = 1000) -> list[Receipt]:
         """List the newest receipts of mounts, oldest first.
 
+        A verified mount gives every State of its request a `mount` edge, even one below the mounted
+        layer, which it did not change. A State under an unverified mount gets no such edge, so look
+        at its receipts before you take it for unmounted. A receipt outlives its source.
+
         Args:
             ref: Only those of this source, adapter, child or request, or the one with this id.
             limit: The most to return.
@@ -1348,6 +1398,8 @@ class BaseStore:
     ) -> Receipt:
         """Record a mount that an engine made by itself, and judge it by the engine's count.
 
+        The store cannot check the count, so the receipt is marked as `reported`.
+
         Args:
             source: The State that was mounted.
             model: The model that the engine runs.
@@ -1366,6 +1418,7 @@ class BaseStore:
             adapter: The name of a fitted adapter, if that was mounted. `source` is then its id.
 
         Raises:
+            Conflict: The store ran one of the requests itself, and saw what was mounted.
             Unverified: The count does not prove the mount. The receipt is stored first.
         """
         report = validated(
@@ -1393,7 +1446,9 @@ class BaseStore:
     def checkpoint(self, engine: Engine, ref: Ref, *, scope: str | None = None) -> Checkpoint:
         """Save what a model needs to go on from a reply, so that `resume` need not read it again.
 
-        It holds only what the nearest earlier checkpoint lacks.
+        It holds only what the nearest earlier checkpoint lacks, and nothing that recall put in. The
+        logits after it differ from a replay's only by rounding, which in 16 bits can turn a near
+        tie between two tokens. With a remote store, each resume downloads it with its parents.
 
         Args:
             engine: A `TorchEngine`.
@@ -1420,6 +1475,10 @@ class BaseStore:
         scope: str | None = None,
     ) -> Checkpoint:
         """Save a smaller checkpoint. It is lossy, so `resume` uses it only by its name or id.
+
+        The model repeats the history, and the keys and values that get the least attention lose
+        bits or are dropped. Recurrent state, as in Qwen 3.5, is kept whole, so a short history
+        shrinks little on such a model.
 
         Args:
             engine: A `TorchEngine`.
@@ -1456,6 +1515,8 @@ class BaseStore:
 
     def remove_checkpoint(self, ref: Ref | Checkpoint, *, scope: str | None = None) -> Checkpoint:
         """Remove a checkpoint, and return it as it was. Those that extend it stay usable.
+
+        The bytes that they need stay on disk until the last of them is removed.
 
         Args:
             ref: The checkpoint, its name or id, or a State, reply or turn that has just one.

@@ -62,6 +62,9 @@ class Mount:
 
     The settings are checked when the mount is used, and it lasts for that one call.
 
+    Only the blocks after a prefix's layer read its rows, so a prefix at the last layer does no more
+    than its placeholders do.
+
     Args:
         source: The State, or a ref to it.
         layer: The block whose output is written. The default is the source's own layer.
