@@ -22,17 +22,30 @@ BackupUrl = Annotated[
 ]
 EndpointUrl = Annotated[
     str | None,
-    typer.Option(metavar="URL", help="The address of R2, or of another S3 that is not AWS."),
+    typer.Option(
+        metavar="URL",
+        help="The address of R2, or of another S3 that is not AWS. A push or a pull remembers it. "
+        "Default: $AWS_ENDPOINT_URL.",
+    ),
 ]
 Push = Annotated[
     str | None,
-    typer.Option(metavar="URL", help="Keep this backup up to date, in the background."),
+    typer.Option(
+        metavar="URL",
+        help="Push to this backup in the background, with rests of 10 seconds to 5 minutes, and "
+        "once more on stopping. The command exits with 1 if anything is then left out of it.",
+    ),
 ]
 
 
 @command(app, needs_folder=True)
 def push(session: Session, url: BackupUrl = None, endpoint_url: EndpointUrl = None) -> None:
-    """Back the store up to a folder, R2 or S3, as a new snapshot."""
+    """Back the store up to a folder, R2 or S3, as a new snapshot.
+
+    Only what changed is sent, and writers go on meanwhile. If it is killed, push again. A store
+    that does not descend from the newest snapshot is refused: pull first, push to a new prefix, or
+    use `merge`.
+    """
     with session.open_folder() as store, terminal.progress("Pushing") as progress:
         transfer = store.push(url, endpoint_url=endpoint_url, progress=progress)
     mended = ["Part of the backup was lost or damaged, and was sent again."] * transfer.mended
@@ -50,7 +63,11 @@ def pull(
     ] = False,
     endpoint_url: EndpointUrl = None,
 ) -> None:
-    """Restore a backup, or catch up with it. Never overwrites work."""
+    """Restore a backup, or catch up with it. Never overwrites work.
+
+    To go back to an earlier snapshot, or to check one, pull it into a new folder. With --partial,
+    the command lists the States that were lost and exits with 1.
+    """
     from manifold.backup.pull import suggest_cures
     from manifold.backup.repository import Repository
 
@@ -109,7 +126,11 @@ def prune(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do it, and do not only say.")] = False,
     endpoint_url: EndpointUrl = None,
 ) -> None:
-    """Shed a backup's old snapshots, and all that was erased."""
+    """Shed a backup's old snapshots, and all that was erased.
+
+    A snapshot from before the last erasure goes whatever --keep says. A bucket that keeps versions
+    of objects still has the deleted ones until you expire them.
+    """
     from rich.filesize import decimal
 
     with session.open() as store, terminal.progress("Pruning") as progress:

@@ -51,7 +51,7 @@ def ingest(
         str, typer.Option(help="Put this before each conversation's name.")
     ] = "",
     restore: Annotated[
-        bool, typer.Option("--restore", help="Revive removed States, cut edges and old names.")
+        bool, typer.Option("--restore", help="Revive what was removed, erased, cut or renamed.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Report, and store nothing.")] = False,
     key: Annotated[str | None, _array_option("Which arrays to take; * is any text.")] = None,
@@ -66,7 +66,9 @@ def ingest(
     ] = None,
     mask: Annotated[str | None, _array_option("The key of the padding mask, or none.")] = None,
     site: Annotated[Site | None, _array_option("Before or after the final norm.")] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep going until Ctrl-C.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Look again every second, or 30 for a bucket.")
+    ] = False,
     endpoint_url: Annotated[
         str | None, typer.Option(metavar="URL", help="The S3 server, such as R2's.")
     ] = None,
@@ -75,7 +77,14 @@ def ingest(
     ] = None,
     push: backup.Push = None,
 ) -> None:
-    """Read deposits, other activations, alias files and transcripts. Safe to repeat."""
+    """Read deposits, other activations, alias files and transcripts. Safe to repeat.
+
+    One bad file never stops the rest, and makes the command exit with 1. Files that an engine is
+    still writing are skipped.
+
+    With --watch --push, stop the engine before this command, since a deposit that arrives after its
+    last look is not seen.
+    """
     from manifold.ingest.find import is_url
     from manifold.schemas.base import validated
     from manifold.schemas.ingest import IngestOptions

@@ -48,7 +48,11 @@ def merge(
     ] = None,
     endpoint_url: EndpointUrl = None,
 ) -> None:
-    """Bring in another store's States, with their text and lineage."""
+    """Bring in another store's States, with their text and lineage.
+
+    It only adds, and is safe to repeat. Whatever clashes stays as it is here, the rest comes, and
+    the command exits with 1.
+    """
     models = dict(map(_model_pair, as_model or []))
     writes = not dry_run and ("://" in source or Path(source).expanduser().exists())
     with open_target(session, create=writes) as store, terminal.progress("Merging") as progress:

@@ -45,6 +45,15 @@ def serve(
     """Serve the explorer and the HTTP API.
 
     If --store is a backup, in a bucket or a folder, serve a read-only replica of it.
+
+    A replica keeps the whole store in `manifold/replicas` in your cache folder, which you may
+    delete while none runs. It needs only keys that list and read. While the newest snapshot is out
+    of reach, damaged or of a newer format, it serves the last whole one, and `/v1/status` has the
+    `error`.
+
+    The log gives each request an id, which is the caller's X-Request-Id if that has at most 128
+    letters, digits and `._:-`, and is sent back in that header. If nobody reads the log, lines are
+    dropped, and the next one counts them in `lines_dropped`.
     """
     _tune_malloc()
     from manifold.schemas.backup import is_bucket_url

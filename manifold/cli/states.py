@@ -103,7 +103,12 @@ def rm(
         typer.Option(metavar="TIME", help="Unnamed States from before this time; frees the disk."),
     ] = None,
 ) -> None:
-    """Remove States, all or none. Their children become `broken`."""
+    """Remove States, all or none. Their children become `broken`.
+
+    Without --erase or --until, a State's bytes stay on the disk. An erasure exits with 1 if the
+    same words or values remain elsewhere in the store, and names where. If either is interrupted,
+    run it again.
+    """
     from manifold.schemas.responses import StateList
 
     if until is not None:

@@ -24,14 +24,20 @@ def verify(
     accept: Annotated[
         bool,
         typer.Option(
-            "--accept", help="Repair, and keep the catalog rows left damaged as they are."
+            "--accept",
+            help="Repair, then keep each damaged catalog row as it reads, or drop it if malformed. "
+            "A State whose row is dropped leaves the store.",
         ),
     ] = False,
     backup: Annotated[
         bool, typer.Option("--backup", help="Also read every byte of the backup's newest snapshot.")
     ] = False,
 ) -> None:
-    """Read everything, and name each damaged State, row or file."""
+    """Read everything, and name each damaged State, row or file.
+
+    It exits with 1 if damage remains. Writers go on during a check, and wait during a repair, which
+    needs free disk for three copies of the catalog and one of a damaged table.
+    """
     with terminal.progress("Verifying") as progress:
         store = session.open()
         report = store.verify(repair=repair, accept=accept, backup=backup, progress=progress)

@@ -48,7 +48,15 @@ def add_monitoring(
 
     @app.get("/metrics", tags=["server"], response_class=Response)
     def prometheus_metrics() -> Response:
-        """Requests, latency, memory and States, in Prometheus's text format."""
+        """Requests, latency, memory and States, in Prometheus's text format.
+
+        The metrics are `manifold_http_requests_total` by method, route and status, the histogram
+        `manifold_http_request_duration_seconds` by method and route, `manifold_states` by model,
+        and on Linux the usual `process_*`. A route is a template such as
+        `/v1/states/{ref}/neighbors`, or `unrouted` for a request that fits none or that the
+        server's guard refused. Status 499 means that the caller left before the reply began. The
+        read key is enough.
+        """
         return Response(metrics.render(), media_type=prometheus.CONTENT_TYPE_LATEST)
 
     app.add_middleware(_MonitoringMiddleware, metrics, sends_id, fault)
