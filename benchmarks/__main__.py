@@ -1,4 +1,7 @@
-"""`python -m benchmarks [PART...]`. Run it while the machine is otherwise idle."""
+"""`python -m benchmarks [PART...]`. Run it while the machine is otherwise idle.
+
+Without a PART it runs them all, which takes about an hour. `million` needs 48 GB of free disk.
+"""
 
 import subprocess
 import sys

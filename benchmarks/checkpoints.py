@@ -1,4 +1,9 @@
-"""The first token after a long history: from a checkpoint, by replay, and from `torch.load`."""
+"""The first token after a long history: from a checkpoint, by replay, and from `torch.load`.
+
+Manifold's times are of `store.generate`, so they include finding the checkpoint, checking it
+against its hashes and recording the reply. The baseline loads the same keys and values, and makes
+one pass of transformers over the same new tokens. Both read from the page cache.
+"""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""A store that grows one State at a time, one that grows to a million, and their first queries."""
+"""A store that grows one State at a time, one that grows to a million, and their first queries.
+
+The million are random blends of two real rows. Their files outgrow the page cache, as those of the
+first 100,000 do not. The figure for disk is for BF16: F16 and F32 States take twice the room in the
+row cache, and a refit briefly keeps two sketches.
+"""
 
 import shutil
 import subprocess

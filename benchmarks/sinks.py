@@ -1,4 +1,8 @@
-"""How well traces find their own topic, by their plain means and by search, which skips sinks."""
+"""How well traces find their own topic, by their plain means and by search, which skips sinks.
+
+The sentences are model-written, five on each of four topics. Precision@4 is the share of each one's
+four nearest that are on its topic, and chance is 4/19.
+"""
 
 from pathlib import Path
 

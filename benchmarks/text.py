@@ -1,4 +1,8 @@
-"""Text search: evidence recall on LoCoMo's dev half, and speed on 100,000 turns against bm25s."""
+"""Text search: evidence recall on LoCoMo's dev half, and speed on 100,000 turns against bm25s.
+
+For recall, each of LoCoMo's conversations is a store, and each of its sessions a conversation. This
+measures the retrieval of text, and says nothing about search over activations.
+"""
 
 import json
 import random

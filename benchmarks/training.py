@@ -1,4 +1,7 @@
-"""A shuffled epoch of `store.dataset`, against the same rows in a memory-mapped `.npy`."""
+"""A shuffled epoch of `store.dataset`, against the same rows in a memory-mapped `.npy`.
+
+Both files are in the page cache, so this does not measure a disk.
+"""
 
 import itertools
 import warnings

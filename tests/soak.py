@@ -2,6 +2,8 @@
 
 Each client removes its oldest State once it holds `KEPT`, so the store stays one size, and any
 growth of the server's memory is the server's own. docs/evaluation.md has the result.
+
+That size is below the one at which search uses a sketch, so the soak says nothing of that cache.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""Before a push, find out which parts of the last snapshot the bucket still holds unharmed."""
+"""Before a push, find out which parts of the last snapshot the bucket still holds unharmed.
+
+That costs a request for each earlier snapshot, each segment of the catalog and each page of the
+listing. Bytes that rot under an unchanged ETag show in no listing, and only `verification` finds
+them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

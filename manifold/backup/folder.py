@@ -1,4 +1,9 @@
-"""A backup in a plain folder, behind the calls of a `Bucket`."""
+"""A backup in a plain folder, behind the calls of a `Bucket`.
+
+Nothing tells an empty mount point from an empty folder, so only after the first push does an
+unplugged disk count as an outage. The tests run on a local disk, with and without hard links, and
+not on exFAT or NFS themselves.
+"""
 
 import errno
 import os

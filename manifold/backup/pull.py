@@ -1,4 +1,8 @@
-"""Pull a snapshot into an empty store, or into one that it descends from."""
+"""Pull a snapshot into an empty store, or into one that it descends from.
+
+A damaged snapshot never makes a pull fall back to an earlier one by itself, since that would bring
+back what has been erased since.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager

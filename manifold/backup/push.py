@@ -79,7 +79,11 @@ def commit(storage: Storage, repository: Repository, manifest: Manifest) -> None
 
 
 def find_parent(storage: Storage, repository: Repository) -> tuple[Manifest | None, int]:
-    """Return the snapshot to build on and the next one's number, unless that would hide work."""
+    """Return the snapshot to build on and the next one's number, unless that would hide work.
+
+    If the newest manifest cannot be read, only a store that last pushed or pulled that snapshot may
+    go on. Any other cannot tell whose work it would hide.
+    """
     try:
         parent = repository.newest()
         number = parent.number if parent else 0

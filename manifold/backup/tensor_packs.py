@@ -2,6 +2,8 @@
 
 A pack is a line of JSON that lists its tensors, followed by their raw bytes. No store format
 changes that, so snapshots of different formats share their packs.
+
+Lance's own files are not sent, since each optimize would then upload a table again.
 """
 
 import json

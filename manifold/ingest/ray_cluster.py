@@ -3,6 +3,10 @@
 Workers decode while the store is unlocked, and keep the tensors. The driver, which never sees one,
 then takes the write lock and checks their drafts as a local ingest does, which gives each its seq.
 Workers write the rows that were accepted, and the driver commits.
+
+The driver alone writes the catalog, which bounds the speed-up. Until the commit, the cluster holds
+every tensor and the driver every catalog row. Large files of arrays, and those that need a model's
+declared block count, are left to the driver, which commits them afterwards.
 """
 
 import os

@@ -3,6 +3,9 @@
 The source may have forgotten those turns, or they may be an ancestor's, whose text stays behind. So
 it sends an outline of each history, with hashes in place of words, and the destination stores none
 of it.
+
+A hash does not tell how long a forgotten turn was, so even a short one that equals an erased turn
+keeps the later traces out. A trace whose turns the source never had cannot be checked, and comes.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""Decide which shard downloads which of a backup's packs, and remember who holds each State."""
+"""Decide which shard downloads which of a backup's packs, and remember who holds each State.
+
+A pack holds all of a model's layers and goes whole to one shard. So every space is loaded, and a
+backup with fewer packs than shards leaves some idle.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple

@@ -4,6 +4,8 @@ Both an older catalog and a killed write leave rows that the catalog does not kn
 killed write's may be swept. So after each commit, a file in the table's folder records the
 catalog's last seq. A kill or a power cut leaves this watermark too low, which is harmless. Only a
 catalog that has gone back in time finds one too high.
+
+The mark counts only States, so a catalog that lacks only names, edges or turns is not found out.
 """
 
 import os

@@ -1,4 +1,14 @@
-"""Run fault trials: start a writer, inject a fault, and check what it left."""
+"""Run fault trials: start a writer, inject a fault, and check what it left.
+
+A writer tells a pipe what it begins and what was acknowledged, and gets SIGKILL at a random share
+of the time that such a call last took. A trial counts only if the intended operation was in flight.
+A miss is checked all the same. A seed fixes the plan but not the scheduler, so repeat it to meet a
+failure again: `make faults ARGS="--seed 96 --trials 20"`.
+
+Few kills land after the commit of an add, a push or a pull, which is near their end. No trial has
+several writers at once, a killed store's server or a network file system, and a kill leaves the
+kernel's cache intact, as a power cut would not.
+"""
 
 import multiprocessing
 import os

@@ -4,6 +4,9 @@
 
 Each trial flips one bit in a copy of a store that has rows in every table. It then makes every
 kind of public read, verifies, tries to push, repairs, and reads again.
+
+A catalog this small is read whole when it is opened. `--as-large` leaves that out, and a flip in a
+key or an index can then hide a row from an answer until `verify` finds it.
 """
 
 import argparse

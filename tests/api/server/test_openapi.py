@@ -9,7 +9,7 @@ import httpx
 
 from manifold.cli.demo import SAMPLES
 
-# For a longer hunt: SCHEMATHESIS="--seed 2 --max-examples 200" pytest tests/test_openapi.py
+# For a longer hunt: SCHEMATHESIS="--seed 2 --max-examples 200" pytest, on this file.
 OPTIONS = os.environ.get("SCHEMATHESIS", "--seed 1 --max-examples 10").split()
 
 
