@@ -79,12 +79,19 @@ if TYPE_CHECKING:
 def open(path: str | os.PathLike[str], *, create: bool = True) -> "Store":
     """Open the store in a folder. It is also a context manager.
 
+    A store of an older format is migrated in place, after which no older Manifold can open it. If a
+    migration meets damage, repair the store with the older Manifold, or pull your backup.
+
     Args:
         path: The store's folder.
         create: Make a new store if there is none. If false, raise NotFound instead.
 
     Raises:
         InvalidInput: The path is a URL. `manifold.connect` reaches a server.
+        Incompatible: A newer Manifold wrote the store, which is left untouched.
+        Unavailable: The folder is read-only, or a migration found the disk full or the store
+            open in an older Manifold.
+        Damaged: The catalog is missing beside its tables, or a migration met damage.
     """
     require_folder(os.fspath(path))
     return Store(Storage(Path(path).expanduser().resolve(), create=create))
@@ -163,6 +170,20 @@ class BaseStore:
         A file that is read again adds nothing. The options from `key` to `site` say what a file of
         plain arrays does not; if you give none, the file's refusal asks for those that it needs.
 
+        If it is interrupted, the batches that were committed stay, and the same call adds the rest.
+        A remote store uploads in parts of 32 MiB, so a dry run there does not see clashes between
+        parts.
+
+        In a file of arrays, Manifold understands the keys `attention_mask`, `token_ids`,
+        `input_ids`, `last_hidden_state`, `layer`, `layers`, `model`, `model_name` and `model_id`.
+        Without a mask, padding is taken for real rows. Up to 32 other arrays that have a value for
+        each sample become labels, and a warning names what is left out. TransformerLens folds a
+        model's weights, so give its caches a model name of their own.
+
+        A deposit in a bucket is checked against the sha256 in its uploader's `_catalog`, and is
+        read unchecked if that has no row for it. A conversation with no name or id is named by a
+        hash of its turns, so once it has grown it is a new conversation.
+
         Args:
             paths: Files, folders and `s3://` URLs, in any mix.
             model: The model, for files that name none.
@@ -170,18 +191,21 @@ class BaseStore:
             as_model: The model, in place of the one that the files name.
             conversation_prefix: Text to put before each conversation's name.
             scope: The scope of the transcripts' conversations.
-            restore: Bring back removed States, cut edges and old names.
+            restore: Bring back removed States, cut edges and old names, and even erased words.
             dry_run: Report what would happen, and store nothing.
             key: Which arrays to take. Nested keys join with `/`, and `*` is any text.
             axes: Each axis as `sample`, `layer` or `position`, and then `width`.
             layers: The layers along the layer axis, such as `"0-3,15"`.
             numbering: Whose layer numbers they are, such as `hf` or `vllm`.
             blocks: How many blocks the model has, unless that is declared.
-            policy: How to reduce the positions, or how they were reduced.
+            policy: How to reduce the positions, or how they were reduced. The default keeps a
+                trace. A `mean` includes attention sinks, so keep the trace if you mean to search.
             mask: The key of the padding mask, or `"none"`.
             site: `final_norm`, if the array was taken after the final norm.
             endpoint_url: The S3 endpoint, for R2 and its like.
-            ray: The address of a Ray cluster to spread the work over. Needs a local store.
+            ray: The address of a Ray cluster to spread the work over. Needs a local store, whose
+                folder and inputs every node has at the same paths. The cluster holds all tensors
+                until one commit, which other writers wait for, so split a large job by prefix.
             progress: Called with the number of files done, and their total.
 
         Returns:
@@ -237,7 +261,7 @@ class BaseStore:
                 call's tensor and origin.
             site: `final_norm`, if it was taken after the final norm.
             session: A label that searches can filter on.
-            text: The text that it stands for, which `search_text` finds.
+            text: The text that it stands for, which `search_text` finds and recall does not.
             metadata: Its labels, each of them text, a number or a boolean.
 
         Raises:
@@ -380,6 +404,10 @@ class BaseStore:
     ) -> list[State]:
         """List the States that a selection means, each once.
 
+        A pattern leaves out what experiments made, unless it names one experiment, session or
+        conversation. It matches a memory trace only by a name, a layer, a policy or a label.
+        `source/pos/acts.npy` tells files of arrays apart by up to two of their folders.
+
         Args:
             selection: Refs, and patterns that start with `name/`, `conversation/`, `source/`,
                 `metadata/`, `session/`, `model/` or `experiment/`. `*` is any text, and `@12` keeps
@@ -406,7 +434,9 @@ class BaseStore:
 
         Args:
             ref: The State.
-            name: Its new name, or None to take its name away.
+            name: Its new name, or None to take its name away. A name needs a letter or a digit,
+                has no `/` or `@`, and does not look like an id. A minus sign counts in matching,
+                so `alpha -0.5` and `alpha 0.5` are two names.
 
         Raises:
             Conflict: The name belongs to another State.
@@ -481,6 +511,10 @@ class BaseStore:
         Named States and those of experiments are spared, and conversations keep their text. What
         descends from a removed State becomes `broken`.
 
+        Writers wait while the tables and the catalog are rewritten, which needs free disk for a
+        copy of them. If it is interrupted, call it again. A backup keeps the States until you
+        `prune` it.
+
         Args:
             until: A datetime, ISO 8601 text (UTC if it has no zone) or Unix seconds.
             selection: Only among these refs and patterns.
@@ -498,6 +532,19 @@ class BaseStore:
         Whatever else spells out those turns goes too: the prompt tokens of later exchanges, and
         the traces and checkpoints that read them. A backup keeps its copy until you `prune` it.
 
+        The State's reply and the prompts that led to it are erased. Its request's other States lose
+        their text labels, and stay unless they are traces. If it is interrupted, call it again with
+        the State's id.
+
+        A client that sends the erased history again has those messages left out of the store. But
+        these are stored, since anyone might say them:
+
+        - what a user says anew, even in the same words. That includes a chat's first message, if a
+          client regenerates the first reply and names no conversation;
+        - a system prompt or other text that another conversation also holds;
+        - a message of under 32 bytes that comes without the erased turns around it;
+        - a prompt with no earlier reply in it that you give to `capture` or `generate`.
+
         Args:
             ref: The State, which may have been removed already. Or a turn such as `chat#3`, which
                 goes with the rest of its exchange and all of that exchange's States.
@@ -513,6 +560,8 @@ class BaseStore:
 
     def erase_many(self, selection: Refs | None = None, *, where: Where = None) -> Erasure:
         """Erase many States, all or none, each as `erase` would.
+
+        Use it to erase a row of a table at all its layers.
 
         Args:
             selection: Refs and patterns, as for `select`.
@@ -530,6 +579,10 @@ class BaseStore:
         self, conversation: str | None = None, *, scope: str | None = None, all: bool = False
     ) -> Erasure:
         """Erase every turn of a conversation and every State that was captured on it, as `erase`.
+
+        A branch such as `chat~2` is a conversation of its own. It loses only the tokens and traces
+        of the history that it shares, and `notes` names it so that you can erase it too. The
+        branches of a ChatGPT export go with their conversation.
 
         Args:
             conversation: The conversation's name. It need have no States, and it may have been
@@ -625,6 +678,9 @@ class BaseStore:
         experiments: bool = False,
     ) -> Hits:
         """Find the States nearest to a vector, exactly. Filters apply before the cut at `k`.
+
+        Ties go to the lower id. An `approximate` search ranks by cosine only, and its scores are
+        still exact. The first one builds its index, while writers wait.
 
         Args:
             vector: A numpy or torch tensor, or a list of numbers, as wide as the model.
@@ -805,7 +861,9 @@ class BaseStore:
     ) -> PositionHits:
         """Find the rows, in all the traces of a space, that are nearest to one row of a State.
 
-        There is no index, so each call reads every trace of the space.
+        It is exact, and leaves out the queried row but not the rest of its trace. The first call
+        copies a large space's traces into `cache/`, which takes as much disk again. If the disk
+        lacks the room, each call reads them from their own files.
 
         Args:
             ref: The State.
@@ -1149,6 +1207,8 @@ class BaseStore:
 
     def forget(self, conversation: str, *, scope: str | None = None) -> int:
         """Drop a conversation's turns and turn edges, so that a corrected transcript can be read.
+
+        This is not an erasure. `erase_conversation` takes the words off the disk, also afterwards.
 
         Args:
             conversation: The conversation's name. Its States stay, and checkpoints that read it go.
@@ -1554,6 +1614,17 @@ class BaseStore:
     ) -> Exported:
         """Write States to a file on this machine. It appears whole or not at all.
 
+        Only sigcap ingests again as the same State, and the other formats come back as new ones. A
+        sigcap file carries the State's name, labels and parents, but no turns or receipts, so the
+        next store takes a `mount` edge on its word. `merge` brings those too.
+
+        `gguf` and `vllm-lens` take one row for each layer, and neither a trace, the embedding nor
+        `final_norm`. llama.cpp cannot steer block 0 either. Both engines add the State of layer *i*
+        to the output of block *i*, at every position and at its own length.
+
+        A table includes the States' text, whatever its scope, and no erasure reaches an exported
+        file.
+
         Args:
             selection: Refs and patterns, as for `select`.
             path: The file. A folder, or a path without a suffix, gets a sigcap file for each State.
@@ -1579,7 +1650,8 @@ class BaseStore:
         Returns:
             A row for each row of each State, with its `id`, `name`, `text` and provenance, a column
             for each label, and `vector`. A label that has such a name, like `source`, is in
-            `metadata.source`.
+            `metadata.source`. A label of mixed types becomes a column of text. The text of every
+            scope is included.
 
         Raises:
             Incompatible: The States are of several spaces.
@@ -1600,6 +1672,10 @@ class BaseStore:
 
         The rows are copied to the disk once, for as long as the dataset lives. It follows
         `annotate`, and raises NotFound once any of its States is removed.
+
+        It sees another process's change within 10 ms, or within a second if the store is remote. A
+        local store keeps the copy in `cache/`, where an erasure empties it. A remote one keeps it
+        in the temporary folder, and empties it when it is next read.
 
         Args:
             selection: Refs and patterns, as for `select`. Its order is kept.
@@ -1666,6 +1742,10 @@ class BaseStore:
     def alias_model(self, alias: str, model: str) -> Model:
         """Say that a path or another name means a model. No id changes.
 
+        A host path is shortened to its last two parts, such as `org/name`. A second path with the
+        same short name may be another model, so its files are refused until you alias it, to that
+        model or to one that you declare. An alias can be pointed elsewhere later.
+
         Args:
             alias: The path or name, as files give it.
             model: The model that it means.
@@ -1708,13 +1788,23 @@ class BaseStore:
 
         It only adds, and never changes the source. Run it again after a kill, or for what is new.
 
+        A backup, or a store that is read-only or of an older format, is first copied whole into
+        `manifold/merging` in your cache folder. A dry run into a server finds no clashes.
+
+        Two conversations are one if they share a request, or have one name and one is the start of
+        the other. Otherwise a taken name becomes `chat~2` or `chat@scope`. If a conversation went
+        on in both stores, the source's later turns become a branch. A removal or an erasure in the
+        source deletes nothing here, and a note tells you of words that you should erase too.
+
         Args:
             source: A store, its folder, a server's URL, or a backup in a bucket or a folder.
             selection: Refs and patterns in the source, which come with their lineage. The default
                 is everything.
             where: Only States whose metadata in the source fits, as for `search`.
             ancestor_text: Also bring the text of the ancestors that the selection has only by
-                mount, derived, mapped or recalled edges.
+                mount, derived, mapped or recalled edges. Without it they lack their turns, token
+                ids and text labels, and memory traces stay behind. Other traces still come, and
+                someone who has the model can read words out of a trace.
             as_model: The name here of a model of the source, as `{"theirs": "ours"}`.
             dry_run: Report what would happen, and store nothing.
             api_key: The key or the read key of a source that is a server's URL.
@@ -1748,11 +1838,22 @@ class BaseStore:
     ) -> Verification:
         """Read the whole store, and check every catalog row and tensor against its checksum.
 
+        Writers go on during a check. They wait during a repair, which needs free disk for up to
+        three copies of the catalog, or for one of a damaged table. Whatever it cannot wholly
+        restore is kept in `damaged/`, where later repairs look again. A State that stays damaged
+        can block searches of its space until you `remove` it, and an ingest with `restore` then
+        brings it back from its file.
+
+        If rows are lost together with their checksums, as when the catalog is cut short, a repair
+        changes nothing: pull the backup into a new folder. A store of format 1 got its rows'
+        checksums when it was migrated, so they cannot show earlier damage.
+
         Args:
             repair: Also restore what is damaged, from its checksum, an older file, a cache or the
                 backup. It takes only what matches the checksum, and never removes a State.
             accept: Repair, and then give up on the catalog rows that nothing can restore. Those
                 that are well formed stay as they now read, and the rest go. The notes name each.
+                A State whose row goes leaves the store, until you ingest its file again.
             backup: Also read every byte of the backup's newest snapshot. With `repair`, mend it.
             progress: Called with the number of States done, and their total. A remote store does
                 not call it.
@@ -1780,6 +1881,10 @@ class BaseStore:
         Afterwards the backup holds nothing that the store has erased, so no snapshot from before
         the last erasure is kept.
 
+        A snapshot of store format 1 does not record erasures, so it is kept only if nothing was
+        ever removed. If a prune is killed, run it again. Whoever has a server's write key can prune
+        its backup, unless the bucket's keys may not delete.
+
         Args:
             url: The backup, as for `push`. A remote store prunes only the last one that it used.
             keep: How many snapshots stay, counting the new one.
@@ -1806,6 +1911,14 @@ class Store(BaseStore):
 
     Any number of threads and processes may use one store at once. A call that returns has put its
     change on disk. A store can be pickled and handed to a worker, which opens it anew.
+
+    Workers may be forked or spawned. A fork waits up to ten seconds for other threads' calls, and
+    if one is still running then, the child gets `Unavailable`. A pickled State is only a ref, so
+    read its tensor with `store.get(state).tensor`.
+
+    On a full disk, a write raises `Unavailable` while reads and searches go on. Even a removal
+    needs a little room, so free some elsewhere or delete `cache/`. Writes then work again without
+    reopening.
 
     Attributes:
         path: The store's folder.
@@ -1842,6 +1955,11 @@ class Store(BaseStore):
 
         Even with nothing new, it checks the backup, and sends again what is missing or changed.
 
+        That check goes by the bucket's ETags, so only `verify(backup=True)` finds bytes that have
+        rotted. A snapshot leaves out the caches, and the exchanges that still wait in a gateway's
+        spool. A push needs free disk for a copy of the catalog. If it is killed, the last snapshot
+        stays the newest, and the next push keeps most of what was sent.
+
         Args:
             url: The backup: a folder, or `s3://bucket/prefix`. The default is the last one used.
             endpoint_url: The S3 endpoint, for R2 and its like.
@@ -1867,11 +1985,16 @@ class Store(BaseStore):
     ) -> Transfer:
         """Restore a snapshot of a backup into this store.
 
+        The store must be empty, or an earlier point of the same history, so to go back pull into
+        a new folder. The snapshot is checked, and appears in one commit or not at all. A pull
+        that brings an erasure takes the same bytes off this disk.
+
         Args:
             url: The backup: a folder, or `s3://bucket/prefix`. The default is the last one used.
             snapshot: The snapshot's number. The default is the newest.
             partial: If the backup is damaged, restore all that is sound, and name the other
                 States in the result's `lost`. A store that lacks any cannot push to that backup.
+                Push it to a new one, or pull again before you edit it, once the old is mended.
             endpoint_url: The S3 endpoint, for R2 and its like.
             progress: Called with the number of States done, and their total.
 
@@ -1885,7 +2008,13 @@ class Store(BaseStore):
 
 
 class Lineage:
-    """`store.lineage`: the recorded edges between States. No edge is ever inferred."""
+    """`store.lineage`: the recorded edges between States. No edge is ever inferred.
+
+    A transcript makes each reply's States the children of the previous reply's, layer by layer. At
+    a layer that the previous reply lacks, the parent is its deepest State. Where that reply has no
+    State of the model, no request id, or an id that fits several requests, the child is `broken`
+    and never a root. Only a `mapped` edge may join two models.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -2000,6 +2129,10 @@ class Derive:
     """`store.derive`: make a new State from stored ones of one space.
 
     The inputs become its parents, and the same recipe on the same inputs gives the same State.
+
+    Copied rows keep their bits. Anything else is computed in float64, and stored as float32 unless
+    an input was float64. A pattern other than `name/` leaves out States that were themselves
+    derived, so that a result never feeds its own repetition. Give those by name or id.
     """
 
     def __init__(self, backend: Backend) -> None:

@@ -6,7 +6,14 @@ from manifold.schemas.base import Record
 
 
 class Erasure(Record):
-    """What an erasure removed, and what it could not."""
+    """What an erasure removed, and what it could not.
+
+    `remains` comes from a search of the whole store, and nothing that it names is deleted. What
+    another scope said itself does not count, and a turn that shares only a question or an English
+    greeting is merely in `notes`. The search leaves out a text of fewer than ten different bytes,
+    and the tensor of a State that was removed earlier. For text that was forgotten or erased
+    earlier, it finds only whole copies in other turns.
+    """
 
     state: str | None = Field(description="The id of the State that was asked for, if one was.")
     conversations: list[str] = Field(

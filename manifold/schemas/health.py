@@ -7,7 +7,12 @@ from pydantic import ConfigDict, Field
 from manifold.schemas.base import Record
 
 Remedy = Literal["table", "file", "cache", "backup", "checksum", "catalog", "store"]
-"""Where a repair found a sound copy."""
+"""Where a repair found a sound copy.
+
+That is any data file of the `table`, a trace's own `file`, the search `cache` or the `backup`. A
+row's `checksum` can undo one flipped bit, the rest of the `catalog` gives what can be derived, and
+the `store` mends its backup.
+"""
 
 
 class Fault(Record):

@@ -17,6 +17,11 @@ EdgeKind = Literal["declared", "turn", "mount", "derived", "mapped", "recalled"]
 MapMethod = Literal["ridge", "procrustes"]
 MapReduction = Literal["mean", "rest", "last"]
 Metric = Literal["cosine", "standardized", "dot"]
+"""How a search scores.
+
+`standardized` is the cosine after z-scoring each dimension over the whole space, whatever the
+filters. It needs 20 States, leaves out what experiments made, and moves as the space grows.
+"""
 ConversationFilter = Literal["same", "other"]
 PropositionKind = Literal[
     "fact",

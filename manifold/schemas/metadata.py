@@ -22,6 +22,12 @@ from manifold.errors import InvalidInput, TooLarge
 from manifold.schemas.base import FailFastList, Record
 
 Value = str | bool | int | float
+"""A label's value. `True` is not `1`, while `1` equals `1.0`.
+
+None and NaN leave the key out. A date becomes ISO 8601 text, a list or a dict JSON text, and an
+infinity or an integer past 64 bits plain text. A `ClassLabel` column keeps its number, with its
+name under `KEY_name`, and a column whose name is reserved becomes `file.NAME`.
+"""
 Metadata = dict[str, Value]
 Changes = dict[str, Value | None]
 """Labels to set. None removes one."""

@@ -113,7 +113,14 @@ class Derivation(Record):
 
 
 class Separation(Record):
-    """How well the direction tells the two sides apart, on inputs that it was not made from."""
+    """How well the direction tells the two sides apart, on inputs that it was not made from.
+
+    States that share a sample, a request, their values or an input of their recipes are averaged
+    and held out as one unit. So are a conversation's, if each side has three conversations. The
+    test takes at most 500 units a side and makes 999 shuffles, while the direction itself uses
+    every input. The store cannot know that two files, or two samples of one, came from the same
+    prompt.
+    """
 
     accuracy: float = Field(
         description="Balanced, cutting midway between the means; chance is 0.5."

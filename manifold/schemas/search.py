@@ -168,7 +168,9 @@ class PositionHit(Record):
     row: int = Field(description="Its row in the State's tensor.")
     score: float
     token_index: int | None = Field(
-        default=None, description="Its place in the text, where the prompt's first token is 0."
+        default=None,
+        description="Its place in the text, where the prompt's first token is 0. Null if the "
+        "prompt's length is unknown, as in vLLM's deposits.",
     )
     position: int | None = Field(
         default=None,

@@ -65,6 +65,9 @@ class State(Record):
     `ancestry` and `conversation` are as they stood when the State was fetched, while `text` and
     `metadata` are read afresh.
 
+    A notebook shows a State's text and labels, unless it has a scope. Its `repr` holds neither, and
+    so is safe in a log.
+
     Attributes:
         id: 32 hex digits, hashed from the tensor and where it came from. It never changes.
         name: The name that the user gave it, if any.
@@ -148,7 +151,11 @@ class State(Record):
 
     @property
     def tensor(self) -> Array:
-        """A copy of the [rows, width] tensor in its original dtype, checked against `hash`."""
+        """A copy of the [rows, width] tensor in its original dtype, checked against `hash`.
+
+        BF16 comes as `ml_dtypes.bfloat16`, which torch takes as
+        `torch.from_numpy(tensor.view("int16")).view(torch.bfloat16)`.
+        """
         return self.read_payload().tensor.copy()
 
     @property
@@ -180,6 +187,7 @@ class State(Record):
         """The rows that are attention sinks, which the State's search vector leaves out.
 
         Their norm is over ten times the median, or over three times if the first row's is too.
+        So none is found in a State of one row, or where most of the rows are sinks.
         """
         norms = tensors.row_norms(self.read_payload().tensor)
         return [row for row, is_sink in enumerate(tensors.are_sinks(norms)) if is_sink]

@@ -161,6 +161,11 @@ Where = Annotated[
         '"score": {"gte": 0.5}}, or terms such as label=pos and score>=0.5.'
     ),
 ]
-"""The type of every `where` argument, in Python and over HTTP."""
+"""The type of every `where` argument, in Python and over HTTP.
+
+A range may be of numbers, or of text such as dates. In a term, `fold=1` matches the number and the
+text, and `fold="1"` only the text. The first filter on a key reads all its values, and later ones
+only those that have changed.
+"""
 
 WithExperiments = Annotated[bool, Field(description=EXPERIMENTS_HELP)]

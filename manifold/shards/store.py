@@ -58,6 +58,14 @@ def open_sharded(
     more than ten minutes and a second for each 10 MB that it has loaded. Ray may be unable to end
     a frozen process, whose files then stay on its node, beyond the reach of an erasure.
 
+    Hits and their order are those of a pulled store, though `standardized` scores may differ in
+    their last digits. `mutual_neighbors` and checkpoints are refused, and other reads fetch their
+    tensors to this process, which must run on one of the nodes. Each node reads the bucket with its
+    own AWS keys.
+
+    The shards' files are in `manifold/shards` in each node's cache folder. After a kill they stay
+    until an actor next starts on that node, so on any other node delete them yourself.
+
     Args:
         url: The backup: `s3://bucket/prefix`, or a folder that every node has at that path.
         ray: The head's HOST:PORT, or "auto". A process that is connected keeps its connection.
