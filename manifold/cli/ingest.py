@@ -77,7 +77,7 @@ def ingest(
     ] = None,
     push: backup.Push = None,
 ) -> None:
-    """Read deposits, other activations, alias files and transcripts. Safe to repeat.
+    """Read activations, alias files and transcripts. Safe to repeat.
 
     One bad file never stops the rest, and makes the command exit with 1. Files that an engine is
     still writing are skipped.

@@ -37,7 +37,10 @@ def link(
         bool, typer.Option("--yes", "-y", help="Do not ask if PARENT is not in the store yet.")
     ] = False,
 ) -> None:
-    """Declare that CHILD came from PARENT, which may arrive later if it is a full id."""
+    """Declare that CHILD came from PARENT.
+
+    PARENT may arrive later if it is a full id.
+    """
     from manifold import operations
 
     store, edges = session.open(), [operations.Link(parent=parent, child=child)]

@@ -74,7 +74,7 @@ def neighbors(
     captures: options.OptionalCaptures = None,
     **filters: Any,
 ) -> None:
-    """Find the nearest neighbours of a State or a new text, exactly."""
+    """Find the exact nearest neighbours of a State or a new text."""
     from manifold.schemas.responses import Neighbors
 
     filters |= {"approximate": approximate}
