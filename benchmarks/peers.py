@@ -33,7 +33,7 @@ def panorama(vectors: np.ndarray, queries: np.ndarray) -> tuple[float, Ask, np.n
     """(seconds to build, ask, queries). Queries are rotated beforehand, which flatters it."""
 
     def build() -> tuple[faiss.Index, np.ndarray]:
-        sample = vectors[:: len(vectors) // _PCA_SAMPLE]
+        sample = vectors[:: max(1, len(vectors) // _PCA_SAMPLE)]
         centred = sample - sample.mean(axis=0)
         rotation = np.ascontiguousarray(np.linalg.eigh(centred.T @ centred)[1][:, ::-1])
         index = faiss.IndexFlatL2Panorama(vectors.shape[1], _PANORAMA_LEVELS)

@@ -118,7 +118,7 @@ def sketched(monkeypatch):
     monkeypatch.setattr("manifold.search.index._VALUES_WORTH_A_SKETCH", 0)
     monkeypatch.setattr("manifold.search.index._VALUES_FOR_ONE_QUERY", 0)
     monkeypatch.setattr("manifold.search.index._kernels_loaded.is_set", lambda: True)
-    monkeypatch.setattr("manifold.search.sketch.kernels._BYTES_WORTH_A_THREAD", 2**15)
+    monkeypatch.setattr("manifold.search.sketch.kernels.BYTES_WORTH_A_THREAD", 2**15)
     monkeypatch.setattr("manifold.search.sketch.encoding._PREFIXES", (8, 24))
 
 

@@ -34,9 +34,9 @@ class LinearScore:
     direction: Array
     gain: Array | None = None
     offset: Array | None = None
-    shift: float = 0
-    shift_error: float = 0
-    tolerance: float = 0
+    shift: float = 0.0
+    shift_error: float = 0.0
+    tolerance: float = 0.0
     """Two rows rank as their forms do only where those differ by this share of the greater."""
 
 
@@ -146,12 +146,16 @@ class Cosine:
     """Scores by the cosine."""
 
     def __init__(self, vector: Array) -> None:
-        if not vector.any():
+        vector = np.ascontiguousarray(vector)  # BLAS sums a strided one in another order.
+        squares = float(np.vdot(vector, vector))
+        if not 1e-100 < squares < 1e100:
+            vector = _rescaled(vector)
+            squares = float(np.vdot(vector, vector))
+        if not squares:
             raise InvalidInput(
                 "The query is all zeros, so its cosine is undefined. Check where it came from."
             )
-        self._vector = _rescaled(vector)
-        self._norm = np.sqrt(self._vector @ self._vector)
+        self._vector, self._norm = vector, math.sqrt(squares)
         self.direction = self._vector / self._norm
 
     def scores(self, vectors: Array, norms: Array) -> Array:

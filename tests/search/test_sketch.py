@@ -1,4 +1,4 @@
-"""The sketch's intervals are certain, they prune, and keeping them current holds up no query."""
+"""The sketch's ceilings are certain, they prune, and keeping them current holds up no query."""
 
 import threading
 
@@ -32,34 +32,47 @@ def scored(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_interval_holds_its_score(local, sketched, shape, monkeypatch):
-    monkeypatch.setattr(encoding, "_prefix_lengths", lambda width: [24, 64])
+def test_no_score_is_above_its_ceiling(local, sketched, shape, monkeypatch):
+    # Each of the three ways to multiply a band has a length here.
+    monkeypatch.setattr(encoding, "_prefix_lengths", lambda width: [64, 96, 104])
     rng = np.random.default_rng(0)
-    vectors = SHAPES[shape](rng).astype(np.float32)
+    vectors = np.tile(SHAPES[shape](rng), 2)[:, :110].astype(np.float32)
     for part in np.split(vectors, [1100]):  # The later rows meet a basis fitted without them.
         local.add_many(part, "m", 0)
         local.search(vectors[0], "m", 0)
-    index, pool = only_index(local), np.arange(COUNT)
+    index, pool = only_index(local), np.delete(np.arange(COUNT), [300, 1400])
     sketch, rows = index._sketch_cache._files.current().sketch, index._view.rows
+    space, tiers = pruning._space(sketch, rows), set()
     units = vectors / np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
-    noise = rng.normal(size=(20, WIDTH))
-    queries = np.vstack([units[::40], noise / np.linalg.norm(noise, axis=1)[:, None]])
-    queries = np.vstack([queries, -queries])  # The top for one is the bottom for the other.
-    batch = pruning._Batch(sketch, rows, list(map(metrics.LinearScore, queries)), pool, k=1)
-    everyone = np.arange(len(queries))
-    scores = (queries @ units.T - batch.queries.forms[:, 3:]).astype(np.float32)
-    for side in [*map(batch.side, range(3)), batch.int8_side(list(everyone))]:
-        board = scan.board(len(queries), COUNT, WIDTH, k=1)
-        scan.narrow(batch.space, batch.queries, everyone, side, pool, board, side, False)
-        assert (board.ceilings[:, :COUNT] >= scores).all()
+    noise = rng.normal(size=(10, 110))
+    queries = np.vstack([units[::80], noise / np.linalg.norm(noise, axis=1)[:, None]])
+
+    def check(query, work, scores):
+        following = scan.narrow(space, query, work, 1)
+        expected = (scores[work.rows] - query.anchor).astype(np.float32)
+        assert (work.ceilings[: len(work.rows)] >= expected).all()
+        tiers.add(work.tier)
+        return following
+
+    for direction in [*queries, *-queries]:  # The top for one is the bottom for the other.
+        for gain in (None, rows.norm):
+            scores = units @ direction * (1 if gain is None else gain)
+            # So great a k keeps most rows in every pass.
+            query, work = pruning._begin(space, metrics.LinearScore(direction, gain), pool, 700)
+            while work.size:
+                if work.tier == scan.WHOLE:
+                    (probe,), (known,) = pruning._multiply_together(space, [query])
+                    fresh = np.zeros_like(work.progress)
+                    check(query, work._replace(probe=probe, known=known, progress=fresh), scores)
+                work = check(query, work, scores)
+    assert tiers >= {0, 1, 2}
 
 
 def test_a_pass_does_not_wait_for_a_stalled_helper(local, sketched, monkeypatch):
-    def claim_two_chunks(kernel, size, space, queries, members, side, rows, board, *rest):
-        board.ceilings[:], board.progress[-1] = -np.inf, 2
+    def claim_a_chunk(kernel, size, space, query, work, limit):
+        work.ceilings[:], work.progress[-1] = -np.inf, 1
 
-    monkeypatch.setattr(kernels, "call_helpers", claim_two_chunks)
-    monkeypatch.setattr(scan, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(kernels, "call_helpers", claim_a_chunk)
     vectors = low_rank(np.random.default_rng(0)).astype(np.float32)
     ids = local.add_many(vectors, "m", 0)
     assert_ranks(local.search(vectors[0], "m", 0), brute_force(vectors, ids, vectors[0]))

@@ -1,21 +1,24 @@
 """Fit a basis to a space, and encode rows in it, with bounds on the error.
 
-Take a row's part y across the axis, and a query's part w. In each tier, <y, w> is within a radius
-of the product of their integer codes, scaled by their two steps. For whole rows the radius is
+Take a row's part y across the axis, and a query's part w. For whole rows, <y, w> is within
 
     row's error * query's size  +  row's size * query's error
 
-where `size` is the norm of what is encoded, and `error` that of what quantisation lost. For a
-prefix it is
+of the product of their integer codes, scaled by their two steps. `size` is the norm of what is
+encoded, and `error` that of what quantisation lost.
 
-    row's step * (query's size / 2 + 127 * query's error)  +  row's rest * query's rest
+The earlier tiers are bands of the principal directions, and the bands so far make a prefix. Each
+adds the product of its codes, which is within
 
-where `rest` is the norm of what the prefix leaves out, and the query's size and error are sums of
-magnitudes. That first term is looser, but it needs fewer bytes, and the second dwarfs it. Each
-bound is rounded up by as much as float32 arithmetic could have hidden.
+    row's step * (query's size / 2 + 127 * query's error)
+
+of the truth, where the query's size and error are sums of magnitudes. What the prefix leaves out
+adds at most row's rest * query's rest, where `rest` is its norm. That term dwarfs the others, so
+they can afford to be loose. Each bound is rounded up by as much as float32 could have hidden.
 """
 
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -31,7 +34,9 @@ SUM_BLOCK = 384
 HALF_STEP = 0.5001
 """The most that quantisation moves one value, in steps."""
 
-_PREFIXES = (64, 384)
+_PREFIXES = (64, 192, 384)
+TIERS = len(_PREFIXES) + 1
+"""The most tiers that a sketch has."""
 _SAMPLE_VALUES = 2**24
 _SPARE_DIRECTIONS = 32
 _ITERATIONS = 2
@@ -106,7 +111,7 @@ class Basis:
         """
         from manifold.search.sketch import projection
 
-        return projection.project(self.directions, across) * np.float32(UNIT)
+        return np.asarray(projection.project(self.directions, across) * np.float32(UNIT))
 
 
 def _damping(sample: Array) -> Array:
@@ -133,15 +138,16 @@ def _principal_directions(sample: Array, count: int, rng: np.random.Generator) -
 
 
 class Tier(NamedTuple):
-    """Every row's int8 codes at one length, with their error bounds."""
+    """Every row's int8 codes for one band or for the whole row, with their error bounds."""
 
     codes: Array
     terms: Array
-    """For each row: its step and `rest` in a prefix, or else its step, `error` and `size`."""
+    """For each row: its step and `rest` after a band, or else its step, `error` and `size`."""
 
 
-def _tier_lengths(width: int) -> list[int]:
-    return [*_prefix_lengths(width), width]
+def _bands(width: int) -> list[tuple[int, int]]:
+    """Return where among the directions each band starts and ends."""
+    return list(pairwise([0, *_prefix_lengths(width)]))
 
 
 def column_shapes(width: int) -> Shapes:
@@ -154,10 +160,9 @@ def column_shapes(width: int) -> Shapes:
         "skew": ("<f8", ()),
         "along": ("<f8", ()),
     }
-    for length in _tier_lengths(width):
-        terms = 3 if length == width else 2
-        columns |= {f"codes{length}": ("i1", (length,)), f"terms{length}": ("<f4", (terms,))}
-    return columns
+    for start, end in _bands(width):
+        columns |= {f"codes{end}": ("i1", (end - start,)), f"terms{end}": ("<f4", (2,))}
+    return columns | {f"codes{width}": ("i1", (width,)), f"terms{width}": ("<f4", (3,))}
 
 
 def hot_columns(width: int) -> set[str]:
@@ -171,20 +176,22 @@ def encode(rows: RowSnapshot, numbers: Array, basis: Basis) -> dict[str, Array]:
     columns = {"along": along}
     norms = _norms(across) * (1 + _sum_error(rows.width))
     projected = basis.project(across)
-    for length in _tier_lengths(rows.width):
-        if length == rows.width:
-            codes, step, *bounds = _quantize(across, basis.damping)
-        else:
-            codes, step, _, _ = _quantize(projected, basis.prefix_damping[:length])
-            kept = _norms(projected[:, :length]) * (1 - _sum_error(length))
-            bounds = [omitted_norm(norms, kept, basis.drift(length))]
+
+    def add_tier(end: int, codes: Array, step: Array, *bounds: Array) -> None:
         terms = np.column_stack([step, *(bound * _ROUND_UP for bound in bounds)])
-        columns |= {f"codes{length}": codes, f"terms{length}": terms}
+        columns.update({f"codes{end}": codes, f"terms{end}": terms})
+
+    for start, end in _bands(rows.width):
+        band = np.ascontiguousarray(projected[:, start:end])
+        codes, step, _, _ = _quantize(band, basis.prefix_damping[start:end])
+        kept = _norms(projected[:, :end]) * (1 - _sum_error(end))
+        add_tier(end, codes, step, omitted_norm(norms, kept, basis.drift(end)))
+    add_tier(rows.width, *_quantize(across, basis.damping))
     return columns
 
 
 def _quantize(values: Array, damping: Array) -> tuple[Array, Array, Array, Array]:
-    """Return codes for the first len(damping) columns, their step, and bounds on error and size."""
+    """Return codes for each row of values, their step, and bounds on error and size."""
     from manifold.search.sketch import kernels
 
     codes, measures = np.empty((len(values), len(damping)), np.int8), np.empty((len(values), 3))
@@ -221,6 +228,6 @@ class Sketch:
     @classmethod
     def of(cls, columns: ColumnCache) -> "Sketch":
         basis = Basis(*(columns[field.name] for field in fields(Basis)))
-        lengths = _tier_lengths(len(basis.axis))
-        tiers = [Tier(columns[f"codes{n}"], columns[f"terms{n}"]) for n in lengths]
+        ends = [*_prefix_lengths(len(basis.axis)), len(basis.axis)]
+        tiers = [Tier(columns[f"codes{end}"], columns[f"terms{end}"]) for end in ends]
         return cls(basis, columns["along"], tiers)

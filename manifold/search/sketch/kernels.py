@@ -9,7 +9,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
@@ -18,15 +18,15 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from manifold.schemas.tensors import Array
-from manifold.search.sketch.encoding import HALF_STEP, SUM_BLOCK, UNIT, omitted_norm
+from manifold.search.sketch.encoding import HALF_STEP, SUM_BLOCK, UNIT
 from manifold.storage import threads
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-# Waking a thread costs about as much as reading this many bytes.
-_BYTES_WORTH_A_THREAD = 4 * 2**20
+BYTES_WORTH_A_THREAD = 6 * 2**20
+"""Less than this is read before another thread would have woken and done much of it."""
 LEAD_BYTES = 6144
 """How far ahead of its reads a loop prefetches."""
 _OPTIONS = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
@@ -64,9 +64,8 @@ def prefetch(typing_context: Any, address: Any) -> Any:
         pointer, int32 = cgutils.voidptr_t, cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        # "Used once" keeps a scan from flushing the interpreter out of the processor's caches.
-        read, used_once, data = int32(0), int32(0), int32(1)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), read, used_once, data])
+        read, keep, data = int32(0), int32(3), int32(1)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), read, keep, data])
         return context.get_dummy_value()
 
     return numba.void(address), emit
@@ -80,7 +79,7 @@ def _workers(process: int) -> ThreadPoolExecutor:
 
 def in_parallel(work: Callable[[slice], T], count: int, bytes_each: int) -> list[T]:
     """Run `work` on slices that together cover `count` items, and return the results in order."""
-    parts = max(1, min(_CORES, count * bytes_each // _BYTES_WORTH_A_THREAD))
+    parts = max(1, min(_CORES, count * bytes_each // BYTES_WORTH_A_THREAD))
     first, *others = (slice(count * i // parts, count * (i + 1) // parts) for i in range(parts))
     pending = [(threads.submit_or_run(_workers(os.getpid()), work, part), part) for part in others]
     # A part that can still be cancelled found the workers busy with other queries.
@@ -89,7 +88,7 @@ def in_parallel(work: Callable[[slice], T], count: int, bytes_each: int) -> list
 
 def call_helpers(kernel: Callable[..., object], size: int, *arguments: object) -> None:
     """Start a kernel on as many other cores as reading `size` bytes is worth, and do not wait."""
-    for _ in range(min(_CORES - 1, size // _BYTES_WORTH_A_THREAD)):
+    for _ in range(min(_CORES - 1, size // BYTES_WORTH_A_THREAD)):
         with contextlib.suppress(RuntimeError):  # Pools refuse work once the main thread has ended.
             _workers(os.getpid()).submit(kernel, *arguments)
 
@@ -150,92 +149,68 @@ def quantize(values: Array, damping: Array, codes: Array, measures: Array) -> No
         measures[row, 0], measures[row, 1], measures[row, 2] = step, error**0.5, size**0.5
 
 
-@compiled
-def project(directions: Array, vectors: Array, projected: Array, first: int, last: int) -> None:
-    """Do `Basis.project` for a few queries, onto the directions from `first` up to `last`.
-
-    BLAS would leave threads spinning on a scan's cores.
-    """
-    width, address = directions.shape[1], directions.ctypes.data + np.uint64(LEAD_BYTES)
-    for i in range(first, last):
-        for query in range(len(vectors)):
-            total = 0.0
-            for start in range(0, width, SUM_BLOCK):
-                length = min(SUM_BLOCK, width - start)
-                for line in range(0, 0 if query else 2 * length, 64):
-                    prefetch(address + np.uint64(2 * (i * width + start) + line))
-                if length == SUM_BLOCK:  # A constant length is unrolled.
-                    total += _dot(directions, i, vectors, query, start, SUM_BLOCK)
-                else:
-                    total += _dot(directions, i, vectors, query, start, length)
-            projected[query, i] = total * UNIT
+@helper
+def project(directions: Array, vector: Array, projected: Array) -> None:
+    """Do `Basis.project` for one query, with the same rounding."""
+    width, coming = len(vector), directions.ctypes.data + np.uint64(LEAD_BYTES)
+    narrow = np.empty(width, np.float32)
+    for j in range(width):
+        narrow[j] = vector[j]
+    for i in range(len(directions)):
+        total = 0.0
+        for start in range(0, width, SUM_BLOCK):
+            length = min(SUM_BLOCK, width - start)
+            for line in range(0, 2 * length, 64):
+                prefetch(coming + np.uint64(2 * (i * width + start) + line))
+            if length == SUM_BLOCK:  # A constant length is unrolled.
+                total += _dot(directions, i, narrow, start, SUM_BLOCK)
+            else:
+                total += _dot(directions, i, narrow, start, length)
+        projected[i] = total * UNIT
 
 
 @inlined
-def _dot(left: Array, i: int, right: Array, k: int, start: int, length: int) -> float:
+def _dot(directions: Array, i: int, vector: Array, start: int, length: int) -> float:
     total = np.float32(0)
     for step in range(length):
         j = np.uint64(start + step)
-        total += np.float32(left[np.uint64(i), j]) * right[np.uint64(k), j]
+        total += np.float32(directions[np.uint64(i), j]) * vector[j]
     return float(total)
 
 
-@compiled
-def split_queries(directions: Array, axis: Array) -> tuple[Array, Array, Array]:
-    """Return each query's length along `axis` and norm across it, and that part in two dtypes."""
-    lengths, across = np.zeros((len(directions), 2)), np.empty(directions.shape)
-    for query in range(len(directions)):
-        along = squares = 0.0
-        for j in range(len(axis)):
-            along += directions[query, j] * axis[j]
-        for j in range(len(axis)):
-            across[query, j] = directions[query, j] - along * axis[j]
-            squares += across[query, j] ** 2
-        lengths[query, 0], lengths[query, 1] = along, squares**0.5
-    return lengths, across, across.astype(np.float32)
+class Probe(NamedTuple):
+    """A query's values in one tier, as integers."""
 
-
-_omitted_norm = inlined(omitted_norm)
+    weights: Array
+    step: float
+    reach: float
+    """Times a row's step, this bounds what quantisation hides of a band's product."""
+    size: float
+    error: float
 
 
 @compiled
-def probe(
-    values: Array, damping: Array, lengths: Array, drift: float, limit: int
-) -> tuple[Array, Array]:
-    """Encode queries for one tier, as integer weights of at most `limit`, and factors.
+def probe(values: Array, damping: Array, limit: int) -> Probe:
+    """Encode a query for one tier, with weights of at most `limit`.
 
-    A query's factors are its length along the axis, the step of its weights, what multiplies each
-    of a row's three terms in the radius, and the share of its norm that the tier leaves out. The
-    step keeps any sum of weights times int8 codes inside an int32. `drift` is 0 for whole rows.
+    The step keeps any sum of weights times int8 codes inside an int32.
     """
-    width = len(damping)
-    weights, factors = np.empty((len(values), width), np.int16), np.zeros((len(values), 6))
-    wanted = np.empty(width)
-    bits = wanted.view(np.int64)
-    for query in range(len(values)):
-        kept = total = size = missed = error = 0.0
-        for j in range(width):
-            wanted[j] = values[query, j] / damping[j]
-            kept += values[query, j] ** 2
-            total, size = total + abs(wanted[j]), size + wanted[j] ** 2
-        largest = 0
-        for j in range(width):
-            largest = max(largest, bits[j] & (2**63 - 1))
-        step = max(float(np.int64(largest).view(np.float64)) / limit, total * 127 / 2**30, 1e-100)
-        inverse = 1 / step
-        for j in range(width):
-            rounded = np.rint(wanted[j] * inverse)
-            weights[query, j] = np.int32(rounded)
-            miss = wanted[j] - rounded * step
-            missed, error = missed + abs(miss), error + miss**2
-        own, norm = factors[query], lengths[query, 1]
-        own[0], own[1] = lengths[query, 0], step
-        if drift:
-            own[2], own[3] = HALF_STEP * total + 127 * missed, _omitted_norm(norm, kept**0.5, drift)
-            own[5] = own[3] / max(norm, 1e-300)
-        else:
-            own[3], own[4] = size**0.5, error**0.5
-    return weights, factors
+    weights, wanted = np.empty(len(values), np.int16), np.empty(len(values))
+    bits, largest = wanted.view(np.int64), 0
+    total = size = missed = error = 0.0
+    for j in range(len(values)):
+        wanted[j] = values[j] / damping[j]
+        total, size = total + abs(wanted[j]), size + wanted[j] ** 2
+    for j in range(len(values)):
+        largest = max(largest, bits[j] & (2**63 - 1))
+    step = max(float(np.int64(largest).view(np.float64)) / limit, total * 127 / 2**30, 1e-100)
+    inverse = 1 / step
+    for j in range(len(values)):
+        rounded = np.rint(wanted[j] * inverse)
+        weights[j] = np.int32(rounded)
+        miss = wanted[j] - rounded * step
+        missed, error = missed + abs(miss), error + miss**2
+    return Probe(weights, step, HALF_STEP * total + 127 * missed, size**0.5, error**0.5)
 
 
 @compiled

@@ -1,7 +1,6 @@
 """Narrow a pool of rows to a few candidates. A row goes only if k others are certain to beat it."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 import numpy as np
 
@@ -9,29 +8,24 @@ from manifold.schemas.tensors import Array
 from manifold.search.metrics import LinearScore
 from manifold.search.rows import RowSnapshot
 from manifold.search.sketch import kernels, scan
-from manifold.search.sketch.encoding import Sketch
+from manifold.search.sketch.encoding import TIERS, Sketch
 
-_MOST_LEFT_OUT = 0.95
-"""A prefix that leaves out more of a query than this rules out nothing, and is not scanned."""
-_QUERIES_IN_A_PASS = 8
-_QUERIES_WORTH_A_PRODUCT = 4
+_QUERIES_WORTH_A_PRODUCT = 3
 _BATCH_VALUES = 2**25
 _MOST_IN_A_BATCH = 256
 _ABSENT = np.frombuffer(b"", np.float64)
-_NONE_KNOWN = np.zeros((0, 0), np.int32)
 
 
 def candidates(
     sketch: Sketch, rows: RowSnapshot, queries: Sequence[LinearScore], pool: Array, k: int
 ) -> list[Array]:
     """Return, for each query, rows of `pool` that certainly include its top k and any ties."""
+    space = _space(sketch, rows)
+    if len(queries) == 1:
+        return [_finish(space, *_begin(space, queries[0], pool, k))]
     size = max(_QUERIES_WORTH_A_PRODUCT, min(_MOST_IN_A_BATCH, _BATCH_VALUES // len(sketch.along)))
-    found: list[Array] = []
-    for _, same_metric in groupby(queries, lambda query: id(query.gain)):
-        alike = list(same_metric)
-        for start in range(0, len(alike), size):
-            found += _Batch(sketch, rows, alike[start : start + size], pool, k).narrow()
-    return found
+    batches = (queries[start : start + size] for start in range(0, len(queries), size))
+    return [found for batch in batches for found in _narrow_batch(space, batch, pool, k)]
 
 
 def widen(rows: RowSnapshot, numbers: Array) -> Array:
@@ -42,108 +36,89 @@ def widen(rows: RowSnapshot, numbers: Array) -> Array:
 def warm_up(sketch: Sketch, rows: RowSnapshot) -> None:
     """Compile or load the kernels now, so that no query waits for that."""
     pool = np.arange(min(64, len(sketch.along), len(rows.live)))
-    candidates(sketch, rows, [LinearScore(sketch.basis.axis)], pool, k=1)
+    candidates(sketch, rows, [LinearScore(sketch.basis.axis.copy())], pool, k=1)
     widen(rows, np.arange(1))
 
 
-class _Batch:
-    """Queries of one metric, which share the passes in which they have many rows in common."""
+def _space(sketch: Sketch, rows: RowSnapshot) -> scan.Space:
+    basis, tiers = sketch.basis, sketch.tiers
+    return scan.Space(
+        rows.halves,
+        rows.norm,
+        sketch.along,
+        (*tiers, *tiers[-1:] * (TIERS - len(tiers))),
+        basis.axis,
+        basis.directions,
+        basis.damping,
+        basis.prefix_damping,
+        basis.drift(len(basis.directions)),
+    )
 
-    def __init__(
-        self, sketch: Sketch, rows: RowSnapshot, linear: list[LinearScore], pool: Array, k: int
-    ) -> None:
-        self._sketch, self._pool, self._k = sketch, pool, k
-        gain, offset = _read_only(linear[0].gain), _read_only(linear[0].offset)
-        self.space = scan.Space(rows.halves, rows.norm, sketch.along, gain, offset)
-        directions = np.array([each.direction for each in linear])
-        split = kernels.split_queries(directions, sketch.basis.axis)
-        self._lengths, self._across, self._across32 = split
-        # Differences from a typical cosine stay precise in float32, even where all are close to 1.
-        typical = 0.0 if len(gain) else sketch.along[pool[0]]
-        forms = [
-            (each.shift, each.shift_error, each.tolerance, typical * on_axis)
-            for each, (on_axis, _) in zip(linear, self._lengths.tolist(), strict=True)
-        ]
-        floors, leaders = np.full((len(linear), k), -np.inf), np.full((len(linear), k), -1)
-        self.queries = scan.Queries(directions, np.array(forms, float), floors, leaders)
-        self._projected = np.empty((len(linear), len(sketch.basis.directions)))
-        self._directions_done = 0
-        self._sides: dict[int, scan.Side] = {}
-        self._left = [pool] * len(linear)
 
-    def narrow(self) -> list[Array]:
-        """Go through the tiers, and return the rows that each query has left."""
-        whole = len(self._sketch.tiers) - 1
-        for tier in range(whole + 1):
-            if tier == whole and len(self._left) >= _QUERIES_WORTH_A_PRODUCT:
-                self._narrow_by_product()
-            broad = []
-            for query, rows in enumerate(self._left):
-                if len(rows) <= self._k or self.side(tier).factors[query, -1] > _MOST_LEFT_OUT:
-                    continue
-                if 2 * len(rows) > len(self._pool):
-                    broad.append(query)
-                else:
-                    self._scan([query], self.side(tier), rows)
-            for start in range(0, len(broad), _QUERIES_IN_A_PASS):
-                group = broad[start : start + _QUERIES_IN_A_PASS]
-                rows = self._pool if len(group) > 1 else self._left[group[0]]
-                self._scan(group, self.side(tier), rows)
-        return self._left
+def _begin(
+    space: scan.Space, linear: LinearScore, pool: Array, k: int
+) -> tuple[scan.Query, scan.Pass]:
+    gain, offset = _read_only(linear.gain), _read_only(linear.offset)
+    form = scan.Form(gain, offset, linear.shift, linear.shift_error, linear.tolerance)
+    return scan.begin(space, linear.direction, form, pool, k)
 
-    def side(self, tier: int) -> scan.Side:
-        """Return a tier with the queries encoded for it, which is done on first use."""
-        if tier not in self._sides:
-            basis, (codes, terms) = self._sketch.basis, self._sketch.tiers[tier]
-            length = codes.shape[1]
-            if length == len(basis.axis):
-                values, damping, drift = self._across, basis.damping, 0.0
-            else:
-                values, damping = self._projected, basis.prefix_damping[:length]
-                drift, done = basis.drift(length), self._directions_done
-                if done < length:
-                    kernels.project(basis.directions, self._across32, values, done, length)
-                    self._directions_done = length
-            probe = kernels.probe(values, damping, self._lengths, drift, 32767)
-            self._sides[tier] = scan.Side(codes, terms, *probe, _NONE_KNOWN)
-        return self._sides[tier]
 
-    def int8_side(self, members: list[int]) -> scan.Side:
-        """Return the last tier, with these queries' products known from one int8 matrix product."""
-        import numkong
+def _finish(space: scan.Space, query: scan.Query, work: scan.Pass) -> Array:
+    """Run a query's remaining passes, with the help of other cores in the long ones."""
+    while work.size:
+        kernels.call_helpers(scan.narrow, work.size, space, query, work, 0)
+        work = scan.narrow(space, query, work, kernels.BYTES_WORTH_A_THREAD)
+    return work.rows
 
-        codes, terms = self._sketch.tiers[-1]
-        damping = self._sketch.basis.damping
-        weights, factors = kernels.probe(self._across, damping, self._lengths, 0.0, 127)
-        packed = numkong.dots_pack(weights[members].astype(np.int8), dtype="int8")
-        known = np.empty((len(weights), len(codes)), np.int32)
 
-        def multiply(part: slice) -> None:
-            for start in range(part.start, part.stop, 1024):
-                block = slice(start, min(start + 1024, part.stop))
-                known[members, block] = np.asarray(numkong.dots_packed(codes[block], packed)).T
+def _narrow_batch(
+    space: scan.Space, batch: Sequence[LinearScore], pool: Array, k: int
+) -> list[Array]:
+    """Give each core some of the queries, and put off those that the bands prune little.
 
-        kernels.in_parallel(multiply, len(codes), codes.shape[1])
-        return scan.Side(codes, terms, weights, factors, known)
+    These read most of the whole-row codes, so they share one pass over them.
+    """
+    broad_size = space.tiers[-1].codes.size // 4
 
-    def _narrow_by_product(self) -> None:
-        """Narrow the queries that prefixes pruned little, if they are enough to pay for that."""
-        count = len(self._sketch.along)
-        members = [query for query, rows in enumerate(self._left) if len(rows) > count // 4]
-        if len(members) >= _QUERIES_WORTH_A_PRODUCT:
-            side = self.int8_side(members)
-            for query in members:
-                self._scan([query], side, self._left[query])
+    def is_broad(work: scan.Pass) -> bool:
+        return work.tier == scan.WHOLE and work.size > broad_size
 
-    def _scan(self, members: list[int], side: scan.Side, rows: Array) -> None:
-        row_bytes = 16 + (0 if len(side.known) else side.codes.shape[1])
-        board = scan.board(len(members), len(rows), row_bytes, self._k)
-        work = self.space, self.queries, np.array(members), side, rows, board
-        kernels.call_helpers(scan.narrow, len(members) * len(rows) * row_bytes, *work, side, False)
-        # The helpers wake and set to work while the queries are projected onto the longest prefix.
-        finer = self.side(max(0, len(self._sketch.tiers) - 2))
-        for query, kept in zip(members, scan.narrow(*work, finer, True), strict=True):
-            self._left[query] = kept
+    def advance(linear: LinearScore) -> tuple[scan.Query, scan.Pass]:
+        query, work = _begin(space, linear, pool, k)
+        while work.size and not is_broad(work):
+            work = scan.narrow(space, query, work, 1 + broad_size)
+        return query, work
+
+    first_size = len(pool) * space.tiers[0].codes.shape[1]
+    parts = kernels.in_parallel(lambda part: [*map(advance, batch[part])], len(batch), first_size)
+    states = [state for part in parts for state in part]
+    broad = [place for place, (_, work) in enumerate(states) if work.size]
+    if len(broad) >= _QUERIES_WORTH_A_PRODUCT:
+        probes, products = _multiply_together(space, [states[place][0] for place in broad])
+        for place, probe, known in zip(broad, probes, products, strict=True):
+            query, work = states[place]
+            states[place] = query, work._replace(probe=probe, known=known, size=len(work.rows))
+    return [_finish(space, *state) for state in states]
+
+
+def _multiply_together(
+    space: scan.Space, queries: list[scan.Query]
+) -> tuple[list[kernels.Probe], Array]:
+    """Encode queries in int8, and multiply them by all whole-row codes in one matrix product."""
+    import numkong
+
+    codes = space.tiers[-1].codes
+    probes = [kernels.probe(query.across, space.damping, 127) for query in queries]
+    packed = numkong.dots_pack(np.array([each.weights for each in probes], np.int8), dtype="int8")
+    products = np.empty((len(probes), len(codes)), np.int32)
+
+    def multiply(part: slice) -> None:
+        for start in range(part.start, part.stop, 1024):
+            block = slice(start, min(start + 1024, part.stop))
+            products[:, block] = np.asarray(numkong.dots_packed(codes[block], packed)).T
+
+    kernels.in_parallel(multiply, len(codes), codes.shape[1])
+    return probes, products
 
 
 def _read_only(values: Array | None) -> Array:

@@ -1,11 +1,13 @@
-"""The compiled pass that narrows a set of rows by one tier of the sketch.
+"""The compiled passes that take one query through the tiers of the sketch.
 
-It is bound by memory, so it reads each byte once for all its queries, prefetches it, and writes
-little. In the inner loops, indices are unsigned, since numba's test for negative ones would halve
-the speed.
+A pass gives each row a ceiling, scores the rows with the highest ceilings in full to raise the
+floor, and keeps the rows whose ceilings reach it. It is bound by memory, and whatever it reads
+also pushes the interpreter out of the processor's caches. So it reads little, prefetches it, and
+goes on to the next pass without returning to Python. In the inner loops, indices are unsigned,
+since numba's test for negative ones would halve the speed.
 
-Scores are kept in float32, as differences from an anchor. Rounding keeps their order, so a row
-whose interval reaches the floor still does after both are rounded.
+Ceilings are kept in float32, as differences from an anchor. Rounding keeps their order, so a
+ceiling that reaches the floor still does after both are rounded.
 """
 
 from typing import Any, NamedTuple
@@ -13,259 +15,369 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from manifold.schemas.tensors import Array
+from manifold.search.sketch.encoding import TIERS, Tier, omitted_norm
 from manifold.search.sketch.kernels import (
     LEAD_BYTES,
     Halves,
+    Probe,
     compiled,
     helper,
     inlined,
     prefetch,
+    probe,
+    project,
     unpack,
     without_allocation,
 )
 
 Index = np.uint64
 
+WHOLE = TIERS - 1
+"""The number of the whole-row tier."""
+
 _BLOCK = 256
 _CHUNK_BYTES = 2**19
-_FIRST_TIER = 64
+_FIRST_BAND = 64
+_LONGEST_BAND = 192
+_LANES = 32
+_GROUP = np.arange(16)
 _PIECE = 384
-_BLOCKS_TIMES_K = 320
-_SPARE_SEEDS = 2
-_SPARE_SUSPECTS = 128
-_ROWS_WORTH_A_SEED = 512
+_LEAD_ROWS = 32
+_MOST_SPARE_SEEDS = 12
+_ROWS_WORTH_A_SEED = 1024
+_ROWS_WORTH_A_DIRECTION = 1.5
+"""A band with fewer rows than this for each direction saves less than projecting onto it costs."""
+_MOST_LEFT_OUT = 0.95
+"""Bands that together leave out more of a query than this rule out nothing, and are not read."""
+_LOWEST = float(np.finfo(np.float32).min)
+
+_omitted_norm = inlined(omitted_norm)
 
 
 class Space(NamedTuple):
-    """What a pass needs of every row, besides its codes."""
+    """A space's rows, its `Sketch` and its `Basis`, as the kernels take them."""
 
     halves: Halves
     norm: Array
     along: Array
-    gain: Array
-    """This and `offset` are those of the queries' `LinearScore`, or empty."""
-    offset: Array
-
-
-class Queries(NamedTuple):
-    """A batch of queries, with the best rows found for each so far."""
-
+    tiers: tuple[Tier, ...]
+    """The last is repeated to make `TIERS`, so that one compiled kernel serves every width."""
+    axis: Array
     directions: Array
-    forms: Array
-    """Each one's shift, shift error and tolerance, as in `LinearScore`, and its anchor."""
+    damping: Array
+    prefix_damping: Array
+    drift: float
+
+
+class Form(NamedTuple):
+    """The rest of a `LinearScore`. An absent gain or offset is empty."""
+
+    gain: Array
+    offset: Array
+    shift: float
+    shift_error: float
+    tolerance: float
+
+
+class Query(NamedTuple):
+    """A query, split as the rows are, with the best rows found so far."""
+
+    direction: Array
+    form: Form
+    on_axis: float
+    across: Array
+    norm: float
+    """The norm of `across`."""
+    projected: Array
+    """Its values in the bands that it has reached."""
+    anchor: float
     floors: Array
-    """For each, a min-heap of k scores that the rows in `leaders` are certain to reach."""
+    """A min-heap of k scores that the rows in `leaders` are certain to reach."""
     leaders: Array
 
 
-class Side(NamedTuple):
-    """A tier's codes and terms, and the queries' weights and factors for it."""
+class Pass(NamedTuple):
+    """One pass over some ascending rows, which threads share a chunk at a time."""
 
-    codes: Array
-    terms: Array
-    weights: Array
-    factors: Array
+    size: int
+    """The bytes that it reads, or 0 if the rows need no more narrowing."""
+    tier: int
+    rows: Array
+    earlier: Array
+    """The rows' ceilings after the band before, if this is a later band."""
+    rests: tuple[float, float]
+    """The query's `rest` before and after this band."""
+    probe: Probe
     known: Array
-    """Empty, or the product of each query's weights with every row's codes."""
-
-
-class Board(NamedTuple):
-    """Where the threads of one pass put their results, which come a chunk of rows at a time."""
-
-    chunk: int
-    """The number of rows in a chunk."""
+    """Empty, or the product of the probe with every row's codes."""
+    ceilings: Array
     progress: Array
     """Nonzero for each chunk that is done, and lastly the number of chunks that were claimed."""
-    ceilings: Array
-    """For each query, the top of every row's interval, less an anchor."""
-    middles: Array
-    """For each query and chunk, the best middle at each place in a block. Seeds come from these."""
-    places: Array
-    """Where in the pass's rows each of those middles is."""
-
-
-def board(queries: int, rows: int, row_bytes: int, k: int) -> Board:
-    """Make a board for a pass. The greater k is, the more of the rows may become seeds."""
-    chunk = _BLOCK * max(1, min(_CHUNK_BYTES // row_bytes // _BLOCK, _BLOCKS_TIMES_K // k))
-    chunks = -(-rows // chunk)
-    return Board(
-        chunk,
-        np.zeros(chunks + 1, np.int64),
-        np.empty((queries, rows + _BLOCK), np.float32),
-        np.empty((queries, chunks * _BLOCK), np.float32),
-        np.empty((queries, chunks * _BLOCK), np.int32),
-    )
 
 
 @compiled
-def narrow(
-    space: Space,
-    queries: Queries,
-    members: Array,
-    side: Side,
-    rows: Array,
-    board: Board,
-    finer: Side,
-    leads: bool,
-) -> list[Array]:
-    """Return, for each query in `members`, those of the ascending `rows` that may reach its top k.
+def begin(space: Space, direction: Array, form: Form, pool: Array, k: int) -> tuple[Query, Pass]:
+    """Prepare a query for the top k of the ascending rows in `pool`, and its first pass."""
+    across, on_axis, squares = np.empty(len(direction)), 0.0, 0.0
+    for j in range(len(direction)):
+        on_axis += direction[j] * space.axis[j]
+    for j in range(len(direction)):
+        across[j] = direction[j] - on_axis * space.axis[j]
+        squares += across[j] ** 2
+    # Differences from a typical cosine stay precise in float32, even where all are close to 1.
+    anchor = 0.0 if len(form.gain) else space.along[pool[0]] * on_axis
+    floors, leaders = _empty_heap(k)
+    projected = np.empty(len(space.directions))
+    query = Query(
+        direction, form, on_axis, across, squares**0.5, projected, anchor, floors, leaders
+    )
+    return query, _plan(space, query, np.int64(0), pool, np.empty(0, np.float32), 0.0)
 
-    Threads that do not lead only help to measure. The leader never waits for them: it repeats a
-    chunk that is still unfinished, and both then write the same values. `finer` picks among seeds.
+
+@compiled
+def narrow(space: Space, query: Query, work: Pass, limit: int) -> Pass:
+    """Run a pass and those after it, and return the first whose size is 0 or reaches `limit`.
+
+    With a `limit` of 0, only help with this pass's ceilings. The leader never waits for a helper:
+    it repeats a chunk that is still unfinished, and both then write the same values.
     """
-    chunks, kept = len(board.progress) - 1, []
-    products, middles = np.empty(_BLOCK, np.int32), np.empty(_BLOCK, np.float32)
-    best = np.empty((len(members), _BLOCK), np.float32)
-    scratch = products, middles, best, np.empty((len(members), _BLOCK), np.int32)
-    chunk = _fetch_add(board.progress, chunks, 1)
-    while chunk < chunks:
-        _measure(space, queries, members, side, rows, board, chunk, scratch)
-        chunk = _fetch_add(board.progress, chunks, 1)
-    for chunk in range(chunks if leads else 0):
-        _measure(space, queries, members, side, rows, board, chunk, scratch)
-    for slot in range(len(members) if leads else 0):
-        query = members[slot]
-        seeds = _seeds(space, queries, query, side, finer, rows, board, slot)
-        floor = _raise_floor(space, queries, query, seeds)
-        tolerance, anchor = queries.forms[query, 2], queries.forms[query, 3]
-        bar = floor - abs(floor) * tolerance if floor > -np.inf else floor
-        kept.append(_reaching(rows, board.ceilings[slot], np.float32(bar - anchor)))
-    return kept
+    products = np.empty(_BLOCK, np.int32)
+    while True:
+        chunks = len(work.progress) - 1
+        chunk = _fetch_add(work.progress, chunks, 1)
+        while chunk < chunks:
+            _measure(space, query, work, chunk, products)
+            chunk = _fetch_add(work.progress, chunks, 1)
+        if not limit:
+            return work
+        for chunk in range(chunks):
+            if not _is_set(work.progress, chunk):
+                _measure(space, query, work, chunk, products)
+        floor = _raise_floor(space, query, work)
+        bar = floor - abs(floor) * query.form.tolerance if floor > -np.inf else floor
+        rows, ceilings = _reaching(work.rows, work.ceilings, np.float32(bar - query.anchor))
+        if work.tier == WHOLE or len(rows) <= len(query.floors):
+            rests, known, progress = work.rests, work.known, work.progress
+            return Pass(0, work.tier, rows, ceilings, rests, work.probe, known, ceilings, progress)
+        work = _plan(space, query, work.tier + 1, rows, ceilings, work.rests[1])
+        if work.size >= limit:
+            return work
+
+
+@helper
+def _plan(
+    space: Space, query: Query, tier: int, rows: Array, earlier: Array, earlier_rest: float
+) -> Pass:
+    """Prepare a pass over a tier, or over the whole rows if that tier would not pay."""
+    start, length, rest = 0, space.tiers[tier].codes.shape[1], 0.0
+    for before in range(tier):
+        start += space.tiers[before].codes.shape[1]
+    is_band = length < len(space.axis) and len(rows) > _ROWS_WORTH_A_DIRECTION * length
+    if is_band:
+        rest = _project(space, query, start, start + length)
+        if not tier and rest > _MOST_LEFT_OUT * query.norm:
+            least = _project(space, query, length, len(space.directions))
+            is_band = least <= _MOST_LEFT_OUT * query.norm
+    if is_band:
+        values = query.projected[start : start + length]
+        damping = space.prefix_damping[start : start + length]
+    else:
+        tier, length, values, damping = WHOLE, len(space.axis), query.across, space.damping
+    size, chunks = len(rows) * (length + 16), -(-len(rows) // _chunk_rows(length))
+    progress = np.empty(chunks + 1, np.int64)
+    for chunk in range(len(progress)):
+        progress[chunk] = 0
+    encoded, known = probe(values, damping, np.int64(32767)), np.empty(0, np.int32)
+    ceilings = np.empty(len(rows) + 64, np.float32)  # They are read 64 at a time.
+    return Pass(size, tier, rows, earlier, (earlier_rest, rest), encoded, known, ceilings, progress)
+
+
+@helper
+def _project(space: Space, query: Query, start: int, end: int) -> float:
+    """Project the query onto more of the directions, and return its `rest` after them."""
+    project(space.directions[start:end], query.across, query.projected[start:end])
+    squares = 0.0
+    for i in range(end):
+        squares += query.projected[i] ** 2
+    return float(_omitted_norm(query.norm, squares**0.5, space.drift))
 
 
 @without_allocation
-def _measure(
-    space: Space,
-    queries: Queries,
-    members: Array,
-    side: Side,
-    rows: Array,
-    board: Board,
-    chunk: int,
-    scratch: tuple[Array, Array, Array, Array],
-) -> None:
-    """Fill in one chunk of the board, with final values only, unless another thread has."""
-    products, middles, best, places = scratch
-    begin, end = chunk * board.chunk, min((chunk + 1) * board.chunk, len(rows))
-    if _is_set(board.progress, chunk):
-        return
-    base = _start_of_run(rows[begin:end])
-    for slot in range(len(members)):
-        for i in range(_BLOCK):
-            best[slot, i], places[slot, i] = -np.inf, 0
+def _measure(space: Space, query: Query, work: Pass, chunk: int, products: Array) -> None:
+    """Write one chunk's ceilings, with final values only. `encoding` derives them."""
+    (codes, terms), along, weights = space.tiers[work.tier], space.along, work.probe.weights
+    corrects = 0 < work.tier < WHOLE
+    before = space.tiers[work.tier - corrects].terms
+    # Beside its terms, a row needs those of the band before, or else its length along the axis.
+    beside = before.ctypes.data if corrects else along.ctypes.data
+    is_grouped = work.tier < WHOLE and len(weights) % _LANES == 0
+    begin = chunk * _chunk_rows(len(weights))
+    end = min(begin + _chunk_rows(len(weights)), len(work.rows))
+    run = _start_of_run(work.rows[begin:end])  # One test spares reading the rows of each block.
     for start in range(begin, end, _BLOCK):
-        if _is_set(board.progress, chunk):
+        if _is_set(work.progress, chunk):
             return
-        coming, count = rows[start:], min(_BLOCK, end - start)
-        first = base + start - begin if base >= 0 else _start_of_run(coming[:count])
-        for slot in range(len(members)):
-            tops = board.ceilings[slot, start : start + count]
-            _intervals(space, queries, members[slot], side, coming, first, products, middles, tops)
-            for i in range(count):
-                held, place = best[slot, i], places[slot, i]
-                places[slot, i] = np.int32(start) if middles[i] > held else place
-                best[slot, i] = max(held, middles[i])
-    for slot in range(len(members)):
-        for i in range(_BLOCK):
-            board.middles[slot, np.uint64(chunk * _BLOCK + i)] = best[slot, i]
-            board.places[slot, np.uint64(chunk * _BLOCK + i)] = places[slot, i] + i
-    _fetch_add(board.progress, chunk, 1)
+        rows, tops = work.rows[start:], work.ceilings[start : min(start + _BLOCK, end)]
+        if not work.tier and len(weights) == _FIRST_BAND and len(tops) == _BLOCK:
+            first = run + start - begin if run >= 0 else _start_of_run(rows[:_BLOCK])
+            if first >= 0:
+                _measure_run(query, work, codes, terms, along, first, products, tops)
+                continue
+        if len(work.known):
+            for i in range(len(tops)):
+                products[i] = work.known[np.uint64(rows[i])]
+        else:
+            done = len(tops) // 16 * 16 if is_grouped else 0
+            _multiply_groups(codes, weights, terms, beside, rows, products[:done])
+            _multiply(codes, weights, terms, beside, rows[done:], products[done : len(tops)])
+        if corrects:
+            _correct(query.form.gain, work, terms, before, start, products, tops)
+        elif work.tier == WHOLE:
+            for i in range(len(tops)):
+                tops[i] = _by_whole(query, work, terms, along, np.uint64(rows[i]), products[i])
+        else:
+            pairs = terms.reshape(terms.size)
+            for i in range(len(tops)):
+                tops[i] = _by_first(query, work, pairs, along, np.uint64(rows[i]), products[i])
+    _fetch_add(work.progress, chunk, 1)
 
 
-@inlined
+@without_allocation
+def _chunk_rows(length: int) -> int:
+    return _BLOCK * max(1, _CHUNK_BYTES // (_BLOCK * length))
+
+
+@without_allocation
 def _start_of_run(rows: Array) -> int:
     """Return the first of these ascending rows if they are adjacent, and otherwise -1."""
     return int(rows[0]) if rows[-1] - rows[0] == len(rows) - 1 else -1
 
 
 @without_allocation
-def _intervals(
-    space: Space,
-    queries: Queries,
-    query: int,
-    side: Side,
-    rows: Array,
+def _measure_run(
+    query: Query,
+    work: Pass,
+    codes: Array,
+    terms: Array,
+    along: Array,
     first: int,
     products: Array,
-    middles: Array,
     tops: Array,
 ) -> None:
-    """Write the middle and the top of the score intervals of the first `len(tops)` rows.
+    """Measure a block of adjacent rows in the first band, which is most of an unfiltered search.
 
-    `first` is the first of those rows if they are adjacent, and otherwise -1. `encoding` derives
-    the bound.
+    Every length is a constant. Products and ceilings take short turns, so that the prefetches of
+    one keep the memory busy during the other.
     """
-    along, terms, factors, form = space.along, side.terms, side.factors[query], queries.forms[query]
-    on_axis, step, by_step, by_second = factors[0], factors[1], factors[2], factors[3]
-    slack, shift, shift_error, anchor = _slack(queries), form[0], form[1], form[3]
-    is_first_tier = side.codes.shape[1] == _FIRST_TIER and terms.shape[1] == 2
-    is_run = is_first_tier and first >= 0 and len(tops) == _BLOCK
-    if is_run:
-        _multiply_run(side, along, query, first, products)
-    elif len(side.known):
-        for i in range(len(tops)):
-            products[i] = side.known[query, rows[i]]
-    else:
-        _multiply(side, along, query, rows, products[: len(tops)])
-    if is_run and not len(space.gain):  # The same sums as below, in a form that vectorises.
-        pairs = terms[first : first + _BLOCK].reshape(2 * _BLOCK)
-        for i in range(_BLOCK):
-            middle = along[np.uint64(first + i)] * on_axis + pairs[2 * i] * step * products[i]
-            radius = pairs[2 * i] * by_step + pairs[2 * i + 1] * by_second
-            middles[i], tops[i] = middle - anchor, middle + radius + slack - anchor
-        return
-    last, by_third = np.uint64(terms.shape[1] - 1), factors[4]
-    for i in range(len(tops)):
-        row = np.uint64(rows[i])
-        middle = along[row] * on_axis + terms[row, 0] * step * products[i]
-        radius = terms[row, 0] * by_step + terms[row, 1] * by_second + terms[row, last] * by_third
-        middles[i] = _linear(space, row, middle, shift) - anchor
-        tops[i] = _linear(space, row, middle + radius + slack, shift - shift_error) - anchor
+    pairs, weights = terms.reshape(terms.size), work.probe.weights.ctypes.data
+    for turn in range(0, _BLOCK, 32):
+        for i in range(0, 32, 16):
+            row = first + turn + i
+            here = codes.ctypes.data + np.uint64(_FIRST_BAND * row)
+            for line in range(0, 16 * _FIRST_BAND, 64):
+                prefetch(here + np.uint64(LEAD_BYTES + line))
+            for line in range(0, 16 * 8, 64):
+                prefetch(terms.ctypes.data + np.uint64(8 * (row + _BLOCK) + line))
+                prefetch(along.ctypes.data + np.uint64(8 * (row + _BLOCK) + line))
+            sums = products.ctypes.data + np.uint64(4 * i)
+            _multiply_16(here, _FIRST_BAND, _GROUP.ctypes.data, weights, sums)
+        for i in range(min(32, len(tops))):  # Unrolled, it would not be vectorised.
+            own = np.uint64(first + turn + i)
+            tops[np.uint64(turn + i)] = _by_first(query, work, pairs, along, own, products[i])
 
 
 @inlined
-def _linear(space: Space, row: Index, cosine: float, shift: float) -> float:
-    """Turn a row's cosine with a query's direction into its `LinearScore`."""
-    score = cosine * space.gain[row] if len(space.gain) else cosine
-    return float(score - shift * space.offset[row] if len(space.offset) else score)
+def _by_first(query: Query, work: Pass, pairs: Array, along: Array, row: Index, dot: int) -> float:
+    """Return a row's ceiling by the first band, whose terms are flattened so that it vectorises."""
+    step, rest = pairs[row + row], pairs[row + row + np.uint64(1)]
+    band = step * (work.probe.step * dot + work.probe.reach)
+    return _ceiling(query, row, along[row] * query.on_axis + band + rest * work.rests[1])
 
 
 @inlined
-def _slack(queries: Queries) -> float:
-    """Bound the float64 rounding of a cosine."""
-    return float(1e-13 + 16 * queries.directions.shape[1] * 2.0**-53)
-
-
-@inlined
-def _multiply_run(side: Side, along: Array, query: int, first: int, products: Array) -> None:
-    """Multiply a block of adjacent first-tier rows, which is most of an unfiltered search."""
-    codes, terms, axis = side.codes.ctypes.data, side.terms.ctypes.data, along.ctypes.data
-    weights = side.weights.ctypes.data + np.uint64(2 * _FIRST_TIER * query)
-    for i in range(0, _BLOCK, 16):
-        here = codes + np.uint64(_FIRST_TIER * (first + i))
-        for line in range(0, 16 * _FIRST_TIER, 64):
-            prefetch(here + np.uint64(LEAD_BYTES + line))
-        for line in range(0, 16 * 8, 64):
-            prefetch(terms + np.uint64(8 * (first + i + _BLOCK) + line))
-            prefetch(axis + np.uint64(8 * (first + i + _BLOCK) + line))
-        _multiply_16(here, weights, products.ctypes.data + np.uint64(4 * i))
+def _by_whole(query: Query, work: Pass, terms: Array, along: Array, row: Index, dot: int) -> float:
+    """Return a row's ceiling by its whole codes."""
+    middle = along[row] * query.on_axis + terms[row, 0] * work.probe.step * dot
+    radius = terms[row, 1] * work.probe.size + terms[row, 2] * work.probe.error
+    return _ceiling(query, row, middle + radius)
 
 
 @without_allocation
-def _multiply(side: Side, along: Array, query: int, rows: Array, products: Array) -> None:
-    """Multiply scattered rows, prefetching each, since the processor cannot guess the next."""
-    codes, terms, weights = side.codes, side.terms, side.weights[query]
+def _correct(
+    gain: Array, work: Pass, terms: Array, before: Array, start: int, products: Array, tops: Array
+) -> None:
+    """Write ceilings by a later band, which takes the place of part of the `rest` before it."""
+    rows, earlier = work.rows[start:], work.earlier[start:]
+    for i in range(len(tops)):
+        row, old = np.uint64(rows[i]), max(np.float64(earlier[i]), _LOWEST)
+        band = terms[row, 0] * (work.probe.step * products[i] + work.probe.reach)
+        change = band + terms[row, 1] * work.rests[1] - before[row, 1] * work.rests[0]
+        rounded_off = abs(old) * 2.0**-23 + 2.0**-149
+        tops[i] = old + rounded_off + (change * gain[row] if len(gain) else change)
+
+
+@inlined
+def _ceiling(query: Query, row: Index, cosine: float) -> float:
+    """Turn the most that a row's cosine can be into its ceiling."""
+    shift = query.form.shift - query.form.shift_error
+    return _linear(query.form, row, cosine + _slack(query), shift) - query.anchor
+
+
+@inlined
+def _linear(form: Form, row: Index, cosine: float, shift: float) -> float:
+    """Turn a row's cosine with a query's direction into its `LinearScore`."""
+    score = cosine * form.gain[row] if len(form.gain) else cosine
+    return float(score - shift * form.offset[row] if len(form.offset) else score)
+
+
+@inlined
+def _slack(query: Query) -> float:
+    """Bound the float64 rounding of a cosine."""
+    return float(1e-13 + 16 * len(query.direction) * 2.0**-53)
+
+
+@without_allocation
+def _multiply_groups(
+    codes: Array, weights: Array, terms: Array, beside: Index, rows: Array, products: Array
+) -> None:
+    """Multiply the first `len(products)` rows of a band, 16 at a time.
+
+    The processor cannot guess which come next, so this prefetches their codes, their terms, and
+    their 8 bytes in the column at the address `beside`.
+    """
+    base, length = codes.ctypes.data, len(weights)
+    for i in range(0, len(products), 16):
+        for j in range(i + _LEAD_ROWS, min(i + _LEAD_ROWS + 16, len(rows))):
+            row = rows[np.uint64(j)]
+            for line in range(0, _LONGEST_BAND, 64):  # A fixed count is quicker, even with repeats.
+                prefetch(base + np.uint64(row * length + min(line, length - 1)))
+            prefetch(terms.ctypes.data + np.uint64(8 * row))
+            prefetch(beside + np.uint64(8 * row))
+        group, sums = rows[i:].ctypes.data, products[i:].ctypes.data
+        _multiply_16(base, length, group, weights.ctypes.data, sums)
+
+
+@without_allocation
+def _multiply(
+    codes: Array, weights: Array, terms: Array, beside: Index, rows: Array, products: Array
+) -> None:
+    """Do the same for rows of any length, one at a time."""
     width = codes.shape[1]
-    lead = max(1, min(32, LEAD_BYTES // width))
+    lead = max(1, min(_LEAD_ROWS, LEAD_BYTES // width))
     for i in range(len(products)):
         row, total, done = np.uint64(rows[i]), 0, 0
         coming = codes.ctypes.data + np.uint64(rows[min(i + lead, len(rows) - 1)] * width)
+        # Asking for one byte of a page starts the slow look-up of its address.
+        later = codes.ctypes.data + np.uint64(rows[min(i + 4 * lead, len(rows) - 1)] * width)
+        prefetch(later)
+        prefetch(later + np.uint64(width - 1))
         prefetch(terms.ctypes.data + row * np.uint64(terms.strides[0]))
-        prefetch(along.ctypes.data + row * np.uint64(8))
+        prefetch(beside + row * np.uint64(8))
         while done + _PIECE <= width:  # Pieces of a constant length are unrolled.
             total, done = total + _product(codes, row, weights, done, _PIECE, coming), done + _PIECE
         while done + 64 <= width:
@@ -294,73 +406,48 @@ def _product(
 
 
 @helper
-def _seeds(
-    space: Space,
-    queries: Queries,
-    query: int,
-    side: Side,
-    finer: Side,
-    rows: Array,
-    board: Board,
-    slot: int,
-) -> Array:
-    """Return the most promising rows of a pass.
-
-    A short prefix ranks badly, so a query's first seeds are picked from many more by a finer tier.
-    """
-    count = queries.floors.shape[1] + _SPARE_SEEDS
-    picks_twice = queries.floors[query, 0] == -np.inf and finer.codes.shape[1] > side.codes.shape[1]
-    more = count + _SPARE_SUSPECTS if picks_twice else min(len(rows) // _ROWS_WORTH_A_SEED, 64)
-    seeds = _greatest(board.middles[slot], count + more)
-    for i in range(len(seeds)):
-        seeds[i] = rows[board.places[slot, seeds[i]]]
-    if not picks_twice:
-        return seeds
-    scattered: Any = np.int64(-1)  # For a literal, numba would compile `_intervals` once more.
-    products = np.empty(len(seeds), np.int32)
-    middles, tops = np.empty(len(seeds), np.float32), np.empty(len(seeds), np.float32)
-    _intervals(space, queries, query, finer, seeds, scattered, products, middles, tops)
-    chosen = _greatest(middles, count)
-    for i in range(len(chosen)):
-        chosen[i] = seeds[chosen[i]]
-    return chosen
-
-
-@helper
-def _raise_floor(space: Space, queries: Queries, query: int, seeds: Array) -> float:
-    """Score seeds in full, since a tier's own lower bounds are weak. Returns the query's floor."""
-    floors, leaders, form = queries.floors[query], queries.leaders[query], queries.forms[query]
-    direction = queries.directions[query]
-    bits = np.empty(len(direction), np.uint32)
-    for row in seeds:
-        repeats = 0
+def _raise_floor(space: Space, query: Query, work: Pass) -> float:
+    """Score a pass's best rows in full, since a tier's own floors are weak. Returns the floor."""
+    floors, leaders, form = query.floors, query.leaders, query.form
+    more = min(2 + len(work.rows) // _ROWS_WORTH_A_SEED, _MOST_SPARE_SEEDS)
+    places = _greatest(work.ceilings, len(work.rows), len(floors) + more)
+    high, bits = space.halves[0], np.empty(len(query.direction), np.uint32)
+    for place in places:
+        row, repeats = work.rows[place], 0
         for i in range(len(leaders)):
             repeats += leaders[i] == row
-        if not repeats:
+        if place >= 0 and not repeats:
+            for line in range(0, high.strides[0], 64):
+                prefetch(high.ctypes.data + np.uint64(row * high.strides[0] + line))
             vector, total = unpack(space.halves, row, bits), 0.0
-            for j in range(len(direction)):
-                total += vector[j] * direction[j]
-            cosine = total / space.norm[row] - _slack(queries)
-            score = _linear(space, np.uint64(row), cosine, form[0] + form[1])
+            for j in range(len(bits)):
+                total += vector[j] * query.direction[j]
+            cosine = total / space.norm[row] - _slack(query)
+            score = _linear(form, np.uint64(row), cosine, form.shift + form.shift_error)
             if score > floors[0]:
                 _replace_least(floors, leaders, score, row)
     return float(floors[0])
 
 
 @helper
-def _greatest(values: Array, count: int) -> Array:
-    """Return the places of the `count` greatest values above minus infinity, in any order."""
-    heap, places, bar = np.empty(count), np.empty(count, np.int64), -np.inf
+def _greatest(values: Array, length: int, count: int) -> Array:
+    """Return the places of the `count` greatest of the first values, padded with -1."""
+    (heap, places), bar = _empty_heap(count), -np.inf
+    for start in range(0, length, 64):
+        mask = _at_least_64(values.ctypes.data + np.uint64(4 * start), np.float32(bar))
+        while mask:
+            place, mask = start + trailing_zeros(mask), mask & (mask - 1)
+            if place < length and values[place] > bar:
+                bar = _replace_least(heap, places, np.float64(values[place]), place)
+    return places
+
+
+@helper
+def _empty_heap(count: int) -> tuple[Array, Array]:
+    heap, places = np.empty(count), np.empty(count, np.int64)
     for i in range(count):
         heap[i], places[i] = -np.inf, -1
-    for i in range(len(values)):
-        if values[i] > bar:
-            bar = _replace_least(heap, places, np.float64(values[i]), i)
-    found = 0
-    for i in range(count):
-        places[found] = places[i]
-        found += places[i] >= 0
-    return places[:found]
+    return heap, places
 
 
 @without_allocation
@@ -378,20 +465,22 @@ def _replace_least(heap: Array, places: Array, value: float, place: int) -> floa
 
 
 @helper
-def _reaching(rows: Array, ceilings: Array, bar: np.float32) -> Array:
-    """Return the rows whose ceilings reach the bar."""
+def _reaching(rows: Array, ceilings: Array, bar: np.float32) -> tuple[Array, Array]:
+    """Return the rows whose ceilings reach the bar, and those ceilings."""
     count = 0
     for i in range(len(rows)):
         count += ceilings[i] >= bar
-    kept, found, first = np.empty(count, np.int64), 0, _start_of_run(rows)
+    kept, tops = np.empty(count, np.int64), np.empty(count, np.float32)
+    found, first = 0, _start_of_run(rows)
     for start in range(0, len(rows), 64):
-        # The board has room to spare after the last row, and `count` keeps that out.
+        # `count` keeps out the spare room after the last row.
         mask = _at_least_64(ceilings.ctypes.data + np.uint64(4 * start), bar)
         while mask and found < count:
             place = start + trailing_zeros(mask)
             kept[np.uint64(found)] = first + place if first >= 0 else rows[np.uint64(place)]
+            tops[np.uint64(found)] = ceilings[np.uint64(place)]
             found, mask = found + 1, mask & (mask - 1)
-    return kept
+    return kept, tops
 
 
 # Operations that numba cannot say. They are plain LLVM, which compiles for any processor.
@@ -434,36 +523,47 @@ def _at_least_64(typing_context: Any, address: Any, bar: Any) -> Any:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _multiply_16(typing_context: Any, codes: Any, weights: Any, products: Any) -> Any:
-    """Multiply 16 adjacent first-tier rows by the weights. Each argument is an address.
+def _multiply_16(
+    typing_context: Any, codes: Any, length: Any, rows: Any, weights: Any, products: Any
+) -> Any:
+    """Multiply 16 rows of codes by the weights. Their `length` is a multiple of `_LANES`.
 
-    The rows' sums are folded together, which takes half the time of folding each by itself.
+    The other arguments are addresses. The rows' sums are folded together, which takes half the time
+    of folding each by itself.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def pointer(address: Any, offset: int, bits: int, count: int) -> Any:
-            kind = ir.VectorType(ir.IntType(bits), count).as_pointer()
-            return builder.inttoptr(builder.add(address, address.type(offset)), kind)
+        codes, length, rows, weights, products = arguments
+        int32, lanes = ir.IntType(32), ir.VectorType(ir.IntType(32), 16)
 
-        def load(address: Any, offset: int, bits: int) -> Any:
-            narrow = builder.load(pointer(address, offset, bits, 32), align=1)
-            return builder.sext(narrow, ir.VectorType(ir.IntType(32), 32))
+        def pointer(address: Any, kind: Any, index: Any) -> Any:
+            return builder.gep(builder.inttoptr(address, kind.as_pointer()), [index])
+
+        def load(address: Any, bits: int, piece: Any) -> Any:
+            kind = ir.VectorType(ir.IntType(bits), _LANES)
+            narrow = builder.load(pointer(address, kind, piece), align=1)
+            return builder.sext(narrow, ir.VectorType(int32, _LANES))
 
         def add_pairs(left: Any, right: Any) -> Any:
             """Add neighbours among the first 32 lanes of two vectors that are laid end to end."""
-            lanes = ir.VectorType(ir.IntType(32), 16)
             even, odd = (lanes(list(range(first, 32, 2))) for first in (0, 1))
             return builder.add(*(builder.shuffle_vector(left, right, mask) for mask in (even, odd)))
 
-        def multiply(row: int, start: int) -> Any:
-            own = load(arguments[0], _FIRST_TIER * row + start, 8)
-            terms = builder.mul(own, load(arguments[1], 2 * start, 16))
+        def multiply(row: int, piece: Any) -> Any:
+            number = builder.load(pointer(rows, length.type, int32(row)))
+            own = builder.add(codes, builder.mul(number, length))
+            terms = builder.mul(load(own, 8, piece), load(weights, 16, piece))
             return add_pairs(terms, terms)
 
-        sums = [builder.add(multiply(row, 0), multiply(row, 32)) for row in range(16)]
+        totals = [cgutils.alloca_once_value(builder, multiply(row, int32(0))) for row in range(16)]
+        pieces = builder.udiv(length, length.type(_LANES))
+        with cgutils.for_range(builder, pieces, start=pieces.type(1)) as loop:
+            for row, total in enumerate(totals):
+                builder.store(builder.add(builder.load(total), multiply(row, loop.index)), total)
+        sums = [builder.load(total) for total in totals]
         while len(sums) > 1:
             sums = list(map(add_pairs, sums[::2], sums[1::2]))
-        builder.store(sums[0], pointer(arguments[2], 0, 32, 16), align=1)
+        builder.store(sums[0], pointer(products, lanes, int32(0)), align=1)
         return context.get_dummy_value()
 
-    return numba.void(codes, weights, products), emit
+    return numba.void(codes, numba.int64, rows, weights, products), emit
