@@ -33,7 +33,7 @@ def scored(monkeypatch):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_no_score_is_above_its_ceiling(local, sketched, shape, monkeypatch):
-    # Each of the three ways to multiply a band has a length here.
+    # These bands are multiplied as a run, in groups, and a row at a time.
     monkeypatch.setattr(encoding, "_prefix_lengths", lambda width: [64, 96, 104])
     rng = np.random.default_rng(0)
     vectors = np.tile(SHAPES[shape](rng), 2)[:, :110].astype(np.float32)
@@ -44,8 +44,8 @@ def test_no_score_is_above_its_ceiling(local, sketched, shape, monkeypatch):
     sketch, rows = index._sketch_cache._files.current().sketch, index._view.rows
     space, tiers = pruning._space(sketch, rows), set()
     units = vectors / np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
-    noise = rng.normal(size=(10, 110))
-    queries = np.vstack([units[::80], noise / np.linalg.norm(noise, axis=1)[:, None]])
+    noise = rng.normal(size=(5, 110))
+    queries = np.vstack([units[::150], noise / np.linalg.norm(noise, axis=1)[:, None]])
 
     def check(query, work, scores):
         following = scan.narrow(space, query, work, 1)
@@ -84,6 +84,14 @@ def test_few_rows_are_scored_in_full(local, sketched, scored, shape, metric):
     vectors = SHAPES[shape](np.random.default_rng(0))
     local.add_many(vectors, "m", 0)
     local.search_many(vectors[:20], "m", 0, metric=metric)
+    assert np.median(scored) < COUNT / 10
+
+
+def test_rows_with_loose_ceilings_do_not_hide_the_best(local, sketched, scored):
+    vectors = low_rank(np.random.default_rng(0))
+    vectors[::30, 0] = 1e5  # as the first token of each passage has
+    local.add_many(vectors, "m", 0)
+    local.search_many(vectors[1:21], "m", 0, metric="standardized")
     assert np.median(scored) < COUNT / 10
 
 

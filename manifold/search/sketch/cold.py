@@ -50,7 +50,8 @@ def candidates(
         known = known + step * (_products(band.codes, pool, weights) + reach)
         most = gain[pool] * (known + rest * left_out)
         # A band's own lower bounds are weak, so its best rows are measured whole.
-        seeds = pool[np.argpartition(most, -count)[-count:]]
+        promise = most if query.gain is None else gain[pool] * known  # as `scan` ranks them
+        seeds = pool[np.argpartition(promise, -count)[-count:]]
         floor = max(floor, np.sort(intervals(seeds)[0])[-k])
         pool, known = pool[most >= floor], known[most >= floor]
     least, most = intervals(pool)

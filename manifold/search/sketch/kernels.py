@@ -25,7 +25,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-BYTES_WORTH_A_THREAD = 6 * 2**20
+BYTES_WORTH_A_THREAD = 4 * 2**20
 """Less than this is read before another thread would have woken and done much of it."""
 LEAD_BYTES = 6144
 """How far ahead of its reads a loop prefetches."""

@@ -36,7 +36,8 @@ def widen(rows: RowSnapshot, numbers: Array) -> Array:
 def warm_up(sketch: Sketch, rows: RowSnapshot) -> None:
     """Compile or load the kernels now, so that no query waits for that."""
     pool = np.arange(min(64, len(sketch.along), len(rows.live)))
-    candidates(sketch, rows, [LinearScore(sketch.basis.axis.copy())], pool, k=1)
+    direction = sketch.basis.axis.copy()  # A query's is writable, which is part of its type.
+    candidates(sketch, rows, [LinearScore(direction)], pool, k=1)
     widen(rows, np.arange(1))
 
 

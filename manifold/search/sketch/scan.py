@@ -1,10 +1,10 @@
 """The compiled passes that take one query through the tiers of the sketch.
 
-A pass gives each row a ceiling, scores the rows with the highest ceilings in full to raise the
-floor, and keeps the rows whose ceilings reach it. It is bound by memory, and whatever it reads
-also pushes the interpreter out of the processor's caches. So it reads little, prefetches it, and
-goes on to the next pass without returning to Python. In the inner loops, indices are unsigned,
-since numba's test for negative ones would halve the speed.
+A pass gives each row a ceiling, scores the most promising rows in full to raise the floor, and
+keeps the rows whose ceilings reach it. It is bound by memory, and whatever it reads also pushes the
+interpreter out of the processor's caches. So it reads little, prefetches it, and goes on to the
+next pass without returning to Python. In the inner loops, indices are unsigned, since numba's test
+for negative ones would halve the speed.
 
 Ceilings are kept in float32, as differences from an anchor. Rounding keeps their order, so a
 ceiling that reaches the floor still does after both are rounded.
@@ -94,7 +94,9 @@ class Query(NamedTuple):
     norm: float
     """The norm of `across`."""
     projected: Array
-    """Its values in the bands that it has reached."""
+    """Its values in the bands that it has entered."""
+    reaches: Array
+    """Its probe's `reach` in each of those bands."""
     anchor: float
     floors: Array
     """A min-heap of k scores that the rows in `leaders` are certain to reach."""
@@ -132,9 +134,9 @@ def begin(space: Space, direction: Array, form: Form, pool: Array, k: int) -> tu
     # Differences from a typical cosine stay precise in float32, even where all are close to 1.
     anchor = 0.0 if len(form.gain) else space.along[pool[0]] * on_axis
     floors, leaders = _empty_heap(k)
-    projected = np.empty(len(space.directions))
+    projected, reaches = np.empty(len(space.directions)), np.empty(TIERS)
     query = Query(
-        direction, form, on_axis, across, squares**0.5, projected, anchor, floors, leaders
+        direction, form, on_axis, across, squares**0.5, projected, reaches, anchor, floors, leaders
     )
     return query, _plan(space, query, np.int64(0), pool, np.empty(0, np.float32), 0.0)
 
@@ -193,6 +195,7 @@ def _plan(
     for chunk in range(len(progress)):
         progress[chunk] = 0
     encoded, known = probe(values, damping, np.int64(32767)), np.empty(0, np.int32)
+    query.reaches[tier] = encoded.reach
     ceilings = np.empty(len(rows) + 64, np.float32)  # They are read 64 at a time.
     return Pass(size, tier, rows, earlier, (earlier_rest, rest), encoded, known, ceilings, progress)
 
@@ -410,7 +413,8 @@ def _raise_floor(space: Space, query: Query, work: Pass) -> float:
     """Score a pass's best rows in full, since a tier's own floors are weak. Returns the floor."""
     floors, leaders, form = query.floors, query.leaders, query.form
     more = min(2 + len(work.rows) // _ROWS_WORTH_A_SEED, _MOST_SPARE_SEEDS)
-    places = _greatest(work.ceilings, len(work.rows), len(floors) + more)
+    heap, places = _empty_heap(len(floors) + more)
+    _pick_seeds(space, query, work, heap, places)
     high, bits = space.halves[0], np.empty(len(query.direction), np.uint32)
     for place in places:
         row, repeats = work.rows[place], 0
@@ -429,17 +433,42 @@ def _raise_floor(space: Space, query: Query, work: Pass) -> float:
     return float(floors[0])
 
 
-@helper
-def _greatest(values: Array, length: int, count: int) -> Array:
-    """Return the places of the `count` greatest of the first values, padded with -1."""
-    (heap, places), bar = _empty_heap(count), -np.inf
-    for start in range(0, length, 64):
-        mask = _at_least_64(values.ctypes.data + np.uint64(4 * start), np.float32(bar))
+@without_allocation
+def _pick_seeds(space: Space, query: Query, work: Pass, heap: Array, places: Array) -> None:
+    """Fill a heap with the places of a pass's most promising rows.
+
+    A cosine's ceiling says how near two unit vectors are in what the tiers know, and ranks best.
+    With a gain, the highest ceilings are merely the loosest, so the middles rank instead.
+    """
+    gain, bar = query.form.gain, -np.inf
+    for start in range(0, len(work.rows), 64):
+        mask = _at_least_64(work.ceilings.ctypes.data + np.uint64(4 * start), np.float32(bar))
         while mask:
             place, mask = start + trailing_zeros(mask), mask & (mask - 1)
-            if place < length and values[place] > bar:
-                bar = _replace_least(heap, places, np.float64(values[place]), place)
-    return places
+            if place >= len(work.rows):
+                return
+            promise = np.float64(work.ceilings[np.uint64(place)])
+            if len(gain):
+                row = np.uint64(work.rows[np.uint64(place)])
+                promise -= gain[row] * _radius(space, query, work, row)
+            if promise > bar:
+                bar = _replace_least(heap, places, promise, place)
+
+
+@inlined
+def _radius(space: Space, query: Query, work: Pass, row: Index) -> float:
+    """Return how far the top of a row's cosine is above its middle, after this pass."""
+    if work.tier == WHOLE:
+        terms = space.tiers[WHOLE].terms
+        return float(terms[row, 1] * work.probe.size + terms[row, 2] * work.probe.error)
+    radius = 0.0
+    for tier in range(WHOLE):  # A constant range is unrolled.
+        terms = space.tiers[tier].terms
+        if tier <= work.tier:
+            radius += terms[row, 0] * query.reaches[tier]
+        if tier == work.tier:
+            radius += terms[row, 1] * work.rests[1]
+    return radius
 
 
 @helper
