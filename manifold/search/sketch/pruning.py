@@ -10,10 +10,14 @@ from manifold.search.rows import RowSnapshot
 from manifold.search.sketch import kernels, scan
 from manifold.search.sketch.encoding import TIERS, Sketch
 
+_QUERIES_IN_A_GROUP = 4
 _QUERIES_WORTH_A_PRODUCT = 3
 _BATCH_VALUES = 2**25
 _MOST_IN_A_BATCH = 256
 _ABSENT = np.frombuffer(b"", np.float64)
+
+Search = tuple[scan.Query, scan.Pass]
+"""A query and its next pass."""
 
 
 def candidates(
@@ -35,9 +39,11 @@ def widen(rows: RowSnapshot, numbers: Array) -> Array:
 
 def warm_up(sketch: Sketch, rows: RowSnapshot) -> None:
     """Compile or load the kernels now, so that no query waits for that."""
-    pool = np.arange(min(64, len(sketch.along), len(rows.live)))
+    space, pool = _space(sketch, rows), np.arange(min(64, len(sketch.along), len(rows.live)))
     direction = sketch.basis.axis.copy()  # A query's is writable, which is part of its type.
-    candidates(sketch, rows, [LinearScore(direction)], pool, k=1)
+    search = _begin(space, LinearScore(direction), pool, k=1)
+    scan.measure_together(space, (search,) * _QUERIES_IN_A_GROUP)
+    _finish(space, *search)
     widen(rows, np.arange(1))
 
 
@@ -56,9 +62,7 @@ def _space(sketch: Sketch, rows: RowSnapshot) -> scan.Space:
     )
 
 
-def _begin(
-    space: scan.Space, linear: LinearScore, pool: Array, k: int
-) -> tuple[scan.Query, scan.Pass]:
+def _begin(space: scan.Space, linear: LinearScore, pool: Array, k: int) -> Search:
     gain, offset = _read_only(linear.gain), _read_only(linear.offset)
     form = scan.Form(gain, offset, linear.shift, linear.shift_error, linear.tolerance)
     return scan.begin(space, linear.direction, form, pool, k)
@@ -75,31 +79,44 @@ def _finish(space: scan.Space, query: scan.Query, work: scan.Pass) -> Array:
 def _narrow_batch(
     space: scan.Space, batch: Sequence[LinearScore], pool: Array, k: int
 ) -> list[Array]:
-    """Give each core some of the queries, and put off those that the bands prune little.
+    """Give each core some groups of queries, and then let the broad ones share a product."""
+    starts = range(0, len(batch), _QUERIES_IN_A_GROUP)
+    groups = [batch[start : start + _QUERIES_IN_A_GROUP] for start in starts]
 
-    These read most of the whole-row codes, so they share one pass over them.
+    def advance(part: slice) -> list[Search]:
+        begun = ([_begin(space, linear, pool, k) for linear in group] for group in groups[part])
+        return [search for group in begun for search in _advance(space, group, len(groups) == 1)]
+
+    parts = kernels.in_parallel(advance, len(groups), len(pool) * space.tiers[0].codes.shape[1])
+    searches = [search for part in parts for search in part]
+    broad = [place for place, (_, work) in enumerate(searches) if work.size]
+    if len(broad) >= _QUERIES_WORTH_A_PRODUCT:
+        probes, products = _multiply_together(space, [searches[place][0] for place in broad])
+        for place, probe, known in zip(broad, probes, products, strict=True):
+            query, work = searches[place]
+            searches[place] = query, work._replace(probe=probe, known=known, size=len(work.rows))
+    return [_finish(space, *search) for search in searches]
+
+
+def _advance(space: scan.Space, group: list[Search], has_helpers: bool) -> list[Search]:
+    """Narrow a group of new searches, until each is done or broad.
+
+    A broad one has over a quarter of the whole-row codes to read. They take the tiers in rounds, so
+    that each finds a band and its directions still in the processor's cache.
     """
     broad_size = space.tiers[-1].codes.size // 4
-
-    def is_broad(work: scan.Pass) -> bool:
-        return work.tier == scan.WHOLE and work.size > broad_size
-
-    def advance(linear: LinearScore) -> tuple[scan.Query, scan.Pass]:
-        query, work = _begin(space, linear, pool, k)
-        while work.size and not is_broad(work):
-            work = scan.narrow(space, query, work, 1 + broad_size)
-        return query, work
-
-    first_size = len(pool) * space.tiers[0].codes.shape[1]
-    parts = kernels.in_parallel(lambda part: [*map(advance, batch[part])], len(batch), first_size)
-    states = [state for part in parts for state in part]
-    broad = [place for place, (_, work) in enumerate(states) if work.size]
-    if len(broad) >= _QUERIES_WORTH_A_PRODUCT:
-        probes, products = _multiply_together(space, [states[place][0] for place in broad])
-        for place, probe, known in zip(broad, probes, products, strict=True):
-            query, work = states[place]
-            states[place] = query, work._replace(probe=probe, known=known, size=len(work.rows))
-    return [_finish(space, *state) for state in states]
+    if len(first := [search for search in group if search[1].tier == 0]) > 1:
+        # One length of tuple makes one compiled kernel.
+        padded = tuple((first * _QUERIES_IN_A_GROUP)[:_QUERIES_IN_A_GROUP])
+        kernels.call_helpers(scan.measure_together, has_helpers * first[0][1].size, space, padded)
+        scan.measure_together(space, padded)
+    for tier in range(TIERS):
+        for place, (query, work) in enumerate(group):
+            if work.size and work.tier == tier and (tier < scan.WHOLE or work.size <= broad_size):
+                if has_helpers and tier:
+                    kernels.call_helpers(scan.narrow, work.size, space, query, work, 0)
+                group[place] = query, scan.narrow(space, query, work, 1)
+    return group
 
 
 def _multiply_together(

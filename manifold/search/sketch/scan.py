@@ -138,7 +138,8 @@ def begin(space: Space, direction: Array, form: Form, pool: Array, k: int) -> tu
     query = Query(
         direction, form, on_axis, across, squares**0.5, projected, reaches, anchor, floors, leaders
     )
-    return query, _plan(space, query, np.int64(0), pool, np.empty(0, np.float32), 0.0)
+    first: Any = np.int64(0)  # For a literal, numba would compile `_plan` once more.
+    return query, _plan(space, query, first, pool, np.empty(0, np.float32), 0.0)
 
 
 @compiled
@@ -171,6 +172,21 @@ def narrow(space: Space, query: Query, work: Pass, limit: int) -> Pass:
             return work
 
 
+@compiled
+def measure_together(space: Space, group: tuple[tuple[Query, Pass], ...]) -> None:
+    """Do for `narrow` the ceilings of passes over the same rows and tier, reading each chunk once.
+
+    Any number of threads may help. A pass that is repeated in the group is measured once.
+    """
+    products, progress = np.empty(_BLOCK, np.int32), group[0][1].progress
+    chunks = len(progress) - 1
+    chunk = _fetch_add(progress, chunks, 1)
+    while chunk < chunks:
+        for query, work in group:
+            _measure(space, query, work, chunk, products)
+        chunk = _fetch_add(progress, chunks, 1)
+
+
 @helper
 def _plan(
     space: Space, query: Query, tier: int, rows: Array, earlier: Array, earlier_rest: float
@@ -194,7 +210,7 @@ def _plan(
     progress = np.empty(chunks + 1, np.int64)
     for chunk in range(len(progress)):
         progress[chunk] = 0
-    encoded, known = probe(values, damping, np.int64(32767)), np.empty(0, np.int32)
+    encoded, known = probe(values, damping, int(np.int64(32767))), np.empty(0, np.int32)
     query.reaches[tier] = encoded.reach
     ceilings = np.empty(len(rows) + 64, np.float32)  # They are read 64 at a time.
     return Pass(size, tier, rows, earlier, (earlier_rest, rest), encoded, known, ceilings, progress)
@@ -346,7 +362,7 @@ def _slack(query: Query) -> float:
 
 @without_allocation
 def _multiply_groups(
-    codes: Array, weights: Array, terms: Array, beside: Index, rows: Array, products: Array
+    codes: Array, weights: Array, terms: Array, beside: int, rows: Array, products: Array
 ) -> None:
     """Multiply the first `len(products)` rows of a band, 16 at a time.
 
@@ -367,7 +383,7 @@ def _multiply_groups(
 
 @without_allocation
 def _multiply(
-    codes: Array, weights: Array, terms: Array, beside: Index, rows: Array, products: Array
+    codes: Array, weights: Array, terms: Array, beside: int, rows: Array, products: Array
 ) -> None:
     """Do the same for rows of any length, one at a time."""
     width = codes.shape[1]
@@ -417,7 +433,7 @@ def _raise_floor(space: Space, query: Query, work: Pass) -> float:
     _pick_seeds(space, query, work, heap, places)
     high, bits = space.halves[0], np.empty(len(query.direction), np.uint32)
     for place in places:
-        row, repeats = work.rows[place], 0
+        row, repeats = int(work.rows[place]), 0
         for i in range(len(leaders)):
             repeats += leaders[i] == row
         if place >= 0 and not repeats:
