@@ -35,7 +35,7 @@ class _Queue(Generic[A, B]):
         One that would run beside another first waits for its share of the callers. Otherwise the
         first to come back would go alone, at nearly twice the cost, while the rest piled up.
         """
-        share = min(self.callers / (_BATCHES_AT_ONCE + 1), _MAX_BATCH) if self.running else 0
+        share = min(self.callers / _BATCHES_AT_ONCE, _MAX_BATCH) if self.running else 0
         return len(self.running) < _BATCHES_AT_ONCE and len(self.waiting) >= max(share, 1)
 
 

@@ -152,11 +152,11 @@ def test_a_second_batch_waits_for_its_share_of_many_callers_but_not_of_two(monke
         for n in groups[0]:
             with pytest.raises(OSError, match="Lost"):
                 await answers[n]
-        for n in (20, 21, 22):
+        for n in (20, 21, 22, 23):
             await send([n])
         held.jobs[groups[1]].set_result([-n for n in groups[1]])
         assert [await answers[n] for n in groups[1]] == [-n for n in groups[1]]
         return list(held.jobs)[2]
 
-    assert asyncio.run(started_after([(1, 2, 3, 4), (5, 6, 7, 8)])) == (20, 21, 22)
+    assert asyncio.run(started_after([(1, 2, 3, 4), (5, 6, 7, 8)])) == (20, 21, 22, 23)
     assert asyncio.run(started_after([(1,), (2,)])) == (20,)
