@@ -12,6 +12,7 @@ ceiling for any score. A basis that fits the data badly gives loose ceilings, ne
     kernels    the numba loops that encode
     projection the numba product of rows and directions
     scan       the numba passes that take one query through the tiers
+    intrinsics the vector and atomic operations that those passes need
 
 numba is slow to load, so the modules that need it are imported on use.
 """

@@ -12,15 +12,12 @@ ceiling that reaches the floor still does after both are rounded.
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
 from manifold.schemas.tensors import Array
 from manifold.search.sketch.encoding import TIERS, Tier, omitted_norm
+from manifold.search.sketch.intrinsics import LANES, at_least_64, fetch_add, is_set, multiply_16
 from manifold.search.sketch.kernels import (
     LEAD_BYTES,
     Halves,
@@ -44,7 +41,6 @@ _BLOCK = 256
 _CHUNK_BYTES = 2**19
 _FIRST_BAND = 64
 _LONGEST_BAND = 192
-_LANES = 32
 _GROUP = np.arange(16)
 _PIECE = 384
 _LEAD_ROWS = 32
@@ -152,14 +148,14 @@ def narrow(space: Space, query: Query, work: Pass, limit: int) -> Pass:
     products = np.empty(_BLOCK, np.int32)
     while True:
         chunks = len(work.progress) - 1
-        chunk = _fetch_add(work.progress, chunks, 1)
+        chunk = fetch_add(work.progress, chunks, 1)
         while chunk < chunks:
             _measure(space, query, work, chunk, products)
-            chunk = _fetch_add(work.progress, chunks, 1)
+            chunk = fetch_add(work.progress, chunks, 1)
         if not limit:
             return work
         for chunk in range(chunks):
-            if not _is_set(work.progress, chunk):
+            if not is_set(work.progress, chunk):
                 _measure(space, query, work, chunk, products)
         floor = _raise_floor(space, query, work)
         bar = floor - abs(floor) * query.form.tolerance if floor > -np.inf else floor
@@ -180,11 +176,11 @@ def measure_together(space: Space, group: tuple[tuple[Query, Pass], ...]) -> Non
     """
     products, progress = np.empty(_BLOCK, np.int32), group[0][1].progress
     chunks = len(progress) - 1
-    chunk = _fetch_add(progress, chunks, 1)
+    chunk = fetch_add(progress, chunks, 1)
     while chunk < chunks:
         for query, work in group:
             _measure(space, query, work, chunk, products)
-        chunk = _fetch_add(progress, chunks, 1)
+        chunk = fetch_add(progress, chunks, 1)
 
 
 @helper
@@ -210,7 +206,8 @@ def _plan(
     progress = np.empty(chunks + 1, np.int64)
     for chunk in range(len(progress)):
         progress[chunk] = 0
-    encoded, known = probe(values, damping, int(np.int64(32767))), np.empty(0, np.int32)
+    limit: Any = np.int64(32767)  # Not a literal, as in `begin`.
+    encoded, known = probe(values, damping, limit), np.empty(0, np.int32)
     query.reaches[tier] = encoded.reach
     ceilings = np.empty(len(rows) + 64, np.float32)  # They are read 64 at a time.
     return Pass(size, tier, rows, earlier, (earlier_rest, rest), encoded, known, ceilings, progress)
@@ -234,12 +231,12 @@ def _measure(space: Space, query: Query, work: Pass, chunk: int, products: Array
     before = space.tiers[work.tier - corrects].terms
     # Beside its terms, a row needs those of the band before, or else its length along the axis.
     beside = before.ctypes.data if corrects else along.ctypes.data
-    is_grouped = work.tier < WHOLE and len(weights) % _LANES == 0
+    is_grouped = work.tier < WHOLE and len(weights) % LANES == 0
     begin = chunk * _chunk_rows(len(weights))
     end = min(begin + _chunk_rows(len(weights)), len(work.rows))
     run = _start_of_run(work.rows[begin:end])  # One test spares reading the rows of each block.
     for start in range(begin, end, _BLOCK):
-        if _is_set(work.progress, chunk):
+        if is_set(work.progress, chunk):
             return
         rows, tops = work.rows[start:], work.ceilings[start : min(start + _BLOCK, end)]
         if not work.tier and len(weights) == _FIRST_BAND and len(tops) == _BLOCK:
@@ -263,7 +260,7 @@ def _measure(space: Space, query: Query, work: Pass, chunk: int, products: Array
             pairs = terms.reshape(terms.size)
             for i in range(len(tops)):
                 tops[i] = _by_first(query, work, pairs, along, np.uint64(rows[i]), products[i])
-    _fetch_add(work.progress, chunk, 1)
+    fetch_add(work.progress, chunk, 1)
 
 
 @without_allocation
@@ -304,7 +301,7 @@ def _measure_run(
                 prefetch(terms.ctypes.data + np.uint64(8 * (row + _BLOCK) + line))
                 prefetch(along.ctypes.data + np.uint64(8 * (row + _BLOCK) + line))
             sums = products.ctypes.data + np.uint64(4 * i)
-            _multiply_16(here, _FIRST_BAND, _GROUP.ctypes.data, weights, sums)
+            multiply_16(here, _FIRST_BAND, _GROUP.ctypes.data, weights, sums)
         for i in range(min(32, len(tops))):  # Unrolled, it would not be vectorised.
             own = np.uint64(first + turn + i)
             tops[np.uint64(turn + i)] = _by_first(query, work, pairs, along, own, products[i])
@@ -378,7 +375,7 @@ def _multiply_groups(
             prefetch(terms.ctypes.data + np.uint64(8 * row))
             prefetch(beside + np.uint64(8 * row))
         group, sums = rows[i:].ctypes.data, products[i:].ctypes.data
-        _multiply_16(base, length, group, weights.ctypes.data, sums)
+        multiply_16(base, length, group, weights.ctypes.data, sums)
 
 
 @without_allocation
@@ -458,7 +455,7 @@ def _pick_seeds(space: Space, query: Query, work: Pass, heap: Array, places: Arr
     """
     gain, bar = query.form.gain, -np.inf
     for start in range(0, len(work.rows), 64):
-        mask = _at_least_64(work.ceilings.ctypes.data + np.uint64(4 * start), np.float32(bar))
+        mask = at_least_64(work.ceilings.ctypes.data + np.uint64(4 * start), np.float32(bar))
         while mask:
             place, mask = start + trailing_zeros(mask), mask & (mask - 1)
             if place >= len(work.rows):
@@ -519,96 +516,10 @@ def _reaching(rows: Array, ceilings: Array, bar: np.float32) -> tuple[Array, Arr
     found, first = 0, _start_of_run(rows)
     for start in range(0, len(rows), 64):
         # `count` keeps out the spare room after the last row.
-        mask = _at_least_64(ceilings.ctypes.data + np.uint64(4 * start), bar)
+        mask = at_least_64(ceilings.ctypes.data + np.uint64(4 * start), bar)
         while mask and found < count:
             place = start + trailing_zeros(mask)
             kept[np.uint64(found)] = first + place if first >= 0 else rows[np.uint64(place)]
             tops[np.uint64(found)] = ceilings[np.uint64(place)]
             found, mask = found + 1, mask & (mask - 1)
     return kept, tops
-
-
-# Operations that numba cannot say. They are plain LLVM, which compiles for any processor.
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _fetch_add(typing_context: Any, counters: Any, index: Any, amount: Any) -> Any:
-    """Add to one of an array's int64 counters atomically, and return what it held."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(counters)(context, builder, arguments[0]).data
-        return builder.atomic_rmw("add", builder.gep(data, [arguments[1]]), arguments[2], "seq_cst")
-
-    return numba.int64(counters, numba.int64, numba.int64), emit
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _is_set(typing_context: Any, counters: Any, index: Any) -> Any:
-    """Read such a counter. If it is not 0, all that was written before it rose can be seen too."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(counters)(context, builder, arguments[0]).data
-        return builder.load_atomic(builder.gep(data, [arguments[1]]), "acquire", 8)
-
-    return numba.int64(counters, numba.int64), emit
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _at_least_64(typing_context: Any, address: Any, bar: Any) -> Any:
-    """Return a bit for each of 64 float32 values at an address: whether it reaches `bar`."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, index = ir.VectorType(ir.FloatType(), 64), ir.IntType(32)
-        values = builder.load(builder.inttoptr(arguments[0], kind.as_pointer()), align=4)
-        one = builder.insert_element(kind(None), arguments[1], index(0))
-        bars = builder.shuffle_vector(one, one, ir.VectorType(index, 64)(None))
-        return builder.bitcast(builder.fcmp_ordered(">=", values, bars), ir.IntType(64))
-
-    return numba.int64(address, numba.float32), emit
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _multiply_16(
-    typing_context: Any, codes: Any, length: Any, rows: Any, weights: Any, products: Any
-) -> Any:
-    """Multiply 16 rows of codes by the weights. Their `length` is a multiple of `_LANES`.
-
-    The other arguments are addresses. The rows' sums are folded together, which takes half the time
-    of folding each by itself.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        codes, length, rows, weights, products = arguments
-        int32, lanes = ir.IntType(32), ir.VectorType(ir.IntType(32), 16)
-
-        def pointer(address: Any, kind: Any, index: Any) -> Any:
-            return builder.gep(builder.inttoptr(address, kind.as_pointer()), [index])
-
-        def load(address: Any, bits: int, piece: Any) -> Any:
-            kind = ir.VectorType(ir.IntType(bits), _LANES)
-            narrow = builder.load(pointer(address, kind, piece), align=1)
-            return builder.sext(narrow, ir.VectorType(int32, _LANES))
-
-        def add_pairs(left: Any, right: Any) -> Any:
-            """Add neighbours among the first 32 lanes of two vectors that are laid end to end."""
-            even, odd = (lanes(list(range(first, 32, 2))) for first in (0, 1))
-            return builder.add(*(builder.shuffle_vector(left, right, mask) for mask in (even, odd)))
-
-        def multiply(row: int, piece: Any) -> Any:
-            number = builder.load(pointer(rows, length.type, int32(row)))
-            own = builder.add(codes, builder.mul(number, length))
-            terms = builder.mul(load(own, 8, piece), load(weights, 16, piece))
-            return add_pairs(terms, terms)
-
-        totals = [cgutils.alloca_once_value(builder, multiply(row, int32(0))) for row in range(16)]
-        pieces = builder.udiv(length, length.type(_LANES))
-        with cgutils.for_range(builder, pieces, start=pieces.type(1)) as loop:
-            for row, total in enumerate(totals):
-                builder.store(builder.add(builder.load(total), multiply(row, loop.index)), total)
-        sums = [builder.load(total) for total in totals]
-        while len(sums) > 1:
-            sums = list(map(add_pairs, sums[::2], sums[1::2]))
-        builder.store(sums[0], pointer(products, lanes, int32(0)), align=1)
-        return context.get_dummy_value()
-
-    return numba.void(codes, numba.int64, rows, weights, products), emit
