@@ -18,8 +18,7 @@ from facts import Answer, Bench, estimate, print_contrasts, print_table
 from manifold import Mount, Offer, State
 
 LINE = 6
-# Each sort of item adds a sentence with a wrong answer, in an earlier or a later turn. Attention's
-# regard for distance should help where a fact is superseded, and hurt where an old one is quoted.
+# Most sorts of item add a sentence with a wrong answer, in an earlier or a later turn.
 SORTS = {
     "direct": None,
     "paraphrased": None,

@@ -4,6 +4,9 @@
 
 Each item is a recorded line of eight one-sentence traces, each of another topic. One of them is
 asked for, and its place goes round, so that every place is asked for equally often.
+
+A spoken child is the question and the model's own answer, so its own tokens carry the fact, and one
+that says a wrong answer does harm. A silent child is a neutral sentence, read under the mount.
 """
 
 import random

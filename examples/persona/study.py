@@ -4,6 +4,10 @@
 
 It trains the LoRA unless FOLDER has it, picks the band on one stem of prompts, and tests that band
 on another. The store and two pages of figures go into FOLDER.
+
+Read basins and anchors with care. A small model's replies loop, and variants that share a seed can
+fall into one loop, which is enough for a basin. Anchored replies repeat their anchors' words, so
+that they stand apart shows no memory, and their count is not corrected for the layers tried.
 """
 
 import argparse
@@ -57,16 +61,14 @@ def main(folder: Path, model: str = MODEL, bands: int = BANDS, max_tokens: int =
     # Every band is turned off in turn, since turning off any layers changes something.
     second = study("explain", off=candidates, max_tokens=max_tokens)
     losses = held_out_losses(model, adapter, [range(depth), range(0), *candidates])
-    print("On the second: each band's ratio, the loss, and layers with basins and with anchors.")
+    print("On the second: each band's ratio, the loss, and the layers with anchors.")
     for arm, loss in zip(second.arms, losses, strict=True):
         ratios = [
             mean_ratio(arm.divergence, b) if arm.divergence.against else 1 for b in candidates
         ]
-        basins = sum(bool(found.basins) for found in arm.trajectories)
         anchors = sum(anchors_stand_apart(store, found) for found in arm.trajectories)
-        print(
-            f"  {arm.label:24}", *(f"{r:.2f}" for r in ratios), f"  {loss:.2f}  ", basins, anchors
-        )
+        print(f"  {arm.label:24}", *(f"{r:.2f}" for r in ratios), f"  {loss:.2f}  ", anchors)
+        print(f"    {arm.basins}")
 
 
 if __name__ == "__main__":
