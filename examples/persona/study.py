@@ -60,6 +60,8 @@ def main(folder: Path, model: str = MODEL, bands: int = BANDS, max_tokens: int =
 
     # Every band is turned off in turn, since turning off any layers changes something.
     second = study("explain", off=candidates, max_tokens=max_tokens)
+    for arm in second.arms:
+        print(f"{arm.label}. {arm.basins}")
     losses = held_out_losses(model, adapter, [range(depth), range(0), *candidates])
     print("On the second: each band's ratio, the loss, and the layers with anchors.")
     for arm, loss in zip(second.arms, losses, strict=True):
@@ -68,7 +70,6 @@ def main(folder: Path, model: str = MODEL, bands: int = BANDS, max_tokens: int =
         ]
         anchors = sum(anchors_stand_apart(store, found) for found in arm.trajectories)
         print(f"  {arm.label:24}", *(f"{r:.2f}" for r in ratios), f"  {loss:.2f}  ", anchors)
-        print(f"    {arm.basins}")
 
 
 if __name__ == "__main__":

@@ -118,6 +118,6 @@ def test_the_example_trains_a_persona_and_turns_it_off(files, tmp_path, monkeypa
     example.train(str(files[1]), tmp_path / "beacon", epochs=2)
     example.main(tmp_path, str(files[1]), bands=2, max_tokens=0)
     base, whole, *partly = (
-        float(line.split()[-3]) for line in capsys.readouterr().out.splitlines()[-4:]
+        float(line.split()[-2]) for line in capsys.readouterr().out.splitlines()[-4:]
     )
     assert whole < min(partly) <= max(partly) < base
