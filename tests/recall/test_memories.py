@@ -165,6 +165,19 @@ def test_an_older_statement_stays_with_its_successor(store, inbox, attend):
     assert before.evidence.superseded_by is None
 
 
+@pytest.mark.parametrize(
+    ("fact", "remark", "question"),
+    [
+        ("Fig is our code word.", "Use it when a run has to be stopped.", "What is our code word?"),
+        ("My PIN is 7294.", "It can be changed at 2 branches.", "What is my PIN?"),
+    ],
+)
+def test_what_only_can_or_must_be_done_is_no_update(local, inbox, fact, remark, question):
+    say(local, inbox, "c", ("user", fact), ("assistant", "Ok."), ("user", remark))
+    best = local.recall(question, stateless=True)[0].evidence
+    assert (best.turn.text, best.superseded_by) == (fact, None)
+
+
 def test_another_property_of_the_same_thing_supersedes_nothing(local):
     for fact, other, question in [
         ("My dog weighs 12 kg.", "My dog is 3 years old.", "How much does my dog weigh?"),

@@ -119,6 +119,8 @@ _ENDED = Patterns(
     f"(?:no longer|not{gap(6)}any ?more|stopped|quit|g[ai]ven? up|got rid of|sold|cancell?ed"
     "|ditched)"
 )
+_NOT_DONE = re.compile(r" (?:can|may|must|(?:has|have|needs?) to)(?: not)? be \S+(?= (?!to ))")
+"""What only can or must be done, as in "It can be changed", unless it goes on to a new value."""
 
 
 def mood_of(words: str) -> Mood:
@@ -175,13 +177,13 @@ def is_present(words: str) -> bool:
 
 
 def has_change_verb(words: str) -> bool:
-    return bool(_CHANGED(words))
+    return bool(_CHANGED(_NOT_DONE.sub("", words)))
 
 
 def tells_of_end(words: str) -> bool:
-    return bool(_ENDED(words))
+    return bool(_ENDED(_NOT_DONE.sub("", words)))
 
 
 def tells_of_change(words: str) -> bool:
-    is_change = _CHANGED(words) or _NEWS(words)
+    is_change = has_change_verb(words) or _NEWS(words)
     return tells_of_end(words) or bool(is_change and " still " not in words)
