@@ -138,9 +138,13 @@ def make_offer(
     return Offer(state=state, evidence=evidence, ancestry=state.ancestry, mount=plan, reason=reason)
 
 
-def stateless_offer(evidence: Evidence) -> Offer:
-    """Build the offer of a turn that has no State to mount."""
-    reason = "Its turn has no State in the caller's space, so it can be given only as text."
+def stateless_offer(evidence: Evidence, *, needs_model: bool) -> Offer:
+    """Build the offer of a turn that has no State to mount, or none until a model is given."""
+    reason = (
+        "The store has States of several models. To be offered one, give the caller's model."
+        if needs_model
+        else "Its turn has no State in the caller's space, so it can be given only as text."
+    )
     return Offer(state=None, evidence=evidence, ancestry=None, mount=None, reason=reason)
 
 

@@ -70,6 +70,7 @@ class Retriever:
         else:
             found = self._ranked(query, caller, lineage)
         found, allocation = _within_max_rows(found[: query.k], query)
+        needs_model = not (caller or query.model) and len(self._storage.models.default_models()) > 1
         return [
             mount_plans.make_offer(
                 state,
@@ -82,7 +83,7 @@ class Retriever:
                 is_mapped=any(e.kind == "mapped" for e in self._storage.edges.into(state.id)),
             )
             if state and caller
-            else mount_plans.stateless_offer(evidence)
+            else mount_plans.stateless_offer(evidence, needs_model=needs_model)
             for state, evidence in found
         ]
 

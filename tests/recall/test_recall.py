@@ -117,6 +117,8 @@ def test_only_the_callers_space_is_offered(branches):
     assert {offer.state.layer for offer in branches.recall(ASK, "org/m", layer=2)} == {2}
     with pytest.raises(manifold.InvalidInput, match="Give the caller's model"):
         branches.recall(ASK)
+    assert "give the caller's model" in branches.recall(ASK, stateless=True)[0].reason
+    assert "has no State" in branches.recall(ASK, "org/other", stateless=True)[0].reason
 
 
 @pytest.mark.parametrize(
