@@ -565,6 +565,17 @@ def test_a_slow_answer_shows_as_loading_and_never_replaces_a_later_one(site, tab
     expect(tab.settled().locator("h1")).to_have_text("States")
 
 
+def test_leaving_a_view_that_is_loading_shows_no_error(site, tab):
+    page = tab.open("states")
+    page.route(re.compile("/v1/(geometry/health|studies)"), lambda route: None)
+    with page.expect_request("**/geometry/health*"):
+        page.get_by_role("link", name="Geometry").click()
+    with page.expect_event("requestfailed", lambda request: "health" in request.url):
+        page.get_by_role("link", name="Reports").click()
+    expect(page.locator("h1")).to_have_text("Geometry")
+    assert page.get_by_role("alert").count() == 0
+
+
 def test_an_empty_store_a_refusal_and_a_dead_server_each_say_so(local, tab):
     with serving(local) as url:
         for view in ("states", "projection", "geometry"):

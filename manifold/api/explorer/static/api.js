@@ -54,7 +54,8 @@ export async function download(path, query, name) {
 async function request(method, path, { query = {}, body, signal }) {
   const headers = { ...authorization(), ...(body && { "Content-Type": "application/json" }) };
   const options = { method, headers, signal, body: body && JSON.stringify(body) };
-  const reply = await fetch(`v1/${path}${queryOf(query)}`, options).catch(() => {
+  const reply = await fetch(`v1/${path}${queryOf(query)}`, options).catch((error) => {
+    if (signal?.aborted) throw error;
     throw new ApiError("The server does not answer. Is `manifold serve` still running?");
   });
   if (reply.ok) return reply;

@@ -34,7 +34,8 @@ export function later(load) {
 
 export function problem(error) {
   if (error instanceof ApiError) return h("p.problem", { role: "alert" }, sentence(error.message));
-  if (error.name !== "AbortError") console.error(error);
+  if (error.name === "AbortError") return null; // Its view is being left.
+  console.error(error);
   return h("p.problem", { role: "alert" }, `The explorer could not show this: ${error.message}`);
 }
 
