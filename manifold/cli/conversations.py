@@ -79,8 +79,17 @@ def remember(
 
 def table_lines(listed: list["Conversation"]) -> Iterator[str]:
     """Yield a table of conversations."""
-    header = ("conversation", "scope", "turns", "States", "started", "updated", "branched from")
+    header = ("conversation", "scope", "turns", "States", "updated", "branched from", "begins")
     rows = [
-        (c.name, c.scope, c.turns, c.states, c.started, c.updated, c.branched_from) for c in listed
+        (c.name, c.scope, c.turns, c.states, c.updated, c.branched_from, _opening(c))
+        for c in listed
     ]
     return terminal.table([header, *rows] if rows else [], right=(2, 3))
+
+
+def _opening(conversation: "Conversation") -> str | None:
+    from manifold.schemas.display import one_line
+
+    if conversation.opening:
+        return f'"{one_line(conversation.opening, 40)}"'
+    return "erased" if conversation.erased else None

@@ -164,6 +164,7 @@ def test_old_conversations_are_assigned_with_their_branches(store, local, cli):
             store.set_scope(names, "bo")
     assert listing(store) == expected
     assert "Assigned 2" in cli("scope", "chat", "--set", "bo", "--replace")
+    assert f'"{turns[0].text}"' in cli("conversations")
     first = cli("conversations", "--limit", 2, "--json")
     rest = cli("conversations", "--after", first["next"], "--json")
     assert (first["total"], rest["next"]) == (3, None)
