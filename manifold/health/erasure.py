@@ -607,6 +607,6 @@ def _notes_on_states(others: list[State], kept: list[State], made: list[State]) 
 
 def _backup_note(storage: Storage) -> str:
     urls = [remote.url for remote in storage.revisions.remotes()]
-    note = "Backups and the files that it was ingested from still hold a copy."
+    note = "Any backup of it, and any file that it was ingested from, still holds a copy."
     cures = [f"`manifold prune {shlex.quote(url)} --keep N`" for url in urls]
     return f"{note} To take it out of a backup, run {short_list(cures)}." if urls else note

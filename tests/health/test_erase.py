@@ -75,7 +75,7 @@ def test_one_row_among_many_goes_also_from_the_index_and_after_a_plain_rm(local,
     assert "tables" in places_of(local, *forms_of(rows(1, count)))
     assert any((local.path / "tables").rglob("_indices/*/*"))
 
-    assert "still hold a copy" in cli("rm", "Secret", "--erase")
+    assert "still holds a copy" in cli("rm", "Secret", "--erase")
     assert places_of(local, *forms_of(rows(1, count))) == set()
     assert not any((local.path / "tables").rglob("_indices/*/*"))
     assert local.search(rows(2, 99)[5], "m", 0, approximate=True)[0].score == pytest.approx(1)
