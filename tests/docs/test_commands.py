@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tests.docs import manual
-from tests.support import chat, write_deposit, write_transcript
-from tests.support.tiny_models import CHAT_TEMPLATE, WIDTH, save_tiny_lora, save_tiny_model
+from tests.support import write_transcript
+from tests.support.tiny_models import CHAT_TEMPLATE, save_tiny_lora, save_tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 # As deep as the real one. A fifth of its tokens end a reply, which keeps replies short.
@@ -31,17 +31,9 @@ def adapters(store):
 
 
 def maps(store):
-    rows = normal(120, 8)
-    sides = [("a", "openai-community/gpt2", 4, rows), ("b", SMOL, 9, rows @ normal(8, WIDTH))]
-    for side, model, layer, matrix in sides:
-        turns = []
-        for number, row in enumerate(matrix):
-            request = f"{side}{number}"
-            write_deposit("signals", request, row[None], [layer], model=model)
-            turns += chat(request, request, text=f"Text {number}.")
-        write_transcript(Path(f"signals/{side}.jsonl"), turns)
-    store.ingest("signals")
-    store.name("a0", "Hamburger")
+    save_tiny_model("openai-community/gpt2", **DEEP)
+    texts = [f"{number} {WORDS[number % len(WORDS)]}" for number in range(100)]
+    Path("texts.txt").write_text("\n".join(texts))
 
 
 def persona(store):
@@ -54,6 +46,7 @@ def persona(store):
 def labels(store):
     happy = [{"happy": number % 2 == 0} for number in range(20)]
     store.add_many(normal(20, 8), "org/m", 20, metadata=happy)
+    Path("words").symlink_to(store.path)
 
 
 STAGES = {"analysis": (adapters, maps, persona), "labels": (labels,)}

@@ -54,6 +54,7 @@ def shell(tmp_path):
 def test_the_neighbours_guide_finds_states_and_words(shell):
     said = shell("".join(scripts("neighbors")))
     assert "From a pool of 40 States." in said and "amburger is our code word" in said
+    assert "Hamburger is our code word" in said.split(" layer 29  [")[1]  # Recall's first offer.
 
 
 def test_the_experiments_guide_shows_that_a_mount_carried_its_word(shell, tmp_path):
@@ -67,7 +68,7 @@ def test_the_experiments_guide_shows_that_a_mount_carried_its_word(shell, tmp_pa
 
 
 def test_the_safety_guide_restores_merges_and_erases(shell, tmp_path, s3, bucket):
-    script = "".join(scripts("safety")).replace("s3://bucket/lab", bucket)
+    script = "".join(scripts("safety")).replace("s3://bucket/scratch", bucket)
     shell(script.replace("https://ACCOUNT.r2.cloudflarestorage.com", s3.meta.endpoint_url))
     with manifold.open(tmp_path / "restored") as restored:
         restored.pull(bucket)

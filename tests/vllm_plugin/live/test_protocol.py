@@ -370,4 +370,4 @@ def test_the_guides_example_proves_its_mount(server, tmp_path, monkeypatch):
     (example,) = manual.blocks(manual.guide("vllm").read_text(), "py")
     exec(example.replace("http://127.0.0.1:8000", str(server.base_url)), names := {})
     (receipt,) = names["run"].receipts
-    assert receipt.verified and receipt.counted == len(names["store"].get("Code word").tensor)
+    assert receipt.verified and receipt.counted == len(names["store"].get("Sentence").tensor)
