@@ -43,7 +43,10 @@ def demo(
     ] = True,
     port: serve.Port = 8750,
 ) -> None:
-    """Try Manifold on sample captures, and then serve them."""
+    """Try Manifold on sample captures, and then serve them.
+
+    Unless you give --store, the samples go into a store of their own in your data folder.
+    """
     # MANIFOLD_STORE is passed over on purpose: the samples must not land among real States.
     session = Session(session.store or data_folder() / "demo", session.as_json)
     folders = [SAMPLES / "captures", SAMPLES / "traces"]
