@@ -113,7 +113,7 @@ def fit(
     session: Session,
     file: Annotated[Path, typer.Argument(help="From `adapter pairs`, or your own X and Y.")],
     name: Annotated[str, typer.Option(help="For the adapter.")],
-    rank: int = 4,
+    rank: Annotated[int, typer.Option(help="The rank of the fitted change.")] = 4,
     bound: Annotated[
         float | None, typer.Option(help="On its norm. Default: the place's own gain.")
     ] = None,

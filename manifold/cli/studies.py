@@ -76,9 +76,9 @@ def run(
     template: Annotated[str, typer.Option(help="Around each variant; \\n ends a line.")] = "{}",
     chat: Annotated[bool, typer.Option("--chat", help="Send each as a user's message.")] = False,
     max_tokens: Annotated[int, typer.Option(help="0 leaves out the trajectories.")] = 80,
-    temperature: float = 0.4,
-    top_p: float = 0.9,
-    seed: int = 0,
+    temperature: Annotated[float, typer.Option(help="Of the replies; 0 is greedy.")] = 0.4,
+    top_p: Annotated[float, typer.Option(help="Sample from this share of the probability.")] = 0.9,
+    seed: Annotated[int, typer.Option(help="Every variant gets the same one.")] = 0,
     trace_layers: Annotated[
         str | None, typer.Option(help="Such as 9,19,29. Default: eight, evenly spaced.")
     ] = None,

@@ -15,7 +15,7 @@ import numpy as np
 
 from manifold.lab import statistics
 from manifold.lab.experiments import findings, ratings
-from manifold.lab.experiments.findings import Change, Comparison
+from manifold.lab.experiments.findings import ArmComparison, Change
 from manifold.lab.experiments.records import (
     BASELINES,
     CONTROLS,
@@ -192,10 +192,10 @@ def _changes(design: Design, table: _TrialTable) -> list[Change]:
     ]
 
 
-def _comparisons(plan: FrozenPlan, table: _TrialTable) -> list[list[Comparison]]:
+def _comparisons(plan: FrozenPlan, table: _TrialTable) -> list[list[ArmComparison]]:
     """Compare the source with each other arm, by setting. They are all one family of tests."""
     design = plan.design
-    comparisons: list[list[Comparison]] = [[] for _ in design.settings]
+    comparisons: list[list[ArmComparison]] = [[] for _ in design.settings]
     if (measure := design.measure) is None:
         return comparisons
     arms = [arm for arm in ("none", *CONTROLS) if arm in (*design.arms, *_REQUIRED_CONTROLS)]
@@ -212,7 +212,7 @@ def _comparisons(plan: FrozenPlan, table: _TrialTable) -> list[list[Comparison]]
     for column, ((index, arm), p_value) in enumerate(zip(places, p_values, strict=True)):
         items, paired = _drop_nan(by_item[:, column]), _drop_nan(differences[:, column])
         if not len(paired):
-            comparisons[index].append(Comparison(arm))
+            comparisons[index].append(ArmComparison(arm))
             continue
         if few_sources and arm == "random":
             p_value = max(p_value, _rank_p_value(design, table, index, measure))
@@ -229,7 +229,7 @@ def _comparisons(plan: FrozenPlan, table: _TrialTable) -> list[list[Comparison]]
             ties=(items == 0).sum(),
         )
         winnable = int((room[:, column] > 0).sum())
-        comparisons[index].append(Comparison(arm, effect, len(paired), winnable))
+        comparisons[index].append(ArmComparison(arm, effect, len(paired), winnable))
     return comparisons
 
 

@@ -29,7 +29,7 @@ _NO_MEASURE = "There is no measure. Give each item a `target`, or the file a `ru
 _FINISH = "Run the file again to finish its items."
 
 
-class Comparison(NamedTuple):
+class ArmComparison(NamedTuple):
     """The source against one other arm, at one setting."""
 
     arm: Arm
@@ -101,7 +101,7 @@ def specific(
     experiment: Experiment,
     design: Design,
     units: Sequence[str],
-    comparisons: Sequence[Comparison],
+    comparisons: Sequence[ArmComparison],
     change: Finding,
 ) -> tuple[Finding, list[Finding]]:
     """Say whether the effect is specific, and give a verdict for each control."""
@@ -144,7 +144,7 @@ def at_any_setting(findings: Sequence[Finding]) -> Finding:
     return not_shown(first.topic, claim, reason)
 
 
-def _control(design: Design, comparison: Comparison, obstacle: str | None) -> Finding:
+def _control(design: Design, comparison: ArmComparison, obstacle: str | None) -> Finding:
     arm, effect = comparison.arm, comparison.effect
     claim = f"the source beats {ARM_NAMES[arm]}"
     if effect is None:
@@ -160,7 +160,7 @@ def _control(design: Design, comparison: Comparison, obstacle: str | None) -> Fi
 
 
 def _obstacle(
-    experiment: Experiment, design: Design, units: Sequence[str], comparison: Comparison
+    experiment: Experiment, design: Design, units: Sequence[str], comparison: ArmComparison
 ) -> str | None:
     """Say why no result could have passed this comparison's test, and what would let one."""
     arm, effect, tested, winnable = comparison
