@@ -44,4 +44,6 @@ def test_the_projection_trains_and_is_tested_with_controls(tmp_path, monkeypatch
     monkeypatch.setattr("sys.argv", list(map(str, words)))
     runpy.run_path(str(STUDIES / "learned_prefix.py"), run_name="__main__")
     printed = capsys.readouterr().out
-    assert "unrelated" in printed and "Applied: yes. Changed behaviour: yes." in printed
+    assert "Shown: the source was applied." in printed
+    assert "Shown: the source changed the output on 2 of 2 items." in printed
+    assert "Could not be tested: whether the source beats an unrelated State." in printed
