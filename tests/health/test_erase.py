@@ -48,7 +48,7 @@ def test_tensor_text_tokens_and_index_terms_all_go(store, local, talk, inbox):
     (local.path / "cache" / "transfer").mkdir()
     (local.path / "cache" / "transfer" / "left by a killed push").write_text(SECRET)
     done = store.erase("talk2")
-    assert (done.turns, done.remains) == (2, []) and "Backups" in done.notes[0]
+    assert (done.turns, done.remains) == (2, []) and "Any backup" in done.notes[0]
     assert places_of(local, *needles) == set()
 
     assert store.search_text("zanzibarquux") == []
