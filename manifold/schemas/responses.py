@@ -210,10 +210,17 @@ class ConversationView(Record):
     turns: list[TurnView]
 
 
+class ScopeCount(Record):
+    """A scope, and how many conversations it has."""
+
+    scope: str
+    conversations: int
+
+
 class ScopeList(Record):
     """The scopes that have the most conversations."""
 
-    scopes: list[tuple[str, int]] = Field(description="Each, with its number of conversations.")
+    scopes: list[ScopeCount] = Field(description="The largest come first.")
     total: int = Field(description="How many scopes have a conversation.")
     unscoped: int = Field(description="How many conversations have no scope.")
     conversations: int = Field(description="How many there are in all.")

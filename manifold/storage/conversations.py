@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from manifold import limits, validation
 from manifold.errors import Conflict, InvalidInput, NotFound
-from manifold.schemas.responses import ScopeList
+from manifold.schemas.responses import ScopeCount, ScopeList
 from manifold.schemas.scopes import Viewer
 from manifold.schemas.states import State
 from manifold.schemas.turns import Conversation, ConversationPage
@@ -51,7 +51,7 @@ def largest_scopes(storage: Storage, limit: int) -> ScopeList:
     counts = storage.conversations.counts_by_scope()
     named = [(scope, count) for scope, count in counts.items() if scope is not None]
     return ScopeList(
-        scopes=named[:limit],
+        scopes=[ScopeCount(scope=scope, conversations=count) for scope, count in named[:limit]],
         total=len(named),
         unscoped=counts.get(None, 0),
         conversations=sum(counts.values()),

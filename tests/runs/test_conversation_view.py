@@ -42,7 +42,8 @@ def test_a_list_counts_scopes_and_keeps_no_erased_opening(local, inbox):
     turns += dialogue("b", "Hi.", scope="ben") + dialogue("c", "Ho.", scope="ben")
     local.ingest(write_transcript(inbox / "t.jsonl", turns + dialogue("d", "Hey.")))
     listed = local.backend.call(operations.list_scopes, 1)
-    assert dict(listed) == {"scopes": [("ben", 2)], "total": 2, "unscoped": 1, "conversations": 4}
+    assert [(each.scope, each.conversations) for each in listed.scopes] == [("ben", 2)]
+    assert (listed.total, listed.unscoped, listed.conversations) == (2, 1, 4)
 
     assert [(c.opening, c.erased) for c in local.conversations("ana")] == [("My PIN is 4711.", 0)]
     local.erase_conversation("a")

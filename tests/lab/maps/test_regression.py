@@ -7,6 +7,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
 from manifold.lab.maps import regression
+from manifold.lab.maps.records import why_not_accepted
 
 
 def normal(*shape, seed=0):
@@ -69,7 +70,8 @@ def is_accepted(seed, method, relation, held_out_groups):
     training = regression.PairedRows(x[:50], y[:50], groups[:50])
     held_out = regression.PairedRows(x[50:], y[50:], groups[50:] - 10)
     strength = 0.1 if method == "ridge" else None
-    return regression.fit_and_score(training, held_out, method, strength, seed).rejection is None
+    scored = regression.fit_and_score(training, held_out, method, strength, seed)
+    return why_not_accepted(scored.mean, scored.shuffled, regression.SIGNIFICANCE) is None
 
 
 @pytest.mark.parametrize("method", ["ridge", "procrustes"])

@@ -21,7 +21,7 @@ export const recallLink = (scope) =>
 
 /** A menu of a `ScopeList`, or a field if the list is not whole. No scope is chosen as "". */
 export function scopeChoice({ scopes, total }, chosen, onChoose) {
-  const names = scopes.map(([scope]) => scope);
+  const names = scopes.map(({ scope }) => scope);
   if (names.length === total) {
     return select("Scope", [["", "(no scope)"], ...names], chosen ?? "", onChoose);
   }

@@ -59,7 +59,7 @@ function scopeIndex({ scopes, total, unscoped, conversations }, chosen) {
     [
       entry(undefined, "All scopes", conversations),
       unscoped > 0 && entry(null, h("i", {}, "No scope"), unscoped),
-      scopes.map(([scope, size]) => entry(scope, name(scope), size)),
+      scopes.map(({ scope, conversations: size }) => entry(scope, name(scope), size)),
     ],
     rest > 0 && h("p.note", {}, `and ${counted(rest, "smaller scope")}`),
   );
