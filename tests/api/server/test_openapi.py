@@ -26,7 +26,8 @@ def schemathesis(url, folder, known, *options):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/openapi.json", *OPTIONS]
     command += ["--checks=not_a_server_error,response_schema_conformance", "--no-color"]
     command += ["--max-redirects=0", "--continue-on-failure", "--no-shrink", *options]
-    command += ["--suppress-health-check=too_slow"]  # It times the generator, and not the server.
+    # These judge the generator and not the server, and a study's body is large.
+    command += ["--suppress-health-check=too_slow,data_too_large"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=3600)
     print(done.stdout, done.stderr)
     assert done.returncode == 0
