@@ -87,6 +87,21 @@ def test_few_rows_are_scored_in_full(local, sketched, scored, shape, metric):
     assert np.median(scored) < COUNT / 10
 
 
+def test_a_batch_scores_no_more_rows_than_its_queries_alone(local, sketched, scored):
+    vectors = np.random.default_rng(0).normal(size=(3020, 1024)).astype(np.float32)
+    queries = vectors[:20]
+    local.add_many(vectors[20:], "m", 0)
+    local.search_many(queries, "m", 0)
+    local.backend.searcher.indexes.wait()
+    scored.clear()
+    for query in queries:
+        local.search(query, "m", 0)
+    alone = sum(scored)
+    scored.clear()
+    local.search_many(queries, "m", 0)
+    assert sum(scored) <= 1.1 * alone
+
+
 def test_rows_with_loose_ceilings_do_not_hide_the_best(local, sketched, scored):
     vectors = low_rank(np.random.default_rng(0))
     vectors[::30, 0] = 1e5  # as the first token of each passage has

@@ -160,10 +160,11 @@ def narrow(space: Space, query: Query, work: Pass, limit: int) -> Pass:
         floor = _raise_floor(space, query, work)
         bar = floor - abs(floor) * query.form.tolerance if floor > -np.inf else floor
         rows, ceilings = _reaching(work.rows, work.ceilings, np.float32(bar - query.anchor))
-        if work.tier == WHOLE or len(rows) <= len(query.floors):
+        # Known products are of a query in int8, whose bounds are wide, so that tier is run again.
+        if (work.tier == WHOLE and not len(work.known)) or len(rows) <= len(query.floors):
             rests, known, progress = work.rests, work.known, work.progress
             return Pass(0, work.tier, rows, ceilings, rests, work.probe, known, ceilings, progress)
-        work = _plan(space, query, work.tier + 1, rows, ceilings, work.rests[1])
+        work = _plan(space, query, min(work.tier + 1, WHOLE), rows, ceilings, work.rests[1])
         if work.size >= limit:
             return work
 
