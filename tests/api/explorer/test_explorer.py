@@ -16,7 +16,7 @@ import manifold
 from manifold.api import explorer
 from manifold.api.middleware.guards import ApiKeys
 from manifold.schemas.literals import Ancestry, EdgeKind, ExportFormat, Metric, PropositionKind
-from tests.api.explorer.browser import PHONE, Tab, chromium
+from tests.api.explorer.browser import PHONE, chromium
 from tests.api.explorer.sample_store import (
     CHAT,
     DEMO,
@@ -63,15 +63,6 @@ def site(tmp_path_factory):
         add_reviews(store)
         with serving(store) as url, serving(store, KEYS) as locked:
             yield SimpleNamespace(browser=browser, store=store, url=url, locked=locked)
-
-
-@pytest.fixture
-def tab(site):
-    tab = Tab(site.browser)
-    tab.open = lambda address: tab.visit(f"{site.url}/#/{address}")
-    yield tab
-    tab.page.close()
-    assert tab.faults == []
 
 
 def fresh_state(site, seed):

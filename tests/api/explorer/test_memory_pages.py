@@ -11,7 +11,7 @@ import manifold
 from manifold import operations
 from manifold.cli import demo
 from manifold.schemas.exchanges import Recording
-from tests.api.explorer.browser import PHONE, Tab, chromium
+from tests.api.explorer.browser import PHONE, chromium
 from tests.api.explorer.sample_store import MARKUP, REVERSING
 from tests.support import dialogue, serving, write_transcript
 
@@ -61,15 +61,6 @@ def site(tmp_path_factory):
         fill(store, folder)
         with serving(store) as url:
             yield SimpleNamespace(browser=browser, store=store, url=url)
-
-
-@pytest.fixture
-def tab(site):
-    tab = Tab(site.browser)
-    tab.open = lambda address: tab.visit(f"{site.url}/#/{address}")
-    yield tab
-    tab.page.close()
-    assert tab.faults == []
 
 
 def turn(page, position):
