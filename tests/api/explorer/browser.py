@@ -69,3 +69,13 @@ class Tab:
 
     def press(self, name):
         self.page.get_by_role("button", name=name, exact=True).last.click()
+
+
+def assert_views_fit_a_phone(tab, views):
+    """Each address shows its text as text, with no problem and no sideways scrolling."""
+    tab.page.set_viewport_size(PHONE)
+    for address, text in views.items():
+        page = tab.open(address)
+        expect(page.locator("main")).to_contain_text(text)
+        assert page.locator("main img, main script, .problem").count() == 0, address
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], address

@@ -16,7 +16,7 @@ import manifold
 from manifold.api import explorer
 from manifold.api.middleware.guards import ApiKeys
 from manifold.schemas.literals import Ancestry, EdgeKind, ExportFormat, Metric, PropositionKind
-from tests.api.explorer.browser import PHONE, chromium
+from tests.api.explorer.browser import PHONE, assert_views_fit_a_phone, chromium
 from tests.api.explorer.sample_store import (
     CHAT,
     DEMO,
@@ -91,12 +91,7 @@ def test_every_view_fits_a_phone_keeps_text_as_text_and_asks_only_public_routes(
         f"projection?model=org/awkward&colour={'w' * 150}": "w" * 5000,
         "nowhere": "No such page",
     }
-    tab.page.set_viewport_size(PHONE)
-    for address, text in views.items():
-        page = tab.open(address)
-        expect(page.locator("main")).to_contain_text(text)
-        assert page.locator("main img, main script, .problem").count() == 0, address
-        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], address
+    assert_views_fit_a_phone(tab, views)
 
     assert tab.refusals == []
     documented = httpx.get(f"{site.url}/openapi.json", timeout=120).json()["paths"]

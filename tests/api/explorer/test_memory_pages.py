@@ -11,7 +11,7 @@ import manifold
 from manifold import operations
 from manifold.cli import demo
 from manifold.schemas.exchanges import Recording
-from tests.api.explorer.browser import PHONE, chromium
+from tests.api.explorer.browser import assert_views_fit_a_phone, chromium
 from tests.api.explorer.sample_store import MARKUP, REVERSING
 from tests.support import dialogue, serving, write_transcript
 
@@ -180,9 +180,4 @@ def test_each_page_fits_a_phone_and_keeps_text_as_text(tab):
         f"recall?scope={odd}&q=zebra": "has those words",
         f"recall?scope=ana&q={quote(CITY)}": "Superseded by",
     }
-    tab.page.set_viewport_size(PHONE)
-    for address, text in views.items():
-        page = tab.open(address)
-        expect(page.locator("main")).to_contain_text(text)
-        assert page.locator("main img, main script, .problem").count() == 0, address
-        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], address
+    assert_views_fit_a_phone(tab, views)
