@@ -190,7 +190,7 @@ class States:
         """Like `by_seqs`, for a search's hits. Their model and space are not checked again."""
         shared = space._asdict()
         shared |= {"model": model.name, "architecture": model.architecture, "width": model.width}
-        rows = self._db.all(_SELECT_IN_SPACE, str(seqs))  # The same text as `each`, and sooner.
+        rows = self._db.all(_SELECT_IN_SPACE, each(seqs))
         return [self._state(row, _OWN_FIELDS, shared) for row in rows]
 
     def residual_seqs(self, ids: Iterable[str], model: int, layer: int | None) -> dict[str, int]:
